@@ -1,0 +1,64 @@
+"""Files and folders that are written aside and appear whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from isotron.errors import IsotronError
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Put `draft` on disk for good, then give it the name `path`. What was there goes last."""
+    for written in (*draft.rglob("*"), draft):
+        _flush(written)
+    replaced = path.with_name(f".{path.name}.replaced")
+    if path.is_dir():  # A rename cannot replace a folder.
+        remove(replaced)
+        path.rename(replaced)
+    draft.replace(path)
+    _flush(path.parent)
+    remove(replaced)
+
+
+def retire(path: Path) -> None:
+    """Delete a folder without ever leaving half of it under its name."""
+    draft = draft_of(path)
+    remove(draft)
+    remove(path.rename(draft))
+
+
+@contextmanager
+def written_aside(path: Path) -> Iterator[Path]:
+    """Yield a path to write a file or folder to, which becomes `path` if the block succeeds."""
+    draft = draft_of(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove(draft)
+        yield draft
+        publish(draft, path)
+    except OSError as error:
+        raise IsotronError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        if draft.exists():
+            remove(draft)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

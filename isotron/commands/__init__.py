@@ -1,0 +1,1 @@
+"""The `isotron` command, one module for each subcommand."""

@@ -1,0 +1,39 @@
+"""The entry point. It imports a subcommand only to run it, so `isotron --help` answers at once."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from isotron.errors import IsotronError, did_you_mean
+
+COMMANDS = {
+    "train": "Train a recipe. Run the same command again to resume.",
+    "validate": "Score the validation set, or with split=test the test set.",
+    "verify": "Show that one step is the same however the batch is split.",
+    "preprocess": "Tokenize text or JSONL into .bin/.idx files for pretraining.",
+}
+
+_USAGE = """usage: isotron COMMAND [--config-name RECIPE] [key=value ...]
+
+{commands}
+
+`isotron COMMAND --help` says more. To try it: isotron train --config-name gpt_sft"""
+
+
+def main(arguments: Sequence[str] | None = None, *, default_recipe: str | None = None) -> None:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            print(_USAGE.format(commands="\n".join(f"  {name:12}{text}" for name, text in COMMANDS.items())))
+        elif command == "--version":
+            print(version("isotron"))
+        elif command in COMMANDS:
+            recipe = ["--config-name", default_recipe] if default_recipe else []  # A later one overrides it.
+            import_module(f"isotron.commands.{command.replace('-', '_')}").main([*recipe, *rest])
+        else:
+            raise IsotronError(f"There is no command {command!r}.{did_you_mean(command, COMMANDS)} See isotron --help.")
+    except IsotronError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

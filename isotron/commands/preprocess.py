@@ -1,0 +1,64 @@
+"""`isotron preprocess`"""
+
+import argparse
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from rich.progress import Progress
+
+from isotron.commands.console import configure_console, output
+from isotron.commands.main import COMMANDS
+from isotron.configs.model import TokenizerConfig
+from isotron.data.records import require_file
+from isotron.errors import IsotronError
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = _parser().parse_args(arguments)
+    if (options.tokenizer_library == "byte-level") == (options.tokenizer_type is not None):
+        raise IsotronError("Give either --tokenizer-type NAME_OR_FOLDER or --tokenizer-library byte-level.")
+    for path in options.input:
+        require_file(path, "--input")
+    if options.workers is not None:
+        os.environ["RAYON_NUM_THREADS"] = str(options.workers)
+
+    configure_console()
+    from isotron.data.preprocess import preprocess
+    from isotron.data.tokenizer import configured_tokenizer
+
+    tokenizer = configured_tokenizer(TokenizerConfig(type=options.tokenizer_type))
+    for key in options.json_keys:
+        with Progress(console=output, transient=True, disable=not output.is_terminal) as progress:
+            bar = progress.add_task("Tokenizing", total=sum(path.stat().st_size for path in options.input))
+            written = preprocess(
+                options.input,
+                key,
+                options.output_prefix,
+                tokenizer,
+                append_eod=options.append_eod,
+                on_progress=partial(progress.advance, bar),
+            )
+        skipped = f", leaving out {written.empty_documents:,} empty ones" if written.empty_documents else ""
+        output.print(f"Wrote {written.tokens:,} tokens in {written.documents:,} documents{skipped}.")
+        output.print(f"Train on them with model.data.data_prefix={written.prefix}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="isotron preprocess", description=COMMANDS["preprocess"])
+    add = parser.add_argument
+    add(
+        "--input",
+        type=Path,
+        nargs="+",
+        required=True,
+        help=".jsonl files with a document on each line, or .txt files with blank lines between documents",
+    )
+    add("--output-prefix", required=True, help="writes PREFIX_text_document.bin and .idx")
+    add("--json-keys", nargs="+", default=["text"], help="the fields to tokenize, each into a pair of its own")
+    add("--tokenizer-type", help="a Hugging Face tokenizer's name or folder")
+    add("--tokenizer-library", choices=["huggingface", "byte-level"], default="huggingface")
+    add("--append-eod", action="store_true", help="end each document with the tokenizer's EOS")
+    add("--workers", type=int, help="tokenizer threads; by default one for each core")
+    return parser

@@ -1,0 +1,34 @@
+"""`isotron validate`"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from isotron.commands.console import configure_console, output
+from isotron.commands.hydra_app import run_app
+from isotron.configs.job import Job, parse_job
+
+
+def main(arguments: Sequence[str]) -> None:
+    run_app("validate", arguments, _launch)
+
+
+def _launch(job: Job) -> None:
+    configure_console()
+    from isotron.commands.jobs import launch
+
+    launch(job, "test" if job.split == "test" else "validate", validate)
+
+
+def validate(values: dict[str, Any]) -> None:
+    configure_console()
+    from isotron.commands.jobs import open_run
+
+    job = parse_job(values)
+    _, model = open_run(job)
+    trainer = model.trainer
+    (trainer.test if job.split == "test" else trainer.validate)(model, verbose=False)
+    if trainer.is_global_zero:
+        metrics = {name: value for name, value in model._strategy.latest_metrics.items() if name != "global_step"}
+        width = max(map(len, metrics))
+        for name, value in metrics.items():
+            output.print(f"{name:{width}}  {value if isinstance(value, int) else format(value, '.6f')}")

@@ -1,0 +1,18 @@
+"""`isotron verify`"""
+
+from collections.abc import Sequence
+
+from isotron.commands.console import configure_console
+from isotron.commands.hydra_app import run_app
+from isotron.configs.job import Job
+
+
+def main(arguments: Sequence[str]) -> None:
+    run_app("verify", arguments, _verify)
+
+
+def _verify(job: Job) -> None:
+    configure_console()
+    from isotron.commands.comparison import compare_splits
+
+    compare_splits(job)

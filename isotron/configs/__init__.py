@@ -1,0 +1,1 @@
+"""Hydra recipes, and the typed schema that a composed config is checked against."""

@@ -1,0 +1,138 @@
+"""The shape of each network. A saved model stores these keys, so they are part of its format."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, TypeVar
+
+from isotron.configs.section import Count, Positive, Section, Share, flatten, parse_section
+from isotron.errors import raise_problems
+
+Activation = Literal["gelu", "gelu-tanh", "relu", "squared-relu", "silu", "geglu", "geglu-tanh", "reglu", "swiglu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stack(Section):
+    """A stack of transformer layers. The defaults make a tiny one; 0 stands for a derived size."""
+
+    num_layers: Count = 4
+    hidden_size: Count = 64
+    ffn_hidden_size: Count = 0
+    num_attention_heads: Count = 4
+    num_query_groups: Count = 0
+    kv_channels: Count = 0
+    normalization: Literal["layernorm", "rmsnorm"] = "layernorm"
+    layernorm_epsilon: Positive = 1e-5
+    activation: Activation = "gelu"
+    bias: bool = True
+
+    def __post_init__(self) -> None:
+        derived = {
+            "ffn_hidden_size": 4 * self.hidden_size,
+            "num_query_groups": self.num_attention_heads,
+            "kv_channels": self.hidden_size // self.num_attention_heads,
+        }
+        for name, size in derived.items():
+            object.__setattr__(self, name, getattr(self, name) or size)
+
+    def stack_problems(self, prefix: str) -> Iterator[str]:
+        heads = f"{prefix}.num_attention_heads ({self.num_attention_heads})"
+        head_size, remainder = divmod(self.hidden_size, self.num_attention_heads)
+        if remainder and self.kv_channels == head_size:
+            yield f"{prefix}.hidden_size ({self.hidden_size}) must be a multiple of {heads}."
+        if self.num_attention_heads % self.num_query_groups:
+            yield f"{heads} must be a multiple of {prefix}.num_query_groups ({self.num_query_groups})."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture(Section):
+    """What every network has. By default the tokenizer gives `vocab_size`."""
+
+    vocab_size: Count = 0
+    max_position_embeddings: Count = 1024
+    share_embeddings_and_output_weights: bool = True
+
+    @property
+    def has_learned_positions(self) -> bool:
+        return True
+
+    def stacks(self) -> dict[str, Stack]:
+        """The network's stacks, by the prefix of their keys."""
+        raise NotImplementedError
+
+    def problems(self) -> Iterator[str]:
+        for prefix, stack in self.stacks().items():
+            yield from stack.stack_problems(prefix)
+
+
+_ROPE_SCALING_KEYS = {
+    "linear": ({"factor"}, set()),
+    "llama3": ({"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}, set()),
+    "yarn": (
+        {"factor", "original_max_position_embeddings"},
+        {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTArchitecture(Stack, Architecture):
+    qkv_bias: bool = False
+    qk_layernorm: bool = False
+    position_embedding_type: Literal["learned_absolute", "rope"] = "learned_absolute"
+    rotary_base: Positive = 10000.0
+    rotary_percentage: Share = 1.0
+    rope_scaling: dict[str, Any] | None = None
+    window_size: Count | None = None
+
+    @property
+    def has_learned_positions(self) -> bool:
+        return self.position_embedding_type == "learned_absolute"
+
+    def stacks(self) -> dict[str, Stack]:
+        return {"model": self}
+
+    def problems(self) -> Iterator[str]:
+        yield from Architecture.problems(self)
+        if self.position_embedding_type != "rope":
+            for key in ("rotary_base", "rotary_percentage", "rope_scaling"):
+                if getattr(self, key) != getattr(GPTArchitecture, key):
+                    yield f"model.{key} needs model.position_embedding_type=rope."
+        elif (rotated := int(self.kv_channels * self.rotary_percentage)) % 2 or not rotated:
+            yield f"RoPE turns pairs of channels, but model.kv_channels x model.rotary_percentage is {rotated}."
+        elif self.rope_scaling is not None:
+            yield from self._rope_scaling_problems(dict(self.rope_scaling))
+
+    def _rope_scaling_problems(self, scaling: dict[str, Any]) -> Iterator[str]:
+        kind = str(scaling.pop("rope_type", None))
+        if kind not in _ROPE_SCALING_KEYS:
+            # The other kinds change with the longest sequence in a batch, and so with how it is split.
+            yield f"model.rope_scaling.rope_type is {kind!r}, but should be linear, llama3 or yarn."
+            return
+        required, optional = _ROPE_SCALING_KEYS[kind]
+        for key in sorted(required - set(scaling)):
+            yield f"model.rope_scaling.{key} is needed for {kind} scaling."
+        for key, value in scaling.items():
+            if key not in required | optional:
+                yield f"model.rope_scaling.{key} is not a key of {kind} scaling."
+            elif not isinstance(value, int | float):
+                yield f"model.rope_scaling.{key} is {value!r}, but should be a number."
+        if self.rotary_percentage < 1:
+            yield "model.rope_scaling needs model.rotary_percentage=1."
+
+
+A = TypeVar("A", bound=Architecture)
+
+
+def parse_architecture(schema: type[A], values: Mapping[str, Any], heading: str) -> A:
+    problems: list[str] = []
+    architecture = parse_section(schema, values, "model", problems)
+    raise_problems(heading, problems or list(architecture.problems()))
+    return architecture
+
+
+def conflicts(requested: Mapping[str, Any], restored: Architecture) -> Iterator[str]:
+    """The architecture keys that the user set, and the restored model contradicts."""
+    actual = flatten(asdict(restored), "model")
+    for key, value in flatten(requested, "model").items():
+        if actual.get(key) != value:
+            yield f"{key} is {value!r}, but the restored model has {actual.get(key)!r}. Leave it null."

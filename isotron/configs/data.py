@@ -1,0 +1,197 @@
+"""The keys under `model.data`."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from isotron.configs.section import Count, Section
+
+Split = Literal["train", "validation", "test"]
+SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+DEFAULT_MAX_SEQ_LENGTH = 1024
+
+Names = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [str(value)])]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Section):
+    validation_drop_last: bool = False
+    packed_sequence: Literal["auto", True, False] = "auto"
+    on_empty_mask: Literal["warn", "error"] = "warn"
+
+    @classmethod
+    def with_inherited_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return values
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the user named no data at all."""
+        raise NotImplementedError
+
+    @property
+    def sequence_length(self) -> int:
+        """The positions that a new model needs for this data."""
+        raise NotImplementedError
+
+    def keys_for(self, split: Split) -> str:
+        """What the user sets to give `split` data."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Formatting(Section):
+    """How a record becomes tokens."""
+
+    max_seq_length: Count | None = None
+    prompt_template: str = "{input} {output}"
+    label_key: str | None = None
+    add_bos: bool | None = None
+    add_eos: bool = True
+    truncation_field: str | None = "auto"
+    truncation_method: Literal["right", "left"] = "right"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordFiles(Formatting):
+    file_names: Names | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingFiles(RecordFiles):
+    shuffle: bool = True
+    drop_last: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationFiles(RecordFiles):
+    names: Names | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FineTuningData(DataConfig):
+    answer_only_loss: bool = True
+    train_ds: TrainingFiles = TrainingFiles()
+    validation_ds: EvaluationFiles = EvaluationFiles()
+    test_ds: EvaluationFiles = EvaluationFiles()
+
+    @classmethod
+    def with_inherited_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        sections = {f"{split}_ds": values.get(f"{split}_ds") or {} for split in SPLITS}
+        if not all(isinstance(section, Mapping) for section in sections.values()):
+            return values
+        train = sections["train_ds"]
+        inherited = {field.name: train[field.name] for field in fields(Formatting) if field.name in train}
+        return values | {name: {**inherited, **section} for name, section in sections.items()}
+
+    def files(self, split: Split) -> RecordFiles:
+        return {"train": self.train_ds, "validation": self.validation_ds, "test": self.test_ds}[split]
+
+    @property
+    def is_built_in(self) -> bool:
+        return all(self.files(split).file_names is None for split in SPLITS)
+
+    @property
+    def sequence_length(self) -> int:
+        return max(self.files(split).max_seq_length or DEFAULT_MAX_SEQ_LENGTH for split in SPLITS)
+
+    def keys_for(self, split: Split) -> str:
+        return f"model.data.{split}_ds.file_names"
+
+    def problems(self) -> Iterator[str]:
+        for key, section in (("validation_ds", self.validation_ds), ("test_ds", self.test_ds)):
+            names, files = section.names, section.file_names or []
+            if names is not None and not len(names) == len(set(names)) == len(files):
+                yield f"model.data.{key}.names must give a different name to each of the {len(files)} files."
+
+
+@dataclass(frozen=True)
+class Blend:
+    """The prefixes of `.bin/.idx` pairs. Without weights, each counts in proportion to its size."""
+
+    prefixes: list[str]
+    weights: list[float] | None
+
+    @classmethod
+    def parse(cls, value: Any) -> "Blend":
+        items = value if isinstance(value, list) else [value]
+        if not items or not all(isinstance(item, str | int | float) for item in items):
+            raise ValueError("should be a prefix, a list of prefixes, or [weight, prefix, weight, prefix]")
+        weights = [_number(item) for item in items[::2]]
+        if len(items) == 1 or all(weight is None for weight in weights):
+            return cls([str(item) for item in items], None)
+        positive = [weight for weight in weights if weight is not None and weight > 0]
+        if len(items) != 2 * len(positive):
+            raise ValueError("should give a positive weight before every prefix, or no weights")
+        return cls([str(item) for item in items[1::2]], positive)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusData(DataConfig):
+    """Pretraining data in Megatron's `.bin/.idx` format."""
+
+    data_prefix: Any = None
+    splits_string: str | None = None
+    seq_length: Count = 128
+    shuffle_documents: bool = True
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.data_prefix is None
+
+    @property
+    def sequence_length(self) -> int:
+        return self.seq_length
+
+    def keys_for(self, split: Split) -> str:
+        return f"model.data.data_prefix.{split}, or a share for it in model.data.splits_string"
+
+    def blend(self, split: Split) -> Blend | None:
+        value = self.data_prefix.get(split) if isinstance(self.data_prefix, Mapping) else self.data_prefix
+        return None if value is None else Blend.parse(value)
+
+    def share(self, split: Split) -> tuple[float, float]:
+        """Where `split` starts and ends among each corpus's documents, from 0 to 1."""
+        if isinstance(self.data_prefix, Mapping):
+            return 0, 1
+        parts = [_number(part) for part in re.split("[,/]", self.splits_string or "900,50,50")]
+        weights = [part for part in parts if part is not None and part >= 0]
+        if len(weights) != len(parts) or len(weights) > len(SPLITS) or not sum(weights):
+            raise ValueError("should be up to three weights, for training, validation and test: 900,50,50")
+        position = SPLITS.index(split)
+        return sum(weights[:position]) / sum(weights), sum(weights[: position + 1]) / sum(weights)
+
+    def problems(self) -> Iterator[str]:
+        if isinstance(self.data_prefix, Mapping):
+            for name in self.data_prefix.keys() - set(SPLITS):
+                yield f"model.data.data_prefix.{name} is not a split. Use train, validation or test."
+            if self.splits_string is not None:
+                yield "model.data.splits_string must be null when model.data.data_prefix names each split."
+        for key, read in (("data_prefix", self.blend), ("splits_string", self.share)):
+            try:
+                for split in SPLITS:
+                    read(split)
+            except ValueError as error:
+                yield f"model.data.{key} is {getattr(self, key)!r}, but {error}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTPretrainingData(CorpusData):
+    eod_mask_loss: bool = False
+    reset_position_ids: bool = False
+    reset_attention_mask: bool = False
+
+
+def names_a_corpus(data_keys: Mapping[str, Any]) -> bool:
+    """Tells a pretraining config from a fine-tuning one, for a model that is given `model` and no recipe."""
+    return "data_prefix" in data_keys
+
+
+def _number(value: Any) -> float | None:
+    try:
+        number = float(value)
+    except ValueError:
+        return None
+    return number if abs(number) < float("inf") else None

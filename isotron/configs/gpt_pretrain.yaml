@@ -1,0 +1,18 @@
+# Pretrain a GPT on windows of tokens from .bin/.idx files.
+defaults:
+  - parts/common
+  - parts/gpt
+  - parts/corpus
+  - _self_
+
+recipe: gpt_pretrain
+
+model:
+  hidden_dropout: 0.1
+  attention_dropout: 0.1
+  optim:
+    lr: 2.0e-4
+  data:
+    eod_mask_loss: false
+    reset_position_ids: false
+    reset_attention_mask: false

@@ -1,0 +1,60 @@
+"""A whole config, checked once, with all of its problems reported together."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from isotron.configs.architecture import Architecture, GPTArchitecture
+from isotron.configs.data import DataConfig, FineTuningData, GPTPretrainingData
+from isotron.configs.model import ModelConfig, Settings, parse_model
+from isotron.configs.section import Section, keys_of, parse_section, plain
+from isotron.configs.trainer import ExperimentConfig, TrainerConfig
+from isotron.errors import IsotronError, did_you_mean, raise_problems
+
+BAD_CONFIG = "The config cannot be run"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model_class: str
+    architecture: type[Architecture]
+    data: type[DataConfig]
+
+
+RECIPES = {
+    "gpt_sft": Recipe("MegatronGPTModel", GPTArchitecture, FineTuningData),
+    "gpt_pretrain": Recipe("MegatronGPTModel", GPTArchitecture, GPTPretrainingData),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(Section):
+    """The keys beside `model`."""
+
+    recipe: str = ""
+    split: Literal["validation", "test"] = "validation"
+    trainer: TrainerConfig = TrainerConfig()
+    exp_manager: ExperimentConfig = ExperimentConfig()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(RunConfig):
+    model: ModelConfig
+    values: dict[str, Any]
+    """The resolved config, as the user would write it."""
+
+
+def parse_job(config: Mapping[Any, Any]) -> Job:
+    values = plain(config)
+    name = values.get("recipe")
+    if not isinstance(name, str) or name not in RECIPES:
+        raise IsotronError(
+            f"The config's recipe key is {name!r}, but should be one of {', '.join(RECIPES)}."
+            + did_you_mean(str(name), RECIPES)
+        )
+    problems: list[str] = []
+    rest = {key: value for key, value in values.items() if key != "model"}
+    run = parse_section(RunConfig, rest, "", problems, ["model", *keys_of(Settings, "model")])
+    model = parse_model(values.get("model"), RECIPES[name].architecture, RECIPES[name].data, problems)
+    raise_problems(BAD_CONFIG, problems)
+    return Job(**vars(run), model=model, values=values)

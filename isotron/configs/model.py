@@ -1,0 +1,192 @@
+"""The keys under `model` that all models share."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from isotron.configs.architecture import Architecture
+from isotron.configs.data import CorpusData, DataConfig
+from isotron.configs.section import (
+    Count,
+    NonNegative,
+    NonNegativeInt,
+    Positive,
+    Probability,
+    Section,
+    as_mapping,
+    keys_of,
+    parse_section,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossConfig(Section):
+    reduction: Literal["per_sample", "per_token", "micro_batch_mean"] = "per_sample"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerConfig(Section):
+    library: Literal["huggingface", "byte-level"] | None = None
+    type: str | None = None
+
+    def problems(self) -> Iterator[str]:
+        if self.library == "huggingface" and self.type is None:
+            yield "model.tokenizer.library=huggingface needs a name or folder in model.tokenizer.type."
+        if self.library == "byte-level" and self.type is not None:
+            yield "model.tokenizer.type must be null with model.tokenizer.library=byte-level."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConfig(Section):
+    name: Literal["CosineAnnealing", "WarmupAnnealing", "WarmupPolicy"] = "CosineAnnealing"
+    warmup_steps: NonNegativeInt | None = None
+    warmup_ratio: Probability | None = None
+    constant_steps: NonNegativeInt = 0
+    max_steps: Count | None = None
+    min_lr: NonNegative = 0.0
+
+    def problems(self) -> Iterator[str]:
+        if self.warmup_steps is not None and self.warmup_ratio is not None:
+            yield "Set model.optim.sched.warmup_steps or model.optim.sched.warmup_ratio, not both."
+        if self.constant_steps and self.name != "CosineAnnealing":
+            yield "model.optim.sched.constant_steps needs model.optim.sched.name=CosineAnnealing."
+        if self.min_lr and self.name == "WarmupPolicy":
+            yield "model.optim.sched.min_lr must be 0 with WarmupPolicy, which does not decay."
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(Section):
+    name: Literal["fused_adam", "adamw", "distributed_fused_adam"] = "fused_adam"
+    lr: NonNegative = 1e-4
+    weight_decay: NonNegative = 0.01
+    betas: tuple[Probability, Probability] = (0.9, 0.98)
+    eps: Positive = 1e-8
+    sched: ScheduleConfig | None = ScheduleConfig()
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.name == "distributed_fused_adam"
+
+    def problems(self) -> Iterator[str]:
+        if self.sched is not None:
+            yield from self.sched.problems()
+            if self.sched.min_lr > self.lr:
+                yield f"model.optim.sched.min_lr ({self.sched.min_lr}) is above model.optim.lr ({self.lr})."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(Section):
+    """How the work is split. These keys change speed and memory, never what is trained."""
+
+    micro_batch_size: Count = 4
+    tensor_model_parallel_size: Count = 1
+    pipeline_model_parallel_size: Count = 1
+    virtual_pipeline_model_parallel_size: Count | None = None
+    context_parallel_size: Count = 1
+    sequence_parallel: bool = False
+    activations_checkpoint_granularity: Literal["full", "selective"] | None = None
+    activations_checkpoint_method: Literal["uniform", "block"] | None = None
+    activations_checkpoint_num_layers: Count | None = None
+    make_vocab_size_divisible_by: Count = 128
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
+
+    @property
+    def chunks_per_rank(self) -> int:
+        return self.virtual_pipeline_model_parallel_size or 1
+
+    def problems(self) -> Iterator[str]:
+        if self.sequence_parallel and self.tensor_model_parallel_size == 1:
+            yield "model.sequence_parallel needs model.tensor_model_parallel_size above 1."
+        if self.chunks_per_rank > 1 and self.pipeline_model_parallel_size == 1:
+            yield "model.virtual_pipeline_model_parallel_size needs model.pipeline_model_parallel_size above 1."
+        for key in ("activations_checkpoint_method", "activations_checkpoint_num_layers"):
+            if getattr(self, key) is not None and self.activations_checkpoint_granularity != "full":
+                yield f"model.{key} needs model.activations_checkpoint_granularity=full."
+
+    def misfits(self, architecture: Architecture) -> Iterator[str]:
+        """Why `architecture` cannot be cut this way."""
+        tensor = self.tensor_model_parallel_size
+        chunks = self.pipeline_model_parallel_size * self.chunks_per_rank
+        for prefix, stack in architecture.stacks().items():
+            for key in ("num_attention_heads", "num_query_groups", "ffn_hidden_size"):
+                if (size := getattr(stack, key)) % tensor:
+                    yield f"model.tensor_model_parallel_size ({tensor}) must divide {prefix}.{key} ({size})."
+                    break
+            layers, leftover = divmod(stack.num_layers, chunks)
+            recomputed = self.activations_checkpoint_num_layers or 1
+            if leftover:
+                virtual = " x model.virtual_pipeline_model_parallel_size" if self.chunks_per_rank > 1 else ""
+                yield (
+                    f"model.pipeline_model_parallel_size{virtual} ({chunks}) "
+                    f"must divide {prefix}.num_layers ({stack.num_layers})."
+                )
+            elif self.activations_checkpoint_method != "block" and layers % recomputed:
+                yield f"model.activations_checkpoint_num_layers ({recomputed}) must divide a stage's {layers} layers."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Layout):
+    restore_from_path: str | None = None
+    global_batch_size: Count = 8
+    seed: NonNegativeInt = 1234
+    init_method_std: Positive = 0.02
+    hidden_dropout: Probability = 0.0
+    attention_dropout: Probability = 0.0
+    loss: LossConfig = LossConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    optim: OptimizerConfig = OptimizerConfig()
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        yield from self.tokenizer.problems()
+        yield from self.optim.problems()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Settings):
+    """All of `model`, checked. `architecture` holds only the architecture keys that the user set."""
+
+    data: DataConfig
+    architecture: Mapping[str, Any] = field(default_factory=dict)
+
+
+def parse_model(
+    values: Any, architecture_schema: type[Architecture], data_schema: type[DataConfig], problems: list[str]
+) -> ModelConfig:
+    values = as_mapping(values, "model", problems)
+    known_keys = [
+        *keys_of(Settings, "model"),
+        *keys_of(architecture_schema, "model"),
+        *keys_of(data_schema, "model.data"),
+        "model.data",
+    ]
+    data_values = data_schema.with_inherited_keys(as_mapping(values.pop("data", None), "model.data", problems))
+    if issubclass(data_schema, CorpusData):
+        known_keys.append("model.encoder_seq_length")
+        _merge_sequence_lengths(values.pop("encoder_seq_length", None), data_values, problems)
+    requested = _without_nulls({key.name: values.pop(key.name, None) for key in fields(architecture_schema)})
+
+    settings = parse_section(Settings, values, "model", problems, known_keys)
+    data = parse_section(data_schema, data_values, "model.data", problems, known_keys)
+    architecture = parse_section(architecture_schema, requested, "model", problems, known_keys)
+    problems += [*settings.problems(), *data.problems()]
+    if settings.restore_from_path is None:  # Otherwise the shape is known only once the source is opened.
+        problems += list(architecture.problems()) or settings.misfits(architecture)
+    return ModelConfig(**vars(settings), data=data, architecture=requested)
+
+
+def _merge_sequence_lengths(encoder_seq_length: Any, data_values: dict[str, Any], problems: list[str]) -> None:
+    """NeMo has two keys for the length of a pretraining sample. Either will do."""
+    given = [length for length in (data_values.pop("seq_length", None), encoder_seq_length) if length is not None]
+    if given:
+        data_values["seq_length"] = given[0]
+        if given[0] != given[-1]:
+            problems.append(f"model.data.seq_length and model.encoder_seq_length differ: {given}. Set one.")
+
+
+def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    pruned = {key: _without_nulls(value) if isinstance(value, Mapping) else value for key, value in values.items()}
+    return {key: value for key, value in pruned.items() if value not in (None, {})}

@@ -1,0 +1,78 @@
+# @package _global_
+# The keys that every recipe has. docs/configuration.md describes them.
+split: validation # what `isotron validate` scores: validation or test
+
+trainer:
+  devices: null # ranks on each node; null is what torchrun or Slurm started, else 1
+  num_nodes: null
+  accelerator: auto
+  precision: null # 32 or bf16; null is bf16 where the hardware has it
+  max_steps: null # the first limit reached ends the run; with neither, one epoch
+  max_epochs: null
+  val_check_interval: 100 # steps, or a share of an epoch
+  validate_at_start: true
+  limit_val_batches: 1.0 # global batches, or a share of the set
+  limit_test_batches: 1.0
+  log_every_n_steps: 1
+  gradient_clip_val: 1.0
+  enable_progress_bar: true
+
+exp_manager:
+  exp_dir: null # null is ./isotron_experiments
+  name: null # null is the recipe's
+  explicit_log_dir: null
+  resume_if_exists: true
+  max_time_per_run: null # DD:HH:MM:SS
+  create_tensorboard_logger: true
+  create_checkpoint_callback: true
+  checkpoint_callback_params:
+    monitor: val_loss
+    mode: min
+    save_top_k: 1
+    save_last_k: 1
+
+model:
+  restore_from_path: null # a saved model, a Hugging Face folder, or hf://org/name
+  global_batch_size: 8
+  seed: 1234
+  init_method_std: 0.02
+  hidden_dropout: 0.0
+  attention_dropout: 0.0
+
+  # Speed and memory only.
+  micro_batch_size: 4
+  tensor_model_parallel_size: 1
+  pipeline_model_parallel_size: 1
+  virtual_pipeline_model_parallel_size: null
+  context_parallel_size: 1
+  sequence_parallel: false
+  activations_checkpoint_granularity: null # full or selective
+  activations_checkpoint_method: null # uniform or block
+  activations_checkpoint_num_layers: null
+  make_vocab_size_divisible_by: 128
+
+  loss:
+    reduction: per_sample # or per_token, or micro_batch_mean
+
+  tokenizer: # null is the restored model's, else byte-level
+    library: null
+    type: null # a Hugging Face name or folder
+
+  optim:
+    name: fused_adam # or distributed_fused_adam
+    lr: 1.0e-4
+    weight_decay: 0.01
+    betas: [0.9, 0.98]
+    eps: 1.0e-8
+    sched:
+      name: CosineAnnealing # or WarmupAnnealing, or WarmupPolicy
+      warmup_steps: null # with neither, 3% of the run
+      warmup_ratio: null
+      constant_steps: 0
+      max_steps: null # null is the run's length
+      min_lr: 0.0
+
+  data:
+    validation_drop_last: false
+    packed_sequence: auto
+    on_empty_mask: warn # or error

@@ -1,0 +1,8 @@
+# @package model
+encoder_seq_length: null # another name for data.seq_length
+
+data:
+  data_prefix: null # [weight, prefix, ...], or train, validation and test each; null is built-in data
+  splits_string: null # 900,50,50
+  seq_length: null # 128
+  shuffle_documents: true

@@ -1,0 +1,27 @@
+# @package model.data
+answer_only_loss: true
+
+train_ds:
+  file_names: null # JSONL files; if none is named anywhere, built-in data
+  shuffle: true
+  drop_last: false
+  max_seq_length: null # null is 1024, or the model's positions if they are fewer
+  prompt_template: "{input} {output}"
+  label_key: null # the template's last field
+  add_bos: null # only if the tokenizer itself would
+  add_eos: true
+  truncation_field: auto # every field but the label; null cuts the end of the row
+  truncation_method: right
+
+validation_ds: &evaluation
+  file_names: null
+  names: null
+  max_seq_length: ${..train_ds.max_seq_length}
+  prompt_template: ${..train_ds.prompt_template}
+  label_key: ${..train_ds.label_key}
+  add_bos: ${..train_ds.add_bos}
+  add_eos: ${..train_ds.add_eos}
+  truncation_field: ${..train_ds.truncation_field}
+  truncation_method: ${..train_ds.truncation_method}
+
+test_ds: *evaluation

@@ -1,0 +1,127 @@
+"""Turns a mapping into a typed section, and whatever is wrong with it into messages that name the key."""
+
+import copy
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Annotated, Any, TypeVar, get_args
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from isotron.errors import IsotronError, did_you_mean
+
+Count = Annotated[int, Field(strict=True, ge=1)]
+NonNegativeInt = Annotated[int, Field(strict=True, ge=0)]
+Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
+Probability = Annotated[float, Field(strict=True, ge=0, lt=1)]
+Share = Annotated[float, Field(strict=True, gt=0, le=1)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Section:
+    """A group of config keys. Subclasses are frozen dataclasses in which every field has a default."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    def problems(self) -> Iterator[str]:
+        """What is wrong between keys that are each valid alone."""
+        return iter(())
+
+
+S = TypeVar("S", bound=Section)
+
+
+def parse_section(schema: type[S], values: Any, prefix: str, problems: list[str], known_keys: Iterable[str] = ()) -> S:
+    """Build `schema` from `values`. A bad key is added to `problems` and left at its default."""
+    values = copy.deepcopy(as_mapping(values, prefix, problems))
+    try:
+        return _adapter(schema).validate_python(values)
+    except ValidationError as error:
+        failures: dict[tuple[str, ...], list[Any]] = {}
+        for failure in error.errors():
+            failures.setdefault(_key_path(schema, failure["loc"]), []).append(failure)
+    for path, reasons in failures.items():
+        key = ".".join(filter(None, (prefix, *path)))
+        parent = values
+        for name in path[:-1]:
+            parent = parent[name]
+        value = parent.pop(path[-1])
+        if reasons[0]["type"] == "unexpected_keyword_argument":
+            problems.append(unknown_key(key, [*keys_of(schema, prefix), *known_keys]))
+        else:
+            problems.append(f"{key} is {value!r}, but should be {_expectation(reasons)}.")
+    return _adapter(schema).validate_python(values)
+
+
+def as_mapping(values: Any, key: str, problems: list[str]) -> dict[str, Any]:
+    if values is not None and not isinstance(values, Mapping):
+        problems.append(f"{key} is {values!r}, but should be a group of keys.")
+        return {}
+    return dict(values or {})
+
+
+def unknown_key(key: str, known_keys: Iterable[str]) -> str:
+    known_keys = list(known_keys)
+    misplaced = [known for known in known_keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = f" Did you mean {min(misplaced, key=len)}?" if misplaced else did_you_mean(key, known_keys)
+    return f"{key} is not a known key.{hint}"
+
+
+def keys_of(schema: type, prefix: str = "") -> Iterator[str]:
+    """The dotted name of every key and group of keys in `schema`."""
+    for field in dataclasses.fields(schema):
+        key = f"{prefix}.{field.name}" if prefix else field.name
+        yield key
+        if nested := _nested_section(field):
+            yield from keys_of(nested, key)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested keys as dotted ones."""
+    flat = {}
+    for name, value in values.items():
+        key = f"{prefix}.{name}" if prefix else name
+        flat.update(flatten(value, key) if isinstance(value, Mapping) else {key: value})
+    return flat
+
+
+def plain(config: Mapping[Any, Any]) -> dict[str, Any]:
+    """`config` as ordinary dicts and lists, with its interpolations resolved."""
+    if not isinstance(config, DictConfig):
+        return dict(config)
+    try:
+        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise IsotronError(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from error
+    return resolved
+
+
+@cache
+def _adapter(schema: type[S]) -> TypeAdapter[S]:
+    return TypeAdapter(schema)
+
+
+def _nested_section(field: dataclasses.Field[Any]) -> type | None:
+    options = (field.type, *get_args(field.type))
+    return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+
+def _key_path(schema: type | None, location: tuple[Any, ...]) -> tuple[str, ...]:
+    """The keys in an error's location, which goes on to list items and the members of unions."""
+    if schema is None or not location:
+        return ()
+    nested = {field.name: _nested_section(field) for field in dataclasses.fields(schema)}
+    return (location[0], *_key_path(nested.get(location[0]), location[1:]))
+
+
+def _expectation(reasons: list[Any]) -> str:
+    phrases = [
+        "a group of keys"
+        if reason["type"] == "dataclass_type"
+        else reason["msg"].removeprefix("Input should be ").removeprefix("Value error, ")
+        for reason in reasons
+    ]
+    return ", or ".join(dict.fromkeys(phrases))

@@ -1,0 +1,69 @@
+"""The keys under `trainer` and `exp_manager`."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from isotron.configs.section import Count, NonNegative, NonNegativeInt, Section, Share
+
+# Lightning and NeMo write "no limit" as -1.
+Limit = Annotated[Count | None, BeforeValidator(lambda value: None if value == -1 else value)]
+Keep = Annotated[NonNegativeInt | None, BeforeValidator(lambda value: None if value == -1 else value)]
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"\d+(:\d+){3}", value):
+        raise ValueError("DD:HH:MM:SS or a number of seconds")
+    days, hours, minutes, seconds = map(int, value.split(":"))
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerConfig(Section):
+    devices: Count | None = None
+    num_nodes: Count | None = None
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
+    precision: Literal[32, "32", "32-true", "bf16", "bf16-mixed"] | None = None
+    max_steps: Limit = None
+    max_epochs: Limit = None
+    val_check_interval: Count | Share = 100
+    validate_at_start: bool = True
+    limit_val_batches: NonNegativeInt | Share = 1.0
+    limit_test_batches: NonNegativeInt | Share = 1.0
+    log_every_n_steps: Count = 1
+    gradient_clip_val: NonNegative | None = 1.0
+    enable_progress_bar: bool = True
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        """The run ends at whichever limit comes first, and after one epoch if there is none."""
+        limits = [self.max_steps, self.max_epochs and self.max_epochs * steps_per_epoch]
+        return min(filter(None, limits), default=steps_per_epoch)
+
+    def validation_interval(self, steps_per_epoch: int) -> int:
+        if isinstance(self.val_check_interval, int):
+            return self.val_check_interval
+        return max(1, int(self.val_check_interval * steps_per_epoch))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig(Section):
+    monitor: str = "val_loss"
+    mode: Literal["min", "max"] = "min"
+    save_top_k: Keep = 1
+    save_last_k: Limit = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExperimentConfig(Section):
+    exp_dir: str | None = None
+    name: str | None = None
+    explicit_log_dir: str | None = None
+    resume_if_exists: bool = True
+    max_time_per_run: Annotated[NonNegative, BeforeValidator(_seconds)] | None = None
+    create_tensorboard_logger: bool = True
+    create_checkpoint_callback: bool = True
+    checkpoint_callback_params: CheckpointConfig = CheckpointConfig()

@@ -1,0 +1,1 @@
+"""Models on disk: Isotron's own format, and Hugging Face's."""

@@ -1,0 +1,54 @@
+"""Reads safetensors files, one tensor at a time. Nothing here unpickles."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from isotron.errors import IsotronError
+
+
+class TensorFiles:
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._path_of: dict[str, Path] = {}
+        for path in paths:
+            try:
+                with safe_open(path, "pt") as file:
+                    self._path_of.update(dict.fromkeys(file.keys(), path))
+            except (OSError, SafetensorError) as error:
+                raise IsotronError(f"Cannot read the weights in {path}: {error}") from error
+
+    @classmethod
+    def of_hugging_face(cls, folder: Path) -> "TensorFiles":
+        index = folder / "model.safetensors.index.json"
+        if (folder / "model.safetensors").exists():
+            return cls([folder / "model.safetensors"])
+        if not index.exists():
+            raise IsotronError(
+                f"{folder} has no model.safetensors. Pickled weights are never read: "
+                "load them with transformers and call save_pretrained to convert them."
+            )
+        return cls(folder / name for name in set(read_json(index).get("weight_map", {}).values()))
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._path_of)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._path_of:
+            raise IsotronError(f"The weight {name} is missing from {', '.join(map(str, {*self._path_of.values()}))}.")
+        # Opened each time, so that the pages of tensors already copied do not stay in memory.
+        with safe_open(self._path_of[name], "pt") as file:
+            return file.get_tensor(name)
+
+
+def read_json(path: Path) -> dict:
+    try:
+        values = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise IsotronError(f"Cannot read {path}: {error}") from error
+    if not isinstance(values, dict):
+        raise IsotronError(f"{path} should hold a JSON object.")
+    return values

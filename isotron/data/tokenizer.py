@@ -1,0 +1,71 @@
+"""Tokenizers: Hugging Face's, and a built-in one that needs no files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from isotron.configs.model import TokenizerConfig
+from isotron.errors import IsotronError
+
+HUB_SCHEME = "hf://"
+
+
+class Tokenizer:
+    """A transformers tokenizer, as `backend`, under NeMo's method names."""
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+        self.vocab_size: int = max(backend.get_vocab().values()) + 1
+        self.bos_id: int | None = backend.bos_token_id
+        self.eos_id: int | None = backend.eos_token_id
+
+    def text_to_ids(self, text: str) -> list[int]:
+        """The tokens of `text`, with no special tokens added."""
+        return self.texts_to_ids([text])[0]
+
+    def texts_to_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        encoded = self.backend(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return encoded["input_ids"]
+
+    def ids_to_text(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(list(ids))
+
+
+def adds_bos(tokenizer: Tokenizer) -> bool:
+    return tokenizer.backend("a")["input_ids"][:1] == [tokenizer.bos_id]
+
+
+def configured_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    return byte_tokenizer() if config.type is None else load_tokenizer(config.type)
+
+
+def load_tokenizer(source: str | Path) -> Tokenizer:
+    """From a folder or the Hugging Face Hub. Code that comes with a tokenizer is never run."""
+    from transformers import AutoTokenizer
+
+    try:
+        backend = AutoTokenizer.from_pretrained(str(source).removeprefix(HUB_SCHEME), trust_remote_code=False)
+    except Exception as error:  # Each file format has its own parser, and each parser its own errors.
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise IsotronError(
+            f"Cannot load a tokenizer from {source}: {reason}\n"
+            "Name a Hugging Face tokenizer or its folder in model.tokenizer.type."
+        ) from error
+    if not backend.get_vocab().keys() - set(backend.all_special_tokens):
+        # Given a config.json and no vocabulary, transformers makes up an empty tokenizer.
+        raise IsotronError(f"{source} has no tokenizer files. Name a tokenizer in model.tokenizer.type.")
+    return Tokenizer(backend)
+
+
+def byte_tokenizer() -> Tokenizer:
+    """One token for each byte of UTF-8, then BOS and EOS."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<|bos|>", eos_token="<|eos|>"))

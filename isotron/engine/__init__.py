@@ -1,0 +1,1 @@
+"""Everything that knows megatron-core, the device or the process groups."""

@@ -1,0 +1,101 @@
+"""Core attention on torch's fused kernels. Unlike megatron-core's own, it packs and runs context-parallel.
+
+The `attention_mask` that megatron-core hands from layer to layer takes one of three forms here:
+
+- None: plain causal rows, where padding on the right can do no harm;
+- booleans, `[rows, 1, queries, keys]`, for other padded rows;
+- integers, `[blocks, 3]`, on the host, for a packed row. Each block is a run of queries in one segment,
+  given as their number and the start and stop of their keys.
+
+It has to be a tensor, because activation recompute saves it as one.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from isotron.data.batches import FILLER, Rows, context_columns
+from isotron.engine import mcore
+
+
+def causal_mask(rows: Rows, window: int | None, device: torch.device) -> Tensor | None:
+    """Each token sees itself and earlier tokens of its own segment, as far back as `window`."""
+    segments, columns = rows.segments, rows.columns
+    length = segments.shape[1]
+    if rows.is_packed:
+        return _causal_blocks(segments[0], columns)
+    one_segment_each = ((segments == segments[:, :1]) | (segments == FILLER)).all()
+    if one_segment_each and len(columns) == length and length <= (window or length):
+        return None
+    segments, columns = segments.to(device), columns.to(device)
+    same_segment = segments[:, columns, None] == segments[:, None, :]
+    return (same_segment & _in_sight(columns, length, window))[:, None]
+
+
+def _causal_blocks(segments: Tensor, columns: Tensor) -> Tensor:
+    _, lengths = segments.unique_consecutive(return_counts=True)
+    key_starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)[columns]
+    # A block ends with its segment, or where this rank's columns jump to its second chunk.
+    ends = torch.ones_like(columns, dtype=torch.bool)
+    ends[:-1] = (key_starts.diff() != 0) | (columns.diff() != 1)
+    last = ends.nonzero().flatten()
+    return torch.stack([last.diff(prepend=last.new_tensor([-1])), key_starts[last], columns[last] + 1], dim=1)
+
+
+def _in_sight(queries: Tensor, num_keys: int, window: int | None) -> Tensor:
+    distance = queries[:, None] - torch.arange(num_keys, device=queries.device)
+    return (distance >= 0) & (distance < (window or num_keys))
+
+
+class CoreAttention(nn.Module):
+    def __init__(self, config: Any, softmax_scale: float | None, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        self._config, self._scale, self._context_group = config, softmax_scale, pg_collection.cp
+        self._window = config.window_size[0] + 1 if config.window_size else None
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **_: Any) -> Tensor:
+        """From `[length, rows, heads, channels]` to `[length, rows, heads * channels]`."""
+        key, value = self._from_all_context_ranks(key), self._from_all_context_ranks(value)
+        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        # Tensor ranks hold different heads, so they need different dropout. Sequence parallelism has forked already.
+        needs_own_rng = self._dropout and not self._config.sequence_parallel
+        with mcore.tensor_parallel.get_cuda_rng_tracker().fork() if needs_own_rng else nullcontext():
+            if attention_mask is None or attention_mask.dtype == torch.bool:
+                output = self._attend(query, key, value, attention_mask)
+            else:
+                output = self._attend_in_blocks(query, key, value, attention_mask.tolist())
+        return output.permute(2, 0, 1, 3).flatten(2)
+
+    @property
+    def _dropout(self) -> float:
+        return self._config.attention_dropout if self.training else 0.0
+
+    def _attend_in_blocks(self, query: Tensor, key: Tensor, value: Tensor, blocks: list[list[int]]) -> Tensor:
+        # One split, not a slice for each block: every slice's gradient would be as large as the whole row.
+        starts = sorted({0, *(start for _, start, _ in blocks)})
+        sizes = [stop - start for start, stop in zip(starts, [*starts[1:], key.shape[2]], strict=True)]
+        segments = dict(zip(starts, zip(key.split(sizes, 2), value.split(sizes, 2), strict=True), strict=True))
+        outputs = []
+        for queries, (count, start, stop) in zip(query.split([block[0] for block in blocks], 2), blocks, strict=True):
+            length, mask = stop - start, None
+            if count < length or length > (self._window or length):
+                mask = _in_sight(torch.arange(length - count, length, device=query.device), length, self._window)
+            keys, values = segments[start]
+            outputs.append(self._attend(queries, keys[:, :, :length], values[:, :, :length], mask))
+        return torch.cat(outputs, 2)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        return scaled_dot_product_attention(
+            query, key, value, mask, self._dropout, is_causal=mask is None, scale=self._scale, enable_gqa=True
+        )
+
+    def _from_all_context_ranks(self, tensor: Tensor) -> Tensor:
+        size = self._context_group.size()
+        if size == 1:
+            return tensor
+        gathered = mcore.tensor_parallel.gather_from_sequence_parallel_region(tensor, group=self._context_group)
+        columns = torch.cat([context_columns(len(gathered), rank, size) for rank in range(size)])
+        return gathered.index_select(0, columns.argsort().to(tensor.device))

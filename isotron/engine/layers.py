@@ -1,0 +1,135 @@
+"""Says to megatron-core what a stack of transformer layers is made of, and how it is split."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from isotron.configs.architecture import Stack
+from isotron.configs.model import Settings
+from isotron.engine import mcore
+from isotron.engine.attention import CoreAttention
+from isotron.engine.groups import Groups
+
+_tanh_gelu = partial(functional.gelu, approximate="tanh")
+_PLAIN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu-tanh": _tanh_gelu,
+    "relu": functional.relu,
+    "squared-relu": lambda x: functional.relu(x).square(),
+    "silu": functional.silu,
+}
+_GATED_ACTIVATIONS = {"geglu": "gelu", "geglu-tanh": "gelu-tanh", "reglu": "relu", "swiglu": "silu"}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The place of one chunk of a network: its layout, its groups and its turn in the pipeline."""
+
+    settings: Settings
+    groups: Groups
+    dtype: torch.dtype
+    chunk: int = 0
+
+    @property
+    def is_first(self) -> bool:
+        return self.groups.pipeline.rank() == 0 and self.chunk == 0
+
+    @property
+    def is_last(self) -> bool:
+        pipeline = self.groups.pipeline
+        return pipeline.rank() == pipeline.size() - 1 and self.chunk == self.settings.chunks_per_rank - 1
+
+    @property
+    def virtual_index(self) -> int | None:
+        return self.chunk if self.settings.chunks_per_rank > 1 else None
+
+    def padded(self, vocab_size: int) -> int:
+        multiple = self.settings.make_vocab_size_divisible_by * self.groups.tensor.size()
+        return -(-vocab_size // multiple) * multiple
+
+
+def transformer_config(stack: Stack, stage: Stage, **overrides: Any) -> Any:
+    settings = stage.settings
+    recomputes_layers = settings.activations_checkpoint_granularity == "full"
+    options = {
+        "num_layers": stack.num_layers,
+        "hidden_size": stack.hidden_size,
+        "ffn_hidden_size": stack.ffn_hidden_size,
+        "num_attention_heads": stack.num_attention_heads,
+        "num_query_groups": stack.num_query_groups,
+        "kv_channels": stack.kv_channels,
+        "normalization": {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}[stack.normalization],
+        "layernorm_epsilon": stack.layernorm_epsilon,
+        "activation_func": _PLAIN_ACTIVATIONS[_GATED_ACTIVATIONS.get(stack.activation, stack.activation)],
+        "gated_linear_unit": stack.activation in _GATED_ACTIVATIONS,
+        "add_bias_linear": stack.bias,
+        "hidden_dropout": settings.hidden_dropout,
+        "attention_dropout": settings.attention_dropout,
+        "params_dtype": stage.dtype,
+        "pipeline_dtype": stage.dtype,
+        "bf16": stage.dtype == torch.bfloat16,
+        "tensor_model_parallel_size": settings.tensor_model_parallel_size,
+        "pipeline_model_parallel_size": settings.pipeline_model_parallel_size,
+        "virtual_pipeline_model_parallel_size": settings.chunks_per_rank if settings.chunks_per_rank > 1 else None,
+        "context_parallel_size": settings.context_parallel_size,
+        "sequence_parallel": settings.sequence_parallel,
+        "recompute_granularity": settings.activations_checkpoint_granularity,
+        "recompute_method": (settings.activations_checkpoint_method or "uniform") if recomputes_layers else None,
+        "recompute_num_layers": (settings.activations_checkpoint_num_layers or 1) if recomputes_layers else None,
+        # The weights are final before the split, so the schedule and DDP must add up and never average.
+        "calculate_per_token_loss": True,
+        "finalize_model_grads_func": mcore.finalize_model_grads,
+        # Weights are loaded or drawn by their global names, which makes them the same at every layout.
+        "perform_initialization": False,
+        "variable_seq_lengths": True,
+        "moe_token_dispatcher_type": "alltoall",  # Unused, but the default refuses variable lengths.
+        "batch_p2p_comm": False,  # Batched, two interleaved stages mix up activations and gradients.
+    }
+    return mcore.TransformerConfig(**options | overrides)
+
+
+class Norm:
+    """torch's norms, marked so that megatron-core sums their gradients under sequence parallelism."""
+
+    def __new__(cls, config: Any, hidden_size: int, eps: float, **_: Any) -> Any:
+        norm = (nn.RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm)(hidden_size, eps)
+        for parameter in norm.parameters():
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+        return norm
+
+
+def layer_spec(config: Any) -> Any:
+    column, row = mcore.tensor_parallel.ColumnParallelLinear, mcore.tensor_parallel.RowParallelLinear
+    head_norm = Norm if config.qk_layernorm else None
+    attention = mcore.SelfAttentionSubmodules(
+        linear_qkv=column, core_attention=CoreAttention, linear_proj=row, q_layernorm=head_norm, k_layernorm=head_norm
+    )
+    return mcore.ModuleSpec(
+        mcore.TransformerLayer,
+        submodules=mcore.TransformerLayerSubmodules(
+            input_layernorm=Norm,
+            self_attention=mcore.ModuleSpec(
+                mcore.SelfAttention, params={"attn_mask_type": mcore.AttnMaskType.causal}, submodules=attention
+            ),
+            self_attn_bda=mcore.get_bias_dropout_add,
+            pre_mlp_layernorm=Norm,
+            mlp=_mlp_spec(mcore.MLPSubmodules(linear_fc1=column, linear_fc2=row), config.ffn_hidden_size),
+            mlp_bda=mcore.get_bias_dropout_add,
+        ),
+    )
+
+
+def block_spec(config: Any) -> Any:
+    chunks = config.pipeline_model_parallel_size * (config.virtual_pipeline_model_parallel_size or 1)
+    return mcore.TransformerBlockSubmodules([layer_spec(config)] * (config.num_layers // chunks), Norm)
+
+
+def _mlp_spec(submodules: Any, ffn_hidden_size: int) -> Any:
+    if hasattr(mcore.MLP, "as_mlp_submodule"):  # Newer versions take a builder in place of a spec.
+        return partial(mcore.MLP.as_mlp_submodule, submodules=submodules, ffn_hidden_size=ffn_hidden_size)
+    return mcore.ModuleSpec(mcore.MLP, params={"ffn_hidden_size": ffn_hidden_size}, submodules=submodules)

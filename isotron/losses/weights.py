@@ -1,0 +1,79 @@
+"""Each token's final weight in the loss, fixed before the batch is split.
+
+All three reductions are one formula: gather the samples into groups, take the token mean inside each
+group, and average the groups that have a supervised token. They differ only in what a group is.
+"""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+MICRO_BATCH_MEAN_WARNING = (
+    "The micro_batch_mean reduction makes the loss and the gradient depend on micro_batch_size. "
+    "Use it only to reproduce a NeMo 1 curve."
+)
+
+
+def loss_weights(
+    loss_mask: Tensor,
+    reduction: str = "per_sample",
+    *,
+    sample_index: Tensor | None = None,
+    micro_batch_size: int | None = None,
+) -> Tensor:
+    """The fp32 weight of every token in a global batch. They add up to 1, or to 0 if all are masked.
+
+    Args:
+        loss_mask: `[batch, sequence]`, non-zero at supervised tokens.
+        reduction: `per_sample`, `per_token` or `micro_batch_mean`.
+        sample_index: for packed rows, each token's sample, and -1 for filler. By default a row is a sample.
+        micro_batch_size: the samples in a group of `micro_batch_mean`. The other reductions have no use for it.
+    """
+    supervised, sample_index = supervised_tokens(loss_mask, sample_index)
+    groups = group_of_sample(sample_index, reduction, micro_batch_size)
+    if reduction == "micro_batch_mean":
+        warnings.warn(MICRO_BATCH_MEAN_WARNING, stacklevel=2)
+    weights, _ = token_weights(supervised.flatten().long(), groups.flatten())
+    return weights.view(loss_mask.shape)
+
+
+def supervised_tokens(loss_mask: Tensor, sample_index: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Which tokens count, and the sample of each, for padded and packed rows alike."""
+    if sample_index is None:
+        if loss_mask.ndim != 2:
+            raise ValueError(
+                f"loss_mask has shape {tuple(loss_mask.shape)}. Give [batch, sequence], or a sample_index."
+            )
+        sample_index = torch.arange(len(loss_mask), device=loss_mask.device)[:, None].expand_as(loss_mask)
+    require_same_shape(loss_mask=loss_mask, sample_index=sample_index)
+    return (loss_mask != 0) & (sample_index >= 0), sample_index.long()
+
+
+def group_of_sample(sample_index: Tensor, reduction: str, micro_batch_size: int | None) -> Tensor:
+    if reduction == "per_sample":
+        return sample_index
+    if reduction == "per_token":
+        return torch.zeros_like(sample_index)
+    if reduction != "micro_batch_mean":
+        raise ValueError(f"Unknown reduction {reduction!r}. Use per_sample, per_token or micro_batch_mean.")
+    if micro_batch_size is None or micro_batch_size < 1:
+        raise ValueError("The micro_batch_mean reduction needs a positive micro_batch_size.")
+    return sample_index // micro_batch_size
+
+
+def token_weights(counts: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """For runs of `counts[i]` tokens in group `groups[i]`: one token's weight, and the valid groups' number."""
+    # Sorting gives each group a slot without asking the device how many groups there are.
+    slots = torch.searchsorted(groups.sort().values, groups.contiguous())
+    group_sizes = torch.zeros_like(counts).index_add_(0, slots, counts)
+    valid_groups = (group_sizes > 0).sum()
+    divisors = (group_sizes[slots] * valid_groups).clamp(min=1)
+    return (counts > 0).float() / divisors.float(), valid_groups
+
+
+def require_same_shape(**tensors: Tensor) -> None:
+    # Broadcasting would turn a transposed or unshifted argument into a plausible wrong number.
+    if len({tensor.shape for tensor in tensors.values()}) > 1:
+        shapes = " and ".join(f"{name} has {tuple(tensor.shape)}" for name, tensor in tensors.items())
+        raise ValueError(f"The shapes must be equal, but {shapes}.")

@@ -1,0 +1,72 @@
+"""A model's data loaders, each built once, with all the checks that need no weights."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from isotron.configs.data import Split
+from isotron.configs.trainer import TrainerConfig
+from isotron.data.loaders import EvaluationLoader, TrainingLoader
+from isotron.data.masks import MaskMonitor
+from isotron.data.samples import Mixture
+from isotron.errors import IsotronError, raise_problems
+from isotron.models.blueprint import Blueprint
+
+
+class Feed:
+    def __init__(
+        self,
+        blueprint: Blueprint[Any],
+        limits: TrainerConfig,
+        warn: Callable[[str], None],
+        steps_done: Callable[[], int],
+    ) -> None:
+        self._blueprint, self._limits, self._steps_done = blueprint, limits, steps_done
+        self.monitor = MaskMonitor(blueprint.config.data.on_empty_mask, warn)
+        self._evaluation: dict[Split, EvaluationLoader | None] = {}
+
+    def prepare(self, stage: str) -> None:
+        """Read everything that Lightning's `stage` will need."""
+        if stage == "fit":
+            _ = self.training, self.evaluation("validation")
+            return
+        split: Split = "test" if stage == "test" else "validation"
+        if self.evaluation(split) is None:
+            if self._limit(split) == 0:
+                key = "limit_test_batches" if split == "test" else "limit_val_batches"
+                raise IsotronError(f"There is nothing to score: trainer.{key} is 0.")
+            raise self._missing(split)
+
+    @cached_property
+    def training(self) -> TrainingLoader:
+        mixture = self._blueprint.load_split("train")
+        if not mixture.sets:
+            raise self._missing("train")
+        return TrainingLoader(mixture, self._blueprint.config, self.monitor, self._steps_done)
+
+    def evaluation(self, split: Split) -> EvaluationLoader | None:
+        if split not in self._evaluation:
+            limit = self._limit(split)
+            mixture = self._blueprint.load_split(split) if limit else Mixture([])
+            config = self._blueprint.config
+            self._evaluation[split] = EvaluationLoader(mixture, config, self.monitor, limit) if mixture.sets else None
+        return self._evaluation[split]
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return self._blueprint.identity(self.training.mixture)
+
+    def require_same_run(self, identity: dict[str, Any], checkpoint: object) -> None:
+        changes = [
+            f"{key} was {before!r} and is now {self.identity.get(key)!r}."
+            for key, before in identity.items()
+            if self.identity.get(key) != before
+        ]
+        advice = ["Undo the change, or start a new run in another exp_manager.explicit_log_dir."] if changes else []
+        raise_problems(f"Cannot resume from {checkpoint}", changes + advice)
+
+    def _limit(self, split: Split) -> float:
+        return self._limits.limit_test_batches if split == "test" else self._limits.limit_val_batches
+
+    def _missing(self, split: Split) -> IsotronError:
+        return IsotronError(f"There is no {split} data. Set {self._blueprint.config.data.keys_for(split)}.")

@@ -1,0 +1,1 @@
+"""Assembles a Lightning Trainer: the run folder, its loggers, and callbacks."""

@@ -1,0 +1,75 @@
+"""A run's checkpoints: when one is written, which are kept, and which one to resume from."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from isotron import atomic
+from isotron.configs.trainer import CheckpointConfig
+from isotron.engine.checkpoint import DamagedCheckpointError, Manifest
+from isotron.errors import IsotronError, did_you_mean
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The newest first."""
+    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def set_aside(checkpoint: Path) -> None:
+    """Keep a damaged checkpoint for inspection, under a name that nothing loads or deletes."""
+    names = (checkpoint.with_name(f"damaged-{checkpoint.name}{'' if i == 1 else f'-{i}'}") for i in range(1, 1000))
+    checkpoint.rename(next(name for name in names if not name.exists()))
+
+
+def prune(folder: Path, config: CheckpointConfig) -> None:
+    """Keep the latest and the best. It goes by what is on disk, so a resumed run ranks the earlier ones too."""
+    checkpoints, scores = list_checkpoints(folder), {}
+    for path in checkpoints:
+        try:
+            metrics = Manifest.read(path).metrics
+        except DamagedCheckpointError:
+            continue
+        if config.monitor in metrics:
+            scores[path] = metrics[config.monitor]
+    best = sorted(scores, key=scores.__getitem__, reverse=config.mode == "max")
+    for path in set(checkpoints) - {*checkpoints[: config.save_last_k], *best[: config.save_top_k]}:
+        atomic.retire(path)
+
+
+class Checkpointing(Callback):
+    """Saves at each validation, or as often if there is nothing to validate on, and at the end."""
+
+    def __init__(self, config: CheckpointConfig, folder: Path) -> None:
+        self._config, self._folder = config, folder
+        self._saved_step = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if not trainer.enable_validation and trainer.global_step % trainer.val_check_batch == 0:
+            self._save(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._save(trainer, must_have_score=True)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
+
+    def _save(self, trainer: Trainer, must_have_score: bool = False) -> None:
+        if trainer.global_step == self._saved_step:
+            return
+        trainer.save_checkpoint(self._folder / f"step-{trainer.global_step:08d}", weights_only=False)
+        self._saved_step = trainer.global_step
+        monitor, metrics = self._config.monitor, trainer.callback_metrics
+        if must_have_score and monitor not in metrics:
+            raise IsotronError(
+                f"exp_manager.checkpoint_callback_params.monitor is {monitor!r}, which is not a metric."
+                f"{did_you_mean(monitor, metrics)} The step is saved: mend the key and run again."
+            )
+        if trainer.is_global_zero:
+            prune(self._folder, self._config)

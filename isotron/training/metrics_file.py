@@ -1,0 +1,57 @@
+"""metrics.jsonl: one JSON object a line."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+
+from isotron.atomic import written_aside
+from isotron.errors import IsotronError
+
+FILE_NAME = "metrics.jsonl"
+
+
+class MetricsFile(Logger):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._path = folder / FILE_NAME
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._path.parent)
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        try:
+            with self._path.open("a") as file:
+                file.write(json.dumps({"global_step": step, **metrics}, default=float) + "\n")
+        except OSError as error:
+            raise IsotronError(f"Cannot write {self._path}: {error.strerror}.") from error
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """They are in config.yaml."""
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """A last line that a kill cut short is left out."""
+    path = folder / FILE_NAME
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("}\n")]
+
+
+def forget_after(folder: Path, step: int) -> None:
+    """Drop the steps that a resumed run is about to take again."""
+    kept = [row for row in read_metrics(folder) if row["global_step"] <= step]
+    with written_aside(folder / FILE_NAME) as draft:
+        draft.write_text("".join(json.dumps(row) + "\n" for row in kept))

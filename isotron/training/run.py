@@ -1,0 +1,147 @@
+"""The life of a run in its folder: claim it, resume, log, and leave the final model there."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.trainer.states import TrainerFn
+
+from isotron.configs.job import Job
+from isotron.engine.checkpoint import DamagedCheckpointError, Manifest
+from isotron.engine.groups import on_first_rank
+from isotron.errors import IsotronError
+from isotron.models.base import MegatronModel
+from isotron.training.checkpoints import Checkpointing, list_checkpoints, set_aside
+from isotron.training.interruption import Interruption
+from isotron.training.metrics_file import MetricsFile, forget_after
+from isotron.training.run_folder import RunFolder
+
+logger = logging.getLogger("isotron")
+
+
+class Run(Callback):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._loggers: list[Logger] = []
+        self._opened: RunFolder | None = None
+        self.interruption = Interruption(job.exp_manager.max_time_per_run)
+
+    def callbacks(self) -> list[Callback]:
+        """Itself and its helpers."""
+        manager = self._job.exp_manager
+        saving = Checkpointing(manager.checkpoint_callback_params, RunFolder(self._job, "fit").checkpoints)
+        return [self, self.interruption, *([saving] if manager.create_checkpoint_callback else [])]
+
+    @property
+    def folder(self) -> RunFolder:
+        assert self._opened is not None
+        return self._opened
+
+    def preflight(self, model: MegatronModel, stage: str) -> None:
+        """Everything that can be checked before the ranks start."""
+        model._feed.prepare(stage)
+        folder = RunFolder(self._job, stage)
+        try:
+            _claim(folder, model)
+        finally:
+            folder.release()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        model, stage = _own_model(pl_module), TrainerFn(stage).value
+        model._feed.prepare(stage)  # Bad data should leave no folder behind.
+        if self._opened is None or stage == "fit":
+            self._opened = RunFolder(self._job, stage)
+        folder, world = self.folder, model._strategy.world
+        if stage == "fit":
+            on_first_rank(lambda: _claim(folder, model), world)
+            step = self._resume(trainer, model)
+            on_first_rank(lambda: forget_after(folder.path, step or -1), world)
+        else:
+            on_first_rank(folder.claim, world)
+            step = None
+        on_first_rank(folder.write_config, world)
+
+        others = [each for each in trainer.loggers if each not in self._loggers]
+        self._loggers = [MetricsFile(folder.path)]
+        if self._job.exp_manager.create_tensorboard_logger:
+            purge_step = step and step + 1
+            self._loggers.append(TensorBoardLogger(folder.path, "", "", default_hp_metric=False, purge_step=purge_step))
+        trainer.loggers = [*others, *self._loggers]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._introduce(_own_model(pl_module))
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._introduce(_own_model(pl_module))
+
+    on_test_start = on_validation_start
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.interruption.happened:
+            _own_model(pl_module).save_to(self.folder.model)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._opened is not None:
+            self._opened.release()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "")
+
+    def _resume(self, trainer: Trainer, model: MegatronModel) -> int:
+        """Point Lightning at the newest whole checkpoint. Returns its step, or 0 for a fresh start."""
+        world, damaged = model._strategy.world, list[Path]()
+        for checkpoint in on_first_rank(lambda: list_checkpoints(self.folder.checkpoints), world):
+            try:
+                trainer._checkpoint_connector.resume_start(checkpoint)
+            except DamagedCheckpointError as error:
+                model._warn(f"{error} It is skipped.")
+                damaged.append(checkpoint)
+                continue
+            on_first_rank(lambda: [set_aside(path) for path in damaged], world)
+            if trainer.is_global_zero:
+                logger.info(f"Resuming from {checkpoint}.")
+            return Manifest.read(checkpoint).global_step
+        if damaged:
+            raise IsotronError(f"No checkpoint in {self.folder.checkpoints} is whole. Remove them to start again.")
+        return 0
+
+    def _introduce(self, model: MegatronModel) -> None:
+        if not model.trainer.is_global_zero:
+            return
+        config, cluster = model._config, model._strategy.cluster
+        sizes: dict[str, Any] = {
+            "data": cluster.world_size // config.ranks_per_replica,
+            "tensor": config.tensor_model_parallel_size,
+            "pipeline": config.pipeline_model_parallel_size,
+            "context": config.context_parallel_size,
+        }
+        layout = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "one rank"
+        depth = ", ".join(
+            f"{s.num_layers} layers of {s.hidden_size}" for s in model._blueprint.architecture.stacks().values()
+        )
+        origin = f"from {config.restore_from_path}" if config.restore_from_path else "with random weights"
+        logger.info(f"Model: {model._blueprint.kind}, {depth}, {origin}")
+        logger.info(f"Running on {cluster.accelerator} in {str(cluster.dtype).removeprefix('torch.')}, {layout}")
+        logger.info(f"Run folder: {self.folder.path}")
+
+
+def _claim(folder: RunFolder, model: MegatronModel) -> None:
+    folder.claim()
+    if not folder.is_training:
+        return None
+    checkpoints = list_checkpoints(folder.checkpoints)
+    folder.require_usable(has_checkpoints=bool(checkpoints))
+    for checkpoint in checkpoints:
+        try:
+            return model._feed.require_same_run(Manifest.read(checkpoint).identity, checkpoint)
+        except DamagedCheckpointError:
+            continue  # It is reported on resuming.
+
+
+def _own_model(module: LightningModule) -> MegatronModel:
+    if not isinstance(module, MegatronModel):
+        raise IsotronError(f"A Trainer from isotron.build_trainer runs Isotron's models, not {type(module).__name__}.")
+    return module
