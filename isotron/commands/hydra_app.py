@@ -82,7 +82,7 @@ def _in_its_own_folder(cfg: DictConfig) -> DictConfig:
     state = HydraConfig.get()
     if state.mode != RunMode.MULTIRUN:
         return cfg
-    overrides = [override.removeprefix("++") for override in state.overrides.task]
+    overrides = [override.removeprefix("++").replace("\\:", ":") for override in state.overrides.task]
     output.print(f"Job {state.job.num}: {' '.join(overrides)}")
     cfg = copy.deepcopy(cfg)
     manager = cfg.get("exp_manager")

@@ -48,6 +48,7 @@ def _supervise(ranks: list[subprocess.Popen[bytes]]) -> dict[int, int]:
     def ask_to_stop(number: int, frame: object) -> None:
         for process in ranks:
             process.terminate()
+        signal.signal(number, signal.default_int_handler)  # Asked again, stop without waiting for a checkpoint.
 
     handlers = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGTERM, signal.SIGINT)}
     failed: dict[int, int] = {}

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -32,6 +32,7 @@ class Section:
 
 
 S = TypeVar("S", bound=Section)
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def parse_section(schema: type[S], values: Any, prefix: str, problems: list[str], known_keys: Iterable[str] = ()) -> S:
@@ -97,11 +98,6 @@ def plain(config: Mapping[Any, Any]) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         raise IsotronError(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from error
     return resolved
-
-
-@cache
-def _adapter(schema: type[S]) -> TypeAdapter[S]:
-    return TypeAdapter(schema)
 
 
 def _nested_section(field: dataclasses.Field[Any]) -> type | None:

@@ -21,7 +21,7 @@ class TermWeights:
     supervised: Tensor
     token_weight: Tensor
     divisor: int
-    """How many means the term averages. It lets several batches be pooled into one value."""
+    """How many samples, tokens or groups the term averages. It lets several batches be pooled into one value."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class GlobalBatch:
         terms = {}
         for term in samples[0].labels:
             supervised = torch.tensor([sample.supervised(term) for sample in samples])
-            weights, divisor = token_weights(supervised, groups)
+            weights, valid_groups = token_weights(supervised, groups)
+            divisor = supervised.sum() if reduction == "per_token" else valid_groups
             terms[term] = TermWeights(supervised, weights, int(divisor))
         return cls(samples, terms, set_name)
 

@@ -109,7 +109,7 @@ def load_corpora(
     if begin == end or (blend is None and not config.is_built_in):
         return Mixture([])
 
-    corpora = [IndexedCorpus(prefix, "model.data.data_prefix") for prefix in blend.prefixes] if blend else []
+    corpora: list[Corpus] = [IndexedCorpus(name, "model.data.data_prefix") for name in blend.prefixes] if blend else []
     sets = []
     for corpus in corpora or [_built_in_corpus(context)]:
         excerpts = corpus.excerpts()

@@ -29,6 +29,7 @@ def megatron_on(device: torch.device) -> Iterator[None]:
         return
     stand_in = _stand_in(on_cpu, alone)
     with _binding:
+        replacements: list[tuple[dict[str, Any], str, Any]]
         replacements = [(namespace, "torch", stand_in) for namespace in _megatron_namespaces(len(sys.modules))]
         if on_cpu:
             replacements.append((vars(mcore.tensor_parallel.random), "_set_cuda_rng_state", _set_rng_state))

@@ -191,8 +191,8 @@ def _checksum(path: Path) -> list[int]:
 def _reason(error: BaseException, folder: Path) -> str:
     if isinstance(error, torch_dcp.CheckpointException):
         error, _ = next(iter(error.failures.values()))
-    # torch reports a failed write as a wrong position in its archive.
-    cause = error.__context__ if isinstance(error.__context__, OSError) else error
-    text = cause.strerror if isinstance(cause, OSError) else f"a write failed ({cause})"
+    text = error.strerror if isinstance(error, OSError) else str(error)
+    if "unexpected pos" in str(text):  # All that torch's archive writer says when a write fails.
+        text = "a write was cut short, as by a full disk or a quota"
     free = shutil.disk_usage(next(parent for parent in folder.absolute().parents if parent.exists())).free
     return f"{text}. The disk has {free / 2**20:,.0f} MiB free."

@@ -10,8 +10,7 @@ with quiet_import():
     from megatron.core.models.gpt import GPTModel
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
-    from megatron.core.pipeline_parallel import get_forward_backward_func
-    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+    from megatron.core.pipeline_parallel import get_forward_backward_func, p2p_communication
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
@@ -30,7 +29,6 @@ __all__ = [
     "MLPSubmodules",
     "ModuleSpec",
     "OptimizerConfig",
-    "P2PCommunicator",
     "ProcessGroupCollection",
     "SelfAttention",
     "SelfAttentionSubmodules",
@@ -44,6 +42,7 @@ __all__ = [
     "get_bias_dropout_add",
     "get_forward_backward_func",
     "get_megatron_optimizer",
+    "p2p_communication",
     "parallel_state",
     "tensor_parallel",
     "torch_checkpoints",

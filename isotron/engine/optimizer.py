@@ -37,8 +37,10 @@ class MegatronAdamW(torch.optim.Optimizer):
             )
         (self._megatron,) = self._chain.chained_optimizers
         self._adam = self._megatron.optimizer
-        if isinstance(self._adam, torch.optim.AdamW):
-            for group in self._adam.param_groups:
+        for group in self._adam.param_groups:
+            # megatron-core only marks biases and norms as exempt, and leaves the rest to its own scheduler.
+            group["weight_decay"] = config.weight_decay * group["wd_mult"]
+            if isinstance(self._adam, torch.optim.AdamW):
                 group["fused"] = True
         super().__init__([{"params": []}], self._adam.defaults)
         self.param_groups, self.state = self._adam.param_groups, self._adam.state

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from isotron.data.batches import Targets
 from isotron.engine import mcore
 from isotron.engine.groups import all_gather
 
@@ -26,22 +27,29 @@ class Scores:
 
 
 def whole_sequence(hidden: Tensor, group: ProcessGroup, sequence_parallel: bool) -> Tensor:
-    """The last hidden states as `[rows, length, hidden]`, ready for a layer that is split over `group`."""
+    """The last hidden states as `[rows, length, hidden]`, the same on every tensor rank."""
     if sequence_parallel:
-        hidden = mcore.tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)
-    else:
-        hidden = mcore.tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=group)
+        hidden = mcore.tensor_parallel.gather_from_sequence_parallel_region(hidden, False, group)
     return hidden.transpose(0, 1)
 
 
 def full_logits(hidden: Tensor, weight: Tensor, vocab_size: int, group: ProcessGroup) -> Tensor:
-    logits = mcore.tensor_parallel.gather_from_tensor_model_parallel_region(hidden @ weight.T, group=group)
-    return logits[..., :vocab_size]
+    logits = _shared_by(group, hidden) @ weight.T
+    return mcore.tensor_parallel.gather_from_tensor_model_parallel_region(logits, group)[..., :vocab_size]
 
 
-def score(hidden: Tensor, labels: Tensor, weight: Tensor, vocab_size: int, group: ProcessGroup) -> Scores:
-    """`hidden` is `[positions, hidden]`, and `weight` is this rank's rows of the padded vocabulary."""
-    return Scores(*_ChunkedCrossEntropy.apply(hidden, weight, labels, vocab_size, group))
+def score(hidden: Tensor, targets: Targets, weight: Tensor, vocab_size: int, group: ProcessGroup) -> Scores:
+    """`hidden` is `[targets, hidden]`, and `weight` is this rank's rows of the padded vocabulary."""
+    return Scores(*_ChunkedCrossEntropy.apply(_shared_by(group, hidden), weight, targets.labels, vocab_size, group))
+
+
+def at_targets(hidden: Tensor, targets: Targets) -> Tensor:
+    return hidden.flatten(0, 1).index_select(0, targets.index)
+
+
+def _shared_by(group: ProcessGroup, hidden: Tensor) -> Tensor:
+    """Sums the ranks' gradients. Put it right before the product: 0.16 skips a gradient that is not contiguous."""
+    return mcore.tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):

@@ -15,6 +15,7 @@ from isotron.engine.adapter import cuda_tensor_methods, megatron_on
 from isotron.engine.groups import Groups, all_reduce
 from isotron.engine.layers import Stage
 from isotron.engine.output_layer import Scores
+from isotron.engine.pipeline import Communicator, Shape
 from isotron.engine.randomness import borrowed_rng, dropout_rng
 from isotron.engine.shards import Shard, WeightSource, find_shards, gather_whole
 from isotron.errors import IsotronError
@@ -115,21 +116,26 @@ class Engine:
         schedule = mcore.get_forward_backward_func(
             pipeline.size(), megatron_config.virtual_pipeline_model_parallel_size
         )
+        shapes = [self._shape_between_stages(micro_batch) for micro_batch in micro_batches]
         reports = schedule(
             forward_step_func=self._forward_step,
             data_iterator=[iter(micro_batches) for _ in self.chunks],
             model=self._scheduled,
             num_microbatches=len(micro_batches),
-            seq_length=0,  # Stages tell each other the shape of every micro-batch.
+            seq_length=0,  # The communicator knows the shape of every micro-batch.
             micro_batch_size=0,
             forward_only=forward_only,
-            p2p_communicator=mcore.P2PCommunicator(pipeline, megatron_config) if pipeline.size() > 1 else None,
+            p2p_communicator=Communicator(pipeline, megatron_config, shapes) if pipeline.size() > 1 else None,
             pg_collection=self.groups.for_megatron(),
         )
         # Only the last stage has reports. Its tensor ranks all hold the same ones.
         totals = sum(reports, torch.zeros(len(batch.terms), 4, dtype=torch.float64, device=self.device))
         rows = all_reduce(totals, self.groups.replicas, pipeline).tolist()
         return {term: Totals(*row) for term, row in zip(batch.terms, rows, strict=True)}
+
+    def _shape_between_stages(self, batch: MicroBatch) -> Shape:
+        rows, length = batch.rows.tokens.shape
+        return length // self._splitter.length_multiple, rows, self._scheduled[0].config.hidden_size
 
     def _forward_step(self, micro_batches: Iterator[MicroBatch], chunk: nn.Module) -> tuple[Tensor, Any]:
         batch = next(micro_batches).to(self.device)

@@ -87,10 +87,14 @@ class MegatronStrategy(DDPStrategy):
         if self.latest_metrics.get("global_step") != trainer.global_step:
             self.latest_metrics = {"global_step": trainer.global_step}
         self.latest_metrics.update(metrics)
-        # For callbacks. Lightning wants epoch-level values reduced over ranks, and the maximum of equals is safe.
-        floats = {name: float(value) for name, value in metrics.items()}
-        module.log_dict(floats, logger=False, batch_size=1, sync_dist=not trainer.training, reduce_fx="max")
-        if to_loggers:  # Directly: through `log` they would be rounded to fp32 and numbered from step 0.
+        # `validate` and `test` return only what Lightning itself sends to the loggers.
+        is_result = trainer.state.fn != TrainerFn.FITTING
+        values = {
+            name: torch.tensor(value, dtype=torch.float64, device=self.root_device) for name, value in metrics.items()
+        }
+        # Lightning wants epoch-level values reduced over ranks, and the maximum of equal values is safe.
+        module.log_dict(values, logger=is_result, batch_size=1, sync_dist=not trainer.training, reduce_fx="max")
+        if to_loggers and not is_result:  # Directly, because Lightning would number the steps from 0.
             for logger in trainer.loggers:
                 logger.log_metrics({"global_step": trainer.global_step, **metrics}, trainer.global_step)
                 logger.save()

@@ -130,7 +130,7 @@ class MegatronModel(LightningModule):
         metrics["tokens_per_second"] = self._throughput.add_step(batch.num_tokens)
         is_last = step + 1 == trainer.max_steps
         trainer.should_stop |= is_last  # Which also makes Lightning validate, whatever the interval.
-        is_logged = is_last or (step + 1) % trainer.log_every_n_steps == 0
+        is_logged = is_last or (step + 1) % self._strategy.config.log_every_n_steps == 0
         self._strategy.record(metrics, to_loggers=is_logged)
         if is_logged:
             self._throughput.restart()

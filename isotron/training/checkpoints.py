@@ -1,6 +1,7 @@
 """A run's checkpoints: when one is written, which are kept, and which one to resume from."""
 
 import re
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,22 @@ from isotron.engine.checkpoint import DamagedCheckpointError, Manifest
 from isotron.errors import IsotronError, did_you_mean
 
 
+def is_validation_step(trainer: Trainer) -> bool:
+    assert trainer.val_check_batch is not None
+    return trainer.global_step % trainer.val_check_batch == 0
+
+
 def list_checkpoints(folder: Path) -> list[Path]:
     """The newest first."""
     found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
-def set_aside(checkpoint: Path) -> None:
-    """Keep a damaged checkpoint for inspection, under a name that nothing loads or deletes."""
-    names = (checkpoint.with_name(f"damaged-{checkpoint.name}{'' if i == 1 else f'-{i}'}") for i in range(1, 1000))
-    checkpoint.rename(next(name for name in names if not name.exists()))
+def set_aside(damaged: list[Path]) -> None:
+    """Keep damaged checkpoints for inspection, under names that nothing loads or deletes."""
+    for checkpoint in damaged:
+        names = (checkpoint.with_name(f"damaged-{number}-{checkpoint.name}") for number in count(1))
+        checkpoint.rename(next(name for name in names if not name.exists()))
 
 
 def prune(folder: Path, config: CheckpointConfig) -> None:
@@ -50,7 +57,7 @@ class Checkpointing(Callback):
         self._saved_step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        if not trainer.enable_validation and trainer.global_step % trainer.val_check_batch == 0:
+        if not trainer.enable_validation and is_validation_step(trainer):
             self._save(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from isotron.engine.strategy import MegatronStrategy
+from isotron.training.checkpoints import is_validation_step
 
 
 class Interruption(Callback):
@@ -33,7 +34,7 @@ class Interruption(Callback):
         wanted = trainer.strategy.any_rank(self._signalled or time.monotonic() >= self._deadline)
         if wanted and not trainer.should_stop:
             self.happened = trainer.should_stop = True
-            if trainer.global_step % trainer.val_check_batch:
+            if not is_validation_step(trainer):
                 trainer.limit_val_batches = 0  # Lightning validates on stopping, and there may be no time.
 
     def _on_signal(self, number: int, frame: object) -> None:

@@ -33,9 +33,11 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        # Lightning hands counts over as floats.
+        row = {name: int(value) if float(value).is_integer() else float(value) for name, value in metrics.items()}
         try:
             with self._path.open("a") as file:
-                file.write(json.dumps({"global_step": step, **metrics}, default=float) + "\n")
+                file.write(json.dumps({"global_step": step, **row}) + "\n")
         except OSError as error:
             raise IsotronError(f"Cannot write {self._path}: {error.strerror}.") from error
 

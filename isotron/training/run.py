@@ -1,6 +1,7 @@
 """The life of a run in its folder: claim it, resume, log, and leave the final model there."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +101,7 @@ class Run(Callback):
                 model._warn(f"{error} It is skipped.")
                 damaged.append(checkpoint)
                 continue
-            on_first_rank(lambda: [set_aside(path) for path in damaged], world)
+            on_first_rank(lambda: set_aside(damaged), world)
             if trainer.is_global_zero:
                 logger.info(f"Resuming from {checkpoint}.")
             return Manifest.read(checkpoint).global_step
@@ -131,14 +132,13 @@ class Run(Callback):
 def _claim(folder: RunFolder, model: MegatronModel) -> None:
     folder.claim()
     if not folder.is_training:
-        return None
+        return
     checkpoints = list_checkpoints(folder.checkpoints)
     folder.require_usable(has_checkpoints=bool(checkpoints))
     for checkpoint in checkpoints:
-        try:
-            return model._feed.require_same_run(Manifest.read(checkpoint).identity, checkpoint)
-        except DamagedCheckpointError:
-            continue  # It is reported on resuming.
+        with suppress(DamagedCheckpointError):  # That is reported on resuming.
+            model._feed.require_same_run(Manifest.read(checkpoint).identity, checkpoint)
+            break
 
 
 def _own_model(module: LightningModule) -> MegatronModel:

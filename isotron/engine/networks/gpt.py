@@ -1,6 +1,5 @@
 """megatron-core's `GPTModel`."""
 
-import torch
 from torch import Tensor
 
 from isotron.configs.architecture import GPTArchitecture
@@ -9,7 +8,7 @@ from isotron.data.samples import LANGUAGE_MODELLING
 from isotron.engine import mcore
 from isotron.engine.attention import causal_mask
 from isotron.engine.layers import Stage, block_spec, transformer_config
-from isotron.engine.output_layer import Scores, full_logits, score, whole_sequence
+from isotron.engine.output_layer import Scores, at_targets, full_logits, score, whole_sequence
 from isotron.engine.rotary import Rotary
 
 
@@ -43,10 +42,9 @@ class GPTNetwork(mcore.GPTModel):
         if not self.post_process:
             return hidden
         targets = batch.targets[LANGUAGE_MODELLING]
-        hidden = whole_sequence(hidden, self.tp_group, self.config.sequence_parallel)
-        supervised = hidden.flatten(0, 1).index_select(0, targets.index)
-        scores = score(supervised, targets.labels, self._output_weight, self._architecture.vocab_size, self.tp_group)
-        return {LANGUAGE_MODELLING: scores}
+        hidden = at_targets(whole_sequence(hidden, self.tp_group, self.config.sequence_parallel), targets)
+        vocab_size = self._architecture.vocab_size
+        return {LANGUAGE_MODELLING: score(hidden, targets, self._output_weight, vocab_size, self.tp_group)}
 
     def logits(self, batch: MicroBatch) -> Tensor:
         hidden = whole_sequence(self._decode(batch), self.tp_group, self.config.sequence_parallel)
@@ -61,7 +59,7 @@ class GPTNetwork(mcore.GPTModel):
         )
 
     @property
-    def _output_weight(self) -> torch.nn.Parameter:
+    def _output_weight(self) -> Tensor:
         tied = self.share_embeddings_and_output_weights
         return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
 

@@ -1,0 +1,8 @@
+"""`isotron validate --config-name gpt_pretrain`, under NeMo's name for it."""
+
+import sys
+
+from isotron.commands.main import main
+
+if __name__ == "__main__":
+    main(["validate", *sys.argv[1:]], default_recipe="gpt_pretrain")

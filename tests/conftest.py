@@ -1,0 +1,39 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("isotron", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("isotron")
+
+# Ranks and commands that the tests start inherit these.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+
+
+def pytest_configure(config):
+    if "not download" in config.option.markexpr:
+        os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _with_plain_logging():
+    """Commands that run inside the test process take over the logger."""
+    yield
+    logger = logging.getLogger("isotron")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests.support.reference import save_tiny_model
+
+    return save_tiny_model("llama", tmp_path_factory.mktemp("llama"))

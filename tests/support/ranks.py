@@ -1,0 +1,55 @@
+"""Runs many cases in one group of real processes, because starting them is what takes the time."""
+
+import os
+import pickle
+import tempfile
+import traceback
+from pathlib import Path
+
+import pytest
+
+from isotron.commands.ranks import run_on_ranks
+
+
+class Results:
+    def __init__(self, by_rank):
+        self._by_rank = by_rank
+
+    def __getitem__(self, name):
+        """What each rank returned for the case."""
+        results = [each.get(name, _Failure("An earlier case failed.")) for each in self._by_rank]
+        for result in results:
+            if isinstance(result, _Failure):
+                pytest.fail(str(result), pytrace=False)
+        return results
+
+
+class _Failure(str):
+    pass
+
+
+def run_cases(ranks, cases):
+    """`cases` maps names to calls without arguments, such as partials of module-level functions."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "cases").write_bytes(pickle.dumps(cases))
+        run_on_ranks(_on_each_rank, ranks, folder)
+        return Results([pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)])
+
+
+def _on_each_rank(folder):
+    results = {}
+    for name, call in pickle.loads(Path(folder, "cases").read_bytes()).items():
+        try:
+            results[name] = call()
+        except Exception:
+            results[name] = _Failure(traceback.format_exc())
+            print(results[name])
+            break  # The ranks may no longer be in step.
+    Path(folder, os.environ["RANK"]).write_bytes(pickle.dumps(results))
+
+
+TP2, PP2, CP2 = (
+    f"model.{key}_size=2" for key in ("tensor_model_parallel", "pipeline_model_parallel", "context_parallel")
+)
+SP, INTERLEAVED = "model.sequence_parallel=true", "model.virtual_pipeline_model_parallel_size=2"
+DISTRIBUTED, RECOMPUTE = "model.optim.name=distributed_fused_adam", "model.activations_checkpoint_granularity=full"

@@ -1,0 +1,114 @@
+"""The independent reference: transformers, on one unpadded sample at a time."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+import transformers
+
+from isotron.convert.source import open_source
+from isotron.data.tokenizer import byte_tokenizer
+from isotron.models.gpt import GPTBlueprint
+from isotron.training.probe import relative_error
+
+TOLERANCE = 1e-5
+VOCAB_SIZE = 259  # No tensor-parallel size in the tests divides it.
+
+_LLAMA_LIKE = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+}
+_ROPE = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
+TINY_MODELS = {
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 4, "n_head": 4, "n_positions": 128}),
+    "llama": ("llama", {**_LLAMA_LIKE, "tie_word_embeddings": True}),
+    "llama-untied-biased": ("llama", {**_LLAMA_LIKE, "attention_bias": True, "mlp_bias": True}),
+    "llama-linear-rope": ("llama", {**_LLAMA_LIKE, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "llama3-rope": (
+        "llama",
+        {
+            **_LLAMA_LIKE,
+            "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_ROPE},
+        },
+    ),
+    "mistral-window": ("mistral", {**_LLAMA_LIKE, "sliding_window": 9}),
+    "qwen2-yarn": ("qwen2", {**_LLAMA_LIKE, "rope_parameters": {"rope_type": "yarn", **_ROPE}}),
+    "qwen3": ("qwen3", {**_LLAMA_LIKE, "head_dim": 16}),
+}
+
+
+def randomised(model):
+    """transformers starts biases at 0 and norms at 1, which would hide a mix-up among them."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_gain = parameter.ndim == 1 and name.endswith("weight")
+            parameter.copy_(is_gain + 0.15 * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+def save_tiny_model(name, folder):
+    model_type, options = TINY_MODELS[name]
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=VOCAB_SIZE, bos_token_id=256, eos_token_id=257, **options
+    )
+    randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    byte_tokenizer().backend.save_pretrained(folder)
+    return folder
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", dtype="float32"
+    ).eval()
+
+
+@dataclass
+class Expected:
+    loss: float
+    gradient: dict
+
+    @classmethod
+    def of(cls, loss, model, folder, blueprint=GPTBlueprint):
+        """The gradient is rearranged by the import tables, which the equal losses vouch for."""
+        loss.backward()
+        theirs = {name: parameter.grad for name, parameter in model.named_parameters()}
+        source = open_source(str(folder), blueprint.kind, blueprint.architecture_schema)
+        rules = source.family.rules(source.architecture)
+        gradient = {name: rule.combine([theirs[each] for each in rule.sources]) for name, rule in rules.items()}
+        assert sum(map(torch.numel, gradient.values())) == sum(g.numel() for g in theirs.values() if g is not None)
+        return cls(loss.item(), gradient)
+
+    def check(self, step, tolerance=TOLERANCE):
+        assert step.loss == pytest.approx(self.loss, rel=TOLERANCE)
+        assert relative_error(step.gradient, self.gradient) < tolerance
+        norm = sum(tensor.double().square().sum() for tensor in self.gradient.values()).sqrt().item()
+        assert step.grad_norm == pytest.approx(norm, rel=tolerance)
+
+
+def answer_losses(model, folder, rows, eos=False):
+    """For each row, the losses of its answer's tokens."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    losses = []
+    for row in rows:
+        prompt = tokenizer.encode(row["input"], add_special_tokens=False)
+        answer = tokenizer.encode(" " + row["output"], add_special_tokens=False) if row["output"] else []
+        ids = torch.tensor(prompt + answer + [tokenizer.eos_token_id] * eos)
+        each = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+        losses.append(each[max(len(prompt) - 1, 0) :])
+    return losses
+
+
+def reduce(losses, reduction="per_sample"):
+    if reduction == "per_token":
+        return torch.cat(losses).mean()
+    return torch.stack([each.mean() for each in losses if len(each)]).mean()
+
+
+def expected_step(folder, rows, reduction="per_sample"):
+    model = load(folder)
+    return Expected.of(reduce(answer_losses(model, folder, rows), reduction), model, folder)

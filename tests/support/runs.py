@@ -1,0 +1,89 @@
+"""Short ways to run Isotron from a test."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import isotron
+from isotron.commands.jobs import build_model
+from isotron.configs.job import parse_job
+from isotron.training.probe import GradientProbe
+from isotron.training.trainer import bare_trainer
+
+ISOTRON = [sys.executable, "-m", "isotron"]
+QUIET = ["trainer.precision=32", "trainer.accelerator=cpu", "trainer.enable_progress_bar=false"]
+
+# Answers of 0 to 40 bytes. Without EOS, the empty ones are fully masked.
+UNEVEN_ROWS = [
+    {"input": "Name a colour.", "output": "Red"},
+    {"input": "Say nothing at all, please.", "output": ""},
+    {"input": "Count.", "output": "one two three four five six seven eight"},
+    {"input": "?", "output": "!"},
+    {"input": "Hush.", "output": ""},
+    {"input": "", "output": "An answer to no question"},
+    {"input": "A long question that has a very short answer, as many do?", "output": "Sí"},
+]
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def on_rows(path, batch_size=None):
+    """Overrides that train and validate on a file of `UNEVEN_ROWS`, in order."""
+    return [
+        f"model.data.train_ds.file_names=[{path}]",
+        f"model.data.validation_ds.file_names=[{path}]",
+        "model.data.train_ds.shuffle=false",
+        "model.data.train_ds.add_eos=false",
+        f"model.global_batch_size={batch_size or len(UNEVEN_ROWS)}",
+    ]
+
+
+def bare_model(recipe, *overrides, callbacks=()):
+    """A model under a trainer that has no run folder."""
+    job = parse_job(isotron.load_recipe(recipe, [*QUIET, *overrides]))
+    return build_model(job, bare_trainer(job.trainer, callbacks))
+
+
+def take_steps(recipe, *overrides, steps=1):
+    """The loss and the whole gradient of each real training step."""
+    probe = GradientProbe()
+    model = bare_model(
+        recipe, f"trainer.max_steps={steps}", "trainer.limit_val_batches=0", *overrides, callbacks=[probe]
+    )
+    model.trainer.fit(model)
+    return probe.steps
+
+
+def validate(recipe, *overrides):
+    model = bare_model(recipe, *overrides)
+    model.trainer.validate(model, verbose=False)
+    return model._strategy.latest_metrics
+
+
+def train(recipe, folder, *overrides, callbacks=()):
+    """A whole run in `folder`, through the public interface."""
+    cfg = isotron.load_recipe(recipe, [*QUIET, f"exp_manager.explicit_log_dir={folder}", *overrides])
+    trainer = isotron.build_trainer(cfg, callbacks=callbacks)
+    model = build_model(parse_job(cfg), trainer)
+    trainer.fit(model)
+    return model
+
+
+def command(*arguments, **options):
+    return subprocess.run([*ISOTRON, *map(str, arguments)], capture_output=True, text=True, timeout=400, **options)
+
+
+def logged(folder, name):
+    """A metric's values by step. No step may appear twice."""
+    rows = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    pairs = [(row["global_step"], row[name]) for row in rows if name in row]
+    assert len(dict(pairs)) == len(pairs), f"{name} has a step twice: {pairs}"
+    return dict(pairs)
+
+
+def final_weights(folder):
+    return (Path(folder) / "model" / "model_weights.safetensors").read_bytes()
