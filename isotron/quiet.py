@@ -1,4 +1,4 @@
-"""Silence for megatron-core's import, which complains about every optional package it lacks."""
+"""Silence for a library's chatter, such as megatron-core's about every optional package that it lacks."""
 
 import logging
 import warnings
@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def quiet_import() -> Iterator[None]:
-    """Hide warnings and log lines, and undo the import's changes to how the host reports them."""
+def quietly() -> Iterator[None]:
+    """Hide warnings and log lines, and undo any changes to how the host reports them."""
     disabled, handlers = logging.root.manager.disable, list(logging.root.handlers)
     logging.disable(logging.WARNING)
     try:

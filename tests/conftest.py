@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from isotron.commands.main import collect_garbage_rarely
+
+collect_garbage_rarely()
 settings.register_profile("isotron", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("isotron")
 

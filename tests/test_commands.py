@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from isotron.commands.main import COMMANDS, main
+from isotron.data.batches import GlobalBatch
 from isotron.engine.cluster import Cluster
 from tests.support.runs import QUIET, UNEVEN_ROWS, command, logged, on_rows, write_jsonl
 
@@ -117,3 +119,37 @@ def test_ranks_share_the_cores(monkeypatch):
     for devices in (1, 4, 16):
         Cluster("cpu", None, devices, 1, None).share_cores()
     assert threads == [2, 1]
+
+
+def test_scoring_neither_replaces_a_users_config_nor_blocks_a_training(rows):
+    Path("mine").mkdir()
+    Path("mine/config.yaml").write_text("precious: true")
+    main(["validate", *SFT, *rows, "exp_manager.explicit_log_dir=mine"])
+    assert Path("mine/config.yaml").read_text() == "precious: true"
+
+    for name in ("validate", "train"):
+        main([name, *SFT, *rows, "exp_manager.explicit_log_dir=run"])
+    assert list(logged("run", "lr")) == [1, 2, 3]
+    assert logged(next(Path("run").glob("scored-*")), "val_loss")[0] == logged("run", "val_loss")[0]
+
+
+@pytest.mark.parametrize("name", ["verify", "validate"])
+def test_sigterm_is_never_a_success(rows, monkeypatch, name):
+    weigh = GlobalBatch.weigh
+
+    def terminate(*arguments):
+        if callable(signal.getsignal(signal.SIGTERM)):
+            signal.raise_signal(signal.SIGTERM)
+        return weigh(*arguments)
+
+    monkeypatch.setattr(GlobalBatch, "weigh", terminate)
+    with pytest.raises(SystemExit, match="SIGTERM came before there was a result"):
+        main([name, *SFT, *rows, "trainer.devices=1"])
+
+
+def test_an_impossible_size_and_broken_yaml_are_explained():
+    with pytest.raises(SystemExit, match=r"Out of memory.*model.hidden_size"):
+        main(["train", *SFT, "model.hidden_size=1000000000000"])
+    Path("broken.yaml").write_text("a: [")
+    with pytest.raises(SystemExit, match="not valid YAML"):
+        main(["train", "--config-path", ".", "--config-name", "broken"])

@@ -5,9 +5,11 @@ import pytest
 import tokenizers
 
 from isotron import IsotronError
-from isotron.configs.data import Formatting
-from isotron.data.records import Record, read_jsonl
-from isotron.data.template import Template
+from isotron.configs.data import FineTuningData, TrainingFiles
+from isotron.data.context import DataContext
+from isotron.data.finetuning import PromptEncoder
+from isotron.data.record_sets import encode_records
+from isotron.data.records import Record
 from isotron.data.tokenizer import byte_tokenizer
 from tests.support.runs import bare_model, train, write_jsonl
 
@@ -18,8 +20,11 @@ CUT_AT_16 = ["model.data.train_ds.max_seq_length=16", "model.data.train_ds.trunc
 def render(fields, limit=100, tokenizer=None, **formatting):
     """The prompt and the supervised answer, as text."""
     tokenizer = tokenizer or byte_tokenizer()
-    (row,) = Template(Formatting(**formatting), tokenizer, limit, "ds").encode([Record("", fields)])
-    return tokenizer.ids_to_text(row.ids[: row.answer_start]), tokenizer.ids_to_text(row.ids[row.answer_start :])
+    config = FineTuningData(train_ds=TrainingFiles(max_seq_length=limit, **formatting))
+    encoder = PromptEncoder(config, "train", DataContext(tokenizer, 0, 258, 1024, True))
+    (row,) = encode_records([Record("", fields)], encoder)
+    ids, supervised = row.ids[0], row.supervised[0]
+    return tokenizer.ids_to_text(ids[~supervised]), tokenizer.ids_to_text(ids[supervised])
 
 
 def prepare(rows, *overrides):
@@ -91,27 +96,21 @@ def test_without_answer_only_loss_every_token_but_the_first_is_supervised():
     assert sample.supervised("lm") == len("p ab")
 
 
-def test_files_as_editors_save_them():
-    Path("rows.jsonl").write_bytes('\ufeff{"a": "x\u2028y"}\r\n\r\n{"a": 1.50}'.encode())
-    assert list(read_jsonl(Path("rows.jsonl"), ["a"], "")) == [
-        Record("rows.jsonl:1", {"a": "x\u2028y"}),
-        Record("rows.jsonl:3", {"a": "1.50"}),
-    ]
-
-
 def test_bad_lines_are_reported_together():
-    Path("rows.jsonl").write_text('{"a": "fine"}\n{"a": "cut\n{"b": ""}\n{"a": null}\n[]\n{"a": "\\ud800"}\n{\n')
+    Path("rows.jsonl").write_text('{"a": "fine"}\n{"a": "cut\n{"b": ""}\n{"a": null}\n7\n{"a": "\\ud800"}\n{\n')
     with pytest.raises(IsotronError) as error:
-        list(read_jsonl(Path("rows.jsonl"), ["a"], "the template"))
+        train(
+            "gpt_sft", "run", "model.data.train_ds.file_names=rows.jsonl", "model.data.train_ds.prompt_template='{a}'"
+        )
     expected = [
         "2: not valid JSON",
         "3: no field 'a'",
         "4: the field 'a' is null",
-        "5: each line",
+        "5: a record",
         "6: the field 'a' has",
     ]
     assert all(f"rows.jsonl:{text}" in str(error.value) for text in expected)
-    assert "1 more bad lines" in str(error.value)
+    assert "1 more bad records" in str(error.value)
 
 
 def test_masked_and_truncated_rows_are_summed_up_once_in_a_run(caplog):

@@ -118,7 +118,8 @@ def test_ranks_stop_together_however_the_run_ends_and_resume_exactly(job, start)
     def running_past(step):
         process, metrics = start(*ISOTRON, "train", *RUN, *job), Path("run/metrics.jsonl")
         wait_until(lambda: metrics.exists() and f'"global_step": {step},' in metrics.read_text(), process)
-        return process, psutil.Process(process.pid).children()
+        helpers = psutil.Process(process.pid).children()
+        return process, sorted((rank for helper in helpers for rank in helper.children()), key=lambda rank: rank.pid)
 
     process, _ = running_past(2)
     process.terminate()
@@ -155,12 +156,13 @@ def test_two_torchrun_agents_as_two_nodes(job, start):
 
 def test_two_slurm_tasks(job, start):
     shared = {"SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_NODEID": "0", "SLURM_JOB_NAME": "job"}
-    shared |= {"SLURM_NTASKS_PER_NODE": "2", "SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": free_port()}
+    shared |= {"SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": free_port()}
     tasks = [
         start(*ISOTRON, "train", *RUN, *job, env=shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank})
         for rank in "01"
     ]
-    assert "data 2" in [finish(task) for task in tasks][0]
+    first, _ = map(finish, tasks)
+    assert "data 2" in first
     assert_like_one_process(job)
 
 

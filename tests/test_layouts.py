@@ -73,7 +73,7 @@ def dropping_last(folder, *layout):
 
 def start_run(folder, name, *layout):
     for _ in range(2):  # One step each time.
-        whole_run(folder, name, "exp_manager.max_time_per_run=0", *layout)
+        whole_run(folder, name, "exp_manager.max_time_per_run=00:00:00:00", *layout)
 
 
 def uniform_loss(folder):

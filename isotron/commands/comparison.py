@@ -71,8 +71,8 @@ def compare_splits(job: Job) -> None:
                 logger.info(f"Taking {len(numbered)} steps on {ranks} rank{'s' * (ranks > 1)}.")
             if ranks == cluster.world_size:
                 run_cases(job.values, numbered, scratch)
-            else:
-                run_on_ranks(run_cases, ranks, job.values, numbered, scratch)
+            elif run_on_ranks(run_cases, ranks, job.values, numbered, scratch):
+                raise IsotronError("A signal came before there was a result.")
         for path in Path(scratch).glob("*.json"):
             outcomes[int(path.stem)] = Outcome(**json.loads(path.read_text()))
     if is_first_rank:

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import hydra
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -16,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from isotron import configs
 from isotron.commands.console import output
+from isotron.commands.failures import explained_failures
 from isotron.commands.main import COMMANDS
 from isotron.configs.compose import allow_unknown_key, explain_hydra_error
 from isotron.configs.job import RECIPES, Job, parse_job
@@ -34,7 +36,8 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) 
     @hydra.main(config_path=_RECIPE_FOLDER, version_base="1.3")
     def app(cfg: DictConfig) -> None:
         try:
-            run(parse_job(_in_its_own_folder(cfg)))
+            with explained_failures():
+                run(parse_job(_in_its_own_folder(cfg)))
         except IsotronError as error:
             sys.exit(f"Error: {error}")  # Hydra would hold it back until the end of a sweep.
 
@@ -58,6 +61,8 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) 
                 app()
             except HydraException as error:
                 raise IsotronError(explain_hydra_error(error)) from error
+            except yaml.YAMLError as error:
+                raise IsotronError(f"The config is not valid YAML: {error}") from error
 
 
 def _sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -34,7 +35,8 @@ def launch(job: Job, stage: str, on_each_rank: Callable[[dict[str, Any]], None])
     with muted():  # Rank 0 will give the warnings.
         Run.preflight(*open_run(job), stage)
     gc.collect()  # This process only waits from here on, and need not keep the data.
-    run_on_ranks(on_each_rank, cluster.world_size, job.values)
+    if run_on_ranks(on_each_rank, cluster.world_size, job.values):
+        sys.exit()  # Or a sweep would go on to its next job.
 
 
 @contextmanager

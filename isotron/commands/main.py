@@ -1,5 +1,6 @@
 """The entry point. It imports a subcommand only to run it, so `isotron --help` answers at once."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -21,6 +22,11 @@ _USAGE = """usage: isotron COMMAND [--config-name RECIPE] [key=value ...]
 `isotron COMMAND --help` says more. To try it: isotron train --config-name gpt_sft"""
 
 
+def collect_garbage_rarely() -> None:
+    """The imports make a million objects that live for ever, and the collector would go over them again and again."""
+    gc.set_threshold(100_000)
+
+
 def main(arguments: Sequence[str] | None = None, *, default_recipe: str | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
@@ -29,6 +35,7 @@ def main(arguments: Sequence[str] | None = None, *, default_recipe: str | None =
         elif command == "--version":
             print(version("isotron"))
         elif command in COMMANDS:
+            collect_garbage_rarely()
             recipe = ["--config-name", default_recipe] if default_recipe else []  # A later one overrides it.
             import_module(f"isotron.commands.{command.replace('-', '_')}").main([*recipe, *rest])
         else:

@@ -38,6 +38,7 @@ def main(arguments: Sequence[str]) -> None:
                 options.output_prefix,
                 tokenizer,
                 append_eod=options.append_eod,
+                split_sentences=options.split_sentences,
                 on_progress=partial(progress.advance, bar),
             )
         skipped = f", leaving out {written.empty_documents:,} empty ones" if written.empty_documents else ""
@@ -60,5 +61,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokenizer-type", help="a Hugging Face tokenizer's name or folder")
     add("--tokenizer-library", choices=["huggingface", "byte-level"], default="huggingface")
     add("--append-eod", action="store_true", help="end each document with the tokenizer's EOS")
+    add("--split-sentences", action="store_true", help="for BERT; writes PREFIX_text_sentence.bin and .idx")
     add("--workers", type=int, help="tokenizer threads; by default one for each core")
     return parser

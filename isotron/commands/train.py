@@ -1,15 +1,22 @@
 """`isotron train`"""
 
+import sys
 import time
 from collections.abc import Sequence
 from datetime import timedelta
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from isotron.commands.console import configure_console, output
 from isotron.commands.hydra_app import run_app
+from isotron.commands.ranks import warm_up_for
 from isotron.configs.job import Job, parse_job
 from isotron.errors import IsotronError
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+    from isotron.training.run import Run
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -19,6 +26,7 @@ def main(arguments: Sequence[str]) -> None:
 def _launch(job: Job) -> None:
     if job.split != "validation":
         raise IsotronError("split chooses what `isotron validate` scores. Training has no use for it.")
+    warm_up_for(job.trainer.devices)
     configure_console()
     from isotron.commands.jobs import launch
 
@@ -28,20 +36,28 @@ def _launch(job: Job) -> None:
 def train(values: dict[str, Any]) -> None:
     configure_console()
     from isotron.commands.jobs import open_run
-    from isotron.training.metrics_file import read_metrics
 
     started = time.monotonic()
     run, model = open_run(parse_job(values))
     trainer = model.trainer
     trainer.fit(model)
-    if not trainer.is_global_zero:
-        return
+    if trainer.is_global_zero:
+        _summarise(run, trainer, timedelta(seconds=round(time.monotonic() - started)))
+    if run.interruption.was_signalled:
+        sys.exit()  # Or a sweep would go on to its next job.
 
+
+def _summarise(run: "Run", trainer: "Trainer", elapsed: timedelta) -> None:
+    from isotron.training.metrics_file import read_metrics
+
+    if run.had_nothing_to_do:
+        output.print(f"Nothing to do: the run is at step {trainer.global_step}. Raise trainer.max_steps to go on.")
+        output.print(f"Its model is {run.folder.model}")
+        return
     if run.interruption.happened:
         saved = "Run the same command to resume" if run.folder.checkpoints.exists() else "Checkpoints are off"
         output.print(f"Stopped at step {trainer.global_step} of {trainer.max_steps}. {saved}.")
         return
-    elapsed = timedelta(seconds=round(time.monotonic() - started))
     output.print(f"Finished at step {trainer.global_step} after {elapsed}.")
     rows = read_metrics(run.folder.path)
     for name in ("reduced_train_loss", "val_loss"):

@@ -5,6 +5,7 @@ from typing import Any
 
 from isotron.commands.console import configure_console, output
 from isotron.commands.hydra_app import run_app
+from isotron.commands.ranks import warm_up_for
 from isotron.configs.job import Job, parse_job
 
 
@@ -13,6 +14,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _launch(job: Job) -> None:
+    warm_up_for(job.trainer.devices)
     configure_console()
     from isotron.commands.jobs import launch
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from isotron.commands.console import configure_console
 from isotron.commands.hydra_app import run_app
+from isotron.commands.ranks import warm_up_for
 from isotron.configs.job import Job
 
 
@@ -12,6 +13,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _verify(job: Job) -> None:
+    warm_up_for(job.trainer.devices or 2)
     configure_console()
     from isotron.commands.comparison import compare_splits
 

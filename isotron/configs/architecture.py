@@ -1,13 +1,26 @@
 """The shape of each network. A saved model stores these keys, so they are part of its format."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, TypeVar
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, ClassVar, Literal, TypeVar
 
-from isotron.configs.section import Count, Positive, Section, Share, flatten, parse_section
+from isotron.configs.section import Count, NonNegativeInt, Positive, Section, Share, flatten, parse_section
 from isotron.errors import raise_problems
 
 Activation = Literal["gelu", "gelu-tanh", "relu", "squared-relu", "silu", "geglu", "geglu-tanh", "reglu", "swiglu"]
+
+
+DERIVED = {"derived": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Section):
+    """The keys that only one kind of model has, and that a restored model does not fix."""
+
+    @property
+    def bring_a_shape(self) -> bool:
+        """Whether they name pretrained parts, so that the architecture is known only once those are opened."""
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +62,13 @@ class Architecture(Section):
 
     vocab_size: Count = 0
     max_position_embeddings: Count = 1024
-    share_embeddings_and_output_weights: bool = True
+
+    has_a_stack_per_stage: ClassVar[bool] = False
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        """Those that a config may set. The others follow from its options and its data."""
+        return [key.name for key in fields(cls) if not key.metadata.get("derived")]
 
     @property
     def has_learned_positions(self) -> bool:
@@ -76,6 +95,7 @@ _ROPE_SCALING_KEYS = {
 
 @dataclass(frozen=True, kw_only=True)
 class GPTArchitecture(Stack, Architecture):
+    share_embeddings_and_output_weights: bool = True
     qkv_bias: bool = False
     qk_layernorm: bool = False
     position_embedding_type: Literal["learned_absolute", "rope"] = "learned_absolute"
@@ -120,7 +140,71 @@ class GPTArchitecture(Stack, Architecture):
             yield "model.rope_scaling needs model.rotary_percentage=1."
 
 
-A = TypeVar("A", bound=Architecture)
+@dataclass(frozen=True, kw_only=True)
+class BertArchitecture(Stack, Architecture):
+    share_embeddings_and_output_weights: bool = True
+    transformer_block_type: Literal["pre_ln", "post_ln"] = "pre_ln"
+    num_tokentypes: Count = 2
+    bert_binary_head: bool = field(default=True, metadata=DERIVED)
+
+    def stacks(self) -> dict[str, Stack]:
+        return {"model": self}
+
+    def problems(self) -> Iterator[str]:
+        yield from Architecture.problems(self)
+        if self.bert_binary_head and self.num_tokentypes < 2:
+            yield "model.bert_binary_head needs model.num_tokentypes of 2 or more."
+
+
+@dataclass(frozen=True, kw_only=True)
+class BertOptions(Options):
+    bert_binary_head: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderDecoderStack(Stack):
+    position_embedding_type: Literal["learned_absolute", "relative"] = "relative"
+    relative_attention_num_buckets: Count = 32
+    relative_attention_max_distance: Count = 128
+    normalize_attention_scores: bool = True
+
+    def stack_problems(self, prefix: str) -> Iterator[str]:
+        yield from super().stack_problems(prefix)
+        if not 4 <= self.relative_attention_num_buckets <= self.relative_attention_max_distance:
+            yield f"{prefix}.relative_attention_num_buckets must lie between 4 and relative_attention_max_distance."
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderDecoderArchitecture(Architecture):
+    encoder: EncoderDecoderStack = EncoderDecoderStack()
+    decoder: EncoderDecoderStack = EncoderDecoderStack()
+    share_decoder_tokens_head_embeddings: bool = True
+    tokens_head_bias: bool = False
+    scale_decoder_outputs: bool = False
+    decoder_start_token_id: NonNegativeInt = 0
+
+    has_a_stack_per_stage: ClassVar[bool] = True
+
+    @property
+    def has_learned_positions(self) -> bool:
+        return "learned_absolute" in (self.encoder.position_embedding_type, self.decoder.position_embedding_type)
+
+    def stacks(self) -> dict[str, Stack]:
+        return {"model.encoder": self.encoder, "model.decoder": self.decoder}
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.encoder.hidden_size != self.decoder.hidden_size:
+            yield "model.encoder.hidden_size and model.decoder.hidden_size must be equal: they share their embeddings."
+        if self.decoder.num_query_groups != self.decoder.num_attention_heads:
+            yield "model.decoder.num_query_groups must be its number of heads: cross-attention has no grouped queries."
+        if self.tokens_head_bias and not self.share_decoder_tokens_head_embeddings:
+            yield "model.tokens_head_bias needs model.share_decoder_tokens_head_embeddings."
+        if self.vocab_size and self.decoder_start_token_id >= self.vocab_size:
+            yield f"model.decoder_start_token_id ({self.decoder_start_token_id}) is not in the vocabulary."
+
+
+A = TypeVar("A", bound=Section)
 
 
 def parse_architecture(schema: type[A], values: Mapping[str, Any], heading: str) -> A:
@@ -130,9 +214,9 @@ def parse_architecture(schema: type[A], values: Mapping[str, Any], heading: str)
     return architecture
 
 
-def conflicts(requested: Mapping[str, Any], restored: Architecture) -> Iterator[str]:
+def conflicts(requested: Mapping[str, Any], restored: Section, prefix: str = "model") -> Iterator[str]:
     """The architecture keys that the user set, and the restored model contradicts."""
-    actual = flatten(asdict(restored), "model")
-    for key, value in flatten(requested, "model").items():
-        if actual.get(key) != value:
+    actual = flatten(asdict(restored), prefix)
+    for key, value in flatten(requested, prefix).items():
+        if actual.get(key) != (tuple(value) if isinstance(value, list) else value):
             yield f"{key} is {value!r}, but the restored model has {actual.get(key)!r}. Leave it null."

@@ -40,4 +40,6 @@ def explain_hydra_error(error: HydraException) -> str:
     if override is None:
         return message
     key, _, value = override.removeprefix("++").partition("=")
+    if value.startswith("["):
+        return f"""Hydra cannot read the override {key}={value}. Quote each item: '{key}=["a","b"]'"""
     return f"""Hydra cannot read the override {key}={value}. If the value is text, quote it: '{key}="{value}"'"""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from isotron.configs.section import Count, Section
+from isotron.configs.section import Count, Probability, Section, Share
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
@@ -42,7 +42,13 @@ class DataConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Formatting(Section):
+class Truncation(Section):
+    truncation_field: str | None = "auto"
+    truncation_method: Literal["right", "left"] = "right"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Formatting(Truncation):
     """How a record becomes tokens."""
 
     max_seq_length: Count | None = None
@@ -50,8 +56,6 @@ class Formatting(Section):
     label_key: str | None = None
     add_bos: bool | None = None
     add_eos: bool = True
-    truncation_field: str | None = "auto"
-    truncation_method: Literal["right", "left"] = "right"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +75,9 @@ class EvaluationFiles(RecordFiles):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FineTuningData(DataConfig):
-    answer_only_loss: bool = True
+class RecordData(DataConfig):
+    """Files of records for each split."""
+
     train_ds: TrainingFiles = TrainingFiles()
     validation_ds: EvaluationFiles = EvaluationFiles()
     test_ds: EvaluationFiles = EvaluationFiles()
@@ -107,6 +112,11 @@ class FineTuningData(DataConfig):
                 yield f"model.data.{key}.names must give a different name to each of the {len(files)} files."
 
 
+@dataclass(frozen=True, kw_only=True)
+class FineTuningData(RecordData):
+    answer_only_loss: bool = True
+
+
 @dataclass(frozen=True)
 class Blend:
     """The prefixes of `.bin/.idx` pairs. Without weights, each counts in proportion to its size."""
@@ -135,7 +145,6 @@ class CorpusData(DataConfig):
     data_prefix: Any = None
     splits_string: str | None = None
     seq_length: Count = 128
-    shuffle_documents: bool = True
 
     @property
     def is_built_in(self) -> bool:
@@ -179,14 +188,48 @@ class CorpusData(DataConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class GPTPretrainingData(CorpusData):
+    shuffle_documents: bool = True
     eod_mask_loss: bool = False
     reset_position_ids: bool = False
     reset_attention_mask: bool = False
 
 
-def names_a_corpus(data_keys: Mapping[str, Any]) -> bool:
+@dataclass(frozen=True, kw_only=True)
+class MaskedCorpusData(CorpusData):
+    masked_lm_prob: Share = 0.15
+    whole_word_masking: bool = True
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.seq_length < 5:
+            yield f"model.data.seq_length is {self.seq_length}, which leaves no room beside the special tokens."
+
+
+@dataclass(frozen=True, kw_only=True)
+class BertData(MaskedCorpusData):
+    short_seq_prob: Probability = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpanCorruptionData(MaskedCorpusData):
+    shuffle_documents: bool = True
+    seq_length_dec: Count = 128
+    max_ngram_size: Count = 10
+    geometric_dist: bool = True
+
+    @property
+    def sequence_length(self) -> int:
+        return max(self.seq_length, self.seq_length_dec)
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if (needed := max(round(self.masked_lm_prob * self.seq_length), 1) + 2) > self.seq_length_dec:
+            yield f"model.data.seq_length_dec must be at least {needed} to hold model.data.masked_lm_prob of a window."
+
+
+def names_a_corpus(model_keys: Mapping[str, Any]) -> bool:
     """Tells a pretraining config from a fine-tuning one, for a model that is given `model` and no recipe."""
-    return "data_prefix" in data_keys
+    return isinstance(model_keys.get("data"), Mapping) and "data_prefix" in model_keys["data"]
 
 
 def _number(value: Any) -> float | None:

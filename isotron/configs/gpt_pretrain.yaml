@@ -13,6 +13,7 @@ model:
   optim:
     lr: 2.0e-4
   data:
+    shuffle_documents: true
     eod_mask_loss: false
     reset_position_ids: false
     reset_attention_mask: false

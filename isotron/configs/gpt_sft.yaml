@@ -6,3 +6,7 @@ defaults:
   - _self_
 
 recipe: gpt_sft
+
+model:
+  data:
+    answer_only_loss: true

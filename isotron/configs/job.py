@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from isotron.configs.architecture import Architecture, GPTArchitecture
-from isotron.configs.data import DataConfig, FineTuningData, GPTPretrainingData
-from isotron.configs.model import ModelConfig, Settings, parse_model
+from isotron.configs.architecture import BertArchitecture, BertOptions, EncoderDecoderArchitecture, GPTArchitecture
+from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, RecordData, SpanCorruptionData
+from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
 from isotron.configs.section import Section, keys_of, parse_section, plain
 from isotron.configs.trainer import ExperimentConfig, TrainerConfig
+from isotron.configs.vision import NevaArchitecture, NevaData, NevaOptions
 from isotron.errors import IsotronError, did_you_mean, raise_problems
 
 BAD_CONFIG = "The config cannot be run"
@@ -17,13 +18,17 @@ BAD_CONFIG = "The config cannot be run"
 @dataclass(frozen=True)
 class Recipe:
     model_class: str
-    architecture: type[Architecture]
-    data: type[DataConfig]
+    schema: Schema
 
 
 RECIPES = {
-    "gpt_sft": Recipe("MegatronGPTModel", GPTArchitecture, FineTuningData),
-    "gpt_pretrain": Recipe("MegatronGPTModel", GPTArchitecture, GPTPretrainingData),
+    "gpt_sft": Recipe("MegatronGPTModel", Schema(GPTArchitecture, FineTuningData)),
+    "gpt_pretrain": Recipe("MegatronGPTModel", Schema(GPTArchitecture, GPTPretrainingData)),
+    "bert_pretrain": Recipe("MegatronBertModel", Schema(BertArchitecture, BertData, BertOptions)),
+    "t5_pretrain": Recipe("MegatronT5Model", Schema(EncoderDecoderArchitecture, SpanCorruptionData)),
+    "t5_sft": Recipe("MegatronT5Model", Schema(EncoderDecoderArchitecture, RecordData)),
+    "neva_pretrain": Recipe("MegatronNevaModel", Schema(NevaArchitecture, NevaData, NevaOptions)),
+    "neva_sft": Recipe("MegatronNevaModel", Schema(NevaArchitecture, NevaData, NevaOptions)),
 }
 
 
@@ -55,6 +60,6 @@ def parse_job(config: Mapping[Any, Any]) -> Job:
     problems: list[str] = []
     rest = {key: value for key, value in values.items() if key != "model"}
     run = parse_section(RunConfig, rest, "", problems, ["model", *keys_of(Settings, "model")])
-    model = parse_model(values.get("model"), RECIPES[name].architecture, RECIPES[name].data, problems)
-    raise_problems(BAD_CONFIG, problems)
+    model = parse_model(values.get("model"), RECIPES[name].schema, problems)
+    raise_problems(BAD_CONFIG, [*problems, *run.exp_manager.problems()])
     return Job(**vars(run), model=model, values=values)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from isotron.configs.architecture import Architecture
+from isotron.configs.architecture import Architecture, Options
 from isotron.configs.data import CorpusData, DataConfig
 from isotron.configs.section import (
     Count,
@@ -28,6 +28,7 @@ class LossConfig(Section):
 class TokenizerConfig(Section):
     library: Literal["huggingface", "byte-level"] | None = None
     type: str | None = None
+    num_sentinel_tokens: NonNegativeInt | None = None
 
     def problems(self) -> Iterator[str]:
         if self.library == "huggingface" and self.type is None:
@@ -110,6 +111,15 @@ class Layout(Section):
         """Why `architecture` cannot be cut this way."""
         tensor = self.tensor_model_parallel_size
         chunks = self.pipeline_model_parallel_size * self.chunks_per_rank
+        if architecture.has_a_stack_per_stage:
+            if chunks > 2:
+                yield (
+                    "The encoder and the decoder take a stage each, so model.pipeline_model_parallel_size "
+                    "must be 1 or 2, with no virtual_pipeline_model_parallel_size."
+                )
+            if self.context_parallel_size > 1:
+                yield "An encoder-decoder model needs model.context_parallel_size=1."
+            chunks = 1
         for prefix, stack in architecture.stacks().items():
             for key in ("num_attention_heads", "num_query_groups", "ffn_hidden_size"):
                 if (size := getattr(stack, key)) % tensor:
@@ -150,16 +160,27 @@ class ModelConfig(Settings):
     """All of `model`, checked. `architecture` holds only the architecture keys that the user set."""
 
     data: DataConfig
+    options: Options = Options()
     architecture: Mapping[str, Any] = field(default_factory=dict)
 
 
-def parse_model(
-    values: Any, architecture_schema: type[Architecture], data_schema: type[DataConfig], problems: list[str]
-) -> ModelConfig:
+@dataclass(frozen=True)
+class Schema:
+    """The keys of one kind of model and task, beside those that all share."""
+
+    architecture: type[Architecture]
+    data: type[DataConfig]
+    options: type[Options] = Options
+
+
+def parse_model(values: Any, schema: Schema, problems: list[str]) -> ModelConfig:
+    architecture_schema, data_schema = schema.architecture, schema.data
     values = as_mapping(values, "model", problems)
+    shape_keys = architecture_schema.keys()
     known_keys = [
         *keys_of(Settings, "model"),
-        *keys_of(architecture_schema, "model"),
+        *(key for key in keys_of(architecture_schema, "model") if key.split(".")[1] in shape_keys),
+        *keys_of(schema.options, "model"),
         *keys_of(data_schema, "model.data"),
         "model.data",
     ]
@@ -167,15 +188,17 @@ def parse_model(
     if issubclass(data_schema, CorpusData):
         known_keys.append("model.encoder_seq_length")
         _merge_sequence_lengths(values.pop("encoder_seq_length", None), data_values, problems)
-    requested = _without_nulls({key.name: values.pop(key.name, None) for key in fields(architecture_schema)})
+    requested = _without_nulls({key: values.pop(key, None) for key in shape_keys})
+    own = {key.name: values.pop(key.name) for key in fields(schema.options) if key.name in values}
+    options = parse_section(schema.options, own, "model", problems, known_keys)
 
     settings = parse_section(Settings, values, "model", problems, known_keys)
     data = parse_section(data_schema, data_values, "model.data", problems, known_keys)
     architecture = parse_section(architecture_schema, requested, "model", problems, known_keys)
     problems += [*settings.problems(), *data.problems()]
-    if settings.restore_from_path is None:  # Otherwise the shape is known only once the source is opened.
+    if settings.restore_from_path is None and not options.bring_a_shape:  # Or else it waits until they are opened.
         problems += list(architecture.problems()) or settings.misfits(architecture)
-    return ModelConfig(**vars(settings), data=data, architecture=requested)
+    return ModelConfig(**vars(settings), data=data, options=options, architecture=requested)
 
 
 def _merge_sequence_lengths(encoder_seq_length: Any, data_values: dict[str, Any], problems: list[str]) -> None:

@@ -1,6 +1,7 @@
 """The keys under `trainer` and `exp_manager`."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -14,10 +15,9 @@ Keep = Annotated[NonNegativeInt | None, BeforeValidator(lambda value: None if va
 
 
 def _seconds(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if not re.fullmatch(r"\d+(:\d+){3}", value):
-        raise ValueError("DD:HH:MM:SS or a number of seconds")
+    # YAML reads an unquoted 1:00:00:00 as a number in base 60, so no number can be trusted.
+    if not isinstance(value, str) or not re.fullmatch(r"\d+(:\d+){3}", value):
+        raise ValueError("DD:HH:MM:SS, in quotes in a YAML file")
     days, hours, minutes, seconds = map(int, value.split(":"))
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
@@ -67,3 +67,7 @@ class ExperimentConfig(Section):
     create_tensorboard_logger: bool = True
     create_checkpoint_callback: bool = True
     checkpoint_callback_params: CheckpointConfig = CheckpointConfig()
+
+    def problems(self) -> Iterator[str]:
+        if self.max_time_per_run is not None and not self.create_checkpoint_callback:
+            yield "exp_manager.max_time_per_run needs create_checkpoint_callback, or stopping would lose the run."

@@ -120,7 +120,7 @@ def _llama_like(architecture: Any, *inert_fields: str) -> Family:
         "gpt",
         architecture,
         _llama_rules,
-        prefix="model.",
+        renames={r"^(?!model\.|lm_head\.)": "model."},
         inert_fields=frozenset({"attention_dropout", *inert_fields}),
         inert_tensors=r".*rotary_emb\.inv_freq",
         tied_tensors={"lm_head.weight": "model.embed_tokens.weight"},
@@ -136,7 +136,7 @@ FAMILIES = {
         "gpt",
         _gpt2_architecture,
         _gpt2_rules,
-        prefix="transformer.",
+        renames={r"^(?!transformer\.|lm_head\.)": "transformer."},
         inert_fields=frozenset(
             {"n_ctx", "reorder_and_upcast_attn", *_GPT2_DROPOUT, *(f"summary_{x}" for x in _GPT2_CLASSIFIER)}
         ),

@@ -1,30 +1,23 @@
 """Imports a Hugging Face folder by its family's tables. Whatever they do not account for is an error."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from isotron.configs.architecture import Architecture
-from isotron.convert import gpt_tables
+from isotron.configs.section import Section
+from isotron.convert import bert_tables, gpt_tables, t5_tables, vision_tables
 from isotron.convert.tables import Family, Fields
 from isotron.convert.tensors import TensorFiles, read_json
 from isotron.errors import IsotronError, first_few, raise_problems
 
-FAMILIES = {**gpt_tables.FAMILIES}
-
-# Bookkeeping and generation defaults, in any model's config. Dropout and initialisation are the recipe's.
-_INERT_FIELDS = re.compile(
-    r"_.*|unsloth.*|.*_version|.*_token_id|(torch_)?dtype|architectures|model_type|use_cache|initializer_range"
-    r"|id2label|label2id|problem_type|output_\w+|return_dict|chunk_size_feed_forward|task_specific_params"
-    r"|gradient_checkpointing|tokenizer_class|transformers\.js_config"
-)
+FAMILIES = gpt_tables.FAMILIES | bert_tables.FAMILIES | t5_tables.FAMILIES | vision_tables.FAMILIES
 
 
-def read_hugging_face_config(folder: Path) -> tuple[Family, dict[str, Any]]:
+def read_hugging_face_config(folder: Path, tensors: Callable[[], TensorFiles]) -> tuple[Family, dict[str, Any]]:
     """The model's family, and our architecture keys for it."""
     import transformers
 
@@ -37,32 +30,17 @@ def read_hugging_face_config(folder: Path) -> tuple[Family, dict[str, Any]]:
         config = transformers.CONFIG_MAPPING[model_type].from_dict(values)
     except Exception as error:  # transformers' validators raise errors of many kinds.
         raise IsotronError(f"transformers rejects {path}: {error}") from error
-    fields = Fields(config)
-    architecture = FAMILIES[model_type].architecture(fields)
-    raise_problems(f"{path} cannot be honoured", [*fields.problems, *_unread(fields, FAMILIES[model_type])])
-    return FAMILIES[model_type], architecture
+    family, fields = FAMILIES[model_type], Fields(config, folder, tensors)
+    architecture = fields.translate(family.architecture, family.inert_fields)
+    raise_problems(f"{path} cannot be honoured", fields.problems)
+    return family, architecture
 
 
-def _unread(fields: Fields, family: Family) -> Iterator[str]:
-    """Fields that no table reads may stay only at transformers' default or, if it has none, switched off."""
-    defaults = type(fields.config)().to_dict()
-    for name, value in fields.config.to_dict().items():
-        if name in fields.read | family.inert_fields or _INERT_FIELDS.fullmatch(name):
-            continue
-        if name in defaults and value != defaults[name]:
-            yield f"{name} is {value!r}, but Isotron supports only {defaults[name]!r}."
-        elif name not in defaults and value:
-            yield f"{name} is unknown to Isotron. If it has no effect, remove it from a copy of the folder."
-
-
-def hugging_face_weights(
-    folder: Path, family: Family, architecture: Architecture
-) -> Callable[[str, torch.Size], Tensor]:
+def hugging_face_weights(folder: Path, family: Family, architecture: Section) -> Callable[[str, torch.Size], Tensor]:
     files, rules = TensorFiles.of_hugging_face(folder), family.rules(architecture)
     stored_as = {name: name for name in files.names}
-    if not any(name.startswith(family.prefix) for name in files.names):
-        stored_as = {name if name in family.tied_tensors else family.prefix + name: name for name in files.names}
-
+    for pattern, replacement in family.renames.items():
+        stored_as = {re.sub(pattern, replacement, name): stored for name, stored in stored_as.items()}
     needed = {source for rule in rules.values() for source in rule.sources}
     unused = {name for name in stored_as.keys() - needed if not re.fullmatch(family.inert_tensors, name)}
     problems = []

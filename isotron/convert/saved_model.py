@@ -1,5 +1,7 @@
 """Isotron's saved model: YAML, safetensors and a tokenizer, whatever the layout that trained it."""
 
+import re
+import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -16,6 +18,7 @@ from isotron.errors import IsotronError
 
 FORMAT_VERSION = 1
 CONFIG_FILE, WEIGHTS_FILE = "model_config.yaml", "model_weights.safetensors"
+_TOKENIZER_FILES = re.compile(r"(tokenizer|vocab|merges|spiece|added_tokens|special_tokens|.*chat_template)[\w.]*")
 
 
 def write_saved_model(
@@ -29,6 +32,9 @@ def write_saved_model(
         (draft / CONFIG_FILE).write_text(yaml.safe_dump(config, sort_keys=False))
         write_tensors(weights, draft / WEIGHTS_FILE)
         tokenizer.save_pretrained(draft)
+        for path in folder.glob("*"):  # What the user has added to an earlier save stays.
+            if not (draft / path.name).exists() and not _TOKENIZER_FILES.fullmatch(path.name):
+                (shutil.copytree if path.is_dir() else shutil.copy2)(path, draft / path.name)
 
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:

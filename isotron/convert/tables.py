@@ -1,11 +1,15 @@
 """The terms in which each Hugging Face architecture is described."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from isotron.convert.tensors import TensorFiles
 
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -32,6 +36,8 @@ class Rule:
     """How many equal parts each source already holds, end to end."""
 
     def combine(self, tensors: Sequence[Tensor]) -> Tensor:
+        if len(tensors) == self.fused == 1:
+            return tensors[0].t() if self.transposed else tensors[0]
         tensors = [tensor.t() if self.transposed else tensor for tensor in tensors]
         parts = [part for tensor in tensors for part in tensor.chunk(self.fused)]
         return torch.cat([part.unflatten(0, (self.groups, -1)) for part in parts], dim=1).flatten(0, 1)
@@ -44,13 +50,43 @@ def module_rules(ours: str, theirs: str | Sequence[str], *, bias: bool, **option
     return {f"{ours}.{kind}": Rule([f"{source}.{kind}" for source in sources], **options) for kind in kinds}
 
 
+# Bookkeeping and generation defaults, in any model's config. Dropout and initialisation are the recipe's.
+_INERT_FIELDS = re.compile(
+    r"_.*|unsloth.*|.*_version|.*_token_id|(torch_)?dtype|architectures|model_type|use_cache|initializer_range"
+    r"|id2label|label2id|problem_type|output_\w+|return_dict|chunk_size_feed_forward|task_specific_params"
+    r"|gradient_checkpointing|tokenizer_class|transformers\.js_config"
+)
+
+
 class Fields:
     """A transformers config, which remembers the fields that were read and those that cannot be honoured."""
 
-    def __init__(self, config: Any) -> None:
-        self.config = config
+    def __init__(self, config: Any, folder: Path, tensors: Callable[[], TensorFiles]) -> None:
+        self.config, self.folder = config, folder
+        self.tensors = tensors
+        """For what only the weights tell. It may have to download them."""
         self.read: set[str] = set()
         self.problems: list[str] = []
+
+    def translate(self, table: Callable[["Fields"], dict[str, Any]], inert: Collection[str]) -> dict[str, Any]:
+        """Fields that the table does not read may stay only at transformers' default or, if it has none, off."""
+        values, defaults = table(self), type(self.config)().to_dict()
+        for name, value in self.config.to_dict().items():
+            if name in self.read or name in inert or _INERT_FIELDS.fullmatch(name):
+                continue
+            if name in defaults and value != defaults[name]:
+                self.problems.append(f"{name} is {value!r}, but Isotron supports only {defaults[name]!r}.")
+            elif name not in defaults and value:
+                advice = "If it has no effect, remove it from a copy of the folder."
+                self.problems.append(f"{name} is unknown to Isotron. {advice}")
+        return values
+
+    def part(self, name: str, table: Callable[["Fields"], dict[str, Any]], inert: Collection[str]) -> dict[str, Any]:
+        """Translate a config inside this one."""
+        inner = Fields(self[name], self.folder, self.tensors)
+        values = inner.translate(table, inert)
+        self.problems += [f"In {name}: {problem}" for problem in inner.problems]
+        return values
 
     def __getitem__(self, name: str) -> Any:
         self.read.add(name)
@@ -74,8 +110,8 @@ class Family:
     architecture: Callable[[Fields], dict[str, Any]]
     rules: Callable[[Any], dict[str, Rule]]
     """From our parsed architecture."""
-    prefix: str
-    """Of the body's tensors. Checkpoints saved from the bare body lack it."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Substitutions that, in order, turn any name a tensor has been stored under into the one in the rules."""
     inert_fields: frozenset[str] = frozenset()
     """Config fields that have no bearing on what the model computes."""
     inert_tensors: str = r"$^"

@@ -1,6 +1,6 @@
 """Weights first, split afterwards: a global batch fixes each token's weight, and is then cut up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotron.data.samples import NO_LABEL, Sample
+from isotron.data.samples import FILLER, IMAGE_TOKEN, NO_LABEL, Sample
 from isotron.losses.weights import group_of_sample, token_weights
-
-FILLER = -1
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class GlobalBatch:
 
     @property
     def num_tokens(self) -> int:
-        return sum(len(sample.tokens) for sample in self.samples)
+        return sum(len(each) for sample in self.samples for each in (sample.tokens, sample.source) if each is not None)
 
 
 @dataclass(frozen=True)
@@ -68,6 +66,9 @@ class Rows:
     segments: Tensor
     columns: Tensor
     is_packed: bool
+    token_types: Tensor | None = None
+    image_features: Tensor | None = None
+    """At a picture's positions, which of the micro-batch's image features goes there. Elsewhere -1."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ class Targets:
 class MicroBatch:
     rows: Rows
     targets: Mapping[str, Targets]
+    source: Rows | None = None
+    images: Sequence[Callable[[], np.ndarray]] = ()
 
     def to(self, device: torch.device) -> "MicroBatch":
         """Segments and columns stay on the host, where attention can read them without waiting for the device."""
@@ -92,7 +95,8 @@ class MicroBatch:
             on_device = {name: getattr(part, name).to(device) for name in names if name not in ("segments", "columns")}
             return replace(part, **on_device)
 
-        return MicroBatch(moved(self.rows), {term: moved(targets) for term, targets in self.targets.items()})
+        targets = {term: moved(targets) for term, targets in self.targets.items()}
+        return MicroBatch(moved(self.rows), targets, self.source and moved(self.source), self.images)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +131,11 @@ class Splitter:
             labels = labels[:, rows.columns].flatten()
             index = torch.nonzero(labels != NO_LABEL).flatten()
             targets[term] = Targets(index, labels[index], weights.token_weight[rows.sample_index.flatten()[index]])
-        return MicroBatch(rows, targets)
+        source = None
+        if batch.samples[0].source is not None:
+            sources = [Sample(origin="", tokens=each.source, labels={}) for each in samples if each.source is not None]
+            source = self._rows(sources, indices)
+        return MicroBatch(rows, targets, source, [image for sample in samples for image in sample.images])
 
     def _rows(self, samples: Sequence[Sample], indices: Sequence[int]) -> Rows:
         positions, owners, segments, next_segment = [], [], [], 0
@@ -135,18 +143,25 @@ class Splitter:
             length = len(sample.tokens)
             positions.append(np.arange(length) if sample.positions is None else sample.positions)
             owners.append(np.full(length, index))
-            segments.append(next_segment + (np.zeros(length, int) if sample.segments is None else sample.segments))
-            next_segment = segments[-1][-1] + 1
+            own = np.zeros(length, int) if sample.segments is None else sample.segments
+            segments.append(np.where(own == FILLER, FILLER, next_segment + own))
+            next_segment += own.max() + 1
 
         whole_segments = self._lay_out(segments, FILLER)
         columns = context_columns(whole_segments.shape[1], self.context_rank, self.context_size)
+        tokens = self._lay_out([sample.tokens for sample in samples], 0)
+        is_image = tokens == IMAGE_TOKEN
+        features = torch.where(is_image, is_image.flatten().cumsum(0).view_as(tokens) - 1, -1)
+        types = [sample.token_types for sample in samples if sample.token_types is not None]
         return Rows(
-            tokens=self._lay_out([sample.tokens for sample in samples], 0)[:, columns],
+            tokens=tokens.clamp(min=0)[:, columns],
             positions=self._lay_out(positions, 0)[:, columns],
             sample_index=self._lay_out(owners, FILLER)[:, columns],
             segments=whole_segments,
             columns=columns,
             is_packed=self.packed,
+            token_types=self._lay_out(types, 0)[:, columns] if types else None,
+            image_features=features[:, columns] if is_image.any() else None,
         )
 
     def _lay_out(self, arrays: Sequence[np.ndarray], fill: int) -> Tensor:

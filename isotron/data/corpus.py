@@ -12,9 +12,9 @@ import numpy as np
 from isotron.atomic import written_aside
 from isotron.data.records import require_file
 from isotron.errors import IsotronError
-from isotron.quiet import quiet_import
+from isotron.quiet import quietly
 
-with quiet_import():
+with quietly():
     from megatron.core.datasets.indexed_dataset import DType, IndexedDataset, IndexedDatasetBuilder
 
 Document = Sequence[Sequence[int]]

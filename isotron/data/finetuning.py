@@ -1,80 +1,53 @@
 """Fine-tuning samples: a prompt, and an answer that carries the loss."""
 
-import hashlib
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from pathlib import Path
-from typing import TypeVar
+import numpy as np
 
-from isotron.configs.data import EvaluationFiles, FineTuningData, Split
-from isotron.data import builtin
+from isotron.configs.data import FineTuningData, RecordData, Split
 from isotron.data.context import DataContext
-from isotron.data.records import Record, read_jsonl, require_file
-from isotron.data.samples import Findings, Mixture, Sample, SampleSet, next_token_sample
-from isotron.data.template import Encoded, Template
-from isotron.errors import IsotronError
-
-T = TypeVar("T")
-
-
-def in_batches(items: Iterable[T], size: int = 1024) -> Iterator[list[T]]:
-    """Tokenizers work in parallel on a list of texts."""
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch
+from isotron.data.encoding import Draft, Encoded, Encoder, Piece
+from isotron.data.records import Record
+from isotron.data.samples import Sample, source_target_sample
+from isotron.data.template import Template
+from isotron.data.tokenizer import adds_bos, special_token
 
 
-class PromptSet(SampleSet):
-    def __init__(
-        self, name: str, records: Iterable[Record], template: Template, context: DataContext, answer_only: bool
-    ) -> None:
-        self.name, self._answer_only = name, answer_only
-        self._rows: list[tuple[str, Encoded]] = []
-        for batch in in_batches(records):
-            self._rows += zip((record.origin for record in batch), template.encode(batch), strict=True)
-        if not self._rows:
-            raise IsotronError(f"{name} has no records.")
+class TemplateEncoder(Encoder):
+    """What all encoders of a split's `*_ds` keys start from."""
 
-        self.findings = Findings()
-        for index, (origin, row) in enumerate(self._rows):
-            context.require_in_vocabulary(0, row.ids.max(initial=0), origin)
-            if row.truncated:
-                self.findings.truncated.append(origin)
-            if self.sample(index, None).is_masked:
-                cause = "answer cut off by max_seq_length" if row.truncated else "nothing to predict"
-                self.findings.masked.setdefault(cause, []).append(origin)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def sample(self, index: int, epoch: int | None) -> Sample:
-        origin, row = self._rows[index]
-        return next_token_sample(origin, row.ids, row.answer_start if self._answer_only else 0)
-
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(bytes([self._answer_only]))
-        for _, row in self._rows:
-            digest.update(f"{len(row.ids)},{row.answer_start}".encode() + row.ids.tobytes())
-        return digest.hexdigest()
+    def __init__(self, config: RecordData, split: Split, context: DataContext) -> None:
+        files, tokenizer, self.key = config.files(split), context.tokenizer, f"model.data.{split}_ds"
+        add_bos = adds_bos(tokenizer) if files.add_bos is None else files.add_bos
+        limit = context.length_limit(files.max_seq_length, f"{self.key}.max_seq_length")
+        super().__init__(tokenizer, limit, files, special_token(add_bos, tokenizer.bos_id, f"{self.key}.add_bos"))
+        self.template = Template(files, self.key)
+        self.eos = Piece(ids=special_token(files.add_eos, tokenizer.eos_id, f"{self.key}.add_eos"), supervised=True)
 
 
-def load_prompts(config: FineTuningData, split: Split, context: DataContext) -> Mixture:
-    files, key = config.files(split), f"model.data.{split}_ds"
-    limit = context.length_limit(files.max_seq_length, f"{key}.max_seq_length")
-    template = Template(files, context.tokenizer, limit, key)
+class PromptEncoder(TemplateEncoder):
+    def __init__(self, config: FineTuningData, split: Split, context: DataContext) -> None:
+        super().__init__(config, split, context)
+        self._answer_only = config.answer_only_loss
 
-    sources: list[tuple[str, Iterable[Record]]] = []
-    if config.is_built_in:
-        if not set(template.field_names) <= {"input", "output"}:
-            raise IsotronError(f"The built-in data has only input and output. Set {key}.file_names.")
-        sources.append((f"built-in {split} data", builtin.records(split)))
-    for name in files.file_names or []:
-        path = Path(name).expanduser()
-        require_file(path, f"{key}.file_names")
-        sources.append((name, read_jsonl(path, template.field_names, f"{key}.prompt_template")))
-    return Mixture(
-        [PromptSet(name, records, template, context, config.answer_only_loss) for name, records in sources],
-        names=files.names if isinstance(files, EvaluationFiles) else None,
-        shuffle=config.train_ds.shuffle,
-        drop_last=config.train_ds.drop_last,
-    )
+    def draft(self, record: Record) -> Draft:
+        prompt, answer = self.template.fill(record)
+        pieces = [*prompt, answer, self.eos]
+        return Draft([pieces if self._answer_only else [piece._replace(supervised=True) for piece in pieces]])
+
+
+class SourceTargetEncoder(TemplateEncoder):
+    """The prompt goes to the encoder and the answer to the decoder. The length limit is for each."""
+
+    def __init__(self, config: RecordData, split: Split, context: DataContext, decoder_start: int) -> None:
+        super().__init__(config, split, context)
+        self._decoder_start = decoder_start
+        self._closing = [] if self.tokenizer.eos_id is None else [self.tokenizer.eos_id]
+
+    def draft(self, record: Record) -> Draft:
+        prompt, answer = self.template.fill(record)
+        return Draft([[*prompt, Piece(ids=self._closing)], [answer._replace(text=answer.text.lstrip(" ")), self.eos]])
+
+    def sample(self, row: Encoded) -> Sample:
+        source, target = row.ids
+        if self._closing:  # Even a source that was cut short ends as the encoder expects.
+            source = np.append(source[:-1], self._closing)
+        return source_target_sample(row.origin, source, target[row.supervised[1]], self._decoder_start)

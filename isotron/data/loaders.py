@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from isotron.configs.model import ModelConfig
@@ -10,6 +11,7 @@ from isotron.data.masks import MaskMonitor
 from isotron.data.order import TrainingOrder
 from isotron.data.samples import Mixture, SampleSet
 from isotron.errors import IsotronError
+from isotron.seeding import derive_seed
 
 
 class TrainingLoader:
@@ -83,6 +85,10 @@ class EvaluationLoader:
                 samples = [sample_set.sample(index, None) for index in range(start, stop)]
                 self._monitor.observe(sample_set, samples)
                 yield GlobalBatch.weigh(samples, config.loss.reduction, config.micro_batch_size, name)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return f"{derive_seed(0, *((each.fingerprint(), self._scored[name]) for name, each in self._sets.items())):x}"
 
     def _choose(self, sample_set: SampleSet, limit: float) -> tuple[int, int]:
         """How many of the set's first samples are scored, and how many more drop_last left out."""

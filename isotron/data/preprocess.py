@@ -1,18 +1,29 @@
 """Tokenizes text or JSONL into the `.bin/.idx` files that pretraining reads."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 
 from isotron.data.corpus import write_corpus
-from isotron.data.finetuning import in_batches
-from isotron.data.records import read_jsonl, read_lines
+from isotron.data.encoding import in_batches
+from isotron.data.readers import read_lines, read_records
+from isotron.data.records import BadRecordError, BadRecords
 from isotron.data.tokenizer import Tokenizer
 from isotron.errors import IsotronError
 
 _JSONL_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
+# After a line, after a CJK full stop, or between a stop and a capital unless the stop ends an initial or a title.
+_SENTENCE_BORDER = re.compile(
+    r"""(?<=\S) (?=[ \t]*\n)
+    | (?<=[\u3002\uff01\uff1f]) (?![\u3002\u300d\u201d])
+    | (?: (?<=[.!?]) | (?<=[.!?]["')\u201d]) )
+      (?<!\b[A-Z]\.) (?<!\b(?:Mr|Ms|Dr|St|vs|No)\.) (?<!\bMrs\.)
+      (?=\s+["'(\u201c]?[^\Wa-z\d])""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -30,18 +41,21 @@ def preprocess(
     tokenizer: Tokenizer,
     *,
     append_eod: bool,
+    split_sentences: bool = False,
     on_progress: Callable[[int], None],
 ) -> Written:
     """`on_progress` is told how many bytes of text each batch of documents had."""
     if append_eod and tokenizer.eos_id is None:
         raise IsotronError("--append-eod needs a tokenizer with an end-of-sequence token.")
     ending = [tokenizer.eos_id] if append_eod and tokenizer.eos_id is not None else []
-    prefix, empty = f"{output_prefix}_{field_name}_document", 0
+    prefix, empty = f"{output_prefix}_{field_name}_{'sentence' if split_sentences else 'document'}", 0
     with write_corpus(prefix, tokenizer.vocab_size) as corpus:
         for texts in in_batches(text for path in paths for text in _documents(path, field_name)):
-            for ids in tokenizer.texts_to_ids(texts):
-                if ids:
-                    corpus.add([ids + ending])
+            documents = [_SENTENCE_BORDER.split(text) if split_sentences else [text] for text in texts]
+            tokenized = iter(tokenizer.texts_to_ids([sentence for document in documents for sentence in document]))
+            for document in documents:
+                if sentences := [ids for ids in islice(tokenized, len(document)) if ids]:
+                    corpus.add([*sentences[:-1], sentences[-1] + ending])
                 else:
                     empty += 1
             on_progress(sum(len(text.encode()) for text in texts))
@@ -52,7 +66,13 @@ def preprocess(
 
 def _documents(path: Path, field_name: str) -> Iterator[str]:
     if path.suffix.lower() in _JSONL_SUFFIXES:
-        yield from (record.fields[field_name] for record in read_jsonl(path, [field_name], "--json-keys"))
+        bad = BadRecords()
+        for record in read_records(path, bad):
+            try:
+                yield record.text(field_name, "--json-keys")
+            except BadRecordError as problem:
+                bad.add(record.origin, problem)
+        bad.raise_any()
     elif path.suffix.lower() in _TEXT_SUFFIXES:
         lines = (line for _, line in read_lines(path))
         yield from ("\n".join(run) for has_text, run in groupby(lines, lambda s: bool(s.strip())) if has_text)

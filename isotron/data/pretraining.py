@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from isotron.configs.data import CorpusData, GPTPretrainingData, Split
+from isotron.configs.data import BertData, CorpusData, GPTPretrainingData, Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.corpus import Corpus, IndexedCorpus, MemoryCorpus
@@ -111,9 +111,14 @@ def load_corpora(
 
     corpora: list[Corpus] = [IndexedCorpus(name, "model.data.data_prefix") for name in blend.prefixes] if blend else []
     sets = []
-    for corpus in corpora or [_built_in_corpus(context)]:
+    for corpus in corpora or [_built_in_corpus(context, append_eod=not isinstance(config, BertData))]:
         excerpts = corpus.excerpts()
         context.require_in_vocabulary(excerpts.min(), excerpts.max(), corpus.name)
+        if excerpts.max() >= context.tokenizer.vocab_size:
+            raise IsotronError(
+                f"{corpus.name} has the token id {excerpts.max()}, but the tokenizer has "
+                f"{context.tokenizer.vocab_size} entries. Name the corpus's tokenizer in model.tokenizer.type."
+            )
         documents = range(round(begin * corpus.num_documents), round(end * corpus.num_documents))
         sets.append(make_set(Portion(corpus, documents)))
         if not len(sets[-1]):
@@ -124,10 +129,10 @@ def load_corpora(
     return Mixture(sets, weights=blend.weights if blend else None)
 
 
-def _built_in_corpus(context: DataContext) -> Corpus:
+def _built_in_corpus(context: DataContext, append_eod: bool) -> Corpus:
     tokenizer = context.tokenizer
     documents = [tokenizer.texts_to_ids(sentences) for sentences in builtin.documents()]
-    if tokenizer.eos_id is not None:
+    if append_eod and tokenizer.eos_id is not None:
         for sentences in documents:
             sentences[-1].append(tokenizer.eos_id)
     return MemoryCorpus("built-in data", documents)

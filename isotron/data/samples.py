@@ -1,13 +1,17 @@
 """A sample, which is the unit that the loss counts, and the sets that hold samples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 NO_LABEL = -100
-LANGUAGE_MODELLING = "lm"
+FILLER = -1
+"""The sample and the segment of a position that only pads."""
+IMAGE_TOKEN = -200
+"""Stands at each position that one of a picture's features will take."""
+LANGUAGE_MODELLING, SENTENCE_ORDER = "lm", "sop"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +27,11 @@ class Sample:
     """By default 0, 1, 2, ..."""
     segments: np.ndarray | None = None
     """Rising from 0. Tokens attend only within their segment, which by default is the whole sample."""
+    token_types: np.ndarray | None = None
+    source: np.ndarray | None = None
+    """The tokens that an encoder reads. Their number is their own."""
+    images: Sequence[Callable[[], np.ndarray]] = ()
+    """Each gives a picture's pixels. Only the rank that needs them calls it."""
 
     def supervised(self, term: str) -> int:
         return int(np.count_nonzero(self.labels[term] != NO_LABEL))
@@ -33,13 +42,18 @@ class Sample:
         return not self.supervised(LANGUAGE_MODELLING)
 
 
-def next_token_sample(origin: str, ids: np.ndarray, first_supervised: int) -> Sample:
-    """The sample that predicts `ids[first_supervised:]`, each token from the ones before it."""
+def next_token_sample(origin: str, ids: np.ndarray, supervised: np.ndarray) -> Sample:
+    """The sample that predicts the `supervised` ones of `ids`, each token from the ones before it."""
     if len(ids) < 2:  # Nothing can be predicted, but a sample needs a position.
-        ids, first_supervised = np.zeros(2, np.int64), 2
-    labels = ids[1:].astype(np.int64)
-    labels[: max(first_supervised - 1, 0)] = NO_LABEL
-    return Sample(origin=origin, tokens=ids[:-1].astype(np.int64), labels={LANGUAGE_MODELLING: labels})
+        ids, supervised = np.zeros(2, np.int64), np.zeros(2, bool)
+    ids = ids.astype(np.int64)
+    labels = np.where(supervised, ids, NO_LABEL)[1:]
+    return Sample(origin=origin, tokens=ids[:-1], labels={LANGUAGE_MODELLING: labels})
+
+
+def source_target_sample(origin: str, source: np.ndarray, target: np.ndarray, decoder_start: int) -> Sample:
+    sample = next_token_sample(origin, np.append(decoder_start, target), np.ones(len(target) + 1, bool))
+    return replace(sample, source=source.astype(np.int64) if len(source) else np.array([decoder_start]))
 
 
 @dataclass

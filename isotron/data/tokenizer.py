@@ -1,6 +1,7 @@
 """Tokenizers: Hugging Face's, and a built-in one that needs no files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from isotron.configs.model import TokenizerConfig
 from isotron.errors import IsotronError
 
 HUB_SCHEME = "hf://"
+_SENTINEL = "<extra_id_{}>"
 
 
 class Tokenizer:
@@ -16,8 +18,9 @@ class Tokenizer:
     def __init__(self, backend: Any) -> None:
         self.backend = backend
         self.vocab_size: int = max(backend.get_vocab().values()) + 1
-        self.bos_id: int | None = backend.bos_token_id
-        self.eos_id: int | None = backend.eos_token_id
+        # As in NeMo, a BERT tokenizer's [CLS] and [SEP] stand in for BOS and EOS.
+        self.bos_id: int | None = backend.bos_token_id if backend.bos_token else backend.cls_token_id
+        self.eos_id: int | None = backend.eos_token_id if backend.eos_token else backend.sep_token_id
 
     def text_to_ids(self, text: str) -> list[int]:
         """The tokens of `text`, with no special tokens added."""
@@ -29,12 +32,45 @@ class Tokenizer:
         encoded = self.backend(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
         return encoded["input_ids"]
 
+    def texts_to_ids_and_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """The tokens of each text, with the characters at which each starts and stops."""
+        if not texts:
+            return []
+        encoded = self.backend(list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        if "offset_mapping" not in encoded:
+            raise IsotronError("Conversations need a tokenizer that reports offsets: one with a tokenizer.json.")
+        return list(zip(encoded["input_ids"], encoded["offset_mapping"], strict=True))
+
+    @property
+    def sentinel_ids(self) -> list[int]:
+        vocabulary = self.backend.get_vocab()
+        return [vocabulary[name] for name in takewhile(vocabulary.__contains__, map(_SENTINEL.format, count()))]
+
     def ids_to_text(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids))
 
 
 def adds_bos(tokenizer: Tokenizer) -> bool:
     return tokenizer.backend("a")["input_ids"][:1] == [tokenizer.bos_id]
+
+
+def special_token(wanted: bool, token_id: int | None, key: str) -> list[int]:
+    if not wanted:
+        return []
+    if token_id is None:
+        raise IsotronError(f"{key} is true, but the tokenizer has no such token. Set it to false.")
+    return [token_id]
+
+
+def with_special_tokens(tokenizer: Tokenizer, by_role: Mapping[str, str], sentinels: int) -> Tokenizer:
+    """Adds those that the tokenizer lacks, after its own tokens."""
+    backend = tokenizer.backend
+    missing = {role: token for role, token in by_role.items() if getattr(backend, role) is None}
+    if not missing and not sentinels:
+        return tokenizer
+    backend.add_special_tokens(missing)
+    backend.add_tokens([_SENTINEL.format(i) for i in range(len(tokenizer.sentinel_ids), sentinels)], True)
+    return Tokenizer(backend)
 
 
 def configured_tokenizer(config: TokenizerConfig) -> Tokenizer:

@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, wraps
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from isotron.engine import mcore
+from isotron.engine.groups import Groups
 
 _CPU = torch.device("cpu")
 _binding = threading.RLock()
@@ -33,12 +35,25 @@ def megatron_on(device: torch.device) -> Iterator[None]:
         replacements = [(namespace, "torch", stand_in) for namespace in _megatron_namespaces(len(sys.modules))]
         if on_cpu:
             replacements.append((vars(mcore.tensor_parallel.random), "_set_cuda_rng_state", _set_rng_state))
-        originals = [(namespace, name, namespace[name]) for namespace, name, _ in replacements]
-        try:
-            _bind(replacements)
+        with _bound(replacements):
             yield
-        finally:
-            _bind(originals)
+
+
+def rebound(module: Any, **replacements: Any) -> AbstractContextManager[None]:
+    return _bound([(vars(module), name, value) for name, value in replacements.items()])
+
+
+@contextmanager
+def groups_by_default(groups: Groups) -> Iterator[None]:
+    """For constructors that forget to hand on their groups, and so ask `parallel_state`."""
+    collection = groups.for_megatron()
+    finder = "get_tensor_model_parallel_group_if_none"
+    namespaces = [namespace for namespace in _megatron_namespaces(len(sys.modules)) if finder in namespace]
+    with (
+        _bound([(namespace, finder, lambda *args, **kwargs: groups.tensor) for namespace in namespaces]),
+        patch.object(mcore.ProcessGroupCollection, "use_mpu_process_groups", lambda *args, **kwargs: collection),
+    ):
+        yield
 
 
 def cuda_tensor_methods(device: torch.device) -> AbstractContextManager[Any]:
@@ -132,6 +147,14 @@ def _megatron_namespaces(modules_imported: int) -> list[dict[str, Any]]:
     return [namespace for namespace in namespaces if getattr(namespace.get("torch"), "__name__", "") == "torch"]
 
 
-def _bind(bindings: list[tuple[dict[str, Any], str, Any]]) -> None:
-    for namespace, name, value in bindings:
-        namespace[name] = value
+@contextmanager
+def _bound(bindings: list[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    with _binding:
+        originals = [(namespace, name, namespace[name]) for namespace, name, _ in bindings]
+        try:
+            for namespace, name, value in bindings:
+                namespace[name] = value
+            yield
+        finally:
+            for namespace, name, value in originals:
+                namespace[name] = value

@@ -2,7 +2,7 @@
 
 The `attention_mask` that megatron-core hands from layer to layer takes one of three forms here:
 
-- None: plain causal rows, where padding on the right can do no harm;
+- None: rows without padding, or plain causal rows, where padding on the right can do no harm;
 - booleans, `[rows, 1, queries, keys]`, for other padded rows;
 - integers, `[blocks, 3]`, on the host, for a packed row. Each block is a run of queries in one segment,
   given as their number and the start and stop of their keys.
@@ -10,6 +10,7 @@ The `attention_mask` that megatron-core hands from layer to layer takes one of t
 It has to be a tensor, because activation recompute saves it as one.
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -17,11 +18,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from isotron.data.batches import FILLER, Rows, context_columns
+from isotron.data.batches import Rows, context_columns
+from isotron.data.samples import FILLER
 from isotron.engine import mcore
 
+Bias = Callable[[int, int], Tensor] | None
+"""Gives what to add to the scores, for so many queries and keys."""
 
-def causal_mask(rows: Rows, window: int | None, device: torch.device) -> Tensor | None:
+
+def causal_mask(rows: Rows, window: int | None = None) -> Tensor | None:
     """Each token sees itself and earlier tokens of its own segment, as far back as `window`."""
     segments, columns = rows.segments, rows.columns
     length = segments.shape[1]
@@ -30,9 +35,23 @@ def causal_mask(rows: Rows, window: int | None, device: torch.device) -> Tensor 
     one_segment_each = ((segments == segments[:, :1]) | (segments == FILLER)).all()
     if one_segment_each and len(columns) == length and length <= (window or length):
         return None
-    segments, columns = segments.to(device), columns.to(device)
+    segments, columns = segments.to(rows.tokens.device), columns.to(rows.tokens.device)
     same_segment = segments[:, columns, None] == segments[:, None, :]
     return (same_segment & _in_sight(columns, length, window))[:, None]
+
+
+def bidirectional_mask(queries: Rows, keys: Rows) -> Tensor | None:
+    """Each query sees all keys of the segment with its number. Filler, which must see something, sees any."""
+    own, theirs = queries.segments[:, queries.columns], keys.segments
+    if queries.is_packed:
+        numbers, counts = own[0].unique_consecutive(return_counts=True)
+        members = theirs[0] == torch.where(numbers == FILLER, theirs[0, -1], numbers)[:, None]
+        starts = members.int().argmax(1)
+        return torch.stack([counts, starts, starts + members.sum(1)], dim=1)
+    if (theirs == theirs[:, :1]).all():
+        return None
+    own, theirs = own.to(queries.tokens.device)[:, :, None], theirs.to(queries.tokens.device)[:, None, :]
+    return ((own == theirs) | (own == FILLER))[:, None]
 
 
 def _causal_blocks(segments: Tensor, columns: Tensor) -> Tensor:
@@ -51,12 +70,23 @@ def _in_sight(queries: Tensor, num_keys: int, window: int | None) -> Tensor:
 
 
 class CoreAttention(nn.Module):
-    def __init__(self, config: Any, softmax_scale: float | None, pg_collection: Any, **_: Any) -> None:
+    def __init__(
+        self, config: Any, attn_mask_type: Any, softmax_scale: float | None, pg_collection: Any, **_: Any
+    ) -> None:
         super().__init__()
         self._config, self._scale, self._context_group = config, softmax_scale, pg_collection.cp
+        self._is_causal = attn_mask_type == mcore.AttnMaskType.causal
         self._window = config.window_size[0] + 1 if config.window_size else None
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **_: Any) -> Tensor:
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        attention_bias: Bias = None,
+        **_: Any,
+    ) -> Tensor:
         """From `[length, rows, heads, channels]` to `[length, rows, heads * channels]`."""
         key, value = self._from_all_context_ranks(key), self._from_all_context_ranks(value)
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
@@ -64,16 +94,18 @@ class CoreAttention(nn.Module):
         needs_own_rng = self._dropout and not self._config.sequence_parallel
         with mcore.tensor_parallel.get_cuda_rng_tracker().fork() if needs_own_rng else nullcontext():
             if attention_mask is None or attention_mask.dtype == torch.bool:
-                output = self._attend(query, key, value, attention_mask)
+                output = self._attend(query, key, value, attention_mask, attention_bias)
             else:
-                output = self._attend_in_blocks(query, key, value, attention_mask.tolist())
+                output = self._attend_in_blocks(query, key, value, attention_mask.tolist(), attention_bias)
         return output.permute(2, 0, 1, 3).flatten(2)
 
     @property
     def _dropout(self) -> float:
         return self._config.attention_dropout if self.training else 0.0
 
-    def _attend_in_blocks(self, query: Tensor, key: Tensor, value: Tensor, blocks: list[list[int]]) -> Tensor:
+    def _attend_in_blocks(
+        self, query: Tensor, key: Tensor, value: Tensor, blocks: list[list[int]], bias: Bias
+    ) -> Tensor:
         # One split, not a slice for each block: every slice's gradient would be as large as the whole row.
         starts = sorted({0, *(start for _, start, _ in blocks)})
         sizes = [stop - start for start, stop in zip(starts, [*starts[1:], key.shape[2]], strict=True)]
@@ -81,15 +113,21 @@ class CoreAttention(nn.Module):
         outputs = []
         for queries, (count, start, stop) in zip(query.split([block[0] for block in blocks], 2), blocks, strict=True):
             length, mask = stop - start, None
-            if count < length or length > (self._window or length):
+            if self._is_causal and (count < length or length > (self._window or length)):
                 mask = _in_sight(torch.arange(length - count, length, device=query.device), length, self._window)
             keys, values = segments[start]
-            outputs.append(self._attend(queries, keys[:, :, :length], values[:, :, :length], mask))
+            outputs.append(self._attend(queries, keys[:, :, :length], values[:, :, :length], mask, bias))
         return torch.cat(outputs, 2)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Bias) -> Tensor:
+        if bias is not None:
+            if mask is None and self._is_causal:
+                mask = _in_sight(torch.arange(query.shape[2], device=query.device), key.shape[2], None)
+            scores = bias(query.shape[2], key.shape[2])
+            mask = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
+        is_causal = self._is_causal and mask is None
         return scaled_dot_product_attention(
-            query, key, value, mask, self._dropout, is_causal=mask is None, scale=self._scale, enable_gqa=True
+            query, key, value, mask, self._dropout, is_causal=is_causal, scale=self._scale, enable_gqa=True
         )
 
     def _from_all_context_ranks(self, tensor: Tensor) -> Tensor:

@@ -43,6 +43,8 @@ class Manifest:
     identity: dict[str, Any]
     """What must stay the same for a run to be the same run, by config key."""
     metrics: dict[str, float]
+    scored_on: str
+    """Validation metrics compare only between checkpoints that agree in this."""
     files: dict[str, list[int]]
     """Each file's size and CRC-32."""
     format_version: int = FORMAT_VERSION
@@ -71,9 +73,8 @@ def save_checkpoint(folder: Path, engine: Engine, optimizer: MegatronAdamW, trai
         return sorted(path.name for path in draft.iterdir())
 
     def publish(files: dict[str, list[int]]) -> None:
-        manifest = Manifest(
-            trainer_state["global_step"], optimizer.updates, trainer_state["identity"], trainer_state["metrics"], files
-        )
+        about = {key: trainer_state[key] for key in ("global_step", "identity", "metrics", "scored_on")}
+        manifest = Manifest(optimizer_updates=optimizer.updates, files=files, **about)
         (draft / _MANIFEST).write_text(json.dumps(asdict(manifest), indent=1))
         atomic.publish(draft, folder)
 
@@ -114,10 +115,11 @@ def read_trainer_state(folder: Path) -> dict[str, Any]:
 
 def load_checkpoint(folder: Path, engine: Engine, optimizer: MegatronAdamW | None) -> None:
     for kind in ("weight", *(MOMENTS if optimizer else ())):  # One at a time, which needs a third of the memory.
-        request = {shard.name: _describe(shard, kind, torch.zeros(shard.parameter.shape)) for shard in engine.shards}
+        shards = [shard for shard in engine.shards if shard.is_trained or kind == "weight"]
+        request = {shard.name: _describe(shard, kind, torch.zeros(shard.parameter.shape)) for shard in shards}
         with _in_megatron(engine):
             loaded = mcore.dist_checkpointing.load(request, str(folder), validate_access_integrity=False)
-        for shard in engine.shards:
+        for shard in shards:
             local = torch.cat(loaded.pop(shard.name), shard.dim or 0)
             if kind == "weight":
                 shard.parameter.detach().copy_(local)
@@ -132,7 +134,7 @@ def _tensors_to_save(engine: Engine, optimizer: MegatronAdamW) -> dict[str, Any]
     for number, shard in enumerate(shard for shard in engine.shards if not shard.is_copy):
         # Replicas take turns, which spreads the writing and the memory over them.
         is_my_turn = number % groups.replicas.size() == groups.replicas.rank()
-        for kind in ("weight", *MOMENTS):
+        for kind in ("weight", *(MOMENTS if shard.is_trained else ())):
             local = optimizer.read(shard, kind)
             if is_my_turn and (shard.dim is not None or groups.tensor.rank() == 0):
                 tensors[f"{kind}.{shard.name}"] = _describe(shard, kind, local.cpu())

@@ -59,7 +59,7 @@ class Cluster:
 
     def environment(self) -> ClusterEnvironment:
         if self.launcher == "Slurm":
-            return SLURMEnvironment(auto_requeue=False)
+            return _Slurm(auto_requeue=False)
         return TorchElasticEnvironment() if self.launcher == "torchrun" else LightningEnvironment()
 
     def misfit(self, layout: Layout) -> str | None:
@@ -80,14 +80,28 @@ class Cluster:
             torch.set_num_threads(allowed if has_own_cores else max(allowed // self.devices, 1))
 
 
+class _Slurm(SLURMEnvironment):
+    """Lightning's insists on --ntasks-per-node. Here the sizes follow from whatever Slurm started."""
+
+    @staticmethod
+    def _validate_srun_variables() -> None:
+        pass
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        pass
+
+
 def _launched_ranks() -> tuple[str, int, int] | None:
     """The launcher, the ranks on each node, and the nodes."""
     environ = os.environ
     if RENDEZVOUS_FILE in environ or TorchElasticEnvironment.detect():
         local = int(environ["LOCAL_WORLD_SIZE"])
         return ("isotron" if RENDEZVOUS_FILE in environ else "torchrun", local, int(environ["WORLD_SIZE"]) // local)
-    if SLURMEnvironment.detect() and (tasks := int(environ["SLURM_NTASKS"])) > 1:
+    is_batch_script = environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in environ  # Without srun.
+    if SLURMEnvironment.detect() and not is_batch_script and (tasks := int(environ["SLURM_NTASKS"])) > 1:
         nodes = int(environ.get("SLURM_NNODES", 1))
+        if tasks % nodes:
+            raise IsotronError(f"Slurm started {tasks} tasks on {nodes} nodes. Use --ntasks-per-node.")
         return "Slurm", tasks // nodes, nodes
     return None
 

@@ -1,5 +1,6 @@
 """Says to megatron-core what a stack of transformer layers is made of, and how it is split."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -90,7 +91,9 @@ def transformer_config(stack: Stack, stage: Stage, **overrides: Any) -> Any:
         "moe_token_dispatcher_type": "alltoall",  # Unused, but the default refuses variable lengths.
         "batch_p2p_comm": False,  # Batched, two interleaved stages mix up activations and gradients.
     }
-    return mcore.TransformerConfig(**options | overrides)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "full scope is deprecated")  # 0.16 says so of its own default.
+        return mcore.TransformerConfig(**options | overrides)
 
 
 class Norm:
@@ -103,30 +106,43 @@ class Norm:
         return norm
 
 
-def layer_spec(config: Any) -> Any:
+class PostNormLayer(mcore.TransformerLayer):
+    """The original transformer's order, which megatron-core lacks: add, then normalise."""
+
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.post_attention_layernorm: Any = Norm(config, config.hidden_size, config.layernorm_epsilon)
+        self.post_mlp_layernorm: Any = Norm(config, config.hidden_size, config.layernorm_epsilon)
+
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor | None, **_: Any) -> tuple[Tensor, None]:
+        add = mcore.get_bias_dropout_add(self.training, False)
+        attended = self.self_attention(hidden_states, attention_mask)
+        hidden = self.post_attention_layernorm(add(attended, hidden_states, self.hidden_dropout))
+        return self.post_mlp_layernorm(add(self.mlp(hidden), hidden, self.hidden_dropout)), None
+
+
+def block_spec(config: Any, *, causal: bool = True, cross_attention: bool = False, post_norm: bool = False) -> Any:
     column, row = mcore.tensor_parallel.ColumnParallelLinear, mcore.tensor_parallel.RowParallelLinear
     head_norm = Norm if config.qk_layernorm else None
     attention = mcore.SelfAttentionSubmodules(
         linear_qkv=column, core_attention=CoreAttention, linear_proj=row, q_layernorm=head_norm, k_layernorm=head_norm
     )
-    return mcore.ModuleSpec(
-        mcore.TransformerLayer,
-        submodules=mcore.TransformerLayerSubmodules(
-            input_layernorm=Norm,
-            self_attention=mcore.ModuleSpec(
-                mcore.SelfAttention, params={"attn_mask_type": mcore.AttnMaskType.causal}, submodules=attention
-            ),
-            self_attn_bda=mcore.get_bias_dropout_add,
-            pre_mlp_layernorm=Norm,
-            mlp=_mlp_spec(mcore.MLPSubmodules(linear_fc1=column, linear_fc2=row), config.ffn_hidden_size),
-            mlp_bda=mcore.get_bias_dropout_add,
-        ),
+    mask_type = mcore.AttnMaskType.causal if causal else mcore.AttnMaskType.padding
+    parts = mcore.TransformerLayerSubmodules(
+        self_attention=mcore.ModuleSpec(mcore.SelfAttention, {"attn_mask_type": mask_type}, attention),
+        self_attn_bda=mcore.get_bias_dropout_add,
+        mlp=_mlp_spec(mcore.MLPSubmodules(linear_fc1=column, linear_fc2=row), config.ffn_hidden_size),
+        mlp_bda=mcore.get_bias_dropout_add,
     )
-
-
-def block_spec(config: Any) -> Any:
+    if not post_norm:
+        parts.input_layernorm = parts.pre_mlp_layernorm = Norm
+    if cross_attention:
+        attention = mcore.CrossAttentionSubmodules(column, column, CoreAttention, row)
+        parts.cross_attention = mcore.ModuleSpec(mcore.CrossAttention, submodules=attention)
+        parts.pre_cross_attn_layernorm, parts.cross_attn_bda = Norm, mcore.get_bias_dropout_add
+    layer = mcore.ModuleSpec(PostNormLayer if post_norm else mcore.TransformerLayer, submodules=parts)
     chunks = config.pipeline_model_parallel_size * (config.virtual_pipeline_model_parallel_size or 1)
-    return mcore.TransformerBlockSubmodules([layer_spec(config)] * (config.num_layers // chunks), Norm)
+    return mcore.TransformerBlockSubmodules([layer] * (config.num_layers // chunks), None if post_norm else Norm)
 
 
 def _mlp_spec(submodules: Any, ffn_hidden_size: int) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from isotron.engine import mcore
 from isotron.engine.adapter import cuda_tensor_methods, megatron_on
 from isotron.engine.groups import all_reduce
-from isotron.engine.shards import Shard, WeightSource
+from isotron.engine.shards import Shard
 from isotron.engine.step import Engine
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -36,7 +36,8 @@ class MegatronAdamW(torch.optim.Optimizer):
                 options, chunks, use_gloo_process_groups=False, pg_collection=engine.groups.for_megatron()
             )
         (self._megatron,) = self._chain.chained_optimizers
-        self._adam = self._megatron.optimizer
+        # On a stage whose weights are all frozen, it has none, and only joins the others in finding the norm.
+        self._adam = self._megatron.optimizer or torch.optim.AdamW([{"params": [], "wd_mult": 0}])
         for group in self._adam.param_groups:
             # megatron-core only marks biases and norms as exempt, and leaves the rest to its own scheduler.
             group["weight_decay"] = config.weight_decay * group["wd_mult"]
@@ -45,10 +46,13 @@ class MegatronAdamW(torch.optim.Optimizer):
         super().__init__([{"params": []}], self._adam.defaults)
         self.param_groups, self.state = self._adam.param_groups, self._adam.state
 
-        self._engine = engine
+        self._engine, self._has_weights = engine, any(shard.is_trained for shard in engine.shards)
         self.max_grad_norm: float | None = None
         self._grad_norm = 0.0
         self.updates = 0
+        for shard in engine.shards:
+            if shard.is_trained and engine.dtype != torch.float32:  # Master weights start from what bf16 rounded.
+                self.write(shard, "weight", shard.unrounded(engine.loaded_from))
 
     def measure_gradient(self) -> float:
         """The norm of the whole model's gradient, before clipping. It is the same on every rank."""
@@ -65,7 +69,7 @@ class MegatronAdamW(torch.optim.Optimizer):
             return
         device = self._engine.device
         with megatron_on(device), torch.no_grad():
-            if self.max_grad_norm and self._grad_norm > self.max_grad_norm:
+            if self._has_weights and self.max_grad_norm and self._grad_norm > self.max_grad_norm:
                 with cuda_tensor_methods(device):
                     parameters = self._megatron.get_parameters()
                     mcore.clip_grad_by_total_norm_fp32(parameters, self.max_grad_norm, self._grad_norm)
@@ -81,6 +85,8 @@ class MegatronAdamW(torch.optim.Optimizer):
 
     def read(self, shard: Shard, kind: str) -> Tensor:
         """A shard's fp32 `weight`, `grad` or moment. Under the distributed optimizer, all replicas must call it."""
+        if kind == "weight" and not shard.is_trained:
+            return shard.unrounded(self._engine.loaded_from)
         master, owned = self._master(shard)
         value = None
         if master is not None:
@@ -114,16 +120,11 @@ class MegatronAdamW(torch.optim.Optimizer):
             for master in group["params"]:  # Each its own tensor: a shared one would advance once per parameter.
                 self.state[master]["step"] = torch.tensor(float(updates), device=master.device)
 
-    def recover_precision(self, source: WeightSource) -> None:
-        """Give the master weights the digits that `source` had and bf16 rounded away."""
-        for shard in self._engine.shards:
-            if (rounded := shard.parameter.detach()).dtype != torch.float32:
-                exact = shard.cut(source(shard.name, shard.whole_shape)).to(rounded.device, torch.float32)
-                self.write(shard, "weight", torch.where(exact.to(rounded.dtype) == rounded, exact, rounded))
-
     def _master(self, shard: Shard) -> tuple[Tensor | None, slice]:
         """The fp32 tensor that this rank updates for `shard`, and the flat range of the shard that it covers."""
         parameter, megatron = shard.parameter, self._megatron
+        if not shard.is_trained:
+            return None, slice(0)
         if not self._engine.config.optim.is_distributed:
             return getattr(parameter, "main_param", parameter), slice(None)
         if parameter not in megatron.model_param_group_index_map:

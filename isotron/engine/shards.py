@@ -15,13 +15,14 @@ from torch.distributed import ProcessGroup
 
 from isotron.engine import mcore
 from isotron.engine.groups import Groups, all_gather, all_gather_objects
+from isotron.engine.relative_bias import RelativeBias
 from isotron.errors import IsotronError
 from isotron.seeding import derive_seed
 
 WeightSource = Callable[[str, torch.Size], Tensor]
 """Gives the whole tensor of a name. It is told the shape that is expected."""
 
-_WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
+WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,10 @@ class Shard:
     is_copy: bool
     """Whether it is the last stage's copy of tied embeddings."""
 
+    @property
+    def is_trained(self) -> bool:
+        return self.parameter.requires_grad
+
     def cut(self, whole: Tensor) -> Tensor:
         if whole.shape != self.whole_shape:
             raise IsotronError(
@@ -53,6 +58,14 @@ class Shard:
             whole = torch.cat([whole, whole.new_zeros(padding, *whole.shape[1:])])
         pieces = whole.chunk(size * self.parts, self.dim)[self.group.rank() :: size]
         return torch.cat(pieces, self.dim)
+
+    def unrounded(self, source: WeightSource) -> Tensor:
+        """The parameter in fp32, with the digits that `source` had wherever it has not changed since."""
+        rounded = self.parameter.detach()
+        if rounded.dtype == torch.float32:
+            return rounded
+        exact = self.cut(source(self.name, self.whole_shape)).to(rounded.device, torch.float32)
+        return torch.where(exact.to(rounded.dtype) == rounded, exact, rounded)
 
     def join(self, local: Tensor) -> Tensor:
         """The inverse of `cut`. All tensor ranks must call it together."""
@@ -79,7 +92,7 @@ def find_shards(chunks: Iterable[nn.Module], vocab_size: int, group: ProcessGrou
                 shape[dim] = vocab_size if is_padded else shape[dim] * group.size()
             parts = 2 if path.endswith("mlp.linear_fc1") and modules[path].config.gated_linear_unit else 1
             is_copy = getattr(parameter, "shared", False)
-            name = _WORD_EMBEDDINGS if is_copy else _global_name(local_name, modules)
+            name = WORD_EMBEDDINGS if is_copy else _global_name(local_name, modules)
             shards.append(Shard(name, parameter, torch.Size(shape), group, dim, parts, is_padded, is_copy))
     return shards
 
@@ -88,7 +101,7 @@ def _split_dimension(module: nn.Module, attribute: str) -> int | None:
     layers = mcore.tensor_parallel
     if isinstance(module, layers.ColumnParallelLinear | layers.VocabParallelEmbedding):
         return 0
-    return 1 if isinstance(module, layers.RowParallelLinear) and attribute == "weight" else None
+    return 1 if isinstance(module, layers.RowParallelLinear | RelativeBias) and attribute == "weight" else None
 
 
 def _global_name(local_name: str, modules: dict[str, nn.Module]) -> str:
@@ -107,7 +120,7 @@ def random_weights(seed: int, std: float, num_layers: int) -> WeightSource:
             return torch.zeros(shape)
         if len(shape) == 1:
             return torch.ones(shape)
-        feeds_residual = name.endswith(("linear_proj.weight", "linear_fc2.weight"))
+        feeds_residual = name.endswith(("linear_proj.weight", "mlp.linear_fc2.weight"))
         generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
         return torch.randn(shape, generator=generator) * (std / (2 * num_layers) ** 0.5 if feeds_residual else std)
 

@@ -65,11 +65,13 @@ class Engine:
 
     @torch.no_grad()
     def load(self, source: WeightSource) -> None:
+        self.loaded_from = source
         for shard in self.shards:
             shard.parameter.copy_(shard.cut(source(shard.name, shard.whole_shape)))
 
-    def gather(self, local_value: Callable[[Shard], Tensor]) -> dict[str, Tensor]:
-        return gather_whole(self.shards, local_value, self.groups, self.device)
+    def gather(self, local_value: Callable[[Shard], Tensor], only_trained: bool = False) -> dict[str, Tensor]:
+        shards = [shard for shard in self.shards if shard.is_trained or not only_trained]
+        return gather_whole(shards, local_value, self.groups, self.device)
 
     def with_gradient_buffers(self) -> list[Any]:
         """The chunks inside megatron-core's DDP, which accumulates and reduces their gradients in fp32."""
@@ -134,7 +136,7 @@ class Engine:
         return {term: Totals(*row) for term, row in zip(batch.terms, rows, strict=True)}
 
     def _shape_between_stages(self, batch: MicroBatch) -> Shape:
-        rows, length = batch.rows.tokens.shape
+        rows, length = (batch.source or batch.rows).tokens.shape  # An encoder's stage hands on the source.
         return length // self._splitter.length_multiple, rows, self._scheduled[0].config.hidden_size
 
     def _forward_step(self, micro_batches: Iterator[MicroBatch], chunk: nn.Module) -> tuple[Tensor, Any]:

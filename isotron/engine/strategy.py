@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,9 @@ class MegatronStrategy(DDPStrategy):
             name: torch.tensor(value, dtype=torch.float64, device=self.root_device) for name, value in metrics.items()
         }
         # Lightning wants epoch-level values reduced over ranks, and the maximum of equal values is safe.
-        module.log_dict(values, logger=is_result, batch_size=1, sync_dist=not trainer.training, reduce_fx="max")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*but have no logger configured")
+            module.log_dict(values, logger=is_result, batch_size=1, sync_dist=not trainer.training, reduce_fx="max")
         if to_loggers and not is_result:  # Directly, because Lightning would number the steps from 0.
             for logger in trainer.loggers:
                 logger.log_metrics({"global_step": trainer.global_step, **metrics}, trainer.global_step)

@@ -95,7 +95,6 @@ class MegatronModel(LightningModule):
     def configure_optimizers(self) -> MegatronAdamW:
         if self._optimizer is None:
             self._optimizer = MegatronAdamW(self._engine)
-            self._optimizer.recover_precision(self._loaded_from)
         self._optimizer.max_grad_norm = self._strategy.config.gradient_clip_val
         return self._optimizer
 
@@ -121,7 +120,10 @@ class MegatronModel(LightningModule):
 
         optimizer.zero_grad()
         totals = self._engine.forward_backward(_own_batch(batch), step)
-        metrics = training_losses(totals) | {"grad_norm": optimizer.measure_gradient(), "lr": rate}
+        metrics = training_losses(totals, self._blueprint.reports_terms) | {
+            "grad_norm": optimizer.measure_gradient(),
+            "lr": rate,
+        }
         _require_finite(metrics, f"Step {step + 1} was not taken", batch)
         lightning_optimizer: Any = self.optimizers()  # Its `step` is what advances `global_step`.
         lightning_optimizer.step(skip=batch.is_empty)
@@ -142,7 +144,8 @@ class MegatronModel(LightningModule):
         return loader
 
     def on_validation_epoch_start(self) -> None:
-        self._tally = EvaluationTally("test" if self.trainer.testing else "val", self.val_dataloader().dropped)
+        prefix = "test" if self.trainer.testing else "val"
+        self._tally = EvaluationTally(prefix, self.val_dataloader().dropped, self._blueprint.reports_terms)
 
     def validation_step(self, batch: GlobalBatch, batch_idx: int) -> None:
         totals = self._engine.evaluate(_own_batch(batch))
@@ -165,7 +168,9 @@ class MegatronModel(LightningModule):
         self.on_validation_epoch_end()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(identity=self._feed.identity, steps_per_epoch=len(self._feed.training))
+        feed, validation = self._feed, self._feed.evaluation("validation")
+        scored_on = validation.fingerprint if validation else ""
+        checkpoint.update(identity=feed.identity, steps_per_epoch=len(feed.training), scored_on=scored_on)
 
     def teardown(self, stage: str) -> None:
         self._feed.monitor.close()
@@ -201,10 +206,10 @@ class MegatronModel(LightningModule):
 
     def _build(self, groups: Groups, device: torch.device, dtype: torch.dtype) -> Engine:
         """Weights that the model already has are carried over."""
-        self._loaded_from = self._blueprint.initial_weights() if self._built is None else self._current_weights()
+        weights = self._blueprint.initial_weights() if self._built is None else self._current_weights()
         blueprint = self._blueprint
         engine = Engine(blueprint.build_chunk, self._config, blueprint.architecture.vocab_size, groups, device, dtype)
-        engine.load(self._loaded_from)
+        engine.load(weights)
         self._built, self._optimizer, self.network = engine, None, engine.chunks.train(self.training)
         return engine
 
@@ -213,7 +218,7 @@ class MegatronModel(LightningModule):
         return lambda name, shape: whole[name]
 
     def _exact_weight(self, shard: Shard) -> Tensor:
-        return self._optimizer.read(shard, "weight") if self._optimizer else shard.parameter.detach()
+        return self._optimizer.read(shard, "weight") if self._optimizer else shard.unrounded(self._engine.loaded_from)
 
     def _warn(self, message: str) -> None:
         if self.trainer.is_global_zero:

@@ -4,34 +4,40 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from isotron.configs.architecture import Architecture, conflicts, parse_architecture
-from isotron.configs.data import DataConfig, Split
-from isotron.configs.job import BAD_CONFIG
+from isotron.configs.data import Split
+from isotron.configs.job import BAD_CONFIG, RECIPES
 from isotron.configs.model import parse_model
 from isotron.configs.section import flatten, plain
 from isotron.convert.source import Source, open_source
 from isotron.data.context import DataContext
 from isotron.data.samples import Mixture
-from isotron.data.tokenizer import Tokenizer, configured_tokenizer, load_tokenizer
+from isotron.data.tokenizer import Tokenizer, configured_tokenizer, load_tokenizer, with_special_tokens
 from isotron.engine.layers import Stage
-from isotron.engine.shards import WeightSource, random_weights
+from isotron.engine.shards import WORD_EMBEDDINGS, WeightSource, random_weights
 from isotron.errors import raise_problems
 
 A = TypeVar("A", bound=Architecture)
 
 
 class Blueprint(Generic[A]):
-    """Each kind of model fills in the two attributes and the first three methods."""
+    """Each kind of model gives its `kind` and the first three methods, and may change what comes up to `__init__`."""
 
     kind: ClassVar[str]
-    architecture_schema: type[A]
+    special_tokens: Mapping[str, str] = {}
+    """By role, for a tokenizer that lacks them."""
+    sentinels = 0
+    reports_terms = False
+    """Whether each term of the loss is logged apart too, with its accuracy."""
 
     @classmethod
-    def data_schema(cls, data_keys: Mapping[str, Any]) -> type[DataConfig]:
+    def recipe(cls, values: Mapping[str, Any]) -> str:
+        """The recipe whose keys `values`, the keys under `model`, are."""
         raise NotImplementedError
 
     def load_split(self, split: Split) -> Mixture:
@@ -40,31 +46,42 @@ class Blueprint(Generic[A]):
     def build_chunk(self, stage: Stage) -> nn.Module:
         raise NotImplementedError
 
+    def default_shape(self) -> dict[str, Any]:
+        """The architecture keys of a model that is not restored, where the user sets none."""
+        return {"vocab_size": self.tokenizer.vocab_size, "max_position_embeddings": self.config.data.sequence_length}
+
+    def adapted(self, architecture: A) -> A:
+        """With what the config's options change, even in a restored model."""
+        return architecture
+
+    def source_of(self, name: str) -> Source[Any] | None:
+        """Where the weight of that name comes from. None is a random draw."""
+        return self.source
+
     def __init__(self, cfg: Mapping[str, Any]) -> None:
         values, problems = plain(cfg), list[str]()
-        data = values.get("data")
-        data_schema = self.data_schema(data if isinstance(data, Mapping) else {})
-        self.config = config = parse_model(values, self.architecture_schema, data_schema, problems)
+        schema = RECIPES[self.recipe(values)].schema
+        self.config = config = parse_model(values, schema, problems)
         raise_problems(BAD_CONFIG, problems)
-
+        architecture_schema = cast(type[A], schema.architecture)
         self.source: Source[A] | None = None
         if config.restore_from_path is None:
-            sizes = {"vocab_size": self.tokenizer.vocab_size, "max_position_embeddings": config.data.sequence_length}
-            self.architecture = parse_architecture(
-                self.architecture_schema, sizes | {**config.architecture}, BAD_CONFIG
-            )
+            shape = _merged(self.default_shape(), config.architecture)
+            architecture = parse_architecture(architecture_schema, shape, BAD_CONFIG)
         else:
-            self.source = open_source(config.restore_from_path, self.kind, self.architecture_schema)
-            self.architecture = self.source.architecture
-            problems += conflicts(config.architecture, self.architecture)
-        raise_problems(BAD_CONFIG, [*problems, *config.misfits(self.architecture)])
+            self.source = open_source(config.restore_from_path, self.kind, architecture_schema)
+            architecture = self.source.architecture
+            problems += conflicts(config.architecture, architecture)
+        self.architecture = architecture = self.adapted(architecture)
+        raise_problems(BAD_CONFIG, [*problems, *architecture.problems(), *config.misfits(architecture)])
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        named = self.config.tokenizer
-        if self.source is not None and named.library is None and named.type is None:
-            return load_tokenizer(self.source.folder)
-        return configured_tokenizer(named)
+        named, source = self.config.tokenizer, self.source_of(WORD_EMBEDDINGS)
+        if source is not None and named.library is None and named.type is None:
+            return with_special_tokens(load_tokenizer(source.folder), {}, named.num_sentinel_tokens or 0)
+        sentinels = self.sentinels if named.num_sentinel_tokens is None else named.num_sentinel_tokens
+        return with_special_tokens(configured_tokenizer(named), self.special_tokens, sentinels)
 
     @property
     def data_context(self) -> DataContext:
@@ -78,16 +95,27 @@ class Blueprint(Generic[A]):
         )
 
     def initial_weights(self) -> WeightSource:
-        if self.source is not None:
-            return self.source.weights()
         depth = max(stack.num_layers for stack in self.architecture.stacks().values())
-        return random_weights(self.config.seed, self.config.init_method_std, depth)
+        opened: dict[str | None, WeightSource] = {
+            None: random_weights(self.config.seed, self.config.init_method_std, depth)
+        }
+
+        def weight(name: str, shape: torch.Size) -> Tensor:
+            source = self.source_of(name)
+            if source and source.name not in opened:
+                opened[source.name] = source.weights()
+            return opened[source.name if source else None](name, shape)
+
+        return weight
 
     def identity(self, training_data: Mixture) -> dict[str, Any]:
         """What a run cannot change and still be the same run, under the names that an error should use."""
         identity = {
+            **flatten(asdict(self.config.options), "model"),
             **flatten(asdict(self.architecture), "model"),
             "model.restore_from_path": self.config.restore_from_path,
+            "model.restore_from_path (its weights)": self.source and self.source.fingerprint(),
+            "model.loss.reduction": self.config.loss.reduction,
             "model.seed": self.config.seed,
             "model.global_batch_size": self.config.global_batch_size,
             "model.data (shuffle)": training_data.shuffle,
@@ -96,3 +124,8 @@ class Blueprint(Generic[A]):
             "model.data (the training samples)": [each.fingerprint()[:16] for each in training_data.sets],
         }
         return json.loads(json.dumps(identity))  # As it will read once stored.
+
+
+def _merged(defaults: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    groups = {key for key in values.keys() & defaults.keys() if isinstance(defaults[key], Mapping)}
+    return {**defaults, **values, **{key: _merged(defaults[key], values[key]) for key in groups}}

@@ -6,30 +6,32 @@ from typing import Any
 from torch import Tensor
 
 from isotron.configs.architecture import GPTArchitecture
-from isotron.configs.data import DataConfig, FineTuningData, GPTPretrainingData, Split, names_a_corpus
-from isotron.data.finetuning import load_prompts
+from isotron.configs.data import FineTuningData, GPTPretrainingData, Split, names_a_corpus
+from isotron.data import builtin
+from isotron.data.finetuning import PromptEncoder
 from isotron.data.pretraining import load_windows
-from isotron.data.samples import Mixture, Sample
+from isotron.data.record_sets import load_records
+from isotron.data.samples import Mixture
 from isotron.engine.layers import Stage
 from isotron.engine.networks.gpt import GPTNetwork
 from isotron.models.base import MegatronModel
 from isotron.models.blueprint import Blueprint
+from isotron.models.inputs import padded_samples
 
 
 class GPTBlueprint(Blueprint[GPTArchitecture]):
     kind = "gpt"
-    architecture_schema = GPTArchitecture
 
     @classmethod
-    def data_schema(cls, data_keys: Mapping[str, Any]) -> type[DataConfig]:
-        return GPTPretrainingData if names_a_corpus(data_keys) else FineTuningData
+    def recipe(cls, values: Mapping[str, Any]) -> str:
+        return "gpt_pretrain" if names_a_corpus(values) else "gpt_sft"
 
     def load_split(self, split: Split) -> Mixture:
-        data = self.config.data
+        data, context = self.config.data, self.data_context
         if isinstance(data, GPTPretrainingData):
-            return load_windows(data, split, self.data_context)
+            return load_windows(data, split, context)
         assert isinstance(data, FineTuningData)
-        return load_prompts(data, split, self.data_context)
+        return load_records(data, split, PromptEncoder(data, split, context), context, builtin.records)
 
     def build_chunk(self, stage: Stage) -> GPTNetwork:
         return GPTNetwork(self.architecture, stage)
@@ -42,4 +44,4 @@ class MegatronGPTModel(MegatronModel):
 
     def forward(self, input_ids: Tensor) -> Tensor:
         """The logits, `[batch, sequence, vocabulary]`, for `[batch, sequence]` tokens. Pad on the right."""
-        return self._engine.logits([Sample(origin="", tokens=row, labels={}) for row in input_ids.cpu().numpy()])
+        return self._engine.logits(padded_samples(input_ids, None, self._blueprint.architecture))

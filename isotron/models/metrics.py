@@ -9,10 +9,11 @@ from isotron.data.samples import LANGUAGE_MODELLING
 from isotron.engine.step import Totals
 
 
-def training_losses(totals: Mapping[str, Totals]) -> dict[str, float]:
+def training_losses(totals: Mapping[str, Totals], by_term: bool) -> dict[str, float]:
     metrics = {"reduced_train_loss": sum(term.loss for term in totals.values())}
-    if len(totals) > 1:
+    if by_term:
         metrics |= {f"reduced_{name}_train_loss": term.loss for name, term in totals.items()}
+        metrics |= {f"train_{name}_accuracy": term.correct / max(term.tokens, 1) for name, term in totals.items()}
     return metrics
 
 
@@ -38,8 +39,8 @@ class Throughput:
 
 
 class EvaluationTally:
-    def __init__(self, prefix: str, dropped: Mapping[str, int]) -> None:
-        self._prefix, self._dropped = prefix, dropped
+    def __init__(self, prefix: str, dropped: Mapping[str, int], by_term: bool) -> None:
+        self._prefix, self._dropped, self._by_term = prefix, dropped, by_term
         self._sums: dict[str, dict[str, defaultdict[str, float]]] = {name: {} for name in dropped}
 
     def add(self, batch: GlobalBatch, totals: Mapping[str, Totals]) -> None:
@@ -77,4 +78,6 @@ class EvaluationTally:
             **{count: int(main[count]) for count in ("samples", "tokens", "masked_samples")},
             "dropped_samples": sum(self._dropped[name] for name in set_names),
         }
+        for name, sums in terms.items() if self._by_term else ():
+            metrics |= {f"{name}_loss": losses[name], f"{name}_accuracy": sums["correct"] / max(sums["tokens"], 1)}
         return {f"{self._prefix}_{name}": value for name, value in metrics.items()}

@@ -1,6 +1,7 @@
 """A run's checkpoints: when one is written, which are kept, and which one to resume from."""
 
 import re
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -33,14 +34,16 @@ def set_aside(damaged: list[Path]) -> None:
 
 def prune(folder: Path, config: CheckpointConfig) -> None:
     """Keep the latest and the best. It goes by what is on disk, so a resumed run ranks the earlier ones too."""
-    checkpoints, scores = list_checkpoints(folder), {}
+    checkpoints, manifests = list_checkpoints(folder), {}
     for path in checkpoints:
-        try:
-            metrics = Manifest.read(path).metrics
-        except DamagedCheckpointError:
-            continue
-        if config.monitor in metrics:
-            scores[path] = metrics[config.monitor]
+        with suppress(DamagedCheckpointError):
+            manifests[path] = Manifest.read(path)
+    scored_on = manifests[checkpoints[0]].scored_on
+    scores = {
+        path: manifest.metrics[config.monitor]
+        for path, manifest in manifests.items()
+        if config.monitor in manifest.metrics and manifest.scored_on == scored_on
+    }
     best = sorted(scores, key=scores.__getitem__, reverse=config.mode == "max")
     for path in set(checkpoints) - {*checkpoints[: config.save_last_k], *best[: config.save_top_k]}:
         atomic.retire(path)
@@ -52,6 +55,7 @@ class Checkpointing(Callback):
     def __init__(self, config: CheckpointConfig, folder: Path) -> None:
         self._config, self._folder = config, folder
         self._saved_step = 0
+        self._metric_names: set[str] = set()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step = trainer.global_step
@@ -59,24 +63,34 @@ class Checkpointing(Callback):
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if not trainer.enable_validation and is_validation_step(trainer):
             self._save(trainer)
+        # As soon as all metrics have been seen. The default may wait for a run that has validation data.
+        if self._metric_names or not (trainer.enable_validation or self._config.monitor == CheckpointConfig.monitor):
+            self._require_monitored(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._save(trainer, must_have_score=True)
+        if trainer.state.fn != "fit":
+            return
+        self._metric_names.update(trainer.callback_metrics)
+        if not trainer.sanity_checking:
+            self._save(trainer)
+            self._require_monitored(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)
 
-    def _save(self, trainer: Trainer, must_have_score: bool = False) -> None:
+    def _save(self, trainer: Trainer) -> None:
         if trainer.global_step == self._saved_step:
             return
         trainer.save_checkpoint(self._folder / f"step-{trainer.global_step:08d}", weights_only=False)
         self._saved_step = trainer.global_step
-        monitor, metrics = self._config.monitor, trainer.callback_metrics
-        if must_have_score and monitor not in metrics:
-            raise IsotronError(
-                f"exp_manager.checkpoint_callback_params.monitor is {monitor!r}, which is not a metric."
-                f"{did_you_mean(monitor, metrics)} The step is saved: mend the key and run again."
-            )
         if trainer.is_global_zero:
             prune(self._folder, self._config)
+
+    def _require_monitored(self, trainer: Trainer) -> None:
+        monitor, known = self._config.monitor, self._metric_names | trainer.callback_metrics.keys()
+        if monitor not in known:
+            self._save(trainer)
+            raise IsotronError(
+                f"exp_manager.checkpoint_callback_params.monitor is {monitor!r}, which is not a metric."
+                f"{did_you_mean(monitor, known)} The step is saved: mend the key and run again."
+            )

@@ -16,7 +16,7 @@ class Interruption(Callback):
 
     def __init__(self, max_seconds: float | None) -> None:
         self._deadline = time.monotonic() + (float("inf") if max_seconds is None else max_seconds)
-        self._signalled = False
+        self.was_signalled = False
         self.happened = False
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -31,13 +31,13 @@ class Interruption(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         assert isinstance(trainer.strategy, MegatronStrategy)
-        wanted = trainer.strategy.any_rank(self._signalled or time.monotonic() >= self._deadline)
+        wanted = trainer.strategy.any_rank(self.was_signalled or time.monotonic() >= self._deadline)
         if wanted and not trainer.should_stop:
             self.happened = trainer.should_stop = True
             if not is_validation_step(trainer):
                 trainer.limit_val_batches = 0  # Lightning validates on stopping, and there may be no time.
 
     def _on_signal(self, number: int, frame: object) -> None:
-        self._signalled = True
+        self.was_signalled = True
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)

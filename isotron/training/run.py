@@ -12,7 +12,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from isotron.configs.job import Job
 from isotron.engine.checkpoint import DamagedCheckpointError, Manifest
 from isotron.engine.groups import on_first_rank
-from isotron.errors import IsotronError
+from isotron.errors import IsotronError, first_few
 from isotron.models.base import MegatronModel
 from isotron.training.checkpoints import Checkpointing, list_checkpoints, set_aside
 from isotron.training.interruption import Interruption
@@ -27,6 +27,8 @@ class Run(Callback):
         self._job = job
         self._loggers: list[Logger] = []
         self._opened: RunFolder | None = None
+        self._resumed_step = 0
+        self.had_nothing_to_do = False
         self.interruption = Interruption(job.exp_manager.max_time_per_run)
 
     def callbacks(self) -> list[Callback]:
@@ -57,12 +59,17 @@ class Run(Callback):
         folder, world = self.folder, model._strategy.world
         if stage == "fit":
             on_first_rank(lambda: _claim(folder, model), world)
-            step = self._resume(trainer, model)
+            step = self._resumed_step = self._resume(trainer, model)
+            self.had_nothing_to_do = step >= self._job.trainer.total_steps(len(model._feed.training))
+            if step and (changed := folder.changed_keys()):
+                effect = "have no effect, as no step is left" if self.had_nothing_to_do else "apply from here on"
+                model._warn(f"Changes to {first_few(changed, 10)} {effect}.")
             on_first_rank(lambda: forget_after(folder.path, step or -1), world)
         else:
             on_first_rank(folder.claim, world)
             step = None
-        on_first_rank(folder.write_config, world)
+        if stage != "fit" or not self.had_nothing_to_do:
+            on_first_rank(folder.write_config, world)
 
         others = [each for each in trainer.loggers if each not in self._loggers]
         self._loggers = [MetricsFile(folder.path)]
@@ -74,6 +81,13 @@ class Run(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._introduce(_own_model(pl_module))
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._resumed_step and trainer.global_step != self._resumed_step:
+            raise IsotronError(
+                f"ckpt_path is at step {trainer.global_step}, but {self.folder.path} is at step {self._resumed_step}. "
+                "To branch off, name another folder in exp_manager.explicit_log_dir."
+            )
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
             self._introduce(_own_model(pl_module))
@@ -81,7 +95,7 @@ class Run(Callback):
     on_test_start = on_validation_start
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.interruption.happened:
+        if not self.interruption.happened:  # Even with no step left: a kill may have come just before this.
             _own_model(pl_module).save_to(self.folder.model)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

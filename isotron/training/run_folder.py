@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import tempfile
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from filelock import FileLock, Timeout
 from isotron.atomic import written_aside
 from isotron.configs.job import Job
 from isotron.configs.model import Layout
+from isotron.configs.section import flatten
 from isotron.errors import IsotronError
 
 _DEFAULT_ROOT = "isotron_experiments"
-_JOB_FILE = ".job"
+_JOB_FILE, _SCORED_FILE = ".job", ".scored"
+_LOGS = ("config.yaml", "metrics.jsonl")
 _LOCK_PATIENCE_SECONDS = 3  # The ranks of a run that was just killed need a moment to go.
 
 
@@ -28,8 +31,8 @@ class RunFolder:
             self.path = Path(manager.exp_dir or _DEFAULT_ROOT).expanduser() / name
         else:
             self.path = Path(manager.explicit_log_dir).expanduser()
-            if not self.is_training and (self.path / _JOB_FILE).exists():
-                self.path /= stage  # A training run's own files are not ours to add to.
+            if not self.is_training and self._has_logs_of_others():
+                self.path /= stage
         self._lock = FileLock(self.path / ".lock", thread_local=False)
 
     @property
@@ -55,8 +58,13 @@ class RunFolder:
     def require_usable(self, has_checkpoints: bool) -> None:
         """A run may go on from its checkpoints, or start again if it never got as far as one. Nothing else."""
         marker = self.path / _JOB_FILE
+        if (self.path / _SCORED_FILE).exists():  # Scores from before the training make way.
+            aside = Path(tempfile.mkdtemp(prefix="scored-", dir=self.path))
+            for pattern in (*_LOGS, "events.out.*", _SCORED_FILE):
+                for path in list(self.path.glob(pattern)):
+                    path.rename(aside / path.name)
         if not marker.exists() and not has_checkpoints:
-            if taken := [name for name in ("config.yaml", "metrics.jsonl", "model") if (self.path / name).exists()]:
+            if taken := [name for name in (*_LOGS, "model") if (self.path / name).exists()]:
                 raise IsotronError(f"{self.path} already has a {taken[0]} that this run would replace. {_ELSEWHERE}")
         elif not self._job.exp_manager.resume_if_exists:
             raise IsotronError(f"{self.path} holds a run, and exp_manager.resume_if_exists is false. {_ELSEWHERE}")
@@ -66,11 +74,25 @@ class RunFolder:
             raise IsotronError(f"{self.path} holds a run of another config. {_ELSEWHERE}")
 
     def write_config(self) -> None:
-        if self.is_training:
-            with written_aside(self.path / _JOB_FILE) as draft:
-                draft.write_text(job_id(self._job))
+        if not self.is_training and self._has_logs_of_others():
+            raise IsotronError(f"{self.path} has a config.yaml or metrics.jsonl that is not Isotron's. {_ELSEWHERE}")
+        with written_aside(self.path / (_JOB_FILE if self.is_training else _SCORED_FILE)) as draft:
+            draft.write_text(job_id(self._job))
         with written_aside(self.path / "config.yaml") as draft:
             draft.write_text(yaml.safe_dump(_escaped(self._job.values), sort_keys=False, allow_unicode=True), "utf-8")
+
+    def changed_keys(self) -> list[str]:
+        """Since the config was last written here."""
+        try:
+            before = flatten(yaml.safe_load((self.path / "config.yaml").read_text("utf-8")))
+        except (OSError, yaml.YAMLError, AttributeError):
+            return []
+        return [key for key, value in flatten(_escaped(self._job.values)).items() if before.get(key, value) != value]
+
+    def _has_logs_of_others(self) -> bool:
+        """A training run's, or the user's own files of those names."""
+        names = (*_LOGS, _JOB_FILE)
+        return not (self.path / _SCORED_FILE).exists() and any((self.path / name).exists() for name in names)
 
 
 _ELSEWHERE = "Name another folder in exp_manager.explicit_log_dir."
@@ -84,7 +106,7 @@ def job_id(job: Job) -> str:
             del model[speed_key.name]
     del model["data"]["packed_sequence"], model["data"]["on_empty_mask"], model["optim"]["name"]
     # Only what differs from the defaults, so that a release that adds a key still finds the folder.
-    defaults = asdict(type(job.model)(data=type(job.model.data)()))
+    defaults = asdict(type(job.model)(data=type(job.model.data)(), options=type(job.model.options)()))
     identity = [job.recipe, _changes(model, defaults), str(job.trainer.precision), job.trainer.gradient_clip_val]
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
 

@@ -56,7 +56,11 @@ class Case:
 def candidate_cases(job: Job, architecture: Architecture) -> list[Case]:
     """The plainest comes first."""
     config = job.model
-    sizes = sorted({1, min(2, config.global_batch_size), config.micro_batch_size, config.global_batch_size})
+    # Not far above the user's own, which is all that is known to fit in memory.
+    sizes = sorted(
+        {min(size, config.global_batch_size) for size in (1, 2, 2 * config.micro_batch_size)}
+        | {config.micro_batch_size}
+    )
     cases = [Case(1, size, packed) for size in sizes for packed in (False, True)]
 
     def smallest_fit(key: str) -> int:

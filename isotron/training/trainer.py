@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import Logger
 from isotron.configs.job import parse_job
 from isotron.configs.trainer import TrainerConfig
 from isotron.engine.strategy import MegatronStrategy
+from isotron.quiet import quietly
 from isotron.training.progress import RunProgress
 from isotron.training.run import Run
 
@@ -31,23 +32,24 @@ def bare_trainer(config: TrainerConfig, callbacks: Iterable[Callback] = (), logg
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if config.enable_progress_bar and not has_own_bar:
         callbacks.append(RunProgress())
-    return Trainer(
-        strategy=strategy,
-        accelerator=strategy.cluster.accelerator,
-        devices=strategy.cluster.devices,
-        num_nodes=strategy.cluster.num_nodes,
-        callbacks=callbacks,
-        logger=list(loggers) or False,
-        log_every_n_steps=config.log_every_n_steps,
-        num_sanity_val_steps=-1 if config.validate_at_start else 0,
-        # The model sets the run's length and the validation interval, once it knows the length of an epoch.
-        max_epochs=-1,
-        check_val_every_n_epoch=None,
-        val_check_interval=1,
-        enable_progress_bar=config.enable_progress_bar or has_own_bar,
-        enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
-        enable_model_summary=False,
-        enable_autolog_hparams=False,
-        use_distributed_sampler=False,  # Every rank loads the whole global batch, and cuts out its share.
-        inference_mode=False,  # megatron-core reuses buffers between validation and training.
-    )
+    with quietly():  # Lightning's greeting describes settings that the model is about to replace.
+        return Trainer(
+            strategy=strategy,
+            accelerator=strategy.cluster.accelerator,
+            devices=strategy.cluster.devices,
+            num_nodes=strategy.cluster.num_nodes,
+            callbacks=callbacks,
+            logger=list(loggers) or False,
+            log_every_n_steps=config.log_every_n_steps,
+            num_sanity_val_steps=-1 if config.validate_at_start else 0,
+            # The model sets the run's length and the validation interval, once it knows the length of an epoch.
+            max_epochs=-1,
+            check_val_every_n_epoch=None,
+            val_check_interval=1,
+            enable_progress_bar=config.enable_progress_bar or has_own_bar,
+            enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+            enable_model_summary=False,
+            enable_autolog_hparams=False,
+            use_distributed_sampler=False,  # Every rank loads the whole global batch, and cuts out its share.
+            inference_mode=False,  # megatron-core reuses buffers between validation and training.
+        )

@@ -1,14 +1,15 @@
 """The independent reference: transformers, on one unpadded sample at a time."""
 
+import re
 from dataclasses import dataclass
 
 import pytest
 import torch
 import transformers
 
+from isotron.configs.job import RECIPES
 from isotron.convert.source import open_source
 from isotron.data.tokenizer import byte_tokenizer
-from isotron.models.gpt import GPTBlueprint
 from isotron.training.probe import relative_error
 
 TOLERANCE = 1e-5
@@ -73,14 +74,18 @@ class Expected:
     gradient: dict
 
     @classmethod
-    def of(cls, loss, model, folder, blueprint=GPTBlueprint):
+    def of(cls, loss, model, folder, recipe="gpt_sft"):
         """The gradient is rearranged by the import tables, which the equal losses vouch for."""
         loss.backward()
-        theirs = {name: parameter.grad for name, parameter in model.named_parameters()}
-        source = open_source(str(folder), blueprint.kind, blueprint.architecture_schema)
-        rules = source.family.rules(source.architecture)
+        source = open_source(str(folder), recipe.split("_")[0], RECIPES[recipe].schema.architecture)
+        theirs = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+        for pattern, replacement in source.family.renames.items():
+            theirs = {re.sub(pattern, replacement, name): tensor for name, tensor in theirs.items()}
+        rules = {
+            name: rule for name, rule in source.family.rules(source.architecture).items() if rule.sources[0] in theirs
+        }
         gradient = {name: rule.combine([theirs[each] for each in rule.sources]) for name, rule in rules.items()}
-        assert sum(map(torch.numel, gradient.values())) == sum(g.numel() for g in theirs.values() if g is not None)
+        assert sum(map(torch.numel, gradient.values())) == sum(map(torch.numel, theirs.values()))
         return cls(loss.item(), gradient)
 
     def check(self, step, tolerance=TOLERANCE):

@@ -22,7 +22,7 @@ exp_manager:
   name: null # null is the recipe's
   explicit_log_dir: null
   resume_if_exists: true
-  max_time_per_run: null # DD:HH:MM:SS
+  max_time_per_run: null # "DD:HH:MM:SS"
   create_tensorboard_logger: true
   create_checkpoint_callback: true
   checkpoint_callback_params:
@@ -57,6 +57,7 @@ model:
   tokenizer: # null is the restored model's, else byte-level
     library: null
     type: null # a Hugging Face name or folder
+    num_sentinel_tokens: null # for a new T5, 100
 
   optim:
     name: fused_adam # or distributed_fused_adam

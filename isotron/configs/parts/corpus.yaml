@@ -5,4 +5,3 @@ data:
   data_prefix: null # [weight, prefix, ...], or train, validation and test each; null is built-in data
   splits_string: null # 900,50,50
   seq_length: null # 128
-  shuffle_documents: true

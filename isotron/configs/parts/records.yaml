@@ -1,5 +1,4 @@
 # @package model.data
-answer_only_loss: true
 
 train_ds:
   file_names: null # JSONL files; if none is named anywhere, built-in data

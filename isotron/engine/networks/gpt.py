@@ -1,5 +1,7 @@
 """megatron-core's `GPTModel`."""
 
+from typing import Any
+
 from torch import Tensor
 
 from isotron.configs.architecture import GPTArchitecture
@@ -8,11 +10,12 @@ from isotron.data.samples import LANGUAGE_MODELLING
 from isotron.engine import mcore
 from isotron.engine.attention import causal_mask
 from isotron.engine.layers import Stage, block_spec, transformer_config
-from isotron.engine.output_layer import Scores, at_targets, full_logits, score, whole_sequence
+from isotron.engine.networks.common import Network, without_dropout
+from isotron.engine.output_layer import Scores, at_targets, full_logits, score
 from isotron.engine.rotary import Rotary
 
 
-class GPTNetwork(mcore.GPTModel):
+class GPTNetwork(Network, mcore.GPTModel):
     def __init__(self, architecture: GPTArchitecture, stage: Stage) -> None:
         rotary = Rotary(architecture) if architecture.position_embedding_type == "rope" else None
         config = transformer_config(
@@ -36,32 +39,39 @@ class GPTNetwork(mcore.GPTModel):
             vp_stage=stage.virtual_index,
         )
         self._architecture, self._rotary = architecture, rotary
+        if self.pre_process:
+            without_dropout(self.embedding)
 
     def forward(self, batch: MicroBatch) -> Tensor | dict[str, Scores]:
-        hidden = self._decode(batch)
+        hidden = self._decode_rows(batch)
         if not self.post_process:
             return hidden
         targets = batch.targets[LANGUAGE_MODELLING]
-        hidden = at_targets(whole_sequence(hidden, self.tp_group, self.config.sequence_parallel), targets)
-        vocab_size = self._architecture.vocab_size
-        return {LANGUAGE_MODELLING: score(hidden, targets, self._output_weight, vocab_size, self.tp_group)}
+        hidden = at_targets(self._whole_sequence(hidden), targets)
+        return {LANGUAGE_MODELLING: score(hidden, targets, *self._output_layer)}
 
     def logits(self, batch: MicroBatch) -> Tensor:
-        hidden = whole_sequence(self._decode(batch), self.tp_group, self.config.sequence_parallel)
-        return full_logits(hidden, self._output_weight, self._architecture.vocab_size, self.tp_group)
+        return self.word_logits(self._whole_sequence(self._decode_rows(batch)))
 
-    def _decode(self, batch: MicroBatch) -> Tensor:
-        rows = batch.rows
+    def word_logits(self, hidden: Tensor) -> Tensor:
+        return full_logits(hidden, *self._output_layer)
+
+    def embed(self, batch: MicroBatch) -> Tensor:
+        return self.embedding(batch.rows.tokens, batch.rows.positions)
+
+    def decode(self, embedded: Tensor | None, positions: Tensor, mask: Tensor | None) -> Tensor:
         return self.decoder(
-            hidden_states=self.embedding(rows.tokens, rows.positions) if self.pre_process else None,
-            attention_mask=causal_mask(rows, self._architecture.window_size, rows.tokens.device),
-            rotary_pos_emb=self._rotary.angles(rows.positions) if self._rotary else None,
+            hidden_states=None if embedded is None else self._block_input(embedded),
+            attention_mask=mask,
+            rotary_pos_emb=self._rotary.angles(positions) if self._rotary else None,
         )
 
-    @property
-    def _output_weight(self) -> Tensor:
-        tied = self.share_embeddings_and_output_weights
-        return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+    def _decode_rows(self, batch: MicroBatch) -> Tensor:
+        mask = causal_mask(batch.rows, self._architecture.window_size)
+        return self.decode(self.embed(batch) if self.pre_process else None, batch.rows.positions, mask)
 
-    def _set_attention_backend(self) -> None:
-        """megatron-core would set Transformer Engine's environment variables for the whole process."""
+    @property
+    def _output_layer(self) -> tuple[Tensor, int, Any]:
+        tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        return weight, self._architecture.vocab_size, self.tp_group

@@ -1,0 +1,23 @@
+"""Failures that are no bug, and so get a message in place of a traceback or a silent exit."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from isotron.errors import IsotronError
+
+
+@contextmanager
+def explained_failures() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as stop:
+        if type(stop).__name__ != "SIGTERMException":  # Lightning's, which would exit with 0.
+            raise
+        raise IsotronError("SIGTERM came before there was a result.") from stop
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
+            raise
+        raise IsotronError(
+            "Out of memory. Check the model's sizes (model.hidden_size, model.num_layers, model.vocab_size), lower "
+            "model.micro_batch_size or the sequence length, or set model.activations_checkpoint_granularity=full."
+        ) from error

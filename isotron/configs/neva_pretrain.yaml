@@ -1,0 +1,14 @@
+# Teach a projector to show pictures to a language model. The tower and the language model stay as they are.
+defaults:
+  - parts/common
+  - parts/neva
+  - _self_
+
+recipe: neva_pretrain
+
+model:
+  optim:
+    lr: 2.0e-3
+    weight_decay: 0.0
+  data:
+    conv_template: plain

@@ -1,0 +1,17 @@
+# Fine-tune the projector and the language model on conversations about pictures.
+defaults:
+  - parts/common
+  - parts/neva
+  - _self_
+
+recipe: neva_sft
+
+model:
+  mm_cfg:
+    llm:
+      freeze: false
+  optim:
+    lr: 2.0e-5
+    weight_decay: 0.0
+  data:
+    conv_template: auto

@@ -1,0 +1,91 @@
+"""T5 and Flan-T5."""
+
+from typing import Any
+
+import torch
+
+from isotron.configs.architecture import EncoderDecoderArchitecture, EncoderDecoderStack
+from isotron.convert.tables import ACTIVATIONS, GATED, Family, Fields, Rule, module_rules
+
+
+def _architecture(fields: Fields) -> dict[str, Any]:
+    gated = {theirs: GATED[ours] for theirs, ours in ACTIVATIONS.items() if ours in GATED}
+    stack = {
+        "hidden_size": fields["d_model"],
+        "ffn_hidden_size": fields["d_ff"],
+        "num_attention_heads": fields["num_heads"],
+        "kv_channels": fields["d_kv"],
+        "normalization": "rmsnorm",
+        "layernorm_epsilon": fields["layer_norm_epsilon"],
+        "activation": fields.choose("dense_act_fn", gated if fields["is_gated_act"] else ACTIVATIONS),
+        "bias": False,
+        "position_embedding_type": "relative",
+        "relative_attention_num_buckets": fields["relative_attention_num_buckets"],
+        "relative_attention_max_distance": fields["relative_attention_max_distance"],
+        "normalize_attention_scores": False,
+    }
+    # transformers calls every T5 tied, and then unties those whose stored output layer differs.
+    tensors = fields.tensors()
+    is_tied = "lm_head.weight" not in tensors.names or torch.equal(tensors["lm_head.weight"], tensors["shared.weight"])
+    start = getattr(fields.config, "decoder_start_token_id", None)
+    return {
+        "encoder": stack | {"num_layers": fields["num_layers"]},
+        "decoder": stack | {"num_layers": fields["num_decoder_layers"]},
+        "vocab_size": fields["vocab_size"],
+        "share_decoder_tokens_head_embeddings": is_tied,
+        "scale_decoder_outputs": fields["scale_decoder_outputs"],
+        "decoder_start_token_id": fields["pad_token_id"] if start is None else start,
+    }
+
+
+def _rules(architecture: EncoderDecoderArchitecture) -> dict[str, Rule]:
+    rules = {"embedding.word_embeddings.weight": Rule(["shared.weight"])}
+    if not architecture.share_decoder_tokens_head_embeddings:
+        rules["output_layer.weight"] = Rule(["lm_head.weight"])
+    return rules | _stack_rules("encoder", architecture.encoder) | _stack_rules("decoder", architecture.decoder)
+
+
+def _stack_rules(name: str, stack: EncoderDecoderStack) -> dict[str, Rule]:
+    heads, mlp = stack.num_attention_heads, "2" if name == "decoder" else "1"
+    inputs = ["wi_0", "wi_1"] if stack.activation in GATED.values() else ["wi"]
+    layer = {
+        "input_layernorm": (["0.layer_norm"], 1),
+        "self_attention.linear_qkv": ([f"0.SelfAttention.{each}" for each in "qkv"], heads),
+        "self_attention.linear_proj": (["0.SelfAttention.o"], 1),
+        "pre_mlp_layernorm": ([f"{mlp}.layer_norm"], 1),
+        "mlp.linear_fc1": ([f"{mlp}.DenseReluDense.{each}" for each in inputs], 1),
+        "mlp.linear_fc2": ([f"{mlp}.DenseReluDense.wo"], 1),
+    }
+    if name == "decoder":
+        layer |= {
+            "pre_cross_attn_layernorm": (["1.layer_norm"], 1),
+            "cross_attention.linear_q": (["1.EncDecAttention.q"], 1),
+            "cross_attention.linear_kv": ([f"1.EncDecAttention.{each}" for each in "kv"], heads),
+            "cross_attention.linear_proj": (["1.EncDecAttention.o"], 1),
+        }
+    rules = {
+        f"{name}.final_layernorm.weight": Rule([f"{name}.final_layer_norm.weight"]),
+        f"{name}_positions.weight": Rule([f"{name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"]),
+    }
+    for i in range(stack.num_layers):
+        for ours, (theirs, groups) in layer.items():
+            sources = [f"{name}.block.{i}.layer.{each}" for each in theirs]
+            rules |= module_rules(f"{name}.layers.{i}.{ours}", sources, bias=False, groups=groups)
+    return rules
+
+
+FAMILIES = {
+    "t5": Family(
+        "t5",
+        _architecture,
+        _rules,
+        inert_fields=frozenset(
+            {"dropout_rate", "classifier_dropout", "initializer_factor", "n_positions", "feed_forward_proj"}
+        ),
+        # Old checkpoints have a bias for cross-attention that nothing ever read.
+        inert_tensors=r".*EncDecAttention\.relative_attention_bias\.weight",
+        tied_tensors=dict.fromkeys(
+            ("lm_head.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"), "shared.weight"
+        ),
+    )
+}

@@ -1,0 +1,47 @@
+"""The conversation formats of LLaVA's checkpoints, as chat templates."""
+
+from isotron.data.chat import Chat
+from isotron.data.tokenizer import Tokenizer
+
+_V1_SYSTEM = (
+    "A chat between a curious user and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the user's questions."
+)
+_LLAMA_2_SYSTEM = (
+    "You are a helpful language and vision assistant. You are able to understand the visual content that the user "
+    "provides, and assist the user with a variety of tasks using natural language."
+)
+
+
+def _system(default: str) -> str:
+    return "{{ messages[0].content if messages[0].role == 'system' else " + repr(default) + " }}"
+
+
+def _turns(user: str, assistant: str) -> str:
+    choice = "{% if turn.role == 'assistant' %}" + assistant + "{% else %}" + user + "{% endif %}"
+    return "{% for turn in messages if turn.role != 'system' %}" + choice + "{% endfor %}"
+
+
+LLAVA_TEMPLATES = {
+    # For captions: a turn with pictures is reduced to the pictures.
+    "plain": _turns(
+        "{{ '<image>' * turn.content.count('<image>') or turn.content + '\\n' }}", "{{ turn.content + '\\n' }}"
+    ),
+    "v1": _system(_V1_SYSTEM)
+    + _turns("{{ ' ' * loop.first }}USER: {{ turn.content }}", " ASSISTANT: {{ turn.content + eos_token }}")
+    + "{{ ' ASSISTANT:' if add_generation_prompt }}",
+    "llama_2": "{{ '[INST] <<SYS>>\\n' }}"
+    + _system(_LLAMA_2_SYSTEM)
+    + _turns(
+        "{{ '\\n<</SYS>>\\n\\n' if loop.first else (bos_token or '') + '[INST] ' }}{{ turn.content }} [/INST]",
+        " {{ turn.content }} {{ eos_token }}",
+    ),
+}
+
+
+def llava_chat(tokenizer: Tokenizer, conv_template: str) -> Chat:
+    if conv_template == "auto":
+        if tokenizer.backend.chat_template is not None:
+            return Chat(tokenizer)
+        conv_template = "v1"
+    return Chat(tokenizer, LLAVA_TEMPLATES[conv_template], f"model.data.conv_template={conv_template}")

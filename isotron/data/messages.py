@@ -1,0 +1,63 @@
+"""Reads a conversation from a record: OpenAI's `messages`, or ShareGPT's, LLaVA's and NeMo's `conversations`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from isotron.data.records import BadRecordError, Record, as_text
+
+Message = dict[str, Any]
+"""A `role` and a `content`, as chat templates read them, with the `speaker`'s own name and a `supervised` flag."""
+
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "observation"), "tool"),
+}
+
+
+def is_conversation(record: Record) -> bool:
+    return record.get("messages") is not None or record.get("conversations") is not None
+
+
+def read_conversation(record: Record) -> list[Message]:
+    name = "conversations" if record.get("messages") is None else "messages"
+    turns = record.require(name, "a conversation")
+    masked = record.get("mask")
+    messages = read_messages(turns, name, None if masked is None else as_text(masked, "the field 'mask'"))
+    if record.get("type") and any(turn.get("label") for turn in turns):
+        raise BadRecordError("its turns have SteerLM labels, which Isotron does not support.")
+    if (system := record.get("system")) and messages[0]["role"] != "system":
+        messages.insert(0, _message("system", "System", as_text(system, "the field 'system'"), False))
+    return messages
+
+
+def read_messages(turns: Any, name: str, masked: str | None = None) -> list[Message]:
+    """`masked` is NeMo's way to name the user. Every other speaker is then an assistant."""
+    if not isinstance(turns, list) or not turns or not all(isinstance(turn, Mapping) for turn in turns):
+        raise BadRecordError(f"the field {name!r} should be a list of turns, each with a role and a content.")
+    messages = [_read_turn(turn, f"turn {number}", masked) for number, turn in enumerate(turns, start=1)]
+    if masked and not any(message["speaker"] in masked.split(",") for message in messages):
+        raise BadRecordError(f"the field 'mask' is {masked!r}, but nobody of that name speaks.")
+    return messages
+
+
+def _read_turn(turn: Mapping[str, Any], what: str, masked: str | None) -> Message:
+    speaker = as_text(turn.get("role") or turn.get("from"), f"the role of {what}")
+    role = _ROLES.get(speaker.strip().lower())
+    if masked and role != "system":
+        role = "user" if speaker in masked.split(",") else "assistant"
+    if role is None:
+        raise BadRecordError(f"{what} has the role {speaker!r}, but should have system, user, assistant or tool.")
+    if turn.get("tool_calls") or turn.get("function_call"):
+        raise BadRecordError(f"{what} has tool calls, which Isotron cannot mask. Write them into its content.")
+    content = turn["value"] if turn.get("content") is None and "value" in turn else turn.get("content")
+    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
+        content = "".join(as_text(part.get("text"), f"the content of {what}") for part in content)
+    is_left_out = str(turn.get("weight")) in ("0", "0.0")
+    name = speaker if masked else role.title()
+    return _message(role, name, as_text(content, f"the content of {what}"), role == "assistant" and not is_left_out)
+
+
+def _message(role: str, speaker: str, content: str, supervised: bool) -> Message:
+    return {"role": role, "content": content, "speaker": speaker, "supervised": supervised}

@@ -1,0 +1,62 @@
+"""T5's pretraining samples: a window with sentinels in place of some spans, and those spans as the target."""
+
+import numpy as np
+
+from isotron.configs.data import SpanCorruptionData
+from isotron.data.context import DataContext
+from isotron.data.corruption import Vocabulary, choose_spans, sample_rng
+from isotron.data.pretraining import Portion, TokenStream
+from isotron.data.samples import Sample, SampleSet, source_target_sample
+from isotron.errors import IsotronError
+
+
+class SpanCorruptionSet(SampleSet):
+    mask_cause = "nothing but special tokens"
+
+    def __init__(self, portion: Portion, config: SpanCorruptionData, context: DataContext, decoder_start: int) -> None:
+        self.name, self._portion, self._config = portion.corpus.name, portion, config
+        self._seed, self._decoder_start = context.seed, decoder_start
+        self._sentinels, self._eos = context.tokenizer.sentinel_ids, context.tokenizer.eos_id
+        if not self._sentinels or self._eos is None:
+            raise IsotronError("Span corruption needs a tokenizer with an EOS token and with <extra_id_0> and on.")
+        context.require_in_vocabulary(0, max(self._sentinels), "The tokenizer")
+        context.length_limit(config.seq_length_dec, "model.data.seq_length_dec")
+        self._stream = TokenStream(portion, context, config.shuffle_documents)
+        self._vocabulary = Vocabulary.of(context.tokenizer, context.vocab_size, config.whole_word_masking)
+        lengths = np.arange(1, config.max_ngram_size + 1)
+        odds = 0.8**lengths if config.geometric_dist else 1 / lengths
+        self._span_odds = odds / odds.sum()
+        self._window = config.seq_length - 1  # The source ends with EOS.
+
+    def __len__(self) -> int:
+        return -(-self._portion.num_tokens // self._window)
+
+    def sample(self, index: int, epoch: int | None) -> Sample:
+        tokens, _ = self._stream.read(index * self._window, (index + 1) * self._window, epoch)
+        hidden = self._hide(tokens, sample_rng(self._seed, self._portion.documents.start, index, epoch))
+        opens_span = hidden & ~np.append(False, hidden[:-1])
+        sentinels = self._sentinels[: opens_span.sum()]
+        source = tokens.copy()
+        source[opens_span] = sentinels
+        target = np.insert(tokens[hidden], np.flatnonzero(opens_span[hidden]), sentinels)
+        return source_target_sample(
+            f"{self.name} window {index}",
+            np.append(source[opens_span | ~hidden], self._eos),
+            np.append(target, self._eos) if len(target) else target,
+            self._decoder_start,
+        )
+
+    def fingerprint(self) -> str:
+        config = self._config
+        spans = (config.masked_lm_prob, config.max_ngram_size, config.geometric_dist, config.whole_word_masking)
+        return self._portion.fingerprint(config.seq_length, config.seq_length_dec, config.shuffle_documents, *spans)
+
+    def _hide(self, tokens: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
+        """Spans that would overflow the target or the sentinels stay in the source."""
+        spans = choose_spans(self._vocabulary.words(tokens), self._config.masked_lm_prob, self._span_odds, rng)
+        hidden, room = np.zeros(len(tokens), bool), self._config.seq_length_dec - 1
+        for start, stop in spans[: len(self._sentinels)]:
+            if stop - start < room:
+                hidden[start:stop] = True
+                room -= stop - start + 1
+        return hidden

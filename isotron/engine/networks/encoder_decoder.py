@@ -1,0 +1,105 @@
+"""megatron-core's `T5Model`. In a pipeline the encoder is one stage and the decoder the other."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from isotron.configs.architecture import EncoderDecoderArchitecture, EncoderDecoderStack
+from isotron.data.batches import MicroBatch, Rows
+from isotron.data.samples import LANGUAGE_MODELLING
+from isotron.engine import mcore
+from isotron.engine.adapter import groups_by_default
+from isotron.engine.attention import bidirectional_mask, causal_mask
+from isotron.engine.layers import Stage, block_spec, transformer_config
+from isotron.engine.networks.common import Network, without_dropout
+from isotron.engine.output_layer import Scores, at_targets, full_logits, score
+from isotron.engine.relative_bias import RelativeBias
+
+
+class EncoderDecoderNetwork(Network, mcore.T5Model):
+    def __init__(self, architecture: EncoderDecoderArchitecture, stage: Stage) -> None:
+        encoder, decoder = (_config(stack, stage) for stack in (architecture.encoder, architecture.decoder))
+        with groups_by_default(stage.groups):
+            super().__init__(
+                decoder,
+                encoder,
+                block_spec(encoder, causal=False),
+                block_spec(decoder, cross_attention=True),
+                vocab_size=stage.padded(architecture.vocab_size),
+                max_sequence_length=architecture.max_position_embeddings,
+                share_embeddings_and_output_weights=architecture.share_decoder_tokens_head_embeddings,
+                position_embedding_type="none",
+                add_encoder=stage.is_first,
+                add_decoder=stage.is_last,
+                pg_collection=stage.groups.for_megatron(),
+            )
+        self._architecture = architecture
+        without_dropout(self.embedding)
+        del self.lm_head  # It only wraps `output_layer`.
+        if not architecture.tokens_head_bias:
+            self.output_layer.bias = None
+        if stage.is_first:
+            self.encoder_positions = self._positions(architecture.encoder, bidirectional=True)
+        if stage.is_last:
+            self.decoder_positions = self._positions(architecture.decoder, bidirectional=False)
+        else:
+            del self.output_layer
+        if stage.groups.pipeline.size() > 1:
+            # Both stages embed tokens. These marks make megatron-core add up the two gradients, and count them once.
+            self.share_embeddings_and_output_weights = True
+            vars(self.embedding.word_embeddings.weight).update(shared_embedding=True, shared=stage.is_last)
+
+    def forward(self, batch: MicroBatch) -> Tensor | dict[str, Scores]:
+        assert batch.source is not None
+        encoded = self.encode(batch.source) if self.add_encoder else self.encoder_hidden_state
+        if not self.add_decoder:
+            return encoded
+        targets = batch.targets[LANGUAGE_MODELLING]
+        hidden = at_targets(self._decode_rows(batch.rows, batch.source, encoded), targets)
+        return {LANGUAGE_MODELLING: score(hidden, targets, *self._output_layer)}
+
+    def logits(self, batch: MicroBatch) -> Tensor:
+        assert batch.source is not None
+        return self.word_logits(self._decode_rows(batch.rows, batch.source, self.encode(batch.source)))
+
+    def word_logits(self, hidden: Tensor) -> Tensor:
+        return full_logits(hidden, *self._output_layer)
+
+    def encode(self, source: Rows) -> Tensor:
+        inputs = self._inputs(source.tokens, source.positions, self.encoder_positions)
+        return self.encoder(**inputs, attention_mask=bidirectional_mask(source, source))
+
+    def decode(
+        self, tokens: Tensor, positions: Tensor, mask: Tensor | None, encoded: Tensor, source_mask: Tensor | None
+    ) -> Tensor:
+        inputs = self._inputs(tokens, positions, self.decoder_positions)
+        hidden = self.decoder(**inputs, attention_mask=mask, context=encoded, context_mask=source_mask)
+        scale = self.config.hidden_size**-0.5 if self._architecture.scale_decoder_outputs else 1
+        return self._whole_sequence(hidden) * scale
+
+    def _decode_rows(self, rows: Rows, source: Rows, encoded: Tensor) -> Tensor:
+        return self.decode(rows.tokens, rows.positions, causal_mask(rows), encoded, bidirectional_mask(rows, source))
+
+    def _inputs(self, tokens: Tensor, positions: Tensor, position_table: nn.Module) -> dict[str, Any]:
+        hidden = self.embedding(tokens, positions)
+        if isinstance(position_table, RelativeBias):
+            is_recomputed = self.config.recompute_granularity is not None
+            return {"hidden_states": self._block_input(hidden), "attention_bias": position_table.lookup(is_recomputed)}
+        return {"hidden_states": self._block_input(hidden + self._like_hidden_states(position_table(positions)))}
+
+    def _positions(self, stack: EncoderDecoderStack, bidirectional: bool) -> nn.Module:
+        if stack.position_embedding_type == "relative":
+            return RelativeBias(stack, bidirectional, self.tp_group.size())
+        return nn.Embedding(self._architecture.max_position_embeddings, stack.hidden_size)
+
+    @property
+    def _output_layer(self) -> tuple[Tensor, int, Any, Tensor | None]:
+        tied = self._architecture.share_decoder_tokens_head_embeddings
+        weight = self.embedding.word_embeddings.weight if tied else self.output_layer.weight
+        return weight, self._architecture.vocab_size, self.tp_group, self.output_layer.bias
+
+
+def _config(stack: EncoderDecoderStack, stage: Stage) -> Any:
+    scale = None if stack.normalize_attention_scores else 1.0
+    # Each stack is whole on its stage, embeddings and final norm included.
+    return transformer_config(stack, stage, softmax_scale=scale, pipeline_model_parallel_size=1)
