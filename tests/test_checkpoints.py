@@ -190,21 +190,24 @@ def test_a_failed_write_is_explained_and_leaves_the_last_checkpoint_whole(run):
 
 
 @pytest.mark.parametrize(
-    ("config", "kept"),
+    ("config", "data", "kept"),
     [
-        ({}, [2, 5]),
-        ({"save_top_k": 2, "save_last_k": 2}, [2, 3, 4, 5]),
-        ({"save_top_k": 0}, [5]),
-        ({"mode": "max"}, [1, 5]),
-        ({"save_top_k": None}, [1, 2, 3, 4, 5]),
+        ({}, "aaaaa", [2, 5]),
+        ({}, "aabbb", [3, 5]),  # Scores on other validation data do not compete.
+        ({"save_top_k": 2, "save_last_k": 2}, "aaaaa", [2, 3, 4, 5]),
+        ({"save_top_k": 0}, "aaaaa", [5]),
+        ({"mode": "max"}, "aaaaa", [1, 5]),
+        ({"save_top_k": None}, "aaaaa", [1, 2, 3, 4, 5]),
     ],
 )
-def test_the_best_and_the_latest_are_kept(config, kept):
+def test_the_best_and_the_latest_are_kept(config, data, kept):
     for step, metrics in enumerate([{"val_loss": 9}, {"val_loss": 1}, {"val_loss": 2}, {"val_loss": 3}, {}], start=1):
         folder = Path(f"run/checkpoints/step-{step:08d}")
         folder.mkdir(parents=True)
         manifest = {"global_step": step, "optimizer_updates": step, "identity": {}, "files": {}, "format_version": 1}
-        (folder / "checkpoint.json").write_text(json.dumps(manifest | {"metrics": metrics}))
+        (folder / "checkpoint.json").write_text(
+            json.dumps(manifest | {"metrics": metrics, "scored_on": data[step - 1]})
+        )
     prune(Path("run/checkpoints"), CheckpointConfig(**config))
     assert steps_kept("run") == kept
 

@@ -12,9 +12,10 @@ from tests.support.runs import bare_model
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_has_every_key_of_its_schema(name):
-    recipe = RECIPES[name]
-    schemas = {"": [RunConfig], "model": [Settings, recipe.architecture], "model.data": [recipe.data]}
-    keys = {key for prefix, kinds in schemas.items() for kind in kinds for key in keys_of(kind, prefix)}
+    schema = RECIPES[name].schema
+    sections = {"": [RunConfig], "model": [Settings, schema.options], "model.data": [schema.data]}
+    keys = {key for prefix, kinds in sections.items() for kind in kinds for key in keys_of(kind, prefix)}
+    keys |= {f"model.{key}" for key in schema.architecture.keys() if key != "vision"}  # noqa: SIM118
     present = flatten(parse_job(load_recipe(name)).values)
     assert {key for key in keys if not any(f"{each}.".startswith(f"{key}.") for each in present)} == set()
 

@@ -38,7 +38,7 @@ def prune(folder: Path, config: CheckpointConfig) -> None:
     for path in checkpoints:
         with suppress(DamagedCheckpointError):
             manifests[path] = Manifest.read(path)
-    scored_on = manifests[checkpoints[0]].scored_on
+    scored_on = next((manifest.scored_on for manifest in manifests.values()), None)
     scores = {
         path: manifest.metrics[config.monitor]
         for path, manifest in manifests.items()

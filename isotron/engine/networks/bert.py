@@ -40,10 +40,8 @@ class BertNetwork(Network, mcore.BertModel):
             self.embedding.layernorm = norm
         if self.post_process:
             self.lm_head.gelu = config.activation_func
-            for (
-                parameter
-            ) in self.lm_head.parameters():  # Here it sees whole sequences, so no rank's gradient is partial.
-                parameter.sequence_parallel = False
+            for parameter in self.lm_head.parameters():
+                parameter.sequence_parallel = False  # Here it sees whole sequences, so no rank's gradient is partial.
 
     def forward(self, batch: MicroBatch) -> Tensor | dict[str, Scores]:
         hidden = self._encode(batch)
