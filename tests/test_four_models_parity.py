@@ -151,7 +151,7 @@ def test_a_resumed_run_is_bit_identical(recipe):
         "model.global_batch_size=3",
     ]
     train(recipe, "whole", *job)
-    train(recipe, "broken", *job, "exp_manager.max_time_per_run=00:00:00:00")
+    assert train(recipe, "broken", *job, "exp_manager.max_time_per_run=00:00:00:00").global_step == 1
     train(recipe, "broken", *job)
     assert final_weights("broken") == final_weights("whole")
 

@@ -18,7 +18,7 @@ from isotron.commands.console import configure_console, output
 from isotron.commands.jobs import build_model, muted
 from isotron.commands.ranks import run_on_ranks
 from isotron.configs.job import Job, parse_job
-from isotron.convert.saved_model import write_tensors
+from isotron.convert.tensors import write_tensors
 from isotron.engine.cluster import Cluster
 from isotron.errors import IsotronError
 from isotron.training.probe import GradientProbe, relative_error

@@ -6,14 +6,14 @@ import warnings
 
 from rich.console import Console
 
+from isotron.progress import console
+
 # Users' text is printed as it is, never as markup.
 output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from isotron.training.progress import console
-
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         console.print(prefix + record.getMessage(), style="yellow" if prefix else None)
 

@@ -12,7 +12,10 @@ COMMANDS = {
     "train": "Train a recipe. Run the same command again to resume.",
     "validate": "Score the validation set, or with split=test the test set.",
     "verify": "Show that one step is the same however the batch is split.",
-    "preprocess": "Tokenize text or JSONL into .bin/.idx files for pretraining.",
+    "check-data": "Show what would be supervised, and every bad row, without loading weights.",
+    "preprocess": "Tokenize text or records into .bin/.idx files for pretraining.",
+    "generate": "Complete prompts with a model, or with BERT fill their masks.",
+    "export": "Write a model or a checkpoint as a Hugging Face folder, or as a saved model.",
 }
 
 _USAGE = """usage: isotron COMMAND [--config-name RECIPE] [key=value ...]

@@ -3,10 +3,7 @@
 import argparse
 import os
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-
-from rich.progress import Progress
 
 from isotron.commands.console import configure_console, output
 from isotron.commands.main import COMMANDS
@@ -30,17 +27,8 @@ def main(arguments: Sequence[str]) -> None:
 
     tokenizer = configured_tokenizer(TokenizerConfig(type=options.tokenizer_type))
     for key in options.json_keys:
-        with Progress(console=output, transient=True, disable=not output.is_terminal) as progress:
-            bar = progress.add_task("Tokenizing", total=sum(path.stat().st_size for path in options.input))
-            written = preprocess(
-                options.input,
-                key,
-                options.output_prefix,
-                tokenizer,
-                append_eod=options.append_eod,
-                split_sentences=options.split_sentences,
-                on_progress=partial(progress.advance, bar),
-            )
+        switches = {"append_eod": options.append_eod, "split_sentences": options.split_sentences}
+        written = preprocess(options.input, key, options.output_prefix, tokenizer, **switches)
         skipped = f", leaving out {written.empty_documents:,} empty ones" if written.empty_documents else ""
         output.print(f"Wrote {written.tokens:,} tokens in {written.documents:,} documents{skipped}.")
         output.print(f"Train on them with model.data.data_prefix={written.prefix}")
@@ -54,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         nargs="+",
         required=True,
-        help=".jsonl files with a document on each line, or .txt files with blank lines between documents",
+        help="files with a document in each record, or .txt files with blank lines between documents",
     )
     add("--output-prefix", required=True, help="writes PREFIX_text_document.bin and .idx")
     add("--json-keys", nargs="+", default=["text"], help="the fields to tokenize, each into a pair of its own")

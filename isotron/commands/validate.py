@@ -24,9 +24,10 @@ def _launch(job: Job) -> None:
 def validate(values: dict[str, Any]) -> None:
     configure_console()
     from isotron.commands.jobs import open_run
+    from isotron.training.sample_losses import FILE_NAME
 
     job = parse_job(values)
-    _, model = open_run(job)
+    run, model = open_run(job)
     trainer = model.trainer
     (trainer.test if job.split == "test" else trainer.validate)(model, verbose=False)
     if trainer.is_global_zero:
@@ -34,3 +35,5 @@ def validate(values: dict[str, Any]) -> None:
         width = max(map(len, metrics))
         for name, value in metrics.items():
             output.print(f"{name:{width}}  {value if isinstance(value, int) else format(value, '.6f')}")
+        if job.write_sample_losses:
+            output.print(f"Each sample's loss, the worst first: {run.folder.path / FILE_NAME}")

@@ -103,6 +103,7 @@ class GPTArchitecture(Stack, Architecture):
     rotary_percentage: Share = 1.0
     rope_scaling: dict[str, Any] | None = None
     window_size: Count | None = None
+    reward_head: bool = field(default=False, metadata=DERIVED)
 
     @property
     def has_learned_positions(self) -> bool:
@@ -141,6 +142,11 @@ class GPTArchitecture(Stack, Architecture):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GPTOptions(Options):
+    reward_head: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class BertArchitecture(Stack, Architecture):
     share_embeddings_and_output_weights: bool = True
     transformer_block_type: Literal["pre_ln", "post_ln"] = "pre_ln"
@@ -163,6 +169,8 @@ class BertOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderDecoderStack(Stack):
+    normalization: Literal["layernorm", "rmsnorm"] = "rmsnorm"
+    bias: bool = False
     position_embedding_type: Literal["learned_absolute", "relative"] = "relative"
     relative_attention_num_buckets: Count = 32
     relative_attention_max_distance: Count = 128

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator
 
-from isotron.configs.section import Count, Probability, Section, Share
+from isotron.configs.section import Count, Positive, Probability, Section, Share
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+Overlong = Literal["truncate", "drop", "error"]
 DEFAULT_MAX_SEQ_LENGTH = 1024
 
 Names = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [str(value)])]
@@ -21,6 +22,7 @@ class DataConfig(Section):
     validation_drop_last: bool = False
     packed_sequence: Literal["auto", True, False] = "auto"
     on_empty_mask: Literal["warn", "error"] = "warn"
+    index_mapping_dir: str | None = None
 
     @classmethod
     def with_inherited_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -43,6 +45,7 @@ class DataConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Truncation(Section):
+    on_overlong: Overlong = "truncate"
     truncation_field: str | None = "auto"
     truncation_method: Literal["right", "left"] = "right"
 
@@ -67,6 +70,7 @@ class RecordFiles(Formatting):
 class TrainingFiles(RecordFiles):
     shuffle: bool = True
     drop_last: bool = False
+    concat_sampling_probabilities: list[Positive] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +95,11 @@ class RecordData(DataConfig):
         inherited = {field.name: train[field.name] for field in fields(Formatting) if field.name in train}
         return values | {name: {**inherited, **section} for name, section in sections.items()}
 
+    def for_scoring(self, prompt_template: str | None) -> Self:
+        """So that every record of the caller's gets a score."""
+        layout = {} if prompt_template is None else {"prompt_template": prompt_template, "label_key": None}
+        return replace(self, validation_ds=replace(self.validation_ds, on_overlong="truncate", **layout))  # type: ignore[arg-type]
+
     def files(self, split: Split) -> RecordFiles:
         return {"train": self.train_ds, "validation": self.validation_ds, "test": self.test_ds}[split]
 
@@ -108,13 +117,34 @@ class RecordData(DataConfig):
     def problems(self) -> Iterator[str]:
         for key, section in (("validation_ds", self.validation_ds), ("test_ds", self.test_ds)):
             names, files = section.names, section.file_names or []
-            if names is not None and not len(names) == len(set(names)) == len(files):
+            if names is not None and not len(names) == len(set(names)) >= max(len(files), 1):
                 yield f"model.data.{key}.names must give a different name to each of the {len(files)} files."
+        shares, files = self.train_ds.concat_sampling_probabilities, self.train_ds.file_names or []
+        if shares is not None and len(shares) != len(files):
+            yield f"model.data.train_ds.concat_sampling_probabilities needs {len(files)} numbers, as file_names has."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatMarkers(Section):
+    system_turn_start: str = "<extra_id_0>"
+    turn_start: str = "<extra_id_1>"
+    end_of_turn: str = "\n"
+    end_of_name: str = "\n"
 
 
 @dataclass(frozen=True, kw_only=True)
 class FineTuningData(RecordData):
     answer_only_loss: bool = True
+    chat: bool = False
+    chat_prompt_tokens: ChatMarkers = ChatMarkers()
+    chat_template: str | None = None
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.chat and self.chat_template:
+            yield "model.data.chat=true chooses NeMo's markers, so model.data.chat_template must be null."
+        if not self.chat and self.chat_prompt_tokens != ChatMarkers():
+            yield "model.data.chat_prompt_tokens needs model.data.chat=true."
 
 
 @dataclass(frozen=True)

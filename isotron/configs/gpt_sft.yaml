@@ -8,5 +8,13 @@ defaults:
 recipe: gpt_sft
 
 model:
+  reward_head: null # null is as in the restored model, else false
   data:
     answer_only_loss: true
+    chat_template: null # a Jinja file; null is the tokenizer's
+    chat: false # true lays conversations out with NeMo's markers
+    chat_prompt_tokens:
+      system_turn_start: <extra_id_0>
+      turn_start: <extra_id_1>
+      end_of_turn: "\n"
+      end_of_name: "\n"

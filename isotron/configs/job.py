@@ -4,7 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from isotron.configs.architecture import BertArchitecture, BertOptions, EncoderDecoderArchitecture, GPTArchitecture
+from isotron.configs.architecture import (
+    BertArchitecture,
+    BertOptions,
+    EncoderDecoderArchitecture,
+    GPTArchitecture,
+    GPTOptions,
+)
 from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, RecordData, SpanCorruptionData
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
 from isotron.configs.section import Section, keys_of, parse_section, plain
@@ -22,7 +28,10 @@ class Recipe:
 
 
 RECIPES = {
-    "gpt_sft": Recipe("MegatronGPTModel", Schema(GPTArchitecture, FineTuningData)),
+    **dict.fromkeys(
+        ("gpt_sft", "gpt_dpo", "gpt_kto", "gpt_reward"),
+        Recipe("MegatronGPTModel", Schema(GPTArchitecture, FineTuningData, GPTOptions)),
+    ),
     "gpt_pretrain": Recipe("MegatronGPTModel", Schema(GPTArchitecture, GPTPretrainingData)),
     "bert_pretrain": Recipe("MegatronBertModel", Schema(BertArchitecture, BertData, BertOptions)),
     "t5_pretrain": Recipe("MegatronT5Model", Schema(EncoderDecoderArchitecture, SpanCorruptionData)),
@@ -38,6 +47,7 @@ class RunConfig(Section):
 
     recipe: str = ""
     split: Literal["validation", "test"] = "validation"
+    write_sample_losses: bool = False
     trainer: TrainerConfig = TrainerConfig()
     exp_manager: ExperimentConfig = ExperimentConfig()
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from isotron.configs.architecture import Architecture, Options
 from isotron.configs.data import CorpusData, DataConfig
+from isotron.configs.peft import PeftConfig
 from isotron.configs.section import (
     Count,
     NonNegative,
@@ -148,11 +149,19 @@ class Settings(Layout):
     loss: LossConfig = LossConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     optim: OptimizerConfig = OptimizerConfig()
+    peft: PeftConfig = PeftConfig()
+    objective: dict[str, Any] | None = None
+    reference_path: str | None = None
+
+    def misfits(self, architecture: Architecture) -> Iterator[str]:
+        yield from super().misfits(architecture)
+        yield from self.peft.lora_tuning.misfits(architecture)
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         yield from self.tokenizer.problems()
         yield from self.optim.problems()
+        yield from self.peft.problems()
 
 
 @dataclass(frozen=True, kw_only=True)

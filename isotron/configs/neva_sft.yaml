@@ -13,5 +13,3 @@ model:
   optim:
     lr: 2.0e-5
     weight_decay: 0.0
-  data:
-    conv_template: auto

@@ -1,13 +1,13 @@
 """NeVA's keys: the vision tower, the projector, and conversations about pictures."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from isotron.configs.architecture import DERIVED, GPTArchitecture, Options
-from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, DataConfig, Split
+from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, DataConfig, Overlong, Split
 from isotron.configs.section import Count, NonNegativeInt, Positive, Probability, Section
 
 ConversationTemplate = Literal["auto", "plain", "v1", "llama_2"]
@@ -69,7 +69,7 @@ class VisionArchitecture(Section):
             yield f"vision_select_layer is {self.select_layer}, but the tower has {self.num_hidden_layers} layers."
         if self.hidden_size % self.num_attention_heads:
             yield "model.vision.hidden_size must be a multiple of model.vision.num_attention_heads."
-        if self.num_tokens < 1:
+        if self.num_tokens < 1 or self.patch_size > self.image_size:
             yield "The tower gives no features. Check class_token_length, image_size and patch_size."
         if self.hidden_act not in ACT2FN:
             yield f"model.vision.hidden_act is {self.hidden_act!r}, which transformers does not know."
@@ -84,8 +84,14 @@ class NevaArchitecture(GPTArchitecture):
     conv_template: ConversationTemplate = field(default="auto", metadata=DERIVED)
     image_aspect_ratio: AspectRatio = field(default="square", metadata=DERIVED)
 
+    @property
+    def language(self) -> GPTArchitecture:
+        return GPTArchitecture(**{key.name: getattr(self, key.name) for key in fields(GPTArchitecture)})
+
     def problems(self) -> Iterator[str]:
         yield from super().problems()
+        if self.reward_head:
+            yield "model.mm_cfg.llm.from_pretrained is a reward model, which predicts no tokens."
         yield from self.vision.problems()
 
 
@@ -125,6 +131,7 @@ class NevaData(DataConfig):
     validation_fraction: Probability | None = None
     image_folder: str | None = None
     max_seq_length: Count | None = None
+    on_overlong: Overlong = "truncate"
     shuffle: bool = True
     conv_template: ConversationTemplate | None = None
     image_aspect_ratio: AspectRatio | None = None

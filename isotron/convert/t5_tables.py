@@ -5,23 +5,36 @@ from typing import Any
 import torch
 
 from isotron.configs.architecture import EncoderDecoderArchitecture, EncoderDecoderStack
-from isotron.convert.tables import ACTIVATIONS, GATED, Family, Fields, Rule, module_rules
+from isotron.convert.tables import (
+    ACTIVATIONS,
+    GATED,
+    Family,
+    Fields,
+    Rule,
+    module_rules,
+    their_activation,
+    under_their_names,
+)
+
+_STACK_NAMES = {
+    "hidden_size": "d_model",
+    "ffn_hidden_size": "d_ff",
+    "num_attention_heads": "num_heads",
+    "kv_channels": "d_kv",
+    "layernorm_epsilon": "layer_norm_epsilon",
+    "relative_attention_num_buckets": "relative_attention_num_buckets",
+    "relative_attention_max_distance": "relative_attention_max_distance",
+}
 
 
 def _architecture(fields: Fields) -> dict[str, Any]:
     gated = {theirs: GATED[ours] for theirs, ours in ACTIVATIONS.items() if ours in GATED}
     stack = {
-        "hidden_size": fields["d_model"],
-        "ffn_hidden_size": fields["d_ff"],
-        "num_attention_heads": fields["num_heads"],
-        "kv_channels": fields["d_kv"],
+        **fields.renamed(_STACK_NAMES),
         "normalization": "rmsnorm",
-        "layernorm_epsilon": fields["layer_norm_epsilon"],
         "activation": fields.choose("dense_act_fn", gated if fields["is_gated_act"] else ACTIVATIONS),
         "bias": False,
         "position_embedding_type": "relative",
-        "relative_attention_num_buckets": fields["relative_attention_num_buckets"],
-        "relative_attention_max_distance": fields["relative_attention_max_distance"],
         "normalize_attention_scores": False,
     }
     # transformers calls every T5 tied, and then unties those whose stored output layer differs.
@@ -35,6 +48,22 @@ def _architecture(fields: Fields) -> dict[str, Any]:
         "share_decoder_tokens_head_embeddings": is_tied,
         "scale_decoder_outputs": fields["scale_decoder_outputs"],
         "decoder_start_token_id": fields["pad_token_id"] if start is None else start,
+    }
+
+
+def _config(architecture: EncoderDecoderArchitecture) -> dict[str, Any]:
+    stack = architecture.encoder
+    function, is_gated = their_activation(stack.activation), stack.activation in GATED.values()
+    return {
+        "architectures": ["T5ForConditionalGeneration"],
+        **under_their_names(stack, _STACK_NAMES),
+        "num_layers": stack.num_layers,
+        "num_decoder_layers": architecture.decoder.num_layers,
+        "vocab_size": architecture.vocab_size,
+        "feed_forward_proj": "gated-" * is_gated + function,
+        "dense_act_fn": function,
+        "tie_word_embeddings": architecture.scale_decoder_outputs,  # That is what transformers takes it to mean.
+        "decoder_start_token_id": architecture.decoder_start_token_id,
     }
 
 
@@ -79,6 +108,7 @@ FAMILIES = {
         "t5",
         _architecture,
         _rules,
+        _config,
         inert_fields=frozenset(
             {"dropout_rate", "classifier_dropout", "initializer_factor", "n_positions", "feed_forward_proj"}
         ),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotron.convert.tensors import TensorFiles
+from isotron.convert.tensors import TensorFiles, TensorsInMemory
 
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -24,6 +24,11 @@ ACTIVATIONS = {
 GATED = {"gelu": "geglu", "gelu-tanh": "geglu-tanh", "relu": "reglu", "silu": "swiglu"}
 
 
+def their_activation(ours: str) -> str:
+    """transformers' name for the function, gated or not."""
+    return next(theirs for theirs, plain in ACTIVATIONS.items() if ours in (plain, GATED.get(plain)))
+
+
 @dataclass(frozen=True)
 class Rule:
     """How one of our tensors is made of theirs: their rows, end to end within each of `groups` groups."""
@@ -34,6 +39,8 @@ class Rule:
     transposed: bool = False
     fused: int = 1
     """How many equal parts each source already holds, end to end."""
+    shares: Sequence[int] = ()
+    """The sources' sizes, relative to each other, if they differ."""
 
     def combine(self, tensors: Sequence[Tensor]) -> Tensor:
         if len(tensors) == self.fused == 1:
@@ -41,6 +48,13 @@ class Rule:
         tensors = [tensor.t() if self.transposed else tensor for tensor in tensors]
         parts = [part for tensor in tensors for part in tensor.chunk(self.fused)]
         return torch.cat([part.unflatten(0, (self.groups, -1)) for part in parts], dim=1).flatten(0, 1)
+
+    def split(self, tensor: Tensor) -> list[Tensor]:
+        """The inverse of `combine`."""
+        shares, grouped = self.shares or [1] * len(self.sources) * self.fused, tensor.unflatten(0, (self.groups, -1))
+        parts = [part.flatten(0, 1) for part in grouped.split([grouped.shape[1] * n // sum(shares) for n in shares], 1)]
+        tensors = [torch.cat(parts[i : i + self.fused]) for i in range(0, len(parts), self.fused)]
+        return [each.t() if self.transposed else each for each in tensors]
 
 
 def module_rules(ours: str, theirs: str | Sequence[str], *, bias: bool, **options: Any) -> dict[str, Rule]:
@@ -61,7 +75,7 @@ _INERT_FIELDS = re.compile(
 class Fields:
     """A transformers config, which remembers the fields that were read and those that cannot be honoured."""
 
-    def __init__(self, config: Any, folder: Path, tensors: Callable[[], TensorFiles]) -> None:
+    def __init__(self, config: Any, folder: Path, tensors: Callable[[], TensorFiles | TensorsInMemory]) -> None:
         self.config, self.folder = config, folder
         self.tensors = tensors
         """For what only the weights tell. It may have to download them."""
@@ -80,6 +94,10 @@ class Fields:
                 advice = "If it has no effect, remove it from a copy of the folder."
                 self.problems.append(f"{name} is unknown to Isotron. {advice}")
         return values
+
+    def renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
+        """The fields that are one of our keys under another name."""
+        return {ours: self[theirs] for ours, theirs in names.items()}
 
     def part(self, name: str, table: Callable[["Fields"], dict[str, Any]], inert: Collection[str]) -> dict[str, Any]:
         """Translate a config inside this one."""
@@ -101,6 +119,11 @@ class Fields:
         return options.get(self[name], next(iter(options.values())))
 
 
+def under_their_names(section: object, names: Mapping[str, str]) -> dict[str, Any]:
+    """The inverse of `Fields.renamed`."""
+    return {theirs: getattr(section, ours) for ours, theirs in names.items()}
+
+
 @dataclass(frozen=True)
 class Family:
     """One `model_type` of transformers."""
@@ -110,6 +133,8 @@ class Family:
     architecture: Callable[[Fields], dict[str, Any]]
     rules: Callable[[Any], dict[str, Rule]]
     """From our parsed architecture."""
+    config: Callable[[Any], dict[str, Any]] | None = None
+    """The inverse of `architecture`, as far as it goes. Export checks it by importing it again."""
     renames: Mapping[str, str] = field(default_factory=dict)
     """Substitutions that, in order, turn any name a tensor has been stored under into the one in the rules."""
     inert_fields: frozenset[str] = frozenset()

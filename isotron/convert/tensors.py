@@ -1,10 +1,12 @@
-"""Reads safetensors files, one tensor at a time. Nothing here unpickles."""
+"""Writes safetensors files, and reads them one tensor at a time. Nothing here unpickles."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, KeysView, Mapping
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from isotron.errors import IsotronError
@@ -33,8 +35,8 @@ class TensorFiles:
         return cls(folder / name for name in set(read_json(index).get("weight_map", {}).values()))
 
     @property
-    def names(self) -> set[str]:
-        return set(self._path_of)
+    def names(self) -> KeysView[str]:
+        return self._path_of.keys()
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._path_of:
@@ -42,6 +44,25 @@ class TensorFiles:
         # Opened each time, so that the pages of tensors already copied do not stay in memory.
         with safe_open(self._path_of[name], "pt") as file:
             return file.get_tensor(name)
+
+
+class TensorsInMemory(dict[str, Tensor]):
+    @property
+    def names(self) -> KeysView[str]:
+        return self.keys()
+
+
+def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    # safetensors refuses views that share their memory.
+    own = {
+        name: t if t._base is None and t.is_contiguous() else t.clone(memory_format=torch.contiguous_format)
+        for name, t in tensors.items()
+    }
+    try:
+        save_file(own, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask.
 
 
 def read_json(path: Path) -> dict:

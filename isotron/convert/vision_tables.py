@@ -33,10 +33,7 @@ def _tower_architecture(fields: Fields) -> dict[str, Any]:
 
 def _preparation(fields: Fields, image_size: int) -> dict[str, Any]:
     """What the folder's image processor does to a picture, if it has one."""
-    alone, combined = (fields.folder / f"{name}_config.json" for name in ("preprocessor", "processor"))
-    options = read_json(alone) if alone.exists() else {}
-    options = read_json(combined).get("image_processor", options) if combined.exists() else options
-    if not options:
+    if not (options := _image_processor(fields)):
         return {}
     sizes = [options.get(name) or image_size for name in ("size", "crop_size")]
     sides = {side for size in sizes for side in (size.values() if isinstance(size, dict) else [size]) if side}
@@ -45,6 +42,12 @@ def _preparation(fields: Fields, image_size: int) -> dict[str, Any]:
         fields.problems.append(f"The image processor should resize to {image_size}, rescale by 1/255 and normalise.")
     values = {name: options[name] for name in ("image_mean", "image_std", "resample") if name in options}
     return values | {"center_crop": bool(options.get("do_center_crop"))}
+
+
+def _image_processor(fields: Fields) -> dict[str, Any]:
+    alone, combined = (fields.folder / f"{name}_config.json" for name in ("preprocessor", "processor"))
+    options = read_json(alone) if alone.exists() else {}
+    return read_json(combined).get("image_processor", options) if combined.exists() else options
 
 
 def _tower_rules(vision: VisionArchitecture, theirs: str = "vision_model") -> dict[str, Rule]:
@@ -73,6 +76,7 @@ def _llava_architecture(fields: Fields) -> dict[str, Any]:
         "share_embeddings_and_output_weights": fields["tie_word_embeddings"],
         "vision": _tower_of_pair(fields) | features,
         "projector": "mlp2x_gelu",
+        "image_aspect_ratio": "pad" if _image_processor(fields).get("do_pad") else "square",
     }
 
 

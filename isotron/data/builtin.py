@@ -31,6 +31,14 @@ def records(split: Split) -> Iterator[Record]:
         yield Record(f"built-in {split} data:{number}", {"input": question, "output": answer})
 
 
+def preferences(split: Split) -> Iterator[Record]:
+    """The right answer against the wrong one. Each record serves as a pair, and as one labelled completion."""
+    for number, record in enumerate(records(split)):
+        right, wrong = f" {record.fields['output']}", f" {_ANIMALS[number % len(_ANIMALS)]}?"
+        pair = {"prompt": record.fields["input"], "chosen": right, "rejected": wrong}
+        yield Record(record.origin, pair | {"completion": right if number % 2 else wrong, "label": number % 2})
+
+
 def documents() -> Iterator[list[str]]:
     """Short stories, as their sentences."""
     draw = random.Random("documents")

@@ -15,18 +15,20 @@ from isotron.data.messages import Message
 from isotron.data.records import BadRecordError
 from isotron.data.tokenizer import Tokenizer
 
-_MARKER = "\ue000answer\ue001"
+_MARKER = "\ufdd0answer\ufdd1"
 _FIXED_DATE = date(2024, 7, 26)  # Some templates print today's, and a run must see the same samples tomorrow.
 
 
 class Chat:
     def __init__(self, tokenizer: Tokenizer, template: str | None = None, name: str | None = None) -> None:
         """By default with the tokenizer's own template."""
-        self._tokenizer, self._template = tokenizer, template
+        self._tokenizer, self.template = tokenizer, template
         self._name = name or "the tokenizer's chat template"
 
     def piece(self, messages: Sequence[Message]) -> Piece:
         """The whole conversation, with each answer and its end marker supervised."""
+        if any(_MARKER[0] in message["content"] for message in messages):
+            raise BadRecordError("it has the noncharacter U+FDD0, which is not text.")
         text = self._render(messages)
         spans = [self._span(text, messages, i) for i, message in enumerate(messages) if message["supervised"]]
         return Piece(text, spans=spans)
@@ -41,7 +43,7 @@ class Chat:
         turns = [{"role": "user", "content": "?", "speaker": "User"}]
         turns.append({"role": "assistant", "content": _MARKER, "speaker": "Assistant"})
         _, found, closing = self._render(turns).partition(_MARKER)
-        if not found or not closing:
+        if not found or not (closing if self.template else closing.strip()):  # Only our own may end with a space.
             raise BadRecordError(f"{self._name} {'puts no end marker after' if found else 'leaves out'} an answer.")
         special = [token for token in self._tokenizer.backend.get_added_vocab() if token.strip()]
         first = re.search("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "$^", closing)
@@ -75,12 +77,15 @@ class Chat:
 
     def _apply(self, messages: Sequence[Message], **options: Any) -> str:
         backend = self._tokenizer.backend
-        if self._template is None and backend.chat_template is None:
-            raise BadRecordError("it is a conversation, but the tokenizer has no chat template.")
+        if self.template is None and backend.chat_template is None:
+            raise BadRecordError(
+                "it is a conversation, but the tokenizer has no chat template. "
+                "Name one in model.data.chat_template, or set model.data.chat=true for NeMo's markers."
+            )
         try:  # transformers runs the template in Jinja's sandbox.
             return backend.apply_chat_template(
                 list(messages),
-                chat_template=self._template,
+                chat_template=self.template,
                 tokenize=False,
                 strftime_now=_FIXED_DATE.strftime,
                 **options,

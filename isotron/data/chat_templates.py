@@ -1,6 +1,11 @@
-"""The conversation formats of LLaVA's checkpoints, as chat templates."""
+"""The conversation formats of NeMo's and LLaVA's checkpoints, as chat templates."""
 
+import json
+from contextlib import suppress
+
+from isotron.configs.data import ChatMarkers
 from isotron.data.chat import Chat
+from isotron.data.records import BadRecordError
 from isotron.data.tokenizer import Tokenizer
 
 _V1_SYSTEM = (
@@ -41,7 +46,21 @@ LLAVA_TEMPLATES = {
 
 def llava_chat(tokenizer: Tokenizer, conv_template: str) -> Chat:
     if conv_template == "auto":
-        if tokenizer.backend.chat_template is not None:
-            return Chat(tokenizer)
+        with suppress(BadRecordError):  # LLaVA-1.5's own template ends no answer, so it could not teach stopping.
+            if (chat := Chat(tokenizer)).end_marker:
+                return chat
         conv_template = "v1"
     return Chat(tokenizer, LLAVA_TEMPLATES[conv_template], f"model.data.conv_template={conv_template}")
+
+
+def nemo_template(markers: ChatMarkers) -> str:
+    system, turn, name_end, turn_end = (
+        json.dumps(marker, ensure_ascii=False)
+        for marker in (markers.system_turn_start, markers.turn_start, markers.end_of_name, markers.end_of_turn)
+    )
+    each = f"{{{{ {turn} + (turn.speaker or turn.role | title) + {name_end} + turn.content + {turn_end} }}}}"
+    return (
+        f"{{{{ {system} + 'System' + {name_end} }}}}{_system('')}{{{{ {turn_end} }}}}{_turns(each, each)}"
+        f"{{{{ {turn} + 'Assistant' + {name_end} if add_generation_prompt "
+        f"else {turn} * (messages[-1].role == 'assistant') }}}}"
+    )

@@ -1,8 +1,10 @@
 """What a dataset needs to know about the model that it feeds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH
+from isotron.data.records import PROBLEMS_SHOWN
 from isotron.data.tokenizer import Tokenizer
 from isotron.errors import IsotronError
 
@@ -15,6 +17,12 @@ class DataContext:
     positions: int
     positions_are_learned: bool
     """Learned positions end at `positions`. Computed ones go on."""
+    fields: Sequence[str] = ()
+    """The record's fields that the objective reads."""
+    flags: Sequence[str] = ()
+    """Those of them that must be true or false."""
+    cache_folder: str | None = None
+    problems_shown: int = PROBLEMS_SHOWN
 
     def length_limit(self, configured: int | None, key: str) -> int:
         if configured is None:

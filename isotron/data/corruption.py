@@ -30,9 +30,8 @@ class Vocabulary:
             # WordPiece marks the rest of a word. SentencePiece and byte-level BPE mark the space before it.
             marks_rest = sum(token.startswith("##") for token in ids) > sum(token[:1] in "▁Ġ" for token in ids)
             for token, number in ids.items():
-                continues_word[number] = (
-                    token.startswith("##") if marks_rest else token[:1].isalnum() > (token[:1] in "ĠĊ")
-                )
+                has_no_space = token[:1].isalnum() and token[:1] not in "ĠĊ"
+                continues_word[number] = token.startswith("##") if marks_rest else has_no_space
         return cls(is_special, continues_word)
 
     def words(self, tokens: np.ndarray) -> list[tuple[int, int]]:

@@ -1,17 +1,19 @@
 """From a record to tokens. An encoder drafts pieces of text; tokenizing, masking and truncating them is shared."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain, count
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from isotron.configs.data import Truncation
-from isotron.data.records import BadRecordError, BadRecords, Record
-from isotron.data.samples import IMAGE_TOKEN, Sample, next_token_sample
-from isotron.data.tokenizer import Tokenizer
+from isotron.data.context import DataContext
+from isotron.data.readers.text import MAX_RECORD_CHARACTERS, TOO_LARGE
+from isotron.data.records import BadRecordError, BadRecords, Record, as_numbers
+from isotron.data.samples import IMAGE_TOKEN, LANGUAGE_MODELLING, Sample, next_token_sample
 
 T = TypeVar("T")
 
@@ -32,6 +34,10 @@ class Draft(NamedTuple):
     fields: Mapping[str, Any] = {}
     """What else the sample needs of the record, as JSON values."""
 
+    @property
+    def characters(self) -> int:
+        return sum(len(piece.text) for sequence in self.sequences for piece in sequence)
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -45,20 +51,46 @@ class Encoded:
     fields: Mapping[str, Any] = field(default_factory=dict)
 
 
-def in_batches(items: Iterable[T], size: int = 1024) -> Iterator[list[T]]:
-    """Tokenizers work in parallel on a list of texts."""
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
+def in_batches(
+    items: Iterable[T], size: int = 1024, weigh: Callable[[T], int] = lambda _: 0, most_weight: int = 2**22
+) -> Iterator[list[T]]:
+    """Tokenizers work in parallel on a list of texts. Heavy items close a list early, which bounds the memory."""
+    batch, weight = [], 0
+    for item in items:
+        batch.append(item)
+        weight += weigh(item)
+        if len(batch) == size or weight >= most_weight:
+            yield batch
+            batch, weight = [], 0
+    if batch:
         yield batch
 
 
 class Encoder(ABC):
     shares_prompt = False
     """Whether a record's sequences start alike, and so must be trimmed alike."""
+    field_names: Sequence[str] = ()
+    """Those that it may ask a record for."""
 
-    def __init__(self, tokenizer: Tokenizer, max_length: int, truncation: Truncation, bos: Sequence[int]) -> None:
-        self.tokenizer, self.max_length, self._bos = tokenizer, max_length, list(bos)
-        self._trim_left = truncation.truncation_method == "left"
+    def __init__(
+        self, context: DataContext, max_length: int, truncation: Truncation, bos: Sequence[int], *settings: Any
+    ) -> None:
+        """`settings` is whatever else decides a subclass's tokens, as JSON values."""
+        self.tokenizer, self.max_length, self.truncation = context.tokenizer, max_length, truncation
+        self._context, self._bos, self._settings = context, list(bos), settings
+
+    @cached_property
+    def settings(self) -> list[Any]:
+        """Equal settings make equal tokens of a file."""
+        context = self._context
+        shared = [
+            context.tokenizer.fingerprint(),
+            self.max_length,
+            self._bos,
+            list(context.fields),
+            list(context.flags),
+        ]
+        return [type(self).__name__, *shared, *self._settings]
 
     @abstractmethod
     def draft(self, record: Record) -> Draft:
@@ -67,8 +99,15 @@ class Encoder(ABC):
     def sample(self, row: Encoded) -> Sample:
         return next_token_sample(row.origin, row.ids[0], row.supervised[0])
 
+    def sample_with_fields(self, row: Encoded) -> Sample:
+        sample = self.sample(row)
+        targets = sample.supervised(LANGUAGE_MODELLING)  # One short if the very first token is supervised.
+        numbers = row.fields.get("numbers", {}).items()
+        fields = {name: np.array(x[len(x) - targets :]) if isinstance(x, list) else x for name, x in numbers}
+        return replace(sample, fields=fields)
+
     def encode(self, records: Iterable[Record], bad: BadRecords) -> Iterator[Encoded]:
-        for batch in in_batches(self._drafts(records, bad)):
+        for batch in in_batches(self._drafts(records, bad), weigh=lambda item: item[1].characters):
             pieces = [piece for _, draft in batch for sequence in draft.sequences for piece in sequence if piece.text]
             tokenized = self._tokenize(pieces)
             for origin, draft in batch:
@@ -76,14 +115,32 @@ class Encoder(ABC):
                     [next(tokenized) if piece.text else _Tokens.of(piece, piece.ids) for piece in sequence]
                     for sequence in draft.sequences
                 ]
-                yield self._fit(origin, sequences, draft.fields)
+                try:
+                    yield self._fit(origin, sequences, draft.fields)
+                except BadRecordError as problem:
+                    bad.add(origin, problem)
 
     def _drafts(self, records: Iterable[Record], bad: BadRecords) -> Iterator[tuple[str, Draft]]:
         for record in records:
             try:
-                yield record.origin, self.draft(record)
+                draft = self.draft(record)
+                if (
+                    draft.characters > 2 * MAX_RECORD_CHARACTERS
+                ):  # Parquet has no lines to measure. A pair counts twice.
+                    raise BadRecordError(f"it {TOO_LARGE}")
+                if self._context.fields:
+                    draft = draft._replace(fields={**draft.fields, "numbers": self._numbers(record)})
+                yield record.origin, draft
             except BadRecordError as problem:
                 bad.add(record.origin, problem)
+
+    def _numbers(self, record: Record) -> dict[str, float | list[float]]:
+        names = self._context.fields
+        numbers = {name: as_numbers(record.require(name, "the objective"), f"the field {name!r}") for name in names}
+        for name in self._context.flags:
+            if numbers[name] not in (0, 1):
+                raise BadRecordError(f"the field {name!r} is {record.get(name)}, but should be true or false.")
+        return numbers
 
     def _tokenize(self, pieces: Sequence[Piece]) -> Iterator["_Tokens"]:
         whole = iter(self.tokenizer.texts_to_ids([piece.text for piece in pieces if not piece.spans]))
@@ -97,17 +154,35 @@ class Encoder(ABC):
 
     def _fit(self, origin: str, sequences: list[list["_Tokens"]], fields: Mapping[str, Any]) -> Encoded:
         sequences = [self._with_one_bos(pieces) for pieces in sequences]
+        per_token = {name: value for name, value in fields.get("numbers", {}).items() if isinstance(value, list)}
+        if per_token:
+            sequences[-1] = self._numbered(sequences[-1], per_token)
         excesses = [max(sum(len(piece.ids) for piece in pieces) - self.max_length, 0) for pieces in sequences]
-        ids, supervised = [], []
+        ids, marks = [], []
         for pieces, excess in zip(sequences, excesses, strict=True):
             self._trim(pieces, max(excesses) if self.shares_prompt else excess)
-            tokens = np.array([token for piece in pieces for token in piece.ids], np.int32)
+            tokens = np.fromiter(chain.from_iterable(piece.ids for piece in pieces), np.int32)
             length = self.max_length
             while 0 < length < len(tokens) and tokens[length - 1] == tokens[length] == IMAGE_TOKEN:
                 length -= 1  # An image is never split.
             ids.append(tokens[:length])
-            supervised.append(np.array([flag for piece in pieces for flag in piece.supervised], bool)[:length])
-        return Encoded(origin, ids, supervised, max(excesses), fields)
+            marks.append(np.fromiter(chain.from_iterable(piece.supervised for piece in pieces), np.int32)[:length])
+        if per_token:
+            kept = {name: [values[mark - 1] for mark in marks[-1] if mark] for name, values in per_token.items()}
+            fields = {**fields, "numbers": fields["numbers"] | kept}
+        return Encoded(origin, ids, [each > 0 for each in marks], max(excesses), fields)
+
+    def _numbered(self, pieces: list["_Tokens"], per_token: Mapping[str, list[float]]) -> list["_Tokens"]:
+        """Marks the supervised tokens 1, 2, 3 and on, so that their values can follow them through trimming."""
+        total, marks = sum(sum(piece.supervised) for piece in pieces), count(1)
+        for name, values in per_token.items():
+            if self.shares_prompt:
+                raise BadRecordError(f"the field {name!r} is a list, but a pair's fields must be single numbers.")
+            if len(values) != total:
+                raise BadRecordError(
+                    f"the field {name!r} has {len(values)} values for {total} supervised tokens, EOS included."
+                )
+        return [piece._replace(supervised=[flag and next(marks) for flag in piece.supervised]) for piece in pieces]
 
     def _with_one_bos(self, pieces: list["_Tokens"]) -> list["_Tokens"]:
         """The text's own BOS gives way, so that it is neither doubled nor trimmed."""
@@ -123,13 +198,15 @@ class Encoder(ABC):
         shortest_first = sorted((len(piece.ids), i) for i, piece in enumerate(pieces) if piece.trimmable)
         for done, (length, i) in enumerate(shortest_first):
             cut = min(length, excess // (len(shortest_first) - done))
-            pieces[i] = pieces[i].only(slice(cut, None) if self._trim_left else slice(length - cut))
+            pieces[i] = pieces[i].only(
+                slice(cut, None) if self.truncation.truncation_method == "left" else slice(length - cut)
+            )
             excess -= cut
 
 
 class _Tokens(NamedTuple):
     ids: list[int]
-    supervised: list[bool]
+    supervised: Sequence[int]
     trimmable: bool
 
     @classmethod

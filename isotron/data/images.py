@@ -1,7 +1,9 @@
 """Opens pictures, and turns them into what a vision tower takes."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from isotron.configs.vision import VisionArchitecture
+from isotron.data.context import DataContext
 from isotron.data.encoding import in_batches
 from isotron.data.records import BadRecordError, BadRecords
+from isotron.data.store import cache_entry
+from isotron.progress import progress_of
 
 
 class ImageFolder:
@@ -28,8 +33,21 @@ class ImageFolder:
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise BadRecordError(f"the image {path} cannot be read: {error}") from error
 
-    def require_readable(self, names_by_origin: Iterable[tuple[str, str]]) -> None:
-        """Decodes each picture, because a file that was cut short still has a sound header."""
+    def require_readable(self, names_by_origin: Sequence[tuple[str, str]], context: DataContext) -> None:
+        """Once for the same files, which their sizes and times tell."""
+        digest = hashlib.sha256(str(self.folder.absolute()).encode())
+        for _, name in names_by_origin:
+            digest.update(name.encode())
+            with suppress(OSError, ValueError):
+                status = (self.folder / name).stat()
+                digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+        with cache_entry(context.cache_folder, digest.hexdigest(), ".readable") as entry:
+            if not entry.exists():
+                self._decode_all(names_by_origin, BadRecords(context.problems_shown))
+                entry.touch()
+
+    def _decode_all(self, names_by_origin: Sequence[tuple[str, str]], bad: BadRecords) -> None:
+        """A file that was cut short still has a sound header."""
 
         def problem(name: str) -> BadRecordError | None:
             try:
@@ -38,9 +56,9 @@ class ImageFolder:
                 return error
             return None
 
-        bad = BadRecords()
-        with ThreadPoolExecutor() as pool:
-            for batch in in_batches(names_by_origin):
+        with ThreadPoolExecutor() as pool, progress_of("Checking pictures", len(names_by_origin)) as report:
+            for number, batch in enumerate(in_batches(names_by_origin, 256)):
+                report(256 * number)
                 for (origin, _), found in zip(batch, pool.map(problem, (name for _, name in batch)), strict=True):
                     if found:
                         bad.add(origin, found)

@@ -1,13 +1,13 @@
 """Tells the user about samples that carry no loss, and about truncated ones."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 
 from isotron.data.samples import Sample, SampleSet
 from isotron.errors import IsotronError, first_few
 
 _PROBED_SAMPLES = 10_000
-_ADVICE = "Raise max_seq_length, set truncation_field so that the prompt is trimmed instead, or remove the rows."
+_ADVICE = "Raise max_seq_length, trim the prompt instead (truncation_field, with a template), or remove the rows."
 
 
 class MaskMonitor:
@@ -25,6 +25,11 @@ class MaskMonitor:
             self._warn(
                 f"{sample_set.name}: {len(truncated):,} {of_all} were truncated to max_seq_length "
                 f"({first_few(truncated)})."
+            )
+        if dropped := findings.dropped:
+            self._warn(
+                f"{sample_set.name}: {len(dropped):,} of {len(sample_set) + len(dropped):,} records were dropped as "
+                f"longer than max_seq_length ({first_few(dropped)})."
             )
         if findings.masked:
             count = sum(map(len, findings.masked.values()))
@@ -61,9 +66,9 @@ class MaskMonitor:
         self._reported[sample_set] = len(origins)
         self._report(f"{sample_set.name}: so far {len(origins):,} samples", {sample_set.mask_cause: origins})
 
-    def _report(self, subject: str, origins_by_cause: dict[str, list[str]]) -> None:
+    def _report(self, subject: str, origins_by_cause: Mapping[str, Sequence[str]]) -> None:
         causes = "; ".join(f"{cause} ({first_few(origins)})" for cause, origins in origins_by_cause.items())
         summary = f"{subject} have an all-zero loss mask: {causes}."
         if self._is_strict:
             raise IsotronError(f"{summary}\nMend them, or set model.data.on_empty_mask=warn to go on.")
-        self._warn(f"{summary} They add nothing to the loss.")
+        self._warn(f"{summary} None of their tokens adds to the loss.")

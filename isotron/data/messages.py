@@ -1,9 +1,11 @@
 """Reads a conversation from a record: OpenAI's `messages`, or ShareGPT's, LLaVA's and NeMo's `conversations`."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from isotron.data.records import BadRecordError, Record, as_text
+from isotron.data.readers.json_records import decode_json
+from isotron.data.records import BadRecordError, Record, as_text, plain_name
 
 Message = dict[str, Any]
 """A `role` and a `content`, as chat templates read them, with the `speaker`'s own name and a `supervised` flag."""
@@ -20,15 +22,24 @@ def is_conversation(record: Record) -> bool:
     return record.get("messages") is not None or record.get("conversations") is not None
 
 
+def as_turns(value: Any) -> Any:
+    """A table's cell holds a conversation as JSON. Any other value stays as it is."""
+    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"', value):
+        return decode_json(value)
+    return value
+
+
 def read_conversation(record: Record) -> list[Message]:
     name = "conversations" if record.get("messages") is None else "messages"
-    turns = record.require(name, "a conversation")
+    turns = as_turns(record.require(name, "a conversation"))
     masked = record.get("mask")
-    messages = read_messages(turns, name, None if masked is None else as_text(masked, "the field 'mask'"))
+    messages = read_messages(turns, name, as_text(masked, "the field 'mask'") if masked else None)
     if record.get("type") and any(turn.get("label") for turn in turns):
         raise BadRecordError("its turns have SteerLM labels, which Isotron does not support.")
     if (system := record.get("system")) and messages[0]["role"] != "system":
         messages.insert(0, _message("system", "System", as_text(system, "the field 'system'"), False))
+    if masked:  # In NeMo's form the opening turn carries no loss, whoever speaks it.
+        next((each for each in messages if each["role"] != "system"), messages[0])["supervised"] = False
     return messages
 
 
@@ -43,6 +54,7 @@ def read_messages(turns: Any, name: str, masked: str | None = None) -> list[Mess
 
 
 def _read_turn(turn: Mapping[str, Any], what: str, masked: str | None) -> Message:
+    turn = {plain_name(key): value for key, value in turn.items()}
     speaker = as_text(turn.get("role") or turn.get("from"), f"the role of {what}")
     role = _ROLES.get(speaker.strip().lower())
     if masked and role != "system":

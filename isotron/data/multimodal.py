@@ -1,6 +1,5 @@
 """Conversations about pictures, in LLaVA's JSON form."""
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,6 +19,7 @@ from isotron.data.messages import read_conversation
 from isotron.data.record_sets import RecordSet, encode_file, encode_records
 from isotron.data.records import BadRecordError, Record, as_text
 from isotron.data.samples import IMAGE_TOKEN, Mixture, Sample, next_token_sample
+from isotron.data.store import Store
 from isotron.data.tokenizer import adds_bos, special_token
 from isotron.errors import IsotronError
 from isotron.seeding import derive_seed
@@ -28,13 +28,19 @@ PLACEHOLDER = "<image>"
 
 
 class PictureChatEncoder(Encoder):
+    field_names = ("image", "conversations", "messages")
+
     def __init__(
-        self, architecture: NevaArchitecture, context: DataContext, max_length: int | None, images: ImageFolder
+        self, config: NevaData, architecture: NevaArchitecture, context: DataContext, images: ImageFolder
     ) -> None:
         tokenizer, self._image_length = context.tokenizer, architecture.vision.num_tokens
-        default = context.length_limit(None, "") + self._image_length
-        limit = context.length_limit(max_length or min(default, context.positions), "model.data.max_seq_length")
-        super().__init__(tokenizer, limit, Truncation(), special_token(adds_bos(tokenizer), tokenizer.bos_id, ""))
+        default = min(context.length_limit(None, "") + self._image_length, context.positions)
+        limit = context.length_limit(config.max_seq_length or default, "model.data.max_seq_length")
+        bos, truncation = (
+            special_token(adds_bos(tokenizer), tokenizer.bos_id, ""),
+            Truncation(on_overlong=config.on_overlong),
+        )
+        super().__init__(context, limit, truncation, bos, self._image_length, architecture.conv_template)
         self.chat = llava_chat(tokenizer, architecture.conv_template)
         self.images, self.pixels = images, Pixels(architecture.vision, architecture.image_aspect_ratio)
 
@@ -43,7 +49,8 @@ class PictureChatEncoder(Encoder):
         names = [as_text(name, "the field 'image'") for name in (given if isinstance(given, list) else [given])]
         if any(PLACEHOLDER in message["content"] for message in messages if message["role"] != "user"):
             raise BadRecordError(f"only the user's turns may have {PLACEHOLDER}.")
-        return Draft([self.expand(self.chat.piece(messages), len(names))], {"images": names})
+        subjects = names or [str(derive_seed(0, *(message["content"] for message in messages)))]
+        return Draft([self.expand(self.chat.piece(messages), len(names))], {"images": names, "subjects": subjects})
 
     def expand(self, whole: Piece, num_images: int) -> list[Piece]:
         """Each placeholder gives way to a position for each of its picture's features."""
@@ -66,7 +73,7 @@ class PictureChatEncoder(Encoder):
 
     def with_images(self, sample: Sample, loaders: Sequence[Callable[[], np.ndarray]]) -> Sample:
         """Without those that truncation cut off."""
-        return replace(sample, images=loaders[: np.count_nonzero(sample.tokens == IMAGE_TOKEN) // self._image_length])
+        return replace(sample, images=loaders[: int((sample.tokens == IMAGE_TOKEN).sum()) // self._image_length])
 
     def _load(self, origin: str, name: str) -> np.ndarray:
         try:
@@ -75,31 +82,45 @@ class PictureChatEncoder(Encoder):
             raise IsotronError(f"{origin}: {problem}") from problem
 
 
-def load_picture_chats(config: NevaData, split: Split, architecture: NevaArchitecture, context: DataContext) -> Mixture:
+def load_picture_chats(
+    config: NevaData, split: Split, architecture: NevaArchitecture, context: DataContext, trains_language: bool
+) -> Mixture:
     if config.is_built_in:
-        encoder = PictureChatEncoder(architecture, context, config.max_seq_length, builtin.Shapes(Path()))
-        rows = encode_records(builtin.picture_chats(split), encoder)
-        return Mixture([RecordSet(f"built-in {split} data", rows, encoder, context)], shuffle=config.shuffle)
+        encoder = PictureChatEncoder(config, architecture, context, builtin.Shapes(Path()))
+        store = encode_records(f"built-in {split} data", builtin.picture_chats(split), encoder)
+        return Mixture([RecordSet(store, encoder, context)], shuffle=config.shuffle)
     holds_out = config.held_out_fraction > 0 and split != "test"
     source: Split = "train" if holds_out else split
     if (name := config.path(source)) is None:
         return Mixture([])
     folder = Path(config.image_folder).expanduser() if config.image_folder else Path(name).expanduser().parent
-    encoder = PictureChatEncoder(architecture, context, config.max_seq_length, ImageFolder(folder))
-    rows = encode_file(name, config.keys_for(source), encoder)
-    if holds_out and rows:
-        is_held_out = _held_out(rows, config.held_out_fraction, name)
-        rows = [rows[i] for i in np.flatnonzero(is_held_out == (split == "validation"))]
-        name += " (held out)" * (split == "validation")
-    encoder.images.require_readable((row.origin, image) for row in rows for image in row.fields["images"])
-    return Mixture([RecordSet(name, rows, encoder, context)], shuffle=config.shuffle)
+    encoder = PictureChatEncoder(config, architecture, context, ImageFolder(folder))
+    store, chosen = encode_file(name, config.keys_for(source), encoder, context), None
+    if holds_out and len(store):
+        chosen = _held_out(store, config.held_out_fraction) == (split == "validation")
+    rows = RecordSet(store, encoder, context, chosen, " (held out)" * (holds_out and split == "validation"))
+    pictures = [(store.origin(row), image) for row in rows.rows.tolist() for image in store.fields(row)["images"]]
+    encoder.images.require_readable(pictures, context)
+    if split == "train" and not pictures and not trains_language:
+        raise IsotronError(f"{name} has no picture, and the language model is frozen, so nothing could be learnt.")
+    return Mixture([rows], shuffle=config.shuffle)
 
 
-def _held_out(rows: Sequence[Encoded], fraction: float, name: str) -> np.ndarray:
-    """By a hash of the picture's name, so that no picture is on both sides, whatever the seed or the order."""
-    subjects = (row.fields["images"][:1] or row.ids[0].tolist() for row in rows)
-    hashes = np.array([derive_seed(0, json.dumps(subject)) for subject in subjects])
+def _held_out(store: Store, fraction: float) -> np.ndarray:
+    """By a hash of the pictures' names, so that no picture is on both sides, whatever the seed or the order."""
+    subjects, leaders = [store.fields(row)["subjects"] for row in range(len(store))], dict[str, str]()
+
+    def leader(name: str) -> str:
+        """Pictures that appear together go together, under the first of their names."""
+        while name in leaders:
+            leaders[name] = name = leaders.get(leaders[name], leaders[name])
+        return name
+
+    for names in subjects:
+        first, *others = sorted(set(map(leader, names)))
+        leaders.update(dict.fromkeys(others, first))
+    hashes = np.array([derive_seed(0, leader(names[0])) for names in subjects])
     distinct = np.unique(hashes)
     if (count := math.ceil(fraction * len(distinct))) == len(distinct):
-        raise IsotronError(f"{name} has too few pictures to hold any out. Set model.data.validation_fraction=0.")
+        raise IsotronError(f"{store.name} has too few pictures to hold any out. Set model.data.validation_fraction=0.")
     return hashes < distinct[count]

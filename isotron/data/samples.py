@@ -32,6 +32,12 @@ class Sample:
     """The tokens that an encoder reads. Their number is their own."""
     images: Sequence[Callable[[], np.ndarray]] = ()
     """Each gives a picture's pixels. Only the rank that needs them calls it."""
+    fields: Mapping[str, float | np.ndarray] = field(default_factory=dict)
+    """For the objective: each a number, or an array with one for each supervised position."""
+
+    @property
+    def sequence_index(self) -> np.ndarray:
+        return np.zeros(len(self.tokens), int) if self.segments is None else self.segments
 
     def supervised(self, term: str) -> int:
         return int(np.count_nonzero(self.labels[term] != NO_LABEL))
@@ -51,18 +57,45 @@ def next_token_sample(origin: str, ids: np.ndarray, supervised: np.ndarray) -> S
     return Sample(origin=origin, tokens=ids[:-1], labels={LANGUAGE_MODELLING: labels})
 
 
+def pair_sample(chosen: Sample, rejected: Sample) -> Sample:
+    """One sample of two sequences. Unless both have a supervised token, neither has."""
+    sides = (chosen, rejected)
+    labels = np.concatenate([side.labels[LANGUAGE_MODELLING] for side in sides])
+    return Sample(
+        origin=chosen.origin,
+        tokens=np.concatenate([side.tokens for side in sides]),
+        labels={
+            LANGUAGE_MODELLING: np.full_like(labels, NO_LABEL) if chosen.is_masked or rejected.is_masked else labels
+        },
+        positions=np.concatenate([np.arange(len(side.tokens)) for side in sides]),
+        segments=np.repeat([0, 1], [len(side.tokens) for side in sides]),
+    )
+
+
+def with_completion_of(sample: Sample, donor: Sample, max_length: int | None) -> Sample:
+    """`sample` up to its first supervised token, and `donor` from its own. A masked sample stays as it is."""
+    if sample.is_masked or donor.is_masked:
+        return sample
+    own, theirs = (each.labels[LANGUAGE_MODELLING] for each in (sample, donor))
+    stop, start = (int(np.argmax(labels != NO_LABEL)) for labels in (own, theirs))
+    tokens = np.append(sample.tokens[: stop + 1], donor.tokens[start + 1 :])[:max_length]
+    labels = np.append(own[:stop], theirs[start:])[:max_length]
+    return replace(sample, tokens=tokens, labels={LANGUAGE_MODELLING: labels}, fields={})
+
+
 def source_target_sample(origin: str, source: np.ndarray, target: np.ndarray, decoder_start: int) -> Sample:
     sample = next_token_sample(origin, np.append(decoder_start, target), np.ones(len(target) + 1, bool))
     return replace(sample, source=source.astype(np.int64) if len(source) else np.array([decoder_start]))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Findings:
     """What reading a set in full turned up, as the origins of the samples concerned."""
 
-    masked: dict[str, list[str]] = field(default_factory=dict)
+    masked: Mapping[str, Sequence[str]]
     """By cause."""
-    truncated: list[str] = field(default_factory=list)
+    truncated: Sequence[str]
+    dropped: Sequence[str]
 
 
 class SampleSet(ABC):

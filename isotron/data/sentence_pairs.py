@@ -13,6 +13,30 @@ from isotron.seeding import derive_seed
 _ONE_WORD = np.ones(1)
 
 
+class WordMasking:
+    """Of the chosen tokens, 80% become the mask, 10% a random token, and 10% stay."""
+
+    def __init__(self, config: BertData, context: DataContext) -> None:
+        backend = context.tokenizer.backend
+        self._share, self._mask = config.masked_lm_prob, backend.mask_token_id
+        if None in (special := (backend.cls_token_id, backend.sep_token_id, self._mask)):
+            raise IsotronError("BERT needs a tokenizer with a [CLS], a [SEP] and a [MASK] token.")
+        context.require_in_vocabulary(0, max(special), "The tokenizer")
+        self._vocabulary = Vocabulary.of(context.tokenizer, context.vocab_size, config.whole_word_masking)
+        self._ordinary = np.flatnonzero(
+            ~self._vocabulary.is_special[: min(context.tokenizer.vocab_size, context.vocab_size)]
+        )
+
+    def __call__(self, tokens: np.ndarray, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
+        """The input and the labels."""
+        chosen = np.zeros(len(tokens), bool)
+        for start, stop in choose_spans(self._vocabulary.words(tokens), self._share, _ONE_WORD, rng):
+            chosen[start:stop] = True
+        luck, random_tokens = rng.random_sample(len(tokens)), rng.choice(self._ordinary, len(tokens))
+        replacements = np.where(luck < 0.8, self._mask, random_tokens)
+        return np.where(chosen & (luck < 0.9), replacements, tokens), np.where(chosen, tokens, NO_LABEL)
+
+
 class SentencePairSet(SampleSet):
     """Every token is in one sample of an epoch. A sample of a single sentence has no order to learn."""
 
@@ -22,18 +46,13 @@ class SentencePairSet(SampleSet):
         corpus, backend = portion.corpus, context.tokenizer.backend
         self.name, self._portion, self._config, self._context = corpus.name, portion, config, context
         self._with_order = with_order
-        self._opening, self._separator, self._mask = backend.cls_token_id, backend.sep_token_id, backend.mask_token_id
-        if None in (self._opening, self._separator, self._mask):
-            raise IsotronError("BERT needs a tokenizer with a [CLS], a [SEP] and a [MASK] token.")
-        context.require_in_vocabulary(0, max(self._opening, self._separator, self._mask), "The tokenizer")
-        self._vocabulary = Vocabulary.of(context.tokenizer, context.vocab_size, config.whole_word_masking)
-        self._ordinary = np.flatnonzero(
-            ~self._vocabulary.is_special[: min(context.tokenizer.vocab_size, context.vocab_size)]
-        )
+        self._opening, self._separator = backend.cls_token_id, backend.sep_token_id
+        self._masking = WordMasking(config, context)
         first_sentences = corpus.first_sequences[portion.documents.start : portion.documents.stop + 1]
         if with_order and len(portion.documents) and np.diff(first_sentences).max() < 2:
             raise IsotronError(
-                f"No document of {corpus.name} has two sentences, which the sentence-order loss needs. "
+                f"No document of {corpus.name} has two sentences, which the sentence-order loss needs, among this "
+                f"split's {len(portion.documents)}. "
                 "Run isotron preprocess with --split-sentences, or set model.bert_binary_head=false."
             )
         room = config.seq_length - (3 if with_order else 2)
@@ -54,7 +73,7 @@ class SentencePairSet(SampleSet):
             swapped = rng.randint(2)
             halves = np.split(text, [rng.choice(borders[1:-1]) - borders[0]])[:: -1 if swapped else 1]
         tokens = np.concatenate([[self._opening], *(np.append(half, self._separator) for half in halves)])
-        hidden, labels = self._hide_words(tokens, rng)
+        hidden, labels = self._masking(tokens, rng)
         order = {SENTENCE_ORDER: np.append(swapped, np.full(len(tokens) - 1, NO_LABEL))} if self._with_order else {}
         return Sample(
             origin=f"{self.name} sample {index}",
@@ -67,15 +86,6 @@ class SentencePairSet(SampleSet):
         config = self._config
         masking = (config.masked_lm_prob, config.short_seq_prob, config.whole_word_masking)
         return self._portion.fingerprint(config.seq_length, *masking)
-
-    def _hide_words(self, tokens: np.ndarray, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
-        """Of the chosen tokens, 80% become the mask, 10% a random token, and 10% stay."""
-        chosen = np.zeros(len(tokens), bool)
-        for start, stop in choose_spans(self._vocabulary.words(tokens), self._config.masked_lm_prob, _ONE_WORD, rng):
-            chosen[start:stop] = True
-        luck, random_tokens = rng.random_sample(len(tokens)), rng.choice(self._ordinary, len(tokens))
-        replacements = np.where(luck < 0.8, self._mask, random_tokens)
-        return np.where(chosen & (luck < 0.9), replacements, tokens), np.where(chosen, tokens, NO_LABEL)
 
     def _group(self, document_starts: np.ndarray, room: int) -> np.ndarray:
         """The first sentence of each sample, and the end. All documents advance together, a sample at a time."""

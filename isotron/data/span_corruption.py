@@ -16,9 +16,10 @@ class SpanCorruptionSet(SampleSet):
     def __init__(self, portion: Portion, config: SpanCorruptionData, context: DataContext, decoder_start: int) -> None:
         self.name, self._portion, self._config = portion.corpus.name, portion, config
         self._seed, self._decoder_start = context.seed, decoder_start
-        self._sentinels, self._eos = context.tokenizer.sentinel_ids, context.tokenizer.eos_id
-        if not self._sentinels or self._eos is None:
+        self._sentinels, eos = context.tokenizer.sentinel_ids, context.tokenizer.eos_id
+        if not self._sentinels or eos is None:
             raise IsotronError("Span corruption needs a tokenizer with an EOS token and with <extra_id_0> and on.")
+        self._eos = eos
         context.require_in_vocabulary(0, max(self._sentinels), "The tokenizer")
         context.length_limit(config.seq_length_dec, "model.data.seq_length_dec")
         self._stream = TokenStream(portion, context, config.shuffle_documents)
@@ -27,6 +28,14 @@ class SpanCorruptionSet(SampleSet):
         odds = 0.8**lengths if config.geometric_dist else 1 / lengths
         self._span_odds = odds / odds.sum()
         self._window = config.seq_length - 1  # The source ends with EOS.
+        hidden = config.masked_lm_prob * self._window
+        spans = hidden / (self._span_odds @ lengths)  # If every word is one token.
+        if spans > len(self._sentinels) or hidden + spans + 1 > config.seq_length_dec:
+            raise IsotronError(
+                f"model.data.masked_lm_prob hides about {hidden:.0f} tokens of a window in {spans:.0f} spans, but "
+                f"there are {len(self._sentinels)} sentinels, and model.data.seq_length_dec is "
+                f"{config.seq_length_dec}. Raise those, or hide less."
+            )
 
     def __len__(self) -> int:
         return -(-self._portion.num_tokens // self._window)

@@ -1,49 +1,42 @@
 """A `prompt_template`, which lays a record's fields out as pieces of text."""
 
 import re
+from collections.abc import Callable
 
-from isotron.configs.data import Formatting
 from isotron.data.encoding import Piece
-from isotron.data.records import Record
-from isotron.errors import IsotronError
+from isotron.data.records import BadRecordError, Record, as_numbers
 
-_PLACEHOLDER = re.compile(r"( *)\{([\w.-]+)\}")
+_PLACEHOLDER = re.compile(r"( *)\{([\w.-]+(?: [\w.-]+)*)\}")
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", "\\\\": "\\"}
 
 
 class Template:
-    def __init__(self, formatting: Formatting, key: str) -> None:
-        self._key = f"{key}.prompt_template"
-        self._parts = _parse(formatting.prompt_template)
+    def __init__(self, text: str, key: str, is_trimmed: Callable[[str, bool], bool]) -> None:
+        """`is_trimmed` is asked of each field's name, and is told whether that is the label."""
+        self._key, self._parts = key, _parse(text)
         self.field_names = list(dict.fromkeys(name for _, name in self._parts if name))
-        label = self._parts[-1][1] if self._parts else None
-        if label is None or formatting.label_key not in (None, label):
-            raise IsotronError(
-                f"{self._key} is {formatting.prompt_template!r}, but must end with the label's "
-                f"placeholder, {{{formatting.label_key or 'output'}}}. {key}.label_key names the label."
-            )
-        self._trimmed = self._fields_to_trim(formatting.truncation_field, label, key)
+        self.label = self._parts[-1][1] if self._parts else None
+        self._trimmed = {name for name in self.field_names if is_trimmed(name, name == self.label)}
 
-    def fill(self, record: Record) -> tuple[list[Piece], Piece]:
-        """The prompt and the answer."""
+    def fill(self, record: Record, label: str | None = None) -> list[Piece]:
+        """The last piece is the answer. `label` names another field to take it from."""
         pieces = []
-        for text, name in self._parts:
-            if name is not None:
-                value = record.text(name, self._key).strip(" ")
+        for number, (text, name) in enumerate(self._parts, start=1):
+            is_answer, ids = number == len(self._parts), []
+            source = label if is_answer and label else name
+            if source and source.endswith("_ids"):
+                text, ids = "", self._ids(record, source)
+            elif source:
+                value = record.text(source, self._key).strip(" ")
                 text = text + value if value else ""
-            pieces.append(Piece(text, trimmable=name in self._trimmed))
-        return pieces[:-1], pieces[-1]._replace(supervised=True)
+            pieces.append(Piece(text, ids, is_answer, trimmable=name in self._trimmed))
+        return pieces
 
-    def _fields_to_trim(self, setting: str | None, label: str, key: str) -> set[str]:
-        if setting == "auto":
-            return set(self.field_names) - {label}
-        names = {name.strip() for name in setting.split(",")} if setting else set()
-        if unknown := sorted(names - set(self.field_names)):
-            raise IsotronError(
-                f"{key}.truncation_field names {unknown[0]!r}, but the template's fields are "
-                f"{', '.join(self.field_names)}."
-            )
-        return names
+    def _ids(self, record: Record, name: str) -> list[int]:
+        ids = as_numbers(record.require(name, self._key), f"the field {name!r}")
+        if not isinstance(ids, list) or not all(each.is_integer() and 0 <= each < 2**31 for each in ids):
+            raise BadRecordError(f"the field {name!r} should be a list of token ids, as its name ends in _ids.")
+        return list(map(int, ids))
 
 
 def _parse(template: str) -> list[tuple[str, str | None]]:

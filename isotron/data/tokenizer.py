@@ -1,6 +1,9 @@
 """Tokenizers: Hugging Face's, and a built-in one that needs no files."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
+from importlib.metadata import version
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -49,9 +52,25 @@ class Tokenizer:
     def ids_to_text(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids))
 
+    def fingerprint(self) -> str:
+        backend = self.backend
+        core = json.loads(backend.backend_tokenizer.to_str()) if backend.is_fast else backend.get_vocab()
+        if backend.is_fast:  # transformers sets these anew for each call.
+            del core["padding"], core["truncation"]
+        parts = [core, backend.chat_template, backend.special_tokens_map, backend.split_special_tokens]
+        versions = [version(package) for package in ("tokenizers", "transformers")]
+        return hashlib.sha256(json.dumps([*parts, *versions], sort_keys=True, default=str).encode()).hexdigest()
+
 
 def adds_bos(tokenizer: Tokenizer) -> bool:
     return tokenizer.backend("a")["input_ids"][:1] == [tokenizer.bos_id]
+
+
+def set_adds_bos(tokenizer: Tokenizer, wanted: bool) -> None:
+    """In the tokenizer itself, so that a saved or exported model is prompted as it was trained."""
+    if adds_bos(tokenizer) != wanted and tokenizer.backend.bos_token:
+        adds_eos = tokenizer.backend("a")["input_ids"][-1:] == [tokenizer.eos_id]
+        tokenizer.backend.add_eos_token, tokenizer.backend.add_bos_token = adds_eos, wanted
 
 
 def special_token(wanted: bool, token_id: int | None, key: str) -> list[int]:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from isotron.data.batches import Rows, context_columns
+from isotron.data.micro_batches import Rows, context_columns
 from isotron.data.samples import FILLER
 from isotron.engine import mcore
 
@@ -69,7 +69,31 @@ def _in_sight(queries: Tensor, num_keys: int, window: int | None) -> Tensor:
     return (distance >= 0) & (distance < (window or num_keys))
 
 
+class KeyValueCache:
+    """One layer's keys and values so far. Its room doubles, so that a new token seldom copies the earlier ones."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Tensor] = []
+        self._length = 0
+
+    def extended_by(self, key: Tensor, value: Tensor) -> list[Tensor]:
+        start, self._length = self._length, self._length + key.shape[2]
+        if not self._buffers:
+            self._buffers = [key.contiguous(), value.contiguous()]
+            return self._buffers
+        if self._length > self._buffers[0].shape[2]:
+            self._buffers = [nn.functional.pad(buffer, (0, 0, 0, self._length)) for buffer in self._buffers]
+        for buffer, new in zip(self._buffers, (key, value), strict=True):
+            buffer[:, :, start : self._length] = new
+        return [buffer[:, :, : self._length] for buffer in self._buffers]
+
+    def keep(self, rows: Tensor) -> None:
+        self._buffers = [buffer[rows] for buffer in self._buffers]
+
+
 class CoreAttention(nn.Module):
+    cache: KeyValueCache | None = None
+
     def __init__(
         self, config: Any, attn_mask_type: Any, softmax_scale: float | None, pg_collection: Any, **_: Any
     ) -> None:
@@ -90,6 +114,8 @@ class CoreAttention(nn.Module):
         """From `[length, rows, heads, channels]` to `[length, rows, heads * channels]`."""
         key, value = self._from_all_context_ranks(key), self._from_all_context_ranks(value)
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        if self.cache is not None:
+            key, value = self.cache.extended_by(key, value)
         # Tensor ranks hold different heads, so they need different dropout. Sequence parallelism has forked already.
         needs_own_rng = self._dropout and not self._config.sequence_parallel
         with mcore.tensor_parallel.get_cuda_rng_tracker().fork() if needs_own_rng else nullcontext():
@@ -120,12 +146,15 @@ class CoreAttention(nn.Module):
         return torch.cat(outputs, 2)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Bias) -> Tensor:
+        is_causal = self._is_causal and mask is None and query.shape[2] > 1  # A lone query is the last, and sees all.
         if bias is not None:
-            if mask is None and self._is_causal:
-                mask = _in_sight(torch.arange(query.shape[2], device=query.device), key.shape[2], None)
+            if is_causal:
+                mask, is_causal = (
+                    _in_sight(torch.arange(query.shape[2], device=query.device), key.shape[2], None),
+                    False,
+                )
             scores = bias(query.shape[2], key.shape[2])
             mask = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
-        is_causal = self._is_causal and mask is None
         return scaled_dot_product_attention(
             query, key, value, mask, self._dropout, is_causal=is_causal, scale=self._scale, enable_gqa=True
         )

@@ -8,7 +8,7 @@ import json
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,11 +22,12 @@ from torch.distributed import ProcessGroup
 from isotron import atomic
 from isotron.engine import mcore
 from isotron.engine.adapter import megatron_on
-from isotron.engine.groups import all_gather_objects, on_first_rank
+from isotron.engine.groups import Groups, all_gather_objects, on_first_rank
 from isotron.engine.optimizer import MOMENTS, MegatronAdamW
-from isotron.engine.shards import Shard
+from isotron.engine.shards import Shard, has_vocabulary_rows
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
+from isotron.quiet import quietly
 
 FORMAT_VERSION = 1
 _MANIFEST, _TRAINER_STATE = "checkpoint.json", "trainer_state.pt"
@@ -60,7 +61,13 @@ class Manifest:
             raise DamagedCheckpointError(f"{folder} is damaged: {_MANIFEST} is missing or unreadable.") from error
 
 
-def save_checkpoint(folder: Path, engine: Engine, optimizer: MegatronAdamW, trainer_state: dict[str, Any]) -> None:
+def save_checkpoint(
+    folder: Path,
+    engine: Engine,
+    optimizer: MegatronAdamW,
+    trainer_state: dict[str, Any],
+    describe: Callable[[Path], None],
+) -> None:
     """All ranks call it together. If it fails, whatever was on disk before is untouched."""
     world, draft = engine.groups.world, atomic.draft_of(folder)
 
@@ -70,7 +77,8 @@ def save_checkpoint(folder: Path, engine: Engine, optimizer: MegatronAdamW, trai
 
     def finish_draft() -> list[str]:
         torch.save(trainer_state, draft / _TRAINER_STATE)
-        return sorted(path.name for path in draft.iterdir())
+        describe(draft)
+        return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
 
     def publish(files: dict[str, list[int]]) -> None:
         about = {key: trainer_state[key] for key in ("global_step", "identity", "metrics", "scored_on")}
@@ -115,7 +123,7 @@ def read_trainer_state(folder: Path) -> dict[str, Any]:
 
 def load_checkpoint(folder: Path, engine: Engine, optimizer: MegatronAdamW | None) -> None:
     for kind in ("weight", *(MOMENTS if optimizer else ())):  # One at a time, which needs a third of the memory.
-        shards = [shard for shard in engine.shards if shard.is_trained or kind == "weight"]
+        shards = [shard for shard in engine.stored_shards if shard.is_trained or kind == "weight"]
         request = {shard.name: _describe(shard, kind, torch.zeros(shard.parameter.shape)) for shard in shards}
         with _in_megatron(engine):
             loaded = mcore.dist_checkpointing.load(request, str(folder), validate_access_integrity=False)
@@ -129,9 +137,22 @@ def load_checkpoint(folder: Path, engine: Engine, optimizer: MegatronAdamW | Non
         optimizer.set_updates(Manifest.read(folder).optimizer_updates)
 
 
+def read_weights(folder: Path, vocab_size: int) -> dict[str, Tensor]:
+    """The whole weights, in one process and with no network."""
+    check_checkpoint(folder, Groups.alone().world)
+    with quietly():
+        stored: dict[str, Any] = torch_dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        tensors = {key: torch.zeros(each.size) for key, each in stored.items() if key.startswith("weight.")}
+        torch_dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+    return {
+        key.removeprefix("weight."): tensor[:vocab_size] if has_vocabulary_rows(key) else tensor
+        for key, tensor in tensors.items()
+    }
+
+
 def _tensors_to_save(engine: Engine, optimizer: MegatronAdamW) -> dict[str, Any]:
     groups, tensors = engine.groups, {}
-    for number, shard in enumerate(shard for shard in engine.shards if not shard.is_copy):
+    for number, shard in enumerate(shard for shard in engine.stored_shards if not shard.is_copy):
         # Replicas take turns, which spreads the writing and the memory over them.
         is_my_turn = number % groups.replicas.size() == groups.replicas.rank()
         for kind in ("weight", *(MOMENTS if shard.is_trained else ())):

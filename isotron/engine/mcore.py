@@ -62,3 +62,12 @@ __all__ = [
     "tensor_parallel",
     "torch_checkpoints",
 ]
+
+
+def splits_outputs(layer: object) -> bool:
+    """Whether each tensor rank holds some of the layer's rows."""
+    return isinstance(layer, tensor_parallel.ColumnParallelLinear | tensor_parallel.VocabParallelEmbedding)
+
+
+def splits_inputs(layer: object) -> bool:
+    return isinstance(layer, tensor_parallel.RowParallelLinear)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.functional import linear
 
-from isotron.data.batches import Targets
+from isotron.data.micro_batches import Targets
 from isotron.engine import mcore
 from isotron.engine.groups import all_gather
 
@@ -21,9 +21,9 @@ LOGITS_PER_CHUNK = 2**24
 
 @dataclass(frozen=True)
 class Scores:
-    """For each supervised position of one term: its fp32 loss, and whether the label was the best guess."""
+    """For each supervised position of one term: its label's fp32 log-probability, and whether none was higher."""
 
-    losses: Tensor
+    values: Tensor
     correct: Tensor
 
 
@@ -39,7 +39,8 @@ def score(
 ) -> Scores:
     """`hidden` is `[targets, hidden]`, and `weight` is this rank's rows of the padded vocabulary."""
     hidden = _shared_by(group, hidden)
-    return Scores(*_ChunkedCrossEntropy.apply(hidden, weight, bias, targets.labels, vocab_size, group))
+    losses, correct = _ChunkedCrossEntropy.apply(hidden, weight, bias, targets.labels, vocab_size, group)
+    return Scores(-losses, correct)
 
 
 def at_targets(hidden: Tensor, targets: Targets) -> Tensor:

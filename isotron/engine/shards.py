@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from isotron.configs.model import Settings
+from isotron.configs.peft import is_adapter
 from isotron.engine import mcore
 from isotron.engine.groups import Groups, all_gather, all_gather_objects
 from isotron.engine.relative_bias import RelativeBias
@@ -87,7 +89,7 @@ def find_shards(chunks: Iterable[nn.Module], vocab_size: int, group: ProcessGrou
             vars(parameter).update(tensor_model_parallel=dim is not None, partition_dim=-1 if dim is None else dim)
 
             shape = list(parameter.shape)
-            is_padded = path.endswith(("word_embeddings", "output_layer"))
+            is_padded = has_vocabulary_rows(local_name)
             if dim is not None:
                 shape[dim] = vocab_size if is_padded else shape[dim] * group.size()
             parts = 2 if path.endswith("mlp.linear_fc1") and modules[path].config.gated_linear_unit else 1
@@ -97,11 +99,15 @@ def find_shards(chunks: Iterable[nn.Module], vocab_size: int, group: ProcessGrou
     return shards
 
 
+def has_vocabulary_rows(name: str) -> bool:
+    return name.rpartition(".")[0].endswith(("word_embeddings", "output_layer"))
+
+
 def _split_dimension(module: nn.Module, attribute: str) -> int | None:
-    layers = mcore.tensor_parallel
-    if isinstance(module, layers.ColumnParallelLinear | layers.VocabParallelEmbedding):
-        return 0
-    return 1 if isinstance(module, layers.RowParallelLinear | RelativeBias) and attribute == "weight" else None
+    if mcore.splits_outputs(module):
+        return None if attribute == "lora_a" else 0
+    splits_columns = mcore.splits_inputs(module) or isinstance(module, RelativeBias)
+    return 1 if splits_columns and attribute in ("weight", "lora_a") else None
 
 
 def _global_name(local_name: str, modules: dict[str, nn.Module]) -> str:
@@ -112,17 +118,24 @@ def _global_name(local_name: str, modules: dict[str, nn.Module]) -> str:
     return f"{match[1]}{layer.layer_number - 1}{local_name[match.end() :]}"
 
 
-def random_weights(seed: int, std: float, num_layers: int) -> WeightSource:
+def random_weights(settings: Settings, num_layers: int) -> WeightSource:
     """Megatron's initialisation, with each tensor drawn from a stream of its own name."""
+
+    def spread(name: str, shape: torch.Size) -> float:
+        if is_adapter(name):
+            lora = settings.peft.lora_tuning
+            method = lora.column_init_method if name.endswith("a") else lora.row_init_method
+            return {"xavier": (2 / sum(shape)) ** 0.5, "normal": 0.2, "zero": 0.0}[method]
+        feeds_residual = name.endswith(("linear_proj.weight", "mlp.linear_fc2.weight"))
+        return settings.init_method_std / ((2 * num_layers) ** 0.5 if feeds_residual else 1)
 
     def draw(name: str, shape: torch.Size) -> Tensor:
         if name.endswith("bias"):
             return torch.zeros(shape)
         if len(shape) == 1:
             return torch.ones(shape)
-        feeds_residual = name.endswith(("linear_proj.weight", "mlp.linear_fc2.weight"))
-        generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
-        return torch.randn(shape, generator=generator) * (std / (2 * num_layers) ** 0.5 if feeds_residual else std)
+        generator = torch.Generator().manual_seed(derive_seed(settings.seed, "weights", name))
+        return torch.randn(shape, generator=generator) * spread(name, shape)
 
     return draw
 

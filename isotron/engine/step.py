@@ -1,35 +1,32 @@
 """The step that every model shares: one global batch through megatron-core's schedule, at any layout."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from isotron.configs.model import ModelConfig
-from isotron.data.batches import GlobalBatch, MicroBatch, Splitter
+from isotron.data.batches import GlobalBatch
+from isotron.data.micro_batches import MicroBatch, Splitter, unweighted_batch
 from isotron.data.samples import Sample
 from isotron.engine import mcore
 from isotron.engine.adapter import cuda_tensor_methods, megatron_on
-from isotron.engine.groups import Groups, all_reduce
+from isotron.engine.groups import Groups
 from isotron.engine.layers import Stage
+from isotron.engine.ledger import Ledger, Totals
+from isotron.engine.lora import add_adapters
 from isotron.engine.output_layer import Scores
 from isotron.engine.pipeline import Communicator, Shape
 from isotron.engine.randomness import borrowed_rng, dropout_rng
 from isotron.engine.shards import Shard, WeightSource, find_shards, gather_whole
 from isotron.errors import IsotronError
-from isotron.losses import weighted_loss
+from isotron.losses import Objective
 
-
-@dataclass(frozen=True)
-class Totals:
-    """One term of the loss, summed over all ranks and micro-batches."""
-
-    loss: float
-    token_loss_sum: float
-    tokens: float
-    correct: float
+OnScores = Callable[[MicroBatch, Mapping[str, Scores]], Tensor]
+"""Called on the last stage for each micro-batch. Gives the loss to run backward from."""
 
 
 class Engine:
@@ -44,10 +41,13 @@ class Engine:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        self.config, self.groups, self.device, self.dtype = config, groups, device, dtype
+        self.config, self.groups = config, groups
         stages = [Stage(config, groups, dtype, chunk) for chunk in range(config.chunks_per_rank)]
         with megatron_on(device), cuda_tensor_methods(device), borrowed_rng(device):
-            self.chunks = nn.ModuleList(map(build_chunk, stages)).to(device, dtype)
+            self.chunks = nn.ModuleList(map(build_chunk, stages))
+            for chunk in self.chunks if config.peft.lora else ():
+                add_adapters(chunk, config.peft.lora_tuning)
+            self.chunks.to(device, dtype)
         self.shards = find_shards(self.chunks, vocab_size, groups.tensor)
         self._scheduled: list[Any] = list(self.chunks)
         self._splitter = Splitter(
@@ -63,14 +63,23 @@ class Engine:
         if config.sequence_parallel and mcore.parallel_state._GLOBAL_MEMORY_BUFFER is None:
             mcore.parallel_state._set_global_memory_buffer()  # Scratch space that its layers cannot be handed.
 
+    @property
+    def device(self) -> torch.device:
+        return self.shards[0].parameter.device  # Asked each time, because a user may move the model.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.shards[0].parameter.dtype
+
     @torch.no_grad()
-    def load(self, source: WeightSource) -> None:
+    def load(self, source: WeightSource, is_in_base: Callable[[str], bool]) -> None:
+        """`is_in_base` tells the weights that a save can leave to its base model, as long as they are frozen."""
         self.loaded_from = source
+        self.stored_shards = [shard for shard in self.shards if shard.is_trained or not is_in_base(shard.name)]
         for shard in self.shards:
             shard.parameter.copy_(shard.cut(source(shard.name, shard.whole_shape)))
 
-    def gather(self, local_value: Callable[[Shard], Tensor], only_trained: bool = False) -> dict[str, Tensor]:
-        shards = [shard for shard in self.shards if shard.is_trained or not only_trained]
+    def gather(self, shards: Sequence[Shard], local_value: Callable[[Shard], Tensor]) -> dict[str, Tensor]:
         return gather_whole(shards, local_value, self.groups, self.device)
 
     def with_gradient_buffers(self) -> list[Any]:
@@ -88,39 +97,66 @@ class Engine:
                 ]
         return self._scheduled
 
-    def forward_backward(self, batch: GlobalBatch, step: int) -> dict[str, Totals]:
+    def forward_backward(
+        self, batch: GlobalBatch, objective: Objective, fields: Mapping[str, Tensor], step: int
+    ) -> dict[str, Totals]:
         """Leaves the gradient of the batch's loss in the buffers."""
+        ledger = Ledger(batch, objective, fields, self.groups, self.device)
         with megatron_on(self.device), dropout_rng(self.config.seed, step, self.groups, self.device):
             for chunk in self.with_gradient_buffers():
                 chunk.zero_grad_buffer()
-            return self._run_schedule(batch, forward_only=False)
+            self._run_schedule(batch, ledger.add, forward_only=False)
+        return ledger.totals()
 
-    @torch.no_grad()
-    def evaluate(self, batch: GlobalBatch) -> dict[str, Totals]:
-        with megatron_on(self.device), dropout_rng(self.config.seed, 0, self.groups, self.device):
-            return self._run_schedule(batch, forward_only=True)
+    def evaluate(self, batch: GlobalBatch, objective: Objective, fields: Mapping[str, Tensor]) -> dict[str, Totals]:
+        ledger = Ledger(batch, objective, fields, self.groups, self.device)
+        self.forward_only(batch, ledger.add)
+        return ledger.totals()
+
+    def forward_only(self, batch: GlobalBatch, on_scores: OnScores) -> None:
+        with self._evaluating():
+            self._run_schedule(batch, on_scores, forward_only=True)
 
     def logits(self, samples: Sequence[Sample]) -> Any:
         """The network's full output, for padded rows."""
-        if self.groups.pipeline.size() > 1 or self.groups.context.size() > 1 or self.config.sequence_parallel:
-            raise IsotronError("Calling a model needs a layout without pipeline, context or sequence parallelism.")
-        batch = Splitter(micro_batch_size=len(samples), packed=False).collate(
-            GlobalBatch(samples, {}), range(len(samples))
-        )
-        network: Any = self.chunks[0]
+        network = self._whole_network()
         seed = int(torch.randint(2**62, ())) if network.training else 0
         with megatron_on(self.device), dropout_rng(seed, 0, self.groups, self.device):
-            return network.logits(batch.to(self.device))
+            return network.logits(unweighted_batch(samples).to(self.device))
 
-    def _run_schedule(self, batch: GlobalBatch, forward_only: bool) -> dict[str, Totals]:
+    @contextmanager
+    def inference(self) -> Iterator[Any]:
+        """The network, to be called directly, without gradients or dropout."""
+        network = self._whole_network()
+        with self._evaluating():
+            yield network
+
+    def _whole_network(self) -> Any:
+        if self.groups.pipeline.size() > 1 or self.groups.context.size() > 1 or self.config.sequence_parallel:
+            raise IsotronError(
+                "This needs a layout without pipeline, context or sequence parallelism. Save and restore the model."
+            )
+        return self.chunks[0]
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        with torch.no_grad(), megatron_on(self.device), dropout_rng(0, 0, self.groups, self.device):
+            was_training = self.chunks.training
+            try:
+                self.chunks.eval()
+                yield
+            finally:
+                self.chunks.train(was_training)
+
+    def _run_schedule(self, batch: GlobalBatch, on_scores: OnScores, forward_only: bool) -> None:
         micro_batches = self._splitter.split(batch)
         pipeline, megatron_config = self.groups.pipeline, self._scheduled[0].config
         schedule = mcore.get_forward_backward_func(
             pipeline.size(), megatron_config.virtual_pipeline_model_parallel_size
         )
         shapes = [self._shape_between_stages(micro_batch) for micro_batch in micro_batches]
-        reports = schedule(
-            forward_step_func=self._forward_step,
+        schedule(
+            forward_step_func=partial(self._forward_step, on_scores),
             data_iterator=[iter(micro_batches) for _ in self.chunks],
             model=self._scheduled,
             num_microbatches=len(micro_batches),
@@ -130,29 +166,18 @@ class Engine:
             p2p_communicator=Communicator(pipeline, megatron_config, shapes) if pipeline.size() > 1 else None,
             pg_collection=self.groups.for_megatron(),
         )
-        # Only the last stage has reports. Its tensor ranks all hold the same ones.
-        totals = sum(reports, torch.zeros(len(batch.terms), 4, dtype=torch.float64, device=self.device))
-        rows = all_reduce(totals, self.groups.replicas, pipeline).tolist()
-        return {term: Totals(*row) for term, row in zip(batch.terms, rows, strict=True)}
 
     def _shape_between_stages(self, batch: MicroBatch) -> Shape:
         rows, length = (batch.source or batch.rows).tokens.shape  # An encoder's stage hands on the source.
         return length // self._splitter.length_multiple, rows, self._scheduled[0].config.hidden_size
 
-    def _forward_step(self, micro_batches: Iterator[MicroBatch], chunk: nn.Module) -> tuple[Tensor, Any]:
+    def _forward_step(
+        self, on_scores: OnScores, micro_batches: Iterator[MicroBatch], chunk: nn.Module
+    ) -> tuple[Tensor, Any]:
         batch = next(micro_batches).to(self.device)
         output: Tensor | dict[str, Scores] = chunk(batch)
         if isinstance(output, Tensor):
             return output, None
-        losses = {term: weighted_loss(output[term].losses, batch.targets[term].weights) for term in batch.targets}
-        report = torch.stack([_report(loss, output[term]) for term, loss in losses.items()])
         # megatron-core divides the gradient by the sum of these counts, unless that is 0.
         no_tokens = torch.zeros((), dtype=torch.int, device=self.device)
-        return torch.stack(list(losses.values())).sum(), lambda loss: (loss, no_tokens, report)
-
-
-@torch.no_grad()
-def _report(loss: Tensor, scores: Scores) -> Tensor:
-    """The fields of `Totals`, left on the device."""
-    sums = (loss, scores.losses.double().sum(), torch.ones_like(scores.correct).sum(), scores.correct.sum())
-    return torch.stack([value.double() for value in sums])
+        return on_scores(batch, output), lambda loss: (loss, no_tokens, {})

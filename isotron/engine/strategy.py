@@ -3,7 +3,7 @@
 import atexit
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ class MegatronStrategy(DDPStrategy):
         self.config, self.cluster = config, Cluster.resolve(config)
         super().__init__(cluster_environment=self.cluster.environment())
         self.engine: Engine | None = None
+        self.describe_model: Callable[[Path], None] = lambda folder: None
+        """Writes what, beside the weights, makes a checkpoint a model."""
         self.latest_metrics: dict[str, float] = {}
         """Everything recorded for the latest step, in full precision."""
 
@@ -123,7 +125,7 @@ class MegatronStrategy(DDPStrategy):
         state = {key: value for key, value in checkpoint.items() if key != "loops"}
         is_current = self.latest_metrics.get("global_step") == state["global_step"]
         state["metrics"] = self.latest_metrics if is_current else {}
-        save_checkpoint(Path(filepath), self.engine, self._optimizer, state)
+        save_checkpoint(Path(filepath), self.engine, self._optimizer, state, self.describe_model)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         folder = Path(checkpoint_path)

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -11,10 +11,14 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from isotron.configs.section import plain
 from isotron.convert.saved_model import write_saved_model
 from isotron.data.batches import GlobalBatch
+from isotron.data.encoding import in_batches
 from isotron.data.loaders import EvaluationLoader, TrainingLoader
+from isotron.data.samples import LANGUAGE_MODELLING, Sample
 from isotron.data.tokenizer import Tokenizer
+from isotron.engine.first_pass import FirstPass
 from isotron.engine.groups import Groups, on_first_rank
 from isotron.engine.learning_rate import learning_rate
 from isotron.engine.optimizer import MegatronAdamW
@@ -22,6 +26,7 @@ from isotron.engine.shards import Shard, WeightSource
 from isotron.engine.step import Engine
 from isotron.engine.strategy import MegatronStrategy
 from isotron.errors import IsotronError, first_few
+from isotron.losses import DPO, KTO, CrossEntropy, Objective
 from isotron.losses.weights import MICRO_BATCH_MEAN_WARNING
 from isotron.models.blueprint import Blueprint
 from isotron.models.feed import Feed
@@ -29,17 +34,22 @@ from isotron.models.metrics import EvaluationTally, Throughput, training_losses
 
 logger = logging.getLogger("isotron")
 
+_VITAL = ("reduced_train_loss", "grad_norm")
+_SAMPLES_SCORED_AT_ONCE = 256
+
 
 class MegatronModel(LightningModule):
     """Given a trainer, it builds its network when the trainer starts. Given none, at once and on the CPU."""
 
     _blueprint_class: ClassVar[type[Blueprint[Any]]]
 
-    def __init__(self, cfg: Mapping[str, Any], trainer: Trainer | None = None) -> None:
+    def __init__(
+        self, cfg: Mapping[str, Any], trainer: Trainer | None = None, *, objective: Objective | None = None
+    ) -> None:
         super().__init__()
         self.automatic_optimization = False  # megatron-core's schedule runs the backward pass.
         self.cfg = cfg
-        self._blueprint = self._blueprint_class(cfg)
+        self._blueprint = self._blueprint_class(cfg, objective)
         self._config = self._blueprint.config
         self._built: Engine | None = None
         self._optimizer: MegatronAdamW | None = None
@@ -51,18 +61,39 @@ class MegatronModel(LightningModule):
             self._check_trainer()
 
     @classmethod
-    def restore_from(cls, restore_path: str | os.PathLike[str]) -> Self:
-        """Load a saved Isotron model, a Hugging Face folder or `hf://org/name`, in fp32 and evaluation mode."""
-        return cls({"restore_from_path": os.fspath(restore_path)}).eval()
+    def restore_from(
+        cls,
+        restore_path: str | os.PathLike[str],
+        override_config_path: Mapping[str, Any] | None = None,
+        map_location: str | torch.device | None = None,
+        *,
+        trainer: Trainer | None = None,
+    ) -> Self:
+        """Load a saved Isotron model, a Hugging Face folder or `hf://org/name`, in fp32 and evaluation mode.
+
+        `override_config_path` holds keys of a recipe's `model` group, such as the data to train on with `trainer`.
+        """
+        if not isinstance(override_config_path or {}, Mapping):
+            raise IsotronError(
+                "override_config_path should be a group of keys, such as cfg.model. Load the file first."
+            )
+        try:
+            torch.empty(0, device=map_location)
+        except (RuntimeError, AssertionError) as error:
+            raise IsotronError(f"The device {map_location} cannot be used: {str(error).splitlines()[0]}") from error
+        model = cls(plain(override_config_path or {}) | {"restore_from_path": os.fspath(restore_path)}, trainer).eval()
+        return model if map_location is None else model.to(map_location)
 
     def save_to(self, save_path: str | os.PathLike[str]) -> None:
         """Write the model as a folder that `restore_from` reads. Under a launcher, call it on every rank."""
-        blueprint, folder = self._blueprint, Path(save_path).expanduser()
-        tokenizer, weights = self.tokenizer.backend, self._engine.gather(self._exact_weight)
-        on_first_rank(
-            lambda: write_saved_model(folder, blueprint.kind, blueprint.architecture, weights, tokenizer),
-            self._engine.groups.world,
-        )
+        engine, folder = self._engine, Path(save_path).expanduser()
+        description, tokenizer = self._blueprint.description, self.tokenizer.backend
+        weights = engine.gather(engine.stored_shards, self._exact_weight)
+        on_first_rank(lambda: write_saved_model(folder, description, weights, tokenizer), engine.groups.world)
+
+    def score(self, records: Iterable[Mapping[str, Any]], *, prompt_template: str | None = None) -> list[float]:
+        """Each record's mean loss over its supervised tokens, or 0 if it has none. They read as in a data file."""
+        return self._by_sample(self._blueprint.samples_of(records, prompt_template), CrossEntropy())
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -81,6 +112,11 @@ class MegatronModel(LightningModule):
             trainer.val_check_interval = limits.validation_interval(len(feed.training))
         if self._config.loss.reduction == "micro_batch_mean":
             self._warn(MICRO_BATCH_MEAN_WARNING)
+        for warning in self._blueprint.warnings():
+            self._warn(warning)
+        is_unchanged = stage != "fit" and self._optimizer is None and not trainer.ckpt_path
+        if is_unchanged and isinstance(self._blueprint.objective, DPO | KTO) and not self._config.reference_path:
+            self._warn("The model is compared with itself. Name the one it was trained from in model.reference_path.")
         if self._config.data.is_built_in:
             self._warn("No data file is named, so this run uses a small built-in data set.")
 
@@ -91,6 +127,7 @@ class MegatronModel(LightningModule):
         if engine is None or (engine.groups, engine.device, engine.dtype) != place:
             self._build(*place)
         strategy.engine = self._engine
+        strategy.describe_model = lambda folder: self._blueprint.description.write(folder, self.tokenizer.backend)
 
     def configure_optimizers(self) -> MegatronAdamW:
         if self._optimizer is None:
@@ -119,12 +156,10 @@ class MegatronModel(LightningModule):
         optimizer.set_learning_rate(rate)
 
         optimizer.zero_grad()
-        totals = self._engine.forward_backward(_own_batch(batch), step)
-        metrics = training_losses(totals, self._blueprint.reports_terms) | {
-            "grad_norm": optimizer.measure_gradient(),
-            "lr": rate,
-        }
-        _require_finite(metrics, f"Step {step + 1} was not taken", batch)
+        totals = self._engine.forward_backward(batch, self._blueprint.objective, self._fields(batch), step)
+        metrics = training_losses(totals, self._blueprint.reports_terms)
+        metrics |= {"grad_norm": optimizer.measure_gradient(), "lr": rate}
+        _require_finite({key: metrics[key] for key in _VITAL}, f"Step {step + 1} was not taken", batch)
         lightning_optimizer: Any = self.optimizers()  # Its `step` is what advances `global_step`.
         lightning_optimizer.step(skip=batch.is_empty)
 
@@ -145,12 +180,15 @@ class MegatronModel(LightningModule):
 
     def on_validation_epoch_start(self) -> None:
         prefix = "test" if self.trainer.testing else "val"
-        self._tally = EvaluationTally(prefix, self.val_dataloader().dropped, self._blueprint.reports_terms)
+        blueprint, dropped = self._blueprint, self.val_dataloader().dropped
+        predicts_tokens = not getattr(blueprint.architecture, "reward_head", False)
+        self._tally = EvaluationTally(prefix, dropped, blueprint.reports_terms, predicts_tokens)
 
-    def validation_step(self, batch: GlobalBatch, batch_idx: int) -> None:
-        totals = self._engine.evaluate(_own_batch(batch))
+    def validation_step(self, batch: GlobalBatch, batch_idx: int) -> dict[str, Any]:
+        totals = self._engine.evaluate(batch, self._blueprint.objective, self._fields(batch))
         _require_finite({"the loss": sum(term.loss for term in totals.values())}, "Scoring stopped", batch)
         self._tally.add(batch, totals)
+        return {"sample_losses": totals[LANGUAGE_MODELLING].by_sample}
 
     def on_validation_epoch_end(self) -> None:
         self._strategy.record(self._tally.metrics(), to_loggers=True)
@@ -161,8 +199,8 @@ class MegatronModel(LightningModule):
     def on_test_epoch_start(self) -> None:
         self.on_validation_epoch_start()
 
-    def test_step(self, batch: GlobalBatch, batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
+    def test_step(self, batch: GlobalBatch, batch_idx: int) -> dict[str, Any]:
+        return self.validation_step(batch, batch_idx)
 
     def on_test_epoch_end(self) -> None:
         self.on_validation_epoch_end()
@@ -209,7 +247,11 @@ class MegatronModel(LightningModule):
         weights = self._blueprint.initial_weights() if self._built is None else self._current_weights()
         blueprint = self._blueprint
         engine = Engine(blueprint.build_chunk, self._config, blueprint.architecture.vocab_size, groups, device, dtype)
-        engine.load(weights)
+        engine.load(weights, blueprint.is_in_base)
+        positions = (
+            blueprint.architecture.max_position_embeddings if blueprint.architecture.has_learned_positions else None
+        )
+        self._first_pass = FirstPass(engine, blueprint.objective, positions, blueprint.reference_weights())
         self._built, self._optimizer, self.network = engine, None, engine.chunks.train(self.training)
         return engine
 
@@ -220,15 +262,18 @@ class MegatronModel(LightningModule):
     def _exact_weight(self, shard: Shard) -> Tensor:
         return self._optimizer.read(shard, "weight") if self._optimizer else shard.unrounded(self._engine.loaded_from)
 
+    def _fields(self, batch: object) -> dict[str, Tensor]:
+        if not isinstance(batch, GlobalBatch):
+            raise IsotronError("The model loads its own data, from model.data. Give the trainer no dataloader.")
+        return self._first_pass.fields(batch)
+
+    def _by_sample(self, samples: Sequence[Sample], objective: Objective) -> list[float]:
+        batches = (GlobalBatch.weigh(each, "per_sample", 1) for each in in_batches(samples, _SAMPLES_SCORED_AT_ONCE))
+        return [x for each in batches for x in self._engine.evaluate(each, objective, {})[LANGUAGE_MODELLING].by_sample]
+
     def _warn(self, message: str) -> None:
         if self.trainer.is_global_zero:
             logger.warning(message)
-
-
-def _own_batch(batch: object) -> GlobalBatch:
-    if not isinstance(batch, GlobalBatch):
-        raise IsotronError("The model loads its own data, from model.data. Give the trainer no dataloader.")
-    return batch
 
 
 def _require_finite(values: Mapping[str, float], consequence: str, batch: GlobalBatch) -> None:

@@ -1,24 +1,30 @@
 """Encoder-decoder models, and T5 among them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from isotron.configs.architecture import EncoderDecoderArchitecture
 from isotron.configs.data import RecordData, SpanCorruptionData, Split, names_a_corpus
+from isotron.configs.generation import parse_generation
 from isotron.data import builtin
+from isotron.data.encoding import Encoder
 from isotron.data.finetuning import SourceTargetEncoder
 from isotron.data.pretraining import load_corpora
 from isotron.data.record_sets import load_records
+from isotron.data.records import as_text
 from isotron.data.samples import FILLER, Mixture
 from isotron.data.span_corruption import SpanCorruptionSet
+from isotron.data.tokenizer import Tokenizer, set_adds_bos
 from isotron.engine.layers import Stage
 from isotron.engine.networks.encoder_decoder import EncoderDecoderNetwork
 from isotron.models.base import MegatronModel
 from isotron.models.blueprint import Blueprint
-from isotron.models.inputs import padded_samples
+from isotron.models.generation import Generation, Prompt
+from isotron.models.inputs import as_list, blaming, padded_samples, prompt_sample
 
 
 class EncoderDecoderBlueprint(Blueprint[EncoderDecoderArchitecture]):
@@ -40,6 +46,17 @@ class EncoderDecoderBlueprint(Blueprint[EncoderDecoderArchitecture]):
         assert isinstance(data, RecordData)
         return load_records(data, split, SourceTargetEncoder(data, split, context, start), context, builtin.records)
 
+    def record_encoder(self, prompt_template: str | None) -> Encoder:
+        data = (self.config.data if isinstance(self.config.data, RecordData) else RecordData()).for_scoring(
+            prompt_template
+        )
+        context = replace(self.data_context, fields=(), flags=())
+        return SourceTargetEncoder(data, "validation", context, self.architecture.decoder_start_token_id)
+
+    def prompted_as_in_training(self, tokenizer: Tokenizer) -> None:
+        if isinstance(self.config.data, RecordData) and self.config.data.train_ds.add_bos is not None:
+            set_adds_bos(tokenizer, self.config.data.train_ds.add_bos)
+
     def build_chunk(self, stage: Stage) -> EncoderDecoderNetwork:
         return EncoderDecoderNetwork(self.architecture, stage)
 
@@ -55,6 +72,24 @@ class MegatronLMEncoderDecoderModel(MegatronModel):
         targets = padded_samples(decoder_input_ids, None, self._blueprint.architecture)
         pairs = zip(sources, targets, strict=True)
         return self._engine.logits([replace(to, source=of.tokens[of.segments != FILLER]) for of, to in pairs])
+
+    def generate(
+        self,
+        inputs: Iterable[str],
+        length_params: Mapping[str, Any] | None = None,
+        sampling_params: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """The target of each source text. The results hold nothing of the source."""
+        config, tokenizer = parse_generation(length_params, sampling_params), self.tokenizer
+        start, prompts = np.array([self._blueprint.architecture.decoder_start_token_id]), []
+        for number, given in enumerate(as_list(inputs, "texts")):
+            with blaming(f"Prompt {number}"):
+                ids = tokenizer.text_to_ids(as_text(given, "it")) + (
+                    [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+                )
+            source = prompt_sample(ids, tokenizer, config.add_BOS)
+            prompts.append(Prompt(replace(source, tokens=start, source=source.tokens), ""))
+        return Generation(self._engine, tokenizer, self._blueprint.architecture, config).run(prompts)
 
 
 class MegatronT5Model(MegatronLMEncoderDecoderModel):

@@ -1,7 +1,7 @@
 """A model's data loaders, each built once, with all the checks that need no weights."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from isotron.configs.data import Split
@@ -24,6 +24,7 @@ class Feed:
         self._blueprint, self._limits, self._steps_done = blueprint, limits, steps_done
         self.monitor = MaskMonitor(blueprint.config.data.on_empty_mask, warn)
         self._evaluation: dict[Split, EvaluationLoader | None] = {}
+        self.mixture = cache(blueprint.load_split)
 
     def prepare(self, stage: str) -> None:
         """Read everything that Lightning's `stage` will need."""
@@ -39,7 +40,7 @@ class Feed:
 
     @cached_property
     def training(self) -> TrainingLoader:
-        mixture = self._blueprint.load_split("train")
+        mixture = self.mixture("train")
         if not mixture.sets:
             raise self._missing("train")
         return TrainingLoader(mixture, self._blueprint.config, self.monitor, self._steps_done)
@@ -47,7 +48,7 @@ class Feed:
     def evaluation(self, split: Split) -> EvaluationLoader | None:
         if split not in self._evaluation:
             limit = self._limit(split)
-            mixture = self._blueprint.load_split(split) if limit else Mixture([])
+            mixture = self.mixture(split) if limit else Mixture([])
             config = self._blueprint.config
             self._evaluation[split] = EvaluationLoader(mixture, config, self.monitor, limit) if mixture.sets else None
         return self._evaluation[split]

@@ -1,11 +1,17 @@
-"""The tensors of a direct call to a model, as samples."""
+"""What a caller hands to a model directly, as records and samples."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from isotron.configs.architecture import Architecture
+from isotron.data.records import BadRecordError, Record
 from isotron.data.samples import FILLER, Sample
+from isotron.data.tokenizer import Tokenizer, adds_bos, special_token
 from isotron.errors import IsotronError
 
 
@@ -24,3 +30,30 @@ def padded_samples(input_ids: Tensor, attention_mask: Tensor | None, architectur
         Sample(origin="", tokens=tokens, labels={}, segments=np.where(padding, FILLER, 0))
         for tokens, padding in zip(input_ids.cpu().numpy(), is_padding.cpu().numpy(), strict=True)
     ]
+
+
+def as_list(inputs: Any, what: str) -> list[Any]:
+    if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
+        raise IsotronError(f"Give a list of {what}, even if there is only one.")
+    return list(inputs)
+
+
+def as_records(inputs: Any) -> list[Record]:
+    records = as_list(inputs, "records")
+    if not all(isinstance(record, Mapping) for record in records):
+        raise IsotronError("Each record should be a dict of fields, as on a line of a data file.")
+    return [Record(f"records[{i}]", record) for i, record in enumerate(records)]
+
+
+@contextmanager
+def blaming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRecordError as problem:
+        raise IsotronError(f"{origin}: {problem}") from problem
+
+
+def prompt_sample(ids: Sequence[int], tokenizer: Tokenizer, add_bos: bool | None) -> Sample:
+    """It starts as training's samples do: with one BOS, or with none."""
+    bos = special_token(adds_bos(tokenizer) if add_bos is None else add_bos, tokenizer.bos_id, "add_BOS")
+    return Sample(origin="", tokens=np.array([*ids] if list(ids[:1]) == bos else [*bos, *ids], np.int64), labels={})

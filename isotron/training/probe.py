@@ -27,7 +27,8 @@ class GradientProbe(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         assert isinstance(pl_module, MegatronModel)
         assert isinstance(optimizer, MegatronAdamW)
-        self._gradient = pl_module._engine.gather(lambda shard: optimizer.read(shard, "grad"), only_trained=True)
+        trained = [shard for shard in pl_module._engine.shards if shard.is_trained]
+        self._gradient = pl_module._engine.gather(trained, lambda shard: optimizer.read(shard, "grad"))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         assert isinstance(pl_module, MegatronModel)

@@ -1,4 +1,4 @@
-"""A progress bar in a terminal, and an occasional plain line in a log file."""
+"""A run's progress, with its loss and the time left."""
 
 import time
 from collections.abc import Mapping
@@ -7,12 +7,9 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-_SECONDS_BETWEEN_LINES = 30
-
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+from isotron.progress import SECONDS_BETWEEN_LINES, console
 
 
 class RunProgress(ProgressBar):
@@ -48,7 +45,7 @@ class RunProgress(ProgressBar):
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         loss = f"loss {trainer.callback_metrics['reduced_train_loss']:.4f}"
         self._bars.update(self._training, completed=trainer.global_step, loss=loss)
-        if not console.is_terminal and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+        if not console.is_terminal and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             seconds = next(task for task in self._bars.tasks if task.id == self._training).time_remaining
             left = f", {timedelta(seconds=seconds)} left" if seconds else ""

@@ -18,6 +18,7 @@ from isotron.training.checkpoints import Checkpointing, list_checkpoints, set_as
 from isotron.training.interruption import Interruption
 from isotron.training.metrics_file import MetricsFile, forget_after
 from isotron.training.run_folder import RunFolder
+from isotron.training.sample_losses import SampleLosses
 
 logger = logging.getLogger("isotron")
 
@@ -35,7 +36,8 @@ class Run(Callback):
         """Itself and its helpers."""
         manager = self._job.exp_manager
         saving = Checkpointing(manager.checkpoint_callback_params, RunFolder(self._job, "fit").checkpoints)
-        return [self, self.interruption, *([saving] if manager.create_checkpoint_callback else [])]
+        listing = [SampleLosses(lambda: self.folder.path)] if self._job.write_sample_losses else []
+        return [self, self.interruption, *listing, *([saving] if manager.create_checkpoint_callback else [])]
 
     @property
     def folder(self) -> RunFolder:

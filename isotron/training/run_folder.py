@@ -104,7 +104,8 @@ def job_id(job: Job) -> str:
     for speed_key in fields(Layout):
         if speed_key.name != "micro_batch_size" or job.model.loss.reduction != "micro_batch_mean":
             del model[speed_key.name]
-    del model["data"]["packed_sequence"], model["data"]["on_empty_mask"], model["optim"]["name"]
+    del model["data"]["packed_sequence"], model["data"]["on_empty_mask"], model["data"]["index_mapping_dir"]
+    del model["optim"]["name"]
     # Only what differs from the defaults, so that a release that adds a key still finds the folder.
     defaults = asdict(type(job.model)(data=type(job.model.data)(), options=type(job.model.options)()))
     identity = [job.recipe, _changes(model, defaults), str(job.trainer.precision), job.trainer.gradient_clip_val]

@@ -45,6 +45,8 @@ class Case:
         values = copy.deepcopy(values)
         model = values.setdefault("model", {})
         model.update(vars(self.settings), hidden_dropout=0.0, attention_dropout=0.0)
+        if lora := (model.get("peft") or {}).get("lora_tuning"):
+            lora["adapter_dropout"] = 0.0
         model.setdefault("data", {})["packed_sequence"] = "auto" if self.packed else False
         model.setdefault("optim", {})["name"] = "distributed_fused_adam" if self.distributed_optimizer else "fused_adam"
         values.setdefault("trainer", {}).update(

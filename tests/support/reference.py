@@ -68,6 +68,12 @@ def load(folder):
     ).eval()
 
 
+def by_stored_name(tensors, family):
+    for pattern, replacement in family.renames.items():
+        tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+    return tensors
+
+
 @dataclass
 class Expected:
     loss: float
@@ -79,8 +85,7 @@ class Expected:
         loss.backward()
         source = open_source(str(folder), recipe.split("_")[0], RECIPES[recipe].schema.architecture)
         theirs = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
-        for pattern, replacement in source.family.renames.items():
-            theirs = {re.sub(pattern, replacement, name): tensor for name, tensor in theirs.items()}
+        theirs = by_stored_name(theirs, source.family)
         rules = {
             name: rule for name, rule in source.family.rules(source.architecture).items() if rule.sources[0] in theirs
         }

@@ -1,6 +1,7 @@
 # @package _global_
 # The keys that every recipe has. docs/configuration.md describes them.
 split: validation # what `isotron validate` scores: validation or test
+write_sample_losses: false # whether it also writes each sample's loss
 
 trainer:
   devices: null # ranks on each node; null is what torchrun or Slurm started, else 1
@@ -53,6 +54,20 @@ model:
 
   loss:
     reduction: per_sample # or per_token, or micro_batch_mean
+  objective: null # a _target_ and its arguments; null is cross-entropy
+  reference_path: null # the model that an objective compares with; null is the one that the run starts from
+
+  peft:
+    peft_scheme: none # or lora
+    restore_from_path: null # adapters to go on from
+    lora_tuning:
+      adapter_dim: 32
+      alpha: null # null is adapter_dim
+      adapter_dropout: 0.0
+      target_modules: [attention_qkv] # attention_dense, mlp_fc1, mlp_fc2; attention, mlp, all
+      layer_selection: null # from 1; null is all
+      column_init_method: xavier
+      row_init_method: zero
 
   tokenizer: # null is the restored model's, else byte-level
     library: null
@@ -77,3 +92,4 @@ model:
     validation_drop_last: false
     packed_sequence: auto
     on_empty_mask: warn # or error
+    index_mapping_dir: null # the token cache; null is ~/.cache/isotron

@@ -22,6 +22,7 @@ data:
   validation_fraction: null # of data_path's pictures; 0.02 unless there is a validation file
   image_folder: null # the data file's folder
   max_seq_length: null # 1024 and one picture, or the model's positions if they are fewer
+  on_overlong: truncate # or drop, or error
   shuffle: true
-  conv_template: null # the restored model's, else auto; or plain, v1 or llama_2
+  conv_template: null # auto, plain, v1 or llama_2; null is the restored model's, else auto
   image_aspect_ratio: null # the restored model's, else square; or pad

@@ -5,7 +5,7 @@ ffn_hidden_size: null # 4 x hidden_size
 num_attention_heads: null # 4
 num_query_groups: null # num_attention_heads
 kv_channels: null # hidden_size / num_attention_heads
-normalization: null # layernorm
+normalization: null # layernorm; for T5 rmsnorm
 layernorm_epsilon: null # 1e-5
 activation: null # gelu
-bias: null # true
+bias: null # true; for T5 false

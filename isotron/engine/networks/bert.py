@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from isotron.configs.architecture import BertArchitecture
-from isotron.data.batches import MicroBatch, Targets
+from isotron.data.micro_batches import MicroBatch, Targets
 from isotron.data.samples import LANGUAGE_MODELLING, SENTENCE_ORDER
 from isotron.engine import mcore
 from isotron.engine.adapter import groups_by_default, rebound
@@ -73,7 +73,7 @@ class BertNetwork(Network, mcore.BertModel):
     def _score_order(self, hidden: Tensor, targets: Targets) -> Scores:
         logits = self._order_logits(at_targets(hidden, targets)).float()
         losses = nn.functional.cross_entropy(logits, targets.labels, reduction="none")
-        return Scores(losses, logits.argmax(1) == targets.labels)
+        return Scores(-losses, logits.argmax(1) == targets.labels)
 
     def _order_logits(self, first_tokens: Tensor) -> Tensor:
         """From `[samples, hidden]` to `[samples, 2]`."""

@@ -14,6 +14,7 @@ class Network:
     config: Any
     tp_group: Any
     training: bool
+    window_size: int | None = None
 
     def _set_attention_backend(self) -> None:
         """megatron-core would set Transformer Engine's environment variables for the whole process."""

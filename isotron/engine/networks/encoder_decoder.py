@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from isotron.configs.architecture import EncoderDecoderArchitecture, EncoderDecoderStack
-from isotron.data.batches import MicroBatch, Rows
+from isotron.data.micro_batches import MicroBatch, Rows
 from isotron.data.samples import LANGUAGE_MODELLING
 from isotron.engine import mcore
 from isotron.engine.adapter import groups_by_default
@@ -51,7 +51,7 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
 
     def forward(self, batch: MicroBatch) -> Tensor | dict[str, Scores]:
         assert batch.source is not None
-        encoded = self.encode(batch.source) if self.add_encoder else self.encoder_hidden_state
+        encoded = self._encode(batch.source) if self.add_encoder else self.encoder_hidden_state
         if not self.add_decoder:
             return encoded
         targets = batch.targets[LANGUAGE_MODELLING]
@@ -60,16 +60,27 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
 
     def logits(self, batch: MicroBatch) -> Tensor:
         assert batch.source is not None
-        return self.word_logits(self._decode_rows(batch.rows, batch.source, self.encode(batch.source)))
+        return self.word_logits(self._decode_rows(batch.rows, batch.source, self._encode(batch.source)))
 
     def word_logits(self, hidden: Tensor) -> Tensor:
         return full_logits(hidden, *self._output_layer)
 
-    def encode(self, source: Rows) -> Tensor:
+    def start_decoding(self, batch: MicroBatch, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The hidden states, and the mask over the source that later steps need."""
+        assert batch.source is not None
+        rows, source_mask = batch.rows, bidirectional_mask(batch.rows, batch.source)
+        return self._decode(rows.tokens, rows.positions, mask, self._encode(batch.source), source_mask), source_mask
+
+    def go_on_decoding(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, context: Tensor | None) -> Tensor:
+        # Cross-attention has cached the source's keys and values, so there is no more of the source to give it.
+        nothing = self.embedding.word_embeddings.weight.new_empty(0, len(tokens), self.config.hidden_size)
+        return self._decode(tokens, positions, mask, nothing, context)
+
+    def _encode(self, source: Rows) -> Tensor:
         inputs = self._inputs(source.tokens, source.positions, self.encoder_positions)
         return self.encoder(**inputs, attention_mask=bidirectional_mask(source, source))
 
-    def decode(
+    def _decode(
         self, tokens: Tensor, positions: Tensor, mask: Tensor | None, encoded: Tensor, source_mask: Tensor | None
     ) -> Tensor:
         inputs = self._inputs(tokens, positions, self.decoder_positions)
@@ -78,7 +89,7 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
         return self._whole_sequence(hidden) * scale
 
     def _decode_rows(self, rows: Rows, source: Rows, encoded: Tensor) -> Tensor:
-        return self.decode(rows.tokens, rows.positions, causal_mask(rows), encoded, bidirectional_mask(rows, source))
+        return self._decode(rows.tokens, rows.positions, causal_mask(rows), encoded, bidirectional_mask(rows, source))
 
     def _inputs(self, tokens: Tensor, positions: Tensor, position_table: nn.Module) -> dict[str, Any]:
         hidden = self.embedding(tokens, positions)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from isotron.configs.vision import NevaArchitecture
-from isotron.data.batches import MicroBatch
+from isotron.data.micro_batches import MicroBatch
 from isotron.engine import mcore
 from isotron.engine.layers import Stage
 from isotron.engine.networks.gpt import GPTNetwork

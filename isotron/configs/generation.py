@@ -1,0 +1,56 @@
+"""The settings of `generate`, under NeMo's names."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from isotron.configs.section import Count, NonNegativeInt, Positive, Section, Share, as_mapping, parse_section, plain
+from isotron.errors import raise_problems
+
+# As NeMo's inference configs spell them.
+_ALIASES = {"greedy": "use_greedy", "tokens_to_generate": "max_length", "min_tokens_to_generate": "min_length"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationConfig(Section):
+    max_length: NonNegativeInt = 30
+    min_length: NonNegativeInt = 0
+    use_greedy: bool | None = None
+    temperature: Positive = 1.0
+    top_k: NonNegativeInt = 0
+    top_p: Share = 1.0
+    repetition_penalty: Positive = 1.0
+    add_BOS: bool | None = None
+    all_probs: bool = False
+    compute_logprob: bool = False
+    end_strings: tuple[str, ...] = ()
+    seed: NonNegativeInt | None = None
+    batch_size: Count = 16
+
+    @property
+    def is_greedy(self) -> bool:
+        return not self._shapes_sampling if self.use_greedy is None else self.use_greedy
+
+    @property
+    def _shapes_sampling(self) -> bool:
+        return (self.temperature, self.top_k, self.top_p) != (1, 0, 1)
+
+    def problems(self) -> Iterator[str]:
+        if self.min_length > self.max_length:
+            yield f"min_length ({self.min_length}) is above max_length ({self.max_length})."
+        if self.use_greedy and self._shapes_sampling:
+            yield "temperature, top_k and top_p have no effect with use_greedy. Set it to false, or leave them out."
+        if "" in self.end_strings:
+            yield "end_strings has an empty string."
+
+
+def parse_generation(*groups: Mapping[str, Any] | None) -> GenerationConfig:
+    problems, values = list[str](), dict[str, Any]()
+    for group in groups:
+        given = plain(group) if isinstance(group, Mapping) else as_mapping(group, "A group of settings", problems)
+        values |= {_ALIASES.get(key, key): value for key, value in given.items() if value is not None}
+    if values.get("top_p") == 0:  # NeMo's other way to switch it off.
+        del values["top_p"]
+    config = parse_section(GenerationConfig, values, "", problems)
+    raise_problems("Cannot generate", [*problems, *config.problems()])
+    return config

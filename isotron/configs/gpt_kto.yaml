@@ -1,0 +1,15 @@
+# Teach a GPT from completions that are each labelled good or bad.
+defaults:
+  - gpt_sft
+  - _self_
+
+recipe: gpt_kto
+
+model:
+  objective:
+    _target_: isotron.losses.KTO
+    beta: 0.1
+    desirable_weight: 1.0
+    undesirable_weight: 1.0
+  optim:
+    lr: 5.0e-6

@@ -1,0 +1,36 @@
+"""Builds the objective that `model.objective` names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hydra.errors import HydraException
+from hydra.utils import instantiate
+
+from isotron.errors import IsotronError
+from isotron.losses import CrossEntropy, Objective
+
+
+def build_objective(configured: Mapping[str, Any] | None, given: Objective | None, reduction: str) -> Objective:
+    if given is not None and configured is not None:
+        raise IsotronError("The model was given an objective, and model.objective names one too. Set that to null.")
+    objective = given or (CrossEntropy() if configured is None else _instantiate(configured))
+    name = type(objective).__name__
+    if not isinstance(objective, Objective):
+        raise IsotronError(f"The objective should be an instance of isotron.losses.Objective, not of {name}.")
+    if objective.unit not in ("token", "sample") or isinstance(objective.fields, str):
+        raise IsotronError(f"{name}.unit should be 'token' or 'sample', and its fields a list of names.")
+    if objective.unit == "sample" and reduction != "per_sample":
+        raise IsotronError(
+            f"model.loss.reduction is {reduction}, but {name} has a term for each sample. Use per_sample."
+        )
+    return objective
+
+
+def _instantiate(configured: Mapping[str, Any]) -> Any:
+    if "_target_" not in configured:
+        raise IsotronError("model.objective needs a _target_, such as isotron.losses.DPO.")
+    try:
+        return instantiate(dict(configured), _convert_="all")
+    except HydraException as error:
+        reason = str(error.__cause__ or error).splitlines()[0].rstrip(":")
+        raise IsotronError(f"model.objective cannot be built from {configured['_target_']}: {reason}") from error

@@ -1,0 +1,82 @@
+"""What an objective's `prepare` may do before a step: score the global batch, as the policy or as the reference."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from isotron.data.batches import GlobalBatch
+from isotron.data.micro_batches import MicroBatch
+from isotron.data.samples import LANGUAGE_MODELLING, with_completion_of
+from isotron.engine.groups import all_reduce
+from isotron.engine.output_layer import Scores
+from isotron.engine.shards import Shard, WeightSource
+from isotron.engine.step import Engine
+from isotron.errors import IsotronError
+from isotron.losses import Objective, TokenBatch
+
+
+class FirstPass:
+    def __init__(
+        self, engine: Engine, objective: Objective, max_length: int | None, reference: WeightSource | None
+    ) -> None:
+        self._engine, self._objective, self._max_length, self._reference = engine, objective, max_length, reference
+
+    @torch.no_grad()
+    def fields(self, batch: GlobalBatch) -> dict[str, Tensor]:
+        """All that the objective will find in `TokenBatch.fields`, for the global batch. Every rank gets the same."""
+        whole = batch.unscored(self._engine.device)
+        prepared = self._objective.prepare(whole, partial(self._score, batch))
+        for name, field in prepared.items():
+            if getattr(field, "shape", None) not in ((), (whole.num_samples,), whole.mask.shape):
+                raise IsotronError(
+                    f"{type(self._objective).__name__}.prepare gave {name}, which should be a tensor with one number, "
+                    "with one for each sample, or with one for each token of the global batch."
+                )
+        return {name: field.to(self._engine.device) for name, field in {**whole.fields, **prepared}.items()}
+
+    def _score(
+        self, batch: GlobalBatch, *, reference: bool = False, completions: Sequence[int] | None = None
+    ) -> TokenBatch:
+        engine, samples = self._engine, batch.samples
+        if completions is not None:
+            if self._objective.pairs:
+                raise IsotronError("A pair has two completions, so they cannot be exchanged.")
+            pairs = zip(samples, completions, strict=True)
+            mixed = [replace(with_completion_of(own, samples[i], self._max_length), fields={}) for own, i in pairs]
+            batch = GlobalBatch.weigh(mixed, "per_sample", 1)
+        whole = batch.unscored(engine.device)
+
+        def keep(micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
+            places = micro_batch.places.flatten()[micro_batch.targets[LANGUAGE_MODELLING].whole_index]
+            whole.scores[0, places] = output[LANGUAGE_MODELLING].values
+            return whole.scores.new_zeros(())
+
+        with self._as_reference() if reference else nullcontext():
+            engine.forward_only(batch, keep)
+        all_reduce(whole.scores, engine.groups.replicas, engine.groups.pipeline)
+        return whole
+
+    @cached_property
+    def _reference_weights(self) -> dict[Shard, Tensor]:
+        """By default those of step 0, whose source no checkpoint replaces. Frozen ones then need no copy."""
+        source = self._reference or self._engine.loaded_from
+        return {
+            shard: shard.cut(source(shard.name, shard.whole_shape)).to(shard.parameter).contiguous()
+            for shard in self._engine.shards
+            if shard.is_trained or self._reference
+        }
+
+    @contextmanager
+    def _as_reference(self) -> Iterator[None]:
+        current = {shard: shard.parameter.data for shard in self._reference_weights}
+        try:
+            for shard, weight in self._reference_weights.items():
+                shard.parameter.data = weight
+            yield
+        finally:
+            for shard, weight in current.items():
+                shard.parameter.data = weight

@@ -1,0 +1,55 @@
+"""Progress: a bar in a terminal, and an occasional plain line in a log file."""
+
+import io
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+SECONDS_BETWEEN_LINES = 30
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+logger = logging.getLogger("isotron")
+
+
+@contextmanager
+def progress_of(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function to tell how much is done. Work that is over within a second shows nothing."""
+    bar, started = Progress(console=console, transient=True), time.monotonic()
+    task, last_line = bar.add_task(escape(description), total=total), started
+
+    def report(done: int) -> None:
+        nonlocal last_line
+        bar.update(task, completed=done)
+        if console.is_terminal:
+            if time.monotonic() - started > 1:
+                bar.start()
+        elif time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            logger.info(f"{description}: {done / max(total, 1):.0%}")
+
+    try:
+        yield report
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file in binary, and shows how far it has been read."""
+    with progress_of(f"Reading {path.name}", path.stat().st_size) as report:
+
+        class Watched(io.FileIO):
+            def readinto(self, buffer: Any) -> int | None:
+                report(self.tell())
+                return super().readinto(buffer)
+
+        with io.BufferedReader(Watched(path), 2**18) as file:
+            yield file
