@@ -5,4 +5,4 @@ import sys
 from isotron.commands.main import main
 
 if __name__ == "__main__":
-    main(["train", *sys.argv[1:]], default_recipe="gpt_pretrain")
+    main(["train", *sys.argv[1:]], default_recipe="gpt_pretrain", nemo_config="megatron_gpt_config")

@@ -5,4 +5,4 @@ import sys
 from isotron.commands.main import main
 
 if __name__ == "__main__":
-    main(["train", *sys.argv[1:]], default_recipe="t5_sft")
+    main(["train", *sys.argv[1:]], default_recipe="t5_sft", nemo_config="megatron_t5_finetuning_config")

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isotron.losses import loss_weights, masked_loss, per_sample_losses, weighted_loss
+from isotron.losses import TokenBatch, loss_weights, masked_loss, per_sample_losses, weighted_loss
 
 NAN, INF = float("nan"), float("inf")
 # One token of loss 4, three of loss 1, and a fully masked sample.
@@ -128,3 +128,18 @@ def test_the_module_needs_only_torch():
     subprocess.run(
         [sys.executable, "-c", f"import sys, isotron.losses; assert not {others} & set(sys.modules)"], check=True
     )
+
+
+@pytest.mark.parametrize(
+    ("scores", "mask", "sample_index"),
+    [
+        ([[9, 4, 9], [9, 9, 9], [1, 2, 3]], [[0, 1, 0], [0, 0, 0], [1, 1, 1]], [[0, 0, -1], [1, -1, -1], [2, 2, 2]]),
+        ([[9, 4, 9, 1, 2, 3, torch.nan]], [[0, 1, 0, 1, 1, 1, 1]], [[0, 0, 1, 2, 2, 2, -1]]),
+    ],
+)
+def test_padded_and_packed_rows_answer_alike(scores, mask, sample_index):
+    batch = TokenBatch(torch.tensor(scores).float(), torch.tensor(mask), torch.tensor(sample_index))
+    assert (batch.num_samples, batch.valid.tolist()) == (3, [True, False, True])
+    assert batch.sum_per_sample(batch.scores).tolist() == [4, 0, 6]
+    assert batch.last_token(batch.scores).tolist() == [4, 0, 3]
+    assert batch.per_token(torch.tensor([5, 6, 7]))[batch.mask].tolist() == [5, 7, 7, 7]

@@ -21,7 +21,9 @@ from isotron.commands.failures import explained_failures
 from isotron.commands.main import COMMANDS
 from isotron.configs.compose import allow_unknown_key, explain_hydra_error
 from isotron.configs.job import RECIPES, Job, parse_job
+from isotron.configs.section import nemo_resolvers
 from isotron.errors import IsotronError
+from isotron.progress import console
 
 _RECIPE_FOLDER = str(Path(configs.__file__).parent)
 
@@ -37,7 +39,10 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) 
     def app(cfg: DictConfig) -> None:
         try:
             with explained_failures():
-                run(parse_job(_in_its_own_folder(cfg)))
+                job = parse_job(_in_its_own_folder(cfg))
+                if job.note and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+                    console.print(job.note, style="dim")
+                run(job)
         except IsotronError as error:
             sys.exit(f"Error: {error}")  # Hydra would hold it back until the end of a sweep.
 
@@ -56,7 +61,7 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) 
         overrides = [default for default in defaults if default.partition("=")[0] not in given] + overrides
         argv = [f"isotron {command}", *overrides, *options]
         # Without that variable, Hydra prints every error its own way and exits.
-        with patch.object(sys, "argv", argv), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+        with patch.object(sys, "argv", argv), patch.dict(os.environ, HYDRA_FULL_ERROR="1"), nemo_resolvers():
             try:
                 app()
             except HydraException as error:

@@ -30,7 +30,10 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(100_000)
 
 
-def main(arguments: Sequence[str] | None = None, *, default_recipe: str | None = None) -> None:
+def main(
+    arguments: Sequence[str] | None = None, *, default_recipe: str | None = None, nemo_config: str | None = None
+) -> None:
+    """A launcher names its recipe, and the file that NeMo's script of its name would read from `--config-path`."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         if command in ("-h", "--help"):
@@ -39,7 +42,9 @@ def main(arguments: Sequence[str] | None = None, *, default_recipe: str | None =
             print(version("isotron"))
         elif command in COMMANDS:
             collect_garbage_rarely()
-            recipe = ["--config-name", default_recipe] if default_recipe else []  # A later one overrides it.
+            has_folder = any(argument.startswith(("--config-path", "-cp")) for argument in rest)
+            name = nemo_config if has_folder else default_recipe
+            recipe = ["--config-name", name] if name else []  # A later one overrides it.
             import_module(f"isotron.commands.{command.replace('-', '_')}").main([*recipe, *rest])
         else:
             raise IsotronError(f"There is no command {command!r}.{did_you_mean(command, COMMANDS)} See isotron --help.")

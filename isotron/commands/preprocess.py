@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,8 +15,18 @@ from isotron.errors import IsotronError
 
 def main(arguments: Sequence[str]) -> None:
     options = _parser().parse_args(arguments)
-    if (options.tokenizer_library == "byte-level") == (options.tokenizer_type is not None):
-        raise IsotronError("Give either --tokenizer-type NAME_OR_FOLDER or --tokenizer-library byte-level.")
+    named = TokenizerConfig(
+        library=options.tokenizer_library,
+        type=options.tokenizer_type,
+        model=options.tokenizer_model,
+        vocab_file=options.vocab_file,
+        merge_file=options.merge_file,
+    )
+    if problem := next(named.problems(), None):
+        flags = re.sub(r"model\.tokenizer\.(\w+)_file", r"--\1-file", problem).replace(
+            "model.tokenizer.", "--tokenizer-"
+        )
+        raise IsotronError(flags.replace("null", "out"))
     for path in options.input:
         require_file(path, "--input")
     if options.workers is not None:
@@ -25,7 +36,7 @@ def main(arguments: Sequence[str]) -> None:
     from isotron.data.preprocess import preprocess
     from isotron.data.tokenizer import configured_tokenizer
 
-    tokenizer = configured_tokenizer(TokenizerConfig(type=options.tokenizer_type))
+    tokenizer = configured_tokenizer(named)
     for key in options.json_keys:
         switches = {"append_eod": options.append_eod, "split_sentences": options.split_sentences}
         written = preprocess(options.input, key, options.output_prefix, tokenizer, **switches)
@@ -47,7 +58,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--output-prefix", required=True, help="writes PREFIX_text_document.bin and .idx")
     add("--json-keys", nargs="+", default=["text"], help="the fields to tokenize, each into a pair of its own")
     add("--tokenizer-type", help="a Hugging Face tokenizer's name or folder")
-    add("--tokenizer-library", choices=["huggingface", "byte-level"], default="huggingface")
+    add(
+        "--tokenizer-library", choices=["huggingface", "byte-level", "megatron", "sentencepiece"], default="huggingface"
+    )
+    add("--tokenizer-model", help="for sentencepiece")
+    add("--vocab-file", help="for megatron")
+    add("--merge-file", help="for megatron's GPT2BPETokenizer")
+    add("--dataset-impl", choices=["mmap"], help="the only one there is")
     add("--append-eod", action="store_true", help="end each document with the tokenizer's EOS")
     add("--split-sentences", action="store_true", help="for BERT; writes PREFIX_text_sentence.bin and .idx")
     add("--workers", type=int, help="tokenizer threads; by default one for each core")

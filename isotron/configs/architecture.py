@@ -226,5 +226,7 @@ def conflicts(requested: Mapping[str, Any], restored: Section, prefix: str = "mo
     """The architecture keys that the user set, and the restored model contradicts."""
     actual = flatten(asdict(restored), prefix)
     for key, value in flatten(requested, prefix).items():
+        if key == "model.max_position_embeddings" and not getattr(restored, "has_learned_positions", True):
+            continue  # Computed positions have no end.
         if actual.get(key) != (tuple(value) if isinstance(value, list) else value):
             yield f"{key} is {value!r}, but the restored model has {actual.get(key)!r}. Leave it null."

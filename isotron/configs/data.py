@@ -246,6 +246,7 @@ class SpanCorruptionData(MaskedCorpusData):
     seq_length_dec: Count = 128
     max_ngram_size: Count = 10
     geometric_dist: bool = True
+    respect_document_boundaries: bool = False
 
     @property
     def sequence_length(self) -> int:

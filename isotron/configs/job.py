@@ -13,6 +13,7 @@ from isotron.configs.architecture import (
 )
 from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, RecordData, SpanCorruptionData
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
+from isotron.configs.nemo import recipe_of, translate
 from isotron.configs.section import Section, keys_of, parse_section, plain
 from isotron.configs.trainer import ExperimentConfig, TrainerConfig
 from isotron.configs.vision import NevaArchitecture, NevaData, NevaOptions
@@ -57,19 +58,23 @@ class Job(RunConfig):
     model: ModelConfig
     values: dict[str, Any]
     """The resolved config, as the user would write it."""
+    note: str | None = None
+    """On the keys of NeMo's that were left out of it."""
 
 
 def parse_job(config: Mapping[Any, Any]) -> Job:
     values = plain(config)
-    name = values.get("recipe")
+    name = values.get("recipe") or recipe_of(values)
     if not isinstance(name, str) or name not in RECIPES:
         raise IsotronError(
             f"The config's recipe key is {name!r}, but should be one of {', '.join(RECIPES)}."
             + did_you_mean(str(name), RECIPES)
         )
-    problems: list[str] = []
+    translation = translate(values, name, has_defaults="recipe" in values)
+    values, problems, unused = translation.values | {"recipe": name}, translation.problems, translation.without_effect
     rest = {key: value for key, value in values.items() if key != "model"}
     run = parse_section(RunConfig, rest, "", problems, ["model", *keys_of(Settings, "model")])
     model = parse_model(values.get("model"), RECIPES[name].schema, problems)
     raise_problems(BAD_CONFIG, [*problems, *run.exp_manager.problems()])
-    return Job(**vars(run), model=model, values=values)
+    note = f"These NeMo keys have no effect on the result: {', '.join(unused)}." if unused else None
+    return Job(**vars(run), model=model, values=values, note=note)

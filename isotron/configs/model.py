@@ -19,6 +19,13 @@ from isotron.configs.section import (
     parse_section,
 )
 
+MEGATRON_TOKENIZERS = {
+    "GPT2BPETokenizer": "openai-community/gpt2",
+    "BertWordPieceLowerCase": "google-bert/bert-base-uncased",
+    "BertWordPieceCase": "google-bert/bert-base-cased",
+}
+"""With the Hugging Face tokenizer that stands in if no file is named."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class LossConfig(Section):
@@ -27,15 +34,28 @@ class LossConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerConfig(Section):
-    library: Literal["huggingface", "byte-level"] | None = None
+    library: Literal["huggingface", "byte-level", "megatron", "sentencepiece"] | None = None
     type: str | None = None
+    model: str | None = None
+    vocab_file: str | None = None
+    merge_file: str | None = None
     num_sentinel_tokens: NonNegativeInt | None = None
 
     def problems(self) -> Iterator[str]:
-        if self.library == "huggingface" and self.type is None:
-            yield "model.tokenizer.library=huggingface needs a name or folder in model.tokenizer.type."
-        if self.library == "byte-level" and self.type is not None:
-            yield "model.tokenizer.type must be null with model.tokenizer.library=byte-level."
+        given = {key for key in ("type", "model", "vocab_file", "merge_file") if getattr(self, key)}
+        with_files = {"type", "vocab_file", *(["merge_file"] if self.type == "GPT2BPETokenizer" else [])}
+        forms: dict[str | None, list[set[str]]] = {
+            None: [{"type"}, set()],
+            "huggingface": [{"type"}],
+            "byte-level": [set()],
+            "sentencepiece": [{"model"}],
+            "megatron": [with_files, {"type"}],
+        }
+        if self.library == "megatron" and self.type not in MEGATRON_TOKENIZERS:
+            yield f"model.tokenizer.library=megatron needs a model.tokenizer.type of {', '.join(MEGATRON_TOKENIZERS)}."
+        elif given not in forms[self.library]:
+            needed = " and ".join(f"model.tokenizer.{key}" for key in sorted(forms[self.library][0])) or "no other key"
+            yield f"With model.tokenizer.library={self.library or 'null'}, set {needed}, and leave the rest null."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +101,7 @@ class Layout(Section):
     """How the work is split. These keys change speed and memory, never what is trained."""
 
     micro_batch_size: Count = 4
+    micro_batch_tokens: Count | None = None
     tensor_model_parallel_size: Count = 1
     pipeline_model_parallel_size: Count = 1
     virtual_pipeline_model_parallel_size: Count | None = None
@@ -90,6 +111,7 @@ class Layout(Section):
     activations_checkpoint_method: Literal["uniform", "block"] | None = None
     activations_checkpoint_num_layers: Count | None = None
     make_vocab_size_divisible_by: Count = 128
+    transformer_engine: bool | None = None
 
     @property
     def ranks_per_replica(self) -> int:
@@ -146,6 +168,9 @@ class Settings(Layout):
     init_method_std: Positive = 0.02
     hidden_dropout: Probability = 0.0
     attention_dropout: Probability = 0.0
+    native_amp_init_scale: Positive = 2.0**16
+    native_amp_growth_interval: Count = 1000
+    hysteresis: Count = 2
     loss: LossConfig = LossConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     optim: OptimizerConfig = OptimizerConfig()
@@ -159,6 +184,8 @@ class Settings(Layout):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
+        if self.micro_batch_tokens and self.loss.reduction == "micro_batch_mean":
+            yield "model.loss.reduction=micro_batch_mean counts in samples, so model.micro_batch_tokens must be null."
         yield from self.tokenizer.problems()
         yield from self.optim.problems()
         yield from self.peft.problems()

@@ -69,5 +69,5 @@ class PeftConfig(Section):
     def problems(self) -> Iterator[str]:
         if self.lora:
             yield from self.lora.problems()
-        elif self.restore_from_path or self.lora_tuning != LoraConfig():
+        elif self.restore_from_path or self.lora_tuning not in (LoraConfig(), LoraConfig(alpha=32)):
             yield "The other keys under model.peft need model.peft.peft_scheme=lora."

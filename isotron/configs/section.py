@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -89,12 +91,27 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+@contextmanager
+def nemo_resolvers() -> Iterator[None]:
+    """NeMo's files cannot be resolved without them. They are gone afterwards, unless the host has its own."""
+    operations = {"multiply": operator.mul, "sum": operator.add}
+    missing = [name for name in operations if not OmegaConf.has_resolver(name)]
+    for name in missing:
+        OmegaConf.register_new_resolver(name, operations[name])
+    try:
+        yield
+    finally:
+        for name in missing:
+            OmegaConf.clear_resolver(name)
+
+
 def plain(config: Mapping[Any, Any]) -> dict[str, Any]:
     """`config` as ordinary dicts and lists, with its interpolations resolved."""
     if not isinstance(config, DictConfig):
         return dict(config)
     try:
-        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        with nemo_resolvers():
+            resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise IsotronError(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from error
     return resolved

@@ -21,3 +21,4 @@ model:
     whole_word_masking: true
     max_ngram_size: 10
     geometric_dist: true
+    respect_document_boundaries: false

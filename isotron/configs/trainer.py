@@ -27,7 +27,7 @@ class TrainerConfig(Section):
     devices: Count | None = None
     num_nodes: Count | None = None
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
-    precision: Literal[32, "32", "32-true", "bf16", "bf16-mixed"] | None = None
+    precision: Literal[32, "32", "32-true", "bf16", "bf16-mixed", 16, "16", "16-mixed"] | None = None
     max_steps: Limit = None
     max_epochs: Limit = None
     val_check_interval: Count | Share = 100
@@ -55,6 +55,16 @@ class CheckpointConfig(Section):
     mode: Literal["min", "max"] = "min"
     save_top_k: Keep = 1
     save_last_k: Limit = 1
+    save_best_model: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlyStoppingConfig(Section):
+    monitor: str = "val_loss"
+    mode: Literal["min", "max"] = "min"
+    min_delta: NonNegative = 0.001
+    patience: Count = 10
+    strict: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +77,12 @@ class ExperimentConfig(Section):
     create_tensorboard_logger: bool = True
     create_checkpoint_callback: bool = True
     checkpoint_callback_params: CheckpointConfig = CheckpointConfig()
+    create_early_stopping_callback: bool = False
+    early_stopping_callback_params: EarlyStoppingConfig = EarlyStoppingConfig()
 
     def problems(self) -> Iterator[str]:
+        saving = self.checkpoint_callback_params
+        if saving.save_best_model and (saving.save_top_k == 0 or not self.create_checkpoint_callback):
+            yield "exp_manager.checkpoint_callback_params.save_best_model needs checkpoints, and save_top_k above 0."
         if self.max_time_per_run is not None and not self.create_checkpoint_callback:
             yield "exp_manager.max_time_per_run needs create_checkpoint_callback, or stopping would lose the run."

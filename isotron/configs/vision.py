@@ -10,7 +10,7 @@ from isotron.configs.architecture import DERIVED, GPTArchitecture, Options
 from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, DataConfig, Overlong, Split
 from isotron.configs.section import Count, NonNegativeInt, Positive, Probability, Section
 
-ConversationTemplate = Literal["auto", "plain", "v1", "llama_2"]
+ConversationTemplate = Literal["auto", "plain", "v1", "llama_2", "nvgpt"]
 AspectRatio = Literal["square", "pad"]
 Projector = Literal["linear", "mlp2x_gelu"]
 

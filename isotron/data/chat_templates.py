@@ -16,6 +16,9 @@ _LLAMA_2_SYSTEM = (
     "You are a helpful language and vision assistant. You are able to understand the visual content that the user "
     "provides, and assist the user with a variety of tasks using natural language."
 )
+_NVGPT_LABEL = (
+    "quality:4,toxicity:0,humor:0,creativity:0,helpfulness:4,correctness:4,coherence:4,complexity:4,verbosity:4"
+)
 
 
 def _system(default: str) -> str:
@@ -41,6 +44,14 @@ LLAVA_TEMPLATES = {
         "{{ '\\n<</SYS>>\\n\\n' if loop.first else (bos_token or '') + '[INST] ' }}{{ turn.content }} [/INST]",
         " {{ turn.content }} {{ eos_token }}",
     ),
+    "nvgpt": "{{ '<extra_id_0>System\\n' }}"
+    + _system(f"{_V1_SYSTEM}\n\n")
+    + "<extra_id_1>"
+    + _turns(
+        "User\n{{ turn.content + '\\n<extra_id_1>' }}",
+        f"Assistant\n<extra_id_2>{{{{ turn.label or {_NVGPT_LABEL!r} }}}}\n" + "{{ turn.content + '\\n<extra_id_1>' }}",
+    )
+    + f"{{{{ 'Assistant\\n<extra_id_2>{_NVGPT_LABEL}\\n' if add_generation_prompt }}}}",
 }
 
 

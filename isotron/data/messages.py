@@ -16,6 +16,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "observation"), "tool"),
 }
+_EXTRAS = ("name", "label", "reasoning_content")
 
 
 def is_conversation(record: Record) -> bool:
@@ -68,7 +69,9 @@ def _read_turn(turn: Mapping[str, Any], what: str, masked: str | None) -> Messag
         content = "".join(as_text(part.get("text"), f"the content of {what}") for part in content)
     is_left_out = str(turn.get("weight")) in ("0", "0.0")
     name = speaker if masked else role.title()
-    return _message(role, name, as_text(content, f"the content of {what}"), role == "assistant" and not is_left_out)
+    message = _message(role, name, as_text(content, f"the content of {what}"), role == "assistant" and not is_left_out)
+    # For the templates that lay these out.
+    return message | {key: as_text(turn[key], f"the {key} of {what}") for key in _EXTRAS if turn.get(key) is not None}
 
 
 def _message(role: str, speaker: str, content: str, supervised: bool) -> Message:

@@ -93,12 +93,14 @@ def _all_or_error(records: Iterable[Record], encoder: Encoder, bad: BadRecords) 
 def load_records(
     config: RecordData,
     split: Split,
-    encoder: Encoder,
+    make_encoder: Callable[[], Encoder],
     context: DataContext,
     built_in: Callable[[Split], Iterable[Record]],
 ) -> Mixture:
     files, key, train = config.files(split), config.keys_for(split), config.train_ds
-    groups, problems = list[list[RecordSet]](), []
+    if not files.file_names and not config.is_built_in:
+        return Mixture([])
+    encoder, groups, problems = make_encoder(), list[list[RecordSet]](), []
     for pattern in files.file_names or []:
         groups.append([])
         for name in _matches(pattern):

@@ -22,12 +22,17 @@ class SpanCorruptionSet(SampleSet):
         self._eos = eos
         context.require_in_vocabulary(0, max(self._sentinels), "The tokenizer")
         context.length_limit(config.seq_length_dec, "model.data.seq_length_dec")
-        self._stream = TokenStream(portion, context, config.shuffle_documents)
+        self._stream = TokenStream(
+            portion, context, config.shuffle_documents and not config.respect_document_boundaries
+        )
         self._vocabulary = Vocabulary.of(context.tokenizer, context.vocab_size, config.whole_word_masking)
         lengths = np.arange(1, config.max_ngram_size + 1)
         odds = 0.8**lengths if config.geometric_dist else 1 / lengths
         self._span_odds = odds / odds.sum()
         self._window = config.seq_length - 1  # The source ends with EOS.
+        starts = portion.corpus.document_starts[portion.documents.start : portion.documents.stop + 1]
+        self._borders = starts - starts[0] if config.respect_document_boundaries else np.array([0, portion.num_tokens])
+        self._first_windows = np.append(0, np.cumsum(-(-np.diff(self._borders) // self._window)))
         hidden = config.masked_lm_prob * self._window
         spans = hidden / (self._span_odds @ lengths)  # If every word is one token.
         if spans > len(self._sentinels) or hidden + spans + 1 > config.seq_length_dec:
@@ -38,10 +43,12 @@ class SpanCorruptionSet(SampleSet):
             )
 
     def __len__(self) -> int:
-        return -(-self._portion.num_tokens // self._window)
+        return int(self._first_windows[-1])
 
     def sample(self, index: int, epoch: int | None) -> Sample:
-        tokens, _ = self._stream.read(index * self._window, (index + 1) * self._window, epoch)
+        run = np.searchsorted(self._first_windows, index, "right") - 1
+        start = self._borders[run] + (index - self._first_windows[run]) * self._window
+        tokens, _ = self._stream.read(start, min(start + self._window, self._borders[run + 1]), epoch)
         hidden = self._hide(tokens, sample_rng(self._seed, self._portion.documents.start, index, epoch))
         opens_span = hidden & ~np.append(False, hidden[:-1])
         sentinels = self._sentinels[: opens_span.sum()]
@@ -58,7 +65,8 @@ class SpanCorruptionSet(SampleSet):
     def fingerprint(self) -> str:
         config = self._config
         spans = (config.masked_lm_prob, config.max_ngram_size, config.geometric_dist, config.whole_word_masking)
-        return self._portion.fingerprint(config.seq_length, config.seq_length_dec, config.shuffle_documents, *spans)
+        documents = (config.shuffle_documents, config.respect_document_boundaries)
+        return self._portion.fingerprint(config.seq_length, config.seq_length_dec, *documents, *spans)
 
     def _hide(self, tokens: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
         """Spans that would overflow the target or the sentinels stay in the source."""

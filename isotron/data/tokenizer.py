@@ -8,7 +8,8 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from isotron.configs.model import TokenizerConfig
+from isotron.configs.model import MEGATRON_TOKENIZERS, TokenizerConfig
+from isotron.data.tokenizer_files import from_files
 from isotron.errors import IsotronError
 
 HUB_SCHEME = "hf://"
@@ -93,7 +94,9 @@ def with_special_tokens(tokenizer: Tokenizer, by_role: Mapping[str, str], sentin
 
 
 def configured_tokenizer(config: TokenizerConfig) -> Tokenizer:
-    return byte_tokenizer() if config.type is None else load_tokenizer(config.type)
+    if config.model or config.vocab_file:
+        return Tokenizer(from_files(config))
+    return load_tokenizer(MEGATRON_TOKENIZERS.get(config.type, config.type)) if config.type else byte_tokenizer()
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:

@@ -14,6 +14,7 @@ from isotron.configs.architecture import Architecture, conflicts, parse_architec
 from isotron.configs.data import CorpusData, Split
 from isotron.configs.job import BAD_CONFIG, RECIPES
 from isotron.configs.model import parse_model
+from isotron.configs.nemo import translate
 from isotron.configs.objective import build_objective
 from isotron.configs.peft import is_adapter
 from isotron.configs.section import flatten, plain
@@ -87,8 +88,9 @@ class Blueprint(Generic[A]):
         return [rows.sample(index, None) for index in range(len(rows))]
 
     def __init__(self, cfg: Mapping[str, Any], objective: Objective | None = None) -> None:
-        values, problems = plain(cfg), list[str]()
-        schema = RECIPES[self.recipe(values)].schema
+        recipe = self.recipe(plain(cfg))
+        translation, schema = translate({"model": plain(cfg)}, recipe, has_defaults=True), RECIPES[recipe].schema
+        values, problems = translation.values.get("model"), translation.problems
         self.config = config = parse_model(values, schema, problems)
         raise_problems(BAD_CONFIG, problems)
         self.objective = build_objective(config.objective, objective, config.loss.reduction)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,9 @@ class EncoderDecoderBlueprint(Blueprint[EncoderDecoderArchitecture]):
         if isinstance(data, SpanCorruptionData):
             return load_corpora(data, split, context, lambda portion: SpanCorruptionSet(portion, data, context, start))
         assert isinstance(data, RecordData)
-        return load_records(data, split, SourceTargetEncoder(data, split, context, start), context, builtin.records)
+        return load_records(
+            data, split, partial(SourceTargetEncoder, data, split, context, start), context, builtin.records
+        )
 
     def record_encoder(self, prompt_template: str | None) -> Encoder:
         data = (self.config.data if isinstance(self.config.data, RecordData) else RecordData()).for_scoring(

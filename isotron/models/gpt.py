@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +79,9 @@ class GPTBlueprint(Blueprint[GPTArchitecture]):
         if isinstance(data, GPTPretrainingData):
             return load_windows(data, split, context)
         assert isinstance(data, FineTuningData)
-        encoder = self._encoder(data, split)
+        encoder = partial(self._encoder, data, split)
         if objective.pairs:
-            encoder = PairEncoder(data, split, context, self.architecture.reward_head)
+            encoder = partial(PairEncoder, data, split, context, self.architecture.reward_head)
         has_judgements = objective.pairs or isinstance(objective, KTO)
         return load_records(data, split, encoder, context, builtin.preferences if has_judgements else builtin.records)
 

@@ -1,5 +1,6 @@
 """NeVA: a GPT that sees pictures through a vision tower and a projector."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -15,6 +16,7 @@ from isotron.configs.data import Split
 from isotron.configs.generation import parse_generation
 from isotron.configs.job import BAD_CONFIG
 from isotron.configs.vision import MultimodalConfig, NevaArchitecture, NevaData, NevaOptions, VisionArchitecture
+from isotron.convert.saved_model import HUB_SCHEME
 from isotron.convert.source import Source, open_source
 from isotron.data.encoding import Piece
 from isotron.data.images import ImageFolder, as_rgb
@@ -111,6 +113,8 @@ class NevaBlueprint(Blueprint[NevaArchitecture]):
     @cached_property
     def _tower(self) -> Source[VisionArchitecture] | None:
         name, key = self._parts.vision_encoder.from_pretrained, "model.mm_cfg.vision_encoder.from_pretrained"
+        if name and re.fullmatch(r"\w[\w-]*/\w[\w.-]*", name) and not Path(name).parent.exists():
+            name = HUB_SCHEME + name  # As NeMo's files have it.
         return open_source(name, "vision", VisionArchitecture, key) if name else None
 
 

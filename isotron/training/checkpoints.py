@@ -32,10 +32,10 @@ def set_aside(damaged: list[Path]) -> None:
         checkpoint.rename(next(name for name in names if not name.exists()))
 
 
-def prune(folder: Path, config: CheckpointConfig) -> None:
-    """Keep the latest and the best. It goes by what is on disk, so a resumed run ranks the earlier ones too."""
-    checkpoints, manifests = list_checkpoints(folder), {}
-    for path in checkpoints:
+def best_first(folder: Path, config: CheckpointConfig) -> list[Path]:
+    """It goes by what is on disk, so a resumed run ranks the earlier ones too."""
+    manifests = {}
+    for path in list_checkpoints(folder):
         with suppress(DamagedCheckpointError):
             manifests[path] = Manifest.read(path)
     scored_on = next((manifest.scored_on for manifest in manifests.values()), None)
@@ -44,8 +44,16 @@ def prune(folder: Path, config: CheckpointConfig) -> None:
         for path, manifest in manifests.items()
         if config.monitor in manifest.metrics and manifest.scored_on == scored_on
     }
-    best = sorted(scores, key=scores.__getitem__, reverse=config.mode == "max")
-    for path in set(checkpoints) - {*checkpoints[: config.save_last_k], *best[: config.save_top_k]}:
+    return sorted(scores, key=scores.__getitem__, reverse=config.mode == "max")
+
+
+def prune(folder: Path, config: CheckpointConfig) -> None:
+    """Keep the latest and the best."""
+    checkpoints = list_checkpoints(folder)
+    for path in set(checkpoints) - {
+        *checkpoints[: config.save_last_k],
+        *best_first(folder, config)[: config.save_top_k],
+    }:
         atomic.retire(path)
 
 

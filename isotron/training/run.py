@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.trainer.states import TrainerFn
 
 from isotron.configs.job import Job
-from isotron.engine.checkpoint import DamagedCheckpointError, Manifest
+from isotron.engine.checkpoint import DamagedCheckpointError, Manifest, check_checkpoint, load_checkpoint
 from isotron.engine.groups import on_first_rank
+from isotron.engine.shards import WORD_EMBEDDINGS
 from isotron.errors import IsotronError, first_few
 from isotron.models.base import MegatronModel
-from isotron.training.checkpoints import Checkpointing, list_checkpoints, set_aside
+from isotron.training.checkpoints import Checkpointing, best_first, list_checkpoints, set_aside
 from isotron.training.interruption import Interruption
 from isotron.training.metrics_file import MetricsFile, forget_after
 from isotron.training.run_folder import RunFolder
@@ -36,8 +38,14 @@ class Run(Callback):
         """Itself and its helpers."""
         manager = self._job.exp_manager
         saving = Checkpointing(manager.checkpoint_callback_params, RunFolder(self._job, "fit").checkpoints)
-        listing = [SampleLosses(lambda: self.folder.path)] if self._job.write_sample_losses else []
-        return [self, self.interruption, *listing, *([saving] if manager.create_checkpoint_callback else [])]
+        listing = SampleLosses(lambda: self.folder.path)
+        stopping = EarlyStopping(**vars(manager.early_stopping_callback_params), check_on_train_epoch_end=False)
+        optional = {
+            stopping: manager.create_early_stopping_callback,
+            listing: self._job.write_sample_losses,
+            saving: manager.create_checkpoint_callback,
+        }
+        return [self, self.interruption, *(callback for callback, is_on in optional.items() if is_on)]
 
     @property
     def folder(self) -> RunFolder:
@@ -97,8 +105,15 @@ class Run(Callback):
     on_test_start = on_validation_start
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.interruption.happened:  # Even with no step left: a kill may have come just before this.
-            _own_model(pl_module).save_to(self.folder.model)
+        if self.interruption.happened:
+            return
+        model, saving = _own_model(pl_module), self._job.exp_manager.checkpoint_callback_params
+        world = model._strategy.world
+        if saving.save_best_model:
+            for best in on_first_rank(lambda: best_first(self.folder.checkpoints, saving)[:1], world):
+                check_checkpoint(best, world)
+                load_checkpoint(best, model._engine, model._optimizer)
+        model.save_to(self.folder.model)  # Even with no step left: a kill may have come just before this.
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._opened is not None:
@@ -139,7 +154,8 @@ class Run(Callback):
         depth = ", ".join(
             f"{s.num_layers} layers of {s.hidden_size}" for s in model._blueprint.architecture.stacks().values()
         )
-        origin = f"from {config.restore_from_path}" if config.restore_from_path else "with random weights"
+        source = model._blueprint.source_of(WORD_EMBEDDINGS)
+        origin = f"from {source.name}" if source else "with random weights"
         logger.info(f"Model: {model._blueprint.kind}, {depth}, {origin}")
         logger.info(f"Running on {cluster.accelerator} in {str(cluster.dtype).removeprefix('torch.')}, {layout}")
         logger.info(f"Run folder: {self.folder.path}")

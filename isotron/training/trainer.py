@@ -1,5 +1,6 @@
 """Builds the Lightning Trainer that Isotron's models run under."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ def build_trainer(
     `callbacks` and `loggers` are added to Isotron's own.
     """
     job = parse_job(cfg)
+    if job.note:
+        logging.getLogger("isotron").info(job.note)
     return bare_trainer(job.trainer, [*callbacks, *Run(job).callbacks()], loggers)
 
 

@@ -7,7 +7,7 @@ trainer:
   devices: null # ranks on each node; null is what torchrun or Slurm started, else 1
   num_nodes: null
   accelerator: auto
-  precision: null # 32 or bf16; null is bf16 where the hardware has it
+  precision: null # 32, bf16 or 16; null is bf16 where the hardware has it
   max_steps: null # the first limit reached ends the run; with neither, one epoch
   max_epochs: null
   val_check_interval: 100 # steps, or a share of an epoch
@@ -31,6 +31,14 @@ exp_manager:
     mode: min
     save_top_k: 1
     save_last_k: 1
+    save_best_model: false # whether model/ is the best checkpoint in place of the last
+  create_early_stopping_callback: false
+  early_stopping_callback_params:
+    monitor: val_loss
+    mode: min
+    min_delta: 0.001
+    patience: 10
+    strict: true
 
 model:
   restore_from_path: null # a saved model, a Hugging Face folder, or hf://org/name
@@ -42,6 +50,7 @@ model:
 
   # Speed and memory only.
   micro_batch_size: 4
+  micro_batch_tokens: null # fill micro-batches up to this many tokens, in place of micro_batch_size
   tensor_model_parallel_size: 1
   pipeline_model_parallel_size: 1
   virtual_pipeline_model_parallel_size: null
@@ -51,6 +60,12 @@ model:
   activations_checkpoint_method: null # uniform or block
   activations_checkpoint_num_layers: null
   make_vocab_size_divisible_by: 128
+  transformer_engine: null # null is wherever it is installed and there is a GPU
+
+  # Loss scaling, in fp16 only.
+  native_amp_init_scale: 65536
+  native_amp_growth_interval: 1000
+  hysteresis: 2
 
   loss:
     reduction: per_sample # or per_token, or micro_batch_mean
@@ -72,6 +87,9 @@ model:
   tokenizer: # null is the restored model's, else byte-level
     library: null
     type: null # a Hugging Face name or folder
+    model: null # for library sentencepiece
+    vocab_file: null # for library megatron
+    merge_file: null
     num_sentinel_tokens: null # for a new T5, 100
 
   optim:

@@ -24,5 +24,5 @@ data:
   max_seq_length: null # 1024 and one picture, or the model's positions if they are fewer
   on_overlong: truncate # or drop, or error
   shuffle: true
-  conv_template: null # auto, plain, v1 or llama_2; null is the restored model's, else auto
+  conv_template: null # auto, plain, v1, llama_2 or nvgpt; null is the restored model's, else auto
   image_aspect_ratio: null # the restored model's, else square; or pad

@@ -1,0 +1,39 @@
+"""The ways in which a key of NeMo's can be dealt with."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class Only:
+    """Any other value would change the result, and is refused."""
+
+    def __init__(self, *values: Any, advice: str = "") -> None:
+        self.values, self.advice = values, advice
+
+
+@dataclass(frozen=True)
+class Respelt:
+    spellings: Mapping[Any, Any] = field(default_factory=dict)
+
+    def spelt(self, value: Any) -> Any:
+        return self.spellings.get(value, value) if isinstance(value, Hashable) else value
+
+
+@dataclass(frozen=True)
+class Renamed:
+    """A value that is null, or is respelt as None, sets nothing."""
+
+    key: str
+    spellings: Mapping[Any, Any] = field(default_factory=dict)
+    wins: bool = False
+    """Over the key that it stands for, as it does in NeMo. Otherwise the two must agree."""
+
+
+@dataclass(frozen=True)
+class SameAs:
+    key: str
+
+
+NO_EFFECT = None
+Rule = Only | Respelt | Renamed | SameAs | None
