@@ -25,9 +25,7 @@ def print_report(split: str, sample_set: SampleSet, tokenizer: Tokenizer) -> Non
     else:  # A corpus is too large to go through.
         chosen = np.unique(np.linspace(0, len(sample_set) - 1, _SAMPLES_MEASURED).astype(int)).tolist()
         samples = [sample_set.sample(index, None) for index in chosen]
-        lengths = tokens = np.array(
-            [len(each.tokens) + (0 if each.source is None else len(each.source)) for each in samples]
-        )
+        lengths = tokens = np.array([sample.num_tokens for sample in samples])
         targets = np.array([sample.supervised(LANGUAGE_MODELLING) for sample in samples])
         output.print(f"  The figures below are for {len(samples):,} of them, evenly spaced.")
         _list("fully masked", [sample.origin for sample in samples if sample.is_masked])

@@ -1,6 +1,9 @@
 """The entry point. It imports a subcommand only to run it, so `isotron --help` answers at once."""
 
+import ctypes
 import gc
+import os
+import platform
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -30,6 +33,15 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(100_000)
 
 
+def keep_freed_memory() -> None:
+    """glibc would hand each step's tensors back to the kernel, which then has to clear their pages again."""
+    trim_threshold, mmap_threshold = -1, -3  # From malloc.h.
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def main(
     arguments: Sequence[str] | None = None, *, default_recipe: str | None = None, nemo_config: str | None = None
 ) -> None:
@@ -42,6 +54,7 @@ def main(
             print(version("isotron"))
         elif command in COMMANDS:
             collect_garbage_rarely()
+            keep_freed_memory()
             has_folder = any(argument.startswith(("--config-path", "-cp")) for argument in rest)
             name = nemo_config if has_folder else default_recipe
             recipe = ["--config-name", name] if name else []  # A later one overrides it.

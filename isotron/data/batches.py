@@ -51,7 +51,7 @@ class GlobalBatch:
 
     @property
     def num_tokens(self) -> int:
-        return sum(len(each) for sample in self.samples for each in (sample.tokens, sample.source) if each is not None)
+        return sum(sample.num_tokens for sample in self.samples)
 
     @cached_property
     def starts(self) -> np.ndarray:

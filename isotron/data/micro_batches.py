@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from isotron.data.batches import GlobalBatch
+from isotron.data.budget import fill_evenly
 from isotron.data.samples import FILLER, IMAGE_TOKEN, NO_LABEL, Sample
 
 _ON_HOST = ("segments", "columns", "samples", "sample_index")  # They are read without waiting for the device.
@@ -27,6 +29,7 @@ class Rows:
     segments: Tensor
     columns: Tensor
     is_packed: bool
+    is_ring: bool = False
     token_types: Tensor | None = None
     image_features: Tensor | None = None
     """At a picture's positions, which of the micro-batch's image features goes there. Elsewhere -1."""
@@ -72,10 +75,13 @@ class Splitter:
 
     micro_batch_size: int
     packed: bool
+    micro_batch_tokens: int | None = None
     data_rank: int = 0
     data_size: int = 1
     context_rank: int = 0
     context_size: int = 1
+    cuts_each_segment: bool = False
+    """Whether context ranks share each segment of a packed row, as ring attention needs, or the row as a whole."""
     length_multiple: int = 1
     """What the length of a rank's rows must be a multiple of."""
     count_multiple: int = 1
@@ -83,6 +89,10 @@ class Splitter:
 
     def split(self, batch: GlobalBatch) -> list[MicroBatch]:
         """Every rank gets the same number of micro-batches, of filler alone if need be."""
+        if self.micro_batch_tokens:
+            lengths = [sample.num_tokens for sample in batch.samples]
+            groups = fill_evenly(lengths, self.micro_batch_tokens, self.data_size * self.count_multiple, self.packed)
+            return [self.collate(batch, group) for group in groups[self.data_rank :: self.data_size]]
         shares = np.array_split(np.arange(len(batch.samples)), self.data_size)
         size = self.micro_batch_size
         count = _round_up(_round_up(len(shares[0]), size) // size, self.count_multiple)
@@ -90,64 +100,82 @@ class Splitter:
         return [self.collate(batch, own[i * size : (i + 1) * size]) for i in range(count)]
 
     def collate(self, batch: GlobalBatch, indices: Sequence[int]) -> MicroBatch:
-        samples = [batch.samples[i] for i in indices]
-        rows, source = self._rows(samples), None
+        samples, source = [batch.samples[i] for i in indices], None
+        grid = self._grid(samples)
         if batch.samples[0].source is not None:
-            source = self._rows(
-                [Sample(origin="", tokens=s.source, labels={}) for s in samples if s.source is not None]
-            )
+            sources = [Sample(origin="", tokens=each.source, labels={}) for each in samples if each.source is not None]
+            source = self._rows(sources, self._grid(sources))
         return MicroBatch(
-            rows=rows,
-            targets={
-                term: self._targets([each.labels[term] for each in samples], rows.columns) for term in batch.terms
-            },
+            rows=self._rows(samples, grid),
+            targets={term: _targets([each.labels[term] for each in samples], grid) for term in batch.terms},
             source=source,
             images=[image for sample in samples for image in sample.images],
             samples=torch.tensor(indices, dtype=torch.long),
-            sample_index=self._lay_out([np.full(len(each.tokens), i) for i, each in enumerate(samples)], FILLER),
-            sequence_index=self._lay_out([sample.sequence_index for sample in samples], 0),
-            places=self._lay_out([np.arange(batch.starts[i], batch.starts[i + 1]) for i in indices], FILLER),
+            sample_index=grid.filled([np.full(len(each.tokens), i) for i, each in enumerate(samples)], FILLER),
+            sequence_index=grid.filled([sample.sequence_index for sample in samples], 0),
+            places=grid.filled([np.arange(batch.starts[i], batch.starts[i + 1]) for i in indices], FILLER),
         )
 
-    def _targets(self, labels: Sequence[np.ndarray], columns: Tensor) -> Targets:
-        whole = self._lay_out(labels, NO_LABEL)
-        own = whole[:, columns].flatten()
-        index = torch.nonzero(own != NO_LABEL).flatten()
-        whole_index = index // len(columns) * whole.shape[1] + columns[index % len(columns)]
-        return Targets(index, own[index], whole_index, whole != NO_LABEL)
-
-    def _rows(self, samples: Sequence[Sample]) -> Rows:
-        positions, segments, next_segment = [], [], 0
-        for sample in samples:
-            positions.append(np.arange(len(sample.tokens)) if sample.positions is None else sample.positions)
-            own = sample.sequence_index
-            segments.append(np.where(own == FILLER, FILLER, next_segment + own))
-            next_segment += own.max() + 1
-
-        whole_segments = self._lay_out(segments, FILLER)
-        columns = context_columns(whole_segments.shape[1], self.context_rank, self.context_size)
-        tokens = self._lay_out([sample.tokens for sample in samples], 0)
+    def _rows(self, samples: Sequence[Sample], grid: "_Grid") -> Rows:
+        positions = [np.arange(len(each.tokens)) if each.positions is None else each.positions for each in samples]
+        segments, tokens = grid.filled(_segments(samples), FILLER), grid.filled([each.tokens for each in samples], 0)
         is_image = tokens == IMAGE_TOKEN
         features = torch.where(is_image, is_image.flatten().cumsum(0).view_as(tokens) - 1, -1)
         types = [sample.token_types for sample in samples if sample.token_types is not None]
         return Rows(
-            tokens=tokens.clamp(min=0)[:, columns],
-            positions=self._lay_out(positions, 0)[:, columns],
-            segments=whole_segments,
-            columns=columns,
+            tokens=tokens.clamp(min=0)[:, grid.columns],
+            positions=grid.filled(positions, 0)[:, grid.columns],
+            # Padding within a ring belongs to the segment before it, which under causal attention never sees it.
+            segments=segments.cummax(1).values if self.cuts_each_segment else segments,
+            columns=grid.columns,
             is_packed=self.packed,
-            token_types=self._lay_out(types, 0)[:, columns] if types else None,
-            image_features=features[:, columns] if is_image.any() else None,
+            is_ring=self.cuts_each_segment,
+            token_types=grid.filled(types, 0)[:, grid.columns] if types else None,
+            image_features=features[:, grid.columns] if is_image.any() else None,
         )
 
-    def _lay_out(self, arrays: Sequence[np.ndarray], fill: int) -> Tensor:
-        if self.packed and arrays:
-            arrays = [np.concatenate(arrays)]
+    def _grid(self, samples: Sequence[Sample]) -> "_Grid":
+        lengths = [len(sample.tokens) for sample in samples] or [0]
+        if self.cuts_each_segment and samples:
+            lengths = np.bincount(np.concatenate(_segments(samples))).tolist()
+        elif self.packed:
+            lengths = [sum(lengths)]
         multiple = self.length_multiple * (2 * self.context_size if self.context_size > 1 else 1)
-        rows = np.full((max(len(arrays), 1), _round_up(max(map(len, arrays), default=1), multiple)), fill)
-        for row, array in zip(rows, arrays, strict=False):
-            row[: len(array)] = array
-        return torch.from_numpy(rows)
+        widths = [_round_up(max(length if self.packed else max(lengths), 1), multiple) for length in lengths]
+        runs = [
+            np.pad(np.arange(stop - length, stop), (0, width - length), constant_values=FILLER)
+            for length, stop, width in zip(lengths, accumulate(lengths), widths, strict=True)
+        ]
+        columns = [context_columns(width, self.context_rank, self.context_size) for width in widths]
+        if not self.packed:
+            return _Grid(np.stack(runs), columns[0])
+        shifted = [own + start for own, start in zip(columns, accumulate(widths, initial=0), strict=False)]
+        return _Grid(np.concatenate(runs)[None], torch.cat(shifted))
+
+
+@dataclass(frozen=True)
+class _Grid:
+    index: np.ndarray
+    """`[rows, length]`: which of the samples' positions, counted end to end, goes where. -1 is padding."""
+    columns: Tensor
+
+    def filled(self, arrays: Sequence[np.ndarray], padding: int) -> Tensor:
+        return torch.from_numpy(np.concatenate([*arrays, [padding]])[self.index])
+
+
+def _segments(samples: Sequence[Sample]) -> list[np.ndarray]:
+    """Numbered on from one sample to the next."""
+    own = [sample.sequence_index for sample in samples]
+    firsts = accumulate((each.max() + 1 for each in own), initial=0)
+    return [np.where(each == FILLER, FILLER, first + each) for each, first in zip(own, firsts, strict=False)]
+
+
+def _targets(labels: Sequence[np.ndarray], grid: _Grid) -> Targets:
+    whole, columns = grid.filled(labels, NO_LABEL), grid.columns
+    own = whole[:, columns].flatten()
+    index = torch.nonzero(own != NO_LABEL).flatten()
+    whole_index = index // len(columns) * whole.shape[1] + columns[index % len(columns)]
+    return Targets(index, own[index], whole_index, whole != NO_LABEL)
 
 
 def unweighted_batch(samples: Sequence[Sample], packed: bool = False) -> MicroBatch:

@@ -36,6 +36,10 @@ class Sample:
     """For the objective: each a number, or an array with one for each supervised position."""
 
     @property
+    def num_tokens(self) -> int:
+        return len(self.tokens) + (0 if self.source is None else len(self.source))
+
+    @property
     def sequence_index(self) -> np.ndarray:
         return np.zeros(len(self.tokens), int) if self.segments is None else self.segments
 

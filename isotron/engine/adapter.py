@@ -1,7 +1,7 @@
 """Lets megatron-core, which is written for CUDA and a default process group, run without either.
 
 torch itself is never changed. While one of our calls lasts, the name `torch` inside megatron-core's modules
-is bound to a stand-in that answers the few CUDA calls from the CPU.
+is bound to a stand-in that answers the few CUDA calls from the CPU, and some of their functions to our CPU kernels.
 """
 
 import sys
@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 from torch.overrides import TorchFunctionMode
 
-from isotron.engine import mcore
+from isotron.engine import cpu_kernels, mcore
 from isotron.engine.groups import Groups
 
 _CPU = torch.device("cpu")
@@ -29,14 +29,8 @@ def megatron_on(device: torch.device) -> Iterator[None]:
     if not on_cpu and not alone:
         yield
         return
-    stand_in = _stand_in(on_cpu, alone)
-    with _binding:
-        replacements: list[tuple[dict[str, Any], str, Any]]
-        replacements = [(namespace, "torch", stand_in) for namespace in _megatron_namespaces(len(sys.modules))]
-        if on_cpu:
-            replacements.append((vars(mcore.tensor_parallel.random), "_set_cuda_rng_state", _set_rng_state))
-        with _bound(replacements):
-            yield
+    with _bound(_bindings(on_cpu, alone, len(sys.modules))):
+        yield
 
 
 def rebound(module: Any, **replacements: Any) -> AbstractContextManager[None]:
@@ -82,6 +76,29 @@ class _Overlay:
 
 
 @cache
+def _bindings(on_cpu: bool, alone: bool, modules_imported: int) -> list[tuple[dict[str, Any], str, Any]]:
+    names: dict[str, Any] = {"torch": _stand_in(on_cpu, alone)}
+    if on_cpu:
+        names |= {
+            "_set_cuda_rng_state": _set_rng_state,
+            "linear_with_grad_accumulation_and_async_allreduce": cpu_kernels.linear,
+            "linear_with_frozen_weight": cpu_kernels.linear,
+            "apply_rotary_pos_emb": cpu_kernels.rotate,
+            "bias_swiglu_impl": cpu_kernels.swiglu,
+            # Wherever Apex or Transformer Engine is installed, megatron-core would take their CUDA kernels for these.
+            "Adam": torch.optim.AdamW,
+            "USING_PYTORCH_OPTIMIZER": True,
+            "multi_tensor_applier": mcore.utils.local_multi_tensor_applier,
+            "l2_norm_impl": mcore.utils.local_multi_tensor_l2_norm,
+            "multi_tensor_scale_impl": mcore.utils.local_multi_tensor_scale,
+        }
+    namespaces = _megatron_namespaces(modules_imported)
+    bindings = [(each, name, value) for each in namespaces for name, value in names.items() if name in each]
+    lookup = _Overlay(torch.nn.functional, embedding=cpu_kernels.embedding)
+    return [*bindings, (vars(mcore.tensor_parallel.layers), "F", lookup)] if on_cpu else bindings
+
+
+@cache
 def _stand_in(on_cpu: bool, alone: bool) -> _Overlay:
     replacements = _cpu_replacements() if on_cpu else {}
     if alone:  # Until torch.distributed is initialised, megatron-core discards the groups that it is given.
@@ -110,7 +127,7 @@ def _cpu_replacements() -> dict[str, Any]:
         "cuda": cuda,
         "get_rng_state": lambda: torch.zeros(0),
         "set_rng_state": lambda state: None,
-        "norm": _norm,
+        "norm": cpu_kernels.norm,
     }
 
 
@@ -122,14 +139,6 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
         return factory(*args, **kwargs)
 
     return create
-
-
-def _norm(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    if args or kwargs:
-        return torch.norm(tensor, *args, **kwargs)
-    # On the CPU, torch.norm is off by 1e-3 on an embedding's gradient, and by less on a shard of it,
-    # so clipping would depend on the layout. torch.sum adds pairwise.
-    return tensor.square().sum().sqrt()
 
 
 def _set_rng_state(new_state: torch.Tensor, device: int = -1, graph_safe: bool = False) -> None:

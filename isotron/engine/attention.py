@@ -20,7 +20,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from isotron.data.micro_batches import Rows, context_columns
 from isotron.data.samples import FILLER
-from isotron.engine import mcore
+from isotron.engine import cpu_kernels, mcore
+from isotron.engine.fused_attention import TransformerEngineKernel, has_fused_kernel, lengths_of, torch_attention
+
+_MOST_PLAIN_SCORES = 512**2  # For each head. They are kept for the backward pass.
 
 Bias = Callable[[int, int], Tensor] | None
 """Gives what to add to the scores, for so many queries and keys."""
@@ -31,11 +34,14 @@ def causal_mask(rows: Rows, window: int | None = None) -> Tensor | None:
     segments, columns = rows.segments, rows.columns
     length = segments.shape[1]
     if rows.is_packed:
-        return _causal_blocks(segments[0], columns)
+        return _causal_blocks(segments[0], torch.arange(length) if rows.is_ring else columns)
     one_segment_each = ((segments == segments[:, :1]) | (segments == FILLER)).all()
     if one_segment_each and len(columns) == length and length <= (window or length):
         return None
-    segments, columns = segments.to(rows.tokens.device), columns.to(rows.tokens.device)
+    segments, columns = (
+        segments.to(rows.tokens.device, non_blocking=True),
+        columns.to(rows.tokens.device, non_blocking=True),
+    )
     same_segment = segments[:, columns, None] == segments[:, None, :]
     return (same_segment & _in_sight(columns, length, window))[:, None]
 
@@ -50,7 +56,10 @@ def bidirectional_mask(queries: Rows, keys: Rows) -> Tensor | None:
         return torch.stack([counts, starts, starts + members.sum(1)], dim=1)
     if (theirs == theirs[:, :1]).all():
         return None
-    own, theirs = own.to(queries.tokens.device)[:, :, None], theirs.to(queries.tokens.device)[:, None, :]
+    own, theirs = (
+        own.to(queries.tokens.device, non_blocking=True)[:, :, None],
+        theirs.to(queries.tokens.device, non_blocking=True)[:, None, :],
+    )
     return ((own == theirs) | (own == FILLER))[:, None]
 
 
@@ -67,6 +76,10 @@ def _causal_blocks(segments: Tensor, columns: Tensor) -> Tensor:
 def _in_sight(queries: Tensor, num_keys: int, window: int | None) -> Tensor:
     distance = queries[:, None] - torch.arange(num_keys, device=queries.device)
     return (distance >= 0) & (distance < (window or num_keys))
+
+
+def _causal_square(length: int, device: torch.device) -> Tensor:
+    return torch.ones(length, length, dtype=torch.bool, device=device).tril_()
 
 
 class KeyValueCache:
@@ -95,12 +108,14 @@ class CoreAttention(nn.Module):
     cache: KeyValueCache | None = None
 
     def __init__(
-        self, config: Any, attn_mask_type: Any, softmax_scale: float | None, pg_collection: Any, **_: Any
+        self, config: Any, with_transformer_engine: bool = False, is_ring: bool = False, **arguments: Any
     ) -> None:
         super().__init__()
-        self._config, self._scale, self._context_group = config, softmax_scale, pg_collection.cp
-        self._is_causal = attn_mask_type == mcore.AttnMaskType.causal
+        self._config, self._scale, self._is_ring = config, arguments["softmax_scale"], is_ring
+        self._context_group = arguments["pg_collection"].cp
+        self._is_causal = arguments["attn_mask_type"] == mcore.AttnMaskType.causal
         self._window = config.window_size[0] + 1 if config.window_size else None
+        self.kernel = TransformerEngineKernel(config, is_ring, **arguments) if with_transformer_engine else None
 
     def forward(
         self,
@@ -112,18 +127,35 @@ class CoreAttention(nn.Module):
         **_: Any,
     ) -> Tensor:
         """From `[length, rows, heads, channels]` to `[length, rows, heads * channels]`."""
-        key, value = self._from_all_context_ranks(key), self._from_all_context_ranks(value)
-        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        if self.cache is not None:
-            key, value = self.cache.extended_by(key, value)
         # Tensor ranks hold different heads, so they need different dropout. Sequence parallelism has forked already.
         needs_own_rng = self._dropout and not self._config.sequence_parallel
         with mcore.tensor_parallel.get_cuda_rng_tracker().fork() if needs_own_rng else nullcontext():
-            if attention_mask is None or attention_mask.dtype == torch.bool:
-                output = self._attend(query, key, value, attention_mask, attention_bias)
-            else:
-                output = self._attend_in_blocks(query, key, value, attention_mask.tolist(), attention_bias)
-        return output.permute(2, 0, 1, 3).flatten(2)
+            blocks = None if attention_mask is None or attention_mask.dtype == torch.bool else attention_mask.tolist()
+            if blocks and not attention_bias and (fused := self._in_one_kernel(query, key, value, blocks)) is not None:
+                return fused.reshape(len(query), 1, -1)
+            key, value = self._from_all_context_ranks(key), self._from_all_context_ranks(value)
+            query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+            if self.cache is not None:
+                key, value = self.cache.extended_by(key, value)
+            if blocks:
+                return self._attend_in_blocks(query, key, value, blocks, attention_bias).flatten(2)
+            return self._attend(query, key, value, attention_mask, attention_bias).flatten(2)
+
+    def _in_one_kernel(self, query: Tensor, key: Tensor, value: Tensor, blocks: list[list[int]]) -> Tensor | None:
+        is_whole = self._context_group.size() == 1 and blocks[-1][2] == len(key)
+        if not self._is_ring and not (is_whole and has_fused_kernel(query)):
+            return None
+        if (lengths := lengths_of(tuple(map(tuple, blocks)), query.device)) is None:
+            return None
+        query, key, value = (tensor[:, 0].contiguous() for tensor in (query, key, value))
+        if self.kernel is not None:
+            return self.kernel(query, key, value, lengths)
+        # torch's has no dropout.
+        return (
+            None
+            if self._dropout
+            else torch_attention(query, key, value, lengths, self._is_causal, self._window, self._scale)
+        )
 
     @property
     def _dropout(self) -> float:
@@ -143,21 +175,29 @@ class CoreAttention(nn.Module):
                 mask = _in_sight(torch.arange(length - count, length, device=query.device), length, self._window)
             keys, values = segments[start]
             outputs.append(self._attend(queries, keys[:, :, :length], values[:, :, :length], mask, bias))
-        return torch.cat(outputs, 2)
+        return torch.cat(outputs)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Bias) -> Tensor:
-        is_causal = self._is_causal and mask is None and query.shape[2] > 1  # A lone query is the last, and sees all.
+        """From `[rows, heads, length, channels]` to `[length, rows, heads, channels]`."""
+        queries, keys, on_cpu = query.shape[2], key.shape[2], query.device.type == "cpu"
+        is_causal = self._is_causal and mask is None and queries > 1  # A lone query is the last, and sees all.
+        # On the CPU, torch's fused kernel is slow in half precision, and has neither dropout nor a bias that learns.
+        is_plain = (
+            on_cpu and queries * keys <= _MOST_PLAIN_SCORES and (query.dtype != torch.float32 or self._dropout or bias)
+        )
+        if is_causal and (bias or is_plain):
+            mask, is_causal = _causal_square(queries, query.device), False
         if bias is not None:
-            if is_causal:
-                mask, is_causal = (
-                    _in_sight(torch.arange(query.shape[2], device=query.device), key.shape[2], None),
-                    False,
-                )
-            scores = bias(query.shape[2], key.shape[2])
-            mask = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
-        return scaled_dot_product_attention(
+            mask = bias(queries, keys) if mask is None else bias(queries, keys).masked_fill(~mask, -torch.inf)
+        if is_plain:
+            return cpu_kernels.attention(query, key, value, mask, self._dropout, self._scale).permute(2, 0, 1, 3)
+        dtype = query.dtype
+        if on_cpu and query.requires_grad:
+            query, key, value = query.float(), key.float(), value.float()
+        output = scaled_dot_product_attention(
             query, key, value, mask, self._dropout, is_causal=is_causal, scale=self._scale, enable_gqa=True
         )
+        return output.to(dtype).permute(2, 0, 1, 3)
 
     def _from_all_context_ranks(self, tensor: Tensor) -> Tensor:
         size = self._context_group.size()
@@ -165,4 +205,4 @@ class CoreAttention(nn.Module):
             return tensor
         gathered = mcore.tensor_parallel.gather_from_sequence_parallel_region(tensor, group=self._context_group)
         columns = torch.cat([context_columns(len(gathered), rank, size) for rank in range(size)])
-        return gathered.index_select(0, columns.argsort().to(tensor.device))
+        return gathered.index_select(0, columns.argsort().to(tensor.device, non_blocking=True))

@@ -42,8 +42,9 @@ class Cluster:
                 )
         if accelerator == "cuda" and devices > torch.cuda.device_count():
             raise IsotronError(f"trainer.devices is {devices}, but {torch.cuda.device_count()} GPUs are visible.")
-        bf16 = _has_bf16(accelerator) if config.precision is None else str(config.precision).startswith("bf16")
-        return cls(accelerator, torch.bfloat16 if bf16 else torch.float32, devices, num_nodes, launcher)
+        precision = str(config.precision or ("bf16" if _has_bf16(accelerator) else 32)).partition("-")[0]
+        dtype = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}[precision]
+        return cls(accelerator, dtype, devices, num_nodes, launcher)
 
     @property
     def world_size(self) -> int:

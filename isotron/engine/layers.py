@@ -12,8 +12,9 @@ from torch.nn import functional
 
 from isotron.configs.architecture import Stack
 from isotron.configs.model import Settings
-from isotron.engine import mcore
+from isotron.engine import cpu_kernels, mcore
 from isotron.engine.attention import CoreAttention
+from isotron.engine.backend import Backend
 from isotron.engine.groups import Groups
 
 _tanh_gelu = partial(functional.gelu, approximate="tanh")
@@ -34,7 +35,10 @@ class Stage:
     settings: Settings
     groups: Groups
     dtype: torch.dtype
+    backend: Backend
     chunk: int = 0
+    has_ring: bool = False
+    """Whether Transformer Engine's attention does the context parallelism."""
 
     @property
     def is_first(self) -> bool:
@@ -74,6 +78,11 @@ def transformer_config(stack: Stack, stage: Stage, **overrides: Any) -> Any:
         "params_dtype": stage.dtype,
         "pipeline_dtype": stage.dtype,
         "bf16": stage.dtype == torch.bfloat16,
+        "fp16": stage.dtype == torch.float16,
+        "gradient_accumulation_fusion": stage.backend.apex,
+        # On CUDA, megatron-core would compile it.
+        "bias_activation_fusion": stack.activation == "swiglu"
+        and (stage.backend.on_cpu or stage.backend.transformer_engine),
         "tensor_model_parallel_size": settings.tensor_model_parallel_size,
         "pipeline_model_parallel_size": settings.pipeline_model_parallel_size,
         "virtual_pipeline_model_parallel_size": settings.chunks_per_rank if settings.chunks_per_rank > 1 else None,
@@ -100,10 +109,18 @@ class Norm:
     """torch's norms, marked so that megatron-core sums their gradients under sequence parallelism."""
 
     def __new__(cls, config: Any, hidden_size: int, eps: float, **_: Any) -> Any:
-        norm = (nn.RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm)(hidden_size, eps)
+        norm = (cpu_kernels.RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm)(hidden_size, eps)
         for parameter in norm.parameters():
             vars(parameter)["sequence_parallel"] = config.sequence_parallel
         return norm
+
+
+def _dropout_add(training: bool, fused: bool) -> Callable[..., Tensor]:
+    return (
+        cpu_kernels.dropout_add
+        if training
+        else lambda output, residual, _: cpu_kernels.dropout_add(output, residual, 0)
+    )
 
 
 class PostNormLayer(mcore.TransformerLayer):
@@ -115,34 +132,44 @@ class PostNormLayer(mcore.TransformerLayer):
         self.post_mlp_layernorm: Any = Norm(config, config.hidden_size, config.layernorm_epsilon)
 
     def forward(self, hidden_states: Tensor, attention_mask: Tensor | None, **_: Any) -> tuple[Tensor, None]:
-        add = mcore.get_bias_dropout_add(self.training, False)
+        add = _dropout_add(self.training, False)
         attended = self.self_attention(hidden_states, attention_mask)
         hidden = self.post_attention_layernorm(add(attended, hidden_states, self.hidden_dropout))
         return self.post_mlp_layernorm(add(self.mlp(hidden), hidden, self.hidden_dropout)), None
 
 
-def block_spec(config: Any, *, causal: bool = True, cross_attention: bool = False, post_norm: bool = False) -> Any:
-    column, row = mcore.tensor_parallel.ColumnParallelLinear, mcore.tensor_parallel.RowParallelLinear
-    head_norm = Norm if config.qk_layernorm else None
+def block_spec(
+    config: Any, stage: Stage, *, causal: bool = True, cross_attention: bool = False, post_norm: bool = False
+) -> Any:
+    """The norms are never fused into the linear layers, so that a weight has one name with every back end."""
+    column, row, norm = mcore.tensor_parallel.ColumnParallelLinear, mcore.tensor_parallel.RowParallelLinear, Norm
+    core: Any = CoreAttention
+    if stage.backend.transformer_engine:
+        engine = mcore.transformer_engine
+        column, row, norm = engine.TEColumnParallelLinear, engine.TERowParallelLinear, engine.TENorm
+        core = partial(CoreAttention, with_transformer_engine=True, is_ring=stage.has_ring)
+    elif stage.backend.apex and config.normalization == "LayerNorm":
+        norm = mcore.fused_layer_norm.FusedLayerNorm
+    head_norm = norm if config.qk_layernorm else None
     attention = mcore.SelfAttentionSubmodules(
-        linear_qkv=column, core_attention=CoreAttention, linear_proj=row, q_layernorm=head_norm, k_layernorm=head_norm
+        linear_qkv=column, core_attention=core, linear_proj=row, q_layernorm=head_norm, k_layernorm=head_norm
     )
     mask_type = mcore.AttnMaskType.causal if causal else mcore.AttnMaskType.padding
     parts = mcore.TransformerLayerSubmodules(
         self_attention=mcore.ModuleSpec(mcore.SelfAttention, {"attn_mask_type": mask_type}, attention),
-        self_attn_bda=mcore.get_bias_dropout_add,
+        self_attn_bda=_dropout_add,
         mlp=_mlp_spec(mcore.MLPSubmodules(linear_fc1=column, linear_fc2=row), config.ffn_hidden_size),
-        mlp_bda=mcore.get_bias_dropout_add,
+        mlp_bda=_dropout_add,
     )
     if not post_norm:
-        parts.input_layernorm = parts.pre_mlp_layernorm = Norm
+        parts.input_layernorm = parts.pre_mlp_layernorm = norm
     if cross_attention:
         attention = mcore.CrossAttentionSubmodules(column, column, CoreAttention, row)
         parts.cross_attention = mcore.ModuleSpec(mcore.CrossAttention, submodules=attention)
-        parts.pre_cross_attn_layernorm, parts.cross_attn_bda = Norm, mcore.get_bias_dropout_add
+        parts.pre_cross_attn_layernorm, parts.cross_attn_bda = norm, _dropout_add
     layer = mcore.ModuleSpec(PostNormLayer if post_norm else mcore.TransformerLayer, submodules=parts)
     chunks = config.pipeline_model_parallel_size * (config.virtual_pipeline_model_parallel_size or 1)
-    return mcore.TransformerBlockSubmodules([layer] * (config.num_layers // chunks), None if post_norm else Norm)
+    return mcore.TransformerBlockSubmodules([layer] * (config.num_layers // chunks), None if post_norm else norm)
 
 
 def _mlp_spec(submodules: Any, ffn_hidden_size: int) -> Any:

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.nn.functional import dropout, linear
 
 from isotron.configs.peft import LoraConfig
 from isotron.engine import mcore
 
 
-def add_adapters(chunk: nn.Module, config: LoraConfig) -> None:
+def add_adapters(chunk: nn.Module, config: LoraConfig, group: ProcessGroup) -> None:
     """Freezes the language model's own weights. A projector, a tower or a reward head stays as it is."""
     for name, parameter in chunk.named_parameters():
         if not name.startswith(("projector.", "vision_tower.", "reward_head.")):
@@ -21,22 +22,24 @@ def add_adapters(chunk: nn.Module, config: LoraConfig) -> None:
         if isinstance(layer, mcore.TransformerLayer) and config.adapts_layer(layer.layer_number):
             for name, module in layer.named_modules():
                 if name in config.module_names:
-                    _adapt(module, config)
+                    _adapt(module, config, group)
 
 
-def _adapt(module: Any, config: LoraConfig) -> None:
+def _adapt(module: Any, config: LoraConfig, group: ProcessGroup) -> None:
     outputs, inputs = module.weight.shape
     module.lora_a = nn.Parameter(torch.empty(config.adapter_dim, inputs))
     module.lora_b = nn.Parameter(torch.empty(outputs, config.adapter_dim))
     # The matrix that every rank holds whole sees only that rank's part of a split sequence.
     whole = module.lora_a if mcore.splits_outputs(module) else module.lora_b
     whole.sequence_parallel = module.config.sequence_parallel
-    module.register_forward_hook(partial(_add_update, config))
+    module.register_forward_hook(partial(_add_update, config, group))
 
 
-def _add_update(config: LoraConfig, module: Any, inputs: tuple[Tensor], result: tuple[Tensor, Any]) -> Any:
+def _add_update(
+    config: LoraConfig, group: ProcessGroup, module: Any, inputs: tuple[Tensor], result: tuple[Tensor, Any]
+) -> Any:
     """Ranks exchange the narrow tensor between the two matrices."""
-    ranks, group, splits_sequence = mcore.tensor_parallel, module.tp_group, module.config.sequence_parallel
+    ranks, splits_sequence = mcore.tensor_parallel, module.config.sequence_parallel
     narrow = linear(inputs[0], module.lora_a) * config.scale
     if mcore.splits_outputs(module):
         exchange = (

@@ -1,5 +1,6 @@
 """megatron-core's AdamW, with fp32 master weights, in the shape of a torch optimizer for Lightning."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,11 @@ class MegatronAdamW(torch.optim.Optimizer):
             adam_beta2=config.betas[1],
             adam_eps=config.eps,
             bf16=engine.dtype == torch.bfloat16,
+            fp16=engine.dtype == torch.float16,
+            initial_loss_scale=engine.config.native_amp_init_scale,
+            min_loss_scale=min(engine.config.native_amp_init_scale, 1.0),
+            loss_scale_window=engine.config.native_amp_growth_interval,
+            hysteresis=engine.config.hysteresis,
             params_dtype=engine.dtype,
             use_distributed_optimizer=config.is_distributed,
         )
@@ -46,33 +52,52 @@ class MegatronAdamW(torch.optim.Optimizer):
         super().__init__([{"params": []}], self._adam.defaults)
         self.param_groups, self.state = self._adam.param_groups, self._adam.state
 
-        self._engine, self._has_weights = engine, any(shard.is_trained for shard in engine.shards)
+        self._engine = engine
         self.max_grad_norm: float | None = None
         self._grad_norm = 0.0
         self.updates = 0
+        self._scaler = getattr(self._megatron, "grad_scaler", None)
+        self.overflowed = False
+        """Whether the latest gradient was too large for fp16 at its loss scale. Such a step is skipped."""
+        for chunk in chunks if self._scaler else ():
+            chunk.config.grad_scale_func = self._megatron.scale_loss  # The loss is still fp32 there.
         for shard in engine.shards:
-            if shard.is_trained and engine.dtype != torch.float32:  # Master weights start from what bf16 rounded.
+            if (
+                shard.is_trained and engine.dtype != torch.float32
+            ):  # Master weights start from what half precision rounded.
                 self.write(shard, "weight", shard.unrounded(engine.loaded_from))
+
+    @property
+    def scaler_state(self) -> dict[str, float] | None:
+        """In fp16 alone."""
+        return self._scaler and {name: float(value) for name, value in self._scaler.state_dict().items()}
+
+    @scaler_state.setter
+    def scaler_state(self, state: dict[str, float] | None) -> None:
+        if self._scaler and state:
+            device = self._engine.device
+            with megatron_on(device), cuda_tensor_methods(device):
+                self._scaler.load_state_dict(state | {"scale": torch.tensor([state["scale"]], device=device)})
 
     def measure_gradient(self) -> float:
         """The norm of the whole model's gradient, before clipping. It is the same on every rank."""
         with megatron_on(self._engine.device):
-            self._chain.prepare_grads()
-            self._grad_norm = float(self._chain.get_grad_norm())
+            self.overflowed = self._chain.prepare_grads()
+            self._grad_norm = math.inf if self.overflowed else float(self._chain.get_grad_norm())
         return self._grad_norm
 
     def step(self, closure: Callable[[], Any] | None = None, *, skip: bool = False) -> Any:
         """`skip` leaves weights and moments alone. Even a zero gradient would move both."""
         if closure is not None:
             closure()  # Lightning's, which runs the on_before_optimizer_step hooks.
-        if skip:
+        if skip or self.overflowed:
             return
-        device = self._engine.device
-        with megatron_on(device), torch.no_grad():
-            if self._has_weights and self.max_grad_norm and self._grad_norm > self.max_grad_norm:
-                with cuda_tensor_methods(device):
-                    parameters = self._megatron.get_parameters()
-                    mcore.clip_grad_by_total_norm_fp32(parameters, self.max_grad_norm, self._grad_norm)
+        with megatron_on(self._engine.device), torch.no_grad():
+            grads = [
+                master.grad for group in self.param_groups for master in group["params"] if master.grad is not None
+            ]
+            if grads and self.max_grad_norm and self._grad_norm > self.max_grad_norm:
+                torch._foreach_mul_(grads, self.max_grad_norm / (self._grad_norm + 1e-6))  # Megatron's rule, in place.
             self._chain.step_with_ready_grads()
         self.updates += 1
 

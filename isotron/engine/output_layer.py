@@ -1,6 +1,6 @@
-"""The output layer and cross-entropy, at supervised positions only and a chunk at a time.
+"""The output layer and cross-entropy, at supervised positions only and a tile at a time.
 
-Logits are the largest tensor of a training step. Here only one chunk of them ever exists, and the backward
+Logits are the largest tensor of a training step. Here only one tile of them ever exists, and the backward
 pass computes it again. The vocabulary may be split over tensor ranks, and its padding takes no probability.
 """
 
@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.nn.functional import linear
 
 from isotron.data.micro_batches import Targets
 from isotron.engine import mcore
+from isotron.engine.cpu_kernels import product
 from isotron.engine.groups import all_gather
 
-LOGITS_PER_CHUNK = 2**24
+TILES = {"cpu": (512, 4096), "cuda": (4096, 16384)}
+"""The positions and the vocabulary rows of a tile. On the CPU it should stay in the cache."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Scores:
 def full_logits(
     hidden: Tensor, weight: Tensor, vocab_size: int, group: ProcessGroup, bias: Tensor | None = None
 ) -> Tensor:
-    logits = linear(_shared_by(group, hidden), weight, bias)
+    logits = product(_shared_by(group, hidden).flatten(0, -2), weight).unflatten(0, hidden.shape[:-1])
+    logits = logits if bias is None else logits + bias
     return mcore.tensor_parallel.gather_from_tensor_model_parallel_region(logits, group)[..., :vocab_size]
 
 
@@ -64,55 +66,65 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         group: ProcessGroup,
     ) -> tuple[Tensor, Tensor]:
         first_row = group.rank() * len(weight)
-        ctx.real_rows = max(vocab_size - first_row, 0)
-        is_here = (labels >= first_row) & (labels < first_row + len(weight))
-        columns = torch.where(is_here, labels - first_row, 0)[:, None]
-
-        statistics = hidden.new_empty(3, len(hidden), dtype=torch.float32)
-        for chunk in _chunks(hidden, weight):
-            logits = _logits(hidden[chunk], weight, bias, ctx.real_rows)
-            statistics[0, chunk] = torch.where(is_here[chunk], logits.gather(1, columns[chunk])[:, 0], 0)
-            statistics[1, chunk] = highest = logits.amax(1)
-            statistics[2, chunk] = logits.sub_(highest[:, None]).exp_().sum(1)
+        ctx.real_rows = min(max(vocab_size - first_row, 0), len(weight))
+        labels = labels - first_row
+        # For each position: its label's logit, the highest logit, and the sum of exp(logit - highest).
+        statistics = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
+        statistics[1] = torch.finfo(torch.float32).min  # Not -inf, which would make NaN on a rank of padding alone.
+        for positions, rows in _tiles(hidden, ctx.real_rows):
+            logits, (of_label, highest, mass) = _logits(hidden[positions], weight, bias, rows), statistics[:, positions]
+            columns, is_here = _columns(labels[positions], rows)
+            of_label += torch.where(is_here, logits.gather(1, columns), 0)[:, 0]
+            higher = torch.maximum(highest, logits.amax(1))
+            mass.mul_((highest - higher).exp_()).add_(logits.sub_(higher[:, None]).exp_().sum(1))
+            highest.copy_(higher)
         of_label, highest, mass = torch.stack(all_gather(statistics, group), dim=1)
         of_label, overall_highest = of_label.sum(0), highest.amax(0)
         log_mass = (mass * (highest - overall_highest).exp()).sum(0).log()
 
-        ctx.save_for_backward(hidden, weight, bias, columns, is_here, overall_highest, log_mass)
+        ctx.save_for_backward(hidden, weight, bias, labels, overall_highest, log_mass)
+        ctx.buffer = getattr(weight, "main_grad", None)
         correct = of_label >= overall_highest
         ctx.mark_non_differentiable(correct)
         return log_mass + (overall_highest - of_label), correct
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, columns, is_here, highest, log_mass = ctx.saved_tensors
-        loss_grad = output_grads[0]
-        hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        hidden, weight, bias, labels, highest, log_mass = ctx.saved_tensors
+        loss_grad, buffer = output_grads[0][:, None], ctx.buffer
+        hidden_grad, odds_scale = torch.zeros_like(hidden, dtype=torch.float32), loss_grad / log_mass.exp()[:, None]
+        if buffer is None and ctx.needs_input_grad[1]:  # Otherwise tiles go straight into DDP's buffer.
+            buffer = torch.zeros_like(weight, dtype=torch.float32)
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for chunk in _chunks(hidden, weight):
+        for positions, rows in _tiles(hidden, ctx.real_rows):
             # The logits' gradient is (softmax - one_hot) * loss_grad.
-            grad = _logits(hidden[chunk], weight, bias, ctx.real_rows).sub_(highest[chunk, None]).exp_()
-            grad.mul_((loss_grad[chunk] / log_mass[chunk].exp())[:, None])
-            grad.scatter_add_(1, columns[chunk], torch.where(is_here[chunk], -loss_grad[chunk], 0)[:, None])
+            grad = _logits(hidden[positions], weight, bias, rows).sub_(highest[positions, None]).exp_()
+            columns, is_here = _columns(labels[positions], rows)
+            grad.mul_(odds_scale[positions]).scatter_add_(1, columns, torch.where(is_here, -loss_grad[positions], 0))
             if bias_grad is not None:
-                bias_grad += grad.sum(0)
+                bias_grad[rows] += grad.sum(0)
             grad = grad.to(hidden.dtype)
-            hidden_grad[chunk] = grad @ weight
-            if weight_grad is not None and grad.dtype == weight_grad.dtype:
-                weight_grad.addmm_(grad.T, hidden[chunk])
-            elif weight_grad is not None:
-                weight_grad.add_(grad.T @ hidden[chunk])
-        return hidden_grad, weight_grad, bias_grad, None, None, None
+            hidden_grad[positions] += product(grad, weight[rows].T)
+            if buffer is not None:
+                buffer[rows] += product(grad.T, hidden[positions].T)
+        return hidden_grad.to(hidden.dtype), buffer if ctx.buffer is None else None, bias_grad, None, None, None
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    size = max(LOGITS_PER_CHUNK // len(weight), 1)
-    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+def _tiles(hidden: Tensor, real_rows: int) -> list[tuple[slice, slice]]:
+    height, width = TILES.get(hidden.device.type, TILES["cuda"])
+    return [
+        (slice(position, position + height), slice(row, min(row + width, real_rows)))
+        for row in range(0, real_rows, width)
+        for position in range(0, len(hidden), height)
+    ]
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, real_rows: int) -> Tensor:
-    logits = linear(hidden, weight, bias).float()
-    # Not -inf, which would make NaN on a rank that holds nothing but padding.
-    logits[:, real_rows:] = torch.finfo(torch.float32).min
-    return logits
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:
+    logits = product(hidden, weight[rows]).float()
+    return logits if bias is None else logits.add_(bias[rows])
+
+
+def _columns(labels: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+    """Each label's column in the tile, and whether it has one."""
+    is_here = (labels >= rows.start) & (labels < rows.stop)
+    return torch.where(is_here, labels - rows.start, 0)[:, None], is_here[:, None]

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from isotron.configs.architecture import Architecture, GPTArchitecture
 from isotron.configs.model import ModelConfig
 from isotron.data.batches import GlobalBatch
 from isotron.data.micro_batches import MicroBatch, Splitter, unweighted_batch
 from isotron.data.samples import Sample
 from isotron.engine import mcore
 from isotron.engine.adapter import cuda_tensor_methods, megatron_on
+from isotron.engine.backend import Backend
 from isotron.engine.groups import Groups
 from isotron.engine.layers import Stage
 from isotron.engine.ledger import Ledger, Totals
@@ -36,23 +38,29 @@ class Engine:
         self,
         build_chunk: Callable[[Stage], nn.Module],
         config: ModelConfig,
-        vocab_size: int,
+        architecture: Architecture,
         groups: Groups,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
         self.config, self.groups = config, groups
-        stages = [Stage(config, groups, dtype, chunk) for chunk in range(config.chunks_per_rank)]
+        self.backend, packed = Backend.choose(config, device.type, dtype), config.data.packed_sequence is not False
+        has_ring = self.backend.transformer_engine and packed and _suits_a_ring(architecture, groups, dtype)
+        stages = [
+            Stage(config, groups, dtype, self.backend, chunk, has_ring) for chunk in range(config.chunks_per_rank)
+        ]
         with megatron_on(device), cuda_tensor_methods(device), borrowed_rng(device):
             self.chunks = nn.ModuleList(map(build_chunk, stages))
             for chunk in self.chunks if config.peft.lora else ():
-                add_adapters(chunk, config.peft.lora_tuning)
+                add_adapters(chunk, config.peft.lora_tuning, groups.tensor)
             self.chunks.to(device, dtype)
-        self.shards = find_shards(self.chunks, vocab_size, groups.tensor)
+        self.shards = find_shards(self.chunks, architecture.vocab_size, groups.tensor)
         self._scheduled: list[Any] = list(self.chunks)
         self._splitter = Splitter(
             micro_batch_size=config.micro_batch_size,
-            packed=config.data.packed_sequence is not False,
+            micro_batch_tokens=config.micro_batch_tokens,
+            packed=packed,
+            cuts_each_segment=has_ring,
             data_rank=groups.data.rank(),
             data_size=groups.data.size(),
             context_rank=groups.context.rank(),
@@ -181,3 +189,9 @@ class Engine:
         # megatron-core divides the gradient by the sum of these counts, unless that is 0.
         no_tokens = torch.zeros((), dtype=torch.int, device=self.device)
         return on_scores(batch, output), lambda loss: (loss, no_tokens, {})
+
+
+def _suits_a_ring(architecture: Architecture, groups: Groups, dtype: torch.dtype) -> bool:
+    """Transformer Engine's has no sliding window and no fp32, and only causal attention is blind to its padding."""
+    is_causal = isinstance(architecture, GPTArchitecture) and architecture.window_size is None
+    return is_causal and groups.context.size() > 1 and dtype != torch.float32

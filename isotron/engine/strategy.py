@@ -125,6 +125,7 @@ class MegatronStrategy(DDPStrategy):
         state = {key: value for key, value in checkpoint.items() if key != "loops"}
         is_current = self.latest_metrics.get("global_step") == state["global_step"]
         state["metrics"] = self.latest_metrics if is_current else {}
+        state["loss_scaler"] = self._optimizer.scaler_state
         save_checkpoint(Path(filepath), self.engine, self._optimizer, state, self.describe_model)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
@@ -139,7 +140,8 @@ class MegatronStrategy(DDPStrategy):
         is_fitting = trainer.state.fn == TrainerFn.FITTING
         load_checkpoint(checkpoint["folder"], self.engine, self._optimizer if is_fitting else None)
         self.latest_metrics = dict(checkpoint["metrics"])
-        if is_fitting:
+        if is_fitting and self._optimizer:
+            self._optimizer.scaler_state = checkpoint["loss_scaler"]
             _fast_forward(trainer, checkpoint["global_step"], checkpoint["steps_per_epoch"])
 
     def remove_checkpoint(self, filepath: str | Path) -> None:

@@ -18,6 +18,7 @@ from isotron.data.encoding import in_batches
 from isotron.data.loaders import EvaluationLoader, TrainingLoader
 from isotron.data.samples import LANGUAGE_MODELLING, Sample
 from isotron.data.tokenizer import Tokenizer
+from isotron.engine.backend import Backend
 from isotron.engine.first_pass import FirstPass
 from isotron.engine.groups import Groups, on_first_rank
 from isotron.engine.learning_rate import learning_rate
@@ -117,6 +118,8 @@ class MegatronModel(LightningModule):
         is_unchanged = stage != "fit" and self._optimizer is None and not trainer.ckpt_path
         if is_unchanged and isinstance(self._blueprint.objective, DPO | KTO) and not self._config.reference_path:
             self._warn("The model is compared with itself. Name the one it was trained from in model.reference_path.")
+        if self._config.transformer_engine and self._strategy.cluster.accelerator == "cpu":
+            self._warn("model.transformer_engine is for GPUs, and has no effect on this run.")
         if self._config.data.is_built_in:
             self._warn("No data file is named, so this run uses a small built-in data set.")
 
@@ -158,8 +161,14 @@ class MegatronModel(LightningModule):
         optimizer.zero_grad()
         totals = self._engine.forward_backward(batch, self._blueprint.objective, self._fields(batch), step)
         metrics = training_losses(totals, self._blueprint.reports_terms)
+        scaling = optimizer.scaler_state
         metrics |= {"grad_norm": optimizer.measure_gradient(), "lr": rate}
-        _require_finite({key: metrics[key] for key in _VITAL}, f"Step {step + 1} was not taken", batch)
+        if scaling:
+            metrics["loss_scale"] = scaling["scale"]
+        if batch.is_empty:
+            optimizer.scaler_state = scaling
+        if not (scaling and optimizer.overflowed and scaling["scale"] > 1):  # Or else a lower scale may yet help.
+            _require_finite({key: metrics[key] for key in _VITAL}, f"Step {step + 1} was not taken", batch)
         lightning_optimizer: Any = self.optimizers()  # Its `step` is what advances `global_step`.
         lightning_optimizer.step(skip=batch.is_empty)
 
@@ -236,6 +245,7 @@ class MegatronModel(LightningModule):
     def _check_trainer(self) -> None:
         if problem := self._strategy.cluster.misfit(self._config):
             raise IsotronError(problem)
+        Backend.choose(self._config, self._strategy.cluster.accelerator, self._strategy.cluster.dtype)
 
     def _build_alone(self, device: torch.device) -> Engine:
         if self._config.ranks_per_replica > 1:
@@ -246,7 +256,7 @@ class MegatronModel(LightningModule):
         """Weights that the model already has are carried over."""
         weights = self._blueprint.initial_weights() if self._built is None else self._current_weights()
         blueprint = self._blueprint
-        engine = Engine(blueprint.build_chunk, self._config, blueprint.architecture.vocab_size, groups, device, dtype)
+        engine = Engine(blueprint.build_chunk, self._config, blueprint.architecture, groups, device, dtype)
         engine.load(weights, blueprint.is_in_base)
         positions = (
             blueprint.architecture.max_position_embeddings if blueprint.architecture.has_learned_positions else None

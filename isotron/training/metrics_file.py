@@ -1,6 +1,7 @@
 """metrics.jsonl: one JSON object a line."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ class MetricsFile(Logger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         # Lightning hands counts over as floats.
         row = {name: int(value) if float(value).is_integer() else float(value) for name, value in metrics.items()}
+        row = {name: value for name, value in row.items() if math.isfinite(value)}  # JSON has no infinity.
         try:
             with self._path.open("a") as file:
                 file.write(json.dumps({"global_step": step, **row}) + "\n")

@@ -157,7 +157,8 @@ class Run(Callback):
         source = model._blueprint.source_of(WORD_EMBEDDINGS)
         origin = f"from {source.name}" if source else "with random weights"
         logger.info(f"Model: {model._blueprint.kind}, {depth}, {origin}")
-        logger.info(f"Running on {cluster.accelerator} in {str(cluster.dtype).removeprefix('torch.')}, {layout}")
+        precision = str(cluster.dtype).removeprefix("torch.")
+        logger.info(f"Running on {cluster.accelerator} in {precision}, {layout}, with {model._engine.backend}")
         logger.info(f"Run folder: {self.folder.path}")
 
 

@@ -23,7 +23,7 @@ class BertNetwork(Network, mcore.BertModel):
             super().__init__(
                 config,
                 num_tokentypes=architecture.num_tokentypes,
-                transformer_layer_spec=block_spec(config, causal=False, post_norm=post_norm),
+                transformer_layer_spec=block_spec(config, stage, causal=False, post_norm=post_norm),
                 vocab_size=stage.padded(architecture.vocab_size),
                 max_sequence_length=architecture.max_position_embeddings,
                 pre_process=stage.is_first,

@@ -23,8 +23,8 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
             super().__init__(
                 decoder,
                 encoder,
-                block_spec(encoder, causal=False),
-                block_spec(decoder, cross_attention=True),
+                block_spec(encoder, stage, causal=False),
+                block_spec(decoder, stage, cross_attention=True),
                 vocab_size=stage.padded(architecture.vocab_size),
                 max_sequence_length=architecture.max_position_embeddings,
                 share_embeddings_and_output_weights=architecture.share_decoder_tokens_head_embeddings,

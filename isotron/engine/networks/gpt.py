@@ -29,7 +29,7 @@ class GPTNetwork(Network, mcore.GPTModel):
         )
         super().__init__(
             config,
-            block_spec(config),
+            block_spec(config, stage),
             vocab_size=stage.padded(architecture.vocab_size),
             max_sequence_length=architecture.max_position_embeddings,
             pre_process=stage.is_first,

@@ -46,7 +46,9 @@ class NevaNetwork(GPTNetwork):
     def _image_features(self, images: Sequence[Callable[[], np.ndarray]]) -> Tensor:
         """`[features of all pictures, hidden]`."""
         weight = self.projector.linear_fc1.weight
-        hidden = torch.from_numpy(np.stack([load() for load in images])).to(weight.device, weight.dtype)
+        hidden = torch.from_numpy(np.stack([load() for load in images])).to(
+            weight.device, weight.dtype, non_blocking=True
+        )
         for part in self._tower_parts():
             hidden = part(hidden, None) if hasattr(part, "self_attn") else part(hidden)
         return self.projector(hidden[:, self._vision.class_token_length :].contiguous()).flatten(0, 1)
