@@ -3,11 +3,13 @@ VENV ?= .venv
 # Set CONSTRAINTS= (empty) for the newest versions that pyproject.toml admits.
 CONSTRAINTS ?= constraints.txt
 TESTS ?= tests
+# For the benchmark: JSONL with the fields input and output.
+DATA ?=
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-download lint format
+.PHONY: install demo test test-download test-gpu test-install benchmark lint format
 
 install: $(INSTALLED)
 
@@ -25,6 +27,18 @@ test: $(INSTALLED)
 
 test-download: $(INSTALLED)
 	$(BIN)/pytest --quiet -m download $(TESTS)
+
+test-gpu: $(INSTALLED)
+	ISOTRON_TEST_GPU=1 NVIDIA_TF32_OVERRIDE=0 $(BIN)/pytest --quiet tests/test_*_parity.py tests/test_layouts.py
+	$(MAKE) benchmark
+
+test-install:
+	PYTHON=$(PYTHON) .ci/check-install wheel git
+
+benchmark: $(INSTALLED)
+	$(if $(DATA),,$(error Name the data: make benchmark DATA=instructions.jsonl))
+	$(BIN)/pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS)) --editable '.[bench]'
+	$(BIN)/python -m benchmarks '$(DATA)'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

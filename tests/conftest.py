@@ -39,6 +39,7 @@ def _with_plain_logging():
     yield
     logger = logging.getLogger("isotron")
     logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from isotron.commands.main import COMMANDS, main
+from isotron.configs.job import RECIPES
 from isotron.data.batches import GlobalBatch
 from isotron.engine.cluster import Cluster
 from tests.support.runs import QUIET, UNEVEN_ROWS, command, logged, on_rows, write_jsonl
@@ -109,6 +110,12 @@ def test_verify_fails_on_micro_batch_mean(rows, capsys):
     with pytest.raises(SystemExit, match="steps differ from the first"):
         main(["verify", *SFT, *rows, "trainer.devices=1", "model.loss.reduction=micro_batch_mean"])
     assert "DIFFERS" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe != "gpt_sft"])
+def test_verify_passes_on_every_recipe(recipe, capsys):
+    main(["verify", "--config-name", recipe, "trainer.devices=1", "model.micro_batch_size=1"])
+    assert "All 6 steps agree" in capsys.readouterr().out
 
 
 def test_ranks_share_the_cores(monkeypatch):

@@ -22,7 +22,7 @@ def render(fields, limit=100, tokenizer=None, **formatting):
     tokenizer = tokenizer or byte_tokenizer()
     config = FineTuningData(train_ds=TrainingFiles(max_seq_length=limit, **formatting))
     encoder = PromptEncoder(config, "train", DataContext(tokenizer, 0, 258, 1024, True))
-    (row,) = encode_records([Record("", fields)], encoder)
+    row = encode_records("", [Record("", fields)], encoder)[0]
     ids, supervised = row.ids[0], row.supervised[0]
     return tokenizer.ids_to_text(ids[~supervised]), tokenizer.ids_to_text(ids[supervised])
 
@@ -119,7 +119,7 @@ def test_masked_and_truncated_rows_are_summed_up_once_in_a_run(caplog):
     assert [record.message for record in caplog.records if record.name == "isotron"] == [
         "rows.jsonl: 1 of 8 samples were truncated to max_seq_length (rows.jsonl:6).",
         "rows.jsonl: 1 of 8 samples have an all-zero loss mask: answer cut off by max_seq_length (rows.jsonl:6). "
-        "They add nothing to the loss.",
+        "None of their tokens adds to the loss.",
     ]
 
 

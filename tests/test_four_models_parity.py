@@ -5,6 +5,7 @@ from functools import cache, partial
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.utilities import move_data_to_device
 
 from isotron import IsotronError
 from isotron.models import MegatronBertModel, MegatronNevaModel, MegatronT5Model
@@ -18,13 +19,14 @@ SPLITS = {
     "micro-batch 1": (1, ["model.micro_batch_size=1"]),
     "micro-batch 7": (1, ["model.micro_batch_size=7", RECOMPUTE]),
     "padded": (1, ["model.micro_batch_size=3", PADDED, SELECTIVE]),
+    "token budget": (1, ["model.micro_batch_tokens=90", PADDED]),
     "DP2": (2, ["model.micro_batch_size=2", DISTRIBUTED]),
     "TP2": (2, [TP2]),
     "TP2 SP padded": (2, [TP2, SP, PADDED]),
     "PP2": (2, ["model.micro_batch_size=2", PP2]),
     "CP2": (2, [CP2]),
-    "PP2 interleaved": (2, [PP2, INTERLEAVED]),
-    "DP2 x PP2": (4, ["model.micro_batch_size=1", PP2, DISTRIBUTED]),
+    "PP2 interleaved": (2, [PP2, INTERLEAVED, "model.micro_batch_tokens=120"]),
+    "DP2 x PP2": (4, ["model.micro_batch_tokens=60", PP2, DISTRIBUTED]),
     "TP2 x PP2 SP": (4, [TP2, PP2, SP, RECOMPUTE]),
 }
 VARIANTS = {"flan-t5": ("padded", "TP2", "PP2"), "siglip-neva": ("micro-batch 7", "TP2")}
@@ -65,7 +67,7 @@ def logits_of(task, arguments, *split):
     model = bare_model(task.recipe, *task.overrides, *split)
     model.trainer.validate(model, verbose=False)
     with torch.no_grad():
-        return model.eval()(*arguments)
+        return move_data_to_device(model.eval()(*arguments), "cpu")
 
 
 def calls(tasks):

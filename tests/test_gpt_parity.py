@@ -5,10 +5,9 @@ import math
 import pytest
 import torch
 
-from isotron.engine import output_layer
 from isotron.models import MegatronGPTModel
 from tests.support import reference
-from tests.support.runs import UNEVEN_ROWS, on_rows, take_steps, validate, write_jsonl
+from tests.support.runs import UNEVEN_ROWS, on_rows, take_steps, tiles_of, validate, write_jsonl
 
 
 @pytest.fixture
@@ -62,17 +61,14 @@ def test_a_short_last_batch_is_averaged_over_its_own_samples(llama, rows):
     reference.expected_step(llama, UNEVEN_ROWS[5:]).check(steps[1])
 
 
-def test_logits_exist_only_at_supervised_positions_and_a_chunk_at_a_time(llama, rows, monkeypatch):
-    sizes, compute = [], output_layer._logits
-    monkeypatch.setattr(output_layer, "LOGITS_PER_CHUNK", 7 * 384)
-    monkeypatch.setattr(
-        output_layer, "_logits", lambda hidden, *rest: sizes.append(len(hidden)) or compute(hidden, *rest)
-    )
-    (step,) = take_steps("gpt_sft", f"model.restore_from_path={llama}", *rows)
+def test_logits_exist_only_at_supervised_positions_and_a_tile_at_a_time(llama, rows):
+    with tiles_of(7, 100) as shapes:
+        (step,) = take_steps("gpt_sft", f"model.restore_from_path={llama}", *rows)
     reference.expected_step(llama, UNEVEN_ROWS).check(step)
 
     supervised = sum(map(len, reference.answer_losses(reference.load(llama), llama, UNEVEN_ROWS)))
-    assert (max(sizes), sum(sizes)) == (7, 2 * supervised)  # Forward and backward.
+    sizes = [shape.numel() for shape in shapes]
+    assert (max(sizes), sum(sizes)) == (700, 2 * supervised * reference.VOCAB_SIZE)  # Forward and backward.
 
 
 def test_vocabulary_padding_takes_no_probability(rows):

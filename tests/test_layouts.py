@@ -9,11 +9,20 @@ from lightning.pytorch import Callback
 from safetensors.torch import load_file
 
 from isotron import IsotronError
-from isotron.engine import output_layer
 from isotron.training.probe import relative_error
 from tests.support import reference
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
-from tests.support.runs import UNEVEN_ROWS, bare_model, logged, on_rows, take_steps, train, validate, write_jsonl
+from tests.support.runs import (
+    UNEVEN_ROWS,
+    bare_model,
+    logged,
+    on_rows,
+    take_steps,
+    tiles_of,
+    train,
+    validate,
+    write_jsonl,
+)
 
 LAYOUTS = {
     "DP2": (2, []),
@@ -83,15 +92,9 @@ def uniform_loss(folder):
 
 
 def chunk_sizes(folder, *layout):
-    sizes = []
-    with pytest.MonkeyPatch.context() as patch:
-        compute = output_layer._logits
-        patch.setattr(output_layer, "LOGITS_PER_CHUNK", 5 * 130)
-        patch.setattr(
-            output_layer, "_logits", lambda hidden, *rest: sizes.append(len(hidden)) or compute(hidden, *rest)
-        )
+    with tiles_of(5, 100) as shapes:
         one_step(folder, "llama", "true", *layout)
-    return sizes
+    return [shape.numel() for shape in shapes]
 
 
 def poisoned(folder, *layout):
@@ -202,9 +205,10 @@ def test_a_rank_of_nothing_but_vocabulary_padding_takes_no_probability(on):
 
 def test_the_output_layer_stays_chunked_and_supervised_only(on):
     supervised = sum(len(f" {row['output']}".encode()) - (not row["input"]) for row in UNEVEN_ROWS if row["output"])
-    assert [(max(sizes), sum(sizes)) for sizes in on(2)["chunks", "TP2"]] == [(5, 2 * supervised)] * 2
-    first, second = on(2)["chunks", "CP2"]
-    assert (max(first + second), sum(first + second)) == (2, 2 * supervised)
+    for name in ("TP2", "CP2"):
+        first, second = on(2)["chunks", name]
+        assert min(len(first), len(second)) > 0
+        assert (max(first + second), sum(first + second)) == (500, 2 * supervised * reference.VOCAB_SIZE)
 
 
 @pytest.mark.parametrize("name", ["DP2", "PP2"])

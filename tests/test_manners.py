@@ -5,34 +5,77 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import isotron
+from tests.support.tasks import TASKS
 
 # Each may import only from those before it.
 LAYERS = ["losses", "configs", "data", "convert", "engine", "models", "training", "commands"]
 
+# With no __main__ guard, as in a notebook.
 HOST = """
-import logging, os, sys, warnings
+import logging, os, random, signal, sys, warnings
+import numpy as np
 import torch
-from isotron.models import MegatronGPTModel
-from megatron.core import parallel_state
-from megatron.core.pipeline_parallel import schedules
+import torch.distributed as dist
 
 def state():
-    patched = torch.cuda.current_device, torch.Tensor.cuda, torch.Tensor.type, torch.zeros, schedules.torch
-    return dict(os.environ), torch.get_rng_state().tolist(), list(logging.root.handlers), patched
+    return {
+        "environment": dict(os.environ),
+        "rng": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
+        "logging": (list(logging.root.handlers), logging.root.level, logging.root.manager.disable),
+        "warnings": (list(warnings.filters), warnings.showwarning),
+        "torch": (torch.cuda.current_device, torch.Tensor.cuda, torch.Tensor.type, torch.zeros, torch.norm),
+        "modes": (torch.get_default_dtype(), torch.is_grad_enabled(), torch.get_num_threads(), dist.group.WORLD),
+        "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+    }
 
+def unchanged(what):
+    assert not (changed := [key for key, value in state().items() if value != before[key]]), (what, changed)
+
+if sys.argv[1] == "with a group":
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 before = state()
-model = MegatronGPTModel.restore_from(sys.argv[1])
-model(torch.tensor([[1, 2, 3]])).sum().backward()
-model.save_to("saved")
-assert state() == before
-assert not torch.distributed.is_initialized() and not parallel_state.is_initialized()
+import isotron, isotron.losses
+unchanged("import isotron")
+
+# What the libraries beneath do when they are first imported is theirs.
+from isotron.models import MegatronBertModel, MegatronGPTModel, MegatronNevaModel, MegatronT5Model
+from transformers import AutoModel, AutoTokenizer, CLIPImageProcessorPil, CLIPVisionModel, LlamaConfig
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import schedules
+before = state()
+
+classes = MegatronGPTModel, MegatronBertModel, MegatronT5Model, MegatronNevaModel
+gpt, bert, t5, neva = (each.restore_from(path) for each, path in zip(classes, sys.argv[2:]))
+unchanged("restore_from")
+first = gpt.generate(["Hi"], {"max_length": 4}, {"temperature": 0.7, "seed": 1})
+bert.fill_mask(["a [MASK]"]), t5.generate(["Hi"], {"max_length": 2}), neva.generate([{"prompt": "Hi"}])
+assert gpt.generate(["Hi"], {"max_length": 4}, {"temperature": 0.7, "seed": 1}) == first
+gpt(torch.tensor([[1, 2, 3]])).sum().backward()
+gpt.score([{"input": "a", "output": "b"}])
+gpt.save_to("saved")
+unchanged("use")
+assert schedules.torch is torch and not parallel_state.is_initialized()
+print("Silent so far.", file=sys.stderr)
+
+cfg = isotron.load_recipe("gpt_sft", ["trainer.max_steps=1"])
+trainer = isotron.build_trainer(cfg)
+trainer.fit(MegatronGPTModel(cfg.model, trainer))
+assert gpt.generate(["Hi"], {"max_length": 4}, {"temperature": 0.7, "seed": 1}) == first
+assert state()["rng"] == before["rng"] and state()["signals"] == before["signals"]
+dist.all_reduce(torch.ones(1))
 """
 
 
-def test_a_model_leaves_its_host_as_it_was(llama):
-    result = subprocess.run([sys.executable, "-c", HOST, llama], capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
+@pytest.mark.parametrize("host", ["alone", "with a group"])
+def test_models_leave_their_host_as_it_was(tmp_path, host):
+    sources = [TASKS[name](tmp_path / name).source for name in ("gpt", "bert", "t5", "neva")]
+    Path("host.py").write_text(HOST)
+    result = subprocess.run([sys.executable, "host.py", host, *sources], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.startswith("Silent so far.")
 
 
 def test_imports_run_one_way():

@@ -79,9 +79,9 @@ def test_length_is_judged_with_the_picture_expanded_and_never_splits_it(limit, i
 def test_no_held_out_picture_is_trained_on():
     records = [chat(f"{i % 10}.png", answer=str(i)) for i in range(30)]
     settings = on_chats(records, "model.data.validation_fraction=0.2")
-    trained, held_out = (load(split, *settings)[0].rows for split in ("train", "validation"))
+    trained, held_out = (load(split, *settings)[0] for split in ("train", "validation"))
     assert (len(trained), len(held_out)) == (24, 6)
-    assert not {row.fields["images"][0] for row in trained} & {row.fields["images"][0] for row in held_out}
+    assert not set(trained.rows % 10) & set(held_out.rows % 10)
 
 
 @pytest.mark.parametrize("kind", ["clip", "siglip"])

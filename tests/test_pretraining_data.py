@@ -1,3 +1,4 @@
+import struct
 from collections import Counter
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from isotron import IsotronError
 from isotron.commands.main import main
-from isotron.data.corpus import IndexedCorpus, IndexedDataset, write_corpus
+from isotron.data.corpus import IndexedCorpus, IndexedDataset, IndexedDatasetBuilder, write_corpus
 from isotron.data.order import blend_at
 from isotron.data.tokenizer import byte_tokenizer
 from tests.support import reference
@@ -176,3 +177,31 @@ def test_a_failed_preprocess_leaves_the_earlier_files():
         main([*PREPROCESS, "a.jsonl", "--output-prefix", "c"])
     assert IndexedCorpus("c_text_document", "").num_documents == 4
     assert not list(Path().glob(".*partial"))
+
+
+def test_a_pair_from_megatron_cores_builder_loads_and_merged_ones_too():
+    for prefix, documents in (("a", DOCUMENTS[:2]), ("b", [*DOCUMENTS[2:], [14]])):
+        builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=np.int32)
+        for document in documents:
+            builder.add_item(torch.tensor(document))
+            builder.end_document()
+        builder.finalize(f"{prefix}.idx")
+    merged = IndexedDatasetBuilder("merged.bin", dtype=np.int32)
+    for prefix in "ab":
+        merged.add_index(prefix)
+    merged.finalize("merged.idx")
+    loaded = IndexedCorpus("merged", "")
+    assert loaded.num_documents == 5
+    assert loaded.read(0, loaded.num_tokens).tolist() == [*np.concatenate(DOCUMENTS), 14]
+
+
+def test_offsets_beyond_32_bits():
+    with Path("c.bin").open("wb") as file:  # Sparse, so it takes no room.
+        file.seek(2**32)
+        file.write(np.array([7, 8], np.uint16).tobytes())
+        file.truncate(3 * 2**31)
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, 3, 4)
+    Path("c.idx").write_bytes(header + struct.pack("<3i7q", *[2**30] * 3, 0, 2**31, 2**32, 0, 1, 2, 3))
+    loaded = IndexedCorpus("c", "")
+    assert loaded.document_starts.tolist() == [0, 2**30, 2**31, 3 * 2**30]
+    assert loaded.read(2**31, 2**31 + 2).tolist() == [7, 8]

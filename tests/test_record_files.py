@@ -183,7 +183,8 @@ from tests.test_record_files import CACHE, samples
 
 def killed():
     columns = store._columns
-    store._columns = lambda name, row, encoder: os.kill(os.getpid(), signal.SIGKILL) if row.origin.endswith(":900") else columns(name, row, encoder)
+    die = lambda: os.kill(os.getpid(), signal.SIGKILL)
+    store._columns = lambda name, row, encoder: die() if row.origin.endswith(":900") else columns(name, row, encoder)
     samples("rows.jsonl", CACHE)
 
 def whole():

@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from unittest.mock import patch
@@ -29,6 +30,7 @@ _RECIPE_FOLDER = str(Path(configs.__file__).parent)
 
 
 def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) -> None:
+    warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")  # As in NeMo's T5 file.
     options, overrides = _sort_arguments(arguments)
     if not {"--config-name", "-cn", "--help", "-h", "--hydra-help"} & set(options):
         raise IsotronError(f"Name a recipe with --config-name: {', '.join(RECIPES)}.")

@@ -52,9 +52,10 @@ def _sentencepiece(path: Path) -> Any:
     else:
         raise ValueError("only unigram and BPE models are supported.")
 
-    steps = [normalizers.Precompiled(cleaning.precompiled_charsmap)] if cleaning.precompiled_charsmap else []
+    steps: list[Any] = [normalizers.Precompiled(cleaning.precompiled_charsmap)] if cleaning.precompiled_charsmap else []
     if cleaning.remove_extra_whitespaces:
-        steps += [normalizers.Replace(Regex("^ +| +$"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
+        outer = " +$" if cleaning.add_dummy_prefix else "^ +| +$"  # A leading space stands in for the prefix.
+        steps += [normalizers.Replace(Regex(outer), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     core.normalizer = normalizers.Sequence(steps)
     core.pre_tokenizer = pre_tokenizers.Metaspace(
         prepend_scheme="first" if cleaning.add_dummy_prefix else "never", split=False

@@ -1,6 +1,6 @@
 """GPT: pretraining, fine-tuning and preference training of decoder-only models."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -79,7 +79,7 @@ class GPTBlueprint(Blueprint[GPTArchitecture]):
         if isinstance(data, GPTPretrainingData):
             return load_windows(data, split, context)
         assert isinstance(data, FineTuningData)
-        encoder = partial(self._encoder, data, split)
+        encoder: Callable[[], Encoder] = partial(self._encoder, data, split)
         if objective.pairs:
             encoder = partial(PairEncoder, data, split, context, self.architecture.reward_head)
         has_judgements = objective.pairs or isinstance(objective, KTO)

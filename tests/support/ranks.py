@@ -7,8 +7,10 @@ import traceback
 from pathlib import Path
 
 import pytest
+import torch
 
 from isotron.commands.ranks import run_on_ranks
+from tests.support.runs import ON_GPU
 
 
 class Results:
@@ -30,6 +32,8 @@ class _Failure(str):
 
 def run_cases(ranks, cases):
     """`cases` maps names to calls without arguments, such as partials of module-level functions."""
+    if ON_GPU and ranks > torch.cuda.device_count():
+        pytest.skip(f"It needs {ranks} GPUs.")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "cases").write_bytes(pickle.dumps(cases))
         run_on_ranks(_on_each_rank, ranks, folder)

@@ -1,18 +1,27 @@
 """Short ways to run Isotron from a test."""
 
 import json
+import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import isotron
 from isotron.commands.jobs import build_model
 from isotron.configs.job import parse_job
+from isotron.engine import output_layer
 from isotron.training.probe import GradientProbe
 from isotron.training.trainer import bare_trainer
 
 ISOTRON = [sys.executable, "-m", "isotron"]
-QUIET = ["trainer.precision=32", "trainer.accelerator=cpu", "trainer.enable_progress_bar=false"]
+ON_GPU = bool(os.environ.get("ISOTRON_TEST_GPU"))
+QUIET = [
+    "trainer.precision=32",
+    f"trainer.accelerator={'gpu' if ON_GPU else 'cpu'}",
+    "trainer.enable_progress_bar=false",
+]
 
 # Answers of 0 to 40 bytes. Without EOS, the empty ones are fully masked.
 UNEVEN_ROWS = [
@@ -87,3 +96,17 @@ def logged(folder, name):
 
 def final_weights(folder):
     return (Path(folder) / "model" / "model_weights.safetensors").read_bytes()
+
+
+@contextmanager
+def tiles_of(height, width):
+    """Yields the shape of every piece of logits that is computed meanwhile."""
+    shapes, compute = [], output_layer._logits
+
+    def recorded(*arguments):
+        logits = compute(*arguments)
+        shapes.append(logits.shape)
+        return logits
+
+    with patch.multiple(output_layer, TILES=dict.fromkeys(("cpu", "cuda"), (height, width)), _logits=recorded):
+        yield shapes

@@ -1,0 +1,1 @@
+"""Isotron beside its peers. `python -m benchmarks --help` says how."""

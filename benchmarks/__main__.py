@@ -1,0 +1,41 @@
+"""Runs Isotron and its peers in turn, each time in a new process, and prints Markdown tables."""
+
+import argparse
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks import costs, generation, races, start_up
+from benchmarks.harness import Setup, device, processor
+from isotron.commands.console import configure_console
+
+SUITES = {
+    "gpt": races.gpt,
+    "validation": races.validation,
+    "bert": races.bert,
+    "t5": races.t5,
+    "generation": generation.compare,
+    "costs": costs.report,
+    "start-up": start_up.report,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("data", type=Path, help="JSONL with the fields input and output")
+parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+parser.add_argument("--rounds", type=int, default=3, help="runs of each contender")
+parser.add_argument("--steps", type=int, default=2, help="timed global batches in a run, after one to warm up")
+parser.add_argument("--gpt", default="HuggingFaceTB/SmolLM2-135M", help="a Llama, by its Hub name or folder")
+parser.add_argument("--bert", default="google-bert/bert-base-uncased")
+parser.add_argument("--t5", default="google/flan-t5-small")
+options = vars(parser.parse_args())
+
+configure_console()
+versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "megatron-core", "transformers", "trl"))
+print(f"{torch.cuda.get_device_name() if device() == 'cuda' else processor()}, {torch.get_num_threads()} threads")
+print(versions)
+with tempfile.TemporaryDirectory(prefix="isotron-") as scratch:
+    chosen, setup = options.pop("only"), Setup(scratch=Path(scratch), **options)
+    for name in chosen:
+        SUITES[name](setup)

@@ -1,0 +1,82 @@
+"""Runs a contender in a process of its own, so that none inherits another's memory or allocator settings."""
+
+import json
+import platform
+import re
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    data: Path
+    rounds: int
+    steps: int
+    gpt: str
+    bert: str
+    t5: str
+    scratch: Path
+
+
+def run_alone(function: str, **arguments: Any) -> dict[str, Any]:
+    """Calls `module.function` of this package. Adds the process's `peak` memory, in GiB, to the dict it returns."""
+    command = [sys.executable, "-m", __spec__.name, function, json.dumps(arguments, default=str)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{function} failed with {arguments}:\n{result.stderr[-3000:]}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def as_source(model: str) -> str:
+    return model if Path(model).exists() else f"hf://{model}"
+
+
+def device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{name[1] if name else platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def now() -> float:
+    if device() == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_memory() -> float:
+    if device() == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**30
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
+    # Linux carries ru_maxrss over from the parent.
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
+
+
+def with_spread(values: list[float], form: str = ",.0f") -> str:
+    """The median, and the range."""
+    spread = f"{min(values):{form}} to {max(values):{form}}" if len(values) > 1 else "one run"
+    return f"{statistics.median(values):{form}} ({spread})"
+
+
+def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    print(f"\n{title}\n")
+    print("\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]), flush=True)
+
+
+if __name__ == "__main__":
+    module, _, name = sys.argv[1].partition(".")
+    outcome = getattr(import_module(f"benchmarks.{module}"), name)(**json.loads(sys.argv[2]))
+    print("\n" + json.dumps({"peak": peak_memory(), **outcome}))

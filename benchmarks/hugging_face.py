@@ -1,0 +1,83 @@
+"""TRL's `SFTTrainer` and transformers' `Trainer` as contenders, with fused AdamW and without recompute."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+from benchmarks.harness import device, now
+
+
+class Clock(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.times.append(now())
+
+
+def sft(model: str, rows: str, pure_bf16: bool = False, **settings: Any) -> dict[str, float]:
+    import datasets
+    import trl
+
+    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="bfloat16" if pure_bf16 else "float32")
+    data = datasets.Dataset.from_list(json.loads(Path(rows).read_text()))
+    config = trl.SFTConfig(**_arguments(**settings), dataset_kwargs={"skip_prepare_dataset": True})
+    return _timed(trl.SFTTrainer(network, config, train_dataset=data))
+
+
+def train(kind: str, model: str, rows: str, **settings: Any) -> dict[str, float]:
+    if kind == "bert":
+        network = transformers.BertForPreTraining.from_pretrained(model, dtype="float32")
+    else:  # Without dropout, like t5_sft.
+        network = transformers.T5ForConditionalGeneration.from_pretrained(model, dtype="float32", dropout_rate=0.0)
+    config = transformers.TrainingArguments(**_arguments(**settings))
+    return _timed(transformers.Trainer(network, config, padded, json.loads(Path(rows).read_text())))
+
+
+def evaluate(model: str, rows: str, **settings: Any) -> dict[str, float]:
+    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+    config = transformers.TrainingArguments(**_arguments(**settings), prediction_loss_only=True)
+    trainer, samples = transformers.Trainer(network, config, padded), json.loads(Path(rows).read_text())
+    trainer.evaluate(samples[: settings["global_batch"]])
+    start = now()
+    trainer.evaluate(samples[settings["global_batch"] :])
+    return {"seconds": now() - start}
+
+
+def padded(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    """To the longest row of the micro-batch."""
+    columns = {name: [torch.tensor(row[name]) for row in rows] for name in rows[0]}
+    columns["attention_mask"] = list(map(torch.ones_like, columns["input_ids"]))
+    return {
+        name: pad_sequence(values, True, -100 if name == "labels" else 0) if values[0].ndim else torch.stack(values)
+        for name, values in columns.items()
+    }
+
+
+def _arguments(global_batch: int, micro_batch: int, bf16: bool) -> dict[str, Any]:
+    return {
+        "output_dir": tempfile.gettempdir(),  # Nothing is written.
+        "per_device_train_batch_size": micro_batch,
+        "per_device_eval_batch_size": micro_batch,
+        "gradient_accumulation_steps": global_batch // micro_batch,
+        "num_train_epochs": 1,
+        "train_sampling_strategy": "sequential",
+        "optim": "adamw_torch_fused",
+        "gradient_checkpointing": False,
+        "bf16": bf16,
+        "use_cpu": device() == "cpu",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def _timed(trainer: Any) -> dict[str, float]:
+    trainer.add_callback(clock := Clock())
+    trainer.train()
+    return {"seconds": clock.times[-1] - clock.times[0]}

@@ -1,0 +1,84 @@
+"""Training and validation, against each peer at its best micro-batch size."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks.harness import Setup, as_source, print_table, run_alone, with_spread
+from benchmarks.workload import GLOBAL_BATCH, Workload, matrix_rate, short_rows
+from isotron.data.preprocess import preprocess
+from isotron.data.tokenizer import load_tokenizer
+
+
+@dataclass
+class Contender:
+    name: str
+    call: Callable[[], dict[str, Any]]
+    runs: list[dict[str, Any]] = field(default_factory=list)
+
+
+def gpt(setup: Setup) -> None:
+    race = Race(setup, "gpt_sft", setup.gpt, f"model.data.train_ds.file_names='{short_rows(setup, setup.gpt)}'")
+    race.add("TRL", "hugging_face.sft", (1, 2, 4), model=setup.gpt)
+    if race.work.dtype == torch.bfloat16:
+        race.add("TRL with bf16 weights", "hugging_face.sft", (1,), model=setup.gpt, pure_bf16=True)
+    race.add("stock megatron-core", "stock_megatron.train", (1, 4), model=as_source(setup.gpt))
+    race.run()
+
+
+def validation(setup: Setup) -> None:
+    files = f"model.data.validation_ds.file_names='{short_rows(setup, setup.gpt)}'"
+    race = Race(setup, "gpt_sft", setup.gpt, files, scoring=True)
+    race.add("Trainer.evaluate", "hugging_face.evaluate", (1, 8), model=setup.gpt)
+    race.run()
+
+
+def bert(setup: Setup) -> None:
+    prefix, tokenizer = str(setup.scratch / "corpus"), load_tokenizer(setup.bert)
+    corpus = preprocess([setup.data], "output", prefix, tokenizer, append_eod=False, split_sentences=True)
+    race = Race(setup, "bert_pretrain", setup.bert, f"model.data.data_prefix={{train:'{corpus.prefix}'}}")
+    race.add("Trainer", "hugging_face.train", (1, 4, 16), kind="bert", model=setup.bert)
+    race.run()
+
+
+def t5(setup: Setup) -> None:
+    race = Race(setup, "t5_sft", setup.t5, f"model.data.train_ds.file_names='{short_rows(setup, setup.t5)}'")
+    race.add("Trainer", "hugging_face.train", (1, 2, 4), kind="t5", model=setup.t5)
+    race.run()
+
+
+class Race:
+    def __init__(self, setup: Setup, recipe: str, model: str, data: str, scoring: bool = False) -> None:
+        batches = setup.steps + 1
+        overrides = [f"model.restore_from_path='{as_source(model)}'", f"model.global_batch_size={GLOBAL_BATCH}", data]
+        overrides.append(f"trainer.limit_val_batches={batches}" if scoring else f"trainer.max_steps={batches}")
+        self.work = Workload.of(setup, recipe, overrides, scoring)
+        self._title, self._rounds = f"{'Validating' if scoring else 'Training'} {model}", setup.rounds
+        self._flops = self.work.forward_flops * (1 if scoring else 3)
+        ours = partial(run_alone, "ours.run", recipe=recipe, overrides=overrides, scoring=scoring)
+        self._teams = [[Contender("Isotron", ours)]]
+
+    def add(self, name: str, function: str, sizes: Sequence[int], **arguments: Any) -> None:
+        shared = {"rows": self.work.rows, "global_batch": GLOBAL_BATCH, "bf16": self.work.dtype == torch.bfloat16}
+        call = partial(run_alone, function, **shared, **arguments)
+        self._teams.append([Contender(f"{name}, micro-batch {n}", partial(call, micro_batch=n)) for n in sizes])
+
+    def run(self) -> None:
+        """The first round tries every size. The others repeat each peer's best."""
+        for number in range(self._rounds):
+            for team in self._teams:
+                for contender in [min(team, key=lambda each: each.runs[0]["seconds"])] if number else team:
+                    contender.runs.append(contender.call())
+        rate, rows = matrix_rate(self.work.dtype), []
+        ours = median(run["seconds"] for run in self._teams[0][0].runs)
+        for contender in (each for team in self._teams for each in team):
+            times, peak = [run["seconds"] for run in contender.runs], max(run["peak"] for run in contender.runs)
+            speed, share = with_spread([self.work.tokens / each for each in times]), self._flops / median(times) / rate
+            rows.append([contender.name, speed, f"{median(times) / ours:.2f}x", f"{peak:.1f}", f"{share:.0%}"])
+        precision = str(self.work.dtype).removeprefix("torch.")
+        title = f"{self._title} in {precision}: {self.work.tokens:,} tokens; matrix rate {rate / 1e9:,.0f} GFLOP/s"
+        print_table(title, ["", "tokens/s", "Isotron's lead", "peak GiB", "of the matrix rate"], rows)

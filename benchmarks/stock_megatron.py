@@ -1,0 +1,99 @@
+"""megatron-core as it comes, as a contender: its own layers, attention, cross-entropy and optimizer, on padded rows."""
+
+import json
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+
+from benchmarks.harness import device, now
+from benchmarks.hugging_face import padded
+from isotron.configs.architecture import GPTArchitecture
+from isotron.convert.source import open_source
+from isotron.engine import adapter, mcore
+from isotron.engine.groups import on_loopback
+
+
+def train(model: str, rows: str, global_batch: int, micro_batch: int, bf16: bool) -> dict[str, float]:
+    samples, times = json.loads(Path(rows).read_text()), []
+    torch.compiler.set_stance("force_eager" if device() == "cpu" else "default")  # No contender has a compiler there.
+    with _on_this_device(), on_loopback(True):
+        backend = "gloo" if device() == "cpu" else "nccl"
+        torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+        mcore.parallel_state.initialize_model_parallel()
+        mcore.tensor_parallel.model_parallel_cuda_manual_seed(0)
+        with adapter.cuda_tensor_methods(torch.device(device())):
+            network = _network(model, bf16)
+            options = mcore.OptimizerConfig(lr=1e-4, bf16=bf16, params_dtype=network.config.params_dtype)
+            optimizer = mcore.get_megatron_optimizer(options, [network])
+        for first in range(0, len(samples), global_batch):
+            batches = [padded(samples[i : i + micro_batch]) for i in range(first, first + global_batch, micro_batch)]
+            network.zero_grad_buffer()
+            optimizer.zero_grad()
+            reports = mcore.get_forward_backward_func()(
+                forward_step_func=_forward,
+                data_iterator=iter(batches),
+                model=network,
+                num_microbatches=len(batches),
+                seq_length=0,
+                micro_batch_size=micro_batch,
+                forward_only=False,
+            )
+            with adapter.cuda_tensor_methods(torch.device(device())):
+                optimizer.step()
+            times.append(now())
+    return {"seconds": times[-1] - times[0], "loss": float(reports[-1]["loss"])}
+
+
+def _on_this_device() -> AbstractContextManager[None]:
+    """The adapter's answers to CUDA calls, without Isotron's kernels."""
+    if device() == "cuda":
+        return nullcontext()
+    bindings = adapter._bindings(True, False, -1)
+    return adapter._bound([each for each in bindings if each[1] in ("torch", "_set_cuda_rng_state")])
+
+
+def _network(model: str, bf16: bool) -> Any:
+    source = open_source(model, "gpt", GPTArchitecture)
+    shape, weights, dtype = source.architecture, source.weights(), torch.bfloat16 if bf16 else torch.float32
+    sizes = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels")
+    config = mcore.TransformerConfig(
+        **{name: getattr(shape, name) for name in (*sizes, "layernorm_epsilon")},
+        normalization="RMSNorm",
+        activation_func=torch.nn.functional.silu,
+        gated_linear_unit=True,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=bf16,
+        params_dtype=dtype,
+        use_cpu_initialization=True,
+        finalize_model_grads_func=mcore.finalize_model_grads,
+    )
+    network = mcore.GPTModel(
+        config,
+        get_gpt_layer_local_spec(normalization="RMSNorm"),
+        shape.vocab_size,
+        shape.max_position_embeddings,
+        share_embeddings_and_output_weights=shape.share_embeddings_and_output_weights,
+        position_embedding_type="rope",
+        rotary_base=shape.rotary_base,
+    ).to(device(), dtype)
+    for name, parameter in network.named_parameters():
+        parameter.data.copy_(weights(name, parameter.shape))
+    return mcore.DistributedDataParallel(config, mcore.DistributedDataParallelConfig(grad_reduce_in_fp32=True), network)
+
+
+def _forward(batches: Any, network: Any) -> Any:
+    batch = next(batches)
+    tokens, labels = batch["input_ids"][:, :-1].to(device()), batch["labels"][:, 1:].to(device())
+    length = tokens.shape[1]
+    is_future = torch.ones(1, 1, length, length, dtype=torch.bool, device=device()).triu(1)
+
+    def mean(losses: torch.Tensor) -> Any:
+        loss = (losses * (labels >= 0)).sum() / (labels >= 0).sum()
+        return loss, {"loss": loss.detach().clone()}
+
+    return network(tokens, None, is_future, labels=labels.clamp(min=0)), mean

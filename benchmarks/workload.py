@@ -1,0 +1,84 @@
+"""The batches that Isotron draws from a job, written out so that its peers train on exactly the same."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from benchmarks.harness import Setup, device, now
+from benchmarks.ours import open_model
+from isotron.data.samples import LANGUAGE_MODELLING, NO_LABEL, SENTENCE_ORDER, Sample
+from isotron.engine.cpu_kernels import product
+
+GLOBAL_BATCH, LONGEST_ROW = 16, 512
+
+
+@dataclass(frozen=True)
+class Workload:
+    rows: Path
+    """JSON, in transformers' terms."""
+    dtype: torch.dtype
+    tokens: int
+    """Real ones, in the timed batches."""
+    forward_flops: int
+    """Of their linear layers, with the output layer at supervised positions only."""
+
+    @classmethod
+    def of(cls, setup: Setup, recipe: str, overrides: list[str], scoring: bool = False) -> "Workload":
+        model = open_model(recipe, overrides)
+        batches = iter(model._feed.evaluation("validation") if scoring else model._feed.training)
+        samples = [
+            sample for _, batch in zip(range(setup.steps + 1), batches, strict=False) for sample in batch.samples
+        ]
+        if len(samples) < (needed := (setup.steps + 1) * GLOBAL_BATCH):
+            raise SystemExit(f"{setup.data} gives {len(samples)} samples, but --steps {setup.steps} needs {needed}.")
+        path, timed = setup.scratch / "samples.json", samples[GLOBAL_BATCH:]
+        path.write_text(json.dumps([_for_transformers(sample) for sample in samples]))
+        matrices = {
+            shard.name: shard.whole_shape.numel() for shard in model._engine.shards if shard.parameter.ndim == 2
+        }
+        flops = sum(2 * size * _positions_through(name, each) for name, size in matrices.items() for each in timed)
+        return cls(path, model._strategy.cluster.dtype, sum(sample.num_tokens for sample in timed), flops)
+
+
+def short_rows(setup: Setup, model: str) -> Path:
+    tokenizer, path = AutoTokenizer.from_pretrained(model), setup.scratch / "short.jsonl"
+    rows = [json.loads(line) for line in setup.data.read_text().splitlines() if line.strip()]
+    fitting = [row for row in rows if len(tokenizer.encode(f"{row['input']} {row['output']}")) < LONGEST_ROW]
+    path.write_text("".join(json.dumps(row) + "\n" for row in fitting))
+    return path
+
+
+@torch.no_grad()
+def matrix_rate(dtype: torch.dtype) -> float:
+    """The best FLOP/s that any of torch's matrix products reaches here."""
+    size = 8192 if device() == "cuda" else 1024
+    left, right = torch.randn(2, size, size, dtype=dtype, device=device())
+    times = []
+    for multiply in (torch.mm, product) * 20:
+        start = now()
+        multiply(left, right)
+        times.append(now() - start)
+    return 2 * size**3 / min(times)
+
+
+def _positions_through(weight_name: str, sample: Sample) -> int:
+    if "word_embeddings" in weight_name or "lm_head" in weight_name:  # As large as the output layer, tied or not.
+        return sample.supervised(LANGUAGE_MODELLING)
+    if ".layers." not in weight_name:
+        return 0
+    reads_source = sample.source is not None and (weight_name.startswith("encoder") or "linear_kv" in weight_name)
+    return len(sample.source if reads_source else sample.tokens)
+
+
+def _for_transformers(sample: Sample) -> dict[str, Any]:
+    tokens, labels = sample.tokens.tolist(), sample.labels[LANGUAGE_MODELLING].tolist()
+    if sample.source is not None:
+        return {"input_ids": sample.source.tolist(), "labels": labels}
+    if sample.token_types is not None:
+        order, types = int(sample.labels[SENTENCE_ORDER][0]), sample.token_types.tolist()
+        return {"input_ids": tokens, "labels": labels, "token_type_ids": types, "next_sentence_label": order}
+    return {"input_ids": [*tokens, max(labels[-1], 0)], "labels": [NO_LABEL, *labels]}

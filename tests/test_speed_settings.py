@@ -1,0 +1,79 @@
+"""What is there for speed alone computes what the plain way does."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from isotron import IsotronError
+from isotron.data.budget import fill_evenly
+from isotron.engine import cpu_kernels
+from tests.support import reference
+from tests.support.runs import UNEVEN_ROWS, final_weights, logged, on_rows, take_steps, train, write_jsonl
+
+
+@pytest.fixture
+def job(llama):
+    return [f"model.restore_from_path={llama}", *on_rows(write_jsonl("rows.jsonl", UNEVEN_ROWS))]
+
+
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=40), st.integers(1, 100), st.integers(1, 4), st.booleans())
+def test_a_token_budget_places_every_sample_once_and_is_kept(lengths, budget, multiple, packed):
+    groups = fill_evenly(lengths, budget, multiple, packed)
+    assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
+    assert len(groups) % multiple == 0
+    for sizes in ([lengths[index] for index in group] for group in groups if len(group) > 1):
+        assert (sum(sizes) if packed else len(sizes) * max(sizes)) <= budget
+
+
+def test_a_token_budget_evens_out_the_ranks():
+    lengths = [50, 40, 10, 5, 3, 2]
+    assert [sum(lengths[i] for i in group) for group in fill_evenly(lengths, 100, 2, True)] == [55, 55]
+
+
+def test_a_token_budget_is_refused_with_micro_batch_mean(job):
+    with pytest.raises(IsotronError, match=r"micro_batch_tokens must be null"):
+        take_steps("gpt_sft", *job, "model.micro_batch_tokens=64", "model.loss.reduction=micro_batch_mean")
+
+
+def test_products_on_onednn_give_the_same_step(llama, job, monkeypatch):
+    """Tiny models stay below the size at which it takes over."""
+    monkeypatch.setattr(cpu_kernels, "_ONEDNN_FROM", 0)
+    reference.expected_step(llama, UNEVEN_ROWS).check(take_steps("gpt_sft", *job)[0])
+
+
+def test_plain_attention_equals_torchs_with_grouped_queries():
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(2, heads, 5, 8, generator=generator, requires_grad=True) for heads in (6, 2, 2)]
+    mask = torch.ones(5, 5, dtype=torch.bool).tril()
+    ours = cpu_kernels.attention(*inputs, mask, 0.0, None)
+    theirs = functional.scaled_dot_product_attention(*inputs, mask, enable_gqa=True)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (ours, theirs)))
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_and_keeps_the_mean(share):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        values = cpu_kernels.dropout(torch.ones(200_001), share)
+    assert values.unique().tolist() == pytest.approx([0, 1 / (1 - share)])
+    for half in (values[::2], values[1::2]):  # Each takes its own half of a draw.
+        assert (half == 0).float().mean() == pytest.approx(share, abs=0.005)
+
+
+def test_fp16_skips_steps_until_the_scale_fits_and_resumes_with_that_scale(job):
+    job += ["trainer.precision=16", f"model.native_amp_init_scale={2**20}", "model.hysteresis=1", "trainer.max_steps=8"]
+    train("gpt_sft", "whole", *job)
+    scales, losses = logged("whole", "loss_scale"), logged("whole", "reduced_train_loss")
+    assert (scales[1], scales[2], losses[2]) == (2**20, 2**19, losses[1])
+    assert scales[7] == scales[8]
+    assert losses[8] < losses[1]
+    assert math.isfinite(logged("whole", "grad_norm")[8])
+
+    for limit in ("00:00:00:00", "null"):
+        train("gpt_sft", "resumed", *job, f"exp_manager.max_time_per_run={limit}")
+    assert (logged("resumed", "loss_scale"), final_weights("resumed")) == (scales, final_weights("whole"))
