@@ -21,12 +21,7 @@ from tests.support.runs import ON_GPU, UNEVEN_ROWS, bare_model, final_weights, o
 from tests.support.tasks import TASKS
 
 with_stand_ins = pytest.mark.skipif(ON_GPU, reason="The real kernels are at hand.")
-MODELS = [
-    "gpt",
-    "bert",
-    "flan-t5",
-    "neva",
-]  # In the first T5, rounding flips ReLUs, which changes the gradient by more.
+MODELS = ["gpt", "bert", "t5", "neva"]
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +41,7 @@ def test_each_back_end_is_called_rightly_and_names_its_weights_alike(tasks, name
     step, called = step_with_stand_ins(transformer_engine, tasks[name].recipe, *tasks[name].overrides)
     tasks[name].expected_step().check(step)
     kernel = "thd" if transformer_engine else "varlen_attn"
-    assert (kernel in called) != (transformer_engine and name == "flan-t5")  # Its bias leaves only cross-attention.
+    assert (kernel in called) != (transformer_engine and name == "t5")  # Its bias leaves only cross-attention.
     assert ({"TEColumnParallelLinear", "TERowParallelLinear"} <= called) == transformer_engine
 
 
@@ -118,9 +113,13 @@ def test_a_missing_transformer_engine_is_named(monkeypatch):
 
 
 @pytest.mark.parametrize("transformer_engine", ["false", "null"] if ON_GPU else ["false"])
-@pytest.mark.parametrize(("precision", "rounding"), [("bf16", 2**-8), ("16", 2**-11)])
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("16", torch.float16)])
 @pytest.mark.parametrize("name", MODELS)
-def test_half_precision_gives_the_gradient_to_within_its_rounding(tasks, name, precision, rounding, transformer_engine):
+def test_half_precision_rounds_the_gradient_as_in_transformers(tasks, name, precision, dtype, transformer_engine):
     task, settings = tasks[name], [f"trainer.precision={precision}", f"model.transformer_engine={transformer_engine}"]
     (step,) = take_steps(task.recipe, *task.overrides, *settings, "model.native_amp_init_scale=256")
-    assert relative_error(step.gradient, task.expected_step().gradient) < 16 * rounding
+    model, exact = task.load().to(dtype), task.expected_step().gradient
+    loss = 256 * sum(map(reference.reduce, task.losses(model, "train")))
+    scaled = reference.Expected.of(loss, model, task.source, task.recipe).gradient
+    theirs = {key: tensor.float() / 256 for key, tensor in scaled.items()}
+    assert relative_error(step.gradient, exact) < 2 * relative_error(theirs, exact)
