@@ -9,7 +9,7 @@ DATA ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-download test-gpu test-install benchmark lint format
+.PHONY: install demo test test-download test-gpu test-install has-data benchmark lint format
 
 install: $(INSTALLED)
 
@@ -28,15 +28,17 @@ test: $(INSTALLED)
 test-download: $(INSTALLED)
 	$(BIN)/pytest --quiet -m download $(TESTS)
 
-test-gpu: $(INSTALLED)
-	ISOTRON_TEST_GPU=1 NVIDIA_TF32_OVERRIDE=0 $(BIN)/pytest --quiet tests/test_*_parity.py tests/test_layouts.py
+test-gpu: has-data $(INSTALLED)
+	ISOTRON_TEST_GPU=1 NVIDIA_TF32_OVERRIDE=0 $(BIN)/pytest --quiet -rs tests/test_*_parity.py tests/test_layouts.py
 	$(MAKE) benchmark
 
 test-install:
 	PYTHON=$(PYTHON) .ci/check-install wheel git
 
-benchmark: $(INSTALLED)
-	$(if $(DATA),,$(error Name the data: make benchmark DATA=instructions.jsonl))
+has-data:
+	$(if $(DATA),,$(error Name the benchmark's data: DATA=instructions.jsonl))
+
+benchmark: has-data $(INSTALLED)
 	$(BIN)/pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS)) --editable '.[bench]'
 	$(BIN)/python -m benchmarks '$(DATA)'
 

@@ -1,6 +1,7 @@
 """Runs a contender in a process of its own, so that none inherits another's memory or allocator settings."""
 
 import json
+import os
 import platform
 import re
 import resource
@@ -30,7 +31,8 @@ class Setup:
 def run_alone(function: str, **arguments: Any) -> dict[str, Any]:
     """Calls `module.function` of this package. Adds the process's `peak` memory, in GiB, to the dict it returns."""
     command = [sys.executable, "-m", __spec__.name, function, json.dumps(arguments, default=str)]
-    result = subprocess.run(command, capture_output=True, text=True)
+    one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}  # Trainer takes all.
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | one_gpu)
     if result.returncode:
         sys.exit(f"{function} failed with {arguments}:\n{result.stderr[-3000:]}")
     return json.loads(result.stdout.splitlines()[-1])

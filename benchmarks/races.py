@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import Setup, as_source, print_table, run_alone, with_spread
+from benchmarks.harness import Setup, as_source, device, print_table, run_alone, with_spread
 from benchmarks.workload import GLOBAL_BATCH, Workload, matrix_rate, short_rows
 from isotron.data.preprocess import preprocess
 from isotron.data.tokenizer import load_tokenizer
@@ -26,14 +26,14 @@ def gpt(setup: Setup) -> None:
     race.add("TRL", "hugging_face.sft", (1, 2, 4), model=setup.gpt)
     if race.work.dtype == torch.bfloat16:
         race.add("TRL with bf16 weights", "hugging_face.sft", (1,), model=setup.gpt, pure_bf16=True)
-    race.add("stock megatron-core", "stock_megatron.train", (1, 4), model=as_source(setup.gpt))
+    race.add("stock megatron-core", "stock_megatron.train", (1, 2, 4), model=as_source(setup.gpt))
     race.run()
 
 
 def validation(setup: Setup) -> None:
     files = f"model.data.validation_ds.file_names='{short_rows(setup, setup.gpt)}'"
     race = Race(setup, "gpt_sft", setup.gpt, files, scoring=True)
-    race.add("Trainer.evaluate", "hugging_face.evaluate", (1, 8), model=setup.gpt)
+    race.add("Trainer.evaluate", "hugging_face.evaluate", (1, 2, 8), model=setup.gpt)
     race.run()
 
 
@@ -64,6 +64,9 @@ class Race:
 
     def add(self, name: str, function: str, sizes: Sequence[int], **arguments: Any) -> None:
         shared = {"rows": self.work.rows, "global_batch": GLOBAL_BATCH, "bf16": self.work.dtype == torch.bfloat16}
+        sizes = (
+            (1, 2, 4, 8, 16) if device() == "cuda" else sizes
+        )  # On the CPU, padding soon costs more than size gains.
         call = partial(run_alone, function, **shared, **arguments)
         self._teams.append([Contender(f"{name}, micro-batch {n}", partial(call, micro_batch=n)) for n in sizes])
 

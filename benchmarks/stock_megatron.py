@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 from benchmarks.harness import device, now
 from benchmarks.hugging_face import padded
@@ -74,7 +75,9 @@ def _network(model: str, bf16: bool) -> Any:
     )
     network = mcore.GPTModel(
         config,
-        get_gpt_layer_local_spec(normalization="RMSNorm"),
+        mcore.TransformerBlockSubmodules(
+            [get_gpt_layer_local_spec(normalization="RMSNorm")] * shape.num_layers, WrappedTorchNorm
+        ),
         shape.vocab_size,
         shape.max_position_embeddings,
         share_embeddings_and_output_weights=shape.share_embeddings_and_output_weights,

@@ -43,6 +43,8 @@ def retire(path: Path) -> None:
 @contextmanager
 def written_aside(path: Path) -> Iterator[Path]:
     """Yield a path to write a file or folder to, which becomes `path` if the block succeeds."""
+    if Path.cwd().is_relative_to(path.resolve()):
+        raise IsotronError(f"Writing {path} would replace the working directory. Name a folder inside it.")
     draft = draft_of(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,11 +16,15 @@ from isotron.engine.randomness import dropout_rng
 from isotron.training.probe import relative_error
 from tests.support import reference
 from tests.support.cuda_stand_ins import as_if_on_cuda
-from tests.support.ranks import CP2, SP, TP2, run_cases
+from tests.support.ranks import CP2, PP2, SP, TP2, run_cases
 from tests.support.runs import ON_GPU, UNEVEN_ROWS, bare_model, final_weights, on_rows, take_steps, train, write_jsonl
 from tests.support.tasks import TASKS
 
 with_stand_ins = pytest.mark.skipif(ON_GPU, reason="The real kernels are at hand.")
+if_installed = pytest.mark.skipif(not mcore.has_transformer_engine(), reason="Transformer Engine is not installed.")
+on_each_back_end = pytest.mark.parametrize(
+    "transformer_engine", ["false", *[pytest.param("true", marks=if_installed)] * ON_GPU]
+)
 MODELS = ["gpt", "bert", "t5", "neva"]
 
 
@@ -103,6 +107,7 @@ def test_no_micro_batch_reads_a_value_from_the_device(recipe, packed):
 )
 def test_the_choice_of_back_end(monkeypatch, installed, setting, dtype, expected):
     monkeypatch.setattr(mcore, "has_transformer_engine", lambda: installed)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     assert Backend.choose(Settings(transformer_engine=setting), "cuda", dtype).transformer_engine is expected
 
 
@@ -112,12 +117,27 @@ def test_a_missing_transformer_engine_is_named(monkeypatch):
         Backend.choose(Settings(transformer_engine=True), "cuda", torch.bfloat16)
 
 
-@pytest.mark.parametrize("transformer_engine", ["false", "null"] if ON_GPU else ["false"])
+@on_each_back_end
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("16", torch.float16)])
 @pytest.mark.parametrize("name", MODELS)
 def test_half_precision_rounds_the_gradient_as_in_transformers(tasks, name, precision, dtype, transformer_engine):
     task, settings = tasks[name], [f"trainer.precision={precision}", f"model.transformer_engine={transformer_engine}"]
     (step,) = take_steps(task.recipe, *task.overrides, *settings, "model.native_amp_init_scale=256")
+    assert_rounded_as_in_transformers(step, task, dtype)
+
+
+@on_each_back_end
+def test_half_precision_on_two_ranks(tasks, transformer_engine):
+    task, settings = tasks["gpt"], ["trainer.precision=bf16", f"model.transformer_engine={transformer_engine}"]
+    layouts = [(TP2, SP), (CP2,), (PP2,)]
+    results = run_cases(
+        2, {each: partial(take_steps, task.recipe, *task.overrides, *settings, *each) for each in layouts}
+    )
+    for layout in layouts:
+        assert_rounded_as_in_transformers(results[layout][0][0], task, torch.bfloat16)
+
+
+def assert_rounded_as_in_transformers(step, task, dtype):
     model, exact = task.load().to(dtype), task.expected_step().gradient
     loss = 256 * sum(map(reference.reduce, task.losses(model, "train")))
     scaled = reference.Expected.of(loss, model, task.source, task.recipe).gradient

@@ -11,7 +11,7 @@ from isotron import IsotronError
 from isotron.models import MegatronBertModel, MegatronNevaModel, MegatronT5Model
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
 from tests.support.reference import TOLERANCE, Expected
-from tests.support.runs import bare_model, final_weights, logged, take_steps, train, validate
+from tests.support.runs import bare_model, final_weights, logged, only_on_cpu, take_steps, train, validate
 from tests.support.tasks import TASKS
 
 PADDED, SELECTIVE = "model.data.packed_sequence=false", "model.activations_checkpoint_granularity=selective"
@@ -145,6 +145,7 @@ def test_ranks_without_pictures_or_trained_weights_keep_step_and_resume(tasks, o
 
 
 @pytest.mark.parametrize("recipe", ["bert_pretrain", "t5_pretrain", "neva_sft"])
+@only_on_cpu
 def test_a_resumed_run_is_bit_identical(recipe):
     job = [
         "trainer.max_steps=3",
@@ -173,6 +174,7 @@ def test_t5_refuses_a_layout_that_it_cannot_run(layout):
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 8])
+@only_on_cpu
 def test_a_perfect_sentence_classifier_scores_near_zero_at_every_size(size):
     class Oracle(Callback):
         """Writes each sample's label into its first hidden state, and a head that reads it."""

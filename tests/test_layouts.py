@@ -112,7 +112,7 @@ def poisoned(folder, *layout):
 def norms_after_dropout(folder):
     model = bare_model("gpt_sft", *on_rows(folder / "rows.jsonl"), "trainer.max_steps=3", *DROPOUT, TP2)
     model.trainer.fit(model)
-    return torch.cat([parameter.detach() for name, parameter in model.named_parameters() if "layernorm" in name])
+    return torch.cat([parameter.detach().cpu() for name, parameter in model.named_parameters() if "layernorm" in name])
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from isotron.configs.job import parse_job
 from isotron.configs.model import TokenizerConfig
 from isotron.data import builtin
 from isotron.data.tokenizer import configured_tokenizer, load_tokenizer
-from tests.support.runs import UNEVEN_ROWS, final_weights, logged, train, validate, write_jsonl
+from tests.support.runs import UNEVEN_ROWS, bare_model, final_weights, logged, train, validate, write_jsonl
 
 SCRIPTS = Path(__file__).parent.parent / "scripts"
 FINE_TUNING = """
@@ -54,7 +54,9 @@ def launch(llama, monkeypatch):
 
 
 def test_a_launcher_runs_nemos_file_and_lists_the_keys_without_effect_once(launch, capsys):
-    launch("trainer.accelerator=cpu", "trainer.precision=32", "model.peft.peft_scheme=none")
+    launch(
+        "trainer.accelerator=cpu", "trainer.precision=32", "model.peft.peft_scheme=none", "model.sequence_parallel=true"
+    )
     (folder,) = Path("isotron_experiments").glob("tuning_none-*")
     assert logged(folder, "consumed_samples") == {1: 3, 2: 6}
     assert logged(folder, "val_dropped_samples") == {0: 1, 2: 1}
@@ -128,6 +130,12 @@ def test_a_sentencepiece_model_gives_its_own_ids_also_once_saved(options):
     # As in NeMo's fine-tuning data, a leading space is not added to the one that SentencePiece puts there.
     expected = sentencepiece.SentencePieceProcessor("sp.model").encode([text.removeprefix(" ") for text in TEXTS])
     assert tokenizer.texts_to_ids(TEXTS) == load_tokenizer("saved").texts_to_ids(TEXTS) == expected
+
+    write_jsonl("rows.jsonl", [{"prompt": "The for", "completion": "est"}])
+    files = ["model.tokenizer.model=sp.model", "model.data.train_ds.file_names=rows.jsonl"]
+    (sample,) = bare_model("gpt_sft", "model.tokenizer.library=sentencepiece", *files)._feed.training.batch(0).samples
+    if options["model_type"] == "bpe":  # The other kind reads a line break as a space.
+        assert tokenizer.ids_to_text(sample.tokens) == "The forest"
 
 
 @pytest.mark.parametrize("kind", ["GPT2BPETokenizer", "BertWordPieceLowerCase"])

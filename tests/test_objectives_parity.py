@@ -2,22 +2,36 @@
 
 import math
 from functools import cache, partial
+from itertools import product
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import isotron
 from isotron import IsotronError
 from isotron.configs.model import Layout
 from isotron.engine import mcore
 from isotron.engine.adapter import megatron_on
 from isotron.engine.groups import Groups
-from isotron.losses import Objective, undo_megatron_averaging
+from isotron.losses import DPO, Objective, undo_megatron_averaging
 from isotron.models import MegatronGPTModel
 from tests.support import reference
 from tests.support.objectives import OBJECTIVE_TASKS, ROWS, encode
 from tests.support.ranks import CP2, DISTRIBUTED, PP2, SP, TP2, run_cases
-from tests.support.runs import bare_model, final_weights, logged, on_rows, take_steps, train, validate, write_jsonl
+from tests.support.runs import (
+    ON_GPU,
+    QUIET,
+    bare_model,
+    final_weights,
+    logged,
+    on_rows,
+    only_on_cpu,
+    take_steps,
+    train,
+    validate,
+    write_jsonl,
+)
 
 PADDED = "model.data.packed_sequence=false"
 SPLITS = {
@@ -89,9 +103,7 @@ def on_two_ranks(tasks):
         for split, (ranks, overrides) in SPLITS.items()
         if ranks == 2
     }
-    loops = [
-        (size, replicated, wrapped) for size in (1, 2) for replicated in (False, True) for wrapped in (False, True)
-    ]
+    loops = [] if ON_GPU else product((1, 2), (False, True), (False, True))
     return run_cases(2, cases | {loop: partial(gradient_in_a_loop_of_ones_own, *loop) for loop in loops})
 
 
@@ -115,6 +127,7 @@ def test_loss_gradient_and_metrics_equal_the_plain_computation(tasks, expected, 
 
 @pytest.mark.parametrize("replicated", [False, True])
 @pytest.mark.parametrize("context_size", [1, 2])
+@only_on_cpu
 def test_undoing_megatrons_averaging_gives_the_plain_sums_gradient(on_two_ranks, context_size, replicated):
     weight = torch.full([5], 0.3, requires_grad=True)
     outputs = INPUTS @ weight
@@ -125,6 +138,7 @@ def test_undoing_megatrons_averaging_gives_the_plain_sums_gradient(on_two_ranks,
 
 
 @pytest.mark.parametrize("lora", [[], ["model.peft.peft_scheme=lora", "model.peft.lora_tuning.row_init_method=xavier"]])
+@only_on_cpu
 def test_the_reference_is_the_policy_of_step_0_also_after_a_resume(llama, lora):
     job = [
         f"model.restore_from_path={llama}",
@@ -230,3 +244,41 @@ def test_mistakes_are_named(recipe, overrides, row, message):
     rows = write_jsonl("rows.jsonl", [ROWS[0] | {"completion": "ab"} | row])
     with pytest.raises(IsotronError, match=message):
         take_steps(recipe, *on_rows(rows), *overrides)
+
+
+def pair_of(record, *overrides):
+    files = f"model.data.train_ds.file_names={write_jsonl('rows.jsonl', [record])}"
+    model = bare_model("gpt_dpo", files, *overrides)
+    rows = model._feed.training.mixture.sets[0]
+    return [model.tokenizer.ids_to_text(ids) for ids in rows.store[0].ids]
+
+
+@pytest.mark.parametrize(
+    ("trimmed", "expected"),
+    [
+        ("null", ["abcd yes<|eos|>", "abcd no no "]),
+        ("'chosen,rejected'", ["abcd yes<|eos|>", "abcd no no<|eos|>"]),
+        ("prompt", ["a yes<|eos|>", "a no no no<|eos|>"]),
+    ],
+)
+def test_an_overlong_side_costs_the_other_nothing_but_their_shared_prompt(trimmed, expected):
+    settings = ["model.data.train_ds.max_seq_length=11", f"model.data.train_ds.truncation_field={trimmed}"]
+    assert pair_of({"prompt": "abcd", "chosen": " yes", "rejected": " no no no"}, *settings) == expected
+
+
+@pytest.mark.parametrize("record", [{"question": "Where?"}, {"query": "Where?"}])
+def test_a_pair_never_loses_its_prompt_silently(record):
+    with pytest.raises(IsotronError, match=r"rows\.jsonl:1: .*prompt_template"):
+        pair_of(record | {"chosen": "Paris", "rejected": "London"})
+
+
+def test_an_objective_with_other_settings_never_resumes_the_earlier_run():
+    def fit(beta):
+        cfg = isotron.load_recipe("gpt_dpo", [*QUIET, "trainer.max_steps=1", "trainer.limit_val_batches=0"])
+        cfg.model.objective = None
+        trainer = isotron.build_trainer(cfg)
+        trainer.fit(MegatronGPTModel(cfg.model, trainer, objective=DPO(beta)))
+
+    fit(0.1)
+    with pytest.raises(IsotronError, match=r"DPO\.beta was 0\.1 and is now 0\.5"):
+        fit(0.5)

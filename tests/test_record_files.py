@@ -108,6 +108,8 @@ def test_an_array_larger_than_the_buffer_keeps_its_lines():
 GOOD = '{"input": "a", "output": "b"}'
 BAD = {
     "latin.jsonl": (f'{GOOD}\n{{"input": "caf\xe9", "output": "b"}}'.encode("latin-1"), ":2: it is not UTF-8"),
+    "stray quotes.tsv": (b'input\toutput\n"Hello\ta\nA pipe of 5"\tb', ":2: a quote joins 2 lines"),
+    "joined.csv": (b"input,output\na,b\nOutput,Input\nd,c", ":3: it is the header again, in another order"),
     "latin.csv": (b"input,output\na,b\ncaf\xe9,b", ":3: it is not UTF-8"),
     "typo.json": (f'[\n{GOOD},\n\n{{"input" "a"}}\n]'.encode(), ":4: not valid JSON"),
     "cut.json": (f"[\n{GOOD},\n{GOOD}".encode(), ":3: .*closing bracket"),
@@ -244,3 +246,16 @@ def test_check_data_knows_every_kind_of_sample(recipe, capsys):
     report = capsys.readouterr().out
     assert report.count("are supervised") == 3
     assert report.count("[[") > 9
+
+
+def test_check_data_prints_any_text_in_an_ascii_locale(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    write_jsonl("rows.jsonl", [{"input": "é", "output": "好"}])
+    main(["check-data", "--config-name", "gpt_sft", "model.data.train_ds.file_names=rows.jsonl"])
+    assert rb"\xe9[[ \u597d" in terminal.buffer.getvalue()
+
+
+def test_a_single_precision_number_is_used_as_it_was_written():
+    write_table(pa.table({"output": pa.array([0.1], pa.float32())}), "rows.parquet")
+    (record,) = read_records(Path("rows.parquet"), BadRecords())
+    assert record.text("output", "") == "0.1"

@@ -1,5 +1,6 @@
 """What is supervised in each shape of record. In these tests it stands between « and »."""
 
+import csv
 import json
 from itertools import groupby
 from pathlib import Path
@@ -114,3 +115,38 @@ def test_nemos_markers():
 def test_a_mask_that_cannot_be_established_is_an_error_that_names_the_row(record, template, message):
     with pytest.raises(IsotronError, match=f"rows.jsonl:1: .*{message}"):
         shown(record, template=template)
+
+
+def test_a_given_template_is_always_followed():
+    record = {"input": "a", "output": "b", "instruction": "only a note"}
+    assert shown(record, "model.data.train_ds.prompt_template='{input} {output}'") == "a« b<|eos|>»"
+    assert shown({"Q (en)": "a", "A": "b"}, "model.data.train_ds.prompt_template='{Q (en)} { a }'") == "a« b<|eos|>»"
+
+
+def test_text_that_looks_like_a_conversation_stays_text_and_eos_is_not_doubled():
+    answer = '[{"role": "user", "content": "Hi"}]<|eos|>'
+    assert shown({"prompt": "JSON:", "completion": answer}) == f"JSON:«{answer}»"
+
+
+def test_a_conversation_that_python_printed_into_a_table():
+    with Path("rows.csv").open("w") as file:
+        csv.writer(file).writerows([["prompt", "completion"], [MESSAGES[:1], MESSAGES[1:2]]])
+    assert shown(None, template=CHATML, name="rows.csv") == shown({"messages": MESSAGES[:2]}, template=CHATML)
+
+
+@pytest.mark.parametrize("switch", [{"weight": 0}, {"weight": False}, {"train": False}])
+def test_a_turn_can_be_switched_off(switch):
+    assert shown({"messages": [MESSAGES[0], MESSAGES[1] | switch, *MESSAGES[2:]]}, template=CHATML).count("«") == 1
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"messages": [*MESSAGES[:2], {"role": "system", "content": "Lost."}, *MESSAGES[2:]]}, "leaves out turn 3"),
+        ({"messages": MESSAGES, "tools": [{"name": "add"}]}, "it has tools"),
+        ({"system": "Lost.", "prompt": "a", "completion": "b"}, "no place for 'system'"),
+    ],
+)
+def test_no_part_of_a_record_is_dropped_silently(record, message):
+    with pytest.raises(IsotronError, match=f"rows.jsonl:1: .*{message}"):
+        shown(record, "model.data.chat=true")

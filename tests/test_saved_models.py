@@ -6,9 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import isotron
 from isotron import IsotronError
+from isotron.commands.main import main
 from isotron.models import MegatronGPTModel
 from tests.support import reference
+from tests.support.runs import QUIET
 
 TOKENS = torch.arange(40).view(2, 20)
 
@@ -124,3 +127,52 @@ def test_a_folder_without_a_tokenizer_says_so(folder):
 def test_other_sources_get_advice(name, message):
     with pytest.raises(IsotronError, match=message):
         MegatronGPTModel.restore_from(name)
+
+
+def test_saving_again_keeps_the_users_own_files(llama):
+    model = MegatronGPTModel.restore_from(llama)
+    model.save_to("saved")
+    Path("saved/tokenizer_notes.txt").write_text("mine")
+    model.save_to("saved")
+    assert Path("saved/tokenizer_notes.txt").read_text() == "mine"
+
+
+def test_adapters_never_replace_a_model_that_they_rest_on(llama):
+    lora = {"peft": {"peft_scheme": "lora"}}
+    MegatronGPTModel.restore_from(llama).save_to("base")
+    MegatronGPTModel.restore_from("base", lora).save_to("adapters")
+    for path in ("base", "adapters"):
+        with pytest.raises(IsotronError, match="left alone"):
+            MegatronGPTModel.restore_from("adapters", lora).save_to(path)
+
+
+def test_a_restored_model_outlives_its_folder(folder):
+    model = MegatronGPTModel.restore_from(folder).bfloat16()
+    shutil.rmtree(folder)
+    model.save_to("saved")
+    assert torch.equal(MegatronGPTModel.restore_from("saved").bfloat16()(TOKENS), model(TOKENS))
+
+
+def test_all_of_a_models_eos_tokens_stop_it_also_once_saved_and_exported(folder):
+    second = MegatronGPTModel.restore_from(folder).generate(["Hi"])["token_ids"][0][3]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [257, second]}))
+    MegatronGPTModel.restore_from(folder).save_to("saved")
+    assert MegatronGPTModel.restore_from("saved").generate(["Hi"])["token_ids"][0][-1] == second
+    main(["export", "saved", "exported"])
+    assert json.loads(Path("exported/generation_config.json").read_text())["eos_token_id"] == [257, second]
+
+
+def test_a_trainer_refuses_a_model_that_would_ignore_its_config(llama):
+    cfg = isotron.load_recipe("gpt_sft", [*QUIET, "model.optim.lr=0.01", "trainer.max_steps=1"])
+    with pytest.raises(IsotronError, match=r"differ in model\.optim\.lr"):
+        isotron.build_trainer(cfg).fit(MegatronGPTModel.restore_from(llama))
+    trainer = isotron.build_trainer(cfg)
+    trainer.fit(MegatronGPTModel.restore_from(llama, cfg.model, trainer=trainer))
+    assert trainer.global_step == 1
+
+
+def test_generating_never_touches_the_random_state_that_other_threads_share(llama):
+    model, states = MegatronGPTModel.restore_from(llama), []
+    model.network[0].decoder.register_forward_hook(lambda *_: states.append(torch.get_rng_state()))
+    model.generate(["Hi"], {"max_length": 1})
+    assert torch.equal(states[0], torch.get_rng_state())

@@ -35,5 +35,7 @@ def _check(job: Job) -> None:
                 _ = feed.training if split == "train" else feed.evaluation(split)
         except IsotronError as error:
             problems.append(str(error))
+    if not problems and not any(feed.mixture(split).sets for split in SPLITS):
+        problems.append(f"There is no data. Set {job.model.data.keys_for('train')}.")
     if problems:
         raise IsotronError("\n".join(dict.fromkeys(problems)))

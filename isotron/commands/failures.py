@@ -15,6 +15,8 @@ def explained_failures() -> Iterator[None]:
             raise
         raise IsotronError("SIGTERM came before there was a result.") from stop
     except (MemoryError, RuntimeError) as error:
+        if "Could not determine home directory" in str(error):
+            raise IsotronError("A path starts with ~ and a name that is no user's. Is a slash missing?") from error
         if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
             raise
         raise IsotronError(

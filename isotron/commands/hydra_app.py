@@ -85,6 +85,8 @@ def _sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
             options.append(argument)
     for i, option in enumerate(options[:-1]):
         if option in ("--config-path", "-cp") and "://" not in options[i + 1]:
+            if not Path(options[i + 1]).is_dir():
+                raise IsotronError(f"{option} should be a folder, not {options[i + 1]}. --config-name names the file.")
             options[i + 1] = str(Path(options[i + 1]).absolute())  # Hydra would look beside this file.
     return options, overrides
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import io
 import os
 import platform
 import sys
@@ -55,6 +56,8 @@ def main(
         elif command in COMMANDS:
             collect_garbage_rarely()
             keep_freed_memory()
+            if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a character of the user's text.
+                sys.stdout.reconfigure(errors="backslashreplace")
             has_folder = any(argument.startswith(("--config-path", "-cp")) for argument in rest)
             name = nemo_config if has_folder else default_recipe
             recipe = ["--config-name", name] if name else []  # A later one overrides it.

@@ -90,13 +90,14 @@ def _supervise(ranks: list[BaseProcess], asked_to_stop: threading.Event) -> dict
 def _explain(failed: dict[int, int], folder: Path) -> str:
     """The first cause, and not the broken connections that followed from it."""
     if mistakes := sorted(folder.glob("mistake-*")):
-        return mistakes[0].read_text()
+        return mistakes[0].read_text("utf-8")
     for rank, code in failed.items():
         if code < 0:
             hint = " Perhaps it ran out of memory." if -code == signal.SIGKILL else ""
             return f"Rank {rank} was killed by {signal.Signals(-code).name}, so all ranks were stopped.{hint}"
     if crashes := sorted(folder.glob("crash-*"), key=lambda path: path.stat().st_mtime_ns):
-        return f"Rank {crashes[0].name.removeprefix('crash-')} failed, so all were stopped.\n{crashes[0].read_text()}"
+        rank_name, report = crashes[0].name.removeprefix("crash-"), crashes[0].read_text("utf-8")
+        return f"Rank {rank_name} failed, so all were stopped.\n{report}"
     rank, code = next(iter(failed.items()))
     return f"Rank {rank} exited with code {code}, so all ranks were stopped."
 
@@ -117,5 +118,5 @@ def _be_a_rank(folder: Path, environment: dict[str, str], function: Callable[...
     except Exception as error:
         is_mistake = isinstance(error, IsotronError)
         report = folder / f"{'mistake' if is_mistake else 'crash'}-{os.environ['RANK']}"
-        report.write_text(str(error) if is_mistake else traceback.format_exc())
+        report.write_text(str(error) if is_mistake else traceback.format_exc(), "utf-8", "backslashreplace")
         os._exit(1)  # A clean exit would wait for the other ranks.

@@ -55,7 +55,7 @@ class Formatting(Truncation):
     """How a record becomes tokens."""
 
     max_seq_length: Count | None = None
-    prompt_template: str = "{input} {output}"
+    prompt_template: str | None = None
     label_key: str | None = None
     add_bos: bool | None = None
     add_eos: bool = True
@@ -95,10 +95,13 @@ class RecordData(DataConfig):
         inherited = {field.name: train[field.name] for field in fields(Formatting) if field.name in train}
         return values | {name: {**inherited, **section} for name, section in sections.items()}
 
-    def for_scoring(self, prompt_template: str | None) -> Self:
-        """So that every record of the caller's gets a score."""
-        layout = {} if prompt_template is None else {"prompt_template": prompt_template, "label_key": None}
-        return replace(self, validation_ds=replace(self.validation_ds, on_overlong="truncate", **layout))  # type: ignore[arg-type]
+    def for_scoring(self, prompt_template: str | None, positions: int) -> Self:
+        """So that every record of the caller's gets a score, of as much of it as the model can see."""
+        files = self.validation_ds
+        if prompt_template is not None:
+            files = replace(files, prompt_template=prompt_template, label_key=None)
+        length = files.max_seq_length or positions
+        return replace(self, validation_ds=replace(files, on_overlong="truncate", max_seq_length=length))
 
     def files(self, split: Split) -> RecordFiles:
         return {"train": self.train_ds, "validation": self.validation_ds, "test": self.test_ds}[split]
@@ -260,7 +263,8 @@ class SpanCorruptionData(MaskedCorpusData):
 
 def names_a_corpus(model_keys: Mapping[str, Any]) -> bool:
     """Tells a pretraining config from a fine-tuning one, for a model that is given `model` and no recipe."""
-    return isinstance(model_keys.get("data"), Mapping) and "data_prefix" in model_keys["data"]
+    data = model_keys.get("data")
+    return isinstance(data, Mapping) and bool(data.keys() & {"data_prefix", "splits_string"})
 
 
 def _number(value: Any) -> float | None:

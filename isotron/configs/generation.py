@@ -15,7 +15,7 @@ _ALIASES = {"greedy": "use_greedy", "tokens_to_generate": "max_length", "min_tok
 class GenerationConfig(Section):
     max_length: NonNegativeInt = 30
     min_length: NonNegativeInt = 0
-    use_greedy: bool | None = None
+    use_greedy: bool = True
     temperature: Positive = 1.0
     top_k: NonNegativeInt = 0
     top_p: Share = 1.0
@@ -27,18 +27,10 @@ class GenerationConfig(Section):
     seed: NonNegativeInt | None = None
     batch_size: Count = 16
 
-    @property
-    def is_greedy(self) -> bool:
-        return not self._shapes_sampling if self.use_greedy is None else self.use_greedy
-
-    @property
-    def _shapes_sampling(self) -> bool:
-        return (self.temperature, self.top_k, self.top_p) != (1, 0, 1)
-
     def problems(self) -> Iterator[str]:
         if self.min_length > self.max_length:
             yield f"min_length ({self.min_length}) is above max_length ({self.max_length})."
-        if self.use_greedy and self._shapes_sampling:
+        if self.use_greedy and (self.temperature, self.top_k, self.top_p) != (1, 0, 1):
             yield "temperature, top_k and top_p have no effect with use_greedy. Set it to false, or leave them out."
         if "" in self.end_strings:
             yield "end_strings has an empty string."
@@ -51,6 +43,9 @@ def parse_generation(*groups: Mapping[str, Any] | None) -> GenerationConfig:
         values |= {_ALIASES.get(key, key): value for key, value in given.items() if value is not None}
     if values.get("top_p") == 0:  # NeMo's other way to switch it off.
         del values["top_p"]
+    values.setdefault("use_greedy", not values.keys() & {"temperature", "top_k", "top_p"})
+    if values.get("temperature") == 0:
+        problems.append("In place of temperature 0, set use_greedy.")
     config = parse_section(GenerationConfig, values, "", problems)
     raise_problems("Cannot generate", [*problems, *config.problems()])
     return config

@@ -13,3 +13,6 @@ model:
     undesirable_weight: 1.0
   optim:
     lr: 5.0e-6
+  data:
+    train_ds:
+      truncation_field: null # a judgement means nothing without its prompt

@@ -11,3 +11,6 @@ model:
     _target_: isotron.losses.BradleyTerry
   optim:
     lr: 2.0e-5
+  data:
+    train_ds:
+      truncation_field: null # a judgement means nothing without its prompt

@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
-from isotron.configs.nemo_keys import FOR_ALL, FOR_ONE_KIND
-from isotron.configs.nemo_rules import Only, Renamed, Respelt, Rule, SameAs
+from isotron.configs.nemo_keys import FOR_ALL, FOR_ONE_KIND, IDLE_IF
+from isotron.configs.nemo_rules import NO_EFFECT, Only, Renamed, Respelt, Rule, SameAs
 from isotron.configs.section import flatten
 
 
@@ -41,7 +41,10 @@ class Translation:
 def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> Translation:
     """With `has_defaults`, Isotron's own keys come from a recipe, so that NeMo's name for one overrides it."""
     result = Translation(copy.deepcopy(dict(values)))
-    found = list(_keys_with_rules(result.values, "", recipe))
+    found = list(_keys_with_rules(result.values, "", _rules(recipe)))
+    if any(rule is NO_EFFECT for *_, rule in found):  # So it was written for NeMo.
+        idle = [each for key, holds in IDLE_IF.items() if holds(flatten(values)) for each in _alternatives(key)]
+        found = list(_keys_with_rules(result.values, "", [*((key, NO_EFFECT) for key in idle), *_rules(recipe)]))
     set_by: dict[str, str] = {}
     for key, group, name, rule in sorted(found, key=lambda each: isinstance(each[3], SameAs)):
         value = group.pop(name)
@@ -60,7 +63,9 @@ def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> Tra
             if (value := Respelt(rule.spellings).spelt(value)) is None:
                 continue
             present, other = flatten(result.values).get(rule.key), set_by.get(rule.key, rule.key)
-            if present not in (None, value) and (rule.key in set_by or not (has_defaults or rule.wins)):
+            if present not in (None, value) and (
+                rule.must_agree or rule.key in set_by or not (has_defaults or rule.wins)
+            ):
                 result.problems.append(f"{key} and {other} are one setting here, but they disagree.")
             _put(result.values, rule.key, value)
             set_by[rule.key] = key
@@ -72,14 +77,14 @@ def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> Tra
 
 
 def _keys_with_rules(
-    group: dict[str, Any], prefix: str, recipe: str
+    group: dict[str, Any], prefix: str, table: list[tuple[str, Rule]]
 ) -> Iterator[tuple[str, dict[str, Any], str, Rule]]:
     for name, value in group.items():
         key = f"{prefix}{name}"
-        if rules := [rule for pattern, rule in _rules(recipe) if fnmatchcase(key, pattern)]:
+        if rules := [rule for pattern, rule in table if fnmatchcase(key, pattern)]:
             yield key, group, name, rules[0]
         elif isinstance(value, dict) and key != "model.objective":
-            yield from _keys_with_rules(value, f"{key}.", recipe)
+            yield from _keys_with_rules(value, f"{key}.", table)
 
 
 @cache

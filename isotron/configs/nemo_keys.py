@@ -3,7 +3,7 @@
 Patterns are as for files, with `{a,b}` for alternatives. The first that matches a key, or a whole group, decides.
 """
 
-from isotron.configs.nemo_rules import NO_EFFECT, Only, Renamed, Respelt, Rule, SameAs
+from isotron.configs.nemo_rules import NO_EFFECT, Condition, Only, Renamed, Respelt, Rule, SameAs
 
 _STACKS = "model.{encoder,decoder}"
 _ANY_STACK = "{model,model.encoder,model.decoder}"
@@ -67,7 +67,7 @@ FOR_ALL: dict[str, Rule] = {
     "{model.drop_last,model.data.validation_ds.drop_last,model.data.test_ds.drop_last}": Renamed(
         _DROP_LAST, {False: None}
     ),
-    "model.data.pad_samples_to_global_batch_size": Renamed(_DROP_LAST, {True: False, False: None}),
+    "model.data.pad_samples_to_global_batch_size": Renamed(_DROP_LAST, {True: False, False: None}, must_agree=True),
     "model.data.train_ds.global_batch_size": Renamed("model.global_batch_size", wins=True),
     "model.data.train_ds.micro_batch_size": Renamed("model.micro_batch_size", wins=True),
     "model.data.*_ds.index_mapping_dir": Renamed("model.data.index_mapping_dir"),
@@ -108,7 +108,7 @@ FOR_ALL: dict[str, Rule] = {
     f"{_EVALUATION}.{{shuffle,write_predictions_to_file}}": Only(False),
     # No effect on the result: kernels, communication, loaders, file names, and the settings of features that are off.
     "{name,s3_checkpointing}": NO_EFFECT,
-    "trainer.{benchmark,enable_checkpointing,enable_model_summary,use_distributed_sampler}": NO_EFFECT,
+    "trainer.{benchmark,enable_checkpointing,enable_model_summary,use_distributed_sampler,num_sanity_*}": NO_EFFECT,
     "exp_manager.{*_logger_kwargs,ema.*}": NO_EFFECT,
     "exp_manager.checkpoint_callback_params.{filename,model_parallel_size,async_save,*_nemo,*_nemo_on_*}": NO_EFFECT,
     "exp_manager.early_stopping_callback_params.verbose": NO_EFFECT,
@@ -124,4 +124,16 @@ FOR_ALL: dict[str, Rule] = {
     "model.data.*{num_workers,memmap_workers,pin_memory,min_seq_length,pad_to_max_length,label_start}": NO_EFFECT,
     "model.data.{dataloader_type,skip_warmup,mmap_bin_files,exchange_indices_*,num_dataset_builder_*}": NO_EFFECT,
     f"{_EVALUATION}.{{micro_batch_size,metric.*,tokens_to_generate,output_file_path_prefix}}": NO_EFFECT,
+}
+
+# NeMo ignores these while the condition holds, where Isotron's own configs would call them a mistake.
+IDLE_IF: dict[str, Condition] = {
+    "model.data.splits_string": lambda keys: any(key.startswith("model.data.data_prefix.") for key in keys),
+    "model.tokenizer.type": lambda keys: keys.get("model.tokenizer.library") == "sentencepiece",
+    "model.sequence_parallel": lambda keys: keys.get("model.tensor_model_parallel_size") == 1,
+    "model.activations_checkpoint_{method,num_layers}": lambda keys: (
+        keys.get("model.activations_checkpoint_granularity") == "selective"
+    ),
+    "model.peft.lora_tuning": lambda keys: keys.get("model.peft.peft_scheme") in ("none", None),
+    "exp_manager.resume_ignore_no_checkpoint": lambda keys: keys.get("exp_manager.resume_if_exists") is False,
 }

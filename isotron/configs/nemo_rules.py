@@ -1,6 +1,6 @@
 """The ways in which a key of NeMo's can be dealt with."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,8 @@ class Renamed:
     spellings: Mapping[Any, Any] = field(default_factory=dict)
     wins: bool = False
     """Over the key that it stands for, as it does in NeMo. Otherwise the two must agree."""
+    must_agree: bool = False
+    """Even with a recipe, whose default it never contradicts."""
 
 
 @dataclass(frozen=True)
@@ -37,3 +39,5 @@ class SameAs:
 
 NO_EFFECT = None
 Rule = Only | Respelt | Renamed | SameAs | None
+Condition = Callable[[Mapping[str, Any]], bool]
+"""Is given the whole config, by dotted key."""

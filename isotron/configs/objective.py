@@ -5,6 +5,7 @@ from typing import Any
 
 from hydra.errors import HydraException
 from hydra.utils import instantiate
+from torch import nn
 
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy, Objective
@@ -16,7 +17,9 @@ def build_objective(configured: Mapping[str, Any] | None, given: Objective | Non
     objective = given or (CrossEntropy() if configured is None else _instantiate(configured))
     name = type(objective).__name__
     if not isinstance(objective, Objective):
-        raise IsotronError(f"The objective should be an instance of isotron.losses.Objective, not of {name}.")
+        raise IsotronError(f"The objective should be an instance of isotron.losses.Objective, not {objective!r}.")
+    if isinstance(objective, nn.Module) and any(each.requires_grad for each in objective.parameters()):
+        raise IsotronError(f"{name} has parameters, which would never be trained. Only the model's are.")
     if objective.unit not in ("token", "sample") or isinstance(objective.fields, str):
         raise IsotronError(f"{name}.unit should be 'token' or 'sample', and its fields a list of names.")
     if objective.unit == "sample" and reduction != "per_sample":

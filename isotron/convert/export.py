@@ -19,7 +19,7 @@ from isotron.convert.tables import Family, Fields
 from isotron.convert.tensors import TensorsInMemory, write_tensors
 from isotron.data.chat import Chat
 from isotron.data.records import BadRecordError
-from isotron.data.tokenizer import Tokenizer
+from isotron.data.tokenizer import Tokenizer, stop_ids
 from isotron.errors import IsotronError
 
 
@@ -69,6 +69,8 @@ def _translate(
         if family.kind != kind or family.config is None:
             continue
         config = {"model_type": model_type, **_token_ids(tokenizer), **family.config(architecture)}
+        if getattr(architecture, "reward_head", False) and config["pad_token_id"] == config["eos_token_id"]:
+            config["pad_token_id"] = None  # transformers would take the closing EOS for padding, and read before it.
         obstacles[model_type] = _obstacles(family, config, architecture, weights)
         if not obstacles[model_type]:
             tensors = {
@@ -120,5 +122,5 @@ def _generation_config(tokenizer: Tokenizer) -> dict[str, Any]:
     except BadRecordError:
         marker = []
     special = [each for each in marker if each in tokenizer.backend.added_tokens_decoder]
-    ends = list(dict.fromkeys(each for each in (tokenizer.eos_id, *special) if each is not None))
+    ends = list(dict.fromkeys([*stop_ids(tokenizer), *special]))
     return _token_ids(tokenizer) | {"eos_token_id": ends or None}

@@ -1,7 +1,6 @@
 """Isotron's saved model: YAML, safetensors and a tokenizer, whatever the layout that trained it."""
 
 import os
-import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -18,7 +17,10 @@ from isotron.errors import IsotronError
 FORMAT_VERSION = 1
 CONFIG_FILE, WEIGHTS_FILE = "model_config.yaml", "model_weights.safetensors"
 HUB_SCHEME = "hf://"
-_TOKENIZER_FILES = re.compile(r"(tokenizer|vocab|merges|spiece|added_tokens|special_tokens|.*chat_templates?)[\w.]*")
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"),
+    *("merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates"),
+)
 
 
 @dataclass(frozen=True)
@@ -68,14 +70,16 @@ def write_saved_model(folder: Path, description: Description, weights: Mapping[s
     is_model = (folder / WEIGHTS_FILE).exists() and (folder / CONFIG_FILE).exists()
     if folder.exists() and not is_model and (folder.is_file() or any(folder.iterdir())):
         raise IsotronError(f"{folder} exists and is not a saved model, so it is left alone. Choose another path.")
-    if description.base and Path(description.base.path) == folder.resolve():
-        raise IsotronError(
-            f"{folder} is the model that these adapters belong to, so it is left alone. Choose another path."
-        )
+    if description.base and is_model:
+        before = Description.read(folder).base
+        if before is None or before.fingerprint != description.base.fingerprint:
+            raise IsotronError(
+                f"{folder} may be the model that these adapters belong to, so it is left alone. Choose another path."
+            )
     with written_aside(folder.resolve()) as draft:
         draft.mkdir()
         description.write(draft, tokenizer)
         write_tensors(weights, draft / WEIGHTS_FILE)
         for path in folder.glob("*"):  # What the user has added to an earlier save stays.
-            if not (draft / path.name).exists() and not _TOKENIZER_FILES.fullmatch(path.name):
+            if not (draft / path.name).exists() and path.name not in _TOKENIZER_FILES:
                 (shutil.copytree if path.is_dir() else shutil.copy2)(path, draft / path.name)

@@ -16,7 +16,7 @@ from isotron.configs.section import Section
 from isotron.convert.hugging_face import hugging_face_weights, read_hugging_face_config
 from isotron.convert.saved_model import CONFIG_FILE, HUB_SCHEME, WEIGHTS_FILE, Base, Description
 from isotron.convert.tables import Family
-from isotron.convert.tensors import TensorFiles
+from isotron.convert.tensors import TensorFiles, read_json
 from isotron.errors import IsotronError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.yaml"]
@@ -35,20 +35,24 @@ class Source(Generic[A]):
 
     @cached_property
     def fingerprint(self) -> str:
-        """From excerpts of the weights, which tell one training of a model from another. Adapters store it."""
+        """Of the weights' files, in full: one training of a model may differ from another in a few rows."""
         digest = hashlib.sha256()
         for path in sorted(_fetch_weights(self.name, self.folder).glob("model*.safetensors")):
-            size = path.stat().st_size
             with path.open("rb") as file:
-                for start in range(0, size, max(size // 256, 4096)):
-                    file.seek(start)
-                    digest.update(file.read(4096))
+                digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:16]
 
     @property
     def lora(self) -> LoraConfig | None:
         values = self.description.lora
         return None if values is None else parse_architecture(LoraConfig, values, f"{self.name} has a bad lora section")
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Those of a Hugging Face folder. A saved model has them in its tokenizer."""
+        paths = (self.folder / name for name in ("generation_config.json", "config.json"))
+        ids = next((read_json(path).get("eos_token_id") for path in paths if path.exists()), None)
+        return [each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)]
 
     @cached_property
     def own_tensors(self) -> TensorFiles:
@@ -97,7 +101,7 @@ def open_source(name: str, kind: str, schema: type[A], key: str = "model.restore
     if description.kind != kind:
         raise IsotronError(f"{name} holds a {description.kind} model, but a {kind} model is needed here.")
     architecture = parse_architecture(schema, description.architecture, f"The model in {name} cannot be built")
-    return Source(name, folder, architecture, description, family)
+    return Source(name, folder.absolute(), architecture, description, family)
 
 
 def describe(name: str, key: str) -> tuple[Path, Description, Family | None]:

@@ -30,6 +30,10 @@ class Chat:
         if any(_MARKER[0] in message["content"] for message in messages):
             raise BadRecordError("it has the noncharacter U+FDD0, which is not text.")
         text = self._render(messages)
+        for turn, message in enumerate(messages):
+            is_missing = message["role"] in ("system", "tool") and message["content"].strip() not in text
+            if is_missing and _MARKER not in self._with_marker(messages, turn):
+                raise BadRecordError(f"{self._name} leaves out turn {turn + 1}, which has the role {message['role']}.")
         spans = [self._span(text, messages, i) for i, message in enumerate(messages) if message["supervised"]]
         return Piece(text, spans=spans)
 
@@ -49,9 +53,11 @@ class Chat:
         first = re.search("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "$^", closing)
         return closing[: first.end()] if first else closing
 
+    def _with_marker(self, messages: Sequence[Message], turn: int) -> str:
+        return self._render([*messages[:turn], {**messages[turn], "content": _MARKER}, *messages[turn + 1 :]])
+
     def _span(self, text: str, messages: Sequence[Message], turn: int) -> tuple[int, int]:
-        marked = [*messages[:turn], {**messages[turn], "content": _MARKER}, *messages[turn + 1 :]]
-        before, *rest = self._render(marked).split(_MARKER)
+        before, *rest = self._with_marker(messages, turn).split(_MARKER)
         if turn and not text.startswith(before):  # As when the template lays out the answer's reasoning itself.
             before = self.prompt(messages[:turn])
         after = rest[0] if len(rest) == 1 else ""

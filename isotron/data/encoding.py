@@ -27,6 +27,8 @@ class Piece(NamedTuple):
     spans: Sequence[tuple[int, int]] = ()
     """Where only some of the text is supervised: the start and stop of those characters."""
     trimmable: bool = False
+    continues: bool = False
+    """Whether it goes on from the text before it, and so must not get the space that SentencePiece starts with."""
 
 
 class Draft(NamedTuple):
@@ -124,9 +126,8 @@ class Encoder(ABC):
         for record in records:
             try:
                 draft = self.draft(record)
-                if (
-                    draft.characters > 2 * MAX_RECORD_CHARACTERS
-                ):  # Parquet has no lines to measure. A pair counts twice.
+                # Parquet has no lines to measure. A pair counts twice.
+                if draft.characters > 2 * MAX_RECORD_CHARACTERS:
                     raise BadRecordError(f"it {TOO_LARGE}")
                 if self._context.fields:
                     draft = draft._replace(fields={**draft.fields, "numbers": self._numbers(record)})
@@ -137,13 +138,16 @@ class Encoder(ABC):
     def _numbers(self, record: Record) -> dict[str, float | list[float]]:
         names = self._context.fields
         numbers = {name: as_numbers(record.require(name, "the objective"), f"the field {name!r}") for name in names}
+        for name, number in numbers.items():
+            if isinstance(number, float) and abs(number) > 2**24:
+                raise BadRecordError(f"the field {name!r} is {record.get(name)}, but fp32 is exact only up to 2 ** 24.")
         for name in self._context.flags:
             if numbers[name] not in (0, 1):
                 raise BadRecordError(f"the field {name!r} is {record.get(name)}, but should be true or false.")
         return numbers
 
     def _tokenize(self, pieces: Sequence[Piece]) -> Iterator["_Tokens"]:
-        whole = iter(self.tokenizer.texts_to_ids([piece.text for piece in pieces if not piece.spans]))
+        whole = iter(self._ids([piece for piece in pieces if not piece.spans]))
         located = iter(self.tokenizer.texts_to_ids_and_offsets([piece.text for piece in pieces if piece.spans]))
         for piece in pieces:
             if piece.spans:
@@ -152,15 +156,23 @@ class Encoder(ABC):
             else:
                 yield _Tokens.of(piece, next(whole))
 
+    def _ids(self, pieces: Sequence[Piece]) -> Iterator[list[int]]:
+        to_ids, lead = self.tokenizer.text_to_ids, self.tokenizer.text_to_ids("\n")
+        adds_space = to_ids("\na") != lead + to_ids("a")  # Then a line break in front takes that space.
+        texts = ["\n" * (adds_space and piece.continues) + piece.text for piece in pieces]
+        for piece, ids in zip(pieces, self.tokenizer.texts_to_ids(texts), strict=True):
+            if adds_space and piece.continues:
+                ids = ids[len(lead) :] if ids[: len(lead)] == lead else to_ids(piece.text)
+            yield ids
+
     def _fit(self, origin: str, sequences: list[list["_Tokens"]], fields: Mapping[str, Any]) -> Encoded:
         sequences = [self._with_one_bos(pieces) for pieces in sequences]
         per_token = {name: value for name, value in fields.get("numbers", {}).items() if isinstance(value, list)}
         if per_token:
             sequences[-1] = self._numbered(sequences[-1], per_token)
-        excesses = [max(sum(len(piece.ids) for piece in pieces) - self.max_length, 0) for pieces in sequences]
+        excesses = [self._excess(pieces) for pieces in sequences]
         ids, marks = [], []
-        for pieces, excess in zip(sequences, excesses, strict=True):
-            self._trim(pieces, max(excesses) if self.shares_prompt else excess)
+        for pieces in self._trimmed(sequences) if any(excesses) else sequences:
             tokens = np.fromiter(chain.from_iterable(piece.ids for piece in pieces), np.int32)
             length = self.max_length
             while 0 < length < len(tokens) and tokens[length - 1] == tokens[length] == IMAGE_TOKEN:
@@ -191,10 +203,20 @@ class Encoder(ABC):
             pieces[0] = pieces[0].only(slice(1, None))
         return [_Tokens.of(Piece(), self._bos), *pieces]
 
-    def _trim(self, pieces: list["_Tokens"], excess: int) -> None:
+    def _excess(self, pieces: list["_Tokens"]) -> int:
+        return max(sum(len(piece.ids) for piece in pieces) - self.max_length, 0)
+
+    def _trimmed(self, sequences: list[list["_Tokens"]]) -> list[list["_Tokens"]]:
+        """A shared prompt is trimmed as the longest sequence needs, and each rest only as its own does."""
+        differing = (i for i, pieces in enumerate(zip(*sequences, strict=False)) if pieces[0] != pieces[-1])
+        shared = next(differing, 0) if self.shares_prompt else 0
+        longest = max(sequences, key=self._excess)
+        prompt = self._trim(longest, self._excess(longest))[:shared]
+        return [prompt + self._trim(each[shared:], self._excess(prompt + each[shared:])) for each in sequences]
+
+    def _trim(self, pieces: list["_Tokens"], excess: int) -> list["_Tokens"]:
         """Take `excess` tokens evenly from the trimmable pieces. Longer ones make up for shorter ones."""
-        if not excess:
-            return
+        pieces = list(pieces)
         shortest_first = sorted((len(piece.ids), i) for i, piece in enumerate(pieces) if piece.trimmable)
         for done, (length, i) in enumerate(shortest_first):
             cut = min(length, excess // (len(shortest_first) - done))
@@ -202,6 +224,7 @@ class Encoder(ABC):
                 slice(cut, None) if self.truncation.truncation_method == "left" else slice(length - cut)
             )
             excess -= cut
+        return pieces
 
 
 class _Tokens(NamedTuple):

@@ -34,22 +34,27 @@ class TemplateEncoder(Encoder):
         super().__init__(
             context, limit, files, special_token(add_bos, tokenizer.bos_id, f"{key}.add_bos"), formatting, *settings
         )
-        self.shapes = RecordShapes(files, key)
+        self.shapes = RecordShapes(files, key, getattr(config, "chat", False))
         self.field_names = [*self.shapes.field_names, *context.fields]
         self.eos = Piece(ids=special_token(files.add_eos, tokenizer.eos_id, f"{key}.add_eos"), supervised=True)
 
 
 class PromptEncoder(TemplateEncoder):
     def __init__(self, config: FineTuningData, split: Split, context: DataContext, *settings: Any) -> None:
-        super().__init__(config, split, context, config.answer_only_loss, *settings)
+        super().__init__(config, split, context, config.answer_only_loss, config.chat, *settings)
         self._answer_only, self._chat = config.answer_only_loss, Chat(context.tokenizer)
 
     def draft(self, record: Record) -> Draft:
         return Draft([self._pieces(self.shapes.single(record))])
 
     def _pieces(self, shape: Shape) -> Sequence[Piece]:
-        pieces = [*shape, self.eos] if isinstance(shape[0], Piece) else [self._chat.piece(shape)]
+        pieces = self._with_one_eos(shape) if isinstance(shape[0], Piece) else [self._chat.piece(shape)]
         return pieces if self._answer_only else [piece._replace(supervised=True, spans=()) for piece in pieces]
+
+    def _with_one_eos(self, pieces: list[Piece]) -> list[Piece]:
+        *prompt, answer = pieces
+        written = self.tokenizer.backend.eos_token if self.eos.ids else None
+        return [*prompt, answer._replace(text=answer.text.removesuffix(written or "")), self.eos]
 
 
 class PairEncoder(PromptEncoder):
@@ -96,7 +101,7 @@ class SourceTargetEncoder(TemplateEncoder):
         if not isinstance(answer, Piece):
             raise BadRecordError("it is a conversation, but an encoder-decoder model needs a source and a target.")
         source = [*cast(list[Piece], prompt), Piece(ids=self._closing)]
-        return Draft([source, [answer._replace(text=answer.text.lstrip(" ")), self.eos]])
+        return Draft([source, [answer._replace(text=answer.text.lstrip(" "), continues=False), self.eos]])
 
     def sample(self, row: Encoded) -> Sample:
         source, target = row.ids

@@ -1,11 +1,12 @@
 """Reads a conversation from a record: OpenAI's `messages`, or ShareGPT's, LLaVA's and NeMo's `conversations`."""
 
+import ast
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from isotron.data.readers.json_records import decode_json
-from isotron.data.records import BadRecordError, Record, as_text, plain_name
+from isotron.data.records import BadRecordError, Cell, Record, as_numbers, as_text, plain_name
 
 Message = dict[str, Any]
 """A `role` and a `content`, as chat templates read them, with the `speaker`'s own name and a `supervised` flag."""
@@ -16,6 +17,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "observation"), "tool"),
 }
+_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1""")
 _EXTRAS = ("name", "label", "reasoning_content")
 
 
@@ -23,16 +25,21 @@ def is_conversation(record: Record) -> bool:
     return record.get("messages") is not None or record.get("conversations") is not None
 
 
-def as_turns(value: Any) -> Any:
-    """A table's cell holds a conversation as JSON. Any other value stays as it is."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"', value):
-        return decode_json(value)
-    return value
+def as_turns(value: Any, is_expected: bool = False) -> Any:
+    """A table's cell may hold a conversation, as JSON or as Python prints it. Any other value stays as it is."""
+    if not isinstance(value, str if is_expected else Cell) or not (start := _CONVERSATION.match(value)):
+        return value
+    try:
+        return decode_json(value) if start[1] == '"' else ast.literal_eval(value.strip())
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
+        raise BadRecordError("a cell starts like a conversation, but is neither JSON nor a Python list.") from error
 
 
 def read_conversation(record: Record) -> list[Message]:
     name = "conversations" if record.get("messages") is None else "messages"
-    turns = as_turns(record.require(name, "a conversation"))
+    turns = as_turns(record.require(name, "a conversation"), is_expected=True)
+    if record.get("tools") not in (None, "", "[]", []):
+        raise BadRecordError("it has tools, which Isotron does not lay out. Write them into its system turn.")
     masked = record.get("mask")
     messages = read_messages(turns, name, as_text(masked, "the field 'mask'") if masked else None)
     if record.get("type") and any(turn.get("label") for turn in turns):
@@ -49,7 +56,7 @@ def read_messages(turns: Any, name: str, masked: str | None = None) -> list[Mess
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, Mapping) for turn in turns):
         raise BadRecordError(f"the field {name!r} should be a list of turns, each with a role and a content.")
     messages = [_read_turn(turn, f"turn {number}", masked) for number, turn in enumerate(turns, start=1)]
-    if masked and not any(message["speaker"] in masked.split(",") for message in messages):
+    if masked and not any(message["role"] == "user" for message in messages):
         raise BadRecordError(f"the field 'mask' is {masked!r}, but nobody of that name speaks.")
     return messages
 
@@ -58,8 +65,8 @@ def _read_turn(turn: Mapping[str, Any], what: str, masked: str | None) -> Messag
     turn = {plain_name(key): value for key, value in turn.items()}
     speaker = as_text(turn.get("role") or turn.get("from"), f"the role of {what}")
     role = _ROLES.get(speaker.strip().lower())
-    if masked and role != "system":
-        role = "user" if speaker in masked.split(",") else "assistant"
+    if masked and role not in ("system", "tool"):
+        role = "user" if plain_name(speaker) in map(plain_name, masked.split(",")) else "assistant"
     if role is None:
         raise BadRecordError(f"{what} has the role {speaker!r}, but should have system, user, assistant or tool.")
     if turn.get("tool_calls") or turn.get("function_call"):
@@ -67,7 +74,11 @@ def _read_turn(turn: Mapping[str, Any], what: str, masked: str | None) -> Messag
     content = turn["value"] if turn.get("content") is None and "value" in turn else turn.get("content")
     if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
         content = "".join(as_text(part.get("text"), f"the content of {what}") for part in content)
-    is_left_out = str(turn.get("weight")) in ("0", "0.0")
+    switches = [key for key in ("weight", "loss", "train") if turn.get(key) is not None]
+    weights = [as_numbers(turn[key], f"the {key} of {what}") for key in switches]
+    if any(weight not in (0, 1) for weight in weights):
+        raise BadRecordError(f"the {switches[0]} of {what} should be 0 or 1.")
+    is_left_out = 0 in weights
     name = speaker if masked else role.title()
     message = _message(role, name, as_text(content, f"the content of {what}"), role == "assistant" and not is_left_out)
     # For the templates that lay these out.

@@ -24,6 +24,10 @@ class Number(str):
     """A number as it was written, so that 1.50 is trained on as 1.50."""
 
 
+class Cell(str):
+    """Text from a table, which has no other way to hold a list."""
+
+
 @dataclass(frozen=True)
 class Record:
     origin: str

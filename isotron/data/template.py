@@ -6,7 +6,7 @@ from collections.abc import Callable
 from isotron.data.encoding import Piece
 from isotron.data.records import BadRecordError, Record, as_numbers
 
-_PLACEHOLDER = re.compile(r"( *)\{([\w.-]+(?: [\w.-]+)*)\}")
+_PLACEHOLDER = re.compile(r"( *)\{ *([\w#][\w ./#%?!()'-]*?) *\}")
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", "\\\\": "\\"}
 
 

@@ -14,6 +14,7 @@ from isotron.errors import IsotronError
 
 HUB_SCHEME = "hf://"
 _SENTINEL = "<extra_id_{}>"
+_STOP_IDS = "further_stop_ids"
 
 
 class Tokenizer:
@@ -72,6 +73,18 @@ def set_adds_bos(tokenizer: Tokenizer, wanted: bool) -> None:
     if adds_bos(tokenizer) != wanted and tokenizer.backend.bos_token:
         adds_eos = tokenizer.backend("a")["input_ids"][-1:] == [tokenizer.eos_id]
         tokenizer.backend.add_eos_token, tokenizer.backend.add_bos_token = adds_eos, wanted
+
+
+def stop_ids(tokenizer: Tokenizer) -> list[int]:
+    """EOS, and the other tokens that its model ends an answer with."""
+    ids = [tokenizer.eos_id, *tokenizer.backend.init_kwargs.get(_STOP_IDS, [])]
+    return list(dict.fromkeys(each for each in ids if each is not None))
+
+
+def add_stop_ids(tokenizer: Tokenizer, ids: Sequence[int]) -> None:
+    """In the tokenizer itself, so that they are saved with it."""
+    if extra := [each for each in dict.fromkeys([*stop_ids(tokenizer), *ids]) if each != tokenizer.eos_id]:
+        tokenizer.backend.init_kwargs[_STOP_IDS] = extra
 
 
 def special_token(wanted: bool, token_id: int | None, key: str) -> list[int]:

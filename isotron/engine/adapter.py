@@ -77,14 +77,13 @@ class _Overlay:
 
 @cache
 def _bindings(on_cpu: bool, alone: bool, modules_imported: int) -> list[tuple[dict[str, Any], str, Any]]:
-    names: dict[str, Any] = {"torch": _stand_in(on_cpu, alone)}
+    names: dict[str, Any] = {"torch": _stand_in(on_cpu, alone), "bias_swiglu_impl": cpu_kernels.swiglu}
     if on_cpu:
         names |= {
             "_set_cuda_rng_state": _set_rng_state,
             "linear_with_grad_accumulation_and_async_allreduce": cpu_kernels.linear,
             "linear_with_frozen_weight": cpu_kernels.linear,
             "apply_rotary_pos_emb": cpu_kernels.rotate,
-            "bias_swiglu_impl": cpu_kernels.swiglu,
             # Wherever Apex or Transformer Engine is installed, megatron-core would take their CUDA kernels for these.
             "Adam": torch.optim.AdamW,
             "USING_PYTORCH_OPTIMIZER": True,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property, partial
 
 import torch
@@ -19,6 +19,12 @@ from isotron.errors import IsotronError
 from isotron.losses import Objective, TokenBatch
 
 
+class _Unscored(TokenBatch):
+    @property
+    def log_probs(self) -> Tensor:
+        raise IsotronError("The batch that prepare is given has no log-probabilities. Use score().log_probs.")
+
+
 class FirstPass:
     def __init__(
         self, engine: Engine, objective: Objective, max_length: int | None, reference: WeightSource | None
@@ -29,7 +35,10 @@ class FirstPass:
     def fields(self, batch: GlobalBatch) -> dict[str, Tensor]:
         """All that the objective will find in `TokenBatch.fields`, for the global batch. Every rank gets the same."""
         whole = batch.unscored(self._engine.device)
-        prepared = self._objective.prepare(whole, partial(self._score, batch))
+        parts = {part.name: getattr(whole, part.name) for part in fields(whole)}
+        prepared = self._objective.prepare(_Unscored(**parts), partial(self._score, batch))
+        if not isinstance(prepared, Mapping):
+            raise IsotronError(f"{type(self._objective).__name__}.prepare should return a dict of tensors.")
         for name, field in prepared.items():
             if getattr(field, "shape", None) not in ((), (whole.num_samples,), whole.mask.shape):
                 raise IsotronError(
@@ -45,6 +54,8 @@ class FirstPass:
         if completions is not None:
             if self._objective.pairs:
                 raise IsotronError("A pair has two completions, so they cannot be exchanged.")
+            if len(completions) != len(samples):
+                raise IsotronError(f"completions should have an entry for each of the batch's {len(samples)} samples.")
             pairs = zip(samples, completions, strict=True)
             mixed = [replace(with_completion_of(own, samples[i], self._max_length), fields={}) for own, i in pairs]
             batch = GlobalBatch.weigh(mixed, "per_sample", 1)

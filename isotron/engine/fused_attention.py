@@ -36,11 +36,13 @@ def lengths_of(blocks: tuple[tuple[int, ...], ...], device: torch.device) -> Len
     return Lengths(borders(list(accumulate(counts))), borders(stops), max(counts), max(b - a for _, a, b in blocks))
 
 
+def suits_flash_attention(dtype: torch.dtype, channels: int) -> bool:
+    return dtype in (torch.bfloat16, torch.float16) and channels % 8 == 0 and channels <= 128
+
+
 def has_fused_kernel(query: Tensor) -> bool:
-    """Flash attention's conditions."""
-    is_half, channels = query.dtype in (torch.bfloat16, torch.float16), query.shape[-1]
-    fits = is_half and channels % 8 == 0 and channels <= 128
-    return query.is_cuda and fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    fits = query.is_cuda and suits_flash_attention(query.dtype, query.shape[-1])
+    return fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
 
 
 def torch_attention(
@@ -63,7 +65,7 @@ class TransformerEngineKernel(torch.nn.Module):
 
     def __init__(self, config: Any, is_ring: bool, attn_mask_type: Any, **arguments: Any) -> None:
         super().__init__()
-        self._mask_type = attn_mask_type
+        self._mask_type, self._is_ring = attn_mask_type, is_ring
         config = config if is_ring else replace(config, context_parallel_size=1)
         self.attention = mcore.transformer_engine.TEDotProductAttention(
             config, attn_mask_type=attn_mask_type, **arguments
@@ -74,8 +76,9 @@ class TransformerEngineKernel(torch.nn.Module):
             qkv_format="thd",
             cu_seqlens_q=lengths.queries,
             cu_seqlens_kv=lengths.keys,
-            cu_seqlens_q_padded=lengths.queries,
-            cu_seqlens_kv_padded=lengths.keys,
+            # Before 2.18 it waits for the device to compare these with the others, so only a ring gets them.
+            cu_seqlens_q_padded=lengths.queries if self._is_ring else None,
+            cu_seqlens_kv_padded=lengths.keys if self._is_ring else None,
             max_seqlen_q=lengths.most_queries,
             max_seqlen_kv=lengths.most_keys,
         )

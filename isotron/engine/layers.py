@@ -61,6 +61,7 @@ class Stage:
 def transformer_config(stack: Stack, stage: Stage, **overrides: Any) -> Any:
     settings = stage.settings
     recomputes_layers = settings.activations_checkpoint_granularity == "full"
+    has_fused_swiglu = stage.backend.on_cpu or stage.backend.transformer_engine  # Or else it needs a compiler.
     options = {
         "num_layers": stack.num_layers,
         "hidden_size": stack.hidden_size,
@@ -79,10 +80,8 @@ def transformer_config(stack: Stack, stage: Stage, **overrides: Any) -> Any:
         "pipeline_dtype": stage.dtype,
         "bf16": stage.dtype == torch.bfloat16,
         "fp16": stage.dtype == torch.float16,
-        "gradient_accumulation_fusion": stage.backend.apex,
-        # On CUDA, megatron-core would compile it.
-        "bias_activation_fusion": stack.activation == "swiglu"
-        and (stage.backend.on_cpu or stage.backend.transformer_engine),
+        "gradient_accumulation_fusion": stage.backend.apex and stage.dtype != torch.float32,  # It would round fp32.
+        "bias_activation_fusion": stack.activation == "swiglu" and has_fused_swiglu,
         "tensor_model_parallel_size": settings.tensor_model_parallel_size,
         "pipeline_model_parallel_size": settings.pipeline_model_parallel_size,
         "virtual_pipeline_model_parallel_size": settings.chunks_per_rank if settings.chunks_per_rank > 1 else None,
@@ -147,7 +146,8 @@ def block_spec(
     if stage.backend.transformer_engine:
         engine = mcore.transformer_engine
         column, row, norm = engine.TEColumnParallelLinear, engine.TERowParallelLinear, engine.TENorm
-        core = partial(CoreAttention, with_transformer_engine=True, is_ring=stage.has_ring)
+        if stage.backend.transformer_engine_attention:
+            core = partial(CoreAttention, with_transformer_engine=True, is_ring=stage.has_ring)
     elif stage.backend.apex and config.normalization == "LayerNorm":
         norm = mcore.fused_layer_norm.FusedLayerNorm
     head_norm = norm if config.qk_layernorm else None

@@ -33,6 +33,13 @@ class Totals:
     metrics: Mapping[str, Mean]
 
 
+class _Fields(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise IsotronError(
+            f"The batch has no field {name!r}. List it in the objective's fields, or have prepare return it."
+        )
+
+
 class Ledger:
     """The accounts of one global batch. They stay on the device until `totals`."""
 
@@ -57,10 +64,8 @@ class Ledger:
 
     def totals(self) -> dict[str, Totals]:
         """All ranks call it together. Only the last stage has sums, and its tensor ranks all hold the same ones."""
-        rows, metrics = (
-            all_reduce(self._sums, self._groups.replicas, self._groups.pipeline).tolist(),
-            self._all_metrics(),
-        )
+        rows = all_reduce(self._sums, self._groups.replicas, self._groups.pipeline).tolist()
+        metrics = self._all_metrics()
         return {
             term: Totals(
                 loss,
@@ -108,17 +113,15 @@ class Ledger:
         values = scores.values.new_zeros(places.numel()).index_put((targets.whole_index,), scores.values)
         # Every context rank gets whole samples. The gradient passes back unchanged, and each keeps its own tokens'.
         values = mcore.tensor_parallel.reduce_from_tensor_model_parallel_region(values, self._groups.context)
-        fields = {
-            name: field
-            if field.ndim == 0
-            else self._of_samples(field, micro_batch.samples)
-            if field.ndim == 1
-            else torch.where(places < 0, 0, field[0, places])
-            for name, field in self._fields.items()
-        }
+        fields = _Fields({name: self._share_of(field, micro_batch) for name, field in self._fields.items()})
         return TokenBatch(
             values.view_as(places), targets.mask, micro_batch.sample_index, micro_batch.sequence_index, fields
         )
+
+    def _share_of(self, field: Tensor, micro_batch: MicroBatch) -> Tensor:
+        if field.ndim == 2:
+            return torch.where(micro_batch.places < 0, 0, field[0, micro_batch.places])
+        return self._of_samples(field, micro_batch.samples) if field.ndim else field
 
     def _of_samples(self, values: Tensor, samples: Tensor) -> Tensor:
         return values[samples.to(values.device, non_blocking=True)].to(self._device, non_blocking=True)
@@ -146,6 +149,8 @@ def _call(objective: Objective, batch: TokenBatch) -> tuple[Tensor, Mapping[str,
         )
     if batch.scores.requires_grad and not terms.requires_grad:
         raise IsotronError(f"{name}'s terms have no gradient. Compute them from the batch's scores, without detach().")
+    if not isinstance(metrics, Mapping):
+        raise IsotronError(f"{name} should return its terms, alone or with a dict of metrics.")
     for key, values in metrics.items():
         if key in ("loss", "token_loss", "samples", "tokens", "masked_samples", "dropped_samples"):
             raise IsotronError(f"{name}'s metric {key} has the name of one of Isotron's own. Rename it.")

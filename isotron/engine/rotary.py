@@ -18,7 +18,7 @@ class Rotary:
 
     def angles(self, positions: Tensor) -> Tensor:
         """From `[rows, length]` to `[length, rows, 1, channels]`, always in fp32."""
-        self._frequencies = self._frequencies.to(positions.device, non_blocking=True)
+        self._frequencies = self._frequencies.to(positions.device, non_blocking=positions.is_cuda)
         angles = positions.T[:, :, None, None].float() * self._frequencies
         return torch.cat([angles, angles], dim=-1)
 

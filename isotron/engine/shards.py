@@ -66,7 +66,10 @@ class Shard:
         rounded = self.parameter.detach()
         if rounded.dtype == torch.float32:
             return rounded
-        exact = self.cut(source(self.name, self.whole_shape)).to(rounded.device, torch.float32)
+        try:
+            exact = self.cut(source(self.name, self.whole_shape)).to(rounded.device, torch.float32)
+        except FileNotFoundError:  # The source is gone, and these weights may be the only copy.
+            return rounded.float()
         return torch.where(exact.to(rounded.dtype) == rounded, exact, rounded)
 
     def join(self, local: Tensor) -> Tensor:

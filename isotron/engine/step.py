@@ -1,7 +1,7 @@
 """The step that every model shares: one global batch through megatron-core's schedule, at any layout."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from isotron.data.samples import Sample
 from isotron.engine import mcore
 from isotron.engine.adapter import cuda_tensor_methods, megatron_on
 from isotron.engine.backend import Backend
+from isotron.engine.fused_attention import suits_flash_attention
 from isotron.engine.groups import Groups
 from isotron.engine.layers import Stage
 from isotron.engine.ledger import Ledger, Totals
@@ -45,7 +46,7 @@ class Engine:
     ) -> None:
         self.config, self.groups = config, groups
         self.backend, packed = Backend.choose(config, device.type, dtype), config.data.packed_sequence is not False
-        has_ring = self.backend.transformer_engine and packed and _suits_a_ring(architecture, groups, dtype)
+        has_ring = self.backend.transformer_engine_attention and packed and _suits_a_ring(architecture, groups, dtype)
         stages = [
             Stage(config, groups, dtype, self.backend, chunk, has_ring) for chunk in range(config.chunks_per_rank)
         ]
@@ -128,8 +129,8 @@ class Engine:
     def logits(self, samples: Sequence[Sample]) -> Any:
         """The network's full output, for padded rows."""
         network = self._whole_network()
-        seed = int(torch.randint(2**62, ())) if network.training else 0
-        with megatron_on(self.device), dropout_rng(seed, 0, self.groups, self.device):
+        rng = dropout_rng(int(torch.randint(2**62, ())), 0, self.groups, self.device) if network.training else None
+        with megatron_on(self.device), rng or nullcontext():
             return network.logits(unweighted_batch(samples).to(self.device))
 
     @contextmanager
@@ -148,7 +149,9 @@ class Engine:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        with torch.no_grad(), megatron_on(self.device), dropout_rng(0, 0, self.groups, self.device):
+        # Sequence parallelism forks the stream even when it draws nothing. Otherwise other threads keep theirs.
+        rng = dropout_rng(0, 0, self.groups, self.device) if self.config.sequence_parallel else nullcontext()
+        with torch.no_grad(), megatron_on(self.device), rng:
             was_training = self.chunks.training
             try:
                 self.chunks.eval()
@@ -193,5 +196,6 @@ class Engine:
 
 def _suits_a_ring(architecture: Architecture, groups: Groups, dtype: torch.dtype) -> bool:
     """Transformer Engine's has no sliding window and no fp32, and only causal attention is blind to its padding."""
-    is_causal = isinstance(architecture, GPTArchitecture) and architecture.window_size is None
-    return is_causal and groups.context.size() > 1 and dtype != torch.float32
+    if not isinstance(architecture, GPTArchitecture) or architecture.window_size is not None:
+        return False
+    return groups.context.size() > 1 and suits_flash_attention(dtype, architecture.kv_channels)

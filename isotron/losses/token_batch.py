@@ -62,7 +62,8 @@ class TokenBatch:
         """Gives each token its sample's value, and filler 0."""
         if values.shape != (self.num_samples,):
             raise ValueError(f"The batch has {self.num_samples} samples, but values has shape {tuple(values.shape)}.")
-        return torch.cat([values.new_zeros(1), values])[self._slots]
+        spread = torch.cat([values.new_zeros(1), values])[self._slots]
+        return torch.where(self.mask, spread, spread.detach())  # So that a NaN at a masked token never flows back.
 
     def sequence(self, index: int) -> "TokenBatch":
         """The same samples, with only that sequence of each supervised."""

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -83,6 +84,8 @@ class MegatronModel(LightningModule):
         except (RuntimeError, AssertionError) as error:
             raise IsotronError(f"The device {map_location} cannot be used: {str(error).splitlines()[0]}") from error
         model = cls(plain(override_config_path or {}) | {"restore_from_path": os.fspath(restore_path)}, trainer).eval()
+        with suppress(IsotronError):  # While its files are there. A model without one still gives logits.
+            _ = model.tokenizer
         return model if map_location is None else model.to(map_location)
 
     def save_to(self, save_path: str | os.PathLike[str]) -> None:
@@ -100,6 +103,14 @@ class MegatronModel(LightningModule):
     def tokenizer(self) -> Tokenizer:
         return self._blueprint.tokenizer
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if assign:
+            raise IsotronError("assign=True would cut the weights off from saving and training. Leave it out.")
+        return super().load_state_dict(state_dict, strict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise IsotronError("A model cannot be pickled or copied. Use save_to and restore_from.")
+
     # Lightning's hooks, in the order in which it calls them.
 
     def setup(self, stage: str) -> None:
@@ -115,8 +126,11 @@ class MegatronModel(LightningModule):
             self._warn(MICRO_BATCH_MEAN_WARNING)
         for warning in self._blueprint.warnings():
             self._warn(warning)
+        has_reference = isinstance(self._blueprint.objective, DPO | KTO)
+        if stage == "fit" and has_reference and (self._config.hidden_dropout or self._config.attention_dropout):
+            self._warn("The policy has dropout and its reference has none, which biases their log-ratios.")
         is_unchanged = stage != "fit" and self._optimizer is None and not trainer.ckpt_path
-        if is_unchanged and isinstance(self._blueprint.objective, DPO | KTO) and not self._config.reference_path:
+        if is_unchanged and has_reference and not self._config.reference_path:
             self._warn("The model is compared with itself. Name the one it was trained from in model.reference_path.")
         if self._config.transformer_engine and self._strategy.cluster.accelerator == "cpu":
             self._warn("model.transformer_engine is for GPUs, and has no effect on this run.")

@@ -25,7 +25,7 @@ from isotron.data.encoding import Encoder
 from isotron.data.masks import MaskMonitor
 from isotron.data.record_sets import RecordSet, encode_records
 from isotron.data.samples import Mixture, Sample
-from isotron.data.tokenizer import Tokenizer, configured_tokenizer, load_tokenizer, with_special_tokens
+from isotron.data.tokenizer import Tokenizer, add_stop_ids, configured_tokenizer, load_tokenizer, with_special_tokens
 from isotron.engine.layers import Stage
 from isotron.engine.shards import WORD_EMBEDDINGS, WeightSource, random_weights
 from isotron.errors import raise_problems
@@ -94,6 +94,11 @@ class Blueprint(Generic[A]):
         self.config = config = parse_model(values, schema, problems)
         raise_problems(BAD_CONFIG, problems)
         self.objective = build_objective(config.objective, objective, config.loss.reduction)
+        # A run's folder follows from its config, which knows nothing of an objective that is handed in.
+        attributes = vars(objective) if objective else {}
+        self._given_settings = {name: x for name, x in attributes.items() if isinstance(x, str | int | float)}
+        if isinstance(self.objective, KTO) and not getattr(config.data, "answer_only_loss", True):
+            problems.append("KTO tells prompts from completions by the mask, so it needs model.data.answer_only_loss.")
         if isinstance(config.data, CorpusData) and (self.objective.fields or self.objective.pairs):
             problems.append(f"{type(self.objective).__name__} needs records, but this recipe reads a corpus.")
         elif self.objective.pairs and self.kind != "gpt":
@@ -118,6 +123,7 @@ class Blueprint(Generic[A]):
         if source is not None and named.library is None and named.type is None:
             folder = (self._adapters or source).folder
             tokenizer = with_special_tokens(load_tokenizer(folder), {}, named.num_sentinel_tokens or 0)
+            add_stop_ids(tokenizer, source.stop_ids)
         else:
             sentinels = self.sentinels if named.num_sentinel_tokens is None else named.num_sentinel_tokens
             tokenizer = with_special_tokens(configured_tokenizer(named), self.special_tokens, sentinels)
@@ -181,6 +187,7 @@ class Blueprint(Generic[A]):
             "model.peft.restore_from_path (its weights)": self._adapters and self._adapters.fingerprint,
             "model.reference_path (its weights)": self._reference and self._reference.fingerprint,
             "model.objective": type(self.objective).__name__,
+            **flatten(self._given_settings, type(self.objective).__name__),
             "model.loss.reduction": self.config.loss.reduction,
             "model.seed": self.config.seed,
             "model.global_batch_size": self.config.global_batch_size,

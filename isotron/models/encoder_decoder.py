@@ -50,9 +50,8 @@ class EncoderDecoderBlueprint(Blueprint[EncoderDecoderArchitecture]):
         )
 
     def record_encoder(self, prompt_template: str | None) -> Encoder:
-        data = (self.config.data if isinstance(self.config.data, RecordData) else RecordData()).for_scoring(
-            prompt_template
-        )
+        data = self.config.data if isinstance(self.config.data, RecordData) else RecordData()
+        data = data.for_scoring(prompt_template, self.architecture.max_position_embeddings)
         context = replace(self.data_context, fields=(), flags=())
         return SourceTargetEncoder(data, "validation", context, self.architecture.decoder_start_token_id)
 

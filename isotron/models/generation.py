@@ -14,7 +14,7 @@ from isotron.configs.architecture import Architecture
 from isotron.configs.generation import GenerationConfig
 from isotron.data.micro_batches import unweighted_batch
 from isotron.data.samples import IMAGE_TOKEN, Sample
-from isotron.data.tokenizer import Tokenizer
+from isotron.data.tokenizer import Tokenizer, stop_ids
 from isotron.engine.decoding import decoding
 from isotron.engine.groups import all_gather_objects
 from isotron.engine.step import Engine
@@ -44,6 +44,7 @@ class Generation:
         self, engine: Engine, tokenizer: Tokenizer, architecture: Architecture, config: GenerationConfig
     ) -> None:
         self._engine, self._tokenizer, self._architecture, self._config = engine, tokenizer, architecture, config
+        self._stop_ids = [each for each in stop_ids(tokenizer) if each < architecture.vocab_size]
 
     def run(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         config = self._config
@@ -79,9 +80,9 @@ class Generation:
             penalise = logits_process.RepetitionPenaltyLogitsProcessor(config.repetition_penalty)
             seen = (torch.tensor([_ids(answer)], device=logits.device) for answer in answers)
             logits = torch.cat([penalise(ids, row) for ids, row in zip(seen, logits[:, None], strict=True)])
-        if len(answers[0].ids) < config.min_length and self._tokenizer.eos_id is not None:
-            logits[:, self._tokenizer.eos_id] = -torch.inf
-        if config.is_greedy:
+        if len(answers[0].ids) < config.min_length:
+            logits[:, self._stop_ids] = -torch.inf
+        if config.use_greedy:
             return logits.argmax(1)
         logits = logits / config.temperature
         if config.top_k:
@@ -92,7 +93,7 @@ class Generation:
         return torch.cat([odds.multinomial(1, generator=answer.generator) for odds, answer in rows]).to(logits.device)
 
     def _has_ended(self, answer: _Answer) -> bool:
-        if len(answer.ids) == self._config.max_length or answer.ids[-1] == self._tokenizer.eos_id:
+        if len(answer.ids) == self._config.max_length or answer.ids[-1] in self._stop_ids:
             return True
         return bool(self._end_strings(answer)) and self._text_and_end(answer)[1] is not None
 
@@ -102,7 +103,7 @@ class Generation:
     def _text_and_end(self, answer: _Answer) -> tuple[str, int | None]:
         """The answer without EOS, and where its first end string after `min_length` tokens starts."""
         decode, ids = self._tokenizer.ids_to_text, answer.ids
-        ids = ids[:-1] if ids[-1:] == [self._tokenizer.eos_id] else ids
+        ids = ids[:-1] if ids and ids[-1] in self._stop_ids else ids
         # Decoded after a token of the prompt, because a text's first token loses its leading space.
         lead = [] if answer.prompt.sample.source is not None else _ids(answer)[: -len(answer.ids) or None][-1:]
         lead = [] if "\ufffd" in decode(lead) else lead

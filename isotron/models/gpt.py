@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from isotron.configs.architecture import GPTArchitecture, GPTOptions
@@ -31,7 +30,7 @@ from isotron.losses import DPO, KTO, BradleyTerry, CrossEntropy, Objective, Toke
 from isotron.models.base import MegatronModel
 from isotron.models.blueprint import Blueprint
 from isotron.models.generation import Generation, Prompt
-from isotron.models.inputs import as_list, blaming, padded_samples, prompt_sample
+from isotron.models.inputs import as_list, blaming, padded_samples, prompt_sample, token_rows
 
 
 class GPTBlueprint(Blueprint[GPTArchitecture]):
@@ -87,7 +86,8 @@ class GPTBlueprint(Blueprint[GPTArchitecture]):
 
     def record_encoder(self, prompt_template: str | None) -> Encoder:
         data = self.config.data if isinstance(self.config.data, FineTuningData) else FineTuningData()
-        return self._encoder(data.for_scoring(prompt_template), "validation", fields=(), flags=())
+        data = data.for_scoring(prompt_template, self.architecture.max_position_embeddings)
+        return self._encoder(data, "validation", fields=(), flags=())
 
     def build_chunk(self, stage: Stage) -> GPTNetwork:
         return GPTNetwork(self.architecture, stage)
@@ -109,9 +109,9 @@ class MegatronGPTModel(MegatronModel):
 
     _blueprint_class = GPTBlueprint
 
-    def forward(self, input_ids: Tensor) -> Tensor:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """The logits, `[batch, sequence, vocabulary]`, or a reward model's `[batch, sequence]`. Pad on the right."""
-        return self._engine.logits(padded_samples(input_ids, None, self._blueprint.architecture))
+        return self._engine.logits(padded_samples(input_ids, attention_mask, self._blueprint.architecture))
 
     def generate(
         self,
@@ -123,10 +123,7 @@ class MegatronGPTModel(MegatronModel):
         self._require_head(reward=False)
         config = parse_generation(length_params, sampling_params)
         if isinstance(inputs, tuple) and inputs and isinstance(inputs[0], Tensor):
-            rows = [
-                row[:length]
-                for row, length in zip(inputs[0].tolist(), torch.as_tensor(inputs[1]).tolist(), strict=True)
-            ]
+            rows = token_rows(inputs, self._blueprint.architecture.vocab_size)
             samples = [prompt_sample(row, self.tokenizer, bool(config.add_BOS)) for row in rows]
             prompts = [Prompt(each, self.tokenizer.ids_to_text(row)) for each, row in zip(samples, rows, strict=True)]
         else:

@@ -17,6 +17,8 @@ from isotron.errors import IsotronError
 
 def padded_samples(input_ids: Tensor, attention_mask: Tensor | None, architecture: Architecture) -> list[Sample]:
     """Padding stays in place, where no real token sees it."""
+    if not isinstance(input_ids, Tensor):
+        raise IsotronError(f"Token ids should be a tensor, not a {type(input_ids).__name__}.")
     if input_ids.ndim != 2 or not input_ids.numel() or input_ids.is_floating_point():
         raise IsotronError(f"Token ids should be integers of shape [batch, sequence], not {tuple(input_ids.shape)}.")
     if architecture.has_learned_positions and input_ids.shape[1] > architecture.max_position_embeddings:
@@ -30,6 +32,17 @@ def padded_samples(input_ids: Tensor, attention_mask: Tensor | None, architectur
         Sample(origin="", tokens=tokens, labels={}, segments=np.where(padding, FILLER, 0))
         for tokens, padding in zip(input_ids.cpu().numpy(), is_padding.cpu().numpy(), strict=True)
     ]
+
+
+def token_rows(inputs: tuple[Any, ...], vocab_size: int) -> list[list[int]]:
+    """From NeMo's pair of padded token ids and their lengths."""
+    ids, lengths = inputs[0], torch.as_tensor(inputs[-1])
+    if len(inputs) != 2 or ids.ndim != 2 or lengths.shape != ids.shape[:1] or (lengths > ids.shape[1]).any():
+        raise IsotronError("Give token ids as a pair: a tensor of shape [batch, sequence], and each row's length.")
+    rows = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
+    if not all(0 <= token < vocab_size for row in rows for token in row):
+        raise IsotronError(f"A prompt has a token that is not among the model's {vocab_size}.")
+    return rows
 
 
 def as_list(inputs: Any, what: str) -> list[Any]:

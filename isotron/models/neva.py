@@ -22,7 +22,7 @@ from isotron.data.encoding import Piece
 from isotron.data.images import ImageFolder, as_rgb
 from isotron.data.messages import read_messages
 from isotron.data.multimodal import PLACEHOLDER, PictureChatEncoder, load_picture_chats
-from isotron.data.records import Record
+from isotron.data.records import BadRecordError, Record
 from isotron.data.samples import IMAGE_TOKEN, Mixture
 from isotron.engine.layers import Stage
 from isotron.engine.networks.neva import NevaNetwork
@@ -82,11 +82,10 @@ class NevaBlueprint(Blueprint[NevaArchitecture]):
         assert isinstance(data, NevaData)
         if prompt_template is not None:
             raise IsotronError("NeVA scores conversations, and has no use for a prompt_template.")
-        context, images = (
-            replace(self.data_context, fields=(), flags=()),
-            ImageFolder(Path(data.image_folder or "").expanduser()),
-        )
-        return PictureChatEncoder(replace(data, on_overlong="truncate"), self.architecture, context, images)
+        context = replace(self.data_context, fields=(), flags=())
+        data = replace(data, on_overlong="truncate", max_seq_length=data.max_seq_length or context.positions)
+        images = ImageFolder(Path(data.image_folder or "").expanduser())
+        return PictureChatEncoder(data, self.architecture, context, images)
 
     def warnings(self) -> Iterable[str]:
         for part, name in ((self._language, "llm"), (self._tower, "vision_encoder")):
@@ -170,8 +169,12 @@ class MegatronNevaModel(MegatronModel):
         ]
 
     def _prompt(self, record: Record, encoder: PictureChatEncoder, add_bos: bool | None) -> Prompt:
-        given, images = record.require("prompt", "generate"), record.get("image") or []
-        images = images if isinstance(images, list) else [images]
+        given, images = record.require("prompt", "generate"), record.get("image")
+        if unknown := sorted(record.fields.keys() - {"prompt", "image"}):
+            raise BadRecordError(f"it has the key {unknown[0]!r}, but generate reads only prompt and image.")
+        images = list(images) if isinstance(images, list | tuple) else [] if images is None else [images]
+        if not all(isinstance(each, Image | str | Path) for each in images):
+            raise BadRecordError("an image should be a path or a PIL image.")
         messages = read_messages(given if isinstance(given, list) else [{"role": "user", "content": given}], "prompt")
         if not any(PLACEHOLDER in message["content"] for message in messages):
             question = next((message for message in messages if message["role"] == "user"), messages[0])

@@ -40,6 +40,4 @@ def restore_checkpoint(folder: Path) -> MegatronModel:
     with tempfile.TemporaryDirectory(prefix="isotron-") as scratch:
         description.write(Path(scratch), tokenizer)
         write_tensors(read_weights(folder, description.architecture["vocab_size"]), Path(scratch) / WEIGHTS_FILE)
-        model = restore_any(scratch)
-        _ = model.tokenizer  # While its files are there.
-    return model
+        return restore_any(scratch)

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.trainer.states import TrainerFn
 
 from isotron.configs.job import Job
+from isotron.configs.section import flatten
 from isotron.engine.checkpoint import DamagedCheckpointError, Manifest, check_checkpoint, load_checkpoint
 from isotron.engine.groups import on_first_rank
 from isotron.engine.shards import WORD_EMBEDDINGS
@@ -63,6 +65,7 @@ class Run(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         model, stage = _own_model(pl_module), TrainerFn(stage).value
+        self._require_same_config(model)
         model._feed.prepare(stage)  # Bad data should leave no folder behind.
         if self._opened is None or stage == "fit":
             self._opened = RunFolder(self._job, stage)
@@ -121,6 +124,17 @@ class Run(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")
+
+    def _require_same_config(self, model: MegatronModel) -> None:
+        ours, theirs = (flatten(asdict(config), "model") for config in (self._job.model, model._config))
+        differing = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)}
+        if self._job.model.restore_from_path is None:
+            differing.discard("model.restore_from_path")
+        if differing:
+            raise IsotronError(
+                f"The model and the trainer come from configs that differ in {first_few(sorted(differing))}. "
+                "Give both one cfg: Model(cfg.model, trainer) or Model.restore_from(path, cfg.model, trainer=trainer)."
+            )
 
     def _resume(self, trainer: Trainer, model: MegatronModel) -> int:
         """Point Lightning at the newest whole checkpoint. Returns its step, or 0 for a fresh start."""

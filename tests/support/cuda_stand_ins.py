@@ -13,9 +13,16 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from isotron.engine import attention, fused_attention, layers, mcore, step
+from isotron.engine import adapter, attention, fused_attention, layers, mcore, step
 from isotron.engine.backend import Backend
 
+# On CUDA, megatron-core's own code runs in place of these.
+KERNELS = {
+    "linear_with_grad_accumulation_and_async_allreduce",
+    "linear_with_frozen_weight",
+    "apply_rotary_pos_emb",
+    "F",
+}
 calls = Counter()
 
 
@@ -94,7 +101,7 @@ class Attention(torch.nn.Module):
 @contextmanager
 def as_if_on_cuda(transformer_engine):
     calls.clear()
-    local, suits_a_ring = mcore.tensor_parallel, step._suits_a_ring
+    local, bindings = mcore.tensor_parallel, adapter._bindings
     classes = {
         "TEColumnParallelLinear": checked("TEColumnParallelLinear", local.ColumnParallelLinear),
         "TERowParallelLinear": checked("TERowParallelLinear", local.RowParallelLinear),
@@ -102,12 +109,15 @@ def as_if_on_cuda(transformer_engine):
         "TEDotProductAttention": Attention,
     }
     with ExitStack() as stack:
-        for each in (
+        for replacement in (
             patch.multiple(mcore.transformer_engine, **classes),
-            patch.object(Backend, "choose", lambda *_: Backend(transformer_engine=transformer_engine)),
+            patch.object(Backend, "choose", lambda *_: Backend(True, transformer_engine, False, transformer_engine)),
+            patch.object(
+                adapter, "_bindings", lambda *key: [each for each in bindings(*key) if each[1] not in KERNELS]
+            ),
             patch.object(attention, "has_fused_kernel", lambda _: True),
             patch.object(fused_attention, "varlen_attn", torchs_kernel),
-            patch.object(step, "_suits_a_ring", lambda shape, groups, _: suits_a_ring(shape, groups, torch.bfloat16)),
+            patch.object(step, "suits_flash_attention", lambda *_: True),
         ):
-            stack.enter_context(each)
+            stack.enter_context(replacement)
         yield calls

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
+
 import isotron
 from isotron.commands.jobs import build_model
 from isotron.configs.job import parse_job
@@ -22,6 +24,7 @@ QUIET = [
     f"trainer.accelerator={'gpu' if ON_GPU else 'cpu'}",
     "trainer.enable_progress_bar=false",
 ]
+only_on_cpu = pytest.mark.skipif(ON_GPU, reason="It needs tensors on the host, or the CPU's bit-exact kernels.")
 
 # Answers of 0 to 40 bytes. Without EOS, the empty ones are fully masked.
 UNEVEN_ROWS = [

@@ -6,7 +6,7 @@ train_ds:
   shuffle: true
   drop_last: false
   max_seq_length: null # null is 1024, or the model's positions if they are fewer
-  prompt_template: "{input} {output}"
+  prompt_template: null # "{input} {output}", or another known shape if the record has its fields
   label_key: null # the template's last field
   add_bos: null # only if the tokenizer itself would
   add_eos: true

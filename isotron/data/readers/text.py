@@ -15,7 +15,7 @@ from isotron.progress import reading
 
 MAX_RECORD_CHARACTERS = 2**24
 TOO_LARGE = f"has more than {MAX_RECORD_CHARACTERS:,} characters, which is the limit for a record."
-NOT_UNICODE = "it is not UTF-8 text. Save the file as UTF-8."
+NOT_UNICODE = "it is not UTF-8 text, or has a NUL byte. Save the file as UTF-8."
 
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _OTHER_FORMATS = {
