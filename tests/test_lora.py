@@ -139,7 +139,7 @@ def test_training_goes_on_from_saved_adapters(tasks):
 def test_adapters_find_their_base_or_say_what_became_of_it(llama):
     MegatronGPTModel.restore_from(llama).save_to("here/base")
     model = bare_model("gpt_sft", "model.restore_from_path=here/base", *NON_ZERO).eval()
-    with pytest.raises(IsotronError, match="is the model that these adapters belong to"):
+    with pytest.raises(IsotronError, match="may be the model that these adapters belong to"):
         model.save_to("here/base")
     model.save_to("here/adapters")
     shutil.move("here", "there")
