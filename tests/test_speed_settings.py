@@ -42,6 +42,7 @@ def test_a_token_budget_is_refused_with_micro_batch_mean(job):
 def test_products_on_onednn_give_the_same_step(llama, job, monkeypatch):
     """Tiny models stay below the size at which it takes over."""
     monkeypatch.setattr(cpu_kernels, "_ONEDNN_FROM", 0)
+    monkeypatch.setattr(cpu_kernels, "_PREFERS_ONEDNN", torch.backends.mkldnn.is_available())
     reference.expected_step(llama, UNEVEN_ROWS).check(take_steps("gpt_sft", *job)[0])
 
 

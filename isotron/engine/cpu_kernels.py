@@ -11,16 +11,29 @@ from torch.nn import functional
 
 from isotron.engine import mcore
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+# torch gives fp32 to MKL, which on AMD processors never uses AVX-512, and so has half of oneDNN's speed.
+_PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ONEDNN_FROM = 2**22  # Multiplications, below which setting it up costs more than it saves.
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`, of matrices. torch gives fp32 to MKL, which on AMD processors has half of oneDNN's speed."""
-    is_plain = left.dtype == torch.float32 and left.device.type == "cpu" and not torch.is_grad_enabled()
-    if _HAS_ONEDNN and is_plain and len(left) > 1 and left.numel() * len(right) >= _ONEDNN_FROM:
+    """`left @ right.T`, of matrices."""
+    if _suits_onednn(left, right):
         return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
     return left @ right.T
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """In one pass, where the types allow."""
+    if left.dtype == total.dtype and not _suits_onednn(left, right):
+        total.addmm_(left, right.T)
+    else:
+        total.add_(product(left, right))
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    is_plain = left.dtype == torch.float32 and left.device.type == "cpu" and not torch.is_grad_enabled()
+    return _PREFERS_ONEDNN and is_plain and len(left) > 1 and left.numel() * len(right) >= _ONEDNN_FROM
 
 
 def linear(
@@ -44,18 +57,22 @@ def linear(
 
 
 class _Product(torch.autograd.Function):
+    """The weight's gradient goes straight into DDP's buffer, if there is one."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        ctx.buffer = getattr(weight, "main_grad", None)
         return product(inputs, weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (inputs, weight), grad = ctx.saved_tensors, grads[0].contiguous()
-        return (
-            product(grad, weight.T) if ctx.needs_input_grad[0] else None,
-            product(grad.T, inputs.T) if ctx.needs_input_grad[1] else None,
-        )
+        (inputs, weight), grad, weight_grad = ctx.saved_tensors, grads[0].contiguous(), None
+        if ctx.needs_input_grad[1] and ctx.buffer is not None:
+            add_product(ctx.buffer, grad.T, inputs.T)
+        elif ctx.needs_input_grad[1]:
+            weight_grad = product(grad.T, inputs.T)
+        return product(grad, weight.T) if ctx.needs_input_grad[0] else None, weight_grad
 
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 
 from isotron.data.micro_batches import Targets
 from isotron.engine import mcore
-from isotron.engine.cpu_kernels import product
+from isotron.engine.cpu_kernels import add_product, product
 from isotron.engine.groups import all_gather
 
 TILES = {"cpu": (512, 4096), "cuda": (4096, 16384)}
@@ -104,9 +104,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if bias_grad is not None:
                 bias_grad[rows] += grad.sum(0)
             grad = grad.to(hidden.dtype)
-            hidden_grad[positions] += product(grad, weight[rows].T)
+            add_product(hidden_grad[positions], grad, weight[rows].T)
             if buffer is not None:
-                buffer[rows] += product(grad.T, hidden[positions].T)
+                add_product(buffer[rows], grad.T, hidden[positions].T)
         return hidden_grad.to(hidden.dtype), buffer if ctx.buffer is None else None, bias_grad, None, None, None
 
 
