@@ -36,6 +36,9 @@ CASES = [
     for split in VARIANTS.get(name, SPLITS)
     if not (name == "t5" and split in ("CP2", "PP2 interleaved"))
 ]
+# What transformers' classes lack: a pre-LN BERT, and a linear projector.
+OWN_SHAPES = [(recipe, layout) for recipe in ("bert_pretrain", "neva_sft") for layout in (TP2, PP2)]
+NO_DROPOUT = ["model.hidden_dropout=0", "model.attention_dropout=0"]
 FROZEN = ["model.mm_cfg.llm.freeze=true", "model.mm_cfg.vision_encoder.freeze=true"]
 FROZEN_SPLITS = {"DP2": [DISTRIBUTED], "PP2": [PP2, RECOMPUTE], "PP2 distributed": [PP2, DISTRIBUTED], "CP2": [CP2]}
 
@@ -96,6 +99,7 @@ def on(tasks):
             if SPLITS[split][0] == ranks
         }
         if ranks == 2:
+            cases |= {each: partial(take_steps, *each, *NO_DROPOUT) for each in OWN_SHAPES}
             for name, split in FROZEN_SPLITS.items():
                 cases["frozen", name] = partial(projector_run, tasks["neva"], name, *split)
             for name, (_, arguments, _) in calls(tasks).items():
@@ -203,3 +207,9 @@ def test_a_perfect_sentence_classifier_scores_near_zero_at_every_size(size):
     (metrics,) = model.trainer.validate(model, verbose=False)
     assert (metrics["val_sop_accuracy"], metrics["val_sop_loss"]) == (1, pytest.approx(0, abs=1e-6))
     assert metrics["val_loss"] == pytest.approx(metrics["val_lm_loss"])
+
+
+@pytest.mark.parametrize(("recipe", "layout"), OWN_SHAPES)
+def test_a_recipes_own_shape_takes_the_step_of_one_rank(on, recipe, layout):
+    (alone,) = take_steps(recipe, *NO_DROPOUT)
+    Expected(alone.loss, alone.gradient).check(on(2)[recipe, layout][0][0])

@@ -100,10 +100,8 @@ def _obstacles(family: Family, config: dict[str, Any], architecture: Any, weight
     except Exception as error:  # transformers' validators raise errors of many kinds.
         return [f"these sizes ({str(error).splitlines()[-1].strip()})"]
     values = family.architecture(Fields(parsed, Path(), lambda: TensorsInMemory(stored)))
-    ours, theirs = (
-        flatten(asdict(architecture), "model"),
-        flatten(asdict(parse_section(type(architecture), values, "model", [])), "model"),
-    )
+    imported = parse_section(type(architecture), values, "model", [])
+    ours, theirs = (flatten(asdict(each), "model") for each in (architecture, imported))
     if getattr(architecture, "bias", False):  # Then queries, keys and values have one anyway.
         ours.pop("model.qkv_bias", None)
     if not architecture.has_learned_positions:

@@ -36,10 +36,8 @@ class PictureChatEncoder(Encoder):
         tokenizer, self._image_length = context.tokenizer, architecture.vision.num_tokens
         default = min(context.length_limit(None, "") + self._image_length, context.positions)
         limit = context.length_limit(config.max_seq_length or default, "model.data.max_seq_length")
-        bos, truncation = (
-            special_token(adds_bos(tokenizer), tokenizer.bos_id, ""),
-            Truncation(on_overlong=config.on_overlong),
-        )
+        bos = special_token(adds_bos(tokenizer), tokenizer.bos_id, "")
+        truncation = Truncation(on_overlong=config.on_overlong)
         super().__init__(context, limit, truncation, bos, self._image_length, architecture.conv_template)
         self.chat = llava_chat(tokenizer, architecture.conv_template)
         self.images, self.pixels = images, Pixels(architecture.vision, architecture.image_aspect_ratio)

@@ -38,10 +38,7 @@ def causal_mask(rows: Rows, window: int | None = None) -> Tensor | None:
     one_segment_each = ((segments == segments[:, :1]) | (segments == FILLER)).all()
     if one_segment_each and len(columns) == length and length <= (window or length):
         return None
-    segments, columns = (
-        segments.to(rows.tokens.device, non_blocking=True),
-        columns.to(rows.tokens.device, non_blocking=True),
-    )
+    segments, columns = (each.to(rows.tokens.device, non_blocking=True) for each in (segments, columns))
     same_segment = segments[:, columns, None] == segments[:, None, :]
     return (same_segment & _in_sight(columns, length, window))[:, None]
 
@@ -56,10 +53,7 @@ def bidirectional_mask(queries: Rows, keys: Rows) -> Tensor | None:
         return torch.stack([counts, starts, starts + members.sum(1)], dim=1)
     if (theirs == theirs[:, :1]).all():
         return None
-    own, theirs = (
-        own.to(queries.tokens.device, non_blocking=True)[:, :, None],
-        theirs.to(queries.tokens.device, non_blocking=True)[:, None, :],
-    )
+    own, theirs = (each.to(queries.tokens.device, non_blocking=True) for each in (own[:, :, None], theirs[:, None, :]))
     return ((own == theirs) | (own == FILLER))[:, None]
 
 
@@ -150,12 +144,9 @@ class CoreAttention(nn.Module):
         query, key, value = (tensor[:, 0].contiguous() for tensor in (query, key, value))
         if self.kernel is not None:
             return self.kernel(query, key, value, lengths)
-        # torch's has no dropout.
-        return (
-            None
-            if self._dropout
-            else torch_attention(query, key, value, lengths, self._is_causal, self._window, self._scale)
-        )
+        if self._dropout:  # torch's kernel has none.
+            return None
+        return torch_attention(query, key, value, lengths, self._is_causal, self._window, self._scale)
 
     @property
     def _dropout(self) -> float:

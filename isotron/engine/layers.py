@@ -115,11 +115,7 @@ class Norm:
 
 
 def _dropout_add(training: bool, fused: bool) -> Callable[..., Tensor]:
-    return (
-        cpu_kernels.dropout_add
-        if training
-        else lambda output, residual, _: cpu_kernels.dropout_add(output, residual, 0)
-    )
+    return lambda output, residual, share: cpu_kernels.dropout_add(output, residual, share if training else 0)
 
 
 class PostNormLayer(mcore.TransformerLayer):

@@ -86,9 +86,8 @@ class Ledger:
             return 0 * batch.scores.sum()
         terms, metrics = _call(self._objectives[term], batch)
         weights = self._batch.terms[term]
-        token_weight, supervised = (
-            self._of_samples(each, samples) for each in (weights.token_weight, weights.supervised)
-        )
+        token_weight = self._of_samples(weights.token_weight, samples)
+        supervised = self._of_samples(weights.supervised, samples)
         if terms.ndim == 1:
             loss = weighted_loss(terms, (supervised > 0) / max(weights.divisor, 1))
             by_sample = torch.where(supervised > 0, terms.detach(), 0)

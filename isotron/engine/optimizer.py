@@ -61,10 +61,8 @@ class MegatronAdamW(torch.optim.Optimizer):
         """Whether the latest gradient was too large for fp16 at its loss scale. Such a step is skipped."""
         for chunk in chunks if self._scaler else ():
             chunk.config.grad_scale_func = self._megatron.scale_loss  # The loss is still fp32 there.
-        for shard in engine.shards:
-            if (
-                shard.is_trained and engine.dtype != torch.float32
-            ):  # Master weights start from what half precision rounded.
+        for shard in engine.shards:  # Master weights start with the digits that half precision rounded away.
+            if shard.is_trained and engine.dtype != torch.float32:
                 self.write(shard, "weight", shard.unrounded(engine.loaded_from))
 
     @property

@@ -269,12 +269,10 @@ class MegatronModel(LightningModule):
     def _build(self, groups: Groups, device: torch.device, dtype: torch.dtype) -> Engine:
         """Weights that the model already has are carried over."""
         weights = self._blueprint.initial_weights() if self._built is None else self._current_weights()
-        blueprint = self._blueprint
-        engine = Engine(blueprint.build_chunk, self._config, blueprint.architecture, groups, device, dtype)
+        blueprint, shape = self._blueprint, self._blueprint.architecture
+        engine = Engine(blueprint.build_chunk, self._config, shape, groups, device, dtype)
         engine.load(weights, blueprint.is_in_base)
-        positions = (
-            blueprint.architecture.max_position_embeddings if blueprint.architecture.has_learned_positions else None
-        )
+        positions = shape.max_position_embeddings if shape.has_learned_positions else None
         self._first_pass = FirstPass(engine, blueprint.objective, positions, blueprint.reference_weights())
         self._built, self._optimizer, self.network = engine, None, engine.chunks.train(self.training)
         return engine

@@ -46,11 +46,9 @@ class GPTBlueprint(Blueprint[GPTArchitecture]):
             raise IsotronError(
                 "model.reward_head is false, but the restored model is a reward model, and has no other head."
             )
-        return (
-            replace(architecture, reward_head=True, share_embeddings_and_output_weights=True)
-            if wanted
-            else architecture
-        )
+        if not wanted:
+            return architecture
+        return replace(architecture, reward_head=True, share_embeddings_and_output_weights=True)
 
     def source_of(self, name: str) -> Source[GPTArchitecture] | None:
         is_new = name.startswith("reward_head.") and self.source and not self.source.architecture.reward_head
