@@ -14,6 +14,7 @@ from isotron.data.batches import GlobalBatch
 from isotron.data.micro_batches import unweighted_batch
 from isotron.data.samples import Sample
 from isotron.engine import mcore
+from isotron.engine.adapter import megatron_on
 from isotron.engine.attention import CoreAttention, causal_mask
 from isotron.engine.groups import Groups
 from isotron.engine.output_layer import score
@@ -41,7 +42,8 @@ def output_layer(positions: int) -> dict[str, float]:
     weight = torch.randn(VOCABULARY, HIDDEN, device=device(), requires_grad=True)
     weight.main_grad, hidden = torch.ones_like(weight), torch.randn(positions, HIDDEN, device=device()).div_(HIDDEN)
     targets, before = SimpleNamespace(labels=torch.randint(VOCABULARY, [positions], device=device())), peak_memory()
-    score(hidden.requires_grad_(), targets, weight, VOCABULARY, Groups.alone().tensor).values.sum().backward()
+    with megatron_on(hidden.device):
+        score(hidden.requires_grad_(), targets, weight, VOCABULARY, Groups.alone().tensor).values.sum().backward()
     return {"MiB": (peak_memory() - before) * 1024}
 
 

@@ -47,7 +47,9 @@ class Workload:
 def short_rows(setup: Setup, model: str) -> Path:
     tokenizer, path = AutoTokenizer.from_pretrained(model), setup.scratch / "short.jsonl"
     rows = [json.loads(line) for line in setup.data.read_text().splitlines() if line.strip()]
-    fitting = [row for row in rows if len(tokenizer.encode(f"{row['input']} {row['output']}")) < LONGEST_ROW]
+    fitting = [
+        row for row in rows if len(tokenizer.encode(f"{row['input']} {row['output']}", verbose=False)) < LONGEST_ROW
+    ]
     path.write_text("".join(json.dumps(row) + "\n" for row in fitting))
     return path
 

@@ -46,6 +46,17 @@ def test_products_on_onednn_give_the_same_step(llama, job, monkeypatch):
     reference.expected_step(llama, UNEVEN_ROWS).check(take_steps("gpt_sft", *job)[0])
 
 
+@pytest.mark.parametrize("threads", [1, 4, 7])
+@pytest.mark.parametrize("rows", [0, 1, 5])
+def test_a_product_of_few_rows_is_shared_among_any_number_of_threads(monkeypatch, rows, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    left, right = (
+        torch.randint(9, (rows + 514, 256), generator=torch.Generator().manual_seed(0)).float().split([rows, 514])
+    )
+    with torch.no_grad():
+        assert torch.equal(cpu_kernels.product(left, right), left @ right.T)
+
+
 def test_plain_attention_equals_torchs_with_grouped_queries():
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(2, heads, 5, 8, generator=generator, requires_grad=True) for heads in (6, 2, 2)]

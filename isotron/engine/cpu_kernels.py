@@ -3,6 +3,7 @@
 The adapter binds these in place of megatron-core's functions of the same purpose. They compute the same.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -14,10 +15,15 @@ from isotron.engine import mcore
 # torch gives fp32 to MKL, which on AMD processors never uses AVX-512, and so has half of oneDNN's speed.
 _PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ONEDNN_FROM = 2**22  # Multiplications, below which setting it up costs more than it saves.
+_FEW_ROWS, _SHARED_FROM = 64, 2**17
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.T`, of matrices."""
+    if len(left) <= _FEW_ROWS and _is_plain(left) and right.is_contiguous() and right.numel() >= _SHARED_FROM:
+        # As in decoding. MKL leaves most threads idle then, unless each gets a product of its own.
+        parts = math.gcd(torch.get_num_threads(), len(right))
+        return torch.bmm(left.expand(parts, -1, -1), right.unflatten(0, (parts, -1)).mT).transpose(0, 1).flatten(1)
     if _suits_onednn(left, right):
         return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
     return left @ right.T
@@ -31,9 +37,12 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(product(left, right))
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and tensor.is_cpu and not torch.is_grad_enabled()
+
+
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    is_plain = left.dtype == torch.float32 and left.device.type == "cpu" and not torch.is_grad_enabled()
-    return _PREFERS_ONEDNN and is_plain and len(left) > 1 and left.numel() * len(right) >= _ONEDNN_FROM
+    return _PREFERS_ONEDNN and _is_plain(left) and len(left) > 1 and left.numel() * len(right) >= _ONEDNN_FROM
 
 
 def linear(
@@ -107,7 +116,12 @@ def rotate(heads: Tensor, angles: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 def swiglu(both: Tensor, bias: Tensor | None, *_: Any, **__: Any) -> Tensor:
-    return _SwiGLU.apply(both if bias is None else both + bias)
+    return (_SwiGLU.apply if torch.is_grad_enabled() else _gated)(both if bias is None else both + bias)
+
+
+def _gated(both: Tensor) -> Tensor:
+    gate, value = both.chunk(2, -1)
+    return functional.silu(gate).mul_(value)
 
 
 class _SwiGLU(torch.autograd.Function):
@@ -116,8 +130,7 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, both: Tensor) -> Tensor:
         ctx.save_for_backward(both)
-        gate, value = both.chunk(2, -1)
-        return functional.silu(gate).mul_(value)
+        return _gated(both)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
@@ -133,7 +146,7 @@ class RMSNorm(torch.nn.RMSNorm):
     """torch has no fused one for the CPU, and keeps several fp32 copies for its backward pass."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _RMSNorm.apply(x, self.weight, self.eps) if x.device.type == "cpu" else super().forward(x)
+        return _RMSNorm.apply(x, self.weight, self.eps) if x.is_cpu and torch.is_grad_enabled() else super().forward(x)
 
 
 class _RMSNorm(torch.autograd.Function):
