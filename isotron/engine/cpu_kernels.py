@@ -23,7 +23,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if len(left) <= _FEW_ROWS and _is_plain(left) and right.is_contiguous() and right.numel() >= _SHARED_FROM:
         # As in decoding. MKL leaves most threads idle then, unless each gets a product of its own.
         parts = math.gcd(torch.get_num_threads(), len(right))
-        return torch.bmm(left.expand(parts, -1, -1), right.unflatten(0, (parts, -1)).mT).transpose(0, 1).flatten(1)
+        return torch.bmm(left.expand(parts, -1, -1), right.view(parts, -1, left.shape[1]).mT).transpose(0, 1).flatten(1)
     if _suits_onednn(left, right):
         return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
     return left @ right.T
@@ -57,11 +57,11 @@ def linear(
 ) -> Tensor:
     if sequence_parallel:
         input = mcore.tensor_parallel.gather_from_sequence_parallel_region(input, group=tp_group)
-    elif allreduce_dgrad:
+    elif allreduce_dgrad and tp_group.size() > 1:
         input = mcore.tensor_parallel.copy_to_tensor_model_parallel_region(input, tp_group)
     # As a matrix: torch may take three dimensions for a batch, and copy the weight for each position.
     multiply = _Product.apply if torch.is_grad_enabled() else product
-    output = multiply(input.flatten(0, -2), weight).unflatten(0, input.shape[:-1])
+    output = multiply(input.flatten(0, -2), weight).view(*input.shape[:-1], len(weight))
     return output if bias is None else output + bias
 
 

@@ -45,7 +45,7 @@ class Decoder:
 
 @contextmanager
 def decoding(engine: Engine, prompts: Sequence[Sample]) -> Iterator[Decoder]:
-    with engine.inference() as network:
+    with engine.inference() as network, torch.inference_mode():
         attentions = [module for module in network.decoder.modules() if isinstance(module, CoreAttention)]
         caches = [KeyValueCache() for _ in attentions]
         length = max(len(prompt.tokens) for prompt in prompts)
