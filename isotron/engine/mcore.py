@@ -8,7 +8,8 @@ with quietly():
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
     from megatron.core.extensions import transformer_engine
     from megatron.core.fusions import fused_layer_norm
-    from megatron.core.models.bert import bert_lm_head
+    from megatron.core.models.bert import bert_model
+    from megatron.core.models.bert.bert_lm_head import BertLMHead
     from megatron.core.models.bert.bert_model import BertModel
     from megatron.core.models.common.embeddings.relative_pos_embedding import RelativePositionEmbedding
     from megatron.core.models.gpt import GPTModel
@@ -33,6 +34,7 @@ with quietly():
 __all__ = [
     "MLP",
     "AttnMaskType",
+    "BertLMHead",
     "BertModel",
     "CrossAttention",
     "CrossAttentionSubmodules",
@@ -52,7 +54,7 @@ __all__ = [
     "TransformerConfig",
     "TransformerLayer",
     "TransformerLayerSubmodules",
-    "bert_lm_head",
+    "bert_model",
     "dist_checkpointing",
     "finalize_model_grads",
     "fused_layer_norm",

@@ -1,5 +1,6 @@
 """megatron-core's `BertModel`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,10 +17,18 @@ from isotron.engine.networks.common import Network, without_dropout
 from isotron.engine.output_layer import Scores, at_targets, full_logits, score
 
 
+def _word_head(hidden_size: int, config: Any) -> nn.Module:
+    """With the stack's own norm and activation. It sees whole sequences, so no rank's gradient is partial."""
+    config = replace(config, sequence_parallel=False)
+    head = mcore.BertLMHead(hidden_size, replace(config, normalization="LayerNorm"))  # Apex's would refuse another.
+    head.layer_norm, head.gelu = Norm(config, hidden_size, config.layernorm_epsilon), config.activation_func
+    return head
+
+
 class BertNetwork(Network, mcore.BertModel):
     def __init__(self, architecture: BertArchitecture, stage: Stage) -> None:
         config, post_norm = transformer_config(architecture, stage), architecture.transformer_block_type == "post_ln"
-        with groups_by_default(stage.groups), rebound(mcore.bert_lm_head, LNImpl=Norm):
+        with groups_by_default(stage.groups), rebound(mcore.bert_model, BertLMHead=_word_head):
             super().__init__(
                 config,
                 num_tokentypes=architecture.num_tokentypes,
@@ -38,10 +47,6 @@ class BertNetwork(Network, mcore.BertModel):
             without_dropout(self.embedding)
             norm = Norm(config, config.hidden_size, config.layernorm_epsilon) if post_norm else nn.Identity()
             self.embedding.layernorm = norm
-        if self.post_process:
-            self.lm_head.gelu = config.activation_func
-            for parameter in self.lm_head.parameters():
-                parameter.sequence_parallel = False  # Here it sees whole sequences, so no rank's gradient is partial.
 
     def forward(self, batch: MicroBatch) -> Tensor | dict[str, Scores]:
         hidden = self._encode(batch)
