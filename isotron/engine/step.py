@@ -27,6 +27,7 @@ from isotron.engine.randomness import borrowed_rng, dropout_rng
 from isotron.engine.shards import Shard, WeightSource, find_shards, gather_whole
 from isotron.errors import IsotronError
 from isotron.losses import Objective
+from isotron.quiet import quietly
 
 OnScores = Callable[[MicroBatch, Mapping[str, Scores]], Tensor]
 """Called on the last stage for each micro-batch. Gives the loss to run backward from."""
@@ -50,7 +51,7 @@ class Engine:
         stages = [
             Stage(config, groups, dtype, self.backend, chunk, has_ring) for chunk in range(config.chunks_per_rank)
         ]
-        with megatron_on(device), cuda_tensor_methods(device), borrowed_rng(device):
+        with megatron_on(device), cuda_tensor_methods(device), borrowed_rng(device), quietly():
             self.chunks = nn.ModuleList(map(build_chunk, stages))
             for chunk in self.chunks if config.peft.lora else ():
                 add_adapters(chunk, config.peft.lora_tuning, groups.tensor)
