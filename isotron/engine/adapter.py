@@ -50,6 +50,12 @@ def groups_by_default(groups: Groups) -> Iterator[None]:
         yield
 
 
+def environment_left_alone() -> AbstractContextManager[None]:
+    """Newer versions set Transformer Engine's variables through a function, where `Network` overrides a method."""
+    name, namespaces = "set_attention_backend", _megatron_namespaces(len(sys.modules))
+    return _bound([(namespace, name, lambda config: None) for namespace in namespaces if name in namespace])
+
+
 def cuda_tensor_methods(device: torch.device) -> AbstractContextManager[Any]:
     """For the few places that call `.cuda()` or compare `.type()`. It slows every torch call, so keep it short."""
     return _CudaTensorMethods() if device.type == "cpu" else nullcontext()

@@ -14,7 +14,7 @@ from isotron.data.batches import GlobalBatch
 from isotron.data.micro_batches import MicroBatch, Splitter, unweighted_batch
 from isotron.data.samples import Sample
 from isotron.engine import mcore
-from isotron.engine.adapter import cuda_tensor_methods, megatron_on
+from isotron.engine.adapter import cuda_tensor_methods, environment_left_alone, megatron_on
 from isotron.engine.backend import Backend
 from isotron.engine.fused_attention import suits_flash_attention
 from isotron.engine.groups import Groups
@@ -51,7 +51,13 @@ class Engine:
         stages = [
             Stage(config, groups, dtype, self.backend, chunk, has_ring) for chunk in range(config.chunks_per_rank)
         ]
-        with megatron_on(device), cuda_tensor_methods(device), borrowed_rng(device), quietly():
+        with (
+            megatron_on(device),
+            cuda_tensor_methods(device),
+            borrowed_rng(device),
+            environment_left_alone(),
+            quietly(),
+        ):
             self.chunks = nn.ModuleList(map(build_chunk, stages))
             for chunk in self.chunks if config.peft.lora else ():
                 add_adapters(chunk, config.peft.lora_tuning, groups.tensor)
