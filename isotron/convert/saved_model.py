@@ -12,11 +12,11 @@ from torch import Tensor
 
 from isotron.atomic import written_aside
 from isotron.convert.tensors import write_tensors
+from isotron.data.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError
 
 FORMAT_VERSION = 1
 CONFIG_FILE, WEIGHTS_FILE = "model_config.yaml", "model_weights.safetensors"
-HUB_SCHEME = "hf://"
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"),
     *("merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates"),

@@ -14,9 +14,10 @@ from isotron.configs.architecture import parse_architecture
 from isotron.configs.peft import LoraConfig
 from isotron.configs.section import Section
 from isotron.convert.hugging_face import hugging_face_weights, read_hugging_face_config
-from isotron.convert.saved_model import CONFIG_FILE, HUB_SCHEME, WEIGHTS_FILE, Base, Description
+from isotron.convert.saved_model import CONFIG_FILE, WEIGHTS_FILE, Base, Description
 from isotron.convert.tables import Family
 from isotron.convert.tensors import TensorFiles, read_json
+from isotron.data.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.yaml"]

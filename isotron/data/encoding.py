@@ -147,7 +147,7 @@ class Encoder(ABC):
         return numbers
 
     def _tokenize(self, pieces: Sequence[Piece]) -> Iterator["_Tokens"]:
-        whole = iter(self._ids([piece for piece in pieces if not piece.spans]))
+        whole = self._ids([piece for piece in pieces if not piece.spans])
         located = iter(self.tokenizer.texts_to_ids_and_offsets([piece.text for piece in pieces if piece.spans]))
         for piece in pieces:
             if piece.spans:

@@ -3,7 +3,7 @@
 from isotron.quiet import quietly
 
 with quietly():
-    from megatron.core import dist_checkpointing, optimizer, parallel_state, tensor_parallel, utils
+    from megatron.core import dist_checkpointing, parallel_state, tensor_parallel, utils
     from megatron.core.dist_checkpointing.strategies import torch as torch_checkpoints
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
     from megatron.core.extensions import transformer_engine
@@ -60,7 +60,6 @@ __all__ = [
     "fused_layer_norm",
     "get_forward_backward_func",
     "get_megatron_optimizer",
-    "optimizer",
     "p2p_communication",
     "parallel_state",
     "tensor_parallel",

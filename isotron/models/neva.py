@@ -16,7 +16,6 @@ from isotron.configs.data import Split
 from isotron.configs.generation import parse_generation
 from isotron.configs.job import BAD_CONFIG
 from isotron.configs.vision import MultimodalConfig, NevaArchitecture, NevaData, NevaOptions, VisionArchitecture
-from isotron.convert.saved_model import HUB_SCHEME
 from isotron.convert.source import Source, open_source
 from isotron.data.encoding import Piece
 from isotron.data.images import ImageFolder, as_rgb
@@ -24,6 +23,7 @@ from isotron.data.messages import read_messages
 from isotron.data.multimodal import PLACEHOLDER, PictureChatEncoder, load_picture_chats
 from isotron.data.records import BadRecordError, Record
 from isotron.data.samples import IMAGE_TOKEN, Mixture
+from isotron.data.tokenizer import HUB_SCHEME
 from isotron.engine.layers import Stage
 from isotron.engine.networks.neva import NevaNetwork
 from isotron.errors import IsotronError, raise_problems
