@@ -5,11 +5,17 @@ CONSTRAINTS ?= constraints.txt
 TESTS ?= tests
 # For the benchmark: JSONL with the fields input and output.
 DATA ?=
+# For wheels: the offline machine's Python and processor, and further packages that it lacks.
+FOR_PYTHON ?= 3.12
+FOR_MACHINE ?= x86_64
+ALSO ?=
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+DOWNLOAD := $(PYTHON) -m pip download --quiet --dest .whl --only-binary :all: --python-version $(FOR_PYTHON) \
+	$(foreach glibc,2014 _2_24 _2_27 _2_28,--platform manylinux$(glibc)_$(FOR_MACHINE))
 
-.PHONY: install demo test test-download test-gpu test-install has-data benchmark lint format
+.PHONY: install demo test test-download gpu-check test-gpu wheels test-install has-data benchmark lint format
 
 install: $(INSTALLED)
 
@@ -28,9 +34,19 @@ test: $(INSTALLED)
 test-download: $(INSTALLED)
 	$(BIN)/pytest --quiet -m download $(TESTS)
 
-test-gpu: has-data $(INSTALLED)
-	ISOTRON_TEST_GPU=1 NVIDIA_TF32_OVERRIDE=0 $(BIN)/pytest --quiet -rs tests/test_*_parity.py tests/test_layouts.py
-	$(MAKE) benchmark
+# Neither of the next two installs anything, so they also work where there is no package index.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
+
+test-gpu:
+	ISOTRON_TEST_GPU=1 $(PYTHON) -m pytest --quiet -rs tests/*/test_*_parity.py tests/engine/test_layouts.py
+
+# antlr4 has no wheel of its own. megatron-core's dependencies are left out, because torch is one of them.
+wheels:
+	rm -rf .whl
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir .whl 'antlr4-python3-runtime==4.9.*'
+	$(DOWNLOAD) --no-deps 'megatron-core>=0.16.1,<0.22'
+	$(DOWNLOAD) --find-links .whl 'hydra-core>=1.3.2,<1.4' 'pydantic>=2.7,<3' $(ALSO)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/check-install wheel git

@@ -5,14 +5,14 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-import torch
-
-from benchmarks import costs, generation, races, start_up
-from benchmarks.harness import Setup, device, processor
+from benchmarks import costs, generation, prefixes, races, start_up
+from benchmarks.harness import Setup, hardware
 from isotron.commands.console import configure_console
 
 SUITES = {
     "gpt": races.gpt,
+    "few-shot": prefixes.few_shot,
+    "dpo": prefixes.dpo,
     "validation": races.validation,
     "bert": races.bert,
     "t5": races.t5,
@@ -23,19 +23,25 @@ SUITES = {
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("data", type=Path, help="JSONL with the fields input and output")
-parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+parser.add_argument("--gsm8k", type=Path, help="JSONL with the fields question and answer; adds few-shot and dpo")
+parser.add_argument("--only", nargs="+", choices=SUITES)
+parser.add_argument("--precision", choices=("32", "bf16"), help="of the races; by default bf16 where there is any")
 parser.add_argument("--rounds", type=int, default=3, help="runs of each contender")
 parser.add_argument("--steps", type=int, default=2, help="timed global batches in a run, after one to warm up")
 parser.add_argument("--gpt", default="HuggingFaceTB/SmolLM2-135M", help="a Llama, by its Hub name or folder")
 parser.add_argument("--bert", default="google-bert/bert-base-uncased")
 parser.add_argument("--t5", default="google/flan-t5-small")
 options = vars(parser.parse_args())
+available = [name for name in SUITES if options["gsm8k"] or name not in ("few-shot", "dpo")]
+chosen = options.pop("only") or available
+if not set(chosen) <= set(available):
+    parser.error("few-shot and dpo need --gsm8k")
 
 configure_console()
 versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "megatron-core", "transformers", "trl"))
-print(f"{torch.cuda.get_device_name() if device() == 'cuda' else processor()}, {torch.get_num_threads()} threads")
+print(hardware())
 print(versions)
 with tempfile.TemporaryDirectory(prefix="isotron-") as scratch:
-    chosen, setup = options.pop("only"), Setup(scratch=Path(scratch), **options)
+    setup = Setup(scratch=Path(scratch), **options)
     for name in chosen:
         SUITES[name](setup)

@@ -1,4 +1,4 @@
-"""What should cost nothing extra: more tokens in the output layer, more samples in a pack, and `per_sample`."""
+"""What should cost nothing extra: more tokens in the output layer, more samples in a pack, and the like."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,17 +10,24 @@ import torch
 
 from benchmarks.harness import Setup, device, now, peak_memory, print_table, run_alone, with_spread
 from benchmarks.ours import open_model
-from isotron.data.batches import GlobalBatch
-from isotron.data.micro_batches import unweighted_batch
+from benchmarks.workload import GLOBAL_BATCH
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.grouping import Grouper
+from isotron.data.batching.micro_batches import unweighted_batch
 from isotron.data.samples import Sample
-from isotron.engine import mcore
-from isotron.engine.adapter import megatron_on
-from isotron.engine.attention import CoreAttention, causal_mask
-from isotron.engine.groups import Groups
-from isotron.engine.output_layer import score
+from isotron.engine.compat import mcore
+from isotron.engine.compat.adapter import megatron_on
+from isotron.engine.nn.attention.core import CoreAttention
+from isotron.engine.nn.attention.masks import causal_mask
+from isotron.engine.nn.output_layer import score
+from isotron.engine.parallel.groups import Groups
 from isotron.losses import CrossEntropy
 
-VOCABULARY, HIDDEN, HEADS, GROUPS = 49152, 576, 9, 3  # SmolLM2-135M's.
+# SmolLM2-135M's.
+VOCABULARY = 49152
+HIDDEN = 576
+HEADS = 9
+GROUPS = 3
 
 
 def report(setup: Setup) -> None:
@@ -29,6 +36,11 @@ def report(setup: Setup) -> None:
         growth = [run_alone("costs.output_layer", positions=count)["MiB"] for _ in range(setup.rounds)]
         whole = f"its logits would take {count * VOCABULARY * 4 / 2**20:,.0f}"
         rows.append([f"MiB for the output layer at {count:,} positions; {whole}", with_spread(growth)])
+    for prob in (0.0, 0.1):
+        peaks = [run_alone("costs.long_samples", attention_dropout=prob)["peak"] for _ in range(setup.rounds)]
+        rows.append([f"peak GiB for two samples of 10,000 tokens, attention dropout {prob}", with_spread(peaks, ".2f")])
+    search = [run_alone("costs.prefix_search", data=setup.data, model=setup.gpt)["ms"] for _ in range(setup.rounds)]
+    rows.append([f"ms to look for prefixes in a batch of {GLOBAL_BATCH} that has none", with_spread(search, ".2f")])
     for function, what, form in (
         ("packed_attention", "time for attention over 32 packed samples, against 4; a square would give 64", ".1f"),
         ("reductions", "time for a tiny model's step with `per_sample`, against `per_token`", ".3f"),
@@ -40,16 +52,40 @@ def report(setup: Setup) -> None:
 def output_layer(positions: int) -> dict[str, float]:
     """Beyond its weight and that weight's gradient buffer, but with the gradient of its input."""
     weight = torch.randn(VOCABULARY, HIDDEN, device=device(), requires_grad=True)
-    weight.main_grad, hidden = torch.ones_like(weight), torch.randn(positions, HIDDEN, device=device()).div_(HIDDEN)
-    targets, before = SimpleNamespace(labels=torch.randint(VOCABULARY, [positions], device=device())), peak_memory()
+    weight.main_grad = torch.ones_like(weight)
+    hidden = torch.randn(positions, HIDDEN, device=device()).div_(HIDDEN)
+    targets = SimpleNamespace(labels=torch.randint(VOCABULARY, [positions], device=device()))
+    before = peak_memory()
     with megatron_on(hidden.device):
         score(hidden.requires_grad_(), targets, weight, VOCABULARY, Groups.alone().tensor).values.sum().backward()
     return {"MiB": (peak_memory() - before) * 1024}
 
 
+def long_samples(attention_dropout: float) -> None:
+    """One step of a tiny model."""
+    job = ["model.data.seq_length=10000", "model.global_batch_size=2", "model.num_layers=2", "model.hidden_dropout=0"]
+    job += [f"model.attention_dropout={attention_dropout}", "trainer.max_steps=1", "trainer.limit_val_batches=0"]
+    model = open_model("gpt_pretrain", job)
+    model.trainer.fit(model)
+
+
+def prefix_search(data: str, model: str) -> dict[str, float]:
+    job = [f"model.tokenizer.type='{model}'", f"model.data.train_ds.file_names='{data}'"]
+    loader = open_model("gpt_sft", [*job, f"model.global_batch_size={GLOBAL_BATCH}"])._runtime.data.training
+    grouper = Grouper(micro_batch_size=4, packed=True, share_prefixes="auto")
+    times = []
+    for batch in map(loader.batch, range(len(loader))):
+        start = now()
+        grouper.group(batch)
+        times.append(now() - start)
+    return {"ms": 1000 * median(times)}
+
+
 def packed_attention() -> dict[str, float]:
     config = SimpleNamespace(window_size=None, attention_dropout=0.0)
-    groups, dtype = Groups.alone().for_megatron(), torch.bfloat16 if device() == "cuda" else torch.float32
+    _trust_kernels()
+    groups = Groups.alone().for_megatron()
+    dtype = torch.bfloat16 if device() == "cuda" else torch.float32
     attention = CoreAttention(
         config, softmax_scale=None, pg_collection=groups, attn_mask_type=mcore.AttnMaskType.causal
     )
@@ -67,17 +103,27 @@ def reductions() -> dict[str, float]:
     """On a tiny model, the loss is the largest share of a step that it can be."""
     model = open_model("gpt_sft", ["trainer.max_steps=1", "trainer.limit_val_batches=0"])
     model.trainer.fit(model)
-    samples = model._feed.training.batch(0).samples
+    samples = model._runtime.data.training.batch(0).samples
 
     def step(reduction: str) -> None:
-        model._engine.forward_backward(GlobalBatch.weigh(samples, reduction, 4), CrossEntropy(), {}, 0)
+        model._runtime.engine.forward_backward(GlobalBatch.weighted(samples, reduction, 4), CrossEntropy(), {}, 0)
 
     return _ratio(partial(step, "per_sample"), partial(step, "per_token"), 100)
+
+
+def _trust_kernels() -> None:
+    """On a GPU, a job's start-up check is what lets the fused ones run."""
+    model = open_model("gpt_sft", ["trainer.limit_val_batches=1"])
+    model.trainer.validate(model, verbose=False)
 
 
 def _ratio(first: Callable[[], object], second: Callable[[], object], repeats: int) -> dict[str, float]:
     ratios = []
     for _ in range(repeats):
-        start, _, middle, _, end = now(), first(), now(), second(), now()
+        start = now()
+        _ = first()
+        middle = now()
+        _ = second()
+        end = now()
         ratios.append((middle - start) / (end - middle))
     return {"ratio": median(ratios)}

@@ -6,7 +6,8 @@ from typing import Any
 
 from benchmarks.harness import Setup, as_source, device, now, print_table, run_alone, with_spread
 
-NEW_TOKENS, BATCH_SIZES = 32, (1, 8)
+NEW_TOKENS = 32
+BATCH_SIZES = (1, 8)
 
 
 def compare(setup: Setup) -> None:
@@ -26,7 +27,8 @@ def compare(setup: Setup) -> None:
 
 
 def run(model: str, prompts: list[str], is_ours: bool) -> dict[str, Any]:
-    generate, runs = _ours(model) if is_ours else _theirs(model), []
+    generate = _ours(model) if is_ours else _theirs(model)
+    runs = []
     generate(prompts[:1], 2)
     for size in BATCH_SIZES:
         start = now()

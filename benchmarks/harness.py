@@ -20,6 +20,8 @@ import torch
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     data: Path
+    gsm8k: Path | None
+    precision: str | None
     rounds: int
     steps: int
     gpt: str
@@ -30,12 +32,18 @@ class Setup:
 
 def run_alone(function: str, **arguments: Any) -> dict[str, Any]:
     """Calls `module.function` of this package. Adds the process's `peak` memory, in GiB, to the dict it returns."""
-    command = [sys.executable, "-m", __spec__.name, function, json.dumps(arguments, default=str)]
-    one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}  # Trainer takes all.
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | one_gpu)
+    result = run_in_a_process(function, arguments)
     if result.returncode:
         sys.exit(f"{function} failed with {arguments}:\n{result.stderr[-3000:]}")
     return json.loads(result.stdout.splitlines()[-1])
+
+
+def run_in_a_process(
+    function: str, arguments: dict[str, Any], timeout: float | None = None
+) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-m", __spec__.name, function, json.dumps(arguments, default=str)]
+    one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}  # Trainer takes all.
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | one_gpu, timeout=timeout)
 
 
 def as_source(model: str) -> str:
@@ -46,10 +54,13 @@ def device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def processor() -> str:
+def hardware() -> str:
+    if device() == "cuda":
+        return torch.cuda.get_device_name()
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{name[1] if name else platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
+    processor = name[1] if name else platform.processor()
+    return f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
 
 
 def now() -> float:
@@ -67,18 +78,29 @@ def peak_memory() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
 
 
+def reset_peak_memory() -> None:
+    if device() == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    elif sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def with_spread(values: list[float], form: str = ",.0f") -> str:
     """The median, and the range."""
     spread = f"{min(values):{form}} to {max(values):{form}}" if len(values) > 1 else "one run"
     return f"{statistics.median(values):{form}} ({spread})"
 
 
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
 def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
-    print(f"\n{title}\n")
-    print("\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]), flush=True)
+    print(f"\n{title}\n\n{markdown_table(header, rows)}", flush=True)
 
 
 if __name__ == "__main__":
-    module, _, name = sys.argv[1].partition(".")
+    module, _, name = sys.argv[1].rpartition(".")
     outcome = getattr(import_module(f"benchmarks.{module}"), name)(**json.loads(sys.argv[2]))
-    print("\n" + json.dumps({"peak": peak_memory(), **outcome}))
+    print("\n" + json.dumps({"peak": peak_memory(), **(outcome or {})}))

@@ -1,4 +1,4 @@
-"""TRL's `SFTTrainer` and transformers' `Trainer` as contenders, with fused AdamW and without recompute."""
+"""TRL's trainers and transformers' `Trainer` as contenders, with fused AdamW and without recompute."""
 
 import json
 import tempfile
@@ -30,8 +30,21 @@ def sft(model: str, rows: str, pure_bf16: bool = False, **settings: Any) -> dict
     return _timed(trl.SFTTrainer(network, config, train_dataset=data))
 
 
+def dpo(model: str, pairs: str, rows: str, **settings: Any) -> dict[str, float]:
+    """It tokenizes the `pairs` itself, before the clock starts."""
+    import datasets
+    import trl
+
+    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32") for _ in range(2))
+    data = datasets.Dataset.from_list([json.loads(line) for line in Path(pairs).read_text().splitlines()])
+    return _timed(trl.DPOTrainer(policy, reference, trl.DPOConfig(**_arguments(**settings)), train_dataset=data))
+
+
 def train(kind: str, model: str, rows: str, **settings: Any) -> dict[str, float]:
-    if kind == "bert":
+    if kind == "gpt":
+        network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+        network.config.use_cache = False
+    elif kind == "bert":
         network = transformers.BertForPreTraining.from_pretrained(model, dtype="float32")
     else:  # Without dropout, like t5_sft.
         network = transformers.T5ForConditionalGeneration.from_pretrained(model, dtype="float32", dropout_rate=0.0)
@@ -42,7 +55,8 @@ def train(kind: str, model: str, rows: str, **settings: Any) -> dict[str, float]
 def evaluate(model: str, rows: str, **settings: Any) -> dict[str, float]:
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
     config = transformers.TrainingArguments(**_arguments(**settings), prediction_loss_only=True)
-    trainer, samples = transformers.Trainer(network, config, padded), json.loads(Path(rows).read_text())
+    trainer = transformers.Trainer(network, config, padded)
+    samples = json.loads(Path(rows).read_text())
     trainer.evaluate(samples[: settings["global_batch"]])
     start = now()
     trainer.evaluate(samples[settings["global_batch"] :])
@@ -59,8 +73,9 @@ def padded(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
     }
 
 
-def _arguments(global_batch: int, micro_batch: int, bf16: bool) -> dict[str, Any]:
+def _arguments(global_batch: int, micro_batch: int, bf16: bool, **others: Any) -> dict[str, Any]:
     return {
+        **others,
         "output_dir": tempfile.gettempdir(),  # Nothing is written.
         "per_device_train_batch_size": micro_batch,
         "per_device_eval_batch_size": micro_batch,
@@ -71,6 +86,7 @@ def _arguments(global_batch: int, micro_batch: int, bf16: bool) -> dict[str, Any
         "gradient_checkpointing": False,
         "bf16": bf16,
         "use_cpu": device() == "cpu",
+        "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
@@ -80,4 +96,5 @@ def _arguments(global_batch: int, micro_batch: int, bf16: bool) -> dict[str, Any
 def _timed(trainer: Any) -> dict[str, float]:
     trainer.add_callback(clock := Clock())
     trainer.train()
-    return {"seconds": clock.times[-1] - clock.times[0]}
+    last = [entry for entry in trainer.state.log_history if "grad_norm" in entry][-1]
+    return {"seconds": clock.times[-1] - clock.times[0], "loss": last["loss"], "grad_norm": last["grad_norm"]}

@@ -3,10 +3,11 @@
 from typing import Any
 
 from lightning.pytorch import Callback
+from safetensors.torch import save_file
 
 import isotron
-from benchmarks.harness import now
-from isotron.commands.jobs import build_model
+from benchmarks.harness import now, peak_memory
+from isotron.commands.launch.jobs import build_model
 from isotron.commands.main import collect_garbage_rarely, keep_freed_memory
 from isotron.configs.job import parse_job
 from isotron.training.trainer import bare_trainer
@@ -24,12 +25,24 @@ class Clock(Callback):
 
 def open_model(recipe: str, overrides: list[str], *callbacks: Callback) -> Any:
     job = parse_job(isotron.load_recipe(recipe, ["trainer.enable_progress_bar=false", *overrides]))
-    return build_model(job, bare_trainer(job.trainer, callbacks))
+    return build_model(job, bare_trainer(job, callbacks))
 
 
-def run(recipe: str, overrides: list[str], scoring: bool) -> dict[str, float]:
+def run(recipe: str, overrides: list[str], scoring: bool, gradient_file: str | None = None) -> dict[str, Any]:
     collect_garbage_rarely()
     keep_freed_memory()
     model = open_model(recipe, overrides, clock := Clock())
     (model.trainer.validate if scoring else model.trainer.fit)(model)
-    return {"seconds": clock.times[-1] - clock.times[0]}
+    runtime = model._runtime
+    metrics = runtime.strategy.latest_metrics
+    outcome = {
+        "seconds": clock.times[-1] - clock.times[0],
+        "peak": peak_memory(),
+        "kernels": runtime.engine.backend.fused_kernels,
+        "loss": metrics.get("reduced_train_loss"),
+        "grad_norm": metrics.get("grad_norm"),
+    }
+    if gradient_file:  # The last step's is still in the buffers.
+        gradient = runtime.engine.gather(runtime.engine.shards, lambda shard: runtime.optimizer.read(shard, "grad"))
+        save_file({name: tensor.clone() for name, tensor in gradient.items()}, gradient_file)
+    return outcome

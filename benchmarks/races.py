@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.harness import Setup, as_source, device, print_table, run_alone, with_spread
 from benchmarks.workload import GLOBAL_BATCH, Workload, matrix_rate, short_rows
-from isotron.data.preprocess import preprocess
-from isotron.data.tokenizer import load_tokenizer
+from isotron.data.corpus.preprocess import preprocess
+from isotron.data.text.tokenizer import load_tokenizer
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Contender:
 
 def gpt(setup: Setup) -> None:
     race = Race(setup, "gpt_sft", setup.gpt, f"model.data.train_ds.file_names='{short_rows(setup, setup.gpt)}'")
+    race.add_ours("Isotron, micro-batch 8", "model.micro_batch_size=8")
     race.add("TRL", "hugging_face.sft", (1, 2, 4), model=setup.gpt)
     if race.work.dtype == torch.bfloat16:
         race.add("TRL with bf16 weights", "hugging_face.sft", (1,), model=setup.gpt, pure_bf16=True)
@@ -34,11 +35,12 @@ def validation(setup: Setup) -> None:
     files = f"model.data.validation_ds.file_names='{short_rows(setup, setup.gpt)}'"
     race = Race(setup, "gpt_sft", setup.gpt, files, scoring=True)
     race.add("Trainer.evaluate", "hugging_face.evaluate", (1, 2, 8), model=setup.gpt)
-    race.run()
+    race.run("Validating")
 
 
 def bert(setup: Setup) -> None:
-    prefix, tokenizer = str(setup.scratch / "corpus"), load_tokenizer(setup.bert)
+    prefix = str(setup.scratch / "corpus")
+    tokenizer = load_tokenizer(setup.bert)
     corpus = preprocess([setup.data], "output", prefix, tokenizer, append_eod=False, split_sentences=True)
     race = Race(setup, "bert_pretrain", setup.bert, f"model.data.data_prefix={{train:'{corpus.prefix}'}}")
     race.add("Trainer", "hugging_face.train", (1, 4, 16), kind="bert", model=setup.bert)
@@ -52,15 +54,28 @@ def t5(setup: Setup) -> None:
 
 
 class Race:
-    def __init__(self, setup: Setup, recipe: str, model: str, data: str, scoring: bool = False) -> None:
+    def __init__(self, setup: Setup, recipe: str, model: str, *data: str, scoring: bool = False) -> None:
         batches = setup.steps + 1
-        overrides = [f"model.restore_from_path='{as_source(model)}'", f"model.global_batch_size={GLOBAL_BATCH}", data]
+        overrides = [f"model.restore_from_path='{as_source(model)}'", f"model.global_batch_size={GLOBAL_BATCH}", *data]
         overrides.append(f"trainer.limit_val_batches={batches}" if scoring else f"trainer.max_steps={batches}")
+        overrides += [f"trainer.precision={setup.precision}"] if setup.precision else []
         self.work = Workload.of(setup, recipe, overrides, scoring)
-        self._title, self._rounds = f"{'Validating' if scoring else 'Training'} {model}", setup.rounds
+        self._model = model
+        self._rounds = setup.rounds
         self._flops = self.work.forward_flops * (1 if scoring else 3)
-        ours = partial(run_alone, "ours.run", recipe=recipe, overrides=overrides, scoring=scoring)
-        self._teams = [[Contender("Isotron", ours)]]
+        self._ours = partial(run_alone, "ours.run", recipe=recipe, scoring=scoring)
+        self._overrides = overrides
+        self._teams: list[list[Contender]] = []
+        self.add_ours("Isotron")
+
+    @property
+    def contenders(self) -> list[Contender]:
+        return [each for team in self._teams for each in team]
+
+    def add_ours(self, name: str, *overrides: str, **arguments: Any) -> None:
+        self._teams.append(
+            [Contender(name, partial(self._ours, overrides=[*self._overrides, *overrides], **arguments))]
+        )
 
     def add(self, name: str, function: str, sizes: Sequence[int], **arguments: Any) -> None:
         shared = {"rows": self.work.rows, "global_batch": GLOBAL_BATCH, "bf16": self.work.dtype == torch.bfloat16}
@@ -70,18 +85,23 @@ class Race:
         call = partial(run_alone, function, **shared, **arguments)
         self._teams.append([Contender(f"{name}, micro-batch {n}", partial(call, micro_batch=n)) for n in sizes])
 
-    def run(self) -> None:
+    def run(self, job: str = "Training") -> None:
         """The first round tries every size. The others repeat each peer's best."""
         for number in range(self._rounds):
             for team in self._teams:
                 for contender in [min(team, key=lambda each: each.runs[0]["seconds"])] if number else team:
                     contender.runs.append(contender.call())
-        rate, rows = matrix_rate(self.work.dtype), []
+        rate = matrix_rate(self.work.dtype)
+        rows = []
         ours = median(run["seconds"] for run in self._teams[0][0].runs)
-        for contender in (each for team in self._teams for each in team):
-            times, peak = [run["seconds"] for run in contender.runs], max(run["peak"] for run in contender.runs)
-            speed, share = with_spread([self.work.tokens / each for each in times]), self._flops / median(times) / rate
-            rows.append([contender.name, speed, f"{median(times) / ours:.2f}x", f"{peak:.1f}", f"{share:.0%}"])
+        for contender in self.contenders:
+            times = [run["seconds"] for run in contender.runs]
+            peak = max(run["peak"] for run in contender.runs)
+            speed = with_spread([self.work.tokens / each for each in times])
+            share = self._flops / median(times) / rate
+            rows.append([contender.name, speed, f"{median(times) / ours:.2f}x", f"{peak:.2f}", f"{share:.0%}"])
         precision = str(self.work.dtype).removeprefix("torch.")
-        title = f"{self._title} in {precision}: {self.work.tokens:,} tokens; matrix rate {rate / 1e9:,.0f} GFLOP/s"
+        title = (
+            f"{job} {self._model} in {precision}: {self.work.tokens:,} tokens; matrix rate {rate / 1e9:,.0f} GFLOP/s"
+        )
         print_table(title, ["", "tokens/s", "Isotron's lead", "peak GiB", "of the matrix rate"], rows)

@@ -11,7 +11,8 @@ FIELD_CHARACTERS = 120
 
 
 def report(setup: Setup) -> None:
-    records, rows = [json.loads(line) for line in setup.data.read_text().splitlines() if line.strip()], []
+    records = [json.loads(line) for line in setup.data.read_text().splitlines() if line.strip()]
+    rows = []
     for count in (100_000, 1_000_000):
         path = setup.scratch / "many.jsonl"
         with path.open("w") as file:
@@ -29,6 +30,7 @@ def report(setup: Setup) -> None:
 
 def first_batch(overrides: list[str]) -> dict[str, float]:
     model = open_model("gpt_sft", overrides)
-    _, start = model.tokenizer, time.perf_counter()
-    model._feed.training.batch(0)
+    _ = model.tokenizer
+    start = time.perf_counter()
+    model._runtime.data.training.batch(0)
     return {"seconds": time.perf_counter() - start}

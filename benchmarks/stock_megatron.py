@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
@@ -13,22 +14,27 @@ from benchmarks.harness import device, now
 from benchmarks.hugging_face import padded
 from isotron.configs.architecture import GPTArchitecture
 from isotron.convert.source import open_source
-from isotron.engine import adapter, mcore
-from isotron.engine.groups import on_loopback
+from isotron.engine.compat import adapter, mcore
+from isotron.engine.parallel.groups import on_loopback
 
 
 def train(model: str, rows: str, global_batch: int, micro_batch: int, bf16: bool) -> dict[str, float]:
-    samples, times = json.loads(Path(rows).read_text()), []
+    samples = json.loads(Path(rows).read_text())
+    times = []
     torch.compiler.set_stance("force_eager" if device() == "cpu" else "default")  # No contender has a compiler there.
     with _on_this_device(), on_loopback(True):
-        backend = "gloo" if device() == "cpu" else "nccl"
-        torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
-        mcore.parallel_state.initialize_model_parallel()
+        if not torch.distributed.is_initialized():
+            backend = "gloo" if device() == "cpu" else "nccl"
+            torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+        if not mcore.parallel_state.is_initialized():
+            mcore.parallel_state.initialize_model_parallel()
         mcore.tensor_parallel.model_parallel_cuda_manual_seed(0)
         with adapter.cuda_tensor_methods(torch.device(device())):
             network = _network(model, bf16)
             options = mcore.OptimizerConfig(lr=1e-4, bf16=bf16, params_dtype=network.config.params_dtype)
             optimizer = mcore.get_megatron_optimizer(options, [network])
+        for group in optimizer.param_groups:
+            group["fused"] = device() == "cuda" or None  # As with Apex's optimizer, where torch's stands in.
         for first in range(0, len(samples), global_batch):
             batches = [padded(samples[i : i + micro_batch]) for i in range(first, first + global_batch, micro_batch)]
             network.zero_grad_buffer()
@@ -52,13 +58,17 @@ def _on_this_device() -> AbstractContextManager[None]:
     """The adapter's answers to CUDA calls, without Isotron's kernels."""
     if device() == "cuda":
         return nullcontext()
-    bindings = adapter._bindings(True, False, -1)
-    return adapter._bound([each for each in bindings if each[1] in ("torch", "_set_cuda_rng_state")])
+    bindings = [each for each in adapter._bindings(True, False, -1) if each[1] in ("torch", "_set_cuda_rng_state")]
+    # Isotron has its own RoPE, so its adapter has no answer to the device that megatron-core's names.
+    for_rope = adapter._Overlay(adapter._stand_in(True, False), device=lambda *args: torch.device("cpu"))
+    return adapter._bound([*bindings, (vars(rotary_pos_embedding), "torch", for_rope)])
 
 
 def _network(model: str, bf16: bool) -> Any:
     source = open_source(model, "gpt", GPTArchitecture)
-    shape, weights, dtype = source.architecture, source.weights(), torch.bfloat16 if bf16 else torch.float32
+    shape = source.architecture
+    weights = source.weights()
+    dtype = torch.bfloat16 if bf16 else torch.float32
     sizes = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels")
     config = mcore.TransformerConfig(
         **{name: getattr(shape, name) for name in (*sizes, "layernorm_epsilon")},
@@ -70,7 +80,11 @@ def _network(model: str, bf16: bool) -> Any:
         attention_dropout=0.0,
         bf16=bf16,
         params_dtype=dtype,
-        use_cpu_initialization=True,
+        perform_initialization=False,
+        # On a GPU, it has what Megatron-LM's launcher turns on by default and can have without Apex.
+        bias_activation_fusion=device() == "cuda",
+        bias_dropout_fusion=device() == "cuda",
+        attention_softmax_in_fp32=device() != "cuda",
         finalize_model_grads_func=mcore.finalize_model_grads,
     )
     network = mcore.GPTModel(
@@ -85,13 +99,14 @@ def _network(model: str, bf16: bool) -> Any:
         rotary_base=shape.rotary_base,
     ).to(device(), dtype)
     for name, parameter in network.named_parameters():
-        parameter.data.copy_(weights(name, parameter.shape))
+        parameter.data.copy_(weights(name, parameter.shape).whole())
     return mcore.DistributedDataParallel(config, mcore.DistributedDataParallelConfig(grad_reduce_in_fp32=True), network)
 
 
 def _forward(batches: Any, network: Any) -> Any:
     batch = next(batches)
-    tokens, labels = batch["input_ids"][:, :-1].to(device()), batch["labels"][:, 1:].to(device())
+    tokens = batch["input_ids"][:, :-1].to(device())
+    labels = batch["labels"][:, 1:].to(device())
     length = tokens.shape[1]
     is_future = torch.ones(1, 1, length, length, dtype=torch.bool, device=device()).triu(1)
 

@@ -11,9 +11,10 @@ from transformers import AutoTokenizer
 from benchmarks.harness import Setup, device, now
 from benchmarks.ours import open_model
 from isotron.data.samples import LANGUAGE_MODELLING, NO_LABEL, SENTENCE_ORDER, Sample
-from isotron.engine.cpu_kernels import product
+from isotron.engine.nn.cpu_kernels import product
 
-GLOBAL_BATCH, LONGEST_ROW = 16, 512
+GLOBAL_BATCH = 16
+LONGEST_ROW = 512
 
 
 @dataclass(frozen=True)
@@ -29,23 +30,25 @@ class Workload:
     @classmethod
     def of(cls, setup: Setup, recipe: str, overrides: list[str], scoring: bool = False) -> "Workload":
         model = open_model(recipe, overrides)
-        batches = iter(model._feed.evaluation("validation") if scoring else model._feed.training)
+        batches = iter(model._runtime.data.evaluation("validation") if scoring else model._runtime.data.training)
         samples = [
             sample for _, batch in zip(range(setup.steps + 1), batches, strict=False) for sample in batch.samples
         ]
         if len(samples) < (needed := (setup.steps + 1) * GLOBAL_BATCH):
             raise SystemExit(f"{setup.data} gives {len(samples)} samples, but --steps {setup.steps} needs {needed}.")
-        path, timed = setup.scratch / "samples.json", samples[GLOBAL_BATCH:]
-        path.write_text(json.dumps([_for_transformers(sample) for sample in samples]))
+        path = setup.scratch / "samples.json"
+        timed = samples[GLOBAL_BATCH:]
+        path.write_text(json.dumps([for_transformers(sample) for sample in samples]))
         matrices = {
-            shard.name: shard.whole_shape.numel() for shard in model._engine.shards if shard.parameter.ndim == 2
+            shard.name: shard.whole_shape.numel() for shard in model._runtime.engine.shards if shard.parameter.ndim == 2
         }
         flops = sum(2 * size * _positions_through(name, each) for name, size in matrices.items() for each in timed)
-        return cls(path, model._strategy.cluster.dtype, sum(sample.num_tokens for sample in timed), flops)
+        return cls(path, model._runtime.strategy.cluster.dtype, sum(sample.num_tokens for sample in timed), flops)
 
 
 def short_rows(setup: Setup, model: str) -> Path:
-    tokenizer, path = AutoTokenizer.from_pretrained(model), setup.scratch / "short.jsonl"
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    path = setup.scratch / "short.jsonl"
     rows = [json.loads(line) for line in setup.data.read_text().splitlines() if line.strip()]
     fitting = [
         row for row in rows if len(tokenizer.encode(f"{row['input']} {row['output']}", verbose=False)) < LONGEST_ROW
@@ -76,11 +79,13 @@ def _positions_through(weight_name: str, sample: Sample) -> int:
     return len(sample.source if reads_source else sample.tokens)
 
 
-def _for_transformers(sample: Sample) -> dict[str, Any]:
-    tokens, labels = sample.tokens.tolist(), sample.labels[LANGUAGE_MODELLING].tolist()
+def for_transformers(sample: Sample) -> dict[str, Any]:
+    tokens = sample.tokens.tolist()
+    labels = sample.labels[LANGUAGE_MODELLING].tolist()
     if sample.source is not None:
         return {"input_ids": sample.source.tolist(), "labels": labels}
     if sample.token_types is not None:
-        order, types = int(sample.labels[SENTENCE_ORDER][0]), sample.token_types.tolist()
+        order = int(sample.labels[SENTENCE_ORDER][0])
+        types = sample.token_types.tolist()
         return {"input_ids": tokens, "labels": labels, "token_type_ids": types, "next_sentence_label": order}
     return {"input_ids": [*tokens, max(labels[-1], 0)], "labels": [NO_LABEL, *labels]}

@@ -1,11 +1,27 @@
 """The error raised for a mistake that the user can fix."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
+
+# Control characters, Unicode's line separators, and the marks that turn the direction of writing.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class IsotronError(Exception):
     """A problem with a config, a file or a run. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
+
+
+def printable(name: object) -> str:
+    """On one line, with an escape for each character that a terminal would obey and not show."""
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], str(name))
+
+
+def printable_lines(message: str) -> str:
+    return "\n".join(map(printable, message.split("\n")))
 
 
 def raise_problems(heading: str, problems: Sequence[str]) -> None:

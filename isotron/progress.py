@@ -11,18 +11,34 @@ from typing import Any, BinaryIO
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
+from rich.text import Text
+
+from isotron.errors import printable, printable_lines
 
 SECONDS_BETWEEN_LINES = 30
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class PlainConsole(Console):
+    """Users' text and file names are shown as they are, and are never taken for markup or for a terminal's codes."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable_lines(text), **options)
+
+
+console = PlainConsole(stderr=True)
 logger = logging.getLogger("isotron")
 
 
 @contextmanager
 def progress_of(description: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function to tell how much is done. Work that is over within a second shows nothing."""
-    bar, started = Progress(console=console, transient=True), time.monotonic()
-    task, last_line = bar.add_task(escape(description), total=total), started
+    bar = Progress(console=console, transient=True)
+    started = time.monotonic()
+    task = bar.add_task(escape(description), total=total)
+    last_line = started
 
     def report(done: int) -> None:
         nonlocal last_line
@@ -44,7 +60,7 @@ def progress_of(description: str, total: int) -> Iterator[Callable[[int], None]]
 @contextmanager
 def reading(path: Path) -> Iterator[BinaryIO]:
     """Opens a file in binary, and shows how far it has been read."""
-    with progress_of(f"Reading {path.name}", path.stat().st_size) as report:
+    with progress_of(f"Reading {printable(path.name)}", path.stat().st_size) as report:
 
         class Watched(io.FileIO):
             def readinto(self, buffer: Any) -> int | None:

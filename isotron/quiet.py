@@ -9,7 +9,8 @@ from contextlib import contextmanager
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hide warnings and log lines, and undo any changes to how the host reports them."""
-    disabled, handlers = logging.root.manager.disable, list(logging.root.handlers)
+    disabled = logging.root.manager.disable
+    handlers = list(logging.root.handlers)
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():

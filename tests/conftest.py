@@ -7,12 +7,15 @@ from hypothesis import settings
 
 from isotron.commands.main import collect_garbage_rarely
 
+pytest.register_assert_rewrite("tests.support")
 collect_garbage_rarely()
 settings.register_profile("isotron", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("isotron")
 
 # Ranks and commands that the tests start inherit these.
-os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+if not os.environ.get("ISOTRON_TEST_GPU"):
+    os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 

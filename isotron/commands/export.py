@@ -12,31 +12,49 @@ from isotron.errors import IsotronError
 def main(arguments: Sequence[str]) -> None:
     options = _parser().parse_args(arguments)
     if options.dtype and options.format == "isotron":
-        raise IsotronError("--dtype is for a Hugging Face folder. Isotron's own format is always float32.")
+        raise IsotronError("--dtype is for a Hugging Face or peft folder. Isotron's own format is always float32.")
     configure_console()
     import torch
 
-    from isotron.convert.export import require_free, write_hugging_face
-    from isotron.convert.source import is_checkpoint
-    from isotron.models.stored import restore_any, restore_checkpoint
+    from isotron.convert.hf.export import Exported, require_free, write_hugging_face
+    from isotron.convert.peft.export import BASE_FOLDER, write_peft
+    from isotron.convert.saved_model import write_saved_model
+    from isotron.models.stored import open_stored, stored_weights
 
-    source, folder = Path(options.source).expanduser(), options.output.expanduser()
+    folder = options.output.expanduser()
     require_free(folder)
-    model = restore_checkpoint(source) if is_checkpoint(source) else restore_any(options.source)
+    spec = open_stored(options.source)
+    assert spec.source is not None
+    if options.format == "peft" and spec.source.lora is None:
+        raise IsotronError(f"{options.source} has no LoRA adapters, which --format peft is for.")
+    weights = stored_weights(spec, merged=options.format != "peft")
+    model = Exported(spec.kind, spec.architecture, weights, spec.tokenizer, spec.generation_defaults)
+    dtype = getattr(torch, options.dtype or "float32")
     if options.format == "isotron":
-        model.save_to(folder)
+        write_saved_model(folder, spec.description, weights, spec.tokenizer.backend)
+    elif options.format == "peft":
+        write_peft(folder, spec.source, model, dtype)
     else:
-        blueprint, dtype = model._blueprint, getattr(torch, options.dtype or "float32")
-        weights = {shard.name: shard.join(shard.parameter.detach()) for shard in model._engine.shards}
-        write_hugging_face(folder, blueprint.kind, blueprint.architecture, weights, model.tokenizer, dtype)
+        write_hugging_face(folder, model, dtype)
     output.print(f"Wrote {folder}")
+    if (folder / BASE_FOLDER).exists():
+        output.print(f"transformers cannot open the adapters' base as it is, so that is in {folder / BASE_FOLDER}")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="isotron export", description=COMMANDS["export"])
     add = parser.add_argument
-    add("source", help="a saved model, a training checkpoint that you trust, a Hugging Face folder or hf://org/name")
-    add("output", type=Path, help="a new folder; adapters are merged into its weights")
-    add("--format", choices=["huggingface", "isotron"], default="huggingface")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="of a Hugging Face folder; by default float32")
+    add("source", help="a saved model, a checkpoint, a .nemo archive, a Hugging Face or peft folder, or hf://org/name")
+    add("output", type=Path, help="a new folder")
+    add(
+        "--format",
+        choices=["huggingface", "isotron", "peft"],
+        default="huggingface",
+        help="all but peft merge adapters",
+    )
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="of a Hugging Face or peft folder; by default float32",
+    )
     return parser

@@ -11,7 +11,7 @@ def explained_failures() -> Iterator[None]:
     try:
         yield
     except SystemExit as stop:
-        if type(stop).__name__ != "SIGTERMException":  # Lightning's, which would exit with 0.
+        if type(stop).__name__ != "SIGTERMException":  # Lightning raises this on SIGTERM, and would exit with 0.
             raise
         raise IsotronError("SIGTERM came before there was a result.") from stop
     except (MemoryError, RuntimeError) as error:

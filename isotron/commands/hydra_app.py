@@ -1,69 +1,69 @@
 """Runs a recipe command as a Hydra app, which leaves no folders of Hydra's own behind."""
 
-import copy
 import os
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
+from typing import Any
 
 import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 
-from isotron import configs
 from isotron.commands.console import output
 from isotron.commands.failures import explained_failures
-from isotron.commands.main import COMMANDS
+from isotron.commands.launch.submitit_jobs import explained_job_failures, is_elsewhere, join_local_tasks, sweep_folder
+from isotron.commands.main import collect_garbage_rarely, keep_freed_memory
+from isotron.commands.process_state import arguments_set, environment_set
+from isotron.commands.recipe_help import RECIPE_FOLDER, help_text
 from isotron.configs.compose import allow_unknown_key, explain_hydra_error
-from isotron.configs.job import RECIPES, Job, parse_job
-from isotron.configs.section import nemo_resolvers
+from isotron.configs.job import RECIPES, Job, Sweep, parse_job
+from isotron.configs.section import flatten, nemo_resolvers
+from isotron.engine.compat.environment import configure_cuda
 from isotron.errors import IsotronError
 from isotron.progress import console
-
-_RECIPE_FOLDER = str(Path(configs.__file__).parent)
 
 
 def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) -> None:
     warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")  # As in NeMo's T5 file.
-    options, overrides = _sort_arguments(arguments)
-    if not {"--config-name", "-cn", "--help", "-h", "--hydra-help"} & set(options):
+    options, overrides = sort_arguments(arguments)
+    names_a_config = {"--config-name", "-cn"} & set(options)
+    if {"--help", "-h"} & set(options):
+        print(help_text(command))
+        if not names_a_config:
+            return
+        print("\nThis config's keys:\n")  # Hydra goes on to print them.
+    if not names_a_config and "--hydra-help" not in options:
         raise IsotronError(f"Name a recipe with --config-name: {', '.join(RECIPES)}.")
     if not {"--config-dir", "-cd"} & set(options):  # So that a config anywhere can build on a recipe.
-        options = ["--config-dir", _RECIPE_FOLDER, *options]
+        options = ["--config-dir", str(RECIPE_FOLDER), *options]
 
-    @hydra.main(config_path=_RECIPE_FOLDER, version_base="1.3")
+    @hydra.main(config_path=str(RECIPE_FOLDER), version_base="1.3")
     def app(cfg: DictConfig) -> None:
-        try:
-            with explained_failures():
-                job = parse_job(_in_its_own_folder(cfg))
-                if job.note and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
-                    console.print(job.note, style="dim")
-                run(job)
-        except IsotronError as error:
-            sys.exit(f"Error: {error}")  # Hydra would hold it back until the end of a sweep.
+        # submitit pickles this function with all that it names, so it names nothing that holds a lock.
+        _run_job(command, cfg, run)
 
-    usage = f"isotron {command} --config-name RECIPE [key=value ...]"
-    help_text = f"{COMMANDS[command]}\n\nusage: {usage}\nrecipes: {', '.join(RECIPES)}\n\n$CONFIG\n$FLAGS_HELP"
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, sweep_folder(scratch) as sweep_dir:
         defaults = [
             f"hydra.run.dir='{scratch}'",
-            f"hydra.sweep.dir='{scratch}'",
+            f"hydra.sweep.dir='{sweep_dir}'",
             "hydra.output_subdir=null",
             "hydra/job_logging=none",
             "hydra/hydra_logging=none",
-            f'hydra.help.template="{help_text}"',
+            "hydra.help.template='$CONFIG'",
         ]
         given = {override.partition("=")[0] for override in overrides}
         overrides = [default for default in defaults if default.partition("=")[0] not in given] + overrides
         argv = [f"isotron {command}", *overrides, *options]
         # Without that variable, Hydra prints every error its own way and exits.
-        with patch.object(sys, "argv", argv), patch.dict(os.environ, HYDRA_FULL_ERROR="1"), nemo_resolvers():
+        with arguments_set(argv), environment_set(HYDRA_FULL_ERROR="1"), nemo_resolvers(), explained_job_failures():
             try:
                 app()
             except HydraException as error:
@@ -72,7 +72,28 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) 
                 raise IsotronError(f"The config is not valid YAML: {error}") from error
 
 
-def _sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None]) -> None:
+    state = HydraConfig.get()
+    has_own_process = state.mode == RunMode.MULTIRUN and is_elsewhere(state.launcher._target_)
+    if has_own_process:
+        collect_garbage_rarely()
+        keep_freed_memory()
+        join_local_tasks()
+    try:
+        with explained_failures():
+            job = _job_of(cfg, is_planned=command == "plan")
+            if job.note and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+                console.print(job.note, style="dim")
+            configure_cuda(job)
+            run(job)
+    except IsotronError as error:
+        if not has_own_process:
+            sys.exit(f"Error: {error}")  # Hydra would hold it back until the end of a sweep.
+        console.print(f"Error: {error}")  # For the job's log. Hydra hands it on to the command.
+        raise
+
+
+def sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """Hydra's options, and the overrides. Hydra itself takes overrides only in one unbroken run."""
     options: list[str] = []
     overrides: list[str] = []
@@ -91,20 +112,33 @@ def _sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return options, overrides
 
 
-def _in_its_own_folder(cfg: DictConfig) -> DictConfig:
-    """The jobs of a sweep never share a run folder, even if they differ only in speed."""
+def _job_of(cfg: DictConfig, is_planned: bool) -> Job:
+    job = parse_job(cfg, is_planned=is_planned)
     state = HydraConfig.get()
     if state.mode != RunMode.MULTIRUN:
-        return cfg
+        return job
     overrides = [override.removeprefix("++").replace("\\:", ":") for override in state.overrides.task]
     output.print(f"Job {state.job.num}: {' '.join(overrides)}")
-    cfg = copy.deepcopy(cfg)
     manager = cfg.get("exp_manager")
-    if not isinstance(manager, DictConfig):
-        return cfg
-    with open_dict(manager):
-        if manager.get("explicit_log_dir") is None:
-            manager.name = f"{manager.get('name') or cfg.get('recipe')}-{state.job.num}"
-        elif not OmegaConf.is_interpolation(manager, "explicit_log_dir"):
-            manager.explicit_log_dir = f"{manager.explicit_log_dir}/{state.job.num}"
-    return cfg
+    if (
+        isinstance(manager, DictConfig)
+        and "explicit_log_dir" in manager
+        and OmegaConf.is_interpolation(manager, "explicit_log_dir")
+    ):
+        return job  # The user names each job's folder.
+    return replace(job, sweep=Sweep(int(state.job.num), _swept_keys(state, job)))
+
+
+def _swept_keys(state: Any, job: Job) -> tuple[str, ...]:
+    """A job sees only its own values. The sweep's are in the file that Hydra writes before it launches any."""
+    path = Path(state.sweep.dir) / "multirun.yaml"
+    given = yaml.safe_load(path.read_text())["hydra"]["overrides"]["task"] if path.exists() else None
+    overrides = OverridesParser.create().parse_overrides(list(given or state.overrides.task))
+    swept = [each.key_or_group for each in overrides if given is None or each.is_sweep_override()]
+    swept += [key.lstrip("+") for key in state.sweeper.get("params") or ()]
+    keys = list(flatten(job.values))
+    if swept and all(any(f"{key}.".startswith(f"{each}.") for key in keys) for each in swept):
+        return tuple(swept)
+    # A config group may set any key, but for those that the command line sets for all jobs alike.
+    fixed = {each.key_or_group for each in overrides} - set(swept)
+    return tuple(key for key in keys if key not in fixed)

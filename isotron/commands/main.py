@@ -14,13 +14,18 @@ from isotron.errors import IsotronError, did_you_mean
 
 COMMANDS = {
     "train": "Train a recipe. Run the same command again to resume.",
+    "plan": "Show a job's size, its memory, the layouts that fit and an sbatch script, without running it.",
     "validate": "Score the validation set, or with split=test the test set.",
+    "runs": "List runs, with the settings in which they differ and their best metrics.",
     "verify": "Show that one step is the same however the batch is split.",
     "check-data": "Show what would be supervised, and every bad row, without loading weights.",
     "preprocess": "Tokenize text or records into .bin/.idx files for pretraining.",
-    "generate": "Complete prompts with a model, or with BERT fill their masks.",
+    "generate": "Complete prompts or hold a conversation with a model, or with BERT fill masks.",
     "export": "Write a model or a checkpoint as a Hugging Face folder, or as a saved model.",
 }
+
+MMAP_THRESHOLD = 2**25
+"""glibc maps a block of this many bytes on its own. It allows no higher threshold."""
 
 _USAGE = """usage: isotron COMMAND [--config-name RECIPE] [key=value ...]
 
@@ -36,11 +41,13 @@ def collect_garbage_rarely() -> None:
 
 def keep_freed_memory() -> None:
     """glibc would hand each step's tensors back to the kernel, which then has to clear their pages again."""
-    trim_threshold, mmap_threshold = -1, -3  # From malloc.h.
+    # From malloc.h.
+    trim_threshold = -1
+    mmap_threshold = -3
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_tuned:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(mmap_threshold, MMAP_THRESHOLD)
 
 
 def main(
@@ -60,7 +67,7 @@ def main(
                 sys.stdout.reconfigure(errors="backslashreplace")
             has_folder = any(argument.startswith(("--config-path", "-cp")) for argument in rest)
             name = nemo_config if has_folder else default_recipe
-            recipe = ["--config-name", name] if name else []  # A later one overrides it.
+            recipe = ["--config-name", name] if name else []  # The user's own --config-name comes later, and wins.
             import_module(f"isotron.commands.{command.replace('-', '_')}").main([*recipe, *rest])
         else:
             raise IsotronError(f"There is no command {command!r}.{did_you_mean(command, COMMANDS)} See isotron --help.")

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from isotron.commands.console import configure_console, output
 from isotron.commands.main import COMMANDS
+from isotron.configs.data import text_codec
 from isotron.configs.model import TokenizerConfig
-from isotron.data.records import require_file
+from isotron.data.records.record import require_file
 from isotron.errors import IsotronError
 
 
@@ -33,13 +34,15 @@ def main(arguments: Sequence[str]) -> None:
         os.environ["RAYON_NUM_THREADS"] = str(options.workers)
 
     configure_console()
-    from isotron.data.preprocess import preprocess
-    from isotron.data.tokenizer import configured_tokenizer
+    from isotron.data.corpus.preprocess import preprocess
+    from isotron.data.text.tokenizer import configured_tokenizer
 
     tokenizer = configured_tokenizer(named)
     for key in options.json_keys:
         switches = {"append_eod": options.append_eod, "split_sentences": options.split_sentences}
-        written = preprocess(options.input, key, options.output_prefix, tokenizer, **switches)
+        written = preprocess(
+            options.input, key, options.output_prefix, tokenizer, encoding=options.encoding, **switches
+        )
         skipped = f", leaving out {written.empty_documents:,} empty ones" if written.empty_documents else ""
         output.print(f"Wrote {written.tokens:,} tokens in {written.documents:,} documents{skipped}.")
         output.print(f"Train on them with model.data.data_prefix={written.prefix}")
@@ -55,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         required=True,
         help="files with a document in each record, or .txt files with blank lines between documents",
     )
+    add("--encoding", type=text_codec, help="of the input, such as latin-1; by default UTF-8, or UTF-16 or UTF-32")
     add("--output-prefix", required=True, help="writes PREFIX_text_document.bin and .idx")
     add("--json-keys", nargs="+", default=["text"], help="the fields to tokenize, each into a pair of its own")
     add("--tokenizer-type", help="a Hugging Face tokenizer's name or folder")

@@ -5,13 +5,15 @@ import time
 from collections.abc import Sequence
 from datetime import timedelta
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from isotron.commands.console import configure_console, output
 from isotron.commands.hydra_app import run_app
-from isotron.commands.ranks import warm_up_for
-from isotron.configs.job import Job, parse_job
+from isotron.commands.launch.ranks import warm_up_for
+from isotron.configs.job import Job
+from isotron.configs.predictions import prediction_configs
 from isotron.errors import IsotronError
+from isotron.training.stored_run import logged_names, read_metrics
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -28,30 +30,31 @@ def _launch(job: Job) -> None:
         raise IsotronError("split chooses what `isotron validate` scores. Training has no use for it.")
     warm_up_for(job.trainer.devices)
     configure_console()
-    from isotron.commands.jobs import launch
+    from isotron.commands.launch.jobs import launch
 
     launch(job, "fit", train)
 
 
-def train(values: dict[str, Any]) -> None:
+def train(job: Job) -> None:
     configure_console()
-    from isotron.commands.jobs import open_run
+    from isotron.commands.launch.jobs import open_run
 
     started = time.monotonic()
-    run, model = open_run(parse_job(values))
+    run, model = open_run(job)
     trainer = model.trainer
     trainer.fit(model)
     if trainer.is_global_zero:
-        _summarise(run, trainer, timedelta(seconds=round(time.monotonic() - started)))
+        _summarise(job, run, trainer, timedelta(seconds=round(time.monotonic() - started)))
     if run.interruption.was_signalled:
         sys.exit()  # Or a sweep would go on to its next job.
 
 
-def _summarise(run: "Run", trainer: "Trainer", elapsed: timedelta) -> None:
-    from isotron.training.metrics_file import read_metrics
-
+def _summarise(job: Job, run: "Run", trainer: "Trainer", elapsed: timedelta) -> None:
     if run.had_nothing_to_do:
-        output.print(f"Nothing to do: the run is at step {trainer.global_step}. Raise trainer.max_steps to go on.")
+        state, key = ("is", "trainer.max_steps")
+        if run.had_stopped_early:
+            state, key = ("stopped early", "exp_manager.early_stopping_callback_params.patience")
+        output.print(f"Nothing to do: the run {state} at step {trainer.global_step}. Raise {key} to go on.")
         output.print(f"Its model is {run.folder.model}")
         return
     if run.interruption.happened:
@@ -60,9 +63,12 @@ def _summarise(run: "Run", trainer: "Trainer", elapsed: timedelta) -> None:
         return
     output.print(f"Finished at step {trainer.global_step} after {elapsed}.")
     rows = read_metrics(run.folder.path)
-    for name in ("reduced_train_loss", "val_loss"):
+    task_metrics = prediction_configs(job.model.data)["validation"].main_values(logged_names(rows))
+    for name in ("reduced_train_loss", "val_loss", *task_metrics):
         if values_logged := [row[name] for row in rows if name in row]:
             output.print(f"  {name:18}  {values_logged[0]:.4f} -> {values_logged[-1]:.4f}")
     if speeds := [row["tokens_per_second"] for row in rows if "tokens_per_second" in row]:
         output.print(f"  {'tokens_per_second':18}  {median(speeds):,.0f} (median)")
+    for path in run.task_metrics.written:
+        output.print(f"  {'predictions':18}  {path}")
     output.print(f"  {'model':18}  {run.folder.model}")

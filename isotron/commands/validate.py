@@ -1,12 +1,11 @@
 """`isotron validate`"""
 
 from collections.abc import Sequence
-from typing import Any
 
 from isotron.commands.console import configure_console, output
 from isotron.commands.hydra_app import run_app
-from isotron.commands.ranks import warm_up_for
-from isotron.configs.job import Job, parse_job
+from isotron.commands.launch.ranks import warm_up_for
+from isotron.configs.job import Job
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -16,24 +15,27 @@ def main(arguments: Sequence[str]) -> None:
 def _launch(job: Job) -> None:
     warm_up_for(job.trainer.devices)
     configure_console()
-    from isotron.commands.jobs import launch
+    from isotron.commands.launch.jobs import launch
 
     launch(job, "test" if job.split == "test" else "validate", validate)
 
 
-def validate(values: dict[str, Any]) -> None:
+def validate(job: Job) -> None:
     configure_console()
-    from isotron.commands.jobs import open_run
-    from isotron.training.sample_losses import FILE_NAME
+    from isotron.commands.launch.jobs import open_run
+    from isotron.models.base import runtime_of
+    from isotron.training.callbacks.sample_losses import FILE_NAME
 
-    job = parse_job(values)
     run, model = open_run(job)
     trainer = model.trainer
     (trainer.test if job.split == "test" else trainer.validate)(model, verbose=False)
     if trainer.is_global_zero:
-        metrics = {name: value for name, value in model._strategy.latest_metrics.items() if name != "global_step"}
+        metrics = dict(runtime_of(model).strategy.latest_metrics)
+        del metrics["global_step"]
         width = max(map(len, metrics))
         for name, value in metrics.items():
             output.print(f"{name:{width}}  {value if isinstance(value, int) else format(value, '.6f')}")
+        for path in run.task_metrics.written:
+            output.print(f"Predictions: {path}")
         if job.write_sample_losses:
             output.print(f"Each sample's loss, the worst first: {run.folder.path / FILE_NAME}")

@@ -18,7 +18,7 @@ class Options(Section):
     """The keys that only one kind of model has, and that a restored model does not fix."""
 
     @property
-    def bring_a_shape(self) -> bool:
+    def names_pretrained_parts(self) -> bool:
         """Whether they name pretrained parts, so that the architecture is known only once those are opened."""
         return False
 
@@ -47,6 +47,10 @@ class Stack(Section):
         for name, size in derived.items():
             object.__setattr__(self, name, getattr(self, name) or size)
 
+    @property
+    def is_gated(self) -> bool:
+        return "glu" in self.activation
+
     def stack_problems(self, prefix: str) -> Iterator[str]:
         heads = f"{prefix}.num_attention_heads ({self.num_attention_heads})"
         head_size, remainder = divmod(self.hidden_size, self.num_attention_heads)
@@ -74,6 +78,19 @@ class Architecture(Section):
     def has_learned_positions(self) -> bool:
         return True
 
+    @property
+    def has_tied_output(self) -> bool:
+        """Whether the output layer's weight is the embeddings."""
+        raise NotImplementedError
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """False if a task's head stands in place of the output layer."""
+        return True
+
+    def stored_keys(self) -> dict[str, Any]:
+        return asdict(self)
+
     def stacks(self) -> dict[str, Stack]:
         """The network's stacks, by the prefix of their keys."""
         raise NotImplementedError
@@ -83,7 +100,9 @@ class Architecture(Section):
             yield from stack.stack_problems(prefix)
 
 
-_ROPE_SCALING_KEYS = {
+NEMO_BERT_KEYS = {"lm_head_activation", "post_ln_final_norm"}
+"""They are stored only where they are set, because they need format 3."""
+ROPE_SCALING_KEYS = {
     "linear": ({"factor"}, set()),
     "llama3": ({"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}, set()),
     "yarn": (
@@ -104,6 +123,22 @@ class GPTArchitecture(Stack, Architecture):
     rope_scaling: dict[str, Any] | None = None
     window_size: Count | None = None
     reward_head: bool = field(default=False, metadata=DERIVED)
+    head: dict[str, Any] | None = field(default=None, metadata=DERIVED)
+    """The `name` and the sizes of any other task's head."""
+
+    @property
+    def has_tied_output(self) -> bool:
+        return self.share_embeddings_and_output_weights
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return not self.reward_head and self.head is None
+
+    def stored_keys(self) -> dict[str, Any]:
+        keys = asdict(self)
+        if self.head is None:  # Format 1 has no such key.
+            del keys["head"]
+        return keys
 
     @property
     def has_learned_positions(self) -> bool:
@@ -125,11 +160,11 @@ class GPTArchitecture(Stack, Architecture):
 
     def _rope_scaling_problems(self, scaling: dict[str, Any]) -> Iterator[str]:
         kind = str(scaling.pop("rope_type", None))
-        if kind not in _ROPE_SCALING_KEYS:
+        if kind not in ROPE_SCALING_KEYS:
             # The other kinds change with the longest sequence in a batch, and so with how it is split.
             yield f"model.rope_scaling.rope_type is {kind!r}, but should be linear, llama3 or yarn."
             return
-        required, optional = _ROPE_SCALING_KEYS[kind]
+        required, optional = ROPE_SCALING_KEYS[kind]
         for key in sorted(required - set(scaling)):
             yield f"model.rope_scaling.{key} is needed for {kind} scaling."
         for key, value in scaling.items():
@@ -151,7 +186,18 @@ class BertArchitecture(Stack, Architecture):
     share_embeddings_and_output_weights: bool = True
     transformer_block_type: Literal["pre_ln", "post_ln"] = "pre_ln"
     num_tokentypes: Count = 2
+    lm_head_activation: Literal["gelu"] | None = None
+    """Of the masked-word head, if it is not the stack's. NeMo's has the exact GELU, whatever the stack has."""
     bert_binary_head: bool = field(default=True, metadata=DERIVED)
+    post_ln_final_norm: bool = field(default=False, metadata=DERIVED)
+    """NeMo's mcore BERT ends with a norm even if each layer does."""
+
+    @property
+    def has_tied_output(self) -> bool:
+        return self.share_embeddings_and_output_weights
+
+    def stored_keys(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value or key not in NEMO_BERT_KEYS}
 
     def stacks(self) -> dict[str, Stack]:
         return {"model": self}
@@ -194,6 +240,10 @@ class EncoderDecoderArchitecture(Architecture):
     has_a_stack_per_stage: ClassVar[bool] = True
 
     @property
+    def has_tied_output(self) -> bool:
+        return self.share_decoder_tokens_head_embeddings
+
+    @property
     def has_learned_positions(self) -> bool:
         return "learned_absolute" in (self.encoder.position_embedding_type, self.decoder.position_embedding_type)
 
@@ -222,11 +272,16 @@ def parse_architecture(schema: type[A], values: Mapping[str, Any], heading: str)
     return architecture
 
 
+TANH_FORMS = {"gelu": "gelu-tanh", "geglu": "geglu-tanh"}
+
+
 def conflicts(requested: Mapping[str, Any], restored: Section, prefix: str = "model") -> Iterator[str]:
     """The architecture keys that the user set, and the restored model contradicts."""
     actual = flatten(asdict(restored), prefix)
     for key, value in flatten(requested, prefix).items():
         if key == "model.max_position_embeddings" and not getattr(restored, "has_learned_positions", True):
             continue  # Computed positions have no end.
+        if key.endswith(".activation") and value in TANH_FORMS and actual.get(key) == TANH_FORMS[value]:
+            continue  # NeMo has one name for both forms.
         if actual.get(key) != (tuple(value) if isinstance(value, list) else value):
             yield f"{key} is {value!r}, but the restored model has {actual.get(key)!r}. Leave it null."

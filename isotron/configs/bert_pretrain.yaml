@@ -12,6 +12,7 @@ model:
   max_position_embeddings: null # the data's sequence length
   share_embeddings_and_output_weights: null # true
   transformer_block_type: null # pre_ln as in Megatron, or post_ln as in transformers
+  lm_head_activation: null # the stack's; or gelu, the exact form
   num_tokentypes: null # 2
   bert_binary_head: true # the sentence-order loss
   hidden_dropout: 0.1

@@ -1,37 +1,78 @@
 """Composes a recipe from Python, as the command line does."""
 
+import json
+import os
+import warnings
 from collections.abc import Iterable
+from pathlib import Path
 
-from hydra import compose, initialize_config_module
+import yaml
+from hydra import compose, initialize_config_dir, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from isotron.configs.job import RECIPES
 from isotron.errors import IsotronError, did_you_mean
 
+_RECIPE_MODULE = "isotron.configs"
 
-def load_recipe(name: str, overrides: Iterable[str] = ()) -> DictConfig:
-    """The config of the recipe `name`, with Hydra overrides such as `model.micro_batch_size=2`."""
-    if name not in RECIPES:
-        raise IsotronError(f"There is no recipe {name!r}.{did_you_mean(name, RECIPES)}")
+
+def load_recipe(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> DictConfig:
+    """The config of a recipe or of a YAML file, with Hydra overrides such as `model.micro_batch_size=2`.
+
+    The file may be NeMo's, a run's `config.yaml`, or one that names a recipe in its `defaults`.
+    """
+    path = None if name in RECIPES else _config_file(os.fspath(name))
+    overrides = [allow_unknown_key(override) for override in overrides]
     state = GlobalHydra.instance()
     hosts_hydra = state.hydra  # The caller may be a Hydra app itself.
     state.clear()
     try:
-        with initialize_config_module("isotron.configs", version_base="1.3"):
-            return compose(name, [allow_unknown_key(override) for override in overrides])
+        if path is not None:
+            return _compose_file(path, overrides)
+        with initialize_config_module(_RECIPE_MODULE, version_base="1.3"):
+            return compose(str(name), overrides)
     except HydraException as error:
         raise IsotronError(explain_hydra_error(error)) from error
     finally:
         GlobalHydra.instance().hydra = hosts_hydra
 
 
+def _config_file(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.suffix == ".yml":
+        raise IsotronError(f"Hydra reads only names that end in .yaml. Rename {name}.")
+    if path.suffix != ".yaml":
+        advice = did_you_mean(name, RECIPES) or " The name of a file of your own ends in .yaml."
+        raise IsotronError(f"There is no recipe {name!r}.{advice}")
+    if not path.is_file():
+        raise IsotronError(f"There is no file {name}.{did_you_mean(name, map(str, path.parent.glob('*.yaml')))}")
+    return path.absolute()
+
+
+def _compose_file(path: Path, overrides: list[str]) -> DictConfig:
+    try:
+        with initialize_config_dir(str(path.parent), version_base="1.3"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")  # As in NeMo's T5 file.
+            own = OmegaConf.select(OmegaConf.load(path), "hydra.searchpath", default=[])
+            search_path = json.dumps([*own, f"pkg://{_RECIPE_MODULE}"], ensure_ascii=False)
+            return compose(path.name, [f"hydra.searchpath={search_path}", *overrides])
+    except RecursionError:
+        raise IsotronError(f"{path} is among its own defaults. Give it a name that no recipe has.") from None
+    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise IsotronError(f"{path} cannot be read as a config: {error}") from error
+
+
 def allow_unknown_key(override: str) -> str:
-    """Hydra stops at the first unknown key. Letting it through leaves it to the schema, which does better."""
-    key, equals, _ = override.partition("=")
+    """Hydra stops at the first unknown key. Letting it through leaves it to the schema, which does better.
+
+    Hydra also refuses `+key=` for a known key, which would break a command as soon as a recipe gains that key.
+    """
+    key, equals, value = override.removeprefix("+").partition("=")
     is_plain_key = all(part.isidentifier() for part in key.split("."))
-    return f"++{override}" if equals and is_plain_key and "." in key and key[:6] != "hydra." else override
+    return f"++{key}={value}" if equals and is_plain_key and "." in key and key[:6] != "hydra." else override
 
 
 def explain_hydra_error(error: HydraException) -> str:

@@ -2,17 +2,24 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
+from isotron.configs.predictions import PredictionConfig
 from isotron.configs.section import Count, Positive, Probability, Section, Share
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 Overlong = Literal["truncate", "drop", "error"]
 DEFAULT_MAX_SEQ_LENGTH = 1024
+_RESERVED_TEMPLATE_KWARGS = {
+    *("conversation", "conversations", "messages", "tools", "chat_template", "add_generation_prompt"),
+    *("continue_final_message", "tokenize", "tokenizer_kwargs", "padding", "truncation", "max_length"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask", "sanitize_control_tokens"),
+}
+"""The arguments of transformers' `apply_chat_template` itself."""
 
 Names = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [str(value)])]
 
@@ -21,6 +28,7 @@ Names = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(v
 class DataConfig(Section):
     validation_drop_last: bool = False
     packed_sequence: Literal["auto", True, False] = "auto"
+    share_prefixes: Literal["auto", True, False] = "auto"
     on_empty_mask: Literal["warn", "error"] = "warn"
     index_mapping_dir: str | None = None
 
@@ -41,6 +49,37 @@ class DataConfig(Section):
     def keys_for(self, split: Split) -> str:
         """What the user sets to give `split` data."""
         raise NotImplementedError
+
+
+def text_codec(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError as error:
+        raise ValueError("the name of one of Python's text encodings, such as latin-1 or gbk") from error
+    return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordReading(Section):
+    """How any file of records is read."""
+
+    encoding: Annotated[str, AfterValidator(text_codec)] | None = None
+    ignored_fields: Names | None = None
+    special_tokens_as_text: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatReading(RecordReading):
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def problems(self) -> Iterator[str]:
+        if problem := template_kwargs_problem(self.chat_template_kwargs):
+            yield f"model.data.chat_template_kwargs {problem}"
+
+
+def template_kwargs_problem(kwargs: Mapping[str, Any]) -> str | None:
+    reserved = sorted(kwargs.keys() & _RESERVED_TEMPLATE_KWARGS)
+    return f"has {reserved[0]!r}, which is Isotron's to set and no argument of a template." if reserved else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,12 +113,12 @@ class TrainingFiles(RecordFiles):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluationFiles(RecordFiles):
+class EvaluationFiles(RecordFiles, PredictionConfig):
     names: Names | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordData(DataConfig):
+class RecordData(DataConfig, RecordReading):
     """Files of records for each split."""
 
     train_ds: TrainingFiles = TrainingFiles()
@@ -92,7 +131,7 @@ class RecordData(DataConfig):
         if not all(isinstance(section, Mapping) for section in sections.values()):
             return values
         train = sections["train_ds"]
-        inherited = {field.name: train[field.name] for field in fields(Formatting) if field.name in train}
+        inherited = {key.name: train[key.name] for key in fields(Formatting) if key.name in train}
         return values | {name: {**inherited, **section} for name, section in sections.items()}
 
     def for_scoring(self, prompt_template: str | None, positions: int) -> Self:
@@ -105,6 +144,9 @@ class RecordData(DataConfig):
 
     def files(self, split: Split) -> RecordFiles:
         return {"train": self.train_ds, "validation": self.validation_ds, "test": self.test_ds}[split]
+
+    def has_records(self, split: Split) -> bool:
+        return bool(self.files(split).file_names) or self.is_built_in
 
     @property
     def is_built_in(self) -> bool:
@@ -119,10 +161,12 @@ class RecordData(DataConfig):
 
     def problems(self) -> Iterator[str]:
         for key, section in (("validation_ds", self.validation_ds), ("test_ds", self.test_ds)):
-            names, files = section.names, section.file_names or []
+            names = section.names
+            files = section.file_names or []
             if names is not None and not len(names) == len(set(names)) >= max(len(files), 1):
                 yield f"model.data.{key}.names must give a different name to each of the {len(files)} files."
-        shares, files = self.train_ds.concat_sampling_probabilities, self.train_ds.file_names or []
+        shares = self.train_ds.concat_sampling_probabilities
+        files = self.train_ds.file_names or []
         if shares is not None and len(shares) != len(files):
             yield f"model.data.train_ds.concat_sampling_probabilities needs {len(files)} numbers, as file_names has."
 
@@ -136,7 +180,7 @@ class ChatMarkers(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FineTuningData(RecordData):
+class FineTuningData(RecordData, ChatReading):
     answer_only_loss: bool = True
     chat: bool = False
     chat_prompt_tokens: ChatMarkers = ChatMarkers()
@@ -144,6 +188,7 @@ class FineTuningData(RecordData):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
+        yield from ChatReading.problems(self)
         if self.chat and self.chat_template:
             yield "model.data.chat=true chooses NeMo's markers, so model.data.chat_template must be null."
         if not self.chat and self.chat_prompt_tokens != ChatMarkers():

@@ -37,11 +37,12 @@ class GenerationConfig(Section):
 
 
 def parse_generation(*groups: Mapping[str, Any] | None) -> GenerationConfig:
-    problems, values = list[str](), dict[str, Any]()
+    problems: list[str] = []
+    values: dict[str, Any] = {}
     for group in groups:
         given = plain(group) if isinstance(group, Mapping) else as_mapping(group, "A group of settings", problems)
         values |= {_ALIASES.get(key, key): value for key, value in given.items() if value is not None}
-    if values.get("top_p") == 0:  # NeMo's other way to switch it off.
+    if values.get("top_p") == 0:  # In NeMo, 0 also switches top_p off.
         del values["top_p"]
     values.setdefault("use_greedy", not values.keys() & {"temperature", "top_k", "top_p"})
     if values.get("temperature") == 0:

@@ -12,6 +12,7 @@ model:
   data:
     answer_only_loss: true
     chat_template: null # a Jinja file; null is the tokenizer's
+    chat_template_kwargs: {} # such as {enable_thinking: false}; a record's own win
     chat: false # true lays conversations out with NeMo's markers
     chat_prompt_tokens:
       system_turn_start: <extra_id_0>

@@ -1,6 +1,6 @@
 """A whole config, checked once, with all of its problems reported together."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,13 +13,15 @@ from isotron.configs.architecture import (
 )
 from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, RecordData, SpanCorruptionData
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
-from isotron.configs.nemo import recipe_of, translate
-from isotron.configs.section import Section, keys_of, parse_section, plain
+from isotron.configs.nemo.translation import recipe_of, translate
+from isotron.configs.predictions import prediction_configs
+from isotron.configs.section import Positive, Section, keys_of, parse_section, plain
 from isotron.configs.trainer import ExperimentConfig, TrainerConfig
 from isotron.configs.vision import NevaArchitecture, NevaData, NevaOptions
 from isotron.errors import IsotronError, did_you_mean, raise_problems
 
 BAD_CONFIG = "The config cannot be run"
+PLAN_KEYS = ("plan_file", "device_memory_gib")
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,19 @@ class RunConfig(Section):
     recipe: str = ""
     split: Literal["validation", "test"] = "validation"
     write_sample_losses: bool = False
+    plan_file: str | None = None
+    device_memory_gib: Positive | None = None
     trainer: TrainerConfig = TrainerConfig()
     exp_manager: ExperimentConfig = ExperimentConfig()
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A job's place in a `--multirun`."""
+
+    number: int
+    keys: tuple[str, ...]
+    """Those that the sweep varies."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +73,21 @@ class Job(RunConfig):
     """The resolved config, as the user would write it."""
     note: str | None = None
     """On the keys of NeMo's that were left out of it."""
+    sweep: Sweep | None = None
+    unfused_model: ModelConfig | None = None
+    """Where one of NeMo's fusion keys chose the activation: as format 1's release read it, which ignored them."""
 
 
-def parse_job(config: Mapping[Any, Any]) -> Job:
+def parse_model_alone(values: Mapping[str, Any], recipe: str) -> ModelConfig:
+    """The keys under `model`, for a model that is built outside a job."""
+    translation = translate({"model": values}, recipe, has_defaults=True)
+    problems = translation.problems
+    config = parse_model(translation.values.get("model"), RECIPES[recipe].schema, problems)
+    raise_problems(BAD_CONFIG, problems)
+    return config
+
+
+def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
     values = plain(config)
     name = values.get("recipe") or recipe_of(values)
     if not isinstance(name, str) or name not in RECIPES:
@@ -71,10 +96,30 @@ def parse_job(config: Mapping[Any, Any]) -> Job:
             + did_you_mean(str(name), RECIPES)
         )
     translation = translate(values, name, has_defaults="recipe" in values)
-    values, problems, unused = translation.values | {"recipe": name}, translation.problems, translation.without_effect
+    unfused = translate(values, name, has_defaults="recipe" in values, fuses=False).values.get("model")
+    values = translation.values | {"recipe": name}
+    problems = translation.problems
     rest = {key: value for key, value in values.items() if key != "model"}
     run = parse_section(RunConfig, rest, "", problems, ["model", *keys_of(Settings, "model")])
     model = parse_model(values.get("model"), RECIPES[name].schema, problems)
-    raise_problems(BAD_CONFIG, [*problems, *run.exp_manager.problems()])
+    if not is_planned:
+        problems += [f"{key} is for `isotron plan` alone. Leave it out." for key in PLAN_KEYS if getattr(run, key)]
+    problems += [*run.trainer.problems(), *run.exp_manager.problems(), *_metric_problems(run.exp_manager, model)]
+    raise_problems(BAD_CONFIG, problems)
+    unused = [*translation.without_effect, *run.exp_manager.idle_keys()]
+    for split, predicting in prediction_configs(model.data).items():
+        unused += predicting.idle_keys(f"model.data.{split}_ds")
     note = f"These NeMo keys have no effect on the result: {', '.join(unused)}." if unused else None
-    return Job(**vars(run), model=model, values=values, note=note)
+    unfused_model = None if unfused == values.get("model") else parse_model(unfused, RECIPES[name].schema, [])
+    return Job(**vars(run), model=model, values=values, note=note, unfused_model=unfused_model)
+
+
+def _metric_problems(manager: ExperimentConfig, model: ModelConfig) -> Iterator[str]:
+    configs = prediction_configs(model.data)
+    for split, predicting in configs.items():
+        yield from predicting.metric_problems(f"model.data.{split}_ds")
+    for name in ("checkpoint_callback", "early_stopping_callback"):
+        params = getattr(manager, f"{name}_params")
+        is_backwards = params.mode == "min" and configs["validation"].is_built_in_value(params.monitor)
+        if is_backwards and getattr(manager, f"create_{name}"):
+            yield f"A higher {params.monitor} is better, so exp_manager.{name}_params.mode should be max."

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from isotron.configs.architecture import Architecture, Options
+from isotron.configs.architecture import Architecture, GPTArchitecture, Options
 from isotron.configs.data import CorpusData, DataConfig
 from isotron.configs.peft import PeftConfig
 from isotron.configs.section import (
@@ -18,6 +18,7 @@ from isotron.configs.section import (
     keys_of,
     parse_section,
 )
+from isotron.configs.vision import NevaArchitecture
 
 MEGATRON_TOKENIZERS = {
     "GPT2BPETokenizer": "openai-community/gpt2",
@@ -84,6 +85,9 @@ class OptimizerConfig(Section):
     betas: tuple[Probability, Probability] = (0.9, 0.98)
     eps: Positive = 1e-8
     sched: ScheduleConfig | None = ScheduleConfig()
+    overlap_grad_sync: bool | None = None
+    overlap_param_sync: bool | None = None
+    bucket_cap_mb: Positive | None = None
 
     @property
     def is_distributed(self) -> bool:
@@ -130,7 +134,7 @@ class Layout(Section):
             if getattr(self, key) is not None and self.activations_checkpoint_granularity != "full":
                 yield f"model.{key} needs model.activations_checkpoint_granularity=full."
 
-    def misfits(self, architecture: Architecture) -> Iterator[str]:
+    def fit_problems(self, architecture: Architecture) -> Iterator[str]:
         """Why `architecture` cannot be cut this way."""
         tensor = self.tensor_model_parallel_size
         chunks = self.pipeline_model_parallel_size * self.chunks_per_rank
@@ -168,6 +172,8 @@ class Settings(Layout):
     init_method_std: Positive = 0.02
     hidden_dropout: Probability = 0.0
     attention_dropout: Probability = 0.0
+    exact_attention_dropout: bool = True
+    megatron_legacy: bool = False
     native_amp_init_scale: Positive = 2.0**16
     native_amp_growth_interval: Count = 1000
     hysteresis: Count = 2
@@ -178,9 +184,19 @@ class Settings(Layout):
     objective: dict[str, Any] | None = None
     reference_path: str | None = None
 
-    def misfits(self, architecture: Architecture) -> Iterator[str]:
-        yield from super().misfits(architecture)
-        yield from self.peft.lora_tuning.misfits(architecture)
+    @property
+    def dropout_keys(self) -> list[str]:
+        """Those that are above 0."""
+        probs = {
+            "model.hidden_dropout": self.hidden_dropout,
+            "model.attention_dropout": self.attention_dropout,
+            "model.peft.lora_tuning.adapter_dropout": self.peft.lora_tuning.adapter_dropout,
+        }
+        return [key for key, prob in probs.items() if prob]
+
+    def fit_problems(self, architecture: Architecture) -> Iterator[str]:
+        yield from super().fit_problems(architecture)
+        yield from self.peft.lora_tuning.fit_problems(architecture)
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
@@ -210,12 +226,13 @@ class Schema:
 
 
 def parse_model(values: Any, schema: Schema, problems: list[str]) -> ModelConfig:
-    architecture_schema, data_schema = schema.architecture, schema.data
+    architecture_schema = schema.architecture
+    data_schema = schema.data
     values = as_mapping(values, "model", problems)
-    shape_keys = architecture_schema.keys()
+    architecture_keys = architecture_schema.keys()
     known_keys = [
         *keys_of(Settings, "model"),
-        *(key for key in keys_of(architecture_schema, "model") if key.split(".")[1] in shape_keys),
+        *(key for key in keys_of(architecture_schema, "model") if key.split(".")[1] in architecture_keys),
         *keys_of(schema.options, "model"),
         *keys_of(data_schema, "model.data"),
         "model.data",
@@ -224,7 +241,7 @@ def parse_model(values: Any, schema: Schema, problems: list[str]) -> ModelConfig
     if issubclass(data_schema, CorpusData):
         known_keys.append("model.encoder_seq_length")
         _merge_sequence_lengths(values.pop("encoder_seq_length", None), data_values, problems)
-    requested = _without_nulls({key: values.pop(key, None) for key in shape_keys})
+    requested = _without_nulls({key: values.pop(key, None) for key in architecture_keys})
     own = {key.name: values.pop(key.name) for key in fields(schema.options) if key.name in values}
     options = parse_section(schema.options, own, "model", problems, known_keys)
 
@@ -232,9 +249,38 @@ def parse_model(values: Any, schema: Schema, problems: list[str]) -> ModelConfig
     data = parse_section(data_schema, data_values, "model.data", problems, known_keys)
     architecture = parse_section(architecture_schema, requested, "model", problems, known_keys)
     problems += [*settings.problems(), *data.problems()]
-    if settings.restore_from_path is None and not options.bring_a_shape:  # Or else it waits until they are opened.
-        problems += list(architecture.problems()) or settings.misfits(architecture)
+    if data.share_prefixes is True:
+        problems += _sharing_problems(settings, architecture_schema)
+    # A pretrained architecture is checked later, once it is opened.
+    if settings.restore_from_path is None and not options.names_pretrained_parts:
+        problems += list(architecture.problems()) or settings.fit_problems(architecture)
     return ModelConfig(**vars(settings), data=data, options=options, architecture=requested)
+
+
+def _sharing_problems(settings: Settings, architecture: type[Architecture]) -> Iterator[str]:
+    if not _can_share_prefixes(architecture):
+        yield (
+            "model.data.share_prefixes=true is for GPT. In this model, samples that start with the same tokens "
+            "need not have the same activations there. Set it to auto."
+        )
+    elif keys := settings.dropout_keys:
+        yield (
+            "model.data.share_prefixes=true would give samples one dropout mask where they share a prefix. "
+            f"Set it to auto, or {' and '.join(keys)} to 0."
+        )
+
+
+def prefix_sharing(config: ModelConfig, architecture: Architecture) -> Literal["auto", True, False]:
+    """For passes without dropout. `auto` leaves padded rows padded, and a corpus's windows unread."""
+    is_unsuited = config.data.packed_sequence is False or isinstance(config.data, CorpusData)
+    if config.data.share_prefixes == "auto" and (is_unsuited or not _can_share_prefixes(type(architecture))):
+        return False
+    return config.data.share_prefixes
+
+
+def _can_share_prefixes(architecture: type[Architecture]) -> bool:
+    """Only where a token's activations follow from the tokens up to it: not from later ones, a source or a picture."""
+    return issubclass(architecture, GPTArchitecture) and not issubclass(architecture, NevaArchitecture)
 
 
 def _merge_sequence_lengths(encoder_seq_length: Any, data_values: dict[str, Any], problems: list[str]) -> None:

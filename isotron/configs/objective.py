@@ -22,6 +22,8 @@ def build_objective(configured: Mapping[str, Any] | None, given: Objective | Non
         raise IsotronError(f"{name} has parameters, which would never be trained. Only the model's are.")
     if objective.unit not in ("token", "sample") or isinstance(objective.fields, str):
         raise IsotronError(f"{name}.unit should be 'token' or 'sample', and its fields a list of names.")
+    if unread := [field for field in objective.binary_fields if field not in objective.fields]:
+        raise IsotronError(f"{name}.binary_fields has {unread[0]!r}, which is not among its fields.")
     if objective.unit == "sample" and reduction != "per_sample":
         raise IsotronError(
             f"model.loss.reduction is {reduction}, but {name} has a term for each sample. Use per_sample."

@@ -1,5 +1,6 @@
 """The keys under `model.peft`. An adapter-only save stores `LoraConfig`, so it is part of that format."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +10,7 @@ from isotron.configs.section import Count, Positive, Probability, Section
 
 Target = Literal["attention_qkv", "attention_dense", "mlp_fc1", "mlp_fc2", "attention", "mlp", "all"]
 
-_MODULES = {
+_MODULES: dict[Target, tuple[str, ...]] = {
     "attention_qkv": ("self_attention.linear_qkv", "cross_attention.linear_q", "cross_attention.linear_kv"),
     "attention_dense": ("self_attention.linear_proj", "cross_attention.linear_proj"),
     "mlp_fc1": ("mlp.linear_fc1",),
@@ -19,6 +20,12 @@ _MODULES = {
 
 def is_adapter(weight_name: str) -> bool:
     return weight_name.endswith((".lora_a", ".lora_b"))
+
+
+def target_of(module: str) -> Target | None:
+    """The target that adapts the module of that full name, if any does."""
+    within_layer = re.sub(r"^(encoder|decoder)\.layers\.\d+\.", "", module)
+    return next((target for target, names in _MODULES.items() if within_layer in names), None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +57,7 @@ class LoraConfig(Section):
         if self.column_init_method == self.row_init_method == "zero":
             yield "model.peft.lora_tuning starts both matrices at zero, where they would never learn."
 
-    def misfits(self, architecture: Architecture) -> Iterator[str]:
+    def fit_problems(self, architecture: Architecture) -> Iterator[str]:
         depth = max(stack.num_layers for stack in architecture.stacks().values())
         if max(self.layer_selection or [0]) > depth:
             yield f"model.peft.lora_tuning.layer_selection must lie between 1 and the model's {depth} layers."

@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from isotron.configs.section import Count, NonNegative, NonNegativeInt, Section, Share
+from isotron.configs.section import Count, NonNegative, NonNegativeInt, Positive, Section, Share
+
+_TRACKERS = ("wandb", "mlflow")
 
 # Lightning and NeMo write "no limit" as -1.
 Limit = Annotated[Count | None, BeforeValidator(lambda value: None if value == -1 else value)]
@@ -37,6 +39,18 @@ class TrainerConfig(Section):
     log_every_n_steps: Count = 1
     gradient_clip_val: NonNegative | None = 1.0
     enable_progress_bar: bool = True
+    distributed_timeout_minutes: Positive = 30.0
+    callbacks: list[Any] | dict[str, Any] | None = None
+
+    def callback_entries(self) -> dict[str, Any]:
+        """By their keys. A named one that is null is switched off."""
+        entries = self.callbacks.items() if isinstance(self.callbacks, dict) else enumerate(self.callbacks or ())
+        return {f"trainer.callbacks.{name}": entry for name, entry in entries if entry is not None}
+
+    def problems(self) -> Iterator[str]:
+        for key, entry in self.callback_entries().items():
+            if not isinstance(entry, dict) or "_target_" not in entry:
+                yield f"{key} is {entry!r}, but should be a group of keys: a _target_ and its arguments."
 
     def total_steps(self, steps_per_epoch: int) -> int:
         """The run ends at whichever limit comes first, and after one epoch if there is none."""
@@ -75,12 +89,31 @@ class ExperimentConfig(Section):
     resume_if_exists: bool = True
     max_time_per_run: Annotated[NonNegative, BeforeValidator(_seconds)] | None = None
     create_tensorboard_logger: bool = True
+    create_wandb_logger: bool = False
+    wandb_logger_kwargs: dict[str, Any] | None = None
+    create_mlflow_logger: bool = False
+    mlflow_logger_kwargs: dict[str, Any] | None = None
     create_checkpoint_callback: bool = True
     checkpoint_callback_params: CheckpointConfig = CheckpointConfig()
     create_early_stopping_callback: bool = False
     early_stopping_callback_params: EarlyStoppingConfig = EarlyStoppingConfig()
 
+    def trackers(self) -> dict[str, dict[str, Any]]:
+        """The arguments of each that is switched on, by its library's name."""
+        return {name: self._arguments(name) for name in _TRACKERS if getattr(self, f"create_{name}_logger")}
+
+    def idle_keys(self) -> list[str]:
+        idle = [name for name in _TRACKERS if self._arguments(name) and name not in self.trackers()]
+        return [f"exp_manager.{name}_logger_kwargs" for name in idle]
+
+    def _arguments(self, tracker: str) -> dict[str, Any]:
+        given = getattr(self, f"{tracker}_logger_kwargs") or {}
+        return {key: value for key, value in given.items() if value is not None}
+
     def problems(self) -> Iterator[str]:
+        for name, arguments in self.trackers().items():
+            for key in filter(arguments.get, ("log_model", "checkpoint_name")):
+                yield f"exp_manager.{name}_logger_kwargs.{key} is for uploading checkpoints, which Isotron does not do."
         saving = self.checkpoint_callback_params
         if saving.save_best_model and (saving.save_top_k == 0 or not self.create_checkpoint_callback):
             yield "exp_manager.checkpoint_callback_params.save_best_model needs checkpoints, and save_top_k above 0."

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from isotron.configs.architecture import DERIVED, GPTArchitecture, Options
-from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, DataConfig, Overlong, Split
+from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, ChatReading, DataConfig, Overlong, Split
+from isotron.configs.predictions import PredictionConfig
 from isotron.configs.section import Count, NonNegativeInt, Positive, Probability, Section
 
 ConversationTemplate = Literal["auto", "plain", "v1", "llama_2", "nvgpt"]
 AspectRatio = Literal["square", "pad"]
-Projector = Literal["linear", "mlp2x_gelu"]
+ProjectorType = Literal["linear", "mlp2x_gelu"]
 
 TOWER_FIELDS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
@@ -80,7 +81,7 @@ class NevaArchitecture(GPTArchitecture):
     """It also remembers how its prompts and pictures were laid out, so that generation does the same."""
 
     vision: VisionArchitecture = VisionArchitecture()
-    projector: Projector = field(default="linear", metadata=DERIVED)
+    projector: ProjectorType = field(default="linear", metadata=DERIVED)
     conv_template: ConversationTemplate = field(default="auto", metadata=DERIVED)
     image_aspect_ratio: AspectRatio = field(default="square", metadata=DERIVED)
 
@@ -90,8 +91,8 @@ class NevaArchitecture(GPTArchitecture):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if self.reward_head:
-            yield "model.mm_cfg.llm.from_pretrained is a reward model, which predicts no tokens."
+        if not self.predicts_tokens:
+            yield "model.mm_cfg.llm.from_pretrained has a head, as a reward model does, and predicts no tokens."
         yield from self.vision.problems()
 
 
@@ -111,7 +112,7 @@ class VisionEncoder(PretrainedPart):
 class MultimodalConfig(Section):
     llm: PretrainedPart = PretrainedPart()
     vision_encoder: VisionEncoder = VisionEncoder()
-    mm_mlp_adapter_type: Projector | None = None
+    mm_mlp_adapter_type: ProjectorType | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,12 +120,12 @@ class NevaOptions(Options):
     mm_cfg: MultimodalConfig = MultimodalConfig()
 
     @property
-    def bring_a_shape(self) -> bool:
+    def names_pretrained_parts(self) -> bool:
         return bool(self.mm_cfg.llm.from_pretrained or self.mm_cfg.vision_encoder.from_pretrained)
 
 
 @dataclass(frozen=True, kw_only=True)
-class NevaData(DataConfig):
+class NevaData(DataConfig, ChatReading):
     data_path: str | None = None
     validation_data_path: str | None = None
     test_data_path: str | None = None
@@ -135,6 +136,8 @@ class NevaData(DataConfig):
     shuffle: bool = True
     conv_template: ConversationTemplate | None = None
     image_aspect_ratio: AspectRatio | None = None
+    validation_ds: PredictionConfig = PredictionConfig()
+    test_ds: PredictionConfig = PredictionConfig()
 
     def path(self, split: Split) -> str | None:
         return {"train": self.data_path, "validation": self.validation_data_path, "test": self.test_data_path}[split]
@@ -157,6 +160,7 @@ class NevaData(DataConfig):
         return "model.data.data_path" if split == "train" else f"model.data.{split}_data_path"
 
     def problems(self) -> Iterator[str]:
+        yield from ChatReading.problems(self)
         if self.validation_fraction and (self.validation_data_path or not self.data_path):
             yield "model.data.validation_fraction needs model.data.data_path, and no validation_data_path."
         if self.image_folder and self.is_built_in:

@@ -1,26 +1,44 @@
 """Isotron's saved model: YAML, safetensors and a tokenizer, whatever the layout that trained it."""
 
+import json
 import os
+import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
-from torch import Tensor
 
 from isotron.atomic import written_aside
-from isotron.convert.tensors import write_tensors
-from isotron.data.tokenizer import HUB_SCHEME
+from isotron.configs.architecture import NEMO_BERT_KEYS
+from isotron.convert.lazy import LazyTensor
+from isotron.convert.tensors import index_of, is_sharded, open_tensors, write_tensors
+from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError
 
-FORMAT_VERSION = 1
-CONFIG_FILE, WEIGHTS_FILE = "model_config.yaml", "model_weights.safetensors"
+FORMAT_VERSION = 3
+"""Format 2 has its weights in shards. Format 3 has `parts`, or keys of NeMo's BERT. A model gets the lowest it can."""
+CONFIG_FILE = "model_config.yaml"
+WEIGHTS_FILE = "model_weights.safetensors"
+GENERATION_FILE = "generation_config.json"
+_ANY_WEIGHTS_FILE = re.compile(r"model_weights(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"),
     *("merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates"),
 )
+
+# What a base can be to the model that rests on it. NeVA's parts have the names of their keys under `mm_cfg`.
+WHOLE = "model"
+LANGUAGE = "llm"
+TOWER = "vision_encoder"
+PART_KINDS = {LANGUAGE: "gpt", TOWER: "vision"}
+
+
+def part_of(weight_name: str) -> str:
+    """Of a NeVA. Its projector belongs to neither of the pretrained parts."""
+    return {"vision_tower": TOWER, "projector": "projector"}.get(weight_name.partition(".")[0], LANGUAGE)
 
 
 @dataclass(frozen=True)
@@ -32,15 +50,22 @@ class Base:
     relative_path: str | None = None
     """From the adapter's folder, for when the two are moved together."""
 
+    def seen_from(self, folder: Path) -> dict[str, Any]:
+        is_local = not self.path.startswith(HUB_SCHEME)
+        return asdict(replace(self, relative_path=os.path.relpath(self.path, folder.resolve())) if is_local else self)
+
 
 @dataclass(frozen=True)
 class Description:
-    """All of `model_config.yaml`. It is plain YAML: no tags, resolvers or targets."""
+    """`model_config.yaml`, which is plain YAML: no tags, resolvers or targets."""
 
     kind: str
     architecture: dict[str, Any]
     lora: dict[str, Any] | None = None
-    base: Base | None = None
+    bases: Mapping[str, Base] = field(default_factory=dict)
+    """The whole model that its adapters rest on, or NeVA's parts."""
+    generation_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """To be written. They get a file of their own, as in a Hugging Face folder."""
 
     @classmethod
     def read(cls, folder: Path) -> "Description":
@@ -49,37 +74,70 @@ class Description:
             values = dict(yaml.safe_load(path.read_text(encoding="utf-8")))
             if (version := values.pop("format_version")) > FORMAT_VERSION:
                 raise IsotronError(f"{folder} has model format {version}, which needs a newer Isotron.")
-            base, architecture = values.pop("base", None), dict(values.pop("architecture"))
-            return cls(architecture=architecture, base=base and Base(**base), **values)
+            bases = {WHOLE: values.pop("base", None), **values.pop("parts", {})}
+            architecture = dict(values.pop("architecture"))
+            return cls(architecture=architecture, bases={key: Base(**b) for key, b in bases.items() if b}, **values)
         except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:
             raise IsotronError(
-                f"{path} is not the config of a saved Isotron model, which has format_version, kind and architecture. "
-                "If it is NeMo's, convert that model to a Hugging Face folder with NeMo's converter first."
+                f"{path} is not the config of a saved Isotron model, which has format_version, kind and architecture, "
+                "nor that of a .nemo archive, which has a target."
             ) from error
 
-    def write(self, folder: Path, tokenizer: Any) -> None:
-        base = self.base
-        if base and not base.path.startswith(HUB_SCHEME):
-            base = replace(base, relative_path=os.path.relpath(base.path, folder.resolve()))
-        values = {name: value for name, value in asdict(replace(self, base=base)).items() if value is not None}
-        (folder / CONFIG_FILE).write_text(yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False))
-        tokenizer.save_pretrained(folder)
+    @property
+    def base_fingerprints(self) -> dict[str, str]:
+        return {part: base.fingerprint for part, base in self.bases.items()}
+
+    def write(self, folder: Path, tokenizer: Any, version: int = 1) -> None:
+        parts = {part: base.seen_from(folder) for part, base in self.bases.items()}
+        base = parts.pop(WHOLE, None)
+        if parts or self.architecture.keys() & NEMO_BERT_KEYS:
+            version = 3
+        values = {"format_version": version, "kind": self.kind, "architecture": self.architecture}
+        values |= {key: value for key, value in {"lora": self.lora, "base": base, "parts": parts}.items() if value}
+        (folder / CONFIG_FILE).write_text(yaml.safe_dump(values, sort_keys=False))
+        if self.generation_defaults:
+            (folder / GENERATION_FILE).write_text(json.dumps(self.generation_defaults, indent=2))
+        try:
+            tokenizer.save_pretrained(folder)
+        except Exception as error:  # tokenizers reports a failed write as a plain Exception.
+            raise error if isinstance(error, OSError) else OSError(str(error)) from error
 
 
-def write_saved_model(folder: Path, description: Description, weights: Mapping[str, Tensor], tokenizer: Any) -> None:
-    is_model = (folder / WEIGHTS_FILE).exists() and (folder / CONFIG_FILE).exists()
+def write_saved_model(
+    folder: Path, description: Description, weights: Mapping[str, LazyTensor], tokenizer: Any
+) -> None:
+    is_model = _is_model(folder)
     if folder.exists() and not is_model and (folder.is_file() or any(folder.iterdir())):
         raise IsotronError(f"{folder} exists and is not a saved model, so it is left alone. Choose another path.")
-    if description.base and is_model:
-        before = Description.read(folder).base
-        if before is None or before.fingerprint != description.base.fingerprint:
-            raise IsotronError(
-                f"{folder} may be the model that these adapters belong to, so it is left alone. Choose another path."
-            )
+    if description.bases and is_model and not _may_replace(Description.read(folder), description):
+        raise IsotronError(
+            f"{folder} may be the model that these adapters belong to, so it is left alone. Choose another path."
+        )
     with written_aside(folder.resolve()) as draft:
         draft.mkdir()
-        description.write(draft, tokenizer)
+        description.write(draft, tokenizer, 2 if is_sharded(weights) else 1)
         write_tensors(weights, draft / WEIGHTS_FILE)
         for path in folder.glob("*"):  # What the user has added to an earlier save stays.
-            if not (draft / path.name).exists() and path.name not in _TOKENIZER_FILES:
+            is_ours = path.name in (*_TOKENIZER_FILES, GENERATION_FILE) or _ANY_WEIGHTS_FILE.fullmatch(path.name)
+            if not (draft / path.name).exists() and not is_ours:
                 (shutil.copytree if path.is_dir() else shutil.copy2)(path, draft / path.name)
+
+
+def has_weights(folder: Path, weights: Mapping[str, LazyTensor]) -> bool:
+    """Whether `folder` is a saved model with these. An earlier release saved more of a NeVA with adapters."""
+    try:
+        stored = open_tensors(folder / WEIGHTS_FILE) if _is_model(folder) else {}
+    except IsotronError:
+        return False
+    return stored.keys() >= weights.keys() and all(stored[name].equal(weights[name]) for name in weights)
+
+
+def _may_replace(before: Description, adapters: Description) -> bool:
+    if WHOLE not in adapters.bases and before.kind == adapters.kind:  # A NeVA is no part of another.
+        return True
+    return before.base_fingerprints == adapters.base_fingerprints
+
+
+def _is_model(folder: Path) -> bool:
+    weights = folder / WEIGHTS_FILE
+    return (folder / CONFIG_FILE).exists() and (weights.exists() or index_of(weights).exists())

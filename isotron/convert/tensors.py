@@ -1,68 +1,139 @@
-"""Writes safetensors files, and reads them one tensor at a time. Nothing here unpickles."""
+"""Reads and writes safetensors files, a block at a time. Nothing here unpickles."""
 
 import json
-from collections.abc import Iterable, KeysView, Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from isotron.convert.lazy import Box, LazyTensor
 from isotron.errors import IsotronError
 
-
-class TensorFiles:
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._path_of: dict[str, Path] = {}
-        for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    self._path_of.update(dict.fromkeys(file.keys(), path))
-            except (OSError, SafetensorError) as error:
-                raise IsotronError(f"Cannot read the weights in {path}: {error}") from error
-
-    @classmethod
-    def of_hugging_face(cls, folder: Path) -> "TensorFiles":
-        index = folder / "model.safetensors.index.json"
-        if (folder / "model.safetensors").exists():
-            return cls([folder / "model.safetensors"])
-        if not index.exists():
-            raise IsotronError(
-                f"{folder} has no model.safetensors. Pickled weights are never read: "
-                "load them with transformers and call save_pretrained to convert them."
-            )
-        return cls(folder / name for name in set(read_json(index).get("weight_map", {}).values()))
-
-    @property
-    def names(self) -> KeysView[str]:
-        return self._path_of.keys()
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._path_of:
-            raise IsotronError(f"The weight {name} is missing from {', '.join(map(str, {*self._path_of.values()}))}.")
-        # Opened each time, so that the pages of tensors already copied do not stay in memory.
-        with safe_open(self._path_of[name], "pt") as file:
-            return file.get_tensor(name)
+SHARD_BYTES = 2 * 10**9
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 
-class TensorsInMemory(dict[str, Tensor]):
-    @property
-    def names(self) -> KeysView[str]:
-        return self.keys()
+class StoredTensors(dict[str, LazyTensor]):
+    def __init__(self, place: object, tensors: Mapping[str, LazyTensor]) -> None:
+        super().__init__(tensors)
+        self._place = place
+
+    def __missing__(self, name: str) -> LazyTensor:
+        raise IsotronError(f"The weight {name} is missing from {self._place}.")
 
 
-def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    # safetensors refuses views that share their memory.
-    own = {
-        name: t if t._base is None and t.is_contiguous() else t.clone(memory_format=torch.contiguous_format)
-        for name, t in tensors.items()
-    }
+def index_of(path: Path) -> Path:
+    """The file that lists the shards, where a model is too large for `path` alone."""
+    return path.with_name(f"{path.name}.index.json")
+
+
+def open_tensors(path: Path) -> StoredTensors:
+    """`path`, or the shards that stand in for it. Only their headers are read."""
+    is_sharded = not path.exists() and index_of(path).exists()
+    names = _shard_names(index_of(path)) if is_sharded else {path.name}
+    tensors: dict[str, LazyTensor] = {}
+    for name in sorted(names):
+        tensors |= _open_file(path.parent / name)
+    return StoredTensors(index_of(path) if is_sharded else path, tensors)
+
+
+def _shard_names(index: Path) -> set[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise IsotronError(f"{index} should have a weight_map, from each weight to the name of its file.")
+    return set(weight_map.values())
+
+
+def open_hugging_face(folder: Path) -> StoredTensors:
+    path = folder / "model.safetensors"
+    if not path.exists() and not index_of(path).exists():
+        raise IsotronError(
+            f"{folder} has no model.safetensors. Pickled weights are never read: "
+            "load them with transformers and call save_pretrained to convert them."
+        )
+    return open_tensors(path)
+
+
+def _open_file(path: Path) -> dict[str, LazyTensor]:
+    tensors = {}
     try:
-        save_file(own, path, {"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask.
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118  It is no dict.
+                header = file.get_slice(name)
+                dtype = _DTYPES.get(header.get_dtype(), torch.float32)
+                shape = torch.Size(header.get_shape())
+                tensors[name] = LazyTensor(shape, dtype, partial(_read, path, name, shape, dtype))
+    except (OSError, SafetensorError) as error:
+        raise IsotronError(f"Cannot read the weights in {path}: {error}") from error
+    return tensors
+
+
+def _read(path: Path, name: str, shape: torch.Size, dtype: torch.dtype, box: Box) -> Tensor:
+    try:  # Mapped anew each time, so that the pages of what is already copied do not stay in memory.
+        with safe_open(path, "pt") as file:
+            stored = file.get_slice(name)
+            if stored.get_shape() != list(shape):
+                raise IsotronError(f"{path} has been replaced by another model since it was opened.")
+            return stored[box].to(dtype)
+    except (OSError, SafetensorError) as error:
+        raise IsotronError(f"Cannot read the weights in {path}: {error}") from error
+
+
+def write_tensors(tensors: Mapping[str, LazyTensor], path: Path) -> None:
+    """Into `path` or, if they are many, into shards with an index, which are named as transformers names its own."""
+    shards = _shards(tensors)
+    if len(shards) == 1:
+        write_file(tensors, path)
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards, start=1):
+        shard = path.with_stem(f"{path.stem}-{number:05d}-of-{len(shards):05d}")
+        write_file({name: tensors[name] for name in names}, shard)
+        weight_map |= dict.fromkeys(names, shard.name)
+    total_size = sum(tensor.num_bytes for tensor in tensors.values())
+    index_of(path).write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}, indent=2))
+
+
+def is_sharded(tensors: Mapping[str, LazyTensor]) -> bool:
+    return len(_shards(tensors)) > 1
+
+
+def _shards(tensors: Mapping[str, LazyTensor]) -> list[list[str]]:
+    shards: list[list[str]] = [[]]
+    size = 0
+    for name in sorted(tensors):
+        if shards[-1] and size + tensors[name].num_bytes > SHARD_BYTES:
+            shards.append([])
+            size = 0
+        shards[-1].append(name)
+        size += tensors[name].num_bytes
+    return shards
+
+
+def write_file(tensors: Mapping[str, LazyTensor], path: Path) -> None:
+    """The bytes that safetensors itself would write, which it can do only with all tensors in memory."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, tensor in sorted(tensors.items()):
+        offsets = [start, start + tensor.num_bytes]
+        header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
+        start += tensor.num_bytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for block in _blocks(tensors[name] for name in sorted(tensors)):
+            file.write(block.reshape(-1).view(torch.uint8).numpy().data)
+
+
+def _blocks(tensors: Iterable[LazyTensor]) -> Iterable[Tensor]:
+    for tensor in tensors:
+        for box in tensor.blocks():
+            yield tensor.read(box).cpu().contiguous()
 
 
 def read_json(path: Path) -> dict:

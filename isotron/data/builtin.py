@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from PIL import Image, ImageDraw
 
 from isotron.configs.data import Split
-from isotron.data.images import ImageFolder
-from isotron.data.records import Record
+from isotron.data.records.record import Record
+from isotron.data.vision.images import ImageFolder
 
 _NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _ANIMALS = ("cat", "dog", "fox", "owl", "hen", "bee", "elk", "yak")
 _PLACES = ("garden", "forest", "river", "market", "mill", "bridge")
-_COLOURS, _SHAPES = ("red", "green", "blue", "yellow"), ("circle", "square", "triangle")
+_COLOURS = ("red", "green", "blue", "yellow")
+_SHAPES = ("circle", "square", "triangle")
 _RECORDS = {"train": 800, "validation": 50, "test": 50}
 
 
@@ -32,18 +33,26 @@ def records(split: Split) -> Iterator[Record]:
 
 
 def preferences(split: Split) -> Iterator[Record]:
-    """The right answer against the wrong one. Each record serves as a pair, and as one labelled completion."""
+    """The right answer against the wrong one."""
     for number, record in enumerate(records(split)):
-        right, wrong = f" {record.fields['output']}", f" {_ANIMALS[number % len(_ANIMALS)]}?"
-        pair = {"prompt": record.fields["input"], "chosen": right, "rejected": wrong}
-        yield Record(record.origin, pair | {"completion": right if number % 2 else wrong, "label": number % 2})
+        right = f" {record.fields['output']}"
+        wrong = f" {_ANIMALS[number % len(_ANIMALS)]}?"
+        yield Record(record.origin, {"prompt": record.fields["input"], "chosen": right, "rejected": wrong})
+
+
+def judgements(split: Split) -> Iterator[Record]:
+    """The wrong answer and the right one by turns, each with its label."""
+    for number, pair in enumerate(preferences(split)):
+        completion = pair.fields["chosen" if number % 2 else "rejected"]
+        yield Record(pair.origin, {"prompt": pair.fields["prompt"], "completion": completion, "label": number % 2})
 
 
 def documents() -> Iterator[list[str]]:
     """Short stories, as their sentences."""
     draw = random.Random("documents")
     for _ in range(900):
-        animal, place = draw.choice(_ANIMALS), draw.choice(_PLACES)
+        animal = draw.choice(_ANIMALS)
+        place = draw.choice(_PLACES)
         yield [f"On day {day} the {animal} went to the {place}. " for day in _NUMBERS[1 : draw.randint(3, 6)]]
 
 
@@ -51,14 +60,15 @@ def picture_chats(split: Split) -> Iterator[Record]:
     """Questions about `Shapes`, and now and then one without a picture."""
     draw = random.Random(split)
     for number, record in enumerate(records(split), start=1):
-        question, answer, image = record.fields["input"], record.fields["output"], None
+        question = record.fields["input"]
+        answer = record.fields["output"]
+        image = None
         if number % 5:
-            colour, shape = draw.choice(_COLOURS), draw.choice(_SHAPES)
-            question, answer, image = (
-                "<image>\nWhat is it?",
-                f"A {colour} {shape}.",
-                f"{colour} {shape} {split}{number}",
-            )
+            colour = draw.choice(_COLOURS)
+            shape = draw.choice(_SHAPES)
+            question = "<image>\nWhat is it?"
+            answer = f"A {colour} {shape}."
+            image = f"{colour} {shape} {split}{number}"
         turns = [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]
         yield Record(record.origin, {"image": image, "conversations": turns})
 
@@ -68,7 +78,8 @@ class Shapes(ImageFolder):
 
     def open(self, name: str) -> Image.Image:
         colour, shape, seed = name.split()
-        draw, image = random.Random(seed), Image.new("RGB", (64, 64), "white")
+        draw = random.Random(seed)
+        image = Image.new("RGB", (64, 64), "white")
         circle = (draw.randint(24, 40), draw.randint(24, 40), draw.randint(16, 24))
         ImageDraw.Draw(image).regular_polygon(circle, {"circle": 32, "square": 4, "triangle": 3}[shape], fill=colour)
         return image

@@ -1,11 +1,12 @@
 """What a dataset needs to know about the model that it feeds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH
-from isotron.data.records import PROBLEMS_SHOWN
-from isotron.data.tokenizer import Tokenizer
+from isotron.configs.architecture import Architecture
+from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, RecordReading
+from isotron.data.records.record import PROBLEMS_SHOWN
+from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError
 
 
@@ -13,21 +14,35 @@ from isotron.errors import IsotronError
 class DataContext:
     tokenizer: Tokenizer
     seed: int
-    vocab_size: int
-    positions: int
-    positions_are_learned: bool
-    """Learned positions end at `positions`. Computed ones go on."""
+    architecture: Architecture
     fields: Sequence[str] = ()
     """The record's fields that the objective reads."""
-    flags: Sequence[str] = ()
+    binary_fields: Sequence[str] = ()
     """Those of them that must be true or false."""
+    spare_fields: Sequence[str] = ()
+    """Those that it would read, where it has no part. It is no mistake if a record has them."""
+    reading: RecordReading = RecordReading()
+    is_format_1: bool = False
+    """Whether the samples are for a run that began in format 1, and so must be made as they were then."""
     cache_folder: str | None = None
     problems_shown: int = PROBLEMS_SHOWN
+
+    @property
+    def vocab_size(self) -> int:
+        return self.architecture.vocab_size
+
+    @property
+    def positions(self) -> int:
+        """Learned positions end here. Computed ones go on."""
+        return self.architecture.max_position_embeddings
+
+    def without_fields(self) -> "DataContext":
+        return replace(self, fields=(), binary_fields=(), spare_fields=self.fields)
 
     def length_limit(self, configured: int | None, key: str) -> int:
         if configured is None:
             return min(DEFAULT_MAX_SEQ_LENGTH, self.positions)
-        if self.positions_are_learned and configured > self.positions:
+        if self.architecture.has_learned_positions and configured > self.positions:
             raise IsotronError(
                 f"{key} is {configured}, but the model has {self.positions} positions "
                 "(model.max_position_embeddings). Lower it."

@@ -3,15 +3,27 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
+
+from isotron.data.counts import Counts, run_lengths
+from isotron.data.records.notes import Note
 
 NO_LABEL = -100
 FILLER = -1
 """The sample and the segment of a position that only pads."""
 IMAGE_TOKEN = -200
 """Stands at each position that one of a picture's features will take."""
-LANGUAGE_MODELLING, SENTENCE_ORDER = "lm", "sop"
+LANGUAGE_MODELLING = "lm"
+SENTENCE_ORDER = "sop"
+
+T = TypeVar("T")
+
+
+def main_term(by_term: Mapping[str, T]) -> T:
+    """The first term of the loss is the objective's. Any others, such as BERT's second, are cross-entropies."""
+    return next(iter(by_term.values()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,19 +55,45 @@ class Sample:
     def sequence_index(self) -> np.ndarray:
         return np.zeros(len(self.tokens), int) if self.segments is None else self.segments
 
+    @property
+    def position_ids(self) -> np.ndarray:
+        return np.arange(len(self.tokens)) if self.positions is None else self.positions
+
+    def sequences(self) -> list[np.ndarray]:
+        """Each segment's tokens, with their positions folded in: equal ones give a causal model equal activations."""
+        boundaries = np.flatnonzero(np.diff(self.sequence_index)) + 1
+        segments = zip(np.split(self.tokens, boundaries), np.split(self.position_ids, boundaries), strict=True)
+        return [tokens + ((positions - np.arange(len(tokens))) << 32) for tokens, positions in segments]
+
     def supervised(self, term: str) -> int:
         return int(np.count_nonzero(self.labels[term] != NO_LABEL))
 
     @property
+    def num_targets(self) -> int:
+        """The positions that carry the main term of the loss."""
+        return int(np.count_nonzero(main_term(self.labels) != NO_LABEL))
+
+    @property
     def is_masked(self) -> bool:
-        """Whether its language-modelling loss mask is all zero."""
-        return not self.supervised(LANGUAGE_MODELLING)
+        return not self.num_targets
+
+    def counts(self) -> Counts:
+        segments = self.segments
+        return Counts(
+            positions=len(self.tokens),
+            supervised={term: self.supervised(term) for term in self.labels},
+            segments=[len(self.tokens)] if segments is None else np.bincount(segments[segments != FILLER]).tolist(),
+            source=None if self.source is None else len(self.source),
+            images=len(self.images),
+            mask_runs=run_lengths(main_term(self.labels) != NO_LABEL) if self.labels else None,
+        )
 
 
 def next_token_sample(origin: str, ids: np.ndarray, supervised: np.ndarray) -> Sample:
     """The sample that predicts the `supervised` ones of `ids`, each token from the ones before it."""
     if len(ids) < 2:  # Nothing can be predicted, but a sample needs a position.
-        ids, supervised = np.zeros(2, np.int64), np.zeros(2, bool)
+        ids = np.zeros(2, np.int64)
+        supervised = np.zeros(2, bool)
     ids = ids.astype(np.int64)
     labels = np.where(supervised, ids, NO_LABEL)[1:]
     return Sample(origin=origin, tokens=ids[:-1], labels={LANGUAGE_MODELLING: labels})
@@ -64,13 +102,14 @@ def next_token_sample(origin: str, ids: np.ndarray, supervised: np.ndarray) -> S
 def pair_sample(chosen: Sample, rejected: Sample) -> Sample:
     """One sample of two sequences. Unless both have a supervised token, neither has."""
     sides = (chosen, rejected)
-    labels = np.concatenate([side.labels[LANGUAGE_MODELLING] for side in sides])
+    (term,) = chosen.labels
+    labels = np.concatenate([side.labels[term] for side in sides])
+    if chosen.is_masked or rejected.is_masked:
+        labels = np.full_like(labels, NO_LABEL)
     return Sample(
         origin=chosen.origin,
         tokens=np.concatenate([side.tokens for side in sides]),
-        labels={
-            LANGUAGE_MODELLING: np.full_like(labels, NO_LABEL) if chosen.is_masked or rejected.is_masked else labels
-        },
+        labels={term: labels},
         positions=np.concatenate([np.arange(len(side.tokens)) for side in sides]),
         segments=np.repeat([0, 1], [len(side.tokens) for side in sides]),
     )
@@ -80,11 +119,14 @@ def with_completion_of(sample: Sample, donor: Sample, max_length: int | None) ->
     """`sample` up to its first supervised token, and `donor` from its own. A masked sample stays as it is."""
     if sample.is_masked or donor.is_masked:
         return sample
-    own, theirs = (each.labels[LANGUAGE_MODELLING] for each in (sample, donor))
-    stop, start = (int(np.argmax(labels != NO_LABEL)) for labels in (own, theirs))
+    term = next(iter(sample.labels))
+    own = sample.labels[term]
+    theirs = donor.labels[term]
+    stop = int(np.argmax(own != NO_LABEL))
+    start = int(np.argmax(theirs != NO_LABEL))
     tokens = np.append(sample.tokens[: stop + 1], donor.tokens[start + 1 :])[:max_length]
     labels = np.append(own[:stop], theirs[start:])[:max_length]
-    return replace(sample, tokens=tokens, labels={LANGUAGE_MODELLING: labels}, fields={})
+    return replace(sample, tokens=tokens, labels={term: labels}, fields={})
 
 
 def source_target_sample(origin: str, source: np.ndarray, target: np.ndarray, decoder_start: int) -> Sample:
@@ -93,20 +135,21 @@ def source_target_sample(origin: str, source: np.ndarray, target: np.ndarray, de
 
 
 @dataclass(frozen=True)
-class Findings:
+class ScanReport:
     """What reading a set in full turned up, as the origins of the samples concerned."""
 
     masked: Mapping[str, Sequence[str]]
     """By cause."""
     truncated: Sequence[str]
     dropped: Sequence[str]
+    notes: Mapping[Note, Sequence[str]] = field(default_factory=dict)
 
 
-class SampleSet(ABC):
+class Dataset(ABC):
     """The samples of one file or corpus."""
 
     name: str
-    findings: Findings | None = None
+    scan_report: ScanReport | None = None
     """None if the set is too large to scan. The loader then counts masked samples as it meets them."""
     mask_cause = "no supervised token"
     """Why a sample of a set that was not scanned may be fully masked."""
@@ -123,14 +166,33 @@ class SampleSet(ABC):
         """Changes when the samples do."""
 
 
+class CountedDataset(Dataset):
+    """A set that can say, for less than it costs to build a sample, what other ranks need to know of it."""
+
+    @abstractmethod
+    def counts(self, index: int, epoch: int | None) -> Counts: ...
+
+    @abstractmethod
+    def origin(self, index: int) -> str: ...
+
+    def fields(self, index: int) -> Mapping[str, float | np.ndarray]:
+        return {}
+
+    def sequences(self, index: int, epoch: int | None) -> list[np.ndarray]:
+        """Enough like the sample's own to choose its micro-batch. What is then shared follows from the sample."""
+        return self.sample(index, epoch).sequences()
+
+
 @dataclass(frozen=True)
 class Mixture:
     """The sets of one split, and how training draws from them."""
 
-    sets: Sequence[SampleSet]
+    datasets: Sequence[Dataset]
     weights: Sequence[float] | None = None
     """Without weights, an epoch has every sample once."""
     names: Sequence[str] | None = None
     """What the metrics call each set."""
     shuffle: bool = True
     drop_last: bool = False
+    contents: Mapping[str, str] = field(default_factory=dict)
+    """Digests of what the sets' fingerprints leave out, each under the words that an error should use."""

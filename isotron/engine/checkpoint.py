@@ -1,221 +1,201 @@
-"""Training checkpoints: tensors in megatron-core's distributed format, beside a manifest that vouches for them.
+"""Saves and loads training checkpoints. All ranks call these together.
 
 Each parameter is stored as `weight.NAME`, `exp_avg.NAME` and `exp_avg_sq.NAME`, in fp32 and under its global
 name. Nothing of the layout, the precision or the kind of optimizer is stored, so any may change on resuming.
 """
 
-import json
+import errno
+import os
 import shutil
-import warnings
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.distributed.checkpoint as torch_dcp
-from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from isotron import atomic
-from isotron.engine import mcore
-from isotron.engine.adapter import megatron_on
-from isotron.engine.groups import Groups, all_gather_objects, on_first_rank
+from isotron.convert.checkpoint.chunks import Chunk, HeldTensor, chunk_file, open_chunks, write_chunks, write_metadata
+from isotron.convert.checkpoint.manifest import Checksum, Manifest, checksums
+from isotron.convert.lazy import LazyTensor, Piece
+from isotron.convert.source import without_padding
+from isotron.engine.held_tensors import held_tensors
 from isotron.engine.optimizer import MOMENTS, MegatronAdamW
-from isotron.engine.shards import Shard, has_vocabulary_rows
+from isotron.engine.parallel.groups import all_gather_objects, all_reduce, gather_objects, on_first_rank
+from isotron.engine.parallel.shards import WeightSource
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
-from isotron.quiet import quietly
 
-FORMAT_VERSION = 1
-_MANIFEST, _TRAINER_STATE = "checkpoint.json", "trainer_state.pt"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class DamagedCheckpointError(IsotronError):
-    pass
+class CheckpointWrite:
+    """One checkpoint on its way to disk, on a thread of its own. If it fails, what was on disk before is untouched.
 
+    From a GPU the tensors are first copied to the host. On a CPU there is no room for a copy, so they are written
+    from where they are, and must not change before `wait_for_tensors` returns.
+    """
 
-@dataclass(frozen=True)
-class Manifest:
-    global_step: int
-    optimizer_updates: int
-    identity: dict[str, Any]
-    """What must stay the same for a run to be the same run, by config key."""
-    metrics: dict[str, float]
-    scored_on: str
-    """Validation metrics compare only between checkpoints that agree in this."""
-    files: dict[str, list[int]]
-    """Each file's size and CRC-32."""
-    format_version: int = FORMAT_VERSION
+    def __init__(
+        self,
+        folder: Path,
+        engine: Engine,
+        optimizer: MegatronAdamW,
+        manifest: Manifest,
+        write_the_rest: Callable[[Path], None],
+        afterwards: Callable[[], None],
+    ) -> None:
+        """The two functions are called on rank 0: with the draft, and once it is published."""
+        self._folder = folder
+        self._draft = atomic.draft_of(folder)
+        self._manifest = manifest
+        self._write_the_rest = write_the_rest
+        self._afterwards = afterwards
+        self._group = engine.groups.background
+        self._waiting = engine.groups.waiting
+        self._has_waited = False
+        self._has_failed = False
+        self._error: BaseException | None = None
+        self._tensors_are_free = threading.Event()
+        self._tensors = {
+            f"{kind}.{name}": tensor
+            for kind in ("weight", *MOMENTS)
+            for name, tensor in held_tensors(engine, optimizer, kind).items()
+        }
+        if engine.device.type != "cpu":
+            self._tensors = {key: _on_host(tensor) for key, tensor in self._tensors.items()}
+            self._tensors_are_free.set()
+        self._thread = threading.Thread(target=self._run, name="isotron-checkpoint", daemon=True)
+        self._thread.start()
 
-    @classmethod
-    def read(cls, folder: Path) -> "Manifest":
+    def wait_for_tensors(self) -> None:
+        """On all ranks, so that none goes on alone to a collective that has a timeout, or stops alone."""
+        if self._has_waited:
+            return
+        self._has_waited = True
+        self._tensors_are_free.wait()
+        if all_reduce(torch.tensor(int(self._has_failed)), self._waiting):
+            self.finish()
+
+    def finish(self) -> None:
+        self._thread.join()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _run(self) -> None:
         try:
-            values = json.loads((folder / _MANIFEST).read_text())
-            if (version := values["format_version"]) > FORMAT_VERSION:
-                raise IsotronError(f"{folder} has checkpoint format {version}, which needs a newer Isotron.")
-            return cls(**values)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DamagedCheckpointError(f"{folder} is damaged: {_MANIFEST} is missing or unreadable.") from error
+            try:
+                on_first_rank(self._start_draft, self._group)
+                written = gather_objects(self._write_own_file(), self._group)
+                on_first_rank(lambda: self._publish(written), self._group)
+            except OSError as error:
+                raise IsotronError(
+                    f"Cannot write the checkpoint {self._folder}: {_reason(error, self._folder)}\n"
+                    "Earlier checkpoints are untouched. Mend that, then run the same command to resume."
+                ) from error
+        except BaseException as error:
+            if isinstance(error, RuntimeError):  # As gloo reports a rank that has gone.
+                error.add_note(f"It happened while {self._folder} was written. Earlier checkpoints are untouched.")
+            self._error = error
+            self._has_failed = True
+            if self._group.rank() == 0:
+                with suppress(OSError):
+                    atomic.remove(self._draft)
+        finally:
+            self._tensors = {}
+            self._tensors_are_free.set()
+
+    def _start_draft(self) -> None:
+        for stale in self._draft.parent.glob(atomic.draft_of(Path("step-*")).name):  # As a kill leaves them.
+            atomic.remove(stale)
+        atomic.remove(self._draft)
+        self._draft.mkdir(parents=True)
+
+    def _write_own_file(self) -> tuple[list[Chunk], Checksum] | OSError:
+        """An error is returned, so that it reaches the other ranks."""
+        try:
+            with (self._draft / chunk_file(self._group.rank())).open("wb") as file:
+                written = write_chunks(self._tensors, file)
+                self._tensors = {}
+                self._tensors_are_free.set()
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            return error
+        return written
+
+    def _publish(self, by_rank: list[tuple[list[Chunk], Checksum] | OSError]) -> None:
+        chunks = []
+        files = {}
+        for rank, written in enumerate(by_rank):
+            if isinstance(written, OSError):
+                raise written
+            chunks += written[0]
+            files[chunk_file(rank)] = written[1]
+        try:
+            write_metadata(chunks, self._draft)
+            self._write_the_rest(self._draft)
+        except OSError:
+            raise
+        except Exception as error:  # torch and tokenizers report a failed write in their own ways.
+            raise OSError(str(error)) from error
+        names = {str(path.relative_to(self._draft)) for path in self._draft.rglob("*") if path.is_file()}
+        files |= checksums(self._draft, sorted(names - files.keys()))
+        replace(self._manifest, files=files).write(self._draft)
+        atomic.publish(self._draft, self._folder)
+        self._afterwards()
 
 
-def save_checkpoint(
-    folder: Path,
-    engine: Engine,
-    optimizer: MegatronAdamW,
-    trainer_state: dict[str, Any],
-    describe: Callable[[Path], None],
-) -> None:
-    """All ranks call it together. If it fails, whatever was on disk before is untouched."""
-    world, draft = engine.groups.world, atomic.draft_of(folder)
-
-    def start_draft() -> None:
-        atomic.remove(draft)
-        draft.mkdir(parents=True)
-
-    def finish_draft() -> list[str]:
-        torch.save(trainer_state, draft / _TRAINER_STATE)
-        describe(draft)
-        return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
-
-    def publish(files: dict[str, list[int]]) -> None:
-        about = {key: trainer_state[key] for key in ("global_step", "identity", "metrics", "scored_on")}
-        manifest = Manifest(optimizer_updates=optimizer.updates, files=files, **about)
-        (draft / _MANIFEST).write_text(json.dumps(asdict(manifest), indent=1))
-        atomic.publish(draft, folder)
-
-    tensors = _tensors_to_save(engine, optimizer)
-    try:
-        on_first_rank(start_draft, world)
-        with _in_megatron(engine):
-            mcore.dist_checkpointing.save(tensors, str(draft), _InProcessSave("torch_dist", 1))
-        files = _checksums(draft, on_first_rank(finish_draft, world), world)
-        on_first_rank(lambda: publish(files), world)
-    except (OSError, RuntimeError, torch_dcp.CheckpointException) as error:
-        reason = _reason(error, folder)
-        with suppress(OSError):
-            atomic.remove(draft)
-        raise IsotronError(
-            f"Cannot write the checkpoint {folder}: {reason}\n"
-            "Earlier checkpoints are untouched. Make room, then run the same command to resume."
-        ) from error
-
-
-def check_checkpoint(folder: Path, world: ProcessGroup) -> Manifest:
-    """Compare every file with the manifest. All ranks call it together, and share the reading."""
+def check_checkpoint(folder: Path, group: ProcessGroup) -> Manifest:
+    """Compare every file with the manifest. The ranks share the reading."""
     manifest = Manifest.read(folder)
-    actual = _checksums(folder, sorted(manifest.files), world)
-    for name, (size, crc) in manifest.files.items():
-        if not actual[name]:
-            raise DamagedCheckpointError(f"{folder} is damaged: {name} is missing.")
-        if actual[name][0] != size:
-            raise DamagedCheckpointError(f"{folder} is damaged: {name} has {actual[name][0]:,} of {size:,} bytes.")
-        if actual[name][1] != crc:
-            raise DamagedCheckpointError(f"{folder} is damaged: {name} fails its checksum.")
+    own = checksums(folder, sorted(manifest.files)[group.rank() :: group.size()])
+    for share in all_gather_objects(own, group):
+        manifest.require_match(folder, share)
     return manifest
 
 
-def read_trainer_state(folder: Path) -> dict[str, Any]:
-    return torch.load(folder / _TRAINER_STATE, map_location="cpu", weights_only=False)
+def checkpoint_weights(folder: Path) -> WeightSource:
+    weights = open_chunks(folder, "weight")
+    return lambda name, shape: without_padding(name, weights[name], shape)
 
 
-def load_checkpoint(folder: Path, engine: Engine, optimizer: MegatronAdamW | None) -> None:
-    for kind in ("weight", *(MOMENTS if optimizer else ())):  # One at a time, which needs a third of the memory.
-        shards = [shard for shard in engine.stored_shards if shard.is_trained or kind == "weight"]
-        request = {shard.name: _describe(shard, kind, torch.zeros(shard.parameter.shape)) for shard in shards}
-        with _in_megatron(engine):
-            loaded = mcore.dist_checkpointing.load(request, str(folder), validate_access_integrity=False)
-        for shard in shards:
-            local = torch.cat(loaded.pop(shard.name), shard.dim or 0)
-            if kind == "weight":
-                shard.parameter.detach().copy_(local)
-            if optimizer:
-                optimizer.write(shard, kind, local)
-    if optimizer:
-        optimizer.set_updates(Manifest.read(folder).optimizer_updates)
+@torch.no_grad()
+def load_weights(folder: Path, engine: Engine, optimizer: MegatronAdamW | None) -> None:
+    """Into a network that is already running. A new one is built from `checkpoint_weights`."""
+    engine.wait_for_weights()
+    source = checkpoint_weights(folder)
+    for shard in engine.stored_shards:
+        whole = source(shard.name, shard.whole_shape)
+        shard.fill(whole)
+        if optimizer and shard.parameter.dtype != torch.float32:
+            optimizer.write(shard, "weight", whole)
 
 
-def read_weights(folder: Path, vocab_size: int) -> dict[str, Tensor]:
-    """The whole weights, in one process and with no network."""
-    check_checkpoint(folder, Groups.alone().world)
-    with quietly():
-        stored: dict[str, Any] = torch_dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-        tensors = {key: torch.zeros(each.size) for key, each in stored.items() if key.startswith("weight.")}
-        torch_dcp.load(tensors, checkpoint_id=folder, no_dist=True)
-    return {
-        key.removeprefix("weight."): tensor[:vocab_size] if has_vocabulary_rows(key) else tensor
-        for key, tensor in tensors.items()
-    }
+def load_moments(folder: Path, engine: Engine, optimizer: MegatronAdamW) -> None:
+    for kind in MOMENTS:
+        moments = open_chunks(folder, kind)
+        for shard in engine.shards:
+            if shard.is_trained:
+                optimizer.write(shard, kind, without_padding(shard.name, moments[shard.name], shard.whole_shape))
+    optimizer.set_updates(Manifest.read(folder).optimizer_updates)
 
 
-def _tensors_to_save(engine: Engine, optimizer: MegatronAdamW) -> dict[str, Any]:
-    groups, tensors = engine.groups, {}
-    for number, shard in enumerate(shard for shard in engine.stored_shards if not shard.is_copy):
-        # Replicas take turns, which spreads the writing and the memory over them.
-        is_my_turn = number % groups.replicas.size() == groups.replicas.rank()
-        for kind in ("weight", *(MOMENTS if shard.is_trained else ())):
-            local = optimizer.read(shard, kind)
-            if is_my_turn and (shard.dim is not None or groups.tensor.rank() == 0):
-                tensors[f"{kind}.{shard.name}"] = _describe(shard, kind, local.cpu())
-    return tensors
+def _on_host(held: HeldTensor) -> HeldTensor:
+    pieces = []
+    for offsets, tensor in held.pieces:
+        copy = torch.empty(tensor.shape, dtype=torch.float32)
+        tensor.copy_to(copy)
+        pieces.append(Piece(offsets, LazyTensor.of(copy)))
+    return HeldTensor(held.shape, pieces)
 
 
-def _describe(shard: Shard, kind: str, local: Tensor) -> list[Any]:
-    """Tell megatron-core where `local` lies in the whole tensor."""
-    describe, key = mcore.dist_checkpointing.ShardedTensor.from_rank_offsets, f"{kind}.{shard.name}"
-    if shard.dim is None:
-        return [describe(key, local)]
-    rank, size = shard.group.rank(), shard.group.size()
-    return [
-        # The vocabulary's padding differs between layouts.
-        describe(key, piece, (shard.dim, part * size + rank, shard.parts * size), allow_shape_mismatch=shard.is_padded)
-        for part, piece in enumerate(local.chunk(shard.parts, shard.dim))
-    ]
-
-
-class _InProcessSave(mcore.torch_checkpoints.TorchDistSaveShardedStrategy):
-    """The same files, without 0.16's helper processes, which run the user's script again and outlive a kill."""
-
-    def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: str) -> None:
-        backend = mcore.torch_checkpoints
-        by_key, _, _ = backend._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
-        torch_dcp.save(
-            backend.mcore_to_pyt_state_dict(by_key, False),
-            storage_writer=torch_dcp.FileSystemWriter(checkpoint_dir, per_thread_copy_ahead=0),
-            planner=backend.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
-        )
-
-
-@contextmanager
-def _in_megatron(engine: Engine) -> Iterator[None]:
-    with megatron_on(engine.device), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch's deprecations, which are meant for megatron-core.
-        yield
-
-
-def _checksums(folder: Path, names: list[str], world: ProcessGroup) -> dict[str, list[int]]:
-    own = {name: _checksum(folder / name) for name in names[world.rank() :: world.size()]}
-    return {name: value for share in all_gather_objects(own, world) for name, value in share.items()}
-
-
-def _checksum(path: Path) -> list[int]:
-    size = crc = 0
-    try:
-        with path.open("rb") as file:
-            while block := file.read(2**24):
-                size, crc = size + len(block), zlib.crc32(block, crc)
-    except FileNotFoundError:
-        return []
-    return [size, crc]
-
-
-def _reason(error: BaseException, folder: Path) -> str:
-    if isinstance(error, torch_dcp.CheckpointException):
-        error, _ = next(iter(error.failures.values()))
-    text = error.strerror if isinstance(error, OSError) else str(error)
-    if "unexpected pos" in str(text):  # All that torch's archive writer says when a write fails.
-        text = "a write was cut short, as by a full disk or a quota"
+def _reason(error: OSError, folder: Path) -> str:
+    text = error.strerror or str(error)
+    if error.errno in _NO_ROOM:
+        text += ", as from a full disk or a quota"
     free = shutil.disk_usage(next(parent for parent in folder.absolute().parents if parent.exists())).free
     return f"{text}. The disk has {free / 2**20:,.0f} MiB free."

@@ -9,9 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotron.data.micro_batches import MicroBatch, unweighted_batch
+from isotron.data.batching.micro_batches import MicroBatch, unweighted_batch
+from isotron.data.batching.transfer import to_device
 from isotron.data.samples import FILLER, Sample
-from isotron.engine.attention import CoreAttention, KeyValueCache, causal_mask
+from isotron.engine.decoding_stages import as_one_network, whole_sequences
+from isotron.engine.nn.attention.core import CoreAttention, KeyValueCache
+from isotron.engine.nn.attention.masks import causal_mask, decoding_mask
 from isotron.engine.step import Engine
 
 
@@ -19,44 +22,74 @@ class Decoder:
     """`logits` are those of each row's next token. Prompts are padded on the left, so that all rows end together."""
 
     def __init__(self, network: Any, batch: MicroBatch, caches: Sequence[KeyValueCache]) -> None:
-        self._network, self._caches, rows = network, caches, batch.rows
-        self._window = network.window_size
-        self._positions, self._is_real = rows.positions[:, -1:], (rows.segments != FILLER).to(rows.tokens.device)
-        self._has_padding = bool((rows.segments == FILLER).any())
-        hidden, self._context = network.start_decoding(batch, causal_mask(rows, self._window))
+        self._network = network
+        self._caches = caches
+        rows = batch.rows
+        self._positions = rows.positions[:, -1:]
+        self._starts = (rows.segments == FILLER).sum(1)
+        self._length = rows.tokens.shape[1]
+        hidden, self._source_mask = network.prefill(batch, causal_mask(rows))
         self.logits = network.word_logits(hidden[:, -1]).float()
 
     def advance(self, tokens: Tensor) -> None:
         self._positions = self._positions + 1
-        self._is_real = torch.nn.functional.pad(self._is_real, (0, 1), value=True)
-        if self._window:
-            self._is_real[:, : -self._window] = False
-        mask = self._is_real[:, None, None] if self._has_padding or self._window else None
-        hidden = self._network.go_on_decoding(tokens[:, None], self._positions, mask, self._context)
+        self._length += 1
+        if window := self._network.window_size:
+            self._starts = self._starts.clamp(min=self._length - window)
+        mask = decoding_mask(self._starts, torch.full_like(self._starts, self._length))
+        hidden = self._network.decode_step(tokens[:, None], self._positions, mask, self._source_mask)
         self.logits = self._network.word_logits(hidden[:, -1]).float()
 
-    def keep(self, rows: Tensor) -> None:
+    def keep(self, rows: list[int]) -> None:
         """Finished rows cost nothing from here on."""
-        self._positions, self._is_real = self._positions[rows], self._is_real[rows]
-        self._context = None if self._context is None else self._context[rows]
+        self._starts = self._starts[rows]
+        if self._source_mask is not None:
+            _, _, starts, stops = self._source_mask[rows].T
+            self._source_mask = decoding_mask(starts, stops)
+        on_device = to_device(torch.tensor(rows), self._positions.device)
+        self._positions = self._positions[on_device]
         for cache in self._caches:
-            cache.keep(rows)
+            cache.keep(on_device)
 
 
 @contextmanager
 def decoding(engine: Engine, prompts: Sequence[Sample]) -> Iterator[Decoder]:
-    with engine.inference() as network, torch.inference_mode():
-        attentions = [module for module in network.decoder.modules() if isinstance(module, CoreAttention)]
-        caches = [KeyValueCache() for _ in attentions]
-        length = max(len(prompt.tokens) for prompt in prompts)
-        batch = unweighted_batch([_left_padded(prompt, length) for prompt in prompts]).to(engine.device)
+    """The tensor and pipeline ranks of one copy of the weights call it together. Other ranks have no part in it."""
+    with _cached(engine) as (network, caches), torch.inference_mode():
+        yield Decoder(network, _batch_of(prompts, engine), caches)
+
+
+def all_logits(engine: Engine, sample: Sample) -> Tensor:
+    """`[positions, vocabulary]`, on the same ranks."""
+    with _cached(engine) as (network, _):
+        batch = _batch_of([sample], engine)
+        hidden, _ = network.prefill(batch, causal_mask(batch.rows))
+        return network.word_logits(hidden[0])
+
+
+@contextmanager
+def _cached(engine: Engine) -> Iterator[tuple[Any, list[KeyValueCache]]]:
+    decoders: list[Any] = [
+        chunk.decoder for chunk in engine.chunks if chunk.decoder is not None
+    ]  # An encoder's stage has none.
+    attentions = [module for decoder in decoders for module in decoder.modules() if isinstance(module, CoreAttention)]
+    caches = [KeyValueCache() for _ in attentions]
+    engine.wait_for_weights()
+    with engine._evaluating(), whole_sequences(engine):
         try:
             for attention, cache in zip(attentions, caches, strict=True):
                 attention.cache = cache
-            yield Decoder(network, batch, caches)
+            yield as_one_network(engine), caches
         finally:
             for attention in attentions:
                 attention.cache = None
+
+
+def _batch_of(prompts: Sequence[Sample], engine: Engine) -> MicroBatch:
+    length = max(len(prompt.tokens) for prompt in prompts)
+    if engine.groups.pipeline.rank() > 0:  # Only the first stage looks at pictures.
+        prompts = [replace(prompt, images=()) for prompt in prompts]
+    return unweighted_batch([_left_padded(prompt, length) for prompt in prompts]).to(engine.device)
 
 
 def _left_padded(prompt: Sample, length: int) -> Sample:

@@ -2,21 +2,24 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from isotron.data.batches import GlobalBatch
-from isotron.data.micro_batches import MicroBatch
-from isotron.data.samples import LANGUAGE_MODELLING, with_completion_of
-from isotron.engine.groups import all_reduce
-from isotron.engine.output_layer import Scores
-from isotron.engine.shards import Shard, WeightSource
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.lazy_samples import Exchanged, LazySamples
+from isotron.data.batching.micro_batches import MicroBatch
+from isotron.data.batching.transfer import to_device
+from isotron.data.samples import main_term
+from isotron.engine.nn.output_layer import Scores
+from isotron.engine.parallel.groups import all_reduce
+from isotron.engine.parallel.shards import Shard, WeightSource
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 from isotron.losses import Objective, TokenBatch
+from isotron.losses.objective import has_first_pass
 
 
 class _Unscored(TokenBatch):
@@ -29,11 +32,16 @@ class FirstPass:
     def __init__(
         self, engine: Engine, objective: Objective, max_length: int | None, reference: WeightSource | None
     ) -> None:
-        self._engine, self._objective, self._max_length, self._reference = engine, objective, max_length, reference
+        self._engine = engine
+        self._objective = objective
+        self._max_length = max_length
+        self._reference = reference
 
     @torch.no_grad()
     def fields(self, batch: GlobalBatch) -> dict[str, Tensor]:
         """All that the objective will find in `TokenBatch.fields`, for the global batch. Every rank gets the same."""
+        if not has_first_pass(self._objective) and not batch.lazy[0].fields:
+            return {}
         whole = batch.unscored(self._engine.device)
         parts = {part.name: getattr(whole, part.name) for part in fields(whole)}
         prepared = self._objective.prepare(_Unscored(**parts), partial(self._score, batch))
@@ -45,25 +53,26 @@ class FirstPass:
                     f"{type(self._objective).__name__}.prepare gave {name}, which should be a tensor with one number, "
                     "with one for each sample, or with one for each token of the global batch."
                 )
-        return {name: field.to(self._engine.device) for name, field in {**whole.fields, **prepared}.items()}
+        return {name: to_device(field, self._engine.device) for name, field in {**whole.fields, **prepared}.items()}
 
     def _score(
         self, batch: GlobalBatch, *, reference: bool = False, completions: Sequence[int] | None = None
     ) -> TokenBatch:
-        engine, samples = self._engine, batch.samples
+        engine = self._engine
+        samples = batch.lazy
         if completions is not None:
             if self._objective.pairs:
                 raise IsotronError("A pair has two completions, so they cannot be exchanged.")
             if len(completions) != len(samples):
                 raise IsotronError(f"completions should have an entry for each of the batch's {len(samples)} samples.")
             pairs = zip(samples, completions, strict=True)
-            mixed = [replace(with_completion_of(own, samples[i], self._max_length), fields={}) for own, i in pairs]
-            batch = GlobalBatch.weigh(mixed, "per_sample", 1)
+            mixed = LazySamples([Exchanged(own, samples[i], self._max_length) for own, i in pairs])
+            batch = GlobalBatch.weighted(mixed, "per_sample", 1)
         whole = batch.unscored(engine.device)
 
         def keep(micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
-            places = micro_batch.places.flatten()[micro_batch.targets[LANGUAGE_MODELLING].whole_index]
-            whole.scores[0, places] = output[LANGUAGE_MODELLING].values
+            batch_positions = micro_batch.batch_positions.flatten()[main_term(micro_batch.targets).whole_index]
+            whole.scores[0, batch_positions] = main_term(output).values
             return whole.scores.new_zeros(())
 
         with self._as_reference() if reference else nullcontext():
@@ -73,7 +82,7 @@ class FirstPass:
 
     @cached_property
     def _reference_weights(self) -> dict[Shard, Tensor]:
-        """By default those of step 0, whose source no checkpoint replaces. Frozen ones then need no copy."""
+        """By default the initial weights, even after resuming. Frozen weights then need no copy."""
         source = self._reference or self._engine.loaded_from
         return {
             shard: shard.cut(source(shard.name, shard.whole_shape)).to(shard.parameter).contiguous()
@@ -83,6 +92,7 @@ class FirstPass:
 
     @contextmanager
     def _as_reference(self) -> Iterator[None]:
+        self._engine.wait_for_weights()  # A gather that is still running would copy the policy over the reference.
         current = {shard: shard.parameter.data for shard in self._reference_weights}
         try:
             for shard, weight in self._reference_weights.items():

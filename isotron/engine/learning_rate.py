@@ -9,7 +9,8 @@ _DEFAULT_WARMUP_RATIO = 0.03
 
 def learning_rate(config: OptimizerConfig, step: int, run_length: int) -> float:
     """The rate of the update that follows `step` earlier ones."""
-    schedule, peak = config.sched, config.lr
+    schedule = config.sched
+    peak = config.lr
     if schedule is None:
         return peak
     length = schedule.max_steps or run_length

@@ -1,23 +1,25 @@
 """megatron-core's AdamW, with fp32 master weights, in the shape of a torch optimizer for Lightning."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from isotron.engine import mcore
-from isotron.engine.adapter import cuda_tensor_methods, megatron_on
-from isotron.engine.groups import all_reduce
-from isotron.engine.shards import Shard
+from isotron.convert.lazy import LazyTensor, Piece, assembled
+from isotron.engine.compat import mcore
+from isotron.engine.compat.adapter import cuda_tensor_methods, megatron_on
+from isotron.engine.nn import cpu_kernels
+from isotron.engine.parallel.groups import all_reduce
+from isotron.engine.parallel.shards import Shard
 from isotron.engine.step import Engine
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class MegatronAdamW(torch.optim.Optimizer):
-    """Call `measure_gradient` after the backward pass, then `step`."""
+    """After the backward pass, call `measure_gradient`, hand its numbers to `review_gradient`, then call `step`."""
 
     def __init__(self, engine: Engine) -> None:
         config = engine.config.optim
@@ -42,28 +44,35 @@ class MegatronAdamW(torch.optim.Optimizer):
                 options, chunks, use_gloo_process_groups=False, pg_collection=engine.groups.for_megatron()
             )
         (self._megatron,) = self._chain.chained_optimizers
-        # On a stage whose weights are all frozen, it has none, and only joins the others in finding the norm.
+        # A stage whose weights are all frozen gets no optimizer, but still takes part in the gradient's norm.
         self._adam = self._megatron.optimizer or torch.optim.AdamW([{"params": [], "wd_mult": 0}])
         for group in self._adam.param_groups:
             # megatron-core only marks biases and norms as exempt, and leaves the rest to its own scheduler.
             group["weight_decay"] = config.weight_decay * group["wd_mult"]
-            if isinstance(self._adam, torch.optim.AdamW):
-                group["fused"] = True
+            group["fused"] = True
         super().__init__([{"params": []}], self._adam.defaults)
-        self.param_groups, self.state = self._adam.param_groups, self._adam.state
+        self.param_groups = self._adam.param_groups
+        self.state = self._adam.state
 
         self._engine = engine
         self.max_grad_norm: float | None = None
         self._grad_norm = 0.0
         self.updates = 0
-        self._scaler = getattr(self._megatron, "grad_scaler", None)
+        self.before_update: Callable[[], None] = lambda: None
+        """A checkpoint that is still reading the weights and the moments puts its wait here."""
+        # Left with its scaler, megatron-core would wait for the device to look for overflows. The norm shows them too.
+        self._scaler: Any = getattr(self._megatron, "grad_scaler", None)
+        if self._scaler:
+            self._megatron.grad_scaler = None
+            for chunk in chunks:
+                # The loss is still fp32 when it is scaled, so it cannot overflow.
+                chunk.config.grad_scale_func = lambda loss: loss * self._scaler.scale
         self.overflowed = False
         """Whether the latest gradient was too large for fp16 at its loss scale. Such a step is skipped."""
-        for chunk in chunks if self._scaler else ():
-            chunk.config.grad_scale_func = self._megatron.scale_loss  # The loss is still fp32 there.
         for shard in engine.shards:  # Master weights start with the digits that half precision rounded away.
             if shard.is_trained and engine.dtype != torch.float32:
-                self.write(shard, "weight", shard.unrounded(engine.loaded_from))
+                pieces = shard.unrounded(engine.take_exact(shard))
+                self.write(shard, "weight", assembled(shard.whole_shape, pieces))
 
     @property
     def scaler_state(self) -> dict[str, float] | None:
@@ -77,26 +86,44 @@ class MegatronAdamW(torch.optim.Optimizer):
             with megatron_on(device), cuda_tensor_methods(device):
                 self._scaler.load_state_dict(state | {"scale": torch.tensor([state["scale"]], device=device)})
 
-    def measure_gradient(self) -> float:
-        """The norm of the whole model's gradient, before clipping. It is the same on every rank."""
-        with megatron_on(self._engine.device):
-            self.overflowed = self._chain.prepare_grads()
-            self._grad_norm = math.inf if self.overflowed else float(self._chain.get_grad_norm())
-        return self._grad_norm
+    @torch.no_grad()
+    def measure_gradient(self) -> Tensor:
+        """The norm of the whole model's gradient before clipping, and in fp16 the loss scale, still on the device."""
+        device = self._engine.device
+        with megatron_on(device):
+            self._chain.prepare_grads()
+            counted = mcore.gradients_for_norm(self._megatron)
+        if self._scaler and (grads := self._gradients()):
+            torch._foreach_mul_(grads, self._scaler.inv_scale[0])
+        square = _sum_of_squares(counted, device)
+        norm = all_reduce(square, self._megatron.get_grad_stats_parallel_group()).sqrt()
+        return torch.cat([norm, self._scaler.scale]) if self._scaler else norm
+
+    def review_gradient(self, numbers: Sequence[float], is_empty: bool) -> dict[str, float]:
+        """Updates the loss scale from what `measure_gradient` gave, unless the batch is empty. Returns the metrics."""
+        self._grad_norm = numbers[0]
+        if not self._scaler:
+            return {"grad_norm": self._grad_norm}
+        self.overflowed = not math.isfinite(self._grad_norm)
+        if not is_empty:
+            self._scaler.update(self.overflowed)
+        return {"grad_norm": math.inf if self.overflowed else self._grad_norm, "loss_scale": numbers[1]}
 
     def step(self, closure: Callable[[], Any] | None = None, *, skip: bool = False) -> Any:
         """`skip` leaves weights and moments alone. Even a zero gradient would move both."""
         if closure is not None:
-            closure()  # Lightning's, which runs the on_before_optimizer_step hooks.
+            closure()  # Lightning's closure runs the on_before_optimizer_step hooks.
         if skip or self.overflowed:
             return
+        self.before_update()
         with megatron_on(self._engine.device), torch.no_grad():
-            grads = [
-                master.grad for group in self.param_groups for master in group["params"] if master.grad is not None
-            ]
+            grads = self._gradients()
             if grads and self.max_grad_norm and self._grad_norm > self.max_grad_norm:
-                torch._foreach_mul_(grads, self.max_grad_norm / (self._grad_norm + 1e-6))  # Megatron's rule, in place.
+                # megatron-core's clipping formula.
+                torch._foreach_mul_(grads, self.max_grad_norm / (self._grad_norm + 1e-6))
             self._chain.step_with_ready_grads()
+            for chunk in self._engine.with_gradient_buffers():
+                chunk.start_gathering_weights()
         self.updates += 1
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -107,45 +134,59 @@ class MegatronAdamW(torch.optim.Optimizer):
             group["lr"] = rate
 
     def read(self, shard: Shard, kind: str) -> Tensor:
-        """A shard's fp32 `weight`, `grad` or moment. Under the distributed optimizer, all replicas must call it."""
-        if kind == "weight" and not shard.is_trained:
-            return shard.unrounded(self._engine.loaded_from)
-        master, owned = self._master(shard)
-        value = None
-        if master is not None:
-            value = {"weight": master, "grad": master.grad}.get(kind, self.state.get(master, {}).get(kind))
+        """A trained shard's fp32 `weight` or `grad`. Under the distributed optimizer, all replicas must call it."""
+        value, owned = self._held(shard, kind)
         if value is not None and not self._engine.config.optim.is_distributed:
-            return value.detach()
+            return value
         local = torch.zeros_like(shard.parameter, dtype=torch.float32)
         if value is not None:
-            local.view(-1)[owned] = value.detach()
+            local.view(-1)[owned] = value
         return all_reduce(local, self._engine.groups.replicas)
 
+    def pieces(self, shard: Shard, kind: str) -> list[Piece]:
+        """What this rank holds of a trained shard's fp32 `weight`, or of a moment."""
+        master, owned = self._held(shard, "weight")
+        if master is None:
+            return []
+        value, _ = self._held(shard, kind)
+        pieces = shard.pieces((master if value is None else value).view(-1), owned.start or 0)
+        if value is None:  # Adam makes its moments at the first update.
+            return [Piece(offsets, LazyTensor.filled(tensor.shape, 0)) for offsets, tensor in pieces]
+        return pieces
+
     @torch.no_grad()
-    def write(self, shard: Shard, kind: str, local: Tensor) -> None:
-        """The inverse of `read`, for `weight` and the moments."""
+    def write(self, shard: Shard, kind: str, whole: LazyTensor) -> None:
+        """Reads of `whole` only what this rank holds of the `weight` or the moment."""
         master, owned = self._master(shard)
         if master is None:
             return
-        value = local.flatten()[owned].view_as(master)
-        if kind == "weight":
-            master.copy_(value)
-        else:
-            self.state[master][kind] = value.to(master.device, copy=True)
+        if kind != "weight":
+            self.state[master][kind] = torch.zeros_like(master, requires_grad=False)
+        target = master if kind == "weight" else self.state[master][kind]
+        shard.read_into(target.detach().view(-1), owned.start or 0, whole)
 
     def set_updates(self, updates: int) -> None:
         """Adam's bias correction needs the count."""
         self.updates = updates
         for group in self.param_groups:
-            if not isinstance(self._adam, torch.optim.AdamW):  # Apex and Transformer Engine count by group.
-                group["step"] = updates
-                continue
-            for master in group["params"]:  # Each its own tensor: a shared one would advance once per parameter.
+            # Each parameter gets its own step count: a shared tensor would advance once per parameter.
+            for master in group["params"]:
                 self.state[master]["step"] = torch.tensor(float(updates), device=master.device)
+
+    def _gradients(self) -> list[Tensor]:
+        return [master.grad for group in self.param_groups for master in group["params"] if master.grad is not None]
+
+    def _held(self, shard: Shard, kind: str) -> tuple[Tensor | None, slice]:
+        master, owned = self._master(shard)
+        if master is None:
+            return None, owned
+        value = master if kind == "weight" else master.grad if kind == "grad" else self.state.get(master, {}).get(kind)
+        return None if value is None else value.detach(), owned
 
     def _master(self, shard: Shard) -> tuple[Tensor | None, slice]:
         """The fp32 tensor that this rank updates for `shard`, and the flat range of the shard that it covers."""
-        parameter, megatron = shard.parameter, self._megatron
+        parameter = shard.parameter
+        megatron = self._megatron
         if not shard.is_trained:
             return None, slice(0)
         if not self._engine.config.optim.is_distributed:
@@ -155,3 +196,10 @@ class MegatronAdamW(torch.optim.Optimizer):
         group, position = megatron.model_param_group_index_map[parameter]
         owned = megatron._get_model_param_range_map(parameter)["param"]
         return self.param_groups[group]["params"][position], slice(owned.start, owned.end)
+
+
+def _sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
+    if not tensors:
+        return torch.zeros(1, dtype=torch.float64, device=device)
+    norms = map(cpu_kernels.norm, tensors) if device.type == "cpu" else torch._foreach_norm(tensors)
+    return torch.stack(list(norms)).double().square().sum(0, keepdim=True)

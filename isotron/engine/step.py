@@ -1,33 +1,42 @@
 """The step that every model shares: one global batch through megatron-core's schedule, at any layout."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from isotron.configs.architecture import Architecture, GPTArchitecture
-from isotron.configs.model import ModelConfig
-from isotron.data.batches import GlobalBatch
-from isotron.data.micro_batches import MicroBatch, Splitter, unweighted_batch
-from isotron.data.samples import Sample
-from isotron.engine import mcore
-from isotron.engine.adapter import cuda_tensor_methods, environment_left_alone, megatron_on
-from isotron.engine.backend import Backend
-from isotron.engine.fused_attention import suits_flash_attention
-from isotron.engine.groups import Groups
-from isotron.engine.layers import Stage
-from isotron.engine.ledger import Ledger, Totals
-from isotron.engine.lora import add_adapters
-from isotron.engine.output_layer import Scores
-from isotron.engine.pipeline import Communicator, Shape
-from isotron.engine.randomness import borrowed_rng, dropout_rng
-from isotron.engine.shards import Shard, WeightSource, find_shards, gather_whole
+from isotron.configs.architecture import Architecture
+from isotron.configs.model import ModelConfig, prefix_sharing
+from isotron.convert.lazy import LazyTensor, assembled
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.micro_batches import MicroBatch, Splitter, unweighted_batch
+from isotron.data.samples import Sample, main_term
+from isotron.engine.compat import mcore
+from isotron.engine.compat.adapter import cuda_tensor_methods, environment_left_alone, megatron_on
+from isotron.engine.compat.backend import Backend
+from isotron.engine.kernel_checks import check_kernels
+from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
+from isotron.engine.nn.dropout import DropoutSites
+from isotron.engine.nn.layers import Stage
+from isotron.engine.nn.lora import add_adapters
+from isotron.engine.nn.output_layer import Scores
+from isotron.engine.parallel.data_parallel import DataParallel
+from isotron.engine.parallel.groups import Groups, all_reduce
+from isotron.engine.parallel.pipeline import Communicator, TensorShape
+from isotron.engine.parallel.randomness import borrowed_rng, kernel_rng
+from isotron.engine.parallel.shards import Shard, WeightSource, find_shards, gather_whole
 from isotron.errors import IsotronError
 from isotron.losses import Objective
 from isotron.quiet import quietly
+from isotron.seeding import derive_seed
+
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which builds a plan for each new shape. Uneven samples make most shapes new."""
 
 OnScores = Callable[[MicroBatch, Mapping[str, Scores]], Tensor]
 """Called on the last stage for each micro-batch. Gives the loss to run backward from."""
@@ -45,39 +54,34 @@ class Engine:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        self.config, self.groups = config, groups
-        self.backend, packed = Backend.choose(config, device.type, dtype), config.data.packed_sequence is not False
-        has_ring = self.backend.transformer_engine_attention and packed and _suits_a_ring(architecture, groups, dtype)
-        stages = [
-            Stage(config, groups, dtype, self.backend, chunk, has_ring) for chunk in range(config.chunks_per_rank)
-        ]
-        with (
-            megatron_on(device),
-            cuda_tensor_methods(device),
-            borrowed_rng(device),
-            environment_left_alone(),
-            quietly(),
-        ):
-            self.chunks = nn.ModuleList(map(build_chunk, stages))
-            for chunk in self.chunks if config.peft.lora else ():
-                add_adapters(chunk, config.peft.lora_tuning, groups.tensor)
-            self.chunks.to(device, dtype)
+        self.config = config
+        self.groups = groups
+        self._architecture = architecture
+        with _kernels_on(device, dtype):
+            installed = Backend.choose(config, device.type, dtype)
+            self.backend = check_kernels(installed, config, architecture, groups, device, dtype)
+        self._checked_for = device, dtype
+        self.chunks = build_chunks(build_chunk, config, groups, device, dtype, self.backend).to(device, dtype)
         self.shards = find_shards(self.chunks, architecture.vocab_size, groups.tensor)
         self._scheduled: list[Any] = list(self.chunks)
+        self._dropout = DropoutSites(self.chunks, groups.tensor)
         self._splitter = Splitter(
             micro_batch_size=config.micro_batch_size,
             micro_batch_tokens=config.micro_batch_tokens,
-            packed=packed,
-            cuts_each_segment=has_ring,
+            packed=config.data.packed_sequence is not False,
+            share_prefixes=False if self.backend.has_ring else prefix_sharing(config, architecture),
+            cuts_each_segment=self.backend.has_ring,
             data_rank=groups.data.rank(),
             data_size=groups.data.size(),
             context_rank=groups.context.rank(),
             context_size=groups.context.size(),
             length_multiple=groups.tensor.size() if config.sequence_parallel else 1,
             count_multiple=groups.pipeline.size() if config.chunks_per_rank > 1 else 1,
+            loads_pictures=groups.pipeline.rank() == 0,
         )
         if config.sequence_parallel and mcore.parallel_state._GLOBAL_MEMORY_BUFFER is None:
-            mcore.parallel_state._set_global_memory_buffer()  # Scratch space that its layers cannot be handed.
+            # megatron-core's layers read this scratch buffer from a global.
+            mcore.parallel_state._set_global_memory_buffer()
 
     @property
     def device(self) -> torch.device:
@@ -88,57 +92,112 @@ class Engine:
         return self.shards[0].parameter.dtype
 
     @torch.no_grad()
-    def load(self, source: WeightSource, is_in_base: Callable[[str], bool]) -> None:
-        """`is_in_base` tells the weights that a save can leave to its base model, as long as they are frozen."""
+    def load(
+        self,
+        source: WeightSource,
+        is_in_base: Callable[[str], bool],
+        resumed: WeightSource | None = None,
+        will_train: bool = False,
+    ) -> None:
+        """`is_in_base` tells the weights that a save can leave to its base model, as long as they are frozen.
+
+        `resumed` is a checkpoint's, which takes the place of `source` for the weights that it stores.
+        """
         self.loaded_from = source
         self.stored_shards = [shard for shard in self.shards if shard.is_trained or not is_in_base(shard.name)]
+        self._exact: dict[Shard, Tensor] = {}
+        stored = set(self.stored_shards)
+        # Under the distributed optimizer a rank needs only its own range in fp32, and reads that later.
+        keeps_digits = will_train and self.dtype != torch.float32 and not self.config.optim.is_distributed
         for shard in self.shards:
-            shard.parameter.copy_(shard.cut(source(shard.name, shard.whole_shape)))
+            whole = source(shard.name, shard.whole_shape)
+            if resumed is not None and shard in stored:
+                whole = resumed(shard.name, shard.whole_shape)
+            if shard.is_trained and keeps_digits and whole.dtype != self.dtype:
+                local = shard.cut(whole, torch.float32)
+                shard.parameter.copy_(local)
+                self._exact[shard] = local
+            else:
+                shard.fill(whole)
+        self._resumed = resumed
+
+    def take_exact(self, shard: Shard) -> LazyTensor:
+        """What a trained weight was loaded from, for its fp32 master. What `load` kept of it is then let go."""
+        if (local := self._exact.pop(shard, None)) is not None:
+            return assembled(shard.whole_shape, shard.pieces(local.view(-1)))
+        return (self._resumed or self.loaded_from)(shard.name, shard.whole_shape)
 
     def gather(self, shards: Sequence[Shard], local_value: Callable[[Shard], Tensor]) -> dict[str, Tensor]:
         return gather_whole(shards, local_value, self.groups, self.device)
 
-    def with_gradient_buffers(self) -> list[Any]:
-        """The chunks inside megatron-core's DDP, which accumulates and reduces their gradients in fp32."""
-        if not isinstance(self._scheduled[0], mcore.DistributedDataParallel):
-            options = mcore.DistributedDataParallelConfig(
-                grad_reduce_in_fp32=True, use_distributed_optimizer=self.config.optim.is_distributed
-            )
+    def with_gradient_buffers(self) -> list[DataParallel]:
+        if not isinstance(self._scheduled[0], DataParallel):
+            on_cuda = self.device.type == "cuda"
             with megatron_on(self.device):
                 self._scheduled = [
-                    mcore.DistributedDataParallel(
-                        chunk.config, options, chunk, pg_collection=self.groups.for_megatron()
-                    )
-                    for chunk in self.chunks
+                    DataParallel(chunk, self.config.optim, self.groups, on_cuda) for chunk in self.chunks
                 ]
+            # The schedule holds the reduction back until each chunk's last micro-batch.
+            holders = [chunk.no_sync for chunk in self._scheduled]
+            self._scheduled[0].config.no_sync_func = holders if len(holders) > 1 else holders[0]
         return self._scheduled
+
+    def wait_for_weights(self) -> None:
+        """For whatever reads weights outside a forward pass: after an update, they may still be on their way."""
+        for chunk in self._scheduled:
+            if isinstance(chunk, DataParallel):
+                chunk.wait_for_weights()
+
+    def split(self, batch: GlobalBatch) -> GlobalBatch:
+        """All of a step's work on the host that can be done ahead of it. Any thread may call it."""
+        batch = self._splitter_for(is_training=not batch.is_for_evaluation).cut(batch)
+        if self.device.type != "cuda":
+            return batch
+        with torch.cuda.device(self.device):  # A new thread would otherwise pin memory through the first GPU.
+            return replace(batch, micro_batches=[micro_batch.pinned() for micro_batch in batch.micro_batches or ()])
 
     def forward_backward(
         self, batch: GlobalBatch, objective: Objective, fields: Mapping[str, Tensor], step: int
-    ) -> dict[str, Totals]:
-        """Leaves the gradient of the batch's loss in the buffers."""
-        ledger = Ledger(batch, objective, fields, self.groups, self.device)
-        with megatron_on(self.device), dropout_rng(self.config.seed, step, self.groups, self.device):
+    ) -> LossAccumulator:
+        """Leaves the gradient of the batch's loss in the buffers, and does not wait for the device."""
+        accumulator = LossAccumulator(batch, objective, fields, self.groups, self.device)
+        seed = derive_seed(self.config.seed, "dropout", step)
+        with self._running(), kernel_rng(seed, self.groups, self.device), ExitStack() as steps:
             for chunk in self.with_gradient_buffers():
-                chunk.zero_grad_buffer()
-            self._run_schedule(batch, ledger.add, forward_only=False)
-        return ledger.totals()
+                steps.enter_context(chunk.training_step())
+            self._run_schedule(batch, accumulator.add, dropout_seed=seed)
+        return accumulator
 
-    def evaluate(self, batch: GlobalBatch, objective: Objective, fields: Mapping[str, Tensor]) -> dict[str, Totals]:
-        ledger = Ledger(batch, objective, fields, self.groups, self.device)
-        self.forward_only(batch, ledger.add)
-        return ledger.totals()
+    def evaluate(self, batch: GlobalBatch, objective: Objective, fields: Mapping[str, Tensor]) -> dict[str, TermTotals]:
+        accumulator = LossAccumulator(batch, objective, fields, self.groups, self.device)
+        self.forward_only(batch, accumulator.add)
+        return accumulator.totals(accumulator.reduce().tolist())
 
     def forward_only(self, batch: GlobalBatch, on_scores: OnScores) -> None:
         with self._evaluating():
-            self._run_schedule(batch, on_scores, forward_only=True)
+            self._run_schedule(batch, on_scores, dropout_seed=None)
+
+    def has_finite_scores(self, batch: GlobalBatch) -> bool:
+        """All ranks call it together, and get the same answer."""
+        total = torch.zeros((), device=self.device)
+
+        def add(micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
+            total.add_(main_term(output).values.float().sum())
+            return torch.zeros_like(total)
+
+        self.forward_only(batch, add)
+        return bool(all_reduce(total, self.groups.replicas, self.groups.pipeline).isfinite())
 
     def logits(self, samples: Sequence[Sample]) -> Any:
         """The network's full output, for padded rows."""
         network = self._whole_network()
-        rng = dropout_rng(int(torch.randint(2**62, ())), 0, self.groups, self.device) if network.training else None
-        with megatron_on(self.device), rng or nullcontext():
-            return network.logits(unweighted_batch(samples).to(self.device))
+        batch = unweighted_batch(samples).to(self.device)
+        with self._running(), ExitStack() as stack:
+            if network.training:
+                seed = int(torch.randint(2**62, ()))
+                stack.enter_context(kernel_rng(seed, self.groups, self.device))
+                self._dropout.draw_for(batch, seed)
+            return network.logits(batch)
 
     @contextmanager
     def inference(self) -> Iterator[Any]:
@@ -152,57 +211,102 @@ class Engine:
             raise IsotronError(
                 "This needs a layout without pipeline, context or sequence parallelism. Save and restore the model."
             )
+        self.wait_for_weights()
         return self.chunks[0]
 
     @contextmanager
+    def _running(self) -> Iterator[None]:
+        device = self.device
+        dtype = self.dtype
+        with _kernels_on(device, dtype):
+            if self._checked_for != (device, dtype):  # The user has moved or cast the model.
+                check_kernels(Backend(), self.config, self._architecture, Groups.alone(), device, dtype)
+                self._checked_for = device, dtype
+            yield
+
+    @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        # Sequence parallelism forks the stream even when it draws nothing. Otherwise other threads keep theirs.
-        rng = dropout_rng(0, 0, self.groups, self.device) if self.config.sequence_parallel else nullcontext()
-        with torch.no_grad(), megatron_on(self.device), rng:
-            was_training = self.chunks.training
+        # Only sequence parallelism needs the random state here: it forks that state even without dropout.
+        rng = kernel_rng(0, self.groups, self.device) if self.config.sequence_parallel else nullcontext()
+        with torch.no_grad(), self._running(), rng:
+            was_training = self.chunks[0].training
             try:
                 self.chunks.eval()
                 yield
             finally:
                 self.chunks.train(was_training)
 
-    def _run_schedule(self, batch: GlobalBatch, on_scores: OnScores, forward_only: bool) -> None:
-        micro_batches = self._splitter.split(batch)
-        pipeline, megatron_config = self.groups.pipeline, self._scheduled[0].config
+    def _splitter_for(self, is_training: bool) -> Splitter:
+        """With dropout, each sample has a mask of its own, and so no activations to share."""
+        has_dropout = is_training and self.config.dropout_keys
+        return replace(self._splitter, share_prefixes=False) if has_dropout else self._splitter
+
+    def _run_schedule(self, batch: GlobalBatch, on_scores: OnScores, dropout_seed: int | None) -> None:
+        """Without a seed, it only runs forward."""
+        is_training = dropout_seed is not None
+        micro_batches = batch.micro_batches or self._splitter_for(is_training).split(batch)
+        pipeline = self.groups.pipeline
+        megatron_config = self._scheduled[0].config
         schedule = mcore.get_forward_backward_func(
             pipeline.size(), megatron_config.virtual_pipeline_model_parallel_size
         )
         shapes = [self._shape_between_stages(micro_batch) for micro_batch in micro_batches]
         schedule(
-            forward_step_func=partial(self._forward_step, on_scores),
+            forward_step_func=partial(self._forward_step, on_scores, dropout_seed),
             data_iterator=[iter(micro_batches) for _ in self.chunks],
             model=self._scheduled,
             num_microbatches=len(micro_batches),
             seq_length=0,  # The communicator knows the shape of every micro-batch.
             micro_batch_size=0,
-            forward_only=forward_only,
+            forward_only=not is_training,
             p2p_communicator=Communicator(pipeline, megatron_config, shapes) if pipeline.size() > 1 else None,
             pg_collection=self.groups.for_megatron(),
         )
 
-    def _shape_between_stages(self, batch: MicroBatch) -> Shape:
+    def _shape_between_stages(self, batch: MicroBatch) -> TensorShape:
         rows, length = (batch.source or batch.rows).tokens.shape  # An encoder's stage hands on the source.
         return length // self._splitter.length_multiple, rows, self._scheduled[0].config.hidden_size
 
     def _forward_step(
-        self, on_scores: OnScores, micro_batches: Iterator[MicroBatch], chunk: nn.Module
+        self, on_scores: OnScores, dropout_seed: int | None, micro_batches: Iterator[MicroBatch], chunk: nn.Module
     ) -> tuple[Tensor, Any]:
         batch = next(micro_batches).to(self.device)
+        if dropout_seed is not None:
+            self._dropout.draw_for(batch, dropout_seed)
         output: Tensor | dict[str, Scores] = chunk(batch)
         if isinstance(output, Tensor):
             return output, None
-        # megatron-core divides the gradient by the sum of these counts, unless that is 0.
+        scores = {term: output[term].spread(batch.targets[term]) for term in output}
+        # With a count beside it, megatron-core leaves the loss as it is. Nothing is divided by the count.
         no_tokens = torch.zeros((), dtype=torch.int, device=self.device)
-        return on_scores(batch, output), lambda loss: (loss, no_tokens, {})
+        return on_scores(batch, scores), lambda loss: (loss, no_tokens, {})
 
 
-def _suits_a_ring(architecture: Architecture, groups: Groups, dtype: torch.dtype) -> bool:
-    """Transformer Engine's has no sliding window and no fp32, and only causal attention is blind to its padding."""
-    if not isinstance(architecture, GPTArchitecture) or architecture.window_size is not None:
-        return False
-    return groups.context.size() > 1 and suits_flash_attention(dtype, architecture.kv_channels)
+def build_chunks(
+    build_chunk: Callable[[Stage], nn.Module],
+    config: ModelConfig,
+    groups: Groups,
+    device: torch.device,
+    dtype: torch.dtype,
+    backend: Backend,
+) -> nn.ModuleList:
+    """With no values in their weights yet."""
+    stages = [Stage(config, groups, dtype, backend, chunk) for chunk in range(config.chunks_per_rank)]
+    with megatron_on(device), cuda_tensor_methods(device), borrowed_rng(device), environment_left_alone(), quietly():
+        chunks = nn.ModuleList(map(build_chunk, stages))
+        if config.peft.lora:
+            for chunk in chunks:
+                add_adapters(chunk, config.peft.lora_tuning, groups.tensor)
+    return chunks
+
+
+@contextmanager
+def _kernels_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    with megatron_on(device), ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))  # Triton launches on the current device.
+            stack.enter_context(sdpa_kernel(_ATTENTION_BACKENDS))
+            if dtype == torch.float32:  # cuDNN would round a vision tower's convolution to TF32.
+                stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+                torch.backends.cudnn.enabled = False
+        yield

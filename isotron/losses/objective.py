@@ -26,12 +26,19 @@ class Objective(ABC):
     """Whether there is a term for each token, `[rows, length]`, or for each sample, `[num_samples]`."""
     fields: Sequence[str] = ()
     """The record's fields that it reads: each a number, or a list with a number for each supervised token."""
+    binary_fields: Sequence[str] = ()
+    """Those of `fields` that must be true or false."""
     pairs: bool = False
     """Whether a record is a chosen and a rejected completion."""
+    needs_reference: bool = False
+    """Whether it compares the model with a reference. `prepare` then gives its log-probs as `reference`."""
 
     def prepare(self, batch: TokenBatch, score: Scorer) -> Mapping[str, Tensor]:
-        """An optional first pass over the whole global batch, which has no scores yet. Returns further fields."""
-        return {}
+        """An optional first pass over the whole global batch, which has no scores yet. Returns further fields.
+
+        To override it and keep the reference, include what `super().prepare` returns.
+        """
+        return {"reference": score(reference=True).log_probs} if self.needs_reference else {}
 
     @abstractmethod
     def __call__(self, batch: TokenBatch) -> Terms:
@@ -39,6 +46,10 @@ class Objective(ABC):
 
         Each metric is per token or per sample. It is averaged over those that are supervised and not NaN.
         """
+
+
+def has_first_pass(objective: Objective) -> bool:
+    return objective.needs_reference or type(objective).prepare is not Objective.prepare
 
 
 class CrossEntropy(Objective):

@@ -20,15 +20,14 @@ class DPO(Objective):
 
     unit = "sample"
     pairs = True
+    needs_reference = True
 
     def __post_init__(self) -> None:
         _require_positive(beta=self.beta)
 
-    def prepare(self, batch: TokenBatch, score: Scorer) -> Mapping[str, Tensor]:
-        return {"reference": score(reference=True).log_probs}
-
     def __call__(self, batch: TokenBatch) -> Terms:
-        sides, log_ratios = (batch.sequence(0), batch.sequence(1)), batch.log_probs - batch.fields["reference"]
+        sides = (batch.sequence(0), batch.sequence(1))
+        log_ratios = batch.log_probs - batch.fields["reference"]
         chosen, rejected = (self.beta * side.sum_per_sample(log_ratios) for side in sides)
         of_chosen, of_rejected = (side.sum_per_sample(batch.log_probs) for side in sides)
         metrics = _pair_metrics(chosen, rejected) | {"logps_chosen": of_chosen, "logps_rejected": of_rejected}
@@ -45,22 +44,26 @@ class KTO(Objective):
 
     unit = "sample"
     fields = ("label",)
+    binary_fields = ("label",)
+    needs_reference = True
 
     def __post_init__(self) -> None:
         _require_positive(**vars(self))
 
     def prepare(self, batch: TokenBatch, score: Scorer) -> Mapping[str, Tensor]:
         # The KL estimate gives each valid record the completion of the one before it.
-        donors, valid = torch.arange(batch.num_samples), batch.valid.cpu()
+        donors = torch.arange(batch.num_samples)
+        valid = batch.valid.cpu()
         donors[valid] = donors[valid].roll(1)
         policy, reference = (score(reference=flag, completions=donors.tolist()) for flag in (False, True))
         log_ratios = policy.sum_per_sample(policy.log_probs - reference.log_probs)
         kl = (log_ratios.sum() / valid.sum().clamp(min=1)).clamp(min=0)
-        return {"reference": score(reference=True).log_probs, "kl": kl}
+        return {**super().prepare(batch, score), "kl": kl}
 
     def __call__(self, batch: TokenBatch) -> Terms:
         log_ratios = batch.sum_per_sample(batch.log_probs - batch.fields["reference"])
-        is_good, kl = batch.fields["label"] > 0, batch.fields["kl"]
+        is_good = batch.fields["label"] > 0
+        kl = batch.fields["kl"]
         gains = self.beta * torch.where(is_good, log_ratios - kl, kl - log_ratios)
         metrics = {
             "rewards_chosen": torch.where(is_good, self.beta * log_ratios, torch.nan),

@@ -1,10 +1,11 @@
 """The LightningModule behind every model: one training step, one validation, one way to save."""
 
-import logging
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -12,38 +13,34 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from isotron.configs.job import RECIPES, Job, parse_model_alone
+from isotron.configs.model import ModelConfig
 from isotron.configs.section import plain
-from isotron.convert.saved_model import write_saved_model
-from isotron.data.batches import GlobalBatch
-from isotron.data.encoding import in_batches
-from isotron.data.loaders import EvaluationLoader, TrainingLoader
-from isotron.data.samples import LANGUAGE_MODELLING, Sample
-from isotron.data.tokenizer import Tokenizer
-from isotron.engine.backend import Backend
-from isotron.engine.first_pass import FirstPass
-from isotron.engine.groups import Groups, on_first_rank
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.loaders import EvaluationLoader, Loader
+from isotron.data.batching.prefetch import PrefetchedLoader, Prefetcher
+from isotron.data.batching.transfer import read_together
+from isotron.data.samples import main_term
+from isotron.data.text.tokenizer import Tokenizer
 from isotron.engine.learning_rate import learning_rate
 from isotron.engine.optimizer import MegatronAdamW
-from isotron.engine.shards import Shard, WeightSource
-from isotron.engine.step import Engine
+from isotron.engine.parallel.groups import Groups
 from isotron.engine.strategy import MegatronStrategy
 from isotron.errors import IsotronError, first_few
-from isotron.losses import DPO, KTO, CrossEntropy, Objective
-from isotron.losses.weights import MICRO_BATCH_MEAN_WARNING
-from isotron.models.blueprint import Blueprint
-from isotron.models.feed import Feed
-from isotron.models.metrics import EvaluationTally, Throughput, training_losses
+from isotron.losses import CrossEntropy, Objective
+from isotron.models.evaluation import Evaluation
+from isotron.models.runtime import Runtime
+from isotron.models.spec import ModelSpec
+from isotron.models.throughput import Throughput
 
-logger = logging.getLogger("isotron")
-
-_VITAL = ("reduced_train_loss", "grad_norm")
-_SAMPLES_SCORED_AT_ONCE = 256
+_placement = ContextVar("placement", default=(torch.device("cpu"), torch.float32))
+"""Where `restore_from` wants the network built. It is no argument, since subclasses have their own constructors."""
 
 
 class MegatronModel(LightningModule):
     """Given a trainer, it builds its network when the trainer starts. Given none, at once and on the CPU."""
 
-    _blueprint_class: ClassVar[type[Blueprint[Any]]]
+    _spec_class: ClassVar[type[ModelSpec[Any]]]
 
     def __init__(
         self, cfg: Mapping[str, Any], trainer: Trainer | None = None, *, objective: Objective | None = None
@@ -51,16 +48,15 @@ class MegatronModel(LightningModule):
         super().__init__()
         self.automatic_optimization = False  # megatron-core's schedule runs the backward pass.
         self.cfg = cfg
-        self._blueprint = self._blueprint_class(cfg, objective)
-        self._config = self._blueprint.config
-        self._built: Engine | None = None
-        self._optimizer: MegatronAdamW | None = None
-        self._feeds: dict[Any, Feed] = {}
+        self._spec = self._spec_class(self._checked_config(plain(cfg), trainer), objective)
+        self._runtime = Runtime(self._spec)
+        self._prefetcher: Prefetcher | None = None
+        self.network = self._runtime.network
         if trainer is None:
-            self._build_alone(torch.device("cpu"))
+            self._runtime.build_alone(*_placement.get())
         else:
             self.trainer = trainer
-            self._check_trainer()
+            self._runtime.check_trainer()
 
     @classmethod
     def restore_from(
@@ -70,9 +66,11 @@ class MegatronModel(LightningModule):
         map_location: str | torch.device | None = None,
         *,
         trainer: Trainer | None = None,
+        dtype: torch.dtype | str | None = None,
     ) -> Self:
-        """Load a saved Isotron model, a Hugging Face folder or `hf://org/name`, in fp32 and evaluation mode.
+        """Load a saved model, a checkpoint, a .nemo archive, a Hugging Face or peft folder, or `hf://org/name`.
 
+        It is built in evaluation mode, on `map_location` and in `dtype`, by default on the CPU and in fp32.
         `override_config_path` holds keys of a recipe's `model` group, such as the data to train on with `trainer`.
         """
         if not isinstance(override_config_path or {}, Mapping):
@@ -83,29 +81,55 @@ class MegatronModel(LightningModule):
             torch.empty(0, device=map_location)
         except (RuntimeError, AssertionError) as error:
             raise IsotronError(f"The device {map_location} cannot be used: {str(error).splitlines()[0]}") from error
-        model = cls(plain(override_config_path or {}) | {"restore_from_path": os.fspath(restore_path)}, trainer).eval()
-        with suppress(IsotronError):  # While its files are there. A model without one still gives logits.
+        if dtype is not None and trainer is not None:
+            raise IsotronError("With a trainer, trainer.precision chooses the dtype. Leave dtype out.")
+        token = _placement.set((torch.empty(0, device=map_location or "cpu").device, _float_type(dtype)))
+        try:
+            values = plain(override_config_path or {}) | {"restore_from_path": os.fspath(restore_path)}
+            model = cls(values, trainer).eval()
+        finally:
+            _placement.reset(token)
+        # Load the tokenizer now, while its files are there. A model without one still gives logits.
+        with suppress(IsotronError):
             _ = model.tokenizer
+        # The weights are there already. This tells Lightning.
+        model = model if dtype is None else model.to(_float_type(dtype))
         return model if map_location is None else model.to(map_location)
 
     def save_to(self, save_path: str | os.PathLike[str]) -> None:
         """Write the model as a folder that `restore_from` reads. Under a launcher, call it on every rank."""
-        engine, folder = self._engine, Path(save_path).expanduser()
-        description, tokenizer = self._blueprint.description, self.tokenizer.backend
-        weights = engine.gather(engine.stored_shards, self._exact_weight)
-        on_first_rank(lambda: write_saved_model(folder, description, weights, tokenizer), engine.groups.world)
+        self._runtime.save(Path(save_path).expanduser())
 
     def score(self, records: Iterable[Mapping[str, Any]], *, prompt_template: str | None = None) -> list[float]:
         """Each record's mean loss over its supervised tokens, or 0 if it has none. They read as in a data file."""
-        return self._by_sample(self._blueprint.samples_of(records, prompt_template), CrossEntropy())
+        return self._runtime.evaluate_each(self._spec.samples_to_score(records, prompt_template), CrossEntropy())
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._blueprint.tokenizer
+        return self._spec.tokenizer
+
+    @property
+    def trainer(self) -> Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        # Python has no super() for a setter.
+        vars(LightningModule)["trainer"].fset(self, trainer)
+        self._runtime.trainer = trainer
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        self._runtime.wait_for_weights()
+        return super().named_parameters(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._runtime.wait_for_weights()
+        return super().state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if assign:
             raise IsotronError("assign=True would cut the weights off from saving and training. Leave it out.")
+        self._runtime.wait_for_weights()
         return super().load_state_dict(state_dict, strict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -114,109 +138,101 @@ class MegatronModel(LightningModule):
     # Lightning's hooks, in the order in which it calls them.
 
     def setup(self, stage: str) -> None:
-        self._check_trainer()
-        trainer, feed, limits = self.trainer, self._feed, self._strategy.config
-        feed.prepare(stage)
+        runtime = self._runtime
+        runtime.check_trainer()
+        data = runtime.data
+        data.prepare(stage)
+        self._prefetcher = Prefetcher(lambda batch: runtime.engine.split(batch))
         if stage != "test":
-            trainer.limit_val_batches = 1.0 if feed.evaluation("validation") else 0
+            self.trainer.limit_val_batches = 1.0 if data.evaluation("validation") else 0
         if stage == "fit":
-            trainer.fit_loop.epoch_loop.max_steps = limits.total_steps(len(feed.training))
-            trainer.val_check_interval = limits.validation_interval(len(feed.training))
-        if self._config.loss.reduction == "micro_batch_mean":
-            self._warn(MICRO_BATCH_MEAN_WARNING)
-        for warning in self._blueprint.warnings():
-            self._warn(warning)
-        has_reference = isinstance(self._blueprint.objective, DPO | KTO)
-        if stage == "fit" and has_reference and (self._config.hidden_dropout or self._config.attention_dropout):
-            self._warn("The policy has dropout and its reference has none, which biases their log-ratios.")
-        is_unchanged = stage != "fit" and self._optimizer is None and not trainer.ckpt_path
-        if is_unchanged and has_reference and not self._config.reference_path:
-            self._warn("The model is compared with itself. Name the one it was trained from in model.reference_path.")
-        if self._config.transformer_engine and self._strategy.cluster.accelerator == "cpu":
-            self._warn("model.transformer_engine is for GPUs, and has no effect on this run.")
-        if self._config.data.is_built_in:
-            self._warn("No data file is named, so this run uses a small built-in data set.")
+            limits = runtime.strategy.config
+            self.trainer.fit_loop.epoch_loop.max_steps = limits.total_steps(len(data.training))
+            self.trainer.val_check_interval = limits.validation_interval(len(data.training))
+        for warning in runtime.warnings(stage):
+            runtime.warn(warning)
 
     def configure_model(self) -> None:
-        strategy = self._strategy
-        groups = Groups.of(self._config, strategy.cluster.is_one_machine)
-        place, engine = (groups, strategy.root_device, strategy.cluster.dtype), self._built
-        if engine is None or (engine.groups, engine.device, engine.dtype) != place:
-            self._build(*place)
-        strategy.engine = self._engine
-        strategy.describe_model = lambda folder: self._blueprint.description.write(folder, self.tokenizer.backend)
+        strategy = self._runtime.strategy
+        groups = Groups.of(self._spec.config, strategy.cluster.is_one_machine, strategy.timeout)
+        will_train = self.trainer.state.fn == "fit"
+        strategy.engine = self._runtime.build(groups, strategy.root_device, strategy.cluster.dtype, will_train)
+        strategy.barrier()  # Some ranks take longer to read their weights.
 
     def configure_optimizers(self) -> MegatronAdamW:
-        if self._optimizer is None:
-            self._optimizer = MegatronAdamW(self._engine)
-        self._optimizer.max_grad_norm = self._strategy.config.gradient_clip_val
-        return self._optimizer
+        runtime = self._runtime
+        if runtime.optimizer is None:
+            runtime.optimizer = MegatronAdamW(runtime.engine)
+        runtime.optimizer.max_grad_norm = runtime.strategy.config.gradient_clip_val
+        return runtime.optimizer
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.trainer.state.fn == "fit":
-            self._feed.require_same_run(checkpoint["identity"], checkpoint["folder"])
+            self._runtime.data.require_same_run(checkpoint["identity"], checkpoint["folder"])
 
-    def train_dataloader(self) -> TrainingLoader:
-        return self._feed.training
+    def train_dataloader(self) -> Loader | PrefetchedLoader:
+        return self._prefetched(self._runtime.data.training)
 
     def on_train_start(self) -> None:
         self.train()
-        self._throughput = Throughput()
-
-    def on_train_batch_start(self, batch: GlobalBatch, batch_idx: int) -> None:
-        self._throughput.resume()
+        self._throughput = Throughput(self._spec, self._runtime.strategy)
 
     def training_step(self, batch: GlobalBatch, batch_idx: int) -> Tensor:
-        trainer, optimizer, step = self.trainer, self._optimizer, self.global_step
+        runtime = self._runtime
+        optimizer = runtime.optimizer
         assert optimizer is not None
-        rate = learning_rate(self._config.optim, step, trainer.max_steps)
+        step = self.global_step
+        rate = learning_rate(self._spec.config.optim, step, self.trainer.max_steps)
         optimizer.set_learning_rate(rate)
 
         optimizer.zero_grad()
-        totals = self._engine.forward_backward(batch, self._blueprint.objective, self._fields(batch), step)
-        metrics = training_losses(totals, self._blueprint.reports_terms)
-        scaling = optimizer.scaler_state
-        metrics |= {"grad_norm": optimizer.measure_gradient(), "lr": rate}
-        if scaling:
-            metrics["loss_scale"] = scaling["scale"]
-        if batch.is_empty:
-            optimizer.scaler_state = scaling
-        if not (scaling and optimizer.overflowed and scaling["scale"] > 1):  # Or else a lower scale may yet help.
-            _require_finite({key: metrics[key] for key in _VITAL}, f"Step {step + 1} was not taken", batch)
+        accumulator = runtime.engine.forward_backward(batch, self._spec.objective, self._fields(batch), step)
+        # The step's one wait for the device.
+        loss_sums, gradient_sums = read_together(accumulator.reduce(), optimizer.measure_gradient())
+        metrics = self._spec.task.training_metrics(accumulator.totals(loss_sums))
+        metrics |= optimizer.review_gradient(gradient_sums, batch.is_empty)
+        metrics["lr"] = rate
+        # A lower loss scale can mend a gradient, but the loss is computed before any scaling.
+        can_lower_scale = optimizer.overflowed and metrics["loss_scale"] > 1
+        checked = ["reduced_train_loss"] if can_lower_scale else ["reduced_train_loss", "grad_norm"]
+        _require_finite({key: metrics[key] for key in checked}, f"Step {step + 1} was not taken", batch)
         lightning_optimizer: Any = self.optimizers()  # Its `step` is what advances `global_step`.
         lightning_optimizer.step(skip=batch.is_empty)
+        if not batch.is_empty and not optimizer.overflowed:
+            runtime.untried_since = batch
 
-        metrics["consumed_samples"] = self._feed.training.consumed_samples(step + 1)
-        metrics["tokens_per_second"] = self._throughput.add_step(batch.num_tokens)
-        is_last = step + 1 == trainer.max_steps
-        trainer.should_stop |= is_last  # Which also makes Lightning validate, whatever the interval.
-        is_logged = is_last or (step + 1) % self._strategy.config.log_every_n_steps == 0
-        self._strategy.record(metrics, to_loggers=is_logged)
+        assert self._prefetcher is not None
+        metrics["consumed_samples"] = runtime.data.training.consumed_samples(step + 1)
+        metrics |= self._throughput.add_step(batch, self._prefetcher.asked_at)
+        is_last = step + 1 == self.trainer.max_steps
+        self.trainer.should_stop |= is_last  # Stopping also makes Lightning validate, whatever the interval.
+        is_logged = is_last or (step + 1) % runtime.strategy.config.log_every_n_steps == 0
+        runtime.strategy.record(metrics, to_loggers=is_logged)
         if is_logged:
             self._throughput.restart()
         return torch.tensor(metrics["reduced_train_loss"])
 
-    def val_dataloader(self) -> EvaluationLoader:
-        loader = self._feed.evaluation("test" if self.trainer.testing else "validation")
-        assert loader is not None
-        return loader
+    def on_train_end(self) -> None:
+        self._runtime.wait_for_weights()
+
+    def val_dataloader(self) -> Loader | PrefetchedLoader:
+        return self._prefetched(self._evaluation_loader)
 
     def on_validation_epoch_start(self) -> None:
         prefix = "test" if self.trainer.testing else "val"
-        blueprint, dropped = self._blueprint, self.val_dataloader().dropped
-        predicts_tokens = not getattr(blueprint.architecture, "reward_head", False)
-        self._tally = EvaluationTally(prefix, dropped, blueprint.reports_terms, predicts_tokens)
+        self._evaluation = Evaluation(self._spec.task, prefix, self._evaluation_loader.dropped)
 
     def validation_step(self, batch: GlobalBatch, batch_idx: int) -> dict[str, Any]:
-        totals = self._engine.evaluate(batch, self._blueprint.objective, self._fields(batch))
+        totals = self._runtime.engine.evaluate(batch, self._spec.objective, self._fields(batch))
         _require_finite({"the loss": sum(term.loss for term in totals.values())}, "Scoring stopped", batch)
-        self._tally.add(batch, totals)
-        return {"sample_losses": totals[LANGUAGE_MODELLING].by_sample}
+        self._runtime.untried_since = None
+        self._evaluation.add(batch.dataset_name, totals)
+        return {"sample_losses": main_term(totals).by_sample}
 
     def on_validation_epoch_end(self) -> None:
-        self._strategy.record(self._tally.metrics(), to_loggers=True)
+        self._runtime.strategy.record(self._evaluation.metrics(), to_loggers=True)
 
-    def test_dataloader(self) -> EvaluationLoader:
+    def test_dataloader(self) -> Loader | PrefetchedLoader:
         return self.val_dataloader()
 
     def on_test_epoch_start(self) -> None:
@@ -229,80 +245,79 @@ class MegatronModel(LightningModule):
         self.on_validation_epoch_end()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        feed, validation = self._feed, self._feed.evaluation("validation")
-        scored_on = validation.fingerprint if validation else ""
-        checkpoint.update(identity=feed.identity, steps_per_epoch=len(feed.training), scored_on=scored_on)
+        data = self._runtime.data
+        validation = data.evaluation("validation")
+        checkpoint["identity"] = data.identity
+        checkpoint["steps_per_epoch"] = len(data.training)
+        checkpoint["scored_on"] = validation.fingerprint if validation else ""
+        self._runtime.strategy.description = self._spec.description
+        self._runtime.strategy.tokenizer = self.tokenizer
 
     def teardown(self, stage: str) -> None:
-        self._feed.monitor.close()
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+            self._prefetcher = None
+        self._runtime.data.monitor.close()
 
-    # Not for users: the rest is shared with Isotron's own callbacks and commands, and may change.
+    @classmethod
+    def _checked_config(cls, values: dict[str, Any], trainer: Trainer | None) -> ModelConfig:
+        """The trainer's job has parsed these very keys already, unless the caller has changed some since."""
+        spec_class = cls._spec_class
+        if trainer is not None and isinstance(trainer.strategy, MegatronStrategy):
+            job = trainer.strategy.job
+            is_same_kind = RECIPES[job.recipe].schema.architecture is spec_class.architecture_class
+            job_values = job.values.get("model") or {}
+            if is_same_kind and values == job_values:
+                return job.model
+            path = values.get("restore_from_path")
+            if is_same_kind and path and isinstance(path, str) and values == job_values | {"restore_from_path": path}:
+                return replace(job.model, restore_from_path=path)  # As `restore_from` calls it.
+        return parse_model_alone(values, spec_class.recipe_for(values))
 
     @property
-    def _strategy(self) -> MegatronStrategy:
-        strategy = self.trainer.strategy
-        if not isinstance(strategy, MegatronStrategy):
-            raise IsotronError(f"{type(self).__name__} needs a Trainer from isotron.build_trainer(cfg).")
-        return strategy
+    def _evaluation_loader(self) -> EvaluationLoader:
+        loader = self._runtime.data.evaluation("test" if self.trainer.testing else "validation")
+        assert loader is not None
+        return loader
 
-    @property
-    def _feed(self) -> Feed:
-        limits = self._strategy.config
-        if limits not in self._feeds:
-            self._feeds = {limits: Feed(self._blueprint, limits, self._warn, lambda: self.global_step)}
-        return self._feeds[limits]
-
-    @property
-    def _engine(self) -> Engine:
-        return self._built or self._build_alone(torch.device("cpu"))
-
-    def _check_trainer(self) -> None:
-        if problem := self._strategy.cluster.misfit(self._config):
-            raise IsotronError(problem)
-        Backend.choose(self._config, self._strategy.cluster.accelerator, self._strategy.cluster.dtype)
-
-    def _build_alone(self, device: torch.device) -> Engine:
-        if self._config.ranks_per_replica > 1:
-            raise IsotronError("A model that is split over ranks has weights only once its trainer has started.")
-        return self._build(Groups.alone(), device, torch.float32)
-
-    def _build(self, groups: Groups, device: torch.device, dtype: torch.dtype) -> Engine:
-        """Weights that the model already has are carried over."""
-        weights = self._blueprint.initial_weights() if self._built is None else self._current_weights()
-        blueprint, shape = self._blueprint, self._blueprint.architecture
-        engine = Engine(blueprint.build_chunk, self._config, shape, groups, device, dtype)
-        engine.load(weights, blueprint.is_in_base)
-        positions = shape.max_position_embeddings if shape.has_learned_positions else None
-        self._first_pass = FirstPass(engine, blueprint.objective, positions, blueprint.reference_weights())
-        self._built, self._optimizer, self.network = engine, None, engine.chunks.train(self.training)
-        return engine
-
-    def _current_weights(self) -> WeightSource:
-        whole = {shard.name: shard.join(self._exact_weight(shard)).cpu() for shard in self._engine.shards}
-        return lambda name, shape: whole[name]
-
-    def _exact_weight(self, shard: Shard) -> Tensor:
-        return self._optimizer.read(shard, "weight") if self._optimizer else shard.unrounded(self._engine.loaded_from)
+    def _prefetched(self, loader: Loader) -> Loader | PrefetchedLoader:
+        """Only while the trainer runs."""
+        return loader if self._prefetcher is None else PrefetchedLoader(loader, self._prefetcher)
 
     def _fields(self, batch: object) -> dict[str, Tensor]:
         if not isinstance(batch, GlobalBatch):
             raise IsotronError("The model loads its own data, from model.data. Give the trainer no dataloader.")
-        return self._first_pass.fields(batch)
+        return self._runtime.first_pass.fields(batch)
 
-    def _by_sample(self, samples: Sequence[Sample], objective: Objective) -> list[float]:
-        batches = (GlobalBatch.weigh(each, "per_sample", 1) for each in in_batches(samples, _SAMPLES_SCORED_AT_ONCE))
-        return [x for each in batches for x in self._engine.evaluate(each, objective, {})[LANGUAGE_MODELLING].by_sample]
 
-    def _warn(self, message: str) -> None:
-        if self.trainer.is_global_zero:
-            logger.warning(message)
+def runtime_of(module: LightningModule) -> Runtime:
+    """How Isotron's own callbacks and commands reach a model. It is not public, and may change."""
+    if not isinstance(module, MegatronModel):
+        raise IsotronError(f"A Trainer from isotron.build_trainer runs Isotron's models, not {type(module).__name__}.")
+    return module._runtime
+
+
+def spec_class_of(model_class: type[MegatronModel]) -> type[ModelSpec[Any]]:
+    return model_class._spec_class
+
+
+def spec_of(model_class: type[MegatronModel], job: Job) -> ModelSpec[Any]:
+    """All that a job's model is before it has weights."""
+    return model_class._spec_class(job.model)
+
+
+def _float_type(dtype: torch.dtype | str | None) -> torch.dtype:
+    name = str(dtype or "float32").removeprefix("torch.")
+    if name not in ("float32", "bfloat16", "float16"):
+        raise IsotronError(f"dtype is {dtype!r}, but should be float32, bfloat16 or float16.")
+    return getattr(torch, name)
 
 
 def _require_finite(values: Mapping[str, float], consequence: str, batch: GlobalBatch) -> None:
     """The values are global, so every rank raises together."""
     for name, value in values.items():
         if not math.isfinite(value):
-            origins = first_few([sample.origin for sample in batch.samples])
+            origins = first_few(batch.origins)
             raise IsotronError(
                 f"{consequence}: {name} is {value}, on a batch of {origins}. "
                 "Check the weights, or lower model.optim.lr."

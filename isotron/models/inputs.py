@@ -1,7 +1,7 @@
 """What a caller hands to a model directly, as records and samples."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from isotron.configs.architecture import Architecture
-from isotron.data.records import BadRecordError, Record
+from isotron.data.records.messages import conversation_field, in_context, read_conversation, turns_of
+from isotron.data.records.notes import EARLIER_REASONING, MARKED_QUESTION, TEXT_BESIDE_CALLS
+from isotron.data.records.record import BadRecordError, Record
 from isotron.data.samples import FILLER, Sample
-from isotron.data.tokenizer import Tokenizer, adds_bos, special_token
+from isotron.data.text.chat.conversation import Conversation
+from isotron.data.text.tokenizer import Tokenizer, adds_bos, special_token
 from isotron.errors import IsotronError
 
 
@@ -36,7 +39,8 @@ def padded_samples(input_ids: Tensor, attention_mask: Tensor | None, architectur
 
 def token_rows(inputs: tuple[Any, ...], vocab_size: int) -> list[list[int]]:
     """From NeMo's pair of padded token ids and their lengths."""
-    ids, lengths = inputs[0], torch.as_tensor(inputs[-1])
+    ids = inputs[0]
+    lengths = torch.as_tensor(inputs[-1])
     if len(inputs) != 2 or ids.ndim != 2 or lengths.shape != ids.shape[:1] or (lengths > ids.shape[1]).any():
         raise IsotronError("Give token ids as a pair: a tensor of shape [batch, sequence], and each row's length.")
     rows = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
@@ -58,12 +62,21 @@ def as_records(inputs: Any) -> list[Record]:
     return [Record(f"records[{i}]", record) for i, record in enumerate(records)]
 
 
-@contextmanager
-def blaming(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except BadRecordError as problem:
-        raise IsotronError(f"{origin}: {problem}") from problem
+def conversation_to_answer(record: Record) -> Conversation:
+    """Its `messages`, or its `prompt`, which is a question or a list of turns."""
+    if conversation_field(record):
+        return read_conversation(record)
+    record.require("prompt", "generate")
+    return in_context(record, turns_of(record, "prompt", "user"))
+
+
+def review_prompt(record: Record) -> None:
+    """Once it is rendered. A prompt has no metadata, so a key that nothing read is a mistake."""
+    if unknown := [key for key in record.fields if key not in record.used and record.has(key)]:
+        raise BadRecordError(f"it has the key {unknown[0]!r}, which generate does not read.")
+    for note in sorted(record.notes - {EARLIER_REASONING, TEXT_BESIDE_CALLS, MARKED_QUESTION}):
+        if note.is_warning:
+            logging.getLogger("isotron").warning(f"{record.origin}: a conversation {note.text}. {note.advice}".strip())
 
 
 def prompt_sample(ids: Sequence[int], tokenizer: Tokenizer, add_bos: bool | None) -> Sample:

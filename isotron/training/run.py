@@ -3,51 +3,75 @@
 import logging
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.trainer.states import TrainerFn
 
 from isotron.configs.job import Job
+from isotron.configs.predictions import prediction_configs
 from isotron.configs.section import flatten
-from isotron.engine.checkpoint import DamagedCheckpointError, Manifest, check_checkpoint, load_checkpoint
-from isotron.engine.groups import on_first_rank
-from isotron.engine.shards import WORD_EMBEDDINGS
+from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest, read_identity
+from isotron.engine.checkpoint import check_checkpoint, load_weights
+from isotron.engine.parallel.groups import on_first_rank
+from isotron.engine.parallel.shards import WORD_EMBEDDINGS
+from isotron.engine.strategy import MegatronStrategy
 from isotron.errors import IsotronError, first_few
-from isotron.models.base import MegatronModel
-from isotron.training.checkpoints import Checkpointing, best_first, list_checkpoints, set_aside
-from isotron.training.interruption import Interruption
-from isotron.training.metrics_file import MetricsFile, forget_after
+from isotron.models.base import MegatronModel, runtime_of
+from isotron.models.runtime import Runtime
+from isotron.training.callbacks.checkpoints import (
+    Checkpointing,
+    best_first,
+    list_checkpoints,
+    set_aside,
+    with_damaged_manifest,
+)
+from isotron.training.callbacks.configured import configured_callbacks
+from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping, has_stopped_early
+from isotron.training.callbacks.interruption import Interruption
+from isotron.training.callbacks.sample_losses import SampleLosses
+from isotron.training.callbacks.task_metrics import TaskMetrics
+from isotron.training.loggers.metrics_file import MetricsFile, forget_after
+from isotron.training.loggers.settings import log_settings
+from isotron.training.loggers.tensorboard import TensorBoardFile
+from isotron.training.loggers.trackers import check_trackers, open_trackers
 from isotron.training.run_folder import RunFolder
-from isotron.training.sample_losses import SampleLosses
 
 logger = logging.getLogger("isotron")
 
 
 class Run(Callback):
     def __init__(self, job: Job) -> None:
+        check_trackers(job.exp_manager)
         self._job = job
         self._loggers: list[Logger] = []
         self._opened: RunFolder | None = None
         self._resumed_step = 0
+        self.task_metrics = TaskMetrics(prediction_configs(job.model.data), lambda: self.folder.path)
         self.had_nothing_to_do = False
+        self.had_stopped_early = False
         self.interruption = Interruption(job.exp_manager.max_time_per_run)
 
     def callbacks(self) -> list[Callback]:
-        """Itself and its helpers."""
+        """The config's own, then itself and its helpers."""
         manager = self._job.exp_manager
-        saving = Checkpointing(manager.checkpoint_callback_params, RunFolder(self._job, "fit").checkpoints)
+        saving = Checkpointing(manager.checkpoint_callback_params, lambda: self.folder.checkpoints)
         listing = SampleLosses(lambda: self.folder.path)
-        stopping = EarlyStopping(**vars(manager.early_stopping_callback_params), check_on_train_epoch_end=False)
+        stopping = ConfiguredEarlyStopping(
+            **vars(manager.early_stopping_callback_params), check_on_train_epoch_end=False
+        )
         optional = {
+            self.task_metrics: self.task_metrics.is_wanted,
             stopping: manager.create_early_stopping_callback,
             listing: self._job.write_sample_losses,
             saving: manager.create_checkpoint_callback,
         }
-        return [self, self.interruption, *(callback for callback, is_on in optional.items() if is_on)]
+        chosen = [callback for callback, is_on in optional.items() if is_on]
+        return [*configured_callbacks(self._job.trainer), self, self.interruption, *chosen]
 
     @property
     def folder(self) -> RunFolder:
@@ -56,43 +80,49 @@ class Run(Callback):
 
     def preflight(self, model: MegatronModel, stage: str) -> None:
         """Everything that can be checked before the ranks start."""
-        model._feed.prepare(stage)
+        runtime = runtime_of(model)
         folder = RunFolder(self._job, stage)
+        _prepare_data(folder, runtime, stage)
         try:
-            _claim(folder, model)
+            _claim(folder, runtime)
         finally:
             folder.release()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        model, stage = _own_model(pl_module), TrainerFn(stage).value
-        self._require_same_config(model)
-        model._feed.prepare(stage)  # Bad data should leave no folder behind.
+        runtime = runtime_of(pl_module)
+        stage = TrainerFn(stage).value
+        self._require_same_config(runtime)
+        _prepare_data(RunFolder(self._job, stage), runtime, stage)  # Bad data should leave no folder behind.
         if self._opened is None or stage == "fit":
             self._opened = RunFolder(self._job, stage)
-        folder, world = self.folder, model._strategy.world
+        folder = self.folder
+        world = runtime.strategy.waiting
         if stage == "fit":
-            on_first_rank(lambda: _claim(folder, model), world)
-            step = self._resumed_step = self._resume(trainer, model)
-            self.had_nothing_to_do = step >= self._job.trainer.total_steps(len(model._feed.training))
+            on_first_rank(lambda: _claim(folder, runtime), world)
+            step = self._resumed_step = self._resume(trainer, runtime)
+            is_at_the_end = step >= self._job.trainer.total_steps(len(runtime.data.training))
+            self.had_nothing_to_do = is_at_the_end or self.had_stopped_early
+            trainer.should_stop = self.had_stopped_early
             if step and (changed := folder.changed_keys()):
                 effect = "have no effect, as no step is left" if self.had_nothing_to_do else "apply from here on"
-                model._warn(f"Changes to {first_few(changed, 10)} {effect}.")
-            on_first_rank(lambda: forget_after(folder.path, step or -1), world)
+                runtime.warn(f"Changes to {first_few(changed, 10)} {effect}.")
         else:
             on_first_rank(folder.claim, world)
-            step = None
-        if stage != "fit" or not self.had_nothing_to_do:
+        has_work = stage != "fit" or not self.had_nothing_to_do
+        if has_work:
             on_first_rank(folder.write_config, world)
+        if stage == "fit":
+            # Only once the folder is marked as this run's, or a kill would leave logs that pass for a stranger's.
+            on_first_rank(lambda: forget_after(folder.path, self._resumed_step or -1), world)
 
         others = [each for each in trainer.loggers if each not in self._loggers]
-        self._loggers = [MetricsFile(folder.path)]
-        if self._job.exp_manager.create_tensorboard_logger:
-            purge_step = step and step + 1
-            self._loggers.append(TensorBoardLogger(folder.path, "", "", default_hp_metric=False, purge_step=purge_step))
+        self._loggers = self._file_loggers(stage)
         trainer.loggers = [*others, *self._loggers]
+        if has_work:
+            on_first_rank(lambda: self._start_logging(trainer, stage), world)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._introduce(_own_model(pl_module))
+        self._introduce(runtime_of(pl_module))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._resumed_step and trainer.global_step != self._resumed_step:
@@ -103,30 +133,62 @@ class Run(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
-            self._introduce(_own_model(pl_module))
+            self._introduce(runtime_of(pl_module))
 
     on_test_start = on_validation_start
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.interruption.happened:
             return
-        model, saving = _own_model(pl_module), self._job.exp_manager.checkpoint_callback_params
-        world = model._strategy.world
+        assert isinstance(pl_module, MegatronModel)
+        runtime = runtime_of(pl_module)
+        saving = self._job.exp_manager.checkpoint_callback_params
+        world = runtime.strategy.waiting
+        runtime.require_sound_weights()
+        _report_skipped_steps(trainer, runtime)
         if saving.save_best_model:
+            if self.had_nothing_to_do and on_first_rank(self._may_have_lost_its_best, world):
+                return
             for best in on_first_rank(lambda: best_first(self.folder.checkpoints, saving)[:1], world):
                 check_checkpoint(best, world)
-                load_checkpoint(best, model._engine, model._optimizer)
-        model.save_to(self.folder.model)  # Even with no step left: a kill may have come just before this.
+                load_weights(best, runtime.engine, runtime.optimizer)
+        # Even with no step left, since a kill may have come just before this.
+        if not (self.had_nothing_to_do and runtime.is_saved_in(self.folder.model)):
+            pl_module.save_to(self.folder.model)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._opened is not None:
             self._opened.release()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if not isinstance(exception, KeyboardInterrupt) and isinstance(trainer.strategy, MegatronStrategy):
+            try:  # The checkpoint that is under way is from before this.
+                trainer.strategy.finish_saving()
+            except (IsotronError, RuntimeError) as error:
+                logger.warning(str(error))
         self.teardown(trainer, pl_module, "")
 
-    def _require_same_config(self, model: MegatronModel) -> None:
-        ours, theirs = (flatten(asdict(config), "model") for config in (self._job.model, model._config))
+    def _file_loggers(self, stage: str) -> list[Logger]:
+        path = self.folder.path
+        if not self._job.exp_manager.create_tensorboard_logger:
+            return [MetricsFile(path)]
+        step = self._resumed_step if stage == "fit" else None
+        return [MetricsFile(path), TensorBoardFile(path, purge_step=step and step + 1)]
+
+    def _start_logging(self, trainer: Trainer, stage: str) -> None:
+        """On the first rank alone, which is the only one that talks to a tracker."""
+        goes_on = self._resumed_step > 0 if stage == "fit" else self.folder.is_training
+        trackers = open_trackers(self._job.exp_manager, self.folder.path, goes_on)
+        self._loggers += trackers
+        trainer.loggers = [*trainer.loggers, *trackers]
+        log_settings(trainer.loggers, self._job)
+
+    def _may_have_lost_its_best(self) -> bool:
+        """The model that is there is then better than any that the checkpoints could give."""
+        return self.folder.model.exists() and any(self.folder.checkpoints.glob("damaged-*"))
+
+    def _require_same_config(self, runtime: Runtime) -> None:
+        ours, theirs = (flatten(asdict(config), "model") for config in (self._job.model, runtime.config))
         differing = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)}
         if self._job.model.restore_from_path is None:
             differing.discard("model.restore_from_path")
@@ -136,17 +198,25 @@ class Run(Callback):
                 "Give both one cfg: Model(cfg.model, trainer) or Model.restore_from(path, cfg.model, trainer=trainer)."
             )
 
-    def _resume(self, trainer: Trainer, model: MegatronModel) -> int:
+    def _resume(self, trainer: Trainer, runtime: Runtime) -> int:
         """Point Lightning at the newest whole checkpoint. Returns its step, or 0 for a fresh start."""
-        world, damaged = model._strategy.world, list[Path]()
+        world = runtime.strategy.waiting
+        damaged: list[Path] = []
+        self.had_stopped_early = False
         for checkpoint in on_first_rank(lambda: list_checkpoints(self.folder.checkpoints), world):
             try:
                 trainer._checkpoint_connector.resume_start(checkpoint)
             except DamagedCheckpointError as error:
-                model._warn(f"{error} It is skipped.")
+                runtime.warn(f"{error} It is skipped.")
                 damaged.append(checkpoint)
                 continue
             on_first_rank(lambda: set_aside(damaged), world)
+            earlier = on_first_rank(lambda: with_damaged_manifest(self.folder.checkpoints), world)
+            for path in earlier:
+                runtime.warn(f"{path} is damaged, and is set aside. It no longer counts among the best.")
+            on_first_rank(partial(set_aside, earlier), world)
+            runtime.strategy.resumes_from = checkpoint
+            self.had_stopped_early = has_stopped_early(trainer, trainer._checkpoint_connector._loaded_checkpoint)
             if trainer.is_global_zero:
                 logger.info(f"Resuming from {checkpoint}.")
             return Manifest.read(checkpoint).global_step
@@ -154,10 +224,11 @@ class Run(Callback):
             raise IsotronError(f"No checkpoint in {self.folder.checkpoints} is whole. Remove them to start again.")
         return 0
 
-    def _introduce(self, model: MegatronModel) -> None:
-        if not model.trainer.is_global_zero:
+    def _introduce(self, runtime: Runtime) -> None:
+        if not runtime.strategy.is_global_zero:
             return
-        config, cluster = model._config, model._strategy.cluster
+        config = runtime.config
+        cluster = runtime.strategy.cluster
         sizes: dict[str, Any] = {
             "data": cluster.world_size // config.ranks_per_replica,
             "tensor": config.tensor_model_parallel_size,
@@ -165,30 +236,53 @@ class Run(Callback):
             "context": config.context_parallel_size,
         }
         layout = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "one rank"
-        depth = ", ".join(
-            f"{s.num_layers} layers of {s.hidden_size}" for s in model._blueprint.architecture.stacks().values()
-        )
-        source = model._blueprint.source_of(WORD_EMBEDDINGS)
+        stacks = runtime.spec.architecture.stacks().values()
+        depth = ", ".join(f"{stack.num_layers} layers of {stack.hidden_size}" for stack in stacks)
+        source = runtime.spec.source_of(WORD_EMBEDDINGS)
         origin = f"from {source.name}" if source else "with random weights"
-        logger.info(f"Model: {model._blueprint.kind}, {depth}, {origin}")
+        logger.info(f"Model: {runtime.spec.kind}, {depth}, {origin}")
         precision = str(cluster.dtype).removeprefix("torch.")
-        logger.info(f"Running on {cluster.accelerator} in {precision}, {layout}, with {model._engine.backend}")
+        backend = runtime.engine.backend
+        logger.info(f"Running on {cluster.accelerator} in {precision}, {layout}, with {backend}")
+        if backend.fused_kernels:
+            logger.info(f"Fused kernels, each checked against the plain code: {', '.join(backend.fused_kernels)}")
+        if backend.unfused_attention and config.data.packed_sequence is not False:
+            message = f"Attention takes a call for each sample, because {backend.unfused_attention}."
+            if not (config.attention_dropout and config.exact_attention_dropout):
+                message += " With model.data.packed_sequence=false it takes one for a padded micro-batch."
+            logger.info(message)
         logger.info(f"Run folder: {self.folder.path}")
 
 
-def _claim(folder: RunFolder, model: MegatronModel) -> None:
+def _report_skipped_steps(trainer: Trainer, runtime: Runtime) -> None:
+    assert runtime.optimizer is not None
+    steps = trainer.global_step
+    if skipped := steps - runtime.optimizer.updates:
+        cause = "had no supervised token"
+        if runtime.engine.dtype == torch.float16:
+            cause = "overflowed fp16 (lower model.native_amp_init_scale) or " + cause
+        if skipped == steps:
+            runtime.warn(f"All {steps} steps were skipped, so no weight has changed. Each {cause}.")
+        else:
+            runtime.warn(f"{skipped} of {steps} steps were skipped. Each {cause}.")
+
+
+def _prepare_data(folder: RunFolder, runtime: Runtime, stage: str) -> None:
+    """As the run that the folder holds did, if it holds one."""
+    for checkpoint in list_checkpoints(folder.checkpoints) if folder.is_training else ():
+        with suppress(DamagedCheckpointError):  # A damaged checkpoint is reported on resuming.
+            runtime.follow(checkpoint, read_identity(checkpoint))
+            break
+    runtime.data.prepare(stage)
+
+
+def _claim(folder: RunFolder, runtime: Runtime) -> None:
     folder.claim()
     if not folder.is_training:
         return
     checkpoints = list_checkpoints(folder.checkpoints)
     folder.require_usable(has_checkpoints=bool(checkpoints))
     for checkpoint in checkpoints:
-        with suppress(DamagedCheckpointError):  # That is reported on resuming.
-            model._feed.require_same_run(Manifest.read(checkpoint).identity, checkpoint)
+        with suppress(DamagedCheckpointError):  # A damaged checkpoint is reported on resuming.
+            runtime.data.require_same_run(Manifest.read(checkpoint).identity, checkpoint)
             break
-
-
-def _own_model(module: LightningModule) -> MegatronModel:
-    if not isinstance(module, MegatronModel):
-        raise IsotronError(f"A Trainer from isotron.build_trainer runs Isotron's models, not {type(module).__name__}.")
-    return module

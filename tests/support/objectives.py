@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch.nn.functional import logsigmoid
 
-from isotron.data.tokenizer import byte_tokenizer
+from isotron.data.text.tokenizer import byte_tokenizer
 from tests.support import reference
 from tests.support.runs import on_rows, write_jsonl
 
@@ -47,7 +47,7 @@ def log_probs(model, prompt, completion):
     return each[len(encode(prompt)) - 1 :]
 
 
-class ObjectiveTask:
+class ObjectiveTask(reference.Oracle):
     """The policy is some way from its reference, or DPO and KTO would start with every log-ratio at 0."""
 
     extra = ()
@@ -56,7 +56,7 @@ class ObjectiveTask:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.source = folder, folder / "policy"
         self.reference = reference.save_tiny_model("llama", folder / "reference")
-        self.save(reference.load(self.reference))
+        self.save(reference.load(self.reference).float())
         byte_tokenizer().backend.save_pretrained(self.source)
         self.rows = [self.row(i, row) for i, row in enumerate(ROWS)]
         self.overrides = [
@@ -79,11 +79,14 @@ class ObjectiveTask:
 
     def log_ratio(self, model, prompt, completion):
         with torch.no_grad():
-            baseline = log_probs(reference.load(self.reference), prompt, completion)
+            baseline = log_probs(reference.load(self.reference).to(model.dtype), prompt, completion)
         return (log_probs(model, prompt, completion) - baseline).sum()
 
-    def expected(self):
-        model = self.load()
+    def expected_step(self, dtype=torch.float64):
+        return self.expected(dtype)[0]
+
+    def expected(self, dtype=torch.float64):
+        model = self.load().to(dtype)
         loss, metrics = self.loss(model)
         return reference.Expected.of(loss, model, self.source), {
             name: float(value.detach()) for name, value in metrics.items()
@@ -114,7 +117,7 @@ class Rewards(Preferences):
         reference.randomised(transformers.LlamaForSequenceClassification(model.config)).save_pretrained(self.source)
 
     def load(self):
-        return transformers.LlamaForSequenceClassification.from_pretrained(self.source, attn_implementation="eager")
+        return reference.load(self.source, transformers.LlamaForSequenceClassification)
 
     def reward(self, model, prompt, completion):
         return model(torch.tensor([encode(prompt + completion)])).logits[0, 0]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from isotron.commands.ranks import run_on_ranks
+from isotron.commands.launch.ranks import run_on_ranks
 from tests.support.runs import ON_GPU
 
 

@@ -8,12 +8,14 @@ import torch
 import transformers
 
 from isotron.configs.job import RECIPES
+from isotron.convert.lazy import LazyTensor
 from isotron.convert.source import open_source
-from isotron.data.tokenizer import byte_tokenizer
-from isotron.training.probe import relative_error
+from isotron.data.text.tokenizer import byte_tokenizer
+from isotron.training.callbacks.probe import relative_error
 
 TOLERANCE = 1e-5
 VOCAB_SIZE = 259  # No tensor-parallel size in the tests divides it.
+_FP16_LOSS_SCALE = 256
 
 _LLAMA_LIKE = {
     "hidden_size": 32,
@@ -42,30 +44,38 @@ TINY_MODELS = {
 }
 
 
-def randomised(model):
-    """transformers starts biases at 0 and norms at 1, which would hide a mix-up among them."""
+def randomised(model, std=0.15):
+    """transformers starts biases at 0 and norms at 1, which would hide a mix-up among them.
+
+    Wider models need a smaller `std`, and so does T5, which does not scale its attention scores. Otherwise their
+    softmax saturates, and magnifies rounding until a test's verdict depends on the processor.
+    """
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_gain = parameter.ndim == 1 and name.endswith("weight")
-            parameter.copy_(is_gain + 0.15 * torch.randn(parameter.shape, generator=generator))
+            parameter.copy_(is_gain + std * torch.randn(parameter.shape, generator=generator))
     return model
 
 
-def save_tiny_model(name, folder):
+def save_tiny_model(name, folder, **changes):
     model_type, options = TINY_MODELS[name]
     config = transformers.AutoConfig.for_model(
-        model_type, vocab_size=VOCAB_SIZE, bos_token_id=256, eos_token_id=257, **options
+        model_type, bos_token_id=256, eos_token_id=257, **{"vocab_size": VOCAB_SIZE, **options, **changes}
     )
     randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     byte_tokenizer().backend.save_pretrained(folder)
     return folder
 
 
-def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", dtype="float32"
-    ).eval()
+def load(folder, model_class=transformers.AutoModelForCausalLM):
+    """In fp64, so that the reference adds next to no rounding of its own, whatever the processor."""
+    return model_class.from_pretrained(folder, attn_implementation="eager", dtype="float64").eval()
+
+
+def assert_close(ours, exact):
+    """torch's tolerance for fp32, whatever the precision of `exact`."""
+    torch.testing.assert_close(ours, exact, rtol=1.3e-6, atol=1e-5, check_dtype=False)
 
 
 def by_stored_name(tensors, family):
@@ -82,14 +92,18 @@ class Expected:
     @classmethod
     def of(cls, loss, model, folder, recipe="gpt_sft"):
         """The gradient is rearranged by the import tables, which the equal losses vouch for."""
-        loss.backward()
+        scale = _FP16_LOSS_SCALE if model.dtype == torch.float16 else 1
+        (scale * loss).backward()
         source = open_source(str(folder), recipe.split("_")[0], RECIPES[recipe].schema.architecture)
-        theirs = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+        theirs = {name: each.grad.double() / scale for name, each in model.named_parameters() if each.grad is not None}
         theirs = by_stored_name(theirs, source.family)
         rules = {
             name: rule for name, rule in source.family.rules(source.architecture).items() if rule.sources[0] in theirs
         }
-        gradient = {name: rule.combine([theirs[each] for each in rule.sources]) for name, rule in rules.items()}
+        gradient = {
+            name: rule.combine([LazyTensor.of(theirs[each]) for each in rule.sources]).whole()
+            for name, rule in rules.items()
+        }
         assert sum(map(torch.numel, gradient.values())) == sum(map(torch.numel, theirs.values()))
         return cls(loss.item(), gradient)
 
@@ -98,6 +112,18 @@ class Expected:
         assert relative_error(step.gradient, self.gradient) < tolerance
         norm = sum(tensor.double().square().sum() for tensor in self.gradient.values()).sqrt().item()
         assert step.grad_norm == pytest.approx(norm, rel=tolerance)
+
+
+class Oracle:
+    """A job whose step transformers can take."""
+
+    def expected_step(self, dtype=torch.float64):
+        raise NotImplementedError
+
+    def check_rounding(self, step, dtype):
+        """A step in half precision may be twice as far from the exact one as transformers' is."""
+        exact = self.expected_step().gradient
+        assert relative_error(step.gradient, exact) < 2 * relative_error(self.expected_step(dtype).gradient, exact)
 
 
 def answer_losses(model, folder, rows, eos=False):
@@ -119,6 +145,6 @@ def reduce(losses, reduction="per_sample"):
     return torch.stack([each.mean() for each in losses if len(each)]).mean()
 
 
-def expected_step(folder, rows, reduction="per_sample"):
-    model = load(folder)
+def expected_step(folder, rows, reduction="per_sample", dtype=torch.float64):
+    model = load(folder).to(dtype)
     return Expected.of(reduce(answer_losses(model, folder, rows), reduction), model, folder)

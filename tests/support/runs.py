@@ -6,15 +6,16 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from string import ascii_letters
 from unittest.mock import patch
 
 import pytest
 
 import isotron
-from isotron.commands.jobs import build_model
+from isotron.commands.launch.jobs import build_model
 from isotron.configs.job import parse_job
-from isotron.engine import output_layer
-from isotron.training.probe import GradientProbe
+from isotron.engine.nn import output_layer
+from isotron.training.callbacks.probe import GradientProbe
 from isotron.training.trainer import bare_trainer
 
 ISOTRON = [sys.executable, "-m", "isotron"]
@@ -36,6 +37,20 @@ UNEVEN_ROWS = [
     {"input": "", "output": "An answer to no question"},
     {"input": "A long question that has a very short answer, as many do?", "output": "Sí"},
 ]
+# Nested prefixes, twins, a sample that is another's prefix, and shared tokens that only some samples supervise.
+BRANCHING_ROWS = [
+    {"input": "Be brief. Name a colour.", "output": "Dark red"},
+    {"input": "Other.", "output": "Alone"},
+    {"input": "Be brief. Name a tree.", "output": "Oak"},
+    {"input": "Be brief. Name a colour.", "output": "Dark green, I think"},
+    {"input": "Be brief.", "output": "Name a colour. Dark blue"},
+    {"input": "Be brief. Name a tree.", "output": ""},
+    {"input": "Be brief. Name a colour.", "output": "Dark red"},
+    {"input": "Be brief. Name a tree.", "output": "Oak or ash"},
+    {"input": "Be kind.", "output": "Yes"},
+    {"input": "Be brief. Name a colour.", "output": "Dark"},
+]
+MANY_BRANCHES = [{"input": "A long start that all these rows have.", "output": 3 * letter} for letter in ascii_letters]
 
 
 def write_jsonl(path, rows):
@@ -57,7 +72,7 @@ def on_rows(path, batch_size=None):
 def bare_model(recipe, *overrides, callbacks=()):
     """A model under a trainer that has no run folder."""
     job = parse_job(isotron.load_recipe(recipe, [*QUIET, *overrides]))
-    return build_model(job, bare_trainer(job.trainer, callbacks))
+    return build_model(job, bare_trainer(job, callbacks))
 
 
 def take_steps(recipe, *overrides, steps=1):
@@ -73,7 +88,7 @@ def take_steps(recipe, *overrides, steps=1):
 def validate(recipe, *overrides):
     model = bare_model(recipe, *overrides)
     model.trainer.validate(model, verbose=False)
-    return model._strategy.latest_metrics
+    return model._runtime.strategy.latest_metrics
 
 
 def train(recipe, folder, *overrides, callbacks=()):
@@ -102,7 +117,7 @@ def final_weights(folder):
 
 
 @contextmanager
-def tiles_of(height, width):
+def tiles_of(height, width, kept_bytes=0):
     """Yields the shape of every piece of logits that is computed meanwhile."""
     shapes, compute = [], output_layer._logits
 
@@ -111,5 +126,6 @@ def tiles_of(height, width):
         shapes.append(logits.shape)
         return logits
 
-    with patch.multiple(output_layer, TILES=dict.fromkeys(("cpu", "cuda"), (height, width)), _logits=recorded):
+    tiles, kept = (dict.fromkeys(("cpu", "cuda"), value) for value in ((height, width), kept_bytes))
+    with patch.multiple(output_layer, TILES=tiles, KEPT_BYTES=kept, _logits=recorded):
         yield shapes

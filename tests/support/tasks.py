@@ -9,8 +9,8 @@ import transformers
 from PIL import Image
 from torch.nn.functional import cross_entropy
 
-from isotron.data.corpus import write_corpus
-from isotron.data.tokenizer import byte_tokenizer, with_special_tokens
+from isotron.data.corpus.indexed import write_corpus
+from isotron.data.text.tokenizer import byte_tokenizer, with_special_tokens
 from tests.support import reference
 from tests.support.runs import UNEVEN_ROWS, bare_model, on_rows, write_jsonl
 
@@ -18,7 +18,7 @@ EOS = 257
 _STACK = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4}
 
 
-class Task:
+class Task(reference.Oracle):
     """Seven samples, of which the first six have at least one that is fully masked."""
 
     def __init__(self, folder):
@@ -32,14 +32,14 @@ class Task:
         return [f"model.restore_from_path={self.source}", *exact, *self.data, "model.global_batch_size=7"]
 
     def load(self):
-        return self.model_class.from_pretrained(self.source, attn_implementation="eager").eval()
+        return reference.load(self.source, self.model_class)
 
     def losses(self, model, split):
         """For each term, each sample's token losses."""
         raise NotImplementedError
 
-    def expected_step(self):
-        model = self.load()
+    def expected_step(self, dtype=torch.float64):
+        model = self.load().to(dtype)
         loss = sum(map(reference.reduce, self.losses(model, "train")))
         return reference.Expected.of(loss, model, self.source, self.recipe)
 
@@ -57,9 +57,9 @@ class Task:
             "val_dropped_samples": 7 - count,
         }
 
-    def _save(self, model, **special_tokens):
-        reference.randomised(model).save_pretrained(self.source)
-        with_special_tokens(byte_tokenizer(), special_tokens, 0).backend.save_pretrained(self.source)
+    def _save(self, model, std=0.15, sentinels=0, **special_tokens):
+        reference.randomised(model, std).save_pretrained(self.source)
+        with_special_tokens(byte_tokenizer(), special_tokens, sentinels).backend.save_pretrained(self.source)
 
 
 class GPT(Task):
@@ -76,15 +76,21 @@ class GPT(Task):
 class T5(Task):
     recipe, model_class = "t5_sft", transformers.T5ForConditionalGeneration
     options = {}  # noqa: RUF012
+    sentinels = 0
 
     def save(self):
         sizes = {"d_model": 32, "d_kv": 4, "d_ff": 48, "num_heads": 4, "num_layers": 2, "num_decoder_layers": 3}
         buckets = {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 20}
-        tokens = {"vocab_size": 259, "eos_token_id": EOS, "pad_token_id": 258, "decoder_start_token_id": 258}
+        tokens = {
+            "vocab_size": 259 + self.sentinels,
+            "eos_token_id": EOS,
+            "pad_token_id": 258,
+            "decoder_start_token_id": 258,
+        }
         model = self.model_class(transformers.T5Config(**sizes, **buckets, **tokens, **self.options))
         if self.options:
             model.lm_head.weight = torch.nn.Parameter(model.shared.weight.clone())
-        self._save(model, pad_token="<pad>")
+        self._save(model, std=0.1, sentinels=self.sentinels, pad_token="<pad>")
         self.data = on_rows(write_jsonl(self.folder / "rows.jsonl", UNEVEN_ROWS))
 
     def losses(self, model, split):
@@ -123,7 +129,7 @@ class Bert(Task):
 
     def losses(self, model, split):
         """The masks are random, so the samples are Isotron's. Their own tests are elsewhere."""
-        (samples,) = bare_model(self.recipe, *self.overrides)._blueprint.load_split(split).sets
+        (samples,) = bare_model(self.recipe, *self.overrides)._spec.load_split(split).datasets
         assert len(samples) == 7
         words, orders = [], []
         for sample in (samples.sample(i, 0 if split == "train" else None) for i in range(7)):

@@ -2,6 +2,8 @@
 # The keys that every recipe has. docs/configuration.md describes them.
 split: validation # what `isotron validate` scores: validation or test
 write_sample_losses: false # whether it also writes each sample's loss
+plan_file: null # where `isotron plan` writes its figures, as JSON
+device_memory_gib: null # the memory that it plans for, of one GPU or one CPU rank; null is this machine's
 
 trainer:
   devices: null # ranks on each node; null is what torchrun or Slurm started, else 1
@@ -17,6 +19,8 @@ trainer:
   log_every_n_steps: 1
   gradient_clip_val: 1.0
   enable_progress_bar: true
+  distributed_timeout_minutes: 30 # for a step's collectives; waiting for files has no limit
+  callbacks: null # Lightning callbacks, in a list or by name: each a _target_ and its arguments
 
 exp_manager:
   exp_dir: null # null is ./isotron_experiments
@@ -25,6 +29,10 @@ exp_manager:
   resume_if_exists: true
   max_time_per_run: null # "DD:HH:MM:SS"
   create_tensorboard_logger: true
+  create_wandb_logger: false
+  wandb_logger_kwargs: null # such as {project: mine, offline: true}
+  create_mlflow_logger: false
+  mlflow_logger_kwargs: null # such as {experiment_name: mine}
   create_checkpoint_callback: true
   checkpoint_callback_params:
     monitor: val_loss
@@ -42,11 +50,13 @@ exp_manager:
 
 model:
   restore_from_path: null # a saved model, a Hugging Face folder, or hf://org/name
+  megatron_legacy: false # true only repeats what a .nemo archive says of its weights
   global_batch_size: 8
   seed: 1234
   init_method_std: 0.02
   hidden_dropout: 0.0
   attention_dropout: 0.0
+  exact_attention_dropout: true # on a GPU, false takes the fused kernel's faster draw, which follows the split
 
   # Speed and memory only.
   micro_batch_size: 4
@@ -98,6 +108,9 @@ model:
     weight_decay: 0.01
     betas: [0.9, 0.98]
     eps: 1.0e-8
+    overlap_grad_sync: null # reduce gradients during the backward pass; null is on for several GPUs
+    overlap_param_sync: null # likewise, gather the distributed optimizer's weights during the forward pass
+    bucket_cap_mb: null # how much of the fp32 gradient is reduced at a time; null is about 150
     sched:
       name: CosineAnnealing # or WarmupAnnealing, or WarmupPolicy
       warmup_steps: null # with neither, 3% of the run
@@ -109,5 +122,6 @@ model:
   data:
     validation_drop_last: false
     packed_sequence: auto
+    share_prefixes: auto # run a prefix that samples have in common once; auto is where that pays
     on_empty_mask: warn # or error
     index_mapping_dir: null # the token cache; null is ~/.cache/isotron

@@ -26,3 +26,14 @@ data:
   shuffle: true
   conv_template: null # auto, plain, v1, llama_2 or nvgpt; null is the restored model's, else auto
   image_aspect_ratio: null # the restored model's, else square; or pad
+  chat_template_kwargs: {} # such as {enable_thinking: false}; a record's own win
+  encoding: null # of text files, such as latin-1; null is UTF-8, or UTF-16 or UTF-32
+  ignored_fields: null # read each record as if it lacked these
+  special_tokens_as_text: false # true keeps their names text in what users and tools wrote
+  validation_ds: &evaluation
+    metric:
+      name: loss # or exact_string_match, rouge, token_f1, module.function, or a list of them
+    tokens_to_generate: null # for those and for predictions; null is 32
+    write_predictions_to_file: false
+    output_file_path_prefix: null # null is predictions, in the run's folder
+  test_ds: *evaluation

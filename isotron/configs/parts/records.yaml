@@ -1,5 +1,9 @@
 # @package model.data
 
+encoding: null # of text files, such as latin-1; null is UTF-8, or UTF-16 or UTF-32
+ignored_fields: null # read each record as if it lacked these
+special_tokens_as_text: false # true keeps their names text in what users and tools wrote
+
 train_ds:
   file_names: null # paths or globs; if none is named anywhere, built-in data
   concat_sampling_probabilities: null
@@ -25,5 +29,10 @@ validation_ds: &evaluation
   on_overlong: ${..train_ds.on_overlong}
   truncation_field: ${..train_ds.truncation_field}
   truncation_method: ${..train_ds.truncation_method}
+  metric:
+    name: loss # or exact_string_match, rouge, token_f1, module.function, or a list of them
+  tokens_to_generate: null # for those and for predictions; null is 32
+  write_predictions_to_file: false
+  output_file_path_prefix: null # null is predictions, in the run's folder
 
 test_ds: *evaluation

@@ -1,5 +1,5 @@
 """megatron-core's model classes, fed with our micro-batches.
 
 Calling a network with a micro-batch gives hidden states on an earlier pipeline stage, and `Scores` for each
-term of the loss on the last one. Those that generate have `start_decoding` and `go_on_decoding`.
+term of the loss on the last one. Those that generate have `prefill` and `decode_step`.
 """

@@ -7,27 +7,30 @@ import torch
 from torch import Tensor, nn
 
 from isotron.configs.architecture import BertArchitecture
-from isotron.data.micro_batches import MicroBatch, Targets
+from isotron.data.batching.micro_batches import MicroBatch, Targets
 from isotron.data.samples import LANGUAGE_MODELLING, SENTENCE_ORDER
-from isotron.engine import mcore
-from isotron.engine.adapter import groups_by_default, rebound
-from isotron.engine.attention import bidirectional_mask
-from isotron.engine.layers import Norm, Stage, block_spec, transformer_config
+from isotron.engine.compat import mcore
+from isotron.engine.compat.adapter import groups_by_default, rebound
 from isotron.engine.networks.common import Network, without_dropout
-from isotron.engine.output_layer import Scores, at_targets, full_logits, score
+from isotron.engine.nn.attention.masks import bidirectional_mask
+from isotron.engine.nn.layers import Norm, Stage, block_spec, hidden_dropout, transformer_config
+from isotron.engine.nn.output_layer import Scores, at_targets, full_logits, score
 
 
 def _word_head(hidden_size: int, config: Any) -> nn.Module:
     """With the stack's own norm and activation. It sees whole sequences, so no rank's gradient is partial."""
     config = replace(config, sequence_parallel=False)
-    head = mcore.BertLMHead(hidden_size, replace(config, normalization="LayerNorm"))  # Apex's would refuse another.
-    head.layer_norm, head.gelu = Norm(config, hidden_size, config.layernorm_epsilon), config.activation_func
+    # megatron-core's head may refuse any norm but LayerNorm, so the norm is replaced afterwards.
+    head = mcore.BertLMHead(hidden_size, replace(config, normalization="LayerNorm"))
+    head.layer_norm = Norm(config, hidden_size, config.layernorm_epsilon)
+    head.gelu = config.activation_func
     return head
 
 
 class BertNetwork(Network, mcore.BertModel):
     def __init__(self, architecture: BertArchitecture, stage: Stage) -> None:
-        config, post_norm = transformer_config(architecture, stage), architecture.transformer_block_type == "post_ln"
+        config = transformer_config(architecture, stage)
+        post_norm = architecture.transformer_block_type == "post_ln"
         with groups_by_default(stage.groups), rebound(mcore.bert_model, BertLMHead=_word_head):
             super().__init__(
                 config,
@@ -43,8 +46,13 @@ class BertNetwork(Network, mcore.BertModel):
                 pg_collection=stage.groups.for_megatron(),
             )
         self._vocab_size = architecture.vocab_size
+        if self.post_process and architecture.lm_head_activation == "gelu":
+            self.lm_head.gelu = nn.functional.gelu
+        if self.post_process and architecture.post_ln_final_norm:
+            self.encoder.final_layernorm = Norm(config, config.hidden_size, config.layernorm_epsilon)
         if self.pre_process:
             without_dropout(self.embedding)
+            self.embedding_dropout = hidden_dropout(config)
             norm = Norm(config, config.hidden_size, config.layernorm_epsilon) if post_norm else nn.Identity()
             self.embedding.layernorm = norm
 
@@ -52,7 +60,8 @@ class BertNetwork(Network, mcore.BertModel):
         hidden = self._encode(batch)
         if not self.post_process:
             return hidden
-        hidden, words = self._whole_sequence(hidden), batch.targets[LANGUAGE_MODELLING]
+        hidden = self._whole_sequence(hidden)
+        words = batch.targets[LANGUAGE_MODELLING]
         scores = {LANGUAGE_MODELLING: score(self.lm_head(at_targets(hidden, words)), words, *self._output_layer)}
         if SENTENCE_ORDER in batch.targets:
             scores[SENTENCE_ORDER] = self._score_order(hidden, batch.targets[SENTENCE_ORDER])
@@ -69,10 +78,12 @@ class BertNetwork(Network, mcore.BertModel):
         return self.word_logits(hidden), self._order_logits(hidden[:, 0]) if self.add_binary_head else None
 
     def _encode(self, batch: MicroBatch) -> Tensor:
-        rows, hidden = batch.rows, None
+        rows = batch.rows
+        hidden = None
         if self.pre_process:
             types = torch.zeros_like(rows.tokens) if rows.token_types is None else rows.token_types
-            hidden = self._block_input(self.embedding.layernorm(self.embedding(rows.tokens, rows.positions, types)))
+            embedded = self.embedding.layernorm(self.embedding(rows.tokens, rows.positions, types))
+            hidden = self._block_input(embedded, self.embedding_dropout)
         return self.encoder(hidden_states=hidden, attention_mask=bidirectional_mask(rows, rows))
 
     def _score_order(self, hidden: Tensor, targets: Targets) -> Scores:

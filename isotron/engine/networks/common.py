@@ -1,11 +1,10 @@
 """What the networks share."""
 
-from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 
-from isotron.engine import mcore
+from isotron.engine.compat import mcore
 
 
 class Network:
@@ -15,6 +14,10 @@ class Network:
     tp_group: Any
     training: bool
     window_size: int | None = None
+
+    def optional_parameters(self) -> list[nn.Parameter]:
+        """Those that some micro-batches have no use for."""
+        return []
 
     def _set_attention_backend(self) -> None:
         """megatron-core would set Transformer Engine's environment variables for the whole process."""
@@ -32,10 +35,9 @@ class Network:
             hidden = mcore.tensor_parallel.gather_from_sequence_parallel_region(hidden, False, self.tp_group)
         return hidden.transpose(0, 1)
 
-    def _block_input(self, embedded: Tensor) -> Tensor:
+    def _block_input(self, embedded: Tensor, dropout: nn.Module) -> Tensor:
         """The last step of an embedding whose own dropout `without_dropout` removed."""
-        with mcore.tensor_parallel.get_cuda_rng_tracker().fork() if self.config.sequence_parallel else nullcontext():
-            hidden = nn.functional.dropout(embedded, self.config.hidden_dropout, self.training)
+        hidden = dropout(embedded)
         if self.training and self.config.recompute_granularity == "full" and not hidden.requires_grad:
             # Below frozen embeddings, recomputed layers would have no graph, and so no gradient.
             return hidden.detach().requires_grad_()

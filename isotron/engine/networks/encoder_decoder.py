@@ -5,15 +5,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from isotron.configs.architecture import EncoderDecoderArchitecture, EncoderDecoderStack
-from isotron.data.micro_batches import MicroBatch, Rows
-from isotron.data.samples import LANGUAGE_MODELLING
-from isotron.engine import mcore
-from isotron.engine.adapter import groups_by_default
-from isotron.engine.attention import bidirectional_mask, causal_mask
-from isotron.engine.layers import Stage, block_spec, transformer_config
+from isotron.data.batching.micro_batches import MicroBatch, Rows
+from isotron.engine.compat import mcore
+from isotron.engine.compat.adapter import groups_by_default
 from isotron.engine.networks.common import Network, without_dropout
-from isotron.engine.output_layer import Scores, at_targets, full_logits, score
-from isotron.engine.relative_bias import RelativeBias
+from isotron.engine.nn.attention.masks import bidirectional_mask, causal_mask
+from isotron.engine.nn.layers import Stage, block_spec, hidden_dropout, transformer_config
+from isotron.engine.nn.output_layer import Scores, at_targets, full_logits, score
+from isotron.engine.nn.relative_bias import RelativeBias
 
 
 class EncoderDecoderNetwork(Network, mcore.T5Model):
@@ -35,6 +34,9 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
             )
         self._architecture = architecture
         without_dropout(self.embedding)
+        self.embedding_dropout = hidden_dropout(decoder)
+        self.source_dropout = hidden_dropout(encoder)
+        self.source_dropout.of_source = True
         del self.lm_head  # It only wraps `output_layer`.
         if not architecture.tokens_head_bias:
             self.output_layer.bias = None
@@ -54,9 +56,9 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
         encoded = self._encode(batch.source) if self.add_encoder else self.encoder_hidden_state
         if not self.add_decoder:
             return encoded
-        targets = batch.targets[LANGUAGE_MODELLING]
+        ((term, targets),) = batch.targets.items()
         hidden = at_targets(self._decode_rows(batch.rows, batch.source, encoded), targets)
-        return {LANGUAGE_MODELLING: score(hidden, targets, *self._output_layer)}
+        return {term: score(hidden, targets, *self._output_layer)}
 
     def logits(self, batch: MicroBatch) -> Tensor:
         assert batch.source is not None
@@ -65,25 +67,24 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
     def word_logits(self, hidden: Tensor) -> Tensor:
         return full_logits(hidden, *self._output_layer)
 
-    def start_decoding(self, batch: MicroBatch, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def prefill(self, batch: MicroBatch, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The hidden states, and the mask over the source that later steps need."""
         assert batch.source is not None
-        rows, source_mask = batch.rows, bidirectional_mask(batch.rows, batch.source)
+        rows = batch.rows
+        source_mask = bidirectional_mask(batch.rows, batch.source)
         return self._decode(rows.tokens, rows.positions, mask, self._encode(batch.source), source_mask), source_mask
 
-    def go_on_decoding(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, context: Tensor | None) -> Tensor:
+    def decode_step(self, tokens: Tensor, positions: Tensor, mask: Tensor, context: Tensor) -> Tensor:
         # Cross-attention has cached the source's keys and values, so there is no more of the source to give it.
         nothing = self.embedding.word_embeddings.weight.new_empty(0, len(tokens), self.config.hidden_size)
         return self._decode(tokens, positions, mask, nothing, context)
 
     def _encode(self, source: Rows) -> Tensor:
-        inputs = self._inputs(source.tokens, source.positions, self.encoder_positions)
+        inputs = self._inputs(source.tokens, source.positions, self.encoder_positions, self.source_dropout)
         return self.encoder(**inputs, attention_mask=bidirectional_mask(source, source))
 
-    def _decode(
-        self, tokens: Tensor, positions: Tensor, mask: Tensor | None, encoded: Tensor, source_mask: Tensor | None
-    ) -> Tensor:
-        inputs = self._inputs(tokens, positions, self.decoder_positions)
+    def _decode(self, tokens: Tensor, positions: Tensor, mask: Tensor, encoded: Tensor, source_mask: Tensor) -> Tensor:
+        inputs = self._inputs(tokens, positions, self.decoder_positions, self.embedding_dropout)
         hidden = self.decoder(**inputs, attention_mask=mask, context=encoded, context_mask=source_mask)
         scale = self.config.hidden_size**-0.5 if self._architecture.scale_decoder_outputs else 1
         return self._whole_sequence(hidden) * scale
@@ -91,12 +92,16 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
     def _decode_rows(self, rows: Rows, source: Rows, encoded: Tensor) -> Tensor:
         return self._decode(rows.tokens, rows.positions, causal_mask(rows), encoded, bidirectional_mask(rows, source))
 
-    def _inputs(self, tokens: Tensor, positions: Tensor, position_table: nn.Module) -> dict[str, Any]:
+    def _inputs(
+        self, tokens: Tensor, positions: Tensor, position_table: nn.Module, dropout: nn.Module
+    ) -> dict[str, Any]:
         hidden = self.embedding(tokens, positions)
+        bias = None
         if isinstance(position_table, RelativeBias):
-            is_recomputed = self.config.recompute_granularity is not None
-            return {"hidden_states": self._block_input(hidden), "attention_bias": position_table.lookup(is_recomputed)}
-        return {"hidden_states": self._block_input(hidden + self._like_hidden_states(position_table(positions)))}
+            bias = position_table.lookup(is_recomputed=self.config.recompute_granularity is not None)
+        else:
+            hidden = hidden + self._like_hidden_states(position_table(positions))
+        return {"hidden_states": self._block_input(hidden, dropout), "attention_bias": bias}
 
     def _positions(self, stack: EncoderDecoderStack, bidirectional: bool) -> nn.Module:
         if stack.position_embedding_type == "relative":

@@ -1,18 +1,16 @@
 """Our GPT, with a transformers vision tower and a projector on its first stage."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from isotron.configs.vision import NevaArchitecture
-from isotron.data.micro_batches import MicroBatch
-from isotron.engine import mcore
-from isotron.engine.layers import Stage
+from isotron.data.batching.micro_batches import MicroBatch
+from isotron.engine.compat import mcore
 from isotron.engine.networks.gpt import GPTNetwork
+from isotron.engine.nn.layers import Stage
 
 
 class NevaNetwork(GPTNetwork):
@@ -31,24 +29,25 @@ class NevaNetwork(GPTNetwork):
         config = replace(self.config, sequence_parallel=False)  # Every tensor rank has all of the pictures.
         self.projector = Projector(config, vision.hidden_size, architecture.projector == "mlp2x_gelu", self.tp_group)
 
+    def optional_parameters(self) -> list[nn.Parameter]:
+        return [*self.vision_tower.parameters(), *self.projector.parameters()] if self.pre_process else []
+
     def embed(self, batch: MicroBatch) -> Tensor:
         rows = batch.rows
         hidden = self.embedding(rows.tokens, rows.positions)
         if rows.image_features is None:
             return hidden
+        assert batch.pixels is not None
         # A context rank runs all of the pictures, whatever its columns, which keeps the ranks' graphs alike.
-        features = nn.functional.embedding(rows.image_features.clamp(min=0), self._image_features(batch.images))
+        features = nn.functional.embedding(rows.image_features.clamp(min=0), self._image_features(batch.pixels))
         if self.embedding.add_position_embedding:
             features = features + self.embedding.position_embeddings(rows.positions)
         is_image = self._like_hidden_states(rows.image_features[..., None]) >= 0
         return torch.where(is_image, self._like_hidden_states(features), hidden)
 
-    def _image_features(self, images: Sequence[Callable[[], np.ndarray]]) -> Tensor:
+    def _image_features(self, pixels: Tensor) -> Tensor:
         """`[features of all pictures, hidden]`."""
-        weight = self.projector.linear_fc1.weight
-        hidden = torch.from_numpy(np.stack([load() for load in images])).to(
-            weight.device, weight.dtype, non_blocking=True
-        )
+        hidden = pixels.to(self.projector.linear_fc1.weight.dtype)
         for part in self._tower_parts():
             hidden = part(hidden, None) if hasattr(part, "self_attn") else part(hidden)
         return self.projector(hidden[:, self._vision.class_token_length :].contiguous()).flatten(0, 1)
@@ -64,7 +63,8 @@ class Projector(nn.Module):
 
     def __init__(self, config: Any, input_size: int, has_two_layers: bool, group: Any) -> None:
         super().__init__()
-        layers, size = mcore.tensor_parallel, config.hidden_size
+        layers = mcore.tensor_parallel
+        size = config.hidden_size
         shared = {"config": config, "init_method": None, "bias": True, "skip_bias_add": False, "tp_group": group}
         self.linear_fc1 = layers.ColumnParallelLinear(input_size, size, gather_output=not has_two_layers, **shared)
         self.linear_fc2 = (

@@ -1,0 +1,74 @@
+"""Races on batches that repeat themselves: few-shot prompts, and preference pairs. Both are made from GSM8K."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
+
+from benchmarks.harness import Setup, print_table
+from benchmarks.races import Race
+from benchmarks.workload import GLOBAL_BATCH
+from isotron.training.callbacks.probe import relative_error
+
+SHOTS = 4
+APART = "model.data.share_prefixes=false"
+
+
+def few_shot(setup: Setup) -> None:
+    """The weights stay as they are, so that the contenders' last steps can be compared."""
+    rows = _problems(setup)
+    examples = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows[:SHOTS])
+
+    def records(start: str, chosen: list[dict[str, str]]) -> list[dict[str, str]]:
+        return [{"input": f"{start}Question: {row['question']}\nAnswer:", "output": row["answer"]} for row in chosen]
+
+    # The batch that warms up has no examples, since a peer takes minutes for one that has.
+    data = _in_order(setup, records("", rows[-GLOBAL_BATCH:]) + records(examples, rows[SHOTS:]))
+    as_trl = ["model.loss.reduction=per_token", "model.optim.lr=0", "model.data.train_ds.max_seq_length=2048"]
+    race = Race(setup, "gpt_sft", setup.gpt, *data, *as_trl)
+    shared, apart = (setup.scratch / f"{name}.safetensors" for name in ("shared", "apart"))
+    race.add_ours(
+        f"Isotron, micro-batch {GLOBAL_BATCH}", f"model.micro_batch_size={GLOBAL_BATCH}", gradient_file=shared
+    )
+    race.add_ours("Isotron without sharing, micro-batch 2", APART, "model.micro_batch_size=2", gradient_file=apart)
+    race.add("TRL", "hugging_face.sft", (1, 2), model=setup.gpt, learning_rate=0.0)
+    race.run("Four-shot fine-tuning of")
+
+    last_steps = [
+        [each.name, *(f"{each.runs[0][key]:.6f}" for key in ("loss", "grad_norm"))] for each in race.contenders
+    ]
+    print_table("The last step", ["", "loss", "gradient norm"], last_steps)
+    print(f"\nSharing changes the whole gradient by {relative_error(load_file(shared), load_file(apart)):.1e}.")
+
+
+def dpo(setup: Setup) -> None:
+    """The rejected answer is that of another problem. Both answers and the question are cut to the shortest of them."""
+    tokenizer = AutoTokenizer.from_pretrained(setup.gpt)
+    rows = _problems(setup)[: 2 * (setup.steps + 1) * GLOBAL_BATCH]
+    pairs = []
+    for own, other in zip(rows[::2], rows[1::2], strict=True):
+        parts = [tokenizer.encode(text) for text in (own["question"], f" {own['answer']}", f" {other['answer']}")]
+        texts = [tokenizer.decode(ids[: min(map(len, parts))]) for ids in parts]
+        pairs.append(dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)))
+    race = Race(setup, "gpt_dpo", setup.gpt, *_in_order(setup, pairs))
+    race.add_ours("Isotron without sharing", APART)
+    race.add("TRL's DPOTrainer", "hugging_face.dpo", (1, 2, 4), model=setup.gpt, pairs=_records_file(setup))
+    race.run("DPO of")
+
+
+def _problems(setup: Setup) -> list[dict[str, str]]:
+    assert setup.gsm8k is not None
+    return [json.loads(line) for line in setup.gsm8k.read_text().splitlines()]
+
+
+def _in_order(setup: Setup, records: list[dict[str, Any]]) -> list[str]:
+    """The overrides that train on them."""
+    path = _records_file(setup)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return [f"model.data.train_ds.file_names='{path}'", "model.data.train_ds.shuffle=false"]
+
+
+def _records_file(setup: Setup) -> Path:
+    return setup.scratch / "gsm8k.jsonl"

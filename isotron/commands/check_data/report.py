@@ -1,0 +1,142 @@
+"""What `isotron check-data` prints about one file or corpus."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+import numpy as np
+from rich.text import Text
+
+from isotron.commands.console import output
+from isotron.configs.architecture import Architecture
+from isotron.configs.job import Job
+from isotron.configs.model import prefix_sharing
+from isotron.data.batching.grouping import Grouper
+from isotron.data.batching.loaders import Loader
+from isotron.data.records.dataset import RecordDataset
+from isotron.data.records.notes import EMPTY_ANSWER, Note
+from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Sample, main_term
+from isotron.data.text.tokenizer import Tokenizer
+from isotron.errors import first_few, printable
+
+_SAMPLES_SHOWN = 3
+_SAMPLES_MEASURED = 2000
+_LONGEST_EXCERPT = 600
+_BAR_WIDTH = 40
+
+
+def print_report(split: str, dataset: Dataset, tokenizer: Tokenizer) -> None:
+    output.print(f"{split}: {dataset.name}", style="bold")
+    output.print(f"  {len(dataset):,} samples")
+    if isinstance(dataset, RecordDataset):
+        lengths, tokens, targets = (
+            dataset.table.column(name)[dataset.rows] for name in ("length", "tokens", "targets")
+        )
+    else:  # A corpus is too large to go through.
+        chosen = np.unique(np.linspace(0, len(dataset) - 1, _SAMPLES_MEASURED).astype(int)).tolist()
+        samples = [dataset.sample(index, None) for index in chosen]
+        lengths = tokens = np.array([sample.num_tokens for sample in samples])
+        targets = np.array([sample.num_targets for sample in samples])
+        output.print(f"  The figures below are for {len(samples):,} of them, evenly spaced.")
+        _list("fully masked", [sample.origin for sample in samples if sample.is_masked])
+    total = int(tokens.sum(dtype=np.int64))
+    supervised = int(targets.sum(dtype=np.int64))
+    output.print(f"  {total:,} tokens, of which {supervised:,} ({supervised / max(total, 1):.1%}) are supervised")
+    if scan_report := dataset.scan_report:
+        _list("truncated", scan_report.truncated)
+        _list("dropped as too long", scan_report.dropped)
+        for cause, origins in (scan_report.masked or {"": ()}).items():
+            _list(f"fully masked{cause and f', {cause}'}", origins)
+        _list_notes(scan_report.notes)
+    _histogram(lengths)
+    output.print(f"  Supervised tokens are {'highlighted' if output.color_system else 'between [[ and ]]'}.")
+    for index in range(min(_SAMPLES_SHOWN, len(dataset))):
+        _show(dataset, index, tokenizer)
+    output.print()
+
+
+def print_sharing(split: str, loader: Loader, job: Job, architecture: Architecture) -> None:
+    """Over the first batches, cut as the job would cut them."""
+    config = job.model
+    if not (mode := prefix_sharing(config, architecture)):
+        return
+    if split == "train" and config.dropout_keys:
+        output.print(f"{split}: prefixes are not shared, because of {' and '.join(config.dropout_keys)}\n")
+        return
+    ranks = (job.trainer.devices or 1) * (job.trainer.num_nodes or 1)
+    grouper = Grouper(
+        micro_batch_size=config.micro_batch_size,
+        micro_batch_tokens=config.micro_batch_tokens,
+        packed=config.data.packed_sequence is not False,
+        share_prefixes=mode,
+        data_size=max(ranks // config.ranks_per_replica, 1),
+        count_multiple=config.pipeline_model_parallel_size if config.chunks_per_rank > 1 else 1,
+    )
+    count = min(len(loader), max(_SAMPLES_MEASURED // config.global_batch_size, 1))
+    batches = [loader.batch(index) for index in range(count)]
+    tokens = sum(batch.num_tokens for batch in batches)
+    saved = sum(sum(grouper.group(batch).shared_lengths or ()) for batch in batches)
+    measured = "" if count == len(loader) else f" in the first {count:,} batches"
+    output.print(f"{split}: shared prefixes save {saved:,} of {tokens:,} tokens ({saved / tokens:.1%}){measured}\n")
+
+
+def _list(what: str, origins: Sequence[str]) -> None:
+    output.print(f"  {len(origins):,} {what}" + "".join(f"\n    {origin}" for origin in origins))
+
+
+def _list_notes(origins_by_note: Mapping[Note, Sequence[str]]) -> None:
+    for note, origins in ({EMPTY_ANSWER: ()} | dict(origins_by_note)).items():
+        output.print(f"  {len(origins):,} {note.text}" + (f"\n    {first_few(origins)}" if origins else ""))
+        if note.advice:
+            output.print(f"    {note.advice}")
+
+
+def _histogram(lengths: np.ndarray) -> None:
+    output.print(
+        f"  Length in tokens: shortest {lengths.min()}, median {int(np.median(lengths))}, longest {lengths.max()}"
+    )
+    counts = np.bincount(np.ceil(np.log2(lengths.clip(min=1))).astype(int))
+    for power in range(int(np.argmax(counts > 0)), len(counts)):
+        bar = "#" * -(-_BAR_WIDTH * int(counts[power]) // int(counts.max()))
+        output.print(f"    up to {2**power:>7,}  {counts[power]:>9,}  {bar}")
+
+
+def _show(dataset: Dataset, index: int, tokenizer: Tokenizer) -> None:
+    sample = dataset.sample(index, None)
+    if isinstance(dataset, RecordDataset):
+        row = dataset.table[dataset.rows[index]]
+        sequences = list(zip(row.ids, row.supervised, strict=True))
+    else:
+        sequences = _sequences_of(sample)
+    output.print(f"  {sample.origin}", style="dim")
+    for ids, supervised in sequences:
+        output.print(Text("    ") + _highlighted(ids, supervised, tokenizer))
+
+
+def _sequences_of(sample: Sample) -> list[tuple[np.ndarray, np.ndarray]]:
+    """What is to be predicted stands in the place of the input."""
+    labels = main_term(sample.labels)
+    source = [] if sample.source is None else [(sample.source, np.zeros(len(sample.source), bool))]
+    fallback = sample.tokens if sample.token_types is not None else np.roll(sample.tokens, -1)
+    return [*source, (np.where(labels == NO_LABEL, fallback, labels), labels != NO_LABEL)]
+
+
+def _highlighted(ids: np.ndarray, supervised: np.ndarray, tokenizer: Tokenizer) -> Text:
+    text = Text()
+    before: list[int] = []
+    pairs = zip(ids.tolist(), supervised.tolist(), strict=True)
+    for (is_picture, is_supervised), run in groupby(pairs, lambda pair: (pair[0] == IMAGE_TOKEN, pair[1])):
+        tokens = [token for token, _ in run]
+        if is_picture:
+            text.append(f"<{len(tokens)} image positions>", "dim")
+            continue
+        # After what came before, because a text's first token loses its leading space.
+        piece = tokenizer.ids_to_text(before + tokens).removeprefix(tokenizer.ids_to_text(before))
+        before = tokens
+        if len(piece) > _LONGEST_EXCERPT:
+            piece = f"{piece[: _LONGEST_EXCERPT // 2]} ... {piece[-_LONGEST_EXCERPT // 2 :]}"
+        piece = printable(piece)
+        if is_supervised:
+            text.append(piece if output.color_system else f"[[{piece}]]", "reverse green")
+        else:
+            text.append(piece)
+    return text

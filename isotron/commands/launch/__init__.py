@@ -1,0 +1,1 @@
+"""Starts a command's ranks, and a job on each."""

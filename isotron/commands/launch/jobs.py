@@ -1,0 +1,52 @@
+"""What `train` and `validate` share: a trainer and a model for a job, on as many ranks as it asks for."""
+
+import gc
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from lightning.pytorch import Trainer
+
+from isotron import models
+from isotron.commands.launch.ranks import run_on_ranks
+from isotron.configs.job import RECIPES, Job
+from isotron.engine.parallel.cluster import Cluster
+from isotron.models.base import MegatronModel
+from isotron.training.run import Run
+from isotron.training.trainer import bare_trainer
+
+
+def model_class(job: Job) -> type[MegatronModel]:
+    return getattr(models, RECIPES[job.recipe].model_class)
+
+
+def build_model(job: Job, trainer: Trainer) -> MegatronModel:
+    return model_class(job)(job.values["model"], trainer)
+
+
+def open_run(job: Job) -> tuple[Run, MegatronModel]:
+    run = Run(job)
+    return run, build_model(job, bare_trainer(job, run.callbacks()))
+
+
+def launch(job: Job, stage: str, on_each_rank: Callable[[Job], None]) -> None:
+    cluster = Cluster.resolve(job.trainer)
+    if not cluster.must_start_ranks:
+        on_each_rank(job)
+        return
+    with muted():  # Rank 0 will give the warnings.
+        Run.preflight(*open_run(job), stage)
+    gc.collect()  # This process only waits from here on, and need not keep the data.
+    if run_on_ranks(on_each_rank, cluster.world_size, job):
+        sys.exit()  # Or a sweep would go on to its next job.
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    logger = logging.getLogger("isotron")
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = False

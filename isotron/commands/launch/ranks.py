@@ -1,0 +1,124 @@
+"""Starts a command's local ranks, and sees to it that they all end together. The command itself only supervises."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing import forkserver
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from isotron.commands.failures import explained_failures
+from isotron.commands.process_state import environment_set
+from isotron.errors import IsotronError
+
+_GRACE_SECONDS = 2  # For the other ranks to say why they failed too.
+
+
+def warm_up() -> None:
+    """Start the process that CPU ranks are forked from. It imports once for all of them, while the caller does too."""
+    forkserver.set_forkserver_preload(["isotron.commands.launch.preload"])
+    with environment_set(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(filter(None, sys.path))):
+        forkserver.ensure_running()
+
+
+def warm_up_for(devices: int | None) -> None:
+    """A guess, made before torch is there to ask. A wrong one costs only time."""
+    has_launcher = {"RANK", "SLURM_PROCID"} & os.environ.keys()
+    if (devices or 1) > 1 and not has_launcher and not Path("/dev/nvidiactl").exists():
+        warm_up()
+
+
+def run_on_ranks(function: Callable[..., None], count: int, *arguments: Any) -> bool:
+    """Call a module-level function in each of `count` new processes. Says whether a signal came meanwhile."""
+    import torch
+
+    from isotron.engine.parallel.cluster import RENDEZVOUS_FILE
+
+    can_fork = not torch.cuda.is_available()  # The imports touch CUDA, which does not survive a fork.
+    if can_fork:
+        warm_up()
+    context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+    with tempfile.TemporaryDirectory(prefix="isotron-") as scratch:
+        folder = Path(scratch)
+        ranks = []
+        shared = {RENDEZVOUS_FILE: str(folder / "store"), "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        for rank in range(count):
+            environment = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank), "NODE_RANK": "0"}
+            ranks.append(context.Process(target=_be_a_rank, args=(folder, environment, function, arguments)))
+            ranks[-1].start()
+        asked_to_stop = threading.Event()
+        if failed := _supervise(ranks, asked_to_stop):
+            raise IsotronError(_explain(failed, folder))
+    return asked_to_stop.is_set()
+
+
+def _supervise(ranks: list[BaseProcess], asked_to_stop: threading.Event) -> dict[int, int]:
+    """Wait for the ranks. Returns the exit codes of those that failed by themselves, the earliest first."""
+
+    def ask_to_stop(number: int, frame: object) -> None:
+        asked_to_stop.set()
+        for process in ranks:
+            process.terminate()
+        signal.signal(number, signal.default_int_handler)  # A second signal stops without waiting for a checkpoint.
+
+    handlers = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGTERM, signal.SIGINT)}
+    failed: dict[int, int] = {}
+    deadline = float("inf")
+    try:
+        while True:
+            codes = [process.exitcode for process in ranks]
+            failed |= {rank: code for rank, code in enumerate(codes) if code}
+            if failed:
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            if None not in codes or time.monotonic() > deadline:
+                return failed
+            time.sleep(0.05)
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _explain(failed: dict[int, int], folder: Path) -> str:
+    """The first cause, and not the broken connections that followed from it."""
+    for rank, code in failed.items():
+        if code < 0:
+            hint = " Perhaps it ran out of memory." if -code == signal.SIGKILL else ""
+            return f"Rank {rank} was killed by {signal.Signals(-code).name}, so all ranks were stopped.{hint}"
+    if mistakes := sorted(folder.glob("mistake-*")):
+        return mistakes[0].read_text("utf-8")
+    if crashes := sorted(folder.glob("crash-*"), key=lambda path: path.stat().st_mtime_ns):
+        rank_name = crashes[0].name.removeprefix("crash-")
+        report = crashes[0].read_text("utf-8")
+        return f"Rank {rank_name} failed, so all were stopped.\n{report}"
+    rank, code = next(iter(failed.items()))
+    return f"Rank {rank} exited with code {code}, so all ranks were stopped."
+
+
+def _be_a_rank(folder: Path, environment: dict[str, str], function: Callable[..., None], arguments: Any) -> None:
+    def leave_with_the_supervisor() -> None:
+        supervisor = multiprocessing.parent_process()
+        assert supervisor is not None
+        supervisor.join()
+        os._exit(1)
+
+    threading.Thread(target=leave_with_the_supervisor, daemon=True).start()
+    os.environ.clear()
+    os.environ.update(environment)
+    try:
+        with explained_failures():
+            function(*arguments)
+    except Exception as error:
+        is_mistake = isinstance(error, IsotronError)
+        report = folder / f"{'mistake' if is_mistake else 'crash'}-{os.environ['RANK']}"
+        report.write_text(str(error) if is_mistake else traceback.format_exc(), "utf-8", "backslashreplace")
+        os._exit(1)  # A clean exit would wait for the other ranks.

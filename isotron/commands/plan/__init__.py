@@ -1,0 +1,44 @@
+"""`isotron plan`"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from hydra.core.hydra_config import HydraConfig
+
+from isotron.commands.console import configure_console
+from isotron.commands.hydra_app import run_app, sort_arguments
+from isotron.configs.compose import allow_unknown_key
+from isotron.configs.job import PLAN_KEYS, Job
+from isotron.errors import IsotronError
+
+
+def main(arguments: Sequence[str]) -> None:
+    # A config file of NeMo's lacks these keys, and Hydra would refuse to add them.
+    arguments = [f"++{each}" if each.partition("=")[0] in PLAN_KEYS else each for each in arguments]
+    options, _ = sort_arguments(arguments)
+    run_app("plan", arguments, partial(_plan, [each for each in options if each not in ("--multirun", "-m")]))
+
+
+def _plan(options: list[str], job: Job) -> None:
+    if job.split != "validation":
+        raise IsotronError("split chooses what `isotron validate` scores. Training has no use for it.")
+    configure_console()
+    from isotron.commands.plan.planner import make_plan
+    from isotron.commands.plan.report import print_plan, refusal, write_plan
+
+    plan = make_plan(job)
+    print_plan(plan, [*options, *_training_overrides()])
+    if job.plan_file:
+        write_plan(plan, job.plan_file)
+    if plan.is_refused:
+        raise IsotronError(refusal(plan))
+
+
+def _training_overrides() -> list[str]:
+    """This job's, which in a sweep have one value each."""
+    overrides = [each for each in HydraConfig.get().overrides.task if _key(each) not in PLAN_KEYS]
+    return [each[2:] if allow_unknown_key(each[2:]) == each else each for each in overrides]
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")

@@ -1,0 +1,224 @@
+"""The tensors of a transformer layer, for one micro-batch on one rank. They follow `engine/nn/`, kernel by kernel."""
+
+from dataclasses import dataclass, field
+
+from isotron.commands.plan.workload import Blocks
+from isotron.configs.architecture import GPTArchitecture, Stack
+from isotron.configs.model import ModelConfig
+from isotron.engine.nn.attention.fused import MAX_CHANNELS
+from isotron.engine.nn.attention.plain import MOST_KEPT_SCORES
+from isotron.engine.nn.attention.with_dropout import TILE_SCORES
+
+FP32 = 4
+
+Tensors = list[tuple[float, float]]
+"""The bytes of a tensor, and how many there are of it. On the CPU, a tensor's size decides where it is allocated."""
+
+
+def total(tensors: Tensors) -> float:
+    return sum(size * count for size, count in tensors)
+
+
+def repeated(tensors: Tensors, times: float) -> Tensors:
+    return [(size, count * times) for size, count in tensors]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    kept: Tensors
+    """For the backward pass."""
+    working: Tensors
+    """Beside those, while the layer's own backward pass runs."""
+    freed: Tensors = field(default_factory=list)
+    """What the forward pass makes and drops on the CPU, between the tensors that it keeps."""
+
+    def times(self, factor: float) -> "Footprint":
+        return Footprint(repeated(self.kept, factor), self.working, repeated(self.freed, factor))
+
+
+def one_after_another(parts: list[Footprint]) -> Footprint:
+    return Footprint(
+        [tensor for part in parts for tensor in part.kept],
+        max((part.working for part in parts), key=total),
+        [tensor for part in parts for tensor in part.freed],
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attended:
+    """What an attention is given."""
+
+    queries: int
+    keys: int
+    blocks: Blocks
+    is_packed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    stack: Stack
+    config: ModelConfig
+    element: int
+    """The bytes of a number in the run's precision."""
+    on_cpu: bool
+    is_frozen: bool
+
+    def footprint(self, own: Attended, source: Attended | None) -> Footprint:
+        parts = [self._attention("self_attention", own), self._mlp(own.queries)]
+        if source is not None:
+            parts.append(self._attention("cross_attention", source))
+        # A norm's backward pass on the CPU makes four fp32 tensors, beside the gradient that comes in.
+        is_unfused = self.on_cpu and self.stack.normalization == "rmsnorm"
+        hidden = self.hidden(own.queries)
+        widened = hidden / self.element * FP32
+        copies = 2 * len(parts) if is_unfused and self.element < FP32 else 0
+        norms = Footprint([], [(widened, 4 if is_unfused else 1)], [(widened, copies)])
+        # Each part's output, which a bias and dropout each copy before it joins the residual.
+        outputs = 1 + self.stack.bias + (3 if self.config.hidden_dropout else 0)
+        layer = one_after_another([*parts, norms])
+        return Footprint(layer.kept, [*layer.working, (hidden, 2)], [*layer.freed, (hidden, outputs * len(parts))])
+
+    def hidden(self, tokens: int) -> float:
+        """The bytes of the hidden states between two layers."""
+        ranks = self.config.tensor_model_parallel_size if self.config.sequence_parallel else 1
+        return self._bytes(tokens, self.stack.hidden_size) / ranks
+
+    @property
+    def _is_rotated(self) -> bool:
+        return getattr(self.stack, "position_embedding_type", None) == "rope"
+
+    def _bytes(self, tokens: int, width: float) -> float:
+        return tokens / self.config.context_parallel_size * width * self.element
+
+    def _is_adapted(self, module: str) -> bool:
+        lora = self.config.peft.lora
+        return lora is not None and module in lora.module_names
+
+    def _linear(self, module: str, tokens: int, inputs: float) -> Tensors:
+        """A frozen linear layer has no use for its input, unless it has an adapter."""
+        if not self._is_adapted(module):
+            return [] if self.is_frozen else [(inputs, 1)]
+        lora = self.config.peft.lora_tuning
+        return [(inputs, 1), (self._bytes(tokens, lora.adapter_dim), 1)]
+
+    def _dropped(self, module: str, outputs: float) -> Tensors:
+        """A bias, or an adapter's update, is added out of place."""
+        return [(outputs, self.stack.bias + 2 * self._is_adapted(module))]
+
+    def _around(self, first: str, tokens: int) -> Tensors:
+        """What attention and the MLP both have: a norm, and a linear layer after it."""
+        hidden = self.hidden(tokens)
+        is_gathered = self.on_cpu and not self.is_frozen  # On a GPU, the backward pass gathers the sequence again.
+        inputs = self._bytes(tokens, self.stack.hidden_size) if is_gathered else hidden
+        return [(hidden, 1), *self._linear(first, tokens, inputs)]
+
+    def _mlp(self, tokens: int) -> Footprint:
+        stack = self.stack
+        inner = self._bytes(tokens, stack.ffn_hidden_size / self.config.tensor_model_parallel_size)
+        first = 2 * inner if stack.is_gated else inner
+        kept = self._around("mlp.linear_fc1", tokens)
+        kept += self._linear("mlp.linear_fc2", tokens, inner)
+        if stack.activation != "relu" or self.is_frozen:  # ReLU keeps its output, which the next layer keeps too.
+            kept.append((first, 1))
+        if stack.is_gated and stack.activation != "swiglu":
+            kept.append((inner, 2))
+        freed = self._dropped("mlp.linear_fc1", first) + self._dropped("mlp.linear_fc2", self.hidden(tokens))
+        if self.is_frozen and not self._is_adapted("mlp.linear_fc2"):
+            freed.append((inner, 1))
+        return Footprint(kept, [(first, 1), (inner, 2 if self.on_cpu and stack.is_gated else 1)], freed)
+
+    def _attention(self, name: str, given: Attended) -> Footprint:
+        stack = self.stack
+        config = self.config
+        heads = stack.num_attention_heads / config.tensor_model_parallel_size
+        groups = stack.num_query_groups / config.tensor_model_parallel_size
+        query = self._bytes(given.queries, heads * stack.kv_channels)
+        key = self._bytes(given.keys, groups * stack.kv_channels)
+        first = f"{name}.linear_qkv" if name == "self_attention" else f"{name}.linear_q"
+        kept = self._around(first, given.queries)
+        projection = self._linear(f"{name}.linear_proj", given.queries, query)
+        if getattr(stack, "qk_layernorm", False):
+            kept += [(query, 1), (key, 1)]
+        key *= config.context_parallel_size  # Context ranks gather all keys and values.
+        has_bias = name == "self_attention" and getattr(stack, "position_embedding_type", None) == "relative"
+
+        if config.attention_dropout and (self.on_cpu or config.exact_attention_dropout):
+            core = self._core_with_dropout(given, query, key, heads)
+        elif self.on_cpu:
+            core = self._cpu_core(given, query, key, heads, has_bias)
+        elif self.element < FP32 and not has_bias and stack.kv_channels <= MAX_CHANNELS:
+            # Flash attention's output is the very tensor that the projection keeps.
+            core = Footprint([(query, 1 if projection else 2), (key, 2)], [(query, 4), (key, 2)])
+        else:
+            scores = self._scores(given, heads) if has_bias else []
+            core = Footprint([(query, 4), *_sized(scores, self.element)], [(query, 3)])
+        if config.activations_checkpoint_granularity == "selective":
+            core = Footprint([(query, 1), (key, 2)], core.kept + core.working)
+        freed = self._dropped(first, query + 2 * key) + core.freed
+        if self._is_rotated:
+            freed += [(query, 2), (key, 2)]
+        return Footprint(kept + projection + core.kept, core.working, freed)
+
+    def _core_with_dropout(self, given: Attended, query: float, key: float, heads: float) -> Footprint:
+        """A short block keeps its probabilities from before and after dropout. A long one has a tile at a time."""
+        context = self.config.context_parallel_size
+        kept: Tensors = [(key, 2) if self._is_rotated else (query + 2 * key, 1)]
+        freed: Tensors = []
+        largest = 0.0
+        for (queries, keys), count in given.blocks.items():
+            scores = queries * keys * heads / context
+            kept.append((query * queries / max(given.queries, 1), count))
+            if queries * keys / context <= MOST_KEPT_SCORES:
+                kept.append((scores * self.element, 2 * count))
+                freed.append((scores * self.element, 3 * count))  # The products, their masked sum, and the draws.
+            else:
+                scores = min(scores, TILE_SCORES["cpu" if self.on_cpu else "cuda"])
+            largest = max(largest, scores)
+        return Footprint(kept, [(largest * self.element, 5), (query + 2 * key, 2)], freed)
+
+    def _cpu_core(self, given: Attended, query: float, key: float, heads: float, has_bias: bool) -> Footprint:
+        """Each block takes the way that `plain._attend` chooses for it."""
+        is_rotated = self._is_rotated
+        is_grouped = self.stack.num_query_groups < self.stack.num_attention_heads
+        is_masked = has_bias or not given.is_packed or isinstance(self.stack, GPTArchitecture)
+        widening = FP32 / self.element
+        kept: Tensors = []
+        freed: Tensors = []
+        workings: list[Tensors] = [[]]
+        share_in_place = 0.0
+        for ((queries, keys), count), (scores, calls) in zip(
+            given.blocks.items(), self._scores(given, heads), strict=True
+        ):
+            share = count * queries / max(given.queries, 1)
+            own_query = query * share / calls
+            is_short = queries * keys / self.config.context_parallel_size <= MOST_KEPT_SCORES
+            if is_short and (has_bias or self.element < FP32):
+                share_in_place += share
+                kept += [(own_query, calls), (scores * self.element, calls)]
+                workings.append([(scores * self.element, 3)])
+                freed.append((scores * self.element, calls * (1 + is_masked)))  # The products, and their masked sum.
+            elif has_bias:  # torch's math kernel works in fp32.
+                kept += [(own_query * widening, 3 * calls), (scores * FP32, calls)]
+                workings.append([(scores * FP32, 2)])
+                freed.append((scores * FP32, calls))
+            elif self.element < FP32:
+                kept += [(own_query * widening, 2 * calls), (key * share / calls * widening, 2 * calls)]
+            else:
+                share_in_place += share
+                kept += [(own_query, calls), (query, share if is_rotated or is_grouped else 0)]
+        # Without RoPE, keys and values are views, and so keep all of the projection's output.
+        kept.append((key, 2 * share_in_place) if is_rotated else (query + 2 * key, share_in_place))
+        freed.append((query + 2 * key, is_rotated))
+        return Footprint(kept, [*max(workings, key=total), (query + 2 * key, 2)], freed)
+
+    def _scores(self, given: Attended, heads: float) -> Tensors:
+        """For each kind of block, the scores of a call and the number of calls. Padded rows take one call."""
+        per_pair = heads / self.config.context_parallel_size
+        return [
+            (queries * keys * per_pair, count) if given.is_packed else (queries * keys * per_pair * count, 1)
+            for (queries, keys), count in given.blocks.items()
+        ]
+
+
+def _sized(elements: Tensors, element: int) -> Tensors:
+    return [(size * element, count) for size, count in elements]

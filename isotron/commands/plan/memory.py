@@ -1,0 +1,186 @@
+"""A rank's peak memory, by its parts: resident memory on the CPU, and torch's allocations on a GPU."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from isotron.commands.plan import host_allocator
+from isotron.commands.plan.activations import (
+    FP32,
+    Attended,
+    Footprint,
+    Layer,
+    Tensors,
+    one_after_another,
+    repeated,
+    total,
+)
+from isotron.commands.plan.machine import MIB
+from isotron.commands.plan.weights import Share, Weights
+from isotron.commands.plan.workload import MicroBatchSize, Schedule, Workload
+from isotron.configs.architecture import Stack
+from isotron.configs.model import ModelConfig
+from isotron.configs.vision import NevaArchitecture
+from isotron.engine.nn.output_layer import KEPT_BYTES, TILES
+from isotron.engine.parallel.cluster import Cluster
+from isotron.models.spec import ModelSpec
+
+_CUBLAS_WORKSPACES = 64 * MIB  # One for the forward pass's thread, and one for the backward pass's.
+
+
+@dataclass(frozen=True)
+class Peak:
+    stage: int
+    parts: dict[str, int]
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    spec: ModelSpec[Any]
+    weights: Weights
+    workload: Workload
+    cluster: Cluster
+    idle_bytes: int
+    """Of a CPU rank's process."""
+
+    def peak(self, config: ModelConfig) -> Peak:
+        """Of the rank that needs the most. `config` is the spec's, at any layout."""
+        stages = range(config.pipeline_model_parallel_size)
+        return max((self._peak_of(config, stage) for stage in stages), key=lambda peak: peak.bytes)
+
+    @property
+    def _on_cpu(self) -> bool:
+        return self.cluster.accelerator == "cpu"
+
+    @property
+    def _element(self) -> int:
+        return self.cluster.dtype.itemsize
+
+    @property
+    def _width(self) -> int:
+        return max(stack.hidden_size for stack in self.spec.architecture.stacks().values())
+
+    def _peak_of(self, config: ModelConfig, stage: int) -> Peak:
+        share = self.weights.share(config, stage)
+        data_ranks = self.cluster.world_size // config.ranks_per_replica
+        replicas = data_ranks * config.context_parallel_size
+        schedule = self.workload.schedule(config, data_ranks)
+        step = self._step(config, stage, schedule)
+        # A weight's gradient exists whole for a moment, before it is added to the buffer.
+        step = replace(step, working=[*step.working, (share.largest_trained_matrix * self._element, 1)])
+        parts = self._state(config, share, replicas)
+        parts["activations"] = total(step.kept)
+        parts["working space"] = total(step.working)
+        if not self._on_cpu:
+            parts["working space"] += _CUBLAS_WORKSPACES
+        else:
+            # gloo scatters a sum by reducing a copy of the whole buffer.
+            is_scattered = config.optim.is_distributed and replicas > 1
+            exchanged = share.trained * FP32 / config.chunks_per_rank if is_scattered else 0
+            parts["working space"] += host_allocator.beyond_the_step(exchanged, step)
+            parts["freed, but still resident"] = host_allocator.unused_heap(step, schedule)
+            parts["compiled kernels"] = host_allocator.compiled_kernels(schedule, self.cluster.dtype, self._width)
+            parts["Python, libraries and data"] = self.idle_bytes
+        return Peak(stage, {name: int(size) for name, size in parts.items() if size})
+
+    def _state(self, config: ModelConfig, share: Share, replicas: int) -> dict[str, float]:
+        """What lasts from step to step."""
+        owned = share.trained / replicas if config.optim.is_distributed else share.trained
+        compared = share.trained if self.spec.objective.needs_reference else 0
+        return {
+            "weights": share.total * self._element,
+            "gradients": share.trained * FP32,
+            "fp32 master weights": owned * FP32 if self._element < FP32 else 0,
+            "Adam's moments": 2 * owned * FP32,
+            "reference weights": (share.total if config.reference_path else compared) * self._element,
+        }
+
+    def _step(self, config: ModelConfig, stage: int, schedule: Schedule) -> Footprint:
+        """The micro-batches that are between their forward and their backward pass at once."""
+        stages = config.pipeline_model_parallel_size
+        chunks = config.chunks_per_rank
+        ahead = stages - stage - 1 if chunks == 1 else 2 * (stages - stage - 1) + (chunks - 1) * stages
+        in_flight = min((ahead + 1) / chunks, schedule.count)
+        batches = schedule.heaviest(math.ceil(in_flight))
+        passes = [self._forward_pass(config, stage, batch) for batch in batches]
+        return one_after_another(passes).times(in_flight / len(batches))
+
+    def _forward_pass(self, config: ModelConfig, stage: int, batch: MicroBatchSize) -> Footprint:
+        architecture = self.spec.architecture
+        stages = config.pipeline_model_parallel_size
+        is_first = stage == 0
+        is_last = stage == stages - 1
+        packed = batch.is_packed
+        own = Attended(queries=batch.tokens, keys=batch.tokens, blocks=batch.self_attention, is_packed=packed)
+        parts = []
+        if architecture.has_a_stack_per_stage:
+            length = batch.source_tokens
+            source = Attended(queries=length, keys=length, blocks=batch.source_attention, is_packed=packed)
+            cross = Attended(queries=batch.tokens, keys=length, blocks=batch.cross_attention, is_packed=packed)
+            if is_first:
+                parts.append(self._layers(config, architecture.encoder, 0, 1, source, None))
+            if is_last:
+                parts.append(self._layers(config, architecture.decoder, 0, 1, own, cross))
+        else:
+            parts.append(self._layers(config, architecture, stage, stages, own, None))
+        if is_first and isinstance(architecture, NevaArchitecture):
+            parts.append(self._tower(architecture, batch))
+        if is_last:
+            parts.append(self._output_layer(config, batch))
+        return one_after_another(parts)
+
+    def _layers(
+        self, config: ModelConfig, stack: Stack, stage: int, stages: int, own: Attended, source: Attended | None
+    ) -> Footprint:
+        is_frozen = not self.weights.trains("embedding.")
+        layer = Layer(stack=stack, config=config, element=self._element, on_cpu=self._on_cpu, is_frozen=is_frozen)
+        one = layer.footprint(own, source)
+        hidden = layer.hidden(own.queries)
+        layers = stack.num_layers // stages
+        ends: Tensors = [(hidden, 2)]
+        if config.activations_checkpoint_granularity != "full":
+            # Only on the first stage can the graph start late: what a later one receives always needs a gradient.
+            skipped = min(self.weights.lowest_trained_layer, layers) if stage == 0 and source is None else 0
+            return one_after_another([Footprint(ends, []), one.times(layers - skipped)])
+        number = config.activations_checkpoint_num_layers or 1
+        if config.activations_checkpoint_method == "block":
+            recomputed = min(number * config.chunks_per_rank, layers)
+            inputs = Footprint([*ends, (hidden, recomputed)], one.working + (one.kept if recomputed == layers else []))
+            return one_after_another([inputs, one.times(layers - recomputed)])
+        again = one.times(number)
+        return Footprint([*ends, (hidden, layers // number)], again.working + again.kept, again.freed)
+
+    def _tower(self, architecture: NevaArchitecture, batch: MicroBatchSize) -> Footprint:
+        vision = architecture.vision
+        column = batch.pictures * vision.num_tokens * self._element
+        hidden = column * vision.hidden_size
+        inner = column * vision.intermediate_size
+        layer: Tensors = [(hidden, 8), (inner, 3 if vision.hidden_act == "quick_gelu" else 2)]
+        pixels = batch.pictures * 3 * vision.image_size**2 * FP32
+        kept: Tensors = [(pixels, 1), (hidden, 1), (column * architecture.hidden_size, 3)]
+        if self.weights.trains("vision_tower."):
+            return Footprint(kept + repeated(layer, vision.layers_used), [(inner, 2)])
+        return Footprint(kept, [(hidden, 3), (inner, 2)])
+
+    def _output_layer(self, config: ModelConfig, batch: MicroBatchSize) -> Footprint:
+        architecture = self.spec.architecture
+        width = self._width
+        targets = batch.targets / config.context_parallel_size
+        kept: Tensors = [(targets * width * self._element, 1)]
+        if not architecture.predicts_tokens:
+            return Footprint(kept, [(targets * width * FP32, 2)])
+        most_positions, most_rows = TILES[self.cluster.accelerator]
+        own_rows = architecture.vocab_size / config.tensor_model_parallel_size
+        rows = min(most_rows, own_rows)
+        tile = min(most_positions, targets) * rows
+        if tile:
+            logits = min(KEPT_BYTES[self.cluster.accelerator], targets * own_rows * self._element)
+            kept.append((tile * self._element, logits / (tile * self._element)))
+        working: Tensors = [(targets * width * FP32, 1), (tile * self._element, 2)]
+        if self._on_cpu:
+            working += [(tile * FP32, 1), (rows * width * self._element, 2)]
+        return Footprint(kept, working)

@@ -1,0 +1,112 @@
+"""The sizes of a model's weights, from the real network built without storage, and each rank's share of them."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from isotron.configs.model import Layout
+from isotron.engine.parallel.shards import WORD_EMBEDDINGS
+from isotron.engine.without_storage import shards_without_storage
+from isotron.models.spec import ModelSpec
+
+_LAYER = re.compile(r"(encoder|decoder)\.layers\.(\d+)\.")
+_ON_FIRST_STAGE = ("embedding.", "vision_tower.", "projector.")
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    size: int
+    is_trained: bool
+    is_split: bool
+    vocabulary_rows: int | None
+    layer: int | None
+
+    def size_on_rank(self, layout: Layout) -> int:
+        ranks = layout.tensor_model_parallel_size if self.is_split else 1
+        if self.vocabulary_rows is None:
+            return self.size // ranks
+        multiple = layout.make_vocab_size_divisible_by * ranks
+        padded = -(-self.vocabulary_rows // multiple) * multiple
+        return self.size // self.vocabulary_rows * padded // ranks
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank holds, in parameters."""
+
+    total: int
+    trained: int
+    largest_trained_matrix: int
+    """Of the layers."""
+
+
+class Weights:
+    def __init__(self, spec: ModelSpec[Any]) -> None:
+        self._architecture = spec.architecture
+        self.all = _list_weights(spec)
+        self.total = sum(weight.size for weight in self.all)
+        self.trained = sum(weight.size for weight in self.all if weight.is_trained)
+        self._trained_names = {weight.name for weight in self.all if weight.is_trained}
+        is_tied = spec.architecture.predicts_tokens and all(each.name != "output_layer.weight" for each in self.all)
+        self._has_copy_on_last_stage = is_tied or spec.architecture.has_a_stack_per_stage
+        trained_layers = [each.layer for each in self.all if each.is_trained and each.layer is not None]
+        trains_inputs = any(map(self._trains, _ON_FIRST_STAGE))
+        self.lowest_trained_layer = 0 if trains_inputs else min(trained_layers, default=0)
+        """The backward pass ends there."""
+        self._share = cache(self._count)
+        self.trains = cache(self._trains)
+
+    def share(self, layout: Layout, stage: int) -> Share:
+        splitting = Layout(
+            tensor_model_parallel_size=layout.tensor_model_parallel_size,
+            pipeline_model_parallel_size=layout.pipeline_model_parallel_size,
+            virtual_pipeline_model_parallel_size=layout.virtual_pipeline_model_parallel_size,
+            make_vocab_size_divisible_by=layout.make_vocab_size_divisible_by,
+        )
+        return self._share(splitting, stage)
+
+    def _trains(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._trained_names)
+
+    def _count(self, layout: Layout, stage: int) -> Share:
+        sizes = [(each, each.size_on_rank(layout)) for each in self.all if stage in self._stages_of(each, layout)]
+        trained = [(weight, size) for weight, size in sizes if weight.is_trained]
+        return Share(
+            total=sum(size for _, size in sizes),
+            trained=sum(size for _, size in trained),
+            largest_trained_matrix=max((size for weight, size in trained if weight.layer is not None), default=0),
+        )
+
+    def _stages_of(self, weight: Weight, layout: Layout) -> tuple[int, ...]:
+        stages = layout.pipeline_model_parallel_size
+        last = stages - 1
+        if weight.name == WORD_EMBEDDINGS and self._has_copy_on_last_stage:
+            return 0, last
+        if weight.name.startswith(_ON_FIRST_STAGE):
+            return (0,)
+        if self._architecture.has_a_stack_per_stage:
+            return (0 if weight.name.startswith("encoder") else last,)
+        if weight.layer is None:
+            return (last,)
+        layers_per_chunk = self._architecture.num_layers // (stages * layout.chunks_per_rank)
+        return (weight.layer // layers_per_chunk % stages,)
+
+
+def _list_weights(spec: ModelSpec[Any]) -> list[Weight]:
+    unsplit = replace(spec.config, **vars(Layout()))
+    weights = []
+    for shard in shards_without_storage(spec.build_chunk, unsplit, spec.architecture.vocab_size):
+        in_layer = _LAYER.match(shard.name)
+        weights.append(
+            Weight(
+                name=shard.name,
+                size=shard.whole_shape.numel(),
+                is_trained=shard.is_trained,
+                is_split=shard.dim is not None,
+                vocabulary_rows=shard.whole_shape[0] if shard.is_padded else None,
+                layer=int(in_layer[2]) if in_layer else None,
+            )
+        )
+    return weights

@@ -1,0 +1,20 @@
+"""`isotron verify`"""
+
+from collections.abc import Sequence
+
+from isotron.commands.console import configure_console
+from isotron.commands.hydra_app import run_app
+from isotron.commands.launch.ranks import warm_up_for
+from isotron.configs.job import Job
+
+
+def main(arguments: Sequence[str]) -> None:
+    run_app("verify", arguments, _verify)
+
+
+def _verify(job: Job) -> None:
+    warm_up_for(job.trainer.devices or 2)
+    configure_console()
+    from isotron.commands.verify.comparison import compare_splits
+
+    compare_splits(job)

@@ -1,0 +1,1 @@
+"""Translates NeMo 1's keys."""

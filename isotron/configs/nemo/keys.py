@@ -1,0 +1,144 @@
+"""What becomes of each key of NeMo 1 that Isotron's schema does not have as it is. This table is the only list.
+
+Patterns are as for files, with `{a,b}` for alternatives. The first that matches a key, or a whole group, decides.
+"""
+
+from isotron.configs.nemo.rules import NO_EFFECT, Condition, KeyRule, MetricName, Only, Renamed, Respelled, SameAs
+
+_STACKS = "model.{encoder,decoder}"
+_ANY_STACK = "{model,model.encoder,model.decoder}"
+_EVALUATION = "model.data.{validation,test}_ds"
+_DROP_LAST = "model.data.validation_drop_last"
+
+FOR_ONE_KIND: dict[str, dict[str, KeyRule]] = {
+    "gpt_*": {
+        "model.answer_only_loss": Renamed("model.data.answer_only_loss"),
+        "model.transformer_block_type": Only("pre_ln"),
+        "model.normalize_attention_scores": Only(True),
+    },
+    "bert_*": {
+        "model.position_embedding_type": Only("learned_absolute"),
+        "model.data.{reset_position_ids,reset_attention_mask,eod_mask_loss}": NO_EFFECT,
+        "model.add_{lm_head,pooler}": Only(True),
+    },
+    "t5_*": {
+        "model.seq_length": Renamed("model.data.seq_length"),
+        "model.{answer_only_loss,share_token_embeddings}": Only(True),
+        "model.pipeline_model_parallel_split_rank": NO_EFFECT,
+        "model.{encoder.hidden,decoder.hidden,embedding}_dropout": Renamed("model.hidden_dropout"),
+        f"{_STACKS}.attention_dropout": Renamed("model.attention_dropout"),
+        "model.{encoder.,decoder.,embedding_}init_method_std": Renamed("model.init_method_std"),
+        f"{_STACKS}.activations_checkpoint_granularity": Renamed("model.activations_checkpoint_granularity"),
+        f"{_STACKS}.activations_checkpoint_{{method,num_layers}}": NO_EFFECT,
+        # Keys of NeMo's perceiver encoder.
+        f"{_STACKS}.{{hidden_steps,num_self_attention_per_cross_attention}}": NO_EFFECT,
+        f"{_STACKS}.arch": Only("transformer"),
+        f"{_STACKS}.transformer_block_type": Only("pre_ln"),
+        f"{_STACKS}.relative_position_bias_self_attention_only": Only(True),
+        "model.data.dataset_type": Only("t5"),
+        "model.data.{short_seq_prob,mean_ngram_size,permutation,favor_longer_ngrams}": Only(None, 0),
+        "model.data.*_ds.context_key": Only("input", advice="Name the field in prompt_template."),
+        "model.data.*_ds.truncation_field": Respelled({"context": "input", "answer": "output"}),
+        "model.data.*_ds.separate_prompt_and_response_with_newline": Only(False, advice="Use prompt_template."),
+        # NeMo's file has this group one level too high, where nothing reads it.
+        "model.test_ds.file_names": Only(None, advice="Set model.data.test_ds.file_names."),
+        "model.test_ds.*": NO_EFFECT,
+    },
+    "neva_*": {
+        "model.encoder_seq_length": Renamed("model.data.max_seq_length"),
+        "model.transformer_block_type": Only("pre_ln"),
+        "model.{normalize_attention_scores,data.is_multimodal}": Only(True),
+        "model.mm_cfg.vision_encoder.from_hf": Only(True, advice="Convert the tower to a Hugging Face folder."),
+        # The tower itself says these, and conv_template refers to the model type.
+        "model.mm_cfg.vision_encoder.{patch_dim,hidden_size,crop_size}": NO_EFFECT,
+        "model.{data.image_token_len,data.lazy_preprocess,mm_cfg.llm.model_type}": NO_EFFECT,
+        "model.mm_cfg.pretrain_mm_mlp_adapter": Only(None, advice="Name that run's model in model.restore_from_path."),
+        "model.{mm_cfg.use_im_start_end,data.sep_image_conv_front,energon.use_energon}": Only(False),
+        "model.energon.data": NO_EFFECT,
+        "model.data.media_type": Only("image"),
+        "model.data.concat_sampling_probabilities": Only(None),
+        "model.data.global_batch_size": SameAs("model.global_batch_size"),
+        "model.data.micro_batch_size": SameAs("model.micro_batch_size"),
+    },
+}
+
+FOR_ALL: dict[str, KeyRule] = {
+    # Honoured under another name or spelling.
+    "restore_from_path": Renamed("model.restore_from_path"),
+    "{model.drop_last,model.data.validation_ds.drop_last,model.data.test_ds.drop_last}": Renamed(
+        _DROP_LAST, {False: None}
+    ),
+    "model.data.pad_samples_to_global_batch_size": Renamed(_DROP_LAST, {True: False, False: None}, must_agree=True),
+    "model.data.train_ds.global_batch_size": Renamed("model.global_batch_size", wins=True),
+    "model.data.train_ds.micro_batch_size": Renamed("model.micro_batch_size", wins=True),
+    "model.data.*_ds.index_mapping_dir": Renamed("model.data.index_mapping_dir"),
+    f"{_EVALUATION}.global_batch_size": SameAs("model.global_batch_size"),
+    f"{_ANY_STACK}.activation": Respelled({f"fast-{name}": name for name in ("geglu", "swiglu", "reglu")}),
+    # layernorm1p is the same function, and stores its weight minus one.
+    f"{_ANY_STACK}.normalization": Respelled({"layernorm1p": "layernorm"}),
+    f"{_STACKS}.megatron_legacy": Renamed("model.megatron_legacy", {False: None}),
+    "exp_manager.*_params.monitor": MetricName(),
+    # Refused unless they are off, or at the one value that Isotron has.
+    "trainer.accumulate_grad_batches": Only(1, advice="Raise model.global_batch_size."),
+    "trainer.{check_val_every_n_epoch,logger}": Only(None, False),
+    "exp_manager.create_{neptune,dllogger,clearml}_logger": Only(
+        False, advice="Give that logger to isotron.build_trainer, or let it read the TensorBoard events."
+    ),
+    "{exp_manager,model}.resume_from_checkpoint": Only(None, advice="Name the run in exp_manager.explicit_log_dir."),
+    "exp_manager.resume_ignore_no_checkpoint": Only(True),
+    "exp_manager.{ema.enable,checkpoint_callback_params.dirpath}": Only(None, False),
+    "model.{restore_from_ckpt,rampup_batch_size,reset_lr,reset_lr_steps,do_layer_norm_weight_decay}": Only(None, False),
+    "model.{fp8,cpu_offloading,fp16_lm_cross_entropy,rotary_interleaved,scale_positional_embedding}": Only(False),
+    "model.fsdp": Only(False, advice="Use model.optim.name=distributed_fused_adam."),
+    "model.seq_len_interpolation_factor": Only(None, advice="Use model.rope_scaling with rope_type linear."),
+    "model.{use_scaled_init_method,pre_process,post_process}": Only(True),
+    "model.attention_type": Only("multihead", advice="Use model.num_query_groups."),
+    "model.expert_model_parallel_size": Only(1),
+    f"{_ANY_STACK}.num_moe_experts": Only(None, 0, 1),
+    f"{_ANY_STACK}.{{ffn_dropout,headscale,fp32_residual_connection}}": Only(0),
+    f"{_ANY_STACK}.openai_gelu": Only(False, advice="Use the activation gelu-tanh."),
+    "model.optim.sched.last_epoch": Only(-1),
+    "model.optim.sched.reduce_on_plateau": Only(False),
+    "model.tokenizer.{delimiter,additional_special_tokens}": Only(None),
+    "model.peft.lora_tuning.{weight_tying,position_embedding_strategy}": Only(None, False),
+    "model.peft.lora_tuning.variant": Only("nemo"),
+    "model.data.data_impl": Only("mmap"),
+    "model.data.{mock_dataset,no_seqlen_plus_one_input_tokens,data_cache_generation_only}": Only(False),
+    "model.data.*_ds.add_sep": Only(False, advice="Write the separator into prompt_template."),
+    "model.data.*_ds.packed_sequence": Only(False, advice="Give the records themselves: Isotron packs them."),
+    "model.data.*_ds.global_sample_mapping": Only(False),
+    f"{_EVALUATION}.metric.label_key": Only(None, "labels", advice="A metric's label is the sample's answer."),
+    f"{_EVALUATION}.shuffle": Only(False),
+    # No effect on the result: kernels, communication, loaders, file names, and the settings of features that are off.
+    "{name,s3_checkpointing}": NO_EFFECT,
+    "trainer.{benchmark,enable_checkpointing,enable_model_summary,use_distributed_sampler,num_sanity_*}": NO_EFFECT,
+    "exp_manager.{neptune,dllogger,clearml}_logger_kwargs": NO_EFFECT,
+    "exp_manager.ema.*": NO_EFFECT,
+    "exp_manager.checkpoint_callback_params.{filename,model_parallel_size,async_save,*_nemo,*_nemo_on_*}": NO_EFFECT,
+    "exp_manager.early_stopping_callback_params.verbose": NO_EFFECT,
+    # Where a fusion changes the activation, activation.py has taken its key out before.
+    "model.*{_fusion,persist_layer_norm,onnx_safe,megatron_timer*}": NO_EFFECT,
+    f"{_ANY_STACK}.{{apply_query_key_layer_scaling,moe_frequency,moe_dropout,use_flash_attention}}": NO_EFFECT,
+    "model.{mcore_*,megatron_amp_O2,precision,use_cpu_initialization,use_emha,gc_interval,nsys_profile}": NO_EFFECT,
+    "model.{fp8_*,reduce_amax,fsdp_*,cpu_offloading_*,dist_ckpt_*,apex_*,save_nemo_on_*,sep_id}": NO_EFFECT,
+    "model.{*_p2p_comm,sync_batch_comm,ub_tp_*,nccl_*,sharp,*grad_allreduce*,gradient_as_bucket_view}": NO_EFFECT,
+    "model.{validation_param_sync_overlap,*_layers_per_pipeline,num_micro_batches_with_partial_*}": NO_EFFECT,
+    "model.optim.{contiguous_*_buffer,grad_sync_dtype,sched.monitor}": NO_EFFECT,
+    "model.tokenizer.sentencepiece_legacy": NO_EFFECT,
+    "model.peft.{adapter,ia3,p,selective}_tuning": NO_EFFECT,
+    "model.data.*{num_workers,memmap_workers,pin_memory,min_seq_length,pad_to_max_length,label_start}": NO_EFFECT,
+    "model.data.{dataloader_type,skip_warmup,mmap_bin_files,exchange_indices_*,num_dataset_builder_*}": NO_EFFECT,
+    f"{_EVALUATION}.{{micro_batch_size,metric.average,metric.*class*,metric.labels_are_strings}}": NO_EFFECT,
+}
+
+# NeMo ignores these while the condition holds, where Isotron's own configs would call them a mistake.
+IGNORED_IF: dict[str, Condition] = {
+    "model.data.splits_string": lambda keys: any(key.startswith("model.data.data_prefix.") for key in keys),
+    "model.tokenizer.type": lambda keys: keys.get("model.tokenizer.library") == "sentencepiece",
+    "model.sequence_parallel": lambda keys: keys.get("model.tensor_model_parallel_size") == 1,
+    "model.activations_checkpoint_{method,num_layers}": lambda keys: (
+        keys.get("model.activations_checkpoint_granularity") == "selective"
+    ),
+    "model.peft.lora_tuning": lambda keys: keys.get("model.peft.peft_scheme") in ("none", None),
+    "exp_manager.resume_ignore_no_checkpoint": lambda keys: keys.get("exp_manager.resume_if_exists") is False,
+}

@@ -1,0 +1,119 @@
+"""Reads a NeMo 1 config as one of Isotron's, by the table in `nemo_keys`."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any
+
+from isotron.configs.nemo.activation import apply_fusion
+from isotron.configs.nemo.keys import FOR_ALL, FOR_ONE_KIND, IGNORED_IF
+from isotron.configs.nemo.rules import NO_EFFECT, KeyRule, Only, Renamed, Respelled, SameAs
+from isotron.configs.section import flatten
+
+
+def recipe_of(values: Mapping[str, Any]) -> str | None:
+    """NeMo's files name none, but each has keys that give it away."""
+    keys = flatten(values)
+    if "model.mm_cfg.llm.freeze" in keys:
+        return "neva_pretrain" if keys["model.mm_cfg.llm.freeze"] else "neva_sft"
+    if "model.bert_binary_head" in keys:
+        return "bert_pretrain"
+    is_t5 = "t5" in str(values.get("name")) or any(
+        key.endswith((".context_key", ".encoder.num_layers")) for key in keys
+    )
+    if "model.data.train_ds.file_names" in keys:
+        return "t5_sft" if is_t5 else "gpt_sft"
+    if any(key.startswith(("model.data.data_prefix", "model.data.splits_string")) for key in keys):
+        return "t5_pretrain" if is_t5 else "gpt_pretrain"
+    return None
+
+
+@dataclass
+class Translation:
+    values: dict[str, Any]
+    without_effect: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool, fuses: bool = True) -> Translation:
+    """With `has_defaults`, Isotron's own keys come from a recipe, so that NeMo's name for one overrides it."""
+    result = Translation(copy.deepcopy(dict(values)))
+    if fuses:
+        apply_fusion(result.values, recipe)
+    found = list(_keys_with_rules(result.values, "", _rules(recipe)))
+    if any(rule is NO_EFFECT for *_, rule in found):  # Such a key shows that the config was written for NeMo.
+        idle = [each for key, holds in IGNORED_IF.items() if holds(flatten(values)) for each in _alternatives(key)]
+        found = list(_keys_with_rules(result.values, "", [*((key, NO_EFFECT) for key in idle), *_rules(recipe)]))
+    set_by: dict[str, str] = {}
+    for key, group, name, rule in sorted(found, key=lambda each: isinstance(each[3], SameAs)):
+        value = group.pop(name)
+        if isinstance(rule, Respelled):
+            group[name] = rule.respell(value)
+        elif isinstance(rule, Only):
+            if value not in rule.values:
+                allowed = " or ".join(map(json.dumps, rule.values))
+                result.problems.append(
+                    f"{key} is {value!r}, but Isotron supports only {allowed}. {rule.advice}".strip()
+                )
+        elif isinstance(rule, SameAs):
+            if value != flatten(result.values).get(rule.key, value) and value != flatten(values).get(rule.key):
+                result.problems.append(f"{key} is {value!r}, but must equal {rule.key}.")
+        elif isinstance(rule, Renamed):
+            if (value := Respelled(rule.spellings).respell(value)) is None:
+                continue
+            present = flatten(result.values).get(rule.key)
+            other = set_by.get(rule.key, rule.key)
+            if present not in (None, value) and (
+                rule.must_agree or rule.key in set_by or not (has_defaults or rule.wins)
+            ):
+                result.problems.append(f"{key} and {other} are one setting here, but they disagree.")
+            _put(result.values, rule.key, value)
+            set_by[rule.key] = key
+        else:
+            result.without_effect.append(key)
+    for key, *_ in found:
+        _drop_empty_groups(result.values, key.split(".")[:-1])
+    return result
+
+
+def _keys_with_rules(
+    group: dict[str, Any], prefix: str, table: list[tuple[str, KeyRule]]
+) -> Iterator[tuple[str, dict[str, Any], str, KeyRule]]:
+    for name, value in group.items():
+        key = f"{prefix}{name}"
+        if rules := [rule for pattern, rule in table if fnmatchcase(key, pattern)]:
+            yield key, group, name, rules[0]
+        elif isinstance(value, dict) and key != "model.objective":
+            yield from _keys_with_rules(value, f"{key}.", table)
+
+
+@cache
+def _rules(recipe: str) -> list[tuple[str, KeyRule]]:
+    tables = [*(table for kind, table in FOR_ONE_KIND.items() if fnmatchcase(recipe, kind)), FOR_ALL]
+    return [(each, rule) for table in tables for pattern, rule in table.items() for each in _alternatives(pattern)]
+
+
+def _alternatives(pattern: str) -> list[str]:
+    if (braces := re.search(r"\{(.*?)\}", pattern)) is None:
+        return [pattern]
+    return [each for word in braces[1].split(",") for each in _alternatives(pattern.replace(braces[0], word, 1))]
+
+
+def _put(values: dict[str, Any], key: str, value: Any) -> None:
+    *path, name = key.split(".")
+    for step in path:
+        if not isinstance(values.setdefault(step, {}), dict):
+            return  # The schema reports the value that should be a group.
+        values = values[step]
+    values[name] = value
+
+
+def _drop_empty_groups(values: dict[str, Any], path: list[str]) -> None:
+    if path and isinstance(group := values.get(path[0]), dict):
+        _drop_empty_groups(group, path[1:])
+        if not group:
+            del values[path[0]]

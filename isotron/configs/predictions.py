@@ -1,0 +1,81 @@
+"""The keys of `validation_ds` and `test_ds` that ask for generated answers, and for metrics of them."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from isotron.configs.section import Count, Section
+from isotron.errors import did_you_mean
+
+BUILT_IN_METRICS = {
+    "exact_string_match": ("exact_string_match",),
+    "rouge": ("rouge", "rouge2", "rougeL"),
+    "token_f1": ("token_f1",),
+}
+"""With the names of their values. For all of them, higher is better."""
+_DEFAULT_TOKENS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricConfig(Section):
+    name: Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = (
+        "loss",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictionConfig(Section):
+    metric: MetricConfig = MetricConfig()
+    tokens_to_generate: Count | None = None
+    write_predictions_to_file: bool = False
+    output_file_path_prefix: str | None = None
+
+    @property
+    def metric_names(self) -> list[str]:
+        """Those that need answers. The loss is always reported."""
+        return [name for name in self.metric.name if name != "loss"]
+
+    @property
+    def generates(self) -> bool:
+        return bool(self.metric_names) or self.write_predictions_to_file
+
+    @property
+    def max_new_tokens(self) -> int:
+        return self.tokens_to_generate or _DEFAULT_TOKENS
+
+    def main_values(self, logged: Collection[str], prefix: str = "val") -> dict[str, str]:
+        """Each metric's main value among `logged`, and the metric. Of a function that gives a dict, all its values."""
+        found: dict[str, str] = {}
+        for metric in self.metric_names:
+            name = f"{prefix}_{metric.rpartition('.')[2]}"
+            names = [name] if name in logged else [each for each in logged if each.startswith(f"{name}_")]
+            found |= dict.fromkeys(names, metric)
+        return found
+
+    def is_built_in_value(self, logged_name: str) -> bool:
+        """Whether `logged_name` is a built-in metric's, such as `val_rouge` or, for one file, `val_rouge_news`."""
+        values = [value for name in self.metric_names for value in BUILT_IN_METRICS.get(name, ())]
+        return any(re.fullmatch(rf"(val|test)_{value}(_.+)?", logged_name) for value in values)
+
+    def idle_keys(self, prefix: str) -> Iterator[str]:
+        if self.tokens_to_generate is not None and not self.generates:
+            yield f"{prefix}.tokens_to_generate"
+        if self.output_file_path_prefix is not None and not self.write_predictions_to_file:
+            yield f"{prefix}.output_file_path_prefix"
+
+    def metric_problems(self, prefix: str) -> Iterator[str]:
+        for name in self.metric_names:
+            is_function = "." in name and all(part.isidentifier() for part in name.split("."))
+            if name not in BUILT_IN_METRICS and not is_function:
+                yield (
+                    f"{prefix}.metric.name is {name!r}, but should be loss, {', '.join(BUILT_IN_METRICS)}, "
+                    f"or a function of yours as module.function.{did_you_mean(name, BUILT_IN_METRICS)}"
+                )
+
+
+def prediction_configs(data: object) -> dict[str, PredictionConfig]:
+    """By split. A corpus has no answers, and so none of these keys."""
+    return {split: getattr(data, f"{split}_ds", PredictionConfig()) for split in ("validation", "test")}

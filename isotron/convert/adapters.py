@@ -1,0 +1,71 @@
+"""Low-rank adapters: merged into a weight, or brought from another library into the form that Isotron trains."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from isotron.configs.architecture import Architecture
+from isotron.configs.peft import LoraConfig, target_of
+from isotron.convert.lazy import Box, LazyTensor, stacked_columns, stacked_rows
+from isotron.errors import IsotronError
+
+
+class Adapter(NamedTuple):
+    """It adds `scale * b @ a` to a weight."""
+
+    a: LazyTensor
+    b: LazyTensor
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[0]
+
+    def b_for(self, scale: float) -> LazyTensor:
+        """The matrix that gives the same update under another scale."""
+        return self.b.to(torch.float32).times(self.scale / scale)
+
+    def require_fit(self, shape: Sequence[int], name: str) -> None:
+        is_pair = len(self.a.shape) == len(self.b.shape) == 2 and self.b.shape[1] == self.rank
+        if not is_pair or [self.b.shape[0], self.a.shape[1]] != list(shape):
+            raise IsotronError(
+                f"An adapter does not fit its weight, {name}, of shape {tuple(shape)}. It belongs to another model."
+            )
+
+
+def merged(weight: LazyTensor, adapter: Adapter, name: str) -> LazyTensor:
+    adapter.require_fit(weight.shape, name)
+
+    def read(box: Box) -> Tensor:
+        rows, columns = box
+        rank = slice(0, adapter.rank)
+        a = adapter.a.read((rank, columns)).float()
+        b = adapter.b.read((rows, rank)).float()
+        return weight.read(box).float() + adapter.scale * b @ a
+
+    return LazyTensor(weight.shape, torch.float32, read)
+
+
+def as_lora(adapters: Mapping[str, Adapter], architecture: Architecture) -> tuple[LoraConfig, dict[str, LazyTensor]]:
+    """From adapters by their modules' names. Ours have one rank and one scale, so narrower ones get zeros."""
+    rank = max(adapter.rank for adapter in adapters.values())
+    scale = next(iter(adapters.values())).scale
+    tensors = {}
+    for module, adapter in adapters.items():
+        spare = rank - adapter.rank
+        more_rows = LazyTensor.filled([spare, adapter.a.shape[1]], 0)
+        more_columns = LazyTensor.filled([adapter.b.shape[0], spare], 0)
+        tensors[f"{module}.lora_a"] = stacked_rows([adapter.a, more_rows])
+        tensors[f"{module}.lora_b"] = stacked_columns([adapter.b_for(scale), more_columns])
+
+    layers = sorted({int(module.split(".")[2]) + 1 for module in adapters})
+    depth = max(stack.num_layers for stack in architecture.stacks().values())
+    config = LoraConfig(
+        adapter_dim=rank,
+        alpha=scale * rank,
+        target_modules=tuple(sorted({target for module in adapters if (target := target_of(module))})),
+        layer_selection=None if len(layers) == depth else tuple(layers),
+    )
+    return config, tensors

@@ -1,0 +1,1 @@
+"""A training checkpoint on disk: tensors in the `torch_dist` format, and a manifest that vouches for them."""

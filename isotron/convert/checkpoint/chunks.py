@@ -1,0 +1,107 @@
+"""A checkpoint's tensors. Each rank writes the chunks that it holds into its own file, and `.metadata` says where.
+
+This is torch's and megatron-core's format. Their readers would unpickle `.metadata` and load whole chunks, and their
+writers keep a copy of all that they write. So it is read and written here, a block at a time.
+"""
+
+import io
+import pickle
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.utils import _create_file_view
+
+from isotron.convert.checkpoint.manifest import Checksum
+from isotron.convert.checkpoint.pickles import read_metadata
+from isotron.convert.lazy import Box, LazyTensor, Piece, assembled, shifted
+from isotron.convert.tensors import StoredTensors
+from isotron.errors import IsotronError
+
+_METADATA = ".metadata"
+_MEGATRON_CONFIG = (
+    '{"sharded_backend": "torch_dist", "sharded_backend_version": 1, "common_backend": "torch", '
+    '"common_backend_version": 1}'
+)
+
+
+class HeldTensor(NamedTuple):
+    """What one rank has of a tensor."""
+
+    shape: torch.Size
+    pieces: Sequence[Piece]
+
+
+class Chunk(NamedTuple):
+    key: str
+    whole_shape: torch.Size
+    place: dcp.ChunkStorageMetadata
+    storage: _StorageInfo
+
+
+def chunk_file(rank: int) -> str:
+    return f"__{rank}_0.distcp"
+
+
+def write_chunks(tensors: Mapping[str, HeldTensor], file: BinaryIO) -> tuple[list[Chunk], Checksum]:
+    chunks = []
+    size = crc = 0
+    for key, (shape, pieces) in tensors.items():
+        for offsets, tensor in pieces:
+            for box in tensor.blocks():
+                block = tensor.read(box).to("cpu", torch.float32, memory_format=torch.contiguous_format, copy=True)
+                torch.save(block, saved := io.BytesIO())
+                length = file.write(saved.getbuffer())
+                place = dcp.ChunkStorageMetadata(torch.Size(side.start for side in shifted(box, offsets)), block.shape)
+                chunks.append(Chunk(key, shape, place, _StorageInfo(Path(file.name).name, size, length)))
+                size += length
+                crc = zlib.crc32(saved.getbuffer(), crc)
+    return chunks, [size, crc]
+
+
+def write_metadata(chunks: Iterable[Chunk], folder: Path) -> None:
+    """Of all ranks' chunks."""
+    tensors: dict[str, dcp.TensorStorageMetadata] = {}
+    storage = {}
+    for key, shape, place, info in chunks:
+        entry = tensors.setdefault(key, dcp.TensorStorageMetadata(dcp.TensorProperties(torch.float32), shape, []))
+        storage[dcp.MetadataIndex(key, place.offsets, len(entry.chunks))] = info
+        entry.chunks.append(place)
+    (folder / _METADATA).write_bytes(pickle.dumps(dcp.Metadata(dict(tensors), storage_data=storage)))
+    # megatron-core's reader wants these two, though they say nothing here.
+    (folder / "metadata.json").write_text(_MEGATRON_CONFIG)
+    torch.save({}, folder / "common.pt")
+
+
+def open_chunks(folder: Path, kind: str) -> StoredTensors:
+    """The tensors of one `kind`, by their weights' names. In format 1, a vocabulary still has its padding."""
+    metadata = read_metadata(folder / _METADATA)
+    tensors = {}
+    for key, entry in metadata.state_dict_metadata.items():
+        if key.startswith(f"{kind}."):
+            pieces = []
+            for chunk in entry.chunks:
+                info = metadata.storage_data[dcp.MetadataIndex(key, chunk.offsets)]
+                read = partial(_read_chunk, folder / Path(info.relative_path).name, info)
+                pieces.append(Piece(tuple(chunk.offsets), LazyTensor(chunk.sizes, torch.float32, read)))
+            tensors[key.removeprefix(f"{kind}.")] = assembled(entry.size, pieces)
+    return StoredTensors(folder, tensors)
+
+
+def _read_chunk(path: Path, info: _StorageInfo, box: Box) -> Tensor:
+    """On the meta device torch.load only says where the numbers lie, and then just those of `box` are read."""
+    with path.open("rb") as file:
+        try:
+            layout = torch.load(_create_file_view(file, info.offset, info.length), "meta", weights_only=True)  # type: ignore[arg-type]
+        except (pickle.UnpicklingError, RuntimeError, OSError) as error:
+            raise IsotronError(f"{path} is refused: no plain tensor can be read at byte {info.offset}.") from error
+        storage = layout.untyped_storage()
+        numbers = np.memmap(file, np.float32, "c", info.offset + storage._checkpoint_offset, storage.nbytes() // 4)
+    return torch.from_numpy(numbers).as_strided(layout.shape, layout.stride(), layout.storage_offset())[box]

@@ -1,0 +1,1 @@
+"""Hugging Face's formats: a table for each family of models, which serves import and export alike."""

@@ -1,0 +1,191 @@
+"""Writes a Hugging Face folder: the import tables, read backwards."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isotron.atomic import written_aside
+from isotron.configs.architecture import BertArchitecture, EncoderDecoderArchitecture
+from isotron.configs.section import flatten, parse_section
+from isotron.configs.vision import NevaArchitecture
+from isotron.convert.hf.families import FAMILIES
+from isotron.convert.hf.llava_export import as_llava
+from isotron.convert.hf.tables import Family, Fields, TensorRule
+from isotron.convert.lazy import LazyTensor
+from isotron.convert.notices import warn_once
+from isotron.convert.saved_model import GENERATION_FILE
+from isotron.convert.tensors import read_json, write_tensors
+from isotron.data.records.record import BadRecordError
+from isotron.data.text.chat.masks import Chat
+from isotron.data.text.tokenizer import Tokenizer, stop_ids
+from isotron.errors import IsotronError
+
+
+def require_free(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise IsotronError(f"{folder} exists, so it is left alone. Remove it, or choose another path.")
+
+
+@dataclass(frozen=True)
+class Exported:
+    """All that goes into an export."""
+
+    kind: str
+    architecture: Any
+    weights: dict[str, LazyTensor]
+    tokenizer: Tokenizer
+    generation_defaults: Mapping[str, Any]
+
+    @property
+    def language(self) -> "Exported":
+        """Of a NeVA."""
+        return replace(self, kind="gpt", architecture=self.architecture.language)
+
+    def generation_config(self) -> dict[str, Any]:
+        """The source's defaults. A chat's end marker stops generation too, where it is a token."""
+        tokenizer = self.tokenizer
+        try:
+            marker = tokenizer.text_to_ids(Chat(tokenizer).end_marker())[-1:]
+        except BadRecordError:
+            marker = []
+        special = [each for each in marker if each in tokenizer.backend.added_tokens_decoder]
+        ends = list(dict.fromkeys([*stop_ids(tokenizer), *special]))
+        config = _token_ids(tokenizer) | dict(self.generation_defaults)
+        given = self.generation_defaults.get("eos_token_id")
+        if set(ends) != set(given if isinstance(given, list) else [given]):
+            config["eos_token_id"] = ends or None
+        if isinstance(self.architecture, EncoderDecoderArchitecture):
+            config["decoder_start_token_id"] = self.architecture.decoder_start_token_id
+        return config
+
+
+@dataclass(frozen=True)
+class Translation:
+    config: dict[str, Any]
+    rules: dict[str, TensorRule]
+    query_scales: dict[str, float]
+    """By stack. T5 does not scale its attention scores, so the queries take that on."""
+
+    def scaled(self, their_name: str, tensor: LazyTensor) -> LazyTensor:
+        scale = self.query_scales.get(their_name.partition(".")[0])
+        return tensor.times(scale) if scale and their_name.endswith("Attention.q.weight") else tensor
+
+    def tensors(self, weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        tensors = {
+            source: self.scaled(source, tensor)
+            for name, rule in self.rules.items()
+            for source, tensor in zip(rule.sources, rule.split(weights[name]), strict=True)
+        }
+        # An untied BERT keeps a second output bias, which nothing reads.
+        if "cls.predictions.decoder.bias" in tensors:
+            tensors["cls.predictions.bias"] = tensors["cls.predictions.decoder.bias"]
+        # In T5 that key also turns the scaling off, and then transformers 4 ties nothing.
+        if self.config["model_type"] == "t5" and not self.config["tie_word_embeddings"]:
+            tensors.setdefault("lm_head.weight", tensors["shared.weight"])
+        return tensors
+
+
+def write_hugging_face(folder: Path, model: Exported, dtype: torch.dtype) -> None:
+    require_free(folder)
+    with written_aside(folder.resolve()) as draft:
+        draft.mkdir()
+        write_files(draft, model, dtype)
+
+
+def write_files(folder: Path, model: Exported, dtype: torch.dtype) -> None:
+    is_neva = isinstance(model.architecture, NevaArchitecture)
+    translation = translate(model.language if is_neva else model)
+    config = translation.config
+    tensors = translation.tensors(model.weights)
+    processor = model.tokenizer.backend
+    if is_neva:
+        config, tensors, processor = as_llava(model.architecture, config, tensors, model.weights, model.tokenizer)
+    config["dtype"] = str(dtype).removeprefix("torch.")
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    write_tensors({name: tensor.to(dtype) for name, tensor in tensors.items()}, folder / "model.safetensors")
+    save_tokenizer(processor, folder)
+    if config["architectures"][0].endswith(("CausalLM", "LMHeadModel", "Generation")):
+        (folder / GENERATION_FILE).write_text(json.dumps(model.generation_config(), indent=2))
+
+
+def save_tokenizer(processor: Any, folder: Path) -> None:
+    """A tokenizer, or a processor that has one. Its config gets the spellings that transformers 4 and 5 both read."""
+    processor.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    config = read_json(path)
+    if isinstance(config.get("extra_special_tokens"), list):  # In transformers 4 this key holds a mapping.
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if (folder / "tokenizer.json").exists():  # Any other class would put its own steps in place of the file's.
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    # transformers 4 would add token types, which most models refuse.
+    config["model_input_names"] = getattr(processor, "tokenizer", processor).model_input_names
+    path.write_text(json.dumps(config, indent=2, ensure_ascii=False), encoding="utf-8")
+
+
+def translate(model: Exported) -> Translation:
+    """As the first family whose config, imported again, gives this very architecture."""
+    architecture = model.architecture
+    query_scales = {}
+    if isinstance(architecture, EncoderDecoderArchitecture):
+        for name in ("encoder", "decoder"):
+            stack = getattr(architecture, name)
+            if stack.normalize_attention_scores:
+                query_scales[name] = stack.kv_channels**-0.5
+                changed: dict[str, Any] = {name: replace(stack, normalize_attention_scores=False)}
+                architecture = replace(architecture, **changed)
+    if isinstance(architecture, BertArchitecture) and architecture.lm_head_activation:
+        architecture = _with_one_gelu(architecture)
+    obstacles = {}
+    for model_type, family in FAMILIES.items():
+        if family.kind != model.kind or family.config is None:
+            continue
+        config = {"model_type": model_type, **_token_ids(model.tokenizer), **family.config(architecture)}
+        if not architecture.predicts_tokens and config["pad_token_id"] == config["eos_token_id"]:
+            config["pad_token_id"] = None  # transformers would take the closing EOS for padding, and read before it.
+        obstacles[model_type] = _obstacles(family, config, architecture, model.weights)
+        if not obstacles[model_type]:
+            return Translation(config, family.rules(architecture), query_scales)
+    nearest = min(obstacles, key=lambda model_type: len(obstacles[model_type]))
+    raise IsotronError(
+        f"transformers has no architecture for this model. The nearest, {nearest}, cannot have "
+        f"{', '.join(obstacles[nearest])}."
+    )
+
+
+def _with_one_gelu(architecture: BertArchitecture) -> BertArchitecture:
+    if architecture.activation == "gelu-tanh":
+        warn_once(
+            "transformers' BERT has one activation, so the masked-word head gets GELU's tanh form, as the layers have. "
+            "That is within 5e-4 of the exact form. Only the word logits change."
+        )
+    return (
+        replace(architecture, lm_head_activation=None) if architecture.activation.startswith("gelu") else architecture
+    )
+
+
+def _obstacles(
+    family: Family, config: dict[str, Any], architecture: Any, weights: Mapping[str, LazyTensor]
+) -> list[str]:
+    import transformers
+
+    stored = {rule.sources[0]: weights[name] for name, rule in family.rules(architecture).items() if name in weights}
+    try:
+        parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(json.loads(json.dumps(config)))
+    except Exception as error:  # transformers' validators raise errors of many kinds.
+        return [f"these sizes ({str(error).splitlines()[-1].strip()})"]
+    values = family.architecture(Fields(parsed, Path(), lambda: stored))
+    imported = parse_section(type(architecture), values, "model", [])
+    ours, theirs = (flatten(asdict(each), "model") for each in (architecture, imported))
+    if getattr(architecture, "bias", False):  # With `bias`, queries, keys and values have a bias anyway.
+        ours.pop("model.qkv_bias", None)
+    if not architecture.has_learned_positions:
+        del ours["model.max_position_embeddings"]
+    return [f"{key}={value}" for key, value in ours.items() if theirs.get(key) != value]
+
+
+def _token_ids(tokenizer: Tokenizer) -> dict[str, int | None]:
+    return {f"{role}_token_id": getattr(tokenizer.backend, f"{role}_token_id") for role in ("bos", "eos", "pad")}

@@ -1,0 +1,60 @@
+"""Imports a Hugging Face folder by its family's tables. Whatever they do not account for is an error."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from isotron.configs.section import Section
+from isotron.convert.hf import bert, gpt, t5, vision
+from isotron.convert.hf.tables import Family, Fields
+from isotron.convert.tensors import StoredTensors, open_hugging_face, read_json
+from isotron.errors import IsotronError, first_few, raise_problems
+
+FAMILIES = gpt.FAMILIES | bert.FAMILIES | t5.FAMILIES | vision.FAMILIES
+
+
+def read_hugging_face_config(
+    folder: Path, tensors: Callable[[], StoredTensors]
+) -> tuple[Family, dict[str, Any], list[str]]:
+    """The model's family, our architecture keys for it, and warnings."""
+    import transformers
+
+    path = folder / "config.json"
+    values = read_json(path)
+    model_type = str(values.get("model_type"))
+    if model_type not in FAMILIES:
+        raise IsotronError(f"{path} has model_type {model_type!r}. Isotron imports {', '.join(FAMILIES)}.")
+    try:
+        config = transformers.CONFIG_MAPPING[model_type].from_dict(values)
+    except Exception as error:  # transformers' validators raise errors of many kinds.
+        raise IsotronError(f"transformers rejects {path}: {error}") from error
+    family = FAMILIES[model_type]
+    fields = Fields(config, folder, tensors)
+    architecture = fields.translate(family.architecture, family.inert_fields)
+    raise_problems(f"{path} cannot be honoured", fields.problems)
+    return family, architecture, [f"{path}: {warning}" for warning in fields.warnings]
+
+
+def hugging_face_weights(folder: Path, family: Family, architecture: Section) -> StoredTensors:
+    files = open_hugging_face(folder)
+    rules = family.rules(architecture)
+    stored_as = {family.renamed(name): name for name in files}
+    needed = {source for rule in rules.values() for source in rule.sources}
+    for copy, original in family.tied_tensors.items():  # Of tied tensors, a file may keep any one.
+        if copy in stored_as and copy not in needed and original not in stored_as:
+            stored_as[original] = stored_as.pop(copy)
+    unused = {name for name in stored_as.keys() - needed if not re.fullmatch(family.inert_tensors, name)}
+    problems = []
+    if missing := sorted(needed - stored_as.keys()):
+        problems.append(f"These are missing: {first_few(missing)}.")
+    if surplus := sorted(unused - family.tied_tensors.keys()):
+        problems.append(f"These have no place in the model: {first_few(surplus)}.")
+    for copy in sorted(unused & family.tied_tensors.keys()):
+        original = family.tied_tensors[copy]
+        if original in stored_as and not files[stored_as[copy]].equal(files[stored_as[original]]):
+            problems.append(f"{copy} differs from {original}, although the config ties them.")
+    raise_problems(f"The weights in {folder} do not fit its config.json", problems)
+
+    tensors = {name: rule.combine([files[stored_as[each]] for each in rule.sources]) for name, rule in rules.items()}
+    return StoredTensors(folder, tensors)

@@ -1,0 +1,173 @@
+"""The terms in which each Hugging Face architecture is described."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from isotron.convert.lazy import LazyTensor, stacked_rows
+from isotron.errors import IsotronError
+
+ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu-tanh",
+    "gelu_fast": "gelu-tanh",
+    "gelu_pytorch_tanh": "gelu-tanh",
+    "relu": "relu",
+    "relu2": "squared-relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+GATED = {"gelu": "geglu", "gelu-tanh": "geglu-tanh", "relu": "reglu", "silu": "swiglu"}
+
+
+def their_activation(ours: str) -> str:
+    """transformers' name for the function, gated or not."""
+    return next(theirs for theirs, plain in ACTIVATIONS.items() if ours in (plain, GATED.get(plain)))
+
+
+@dataclass(frozen=True)
+class TensorRule:
+    """How one of our tensors is made of theirs: their rows, end to end within each of `groups` groups."""
+
+    sources: Sequence[str]
+    groups: int = 1
+    """Megatron keeps each key head next to its queries and values, so that tensor ranks get whole groups."""
+    transposed: bool = False
+    fused: int = 1
+    """How many equal parts each source already holds, end to end."""
+    shares: Sequence[int] = ()
+    """The sources' sizes, relative to each other, if they differ."""
+
+    def combine(self, tensors: Sequence[LazyTensor]) -> LazyTensor:
+        tensors = [tensor.t() if self.transposed else tensor for tensor in tensors]
+        if len(tensors) == self.fused == 1:
+            return tensors[0]
+        if any(
+            each.shape[0] % (self.fused * self.groups) or each.shape[1:] != tensors[0].shape[1:] for each in tensors
+        ):
+            raise IsotronError(
+                f"The shapes of {', '.join(self.sources)} do not fit the config. "
+                "The config and the weights do not belong together."
+            )
+        parts = [part for tensor in tensors for part in _cut(tensor, [1] * self.fused)]
+        by_part = [_cut(part, [1] * self.groups) for part in parts]
+        return stacked_rows([groups[group] for group in range(self.groups) for groups in by_part])
+
+    def split(self, tensor: LazyTensor) -> list[LazyTensor]:
+        """The inverse of `combine`."""
+        shares = self.shares or [1] * len(self.sources) * self.fused
+        by_group = [_cut(group, shares) for group in _cut(tensor, [1] * self.groups)]
+        parts = [stacked_rows(groups) for groups in zip(*by_group, strict=True)]
+        tensors = [stacked_rows(parts[i : i + self.fused]) for i in range(0, len(parts), self.fused)]
+        return [each.t() if self.transposed else each for each in tensors]
+
+
+def _cut(tensor: LazyTensor, shares: Sequence[int]) -> list[LazyTensor]:
+    """Its rows, in those proportions."""
+    unit = tensor.shape[0] // sum(shares)
+    return [
+        tensor.rows(unit * start, unit * share)
+        for start, share in zip(accumulate(shares, initial=0), shares, strict=False)
+    ]
+
+
+def module_rules(ours: str, theirs: str | Sequence[str], *, bias: bool, **options: Any) -> dict[str, TensorRule]:
+    """The rules for a module's weight, and its bias if it has one."""
+    sources = [theirs] if isinstance(theirs, str) else theirs
+    kinds = ("weight", "bias") if bias else ("weight",)
+    return {f"{ours}.{kind}": TensorRule([f"{source}.{kind}" for source in sources], **options) for kind in kinds}
+
+
+# Bookkeeping and generation defaults, in any model's config. Dropout and initialisation are the recipe's.
+_INERT_FIELDS = re.compile(
+    r"_.*|unsloth.*|.*_version|.*_token_id|(torch_)?dtype|architectures|model_type|use_cache|initializer_range"
+    r"|id2label|label2id|problem_type|output_\w+|return_dict|chunk_size_feed_forward|task_specific_params"
+    r"|gradient_checkpointing|tokenizer_class|transformers\.js_config"
+)
+
+
+class Fields:
+    """A transformers config, which remembers the fields that were read and those that cannot be honoured."""
+
+    def __init__(self, config: Any, folder: Path, tensors: Callable[[], Mapping[str, LazyTensor]]) -> None:
+        self.config = config
+        self.folder = folder
+        self.tensors = tensors
+        """For what only the weights tell. It may have to download them."""
+        self.read: set[str] = set()
+        self.problems: list[str] = []
+        self.warnings: list[str] = []
+
+    def translate(self, table: Callable[["Fields"], dict[str, Any]], inert: Collection[str]) -> dict[str, Any]:
+        """Fields that the table does not read may stay only at transformers' default or, if it has none, off."""
+        values = table(self)
+        defaults = type(self.config)().to_dict()
+        for name, value in self.config.to_dict().items():
+            if name in self.read or name in inert or _INERT_FIELDS.fullmatch(name):
+                continue
+            if name in defaults and value != defaults[name]:
+                self.problems.append(f"{name} is {value!r}, but Isotron supports only {defaults[name]!r}.")
+            elif name not in defaults and value:
+                advice = "If it has no effect, remove it from a copy of the folder."
+                self.problems.append(f"{name} is unknown to Isotron. {advice}")
+        return values
+
+    def renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
+        """The fields that are one of our keys under another name."""
+        return {ours: self[theirs] for ours, theirs in names.items()}
+
+    def part(self, name: str, table: Callable[["Fields"], dict[str, Any]], inert: Collection[str]) -> dict[str, Any]:
+        """Translate a config inside this one."""
+        inner = Fields(self[name], self.folder, self.tensors)
+        values = inner.translate(table, inert)
+        self.problems += [f"In {name}: {problem}" for problem in inner.problems]
+        self.warnings += [f"In {name}: {warning}" for warning in inner.warnings]
+        return values
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return getattr(self.config, name)
+
+    def get(self, name: str, default: Any) -> Any:
+        return self[name] if hasattr(self.config, name) else default
+
+    def require(self, name: str, holds: bool, supported: str) -> None:
+        if not holds:
+            self.problems.append(f"{name} is {self[name]!r}, but Isotron supports only {supported}.")
+
+    def choose(self, name: str, options: Mapping[str, str]) -> str:
+        self.require(name, self[name] in options, ", ".join(options))
+        return options.get(self[name], next(iter(options.values())))
+
+
+def under_their_names(section: object, names: Mapping[str, str]) -> dict[str, Any]:
+    """The inverse of `Fields.renamed`."""
+    return {theirs: getattr(section, ours) for ours, theirs in names.items()}
+
+
+@dataclass(frozen=True)
+class Family:
+    """One `model_type` of transformers."""
+
+    kind: str
+    """Which of our models it is."""
+    architecture: Callable[[Fields], dict[str, Any]]
+    rules: Callable[[Any], dict[str, TensorRule]]
+    """From our parsed architecture."""
+    config: Callable[[Any], dict[str, Any]] | None = None
+    """The inverse of `architecture`, as far as it goes. Export checks it by importing it again."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Substitutions that, in order, turn any name a tensor has been stored under into the one in the rules."""
+    inert_fields: frozenset[str] = frozenset()
+    """Config fields that have no bearing on what the model computes."""
+    inert_tensors: str = r"$^"
+    tied_tensors: Mapping[str, str] = field(default_factory=dict)
+    """Tensors that may be stored although they are tied, and what they then have to equal."""
+
+    def renamed(self, stored_name: str) -> str:
+        for pattern, replacement in self.renames.items():
+            stored_name = re.sub(pattern, replacement, stored_name)
+        return stored_name

@@ -1,0 +1,1 @@
+"""Reads NeMo 1's .nemo archives, without NeMo and without running their pickles."""

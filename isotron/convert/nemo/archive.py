@@ -1,0 +1,165 @@
+"""The files of a .nemo archive, which is a tar or a folder. They are read in place, and nothing is unpacked."""
+
+import io
+import os
+import re
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from isotron.convert.nemo.gzip_index import GzipIndex
+from isotron.convert.saved_model import CONFIG_FILE
+from isotron.errors import IsotronError
+from isotron.hashing import file_digest
+
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+@dataclass(frozen=True)
+class Member:
+    """A run of bytes: a file of the archive, or a part of one."""
+
+    name: str
+    size: int
+    read_at: Callable[[int, int], bytes]
+    """From an offset and a length."""
+    offset: int = 0
+
+    def part(self, offset: int, size: int) -> "Member":
+        if not 0 <= offset <= offset + size <= self.size:
+            raise IsotronError(f"{self.name} is damaged: it has {self.size:,} bytes, but needs {offset + size:,}.")
+        return Member(self.name, size, self.read_at, self.offset + offset)
+
+    def read(self) -> bytes:
+        try:
+            content = self.read_at(self.offset, self.size)
+        except (OSError, zlib.error) as error:
+            raise IsotronError(f"Cannot read {self.name}: {error}") from error
+        if len(content) != self.size:
+            raise IsotronError(f"{self.name} is cut short.")
+        return content
+
+    def open(self) -> io.BufferedReader:
+        return io.BufferedReader(_MemberFile(self))
+
+
+class _MemberFile(io.RawIOBase):
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._member.size}[whence]
+        if origin + offset < 0:
+            raise OSError("it is too short")
+        self._position = origin + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        size = max(min(len(buffer), self._member.size - self._position), 0)
+        if size:
+            buffer[:size] = self._member.part(self._position, size).read()
+        self._position += size
+        return size
+
+
+def is_archive(path: Path) -> bool:
+    """An unpacked one has the same config file as a saved Isotron model, with other keys."""
+    if path.is_file():
+        return path.suffix in (".nemo", ".tar", ".tgz", ".gz")
+    with suppress(OSError, ValueError):
+        text = (path / CONFIG_FILE).read_text("utf-8")
+        return not re.search("^format_version:", text, re.M) and bool(re.search("^(target|nemo_version):", text, re.M))
+    return False
+
+
+class Archive:
+    def __init__(self, path: Path, may_link_out: bool = False) -> None:
+        """`may_link_out` is for the Hub's cache, in which every file is a link."""
+        self.path = path
+        try:
+            self.members = dict(self._of_folder(may_link_out) if path.is_dir() else self._of_tar())
+        except (OSError, tarfile.TarError, zlib.error) as error:
+            raise IsotronError(f"{path} is no .nemo archive, or is damaged: {error}.") from error
+
+    def __getitem__(self, name: str) -> Member:
+        if name not in self.members:
+            raise IsotronError(f"{self.path} has no {name}.")
+        return self.members[name]
+
+    def mapping(self, name: str) -> dict[str, Any]:
+        """From a file of YAML, or of JSON."""
+        try:
+            values = yaml.safe_load(self[name].read())
+        except yaml.YAMLError as error:
+            raise IsotronError(f"{self[name].name} is not plain YAML or JSON: {error}") from error
+        if not isinstance(values, dict):
+            raise IsotronError(f"{self[name].name} should hold a group of keys.")
+        return values
+
+    def artifact(self, cited: str, key: str) -> Member:
+        """The file that a config's `key` cites. Older configs have the path that it had before it was packed."""
+        file_name = PurePosixPath(cited.removeprefix("nemo:")).name
+        with_hash = (name for name in self.members if re.fullmatch(f"[0-9a-f]{{32}}_{re.escape(file_name)}", name))
+        name = file_name if file_name in self.members else next(with_hash, None)
+        if name is None:
+            raise IsotronError(f"{key} is {cited!r}, which is not in {self.path}. Files outside it are not read.")
+        return self.members[name]
+
+    def digests(self) -> list[str]:
+        if not self.path.is_dir():
+            return [file_digest(self.path)]
+        names = [name for name in sorted(self.members) if "model_weights" in name or name == CONFIG_FILE]
+        return [file_digest(self.path / name) for name in names]
+
+    def _of_folder(self, may_link_out: bool) -> Iterator[tuple[str, Member]]:
+        root = self.path.resolve()
+        for path in self.path.rglob("*"):
+            name = path.relative_to(self.path).as_posix()
+            if path.is_symlink() and not may_link_out and not path.resolve().is_relative_to(root):
+                raise IsotronError(f"{self.path} is refused: {name} is a link that leaves it.")
+            if path.is_file():
+                yield name, _whole_file(path, f"{name} in {self.path}")
+
+    def _of_tar(self) -> Iterator[tuple[str, Member]]:
+        whole = _whole_file(self.path, str(self.path))
+        if whole.part(0, min(whole.size, 2)).read() == _GZIP_MAGIC:
+            index = GzipIndex(whole.read_at)
+            whole = Member(whole.name, index.size, index.read_at)
+        with tarfile.open(fileobj=whole.open(), mode="r:") as tar:
+            for entry in tar:
+                name = PurePosixPath(entry.name)
+                if name.is_absolute() or ".." in name.parts:
+                    raise IsotronError(f"{self.path} is refused: its path {entry.name} leaves it.")
+                if entry.isdir():
+                    continue
+                if not entry.isfile() or entry.issparse():
+                    raise IsotronError(f"{self.path} is refused: {entry.name} is a link or another special file.")
+                yield str(name), Member(f"{name} in {self.path}", entry.size, whole.read_at, entry.offset_data)
+
+
+def _whole_file(path: Path, name: str) -> Member:
+    status = path.stat()
+    return Member(name, status.st_size, partial(_read_file, path, status))
+
+
+def _read_file(path: Path, opened: os.stat_result, offset: int, size: int) -> bytes:
+    with path.open("rb") as file:
+        now = os.fstat(file.fileno())
+        if (now.st_size, now.st_mtime_ns) != (opened.st_size, opened.st_mtime_ns):
+            raise IsotronError(f"{path} has been replaced since it was opened.")
+        file.seek(offset)
+        return file.read(size)

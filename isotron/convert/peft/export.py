@@ -1,0 +1,118 @@
+"""Writes adapters as a folder that peft loads."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isotron.atomic import written_aside
+from isotron.configs.peft import is_adapter
+from isotron.configs.vision import NevaArchitecture
+from isotron.convert.hf.export import Exported, require_free, save_tokenizer, translate, write_files
+from isotron.convert.hf.source import HuggingFaceSource
+from isotron.convert.lazy import LazyTensor
+from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX
+from isotron.convert.saved_model import GENERATION_FILE, WHOLE
+from isotron.convert.stored import Source
+from isotron.convert.tensors import write_file
+from isotron.data.text.tokenizer import HUB_SCHEME
+
+BASE_FOLDER = "base"
+_TASK_TYPES = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM"}
+_TRAINED_WHOLE = ("reward_head.", "projector.")
+
+
+def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: torch.dtype) -> None:
+    """`model` has the weights without the adapters. It is written too, unless transformers can open the base."""
+    require_free(folder)
+    lora = source.lora
+    assert lora is not None
+    base = _usable_base(source)
+    adapters, modules, is_transposed = _adapters(source, model)
+    whole = _trained_whole(model, has_own_base=base is None)
+    name = base.location.lasting_name if base else str(folder.resolve() / BASE_FOLDER)
+    revision = ""
+    if name.startswith(HUB_SCHEME):
+        name, _, revision = name.removeprefix(HUB_SCHEME).partition("@")
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": _TASK_TYPES.get(model.kind) if model.architecture.predicts_tokens else "SEQ_CLS",
+        "base_model_name_or_path": name,
+        "revision": revision or None,
+        "r": lora.adapter_dim,
+        "lora_alpha": lora.alpha or lora.adapter_dim,
+        "lora_dropout": lora.adapter_dropout,
+        "target_modules": modules,
+        "modules_to_save": sorted({each.removeprefix("model.").partition(".")[0] for each in whole}) or None,
+        "fan_in_fan_out": is_transposed,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    if model.kind == "neva":  # It has no task type, so AutoPeftModel is told the class.
+        config["auto_mapping"] = {"base_model_class": "LlavaForConditionalGeneration", "parent_library": "transformers"}
+    with written_aside(folder.resolve()) as draft:
+        draft.mkdir()
+        (draft / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+        tensors = {PREFIX + name: tensor.to(dtype) for name, tensor in (adapters | whole).items()}
+        write_file(tensors, draft / ADAPTER_WEIGHTS)
+        if model.architecture.predicts_tokens:
+            (draft / GENERATION_FILE).write_text(json.dumps(model.generation_config(), indent=2))
+        save_tokenizer(model.tokenizer.backend, draft)
+        if base is None:
+            (draft / BASE_FOLDER).mkdir()
+            write_files(draft / BASE_FOLDER, model, dtype)
+
+
+def _usable_base(source: Source[Any]) -> Source[Any] | None:
+    base = source.bases.get(WHOLE)
+    if not isinstance(base, HuggingFaceSource):
+        return None
+    has_same_weights = all(is_adapter(name) or name.startswith(_TRAINED_WHOLE) for name in source.own_tensors)
+    has_same_tower = getattr(base.architecture, "vision", None) == getattr(source.architecture, "vision", None)
+    return base if has_same_weights and has_same_tower else None
+
+
+def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTensor], list[str], bool]:
+    """Their tensors, peft's `target_modules`, and whether the weights under them are stored transposed.
+
+    Projections that share one adapter here each get its A, and their own rows of its B.
+    """
+    is_neva = isinstance(model.architecture, NevaArchitecture)
+    translation = translate(model.language if is_neva else model)
+    own = source.own_tensors
+    tensors = {}
+    adapted = set()
+    others = set()
+    is_transposed = False
+    for name, rule in translation.rules.items():
+        ours = name.removesuffix(".weight")
+        modules = [each.rpartition(".")[0] for each in rule.sources]
+        if is_neva:
+            modules = [re.sub(r"^(model|transformer)\.", "model.language_model.", each) for each in modules]
+        if f"{ours}.lora_a" not in own:
+            others |= set(modules) if name.endswith(".weight") else set()
+            continue
+        adapted |= set(modules)
+        is_transposed = rule.transposed
+        for module, b in zip(modules, replace(rule, transposed=False).split(own[f"{ours}.lora_b"]), strict=True):
+            tensors[f"{module}.lora_A.weight"] = own[f"{ours}.lora_a"]
+            tensors[f"{module}.lora_B.weight"] = translation.scaled(f"{module}.weight", b)
+    # Inference servers expect short names. In NeVA those would also match the tower's layers.
+    short = {each.rpartition(".")[2] for each in adapted}
+    is_exact = not is_neva and short.isdisjoint(each.rpartition(".")[2] for each in others)
+    return tensors, sorted(short if is_exact else adapted), is_transposed
+
+
+def _trained_whole(model: Exported, has_own_base: bool) -> dict[str, LazyTensor]:
+    """peft's `modules_to_save`. It expects a classifier's head among them, even if the base has the same."""
+    weights = model.weights
+    if "reward_head.weight" in weights:
+        return {"score.weight": weights["reward_head.weight"]}
+    return {
+        name.replace("projector.linear_fc", "model.multi_modal_projector.linear_"): tensor
+        for name, tensor in weights.items()
+        if name.startswith("projector.") and not has_own_base
+    }

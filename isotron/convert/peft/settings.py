@@ -1,0 +1,61 @@
+"""adapter_config.json. A setting that changes what the adapters compute is honoured or refused."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from isotron.convert.tensors import read_json
+from isotron.errors import IsotronError, raise_problems
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model."
+"""What peft puts before the name that a weight has in transformers."""
+
+_UNDERSTOOD = {
+    *("peft_type", "task_type", "base_model_name_or_path", "revision", "lora_alpha", "alpha_pattern", "use_rslora"),
+    # The stored tensors say what these did.
+    *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "bias", "fan_in_fan_out"),
+    # These matter only in training, or only beside another setting.
+    *("auto_mapping", "peft_version", "inference_mode", "lora_dropout", "megatron_core", "qalora_group_size"),
+    *("init_lora_weights", "eva_config", "runtime_config", "ensure_weight_tying"),
+}
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class PeftSettings:
+    values: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "PeftSettings":
+        path = folder / ADAPTER_CONFIG
+        values = read_json(path)
+        if values.get("peft_type") != "LORA":
+            raise IsotronError(f"{path} has the peft_type {values.get('peft_type')!r}. Isotron reads only LORA.")
+        problems = [
+            f"{key} is {value!r}, which Isotron does not support."
+            for key, value in values.items()
+            if value and key not in _UNDERSTOOD
+        ]
+        if (start := values.get("init_lora_weights", True)) not in _STARTS_THAT_KEEP_THE_BASE:
+            problems.append(f"init_lora_weights is {start!r}, which changes the base model too.")
+        patterns = values.get("alpha_pattern") or {}
+        alphas = [values.get("lora_alpha"), *(patterns.values() if isinstance(patterns, dict) else [None])]
+        if not all(isinstance(alpha, int | float) and alpha > 0 for alpha in alphas):
+            problems.append("lora_alpha, and each value of alpha_pattern, should be a number above 0.")
+        raise_problems(f"{path} cannot be honoured. Merge the adapters with peft's merge_and_unload", problems)
+        return cls(values)
+
+    def scale(self, module: str, rank: int) -> float:
+        """Of the module with that name in transformers."""
+        patterns = self.values.get("alpha_pattern") or {}
+        try:
+            own = [alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)]
+        except re.error as error:
+            raise IsotronError(f"A key of the adapters' alpha_pattern is no regular expression: {error}.") from error
+        alpha = own[0] if own else self.values["lora_alpha"]
+        return alpha / (math.sqrt(rank) if self.values.get("use_rslora") else rank)

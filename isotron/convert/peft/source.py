@@ -1,0 +1,177 @@
+"""Opens a folder of peft's adapters as a model, with its base."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from isotron.configs.peft import target_of
+from isotron.convert.adapters import Adapter, as_lora, merged
+from isotron.convert.hf.source import HuggingFaceSource
+from isotron.convert.hf.tables import TensorRule
+from isotron.convert.lazy import LazyTensor, stacked_columns, stacked_rows
+from isotron.convert.neighbours import locate_neighbour
+from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, PeftSettings
+from isotron.convert.saved_model import WHOLE, Description
+from isotron.convert.stored import A, Location, Opener, Source, fingerprint_of
+from isotron.convert.tensors import StoredTensors, open_tensors
+from isotron.data.text.tokenizer import Tokenizer
+from isotron.errors import IsotronError, first_few
+from isotron.hashing import file_digest
+
+_EMBEDDINGS = "embedding.word_embeddings.weight"
+_MATRIX = re.compile(r"(?P<module>.*)\.(lora_A\.weight|(?P<of_embeddings>lora_embedding_A))")
+
+
+class PeftSource(Source[A]):
+    def __init__(self, location: Location, open_other: Opener, given_bases: Mapping[str, Source[Any]] | None) -> None:
+        super().__init__(location)
+        self._settings = PeftSettings.read(self.path)
+        self._base = self._open_base(open_other, given_bases or {})
+        self._adapters: dict[str, Adapter] = {}
+        self._saved_whole: dict[str, LazyTensor] = {}
+        self._read_tensors()
+
+        architecture = self._base.architecture
+        if "score.weight" in self._saved_whole and self._base.description.kind == "gpt":
+            if (labels := self._saved_whole["score.weight"].shape[0]) != 1:
+                raise IsotronError(f"{self.name} is a classifier with {labels} outputs. A reward model has one.")
+            architecture = replace(architecture, reward_head=True, share_embeddings_and_output_weights=True)
+        adapters, self._tensors = self._under_our_names(architecture)
+        if _EMBEDDINGS in self._tensors:  # They grow when tokens are added.
+            architecture = replace(architecture, vocab_size=self._tensors[_EMBEDDINGS].shape[0])
+        lora = None
+        if adapters:
+            config, matrices = as_lora(adapters, architecture)
+            lora = asdict(config)
+            self._tensors |= matrices
+        self.description = Description(self._base.description.kind, architecture.stored_keys(), lora)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digests = [file_digest(self.path / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+        return fingerprint_of([*digests, self._base.fingerprint])
+
+    @property
+    def own_tensors(self) -> StoredTensors:
+        return StoredTensors(self.name, self._tensors)
+
+    @property
+    def bases(self) -> Mapping[str, Source[Any]]:
+        return {WHOLE: self._base}
+
+    @property
+    def generation_defaults(self) -> dict[str, Any]:
+        return super().generation_defaults or self._base.generation_defaults
+
+    def tokenizer(self) -> Tokenizer:
+        return super().tokenizer() if (self.path / "tokenizer_config.json").exists() else self._base.tokenizer()
+
+    def _open_base(self, open_other: Opener, given: Mapping[str, Source[Any]]) -> HuggingFaceSource[Any]:
+        key = "base_model_name_or_path"
+        base = given.get(WHOLE)
+        if base is None:
+            recorded = str(self._settings.values.get(key) or "")
+            if (found := locate_neighbour(recorded, self.path, self._settings.values.get("revision"))) is None:
+                raise IsotronError(
+                    f"{self.name} holds only adapters for the model {recorded!r}, which is not there. "
+                    f"Give its place as {key} in {self.path / ADAPTER_CONFIG}."
+                )
+            base = open_other(found, None, key)
+        if not isinstance(base, HuggingFaceSource) or base.description.kind == "vision":
+            raise IsotronError(f"The base of peft's adapters is a Hugging Face language model. {base.name} is not.")
+        return base
+
+    def _read_tensors(self) -> None:
+        """Under the names that the base's tables have."""
+        path = self.location.with_files(ADAPTER_WEIGHTS) / ADAPTER_WEIGHTS
+        if not path.exists():
+            raise IsotronError(
+                f"{self.name} has no {ADAPTER_WEIGHTS}. Pickled weights are never read: "
+                "load them with peft and call save_pretrained to convert them."
+            )
+        stored = open_tensors(path)
+        left = dict(stored)
+        for key in stored:
+            if matrix := _MATRIX.fullmatch(key):
+                other = re.sub(r"A(\.weight)?$", r"B\1", key)
+                a, b = stored[key], stored[other]
+                del left[key], left[other]
+                module = matrix["module"].removeprefix(PREFIX)
+                scale = self._settings.scale(module, a.shape[0])
+                adapter = Adapter(b.t(), a.t(), scale) if matrix["of_embeddings"] else Adapter(a, b, scale)
+                self._adapters[self._base.family.renamed(f"{module}.weight")] = adapter
+        for key, tensor in left.items():
+            self._saved_whole[self._base.family.renamed(key.removeprefix(PREFIX).replace(".base_layer.", "."))] = tensor
+
+    def _under_our_names(self, architecture: Any) -> tuple[dict[str, Adapter], dict[str, LazyTensor]]:
+        """The adapters that Isotron could train on, and the weights that change in another way."""
+        adapters = {}
+        replaced = {}
+        unused = {*self._adapters, *self._saved_whole}
+        for name, rule in self._base.family.rules(architecture).items():
+            if unused.isdisjoint(rule.sources):
+                continue
+            unused -= set(rule.sources)
+            module = name.removesuffix(".weight")
+            if target_of(module) and self._saved_whole.keys().isdisjoint(rule.sources):
+                adapters[module] = self._fused(name, rule)
+            else:
+                replaced[name] = rule.combine([self._changed(name, rule, source) for source in rule.sources])
+        unused -= self._tied_copies(architecture, replaced)
+        if unused:
+            raise IsotronError(
+                f"{self.name} changes weights that {self._base.name} does not have: {first_few(sorted(unused))}."
+            )
+        return adapters, replaced
+
+    def _fused(self, name: str, rule: TensorRule) -> Adapter:
+        """One adapter for the projections that peft adapts apart. Their ranks add up, unless they share A."""
+        by_rows = replace(rule, transposed=False)
+        shapes = [part.shape for part in by_rows.split(self._base.own_tensors[name])]
+        adapters = [self._adapters.get(source) for source in rule.sources]
+        distinct: list[LazyTensor] = []
+        for source, adapter, shape in zip(rule.sources, adapters, shapes, strict=True):
+            if adapter:
+                adapter.require_fit(shape, source)
+                if not any(adapter.a.equal(a) for a in distinct):
+                    distinct.append(adapter.a)
+        scale = next(adapter.scale for adapter in adapters if adapter)
+        rows = [_b_over(distinct, adapter, shape[0], scale) for adapter, shape in zip(adapters, shapes, strict=True)]
+        return Adapter(stacked_rows(distinct), by_rows.combine(rows), scale)
+
+    def _changed(self, name: str, rule: TensorRule, source: str) -> LazyTensor:
+        tensor = self._saved_whole.get(source) or rule.split(self._base.own_tensors[name])[rule.sources.index(source)]
+        if source not in self._adapters:
+            return tensor
+        if rule.transposed:
+            return merged(tensor.t(), self._adapters[source], source).t()
+        return merged(tensor, self._adapters[source], source)
+
+    def _tied_copies(self, architecture: Any, replaced: Mapping[str, LazyTensor]) -> set[str]:
+        """peft may change one use of tied embeddings and not the other, which a tied model cannot follow."""
+        rules = self._base.family.rules(architecture)
+        own = {source for rule in rules.values() for source in rule.sources}
+        (embeddings,) = rules[_EMBEDDINGS].sources
+        tied = [copy for copy, of in self._base.family.tied_tensors.items() if of == embeddings and copy not in own]
+        changed = {*self._adapters, *self._saved_whole}
+        if changed.isdisjoint([embeddings, *tied]) or not architecture.predicts_tokens:
+            return set()
+        for copy in tied:
+            used = self._changed(_EMBEDDINGS, TensorRule([copy]), copy)
+            if not used.equal(replaced.get(_EMBEDDINGS) or self._base.own_tensors[_EMBEDDINGS]):
+                raise IsotronError(
+                    f"{self.name} makes {copy} differ from {embeddings}, which its base ties. Merge it with "
+                    "peft's merge_and_unload, and save that with tie_word_embeddings set to false."
+                )
+        return set(tied)
+
+
+def _b_over(distinct: Sequence[LazyTensor], adapter: Adapter | None, outputs: int, scale: float) -> LazyTensor:
+    """A projection's B for all of the `distinct` matrices A, with zeros for those that are not its own."""
+    zeros = [LazyTensor.filled(torch.Size([outputs, a.shape[0]]), 0) for a in distinct]
+    own = [adapter.b_for(scale) if adapter and adapter.a.equal(a) else None for a in distinct]
+    return stacked_columns([b or zero for b, zero in zip(own, zeros, strict=True)])

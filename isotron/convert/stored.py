@@ -1,0 +1,153 @@
+"""What every format of stored model has in common. The config comes first; the weights only when they are needed."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from isotron.configs.architecture import (
+    BertArchitecture,
+    EncoderDecoderArchitecture,
+    GPTArchitecture,
+    parse_architecture,
+)
+from isotron.configs.peft import LoraConfig
+from isotron.configs.section import Section
+from isotron.configs.vision import NevaArchitecture, VisionArchitecture
+from isotron.convert.adapters import Adapter, merged
+from isotron.convert.lazy import LazyTensor
+from isotron.convert.saved_model import GENERATION_FILE, WHOLE, Base, Description, part_of
+from isotron.convert.tensors import StoredTensors, read_json
+from isotron.data.text.tokenizer import Tokenizer, load_tokenizer
+
+A = TypeVar("A", bound=Section)
+
+Weights = Callable[[str, torch.Size], LazyTensor]
+"""Gives the tensor of a name. It is told the shape that is expected."""
+Opener = Callable[[str, str | None, str], "Source[Any]"]
+"""Opens another model, from its name, the kind that is needed, if any, and the key that named it."""
+
+SCHEMAS: dict[str, Any] = {
+    "gpt": GPTArchitecture,
+    "bert": BertArchitecture,
+    "t5": EncoderDecoderArchitecture,
+    "neva": NevaArchitecture,
+    "vision": VisionArchitecture,
+}
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str
+    """As the user wrote it."""
+    path: Path
+    lasting_name: str
+    """An absolute path, or a name on the Hub with its commit."""
+    download: Callable[[list[str]], object] | None = None
+    """Fetches the files that match some patterns, if the model is on the Hub."""
+
+    def with_files(self, *patterns: str) -> Path:
+        if self.download:
+            self.download(list(patterns))
+        return self.path
+
+
+class Source(ABC, Generic[A]):
+    """A subclass for each format sets `description`, and gives `fingerprint` and `own_tensors`."""
+
+    description: Description
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.name = location.name
+        self.path = location.path
+
+    @cached_property
+    def architecture(self) -> A:
+        schema = SCHEMAS[self.description.kind]
+        return parse_architecture(schema, self.description.architecture, f"The model in {self.name} cannot be built")
+
+    @property
+    def lora(self) -> LoraConfig | None:
+        values = self.description.lora
+        return None if values is None else parse_architecture(LoraConfig, values, f"{self.name} has a bad lora section")
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Of the weights' files, in full: one training of a model may differ from another in a few rows."""
+
+    @property
+    @abstractmethod
+    def own_tensors(self) -> StoredTensors:
+        """Those that it does not leave to a base, under our names."""
+
+    @property
+    def bases(self) -> Mapping[str, "Source[Any]"]:
+        """The models that have its other weights: one whole model, or NeVA's parts."""
+        return {}
+
+    @property
+    def has_bases(self) -> bool:
+        return bool(self.bases)
+
+    @property
+    def generation_defaults(self) -> dict[str, Any]:
+        """As in transformers' generation_config.json."""
+        path = self.path / GENERATION_FILE
+        return read_json(path) if path.is_file() else {}
+
+    @property
+    def stop_ids(self) -> list[int]:
+        ids = self.generation_defaults.get("eos_token_id")
+        return [each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)]
+
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.path)
+
+    def as_base(self) -> Base:
+        return Base(self.location.lasting_name, self.fingerprint)
+
+    def weights(self) -> Weights:
+        """With its adapters, if it has any, merged in."""
+        own = self.own_tensors
+        lora = self.lora
+        unmerged = self.unmerged_weights()
+
+        def weight(name: str, shape: torch.Size) -> LazyTensor:
+            module = name.removesuffix(".weight")
+            if lora and f"{module}.lora_a" in own:
+                adapter = Adapter(own[f"{module}.lora_a"], own[f"{module}.lora_b"], lora.scale)
+                return merged(unmerged(name, shape), adapter, name)
+            return unmerged(name, shape)
+
+        return weight
+
+    def unmerged_weights(self) -> Weights:
+        own = self.own_tensors
+        of_bases = {part: base.weights() for part, base in self.bases.items()}
+
+        def weight(name: str, shape: torch.Size) -> LazyTensor:
+            of_base = of_bases.get(WHOLE) or of_bases.get(part_of(name))
+            return of_base(name, shape) if of_base and name not in own else own[name]
+
+        return weight
+
+
+def fingerprint_of(digests: Iterable[str]) -> str:
+    """From several, in hexadecimal."""
+    return hashlib.sha256(b"".join(map(bytes.fromhex, digests))).hexdigest()[:16]
+
+
+def has_vocabulary_rows(name: str) -> bool:
+    return name.rpartition(".")[0].endswith(("word_embeddings", "output_layer"))
+
+
+def without_padding(name: str, tensor: LazyTensor, shape: torch.Size) -> LazyTensor:
+    """A checkpoint of format 1 stores the vocabulary as its layout padded it."""
+    return tensor.rows(0, min(shape[0], tensor.shape[0])) if has_vocabulary_rows(name) else tensor

@@ -1,0 +1,114 @@
+"""Weights first, split afterwards: a global batch fixes each token's weight before it is cut up."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isotron.data.batching.lazy_samples import LazySample, LazySamples
+from isotron.data.batching.transfer import to_device
+from isotron.data.counts import Counts
+from isotron.data.samples import Dataset, Sample
+from isotron.errors import IsotronError
+from isotron.losses import TokenBatch
+from isotron.losses.weights import group_of_sample, token_weights
+
+if TYPE_CHECKING:
+    from isotron.data.batching.micro_batches import MicroBatch
+
+
+@dataclass(frozen=True)
+class TermWeights:
+    """One term of the loss over a global batch. Both tensors have an entry for each sample."""
+
+    supervised: Tensor
+    token_weight: Tensor
+    divisor: int
+    """How many samples, tokens or groups the term averages. It lets several batches be pooled into one value."""
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    """The samples of one optimizer step. Every rank has the counts of all of them, and so knows every divisor."""
+
+    samples: Sequence[Sample]
+    """A loader's are built when they are read. What concerns the whole batch should use `counts` or `lazy`."""
+    terms: Mapping[str, TermWeights]
+    dataset_name: str = ""
+    datasets: Sequence[Dataset] = ()
+    """The set that each sample is from, if a loader drew it."""
+    is_for_evaluation: bool = False
+    """Whether it is known to run without dropout."""
+    micro_batches: "Sequence[MicroBatch] | None" = None
+    """This rank's, if they were cut ahead of the step."""
+    shared_lengths: Sequence[int] | None = None
+    """Once it is cut: the prefixes, on all ranks, that are not run again. None where sharing is off."""
+
+    @classmethod
+    def weighted(
+        cls, samples: Sequence[Sample], reduction: str, micro_batch_size: int, dataset_name: str = ""
+    ) -> "GlobalBatch":
+        samples = LazySamples.of(samples)
+        counts = [each.counts for each in samples.lazy]
+        groups = group_of_sample(torch.arange(len(samples)), reduction, micro_batch_size)
+        terms = {}
+        for term in counts[0].supervised:
+            supervised = torch.tensor([each.supervised[term] for each in counts])
+            weights, valid_groups = token_weights(supervised, groups)
+            divisor = supervised.sum() if reduction == "per_token" else valid_groups
+            terms[term] = TermWeights(supervised, weights, int(divisor))
+        return cls(samples, terms, dataset_name)
+
+    @cached_property
+    def lazy(self) -> Sequence[LazySample]:
+        return LazySamples.of(self.samples).lazy
+
+    @cached_property
+    def counts(self) -> list[Counts]:
+        return [each.counts for each in self.lazy]
+
+    @property
+    def origins(self) -> list[str]:
+        return [each.origin for each in self.lazy]
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(term.divisor for term in self.terms.values())
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(each.num_tokens for each in self.counts)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Where each sample starts when all are packed into one row, and the end."""
+        return np.cumsum([0, *(each.positions for each in self.counts)])
+
+    def unscored(self, device: torch.device) -> TokenBatch:
+        """All samples in one packed row, with their records' fields."""
+        mask = torch.from_numpy(np.concatenate([each.mask for each in self.lazy]))[None]
+        owners = torch.arange(len(self.samples)).repeat_interleave(torch.from_numpy(np.diff(self.starts)))[None]
+        sequences = torch.from_numpy(np.concatenate([each.sequence_index for each in self.counts]))[None]
+        fields = {name: to_device(self._field(name, mask), device) for name in self._fields[0]}
+        scores = torch.zeros(mask.shape, device=device)
+        owners = owners.pin_memory() if device.type == "cuda" else owners  # It stays on the host, and is copied later.
+        return TokenBatch(scores, to_device(mask, device), owners, to_device(sequences, device), fields)
+
+    @cached_property
+    def _fields(self) -> list[Mapping[str, float | np.ndarray]]:
+        first = self.lazy[0].fields
+        return [each.fields for each in self.lazy] if first else [first]
+
+    def _field(self, name: str, mask: Tensor) -> Tensor:
+        values = [fields[name] for fields in self._fields]
+        odd = [each for each, value in zip(self.lazy, values, strict=True) if np.ndim(value) != np.ndim(values[0])]
+        if odd:
+            raise IsotronError(
+                f"The field {name!r} is a list in only one of {self.lazy[0].origin} and {odd[0].origin}."
+            )
+        numbers = torch.from_numpy(np.hstack(values)).float()
+        return torch.zeros(mask.shape).masked_scatter(mask, numbers) if np.ndim(values[0]) else numbers

@@ -1,0 +1,158 @@
+"""Global batches for training and for evaluation. They are the same on every rank and at every layout."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from isotron.configs.model import ModelConfig
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.lazy_samples import LazySamples, draw
+from isotron.data.batching.mask_warnings import MaskMonitor
+from isotron.data.batching.order import TrainingOrder
+from isotron.data.samples import Dataset, Mixture
+from isotron.errors import IsotronError
+from isotron.seeding import derive_seed
+
+
+class Loader(ABC):
+    """A batch is a function of its index, and making it has no other effect, so it can be made ahead of time."""
+
+    _monitor: MaskMonitor
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, index: int) -> GlobalBatch: ...
+
+    @abstractmethod
+    def has_batch(self, index: int) -> bool: ...
+
+    @abstractmethod
+    def indices(self) -> range:
+        """Those of the batches that a pass would now give."""
+
+    def __iter__(self) -> Iterator[GlobalBatch]:
+        for index in self.indices():
+            yield self.observed(self.batch(index))
+
+    def observed(self, batch: GlobalBatch) -> GlobalBatch:
+        """Reports the masked samples of a batch that is about to be used."""
+        pairs = list(zip(batch.datasets, batch.lazy, strict=True))
+        for dataset in dict.fromkeys(batch.datasets):
+            self._monitor.observe(dataset, (sample for source, sample in pairs if source is dataset))
+        return batch
+
+
+class TrainingLoader(Loader):
+    """Keeps no position of its own: a batch is a function of its step, which `steps_done` supplies."""
+
+    def __init__(
+        self, mixture: Mixture, config: ModelConfig, monitor: MaskMonitor, steps_done: Callable[[], int]
+    ) -> None:
+        self.mixture = mixture
+        self._config = config
+        self._monitor = monitor
+        self._steps_done = steps_done
+        self._order = TrainingOrder(mixture, config.seed)
+        available = len(self._order)
+        batch_size = config.global_batch_size
+        self.samples_per_epoch = available - available % batch_size if mixture.drop_last else available
+        if not self.samples_per_epoch:
+            raise IsotronError(
+                f"model.data.train_ds.drop_last leaves nothing: there are {available} samples, "
+                f"and model.global_batch_size is {batch_size}."
+            )
+        everything = (draw(each, index, 0) for each in mixture.datasets for index in range(len(each)))
+        monitor.require_supervision(everything, "the training data", mixture.datasets[0])
+        for dataset in mixture.datasets:
+            monitor.review(dataset)
+
+    def __len__(self) -> int:
+        """The steps in an epoch."""
+        return math.ceil(self.samples_per_epoch / self._config.global_batch_size)
+
+    def indices(self) -> range:
+        """The steps that are left of the current epoch."""
+        first = self._steps_done()
+        return range(first, (first // len(self) + 1) * len(self))
+
+    def has_batch(self, index: int) -> bool:
+        return True  # One epoch follows another.
+
+    def batch(self, index: int) -> GlobalBatch:
+        config = self._config
+        epoch, step = divmod(index, len(self))
+        start = step * config.global_batch_size
+        stop = min(start + config.global_batch_size, self.samples_per_epoch)
+        first = epoch * len(self._order)
+        places = self._order.between(first + start, first + stop)
+        samples = LazySamples([draw(*place) for place in places])
+        batch = GlobalBatch.weighted(samples, config.loss.reduction, config.micro_batch_size)
+        return replace(batch, datasets=[dataset for dataset, _, _ in places])
+
+    def consumed_samples(self, steps: int) -> int:
+        epochs, rest = divmod(steps, len(self))
+        return epochs * self.samples_per_epoch + rest * self._config.global_batch_size
+
+
+class EvaluationLoader(Loader):
+    """One unshuffled pass over each set. The limit and drop_last apply to each, and only choose samples."""
+
+    def __init__(self, mixture: Mixture, config: ModelConfig, monitor: MaskMonitor, limit: float) -> None:
+        self._config = config
+        self._monitor = monitor
+        self._datasets = dict(zip(mixture.names or _distinct_names(mixture), mixture.datasets, strict=True))
+        self._scored: dict[str, int] = {}
+        self.dropped: dict[str, int] = {}
+        for name, dataset in self._datasets.items():
+            self._scored[name], self.dropped[name] = self._choose(dataset, limit)
+            scored = (draw(dataset, index, None) for index in range(self._scored[name]))
+            monitor.require_supervision(scored, f"what is scored of {dataset.name}", dataset)
+            monitor.review(dataset)
+        size = config.global_batch_size
+        self._starts = [(name, start) for name, count in self._scored.items() for start in range(0, count, size)]
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def indices(self) -> range:
+        return range(len(self))
+
+    def has_batch(self, index: int) -> bool:
+        return index < len(self)
+
+    def batch(self, index: int) -> GlobalBatch:
+        config = self._config
+        name, start = self._starts[index]
+        stop = min(start + config.global_batch_size, self._scored[name])
+        samples = LazySamples([draw(self._datasets[name], row, None) for row in range(start, stop)])
+        batch = GlobalBatch.weighted(samples, config.loss.reduction, config.micro_batch_size, name)
+        return replace(batch, datasets=[self._datasets[name]] * len(samples), is_for_evaluation=True)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return (
+            f"{derive_seed(0, *((each.fingerprint(), self._scored[name]) for name, each in self._datasets.items())):x}"
+        )
+
+    def _choose(self, dataset: Dataset, limit: float) -> tuple[int, int]:
+        """How many of the set's first samples are scored, and how many more drop_last left out."""
+        batch_size = self._config.global_batch_size
+        allowed = limit * batch_size if isinstance(limit, int) else max(1, round(limit * len(dataset)))
+        count = min(allowed, len(dataset))
+        dropped = count % batch_size if self._config.data.validation_drop_last else 0
+        if dropped == count:
+            raise IsotronError(
+                f"model.data.validation_drop_last=true leaves nothing of {dataset.name}: {count} samples do "
+                f"not fill a global batch of {batch_size}. Set it to false, or lower model.global_batch_size."
+            )
+        return count - dropped, dropped
+
+
+def _distinct_names(mixture: Mixture) -> list[str]:
+    stems = [Path(dataset.name).stem for dataset in mixture.datasets]
+    return stems if len(set(stems)) == len(stems) else [f"{stem}_{i}" for i, stem in enumerate(stems)]

@@ -1,0 +1,241 @@
+"""Cuts a global batch into one rank's micro-batches, padded or packed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.grouping import Grouper, round_up
+from isotron.data.batching.prefixes import Forest
+from isotron.data.batching.transfer import to_device
+from isotron.data.samples import FILLER, IMAGE_TOKEN, NO_LABEL, Sample
+
+# These stay on the host, so that reading them never waits for the device.
+_ON_HOST = ("segments", "columns", "branches", "samples", "sample_index")
+_DECODING_THREADS = 8
+PLACE_BITS = 54
+"""The bits of `Rows.places` that are in use: 22 for the sample's number, and 32 for the token's."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A network's input: one row for each sample, or all samples packed into one row.
+
+    The tensors are `[rows, length]`. Under context parallelism they hold only this rank's `columns`,
+    except for `segments`, which attention needs whole.
+    """
+
+    tokens: Tensor
+    positions: Tensor
+    segments: Tensor
+    columns: Tensor
+    places: Tensor
+    """Each token's sample in the global batch and its place in that sample, in one number. No split changes it."""
+    is_packed: bool
+    is_ring: bool = False
+    branches: Tensor | None = None
+    """Where the row holds shared prefixes once, as in `Forest`. It is whole too."""
+    token_types: Tensor | None = None
+    image_features: Tensor | None = None
+    """At a picture's positions, which of the micro-batch's image features goes there. Elsewhere -1."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    """This rank's supervised positions of one term, as indices into its flattened rows, and their labels."""
+
+    index: Tensor
+    labels: Tensor
+    whole_index: Tensor
+    """The same positions among whole samples: in rows that share no prefix, and that no context rank has cut."""
+    mask: Tensor
+    """In those rows, the supervised positions of all context ranks."""
+    copies: Tensor | None = None
+    """Where samples share a position and its label, it is scored once. This gives each of `whole_index` its score."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicroBatch:
+    rows: Rows
+    targets: Mapping[str, Targets]
+    source: Rows | None
+    pixels: Tensor | None
+    """`[pictures, 3, size, size]`, on the ranks that look at them."""
+    samples: Tensor
+    """Its samples' numbers in the global batch. The rest is for each position of the rows of whole samples."""
+    sample_index: Tensor
+    sequence_index: Tensor
+    batch_positions: Tensor
+    """Where the position is when the global batch is packed into one row."""
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        return self._mapped(lambda tensor: to_device(tensor, device), leaving=_ON_HOST)
+
+    def pinned(self) -> "MicroBatch":
+        """In memory that a GPU can copy from while the host goes on."""
+        return self._mapped(lambda tensor: tensor.pin_memory())
+
+    def _mapped(self, function: Callable[[Tensor], Tensor], leaving: Sequence[str] = ()) -> "MicroBatch":
+        def mapped(part: Any) -> Any:
+            names = [name for name, value in vars(part).items() if isinstance(value, Tensor) and name not in leaving]
+            return replace(part, **{name: function(getattr(part, name)) for name in names})
+
+        targets = {term: mapped(targets) for term, targets in self.targets.items()}
+        source = self.source and mapped(self.source)
+        return replace(mapped(self), rows=mapped(self.rows), targets=targets, source=source)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Splitter(Grouper):
+    """Cuts out one rank's micro-batches."""
+
+    data_rank: int = 0
+    context_rank: int = 0
+    context_size: int = 1
+    cuts_each_segment: bool = False
+    """Whether context ranks share each segment of a packed row, as ring attention needs, or the row as a whole."""
+    length_multiple: int = 1
+    """What the length of a rank's rows must be a multiple of."""
+    loads_pictures: bool = True
+
+    def cut(self, batch: GlobalBatch) -> GlobalBatch:
+        """Every rank gets the same number of micro-batches, of filler alone if need be."""
+        grouping = self.group(batch)
+        shares = bool(grouping.shared_lengths)
+        micro_batches = [self.collate(batch, group, shares) for group in grouping.by_rank[self.data_rank]]
+        return replace(batch, micro_batches=micro_batches, shared_lengths=grouping.shared_lengths)
+
+    def split(self, batch: GlobalBatch) -> Sequence[MicroBatch]:
+        return self.cut(batch).micro_batches or []
+
+    def collate(self, batch: GlobalBatch, indices: Sequence[int], shares_prefixes: bool = False) -> MicroBatch:
+        samples = [batch.samples[i] for i in indices]
+        source = None
+        grid = self._grid(samples)
+        if batch.counts[0].source is not None:
+            sources = [Sample(origin="", tokens=each.source, labels={}) for each in samples if each.source is not None]
+            source = self._rows(sources, indices, self._grid(sources))
+        labels = {term: grid.filled([each.labels[term] for each in samples], NO_LABEL) for term in batch.terms}
+        if shares_prefixes and samples:
+            rows, own_columns = self._shared_row(samples, grid)
+            targets = {term: _shared_targets(labels[term], own_columns) for term in labels}
+        else:
+            rows = self._rows(samples, indices, grid)
+            targets = {term: _targets(labels[term], grid.columns) for term in labels}
+        return MicroBatch(
+            rows=rows,
+            targets=targets,
+            source=source,
+            pixels=_pixels(samples) if self.loads_pictures else None,
+            samples=torch.tensor(indices, dtype=torch.long),
+            sample_index=grid.filled([np.full(len(each.tokens), i) for i, each in enumerate(samples)], FILLER),
+            sequence_index=grid.filled([sample.sequence_index for sample in samples], 0),
+            batch_positions=grid.filled([np.arange(batch.starts[i], batch.starts[i + 1]) for i in indices], FILLER),
+        )
+
+    def _shared_row(self, samples: Sequence[Sample], whole: "_Grid") -> tuple[Rows, Tensor]:
+        """The row, and for each position of the whole samples, which of this rank's columns it is, or -1."""
+        forest = Forest.of(samples)
+        packing = replace(self, packed=True)
+        grid = packing._grid([forest.row])
+        rows = replace(packing._rows([forest.row], [0], grid), branches=torch.from_numpy(forest.branches))
+        own_columns = np.full(grid.index.shape[1], -1)
+        own_columns[grid.columns.numpy()] = np.arange(len(grid.columns))
+        return rows, whole.filled([own_columns[forest.columns]], -1)
+
+    def _rows(self, samples: Sequence[Sample], numbers: Sequence[int], grid: "_Grid") -> Rows:
+        places = [(number << 32) + np.arange(len(each.tokens)) for number, each in zip(numbers, samples, strict=True)]
+        segments = grid.filled(_segments(samples), FILLER)
+        tokens = grid.filled([each.tokens for each in samples], 0)
+        is_image = tokens == IMAGE_TOKEN
+        features = torch.where(is_image, is_image.flatten().cumsum(0).view_as(tokens) - 1, -1)
+        types = [sample.token_types for sample in samples if sample.token_types is not None]
+        return Rows(
+            tokens=tokens.clamp(min=0)[:, grid.columns],
+            positions=grid.filled([each.position_ids for each in samples], 0)[:, grid.columns],
+            # Padding within a ring belongs to the segment before it, which under causal attention never sees it.
+            segments=segments.cummax(1).values if self.cuts_each_segment else segments,
+            columns=grid.columns,
+            places=grid.filled(places, 0)[:, grid.columns],
+            is_packed=self.packed,
+            is_ring=self.cuts_each_segment,
+            token_types=grid.filled(types, 0)[:, grid.columns] if types else None,
+            image_features=features[:, grid.columns] if is_image.any() else None,
+        )
+
+    def _grid(self, samples: Sequence[Sample]) -> "_Grid":
+        lengths = [len(sample.tokens) for sample in samples] or [0]
+        if self.cuts_each_segment and samples:
+            lengths = np.bincount(np.concatenate(_segments(samples))).tolist()
+        elif self.packed:
+            lengths = [sum(lengths)]
+        multiple = self.length_multiple * (2 * self.context_size if self.context_size > 1 else 1)
+        widths = [round_up(max(length if self.packed else max(lengths), 1), multiple) for length in lengths]
+        runs = [
+            np.pad(np.arange(stop - length, stop), (0, width - length), constant_values=FILLER)
+            for length, stop, width in zip(lengths, accumulate(lengths), widths, strict=True)
+        ]
+        columns = [context_columns(width, self.context_rank, self.context_size) for width in widths]
+        if not self.packed:
+            return _Grid(np.stack(runs), columns[0])
+        shifted = [own + start for own, start in zip(columns, accumulate(widths, initial=0), strict=False)]
+        return _Grid(np.concatenate(runs)[None], torch.cat(shifted))
+
+
+@dataclass(frozen=True)
+class _Grid:
+    index: np.ndarray
+    """`[rows, length]`: which of the samples' positions, counted end to end, goes where. -1 is padding."""
+    columns: Tensor
+
+    def filled(self, arrays: Sequence[np.ndarray], padding: int) -> Tensor:
+        return torch.from_numpy(np.concatenate([*arrays, [padding]])[self.index])
+
+
+def _segments(samples: Sequence[Sample]) -> list[np.ndarray]:
+    """Numbered on from one sample to the next."""
+    own = [sample.sequence_index for sample in samples]
+    firsts = accumulate((each.max() + 1 for each in own), initial=0)
+    return [np.where(each == FILLER, FILLER, first + each) for each, first in zip(own, firsts, strict=False)]
+
+
+def _pixels(samples: Sequence[Sample]) -> Tensor | None:
+    loaders = [load for sample in samples for load in sample.images]
+    if not loaders:
+        return None
+    with ThreadPoolExecutor(min(len(loaders), _DECODING_THREADS)) as pool:  # Decoding and resizing free the GIL.
+        return torch.from_numpy(np.stack(list(pool.map(lambda load: load(), loaders))))
+
+
+def _targets(whole: Tensor, columns: Tensor) -> Targets:
+    own = whole[:, columns].flatten()
+    index = torch.nonzero(own != NO_LABEL).flatten()
+    whole_index = index // len(columns) * whole.shape[1] + columns[index % len(columns)]
+    return Targets(index, own[index], whole_index, whole != NO_LABEL)
+
+
+def _shared_targets(whole: Tensor, own_columns: Tensor) -> Targets:
+    """The last token of a shared prefix may have another label in each sample that goes on from it."""
+    mask = whole != NO_LABEL
+    whole_index = torch.nonzero((mask & (own_columns >= 0)).flatten()).flatten()
+    pairs = (own_columns.flatten()[whole_index] << 32) + whole.flatten()[whole_index]
+    distinct, copies = pairs.unique(return_inverse=True)
+    return Targets(distinct >> 32, distinct % 2**32, whole_index, mask, copies)
+
+
+def unweighted_batch(samples: Sequence[Sample], packed: bool = False) -> MicroBatch:
+    """For a network that is called directly, with no loss."""
+    return Splitter(micro_batch_size=len(samples), packed=packed).collate(GlobalBatch(samples, {}), range(len(samples)))
+
+
+def context_columns(length: int, rank: int, size: int) -> Tensor:
+    """A context rank's columns: an early chunk and a late one, which evens out causal attention's cost."""
+    if size == 1:
+        return torch.arange(length)
+    return torch.arange(length).view(2 * size, -1)[[rank, 2 * size - 1 - rank]].flatten()

@@ -1,0 +1,49 @@
+"""Prepares the next batch on a thread while this one trains."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.loaders import Loader
+
+
+class Prefetcher:
+    """One thread serves all of a model's loaders, so that no two ever read at once."""
+
+    def __init__(self, prepare: Callable[[GlobalBatch], GlobalBatch]) -> None:
+        self._prepare = prepare
+        self._thread = ThreadPoolExecutor(1, "isotron-prefetch")
+        self._ahead: dict[Loader, tuple[int, Future[GlobalBatch]]] = {}
+        self.asked_at = time.perf_counter()
+        """When the latest batch was asked for. What follows, up to its arrival, is time spent waiting for data."""
+
+    def get(self, loader: Loader, index: int) -> GlobalBatch:
+        self.asked_at = time.perf_counter()
+        expected, future = self._ahead.pop(loader, (None, None))
+        if future is None or expected != index:
+            future = self._thread.submit(self._load, loader, index)
+        if loader.has_batch(index + 1):
+            self._ahead[loader] = index + 1, self._thread.submit(self._load, loader, index + 1)
+        # Errors and warnings come now, at their own step, and never for a batch that is not used.
+        return loader.observed(future.result())
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._ahead.clear()
+
+    def _load(self, loader: Loader, index: int) -> GlobalBatch:
+        return self._prepare(loader.batch(index))
+
+
+class PrefetchedLoader:
+    def __init__(self, loader: Loader, prefetcher: Prefetcher) -> None:
+        self._loader = loader
+        self._prefetcher = prefetcher
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[GlobalBatch]:
+        for index in self._loader.indices():
+            yield self._prefetcher.get(self._loader, index)

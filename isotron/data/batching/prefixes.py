@@ -1,0 +1,63 @@
+"""Finds the prefixes that sequences have in common, and lays the sequences out with each such prefix once.
+
+In sorted order, no earlier sequence has more in common with a sequence than the one just before it. So comparing
+neighbours finds the whole tree of prefixes, and that order walks it depth first.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from isotron.data.samples import Sample
+
+
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def in_prefix_order(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
+    """The order, and for each of its entries how many tokens it has in common with the one before."""
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes())
+    shared = [common_length(sequences[order[i - 1]], sequences[order[i]]) if i else 0 for i in range(len(order))]
+    return order, shared
+
+
+@dataclass(frozen=True)
+class Forest:
+    """Samples in one row, with each run of tokens once."""
+
+    row: Sample
+    """Each tree is a segment."""
+    branches: np.ndarray
+    """`[branches, 2]`: each column that does not follow the token before it, and the column that it does follow."""
+    columns: np.ndarray
+    """For each of the samples' positions, counted end to end, its column in the row."""
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample]) -> "Forest":
+        sequences = [sequence for sample in samples for sequence in sample.sequences()]
+        columns = [np.zeros(0, int)] * len(sequences)
+        trees = []
+        branches = []
+        tree = -1
+        length = 0
+        before = np.zeros(0, int)
+        for index, shared in zip(*in_prefix_order(sequences), strict=True):
+            run = sequences[index][shared:]
+            if not shared:
+                tree += 1
+            elif len(run) and before[shared - 1] != length - 1:
+                branches.append((length, before[shared - 1]))
+            columns[index] = before = np.append(before[:shared], np.arange(length, length + len(run)))
+            trees.append(np.full(len(run), tree))
+            length += len(run)
+
+        every_column = np.concatenate(columns)
+        tokens, positions = np.zeros((2, length), int)
+        tokens[every_column] = np.concatenate([sample.tokens for sample in samples])
+        positions[every_column] = np.concatenate([sample.position_ids for sample in samples])
+        row = Sample(origin="", tokens=tokens, labels={}, positions=positions, segments=np.concatenate(trees))
+        return cls(row, np.array(branches, int).reshape(-1, 2), every_column)

@@ -1,0 +1,1 @@
+"""Megatron's .bin/.idx corpora, and the samples that GPT, BERT and T5 make of them."""

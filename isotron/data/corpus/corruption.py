@@ -1,0 +1,91 @@
+"""Chooses which tokens of a pretraining sample to hide."""
+
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from isotron.data.text.tokenizer import Tokenizer
+from isotron.seeding import derive_seed
+
+_of_thread = threading.local()
+
+
+def sample_rng(seed: int, first_document: int, index: int, epoch: int | None) -> np.random.RandomState:
+    """A sample's own stream, until this thread asks for another. NumPy promises that RandomState never changes."""
+    if not hasattr(_of_thread, "rng"):  # Making one takes many times as long as seeding it.
+        _of_thread.rng = np.random.RandomState()
+    _of_thread.rng.seed(derive_seed(seed, "masking", first_document, index, epoch) % 2**32)
+    return _of_thread.rng
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """For each token id: whether it is special, and whether it goes on with the word before it."""
+
+    is_special: np.ndarray
+    continues_word: np.ndarray
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, size: int, whole_words: bool) -> "Vocabulary":
+        backend = tokenizer.backend
+        size = max(size, tokenizer.vocab_size)
+        is_special = np.zeros(size, bool)
+        continues_word = np.zeros(size, bool)
+        is_special[[*backend.all_special_ids, *tokenizer.sentinel_ids]] = True
+        if whole_words:
+            ids = backend.get_vocab()
+            # WordPiece marks the rest of a word. SentencePiece and byte-level BPE mark the space before it.
+            marks_rest = sum(token.startswith("##") for token in ids) > sum(token[:1] in "▁Ġ" for token in ids)
+            for token, number in ids.items():
+                has_no_space = token[:1].isalnum() and token[:1] not in "ĠĊ"
+                continues_word[number] = token.startswith("##") if marks_rest else has_no_space
+        return cls(is_special, continues_word)
+
+    def words(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each word starts, and where each stops. Special tokens are in none."""
+        special = self.is_special.take(tokens)
+        is_border = np.ones(len(tokens) + 1, bool)
+        is_border[1:-1] = ~self.continues_word.take(tokens[1:]) | special[1:] | special[:-1]
+        borders = is_border.nonzero()[0]
+        is_word = ~special[borders[:-1]]
+        return borders[:-1][is_word], borders[1:][is_word]
+
+
+def masking_budget(maskable: int, masked_prob: float) -> int:
+    return max(1, round(masked_prob * maskable))
+
+
+def choose_spans(
+    words: tuple[np.ndarray, np.ndarray], masked_prob: float, span_probs: np.ndarray, rng: np.random.RandomState
+) -> list[tuple[int, int]]:
+    """Runs of whole words that together have `masked_prob` of the tokens, in random order.
+
+    `span_probs[n]` is the probability of trying a run of n + 1 words.
+    """
+    budget = masking_budget(int((words[1] - words[0]).sum()), masked_prob)
+    starts = words[0].tolist()
+    stops = words[1].tolist()
+    count = len(starts)
+    order = rng.permutation(count).tolist()
+    # The very draws of `rng.choice`, without its checks.
+    cumulative = span_probs.cumsum()
+    lengths = (cumulative / cumulative[-1]).searchsorted(rng.random_sample(count), "right") + 1
+    taken: set[int] = set()
+    spans = []
+    for first, length in zip(order, lengths.tolist(), strict=True):
+        start = stop = starts[first]
+        for i in range(first, min(first + length, count)):
+            if i in taken or starts[i] != stop or stops[i] - start > budget:
+                break
+            taken.add(i)
+            stop = stops[i]
+        if stop > start:
+            spans.append((start, stop))
+            budget -= stop - start
+        if not budget:
+            break
+    if count and not spans:  # Every word is longer than the budget, as in text without spaces.
+        start = starts[order[0]]
+        spans.append((start, start + budget))
+    return spans

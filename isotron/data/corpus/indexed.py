@@ -1,0 +1,132 @@
+"""A tokenized corpus in Megatron's `.bin/.idx` format, read and written by megatron-core."""
+
+import hashlib
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from isotron.atomic import written_aside
+from isotron.data.records.record import require_file
+from isotron.errors import IsotronError
+from isotron.quiet import quietly
+
+with quietly():
+    from megatron.core.datasets.indexed_dataset import DType, IndexedDataset, IndexedDatasetBuilder
+
+Document = Sequence[Sequence[int]]
+"""One sequence of tokens, or one for each sentence."""
+
+
+class Corpus:
+    """One long run of tokens, cut into sequences, which are gathered into documents."""
+
+    def __init__(
+        self, name: str, tokens: np.ndarray, sequence_lengths: np.ndarray, first_sequences: np.ndarray
+    ) -> None:
+        self.name = name
+        self.tokens = tokens
+        """In the type that they are stored in, and perhaps memory-mapped."""
+        self.sequence_starts = np.concatenate([[0], np.cumsum(sequence_lengths, dtype=np.int64)])
+        self.first_sequences = np.array(first_sequences)
+        self.document_starts = self.sequence_starts[self.first_sequences]
+        """Like the two arrays above, it has one more entry, for the end."""
+
+    @property
+    def num_documents(self) -> int:
+        return len(self.document_starts) - 1
+
+    @property
+    def num_tokens(self) -> int:
+        return int(self.sequence_starts[-1])
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.tokens[start:stop].astype(np.int64)
+
+    def excerpts(self) -> np.ndarray:
+        """Tokens from all over the corpus: all of a small one, a million of a large one."""
+        stride = max(4096, self.num_tokens // 256)
+        starts = range(0, self.num_tokens, stride)
+        return np.concatenate([self.read(start, min(start + 4096, self.num_tokens)) for start in starts])
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for part in (self.sequence_starts, self.first_sequences, self.excerpts()):
+            digest.update(np.ascontiguousarray(part, np.int64).data)
+        return digest.hexdigest()
+
+
+class MemoryCorpus(Corpus):
+    def __init__(self, name: str, documents: Iterable[Document]) -> None:
+        documents = list(documents)
+        sequences = [sequence for document in documents for sequence in document]
+        lengths = np.array([len(sequence) for sequence in sequences])
+        super().__init__(name, np.concatenate(sequences), lengths, np.cumsum([0, *map(len, documents)]))
+
+
+class IndexedCorpus(Corpus):
+    def __init__(self, prefix: str, key: str) -> None:
+        path = Path(prefix).expanduser()
+        if path.suffix in (".bin", ".idx") and path.is_file():
+            raise IsotronError(f"{key}: give the prefix without its ending, {path.with_suffix('')}.")
+        index = Path(f"{path}.idx")
+        tokens = Path(f"{path}.bin")
+        require_file(index, key)
+        require_file(tokens, key)
+        _require_whole(index, tokens)
+        self.path = tokens
+        dataset = IndexedDataset(str(path))
+        mapped = np.asarray(np.memmap(tokens, dataset.index.dtype, "r"))  # A plain array is much faster to slice.
+        super().__init__(prefix, mapped, dataset.sequence_lengths, dataset.document_indices)
+
+
+def _require_whole(index: Path, tokens: Path) -> None:
+    """megatron-core meets a damaged pair with a bare assertion, or only when a read runs off its end."""
+    header = struct.Struct("<9sQBQQ")
+    try:
+        with index.open("rb") as file:
+            magic, version, dtype_code, sequences, entries = header.unpack(file.read(header.size))
+        tokens.open("rb").close()
+        if (magic, version) != (b"MMIDIDX\0\0", 1):
+            raise ValueError
+        token_size = DType.size(dtype_code)
+        lengths = np.memmap(index, np.int32, "r", header.size, sequences)
+        offsets = np.memmap(index, np.int64, "r", header.size + 4 * sequences, sequences)
+        documents = np.memmap(index, np.int64, "r", header.size + 12 * sequences, entries)
+        ends = np.cumsum(lengths, dtype=np.int64) * token_size
+        if not sequences or documents[-1] != sequences or not np.array_equal(offsets[1:], ends[:-1]):
+            raise ValueError
+    except OSError as error:
+        raise IsotronError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    except (ValueError, IndexError, OverflowError, struct.error) as error:
+        raise IsotronError(
+            f"{index} is empty, damaged or not a Megatron index. Write it with isotron preprocess."
+        ) from error
+    if (size := tokens.stat().st_size) != ends[-1] or not size:
+        raise IsotronError(
+            f"{tokens} has {size:,} bytes, but its index describes {ends[-1]:,}. Copy or write the pair again."
+        )
+
+
+class CorpusWriter:
+    def __init__(self, builder: IndexedDatasetBuilder) -> None:
+        self._builder = builder
+        self.num_documents = self.num_tokens = 0
+
+    def add(self, document: Document) -> None:
+        lengths = [len(sequence) for sequence in document]
+        self._builder.add_document([token for sequence in document for token in sequence], lengths)
+        self.num_documents += 1
+        self.num_tokens += sum(lengths)
+
+
+@contextmanager
+def write_corpus(prefix: str, vocab_size: int) -> Iterator[CorpusWriter]:
+    """An earlier pair at `prefix` is replaced only if the block succeeds."""
+    with written_aside(Path(f"{prefix}.idx")) as index, written_aside(Path(f"{prefix}.bin")) as tokens:
+        builder = IndexedDatasetBuilder(str(tokens), dtype=DType.optimal_dtype(vocab_size))
+        with builder.data_file:
+            yield CorpusWriter(builder)
+        builder.finalize(str(index))

@@ -1,0 +1,221 @@
+"""Tokenized records in an Arrow table, which a cache folder keeps and memory-maps.
+
+An entry's name carries two checksums. That of the whole file is remembered until the file is written to, and so cannot
+see a disk's decay. For that there is the second, of all but the rows' bulk, and each row's own when it is read.
+"""
+
+import hashlib
+import json
+import logging
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from isotron.atomic import written_aside
+from isotron.data.cache_folder import cache_path, locked
+from isotron.data.counts import Counts
+from isotron.data.grouping import in_batches
+from isotron.data.records.encoding import Encoded
+from isotron.data.records.notes import Note
+from isotron.data.records.readers.sources import RecordSource
+from isotron.errors import IsotronError
+from isotron.hashing import file_digest
+
+logger = logging.getLogger("isotron")
+
+_MOST_NOTES = 200
+"""A file whose rows each have a field of their own would have a note for each."""
+_SCHEMA = pa.schema(
+    {
+        "location": pa.string(),  # The origin without the file's name, which is not part of the content.
+        "ids": pa.list_(pa.large_binary()),
+        "supervised": pa.list_(pa.large_binary()),
+        "fields": pa.large_binary(),
+        "notes": pa.large_string(),
+        "counts": pa.large_string(),
+        # These say all that start-up needs, so that it reads no tokens.
+        "length": pa.int32(),
+        "tokens": pa.int32(),
+        "targets": pa.int32(),
+        "excess": pa.int32(),
+        "highest_id": pa.int32(),
+        "digest": pa.uint64(),
+        "fields_crc": pa.uint32(),  # So that a row's fields can be read without its tokens.
+    }
+)
+_BULK = ("ids", "supervised", "fields")
+
+
+class TokenTable:
+    def __init__(
+        self, name: str, table: pa.Table, entry: Path | None = None, source: RecordSource | None = None
+    ) -> None:
+        self.name = name
+        self.source = source
+        self._table = table
+        self._entry = entry
+        self._columns = dict(zip(self._table.column_names, self._table.columns, strict=True))
+
+    @classmethod
+    def in_memory(cls, name: str, rows: Iterable[Encoded]) -> "TokenTable":
+        sink = pa.BufferOutputStream()
+        _write(sink, name, rows)
+        return cls(name, pa.ipc.open_file(sink.getvalue()).read_all())
+
+    @classmethod
+    def cached(
+        cls, source: RecordSource, rows: Iterator[Encoded], settings: list[Any], folder: str | None
+    ) -> "TokenTable":
+        """`rows` is read only if no earlier build had this content and these settings."""
+        name = source.name
+        version = source.version()
+        stem = cache_path(folder, [*source.content(), settings])
+        with locked(stem):
+            for entry in list(stem.parent.glob(f"{stem.name}*.arrow")):
+                if (table := _open_if_whole(entry)) is not None:
+                    return cls(name, table, entry, source)
+                logger.warning(f"The token cache of {name} was damaged, and is built again.")
+                with suppress(OSError):  # If it cannot go, writing its successor will say why.
+                    entry.unlink()
+            unnamed = stem.with_suffix(".arrow")
+            with written_aside(unnamed) as draft:
+                _write(str(draft), name, rows)
+                if source.version() != version:
+                    raise IsotronError(f"{name} changed while it was being read. Run the command again.")
+                with draft.open("rb") as file:
+                    whole = hashlib.file_digest(file, "sha256").hexdigest()
+            table = _mapped(unnamed)
+            entry = unnamed.replace(f"{stem}-{whole[:16]}-{_outline_crc(table)}.arrow")
+            return cls(name, table, entry, source)
+
+    def __len__(self) -> int:
+        return self._table.num_rows
+
+    def __getitem__(self, index: int) -> Encoded:
+        ids = self._cell("ids", index)
+        supervised = self._cell("supervised", index)
+        fields = self._fields_text(index)
+        if _row_digest(ids, supervised, fields) != self._cell("digest", index):
+            raise self._damaged(index)
+        return Encoded(
+            origin=self.origin(index),
+            ids=[np.frombuffer(each, np.int32) for each in ids],
+            supervised=[np.frombuffer(each, bool) for each in supervised],
+            excess=self._cell("excess", index),
+            fields=json.loads(fields),
+            targets=self.targets(index),
+        )
+
+    def ids(self, index: int) -> list[np.ndarray]:
+        """Unchecked: the rank that trains on the row checks it."""
+        return [np.frombuffer(each, np.int32) for each in self._cell("ids", index)]
+
+    def origin(self, index: int) -> str:
+        return self.name + self._cell("location", index)
+
+    def fields(self, index: int) -> dict[str, Any]:
+        return json.loads(self._fields_text(index))
+
+    def counts(self, index: int) -> Counts:
+        return Counts(*json.loads(self._cell("counts", index)))
+
+    def targets(self, index: int) -> int:
+        return self._cell("targets", index)
+
+    def column(self, name: str) -> np.ndarray:
+        return self._table[name].to_numpy()
+
+    def rows_by_note(self) -> dict[Note, np.ndarray]:
+        """For each note, which rows have it."""
+        coded = self._table["notes"].combine_chunks().dictionary_encode()
+        codes_by_note: dict[Note, list[int]] = {}
+        for code, text in enumerate(coded.dictionary.to_pylist()):
+            for values in json.loads(text):
+                codes_by_note.setdefault(Note(*values), []).append(code)
+        warnings_first = sorted(codes_by_note.items(), key=lambda item: not item[0].is_warning)
+        codes = coded.indices.to_numpy()
+        return {note: np.isin(codes, chosen) for note, chosen in islice(warnings_first, _MOST_NOTES)}
+
+    def _cell(self, name: str, index: int) -> Any:
+        return self._columns[name][index].as_py()
+
+    def _fields_text(self, index: int) -> bytes:
+        fields = self._cell("fields", index)
+        if zlib.crc32(fields) != self._cell("fields_crc", index):
+            raise self._damaged(index)
+        return fields
+
+    def _damaged(self, index: int) -> IsotronError:
+        """It is not built again here, since the other ranks would wait for that in the middle of a step."""
+        if self._entry is not None:
+            with suppress(OSError):
+                self._entry.unlink()
+        return IsotronError(
+            f"The token cache {self._entry} was damaged at {self.origin(index)}, and is discarded. "
+            "Run the command again, which builds it anew and resumes."
+        )
+
+
+def _mapped(entry: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(entry))).read_all()
+
+
+def _open_if_whole(entry: Path) -> pa.Table | None:
+    with suppress(OSError, ValueError, pa.ArrowException):
+        _, whole, outline = entry.stem.split("-")
+        if file_digest(entry)[:16] == whole:
+            table = _mapped(entry)
+            table.validate()
+            if table.schema == _SCHEMA and _outline_crc(table) == outline:
+                return table
+    return None
+
+
+def _outline_crc(table: pa.Table) -> str:
+    """Of all but the bulk's own bytes: some 100 bytes a row, which start-up mostly reads anyway."""
+    crc = 0
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        for chunk in column.chunks:
+            crc = zlib.crc32(f"{len(chunk)} {chunk.null_count}".encode(), crc)
+            for buffer in chunk.buffers()[: -1 if name in _BULK else None]:
+                crc = zlib.crc32(buffer or b"", crc)
+    return f"{crc:08x}"
+
+
+def _write(sink: Any, name: str, rows: Iterable[Encoded]) -> None:
+    with pa.ipc.new_file(sink, _SCHEMA) as writer:
+        # Large batches, because opening the file touches some pages of each.
+        for batch in in_batches((_columns(name, row) for row in rows), 2**16, lambda row: row["tokens"]):
+            writer.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
+
+
+def _columns(name: str, row: Encoded) -> dict[str, Any]:
+    ids = [each.tobytes() for each in row.ids]
+    supervised = [each.tobytes() for each in row.supervised]
+    fields = json.dumps(row.fields).encode()
+    return {
+        "location": row.origin.removeprefix(name),
+        "ids": ids,
+        "supervised": supervised,
+        "fields": fields,
+        "notes": json.dumps(row.notes),
+        "counts": json.dumps(row.counts, separators=(",", ":")),
+        "length": max(map(len, row.ids)),
+        "tokens": sum(map(len, row.ids)),
+        "targets": row.targets,
+        "excess": row.excess,
+        "highest_id": max(int(each.max(initial=0)) for each in row.ids),
+        "digest": _row_digest(ids, supervised, fields),
+        "fields_crc": zlib.crc32(fields),
+    }
+
+
+def _row_digest(ids: list[bytes], supervised: list[bytes], fields: bytes) -> int:
+    """It is part of a run's identity, so it cannot change."""
+    return int.from_bytes(hashlib.sha256(b"|".join([*ids, *supervised, fields])).digest()[:8], "little")

@@ -1,0 +1,159 @@
+"""The samples of a file of records, which is read and checked in full before anything is trained."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from isotron.configs.data import EvaluationFiles, RecordData, Split
+from isotron.data.context import DataContext
+from isotron.data.counts import Counts
+from isotron.data.records.cache import TokenTable
+from isotron.data.records.encoding import Encoded, Encoder
+from isotron.data.records.readers.sources import matching_names, open_records
+from isotron.data.records.record import BadRecords, Record
+from isotron.data.samples import CountedDataset, Dataset, Mixture, Sample, ScanReport
+from isotron.errors import IsotronError, first_few
+
+
+class RecordDataset(CountedDataset):
+    def __init__(
+        self,
+        table: TokenTable,
+        encoder: Encoder,
+        context: DataContext,
+        chosen: np.ndarray | None = None,
+        note: str = "",
+    ) -> None:
+        """`chosen` says which of the table's rows belong to it. By default all do."""
+        if not len(table):
+            raise IsotronError(f"{table.name} has no records.")
+        self.name = table.name + note
+        self.table = table
+        self.encoder = encoder
+        chosen = np.ones(len(table), bool) if chosen is None else chosen
+        highest = table.column("highest_id")
+        is_overlong = chosen & (table.column("excess") > 0)
+        context.require_in_vocabulary(0, highest.max(), table.origin(int(highest.argmax())))
+
+        overlong = _Origins(table, is_overlong)
+        policy = encoder.truncation.on_overlong
+        kept = chosen & ~is_overlong if policy == "drop" else chosen
+        if overlong and (policy == "error" or not kept.any()):
+            raise IsotronError(
+                f"{self.name}: {len(overlong):,} of {chosen.sum():,} records are longer than max_seq_length, "
+                f"{encoder.max_length} ({first_few(overlong, context.problems_shown)}). "
+                "Raise it, or set on_overlong=truncate."
+            )
+        self.rows = np.flatnonzero(kept)
+        is_masked = kept & (table.column("targets") == 0)
+        causes = {
+            "answer cut off by max_seq_length": is_masked & is_overlong,
+            "nothing to predict": is_masked & ~is_overlong,
+        }
+        self.scan_report = ScanReport(
+            masked={cause: _Origins(table, rows) for cause, rows in causes.items() if rows.any()},
+            truncated=() if policy == "drop" else overlong,
+            dropped=overlong if policy == "drop" else (),
+            notes={
+                note: _Origins(table, rows & kept) for note, rows in table.rows_by_note().items() if rows[kept].any()
+            },
+        )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def sample(self, index: int, epoch: int | None) -> Sample:
+        return self.encoder.sample_with_fields(self.table[self.rows[index]])
+
+    def counts(self, index: int, epoch: int | None) -> Counts:
+        return self.table.counts(self.rows[index])
+
+    def origin(self, index: int) -> str:
+        return self.table.origin(self.rows[index])
+
+    def fields(self, index: int) -> Mapping[str, float | np.ndarray]:
+        row = self.rows[index]
+        return self.encoder.sample_fields(self.table.fields(row), self.table.targets(row))
+
+    def sequences(self, index: int, epoch: int | None) -> list[np.ndarray]:
+        return [ids.astype(np.int64) for ids in self.table.ids(self.rows[index])]
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.table.column("digest")[self.rows].tobytes()).hexdigest()
+
+
+class BadFilesError(IsotronError):
+    def __init__(self, message: str, good: Sequence[Dataset] = ()) -> None:
+        """`good` has the split's other files, which could be read."""
+        super().__init__(message)
+        self.good = good
+
+
+class _Origins(Sequence[str]):
+    """Looked up only when they are shown, because there may be millions."""
+
+    def __init__(self, table: TokenTable, chosen: np.ndarray) -> None:
+        self._table = table
+        self._rows = np.flatnonzero(chosen)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = self._rows[index]
+        return list(map(self._table.origin, rows)) if isinstance(index, slice) else self._table.origin(rows)
+
+
+def encode_records(name: str, records: Iterable[Record], encoder: Encoder) -> TokenTable:
+    return TokenTable.in_memory(name, _all_or_error(records, encoder, BadRecords()))
+
+
+def encode_file(name: str, key: str, encoder: Encoder, context: DataContext) -> TokenTable:
+    source = open_records(name, key)
+    bad = BadRecords(context.problems_shown)
+    records = source.records(bad, encoder.field_names, context.reading.encoding, context.is_format_1)
+    return TokenTable.cached(source, _all_or_error(records, encoder, bad), encoder.settings, context.cache_folder)
+
+
+def _all_or_error(records: Iterable[Record], encoder: Encoder, bad: BadRecords) -> Iterator[Encoded]:
+    yield from encoder.encode(records, bad)
+    bad.raise_any()
+
+
+def load_records(
+    config: RecordData, split: Split, encoder: Encoder, context: DataContext, built_in: Iterable[Record]
+) -> Mixture:
+    """The files that the config names for `split` or, if it names none at all, the `built_in` records."""
+    files = config.files(split)
+    key = config.keys_for(split)
+    train = config.train_ds
+    groups: list[list[RecordDataset]] = []
+    problems = []
+    for pattern in files.file_names or []:
+        groups.append([])
+        for name in matching_names(pattern, key):
+            try:
+                groups[-1].append(RecordDataset(encode_file(name, key, encoder, context), encoder, context))
+            except IsotronError as error:
+                problems.append(str(error))
+    if problems:
+        raise BadFilesError("\n".join(problems), [each for group in groups for each in group])
+    if config.is_built_in:
+        try:
+            table = encode_records(f"built-in {split} data", built_in, encoder)
+            groups = [[RecordDataset(table, encoder, context)]]
+        except IsotronError as error:
+            raise IsotronError(f"{str(error).splitlines()[0]}\nSet {key} to use your own data.") from error
+
+    datasets = [each for group in groups for each in group]
+    weights = None
+    if split == "train" and train.concat_sampling_probabilities and len(datasets) > 1:
+        # A pattern's files share its probability by their sizes.
+        shares = zip(train.concat_sampling_probabilities, groups, strict=True)
+        weights = [share * len(each) / sum(map(len, group)) for share, group in shares for each in group]
+    names = files.names if isinstance(files, EvaluationFiles) else None
+    if names is not None and len(names) != len(datasets):
+        raise IsotronError(f"model.data.{split}_ds.names has {len(names)} names, but {len(datasets)} files match.")
+    return Mixture(datasets, weights, names, train.shuffle, train.drop_last)

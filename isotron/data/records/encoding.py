@@ -1,0 +1,244 @@
+"""From a record to tokens. A task's encoder lays out pieces of text; tokenizing, masking and trimming is shared."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from dataclasses import fields as dataclass_fields
+from functools import cached_property
+from itertools import chain, count
+from typing import Any
+
+import numpy as np
+
+from isotron.configs.data import RecordReading, Truncation
+from isotron.data.context import DataContext
+from isotron.data.counts import Counts
+from isotron.data.grouping import in_batches
+from isotron.data.records import notes
+from isotron.data.records.loss_marks import is_switched_off
+from isotron.data.records.notes import Note
+from isotron.data.records.readers.text import MAX_RECORD_CHARACTERS, TOO_LARGE
+from isotron.data.records.record import BadRecordError, BadRecords, Record, as_numbers
+from isotron.data.records.unused import review_unused
+from isotron.data.samples import IMAGE_TOKEN, Sample, next_token_sample
+from isotron.data.text.piece import Piece
+from isotron.data.text.piece_tokenizer import TOKENIZED_AT_ONCE, PieceTokenizer
+from isotron.data.text.special_tokens import SpecialTokens
+
+_OBJECTIVE_FIELDS = "numbers"
+"""Their key among a record's kept fields. It is part of a run's identity, so it cannot change."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A record's tokens, as the cache keeps them."""
+
+    origin: str
+    ids: Sequence[np.ndarray]
+    """One array for each sequence: two for a source and its target, or for a preference pair."""
+    supervised: Sequence[np.ndarray]
+    """Which of those tokens are to be predicted."""
+    excess: int = 0
+    """By how many tokens the record was too long."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    targets: int = 0
+    """How many positions of its sample carry a loss."""
+    notes: Sequence[Note] = ()
+    counts: Counts | None = None
+    """Those of its sample, while it is on its way into the cache."""
+
+
+class Encoder(ABC):
+    """A subclass gives `sequences`, and may change `kept_fields` and `sample`."""
+
+    shares_prompt = False
+    """Whether a record's sequences start alike, and so must be trimmed alike."""
+    field_names: Sequence[str] = ()
+    """Those that it may ask a record for."""
+    are_fields_chosen = False
+    """Whether the user said which fields to read, so that leaving out others is no mistake."""
+
+    def __init__(
+        self, context: DataContext, max_length: int, truncation: Truncation, bos: Sequence[int], *settings: Any
+    ) -> None:
+        """`settings` is whatever else decides a subclass's tokens, as JSON values."""
+        self.tokenizer = context.tokenizer
+        self.max_length = max_length
+        self.truncation = truncation
+        self.context = context
+        self.special_tokens = SpecialTokens(context.tokenizer, context.reading.special_tokens_as_text)
+        self._pieces = PieceTokenizer(context.tokenizer, self.special_tokens, max_length, truncation.truncation_method)
+        self._bos = list(bos)
+        self._settings = settings
+
+    @abstractmethod
+    def sequences(self, record: Record) -> Sequence[Sequence[Piece]]:
+        """Raises `BadRecordError` if the record does not have what it takes."""
+
+    def kept_fields(self, record: Record) -> dict[str, Any]:
+        """What else the sample needs of the record, as JSON values."""
+        return {_OBJECTIVE_FIELDS: self._objective_fields(record)} if self.context.fields else {}
+
+    def sample(self, row: Encoded) -> Sample:
+        return next_token_sample(row.origin, row.ids[0], row.supervised[0])
+
+    @cached_property
+    def settings(self) -> list[Any]:
+        """Equal settings make equal tokens of a file."""
+        context = self.context
+        return [
+            type(self).__name__,
+            context.tokenizer.fingerprint(),
+            self.max_length,
+            self._bos,
+            list(context.fields),
+            list(context.binary_fields),
+            [getattr(context.reading, each.name) for each in dataclass_fields(RecordReading)],
+            context.is_format_1,
+            *self._settings,
+        ]
+
+    def sample_with_fields(self, row: Encoded) -> Sample:
+        return replace(self.sample(row), fields=self.sample_fields(row.fields, row.targets))
+
+    def sample_fields(self, kept: Mapping[str, Any], targets: int) -> dict[str, float | np.ndarray]:
+        fields = {}
+        for name, value in kept.get(_OBJECTIVE_FIELDS, {}).items():
+            # A list has one value too many if the very first token is supervised, since nothing predicts that one.
+            fields[name] = np.array(value[len(value) - targets :]) if isinstance(value, list) else value
+        return fields
+
+    def objective_field(self, record: Record, name: str) -> str:
+        """What the record calls the field that the objective calls `name`."""
+        return name
+
+    def encode(self, records: Iterable[Record], bad: BadRecords) -> Iterator[Encoded]:
+        laid_out = self._laid_out(records, bad)
+        for batch in in_batches(laid_out, size_of=lambda item: _characters(item[1]), max_total_size=TOKENIZED_AT_ONCE):
+            texts = [piece for _, sequences, _ in batch for pieces in sequences for piece in pieces if piece.text]
+            tokenized = self._pieces.tokenize(texts)
+            for record, sequences, fields in batch:
+                tokens = [
+                    [next(tokenized) if piece.text else piece.tokenized(piece.ids) for piece in pieces]
+                    for pieces in sequences
+                ]
+                try:
+                    self._pieces.require_enough(sequences, tokens)
+                    row = self._fit(record.origin, tokens, fields)
+                    counts = self.sample(row).counts()
+                    yield replace(row, targets=counts.num_targets, notes=sorted(record.notes), counts=counts)
+                except BadRecordError as problem:
+                    bad.add(record.origin, problem)
+
+    def _laid_out(
+        self, records: Iterable[Record], bad: BadRecords
+    ) -> Iterator[tuple[Record, Sequence[Sequence[Piece]], dict[str, Any]]]:
+        ignored = self.context.reading.ignored_fields
+        for record in records:
+            try:
+                record = record.without(ignored) if ignored else record
+                sequences = self.sequences(record)
+                # Parquet has no lines to measure. A pair counts twice.
+                if _characters(sequences) > 2 * MAX_RECORD_CHARACTERS:
+                    raise BadRecordError(f"it {TOO_LARGE}")
+                fields = self.kept_fields(record)
+                yield record, sequences if self.context.is_format_1 else self._reviewed(record, sequences), fields
+            except BadRecordError as problem:
+                bad.add(record.origin, problem)
+
+    def _reviewed(self, record: Record, sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
+        """What holds for every task's records, once the task has read all that it wants of one."""
+        for name in self.context.spare_fields:
+            record.get(self.objective_field(record, name))
+        if is_switched_off(record):
+            record.notes.add(notes.MARKED_OFF)
+            sequences = [[piece._replace(supervised=False, spans=()) for piece in pieces] for pieces in sequences]
+        text = "".join(piece.text for pieces in sequences for piece in pieces)
+        review_unused(record, self.special_tokens.plain(text), self.are_fields_chosen)
+        return [self._pieces.shortened([self._guarded(piece, record) for piece in pieces]) for pieces in sequences]
+
+    def _guarded(self, piece: Piece, record: Record) -> Piece:
+        return piece._replace(text=self.special_tokens.guarded(piece.text, record.notes)) if piece.is_input else piece
+
+    def _objective_fields(self, record: Record) -> dict[str, float | list[float]]:
+        names = self.context.fields
+        values = {name: record.require(self.objective_field(record, name), "the objective") for name in names}
+        numbers = {name: as_numbers(value, f"the field {name!r}") for name, value in values.items()}
+        for name, number in numbers.items():
+            if isinstance(number, float) and abs(number) > 2**24:
+                raise BadRecordError(f"the field {name!r} is {values[name]}, but fp32 is exact only up to 2 ** 24.")
+        for name in self.context.binary_fields:
+            if numbers[name] not in (0, 1):
+                raise BadRecordError(f"the field {name!r} is {values[name]}, but should be true or false.")
+        return numbers
+
+    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
+        sequences = [self._with_one_bos(pieces) for pieces in sequences]
+        per_token = {
+            name: value for name, value in fields.get(_OBJECTIVE_FIELDS, {}).items() if isinstance(value, list)
+        }
+        if per_token:
+            sequences[-1] = self._numbered(sequences[-1], per_token)
+        excess = max(map(self._excess, sequences))
+        if excess:
+            sequences = self._trimmed(sequences)
+        ids = []
+        masks = []
+        for pieces in sequences:
+            tokens = np.fromiter(chain.from_iterable(piece.ids for piece in pieces), np.int32)
+            mask = np.fromiter(chain.from_iterable(piece.mask for piece in pieces), np.int32)
+            length = self.max_length
+            while 0 < length < len(tokens) and tokens[length - 1] == tokens[length] == IMAGE_TOKEN:
+                length -= 1  # An image is never split.
+            ids.append(tokens[:length])
+            masks.append(mask[:length])
+        if per_token:
+            kept = {name: [values[number - 1] for number in masks[-1] if number] for name, values in per_token.items()}
+            fields = {**fields, _OBJECTIVE_FIELDS: fields[_OBJECTIVE_FIELDS] | kept}
+        return Encoded(origin, ids, [mask > 0 for mask in masks], excess, fields)
+
+    def _numbered(self, pieces: list[Piece], per_token: Mapping[str, list[float]]) -> list[Piece]:
+        """Marks the supervised tokens 1, 2, 3 and on, so that their values can follow them through trimming."""
+        total = sum(sum(piece.mask) for piece in pieces)
+        for name, values in per_token.items():
+            if self.shares_prompt:
+                raise BadRecordError(f"the field {name!r} is a list, but a pair's fields must be single numbers.")
+            if len(values) != total:
+                raise BadRecordError(
+                    f"the field {name!r} has {len(values)} values for {total} supervised tokens, EOS included."
+                )
+        numbers = count(1)
+        return [piece._replace(mask=[next(numbers) if flag else 0 for flag in piece.mask]) for piece in pieces]
+
+    def _with_one_bos(self, pieces: list[Piece]) -> list[Piece]:
+        """A BOS in the text itself is replaced by ours, so that it is neither doubled nor trimmed."""
+        pieces = [piece for piece in pieces if piece.ids]
+        if self._bos and pieces and pieces[0].ids[:1] == self._bos:
+            pieces[0] = pieces[0].only(slice(1, None))
+        return [Piece().tokenized(self._bos), *pieces]
+
+    def _excess(self, pieces: list[Piece]) -> int:
+        return max(sum(len(piece.ids) for piece in pieces) - self.max_length, 0)
+
+    def _trimmed(self, sequences: list[list[Piece]]) -> list[list[Piece]]:
+        """A shared prompt is trimmed as the longest sequence needs, and each rest only as its own does."""
+        differing = (i for i, pieces in enumerate(zip(*sequences, strict=False)) if pieces[0] != pieces[-1])
+        shared = next(differing, 0) if self.shares_prompt else 0
+        longest = max(sequences, key=self._excess)
+        prompt = self._trim(longest, self._excess(longest))[:shared]
+        return [prompt + self._trim(each[shared:], self._excess(prompt + each[shared:])) for each in sequences]
+
+    def _trim(self, pieces: list[Piece], excess: int) -> list[Piece]:
+        """Take `excess` tokens evenly from the trimmable pieces. Longer ones make up for shorter ones."""
+        pieces = list(pieces)
+        shortest_first = sorted((len(piece.ids), i) for i, piece in enumerate(pieces) if piece.trimmable)
+        for done, (length, i) in enumerate(shortest_first):
+            cut = min(length, excess // (len(shortest_first) - done))
+            kept = slice(cut, None) if self.truncation.truncation_method == "left" else slice(length - cut)
+            pieces[i] = pieces[i].only(kept)
+            excess -= cut
+        return pieces
+
+
+def _characters(sequences: Sequence[Sequence[Piece]]) -> int:
+    return sum(len(piece.text) for pieces in sequences for piece in pieces)

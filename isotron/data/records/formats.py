@@ -1,0 +1,236 @@
+"""Lays a record out as a prompt and an answer: by the user's template or, without one, by its fields."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from isotron.configs.data import Formatting
+from isotron.data.records import notes
+from isotron.data.records.loss_marks import take_switch
+from isotron.data.records.messages import (
+    CONVERSATION_FIELDS,
+    SYSTEM_FIELDS,
+    TOOL_FIELDS,
+    as_turns,
+    conversation_field,
+    history_of,
+    in_context,
+    read_conversation,
+    system_of,
+    turns_of,
+)
+from isotron.data.records.record import BadRecordError, Record, as_text, given_keys, plain_name
+from isotron.data.text.chat.conversation import Conversation, Turn, unsupervised
+from isotron.data.text.piece import Piece
+from isotron.data.text.template import Template
+from isotron.errors import IsotronError
+
+Formatted = list[Piece] | Conversation
+"""Pieces of which the last is the answer, or a conversation."""
+
+INSTRUCTION = "\n\n### Instruction:\n"
+_RESPONSE = "\n\n### Response:\n"
+_TASK = f"Write a response that appropriately completes the request.{INSTRUCTION}{{instruction}}"
+_WITH_INPUT = "Below is an instruction that describes a task, paired with an input that provides further context. "
+ALPACA: dict[str | None, str] = {
+    None: f"Below is an instruction that describes a task. {_TASK}{_RESPONSE}{{output}}",
+    "input": f"{_WITH_INPUT}{_TASK}\n\n### Input:\n{{input}}{_RESPONSE}{{output}}",
+    "context": f"{_WITH_INPUT}{_TASK}\n\n### Input:\n{{context}}{_RESPONSE}{{output}}",
+}
+"""By the field that has the task's input."""
+_INPUT_OUTPUT = "{input} {output}"
+_COMPLETION_FIELDS = ("prompt", "completion", "chosen", "rejected")
+_TEXT_FIELDS = ("instruction", "input", "output", *_COMPLETION_FIELDS)
+_ANSWER_FIELDS = ("output", "completion", "response")
+_PROMPT_FIELDS = ("prompt", *CONVERSATION_FIELDS, "instruction", "query", "question", "input")
+_PROMPT_FIELDS_BY_ANSWER = {
+    "output": ("instruction", "input", "query"),
+    "response": (*CONVERSATION_FIELDS, "instruction", "query", "question", "prompt", "input"),
+}
+
+
+class RecordFormats:
+    def __init__(
+        self,
+        formatting: Formatting,
+        key: str,
+        eos: Piece,
+        expects_chats: bool = False,
+        can_chat: bool = False,
+        remembered: str | None = None,
+    ) -> None:
+        """`can_chat` says whether there is a chat template. `remembered` is the model's own prompt template."""
+        self.key = f"{key}.prompt_template"
+        self.goes_by_fields = formatting.prompt_template is None
+        self._trimmed = formatting.truncation_field
+        self._eos = eos
+        self._expects_chats = expects_chats
+        self._can_chat = can_chat
+        text = _INPUT_OUTPUT if formatting.prompt_template is None else formatting.prompt_template
+        self.template = template = Template(text, self.key, self._is_trimmed)
+        if template.label is None or formatting.label_key not in (None, template.label):
+            raise IsotronError(
+                f"{self.key} is {text!r}, but must end with the label's "
+                f"placeholder, {{{formatting.label_key or 'output'}}}. {key}.label_key names the label."
+            )
+        self.alpaca = {name: Template(text, "Alpaca's form", self._is_trimmed) for name, text in ALPACA.items()}
+        texts = _TEXT_FIELDS if self.goes_by_fields else template.field_names
+        self._remembered = None
+        if remembered and self.goes_by_fields:
+            self._remembered = Template(remembered, "the model's prompt_template", self._is_trimmed)
+            texts = list(dict.fromkeys([*texts, *self._remembered.field_names]))
+        others = ["query", "response", "text"] if self.goes_by_fields else []
+        self.field_names: Sequence[str] = [*texts, *others, "messages", "conversations"]
+        if unknown := sorted(self._trimmed_names() - {"auto", *map(plain_name, texts)}):
+            raise IsotronError(f"{key}.truncation_field names {unknown[0]!r}, but the fields are {', '.join(texts)}.")
+
+    def is_chat(self, record: Record) -> bool:
+        return (self.goes_by_fields or self._expects_chats) and conversation_field(record) is not None
+
+    def single(self, record: Record) -> Formatted:
+        if self.is_chat(record):
+            return as_conversation(record)
+        if not self.goes_by_fields:
+            return self.template.fill(record)
+        if (remembered := self.remembered_for(record)) and record.first_of(remembered.label or ""):
+            return remembered.fill(record)
+        if (answer := record.first_of(*_ANSWER_FIELDS)) is None:
+            return self._without_answer(record)
+        if prompt := prompt_field(record, answer):
+            return self.exchange(record, prompt, answer)
+        if answer == "completion" and isinstance(as_turns(record.peek(answer)), list):
+            return in_context(record, turns_of(record, answer, "assistant"))
+        if answer == "response" and len(record.fields) == 1:  # ms-swift's plain text.
+            return [Piece(record.text(answer, ""), supervised=True)]
+        if answer == "completion":
+            record.require("prompt", "a completion")
+            return self.exchange(record, "prompt", answer)
+        return self.template.fill(record)
+
+    def remembered_for(self, record: Record) -> Template | None:
+        """The model's own template, if the record has texts for its inputs and no part of a prompt beside them."""
+        if (template := self._remembered) is None:
+            return None
+        inputs = [name for name in template.field_names if name != template.label]
+        others = {*_PROMPT_FIELDS, *SYSTEM_FIELDS, *TOOL_FIELDS, "history"} - set(map(plain_name, template.field_names))
+        has_inputs = all(record.first_of(name) and not isinstance(as_turns(record.peek(name)), list) for name in inputs)
+        return template if has_inputs and not any(map(record.has, others)) else None
+
+    def exchange(self, record: Record, prompt: str, answer: str) -> Formatted:
+        """Of the fields with those names. Texts get the layout that their names have always meant."""
+        is_text = not any(isinstance(as_turns(record.peek(name)), list | tuple) for name in (prompt, answer))
+        if is_text and prompt == "instruction" and not any(map(record.has, TOOL_FIELDS)):
+            return self._alpaca(record, answer)
+        if is_text and not self._has_chat_fields(record):
+            if prompt == "prompt" and answer != "response":
+                return self.joined(record.text(prompt, ""), record.text(answer, ""), answer)
+            if prompt == "input":
+                return self.template.fill(record, label=answer)
+        return _as_turns(record, prompt, answer)
+
+    def joined(self, prompt: str, completion: str, name: str) -> list[Piece]:
+        """As in TRL, the two texts are joined as they are."""
+        if (named := self._trimmed_names()) and not named & {"auto", *_COMPLETION_FIELDS}:
+            raise BadRecordError(f"truncation_field is {self._trimmed!r}, but it has a prompt and a {name}.")
+        return [
+            Piece(prompt, trimmable=self._is_trimmed("prompt", False), is_input=True),
+            Piece(completion, supervised=True, trimmable=self._is_trimmed(name, True), continues=bool(prompt)),
+        ]
+
+    def _without_answer(self, record: Record) -> list[Piece]:
+        if record.first_of("chosen", "chosen_messages", "chosen_response", "preferred_output"):
+            raise BadRecordError("it is a preference pair, but this recipe needs a prompt and one completion.")
+        if record.has("segments") and record.first_of("text") is None:
+            return _segments(record)
+        if record.first_of("text") and not record.first_of("input", "instruction"):
+            return [Piece(record.text("text", ""), supervised=True)]
+        return self.template.fill(record)  # It names the field that is missing.
+
+    def _alpaca(self, record: Record, answer: str) -> list[Piece]:
+        """A system text takes the place of the opening sentences, and a history repeats the headings."""
+        template = self.alpaca[next(filter(record.has, ("input", "context")), None)]
+        opening, *rest = template.fill(record, label=answer)
+        if system := system_of(record):
+            opening = Piece(system + INSTRUCTION)
+        earlier = []
+        for turn in history_of(record):
+            has_parts = (
+                turn.tool_calls or turn.reasoning or turn.images or (turn.supervised and any(turn.excluded.values()))
+            )
+            if turn.role not in ("user", "assistant") or has_parts:
+                raise BadRecordError("beside an instruction, a history can only have whole questions and answers.")
+            if turn.role == "user":
+                earlier += [Piece(turn.content or "", is_input=True), Piece(_RESPONSE)]
+            else:
+                reply = Piece(turn.content or "", supervised=turn.supervised)
+                earlier += [reply, self._eos._replace(supervised=turn.supervised), Piece(INSTRUCTION)]
+        return [opening, *(piece._replace(continues=True) for piece in [*earlier, *rest])]
+
+    def _has_chat_fields(self, record: Record) -> bool:
+        """An empty system text counts if it can, so that all of a file's rows get one layout."""
+        if any(map(record.has, (*SYSTEM_FIELDS, *TOOL_FIELDS, "history", "chat_template_kwargs"))):
+            return True
+        return self._can_chat and record.first_of(*SYSTEM_FIELDS) is not None
+
+    def _is_trimmed(self, name: str, is_label: bool) -> bool:
+        return not is_label if self._trimmed == "auto" else plain_name(name) in self._trimmed_names()
+
+    def _trimmed_names(self) -> set[str]:
+        return set(map(plain_name, self._trimmed.split(","))) if self._trimmed else set()
+
+
+def as_conversation(record: Record) -> Conversation:
+    """Its own turns, or else a question and its answer as two."""
+    answer = record.first_of(*_ANSWER_FIELDS)
+    if answer and not conversation_field(record) and (prompt := prompt_field(record, answer)):
+        return _as_turns(record, prompt, answer)
+    conversation = read_conversation(record)
+    if answer and conversation.turns[-1].role != "assistant":
+        return conversation.with_turns([*unsupervised(conversation.turns), *turns_of(record, answer, "assistant")])
+    return conversation
+
+
+def _as_turns(record: Record, prompt: str, answer: str) -> Conversation:
+    conversation = in_context(record, unsupervised(question_turns(record, prompt)))
+    return conversation.with_turns([*conversation.turns, *turns_of(record, answer, "assistant")])
+
+
+def prompt_field(record: Record, answer: str) -> str | None:
+    names = _PROMPT_FIELDS_BY_ANSWER.get(answer, _PROMPT_FIELDS)
+    return record.first_of(*(name for name in names if name != "conversation" or conversation_field(record)))
+
+
+def question_turns(record: Record, name: str) -> list[Turn]:
+    turns = turns_of(record, name, "user")
+    if name == "instruction" and record.has("input"):  # LLaMA-Factory and ms-swift join the two so.
+        turns[-1] = replace(turns[-1], content=f"{turns[-1].content}\n{record.text('input', '')}")
+    return turns
+
+
+def with_last_answer_only(formatted: Formatted) -> Formatted:
+    """For a judgement, which is of the last answer and says nothing of those before it."""
+    if isinstance(formatted, Conversation):
+        last = formatted.last_answer or 0
+        return formatted.with_turns([*unsupervised(formatted.turns[:last]), *formatted.turns[last:]])
+    last = max((index for index, piece in enumerate(formatted) if not piece.supervised), default=0)
+    if not formatted[-1].supervised:
+        return formatted
+    return [*(piece._replace(supervised=False) for piece in formatted[:last]), *formatted[last:]]
+
+
+def _segments(record: Record) -> list[Piece]:
+    """axolotl's form without a template: texts, each with a label that says whether to train on it."""
+    segments = record.get("segments")
+    if not isinstance(segments, list) or not all(isinstance(each, Mapping) for each in segments):
+        raise BadRecordError("the field 'segments' should be a list of objects, each with a text and a label.")
+    pieces = []
+    for number, segment in enumerate(map(given_keys, segments), start=1):
+        what = f"segment {number}"
+        if "label" in segment:
+            segment["train"] = segment.pop("label")
+        if (is_trained := take_switch(segment, what)) is None:
+            raise BadRecordError(f"{what} needs a label, true or false.")
+        if not is_trained:
+            record.notes.add(notes.MARKED_OFF)
+        text = as_text(segment.get("text"), f"the text of {what}")
+        pieces.append(Piece(text, supervised=is_trained, continues=number > 1))
+    return pieces

@@ -1,0 +1,125 @@
+"""A record's conversation, with the fields that belong to it: a system text, a history, tools, template arguments."""
+
+import ast
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from isotron.configs.data import template_kwargs_problem
+from isotron.data.records.content import Content
+from isotron.data.records.readers.json_records import decode_json
+from isotron.data.records.record import BadRecordError, Cell, Record, as_json, as_text
+from isotron.data.records.tools import read_tools
+from isotron.data.records.turns import read_turns
+from isotron.data.text.chat.conversation import SYSTEM_ROLES, Conversation, Turn
+
+CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
+SYSTEM_FIELDS = ("system", "system_prompt")
+TOOL_FIELDS = ("tools", "functions")
+_TEMPLATE_SWITCHES = ("enable_thinking", "reasoning_effort")
+_OLD_PICTURE = re.compile(r"<img>[^<>\s]+\.(jpe?g|png|webp)</img>", re.IGNORECASE)
+"""As ms-swift's earlier files have it."""
+_TURNS = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|content|from|value|human)\1""")
+
+
+def conversation_field(record: Record) -> str | None:
+    name = record.first_of(*CONVERSATION_FIELDS)
+    # In the singular it may as well be a transcript, or a conversation's number.
+    return None if name == "conversation" and not isinstance(as_turns(record.peek(name)), list) else name
+
+
+def as_turns(value: Any, is_expected: bool = False) -> Any:
+    """A table's cell may hold a conversation, and one turn stands for a list of one. Other values stay as they are."""
+    if isinstance(value, str if is_expected else Cell) and (start := _TURNS.match(value)):
+        is_text = start[2] in ("content", "value", "human") and not value.lstrip().startswith("[")
+        value = value if is_text else _from_cell(value, "a cell starts like a conversation, but")
+    return [value] if isinstance(value, Mapping) else value
+
+
+def turns_of(record: Record, name: str, role: str) -> list[Turn]:
+    """A field that holds turns, or else the text of one turn with that `role`."""
+    value = as_turns(record.get(name), is_expected=name in CONVERSATION_FIELDS)
+    if isinstance(value, list | tuple) or name in CONVERSATION_FIELDS:
+        return read_turns(value, name, record.notes)
+    return [Turn(role, as_text(value, f"the field {name!r}"), supervised=role == "assistant")]
+
+
+def read_conversation(record: Record) -> Conversation:
+    name = conversation_field(record) or "conversations"
+    value = as_turns(record.require(name, "a conversation"), is_expected=True)
+    masked = as_text(record.get("mask"), "the field 'mask'") if record.has("mask") else None
+    turns = read_turns(value, name, record.notes, masked)
+    if record.has("type") and any("label" in turn.extras for turn in turns):
+        raise BadRecordError("its turns have SteerLM labels, which Isotron does not support.")
+    if masked:  # In NeMo's form the opening turn carries no loss, whoever speaks it.
+        first = next(index for index, turn in enumerate(turns) if turn.role not in SYSTEM_ROLES)
+        turns[first] = replace(turns[first], supervised=False)
+    return in_context(record, turns)
+
+
+def in_context(record: Record, turns: Sequence[Turn]) -> Conversation:
+    """`turns`, with all that the record's other fields add to them."""
+    turns = list(turns)
+    opening = [turns.pop(0)] if turns[0].role in SYSTEM_ROLES else []
+    if not opening and (system := system_of(record)):
+        opening = [Turn("system", system)]
+    if any(turn.role == "user" and _OLD_PICTURE.search(turn.content or "") for turn in turns):
+        raise BadRecordError("it names a picture between <img> tags. Write <image> there, and give it in images.")
+    name = next(filter(record.has, TOOL_FIELDS), None)
+    tools = read_tools(record.get(name), f"the field {name!r}") if name else []
+    return Conversation([*opening, *history_of(record), *turns], tools, _template_kwargs(record), record.notes)
+
+
+def system_of(record: Record) -> str:
+    name = next(filter(record.has, SYSTEM_FIELDS), None)
+    if name is None:
+        return ""
+    content = Content(is_trained=False)  # Anthropic's form has parts here too.
+    content.add(record.get(name), "content", f"the field {name!r}")
+    if content.images or content.calls or content.replies or content.text("reasoning"):
+        raise BadRecordError(f"the field {name!r} should be text.")
+    return content.text("content") or ""
+
+
+def history_of(record: Record) -> list[Turn]:
+    """Earlier questions and answers. As in LLaMA-Factory and ms-swift, those answers are trained on too."""
+    if not record.has("history"):
+        return []
+    history = record.get("history")
+    if isinstance(history, str):
+        history = _from_cell(history, "the field 'history'")
+    if isinstance(history, list) and history and all(isinstance(each, Mapping) for each in history):
+        return read_turns(history, "history", record.notes)
+    if not isinstance(history, list) or not all(isinstance(each, list | tuple) and len(each) == 2 for each in history):
+        raise BadRecordError("the field 'history' should be a list of pairs, each a question and its answer.")
+    return [
+        Turn(role, as_text(text, "a text in the field 'history'"), supervised=role == "assistant")
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _template_kwargs(record: Record) -> dict[str, Any]:
+    what = "the field 'chat_template_kwargs'"
+    given = record.get("chat_template_kwargs") or {}
+    kwargs = as_json(_from_cell(given, what) if isinstance(given, str) else given, what)
+    if not isinstance(kwargs, dict):
+        raise BadRecordError(f"{what} should be a JSON object.")
+    for name in filter(record.has, _TEMPLATE_SWITCHES):
+        value = as_json(record.get(name), f"the field {name!r}")
+        kwargs.setdefault(name, {"true": True, "false": False}.get(str(value).lower(), value))
+    if problem := template_kwargs_problem(kwargs):
+        raise BadRecordError(f"{what} {problem}")
+    return {name: value for name, value in kwargs.items() if value is not None}
+
+
+def _from_cell(text: str, what: str) -> Any:
+    """JSON, or what Python prints, which is what pandas writes into a table."""
+    try:
+        return decode_json(text)
+    except BadRecordError:
+        try:
+            return ast.literal_eval(text.strip())
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
+            raise BadRecordError(f"{what} is neither JSON nor a Python list.") from error

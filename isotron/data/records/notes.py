@@ -1,0 +1,56 @@
+"""What a user should know of a record that is used all the same. They are counted for each file."""
+
+from typing import NamedTuple
+
+
+class Note(NamedTuple):
+    text: str
+    """It follows a count of samples."""
+    is_warning: bool = True
+    """If not, only `isotron check-data` shows it."""
+    advice: str = ""
+
+
+EARLIER_REASONING = Note(
+    "with reasoning in earlier turns that the chat template drops",
+    advice="To train on it, end a record with each of those turns, or name a template that keeps it.",
+)
+TEXT_BESIDE_CALLS = Note("with text beside an earlier tool call that the chat template drops")
+TOOLS_NOT_SHOWN = Note(
+    "with tools that the chat template does not show", advice="The model learns of them only from the system text."
+)
+NO_END_MARKER = Note(
+    "with a last answer that the chat template gives no end marker",
+    advice="To teach the model to stop there, name a template that ends it.",
+)
+SPECIAL_TOKEN = Note(
+    "with a special token's name in a user's or tool's text",
+    advice="It becomes that token, and can forge a turn. Set model.data.special_tokens_as_text=true to keep it text.",
+)
+SPECIAL_TOKEN_AS_TEXT = Note("with a special token's name that is kept as text", is_warning=False)
+MARKED_QUESTION = Note("with a turn that is marked for training but is not the assistant's", advice="It has no loss.")
+MARKED_OFF = Note("with a mark on something that is not to be trained on", is_warning=False)
+EMPTY_ANSWER = Note("with an empty answer", is_warning=False)
+QUOTES_KEPT = Note(
+    "with a cell in quotes, which are kept as text", advice="If they are CSV's quotes, put the header in quotes too."
+)
+LIKE_THE_HEADER = Note("with the header's words for cells", advice="Such a row is used like any other.")
+
+
+REPLACED_TEMPLATE = Note(
+    "laid out with LLaVA's v1 template, because the tokenizer's own ends no answer",
+    advice="Set model.data.conv_template to choose.",
+)
+
+
+def repeated_header(line: int) -> Note:
+    return Note(f"next to line {line}, which repeats the header and is skipped")
+
+
+def unread_argument(name: str) -> Note:
+    return Note(f"with the template argument {name!r}, which the chat template never reads")
+
+
+def unused(field: str, is_warning: bool = False) -> Note:
+    advice = "Name it in model.data.ignored_fields if that is meant." if is_warning else ""
+    return Note(f"with an unused field: {field}", is_warning, advice)

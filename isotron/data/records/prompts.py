@@ -1,0 +1,77 @@
+"""Records as a prompt and an answer that carries the loss. The fine-tuning tasks build on these encoders."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from isotron.configs.data import FineTuningData, Formatting, RecordData, Split
+from isotron.data import format_1
+from isotron.data.context import DataContext
+from isotron.data.records import notes
+from isotron.data.records.encoding import Encoder
+from isotron.data.records.formats import Formatted, RecordFormats
+from isotron.data.records.record import BadRecordError, Record
+from isotron.data.records.unused import refuse_pictures
+from isotron.data.text.chat.conversation import Conversation
+from isotron.data.text.chat.masks import Chat
+from isotron.data.text.piece import Piece
+from isotron.data.text.tokenizer import adds_bos, prompt_template_of, special_token
+
+
+class TemplateEncoder(Encoder):
+    """Follows a split's `*_ds` keys."""
+
+    def __init__(self, config: RecordData, split: Split, context: DataContext, *settings: Any) -> None:
+        files = config.files(split)
+        tokenizer = context.tokenizer
+        key = f"model.data.{split}_ds"
+        add_bos = adds_bos(tokenizer) if files.add_bos is None else files.add_bos
+        limit = context.length_limit(files.max_seq_length, f"{key}.max_seq_length")
+        bos = special_token(add_bos, tokenizer.bos_id, f"{key}.add_bos")
+        formatting = [getattr(files, each.name) for each in fields(Formatting)]
+        super().__init__(context, limit, files, bos, formatting, *settings)
+        self.eos = Piece(ids=special_token(files.add_eos, tokenizer.eos_id, f"{key}.add_eos"), supervised=True)
+        can_chat = isinstance(config, FineTuningData) and tokenizer.backend.chat_template is not None
+        expects_chats = getattr(config, "chat", False)
+        self.formats = RecordFormats(files, key, self.eos, expects_chats, can_chat, prompt_template_of(tokenizer))
+        self.field_names = [*self.formats.field_names, *context.fields]
+        self.are_fields_chosen = not self.formats.goes_by_fields
+
+    def formatted(self, record: Record) -> Formatted:
+        return format_1.single(record, self.formats) if self.context.is_format_1 else self.formats.single(record)
+
+
+class PromptEncoder(TemplateEncoder):
+    """For a decoder, which reads the prompt and the answer as one sequence."""
+
+    def __init__(self, config: FineTuningData, split: Split, context: DataContext) -> None:
+        super().__init__(config, split, context, config.answer_only_loss, config.chat, config.chat_template_kwargs)
+        self._answer_only = config.answer_only_loss
+        name = "the template of model.data.chat=true" if config.chat else "the tokenizer's chat template"
+        self.chat = Chat(context.tokenizer, None, name, config.chat_template_kwargs, self.special_tokens)
+        self._format_1_chat = format_1.MarkerChat(context.tokenizer)
+
+    def sequences(self, record: Record) -> list[Sequence[Piece]]:
+        return [self.pieces(self.formatted(record), record)]
+
+    def pieces(self, formatted: Formatted, record: Record) -> Sequence[Piece]:
+        refuse_pictures(formatted)
+        if not isinstance(formatted, Conversation):
+            pieces = self._with_one_eos(formatted, record)
+        elif self.context.is_format_1:
+            pieces = [self._format_1_chat.piece(formatted)]
+        else:
+            pieces = [self.chat.piece(formatted)]
+        if self._answer_only:
+            return pieces
+        if notes.MARKED_OFF in record.notes:
+            raise BadRecordError("it marks what is not to be trained on, which needs model.data.answer_only_loss=true.")
+        return [piece._replace(supervised=True, spans=()) for piece in pieces]
+
+    def _with_one_eos(self, pieces: list[Piece], record: Record) -> list[Piece]:
+        *prompt, answer = pieces
+        written = self.tokenizer.backend.eos_token if self.eos.ids else None
+        answer = answer._replace(text=answer.text.removesuffix(written or ""))
+        if not answer.ids and not answer.text.strip():
+            record.notes.add(notes.EMPTY_ANSWER)
+        return [*prompt, answer, self.eos._replace(supervised=answer.supervised)]

@@ -1,0 +1,77 @@
+"""A split of a data set that the `datasets` library loads from the Hub, or has saved in a folder."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from isotron.data.records.readers.hub import HubName, hub_error
+from isotron.data.records.readers.parquet import arrow_rows
+from isotron.errors import IsotronError, printable
+from isotron.progress import progress_of
+
+_BYTES_AT_ONCE = 2**26
+
+
+def is_saved_dataset(path: Path) -> bool:
+    return any((path / marker).is_file() for marker in ("dataset_dict.json", "state.json"))
+
+
+def from_hub(name: str, parts: HubName, default_split: str, key: str) -> tuple[str, Any]:
+    """Its name with the split in it, and its rows."""
+    name = name if parts.split else f"{name.rstrip('/')}:{default_split}"
+    datasets = _library(name, key)
+    try:
+        return name, datasets.load_dataset(
+            f"hf://datasets/{parts.repository}",
+            parts.subset,
+            split=parts.split or default_split,
+            revision=parts.revision,
+            keep_in_memory=False,
+        )
+    except Exception as error:  # Each file format has its own builder, and each builder its own errors.
+        if isinstance(error, ValueError) and any(word in str(error).lower() for word in ("split", "config")):
+            reason = " ".join(str(error).partition("Example of usage")[0].split())
+            advice = f"Write hf://datasets/{parts.repository}:SPLIT or :SUBSET:SPLIT."
+            raise IsotronError(f"{key}: cannot load {printable(name)}: {reason}\n{advice}") from error
+        raise hub_error(name, key, error) from error
+
+
+def from_folder(path: Path, default_split: str, key: str) -> tuple[str, Any]:
+    """The folder of the split, and its rows."""
+    name = printable(path)
+    datasets = _library(name, key)
+    try:
+        # The library takes a relative path with "::" or "://" in it for an address.
+        saved = datasets.load_from_disk(str(path.absolute()), keep_in_memory=False)
+    except Exception as error:  # JSON's, Arrow's and the file system's errors share no base.
+        raise IsotronError(f"{key}: the datasets library cannot read {name}: {error}") from error
+    if not isinstance(saved, dict):
+        return name, saved
+    if default_split not in saved:
+        choices = " or ".join(printable(path / split) for split in saved)
+        raise IsotronError(f"{key}: {name} has no split called {default_split}. Name {choices}.")
+    return printable(path / default_split), saved[default_split]
+
+
+def dataset_rows(name: str, dataset: Any) -> Iterator[dict[str, Any]]:
+    """As Parquet's would be. Pictures and sound are not decoded, but what the library keeps as JSON is."""
+    features = dataset.features
+    in_json = [column for column, feature in features.items() if "Json(" in repr(feature)]
+    rows_at_once = _BYTES_AT_ONCE * len(dataset) // max(dataset.data.nbytes, 1)
+    done = 0
+    with progress_of(f"Reading {name}", len(dataset)) as report:
+        for table in dataset.with_format("arrow").iter(min(max(rows_at_once, 1), 1024)):
+            for batch in table.to_batches():
+                for row in arrow_rows(batch):
+                    yield row | {column: features.decode_column([row[column]], column)[0] for column in in_json}
+            done += len(table)
+            report(done)
+
+
+def _library(name: str, key: str) -> Any:
+    if find_spec("datasets") is None:
+        raise IsotronError(f"{key}: {printable(name)} needs the datasets library. Install isotron[datasets].")
+    import datasets
+
+    return datasets

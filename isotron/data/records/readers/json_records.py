@@ -1,0 +1,180 @@
+"""JSONL, and JSON arrays. Neither is ever in memory as a whole."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import count
+from typing import Any, TextIO
+
+from isotron.data.records.readers.text import MAX_RECORD_CHARACTERS, NOT_UNICODE, TOO_LARGE, is_undecoded, lines_of
+from isotron.data.records.record import BadRecordError, BadRecords, Number, Record, RepeatedKeys
+from isotron.errors import IsotronError
+
+MAX_NESTING = 100
+
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} deep, which is the limit."
+_SPACE = re.compile(r"[\s\ufeff]*")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    return (
+        RepeatedKeys(fields)
+        if len(fields) < len(pairs) and any(fields[key] != value for key, value in pairs)
+        else fields
+    )
+
+
+_DECODER = json.JSONDecoder(
+    parse_int=Number, parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_object
+)
+
+
+def decode_json(text: str) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise BadRecordError(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}).") from error
+    except RecursionError as error:
+        raise BadRecordError(_TOO_DEEP) from error
+
+
+def read_json_records(file: TextIO, path: str, bad: BadRecords) -> Iterator[Record]:
+    start = file.read(4096).removeprefix("\ufeff").lstrip()
+    file.seek(0)
+    spans_lines = start.startswith("[") or re.match(r"\{[ \t]*\n", start)
+    for origin, text, value in _stream(file, path, bad) if spans_lines else _lines(file, path, bad):
+        if is_undecoded(text):
+            bad.add(origin, NOT_UNICODE)
+        elif not isinstance(value, dict):
+            bad.add(origin, "a record must be one JSON object, in braces.")
+        elif isinstance(value, RepeatedKeys):
+            bad.add(origin, "it has a field twice, with different values.")
+        elif text.count("[") + text.count("{") > MAX_NESTING and _is_too_deep(value):
+            bad.add(origin, _TOO_DEEP)
+        else:
+            yield Record(origin, value)
+
+
+def _lines(file: TextIO, path: str, bad: BadRecords) -> Iterator[tuple[str, str, Any]]:
+    for number, text in _texts(file, path):
+        try:
+            yield f"{path}:{number}", text, decode_json(text)
+        except BadRecordError as problem:
+            bad.add(f"{path}:{number}", NOT_UNICODE if is_undecoded(text) else problem)
+
+
+def _texts(file: TextIO, path: str) -> Iterator[tuple[int, str]]:
+    """Each record's first line number and its text, which goes on over the next lines while a bracket is open."""
+    held: list[str] = []
+    first = depth = size = 0
+    for number, line in lines_of(file, path):
+        text = line.removeprefix("\ufeff").rstrip()  # Files that were joined keep their byte order marks.
+        if not text:
+            continue
+        # A record that was cut short must not swallow the next.
+        if held and text.startswith("{") and not (depth > 1 and held[-1].endswith(("[", ",", ":"))):
+            yield first, "\n".join(held)
+            held = []
+        if not held:
+            first = number
+            depth = size = 0
+        held.append(text)
+        size += len(text)
+        if size > MAX_RECORD_CHARACTERS:
+            raise IsotronError(f"{path}:{first} {TOO_LARGE}")
+        depth += _brackets_opened(text)
+        if depth <= 0:
+            yield first, "\n".join(held)
+            held = []
+    if held:
+        yield first, "\n".join(held)
+
+
+def _brackets_opened(line: str) -> int:
+    """Less those that it closes. No string of JSON's spans two lines."""
+    outside = "".join(line.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    return outside.count("{") + outside.count("[") - outside.count("}") - outside.count("]")
+
+
+def _stream(file: TextIO, path: str, bad: BadRecords) -> Iterator[tuple[str, str, Any]]:
+    """An array's items, or indented objects one after another. Nothing can be trusted after a syntax error."""
+    window = _Window(file)
+    last_line = 0
+    in_array = window.take("[")
+    try:
+        for number in count(1):
+            if window.take("]") if in_array else not window.peek():
+                break
+            if in_array and number > 1 and not window.take(","):
+                raise BadRecordError("not valid JSON (a comma or the array's closing bracket is missing).")
+            if in_array and window.take("]"):
+                break
+            line = window.line
+            text, value = window.decode()
+            origin = f"{path}:{line} (record {number})" if line == last_line else f"{path}:{line}"
+            yield origin, text, value
+            last_line = line
+        if window.peek():
+            raise BadRecordError("there is more after the array's end. A record must be one JSON object, in braces.")
+    except BadRecordError as problem:
+        bad.add(f"{path}:{window.line}", problem)
+
+
+class _Window:
+    """The part of a file that is being parsed."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self._text = ""
+        self._position = 0
+        self.line = 1
+
+    def peek(self) -> str:
+        while True:
+            space = _SPACE.match(self._text, self._position)
+            self._move_to(space.end() if space else self._position)
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
+
+    def take(self, character: str) -> bool:
+        is_next = self.peek() == character
+        self._position += is_next
+        return is_next
+
+    def decode(self) -> tuple[str, Any]:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                may_be_cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                if may_be_cut and len(self._text) - self._position > MAX_RECORD_CHARACTERS:
+                    raise BadRecordError(f"it {TOO_LARGE}") from error
+                if not (may_be_cut and self._read_more()):
+                    self._move_to(error.pos)
+                    raise BadRecordError(f"not valid JSON ({error.msg.removesuffix(' at')}).") from error
+            except RecursionError as error:
+                raise BadRecordError(_TOO_DEEP) from error
+            else:
+                text = self._text[self._position : end]
+                self._move_to(end)
+                return text, value
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._position
+        if more := self._file.read(min(max(2**20, held), MAX_RECORD_CHARACTERS + 1 - held)):
+            self._text = self._text[self._position :] + more
+            self._position = 0
+        return bool(more)
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return bool(level)

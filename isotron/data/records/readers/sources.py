@@ -1,0 +1,84 @@
+"""What an entry of `file_names` stands for: files here or on the Hub, or a data set of the `datasets` library."""
+
+import glob
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from isotron.configs.data import SPLITS
+from isotron.data.records.readers import read_records
+from isotron.data.records.readers.hf_datasets import dataset_rows, from_folder, from_hub, is_saved_dataset
+from isotron.data.records.readers.hub import HubName, hub_files
+from isotron.data.records.record import BadRecords, Record, require_file
+from isotron.errors import IsotronError, printable
+from isotron.hashing import file_digest, file_version
+
+
+@dataclass(frozen=True)
+class RecordSource:
+    """One file."""
+
+    name: str
+    paths: list[Path]
+
+    def content(self) -> list[Any]:
+        """Equal contents have equal records."""
+        (path,) = self.paths
+        return [file_digest(path), path.suffixes[-2:]]
+
+    def version(self) -> list[str]:
+        """Any write changes it."""
+        return [file_version(path.stat()) for path in self.paths]
+
+    def records(
+        self, bad: BadRecords, field_names: Collection[str], encoding: str | None, is_format_1: bool
+    ) -> Iterator[Record]:
+        return read_records(self.paths[0], bad, field_names, encoding, is_format_1)
+
+
+@dataclass(frozen=True)
+class _LibrarySource(RecordSource):
+    """One split, in however many Arrow files. Its rows count as lines."""
+
+    dataset: Any
+    selection: str | None = None
+    """A split's name may choose a slice of the files' rows."""
+
+    def content(self) -> list[Any]:
+        return [list(map(file_digest, self.paths)), self.selection, repr(self.dataset.features)]
+
+    def records(
+        self, bad: BadRecords, field_names: Collection[str], encoding: str | None, is_format_1: bool
+    ) -> Iterator[Record]:
+        for number, row in enumerate(dataset_rows(self.name, self.dataset), start=1):
+            yield Record(f"{self.name}:{number}", row)
+
+
+def matching_names(pattern: str, key: str) -> list[str]:
+    """A file of exactly that name comes first. So does the name itself if nothing matches, for the error."""
+    if HubName.parse(pattern, key):
+        return hub_files(pattern, key) or [pattern]
+    path = Path(pattern).expanduser()
+    return [pattern] if path.exists() else sorted(glob.glob(str(path), recursive=True)) or [pattern]  # noqa: PTH207
+
+
+def open_records(name: str, key: str) -> RecordSource:
+    """`key` is where the user gave it. Of a data set with several splits, the default is the one in the key's name."""
+    split = next((each for each in SPLITS if f".{each}_" in key), "train")
+    parts = HubName.parse(name, key)
+    if parts and parts.pattern is None:
+        return _library_source(*from_hub(name, parts, split, key), parts.split)
+    first, *others = hub_files(name, key) or [name]
+    if others:
+        raise IsotronError(f"{key} takes one file, but {printable(name)} matches {len(others) + 1}.")
+    path = Path(first).expanduser()
+    if is_saved_dataset(path):
+        return _library_source(*from_folder(path, split, key))
+    require_file(path, key)
+    return RecordSource(printable(path), [path])
+
+
+def _library_source(name: str, dataset: Any, selection: str | None = None) -> RecordSource:
+    paths = [Path(each["filename"]) for each in dataset.cache_files]
+    return _LibrarySource(printable(name), paths, dataset, selection)

@@ -1,0 +1,85 @@
+"""Opens a text file, gzipped or not, in whichever Unicode encoding it has."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from isotron.errors import IsotronError, printable
+from isotron.progress import reading
+
+MAX_RECORD_CHARACTERS = 2**24
+TOO_LARGE = f"has more than {MAX_RECORD_CHARACTERS:,} characters, which is the limit for a record."
+NOT_UNICODE = (
+    "it is not UTF-8 text, or has a NUL byte. If the file has another encoding, name it in model.data.encoding "
+    "(for isotron preprocess, --encoding)."
+)
+
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet",
+    b"\x93NUMPY": "a NumPy file. Isotron packs samples by itself, from the records that it was made of",
+    b"ARROW1": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow file. If the datasets library saved it, name its folder",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"PAR1": "Parquet inside gzip",
+    b"version https://git-lfs": "only a Git LFS pointer to the data",
+}
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def first_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(8)
+    except OSError as error:
+        raise IsotronError(f"Cannot read {printable(path)}: {error.strerror}.") from error
+
+
+def is_undecoded(text: str) -> bool:
+    """Whether it came from bytes that are not text. They are let through, so that their line can be named."""
+    return "\0" in text if text.isascii() else bool(_UNDECODED.search(text))
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """CRLF and CR read as a line feed. Unicode's other separators stay in the text."""
+    try:
+        with reading(path) as raw:
+            stream: Any = gzip.open(raw) if first_bytes(path).startswith(b"\x1f\x8b") else raw  # noqa: SIM115
+            start = stream.read(64)
+            stream.seek(0)
+            if kind := next((kind for magic, kind in _OTHER_FORMATS.items() if start.startswith(magic)), None):
+                raise IsotronError(
+                    f"{printable(path)} is {kind}. Give JSONL, JSON, CSV, TSV or Parquet; text may be gzipped."
+                )
+            yield io.TextIOWrapper(stream, encoding or _encoding(start), "surrogateescape")
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise IsotronError(f"Cannot read {printable(path)}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def lines_of(file: TextIO, path: Path | str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), start=1):
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise IsotronError(f"{path}:{number} {TOO_LARGE}")
+        yield number, line
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if start[:2].count(0) == 1:  # UTF-16 without a byte order mark.
+        return "utf-16-le" if start[0] else "utf-16-be"
+    return "utf-8-sig"

@@ -1,0 +1,191 @@
+"""A record from one of the user's files, and what can be wrong with one."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from isotron.data.records.notes import Note
+from isotron.errors import IsotronError, did_you_mean, first_few, printable
+
+PROBLEMS_SHOWN = 5
+_TRUTH = {"true": "1", "false": "0"}
+
+
+class BadRecordError(Exception):
+    """Whoever goes through the records adds the file and the line."""
+
+
+@contextmanager
+def errors_at(origin: str) -> Iterator[None]:
+    """For a single record, whose problem is raised at once."""
+    try:
+        yield
+    except BadRecordError as problem:
+        raise IsotronError(f"{origin}: {problem}") from problem
+
+
+class Number(str):
+    """A number as it was written, so that 1.50 is trained on as 1.50."""
+
+
+class RepeatedKeys(dict[str, Any]):
+    """Has a key twice, with different values. Plain JSON parsing would keep the last and say nothing."""
+
+
+class Cell(str):
+    """Text from a table, which has no other way to hold a list."""
+
+
+@dataclass(frozen=True)
+class Record:
+    origin: str
+    fields: Mapping[str, Any]
+    notes: set[Note] = field(default_factory=set)
+    used: set[str] = field(default_factory=set)
+    """The keys that `get`, `require` or `text` has read. The other methods only look."""
+
+    def get(self, name: str) -> Any:
+        return None if self._key(name) is None else self.require(name, "")
+
+    def require(self, name: str, wanted_by: str) -> Any:
+        if (key := self._key(name)) is None:
+            present = first_few([repr(each)[:60] for each in self.fields], 20)
+            raise BadRecordError(f"no field {name!r}, which {wanted_by} asks for. The record has: {present}.")
+        self.used.add(key)
+        return self.fields[key]
+
+    def text(self, name: str, wanted_by: str) -> str:
+        return as_text(self.require(name, wanted_by), f"the field {name!r}")
+
+    def peek(self, name: str) -> Any:
+        key = self._key(name)
+        return None if key is None else self.fields[key]
+
+    def has(self, name: str) -> bool:
+        """Whether that field has anything in it."""
+        value = self.peek(name)
+        if isinstance(value, str):
+            return value not in ("", "[]")
+        return value is not None and not (isinstance(value, list | tuple | Mapping) and not value)
+
+    def first_of(self, *names: str) -> str | None:
+        """The first of those fields that is there and not null."""
+        return next((name for name in names if self.peek(name) is not None), None)
+
+    def unused_among(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if (key := self._key(name)) is not None and key not in self.used]
+
+    def without(self, names: Iterable[str]) -> "Record":
+        unwanted = set(map(plain_name, names))
+        kept = {key: value for key, value in self.fields.items() if plain_name(key) not in unwanted}
+        return Record(self.origin, kept, self.notes)
+
+    def _key(self, name: str) -> str | None:
+        if name in self.fields:
+            return name
+        keys = self._keys_by_plain_name.get(plain_name(name), ())
+        if len(keys) > 1:
+            raise BadRecordError(f"both {keys[0]!r} and {keys[1]!r} could be the field {name!r}.")
+        return keys[0] if keys else None
+
+    @cached_property
+    def _keys_by_plain_name(self) -> dict[str, list[str]]:
+        keys: dict[str, list[str]] = {}
+        for key in self.fields:
+            keys.setdefault(plain_name(key), []).append(key)
+        return keys
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    """Letter case, and the kind of gap between words, do not tell two fields apart."""
+    return "_".join(str(name).casefold().replace("-", " ").split())
+
+
+def as_numbers(value: Any, what: str) -> float | list[float]:
+    """True and false are 1 and 0. A table's cell may hold a list, written as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = [item for item in value.strip()[1:-1].split(",") if item.strip()]
+    items = [str(item).strip().lower() for item in (value if isinstance(value, list) else [value])]
+    try:
+        numbers = [float(_TRUTH.get(item, item)) for item in items]
+    except ValueError:
+        numbers = [math.nan]
+    if not all(map(math.isfinite, numbers)):
+        raise BadRecordError(
+            f"{what} is {json.dumps(value, default=str)[:40]}, but should be a number or a list of them."
+        )
+    return numbers if isinstance(value, list) else numbers[0]
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, int | float | Decimal) and value == value:  # Not NaN.
+        return str(value)
+    if not isinstance(value, str):
+        raise BadRecordError(f"{what} is {json.dumps(value, default=str)[:40]}, but should be text.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecordError(f"{what} has half of a surrogate pair, which is not text.") from error
+    return str(value)
+
+
+def as_json(value: Any, what: str) -> Any:
+    """For what a chat template lays out as data. There a number is a number, and not the text that spelt it."""
+    if isinstance(value, Number):
+        try:
+            return json.loads(value)
+        except ValueError as error:
+            raise BadRecordError(f"{what} has a number with too many digits.") from error
+    if isinstance(value, Mapping):
+        return {as_text(key, what): as_json(item, what) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item, what) for item in value]
+    return value if value is None or isinstance(value, int | float) else as_text(value, f"a value in {what}")
+
+
+def given_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a turn or a part, under their plain names. Tables write null for a key that only other rows have."""
+    if isinstance(values, RepeatedKeys):
+        raise BadRecordError("a turn or a part has a key twice, with different values.")
+    return {plain_name(key): value for key, value in values.items() if value is not None}
+
+
+class BadRecords:
+    """Gathers the problems of a file's records, so that they are reported together."""
+
+    def __init__(self, shown: int = PROBLEMS_SHOWN) -> None:
+        self._shown = shown
+        self._count = 0
+        self._messages: list[str] = []
+
+    def add(self, origin: str, problem: object) -> None:
+        self._count += 1
+        if self._count <= self._shown:
+            self._messages.append(printable(f"{origin}: {problem}"))
+
+    def raise_any(self) -> None:
+        if self._count:
+            hidden = self._count - len(self._messages)
+            rest = [f"... and {hidden:,} more bad records."] if hidden else []
+            raise IsotronError("\n".join([*self._messages, *rest]))
+
+
+def require_file(path: Path, key: str) -> None:
+    name = printable(path)
+    if path.is_dir():
+        raise IsotronError(f"{key}: {name} is a folder. Name the files in it.")
+    if not path.exists():
+        siblings = [printable(each) for each in path.parent.glob("*") if each.suffix == path.suffix]
+        raise IsotronError(f"{key}: {name} does not exist.{did_you_mean(name, siblings)}")
+    if not path.is_file() or not os.access(path, os.R_OK):
+        raise IsotronError(f"{key}: {name} cannot be read, or is not a regular file.")

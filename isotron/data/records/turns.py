@@ -1,0 +1,159 @@
+"""Reads a list of turns, as OpenAI, Anthropic, ShareGPT, LLaVA, NeMo and ms-swift write them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from isotron.data.records import notes
+from isotron.data.records.content import Content, as_reply
+from isotron.data.records.loss_marks import take_details, take_switch
+from isotron.data.records.record import BadRecordError, as_json, as_text, given_keys, plain_name
+from isotron.data.records.tools import read_calls
+from isotron.data.text.chat.conversation import Turn
+
+_CALL = "call"
+"""Not a role of its own: such a turn becomes a tool call of the assistant's."""
+ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "ipython", "tool_response", "function_response"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call", "tool_calls"), _CALL),
+    "system": "system",
+    "developer": "developer",
+}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
+_TEXT_EXTRAS = ("name", "label", "tool_call_id")
+
+
+def read_turns(value: Any, name: str, found: set[notes.Note], masked: str | None = None) -> list[Turn]:
+    """`masked` is NeMo's way to name the user. Every other speaker is then an assistant."""
+    if not isinstance(value, list | tuple) or not value or not all(isinstance(each, Mapping) for each in value):
+        raise BadRecordError(f"the field {name!r} should be a list of turns, each with a role and a content.")
+    turns: list[Turn] = []
+    for number, given in enumerate(value, start=1):
+        for keys in _speakers_of(given_keys(given)):
+            _append(turns, keys, f"turn {number}", found, masked)
+    if masked and not any(turn.role == "user" for turn in turns):
+        raise BadRecordError(f"the field 'mask' is {masked!r}, but nobody of that name speaks.")
+    return turns
+
+
+def _speakers_of(keys: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """ms-swift writes a question and its answer as one object, under their roles."""
+    if not keys.keys() & {"role", "from"}:  # XTuner has the same form under other names.
+        keys = {{"input": "user", "output": "assistant"}.get(name, name): value for name, value in keys.items()}
+    speakers = [name for name in keys if name in ROLES]
+    if keys.keys() & {"role", "from"} or not speakers:
+        yield keys
+        return
+    rest = {name: value for name, value in keys.items() if name not in speakers}
+    for speaker in sorted(speakers, key=lambda name: (ROLES[name] == "assistant", ROLES[name] != "system")):
+        yield {"role": speaker, "content": keys[speaker], **(rest if ROLES[speaker] == "assistant" else {})}
+
+
+def _append(turns: list[Turn], keys: dict[str, Any], what: str, found: set[notes.Note], masked: str | None) -> None:
+    speaker = as_text(keys.pop("role", None) or keys.pop("from", None), f"the role of {what}")
+    role = _role(speaker, what, masked)
+    switch = take_switch(keys, what)
+    content = _take_content(keys, role, switch is not False, what)
+    for reply in content.replies:
+        _append(turns, given_keys(reply), what, found, None)
+    if content.replies and not content.texts:
+        return
+
+    turn = _turn(role, content, keys, what)
+    if switch is False or any(turn.excluded.values()):
+        found.add(notes.MARKED_OFF)
+    if turn.role != "assistant" and switch:
+        found.add(notes.MARKED_QUESTION)
+    if role == _CALL and turns and turns[-1].role == "assistant":
+        turns[-1] = _joined(turns[-1], turn, switch, what)
+    else:
+        turns.append(replace(turn, speaker=speaker) if masked else turn)
+
+
+def _role(speaker: str, what: str, masked: str | None) -> str:
+    role = ROLES.get(speaker.strip().lower())
+    if masked and role in (None, "user", "assistant"):
+        return "user" if plain_name(speaker) in map(plain_name, masked.split(",")) else "assistant"
+    if role is None:
+        raise BadRecordError(f"{what} has the role {speaker!r}, but should have system, user, assistant or tool.")
+    return role
+
+
+def _take_content(keys: dict[str, Any], role: str, is_trained: bool, what: str) -> Content:
+    content = Content(is_trained)
+    if (reasoning := _take_reasoning(keys, what)) is not None:
+        content.add(reasoning, "reasoning", what)
+    if keys.get("refusal") and not keys.get("content"):  # OpenAI keeps that kind of answer apart.
+        keys["content"] = keys.pop("refusal")
+
+    value = keys.pop(next(filter(keys.__contains__, ("content", "value", "text")), ""), None)
+    if role == _CALL and value is not None:
+        if isinstance(value, str) and value.lstrip().startswith("<think>"):  # LLaMA-Factory's way.
+            thought, closing, value = value.partition("</think>")
+            content.add(thought + closing, "content", what)
+        content.calls += read_calls(value, what)
+    elif value is not None:
+        content.add(as_reply(value, what) if role == "tool" else value, "content", what)
+    for name in ("tool_calls", "function_call"):
+        content.calls += read_calls(keys.pop(name, None), f"the {name} of {what}")
+    if value is None and not content.calls and not content.texts:
+        raise BadRecordError(f"the content of {what} is null, but should be text.")
+    return content
+
+
+def _take_reasoning(keys: dict[str, Any], what: str) -> Any:
+    """A boolean under one of those names is a switch of some template's, and no text."""
+    names = [name for name in _REASONING_KEYS if name in keys and not isinstance(keys[name], bool)]
+    values = [keys.pop(name) for name in names]
+    texts = [value for value in values if value]
+    if any(text != texts[0] for text in texts):
+        raise BadRecordError(f"{what} has two different texts among {', '.join(_REASONING_KEYS)}.")
+    if "reasoning" in names:  # transformers does not copy the other two to this name, so it is kept only if given.
+        keys["reasoning"] = ""
+    return next(iter(texts or values), None)
+
+
+def _turn(role: str, content: Content, keys: dict[str, Any], what: str) -> Turn:
+    """`keys` are those that are left once the role, the marks and the content are taken."""
+    role = "assistant" if role == _CALL else role
+    if role != "assistant" and (content.calls or content.text("reasoning")):
+        raise BadRecordError(f"{what} has tool calls or reasoning, which only the assistant's turns can have.")
+    if media := [name for name in _MEDIA_KEYS if keys.get(name)]:
+        raise BadRecordError(f"{what} has the key {media[0]!r}. Pictures go into its content, or the record's images.")
+    excluded = {kind: content.excluded(kind) for kind in content.texts}
+    excluded["content"] = [*excluded.get("content", ()), *take_details(keys, content.text("content") or "", what)]
+    has_trained_part = any(is_trained for parts in content.texts.values() for _, is_trained in parts)
+    if content.calls and has_trained_part and not content.is_trained:
+        raise BadRecordError(f"{what} is to be trained on in part, but not its tool calls. Mark the whole turn.")
+    extras = {
+        name: as_text(value, f"the {name} of {what}") if name in _TEXT_EXTRAS else as_json(value, what)
+        for name, value in keys.items()
+        if name not in _REASONING_KEYS or not isinstance(value, bool)
+    }
+    turn = Turn(
+        role,
+        content.text("content") if role == "assistant" else content.text("content") or "",
+        reasoning=content.text("reasoning") if role == "assistant" else None,
+        tool_calls=content.calls,
+        excluded=excluded,
+        images=content.images,
+        extras=extras,
+    )
+    # If all of its text is switched off, so is its end marker.
+    lengths = [sum(stop - start for start, stop in excluded.get(kind, ())) for kind in turn.texts]
+    is_all_off = 0 < sum(lengths) >= sum(map(len, turn.texts.values())) and not content.calls
+    is_trained = (content.is_trained or has_trained_part) and not is_all_off
+    return replace(turn, supervised=role == "assistant" and is_trained)
+
+
+def _joined(before: Turn, call: Turn, switch: bool | None, what: str) -> Turn:
+    """The calls that follow an answer, or one another, are one turn. A call without a mark follows the first."""
+    is_marked_apart = switch is not None or not before.tool_calls
+    if is_marked_apart and call.supervised != before.supervised:
+        raise BadRecordError(f"{what} goes on from the turn before it, but only one of them is to be trained on.")
+    if call.texts:
+        raise BadRecordError(f"{what} goes on from the turn before it, so it cannot start with reasoning.")
+    return replace(before, tool_calls=[*before.tool_calls, *call.tool_calls])

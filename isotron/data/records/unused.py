@@ -1,0 +1,94 @@
+"""The fields of a record that nothing has read. The more a field usually means, the louder that is said."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any, Literal
+
+from isotron.data.records import notes
+from isotron.data.records.formats import Formatted
+from isotron.data.records.loss_marks import LOOKS_LIKE_A_MARK
+from isotron.data.records.messages import CONVERSATION_FIELDS, SYSTEM_FIELDS, TOOL_FIELDS
+from isotron.data.records.record import BadRecordError, Number, Record, plain_name
+from isotron.data.text.chat.conversation import Conversation
+
+_MASKS = {"labels", "completion_mask", "assistant_masks", "response_mask", "action_mask"}
+_PICTURES = {"image", "images"}
+_MEDIA = {*_PICTURES, "video", "videos", "audio", "audios", "rejected_images"}
+_PROMPTS = {
+    *(*SYSTEM_FIELDS, *CONVERSATION_FIELDS, *TOOL_FIELDS, "history"),
+    *("prompt", "instruction", "input", "question", "query", "context"),
+}
+_OTHERS = {
+    *("output", "completion", "response", "answer", "summary", "reasoning", "reasoning_content", "thinking"),
+    *("chosen", "rejected", "rejected_response", "rejected_messages", "rejected_tools", "label", "kto_tag", "margin"),
+    *("weight", "chat_template_kwargs", "documents"),
+}
+_REMEDY = "To train without it, name it in model.data.ignored_fields."
+
+_Severity = Literal["error", "warning", "listed"]
+
+
+def review_unused(record: Record, sample_text: str, are_fields_chosen: bool) -> None:
+    """`are_fields_chosen` says that the user's own template names the fields, and so may leave some out on purpose."""
+    for key in record.fields:
+        if key in record.used or not record.has(key):
+            continue
+        severity = _severity(record, key, sample_text, are_fields_chosen)
+        if severity == "error":
+            raise BadRecordError(f"{_why(record, key)} {_REMEDY}")
+        record.notes.add(notes.unused(key[:60], is_warning=severity == "warning"))
+
+
+def _severity(record: Record, key: str, sample_text: str, are_fields_chosen: bool) -> _Severity:
+    name = plain_name(key)
+    if _is_mask(record, key):
+        return "error"
+    if LOOKS_LIKE_A_MARK.search(name):
+        return "warning"
+    if name not in _MEDIA | _PROMPTS | _OTHERS or (name not in _MEDIA and _is_repeated(record, key, sample_text)):
+        return "listed"
+    return "warning" if name in _OTHERS or are_fields_chosen else "error"
+
+
+def _is_mask(record: Record, key: str) -> bool:
+    """A list of marks, for turns or for tokens, or one mark that says something other than Isotron's do."""
+    name = plain_name(key)
+    value = record.fields[key]
+    if name == "labels":  # They are as often a text's classes.
+        return isinstance(value, list) and "-100" in map(str, value)
+    looks_like_one = name in _MASKS or bool(LOOKS_LIKE_A_MARK.search(name))
+    return looks_like_one and (isinstance(value, list | bool) or str(value).lower().startswith(("[", "no")))
+
+
+def refuse_pictures(formatted: Formatted) -> None:
+    """For the models that read none. Those in a record's own fields are found as any unused field is."""
+    if isinstance(formatted, Conversation) and any(turn.images for turn in formatted.turns):
+        raise BadRecordError("it has a picture among its content parts, but only NeVA reads pictures.")
+
+
+def _why(record: Record, key: str) -> str:
+    name = plain_name(key)
+    if _is_mask(record, key):
+        return f"it has the mask {key!r}, which Isotron cannot honour. Mark turns or segments with train."
+    if name in _MEDIA:
+        return f"it has {key!r}, but {'only NeVA reads pictures' if name in _PICTURES else 'no recipe reads those'}."
+    return f"this shape of record has no place for {key!r}. Write it into the messages, or set a prompt_template."
+
+
+def _is_repeated(record: Record, key: str, sample_text: str) -> bool:
+    """Many public files have the question twice, or a whole chat beside its parts."""
+    value = record.fields[key]
+    texts = list(_texts(value))
+    if texts and all(text.strip() in sample_text for text in texts):
+        return True
+    return isinstance(value, list) and any(value == record.fields[used] for used in record.used)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Not numbers, which any text may happen to have."""
+    if isinstance(value, Mapping):
+        value = [item for key, item in value.items() if key not in ("role", "from", "type")]
+    if isinstance(value, list):
+        yield from chain.from_iterable(map(_texts, value))
+    elif isinstance(value, str) and not isinstance(value, Number):
+        yield value

@@ -1,0 +1,1 @@
+"""Tokenizers, prompt templates, and chats with their templates."""

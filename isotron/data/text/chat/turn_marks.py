@@ -1,0 +1,85 @@
+"""What a template writes before and after a plain answer, learnt from a made-up conversation."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+from isotron.data.records.record import BadRecordError
+from isotron.data.text.chat.conversation import Conversation, Turn
+from isotron.data.text.chat.template import PROBE, QUESTION, TAG, ChatTemplate
+
+PREFILL = re.compile(r"(?:[<\[][^<>\[\]\s]*(?:think|thought|reason|channel)[^<>\[\]\s]*[>\]]\w*\s*)+$", re.IGNORECASE)
+"""The part of a generation prompt that opens the reasoning for the model, or closes it at once."""
+OPENING_TOKEN = re.compile(r"<\|\w+\|>")
+"""What ends an answer in GLM's templates: the token that opens the next turn."""
+
+
+@dataclass(frozen=True)
+class TurnMarks:
+    header: str
+    """What opens an answer. Some templates write it in places where their generation prompt lacks it."""
+    prefill: str
+    """What its generation prompt has after that."""
+    earlier_prefill: str
+    """What an earlier question ends with in place of the prefill. No answer without a question before it has this."""
+    end: str
+    """What ends an answer that another turn follows."""
+    last_end: str
+    """What ends an answer at the conversation's end. It is empty if only the next turn's opening ends one."""
+    footer: str
+    """What follows that."""
+
+    @classmethod
+    def of(cls, template: ChatTemplate, may_end_in_whitespace: bool) -> "TurnMarks":
+        answer = Turn("assistant", PROBE)
+        before, found, after_last = template.render(Conversation([QUESTION, answer])).rpartition(PROBE)
+        if not found:
+            raise BadRecordError(f"{template.name} leaves out an answer.")
+        after = template.render(Conversation([QUESTION, answer, QUESTION, Turn("assistant", "!")])).rpartition(PROBE)[2]
+        end, last_end = _ends(template, after, after_last if may_end_in_whitespace else after_last.rstrip())
+        footer = after_last.removeprefix(last_end).rstrip()
+        return cls(*_header_and_prefill(template, before), _earlier_prefill(template), end, last_end, footer)
+
+
+def _header_and_prefill(template: ChatTemplate, before_answer: str) -> tuple[str, str]:
+    question = template.render(Conversation([QUESTION]))
+    prompt = template.render(Conversation([QUESTION]), add_generation_prompt=True)
+    if prompt == question:
+        return before_answer.removeprefix(question) if before_answer.startswith(question) else "", ""
+    opening = prompt.removeprefix(question) if prompt.startswith(question) else ""
+    header = PREFILL.sub("", opening)
+    return header, opening.removeprefix(header)
+
+
+def _earlier_prefill(template: ChatTemplate) -> str:
+    answer = Turn("assistant", PROBE)
+    with suppress(BadRecordError, ValueError):  # Many templates refuse two answers in a row.
+        asked, unasked, _ = template.render(Conversation([QUESTION, answer, answer, QUESTION])).split(PROBE)
+        if (prefill := PREFILL.search(asked)) and not unasked.endswith(prefill[0]):
+            return prefill[0]
+    return ""
+
+
+def _ends(template: ChatTemplate, after: str, after_last: str) -> tuple[str, str]:
+    eos = template.tokenizer.backend.eos_token
+    if after_last and after.startswith(after_last):
+        end = after_last[: after_last.index(eos) + len(eos)] if eos and eos in after_last else after_last
+        return end, end
+    if not after_last and (opening := OPENING_TOKEN.match(after)):
+        return opening[0], ""
+    end = through_first_marker(template, after)
+    last_end = through_first_marker(template, after_last)
+    if not end or not last_end:
+        raise NoEndMarkerError(f"{template.name} puts no end marker after an answer.")
+    return end, last_end
+
+
+class NoEndMarkerError(BadRecordError):
+    pass
+
+
+def through_first_marker(template: ChatTemplate, text: str) -> str:
+    """`text` up to the end of its first added token or tag. Nothing if it has neither."""
+    tokens = sorted((each for each in template.tokenizer.backend.get_added_vocab() if each.strip()), key=len)
+    first = re.search("|".join([*map(re.escape, reversed(tokens)), TAG.pattern]), text)
+    return text[: first.end()] if first else ""

@@ -1,0 +1,83 @@
+"""Tokenizes pieces of text with their masks, in memory that follows the length limit and not the text."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from isotron.data.grouping import in_batches
+from isotron.data.records.record import BadRecordError
+from isotron.data.text.piece import Piece, Span
+from isotron.data.text.special_tokens import SpecialTokens
+from isotron.data.text.tokenizer import Tokenizer
+
+TOKENIZED_AT_ONCE = 2**19
+"""In characters, each of which takes a tokenizer some 200 bytes."""
+_CHARACTERS_PER_TOKEN = 32
+"""More than any ordinary text has."""
+_LONG_PIECES = 4
+
+
+class PieceTokenizer:
+    def __init__(self, tokenizer: Tokenizer, special: SpecialTokens, max_length: int, trimmed_side: str) -> None:
+        self._tokenizer = tokenizer
+        self._special = special
+        self._max_length = max_length
+        self._trimmed_side = trimmed_side
+        self._longest = max(TOKENIZED_AT_ONCE, _CHARACTERS_PER_TOKEN * max_length)
+        # SentencePiece puts a space before a text. A line break in front takes that space, and is then cut off.
+        self._line_break = tokenizer.text_to_ids("\n")
+        self._adds_space = tokenizer.text_to_ids("\na") != self._line_break + tokenizer.text_to_ids("a")
+
+    def shortened(self, pieces: list[Piece]) -> list[Piece]:
+        """Without the text that lies so far beyond the length limit that truncation must remove it."""
+        pieces = [self._cut(piece) if len(piece.text) > self._longest else piece for piece in pieces]
+        if sum(len(piece.text) for piece in pieces) > _LONG_PIECES * self._longest:
+            raise BadRecordError(
+                f"its fields have more than {_LONG_PIECES * self._longest:,} characters together, "
+                f"which is the limit at max_seq_length {self._max_length}."
+            )
+        return pieces
+
+    def require_enough(self, texts: Sequence[Sequence[Piece]], tokens: Sequence[Sequence[Piece]]) -> None:
+        """What `shortened` left must still be too long, or the rest would have counted."""
+        for before, after in zip(texts, tokens, strict=True):
+            if any(text.is_cut and len(each.ids) <= self._max_length for text, each in zip(before, after, strict=True)):
+                raise BadRecordError(
+                    f"it has a text of more than {self._longest:,} characters in at most {self._max_length} tokens. "
+                    "That is the limit."
+                )
+
+    def tokenize(self, pieces: Sequence[Piece]) -> Iterator[Piece]:
+        for batch in in_batches(pieces, 2**14, lambda piece: len(piece.text), TOKENIZED_AT_ONCE):
+            texts = ["\n" + piece.text if self._adds_space and piece.continues else piece.text for piece in batch]
+            usual = [(piece, text) for piece, text in zip(batch, texts, strict=True) if not self._is_escaped(piece)]
+            whole = iter(self._tokenizer.texts_to_ids([text for piece, text in usual if not piece.spans]))
+            located = iter(self._tokenizer.texts_to_ids_and_offsets([text for piece, text in usual if piece.spans]))
+            for piece, text in zip(batch, texts, strict=True):
+                if piece.spans:
+                    ids, offsets = self._special.to_ids_and_offsets(text) if self._is_escaped(piece) else next(located)
+                    mask = _touching(offsets, piece.spans) & ~_touching(offsets, piece.excluded)
+                    yield piece.tokenized(ids, mask.tolist())
+                else:
+                    ids = self._special.to_ids(text) if self._is_escaped(piece) else next(whole)
+                    yield piece.tokenized(ids if len(text) == len(piece.text) else self._after_line_break(piece, ids))
+
+    def _is_escaped(self, piece: Piece) -> bool:
+        return self._special.has_escapes(piece.text)
+
+    def _after_line_break(self, piece: Piece, ids: list[int]) -> list[int]:
+        length = len(self._line_break)
+        return ids[length:] if ids[:length] == self._line_break else self._special.to_ids(piece.text)
+
+    def _cut(self, piece: Piece) -> Piece:
+        start = len(piece.text) - self._longest if piece.trimmable and self._trimmed_side == "left" else 0
+        return piece.excerpt(start, start + self._longest)._replace(is_cut=True)
+
+
+def _touching(offsets: Sequence[Span], spans: Sequence[Span]) -> np.ndarray:
+    """For each token, whether it has a character of one of `spans`."""
+    starts, stops = np.array(offsets, np.int64).reshape(-1, 2).T
+    firsts, ends = np.array([span for span in spans if span[0] < span[1]], np.int64).reshape(-1, 2).T
+    # Some tokenizers trim a token of spaces to an empty range at its end.
+    starts = np.minimum(starts, stops - 1)
+    return np.searchsorted(np.sort(firsts), stops, "left") > np.searchsorted(np.sort(ends), starts, "right")

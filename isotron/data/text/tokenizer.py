@@ -1,0 +1,182 @@
+"""Tokenizers: Hugging Face's, and a built-in one that needs no files."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+from isotron.configs.model import MEGATRON_TOKENIZERS, TokenizerConfig
+from isotron.data.text.tokenizer_files import from_files
+from isotron.errors import IsotronError
+
+HUB_SCHEME = "hf://"
+_SENTINEL = "<extra_id_{}>"
+_STOP_IDS = "further_stop_ids"
+_PROMPT_TEMPLATE = "prompt_template"
+
+
+class Tokenizer:
+    """A transformers tokenizer, as `backend`, under NeMo's method names."""
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+        self.vocab_size: int = max(backend.get_vocab().values()) + 1
+        # As in NeMo, a BERT tokenizer's [CLS] and [SEP] stand in for BOS and EOS.
+        self.bos_id: int | None = backend.bos_token_id if backend.bos_token else backend.cls_token_id
+        self.eos_id: int | None = backend.eos_token_id if backend.eos_token else backend.sep_token_id
+
+    def text_to_ids(self, text: str) -> list[int]:
+        """The tokens of `text`, with no special tokens added."""
+        return self.texts_to_ids([text])[0]
+
+    def texts_to_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        encoded = self.backend(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return encoded["input_ids"]
+
+    def texts_to_ids_and_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """The tokens of each text, with the characters at which each starts and stops."""
+        if not texts:
+            return []
+        encoded = self.backend(list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        if "offset_mapping" not in encoded:
+            raise IsotronError("Conversations need a tokenizer that reports offsets: one with a tokenizer.json.")
+        return list(zip(encoded["input_ids"], encoded["offset_mapping"], strict=True))
+
+    @property
+    def sentinel_ids(self) -> list[int]:
+        vocabulary = self.backend.get_vocab()
+        return [vocabulary[name] for name in takewhile(vocabulary.__contains__, map(_SENTINEL.format, count()))]
+
+    def ids_to_text(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(list(ids))
+
+    def fingerprint(self) -> str:
+        backend = self.backend
+        core = json.loads(backend.backend_tokenizer.to_str()) if backend.is_fast else backend.get_vocab()
+        if backend.is_fast:  # transformers sets these anew for each call.
+            del core["padding"], core["truncation"]
+        parts = [core, backend.chat_template, backend.special_tokens_map, backend.split_special_tokens]
+        parts.append(prompt_template_of(self))
+        versions = [version(package) for package in ("tokenizers", "transformers")]
+        return hashlib.sha256(json.dumps([*parts, *versions], sort_keys=True, default=str).encode()).hexdigest()
+
+
+def adds_bos(tokenizer: Tokenizer) -> bool:
+    return tokenizer.backend("a")["input_ids"][:1] == [tokenizer.bos_id]
+
+
+def set_adds_bos(tokenizer: Tokenizer, wanted: bool) -> None:
+    """In the tokenizer itself, so that a saved or exported model is prompted as it was trained."""
+    if adds_bos(tokenizer) != wanted and tokenizer.backend.bos_token:
+        adds_eos = tokenizer.backend("a")["input_ids"][-1:] == [tokenizer.eos_id]
+        tokenizer.backend.add_eos_token = adds_eos
+        tokenizer.backend.add_bos_token = wanted
+
+
+def stop_ids(tokenizer: Tokenizer) -> list[int]:
+    """EOS, and the other tokens that its model ends an answer with."""
+    ids = [tokenizer.eos_id, *tokenizer.backend.init_kwargs.get(_STOP_IDS, [])]
+    return list(dict.fromkeys(each for each in ids if each is not None))
+
+
+def add_stop_ids(tokenizer: Tokenizer, ids: Sequence[int]) -> None:
+    """In the tokenizer itself, so that they are saved with it."""
+    if extra := [each for each in dict.fromkeys([*stop_ids(tokenizer), *ids]) if each != tokenizer.eos_id]:
+        tokenizer.backend.init_kwargs[_STOP_IDS] = extra
+
+
+def prompt_template_of(tokenizer: Tokenizer) -> str | None:
+    """The one that its model was last trained with."""
+    template = tokenizer.backend.init_kwargs.get(_PROMPT_TEMPLATE)
+    return template if isinstance(template, str) else None
+
+
+def set_prompt_template(tokenizer: Tokenizer, template: str) -> None:
+    """In the tokenizer itself, so that it is saved with it, as a chat template is."""
+    tokenizer.backend.init_kwargs[_PROMPT_TEMPLATE] = template
+
+
+def special_token(wanted: bool, token_id: int | None, key: str) -> list[int]:
+    if not wanted:
+        return []
+    if token_id is None:
+        raise IsotronError(f"{key} is true, but the tokenizer has no such token. Set it to false.")
+    return [token_id]
+
+
+def with_special_tokens(tokenizer: Tokenizer, by_role: Mapping[str, str], sentinels: int) -> Tokenizer:
+    """Adds those that the tokenizer lacks, after its own tokens."""
+    backend = tokenizer.backend
+    missing = {role: token for role, token in by_role.items() if getattr(backend, role) is None}
+    if not missing and not sentinels:
+        return tokenizer
+    backend.add_special_tokens(missing)
+    backend.add_tokens([_SENTINEL.format(i) for i in range(len(tokenizer.sentinel_ids), sentinels)], True)
+    return Tokenizer(backend)
+
+
+def configured_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    if config.model or config.vocab_file:
+        return Tokenizer(from_files(config))
+    return load_tokenizer(MEGATRON_TOKENIZERS.get(config.type, config.type)) if config.type else byte_tokenizer()
+
+
+def load_tokenizer(source: str | Path) -> Tokenizer:
+    """From a folder or the Hugging Face Hub. Code that comes with a tokenizer is never run."""
+    from transformers import AutoTokenizer
+
+    name = str(source).removeprefix(HUB_SCHEME)
+    try:
+        backend = _verbatim(AutoTokenizer.from_pretrained(name, trust_remote_code=False), name)
+    except Exception as error:  # Each file format has its own parser, and each parser its own errors.
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise IsotronError(
+            f"Cannot load a tokenizer from {source}: {reason}\n"
+            "Name a Hugging Face tokenizer or its folder in model.tokenizer.type."
+        ) from error
+    if not backend.get_vocab().keys() - set(backend.all_special_tokens):
+        # Given a config.json and no vocabulary, transformers makes up an empty tokenizer.
+        raise IsotronError(f"{source} has no tokenizer files. Name a tokenizer in model.tokenizer.type.")
+    return Tokenizer(backend)
+
+
+def _verbatim(backend: Any, name: str) -> Any:
+    """transformers' classes take the vocabulary from tokenizer.json, and put their own steps in place of the file's.
+
+    The plain class reads the whole file. What only the other class knew, such as GPT-2's EOS, is handed on.
+    """
+    from transformers import PreTrainedTokenizerFast
+    from transformers.utils import cached_file
+
+    if not backend.is_fast or not (
+        path := cached_file(name, "tokenizer.json", _raise_exceptions_for_missing_entries=False)
+    ):
+        return backend
+    verbatim = backend
+    if type(backend) is not PreTrainedTokenizerFast:
+        known = {key: getattr(backend, key) for key in ("model_input_names", "padding_side", "extra_special_tokens")}
+        verbatim = PreTrainedTokenizerFast.from_pretrained(name, **known, **backend.special_tokens_map)
+    has_post_processor = json.loads(Path(path).read_bytes()).get("post_processor") is not None
+    wants_bos = backend("a")["input_ids"][:1] == [backend.bos_token_id]
+    if wants_bos and verbatim("a")["input_ids"][:1] != [backend.bos_token_id]:
+        verbatim.add_bos_token = True  # Only tokenizer_config.json asks for it.
+    elif not wants_bos and not has_post_processor:
+        verbatim.backend_tokenizer.post_processor = None  # transformers has added one that does nothing.
+    return verbatim
+
+
+def byte_tokenizer() -> Tokenizer:
+    """One token for each byte of UTF-8, then BOS and EOS."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<|bos|>", eos_token="<|eos|>"))

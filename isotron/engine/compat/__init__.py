@@ -1,0 +1,1 @@
+"""What lets one engine run on each version of megatron-core, on each back end, and on the CPU."""

@@ -1,0 +1,122 @@
+"""The engine's imports from megatron-core. Names that move between its versions need changing only here."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from isotron.quiet import quietly
+
+with quietly():
+    from megatron.core import parallel_state, tensor_parallel, utils
+    from megatron.core.distributed import (
+        DistributedDataParallel,
+        DistributedDataParallelConfig,
+        finalize_model_grads,
+        param_and_grad_buffer,
+    )
+    from megatron.core.extensions import transformer_engine
+    from megatron.core.models.bert import bert_model
+    from megatron.core.models.bert.bert_lm_head import BertLMHead
+    from megatron.core.models.bert.bert_model import BertModel
+    from megatron.core.models.common.embeddings.relative_pos_embedding import RelativePositionEmbedding
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.T5 import T5Model
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    from megatron.core.packed_seq_params import PackedSeqParams
+    from megatron.core.pipeline_parallel import get_forward_backward_func, p2p_communication
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.attention import (
+        CrossAttention,
+        CrossAttentionSubmodules,
+        SelfAttention,
+        SelfAttentionSubmodules,
+    )
+    from megatron.core.transformer.enums import AttnMaskType
+    from megatron.core.transformer.mlp import MLP, MLPSubmodules
+    from megatron.core.transformer.spec_utils import ModuleSpec
+    from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
+    from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+
+__all__ = [
+    "MLP",
+    "AttnMaskType",
+    "BertLMHead",
+    "BertModel",
+    "CrossAttention",
+    "CrossAttentionSubmodules",
+    "DistributedDataParallel",
+    "DistributedDataParallelConfig",
+    "GPTModel",
+    "MLPSubmodules",
+    "ModuleSpec",
+    "OptimizerConfig",
+    "PackedSeqParams",
+    "ProcessGroupCollection",
+    "RelativePositionEmbedding",
+    "SelfAttention",
+    "SelfAttentionSubmodules",
+    "T5Model",
+    "TransformerBlock",
+    "TransformerBlockSubmodules",
+    "TransformerConfig",
+    "TransformerLayer",
+    "TransformerLayerSubmodules",
+    "bert_model",
+    "finalize_model_grads",
+    "get_forward_backward_func",
+    "get_megatron_optimizer",
+    "p2p_communication",
+    "parallel_state",
+    "param_and_grad_buffer",
+    "tensor_parallel",
+    "transformer_engine",
+    "utils",
+]
+
+
+def has_transformer_engine() -> bool:
+    return transformer_engine.HAVE_TE
+
+
+def gradients_for_norm(optimizer: Any) -> list[Any]:
+    """This rank's, without those that another rank counts."""
+    is_newer = hasattr(optimizer, "get_grads_for_grad_norm")
+    return optimizer.get_grads_for_grad_norm() if is_newer else optimizer.get_main_grads_for_grad_norm()
+
+
+def is_linear(layer: object) -> bool:
+    is_embedding = isinstance(layer, tensor_parallel.VocabParallelEmbedding)
+    return splits_inputs(layer) or (splits_outputs(layer) and not is_embedding)
+
+
+@contextmanager
+def accumulating_in_place(layers: Sequence[Any]) -> Iterator[None]:
+    """Meanwhile, these linear layers add their weights' gradients to DDP's buffer as they compute them.
+
+    The config's key for this would demand Apex, and would break a backward pass that has no buffer.
+    """
+
+    def switch(is_on: bool) -> None:
+        for layer in layers:
+            is_engines = hasattr(layer, "fuse_wgrad_accumulation")
+            setattr(layer, "fuse_wgrad_accumulation" if is_engines else "gradient_accumulation_fusion", is_on)
+
+    switch(True)
+    try:
+        yield
+    finally:
+        switch(False)
+
+
+def splits_outputs(layer: object) -> bool:
+    """Whether each tensor rank holds some of the layer's rows."""
+    kinds = (tensor_parallel.ColumnParallelLinear, tensor_parallel.VocabParallelEmbedding)
+    return isinstance(layer, kinds) or (
+        has_transformer_engine() and isinstance(layer, transformer_engine.TEColumnParallelLinear)
+    )
+
+
+def splits_inputs(layer: object) -> bool:
+    is_local = isinstance(layer, tensor_parallel.RowParallelLinear)
+    return is_local or (has_transformer_engine() and isinstance(layer, transformer_engine.TERowParallelLinear))

@@ -1,0 +1,119 @@
+"""Which kernels a job has a use for, and what becomes of those that fail."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from isotron.configs.architecture import Architecture, BertArchitecture, GPTArchitecture
+from isotron.configs.model import ModelConfig
+from isotron.engine.compat.backend import Backend
+from isotron.engine.kernel_checks import torch_and_triton, transformer_engine
+from isotron.engine.kernel_checks.trial import TOLERANCES, MismatchError, Trial
+from isotron.engine.nn import kernels
+from isotron.engine.nn.attention.fused import MAX_CHANNELS
+from isotron.engine.parallel.groups import Groups, all_gather_objects
+from isotron.engine.parallel.randomness import borrowed_rng
+
+logger = logging.getLogger("isotron.kernels")  # A logger of its own, because `isotron verify` mutes the main one.
+
+Check = Callable[[Trial], None]
+
+
+def check_kernels(
+    backend: Backend,
+    config: ModelConfig,
+    architecture: Architecture,
+    groups: Groups,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Backend:
+    """Trusts the kernels that pass on every rank, and warns of the others. All ranks call it together."""
+    if device.type != "cuda" or dtype not in TOLERANCES:
+        return backend
+    trials = []
+    for prefix, stack in architecture.stacks().items():
+        is_causal = isinstance(stack, GPTArchitecture) or prefix == "model.decoder"
+        trials.append(Trial(stack, is_causal, architecture.vocab_size, config, groups, device, dtype))
+    no_flash = _why_no_flash_attention(architecture, device, dtype)
+    has_bias = any(getattr(trial.stack, "position_embedding_type", None) == "relative" for trial in trials)
+    unfused = no_flash or ("the fused kernel takes no relative bias" if has_bias else None)
+
+    if backend.transformer_engine and not _passes("Transformer Engine's layers", transformer_engine.layers, trials):
+        backend = Backend()
+    if backend.transformer_engine_attention:
+        is_ring = _suits_a_ring(config, architecture)
+        # Without a ring, context ranks attend to gathered keys, which only torch's kernel is given.
+        applies = not unfused and (is_ring or config.context_parallel_size == 1)
+        check = partial(transformer_engine.attention, is_ring=is_ring)
+        passes = applies and _passes("Transformer Engine's attention", check, trials, stand_in="torch's")
+        backend = replace(backend, transformer_engine_attention=passes, has_ring=passes and is_ring)
+
+    fused = []
+    for kernel in _kernels_in_use(config, architecture, backend, dtype, has_flash=not no_flash):
+        kernel.trusted.discard((device, dtype))
+        if _passes(f"the fused {kernel.name}", torch_and_triton.CHECKS[kernel], trials):
+            kernel.trusted.add((device, dtype))
+            fused.append(kernel.name)
+    if not unfused and kernels.attention.name not in fused and not backend.transformer_engine_attention:
+        unfused = "the fused kernel failed its check"
+    return replace(backend, fused_kernels=tuple(fused), unfused_attention=unfused)
+
+
+def _kernels_in_use(
+    config: ModelConfig, architecture: Architecture, backend: Backend, dtype: torch.dtype, has_flash: bool
+) -> list[kernels.Kernel]:
+    stacks = architecture.stacks().values()
+    predicts_tokens = architecture.predicts_tokens
+    is_used = {
+        kernels.attention: has_flash,
+        kernels.attention_over_cache: has_flash and predicts_tokens and not isinstance(architecture, BertArchitecture),
+        kernels.rms_norm: not backend.transformer_engine and any(each.normalization == "rmsnorm" for each in stacks),
+        kernels.rotate: isinstance(architecture, GPTArchitecture) and not architecture.has_learned_positions,
+        kernels.swiglu: any(stack.activation == "swiglu" for stack in stacks),
+        kernels.dropout: bool(config.dropout_keys),
+        kernels.add_product: dtype != torch.float32,
+        kernels.tile_statistics: predicts_tokens,
+        kernels.tile_gradient: predicts_tokens,
+    }
+    return [kernel for kernel in is_used if is_used[kernel]]
+
+
+def _passes(name: str, check: Check, trials: list[Trial], stand_in: str = "the plain code") -> bool:
+    groups = trials[0].groups
+    problem = None
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), borrowed_rng(trials[0].device):
+            for trial in trials:
+                trial.generator.manual_seed(0)
+                check(trial)
+    except MismatchError as mismatch:
+        problem = str(mismatch)
+    except Exception as error:  # Whatever a kernel, its compiler or its library may raise.
+        problem = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    problem = next(filter(None, all_gather_objects(problem, groups.host)), None)
+    if problem and groups.world.rank() == 0:
+        logger.warning(f"The check of {name} failed, so {stand_in} stands in. {problem}")
+    return problem is None
+
+
+def _why_no_flash_attention(architecture: Architecture, device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype == torch.float32:
+        return "the fused kernel has no fp32"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "the fused kernel needs an Ampere GPU or a newer one"
+    if any(stack.kv_channels > MAX_CHANNELS for stack in architecture.stacks().values()):
+        return f"the fused kernel takes heads of at most {MAX_CHANNELS} channels"
+    return None
+
+
+def _suits_a_ring(config: ModelConfig, architecture: Architecture) -> bool:
+    """Transformer Engine's has no sliding window, and only causal attention is blind to its padding."""
+    is_plain_gpt = isinstance(architecture, GPTArchitecture) and architecture.window_size is None
+    # These two attend to gathered keys.
+    has_exact_dropout = config.attention_dropout > 0 and config.exact_attention_dropout
+    if has_exact_dropout or config.data.share_prefixes is True:
+        return False
+    return config.context_parallel_size > 1 and config.data.packed_sequence is not False and is_plain_gpt

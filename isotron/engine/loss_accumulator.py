@@ -1,0 +1,217 @@
+"""Hands each micro-batch's scores to the objective, weighs the terms that come back, and keeps the global sums."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.micro_batches import MicroBatch
+from isotron.data.batching.transfer import to_device
+from isotron.engine.compat import mcore
+from isotron.engine.nn.output_layer import Scores
+from isotron.engine.parallel.groups import Groups, all_gather_objects, all_reduce
+from isotron.errors import IsotronError
+from isotron.losses import CrossEntropy, Objective, TokenBatch, weighted_loss
+
+# The columns of a term's sums. From the last on, there is one for each sample.
+_LOSS, _TOKEN_LOSS, _CORRECT, _FIRST_SAMPLE = range(4)
+
+Mean = tuple[float, float]
+"""A sum and a count."""
+
+
+@dataclass(frozen=True)
+class TermTotals:
+    """One term of the loss, over all ranks and micro-batches."""
+
+    loss: float
+    divisor: int
+    """How many samples, tokens or groups `loss` averages."""
+    samples: int
+    """Those with a supervised token."""
+    masked_samples: int
+    token_loss_sum: float
+    tokens: int
+    correct: float
+    by_sample: list[float]
+    """Each sample's own loss: its term, or the mean of its tokens' terms."""
+    metrics: Mapping[str, Mean]
+
+    @classmethod
+    def pooled(cls, batches: Sequence["TermTotals"]) -> "TermTotals":
+        """As if the batches had been one. Each loss is a mean, which its divisor turns back into a sum."""
+        divisor = sum(batch.divisor for batch in batches)
+        return cls(
+            loss=sum(batch.loss * batch.divisor for batch in batches) / max(divisor, 1),
+            divisor=divisor,
+            samples=sum(batch.samples for batch in batches),
+            masked_samples=sum(batch.masked_samples for batch in batches),
+            token_loss_sum=sum(batch.token_loss_sum for batch in batches),
+            tokens=sum(batch.tokens for batch in batches),
+            correct=sum(batch.correct for batch in batches),
+            by_sample=[loss for batch in batches for loss in batch.by_sample],
+            metrics=_pooled_means(batch.metrics for batch in batches),
+        )
+
+    @property
+    def token_loss(self) -> float:
+        return self.token_loss_sum / max(self.tokens, 1)
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / max(self.tokens, 1)
+
+    @property
+    def metric_means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.metrics.items() if count}
+
+
+class _Fields(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise IsotronError(
+            f"The batch has no field {name!r}. List it in the objective's fields, or have prepare return it."
+        )
+
+
+class LossAccumulator:
+    """The sums of one global batch. They stay on the device until what `reduce` gives is read."""
+
+    def __init__(
+        self,
+        batch: GlobalBatch,
+        objective: Objective,
+        fields: Mapping[str, Tensor],
+        groups: Groups,
+        device: torch.device,
+    ) -> None:
+        self._batch = batch
+        self._fields = fields
+        self._groups = groups
+        self._device = device
+        self._main_term, *others = batch.terms
+        self._objectives = {self._main_term: objective} | dict.fromkeys(others, CrossEntropy())
+        self._sums = torch.zeros(
+            len(batch.terms), _FIRST_SAMPLE + len(batch.samples), dtype=torch.float64, device=device
+        )
+        self._metrics: dict[str, Tensor] = {}
+
+    def add(self, micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
+        """The micro-batch's share of the loss."""
+        shares = [self._add_term(row, term, micro_batch, output[term]) for row, term in enumerate(self._objectives)]
+        return torch.stack(shares).sum()
+
+    def reduce(self) -> Tensor:
+        """All ranks call it together. Only the last stage has sums, and its tensor ranks all hold the same ones."""
+        sums = all_reduce(self._sums, self._groups.replicas, self._groups.pipeline)
+        return torch.cat([sums.flatten(), *self._metrics.values()])
+
+    def totals(self, numbers: Sequence[float]) -> dict[str, TermTotals]:
+        """From the numbers that `reduce` gave. All ranks call it together."""
+        size = self._sums.numel()
+        width = self._sums.shape[1]
+        rows = [numbers[start : start + width] for start in range(0, size, width)]
+        metrics = self._all_metrics(numbers[size:])
+        totals = {}
+        for (term, weights), row in zip(self._batch.terms.items(), rows, strict=True):
+            loss, token_loss_sum, correct, *by_sample = row
+            samples = int((weights.supervised > 0).sum())
+            totals[term] = TermTotals(
+                loss=loss,
+                divisor=weights.divisor,
+                samples=samples,
+                masked_samples=len(by_sample) - samples,
+                token_loss_sum=token_loss_sum,
+                tokens=int(weights.supervised.sum()),
+                correct=correct,
+                by_sample=by_sample,
+                metrics=metrics if term == self._main_term else {},
+            )
+        return totals
+
+    def _add_term(self, row: int, term: str, micro_batch: MicroBatch, scores: Scores) -> Tensor:
+        batch = self._token_batch(micro_batch, term, scores)
+        samples = micro_batch.samples
+        if not len(samples):  # Filler, which needs a backward pass all the same.
+            return 0 * batch.scores.sum()
+        losses, metrics = _call(self._objectives[term], batch)
+        weights = self._batch.terms[term]
+        token_weight = self._of_samples(weights.token_weight, samples)
+        supervised = self._of_samples(weights.supervised, samples)
+        if losses.ndim == 1:
+            loss = weighted_loss(losses, (supervised > 0) / max(weights.divisor, 1))
+            by_sample = torch.where(supervised > 0, losses.detach(), 0)
+        else:
+            loss = weighted_loss(losses, batch.per_token(token_weight) * batch.mask)
+            by_sample = batch.sum_per_sample(losses.detach()) / supervised.clamp(min=1)
+
+        sums = self._sums[row]
+        sums[_TOKEN_LOSS] -= scores.values.detach().sum(dtype=torch.float64)
+        sums[_CORRECT] += scores.correct.sum()
+        if self._groups.context.rank() == 0:  # All context ranks have the same loss, so only one counts it.
+            sums[_LOSS] += loss.detach()
+            sums[_FIRST_SAMPLE:].index_add_(0, to_device(samples, self._device), by_sample.double())
+            for name, values in metrics.items():
+                counts = (supervised > 0 if values.ndim == 1 else batch.mask) & ~values.isnan()
+                pair = torch.stack([torch.where(counts, values.detach().double(), 0).sum(), counts.sum()])
+                self._metrics[name] = self._metrics.get(name, 0) + pair
+        return loss
+
+    def _token_batch(self, micro_batch: MicroBatch, term: str, scores: Scores) -> TokenBatch:
+        targets = micro_batch.targets[term]
+        batch_positions = micro_batch.batch_positions
+        values = scores.values.new_zeros(batch_positions.numel()).index_put((targets.whole_index,), scores.values)
+        # Every context rank gets whole samples. The gradient passes back unchanged, and each keeps its own tokens'.
+        values = mcore.tensor_parallel.reduce_from_tensor_model_parallel_region(values, self._groups.context)
+        fields = _Fields({name: self._share_of(field, micro_batch) for name, field in self._fields.items()})
+        return TokenBatch(
+            values.view_as(batch_positions), targets.mask, micro_batch.sample_index, micro_batch.sequence_index, fields
+        )
+
+    def _share_of(self, field: Tensor, micro_batch: MicroBatch) -> Tensor:
+        if field.ndim == 2:
+            return torch.where(micro_batch.batch_positions < 0, 0, field[0, micro_batch.batch_positions])
+        return self._of_samples(field, micro_batch.samples) if field.ndim else field
+
+    def _of_samples(self, values: Tensor, samples: Tensor) -> Tensor:
+        return to_device(values[to_device(samples, values.device)], self._device)
+
+    def _all_metrics(self, numbers: Sequence[float]) -> dict[str, Mean]:
+        """Gathered as dicts, because a rank that never called the objective does not know their names."""
+        if type(self._objectives[self._main_term]) is CrossEntropy:
+            return {}
+        pairs = zip(numbers[::2], numbers[1::2], strict=True)
+        own = dict(zip(self._metrics, pairs, strict=True)) if self._groups.tensor.rank() == 0 else {}
+        return _pooled_means(all_gather_objects(own, self._groups.host))
+
+
+def _pooled_means(parts: Iterable[Mapping[str, Mean]]) -> dict[str, Mean]:
+    pooled: dict[str, Mean] = defaultdict(lambda: (0, 0))
+    for metrics in parts:
+        for name, (total, count) in metrics.items():
+            pooled[name] = (pooled[name][0] + total, pooled[name][1] + count)
+    return dict(pooled)
+
+
+def _call(objective: Objective, batch: TokenBatch) -> tuple[Tensor, Mapping[str, Tensor]]:
+    result = objective(batch)
+    name = type(objective).__name__
+    terms, metrics = result if isinstance(result, tuple) else (result, {})
+    shapes = {"token": tuple(batch.mask.shape), "sample": (batch.num_samples,)}
+    if (shape := getattr(terms, "shape", None)) != shapes[objective.unit]:
+        raise IsotronError(
+            f"{name}.unit is {objective.unit!r}, so its terms should have shape {shapes[objective.unit]}, but they "
+            f"have {shape if shape is None else tuple(shape)}. Return a term for each: Isotron does the averaging."
+        )
+    if batch.scores.requires_grad and not terms.requires_grad:
+        raise IsotronError(f"{name}'s terms have no gradient. Compute them from the batch's scores, without detach().")
+    if not isinstance(metrics, Mapping):
+        raise IsotronError(f"{name} should return its terms, alone or with a dict of metrics.")
+    for key, values in metrics.items():
+        if key in ("loss", "token_loss", "samples", "tokens", "masked_samples", "dropped_samples"):
+            raise IsotronError(f"{name}'s metric {key} has the name of one of Isotron's own. Rename it.")
+        if getattr(values, "shape", None) not in shapes.values():
+            raise IsotronError(f"{name}'s metric {key} should have a value for each token or for each sample.")
+    return terms, metrics

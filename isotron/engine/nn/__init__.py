@@ -1,0 +1,1 @@
+"""The parts that networks are built from, and their kernels."""

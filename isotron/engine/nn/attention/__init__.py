@@ -1,0 +1,1 @@
+"""Core attention, its masks, and its plain and fused forms."""

@@ -1,0 +1,130 @@
+"""Core attention. Unlike megatron-core's own, it packs, takes a bias, and runs context-parallel."""
+
+from contextlib import nullcontext
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from isotron.data.batching.micro_batches import context_columns
+from isotron.data.batching.transfer import to_device
+from isotron.engine.compat import mcore
+from isotron.engine.nn import kernels
+from isotron.engine.nn.attention.fused import MAX_CHANNELS, TransformerEngineAttention
+from isotron.engine.nn.attention.masks import Blocks
+from isotron.engine.nn.attention.plain import Bias, plain_attention
+from isotron.engine.nn.attention.with_dropout import attention_with_dropout
+from isotron.engine.nn.dropout import Dropout
+
+
+class KeyValueCache:
+    """One layer's keys and values so far. Its room doubles, so that a new token seldom copies the earlier ones."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Tensor] = []
+        self._length = 0
+
+    def extended_by(self, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Both buffers, `[rows, room, heads, channels]`. The mask says how much of the room is in use."""
+        start = self._length
+        self._length += key.shape[1]
+        if not self._buffers:
+            self._buffers = [key.contiguous(), value.contiguous()]
+            return self._buffers
+        if self._length > self._buffers[0].shape[1]:
+            self._buffers = [nn.functional.pad(buffer, (0, 0, 0, 0, 0, self._length)) for buffer in self._buffers]
+        for buffer, new in zip(self._buffers, (key, value), strict=True):
+            buffer[:, start : self._length] = new
+        return self._buffers
+
+    def keep(self, rows: Tensor) -> None:
+        self._buffers = [buffer[rows] for buffer in self._buffers]
+
+
+class CoreAttention(nn.Module):
+    cache: KeyValueCache | None = None
+
+    def __init__(
+        self,
+        config: Any,
+        with_transformer_engine: bool = False,
+        is_ring: bool = False,
+        exact_dropout: bool = True,
+        **arguments: Any,
+    ) -> None:
+        """Without `exact_dropout`, a GPU's kernel draws its own mask."""
+        super().__init__()
+        self._config = config
+        self._scale = arguments["softmax_scale"]
+        self._is_ring = is_ring
+        self._exact_dropout = exact_dropout
+        self.dropout = Dropout(config.attention_dropout)
+        self._context_group = arguments["pg_collection"].cp
+        self._is_causal = arguments["attn_mask_type"] == mcore.AttnMaskType.causal
+        self._window = config.window_size[0] + 1 if config.window_size else None
+        self.kernel = TransformerEngineAttention(config, is_ring, **arguments) if with_transformer_engine else None
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, attention_bias: Bias = None, **_: Any
+    ) -> Tensor:
+        """From `[length, rows, heads, channels]` to `[length, rows, heads * channels]`."""
+        if not self._is_ring:
+            key = self._from_all_context_ranks(key)
+            value = self._from_all_context_ranks(value)
+        query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
+        if self.cache is not None:
+            key, value = self.cache.extended_by(key, value)
+        elif value.requires_grad and key.untyped_storage().data_ptr() != value.untyped_storage().data_ptr():
+            # As a view, the values would keep the queries and keys from before RoPE alive.
+            value = value.contiguous()
+        row_length = key.shape[1] * (self._context_group.size() if self._is_ring else 1)
+        blocks = Blocks.of(attention_mask, row_length, self._is_causal, self._window, query.device)
+
+        if self.dropout.is_active and (self._exact_dropout or query.is_cpu):
+            mask = self.dropout.for_heads(query.shape[2])
+            output = attention_with_dropout(query, key, value, blocks, mask, self._scale, attention_bias)
+        else:
+            # Tensor ranks hold different heads, so they need different draws. Sequence parallelism has forked already.
+            needs_own_rng = self.dropout.is_active and not self._config.sequence_parallel
+            with mcore.tensor_parallel.get_cuda_rng_tracker().fork() if needs_own_rng else nullcontext():
+                output = self._attend(query, key, value, blocks, attention_bias)
+        return output.flatten(2).transpose(0, 1).contiguous()
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, bias: Bias) -> Tensor:
+        dropout_prob = self.dropout.prob if self.training else 0.0
+        if len(blocks.parts) > 1:
+            return self._in_parts(query, key, value, blocks.parts)
+        if bias is not None or query.shape[-1] > MAX_CHANNELS:
+            return plain_attention(query, key, value, blocks, dropout_prob, self._scale, bias)
+        if self.cache is not None:
+            return kernels.attention_over_cache(query, key, value, blocks, dropout_prob, self._scale)
+        if self.kernel is not None and not blocks.has_prefixes:
+            return self.kernel(query, key, value, blocks)
+        return kernels.attention(query, key, value, blocks, dropout_prob, self._scale)
+
+    def _in_parts(self, query: Tensor, key: Tensor, value: Tensor, parts: list[Blocks]) -> Tensor:
+        """For many branches of a long prefix. The copies of its keys are not kept, and are made again going back."""
+        attend = plain_attention if query.shape[-1] > MAX_CHANNELS else kernels.attention
+        queries = query.split([int(part.sizes[0].sum()) for part in parts], 1)
+        outputs = [
+            checkpoint(attend, own, key, value, part, 0.0, self._scale, use_reentrant=False, preserve_rng_state=False)
+            for own, part in zip(queries, parts, strict=True)
+        ]
+        return torch.cat(outputs, dim=1)
+
+    def _from_all_context_ranks(self, tensor: Tensor) -> Tensor:
+        size = self._context_group.size()
+        if size == 1:
+            return tensor
+        gathered = mcore.tensor_parallel.gather_from_sequence_parallel_region(tensor, group=self._context_group)
+        return gathered.index_select(0, _row_order(len(gathered), size, tensor.device))
+
+
+@lru_cache(maxsize=1)  # Every layer asks for the same order.
+@torch.inference_mode(False)  # A tensor made in inference mode could not be reused in training.
+def _row_order(length: int, context_size: int, device: torch.device) -> Tensor:
+    """Puts the columns of all context ranks back in order."""
+    columns = torch.cat([context_columns(length, rank, context_size) for rank in range(context_size)])
+    return to_device(columns.argsort(), device)

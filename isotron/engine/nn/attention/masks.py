@@ -1,0 +1,264 @@
+"""Says which keys each query sees.
+
+The `attention_mask` that megatron-core hands from layer to layer is a table of blocks, `[blocks, 4]`, on the host.
+A block is a run of queries in one segment: its row, its number of queries, and the start and stop of its keys.
+The blocks cover all queries in order. Under causal attention, a block's last query stands at its last key.
+A line with no queries lends its keys to the next block, which sees them before its own: that is a shared prefix.
+
+The table has to be a tensor, because activation recompute saves it as one.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isotron.data.batching.micro_batches import Rows
+from isotron.data.batching.transfer import to_device
+from isotron.data.samples import FILLER
+
+MOST_GATHERED_ROWS = 4
+"""Each branch gets a copy of its prefix's keys. This bounds the copies that exist at a time, in lengths of the row."""
+
+
+def causal_mask(rows: Rows) -> Tensor:
+    """Each token sees itself and the earlier tokens of its segment."""
+    # Padding on the right may as well go on with the segment before it, which leaves most padded rows plainly causal.
+    segments = rows.segments if rows.is_packed else rows.segments.cummax(1).values
+    every_column = torch.arange(segments.shape[1])
+    columns = every_column if rows.is_ring else rows.columns
+    is_first = segments != segments.roll(1, 1)
+    if rows.branches is not None:
+        is_first[0, rows.branches[:, 0]] = True
+    all_starts = torch.where(is_first, every_column, 0).cummax(1).values
+    starts = all_starts[:, columns]
+    # A block ends with its segment, or where a context rank's columns jump to its second chunk.
+    row, last, counts = _runs((starts.diff() != 0) | (columns.diff() != 1))
+    table = torch.stack([row, counts, starts[row, last], columns[last] + 1], dim=1)
+    return table if rows.branches is None else _with_prefixes(table, rows.branches, all_starts[0].numpy())
+
+
+def _with_prefixes(table: Tensor, branches: Tensor, run_starts: np.ndarray) -> Tensor:
+    """Before each block, the runs of keys on the way from its tree's root to its branch."""
+    parents = dict(branches.tolist())
+    lines = []
+    for block in table.tolist():
+        path = [block]
+        while (parent := parents.get(path[-1][2])) is not None:
+            path.append([0, 0, int(run_starts[parent]), parent + 1])
+        lines += reversed(path)
+    return torch.tensor(lines)
+
+
+def bidirectional_mask(queries: Rows, keys: Rows) -> Tensor:
+    """Each query sees all keys of the segment with its number. Filler, which must see something, sees the last one."""
+    segments = queries.segments[:, queries.columns]
+    row, last, counts = _runs(segments.diff() != 0)
+    numbers = segments[row, last]
+    numbers = torch.where(numbers == FILLER, keys.segments[row, -1], numbers)
+    is_seen = keys.segments[row] == numbers[:, None]
+    starts = is_seen.int().argmax(1)
+    return torch.stack([row, counts, starts, starts + is_seen.sum(1)], dim=1)
+
+
+def decoding_mask(starts: Tensor, stops: Tensor) -> Tensor:
+    """For one query in each row, which sees the keys from its start to its stop."""
+    return torch.stack([torch.arange(len(starts)), torch.ones_like(starts), starts, stops], dim=1)
+
+
+def in_sight(queries: int, keys: int, window: int | None, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """What causal attention adds to its scores, `[queries, keys]`, where the queries are the last of the keys."""
+    unseen = torch.full((queries, keys), -torch.inf, device=device, dtype=dtype)
+    if window is None:
+        return unseen.triu_(keys - queries + 1)
+    return unseen.triu(keys - queries + 1) + unseen.tril_(keys - queries - window)
+
+
+def in_sight_from_last(queries: int, keys: int, window: int | None, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """`in_sight` for the queries in reverse. Each row is then the one before it, shifted, so all view one vector."""
+    added = torch.full((queries + keys - 1,), -torch.inf, device=device, dtype=dtype)
+    added[max(keys - (window or keys), 0) : keys] = 0
+    return added.unfold(0, keys, 1)
+
+
+def _runs(changes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each run's row, last column and length. `changes` marks the columns after which another run begins."""
+    is_last = torch.nn.functional.pad(changes, (0, 1), value=True)
+    ends = is_last.flatten().nonzero()[:, 0]
+    width = is_last.shape[1]
+    return ends // width, ends % width, ends.diff(prepend=torch.tensor([-1]))
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """The blocks as variable-length kernels take them, with all rows laid end to end."""
+
+    query_offsets: Tensor
+    key_offsets: Tensor
+    max_queries: int
+    max_keys: int
+    key_index: Tensor | None = None
+    """The keys to gather first, where blocks share keys or leave some out."""
+    key_lengths: Tensor | None = None
+    """For keys that are read where they lie, with gaps between the blocks."""
+
+    def gathered(self, keys: Tensor) -> Tensor:
+        """Of keys or values that lie end to end. A key's gradients from all its blocks are added up in fp32."""
+        if self.key_index is None:
+            return keys
+        wide = keys.to(torch.promote_types(keys.dtype, torch.float32)) if keys.requires_grad else keys
+        return wide.index_select(0, self.key_index).to(keys.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """A mask, and the forms of it that the kernels need. Each form is made once for all layers."""
+
+    table: np.ndarray
+    row_length: int
+    """Of the keys. In a cache, not all of it is in use."""
+    is_causal: bool
+    window: int | None
+    device: torch.device
+    _sights: dict[tuple[int, int, torch.dtype], Tensor] = field(default_factory=dict)
+
+    @staticmethod
+    def of(mask: Tensor, row_length: int, is_causal: bool, window: int | None, device: torch.device) -> "Blocks":
+        # Tensors that are made in inference mode cannot be used for training.
+        is_inference = torch.is_inference_mode_enabled()
+        return _cached_blocks(mask.numpy().tobytes(), row_length, is_causal, window, device, is_inference)
+
+    @cached_property
+    def keys_in_use(self) -> int:
+        return int(self.table[:, 3].max())
+
+    @cached_property
+    def has_prefixes(self) -> bool:
+        return not self.table[:, 1].all()
+
+    @cached_property
+    def sizes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each block's number of queries and of keys, those of its prefix included."""
+        _, counts, starts, stops = self.table.T
+        is_block = counts > 0
+        return counts[is_block], np.diff((stops - starts).cumsum()[is_block], prepend=0)
+
+    @cached_property
+    def parts(self) -> list["Blocks"]:
+        """Runs of blocks that each gather at most about `MOST_GATHERED_ROWS` rows of keys."""
+        if not self.has_prefixes:
+            return [self]
+        last_lines = self.table[:, 1].nonzero()[0]
+        first_lines = np.append(0, last_lines[:-1] + 1)
+        cuts = []
+        gathered = 0
+        for first, last, keys in zip(first_lines, last_lines, self.sizes[1], strict=True):
+            gathered += keys
+            if first < last and gathered > MOST_GATHERED_ROWS * self.row_length:
+                cuts.append(first)
+                gathered = keys
+        return [replace(self, table=table) for table in np.split(self.table, cuts)] if cuts else [self]
+
+    def each(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """From `[rows, length, heads, channels]` to each block's `[1, length, heads, channels]`."""
+        counts, lengths = (sizes.tolist() for sizes in self.sizes)
+        # One split, not a slice for each block: every slice's gradient would be as large as the whole row.
+        keys, values = (self.sequences.gathered(each.flatten(0, 1))[None].split(lengths, 1) for each in (key, value))
+        return zip(query.flatten(0, 1)[None].split(counts, 1), keys, values, strict=True)
+
+    def first_in_window(self, queries: int, keys: int) -> int:
+        """The first key that any of a block's queries sees."""
+        return max(keys - queries - self.window + 1, 0) if self.window else 0
+
+    def sight(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor:
+        """`in_sight`, made once, because each layer keeps it for its backward pass."""
+        if (queries, keys, dtype) not in self._sights:
+            self._sights[queries, keys, dtype] = in_sight(queries, keys, self.window, self.device, dtype)
+        return self._sights[queries, keys, dtype]
+
+    @cached_property
+    def sequences(self) -> Sequences:
+        """For keys that lie end to end, or are gathered so that they do."""
+        _, starts, lengths, total = self._flat()
+        offsets = _offsets(lengths)
+        key_index = None
+        if offsets[-1] != total or (starts != offsets[:-1]).any():
+            key_index = self._on_device(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths))
+        queries, keys = self.sizes
+        return Sequences(
+            self._on_device(_offsets(queries)),
+            self._on_device(_offsets(keys)),
+            int(queries.max()),
+            int(keys.max()),
+            key_index,
+        )
+
+    @cached_property
+    def sequences_in_place(self) -> Sequences:
+        """For a cache, which is too large to gather for each token. There is no backward pass for this form."""
+        counts, starts, lengths, total = self._flat()
+        return Sequences(
+            self._on_device(_offsets(counts)),
+            self._on_device(np.append(starts, total)),
+            int(counts.max()),
+            int(lengths.max()),
+            key_lengths=self._on_device(lengths),
+        )
+
+    @cached_property
+    def dense(self) -> Tensor | None:
+        """`[rows, 1, queries, keys]`, or None where `is_causal` says it all."""
+        rows, counts, starts, stops = self.table.T
+        num_rows = rows[-1] + 1
+        num_keys = self.keys_in_use
+        is_whole = len(rows) == num_rows and not starts.any() and (stops == num_keys).all()
+        if is_whole and (not self.is_causal or (counts[0] in (1, num_keys) and num_keys <= (self.window or num_keys))):
+            return None
+        first_key = np.repeat(starts, counts)
+        stop_key = np.repeat(stops, counts)
+        if self.is_causal:
+            stop_key -= np.repeat(counts.cumsum(), counts) - np.arange(1, counts.sum() + 1)
+        if self.window:
+            first_key = np.maximum(first_key, stop_key - self.window)
+        first, stop = self._on_device(np.stack([first_key, stop_key])).view(2, num_rows, 1, -1, 1)
+        keys = torch.arange(num_keys, device=self.device)
+        return (keys >= first) & (keys < stop)
+
+    def _flat(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+        """Each line's number of queries, first key and number of keys, and the number of all keys."""
+        rows, counts, starts, stops = self.table.T
+        return counts, rows * self.row_length + starts, stops - starts, (rows[-1] + 1) * self.row_length
+
+    def _on_device(self, numbers: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(numbers.astype(np.int32)), self.device)
+
+
+@lru_cache(maxsize=4)  # An encoder-decoder has three masks at a time.
+def _cached_blocks(
+    table: bytes, row_length: int, is_causal: bool, window: int | None, device: torch.device, is_inference: bool
+) -> Blocks:
+    lines = np.frombuffer(table, np.int64).reshape(-1, 4)
+    if window and not lines[:, 1].all():
+        lines = _prefixes_within(window, lines)
+    return Blocks(lines, row_length, is_causal, window, device)
+
+
+def _prefixes_within(window: int, table: np.ndarray) -> np.ndarray:
+    """Lends each block only the keys that its first query sees, so that no others are gathered."""
+    lines = table.tolist()
+    reach = 0
+    for line in reversed(lines):
+        _, count, start, stop = line
+        if count:
+            reach = window - 1 + count
+        else:
+            line[2] = max(start, stop - max(reach, 0))
+        reach -= stop - start
+    return np.array(lines)
+
+
+def _offsets(lengths: np.ndarray) -> np.ndarray:
+    return np.append(0, lengths.cumsum())

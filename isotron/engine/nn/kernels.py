@@ -1,0 +1,53 @@
+"""The operations that have a fused CUDA kernel, each beside the plain code that computes the same.
+
+A kernel runs only on a device and in a precision in which `kernel_checks` has seen it agree with the plain code.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotron.engine.nn import cpu_kernels
+from isotron.engine.nn.attention.fused import flash_attention, flash_attention_over_cache
+from isotron.engine.nn.attention.plain import plain_attention
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str
+    fused: Callable[..., Tensor]
+    plain: Callable[..., Tensor]
+    trusted: set[tuple[torch.device, torch.dtype]] = field(default_factory=set)
+
+    def __call__(self, first: Tensor, *arguments: Any) -> Tensor:
+        is_trusted = bool(self.trusted) and (first.device, first.dtype) in self.trusted
+        return (self.fused if is_trusted else self.plain)(first, *arguments)
+
+
+def _in_triton(name: str) -> Callable[..., Tensor]:
+    """Imported on first use, because only the CUDA builds of torch bring Triton."""
+    return lambda *arguments: getattr(import_module("isotron.engine.nn.triton_kernels"), name)(*arguments)
+
+
+def _rms_norm(hidden: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return torch.nn.functional.rms_norm(hidden, gain.shape, gain, eps)
+
+
+def _add_product(left: Tensor, right: Tensor, total: Tensor) -> Tensor:
+    """cuBLAS adds a product of half-precision matrices to an fp32 total as it multiplies."""
+    return torch.addmm(total, left, right.T, out_dtype=total.dtype, out=total)
+
+
+attention = Kernel("attention", flash_attention, plain_attention)
+attention_over_cache = Kernel("attention in generation", flash_attention_over_cache, plain_attention)
+rms_norm = Kernel("RMSNorm", _rms_norm, cpu_kernels.rms_norm)
+rotate = Kernel("RoPE", _in_triton("rotate"), cpu_kernels.rotate)
+swiglu = Kernel("SwiGLU", _in_triton("swiglu"), cpu_kernels.swiglu)
+dropout = Kernel("dropout", _in_triton("dropout"), cpu_kernels.dropout)
+add_product = Kernel("gradient accumulation", _add_product, cpu_kernels.add_product)
+tile_statistics = Kernel("cross-entropy", _in_triton("tile_statistics"), cpu_kernels.tile_statistics)
+tile_gradient = Kernel("cross-entropy's gradient", _in_triton("tile_gradient"), cpu_kernels.tile_gradient)

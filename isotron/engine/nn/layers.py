@@ -1,0 +1,202 @@
+"""Says to megatron-core what a stack of transformer layers is made of, and how it is split."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from isotron.configs.architecture import Stack
+from isotron.configs.model import Settings
+from isotron.engine.compat import mcore
+from isotron.engine.compat.backend import Backend
+from isotron.engine.nn import kernels
+from isotron.engine.nn.attention.core import CoreAttention
+from isotron.engine.nn.dropout import Dropout
+from isotron.engine.parallel.groups import Groups
+
+_tanh_gelu = partial(functional.gelu, approximate="tanh")
+_PLAIN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu-tanh": _tanh_gelu,
+    "relu": functional.relu,
+    "squared-relu": lambda x: functional.relu(x).square(),
+    "silu": functional.silu,
+}
+_GATED_ACTIVATIONS = {"geglu": "gelu", "geglu-tanh": "gelu-tanh", "reglu": "relu", "swiglu": "silu"}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The place of one chunk of a network: its layout, its groups and its turn in the pipeline."""
+
+    settings: Settings
+    groups: Groups
+    dtype: torch.dtype
+    backend: Backend
+    chunk: int = 0
+
+    @property
+    def is_first(self) -> bool:
+        return self.groups.pipeline.rank() == 0 and self.chunk == 0
+
+    @property
+    def is_last(self) -> bool:
+        pipeline = self.groups.pipeline
+        return pipeline.rank() == pipeline.size() - 1 and self.chunk == self.settings.chunks_per_rank - 1
+
+    @property
+    def virtual_index(self) -> int | None:
+        return self.chunk if self.settings.chunks_per_rank > 1 else None
+
+    def padded(self, vocab_size: int) -> int:
+        multiple = self.settings.make_vocab_size_divisible_by * self.groups.tensor.size()
+        return -(-vocab_size // multiple) * multiple
+
+
+def transformer_config(stack: Stack, stage: Stage, **overrides: Any) -> Any:
+    settings = stage.settings
+    recomputes_layers = settings.activations_checkpoint_granularity == "full"
+    options = {
+        "num_layers": stack.num_layers,
+        "hidden_size": stack.hidden_size,
+        "ffn_hidden_size": stack.ffn_hidden_size,
+        "num_attention_heads": stack.num_attention_heads,
+        "num_query_groups": stack.num_query_groups,
+        "kv_channels": stack.kv_channels,
+        "normalization": {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}[stack.normalization],
+        "layernorm_epsilon": stack.layernorm_epsilon,
+        "activation_func": _PLAIN_ACTIVATIONS[_GATED_ACTIVATIONS.get(stack.activation, stack.activation)],
+        "gated_linear_unit": stack.is_gated,
+        "add_bias_linear": stack.bias,
+        "hidden_dropout": settings.hidden_dropout,
+        "attention_dropout": settings.attention_dropout,
+        "params_dtype": stage.dtype,
+        "pipeline_dtype": stage.dtype,
+        "bf16": stage.dtype == torch.bfloat16,
+        "fp16": stage.dtype == torch.float16,
+        # compat/adapter.py puts our kernel in place of the fused one.
+        "bias_activation_fusion": stack.activation == "swiglu",
+        "tensor_model_parallel_size": settings.tensor_model_parallel_size,
+        "pipeline_model_parallel_size": settings.pipeline_model_parallel_size,
+        "virtual_pipeline_model_parallel_size": settings.chunks_per_rank if settings.chunks_per_rank > 1 else None,
+        "context_parallel_size": settings.context_parallel_size,
+        "sequence_parallel": settings.sequence_parallel,
+        "recompute_granularity": settings.activations_checkpoint_granularity,
+        "recompute_method": (settings.activations_checkpoint_method or "uniform") if recomputes_layers else None,
+        "recompute_num_layers": (settings.activations_checkpoint_num_layers or 1) if recomputes_layers else None,
+        # The weights are final before the split, so the schedule and DDP must add up and never average.
+        "calculate_per_token_loss": True,
+        "finalize_model_grads_func": _finalize_gradients,
+        # Weights are loaded or drawn by their global names, which makes them the same at every layout.
+        "perform_initialization": False,
+        "variable_seq_lengths": True,
+        "moe_token_dispatcher_type": "alltoall",  # Unused, but the default refuses variable lengths.
+        "batch_p2p_comm": False,  # Batched, two interleaved stages mix up activations and gradients.
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "full scope is deprecated")  # megatron-core 0.16 warns about its own default.
+        return mcore.TransformerConfig(**options | overrides)
+
+
+def _finalize_gradients(chunks: list[nn.Module], num_tokens: Tensor, **arguments: Any) -> None:
+    """Given a count, megatron-core would wait for the device to read it, or go over all gradients to divide by it."""
+    mcore.finalize_model_grads(chunks, None, **arguments)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.rms_norm(x, self.weight, self.eps)
+
+
+class Norm:
+    """torch's norms, marked so that megatron-core sums their gradients under sequence parallelism."""
+
+    def __new__(cls, config: Any, hidden_size: int, eps: float, **_: Any) -> Any:
+        norm = (RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm)(hidden_size, eps)
+        for parameter in norm.parameters():
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+        return norm
+
+
+def hidden_dropout(config: Any) -> Dropout:
+    return Dropout(config.hidden_dropout, splits_sequence=config.sequence_parallel)
+
+
+class DropoutAdd(nn.Module):
+    """Adds a sublayer's output to the residual. megatron-core calls it to get the function that does."""
+
+    def __init__(self, stack_config: Any, **_: Any) -> None:
+        super().__init__()
+        self.dropout = hidden_dropout(stack_config)
+
+    def forward(self, *_: Any) -> Callable[..., Tensor]:
+        return self.add
+
+    def add(self, output_and_bias: tuple[Tensor, Tensor | None], residual: Tensor, *_: Any) -> Tensor:
+        output, bias = output_and_bias
+        return residual + self.dropout(output if bias is None else output + bias)
+
+
+class PostNormLayer(mcore.TransformerLayer):
+    """The original transformer's order, which megatron-core lacks: add, then normalise."""
+
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.post_attention_layernorm: Any = Norm(config, config.hidden_size, config.layernorm_epsilon)
+        self.post_mlp_layernorm: Any = Norm(config, config.hidden_size, config.layernorm_epsilon)
+
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor, **_: Any) -> tuple[Tensor, None]:
+        attended = self.self_attention(hidden_states, attention_mask)
+        hidden = self.post_attention_layernorm(self.self_attn_bda.add(attended, hidden_states))
+        return self.post_mlp_layernorm(self.mlp_bda.add(self.mlp(hidden), hidden)), None
+
+
+def block_spec(
+    config: Any, stage: Stage, *, causal: bool = True, cross_attention: bool = False, post_norm: bool = False
+) -> Any:
+    """The norms are never fused into the linear layers, so that a weight has one name with every back end."""
+    column = mcore.tensor_parallel.ColumnParallelLinear
+    row = mcore.tensor_parallel.RowParallelLinear
+    norm = Norm
+    torch_core = partial(CoreAttention, exact_dropout=stage.settings.exact_attention_dropout)
+    core = torch_core
+    dropout_add = mcore.ModuleSpec(DropoutAdd, {"stack_config": config})
+    if stage.backend.transformer_engine:
+        engine = mcore.transformer_engine
+        column = engine.TEColumnParallelLinear
+        row = engine.TERowParallelLinear
+        norm = engine.TENorm
+        if stage.backend.transformer_engine_attention:
+            core = partial(torch_core, with_transformer_engine=True, is_ring=stage.backend.has_ring)
+    head_norm = norm if config.qk_layernorm else None
+    attention = mcore.SelfAttentionSubmodules(
+        linear_qkv=column, core_attention=core, linear_proj=row, q_layernorm=head_norm, k_layernorm=head_norm
+    )
+    mask_type = mcore.AttnMaskType.causal if causal else mcore.AttnMaskType.padding
+    parts = mcore.TransformerLayerSubmodules(
+        self_attention=mcore.ModuleSpec(mcore.SelfAttention, {"attn_mask_type": mask_type}, attention),
+        self_attn_bda=dropout_add,
+        mlp=_mlp_spec(mcore.MLPSubmodules(linear_fc1=column, linear_fc2=row), config.ffn_hidden_size),
+        mlp_bda=dropout_add,
+    )
+    if not post_norm:
+        parts.input_layernorm = parts.pre_mlp_layernorm = norm
+    if cross_attention:
+        attention = mcore.CrossAttentionSubmodules(column, column, torch_core, row)
+        parts.cross_attention = mcore.ModuleSpec(mcore.CrossAttention, submodules=attention)
+        parts.pre_cross_attn_layernorm = norm
+        parts.cross_attn_bda = dropout_add
+    layer = mcore.ModuleSpec(PostNormLayer if post_norm else mcore.TransformerLayer, submodules=parts)
+    chunks = config.pipeline_model_parallel_size * (config.virtual_pipeline_model_parallel_size or 1)
+    return mcore.TransformerBlockSubmodules([layer] * (config.num_layers // chunks), None if post_norm else norm)
+
+
+def _mlp_spec(submodules: Any, ffn_hidden_size: int) -> Any:
+    if hasattr(mcore.MLP, "as_mlp_submodule"):  # Newer versions take a builder in place of a spec.
+        return partial(mcore.MLP.as_mlp_submodule, submodules=submodules, ffn_hidden_size=ffn_hidden_size)
+    return mcore.ModuleSpec(mcore.MLP, params={"ffn_hidden_size": ffn_hidden_size}, submodules=submodules)

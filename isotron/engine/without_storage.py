@@ -1,0 +1,33 @@
+"""Builds a network with no storage behind its weights, to learn their names and shapes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from isotron.configs.model import ModelConfig
+from isotron.engine.compat.backend import Backend
+from isotron.engine.nn.layers import Stage
+from isotron.engine.parallel.groups import Groups
+from isotron.engine.parallel.shards import Shard, find_shards
+from isotron.engine.step import build_chunks
+
+
+def shards_without_storage(
+    build_chunk: Callable[[Stage], nn.Module], config: ModelConfig, vocab_size: int
+) -> list[Shard]:
+    """`config` must have the layout of one rank."""
+    groups = Groups.alone()
+    with torch.device("meta"), _OnMeta():
+        chunks = build_chunks(build_chunk, config, groups, torch.device("cpu"), torch.float32, Backend())
+    return find_shards(chunks, vocab_size, groups.tensor)
+
+
+class _OnMeta(TorchFunctionMode):
+    """megatron-core names the device of its weights, so a default device does not reach them."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return func(*args, **kwargs | {"device": "meta"} if func in (torch.empty, torch.zeros) else kwargs)

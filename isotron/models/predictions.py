@@ -1,0 +1,87 @@
+"""Lets the model answer the prompts of validation or test samples."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from isotron.configs.generation import GenerationConfig
+from isotron.data.records.dataset import RecordDataset
+from isotron.data.records.record import BadRecordError
+from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Sample, main_term
+from isotron.data.text.tokenizer import stop_ids
+from isotron.models.generation import Generation, Prompt
+from isotron.models.runtime import Runtime
+from isotron.models.sample_text import text_of
+
+_PROMPTS_PER_TRAINING_SAMPLE = 4
+"""Decoding keeps keys and values but no activations, so it has room for more rows than a micro-batch has."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    origin: str
+    input: str
+    pred: str
+    label: str
+    has_prompt: bool
+    """A text that is supervised throughout has only its first token."""
+
+
+def prompts_at_once(runtime: Runtime) -> int:
+    return _PROMPTS_PER_TRAINING_SAMPLE * runtime.config.micro_batch_size
+
+
+def predict(runtime: Runtime, samples: Sequence[Sample], dataset: Dataset, max_new_tokens: int) -> list[Prediction]:
+    """Greedily. The ranks that together hold one copy of the weights call it with the same samples."""
+    spec = runtime.spec
+    tokenizer = spec.tokenizer
+    architecture = spec.architecture
+    end_marker = _end_marker(dataset)
+    endings = [end_marker or "", *(tokenizer.ids_to_text([each]) for each in stop_ids(tokenizer))]
+    prompts = []
+    labels = []
+    for sample in samples:
+        prompt, answer = _split_at_last_answer(sample)
+        room = architecture.max_position_embeddings - len(prompt.tokens)
+        text = text_of(prompt.tokens if prompt.source is None else prompt.source, tokenizer)
+        prompts.append(Prompt(prompt, text, end_marker, room if architecture.has_learned_positions else None))
+        labels.append(_without_endings(text_of(answer, tokenizer, after=prompt.tokens), endings))
+    config = GenerationConfig(max_length=max_new_tokens, batch_size=prompts_at_once(runtime))
+    answers = Generation(runtime.engine, tokenizer, architecture, config).run(prompts)["completions"]
+    return [
+        Prediction(prompt.sample.origin, prompt.text, answer.strip(), label, _has_prompt(prompt.sample))
+        for prompt, answer, label in zip(prompts, answers, labels, strict=True)
+    ]
+
+
+def _has_prompt(prompt: Sample) -> bool:
+    return prompt.source is not None or len(prompt.tokens) > 1
+
+
+def _split_at_last_answer(sample: Sample) -> tuple[Sample, np.ndarray]:
+    """The answer is the last run of supervised tokens. Of a pair, it is the chosen one's."""
+    labels = main_term(sample.labels)[sample.sequence_index == 0]
+    stop = np.flatnonzero(labels != NO_LABEL)[-1] + 1
+    start = np.flatnonzero(labels[:stop] == NO_LABEL).max(initial=-1) + 1
+    tokens = sample.tokens[: start + 1]
+    is_picture = sample.tokens == IMAGE_TOKEN
+    pictures = len(sample.images) * int(is_picture[: start + 1].sum()) // max(int(is_picture.sum()), 1)
+    prompt = replace(sample, tokens=tokens, images=sample.images[:pictures], positions=None, segments=None)
+    return replace(prompt, labels={}, fields={}), labels[start:stop]
+
+
+def _end_marker(dataset: Dataset) -> str | None:
+    """A chat's answers need not end with EOS."""
+    if isinstance(dataset, RecordDataset) and hasattr(dataset.encoder, "chat"):
+        with suppress(BadRecordError):  # The tokenizer has no chat template.
+            return dataset.encoder.chat.end_marker()
+    return None
+
+
+def _without_endings(text: str, endings: Sequence[str]) -> str:
+    text = text.strip()
+    for ending in endings:
+        text = text.removesuffix(ending.strip()).rstrip()
+    return text

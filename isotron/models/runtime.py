@@ -1,0 +1,229 @@
+"""The working parts behind a model. `training/` and `commands/` reach a model through these and nothing else."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch import Trainer
+from torch import nn
+
+from isotron.configs.trainer import TrainerConfig
+from isotron.convert.lazy import LazyTensor, assembled
+from isotron.convert.saved_model import has_weights, write_saved_model
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.lazy_samples import LazySamples
+from isotron.data.grouping import in_batches
+from isotron.data.samples import Sample, main_term
+from isotron.engine.checkpoint import checkpoint_weights
+from isotron.engine.compat.backend import Backend
+from isotron.engine.first_pass import FirstPass
+from isotron.engine.held_tensors import held_tensors, with_whole_tensors
+from isotron.engine.optimizer import MegatronAdamW
+from isotron.engine.parallel.groups import Groups
+from isotron.engine.parallel.shards import WeightSource
+from isotron.engine.step import Engine
+from isotron.engine.strategy import MegatronStrategy
+from isotron.errors import IsotronError
+from isotron.losses import Objective
+from isotron.losses.weights import MICRO_BATCH_MEAN_WARNING
+from isotron.models.data_module import DataModule
+from isotron.models.identity import began_in_format_1
+from isotron.models.spec import ModelSpec
+
+logger = logging.getLogger("isotron")
+
+T = TypeVar("T")
+
+_SAMPLES_SCORED_AT_ONCE = 256
+_CPU = torch.device("cpu")
+
+
+class Runtime:
+    """It is kept apart from the model so that none of it becomes part of the public interface."""
+
+    def __init__(self, spec: ModelSpec[Any]) -> None:
+        self.spec = spec
+        self.config = spec.config
+        self.trainer: Trainer | None = None
+        self.network = nn.ModuleList()
+        """The engine's chunks, once it is built. The model registers this list, and so has their parameters."""
+        self.optimizer: MegatronAdamW | None = None
+        self.untried_since: GlobalBatch | None = None
+        """The batch of the latest update, until a forward pass has shown that the weights still work."""
+        self._engine: Engine | None = None
+        self._data: DataModule | None = None
+        self._data_limits: TrainerConfig | None = None
+
+    @property
+    def strategy(self) -> MegatronStrategy:
+        strategy = self.trainer and self.trainer.strategy
+        if not isinstance(strategy, MegatronStrategy):
+            raise IsotronError("An Isotron model needs a Trainer from isotron.build_trainer(cfg).")
+        return strategy
+
+    @property
+    def data(self) -> DataModule:
+        limits = self.strategy.config
+        if self._data is None or self._data_limits != limits:
+            self._data = DataModule(self.spec, limits, self.warn, self._steps_done)
+            self._data_limits = limits
+        return self._data
+
+    @property
+    def engine(self) -> Engine:
+        """Before a trainer has started, asking for it builds it on the CPU."""
+        return self._engine or self.build_alone()
+
+    def follow(self, checkpoint: Path, identity: dict[str, Any]) -> None:
+        """Before a run resumes from `checkpoint`, and before its data is read."""
+        if began_in_format_1(identity) and not self.spec.is_format_1:
+            self.spec.keep_format_1(checkpoint, identity)
+            self._data = None
+
+    def check_trainer(self) -> None:
+        cluster = self.strategy.cluster
+        if problem := cluster.fit_problem(self.config):
+            raise IsotronError(problem)
+        Backend.choose(self.config, cluster.accelerator, cluster.dtype)
+
+    def build_alone(self, device: torch.device = _CPU, dtype: torch.dtype = torch.float32) -> Engine:
+        if self.config.ranks_per_replica > 1:
+            raise IsotronError("A model that is split over ranks has weights only once its trainer has started.")
+        return self.build(Groups.alone(), device, dtype)
+
+    def build(self, groups: Groups, device: torch.device, dtype: torch.dtype, will_train: bool = False) -> Engine:
+        """Keeps an engine that is already so. Otherwise its weights are carried over to the new one."""
+        old = self._engine
+        if old is not None and (old.groups, old.device, old.dtype) == (groups, device, dtype):
+            return old
+        spec = self.spec
+        architecture = spec.architecture
+        config = self.config
+        if self.trainer is None and config.transformer_engine is None:  # Its layers could not move to a CPU later.
+            config = replace(config, transformer_engine=False)
+        weights = spec.initial_weights() if old is None else self._current_weights()
+        engine = Engine(spec.build_chunk, config, architecture, groups, device, dtype)
+        checkpoint = self.strategy.resumes_from if will_train else None
+        engine.load(weights, spec.is_in_base, checkpoint_weights(checkpoint) if checkpoint else None, will_train)
+        if checkpoint:
+            self.strategy.has_weights_of = checkpoint
+        positions = architecture.max_position_embeddings if architecture.has_learned_positions else None
+        self.first_pass = FirstPass(engine, spec.objective, positions, spec.reference_weights())
+        self._engine = engine
+        self.optimizer = None
+        del self.network[:]
+        self.network.extend(engine.chunks.train(self.network.training))
+        return engine
+
+    def wait_for_weights(self) -> None:
+        if self._engine is not None:
+            self._engine.wait_for_weights()
+
+    def save(self, folder: Path) -> None:
+        """All ranks call it together."""
+        description = self.spec.description
+        tokenizer = self.spec.tokenizer.backend
+        self._with_whole_weights(lambda weights: write_saved_model(folder, description, weights, tokenizer))
+
+    def is_saved_in(self, folder: Path) -> bool:
+        """All ranks call it together. Adapters know their base by its files, so those are best left as they are."""
+        return self._with_whole_weights(lambda weights: has_weights(folder, weights))
+
+    def require_sound_weights(self) -> None:
+        """Before they are saved. An update can ruin them, which only the next forward pass would show."""
+        if (batch := self.untried_since) is None:
+            return
+        engine = self.engine
+        supervised = main_term(batch.terms).supervised.nonzero().flatten().tolist()
+        samples = LazySamples([batch.lazy[index] for index in supervised[: engine.groups.data.size()] or [0]])
+        if not engine.has_finite_scores(GlobalBatch.weighted(samples, "per_sample", 1)):
+            raise IsotronError(
+                f"The weights of step {self._steps_done()} give outputs that are not finite, so they are not saved. "
+                "Lower model.optim.lr, or use trainer.precision=bf16."
+            )
+        self.untried_since = None
+
+    def evaluate_each(self, samples: Sequence[Sample], objective: Objective) -> list[float]:
+        """The objective's value for each sample."""
+        values = []
+        for group in in_batches(samples, _SAMPLES_SCORED_AT_ONCE):
+            totals = self.engine.evaluate(GlobalBatch.weighted(group, "per_sample", 1), objective, {})
+            values += main_term(totals).by_sample
+        return values
+
+    def warn(self, message: str) -> None:
+        if self.strategy.is_global_zero:
+            logger.warning(message)
+
+    def warnings(self, stage: str) -> Iterator[str]:
+        """About settings that will run, but probably not as the user means them."""
+        config = self.config
+        if config.loss.reduction == "micro_batch_mean":
+            yield MICRO_BATCH_MEAN_WARNING
+        yield from self.spec.warnings()
+        if self.spec.objective.needs_reference:
+            yield from self._reference_warnings(stage)
+        if config.transformer_engine and self.strategy.cluster.accelerator == "cpu":
+            yield "model.transformer_engine is for GPUs, and has no effect on this run."
+        if stage == "fit":
+            yield from self._dropout_warnings()
+        if config.data.share_prefixes is True and config.data.packed_sequence is False:
+            yield "Samples that share a prefix are packed into one row, although model.data.packed_sequence is false."
+        if config.optim.overlap_param_sync and not config.optim.is_distributed:
+            yield "model.optim.overlap_param_sync has no effect without model.optim.name=distributed_fused_adam."
+        if self.spec.is_format_1 and not config.data.is_built_in:
+            yield (
+                "An earlier release began this run, so it keeps the tokenizer and the masks that it had. "
+                "A new run gets the corrected ones."
+            )
+        if config.data.is_built_in:
+            yield "No data file is named, so this run uses a small built-in data set."
+
+    def _dropout_warnings(self) -> Iterator[str]:
+        config = self.config
+        if self.strategy.cluster.accelerator == "cpu" or not config.attention_dropout:
+            if not config.exact_attention_dropout:
+                yield "model.exact_attention_dropout=false has no effect without attention dropout on a GPU."
+        elif config.exact_attention_dropout:
+            yield (
+                "Attention dropout is exact: no split changes its masks, and attention is not fused. "
+                "model.exact_attention_dropout=false takes the fused kernel's own draw, which is faster."
+            )
+        else:
+            yield (
+                "Attention dropout is the fused kernel's own draw, so its masks change with the split. "
+                "model.exact_attention_dropout=true keeps them the same."
+            )
+
+    def _reference_warnings(self, stage: str) -> Iterator[str]:
+        assert self.trainer is not None
+        config = self.config
+        if stage == "fit" and (config.hidden_dropout or config.attention_dropout):
+            yield "The policy has dropout and its reference has none, which biases their log-ratios."
+        is_untrained = stage != "fit" and self.optimizer is None and not self.trainer.ckpt_path
+        if is_untrained and not config.reference_path:
+            yield "The model is compared with itself. Name the one it was trained from in model.reference_path."
+
+    def _with_whole_weights(self, action: Callable[[dict[str, LazyTensor]], T]) -> T:
+        held = held_tensors(self.engine, self.optimizer, "weight")
+        return with_whole_tensors(held, action, self.engine.groups.waiting)
+
+    def _steps_done(self) -> int:
+        assert self.trainer is not None
+        return self.trainer.global_step
+
+    def _current_weights(self) -> WeightSource:
+        """A new engine has the same layout, or the old one was whole, so this rank's own pieces are enough."""
+        engine = self.engine
+        engine.wait_for_weights()
+        whole = {}
+        for shard in engine.shards:
+            if self.optimizer is not None and shard.is_trained:
+                pieces = shard.pieces(self.optimizer.read(shard, "weight").view(-1))
+            else:
+                pieces = shard.unrounded(engine.loaded_from(shard.name, shard.whole_shape))
+            whole[shard.name] = assembled(shard.whole_shape, pieces)
+        return lambda name, shape: whole[name]

@@ -1,0 +1,242 @@
+"""A model before it has any weights: its checked config, its task, its architecture and its tokenizer."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import nn
+
+from isotron.configs.architecture import Architecture, conflicts, parse_architecture
+from isotron.configs.data import ChatReading, RecordData, RecordReading, Split
+from isotron.configs.job import BAD_CONFIG
+from isotron.configs.model import ModelConfig
+from isotron.configs.nemo.activation import with_gelu_of
+from isotron.configs.objective import build_objective
+from isotron.configs.peft import is_adapter
+from isotron.convert.lazy import LazyTensor
+from isotron.convert.nemo.source import NemoSource
+from isotron.convert.saved_model import WHOLE, Description
+from isotron.convert.saved_source import CheckpointSource
+from isotron.convert.source import Source, open_source
+from isotron.data.context import DataContext
+from isotron.data.samples import Mixture, Sample
+from isotron.data.text.tokenizer import (
+    Tokenizer,
+    add_stop_ids,
+    configured_tokenizer,
+    load_tokenizer,
+    set_prompt_template,
+    with_special_tokens,
+)
+from isotron.engine.nn.layers import Stage
+from isotron.engine.parallel.shards import WORD_EMBEDDINGS, WeightSource
+from isotron.engine.random_weights import random_weights
+from isotron.errors import IsotronError, raise_problems
+from isotron.losses import Objective
+from isotron.models.adapters_and_reference import open_adapters, open_reference
+from isotron.models.inputs import as_records
+from isotron.tasks import choose_task
+
+A = TypeVar("A", bound=Architecture)
+
+_KEYS_WITH_IDS = ("_id", "_ids", "suppress_tokens", "sequence_bias")
+
+
+class ModelSpec(Generic[A]):
+    """A subclass gives the two attributes, `recipe_for` and `build_chunk`, and may change the five methods after."""
+
+    kind: ClassVar[str]
+    architecture_class: type[A]
+
+    def __init__(
+        self, config: ModelConfig, objective: Objective | None = None, source: Source[A] | None = None
+    ) -> None:
+        """`source` stands in for `config.restore_from_path`, if that is open already."""
+        self.config = config
+        # The config knows nothing of an objective that is handed in, so a run's identity takes its plain attributes.
+        attributes = vars(objective) if objective else {}
+        self.given_objective_settings = {
+            name: value for name, value in attributes.items() if isinstance(value, str | int | float)
+        }
+        self.objective = build_objective(config.objective, objective, config.loss.reduction)
+        self.source = source
+        if source is None and config.restore_from_path is not None:
+            self.source = open_source(config.restore_from_path, self.kind, self.architecture_class)
+        self.task = choose_task(self.kind, config, self.objective, self.source.architecture if self.source else None)
+
+        problems = list(self.task.problems())
+        if self.source is None:
+            keys = _merged(self.default_architecture(), config.architecture)
+            architecture = parse_architecture(self.architecture_class, keys, BAD_CONFIG)
+        else:
+            architecture = self.source.architecture
+            problems += conflicts(config.architecture, architecture)
+        if config.megatron_legacy and isinstance(self.source, NemoSource) and not self.source.is_megatron_legacy:
+            problems.append(
+                f"model.megatron_legacy is true, but the config in {self.source.name} gives its weights another order. "
+                "If that one is wrong, unpack the archive and change it there."
+            )
+        self.architecture: A = self.task.with_head(self.with_options(architecture))
+        problems += self.architecture.problems()
+        problems += config.fit_problems(self.architecture)
+        raise_problems(BAD_CONFIG, problems)
+        if not self.architecture.predicts_tokens and self.task.head is None:
+            raise IsotronError(f"{config.restore_from_path} has a head that none of this Isotron's tasks knows.")
+
+        self.is_format_1 = False
+        """Whether it resumes a run that began in format 1."""
+        self._keeps_exact_gelu = False
+        self.adapters = open_adapters(config.peft, self.bases, self.kind, self.architecture)
+        self.generation_defaults = self._read_generation_defaults()
+        """For transformers, once it is exported. They are read now, while the source's files are there."""
+        self.reference = open_reference(config.reference_path, self.objective, self.kind, self.architecture)
+
+    @classmethod
+    def recipe_for(cls, values: Mapping[str, Any]) -> str:
+        """For a model that is built outside a job: a recipe that has these `model` keys."""
+        raise NotImplementedError
+
+    def build_chunk(self, stage: Stage) -> nn.Module:
+        raise NotImplementedError
+
+    def default_architecture(self) -> dict[str, Any]:
+        """The architecture keys of a model that is not restored, where the user sets none."""
+        return {"vocab_size": self.tokenizer.vocab_size, "max_position_embeddings": self.config.data.sequence_length}
+
+    def with_options(self, architecture: A) -> A:
+        """With what the config's options change, even in a restored model."""
+        return architecture
+
+    def source_of(self, weight_name: str) -> Source[Any] | None:
+        """Where that weight comes from. None is a random draw."""
+        return None if self.task.is_new(weight_name) else self.source
+
+    @property
+    def bases(self) -> Mapping[str, Source[Any]]:
+        """The stored models that adapters can rest on."""
+        return {WHOLE: self.source} if self.source else {}
+
+    def warnings(self) -> Iterator[str]:
+        yield from self.task.warnings()
+        if self._keeps_exact_gelu:
+            yield "This run began with the exact GELU and keeps it, although the config now chooses the tanh form."
+        if self.config.megatron_legacy and not isinstance(self.source, NemoSource):
+            yield "model.megatron_legacy gives the order of an archive's weights, and this model is from no archive."
+        for base in self.bases.values() if self.config.peft.lora else ():
+            if isinstance(base, CheckpointSource):
+                yield (
+                    f"The saved adapters will need {base.name}, a checkpoint that its run may delete. "
+                    "`isotron export --format isotron` makes a model of it that lasts."
+                )
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        named = self.config.tokenizer
+        source = self.source_of(WORD_EMBEDDINGS)
+        if source is not None and not self._names_a_tokenizer:
+            tokenizer = with_special_tokens((self.adapters or source).tokenizer(), {}, named.num_sentinel_tokens or 0)
+            add_stop_ids(tokenizer, source.stop_ids)
+        else:
+            sentinels = self.task.sentinels if named.num_sentinel_tokens is None else named.num_sentinel_tokens
+            tokenizer = with_special_tokens(configured_tokenizer(named), self.task.special_tokens, sentinels)
+        return self._configured(tokenizer)
+
+    def _configured(self, tokenizer: Tokenizer) -> Tokenizer:
+        self.task.configure_tokenizer(tokenizer)
+        data = self.config.data
+        if isinstance(data, RecordData) and data.train_ds.prompt_template is not None:
+            set_prompt_template(tokenizer, data.train_ds.prompt_template)
+        return tokenizer
+
+    @property
+    def _names_a_tokenizer(self) -> bool:
+        return self.config.tokenizer.library is not None or self.config.tokenizer.type is not None
+
+    def _read_generation_defaults(self) -> dict[str, Any]:
+        source = self.source_of(WORD_EMBEDDINGS)
+        defaults = (self.adapters and self.adapters.generation_defaults) or (source and source.generation_defaults)
+        # Under another tokenizer, the source's ids mean other tokens.
+        return {
+            key: value
+            for key, value in (defaults or {}).items()
+            if not (self._names_a_tokenizer and key.endswith(_KEYS_WITH_IDS))
+        }
+
+    @cached_property
+    def data_context(self) -> DataContext:
+        return DataContext(
+            self.tokenizer,
+            self.config.seed,
+            self.architecture,
+            fields=tuple(self.objective.fields),
+            binary_fields=tuple(self.objective.binary_fields),
+            reading=self.config.data if isinstance(self.config.data, RecordReading) else RecordReading(),
+            is_format_1=self.is_format_1,
+            cache_folder=self.config.data.index_mapping_dir,
+        )
+
+    @cached_property
+    def description(self) -> Description:
+        lora = self.config.peft.lora
+        bases = {part: base.as_base() for part, base in self.bases.items()} if lora else {}
+        settings = asdict(lora) if lora else None
+        return Description(self.kind, self.architecture.stored_keys(), settings, bases, self.generation_defaults)
+
+    def keep_format_1(self, checkpoint: Path, identity: Mapping[str, Any]) -> None:
+        """Makes its samples as the run in `checkpoint` did, with the tokenizer that is stored there, and its GELU."""
+        data = self.config.data
+        new_keys = {key.name for key in fields(ChatReading) if getattr(data, key.name, None)}
+        if new_keys:
+            raise IsotronError(
+                f"{checkpoint} is of an earlier release, and keeps the samples it had, so model.data.{min(new_keys)} "
+                "cannot apply. Leave that key out, or start a new run in another exp_manager.explicit_log_dir."
+            )
+        stored = load_tokenizer(checkpoint)
+        if stored.backend.get_vocab() == self.tokenizer.backend.get_vocab():  # Else the samples show what has changed.
+            self.tokenizer = self._configured(stored)
+        self.is_format_1 = True
+        architecture = with_gelu_of(identity, self.architecture)
+        self._keeps_exact_gelu = architecture != self.architecture
+        self.architecture = architecture
+        for cached in ("data_context", "description"):
+            vars(self).pop(cached, None)
+
+    def load_split(self, split: Split) -> Mixture:
+        return self.task.load_split(split, self.data_context)
+
+    def samples_to_score(self, records: Iterable[Mapping[str, Any]], prompt_template: str | None) -> list[Sample]:
+        return self.task.samples_to_score(as_records(records), prompt_template, self.data_context)
+
+    def initial_weights(self) -> WeightSource:
+        depth = max(stack.num_layers for stack in self.architecture.stacks().values())
+        opened: dict[str | None, WeightSource] = {None: random_weights(self.config, depth)}
+
+        def weight(name: str, shape: torch.Size) -> LazyTensor:
+            if self.adapters and name in self.adapters.own_tensors:
+                return self.adapters.own_tensors[name]
+            source = None if is_adapter(name) else self.source_of(name)
+            if source and source.name not in opened:
+                opened[source.name] = source.weights()
+            return opened[source.name if source else None](name, shape)
+
+        return weight
+
+    def reference_weights(self) -> WeightSource | None:
+        if self.reference is None:
+            return None
+        weights = self.reference.weights()
+        return lambda name, shape: LazyTensor.filled(shape, 0) if is_adapter(name) else weights(name, shape)
+
+    def is_in_base(self, name: str) -> bool:
+        """Whether an adapter-only save can leave the weight out, if it is not trained."""
+        is_restored = self.source_of(name) is not None and not is_adapter(name)
+        is_replaced = self.adapters is not None and name in self.adapters.own_tensors
+        return self.config.peft.lora is not None and is_restored and not is_replaced
+
+
+def _merged(defaults: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    groups = {key for key in values.keys() & defaults.keys() if isinstance(defaults[key], Mapping)}
+    return {**defaults, **values, **{key: _merged(defaults[key], values[key]) for key in groups}}

@@ -1,0 +1,104 @@
+"""Pretrains BERT on masked words and on the order of sentences."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from isotron.configs.architecture import BertArchitecture, BertOptions
+from isotron.configs.data import BertData, Split
+from isotron.data.context import DataContext
+from isotron.data.corpus.sentence_pairs import SentencePairDataset, WordMasking
+from isotron.data.corpus.windows import DocumentRange, load_corpora
+from isotron.data.records.record import Record, as_text, errors_at
+from isotron.data.samples import LANGUAGE_MODELLING, Mixture, Sample
+from isotron.engine.loss_accumulator import TermTotals
+from isotron.errors import IsotronError
+from isotron.seeding import derive_seed
+from isotron.tasks.base import Task
+
+
+class MaskedLMTask(Task):
+    kind = "bert"
+    special_tokens: ClassVar = {"cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.config.peft.lora:
+            yield "model.peft.peft_scheme=lora is for GPT, NeVA and T5. BERT is trained whole."
+
+    def warnings(self) -> Iterator[str]:
+        if self._lacks_sentence_head and self._wants_sentence_head:
+            name = self.config.restore_from_path
+            yield f"{name} has no sentence head, so model.bert_binary_head adds a random one."
+
+    def with_head(self, architecture: BertArchitecture) -> BertArchitecture:
+        wanted = self._wants_sentence_head
+        return architecture if wanted is None else replace(architecture, bert_binary_head=wanted)
+
+    def is_new(self, weight_name: str) -> bool:
+        return self._lacks_sentence_head and weight_name.startswith(("pooler.", "binary_head."))
+
+    def load_split(self, split: Split, context: DataContext) -> Mixture:
+        def make_dataset(documents: DocumentRange) -> SentencePairDataset:
+            assert isinstance(context.architecture, BertArchitecture)
+            return SentencePairDataset(documents, self._data, context, context.architecture.bert_binary_head)
+
+        return load_corpora(self._data, split, context, make_dataset)
+
+    def samples_to_score(
+        self, records: Sequence[Record], prompt_template: str | None, context: DataContext
+    ) -> list[Sample]:
+        """Each record's `text`, with words hidden by a draw that depends on that text alone."""
+        if prompt_template is not None:
+            raise IsotronError("BERT scores each record's text field, and has no use for a prompt_template.")
+        masking = WordMasking(self._data, context)
+        samples = []
+        for record in records:
+            with errors_at(record.origin):
+                text = record.text("text", "BERT")
+            generator = np.random.RandomState(derive_seed(self.config.seed, text) % 2**32)
+            tokens, labels = masking(encode_text(text, record.origin, context), generator)
+            samples.append(Sample(origin=record.origin, tokens=tokens, labels={LANGUAGE_MODELLING: labels}))
+        return samples
+
+    def training_metrics(self, totals: Mapping[str, TermTotals]) -> dict[str, float]:
+        metrics = super().training_metrics(totals)
+        metrics |= {f"reduced_{name}_train_loss": term.loss for name, term in totals.items()}
+        metrics |= {f"train_{name}_accuracy": term.accuracy for name, term in totals.items()}
+        return metrics
+
+    def validation_metrics(self, totals: Mapping[str, TermTotals]) -> dict[str, float]:
+        metrics = super().validation_metrics(totals)
+        for name, term in totals.items():
+            metrics[f"{name}_loss"] = term.loss
+            metrics[f"{name}_accuracy"] = term.accuracy
+        return metrics
+
+    @property
+    def _data(self) -> BertData:
+        assert isinstance(self.config.data, BertData)
+        return self.config.data
+
+    @property
+    def _wants_sentence_head(self) -> bool | None:
+        assert isinstance(self.config.options, BertOptions)
+        return self.config.options.bert_binary_head
+
+    @property
+    def _lacks_sentence_head(self) -> bool:
+        return self.restored is not None and not self.restored.bert_binary_head
+
+
+def encode_text(text: Any, origin: str, context: DataContext) -> np.ndarray:
+    """One text between [CLS] and [SEP]."""
+    backend = context.tokenizer.backend
+    with errors_at(origin):
+        ids = [backend.cls_token_id, *context.tokenizer.text_to_ids(as_text(text, "it")), backend.sep_token_id]
+    if None in ids or len(ids) > context.positions:
+        raise IsotronError(
+            f"{origin} needs a [CLS], a [SEP] and {len(ids)} positions. The model has {context.positions}."
+        )
+    context.require_in_vocabulary(0, max(ids), origin)
+    return np.array(ids)

@@ -1,0 +1,183 @@
+"""Trains NeVA on conversations about pictures."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from isotron.configs.data import Split, Truncation
+from isotron.configs.model import ModelConfig
+from isotron.configs.vision import NevaArchitecture, NevaData, NevaOptions
+from isotron.data import builtin, format_1
+from isotron.data.context import DataContext
+from isotron.data.records import notes
+from isotron.data.records.cache import TokenTable
+from isotron.data.records.dataset import RecordDataset, encode_file, encode_records
+from isotron.data.records.encoding import Encoded, Encoder
+from isotron.data.records.formats import as_conversation
+from isotron.data.records.record import BadRecordError, Record, errors_at
+from isotron.data.samples import IMAGE_TOKEN, Mixture, Sample, next_token_sample
+from isotron.data.text.chat.built_in import llava_source
+from isotron.data.text.chat.conversation import PLACEHOLDER, Conversation
+from isotron.data.text.chat.masks import Chat
+from isotron.data.text.piece import Piece
+from isotron.data.text.tokenizer import adds_bos, special_token
+from isotron.data.vision.conversations import with_pictures
+from isotron.data.vision.images import ImageFolder, picture_name, short_name
+from isotron.data.vision.picture_check import check_pictures
+from isotron.data.vision.pixels import Pixels
+from isotron.errors import IsotronError
+from isotron.seeding import derive_seed
+from isotron.tasks.base import Task
+
+
+class PictureChatEncoder(Encoder):
+    field_names = ("image", "images", "conversations", "messages", "query", "response")
+
+    def __init__(self, config: NevaData, context: DataContext, images: ImageFolder) -> None:
+        architecture = context.architecture
+        assert isinstance(architecture, NevaArchitecture)
+        tokenizer = context.tokenizer
+        template = architecture.conv_template
+        self._image_length = architecture.vision.num_tokens
+        default = min(context.length_limit(None, "") + self._image_length, context.positions)
+        limit = context.length_limit(config.max_seq_length or default, "model.data.max_seq_length")
+        bos = special_token(adds_bos(tokenizer), tokenizer.bos_id, "")
+        truncation = Truncation(on_overlong=config.on_overlong)
+        super().__init__(context, limit, truncation, bos, self._image_length, template, config.chat_template_kwargs)
+        source = llava_source(tokenizer, template)
+        name = f"model.data.conv_template={template}" if source else "the tokenizer's chat template"
+        self.chat = Chat(tokenizer, source, name, config.chat_template_kwargs, self.special_tokens)
+        self._replaces_template = template == "auto" and bool(source and tokenizer.backend.chat_template)
+        self._format_1_chat = format_1.llava_chat(tokenizer, template) if context.is_format_1 else None
+        self.images = images
+        self.pixels = Pixels(architecture.vision, architecture.image_aspect_ratio)
+
+    def sequences(self, record: Record) -> list[Sequence[Piece]]:
+        conversation, names = self._read(record)
+        return [self.expand((self._format_1_chat or self.chat).piece(conversation), len(names))]
+
+    def kept_fields(self, record: Record) -> dict[str, Any]:
+        """`subjects` decides whether the record is held out: its pictures or, without any, its text."""
+        conversation, names = self._read(record)
+        texts = (turn.content for turn in conversation.turns)
+        subjects = list(map(short_name, names)) or [str(derive_seed(0, *texts))]
+        return {"images": names, "subjects": subjects, **super().kept_fields(record)}
+
+    def with_pictures(self, conversation: Conversation, record: Record) -> tuple[Conversation, list[Any]]:
+        if self._replaces_template:
+            record.notes.add(notes.REPLACED_TEMPLATE)
+        return with_pictures(conversation, record)
+
+    def expand(self, whole: Piece, num_images: int) -> list[Piece]:
+        """Each placeholder gives way to a position for each of its picture's features."""
+        texts = whole.text.split(PLACEHOLDER)
+        if len(texts) - 1 != num_images:
+            raise BadRecordError(f"it has {num_images} images, but its chat has {PLACEHOLDER} {len(texts) - 1} times.")
+        pieces = []
+        start = 0
+        for text in texts:
+            pieces += [whole.excerpt(start, start + len(text)), Piece(ids=[IMAGE_TOKEN] * self._image_length)]
+            start += len(text) + len(PLACEHOLDER)
+        return pieces[:-1]
+
+    def _read(self, record: Record) -> tuple[Conversation, list[str]]:
+        if self._format_1_chat:
+            given = record.get("image") or []
+            return format_1.conversation(record), list(map(picture_name, given if isinstance(given, list) else [given]))
+        conversation, pictures = self.with_pictures(as_conversation(record), record)
+        return conversation, list(map(picture_name, pictures))
+
+    def sample(self, row: Encoded) -> Sample:
+        loaders = [partial(self._load, row.origin, name) for name in row.fields["images"]]
+        ids = row.ids[0]
+        supervised = row.supervised[0]
+        if len(ids) and ids[-1] == IMAGE_TOKEN:  # The last token is only predicted, and a picture must stay whole.
+            ids = np.append(ids, 0)
+            supervised = np.append(supervised, False)
+        return self.with_images(next_token_sample(row.origin, ids, supervised), loaders)
+
+    def with_images(self, sample: Sample, loaders: Sequence[Callable[[], np.ndarray]]) -> Sample:
+        """Without those that truncation cut off."""
+        return replace(sample, images=loaders[: int((sample.tokens == IMAGE_TOKEN).sum()) // self._image_length])
+
+    def _load(self, origin: str, name: str) -> np.ndarray:
+        with errors_at(origin):
+            return self.pixels(self.images.open(name))
+
+
+class PictureChatTask(Task):
+    kind = "neva"
+
+    @property
+    def data(self) -> NevaData:
+        assert isinstance(self.config.data, NevaData)
+        return self.config.data
+
+    def load_split(self, split: Split, context: DataContext) -> Mixture:
+        data = self.data
+        if data.is_built_in:
+            encoder = PictureChatEncoder(data, context, builtin.Shapes(Path()))
+            table = encode_records(f"built-in {split} data", builtin.picture_chats(split), encoder)
+            return Mixture([RecordDataset(table, encoder, context)], shuffle=data.shuffle)
+
+        holds_out = data.held_out_fraction > 0 and split != "test"
+        source: Split = "train" if holds_out else split
+        name = data.path(source)
+        if name is None:
+            return Mixture([])
+        folder = Path(data.image_folder).expanduser() if data.image_folder else Path(name).expanduser().parent
+        encoder = PictureChatEncoder(data, context, ImageFolder(folder))
+        table = encode_file(name, data.keys_for(source), encoder, context)
+        chosen = None
+        if holds_out and len(table):
+            chosen = _held_out(table, data.held_out_fraction) == (split == "validation")
+        note = " (held out)" if holds_out and split == "validation" else ""
+        dataset = RecordDataset(table, encoder, context, chosen, note)
+
+        def pictures() -> Iterator[tuple[str, str]]:
+            return (
+                (table.origin(row), image) for row in dataset.rows.tolist() for image in table.fields(row)["images"]
+            )
+
+        content = check_pictures(encoder.images, pictures, dataset.fingerprint(), context)
+        if split == "train" and not any(pictures()) and not trains_language(self.config):
+            raise IsotronError(f"{name} has no picture, and the language model is frozen, so nothing could be learnt.")
+        return Mixture([dataset], shuffle=data.shuffle, contents={"the content of its pictures": content})
+
+    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> PictureChatEncoder:
+        if prompt_template is not None:
+            raise IsotronError("NeVA scores conversations, and has no use for a prompt_template.")
+        length = self.data.max_seq_length or context.positions
+        data = replace(self.data, on_overlong="truncate", max_seq_length=length)
+        return PictureChatEncoder(data, context, ImageFolder(Path(data.image_folder or "").expanduser()))
+
+
+def trains_language(config: ModelConfig) -> bool:
+    assert isinstance(config.options, NevaOptions)
+    return not config.options.mm_cfg.llm.freeze or config.peft.lora is not None
+
+
+def _held_out(table: TokenTable, fraction: float) -> np.ndarray:
+    """By a hash of the pictures' names, so that no picture is on both sides, whatever the seed or the order."""
+    subjects = [table.fields(row)["subjects"] for row in range(len(table))]
+    leaders: dict[str, str] = {}
+
+    def leader(name: str) -> str:
+        """Pictures that appear together go together, under the first of their names."""
+        while name in leaders:
+            leaders[name] = name = leaders.get(leaders[name], leaders[name])
+        return name
+
+    for names in subjects:
+        first, *others = sorted(set(map(leader, names)))
+        leaders.update(dict.fromkeys(others, first))
+    hashes = np.array([derive_seed(0, leader(names[0])) for names in subjects])
+    distinct = np.unique(hashes)
+    if (count := math.ceil(fraction * len(distinct))) == len(distinct):
+        raise IsotronError(f"{table.name} has too few pictures to hold any out. Set model.data.validation_fraction=0.")
+    return hashes < distinct[count]

@@ -1,0 +1,24 @@
+"""Pretrains a GPT on windows of tokens from a corpus."""
+
+from isotron.configs.data import FineTuningData, GPTPretrainingData, Split
+from isotron.data.context import DataContext
+from isotron.data.corpus.windows import WindowDataset, load_corpora
+from isotron.data.records.encoding import Encoder
+from isotron.data.records.prompts import PromptEncoder
+from isotron.data.samples import Mixture
+from isotron.tasks.base import Task
+
+
+class PretrainingTask(Task):
+    kind = "gpt"
+
+    def applies(self) -> bool:
+        return isinstance(self.config.data, GPTPretrainingData)
+
+    def load_split(self, split: Split, context: DataContext) -> Mixture:
+        data = self.config.data
+        assert isinstance(data, GPTPretrainingData)
+        return load_corpora(data, split, context, lambda documents: WindowDataset(documents, data, context))
+
+    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
+        return PromptEncoder(FineTuningData().for_scoring(prompt_template, context.positions), "validation", context)

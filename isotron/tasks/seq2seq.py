@@ -1,0 +1,78 @@
+"""Fine-tunes an encoder-decoder on prompts and answers."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from isotron.configs.architecture import EncoderDecoderArchitecture
+from isotron.configs.data import RecordData, Split
+from isotron.data import builtin
+from isotron.data.context import DataContext
+from isotron.data.records import notes
+from isotron.data.records.dataset import load_records
+from isotron.data.records.encoding import Encoded, Encoder
+from isotron.data.records.prompts import TemplateEncoder
+from isotron.data.records.record import BadRecordError, Record
+from isotron.data.samples import Mixture, Sample, source_target_sample
+from isotron.data.text.piece import Piece
+from isotron.data.text.tokenizer import Tokenizer, set_adds_bos
+from isotron.tasks.base import Task
+
+
+class SourceTargetEncoder(TemplateEncoder):
+    """The prompt goes to the encoder and the answer to the decoder. The length limit is for each."""
+
+    def __init__(self, config: RecordData, split: Split, context: DataContext) -> None:
+        super().__init__(config, split, context)
+        self._decoder_start = decoder_start(context)
+        self._closing = [] if self.tokenizer.eos_id is None else [self.tokenizer.eos_id]
+
+    def sequences(self, record: Record) -> list[Sequence[Piece]]:
+        formatted = self.formatted(record)
+        if not isinstance(formatted, list):
+            raise BadRecordError("it is a conversation, but an encoder-decoder model needs a source and a target.")
+        *prompt, answer = formatted
+        if not self.context.is_format_1 and (not prompt or record.has("segments")) and not self.are_fields_chosen:
+            raise BadRecordError("it is one text, but an encoder-decoder model needs a source and a target.")
+        # One space only set the answer off from the prompt. More are its indentation.
+        is_indented = answer.text.startswith("  ") and not self.context.is_format_1
+        text = answer.text if is_indented else answer.text.lstrip(" ")
+        if not text.strip() and not answer.ids:
+            record.notes.add(notes.EMPTY_ANSWER)
+        return [[*prompt, Piece(ids=self._closing)], [answer._replace(text=text, continues=False), self.eos]]
+
+    def sample(self, row: Encoded) -> Sample:
+        source, target = row.ids
+        if self._closing:  # Even a source that was cut short ends as the encoder expects.
+            source = np.append(source[:-1], self._closing)
+        return source_target_sample(row.origin, source, target[row.supervised[1]], self._decoder_start)
+
+
+class Seq2SeqTask(Task):
+    kind = "t5"
+    special_tokens: ClassVar = {"pad_token": "<pad>"}
+    sentinels = 100
+
+    @property
+    def data(self) -> RecordData:
+        """A model with a pretraining config scores records by the default keys."""
+        return self.config.data if isinstance(self.config.data, RecordData) else RecordData()
+
+    def configure_tokenizer(self, tokenizer: Tokenizer) -> None:
+        if self.data.train_ds.add_bos is not None:
+            set_adds_bos(tokenizer, self.data.train_ds.add_bos)
+
+    def load_split(self, split: Split, context: DataContext) -> Mixture:
+        if not self.data.has_records(split):
+            return Mixture([])
+        encoder = SourceTargetEncoder(self.data, split, context)
+        return load_records(self.data, split, encoder, context, builtin.records(split))
+
+    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
+        return SourceTargetEncoder(self.data.for_scoring(prompt_template, context.positions), "validation", context)
+
+
+def decoder_start(context: DataContext) -> int:
+    assert isinstance(context.architecture, EncoderDecoderArchitecture)
+    return context.architecture.decoder_start_token_id

@@ -1,0 +1,1 @@
+"""The Lightning callbacks that a run is made of."""

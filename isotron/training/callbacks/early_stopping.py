@@ -1,0 +1,41 @@
+"""Early stopping that holds across restarts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+
+from isotron.models.base import runtime_of
+
+
+class ConfiguredEarlyStopping(EarlyStopping):
+    _is_comparable = True
+
+    @property
+    def state_key(self) -> str:
+        """Lightning's own, under which checkpoints have it."""
+        return super().state_key.replace(type(self).__qualname__, EarlyStopping.__qualname__)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        validation = runtime_of(pl_module).data.evaluation("validation")
+        self._is_comparable = validation is None or validation.fingerprint == checkpoint["scored_on"]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The patience is the config's, so that raising it lets a stopped run go on."""
+        if self._is_comparable:  # A score on other validation data is no best score to beat.
+            super().load_state_dict(state_dict | {"patience": self.patience, "stopping_reason": 0})
+
+
+def has_stopped_early(trainer: Trainer, checkpoint: Mapping[str, Any]) -> bool:
+    """Whether one of the trainer's callbacks, as it is now set, has already ended the run in `checkpoint`."""
+    for_good = {reason.value for reason in EarlyStoppingReason} - {
+        EarlyStoppingReason.NOT_STOPPED.value,
+        EarlyStoppingReason.PATIENCE_EXHAUSTED.value,
+    }
+    for callback in trainer.early_stopping_callbacks:
+        state = checkpoint.get("callbacks", {}).get(callback.state_key)
+        if state and (state["wait_count"] >= callback.patience or state.get("stopping_reason") in for_good):
+            return True
+    return False

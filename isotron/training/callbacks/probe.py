@@ -1,0 +1,44 @@
+"""Takes one real training step, and keeps its loss and its whole gradient."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from isotron.engine.optimizer import MegatronAdamW
+from isotron.models.base import runtime_of
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    grad_norm: float
+    gradient: dict[str, Tensor]
+    """Before clipping, by global name. It is empty on every rank but the first."""
+
+
+class GradientProbe(Callback):
+    def __init__(self) -> None:
+        self.steps: list[StepResult] = []
+        self._gradient: dict[str, Tensor] = {}
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        assert isinstance(optimizer, MegatronAdamW)
+        engine = runtime_of(pl_module).engine
+        trained = [shard for shard in engine.shards if shard.is_trained]
+        self._gradient = engine.gather(trained, lambda shard: optimizer.read(shard, "grad"))
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        metrics = runtime_of(pl_module).strategy.latest_metrics
+        self.steps.append(StepResult(metrics["reduced_train_loss"], metrics["grad_norm"], self._gradient))
+
+
+def relative_error(tensors: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> float:
+    """The L2 distance between two whole gradients, over the length of the second."""
+    if tensors.keys() != reference.keys():
+        return float("inf")
+    distance = sum(float((tensors[name].double() - reference[name]).square().sum()) for name in reference)
+    length = sum(float(tensor.double().square().sum()) for tensor in reference.values())
+    return (distance / length) ** 0.5 if length else distance**0.5

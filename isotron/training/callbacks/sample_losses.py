@@ -1,0 +1,56 @@
+"""sample_losses.jsonl: each scored sample's own loss and its text, the worst first."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.engine.parallel.groups import on_first_rank
+from isotron.models.base import runtime_of
+from isotron.models.sample_text import sample_texts
+from isotron.training.sample_rows import of_all_ranks, own_samples, place_of, write_rows
+
+FILE_NAME = "sample_losses.jsonl"
+
+
+class SampleLosses(Callback):
+    def __init__(self, folder: Callable[[], Path]) -> None:
+        self._folder = folder
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._rows: dict[tuple[int, int], dict[str, Any]] = {}
+        self._scored: Counter[str] = Counter()
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: GlobalBatch,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        runtime = runtime_of(pl_module)
+        first = self._scored[batch.dataset_name]  # Scoring goes through each set in order.
+        self._scored[batch.dataset_name] += len(batch.samples)
+        for number in own_samples(batch, runtime.engine):
+            sample = batch.samples[number]
+            self._rows[batch_idx, number] = {
+                **place_of(sample.origin),
+                "loss": outputs["sample_losses"][number],
+                "tokens": sample.num_targets,
+                **sample_texts(sample, batch.datasets[number], first + number, runtime.spec.tokenizer),
+            }
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        engine = runtime_of(pl_module).engine
+        rows = of_all_ranks(self._rows, engine)
+        worst_first = [rows[place] for place in sorted(rows, key=lambda place: (-rows[place]["loss"], place))]
+        on_first_rank(lambda: write_rows(self._folder() / FILE_NAME, worst_first), engine.groups.waiting)
+
+    on_test_start = on_validation_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_end = on_validation_end

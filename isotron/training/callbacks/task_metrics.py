@@ -1,0 +1,136 @@
+"""Generates an answer for each scored sample, reports metrics of them, and writes them down."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from isotron.configs.predictions import PredictionConfig
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.records.metadata import metadata_by_origin
+from isotron.data.samples import Dataset, Sample
+from isotron.engine.parallel.groups import on_first_rank
+from isotron.errors import first_few
+from isotron.models.base import runtime_of
+from isotron.models.predictions import Prediction, predict, prompts_at_once
+from isotron.models.runtime import Runtime
+from isotron.tasks.text_metrics import TextMetric, is_lost_on_rouge
+from isotron.training.predictions_file import predictions_path, write_predictions
+from isotron.training.sample_rows import of_all_ranks, own_samples
+
+_Place = tuple[str, int, int]
+"""A sample's set, its batch, and its number in the batch."""
+_DECODING_BATCHES_HELD = 4
+"""Prompts wait until there are this many batches, which are then made of similar lengths."""
+
+
+class TaskMetrics(Callback):
+    def __init__(self, configs: Mapping[str, PredictionConfig], folder: Callable[[], Path]) -> None:
+        self._configs = configs
+        self._folder = folder
+        self._metrics = {
+            split: [TextMetric(name, f"model.data.{split}_ds.metric.name") for name in config.metric_names]
+            for split, config in configs.items()
+        }
+        self._reviewed: set[str] = set()
+        self._metadata = cache(metadata_by_origin)  # A long run must not depend on its files staying where they are.
+        self.is_wanted = any(config.generates for config in configs.values())
+        self.written: list[Path] = []
+        """The latest files of predictions, on the first rank."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        runtime = runtime_of(pl_module)
+        if self._configs["validation"].generates and runtime.data.evaluation("validation") is None:
+            runtime.warn("Nothing is validated, so model.data.validation_ds gives no metric and no predictions.")
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._split = "test" if trainer.testing else "validation"
+        self._config = self._configs[self._split]
+        self._datasets: dict[str, Dataset] = {}
+        self._waiting: dict[_Place, Sample] = {}
+        self._answered: dict[_Place, Prediction] = {}
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: GlobalBatch,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if not self._config.generates:
+            return
+        runtime = runtime_of(pl_module)
+        name = batch.dataset_name
+        if name not in self._datasets or len(self._waiting) >= _DECODING_BATCHES_HELD * prompts_at_once(runtime):
+            self._answer_waiting(runtime)
+        self._datasets[name] = batch.datasets[0]
+        for number in own_samples(batch, runtime.engine):
+            if not batch.lazy[number].is_masked:  # It has no label, and does not count in the loss either.
+                self._waiting[name, batch_idx, number] = batch.samples[number]
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._config.generates:
+            return
+        runtime = runtime_of(pl_module)
+        self._answer_waiting(runtime)
+        answered = sorted(of_all_ranks(self._answered, runtime.engine).items())
+        by_dataset = {name: [each for place, each in answered if place[0] == name] for name in self._datasets}
+        # On one rank and in the files' order, so that the value cannot depend on the layout.
+        if metrics := on_first_rank(lambda: self._report(by_dataset, runtime), runtime.engine.groups.waiting):
+            runtime.strategy.record(metrics, to_loggers=True)
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _answer_waiting(self, runtime: Runtime) -> None:
+        """They are all of one set."""
+        if self._waiting:
+            dataset = self._datasets[next(iter(self._waiting))[0]]
+            predictions = predict(runtime, list(self._waiting.values()), dataset, self._config.max_new_tokens)
+            self._answered.update(zip(self._waiting, predictions, strict=True))
+            self._waiting = {}
+
+    def _report(self, by_dataset: Mapping[str, Sequence[Prediction]], runtime: Runtime) -> dict[str, float]:
+        """All sets together and, if there are several, each under its own name too."""
+        if self._config.write_predictions_to_file:
+            prefix = self._config.output_file_path_prefix or self._folder() / "predictions"
+            self.written = [predictions_path(prefix, self._split, name) for name in by_dataset]
+            for path, name in zip(self.written, by_dataset, strict=True):
+                origins = frozenset(each.origin for each in by_dataset[name])
+                write_predictions(path, by_dataset[name], self._metadata(self._datasets[name], origins))
+        everything = [each for predictions in by_dataset.values() for each in predictions]
+        self._review(everything, runtime)
+        metrics = self._scores(everything)
+        if len(by_dataset) > 1:
+            for name, predictions in by_dataset.items():
+                metrics |= {f"{key}_{name}": value for key, value in self._scores(predictions).items()}
+        return metrics
+
+    def _scores(self, predictions: Sequence[Prediction]) -> dict[str, float]:
+        prefix = "test" if self._split == "test" else "val"
+        answers = [each.pred for each in predictions]
+        labels = [each.label for each in predictions]
+        results = [metric(answers, labels) for metric in self._metrics[self._split]]
+        return {f"{prefix}_{name}": value for result in results for name, value in result.items()}
+
+    def _review(self, predictions: Sequence[Prediction], runtime: Runtime) -> None:
+        """Warns, once for each split, of samples whose scores would mislead."""
+        if self._split in self._reviewed:
+            return
+        self._reviewed.add(self._split)
+        if origins := [each.origin for each in predictions if not each.has_prompt]:
+            runtime.warn(
+                f"{len(origins):,} of {len(predictions):,} samples have one token for a prompt, as a text alone has "
+                f"({first_few(origins)}). Their answers say little about the model."
+            )
+        origins = [each.origin for each in predictions if is_lost_on_rouge(each.label)]
+        if origins and "rouge" in self._config.metric_names:
+            runtime.warn(
+                f"ROUGE reads only a to z and digits, so it misses most of {len(origins):,} of {len(predictions):,} "
+                f"labels ({first_few(origins)}). For other scripts, name a function of your own."
+            )

@@ -1,0 +1,53 @@
+"""metrics.jsonl: one JSON object a line."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+
+from isotron.atomic import written_aside
+from isotron.errors import IsotronError
+from isotron.training.stored_run import METRICS_FILE, read_metrics
+
+
+class MetricsFile(Logger):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._path = folder / METRICS_FILE
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._path.parent)
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        # Lightning hands counts over as floats.
+        row = {name: int(value) if float(value).is_integer() else float(value) for name, value in metrics.items()}
+        row = {name: value for name, value in row.items() if math.isfinite(value)}  # JSON has no infinity.
+        try:
+            with self._path.open("a") as file:
+                file.write(json.dumps({"global_step": step, **row}) + "\n")
+        except OSError as error:
+            raise IsotronError(f"Cannot write {self._path}: {error.strerror}.") from error
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """They are in config.yaml."""
+
+
+def forget_after(folder: Path, step: int) -> None:
+    """Drop the steps that a resumed run is about to take again."""
+    kept = [row for row in read_metrics(folder) if row["global_step"] <= step]
+    with written_aside(folder / METRICS_FILE) as draft:
+        draft.write_text("".join(json.dumps(row) + "\n" for row in kept))

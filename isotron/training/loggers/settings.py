@@ -1,0 +1,37 @@
+"""Hands a run's settings to its loggers, whoever made them."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from lightning.pytorch.loggers import Logger, MLFlowLogger
+
+from isotron.configs.job import Job
+from isotron.configs.section import flatten
+from isotron.errors import IsotronError
+
+
+def log_settings(loggers: Iterable[Logger], job: Job) -> None:
+    """Under their dotted keys. The trackers' own arguments are left out, because they may hold a password."""
+    settings = {key: value for key, value in flatten(job.values).items() if "_logger_kwargs" not in key}
+    for logger in loggers:
+        try:
+            logger.log_hyperparams(_new_to_mlflow(logger, settings) if isinstance(logger, MLFlowLogger) else settings)
+        except IsotronError:
+            raise
+        except Exception as error:  # A logger may refuse a value for any reason, and its metrics are still of use.
+            logging.getLogger("isotron").warning(f"{type(logger).__name__} did not take the run's settings: {error}")
+
+
+def _new_to_mlflow(logger: MLFlowLogger, settings: dict[str, Any]) -> dict[str, Any]:
+    """MLflow never changes a parameter, so what a resumed run changes becomes a tag."""
+    client = logger.experiment
+    run_id = logger.run_id
+    assert run_id is not None
+    stored = client.get_run(run_id).data
+    for key in settings.keys() & stored.params.keys():
+        tag = f"changed.{key}"
+        value = str(settings[key])[:250]  # As Lightning cuts a parameter.
+        if value != stored.tags.get(tag, stored.params[key]):
+            client.set_tag(run_id, tag, value)
+    return {key: value for key, value in settings.items() if key not in stored.params}

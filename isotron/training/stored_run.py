@@ -1,0 +1,61 @@
+"""Reads what a run left in its folder. It needs no torch, so that `isotron runs` answers at once."""
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from isotron.configs.job import Job, parse_job
+from isotron.errors import IsotronError
+
+DEFAULT_ROOT = "isotron_experiments"
+CONFIG_FILE = "config.yaml"
+METRICS_FILE = "metrics.jsonl"
+JOB_FILE = ".job"
+"""It marks the folder of a training run."""
+SCORED_FILE = ".scored"
+"""It marks the folder of an `isotron validate`."""
+
+
+def stored_job(folder: Path) -> Job | None:
+    with suppress(OSError, TypeError, ValueError, yaml.YAMLError, IsotronError):
+        text = (folder / CONFIG_FILE).read_text("utf-8")
+        return parse_job(dict(_unescaped(yaml.safe_load(text))))
+    return None
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """Without what a kill cut short, and without the NUL bytes that a power cut leaves in place of lines."""
+    path = folder / METRICS_FILE
+    rows = []
+    for line in path.read_bytes().replace(b"\0", b"\n").splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            row = json.loads(line)
+            if isinstance(row, dict) and isinstance(row.get("global_step"), int):
+                rows.append(row)
+    return rows
+
+
+def logged_names(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def escaped(value: Any) -> Any:
+    """The config is resolved, so a `${` that is left in it is text. It must stay text when read again."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [escaped(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def _unescaped(value: Any) -> Any:
+    """It is read as plain YAML, because a resolver is code. Isotron wrote it resolved."""
+    if isinstance(value, dict):
+        return {key: _unescaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unescaped(item) for item in value]
+    return value.replace(r"\${", "${") if isinstance(value, str) else value

@@ -1,0 +1,74 @@
+"""What released versions wrote must open for good. Add to tests/fixtures, and never change what is there."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import isotron
+from isotron import models
+from isotron.commands.main import main
+from tests.support.runs import logged, train
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def _on_a_copy():
+    shutil.copytree(FIXTURES, ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("folder", EXPECTED["scores"])
+def test_a_saved_model_scores_as_it_did(folder):
+    case = EXPECTED["scores"][folder]
+    model = getattr(models, case["class"]).restore_from(folder)
+    assert model.score([case["record"]]) == pytest.approx([case["loss"]], rel=1e-5)
+
+
+def test_a_checkpoint_resumes_as_the_unbroken_run_went_on():
+    train("gpt_sft", "run", *EXPECTED["overrides"])
+    assert logged("run", "reduced_train_loss") == pytest.approx(dict(EXPECTED["later losses"]), rel=1e-5)
+
+
+def test_format_2s_sharded_model_and_checkpoint():
+    """Two ranks wrote them, with the distributed optimizer, in the job of format 1's fixture."""
+    shutil.rmtree("run")
+    shutil.copytree(FIXTURES.with_name("format-2"), ".", dirs_exist_ok=True)
+    case = EXPECTED["scores"]["gpt"]
+    assert models.MegatronGPTModel.restore_from("sharded").score([case["record"]]) == pytest.approx(
+        [case["loss"]], rel=1e-5
+    )
+    train("gpt_sft", "run", *EXPECTED["overrides"])
+    assert logged("run", "reduced_train_loss") == pytest.approx(dict(EXPECTED["later losses"]), rel=1e-5)
+
+
+@pytest.mark.parametrize("folder", ["gpt", "neva-lora", "bert"])
+def test_format_3s_parts_and_nemo_bert_and_a_remembered_template(folder, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES.with_name("format-3"), "3"))
+    case = json.loads(Path("expected.json").read_text())["scores"][folder]
+    model = getattr(models, case["class"]).restore_from(folder)
+    assert model.score([case["record"]]) == pytest.approx([case["loss"]], rel=1e-5)
+
+
+def test_a_run_whose_fusion_key_was_ignored_is_found_and_keeps_its_gelu(caplog):
+    shutil.copytree(FIXTURES.with_name("format-1-fusion"), ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    for limit in (["exp_manager.max_time_per_run=00:00:00:00"], []):
+        cfg = isotron.load_recipe("gpt_sft", [*expected["overrides"], "exp_manager.exp_dir=runs", *limit])
+        trainer = isotron.build_trainer(cfg)
+        trainer.fit(models.MegatronGPTModel(cfg.model, trainer))
+    (folder,) = Path("runs").iterdir()
+    losses = logged(folder, "reduced_train_loss")
+    del losses[1]
+    assert losses == pytest.approx(dict(expected["later losses"]), rel=1e-5)
+    assert "activation: gelu\n" in (folder / "model" / "model_config.yaml").read_text()
+    assert "began with the exact GELU" in caplog.text
+
+
+def test_a_checkpoint_exports():
+    main(["export", "run/checkpoints/step-00000002", "exported", "--format", "isotron"])
+    exported, saved = (models.MegatronGPTModel.restore_from(name) for name in ("exported", "gpt"))
+    assert torch.equal(exported(torch.arange(9)[None]), saved(torch.arange(9)[None]))

@@ -1,0 +1,278 @@
+"""The CUDA branches, on a pretend GPU: the right numbers, on the right device, with no needless wait."""
+
+from functools import partial
+from itertools import product
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback
+
+from isotron.commands.main import main
+from isotron.configs.job import RECIPES
+from isotron.engine.nn import rotary
+from isotron.models import MegatronGPTModel, MegatronT5Model
+from tests.support import dropout, pretend_kernels, reference
+from tests.support.objectives import OBJECTIVE_TASKS
+from tests.support.pretend_gpu import pretend_gpu
+from tests.support.pretend_runs import BF16, GPU, KERNELS_OWN_DRAW, MOST_WAITS, StepWatcher, second_step
+from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
+from tests.support.recipes import RECIPE_TASKS
+from tests.support.runs import (
+    BRANCHING_ROWS,
+    MANY_BRANCHES,
+    UNEVEN_ROWS,
+    final_weights,
+    logged,
+    on_rows,
+    only_on_cpu,
+    train,
+    write_jsonl,
+)
+from tests.support.tasks import TASKS
+
+pytestmark = only_on_cpu
+
+PADDED, SMALL_BUCKETS = "model.data.packed_sequence=false", "model.optim.bucket_cap_mb=0.02"
+MODELS = ["gpt", "bert", "t5", "neva"]
+LAYOUTS = {
+    "DP2": ("neva", ["model.micro_batch_size=2", SMALL_BUCKETS]),
+    "DP2 distributed optimizer": ("gpt", [DISTRIBUTED, SMALL_BUCKETS]),
+    "TP2": ("t5", [TP2]),
+    "TP2 SP recompute": ("gpt", [TP2, SP, RECOMPUTE]),
+    "PP2": ("t5", [PP2]),
+    "PP2 interleaved": ("bert", [PP2, INTERLEAVED]),
+    "CP2": ("gpt", [CP2]),
+    "CP2 padded": ("gpt", [CP2, PADDED]),
+    "CP2 bidirectional": ("bert", [CP2]),
+    "CP2 pairs": ("dpo", [CP2]),
+}
+ENGINE_LAYOUTS = {"ring": ("gpt", [CP2]), "ring with pictures": ("neva", [CP2]), "thd": ("gpt", [TP2, SP])}
+WITH_ENGINE = {"transformer_engine": True, "fp32_flash": True}
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    kinds = {name: TASKS[name] for name in MODELS} | OBJECTIVE_TASKS
+    return {name: task(tmp_path_factory.mktemp(name)) for name, task in kinds.items()}
+
+
+def step_of(task, *overrides, **options):
+    return second_step(task.recipe, *task.overrides, *overrides, **options)
+
+
+def whole_run(folder, recipe, *overrides):
+    """With validation, a checkpoint, a resume and the last save."""
+    with pretend_gpu() as record:
+        job = [GPU, BF16, "trainer.max_steps=3", "trainer.limit_val_batches=1", "model.global_batch_size=4", *overrides]
+        train(recipe, folder, *job, "exp_manager.max_time_per_run=00:00:00:00")
+        train(recipe, folder, *job, callbacks=[watcher := StepWatcher(record)])
+    return record.faults, watcher.waits
+
+
+class HostTensorInACollective(Callback):
+    def on_train_batch_start(self, *args):
+        dist.all_reduce(torch.ones(1))
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tasks, tmp_path_factory):
+    cases = {name: partial(step_of, tasks[task], *layout, fp32_flash=True) for name, (task, layout) in LAYOUTS.items()}
+    for name, (task, layout) in ENGINE_LAYOUTS.items():
+        cases[name] = partial(step_of, tasks[task], *layout, "model.transformer_engine=true", **WITH_ENGINE)
+    cases["run"] = partial(whole_run, tmp_path_factory.mktemp("run"), "gpt_pretrain", DISTRIBUTED)
+    cases["planted"] = partial(step_of, tasks["gpt"], callbacks=[HostTensorInACollective()])
+    return run_cases(2, cases)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_runs_and_resumes_cleanly(recipe):
+    faults, waits = whole_run("run", recipe)
+    assert not faults
+    assert 0 < len(waits) <= MOST_WAITS, waits
+    assert list(logged("run", "val_loss")) == [0, 3]
+    for name in ("peak_memory_gib", "matrix_rate_share"):
+        assert min(logged("run", name).values()) > 0
+
+
+@pytest.mark.parametrize(("name", "rows"), [*product([*MODELS, "dpo"], ["auto", "false"]), ("clipped", "auto")])
+def test_the_step_equals_transformers(tasks, name, rows):
+    outcome = step_of(tasks[name], f"model.data.packed_sequence={rows}", fp32_flash=True)
+    outcome.check_clean()
+    tasks[name].expected_step().check(outcome.step)
+    # Two micro-batches through four layers. Of T5's attention, only the three layers of cross-attention have no bias.
+    passes = 2 if name == "dpo" else 1
+    assert outcome.flash_calls == 2 * (3 if name == "t5" else 4) * passes
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_is_as_exact_in_fp32_which_has_no_flash_attention(tmp_path, recipe):
+    task = RECIPE_TASKS[recipe](tmp_path)
+    outcome = step_of(task)
+    outcome.check_clean()
+    task.expected_step().check(outcome.step)
+    assert (outcome.flash_calls, outcome.backend.unfused_attention) == (0, "the fused kernel has no fp32")
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("16", torch.float16)])
+@pytest.mark.parametrize("name", ["gpt", "bert", "kto"])
+def test_half_precision_rounds_as_transformers_does(tasks, name, precision, dtype):
+    outcome = step_of(tasks[name], f"trainer.precision={precision}", "model.native_amp_init_scale=256")
+    outcome.check_clean()
+    assert {"attention", "gradient accumulation"} <= set(outcome.backend.fused_kernels)
+    tasks[name].check_rounding(outcome.step, dtype)
+
+
+@pytest.mark.parametrize("transformer_engine", [False, True])
+def test_the_kernels_are_told_of_a_sliding_window(tmp_path, transformer_engine):
+    folder, rows = reference.save_tiny_model("mistral-window", tmp_path / "m"), write_jsonl("rows.jsonl", UNEVEN_ROWS)
+    job = [f"model.restore_from_path={folder}", *on_rows(rows), f"model.transformer_engine={transformer_engine}"]
+    outcome = second_step("gpt_sft", *job, **WITH_ENGINE)
+    reference.expected_step(folder, UNEVEN_ROWS).check(outcome.step)
+    assert outcome.flash_calls == (0 if transformer_engine else 8)
+
+
+def test_dropout_and_heads_of_256_channels_take_one_call_for_a_layer():
+    shape = ["model.num_layers=1", "model.kv_channels=256", "model.num_query_groups=2", "model.window_size=9"]
+    sizes = ["model.micro_batch_size=8", "model.data.seq_length=16"]
+    outcome = second_step("gpt_pretrain", BF16, *shape, *sizes, KERNELS_OWN_DRAW)
+    outcome.check_clean()
+    assert outcome.flash_calls == 1
+
+
+def test_exact_dropout_has_the_masks_of_its_definition(tmp_path):
+    folder, rows = reference.save_tiny_model("gpt2", tmp_path / "m"), write_jsonl("rows.jsonl", UNEVEN_ROWS)
+    job = [f"model.restore_from_path={folder}", *on_rows(rows), "model.hidden_dropout=0.2"]
+    outcome = second_step("gpt_sft", *job, "model.attention_dropout=0.2", fp32_flash=True)
+    outcome.check_clean()
+    dropout.expected_step(folder, UNEVEN_ROWS, 0.2, step=1).check(outcome.step)
+
+
+@pytest.mark.parametrize("transformer_engine", [False, True])
+def test_shared_prefixes_take_one_call_for_a_layer(tmp_path, transformer_engine):
+    folder = reference.save_tiny_model("mistral-window", tmp_path / "m")
+    rows = on_rows(write_jsonl("rows.jsonl", BRANCHING_ROWS), len(BRANCHING_ROWS))
+    job = [f"model.restore_from_path={folder}", *rows, f"model.micro_batch_size={len(BRANCHING_ROWS)}"]
+    outcome = second_step("gpt_sft", *job, f"model.transformer_engine={transformer_engine}", **WITH_ENGINE)
+    outcome.check_clean()
+    reference.expected_step(folder, BRANCHING_ROWS).check(outcome.step)
+    assert outcome.flash_calls == 4
+    assert outcome.metrics["shared_prefix_saving"] > 0.3
+
+
+def test_many_branches_take_a_few_calls_for_a_layer(tmp_path):
+    folder = reference.save_tiny_model("llama", tmp_path / "m")
+    rows = on_rows(write_jsonl("rows.jsonl", MANY_BRANCHES), len(MANY_BRANCHES))
+    job = [f"model.restore_from_path={folder}", *rows, "model.micro_batch_tokens=200"]
+    outcome = second_step("gpt_sft", *job, **WITH_ENGINE)
+    outcome.check_clean()
+    reference.expected_step(folder, MANY_BRANCHES).check(outcome.step)
+    layers, parts = 4, 4  # 52 branches have 41 keys each, and a part takes 4 rows of 143.
+    assert outcome.flash_calls == 2 * layers * parts
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_each_kind_of_layout_equals_transformers(tasks, on_two_ranks, name):
+    for outcome in on_two_ranks[name]:
+        outcome.check_clean()
+        assert outcome.metrics["peak_memory_gib"] == 2  # That of the rank with the most.
+    tasks[LAYOUTS[name][0]].expected_step().check(on_two_ranks[name][0].step)
+    assert on_two_ranks[name][1].flash_calls
+
+
+def test_communication_overlaps_by_default_wherever_there_is_any(on_two_ranks):
+    expected = {
+        "DP2": (True, False),
+        "DP2 distributed optimizer": (True, True),
+        "CP2": (True, False),
+        "TP2": (False, False),
+    }
+    assert {name: on_two_ranks[name][0].overlaps for name in expected} == expected
+
+
+def test_a_run_on_two_ranks_is_clean(on_two_ranks):
+    for faults, waits in on_two_ranks["run"]:
+        assert (faults, len(waits)) == ([], 1)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_transformer_engine_is_called_rightly_and_names_its_weights_alike(tasks, name):
+    outcome = step_of(tasks[name], "model.transformer_engine=true", **WITH_ENGINE)
+    outcome.check_clean()
+    tasks[name].expected_step().check(outcome.step)
+    assert outcome.backend.transformer_engine
+    assert outcome.backend.transformer_engine_attention == (name != "t5")
+    assert outcome.flash_calls == (6 if name == "t5" else 0)
+    assert outcome.engine_calls["accumulating"] >= 2 * 2 * 4 * 4  # Steps, micro-batches, layers and their matrices.
+
+
+@pytest.mark.parametrize("name", ENGINE_LAYOUTS)
+def test_rows_are_cut_as_transformer_engine_expects(tasks, on_two_ranks, name):
+    outcome = on_two_ranks[name][0]
+    outcome.check_clean()
+    assert (outcome.flash_calls, outcome.backend.has_ring) == (0, name != "thd")
+    tasks[ENGINE_LAYOUTS[name][0]].expected_step().check(outcome.step)
+
+
+def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(tasks):
+    job = [*tasks["gpt"].overrides, "trainer.max_steps=2", "model.optim.eps=1e-2"]
+    train("gpt_sft", "plain", *job)
+    with pretend_gpu():
+        train("gpt_sft", "mixed", *job, GPU, "exp_manager.max_time_per_run=00:00:00:00")
+    train("gpt_sft", "mixed", *job)
+    torch.testing.assert_close(*(safetensors.torch.load(final_weights(name)) for name in ("mixed", "plain")))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral-window", "t5"])
+def test_generation_takes_one_call_for_a_layer_and_gives_the_cpus_tokens(tasks, tmp_path, name):
+    model_class, folder = MegatronT5Model, tasks["t5"].source
+    if name != "t5":
+        model_class, folder = MegatronGPTModel, reference.save_tiny_model(name, tmp_path / name)
+    prompts, on_cpu = ["A", "A much longer prompt than the first", "Some more"], model_class.restore_from(folder)
+    # The second answer ends early, which takes its row out of the cache.
+    on_cpu.tokenizer.backend.eos_token_id = on_cpu.generate(prompts, {"max_length": 4})["token_ids"][1][-1]
+    expected = on_cpu.generate(prompts, {"max_length": 12}, {"repetition_penalty": 2})["token_ids"]
+    with pretend_gpu(fp32_flash=True) as record:
+        model = on_cpu.to("cuda")
+        model.generate(["Checks the kernels"], {"max_length": 1})
+        pretend_kernels.calls.clear()
+        result = model.generate(prompts, {"max_length": 12}, {"repetition_penalty": 2})
+    assert (result["token_ids"], record.faults) == (expected, [])
+    new = [len(ids) - (name != "t5") * len(text) for ids, text in zip(expected, prompts, strict=True)]
+    assert len(pretend_kernels.calls) == max(new) * (3 if name == "t5" else 4)
+
+
+def test_verify_runs_a_row_with_the_jobs_own_kernels(capsys):
+    with pretend_gpu() as record:
+        main(
+            [
+                "verify",
+                "--config-name",
+                "gpt_sft",
+                "trainer.devices=1",
+                "model.num_layers=1",
+                "model.micro_batch_size=1",
+            ]
+        )
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("one rank, bf16"))
+    assert (row.split()[-1], record.faults) == ("ok", [])
+    assert {call["query"].dtype for call in pretend_kernels.calls} == {torch.bfloat16}
+
+
+def test_a_planted_host_tensor_is_caught(tasks, monkeypatch):
+    monkeypatch.setattr(rotary, "to_device", lambda tensor, device: tensor)
+    with pytest.raises(AssertionError, match=r"mixed devices in mul at nn/rotary\.py"):
+        step_of(tasks["gpt"]).check_clean()
+
+
+def test_a_planted_wait_is_caught(tasks, monkeypatch):
+    angles = rotary.Rotary.angles
+    monkeypatch.setattr(rotary.Rotary, "angles", lambda self, positions: angles(self, positions + int(positions.min())))
+    with pytest.raises(AssertionError, match="test_pretend_gpu_parity"):
+        step_of(tasks["gpt"]).check_clean()
+
+
+def test_a_planted_host_tensor_in_a_collective_is_caught(on_two_ranks):
+    with pytest.raises(AssertionError, match="a host tensor in NCCL's allreduce"):
+        on_two_ranks["planted"][0].check_clean()

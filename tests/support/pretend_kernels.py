@@ -1,0 +1,79 @@
+"""What only CUDA builds of torch can run, written plainly, and as strict about its arguments as the real thing."""
+
+import torch
+
+FLASH_DTYPES = [torch.bfloat16, torch.float16]
+calls = []
+"""Of flash attention's forward pass, the arguments of each."""
+
+
+def attend_by_sequence(query, key, value, query_offsets, key_offsets, key_lengths, reach, scale, dropout, seed):
+    """`reach` is how far a query sees to the left and to the right, or -1 for no limit.
+
+    A sequence's last query stands at its last key.
+    """
+    generator, group = torch.Generator().manual_seed(seed), query.shape[1] // key.shape[1]
+    left, right = (len(key) + len(query) if each < 0 else each for each in reach)
+    outputs = []
+    for i, length in enumerate(key_lengths):
+        own, theirs = slice(query_offsets[i], query_offsets[i + 1]), slice(key_offsets[i], key_offsets[i] + length)
+        keys, values = (each[theirs].float().repeat_interleave(group, 1) for each in (key, value))
+        scores = torch.einsum("qhc,khc->hqk", query[own].float(), keys) * scale
+        shift = length - scores.shape[1]
+        in_sight = torch.ones(scores.shape[1:], dtype=torch.bool).tril(shift + right).triu(shift - left)
+        probs = scores.masked_fill(~in_sight, -torch.inf).softmax(2)
+        probs = probs * (torch.rand(probs.shape, generator=generator) >= dropout) / (1 - dropout)
+        outputs.append(torch.einsum("hqk,khc->qhc", probs, values))
+    return torch.cat(outputs).to(query.dtype)
+
+
+def _flash(given, seed):
+    query, key, value = given["query"], given["key"], given["value"]
+    assert query.dtype == key.dtype == value.dtype in FLASH_DTYPES
+    assert query.ndim == 3
+    assert query.shape[2] % 8 == 0
+    assert query.shape[2] <= 256
+    assert all(each.stride(2) == 1 for each in (query, key, value))
+    assert given["cum_seq_q"].dtype == given["cum_seq_k"].dtype == torch.int32
+    query_offsets, key_offsets = given["cum_seq_q"].tolist(), given["cum_seq_k"].tolist()
+    lengths = given["cum_seq_k"].diff() if given.get("seqused_k") is None else given["seqused_k"]
+    assert lengths.dtype == torch.int32
+    assert (given["max_q"], given["max_k"]) == (given["cum_seq_q"].diff().max(), lengths.max())
+    # The real one leaves the outputs and gradients of whatever no sequence covers as it finds them in memory.
+    assert (query_offsets[0], query_offsets[-1], key_offsets[-1]) == (0, len(query), len(key))
+    assert key_offsets[0] == 0 or given.get("seqused_k") is not None
+    left, right = (-1 if given.get(name) is None else given[name] for name in ("window_size_left", "window_size_right"))
+    reach = left, 0 if given["is_causal"] else right
+    return attend_by_sequence(
+        query, key, value, query_offsets, key_offsets, lengths.tolist(), reach, given["scale"], given["dropout_p"], seed
+    )
+
+
+def flash_forward(given):
+    calls.append(given)
+    seed = torch.randint(2**31, ()) if given["dropout_p"] else torch.tensor(0)
+    return _flash(given, int(seed)), torch.zeros(0), seed, torch.zeros(()), torch.zeros(0)
+
+
+def flash_backward(given):
+    """Like the real one, it is not told of `seqused_k`."""
+    inputs = {name: given[name].detach() for name in ("query", "key", "value")}
+    # The dispatcher has switched autograd off by the time that it reaches a kernel.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
+        inputs = {name: tensor.clone().requires_grad_() for name, tensor in inputs.items()}
+        output = _flash(given | inputs, int(given["rng_state"]))
+        return torch.autograd.grad(output, list(inputs.values()), given["grad_out"])
+
+
+def add_half_product(given):
+    total, left, right = given["self"], given["mat1"], given["mat2"]
+    assert left.dtype == right.dtype in (torch.bfloat16, torch.float16)
+    assert total.dtype == given["out"].dtype == given["out_dtype"] == torch.float32
+    return given["out"].copy_(total + left.float() @ right.float())
+
+
+KERNELS = {
+    torch.ops.aten._flash_attention_forward.default: flash_forward,
+    torch.ops.aten._flash_attention_backward.default: flash_backward,
+    torch.ops.aten.addmm.dtype_out: add_half_product,
+}

@@ -1,0 +1,85 @@
+"""Training on the pretend GPU."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from lightning.pytorch import Callback
+
+from isotron.data.batching.loaders import TrainingLoader
+from isotron.engine.compat.backend import Backend
+from isotron.training.callbacks.probe import GradientProbe, StepResult
+from tests.support import pretend_kernels
+from tests.support.pretend_gpu import pretend_gpu
+from tests.support.pretend_transformer_engine import pretend_transformer_engine
+from tests.support.runs import bare_model
+
+GPU, BF16 = "trainer.accelerator=gpu", "trainer.precision=bf16"
+KERNELS_OWN_DRAW = "model.exact_attention_dropout=false"
+MOST_WAITS = 2
+
+
+class StepWatcher(Callback):
+    """Notes what the last step did, from the end of the one before it, and so with the loop's own work."""
+
+    def __init__(self, record):
+        self._record, self.waits, self.flash_calls = record, None, None
+
+    def on_train_batch_end(self, *args):
+        self.waits, self._record.waits = self._record.waits, []
+        self.flash_calls = len(pretend_kernels.calls)
+        pretend_kernels.calls.clear()
+
+
+@dataclass
+class Outcome:
+    step: StepResult
+    faults: list
+    waits: list
+    flash_calls: int
+    backend: Backend
+    metrics: dict
+    engine_calls: dict
+    overlaps: tuple
+
+    def check_clean(self):
+        assert not self.faults
+        assert 0 < len(self.waits) <= MOST_WAITS, self.waits
+
+
+def second_step(recipe, *overrides, transformer_engine=False, callbacks=(), **options):
+    """The first step has start-up work in it, and overlaps nothing. The second gets its weights and its batch."""
+    with (
+        pretend_gpu(**options) as record,
+        pretend_transformer_engine() if transformer_engine else nullcontext() as calls,
+    ):
+        watcher, probe = StepWatcher(record), QuietProbe(record)
+        settings = [GPU, "trainer.max_steps=2", "model.optim.lr=0", "trainer.limit_val_batches=0", *overrides]
+        model = bare_model(recipe, *settings, callbacks=[*callbacks, watcher, probe])
+        loader = model._runtime.data.training
+        loader.batch = lambda step: TrainingLoader.batch(loader, 0)
+        model.trainer.fit(model)
+        options = model._runtime.engine.with_gradient_buffers()[0].ddp_config
+        metrics, backend = model._runtime.strategy.latest_metrics, model._runtime.engine.backend
+    return Outcome(
+        probe.steps[-1],
+        record.faults,
+        watcher.waits,
+        watcher.flash_calls,
+        backend,
+        metrics,
+        dict(calls or {}),
+        (options.overlap_grad_reduce, options.overlap_param_gather),
+    )
+
+
+class QuietProbe(GradientProbe):
+    """Its own waits are not the step's."""
+
+    def __init__(self, record):
+        super().__init__()
+        self._record = record
+
+    def on_before_optimizer_step(self, *args):
+        waits = list(self._record.waits)
+        super().on_before_optimizer_step(*args)
+        self._record.waits = waits

@@ -1,0 +1,60 @@
+"""A program that was written against a release keeps working. Each fixture was recorded with its release."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import isotron
+from isotron.losses import BradleyTerry
+from isotron.models import MegatronGPTModel
+from tests.support.released import ONE_STEP, public_names, run_one_step, values_without_dropout
+
+RELEASED = json.loads((Path(__file__).parent / "fixtures" / "interface-0bb358b.json").read_text())
+
+
+def test_every_name_takes_the_arguments_that_it_took():
+    names = public_names()
+    for name, before in RELEASED["names"].items():
+        assert names[name][: len(before)] == before, name
+        assert all("=" in added for added in names[name][len(before) :]), name
+
+
+@pytest.mark.parametrize("recipe", RELEASED["runs"])
+def test_a_recipe_keeps_its_keys_metrics_results_and_folder(recipe):
+    before = RELEASED["runs"][recipe]
+    now = run_one_step(recipe)
+    assert set(before["keys"].split()) <= set(now["keys"].split())
+    assert set(before["metrics"].split()) <= set(now["metrics"].split())
+    if recipe in RELEASED["without dropout"]:
+        assert values_without_dropout(recipe) == pytest.approx(RELEASED["without dropout"][recipe], rel=1e-5)
+    else:
+        assert now["values"] == pytest.approx(before["values"], rel=1e-5)
+    # With both of these, the same command finds the release's run and may resume it.
+    assert now["folder"] == before["folder"]
+    assert {key: now["identity"].get(key) for key in before["identity"]} == before["identity"]
+
+
+def test_a_subclass_may_keep_anything_in_a_checkpoint():
+    class Remembering(MegatronGPTModel):
+        def on_save_checkpoint(self, checkpoint):
+            super().on_save_checkpoint(checkpoint)
+            checkpoint.update(tokenizer="mine", description="mine too")
+
+    cfg = isotron.load_recipe("gpt_sft", [*ONE_STEP, "exp_manager.explicit_log_dir=run"])
+    trainer = isotron.build_trainer(cfg)
+    trainer.fit(Remembering(cfg.model, trainer))
+    state = torch.load("run/checkpoints/step-00000001/trainer_state.pt", weights_only=False)
+    assert (state["tokenizer"], state["description"]) == ("mine", "mine too")
+
+
+def test_an_objective_that_does_not_suit_the_head_matters_only_in_training():
+    model = MegatronGPTModel({}, objective=BradleyTerry())
+    assert model.score([{"input": "a", "output": "b"}])[0] > 0
+
+
+@pytest.mark.parametrize("override", ["model.megatron_legacy=true", "exp_manager.create_wandb_logger=true"])
+def test_a_key_that_needed_a_plus_still_takes_one(override):
+    with_plus = isotron.load_recipe("gpt_sft", [f"+{override}"])
+    assert with_plus == isotron.load_recipe("gpt_sft", [override]) != isotron.load_recipe("gpt_sft")
