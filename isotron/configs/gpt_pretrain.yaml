@@ -10,6 +10,7 @@ recipe: gpt_pretrain
 model:
   hidden_dropout: 0.1
   attention_dropout: 0.1
+  moe_aux_loss_coeff: null # 0.01, if there are experts
   optim:
     lr: 2.0e-4
   data:

@@ -26,6 +26,8 @@ MEGATRON_TOKENIZERS = {
     "BertWordPieceCase": "google-bert/bert-base-cased",
 }
 """With the Hugging Face tokenizer that stands in if no file is named."""
+PRETRAINING_BALANCING_COEFF = 0.01
+"""What a null `moe_aux_loss_coeff` stands for. It is the Switch Transformer's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +112,8 @@ class Layout(Section):
     pipeline_model_parallel_size: Count = 1
     virtual_pipeline_model_parallel_size: Count | None = None
     context_parallel_size: Count = 1
+    expert_model_parallel_size: Count = 1
+    """Shares the experts out among so many of the ranks that would otherwise hold the same weights."""
     sequence_parallel: bool = False
     activations_checkpoint_granularity: Literal["full", "selective"] | None = None
     activations_checkpoint_method: Literal["uniform", "block"] | None = None
@@ -147,9 +151,15 @@ class Layout(Section):
             if self.context_parallel_size > 1:
                 yield "An encoder-decoder model needs model.context_parallel_size=1."
             chunks = 1
+        experts = getattr(architecture, "num_moe_experts", None)
+        if (experts or 1) % self.expert_model_parallel_size:
+            yield (
+                f"model.expert_model_parallel_size ({self.expert_model_parallel_size}) "
+                + (f"must divide model.num_moe_experts ({experts})." if experts else "needs a model with experts.")
+            )
         for prefix, stack in architecture.stacks().items():
-            for key in ("num_attention_heads", "num_query_groups", "ffn_hidden_size"):
-                if (size := getattr(stack, key)) % tensor:
+            for key, size in stack.split_sizes.items():
+                if size % tensor:
                     yield f"model.tensor_model_parallel_size ({tensor}) must divide {prefix}.{key} ({size})."
                     break
             layers, leftover = divmod(stack.num_layers, chunks)
@@ -173,6 +183,9 @@ class Settings(Layout):
     hidden_dropout: Probability = 0.0
     attention_dropout: Probability = 0.0
     exact_attention_dropout: bool = True
+    moe_router_load_balancing_type: Literal["aux_loss", "global_aux_loss", "seq_aux_loss", "none"] = "aux_loss"
+    moe_aux_loss_coeff: NonNegative | None = 0.0
+    moe_z_loss_coeff: NonNegative | None = None
     megatron_legacy: bool = False
     native_amp_init_scale: Positive = 2.0**16
     native_amp_growth_interval: Count = 1000
@@ -194,6 +207,17 @@ class Settings(Layout):
         }
         return [key for key, prob in probs.items() if prob]
 
+    @property
+    def balancing_coeff(self) -> float:
+        """The weight of the balancing loss, in a model that has experts."""
+        if self.moe_router_load_balancing_type == "none":
+            return 0.0
+        return PRETRAINING_BALANCING_COEFF if self.moe_aux_loss_coeff is None else self.moe_aux_loss_coeff
+
+    @property
+    def balances_each_sample(self) -> bool:
+        return self.moe_router_load_balancing_type == "seq_aux_loss"
+
     def fit_problems(self, architecture: Architecture) -> Iterator[str]:
         yield from super().fit_problems(architecture)
         yield from self.peft.lora_tuning.fit_problems(architecture)
@@ -202,6 +226,8 @@ class Settings(Layout):
         yield from super().problems()
         if self.micro_batch_tokens and self.loss.reduction == "micro_batch_mean":
             yield "model.loss.reduction=micro_batch_mean counts in samples, so model.micro_batch_tokens must be null."
+        if self.moe_aux_loss_coeff and self.moe_router_load_balancing_type == "none":
+            yield "model.moe_aux_loss_coeff must be 0 with model.moe_router_load_balancing_type=none."
         yield from self.tokenizer.problems()
         yield from self.optim.problems()
         yield from self.peft.problems()

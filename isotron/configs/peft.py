@@ -13,8 +13,8 @@ Target = Literal["attention_qkv", "attention_dense", "mlp_fc1", "mlp_fc2", "atte
 _MODULES: dict[Target, tuple[str, ...]] = {
     "attention_qkv": ("self_attention.linear_qkv", "cross_attention.linear_q", "cross_attention.linear_kv"),
     "attention_dense": ("self_attention.linear_proj", "cross_attention.linear_proj"),
-    "mlp_fc1": ("mlp.linear_fc1",),
-    "mlp_fc2": ("mlp.linear_fc2",),
+    "mlp_fc1": ("mlp.linear_fc1", "mlp.experts.linear_fc1", "mlp.shared_experts.linear_fc1"),
+    "mlp_fc2": ("mlp.linear_fc2", "mlp.experts.linear_fc2", "mlp.shared_experts.linear_fc2"),
 }
 
 
@@ -61,6 +61,11 @@ class LoraConfig(Section):
         depth = max(stack.num_layers for stack in architecture.stacks().values())
         if max(self.layer_selection or [0]) > depth:
             yield f"model.peft.lora_tuning.layer_selection must lie between 1 and the model's {depth} layers."
+        if self.adapter_dropout and architecture.has_experts and any("experts" in name for name in self.module_names):
+            yield (
+                "model.peft.lora_tuning.adapter_dropout is not available on experts. "
+                "Set it to 0, or keep target_modules to attention."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

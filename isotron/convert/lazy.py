@@ -123,6 +123,15 @@ def stacked_rows(tensors: Sequence[LazyTensor]) -> LazyTensor:
     return assembled([starts[-1], *rest], pieces)
 
 
+def stacked(tensors: Sequence[LazyTensor]) -> LazyTensor:
+    """As `torch.stack`."""
+    return stacked_rows([_as_one_row(tensor) for tensor in tensors])
+
+
+def _as_one_row(tensor: LazyTensor) -> LazyTensor:
+    return LazyTensor(torch.Size([1, *tensor.shape]), tensor.dtype, lambda box: tensor.read(box[1:])[None])
+
+
 def stacked_columns(matrices: Sequence[LazyTensor]) -> LazyTensor:
     return stacked_rows([matrix.t() for matrix in matrices]).t()
 

@@ -12,14 +12,14 @@ from typing import Any
 import yaml
 
 from isotron.atomic import written_aside
-from isotron.configs.architecture import NEMO_BERT_KEYS
+from isotron.configs.architecture import format_needed
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.tensors import index_of, is_sharded, open_tensors, write_tensors
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError
 
-FORMAT_VERSION = 3
-"""Format 2 has its weights in shards. Format 3 has `parts`, or keys of NeMo's BERT. A model gets the lowest it can."""
+FORMAT_VERSION = 4
+"""Format 2 has its weights in shards, and 3 has `parts`. 3 and 4 have further keys. A model gets the lowest it can."""
 CONFIG_FILE = "model_config.yaml"
 WEIGHTS_FILE = "model_weights.safetensors"
 GENERATION_FILE = "generation_config.json"
@@ -90,8 +90,7 @@ class Description:
     def write(self, folder: Path, tokenizer: Any, version: int = 1) -> None:
         parts = {part: base.seen_from(folder) for part, base in self.bases.items()}
         base = parts.pop(WHOLE, None)
-        if parts or self.architecture.keys() & NEMO_BERT_KEYS:
-            version = 3
+        version = max(version, 3 if parts else 1, format_needed(self.architecture))
         values = {"format_version": version, "kind": self.kind, "architecture": self.architecture}
         values |= {key: value for key, value in {"lora": self.lora, "base": base, "parts": parts}.items() if value}
         (folder / CONFIG_FILE).write_text(yaml.safe_dump(values, sort_keys=False))

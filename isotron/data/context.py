@@ -33,8 +33,8 @@ class DataContext:
 
     @property
     def positions(self) -> int:
-        """Learned positions end here. Computed ones go on."""
-        return self.architecture.max_position_embeddings
+        """The architecture's limit. Where it has none, the length that it was made for."""
+        return self.architecture.position_limit or self.architecture.max_position_embeddings
 
     def without_fields(self) -> "DataContext":
         return replace(self, fields=(), binary_fields=(), spare_fields=self.fields)
@@ -42,10 +42,10 @@ class DataContext:
     def length_limit(self, configured: int | None, key: str) -> int:
         if configured is None:
             return min(DEFAULT_MAX_SEQ_LENGTH, self.positions)
-        if self.architecture.has_learned_positions and configured > self.positions:
+        if self.architecture.position_limit and configured > self.positions:
             raise IsotronError(
                 f"{key} is {configured}, but the model has {self.positions} positions "
-                "(model.max_position_embeddings). Lower it."
+                f"({self.architecture.position_limit_key}). Lower it."
             )
         return configured
 

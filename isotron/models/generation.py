@@ -192,10 +192,10 @@ class Generation:
         if ((tokens < 0) & (tokens != IMAGE_TOKEN)).any() or tokens.max() >= architecture.vocab_size:
             raise IsotronError(f"Prompt {number} has a token that is not among the model's {architecture.vocab_size}.")
         needed = max(len(tokens), len(sample.tokens) + self._max_length(prompt))
-        if architecture.has_learned_positions and needed > architecture.max_position_embeddings:
+        if needed > (architecture.position_limit or needed):
             raise IsotronError(
                 f"Prompt {number} has {len(tokens)} tokens, and max_length is {self._config.max_length}, but the "
-                f"model has {architecture.max_position_embeddings} positions. Shorten one of them."
+                f"model has {architecture.position_limit} positions. Shorten one of them."
             )
 
 

@@ -31,6 +31,8 @@ def trained_keys(config: ModelConfig) -> dict[str, Any]:
     for layout_key in fields(Layout):
         del keys[layout_key.name]
     del keys["megatron_legacy"]  # It can only repeat what an archive says.
+    if keys["moe_aux_loss_coeff"] is None:  # gpt_pretrain's default, which its first runs' folders lack.
+        del keys["moe_aux_loss_coeff"]
     for group, names in _SPEED_KEYS.items():
         for name in names:
             del keys[group][name]

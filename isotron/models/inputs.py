@@ -24,8 +24,8 @@ def padded_samples(input_ids: Tensor, attention_mask: Tensor | None, architectur
         raise IsotronError(f"Token ids should be a tensor, not a {type(input_ids).__name__}.")
     if input_ids.ndim != 2 or not input_ids.numel() or input_ids.is_floating_point():
         raise IsotronError(f"Token ids should be integers of shape [batch, sequence], not {tuple(input_ids.shape)}.")
-    if architecture.has_learned_positions and input_ids.shape[1] > architecture.max_position_embeddings:
-        raise IsotronError(f"The model has {architecture.max_position_embeddings} positions, not {input_ids.shape[1]}.")
+    if architecture.position_limit and input_ids.shape[1] > architecture.position_limit:
+        raise IsotronError(f"The model has {architecture.position_limit} positions, not {input_ids.shape[1]}.")
     if input_ids.min() < 0 or input_ids.max() >= architecture.vocab_size:
         raise IsotronError(f"Token ids must lie between 0 and {architecture.vocab_size - 1}.")
     is_padding = torch.zeros_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask == 0

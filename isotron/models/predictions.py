@@ -44,9 +44,9 @@ def predict(runtime: Runtime, samples: Sequence[Sample], dataset: Dataset, max_n
     labels = []
     for sample in samples:
         prompt, answer = _split_at_last_answer(sample)
-        room = architecture.max_position_embeddings - len(prompt.tokens)
+        room = architecture.position_limit and architecture.position_limit - len(prompt.tokens)
         text = text_of(prompt.tokens if prompt.source is None else prompt.source, tokenizer)
-        prompts.append(Prompt(prompt, text, end_marker, room if architecture.has_learned_positions else None))
+        prompts.append(Prompt(prompt, text, end_marker, room))
         labels.append(_without_endings(text_of(answer, tokenizer, after=prompt.tokens), endings))
     config = GenerationConfig(max_length=max_new_tokens, batch_size=prompts_at_once(runtime))
     answers = Generation(runtime.engine, tokenizer, architecture, config).run(prompts)["completions"]

@@ -90,7 +90,7 @@ class Runtime:
         Backend.choose(self.config, cluster.accelerator, cluster.dtype)
 
     def build_alone(self, device: torch.device = _CPU, dtype: torch.dtype = torch.float32) -> Engine:
-        if self.config.ranks_per_replica > 1:
+        if self.config.ranks_per_replica > 1 or self.config.expert_model_parallel_size > 1:
             raise IsotronError("A model that is split over ranks has weights only once its trainer has started.")
         return self.build(Groups.alone(), device, dtype)
 
@@ -110,8 +110,7 @@ class Runtime:
         engine.load(weights, spec.is_in_base, checkpoint_weights(checkpoint) if checkpoint else None, will_train)
         if checkpoint:
             self.strategy.has_weights_of = checkpoint
-        positions = architecture.max_position_embeddings if architecture.has_learned_positions else None
-        self.first_pass = FirstPass(engine, spec.objective, positions, spec.reference_weights())
+        self.first_pass = FirstPass(engine, spec.objective, architecture.position_limit, spec.reference_weights())
         self._engine = engine
         self.optimizer = None
         del self.network[:]

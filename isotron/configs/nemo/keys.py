@@ -9,19 +9,38 @@ _STACKS = "model.{encoder,decoder}"
 _ANY_STACK = "{model,model.encoder,model.decoder}"
 _EVALUATION = "model.data.{validation,test}_ds"
 _DROP_LAST = "model.data.validation_drop_last"
+_NO_DROPPING = "Which tokens exceed a capacity depends on how the batch is split, so Isotron never drops any."
+
+_NO_EXPERTS: dict[str, KeyRule] = {f"{_ANY_STACK}.num_moe_experts": Only(None, 0, 1)}
+_EXPERTS: dict[str, KeyRule] = {
+    "model.num_moe_experts": Respelled({0: None, 1: None}),
+    "model.moe_{expert_capacity_factor,token_dropping,pad_expert_input_to_capacity}": Only(
+        None, False, advice=_NO_DROPPING
+    ),
+    "model.moe_input_jitter_eps": Only(None, 0, advice="Its noise would follow the split."),
+    "model.moe_router_enable_expert_bias": Only(False, advice="Balance with model.moe_aux_loss_coeff."),
+    "model.moe_router_score_function": Only("softmax"),
+    "model.moe_router_{num_groups,group_topk,topk_scaling_factor}": Only(None),
+    "model.expert_tensor_parallel_size": SameAs("model.tensor_model_parallel_size"),
+    "model.moe_{grouped_gemm,use_legacy_grouped_gemm,token_dispatcher_type,token_drop_policy}": NO_EFFECT,
+    "model.moe_{per_layer_logging,layer_recompute,shared_expert_overlap,router_dtype,extended_tp}": NO_EFFECT,
+}
 
 FOR_ONE_KIND: dict[str, dict[str, KeyRule]] = {
     "gpt_*": {
         "model.answer_only_loss": Renamed("model.data.answer_only_loss"),
         "model.transformer_block_type": Only("pre_ln"),
         "model.normalize_attention_scores": Only(True),
+        **_EXPERTS,
     },
     "bert_*": {
+        **_NO_EXPERTS,
         "model.position_embedding_type": Only("learned_absolute"),
         "model.data.{reset_position_ids,reset_attention_mask,eod_mask_loss}": NO_EFFECT,
         "model.add_{lm_head,pooler}": Only(True),
     },
     "t5_*": {
+        **_NO_EXPERTS,
         "model.seq_length": Renamed("model.data.seq_length"),
         "model.{answer_only_loss,share_token_embeddings}": Only(True),
         "model.pipeline_model_parallel_split_rank": NO_EFFECT,
@@ -45,6 +64,7 @@ FOR_ONE_KIND: dict[str, dict[str, KeyRule]] = {
         "model.test_ds.*": NO_EFFECT,
     },
     "neva_*": {
+        **_EXPERTS,
         "model.encoder_seq_length": Renamed("model.data.max_seq_length"),
         "model.transformer_block_type": Only("pre_ln"),
         "model.{normalize_attention_scores,data.is_multimodal}": Only(True),
@@ -93,8 +113,6 @@ FOR_ALL: dict[str, KeyRule] = {
     "model.seq_len_interpolation_factor": Only(None, advice="Use model.rope_scaling with rope_type linear."),
     "model.{use_scaled_init_method,pre_process,post_process}": Only(True),
     "model.attention_type": Only("multihead", advice="Use model.num_query_groups."),
-    "model.expert_model_parallel_size": Only(1),
-    f"{_ANY_STACK}.num_moe_experts": Only(None, 0, 1),
     f"{_ANY_STACK}.{{ffn_dropout,headscale,fp32_residual_connection}}": Only(0),
     f"{_ANY_STACK}.openai_gelu": Only(False, advice="Use the activation gelu-tanh."),
     "model.optim.sched.last_epoch": Only(-1),

@@ -13,3 +13,31 @@ rotary_base: null # 10000
 rotary_percentage: null # 1.0
 rope_scaling: null
 window_size: null
+softmax_scale: null # 1 / sqrt(kv_channels)
+
+# Layers that differ. A pattern is a period, or a list with a 0 or a 1 for each layer.
+window_attn_skip_freq: null # all have the window; N leaves it out of every Nth layer, and a 1 marks those that have it
+window_rotary_base: null # rotary_base; a base of their own for the layers with the window, never scaled
+no_rope_freq: null # all have RoPE; N leaves it out of every Nth layer, and a 1 marks those without
+
+qk_layernorm_across_heads: null # false
+sublayer_norms: null # input; or output, or both
+layernorm_zero_centered_gamma: null # false
+attn_logit_softcapping: null
+final_logit_softcapping: null
+embedding_multiplier: null # 1.0
+residual_multiplier: null # 1.0
+logits_scaling: null # 1.0; a divisor
+
+# Experts. docs/experts.md describes them.
+num_moe_experts: null
+moe_layer_freq: null # all have experts; N is the first layer and every Nth after, and a 1 marks those that have them
+moe_router_topk: null # 2
+moe_router_pre_softmax: null # false
+moe_ffn_hidden_size: null # ffn_hidden_size
+moe_shared_expert_intermediate_size: null
+moe_shared_expert_gate: null # false
+moe_router_load_balancing_type: aux_loss # over the global batch; or seq_aux_loss, for each sample; or none
+moe_aux_loss_coeff: 0.0
+moe_z_loss_coeff: null
+expert_model_parallel_size: 1

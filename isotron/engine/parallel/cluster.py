@@ -87,13 +87,14 @@ class Cluster:
         return TorchElasticEnvironment() if self.launcher == "torchrun" else LightningEnvironment()
 
     def fit_problem(self, layout: Layout) -> str | None:
-        if self.world_size % layout.ranks_per_replica == 0:
-            return None
-        return (
-            f"trainer.devices x trainer.num_nodes ({self.world_size}) must be a multiple of "
-            "model.tensor_model_parallel_size x model.pipeline_model_parallel_size x model.context_parallel_size "
-            f"({layout.ranks_per_replica})."
-        )
+        for key in ("context_parallel_size", "expert_model_parallel_size"):
+            size = layout.tensor_model_parallel_size * layout.pipeline_model_parallel_size * getattr(layout, key)
+            if self.world_size % size:
+                return (
+                    f"trainer.devices x trainer.num_nodes ({self.world_size}) must be a multiple of "
+                    f"model.tensor_model_parallel_size x model.pipeline_model_parallel_size x model.{key} ({size})."
+                )
+        return None
 
     def share_cores(self) -> None:
         """Each rank would otherwise start a thread for every core."""

@@ -1,0 +1,120 @@
+"""What every network has: stacks of layers, a vocabulary and positions."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, ClassVar, Literal
+
+from isotron.configs.section import Count, Positive, Section
+
+Activation = Literal["gelu", "gelu-tanh", "relu", "squared-relu", "silu", "geglu", "geglu-tanh", "reglu", "swiglu"]
+
+DERIVED = {"derived": True}
+"""The metadata of a key that no config sets."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Section):
+    """The keys that only one kind of model has, and that a restored model does not fix."""
+
+    @property
+    def names_pretrained_parts(self) -> bool:
+        """Whether they name pretrained parts, so that the architecture is known only once those are opened."""
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stack(Section):
+    """A stack of transformer layers. The defaults make a tiny one; 0 stands for a derived size."""
+
+    num_layers: Count = 4
+    hidden_size: Count = 64
+    ffn_hidden_size: Count = 0
+    num_attention_heads: Count = 4
+    num_query_groups: Count = 0
+    kv_channels: Count = 0
+    normalization: Literal["layernorm", "rmsnorm"] = "layernorm"
+    layernorm_epsilon: Positive = 1e-5
+    activation: Activation = "gelu"
+    bias: bool = True
+
+    def __post_init__(self) -> None:
+        derived = {
+            "ffn_hidden_size": 4 * self.hidden_size,
+            "num_query_groups": self.num_attention_heads,
+            "kv_channels": self.hidden_size // self.num_attention_heads,
+        }
+        for name, size in derived.items():
+            object.__setattr__(self, name, getattr(self, name) or size)
+
+    @property
+    def is_gated(self) -> bool:
+        return "glu" in self.activation
+
+    @property
+    def split_sizes(self) -> dict[str, int]:
+        """Those that tensor ranks share out, by their keys."""
+        return {key: getattr(self, key) for key in ("num_attention_heads", "num_query_groups", "ffn_hidden_size")}
+
+    def stack_problems(self, prefix: str) -> Iterator[str]:
+        heads = f"{prefix}.num_attention_heads ({self.num_attention_heads})"
+        head_size, remainder = divmod(self.hidden_size, self.num_attention_heads)
+        if remainder and self.kv_channels == head_size:
+            yield f"{prefix}.hidden_size ({self.hidden_size}) must be a multiple of {heads}."
+        if self.num_attention_heads % self.num_query_groups:
+            yield f"{heads} must be a multiple of {prefix}.num_query_groups ({self.num_query_groups})."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture(Section):
+    """What every network has. By default the tokenizer gives `vocab_size`."""
+
+    vocab_size: Count = 0
+    max_position_embeddings: Count = 1024
+
+    has_a_stack_per_stage: ClassVar[bool] = False
+    later_keys: ClassVar[Mapping[str, int]] = {}
+    """Those that format 1 lacks, with the format that each needs. They are stored only where they are set."""
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        """Those that a config may set. The others follow from its options and its data."""
+        return [key.name for key in fields(cls) if not key.metadata.get("derived")]
+
+    @property
+    def has_learned_positions(self) -> bool:
+        return True
+
+    @property
+    def position_limit(self) -> int | None:
+        """How long a sequence can be. Computed positions mostly have no end."""
+        return self.max_position_embeddings if self.has_learned_positions else None
+
+    @property
+    def position_limit_key(self) -> str:
+        return "model.max_position_embeddings"
+
+    @property
+    def has_experts(self) -> bool:
+        return False
+
+    @property
+    def has_tied_output(self) -> bool:
+        """Whether the output layer's weight is the embeddings."""
+        raise NotImplementedError
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """False if a task's head stands in place of the output layer."""
+        return True
+
+    def stored_keys(self) -> dict[str, Any]:
+        unset = {key for key in self.later_keys if getattr(self, key) == getattr(type(self), key)}
+        return {key: value for key, value in asdict(self).items() if key not in unset}
+
+    def stacks(self) -> dict[str, Stack]:
+        """The network's stacks, by the prefix of their keys."""
+        raise NotImplementedError
+
+    def problems(self) -> Iterator[str]:
+        for prefix, stack in self.stacks().items():
+            yield from stack.stack_problems(prefix)

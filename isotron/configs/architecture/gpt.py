@@ -1,0 +1,209 @@
+"""The shape of a GPT, whose layers may differ in their window, their RoPE and their MLP."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
+from isotron.configs.architecture.rope import ORIGINAL_LENGTH, rope_scaling_problems
+from isotron.configs.section import Count, Positive, Share
+
+Pattern = Count | tuple[Literal[0, 1], ...] | None
+"""Marks some layers: with a 0 or a 1 for each, or with a period. Once parsed, it is the former, or None."""
+
+LAYER_PATTERNS: dict[str, tuple[int, Callable[[int, int], bool]]] = {
+    "window_attn_skip_freq": (1, lambda index, period: (index + 1) % period != 0),
+    "no_rope_freq": (0, lambda index, period: (index + 1) % period == 0),
+    "moe_layer_freq": (1, lambda index, period: index % period == 0),
+}
+"""Every layer's mark where the key is null, and which layers a period marks. Both are as in megatron-core."""
+
+_ROPE_KEYS = ("rotary_base", "rotary_percentage", "rope_scaling", "no_rope_freq", "window_rotary_base")
+_WINDOW_KEYS = ("window_attn_skip_freq", "window_rotary_base")
+_EXPERT_KEYS = (
+    *("moe_layer_freq", "moe_router_topk", "moe_router_pre_softmax", "moe_ffn_hidden_size"),
+    *("moe_shared_expert_intermediate_size", "moe_shared_expert_gate"),
+)
+_FORMAT_4_KEYS = (
+    *("window_attn_skip_freq", "window_rotary_base", "no_rope_freq", "softmax_scale", "qk_layernorm_across_heads"),
+    *("attn_logit_softcapping", "final_logit_softcapping", "embedding_multiplier", "residual_multiplier"),
+    *("logits_scaling", "sublayer_norms", "layernorm_zero_centered_gamma", "model_type", "num_moe_experts"),
+    *_EXPERT_KEYS,
+)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """All that may differ from one layer to the next."""
+
+    window_size: int | None
+    rotary_base: float | None
+    """None where the layer has no RoPE."""
+    is_rope_scaled: bool
+    has_experts: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTArchitecture(Stack, Architecture):
+    share_embeddings_and_output_weights: bool = True
+    qkv_bias: bool = False
+    qk_layernorm: bool = False
+    position_embedding_type: Literal["learned_absolute", "rope"] = "learned_absolute"
+    rotary_base: Positive = 10000.0
+    rotary_percentage: Share = 1.0
+    rope_scaling: dict[str, Any] | None = None
+    window_size: Count | None = None
+
+    window_attn_skip_freq: Pattern = None
+    """Marks the layers that have the window."""
+    window_rotary_base: Positive | None = None
+    """Gives those layers a RoPE of their own, which is never scaled."""
+    no_rope_freq: Pattern = None
+    """Marks the layers without RoPE."""
+
+    qk_layernorm_across_heads: bool = False
+    """One norm over all heads' channels, in place of one that each head goes through."""
+    sublayer_norms: Literal["input", "output", "both"] = "input"
+    layernorm_zero_centered_gamma: bool = False
+    """A norm's gain is 1 plus its weight."""
+    softmax_scale: Positive | None = None
+    attn_logit_softcapping: Positive | None = None
+    final_logit_softcapping: Positive | None = None
+    embedding_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
+    """Divides the logits."""
+
+    num_moe_experts: Count | None = None
+    moe_layer_freq: Pattern = None
+    """Marks the layers that have experts."""
+    moe_router_topk: Count = 2
+    moe_router_pre_softmax: bool = False
+    """The chosen experts keep the probabilities that they have among all, which then add up to less than 1."""
+    moe_ffn_hidden_size: Count | None = None
+    moe_shared_expert_intermediate_size: Count | None = None
+    moe_shared_expert_gate: bool = False
+
+    reward_head: bool = field(default=False, metadata=DERIVED)
+    head: dict[str, Any] | None = field(default=None, metadata=DERIVED)
+    """The `name` and the sizes of any other task's head."""
+    model_type: str | None = field(default=None, metadata=DERIVED)
+    """What transformers called it, where the shape does not tell. An export keeps that."""
+
+    later_keys: ClassVar[Mapping[str, int]] = {"head": 1} | dict.fromkeys(_FORMAT_4_KEYS, 4)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key, (default, is_marked) in LAYER_PATTERNS.items():
+            marks = getattr(self, key)
+            if isinstance(marks, int):
+                marks = [int(is_marked(index, marks)) for index in range(self.num_layers)]
+            is_default = marks is None or list(marks) == [default] * self.num_layers
+            object.__setattr__(self, key, None if is_default else tuple(marks))
+        if self.num_moe_experts and self.moe_ffn_hidden_size is None:
+            object.__setattr__(self, "moe_ffn_hidden_size", self.ffn_hidden_size)
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [self._layer(index) for index in range(self.num_layers)]
+
+    def _layer(self, index: int) -> Layer:
+        def is_marked(key: str) -> bool:
+            marks = getattr(self, key)
+            return bool(LAYER_PATTERNS[key][0] if marks is None else marks[index])
+
+        window_size = self.window_size if is_marked("window_attn_skip_freq") else None
+        own_base = self.window_rotary_base if window_size else None
+        has_rope = self.position_embedding_type == "rope" and not is_marked("no_rope_freq")
+        return Layer(
+            window_size=window_size,
+            rotary_base=(own_base or self.rotary_base) if has_rope else None,
+            is_rope_scaled=has_rope and own_base is None and self.rope_scaling is not None,
+            has_experts=self.has_experts and is_marked("moe_layer_freq"),
+        )
+
+    @property
+    def has_experts(self) -> bool:
+        return self.num_moe_experts is not None
+
+    @property
+    def has_tied_output(self) -> bool:
+        return self.share_embeddings_and_output_weights
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return not self.reward_head and self.head is None
+
+    @property
+    def has_learned_positions(self) -> bool:
+        return self.position_embedding_type == "learned_absolute"
+
+    @property
+    def position_limit(self) -> int | None:
+        """Beyond its original length, LongRoPE changes the angles of the earlier tokens too."""
+        if self.rope_scaling and self.rope_scaling["rope_type"] == "longrope":
+            return int(self.rope_scaling[ORIGINAL_LENGTH])
+        return super().position_limit
+
+    @property
+    def position_limit_key(self) -> str:
+        return super().position_limit_key if self.has_learned_positions else f"model.rope_scaling.{ORIGINAL_LENGTH}"
+
+    @property
+    def turned_channels(self) -> int:
+        """How many of a head's channels RoPE turns."""
+        return int(self.kv_channels * self.rotary_percentage)
+
+    @property
+    def split_sizes(self) -> dict[str, int]:
+        own = {key: getattr(self, key) for key in ("moe_ffn_hidden_size", "moe_shared_expert_intermediate_size")}
+        return super().split_sizes | {key: size for key, size in own.items() if size}
+
+    def stacks(self) -> dict[str, Stack]:
+        return {"model": self}
+
+    def problems(self) -> Iterator[str]:
+        yield from Architecture.problems(self)
+        yield from self._rope_problems()
+        yield from self._expert_problems()
+        if self.window_size is None:
+            yield from self._set_without(_WINDOW_KEYS, "model.window_size")
+        if not self.qk_layernorm:
+            yield from self._set_without(["qk_layernorm_across_heads"], "model.qk_layernorm=true")
+        for key, (default, _) in LAYER_PATTERNS.items():
+            marks = getattr(self, key)
+            if marks is not None and len(marks) != self.num_layers:
+                yield f"model.{key} has {len(marks)} entries, but the model has {self.num_layers} layers."
+            elif marks is not None and default and not any(marks):
+                yield f"model.{key} marks no layer."
+
+    def _rope_problems(self) -> Iterator[str]:
+        turned = self.turned_channels
+        if self.position_embedding_type != "rope":
+            yield from self._set_without(_ROPE_KEYS, "model.position_embedding_type=rope")
+        elif turned % 2 or not turned:
+            yield f"RoPE turns pairs of channels, but model.kv_channels x model.rotary_percentage is {turned}."
+        elif self.rope_scaling is not None:
+            yield from rope_scaling_problems(self.rope_scaling, turned)
+
+    def _expert_problems(self) -> Iterator[str]:
+        if self.num_moe_experts is None:
+            yield from self._set_without(_EXPERT_KEYS, "model.num_moe_experts")
+            return
+        if self.moe_router_topk > self.num_moe_experts:
+            yield (
+                f"model.moe_router_topk ({self.moe_router_topk}) is above "
+                f"model.num_moe_experts ({self.num_moe_experts})."
+            )
+        if self.moe_shared_expert_intermediate_size is None:
+            yield from self._set_without(["moe_shared_expert_gate"], "model.moe_shared_expert_intermediate_size")
+
+    def _set_without(self, keys: Iterable[str], needed: str) -> Iterator[str]:
+        for key in keys:
+            if getattr(self, key) != getattr(GPTArchitecture, key):
+                yield f"model.{key} needs {needed}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTOptions(Options):
+    reward_head: bool | None = None
