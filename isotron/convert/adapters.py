@@ -13,7 +13,7 @@ from isotron.errors import IsotronError
 
 
 class Adapter(NamedTuple):
-    """It adds `scale * b @ a` to a weight."""
+    """It adds `scale * b @ a` to a weight. For a stack of experts, both are stacks too."""
 
     a: LazyTensor
     b: LazyTensor
@@ -21,15 +21,16 @@ class Adapter(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return self.a.shape[0]
+        return self.a.shape[-2]
 
     def b_for(self, scale: float) -> LazyTensor:
         """The matrix that gives the same update under another scale."""
         return self.b.to(torch.float32).times(self.scale / scale)
 
     def require_fit(self, shape: Sequence[int], name: str) -> None:
-        is_pair = len(self.a.shape) == len(self.b.shape) == 2 and self.b.shape[1] == self.rank
-        if not is_pair or [self.b.shape[0], self.a.shape[1]] != list(shape):
+        a, b = self.a.shape, self.b.shape
+        is_pair = len(a) == len(b) >= 2 and a[:-2] == b[:-2] and b[-1] == self.rank
+        if not is_pair or [*b[:-1], a[-1]] != list(shape):
             raise IsotronError(
                 f"An adapter does not fit its weight, {name}, of shape {tuple(shape)}. It belongs to another model."
             )
@@ -39,10 +40,10 @@ def merged(weight: LazyTensor, adapter: Adapter, name: str) -> LazyTensor:
     adapter.require_fit(weight.shape, name)
 
     def read(box: Box) -> Tensor:
-        rows, columns = box
+        *experts, rows, columns = box
         rank = slice(0, adapter.rank)
-        a = adapter.a.read((rank, columns)).float()
-        b = adapter.b.read((rows, rank)).float()
+        a = adapter.a.read((*experts, rank, columns)).float()
+        b = adapter.b.read((*experts, rows, rank)).float()
         return weight.read(box).float() + adapter.scale * b @ a
 
     return LazyTensor(weight.shape, torch.float32, read)

@@ -51,8 +51,12 @@ class LazyTensor:
         return self.read(box_at([0] * len(self.shape), self.shape))
 
     def blocks(self) -> Iterator[Box]:
-        """Runs of whole rows, in order."""
+        """Runs of whole rows, in order. In a stack of large matrices, such as experts, the rows are each matrix's."""
         rows, *rest = self.shape
+        if len(rest) > 1 and math.prod(rest) > BLOCK_ELEMENTS:
+            for index in range(rows):
+                yield from ((slice(index, index + 1), *box) for box in self.at(index).blocks())
+            return
         step = max(BLOCK_ELEMENTS // max(math.prod(rest), 1), 1)
         for start in range(0, rows, step):
             yield box_at([start, *[0] * len(rest)], [min(step, rows - start), *rest])

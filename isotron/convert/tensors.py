@@ -18,12 +18,15 @@ _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 
 class StoredTensors(dict[str, LazyTensor]):
-    def __init__(self, place: object, tensors: Mapping[str, LazyTensor]) -> None:
+    def __init__(
+        self, place: object, tensors: Mapping[str, LazyTensor], why_absent: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(tensors)
         self._place = place
+        self._why_absent = why_absent or {}
 
     def __missing__(self, name: str) -> LazyTensor:
-        raise IsotronError(f"The weight {name} is missing from {self._place}.")
+        raise IsotronError(self._why_absent.get(name, f"The weight {name} is missing from {self._place}."))
 
 
 def index_of(path: Path) -> Path:

@@ -51,7 +51,7 @@ def test_saving_never_replaces_another_folder(folder):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda text: text.replace("format_version: 1", "format_version: 4"), "needs a newer Isotron"),
+        (lambda text: text.replace("format_version: 1", "format_version: 5"), "needs a newer Isotron"),
         (lambda text: text.replace("kind: gpt", "kind: !!python/object/apply:os.getcwd []"), "is not the config"),
         (lambda text: text + "  _target_: os.getcwd\n", "_target_ is not a known key"),
         (lambda text: text.replace("ffn_hidden_size: 48", "ffn_hidden_size: 64"), "do not belong together"),
@@ -76,7 +76,7 @@ def test_sharded_and_bare_body_checkpoints_import(llama):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mixtral"}, "model_type 'mixtral'"),
+        ({"model_type": "mamba"}, "model_type 'mamba'"),
         ({"hidden_act": "tanh"}, "hidden_act is 'tanh'"),
         ({"attention_bias": True}, "mlp_bias is False"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
@@ -85,7 +85,7 @@ def test_sharded_and_bare_body_checkpoints_import(llama):
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config is unknown"),
         ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map is unknown"),
         ({"num_hidden_layers": 3}, r"no place in the model: model\.layers\.3"),
-        ({"tie_word_embeddings": False}, r"missing: lm_head\.weight"),
+        ({"tie_word_embeddings": False}, r"has no lm_head\.weight"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_an_error(folder, changes, message):

@@ -45,9 +45,16 @@ def _small_blocks_and_shards(monkeypatch):
 @pytest.mark.usefixtures("_small_blocks_and_shards")
 def test_a_file_has_the_bytes_that_safetensors_writes(dtype):
     values = {"b.10": torch.randn(40, 30).t(), "b.9": torch.randn(7), "a": torch.randn(2, 3, 4, 5)}
+    values["experts"] = torch.randn(3, 25, 30)
     tensors.write_tensors({name: LazyTensor.of(each).to(dtype) for name, each in values.items()}, Path("ours"))
     save_file({name: each.to(dtype).contiguous() for name, each in values.items()}, "theirs", {"format": "pt"})
     assert Path("ours").read_bytes() == Path("theirs").read_bytes()
+
+
+@pytest.mark.usefixtures("_small_blocks_and_shards")
+def test_a_block_of_experts_is_smaller_than_one_of_them():
+    sizes = [shape_of(box).numel() for box in LazyTensor.filled([3, 25, 30], 0).blocks()]
+    assert (max(sizes), sum(sizes)) == (BLOCK, 3 * 25 * 30)
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (61, 5), (100, 37), (3, 1000), (4, 3, 9, 9)])

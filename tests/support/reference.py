@@ -1,6 +1,6 @@
 """The independent reference: transformers, on one unpadded sample at a time."""
 
-import re
+import copy
 from dataclasses import dataclass
 
 import pytest
@@ -17,7 +17,7 @@ TOLERANCE = 1e-5
 VOCAB_SIZE = 259  # No tensor-parallel size in the tests divides it.
 _FP16_LOSS_SCALE = 256
 
-_LLAMA_LIKE = {
+LLAMA_LIKE = {
     "hidden_size": 32,
     "intermediate_size": 48,
     "num_hidden_layers": 4,
@@ -28,19 +28,19 @@ _LLAMA_LIKE = {
 _ROPE = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
 TINY_MODELS = {
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 4, "n_head": 4, "n_positions": 128}),
-    "llama": ("llama", {**_LLAMA_LIKE, "tie_word_embeddings": True}),
-    "llama-untied-biased": ("llama", {**_LLAMA_LIKE, "attention_bias": True, "mlp_bias": True}),
-    "llama-linear-rope": ("llama", {**_LLAMA_LIKE, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "llama": ("llama", {**LLAMA_LIKE, "tie_word_embeddings": True}),
+    "llama-untied-biased": ("llama", {**LLAMA_LIKE, "attention_bias": True, "mlp_bias": True}),
+    "llama-linear-rope": ("llama", {**LLAMA_LIKE, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
     "llama3-rope": (
         "llama",
         {
-            **_LLAMA_LIKE,
+            **LLAMA_LIKE,
             "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_ROPE},
         },
     ),
-    "mistral-window": ("mistral", {**_LLAMA_LIKE, "sliding_window": 9}),
-    "qwen2-yarn": ("qwen2", {**_LLAMA_LIKE, "rope_parameters": {"rope_type": "yarn", **_ROPE}}),
-    "qwen3": ("qwen3", {**_LLAMA_LIKE, "head_dim": 16}),
+    "mistral-window": ("mistral", {**LLAMA_LIKE, "sliding_window": 9}),
+    "qwen2-yarn": ("qwen2", {**LLAMA_LIKE, "rope_parameters": {"rope_type": "yarn", **_ROPE}}),
+    "qwen3": ("qwen3", {**LLAMA_LIKE, "head_dim": 16}),
 }
 
 
@@ -60,17 +60,21 @@ def randomised(model, std=0.15):
 
 def save_tiny_model(name, folder, **changes):
     model_type, options = TINY_MODELS[name]
-    config = transformers.AutoConfig.for_model(
-        model_type, bos_token_id=256, eos_token_id=257, **{"vocab_size": VOCAB_SIZE, **options, **changes}
-    )
-    randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    return save_random_model(model_type, folder, options | changes)
+
+
+def save_random_model(model_type, folder, options, model_class=transformers.AutoModelForCausalLM, std=0.15):
+    options = {"vocab_size": VOCAB_SIZE, "bos_token_id": 256, "eos_token_id": 257, **options}
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(options))  # It edits the RoPE's dict.
+    randomised(model_class.from_config(config), std).save_pretrained(folder)
     byte_tokenizer().backend.save_pretrained(folder)
     return folder
 
 
 def load(folder, model_class=transformers.AutoModelForCausalLM):
     """In fp64, so that the reference adds next to no rounding of its own, whatever the processor."""
-    return model_class.from_pretrained(folder, attn_implementation="eager", dtype="float64").eval()
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return model_class.from_pretrained(folder, dtype="float64", **plain).eval()
 
 
 def assert_close(ours, exact):
@@ -79,9 +83,7 @@ def assert_close(ours, exact):
 
 
 def by_stored_name(tensors, family):
-    for pattern, replacement in family.renames.items():
-        tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
-    return tensors
+    return {family.renamed(name): tensor for name, tensor in tensors.items()}
 
 
 @dataclass
@@ -96,15 +98,12 @@ class Expected:
         (scale * loss).backward()
         source = open_source(str(folder), recipe.split("_")[0], RECIPES[recipe].schema.architecture)
         theirs = {name: each.grad.double() / scale for name, each in model.named_parameters() if each.grad is not None}
-        theirs = by_stored_name(theirs, source.family)
+        theirs = source.family.as_in_rules({name: LazyTensor.of(each) for name, each in theirs.items()})
         rules = {
             name: rule for name, rule in source.family.rules(source.architecture).items() if rule.sources[0] in theirs
         }
-        gradient = {
-            name: rule.combine([LazyTensor.of(theirs[each]) for each in rule.sources]).whole()
-            for name, rule in rules.items()
-        }
-        assert sum(map(torch.numel, gradient.values())) == sum(map(torch.numel, theirs.values()))
+        gradient = {name: rule.combine([theirs[each] for each in rule.sources]).whole() for name, rule in rules.items()}
+        assert sum(map(torch.numel, gradient.values())) == sum(each.shape.numel() for each in theirs.values())
         return cls(loss.item(), gradient)
 
     def check(self, step, tolerance=TOLERANCE):

@@ -1,7 +1,7 @@
 """Writes a Hugging Face folder: the import tables, read backwards."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from isotron.atomic import written_aside
-from isotron.configs.architecture import BertArchitecture, EncoderDecoderArchitecture
+from isotron.configs.architecture import BertArchitecture, EncoderDecoderArchitecture, GPTArchitecture
 from isotron.configs.section import flatten, parse_section
 from isotron.configs.vision import NevaArchitecture
-from isotron.convert.hf.families import FAMILIES
+from isotron.convert.hf.architectures import FAMILIES
 from isotron.convert.hf.llava_export import as_llava
 from isotron.convert.hf.tables import Family, Fields, TensorRule
 from isotron.convert.lazy import LazyTensor
@@ -84,7 +84,7 @@ class Translation:
         if "cls.predictions.decoder.bias" in tensors:
             tensors["cls.predictions.bias"] = tensors["cls.predictions.decoder.bias"]
         # In T5 that key also turns the scaling off, and then transformers 4 ties nothing.
-        if self.config["model_type"] == "t5" and not self.config["tie_word_embeddings"]:
+        if self.config["model_type"] in ("t5", "mt5") and not self.config["tie_word_embeddings"]:
             tensors.setdefault("lm_head.weight", tensors["shared.weight"])
         return tensors
 
@@ -140,9 +140,8 @@ def translate(model: Exported) -> Translation:
     if isinstance(architecture, BertArchitecture) and architecture.lm_head_activation:
         architecture = _with_one_gelu(architecture)
     obstacles = {}
-    for model_type, family in FAMILIES.items():
-        if family.kind != model.kind or family.config is None:
-            continue
+    for model_type, family in _candidates(model).items():
+        assert family.config is not None
         config = {"model_type": model_type, **_token_ids(model.tokenizer), **family.config(architecture)}
         if not architecture.predicts_tokens and config["pad_token_id"] == config["eos_token_id"]:
             config["pad_token_id"] = None  # transformers would take the closing EOS for padding, and read before it.
@@ -154,6 +153,16 @@ def translate(model: Exported) -> Translation:
         f"transformers has no architecture for this model. The nearest, {nearest}, cannot have "
         f"{', '.join(obstacles[nearest])}."
     )
+
+
+def _candidates(model: Exported) -> dict[str, Family]:
+    """Only the family that the model came from, if it remembers one."""
+    families = {name: family for name, family in FAMILIES.items() if family.kind == model.kind and family.config}
+    own = getattr(model.architecture, "model_type", None)
+    if own in families:
+        return {own: families[own]}
+    has_experts = model.architecture.has_experts
+    return {name: family for name, family in families.items() if family.has_experts == has_experts}
 
 
 def _with_one_gelu(architecture: BertArchitecture) -> BertArchitecture:
@@ -172,19 +181,37 @@ def _obstacles(
 ) -> list[str]:
     import transformers
 
-    stored = {rule.sources[0]: weights[name] for name, rule in family.rules(architecture).items() if name in weights}
+    def stored() -> dict[str, LazyTensor]:
+        return {rule.sources[0]: weights[name] for name, rule in family.rules(architecture).items() if name in weights}
+
     try:
         parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(json.loads(json.dumps(config)))
     except Exception as error:  # transformers' validators raise errors of many kinds.
         return [f"these sizes ({str(error).splitlines()[-1].strip()})"]
-    values = family.architecture(Fields(parsed, Path(), lambda: stored))
+    values = family.architecture(Fields(parsed, Path(), stored))
     imported = parse_section(type(architecture), values, "model", [])
     ours, theirs = (flatten(asdict(each), "model") for each in (architecture, imported))
-    if getattr(architecture, "bias", False):  # With `bias`, queries, keys and values have a bias anyway.
-        ours.pop("model.qkv_bias", None)
-    if not architecture.has_learned_positions:
-        del ours["model.max_position_embeddings"]
+    for key in _keys_without_effect(architecture, imported):
+        ours.pop(f"model.{key}", None)
     return [f"{key}={value}" for key, value in ours.items() if theirs.get(key) != value]
+
+
+def _keys_without_effect(ours: Any, theirs: Any) -> Iterator[str]:
+    """Those in which the two architectures may differ, and still compute the same."""
+    yield "model_type"
+    if not ours.has_learned_positions:
+        yield "max_position_embeddings"
+    if not isinstance(ours, GPTArchitecture):
+        return
+    if ours.bias:  # Then queries, keys and values have a bias anyway.
+        yield "qkv_bias"
+    if all(layer.has_experts for layer in ours.layers):
+        yield "ffn_hidden_size"
+    if ours.layers == theirs.layers:
+        yield "window_rotary_base"
+    usual_scale = ours.kv_channels**-0.5
+    if (ours.softmax_scale or usual_scale) == (theirs.softmax_scale or usual_scale):
+        yield "softmax_scale"
 
 
 def _token_ids(tokenizer: Tokenizer) -> dict[str, int | None]:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from isotron.configs.section import Section
-from isotron.convert.hf import bert, gpt, t5, vision
+from isotron.convert.hf.architectures import FAMILIES
 from isotron.convert.hf.tables import Family, Fields
 from isotron.convert.tensors import StoredTensors, open_hugging_face, read_json
 from isotron.errors import IsotronError, first_few, raise_problems
 
-FAMILIES = gpt.FAMILIES | bert.FAMILIES | t5.FAMILIES | vision.FAMILIES
+_OUTPUT_LAYER = "output_layer.weight"
 
 
 def read_hugging_face_config(
@@ -37,24 +37,30 @@ def read_hugging_face_config(
 
 
 def hugging_face_weights(folder: Path, family: Family, architecture: Section) -> StoredTensors:
-    files = open_hugging_face(folder)
+    stored = family.as_in_rules(open_hugging_face(folder))
     rules = family.rules(architecture)
-    stored_as = {family.renamed(name): name for name in files}
     needed = {source for rule in rules.values() for source in rule.sources}
     for copy, original in family.tied_tensors.items():  # Of tied tensors, a file may keep any one.
-        if copy in stored_as and copy not in needed and original not in stored_as:
-            stored_as[original] = stored_as.pop(copy)
-    unused = {name for name in stored_as.keys() - needed if not re.fullmatch(family.inert_tensors, name)}
+        if copy in stored and copy not in needed and original not in stored:
+            stored[original] = stored.pop(copy)
+    why_absent = {}
+    if family.kind == "gpt" and _OUTPUT_LAYER in rules and "lm_head.weight" not in stored:
+        needed -= set(rules.pop(_OUTPUT_LAYER).sources)  # Only some tasks will ask for it.
+        why_absent[_OUTPUT_LAYER] = (
+            f"{folder} has no lm_head.weight, and its config does not tie that to the embeddings. So it can become a "
+            "reward model, but cannot predict tokens. For that, name a folder that has the head."
+        )
+    unused = {name for name in stored.keys() - needed if not re.fullmatch(family.inert_tensors, name)}
     problems = []
-    if missing := sorted(needed - stored_as.keys()):
+    if missing := sorted(needed - stored.keys()):
         problems.append(f"These are missing: {first_few(missing)}.")
     if surplus := sorted(unused - family.tied_tensors.keys()):
         problems.append(f"These have no place in the model: {first_few(surplus)}.")
     for copy in sorted(unused & family.tied_tensors.keys()):
         original = family.tied_tensors[copy]
-        if original in stored_as and not files[stored_as[copy]].equal(files[stored_as[original]]):
+        if original in stored and not stored[copy].equal(stored[original]):
             problems.append(f"{copy} differs from {original}, although the config ties them.")
     raise_problems(f"The weights in {folder} do not fit its config.json", problems)
 
-    tensors = {name: rule.combine([files[stored_as[each]] for each in rule.sources]) for name, rule in rules.items()}
-    return StoredTensors(folder, tensors)
+    tensors = {name: rule.combine([stored[each] for each in rule.sources]) for name, rule in rules.items()}
+    return StoredTensors(folder, tensors, why_absent)

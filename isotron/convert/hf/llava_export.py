@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from isotron.configs.vision import NevaArchitecture
+from isotron.convert.hf.architectures.llava import LANGUAGE_MODELS
 from isotron.convert.lazy import Box, LazyTensor, stacked_rows
 from isotron.data.text.chat.built_in import llava_source
 from isotron.data.text.chat.conversation import PLACEHOLDER
@@ -22,6 +23,12 @@ def as_llava(
 ) -> tuple[dict[str, Any], dict[str, LazyTensor], Any]:
     """The config, the tensors and the processor, from those of the language model alone."""
     vision = architecture.vision
+    supported = ["gpt2", *LANGUAGE_MODELS]
+    if (model_type := language_config["model_type"]) not in supported:
+        raise IsotronError(
+            f"This NeVA's language model is a {model_type}, but Isotron exports a LLaVA only with "
+            f"{', '.join(supported)}. `--format isotron` can hold it."
+        )
     if vision.class_token_length > 1:
         raise IsotronError(
             f"transformers' LLaVA leaves out one leading feature or none, not {vision.class_token_length}."

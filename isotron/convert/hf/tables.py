@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from isotron.convert.lazy import LazyTensor, stacked_rows
-from isotron.errors import IsotronError
+from isotron.convert.lazy import LazyTensor, stacked, stacked_rows
+from isotron.errors import IsotronError, first_few
 
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -21,6 +21,7 @@ ACTIVATIONS = {
     "swish": "silu",
 }
 GATED = {"gelu": "geglu", "gelu-tanh": "geglu-tanh", "relu": "reglu", "silu": "swiglu"}
+GATED_ACTIVATIONS = {theirs: GATED[ours] for theirs, ours in ACTIVATIONS.items() if ours in GATED}
 
 
 def their_activation(ours: str) -> str:
@@ -37,32 +38,54 @@ class TensorRule:
     """Megatron keeps each key head next to its queries and values, so that tensor ranks get whole groups."""
     transposed: bool = False
     fused: int = 1
-    """How many equal parts each source already holds, end to end."""
+    """How many parts each source already holds, end to end."""
     shares: Sequence[int] = ()
-    """The sources' sizes, relative to each other, if they differ."""
+    """The parts' sizes, relative to each other, if they differ."""
+    experts: int = 0
+    """If not 0, ours is a stack of that many tensors, and `sources` has those of each in turn."""
 
     def combine(self, tensors: Sequence[LazyTensor]) -> LazyTensor:
+        if self.experts:
+            return self._combine_experts(tensors)
         tensors = [tensor.t() if self.transposed else tensor for tensor in tensors]
         if len(tensors) == self.fused == 1:
             return tensors[0]
+        within = self.shares if self.shares and len(tensors) == 1 else [1] * self.fused
         if any(
-            each.shape[0] % (self.fused * self.groups) or each.shape[1:] != tensors[0].shape[1:] for each in tensors
+            each.shape[0] % (sum(within) * self.groups) or each.shape[1:] != tensors[0].shape[1:] for each in tensors
         ):
-            raise IsotronError(
-                f"The shapes of {', '.join(self.sources)} do not fit the config. "
-                "The config and the weights do not belong together."
-            )
-        parts = [part for tensor in tensors for part in _cut(tensor, [1] * self.fused)]
+            raise self._misfit()
+        parts = [part for tensor in tensors for part in _cut(tensor, within)]
         by_part = [_cut(part, [1] * self.groups) for part in parts]
         return stacked_rows([groups[group] for group in range(self.groups) for groups in by_part])
 
     def split(self, tensor: LazyTensor) -> list[LazyTensor]:
         """The inverse of `combine`."""
+        if self.experts:
+            return [part for index in range(self.experts) for part in self._of_expert(index).split(tensor.at(index))]
         shares = self.shares or [1] * len(self.sources) * self.fused
         by_group = [_cut(group, shares) for group in _cut(tensor, [1] * self.groups)]
         parts = [stacked_rows(groups) for groups in zip(*by_group, strict=True)]
         tensors = [stacked_rows(parts[i : i + self.fused]) for i in range(0, len(parts), self.fused)]
         return [each.t() if self.transposed else each for each in tensors]
+
+    def _combine_experts(self, tensors: Sequence[LazyTensor]) -> LazyTensor:
+        by_name = dict(zip(self.sources, tensors, strict=True))
+        rules = map(self._of_expert, range(self.experts))
+        experts = [rule.combine([by_name[source] for source in rule.sources]) for rule in rules]
+        if len({expert.shape for expert in experts}) > 1:
+            raise self._misfit()
+        return stacked(experts)
+
+    def _of_expert(self, index: int) -> "TensorRule":
+        count = len(self.sources) // self.experts
+        return replace(self, sources=self.sources[index * count : (index + 1) * count], experts=0)
+
+    def _misfit(self) -> IsotronError:
+        return IsotronError(
+            f"The shapes of {first_few(list(self.sources))} do not fit the config. "
+            "The config and the weights do not belong together."
+        )
 
 
 def _cut(tensor: LazyTensor, shares: Sequence[int]) -> list[LazyTensor]:
@@ -166,6 +189,17 @@ class Family:
     inert_tensors: str = r"$^"
     tied_tensors: Mapping[str, str] = field(default_factory=dict)
     """Tensors that may be stored although they are tied, and what they then have to equal."""
+    has_experts: bool = False
+    unfuse: Callable[[str, LazyTensor], Mapping[str, LazyTensor]] | None = None
+    """Gives what the rules name in place of a renamed tensor, which may hold several of theirs."""
+
+    def as_in_rules(self, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """The tensors, in whichever form they were stored, in the one that the rules expect."""
+        tensors: dict[str, LazyTensor] = {}
+        for stored_name, tensor in stored.items():
+            name = self.renamed(stored_name)
+            tensors |= self.unfuse(name, tensor) if self.unfuse else {name: tensor}
+        return tensors
 
     def renamed(self, stored_name: str) -> str:
         for pattern, replacement in self.renames.items():

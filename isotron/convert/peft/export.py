@@ -19,6 +19,7 @@ from isotron.convert.saved_model import GENERATION_FILE, WHOLE
 from isotron.convert.stored import Source
 from isotron.convert.tensors import write_file
 from isotron.data.text.tokenizer import HUB_SCHEME
+from isotron.errors import IsotronError
 
 BASE_FOLDER = "base"
 _TASK_TYPES = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM"}
@@ -70,6 +71,8 @@ def _usable_base(source: Source[Any]) -> Source[Any] | None:
     base = source.bases.get(WHOLE)
     if not isinstance(base, HuggingFaceSource):
         return None
+    if base.family.kind == "gpt" and base.family.config is None:
+        return None  # The GPT is only a part of that folder, where its modules have other names.
     has_same_weights = all(is_adapter(name) or name.startswith(_TRAINED_WHOLE) for name in source.own_tensors)
     has_same_tower = getattr(base.architecture, "vision", None) == getattr(source.architecture, "vision", None)
     return base if has_same_weights and has_same_tower else None
@@ -95,6 +98,11 @@ def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTenso
         if f"{ours}.lora_a" not in own:
             others |= set(modules) if name.endswith(".weight") else set()
             continue
+        if rule.experts:
+            raise IsotronError(
+                f"{source.name} has adapters on its experts, which Isotron does not write in peft's format. "
+                "Leave out --format to merge them, or train with target_modules=[attention]."
+            )
         adapted |= set(modules)
         is_transposed = rule.transposed
         for module, b in zip(modules, replace(rule, transposed=False).split(own[f"{ours}.lora_b"]), strict=True):

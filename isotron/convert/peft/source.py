@@ -94,6 +94,11 @@ class PeftSource(Source[A]):
                 "load them with peft and call save_pretrained to convert them."
             )
         stored = open_tensors(path)
+        if on_experts := sorted(key for key in stored if ".experts." in key):
+            raise IsotronError(
+                f"{self.name} changes experts, which Isotron does not read in peft's format: {first_few(on_experts)}. "
+                "Merge the adapters with peft's merge_and_unload."
+            )
         left = dict(stored)
         for key in stored:
             if matrix := _MATRIX.fullmatch(key):
@@ -122,6 +127,8 @@ class PeftSource(Source[A]):
             else:
                 replaced[name] = rule.combine([self._changed(name, rule, source) for source in rule.sources])
         unused -= self._tied_copies(architecture, replaced)
+        # Such as those of a tower that the base leaves out.
+        unused = {name for name in unused if not re.fullmatch(self._base.family.inert_tensors, name)}
         if unused:
             raise IsotronError(
                 f"{self.name} changes weights that {self._base.name} does not have: {first_few(sorted(unused))}."

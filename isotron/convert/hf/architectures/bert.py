@@ -83,7 +83,7 @@ def _rules(architecture: BertArchitecture) -> dict[str, TensorRule]:
     return rules | module_rules("output_layer", "cls.predictions.decoder", bias=True)
 
 
-_BERT = Family(
+FAMILY = Family(
     "bert",
     _architecture,
     _rules,
@@ -97,5 +97,4 @@ _BERT = Family(
         "cls.predictions.decoder.bias": "cls.predictions.bias",
     },
 )
-
-FAMILIES = {"bert": _BERT, "megatron-bert": replace(_BERT, config=partial(_config, "MegatronBert"))}
+MEGATRON = replace(FAMILY, config=partial(_config, "MegatronBert"))

@@ -6,6 +6,7 @@ from isotron.configs.architecture import EncoderDecoderArchitecture, EncoderDeco
 from isotron.convert.hf.tables import (
     ACTIVATIONS,
     GATED,
+    GATED_ACTIVATIONS,
     Family,
     Fields,
     TensorRule,
@@ -27,11 +28,14 @@ _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_to
 
 
 def _architecture(fields: Fields) -> dict[str, Any]:
-    gated = {theirs: GATED[ours] for theirs, ours in ACTIVATIONS.items() if ours in GATED}
+    return unscaled_architecture(fields) | {"scale_decoder_outputs": fields["scale_decoder_outputs"]}
+
+
+def unscaled_architecture(fields: Fields) -> dict[str, Any]:
     stack = {
         **fields.renamed(_STACK_NAMES),
         "normalization": "rmsnorm",
-        "activation": fields.choose("dense_act_fn", gated if fields["is_gated_act"] else ACTIVATIONS),
+        "activation": fields.choose("dense_act_fn", GATED_ACTIVATIONS if fields["is_gated_act"] else ACTIVATIONS),
         "bias": False,
         "position_embedding_type": "relative",
         "normalize_attention_scores": False,
@@ -46,12 +50,11 @@ def _architecture(fields: Fields) -> dict[str, Any]:
         "decoder": stack | {"num_layers": fields["num_decoder_layers"]},
         "vocab_size": fields["vocab_size"],
         "share_decoder_tokens_head_embeddings": is_tied,
-        "scale_decoder_outputs": fields["scale_decoder_outputs"],
         "decoder_start_token_id": fields["pad_token_id"] if start is None else start,
     }
 
 
-def _config(architecture: EncoderDecoderArchitecture) -> dict[str, Any]:
+def config(architecture: EncoderDecoderArchitecture) -> dict[str, Any]:
     stack = architecture.encoder
     function = their_activation(stack.activation)
     is_gated = stack.activation in GATED.values()
@@ -108,17 +111,15 @@ def _stack_rules(name: str, stack: EncoderDecoderStack) -> dict[str, TensorRule]
     return rules
 
 
-FAMILIES = {
-    "t5": Family(
-        "t5",
-        _architecture,
-        _rules,
-        _config,
-        inert_fields=frozenset(
-            {"dropout_rate", "classifier_dropout", "initializer_factor", "n_positions", "feed_forward_proj"}
-        ),
-        # Old checkpoints have a bias for cross-attention that nothing ever read.
-        inert_tensors=r".*EncDecAttention\.relative_attention_bias\.weight",
-        tied_tensors=dict.fromkeys((*_EMBEDDINGS[1:], "lm_head.weight"), "shared.weight"),
-    )
-}
+FAMILY = Family(
+    "t5",
+    _architecture,
+    _rules,
+    config,
+    inert_fields=frozenset(
+        {"dropout_rate", "classifier_dropout", "initializer_factor", "n_positions", "feed_forward_proj"}
+    ),
+    # Old checkpoints have a bias for cross-attention that nothing ever read.
+    inert_tensors=r".*EncDecAttention\.relative_attention_bias\.weight",
+    tied_tensors=dict.fromkeys((*_EMBEDDINGS[1:], "lm_head.weight"), "shared.weight"),
+)

@@ -1,0 +1,52 @@
+"""Phi-3 and Phi-4: Llama with fused projections, and perhaps a partial RoPE or LongRoPE."""
+
+from typing import Any
+
+from isotron.configs.architecture import GPTArchitecture, Layer
+from isotron.configs.architecture.rope import ORIGINAL_LENGTH
+from isotron.convert.hf.architectures.shared import llama_like, rope
+from isotron.convert.hf.tables import Fields, TensorRule, module_rules
+
+# The last three are for the code that Microsoft's folders came with, before transformers had its own.
+_INERT_FIELDS = ("embd_pdrop", "resid_pdrop", ORIGINAL_LENGTH, "auto_map", "full_attn_mod", "interpolate_factor")
+
+
+def _architecture(fields: Fields) -> dict[str, Any]:
+    return {
+        **llama_like.architecture(fields, rope.partial_architecture),
+        "model_type": "phi3",
+        "window_size": fields["sliding_window"],
+    }
+
+
+def _config(architecture: GPTArchitecture) -> dict[str, Any]:
+    return {
+        **llama_like.config(architecture, "Phi3"),
+        **_long_rope_config(architecture),
+        "partial_rotary_factor": architecture.rotary_percentage,
+        "sliding_window": architecture.window_size,
+    }
+
+
+def _long_rope_config(architecture: GPTArchitecture) -> dict[str, Any]:
+    """Phi-3 has no other scaling. transformers 4 accepts only its type and its two lists."""
+    scaling = dict(architecture.rope_scaling or {})
+    length = architecture.max_position_embeddings
+    if scaling.pop("rope_type", None) != "longrope":
+        return {"rope_scaling": None, ORIGINAL_LENGTH: length}
+    original_length = scaling.pop(ORIGINAL_LENGTH)
+    if scaling.get("factor") == length / original_length:
+        del scaling["factor"]
+    return {"rope_scaling": {"type": "longrope", **scaling}, ORIGINAL_LENGTH: original_length}
+
+
+def _layer_rules(architecture: GPTArchitecture, layer: Layer) -> dict[str, TensorRule]:
+    layout = llama_like.qkv_layout(architecture)
+    return {
+        **llama_like.dense_layer_rules(architecture, layer),
+        **module_rules("self_attention.linear_qkv", "self_attn.qkv_proj", bias=False, fused=3, **layout),
+        **module_rules("mlp.linear_fc1", "mlp.gate_up_proj", bias=False),
+    }
+
+
+FAMILY = llama_like.family(_architecture, _config, _INERT_FIELDS, _layer_rules)

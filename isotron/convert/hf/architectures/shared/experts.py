@@ -1,0 +1,80 @@
+"""Mixtures of experts. The Hub has a tensor for each expert's projections; transformers 5 has one for all experts'."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from isotron.configs.architecture import GPTArchitecture, Layer
+from isotron.convert.hf.architectures.shared import llama_like
+from isotron.convert.hf.tables import Fields, TensorRule, module_rules
+from isotron.convert.lazy import LazyTensor
+
+INERT_FIELDS = ("router_aux_loss_coef",)
+"""The weight of the balancing loss is the recipe's."""
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """What a family calls the block that holds the experts, and each expert's projections."""
+
+    block: str
+    gate: str
+    up: str
+    down: str
+
+    def layer_rules(self, architecture: GPTArchitecture, layer: Layer) -> dict[str, TensorRule]:
+        if not layer.has_experts:
+            return llama_like.dense_layer_rules(architecture, layer)
+        return {
+            **llama_like.norm_rules(architecture),
+            **llama_like.attention_rules(architecture),
+            **module_rules("mlp.router", f"{self.block}.gate", bias=False),
+            "mlp.experts.linear_fc1.weight": self._stacked(architecture, self.gate, self.up),
+            "mlp.experts.linear_fc2.weight": self._stacked(architecture, self.down),
+        }
+
+    def _stacked(self, architecture: GPTArchitecture, *projections: str) -> TensorRule:
+        count = architecture.num_moe_experts
+        assert count is not None
+        sources = [f"{self.block}.experts.{index}.{name}.weight" for index in range(count) for name in projections]
+        return TensorRule(sources, experts=count)
+
+    def unfuse(self, name: str, tensor: LazyTensor) -> Mapping[str, LazyTensor]:
+        """Each expert's projections, if `tensor` has all experts'."""
+        module, _, last = name.rpartition(".")
+        projections = {"gate_up_proj": (self.gate, self.up), "down_proj": (self.down,)}.get(last)
+        if projections is None or len(tensor.shape) != 3 or tensor.shape[1] % len(projections):
+            return {name: tensor}
+        count = tensor.shape[0]
+        sources = [f"{module}.{index}.{each}.weight" for index in range(count) for each in projections]
+        return dict(zip(sources, TensorRule(sources, experts=count).split(tensor), strict=True))
+
+
+QWEN_NAMES = ExpertNames("mlp", gate="gate_proj", up="up_proj", down="down_proj")
+
+
+def qwen_architecture(fields: Fields) -> dict[str, Any]:
+    fields.read.add("num_local_experts")  # Another name for num_experts.
+    step = fields["decoder_sparse_step"]
+    dense = fields["mlp_only_layers"]
+    layers = range(fields["num_hidden_layers"])
+    marks = [int(step > 0 and (index + 1) % step == 0 and index not in dense) for index in layers]
+    fields.require("decoder_sparse_step", any(marks), "a step that, with mlp_only_layers, gives some layer experts")
+    return {
+        "num_moe_experts": fields["num_experts"],
+        "moe_layer_freq": marks,
+        "moe_router_topk": fields["num_experts_per_tok"],
+        "moe_router_pre_softmax": not fields["norm_topk_prob"],
+        "moe_ffn_hidden_size": fields["moe_intermediate_size"],
+    }
+
+
+def qwen_config(architecture: GPTArchitecture) -> dict[str, Any]:
+    return {
+        "num_experts": architecture.num_moe_experts,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [index for index, layer in enumerate(architecture.layers) if not layer.has_experts],
+        "num_experts_per_tok": architecture.moe_router_topk,
+        "norm_topk_prob": not architecture.moe_router_pre_softmax,
+        "moe_intermediate_size": architecture.moe_ffn_hidden_size,
+    }
