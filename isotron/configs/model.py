@@ -218,6 +218,17 @@ class Settings(Layout):
     def balances_each_sample(self) -> bool:
         return self.moe_router_load_balancing_type == "seq_aux_loss"
 
+    def expert_warnings(self, architecture: Architecture) -> Iterator[str]:
+        if not isinstance(architecture, GPTArchitecture) or not architecture.has_experts:
+            for key in ("moe_aux_loss_coeff", "moe_z_loss_coeff"):
+                if getattr(self, key):
+                    yield f"model.{key} has no effect, because the model has no experts."
+        elif architecture.moe_router_topk == 1 and not architecture.moe_router_pre_softmax:
+            yield (
+                "With model.moe_router_topk=1 the chosen expert's weight is always 1, so the model's loss cannot teach "
+                "the routers. A new model should have model.moe_router_pre_softmax=true."
+            )
+
     def fit_problems(self, architecture: Architecture) -> Iterator[str]:
         yield from super().fit_problems(architecture)
         yield from self.peft.lora_tuning.fit_problems(architecture)

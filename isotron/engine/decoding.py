@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from isotron.data.batching.micro_batches import MicroBatch, unweighted_batch
 from isotron.data.batching.transfer import to_device
@@ -21,7 +23,8 @@ from isotron.engine.step import Engine
 class Decoder:
     """`logits` are those of each row's next token. Prompts are padded on the left, so that all rows end together."""
 
-    def __init__(self, network: Any, batch: MicroBatch, caches: Sequence[KeyValueCache]) -> None:
+    def __init__(self, network: Any, batch: MicroBatch, caches: Sequence[KeyValueCache], peers: ProcessGroup) -> None:
+        self._peers = peers
         self._network = network
         self._caches = caches
         rows = batch.rows
@@ -29,7 +32,7 @@ class Decoder:
         self._starts = (rows.segments == FILLER).sum(1)
         self._length = rows.tokens.shape[1]
         hidden, self._source_mask = network.prefill(batch, causal_mask(rows))
-        self.logits = network.word_logits(hidden[:, -1]).float()
+        self.logits = self._next_logits(hidden)
 
     def advance(self, tokens: Tensor) -> None:
         self._positions = self._positions + 1
@@ -38,7 +41,7 @@ class Decoder:
             self._starts = self._starts.clamp(min=self._length - window)
         mask = decoding_mask(self._starts, torch.full_like(self._starts, self._length))
         hidden = self._network.decode_step(tokens[:, None], self._positions, mask, self._source_mask)
-        self.logits = self._network.word_logits(hidden[:, -1]).float()
+        self.logits = self._next_logits(hidden)
 
     def keep(self, rows: list[int]) -> None:
         """Finished rows cost nothing from here on."""
@@ -51,12 +54,19 @@ class Decoder:
         for cache in self._caches:
             cache.keep(on_device)
 
+    def _next_logits(self, hidden: Tensor) -> Tensor:
+        logits = self._network.word_logits(hidden[:, -1]).float()
+        if self._peers.size() > 1:  # Ranks that share the experts out must end together, however they round.
+            logits = logits.contiguous()
+            dist.broadcast(logits, group=self._peers, group_src=0)
+        return logits
+
 
 @contextmanager
 def decoding(engine: Engine, prompts: Sequence[Sample]) -> Iterator[Decoder]:
-    """The tensor and pipeline ranks of one copy of the weights call it together. Other ranks have no part in it."""
+    """The tensor, expert and pipeline ranks of one copy of the weights call it together. Others have no part in it."""
     with _cached(engine) as (network, caches), torch.inference_mode():
-        yield Decoder(network, _batch_of(prompts, engine), caches)
+        yield Decoder(network, _batch_of(prompts, engine), caches, engine.groups.expert)
 
 
 def all_logits(engine: Engine, sample: Sample) -> Tensor:

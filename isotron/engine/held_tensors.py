@@ -31,7 +31,8 @@ def held_tensors(engine: Engine, optimizer: MegatronAdamW | None, kind: str) -> 
         is_optimized = optimizer is not None and shard.is_trained
         is_spread = is_optimized and engine.config.optim.is_distributed
         # Replicas take turns, which spreads the writing over them.
-        is_my_turn = is_spread or number % groups.replicas.size() == groups.replicas.rank()
+        replicas = shard.replicas(groups)
+        is_my_turn = is_spread or number % replicas.size() == replicas.rank()
         if not is_my_turn or (shard.dim is None and groups.tensor.rank() > 0):
             continue
         if optimizer is not None and is_optimized:

@@ -10,6 +10,7 @@ from torch import Tensor
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
+from isotron.engine.balancing import Balancing
 from isotron.engine.compat import mcore
 from isotron.engine.nn.output_layer import Scores
 from isotron.engine.parallel.groups import Groups, all_gather_objects, all_reduce
@@ -97,6 +98,8 @@ class LossAccumulator:
             len(batch.terms), _FIRST_SAMPLE + len(batch.samples), dtype=torch.float64, device=device
         )
         self._metrics: dict[str, Tensor] = {}
+        self.balancing: Balancing | None = None
+        """Of a training step, if the model has experts."""
 
     def add(self, micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
         """The micro-batch's share of the loss."""

@@ -57,7 +57,8 @@ def training_flops(batch: GlobalBatch, architecture: Architecture, config: Model
         shared = np.array(batch.shared_lengths or [], int)
         weights = _layer_weights(top) * (lengths.sum() - shared.sum())
         if isinstance(top, GPTArchitecture):
-            pairs = _causal_pairs(lengths, top.window_size) - _causal_pairs(shared, top.window_size)
+            windows = [layer.window_size for layer in top.layers]
+            pairs = float(np.mean([_causal_pairs(lengths, each) - _causal_pairs(shared, each) for each in windows]))
         else:
             pairs = (lengths**2).sum()
         scores = _attention_width(top) * pairs
@@ -76,8 +77,13 @@ def training_flops(batch: GlobalBatch, architecture: Architecture, config: Model
 def _layer_weights(stack: Stack) -> float:
     """The entries of the matrices that each token passes, in all layers."""
     attention = 2 * (stack.num_attention_heads + stack.num_query_groups) * stack.kv_channels
-    mlp = (3 if stack.is_gated else 2) * stack.ffn_hidden_size
-    return float(stack.num_layers * stack.hidden_size * (attention + mlp))
+    matrices = 3 if stack.is_gated else 2
+    mlps = [matrices * stack.ffn_hidden_size] * stack.num_layers
+    if isinstance(stack, GPTArchitecture) and stack.num_moe_experts and stack.moe_ffn_hidden_size:
+        width = stack.moe_router_topk * stack.moe_ffn_hidden_size + (stack.moe_shared_expert_intermediate_size or 0)
+        experts = matrices * width + stack.num_moe_experts
+        mlps = [experts if layer.has_experts else dense for layer, dense in zip(stack.layers, mlps, strict=True)]
+    return float(stack.hidden_size * (stack.num_layers * attention + sum(mlps)))
 
 
 def _attention_width(stack: Stack) -> float:

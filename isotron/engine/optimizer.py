@@ -43,16 +43,18 @@ class MegatronAdamW(torch.optim.Optimizer):
             self._chain = mcore.get_megatron_optimizer(
                 options, chunks, use_gloo_process_groups=False, pg_collection=engine.groups.for_megatron()
             )
-        (self._megatron,) = self._chain.chained_optimizers
+        # Experts that are shared out have an optimizer of their own.
+        self._parts: list[Any] = self._chain.chained_optimizers
         # A stage whose weights are all frozen gets no optimizer, but still takes part in the gradient's norm.
-        self._adam = self._megatron.optimizer or torch.optim.AdamW([{"params": [], "wd_mult": 0}])
-        for group in self._adam.param_groups:
+        adams = [part.optimizer or torch.optim.AdamW([{"params": [], "wd_mult": 0}]) for part in self._parts]
+        super().__init__([{"params": []}], adams[0].defaults)
+        self.param_groups = [group for adam in adams for group in adam.param_groups]
+        for adam in adams:
+            adam.state = self.state
+        for group in self.param_groups:
             # megatron-core only marks biases and norms as exempt, and leaves the rest to its own scheduler.
             group["weight_decay"] = config.weight_decay * group["wd_mult"]
             group["fused"] = True
-        super().__init__([{"params": []}], self._adam.defaults)
-        self.param_groups = self._adam.param_groups
-        self.state = self._adam.state
 
         self._engine = engine
         self.max_grad_norm: float | None = None
@@ -61,9 +63,10 @@ class MegatronAdamW(torch.optim.Optimizer):
         self.before_update: Callable[[], None] = lambda: None
         """A checkpoint that is still reading the weights and the moments puts its wait here."""
         # Left with its scaler, megatron-core would wait for the device to look for overflows. The norm shows them too.
-        self._scaler: Any = getattr(self._megatron, "grad_scaler", None)
+        self._scaler: Any = getattr(self._parts[0], "grad_scaler", None)
         if self._scaler:
-            self._megatron.grad_scaler = None
+            for part in self._parts:
+                part.grad_scaler = None
             for chunk in chunks:
                 # The loss is still fp32 when it is scaled, so it cannot overflow.
                 chunk.config.grad_scale_func = lambda loss: loss * self._scaler.scale
@@ -92,11 +95,14 @@ class MegatronAdamW(torch.optim.Optimizer):
         device = self._engine.device
         with megatron_on(device):
             self._chain.prepare_grads()
-            counted = mcore.gradients_for_norm(self._megatron)
+            counted = [mcore.gradients_for_norm(part) for part in self._parts]
         if self._scaler and (grads := self._gradients()):
             torch._foreach_mul_(grads, self._scaler.inv_scale[0])
-        square = _sum_of_squares(counted, device)
-        norm = all_reduce(square, self._megatron.get_grad_stats_parallel_group()).sqrt()
+        squares = [
+            all_reduce(_sum_of_squares(own, device), part.get_grad_stats_parallel_group())
+            for own, part in zip(counted, self._parts, strict=True)
+        ]
+        norm = torch.stack(squares).sum(0).sqrt()
         return torch.cat([norm, self._scaler.scale]) if self._scaler else norm
 
     def review_gradient(self, numbers: Sequence[float], is_empty: bool) -> dict[str, float]:
@@ -141,7 +147,7 @@ class MegatronAdamW(torch.optim.Optimizer):
         local = torch.zeros_like(shard.parameter, dtype=torch.float32)
         if value is not None:
             local.view(-1)[owned] = value
-        return all_reduce(local, self._engine.groups.replicas)
+        return all_reduce(local, shard.replicas(self._engine.groups))
 
     def pieces(self, shard: Shard, kind: str) -> list[Piece]:
         """What this rank holds of a trained shard's fp32 `weight`, or of a moment."""
@@ -186,16 +192,16 @@ class MegatronAdamW(torch.optim.Optimizer):
     def _master(self, shard: Shard) -> tuple[Tensor | None, slice]:
         """The fp32 tensor that this rank updates for `shard`, and the flat range of the shard that it covers."""
         parameter = shard.parameter
-        megatron = self._megatron
         if not shard.is_trained:
             return None, slice(0)
         if not self._engine.config.optim.is_distributed:
             return getattr(parameter, "main_param", parameter), slice(None)
-        if parameter not in megatron.model_param_group_index_map:
-            return None, slice(0)
-        group, position = megatron.model_param_group_index_map[parameter]
-        owned = megatron._get_model_param_range_map(parameter)["param"]
-        return self.param_groups[group]["params"][position], slice(owned.start, owned.end)
+        for part in self._parts:
+            if part.optimizer and parameter in part.model_param_group_index_map:
+                group, position = part.model_param_group_index_map[parameter]
+                owned = part._get_model_param_range_map(parameter)["param"]
+                return part.optimizer.param_groups[group]["params"][position], slice(owned.start, owned.end)
+        return None, slice(0)
 
 
 def _sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:

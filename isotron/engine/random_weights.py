@@ -16,19 +16,25 @@ _DRAWN_TOGETHER = 16
 """torch makes normal numbers in groups of this size. Runs of whole groups give what one draw of all would."""
 
 
-def random_weights(settings: Settings, num_layers: int) -> WeightSource:
+def random_weights(settings: Settings, num_layers: int, has_zero_centered_norms: bool = False) -> WeightSource:
     def spread(name: str, shape: torch.Size) -> float:
         if is_adapter(name):
             lora = settings.peft.lora_tuning
             method = lora.column_init_method if name.endswith("a") else lora.row_init_method
             return {"xavier": (2 / sum(shape)) ** 0.5, "normal": 0.2, "zero": 0.0}[method]
-        feeds_residual = name.endswith(("linear_proj.weight", "mlp.linear_fc2.weight"))
+        feeds_residual = name.endswith(("linear_proj.weight", "mlp.linear_fc2.weight", "experts.linear_fc2.weight"))
         return settings.init_method_std / ((2 * num_layers) ** 0.5 if feeds_residual else 1)
 
     def draw(name: str, shape: torch.Size) -> LazyTensor:
         if name.endswith("bias") or len(shape) == 1:
-            return LazyTensor.filled(shape, 0 if name.endswith("bias") else 1)
-        stream = _NormalStream(derive_seed(settings.seed, "weights", name), shape)
+            is_zero = name.endswith("bias") or (has_zero_centered_norms and name.startswith("decoder."))
+            return LazyTensor.filled(shape, 0 if is_zero else 1)
+        if len(shape) == 3 and ".experts." in name:  # A stream for each expert, so that a rank draws only its own.
+            return lazy.stacked([normal(name, torch.Size(shape[1:]), expert) for expert in range(shape[0])])
+        return normal(name, shape)
+
+    def normal(name: str, shape: torch.Size, *expert: int) -> LazyTensor:
+        stream = _NormalStream(derive_seed(settings.seed, "weights", name, *expert), shape)
         return LazyTensor(shape, torch.float32, stream.read).times(spread(name, shape))
 
     return draw

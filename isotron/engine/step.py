@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from isotron.configs.architecture import Architecture
+from isotron.configs.architecture import Architecture, GPTArchitecture
 from isotron.configs.model import ModelConfig, prefix_sharing
 from isotron.convert.lazy import LazyTensor, assembled
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch, Splitter, unweighted_batch
 from isotron.data.samples import Sample, main_term
+from isotron.engine.balancing import Balancing
 from isotron.engine.compat import mcore
 from isotron.engine.compat.adapter import cuda_tensor_methods, environment_left_alone, megatron_on
 from isotron.engine.compat.backend import Backend
@@ -25,6 +26,7 @@ from isotron.engine.nn.dropout import DropoutSites
 from isotron.engine.nn.layers import Stage
 from isotron.engine.nn.lora import add_adapters
 from isotron.engine.nn.output_layer import Scores
+from isotron.engine.nn.router import Routing, connect_routers
 from isotron.engine.parallel.data_parallel import DataParallel
 from isotron.engine.parallel.groups import Groups, all_reduce
 from isotron.engine.parallel.pipeline import Communicator, TensorShape
@@ -65,6 +67,7 @@ class Engine:
         self.shards = find_shards(self.chunks, architecture.vocab_size, groups.tensor)
         self._scheduled: list[Any] = list(self.chunks)
         self._dropout = DropoutSites(self.chunks, groups.tensor)
+        self._routing = connect_routers(self.chunks)
         self._splitter = Splitter(
             micro_batch_size=config.micro_batch_size,
             micro_batch_tokens=config.micro_batch_tokens,
@@ -162,11 +165,29 @@ class Engine:
         """Leaves the gradient of the batch's loss in the buffers, and does not wait for the device."""
         accumulator = LossAccumulator(batch, objective, fields, self.groups, self.device)
         seed = derive_seed(self.config.seed, "dropout", step)
-        with self._running(), kernel_rng(seed, self.groups, self.device), ExitStack() as steps:
-            for chunk in self.with_gradient_buffers():
-                steps.enter_context(chunk.training_step())
-            self._run_schedule(batch, accumulator.add, dropout_seed=seed)
+        micro_batches = batch.micro_batches or self._splitter_for(is_training=True).split(batch)
+        chunks = self.with_gradient_buffers()
+        with self._running():
+            balancing = accumulator.balancing = self._balancing(batch, micro_batches, seed)
+            with kernel_rng(seed, self.groups, self.device), ExitStack() as steps:
+                for chunk in chunks:
+                    steps.enter_context(chunk.training_step())
+                self._run_schedule(micro_batches, accumulator.add, seed, balancing)
         return accumulator
+
+    def _balancing(self, batch: GlobalBatch, micro_batches: Sequence[MicroBatch], seed: int) -> Balancing | None:
+        """For a model with experts. A first pass, with the step's own dropout, counts what the routers choose."""
+        architecture = self._architecture
+        if not isinstance(architecture, GPTArchitecture) or not architecture.has_experts:
+            return None
+        scale_loss = self._scheduled[0].config.grad_scale_func
+        balancing = Balancing(batch, micro_batches, self.config, architecture, self.groups, self.device, scale_loss)
+        if balancing.needs_first_pass:
+            unscored = [replace(micro_batch, targets={}) for micro_batch in micro_batches]
+            with torch.no_grad(), kernel_rng(seed, self.groups, self.device):
+                self._run_schedule(unscored, lambda *_: torch.zeros((), device=self.device), seed, balancing)
+            balancing.end_first_pass()
+        return balancing
 
     def evaluate(self, batch: GlobalBatch, objective: Objective, fields: Mapping[str, Tensor]) -> dict[str, TermTotals]:
         accumulator = LossAccumulator(batch, objective, fields, self.groups, self.device)
@@ -175,7 +196,7 @@ class Engine:
 
     def forward_only(self, batch: GlobalBatch, on_scores: OnScores) -> None:
         with self._evaluating():
-            self._run_schedule(batch, on_scores, dropout_seed=None)
+            self._run_schedule(batch.micro_batches or self._splitter_for(is_training=False).split(batch), on_scores)
 
     def has_finite_scores(self, batch: GlobalBatch) -> bool:
         """All ranks call it together, and get the same answer."""
@@ -222,7 +243,10 @@ class Engine:
             if self._checked_for != (device, dtype):  # The user has moved or cast the model.
                 check_kernels(Backend(), self.config, self._architecture, Groups.alone(), device, dtype)
                 self._checked_for = device, dtype
-            yield
+            try:
+                yield
+            finally:
+                self._routing.value = None
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -241,10 +265,15 @@ class Engine:
         has_dropout = is_training and self.config.dropout_keys
         return replace(self._splitter, share_prefixes=False) if has_dropout else self._splitter
 
-    def _run_schedule(self, batch: GlobalBatch, on_scores: OnScores, dropout_seed: int | None) -> None:
-        """Without a seed, it only runs forward."""
-        is_training = dropout_seed is not None
-        micro_batches = batch.micro_batches or self._splitter_for(is_training).split(batch)
+    def _run_schedule(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        on_scores: OnScores,
+        dropout_seed: int | None = None,
+        balancing: Balancing | None = None,
+    ) -> None:
+        """Where gradients are off, it only runs forward."""
+        routings = balancing.routings if balancing else [None] * len(micro_batches)
         pipeline = self.groups.pipeline
         megatron_config = self._scheduled[0].config
         schedule = mcore.get_forward_backward_func(
@@ -253,12 +282,12 @@ class Engine:
         shapes = [self._shape_between_stages(micro_batch) for micro_batch in micro_batches]
         schedule(
             forward_step_func=partial(self._forward_step, on_scores, dropout_seed),
-            data_iterator=[iter(micro_batches) for _ in self.chunks],
+            data_iterator=[zip(micro_batches, routings, strict=True) for _ in self.chunks],
             model=self._scheduled,
             num_microbatches=len(micro_batches),
             seq_length=0,  # The communicator knows the shape of every micro-batch.
             micro_batch_size=0,
-            forward_only=not is_training,
+            forward_only=not torch.is_grad_enabled(),
             p2p_communicator=Communicator(pipeline, megatron_config, shapes) if pipeline.size() > 1 else None,
             pg_collection=self.groups.for_megatron(),
         )
@@ -268,9 +297,14 @@ class Engine:
         return length // self._splitter.length_multiple, rows, self._scheduled[0].config.hidden_size
 
     def _forward_step(
-        self, on_scores: OnScores, dropout_seed: int | None, micro_batches: Iterator[MicroBatch], chunk: nn.Module
+        self,
+        on_scores: OnScores,
+        dropout_seed: int | None,
+        micro_batches: Iterator[tuple[MicroBatch, Routing | None]],
+        chunk: nn.Module,
     ) -> tuple[Tensor, Any]:
-        batch = next(micro_batches).to(self.device)
+        batch, self._routing.value = next(micro_batches)
+        batch = batch.to(self.device)
         if dropout_seed is not None:
             self._dropout.draw_for(batch, dropout_seed)
         output: Tensor | dict[str, Scores] = chunk(batch)

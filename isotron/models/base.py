@@ -187,10 +187,15 @@ class MegatronModel(LightningModule):
 
         optimizer.zero_grad()
         accumulator = runtime.engine.forward_backward(batch, self._spec.objective, self._fields(batch), step)
+        balancing = accumulator.balancing
+        routing_sums = [balancing.reduce()] if balancing else []
         # The step's one wait for the device.
-        loss_sums, gradient_sums = read_together(accumulator.reduce(), optimizer.measure_gradient())
+        loss_sums, gradient_sums, *routing = read_together(
+            accumulator.reduce(), optimizer.measure_gradient(), *routing_sums
+        )
         metrics = self._spec.task.training_metrics(accumulator.totals(loss_sums))
         metrics |= optimizer.review_gradient(gradient_sums, batch.is_empty)
+        metrics |= balancing.metrics(*routing) if balancing else {}
         metrics["lr"] = rate
         # A lower loss scale can mend a gradient, but the loss is computed before any scaling.
         can_lower_scale = optimizer.overflowed and metrics["loss_scale"] > 1

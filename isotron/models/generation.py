@@ -81,7 +81,7 @@ class Generation:
         if self._config.seed is not None or self._config.use_greedy:
             return self._config.seed or 0
         groups = self._engine.groups
-        seed = all_gather_objects(secrets.randbits(62), groups.model)[0]
+        seed = all_gather_objects(secrets.randbits(62), groups.expert_model)[0]
         return all_gather_objects(seed, groups.context)[0]
 
     def _decode(self, answers: list[_Answer]) -> None:

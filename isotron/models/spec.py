@@ -121,6 +121,7 @@ class ModelSpec(Generic[A]):
 
     def warnings(self) -> Iterator[str]:
         yield from self.task.warnings()
+        yield from self.config.expert_warnings(self.architecture)
         if self._keeps_exact_gelu:
             yield "This run began with the exact GELU and keeps it, although the config now chooses the tanh form."
         if self.config.megatron_legacy and not isinstance(self.source, NemoSource):
@@ -212,7 +213,8 @@ class ModelSpec(Generic[A]):
 
     def initial_weights(self) -> WeightSource:
         depth = max(stack.num_layers for stack in self.architecture.stacks().values())
-        opened: dict[str | None, WeightSource] = {None: random_weights(self.config, depth)}
+        is_zero_centered = getattr(self.architecture, "layernorm_zero_centered_gamma", False)
+        opened: dict[str | None, WeightSource] = {None: random_weights(self.config, depth, is_zero_centered)}
 
         def weight(name: str, shape: torch.Size) -> LazyTensor:
             if self.adapters and name in self.adapters.own_tensors:

@@ -23,6 +23,14 @@ def own_samples(batch: GlobalBatch, engine: Engine) -> list[int]:
     return numbers[context.rank() :: context.size()]
 
 
+def samples_to_answer(batch: GlobalBatch, engine: Engine) -> list[int]:
+    """Ranks that share the experts out decode together, and so take the same samples."""
+    if engine.groups.expert.size() == 1:
+        return own_samples(batch, engine)
+    copies = engine.groups.expert_replicas
+    return list(range(copies.rank(), len(batch.samples), copies.size()))
+
+
 def of_all_ranks(own: Mapping[K, T], engine: Engine) -> dict[K, T]:
     """Only the first rank gets them. Tensor and pipeline ranks have the same, so one speaks for them."""
     parts = gather_objects(own if engine.groups.model.rank() == 0 else {}, engine.groups.waiting)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from isotron.engine.compat.adapter import megatron_on
 from isotron.engine.nn import cpu_kernels, kernels
-from isotron.engine.nn.attention import with_dropout
+from isotron.engine.nn.attention import in_products
 from isotron.engine.nn.attention.masks import Blocks
 from isotron.engine.nn.dropout import Mask
 from isotron.training.callbacks.probe import relative_error
@@ -141,14 +141,14 @@ def attend(length, is_causal=True, window=None, has_bias=False):
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         bias = (lambda *_: inputs[3]) if has_bias else None
-        output = with_dropout.attention_with_dropout(*inputs[:3], blocks, mask, None, bias)
+        output = in_products.attention_in_products(*inputs[:3], blocks, mask, None, bias)
     return (output, *torch.autograd.grad(output.square().sum(), inputs)), sum(kept.values())
 
 
 @pytest.mark.parametrize("kind", [(True, None, False), (True, 7, False), (True, None, True), (False, None, True)])
 def test_a_long_block_in_tiles_equals_the_whole(kind):
     whole, _ = attend(53, *kind)
-    with patch.multiple(with_dropout, MOST_KEPT_SCORES=0, TILE_SCORES={"cpu": 1, "cuda": 1}):
+    with patch.multiple(in_products, MOST_KEPT_SCORES=0, TILE_SCORES={"cpu": 1, "cuda": 1}):
         torch.testing.assert_close(attend(53, *kind)[0], whole)
 
 

@@ -7,7 +7,7 @@ from isotron.configs.architecture import GPTArchitecture, Stack
 from isotron.configs.model import ModelConfig
 from isotron.engine.nn.attention.fused import MAX_CHANNELS
 from isotron.engine.nn.attention.plain import MOST_KEPT_SCORES
-from isotron.engine.nn.attention.with_dropout import TILE_SCORES
+from isotron.engine.nn.attention.in_products import TILE_SCORES
 
 FP32 = 4
 

@@ -170,6 +170,8 @@ class GPTArchitecture(Stack, Architecture):
             yield from self._set_without(_WINDOW_KEYS, "model.window_size")
         if not self.qk_layernorm:
             yield from self._set_without(["qk_layernorm_across_heads"], "model.qk_layernorm=true")
+        elif self.normalization != "rmsnorm":
+            yield from self._set_without(["qk_layernorm_across_heads"], "model.normalization=rmsnorm")
         for key, (default, _) in LAYER_PATTERNS.items():
             marks = getattr(self, key)
             if marks is not None and len(marks) != self.num_layers:

@@ -58,6 +58,11 @@ model:
   attention_dropout: 0.0
   exact_attention_dropout: true # on a GPU, false takes the fused kernel's faster draw, which follows the split
 
+  # For a model with experts.
+  moe_router_load_balancing_type: aux_loss # over the global batch; or seq_aux_loss, for each sample; or none
+  moe_aux_loss_coeff: 0.0
+  moe_z_loss_coeff: null
+
   # Speed and memory only.
   micro_batch_size: 4
   micro_batch_tokens: null # fill micro-batches up to this many tokens, in place of micro_batch_size
@@ -65,6 +70,7 @@ model:
   pipeline_model_parallel_size: 1
   virtual_pipeline_model_parallel_size: null
   context_parallel_size: 1
+  expert_model_parallel_size: 1
   sequence_parallel: false
   activations_checkpoint_granularity: null # full or selective
   activations_checkpoint_method: null # uniform or block

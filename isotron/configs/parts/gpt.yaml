@@ -37,7 +37,3 @@ moe_router_pre_softmax: null # false
 moe_ffn_hidden_size: null # ffn_hidden_size
 moe_shared_expert_intermediate_size: null
 moe_shared_expert_gate: null # false
-moe_router_load_balancing_type: aux_loss # over the global batch; or seq_aux_loss, for each sample; or none
-moe_aux_loss_coeff: 0.0
-moe_z_loss_coeff: null
-expert_model_parallel_size: 1

@@ -17,7 +17,7 @@ from isotron.data.batching.transfer import to_device
 from isotron.data.samples import FILLER, IMAGE_TOKEN, NO_LABEL, Sample
 
 # These stay on the host, so that reading them never waits for the device.
-_ON_HOST = ("segments", "columns", "branches", "samples", "sample_index")
+_ON_HOST = ("segments", "columns", "branches", "samples", "sample_index", "own_columns")
 _DECODING_THREADS = 8
 PLACE_BITS = 54
 """The bits of `Rows.places` that are in use: 22 for the sample's number, and 32 for the token's."""
@@ -73,6 +73,20 @@ class MicroBatch:
     sequence_index: Tensor
     batch_positions: Tensor
     """Where the position is when the global batch is packed into one row."""
+    own_columns: Tensor | None = None
+    """Where prefixes are shared: which of this rank's columns the position is, or -1."""
+
+    def real_tokens(self) -> tuple[Tensor, Tensor]:
+        """For each position of a sample that this rank runs: which of `samples` it is in, and which token runs it.
+
+        Tokens are counted as in the hidden states, `[length, rows]`, flattened. A shared one is named once per sample.
+        """
+        if self.own_columns is not None:
+            is_here = self.own_columns >= 0
+            return self.sample_index[is_here], self.own_columns[is_here]
+        owners = self.sample_index[:, self.rows.columns].T.flatten()
+        tokens = torch.nonzero(owners != FILLER).flatten()
+        return owners[tokens], tokens
 
     def to(self, device: torch.device) -> "MicroBatch":
         return self._mapped(lambda tensor: to_device(tensor, device), leaving=_ON_HOST)
@@ -117,6 +131,7 @@ class Splitter(Grouper):
     def collate(self, batch: GlobalBatch, indices: Sequence[int], shares_prefixes: bool = False) -> MicroBatch:
         samples = [batch.samples[i] for i in indices]
         source = None
+        own_columns = None
         grid = self._grid(samples)
         if batch.counts[0].source is not None:
             sources = [Sample(origin="", tokens=each.source, labels={}) for each in samples if each.source is not None]
@@ -137,6 +152,7 @@ class Splitter(Grouper):
             sample_index=grid.filled([np.full(len(each.tokens), i) for i, each in enumerate(samples)], FILLER),
             sequence_index=grid.filled([sample.sequence_index for sample in samples], 0),
             batch_positions=grid.filled([np.arange(batch.starts[i], batch.starts[i + 1]) for i in indices], FILLER),
+            own_columns=own_columns,
         )
 
     def _shared_row(self, samples: Sequence[Sample], whole: "_Grid") -> tuple[Rows, Tensor]:

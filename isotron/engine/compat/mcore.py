@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from isotron.quiet import quietly
@@ -34,6 +35,9 @@ with quietly():
     )
     from megatron.core.transformer.enums import AttnMaskType
     from megatron.core.transformer.mlp import MLP, MLPSubmodules
+    from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+    from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
     from megatron.core.transformer.spec_utils import ModuleSpec
     from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
     from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
@@ -49,6 +53,9 @@ __all__ = [
     "DistributedDataParallelConfig",
     "GPTModel",
     "MLPSubmodules",
+    "MoEAlltoAllTokenDispatcher",
+    "MoELayer",
+    "MoESubmodules",
     "ModuleSpec",
     "OptimizerConfig",
     "PackedSeqParams",
@@ -56,6 +63,7 @@ __all__ = [
     "RelativePositionEmbedding",
     "SelfAttention",
     "SelfAttentionSubmodules",
+    "SharedExpertMLP",
     "T5Model",
     "TransformerBlock",
     "TransformerBlockSubmodules",
@@ -77,6 +85,25 @@ __all__ = [
 
 def has_transformer_engine() -> bool:
     return transformer_engine.HAVE_TE
+
+
+def submodule_spec(layer: Any, **arguments: Any) -> Any:
+    """For an MLP or experts. Newer versions take a builder in place of a spec."""
+    if hasattr(MLP, "as_mlp_submodule"):
+        return partial(MLP.as_mlp_submodule if layer is MLP else layer, **arguments)
+    return ModuleSpec(layer, params=arguments)
+
+
+@contextmanager
+def own_dispatch_stream(layer: Any) -> Iterator[None]:
+    """While an expert layer is built. The first dispatcher would keep its stream for all, whatever their devices."""
+    others = MoEAlltoAllTokenDispatcher.cuda_dtoh_stream
+    MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = None
+    try:
+        yield
+        layer.token_dispatcher.cuda_dtoh_stream = MoEAlltoAllTokenDispatcher.cuda_dtoh_stream
+    finally:
+        MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = others
 
 
 def gradients_for_norm(optimizer: Any) -> list[Any]:

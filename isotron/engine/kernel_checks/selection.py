@@ -67,14 +67,16 @@ def _kernels_in_use(
 ) -> list[kernels.Kernel]:
     stacks = architecture.stacks().values()
     predicts_tokens = architecture.predicts_tokens
+    has_own_norms = not backend.transformer_engine or getattr(architecture, "layernorm_zero_centered_gamma", False)
     is_used = {
         kernels.attention: has_flash,
         kernels.attention_over_cache: has_flash and predicts_tokens and not isinstance(architecture, BertArchitecture),
-        kernels.rms_norm: not backend.transformer_engine and any(each.normalization == "rmsnorm" for each in stacks),
+        kernels.rms_norm: has_own_norms and any(each.normalization == "rmsnorm" for each in stacks),
         kernels.rotate: isinstance(architecture, GPTArchitecture) and not architecture.has_learned_positions,
         kernels.swiglu: any(stack.activation == "swiglu" for stack in stacks),
         kernels.dropout: bool(config.dropout_keys),
         kernels.add_product: dtype != torch.float32,
+        kernels.grouped_product: architecture.has_experts and dtype == torch.bfloat16,
         kernels.tile_statistics: predicts_tokens,
         kernels.tile_gradient: predicts_tokens,
     }
@@ -104,6 +106,8 @@ def _why_no_flash_attention(architecture: Architecture, device: torch.device, dt
         return "the fused kernel has no fp32"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "the fused kernel needs an Ampere GPU or a newer one"
+    if getattr(architecture, "attn_logit_softcapping", None):
+        return "the fused kernel cannot cap the scores"
     if any(stack.kv_channels > MAX_CHANNELS for stack in architecture.stacks().values()):
         return f"the fused kernel takes heads of at most {MAX_CHANNELS} channels"
     return None

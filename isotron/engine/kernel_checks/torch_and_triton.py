@@ -43,7 +43,7 @@ def _rms_norm(trial: Trial) -> None:
 def _rotate(trial: Trial) -> None:
     stack = trial.stack
     assert isinstance(stack, GPTArchitecture)
-    angles = trial.random(5, 2, 1, int(stack.kv_channels * stack.rotary_percentage) // 2).float()
+    angles = trial.random(5, 2, 1, stack.turned_channels // 2).float()
     for count in (stack.num_attention_heads, stack.num_query_groups):
         heads = trial.random(5, 2, count // trial.config.tensor_model_parallel_size, stack.kv_channels)
         _compare(trial, kernels.rotate, [heads], torch.cat([angles, angles], -1))
@@ -70,6 +70,12 @@ def _add_product(trial: Trial) -> None:
     for left in (trial.random(7, 16).T, trial.random(16, 7)):
         inputs = [left, trial.random(7, 24).T]
         trial.compare(partial(added_by, kernel.fused), partial(added_by, kernel.plain), inputs, backward=False)
+
+
+def _grouped_product(trial: Trial) -> None:
+    counts = torch.tensor([5, 0, 1, 17])  # Runs of any length, and an expert without a token.
+    inputs = [trial.random(int(counts.sum()), 32), trial.random(len(counts), 48, 32)]
+    _compare(trial, kernels.grouped_product, inputs, counts)
 
 
 def _tile_statistics(trial: Trial) -> None:
@@ -115,6 +121,7 @@ CHECKS = {
     kernels.swiglu: _swiglu,
     kernels.dropout: _dropout,
     kernels.add_product: _add_product,
+    kernels.grouped_product: _grouped_product,
     kernels.tile_statistics: _tile_statistics,
     kernels.tile_gradient: _tile_gradient,
 }

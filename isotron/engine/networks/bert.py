@@ -13,7 +13,8 @@ from isotron.engine.compat import mcore
 from isotron.engine.compat.adapter import groups_by_default, rebound
 from isotron.engine.networks.common import Network, without_dropout
 from isotron.engine.nn.attention.masks import bidirectional_mask
-from isotron.engine.nn.layers import Norm, Stage, block_spec, hidden_dropout, transformer_config
+from isotron.engine.nn.layers import Stage, block_spec, hidden_dropout, transformer_config
+from isotron.engine.nn.norms import Norm
 from isotron.engine.nn.output_layer import Scores, at_targets, full_logits, score
 
 

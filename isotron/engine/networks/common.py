@@ -14,6 +14,9 @@ class Network:
     tp_group: Any
     training: bool
     window_size: int | None = None
+    """Where all layers have one."""
+    exchanges_tokens = False
+    """Whether its experts lie on several ranks."""
 
     def optional_parameters(self) -> list[nn.Parameter]:
         """Those that some micro-batches have no use for."""
@@ -38,8 +41,10 @@ class Network:
     def _block_input(self, embedded: Tensor, dropout: nn.Module) -> Tensor:
         """The last step of an embedding whose own dropout `without_dropout` removed."""
         hidden = dropout(embedded)
-        if self.training and self.config.recompute_granularity == "full" and not hidden.requires_grad:
-            # Below frozen embeddings, recomputed layers would have no graph, and so no gradient.
+        # Below frozen embeddings, recomputed layers would have no graph, and so no gradient.
+        # Ranks that exchange tokens must all go back through the same layers, with pictures or without.
+        needs_graph = self.config.recompute_granularity == "full" or self.exchanges_tokens
+        if self.training and needs_graph and not hidden.requires_grad:
             return hidden.detach().requires_grad_()
         return hidden
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from isotron.configs.architecture import GPTArchitecture
@@ -9,40 +10,42 @@ from isotron.data.batching.micro_batches import MicroBatch
 from isotron.engine.compat import mcore
 from isotron.engine.networks.common import Network, without_dropout
 from isotron.engine.nn.attention.masks import causal_mask
+from isotron.engine.nn.cpu_kernels import soft_capped
+from isotron.engine.nn.decoder_layers import decoder_spec
 from isotron.engine.nn.heads import Head
-from isotron.engine.nn.layers import Stage, block_spec, hidden_dropout, transformer_config
+from isotron.engine.nn.layers import Stage, hidden_dropout, transformer_config
 from isotron.engine.nn.output_layer import Scores, at_targets, full_logits, score
-from isotron.engine.nn.rotary import Rotary
 
 
 class GPTNetwork(Network, mcore.GPTModel):
     def __init__(self, architecture: GPTArchitecture, stage: Stage, head: type[Head] | None = None) -> None:
         is_tied = architecture.share_embeddings_and_output_weights and head is None
-        rotary = Rotary(architecture) if architecture.position_embedding_type == "rope" else None
         config = transformer_config(
             architecture,
             stage,
             add_qkv_bias=architecture.qkv_bias,
-            qk_layernorm=architecture.qk_layernorm,
-            softmax_scale=rotary.softmax_scale if rotary else None,
-            window_size=(architecture.window_size - 1, 0) if architecture.window_size else None,
+            # megatron-core sums these norms' gradients over the tensor ranks, which suits only those of one head.
+            qk_layernorm=architecture.qk_layernorm and not architecture.qk_layernorm_across_heads,
+            layernorm_zero_centered_gamma=architecture.layernorm_zero_centered_gamma,
         )
         super().__init__(
             config,
-            block_spec(config, stage),
+            decoder_spec(architecture, config, stage),
             vocab_size=stage.padded(architecture.vocab_size),
             max_sequence_length=architecture.max_position_embeddings,
             pre_process=stage.is_first,
             post_process=stage.is_last,
             share_embeddings_and_output_weights=is_tied,
-            position_embedding_type="none" if rotary else "learned_absolute",
+            position_embedding_type="learned_absolute" if architecture.has_learned_positions else "none",
             pg_collection=stage.groups.for_megatron(),
             vp_stage=stage.virtual_index,
         )
         self._architecture = architecture
-        self._rotary = rotary
-        self.window_size = architecture.window_size
+        self.window_size = architecture.window_size if architecture.window_attn_skip_freq is None else None
+        self.exchanges_tokens = stage.groups.expert.size() > 1
         if self.pre_process:
+            if architecture.embedding_multiplier != 1:
+                self.embedding.word_embeddings.register_forward_hook(self._scale_embeddings)
             without_dropout(self.embedding)
             self.embedding_dropout = hidden_dropout(config)
         self._head_name = None if head is None else head.name
@@ -54,18 +57,22 @@ class GPTNetwork(Network, mcore.GPTModel):
         hidden = self._decode_rows(batch)
         if not self.post_process:
             return hidden
+        if not batch.targets:  # A first pass, which is for the routers alone.
+            return {}
         ((term, targets),) = batch.targets.items()
         hidden = at_targets(self._whole_sequence(hidden), targets)
         if self._head is not None:
             return {term: self._head.score(hidden, targets)}
-        return {term: score(hidden, targets, *self._output_layer)}
+        cap = self._architecture.final_logit_softcapping
+        return {term: score(self._scaled(hidden), targets, *self._output_layer, cap=cap)}
 
     def logits(self, batch: MicroBatch) -> Tensor:
         hidden = self._whole_sequence(self._decode_rows(batch))
         return self.word_logits(hidden) if self._head is None else self._head(hidden)
 
     def word_logits(self, hidden: Tensor) -> Tensor:
-        return full_logits(hidden, *self._output_layer)
+        logits = full_logits(self._scaled(hidden), *self._output_layer)
+        return soft_capped(logits, self._architecture.final_logit_softcapping)
 
     def prefill(self, batch: MicroBatch, mask: Tensor) -> tuple[Tensor, None]:
         return self._whole_sequence(self._decode(self.embed(batch), batch.rows.positions, mask)), None
@@ -80,12 +87,21 @@ class GPTNetwork(Network, mcore.GPTModel):
         return self.decoder(
             hidden_states=None if embedded is None else self._block_input(embedded, self.embedding_dropout),
             attention_mask=mask,
-            rotary_pos_emb=self._rotary.angles(positions) if self._rotary else None,
+            rotary_pos_emb=positions.view_as(positions),  # A new object, so that its angles end with this pass.
         )
 
     def _decode_rows(self, batch: MicroBatch) -> Tensor:
         mask = causal_mask(batch.rows)
         return self._decode(self.embed(batch) if self.pre_process else None, batch.rows.positions, mask)
+
+    def _scale_embeddings(self, module: Any, inputs: Any, embedded: Tensor) -> Tensor:
+        """By the multiplier as the model's precision rounds it, which is how Gemma was trained."""
+        return embedded * float(torch.tensor(self._architecture.embedding_multiplier, dtype=embedded.dtype))
+
+    def _scaled(self, hidden: Tensor) -> Tensor:
+        """Dividing the logits comes to dividing these, which are far fewer."""
+        divisor = self._architecture.logits_scaling
+        return hidden if divisor == 1 else hidden / divisor
 
     @property
     def _head(self) -> Head | None:

@@ -90,6 +90,42 @@ class _Product(torch.autograd.Function):
         return product(grad, weight.T) if ctx.needs_input_grad[0] else None, weight_grad
 
 
+def grouped_product(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """Each expert's run of `inputs` times its matrix, transposed. `counts` are the runs' lengths, on the host."""
+    return _GroupedProduct.apply(inputs, weights, counts.tolist())
+
+
+class _GroupedProduct(torch.autograd.Function):
+    """As `_Product`, for one expert after another. Those without a token cost nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+        ctx.save_for_backward(inputs if weights.requires_grad else None, weights)
+        ctx.buffer = getattr(weights, "main_grad", None)
+        ctx.counts = counts
+        return _each_product(inputs, weights, counts)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        inputs, weights = ctx.saved_tensors
+        grad = grads[0].contiguous()
+        total = None
+        if ctx.needs_input_grad[1]:
+            total = torch.zeros_like(weights) if ctx.buffer is None else ctx.buffer
+            for own_grad, own_inputs, own_total in zip(
+                grad.split(ctx.counts), inputs.split(ctx.counts), total, strict=True
+            ):
+                if len(own_grad):
+                    add_product(own_grad.T, own_inputs.T, own_total)
+        inputs_grad = _each_product(grad, weights.mT, ctx.counts) if ctx.needs_input_grad[0] else None
+        return inputs_grad, total if ctx.buffer is None else None, None
+
+
+def _each_product(inputs: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+    outputs = [product(run, weight) for run, weight in zip(inputs.split(counts), weights, strict=True) if len(run)]
+    return torch.cat(outputs) if outputs else inputs.new_empty(0, weights.shape[1])
+
+
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
     return _Lookup.apply(tokens, weight) if hasattr(weight, "main_grad") else functional.embedding(tokens, weight)
 
@@ -267,11 +303,18 @@ def _mixed(state: Tensor) -> Tensor:
     return state
 
 
-def attention_probs(query: Tensor, key: Tensor, added: Tensor | None, scale: float | None) -> Tensor:
+def soft_capped(scores: Tensor, cap: float | None) -> Tensor:
+    return scores if cap is None else (scores / cap).tanh() * cap
+
+
+def attention_probs(
+    query: Tensor, key: Tensor, added: Tensor | None, scale: float | None, cap: float | None = None
+) -> Tensor:
     """For `[rows, heads, length, channels]`. The heads of a group are stacked, so that their keys are not copied."""
     rows, heads, queries, channels = query.shape
     scaled = query * (channels**-0.5 if scale is None else scale)
     scores = (scaled.reshape(rows, key.shape[1], -1, channels) @ key.mT).view(rows, heads, queries, -1)
+    scores = soft_capped(scores, cap)
     return (scores if added is None else scores + added.to(scores.dtype)).softmax(-1)
 
 

@@ -5,7 +5,6 @@ the global batch, the token's place in the sample, and the channel in the unspli
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.distributed import ProcessGroup
 from isotron.data.batching.micro_batches import PLACE_BITS, MicroBatch
 from isotron.engine.compat import mcore
 from isotron.engine.nn import kernels
+from isotron.engine.nn.current import Current
 from isotron.seeding import derive_seed
 
 
@@ -100,7 +100,7 @@ class DropoutSites:
 
     def __init__(self, chunks: nn.ModuleList, tensor_group: ProcessGroup) -> None:
         self.group = tensor_group
-        self.draw = _Draw(0, torch.empty(0), torch.empty(0))
+        self._draw = Current(_Draw(0, torch.empty(0), torch.empty(0)), chunks)
         for chunk in chunks:
             for name, module in chunk.named_children():
                 if isinstance(module, Dropout):
@@ -108,11 +108,14 @@ class DropoutSites:
                 elif isinstance(module, mcore.TransformerBlock):
                     self._add_stack(module, name)
 
+    @property
+    def draw(self) -> _Draw:
+        return self._draw.value
+
     def draw_for(self, batch: MicroBatch, seed: int) -> None:
-        self.draw = _Draw(seed, batch.rows.places, (batch.source or batch.rows).places)
+        self._draw.value = _Draw(seed, batch.rows.places, (batch.source or batch.rows).places)
 
     def _add_stack(self, stack: Any, stack_name: str) -> None:
-        stack.register_forward_hook(self._return_in_backward)
         for layer in stack.layers:
             for name, module in layer.named_modules():
                 if isinstance(module, Dropout):
@@ -122,11 +125,3 @@ class DropoutSites:
     def _add(self, site: Dropout, name: str) -> None:
         site.name = name
         site.sites = self
-
-    def _return_in_backward(self, stack: nn.Module, inputs: Any, hidden: Tensor) -> None:
-        """Recompute runs a layer again after a pipeline has gone on to other micro-batches."""
-        if hidden.requires_grad:
-            hidden.register_hook(partial(self._return_to, self.draw))
-
-    def _return_to(self, draw: _Draw, grad: Tensor) -> None:
-        self.draw = draw

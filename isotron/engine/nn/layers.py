@@ -14,9 +14,9 @@ from isotron.configs.architecture import Stack
 from isotron.configs.model import Settings
 from isotron.engine.compat import mcore
 from isotron.engine.compat.backend import Backend
-from isotron.engine.nn import kernels
 from isotron.engine.nn.attention.core import CoreAttention
 from isotron.engine.nn.dropout import Dropout
+from isotron.engine.nn.norms import Norm
 from isotron.engine.parallel.groups import Groups
 
 _tanh_gelu = partial(functional.gelu, approximate="tanh")
@@ -52,6 +52,13 @@ class Stage:
     @property
     def virtual_index(self) -> int | None:
         return self.chunk if self.settings.chunks_per_rank > 1 else None
+
+    def layer_indices(self, num_layers: int) -> range:
+        """This chunk's. With interleaving, the stages take turns."""
+        pipeline = self.groups.pipeline
+        count = num_layers // (pipeline.size() * self.settings.chunks_per_rank)
+        first = (self.chunk * pipeline.size() + pipeline.rank()) * count
+        return range(first, first + count)
 
     def padded(self, vocab_size: int) -> int:
         multiple = self.settings.make_vocab_size_divisible_by * self.groups.tensor.size()
@@ -95,7 +102,7 @@ def transformer_config(stack: Stack, stage: Stage, **overrides: Any) -> Any:
         # Weights are loaded or drawn by their global names, which makes them the same at every layout.
         "perform_initialization": False,
         "variable_seq_lengths": True,
-        "moe_token_dispatcher_type": "alltoall",  # Unused, but the default refuses variable lengths.
+        "moe_token_dispatcher_type": "alltoall",  # The default refuses variable lengths.
         "batch_p2p_comm": False,  # Batched, two interleaved stages mix up activations and gradients.
     }
     with warnings.catch_warnings():
@@ -108,21 +115,6 @@ def _finalize_gradients(chunks: list[nn.Module], num_tokens: Tensor, **arguments
     mcore.finalize_model_grads(chunks, None, **arguments)
 
 
-class RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return kernels.rms_norm(x, self.weight, self.eps)
-
-
-class Norm:
-    """torch's norms, marked so that megatron-core sums their gradients under sequence parallelism."""
-
-    def __new__(cls, config: Any, hidden_size: int, eps: float, **_: Any) -> Any:
-        norm = (RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm)(hidden_size, eps)
-        for parameter in norm.parameters():
-            vars(parameter)["sequence_parallel"] = config.sequence_parallel
-        return norm
-
-
 def hidden_dropout(config: Any) -> Dropout:
     return Dropout(config.hidden_dropout, splits_sequence=config.sequence_parallel)
 
@@ -130,8 +122,9 @@ def hidden_dropout(config: Any) -> Dropout:
 class DropoutAdd(nn.Module):
     """Adds a sublayer's output to the residual. megatron-core calls it to get the function that does."""
 
-    def __init__(self, stack_config: Any, **_: Any) -> None:
+    def __init__(self, stack_config: Any, multiplier: float, **_: Any) -> None:
         super().__init__()
+        self._multiplier = multiplier
         self.dropout = hidden_dropout(stack_config)
 
     def forward(self, *_: Any) -> Callable[..., Tensor]:
@@ -139,7 +132,7 @@ class DropoutAdd(nn.Module):
 
     def add(self, output_and_bias: tuple[Tensor, Tensor | None], residual: Tensor, *_: Any) -> Tensor:
         output, bias = output_and_bias
-        return residual + self.dropout(output if bias is None else output + bias)
+        return residual.add(self.dropout(output if bias is None else output + bias), alpha=self._multiplier)
 
 
 class PostNormLayer(mcore.TransformerLayer):
@@ -159,44 +152,61 @@ class PostNormLayer(mcore.TransformerLayer):
 def block_spec(
     config: Any, stage: Stage, *, causal: bool = True, cross_attention: bool = False, post_norm: bool = False
 ) -> Any:
-    """The norms are never fused into the linear layers, so that a weight has one name with every back end."""
-    column = mcore.tensor_parallel.ColumnParallelLinear
-    row = mcore.tensor_parallel.RowParallelLinear
-    norm = Norm
-    torch_core = partial(CoreAttention, exact_dropout=stage.settings.exact_attention_dropout)
-    core = torch_core
-    dropout_add = mcore.ModuleSpec(DropoutAdd, {"stack_config": config})
-    if stage.backend.transformer_engine:
-        engine = mcore.transformer_engine
-        column = engine.TEColumnParallelLinear
-        row = engine.TERowParallelLinear
-        norm = engine.TENorm
-        if stage.backend.transformer_engine_attention:
-            core = partial(torch_core, with_transformer_engine=True, is_ring=stage.backend.has_ring)
-    head_norm = norm if config.qk_layernorm else None
-    attention = mcore.SelfAttentionSubmodules(
-        linear_qkv=column, core_attention=core, linear_proj=row, q_layernorm=head_norm, k_layernorm=head_norm
-    )
-    mask_type = mcore.AttnMaskType.causal if causal else mcore.AttnMaskType.padding
-    parts = mcore.TransformerLayerSubmodules(
-        self_attention=mcore.ModuleSpec(mcore.SelfAttention, {"attn_mask_type": mask_type}, attention),
-        self_attn_bda=dropout_add,
-        mlp=_mlp_spec(mcore.MLPSubmodules(linear_fc1=column, linear_fc2=row), config.ffn_hidden_size),
-        mlp_bda=dropout_add,
-    )
+    """For a stack whose layers are all alike."""
+    parts = layer_parts(config, stage, causal=causal)
+    norm = norm_class(config, stage)
     if not post_norm:
         parts.input_layernorm = parts.pre_mlp_layernorm = norm
     if cross_attention:
-        attention = mcore.CrossAttentionSubmodules(column, column, torch_core, row)
+        column, row = _linear_classes(stage)
+        core = partial(CoreAttention, exact_dropout=stage.settings.exact_attention_dropout)
+        attention = mcore.CrossAttentionSubmodules(column, column, core, row)
         parts.cross_attention = mcore.ModuleSpec(mcore.CrossAttention, submodules=attention)
         parts.pre_cross_attn_layernorm = norm
-        parts.cross_attn_bda = dropout_add
+        parts.cross_attn_bda = parts.mlp_bda
     layer = mcore.ModuleSpec(PostNormLayer if post_norm else mcore.TransformerLayer, submodules=parts)
     chunks = config.pipeline_model_parallel_size * (config.virtual_pipeline_model_parallel_size or 1)
     return mcore.TransformerBlockSubmodules([layer] * (config.num_layers // chunks), None if post_norm else norm)
 
 
-def _mlp_spec(submodules: Any, ffn_hidden_size: int) -> Any:
-    if hasattr(mcore.MLP, "as_mlp_submodule"):  # Newer versions take a builder in place of a spec.
-        return partial(mcore.MLP.as_mlp_submodule, submodules=submodules, ffn_hidden_size=ffn_hidden_size)
-    return mcore.ModuleSpec(mcore.MLP, params={"ffn_hidden_size": ffn_hidden_size}, submodules=submodules)
+def layer_parts(
+    config: Any, stage: Stage, *, causal: bool = True, score_cap: float | None = None, residual_multiplier: float = 1
+) -> Any:
+    """Self-attention and an MLP, each added to the residual. The norms around them are left to the caller."""
+    column, row = _linear_classes(stage)
+    core = partial(
+        CoreAttention,
+        exact_dropout=stage.settings.exact_attention_dropout,
+        score_cap=score_cap,
+        with_transformer_engine=stage.backend.transformer_engine_attention,
+        is_ring=stage.backend.has_ring,
+    )
+    head_norm = norm_class(config, stage) if config.qk_layernorm else None
+    attention = mcore.SelfAttentionSubmodules(
+        linear_qkv=column, core_attention=core, linear_proj=row, q_layernorm=head_norm, k_layernorm=head_norm
+    )
+    mask_type = mcore.AttnMaskType.causal if causal else mcore.AttnMaskType.padding
+    dropout_add = mcore.ModuleSpec(DropoutAdd, {"stack_config": config, "multiplier": residual_multiplier})
+    return mcore.TransformerLayerSubmodules(
+        self_attention=mcore.ModuleSpec(mcore.SelfAttention, {"attn_mask_type": mask_type}, attention),
+        self_attn_bda=dropout_add,
+        mlp=mcore.submodule_spec(mcore.MLP, submodules=mlp_parts(stage), ffn_hidden_size=config.ffn_hidden_size),
+        mlp_bda=dropout_add,
+    )
+
+
+def mlp_parts(stage: Stage) -> Any:
+    column, row = _linear_classes(stage)
+    return mcore.MLPSubmodules(linear_fc1=column, linear_fc2=row)
+
+
+def norm_class(config: Any, stage: Stage) -> Any:
+    """Norms are never fused into the linear layers, so that a weight has one name with every back end."""
+    is_engines = stage.backend.transformer_engine and not config.layernorm_zero_centered_gamma
+    return mcore.transformer_engine.TENorm if is_engines else Norm
+
+
+def _linear_classes(stage: Stage) -> tuple[Any, Any]:
+    if stage.backend.transformer_engine:
+        return mcore.transformer_engine.TEColumnParallelLinear, mcore.transformer_engine.TERowParallelLinear
+    return mcore.tensor_parallel.ColumnParallelLinear, mcore.tensor_parallel.RowParallelLinear

@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 from isotron.configs.peft import LoraConfig
 from isotron.engine.compat import mcore
 from isotron.engine.nn.dropout import Dropout
+from isotron.engine.nn.experts import GroupedLinear
 from isotron.engine.nn.heads import Head
 
 
@@ -23,7 +24,9 @@ def add_adapters(chunk: nn.Module, config: LoraConfig, group: ProcessGroup) -> N
     for layer in chunk.modules():
         if isinstance(layer, mcore.TransformerLayer) and config.adapts_layer(layer.layer_number):
             for name, module in layer.named_modules():
-                if name in config.module_names:
+                if name in config.module_names and isinstance(module, GroupedLinear):
+                    module.add_adapters(config)
+                elif name in config.module_names:
                     _adapt(module, name, config, group)
 
 
@@ -39,7 +42,7 @@ def _adapt(module: Any, name: str, config: LoraConfig, group: ProcessGroup) -> N
         splits_sequence=module.config.sequence_parallel and not mcore.splits_outputs(module),
         of_source=name == "cross_attention.linear_kv",
     )
-    module.is_gated = name == "mlp.linear_fc1" and module.config.gated_linear_unit
+    module.is_gated = name.endswith("linear_fc1") and module.config.gated_linear_unit
     module.register_forward_hook(partial(_add_update, config, group))
 
 

@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from isotron.data.batching.micro_batches import Targets
 from isotron.engine.compat import mcore
 from isotron.engine.nn import kernels
-from isotron.engine.nn.cpu_kernels import product
+from isotron.engine.nn.cpu_kernels import product, soft_capped
 from isotron.engine.parallel.groups import all_gather
 
 TILES = {"cpu": (512, 4096), "cuda": (4096, 16384)}
@@ -44,12 +44,18 @@ def full_logits(
 
 
 def score(
-    hidden: Tensor, targets: Targets, weight: Tensor, vocab_size: int, group: ProcessGroup, bias: Tensor | None = None
+    hidden: Tensor,
+    targets: Targets,
+    weight: Tensor,
+    vocab_size: int,
+    group: ProcessGroup,
+    bias: Tensor | None = None,
+    cap: float | None = None,
 ) -> Scores:
     """`hidden` is `[targets, hidden]`, and `weight` is this rank's rows of the padded vocabulary."""
     hidden = _shared_by(group, hidden)
     room = KEPT_BYTES.get(hidden.device.type, KEPT_BYTES["cuda"]) if torch.is_grad_enabled() else 0
-    losses, correct = _ChunkedCrossEntropy.apply(hidden, weight, bias, targets.labels, vocab_size, group, room)
+    losses, correct = _ChunkedCrossEntropy.apply(hidden, weight, bias, targets.labels, vocab_size, group, room, cap)
     return Scores(-losses, correct)
 
 
@@ -73,6 +79,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         vocab_size: int,
         group: ProcessGroup,
         room: int,
+        cap: float | None,
     ) -> tuple[Tensor, Tensor]:
         labels = labels - group.rank() * len(weight)
         position_runs = ctx.position_runs = _position_runs(hidden)
@@ -80,10 +87,11 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         by_tile = hidden.new_zeros(max(len(row_runs), 1), len(hidden), 3, dtype=torch.float32)
         by_tile[..., 1] = torch.finfo(torch.float32).min  # Not -inf, which would make NaN on a rank of padding alone.
         ctx.kept = {}
+        ctx.cap = cap
         for number, rows in enumerate(row_runs):
             columns = labels - rows.start
             for positions in position_runs:
-                logits = _logits(hidden[positions], weight, bias, rows)
+                logits = soft_capped(_logits(hidden[positions], weight, bias, rows), cap)
                 if logits.nbytes <= room:
                     room -= logits.nbytes
                     ctx.kept[rows.start, positions.start] = logits.clone()
@@ -111,14 +119,17 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             for positions in ctx.position_runs:
                 logits = ctx.kept.pop((rows.start, positions.start), None)  # Its gradient overwrites it.
                 if logits is None:
-                    logits = _logits(hidden[positions], weight, bias, rows)
+                    logits = soft_capped(_logits(hidden[positions], weight, bias, rows), ctx.cap)
+                slope = None if ctx.cap is None else 1 - (logits.float() / ctx.cap).square_()
                 grad = kernels.tile_gradient(logits, columns[positions], statistics[positions], loss_grad[positions])
+                if slope is not None:
+                    grad.mul_(slope)
                 if bias_grad is not None:
                     bias_grad[rows] += grad.sum(0, dtype=torch.float32)
                 kernels.add_product(grad, weight[rows].T, hidden_grad[positions])
                 if buffer is not None:
                     kernels.add_product(grad.T, hidden[positions].T, buffer[rows])
-        return hidden_grad.to(hidden.dtype), buffer if ctx.buffer is None else None, bias_grad, None, None, None, None
+        return hidden_grad.to(hidden.dtype), buffer if ctx.buffer is None else None, bias_grad, *[None] * 5
 
 
 def vocabulary_runs(vocab_size: int, rows_per_rank: int, rank: int, device: torch.device) -> list[slice]:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -33,6 +33,12 @@ class Groups:
     """Data and context ranks: those that hold the same weights."""
     model: ProcessGroup
     """Tensor and pipeline ranks: those that together hold one copy of the weights."""
+    expert: ProcessGroup
+    """Those of `replicas` that share the experts out."""
+    expert_replicas: ProcessGroup
+    """Those of `replicas` that hold the same experts."""
+    expert_model: ProcessGroup
+    """Tensor, expert and pipeline ranks: those that together hold one copy of the experts."""
     embedding: ProcessGroup | None
     """The first and the last stage, on those ranks, if they differ."""
     world: ProcessGroup
@@ -47,7 +53,9 @@ class Groups:
     def alone(cls) -> "Groups":
         """For a model outside a Trainer. The group has no back end, and torch.distributed never hears of it."""
         group = ProcessGroup(dist.HashStore(), 0, 1)
-        return cls(group, group, group, group, group, group, None, group, group, group, group)
+        groups: dict[str, Any] = {field.name: group for field in fields(cls)}
+        groups["embedding"] = None
+        return cls(**groups)
 
     @classmethod
     def of(cls, layout: Layout, all_ranks_are_local: bool, timeout: timedelta) -> "Groups":
@@ -64,6 +72,10 @@ class Groups:
             with on_loopback(all_ranks_are_local):
                 return _own_group(world, axes, tuple(map(tuple, members.flatten(0, -2).tolist())), timeout)
 
+        # Experts are shared out among neighbouring replicas, be they data or context ranks.
+        by_expert = grid.view(len(grid), -1, layout.expert_model_parallel_size, layout.tensor_model_parallel_size)
+        expert_replica, expert = data, context
+        is_split = layout.expert_model_parallel_size > 1
         return cls(
             tensor=along(tensor),
             context=along(context),
@@ -71,6 +83,9 @@ class Groups:
             pipeline=along(pipeline),
             replicas=along(data, context),
             model=along(pipeline, tensor),
+            expert=along(expert, ranks=by_expert) if is_split else _single_rank(world),
+            expert_replicas=along(expert_replica, ranks=by_expert) if is_split else along(data, context),
+            expert_model=along(pipeline, expert, tensor, ranks=by_expert) if is_split else along(pipeline, tensor),
             embedding=along(pipeline, ranks=grid[[0, -1]]) if len(grid) > 1 else None,
             world=world,
             host=_host_group(world, all_ranks_are_local, timeout, "host"),
@@ -89,10 +104,10 @@ class Groups:
             embd=self.embedding,
             pos_embd=None,
             intra_dist_opt=self.world,
-            # There are no experts, but DDP and the optimizer insist on their groups.
-            ep=None,
-            expt_dp=self.replicas,
-            tp_ep_pp=self.model,
+            ep=self.expert,
+            expt_tp=self.tensor,
+            expt_dp=self.expert_replicas,
+            tp_ep_pp=self.expert_model,
         )
 
 
@@ -102,6 +117,12 @@ def _own_group(
 ) -> Any:
     """Create a group for each team, once for each `world`, and return this rank's."""
     return dist.new_subgroups_by_enumeration([list(team) for team in teams], timeout)[0]
+
+
+@cache
+def _single_rank(world: ProcessGroup) -> ProcessGroup:
+    """The same object for each `world`, so that equal layouts have equal groups."""
+    return Groups.alone().expert
 
 
 def waiting_group(all_ranks_are_local: bool) -> ProcessGroup:

@@ -17,6 +17,8 @@ from torch.distributed import ProcessGroup
 from isotron.convert.lazy import Box, LazyTensor, Piece
 from isotron.convert.source import has_vocabulary_rows
 from isotron.engine.compat import mcore
+from isotron.engine.nn.experts import GroupedLinear
+from isotron.engine.nn.norms import NormAcrossHeads
 from isotron.engine.nn.relative_bias import RelativeBias
 from isotron.engine.parallel.groups import Groups, all_gather, all_gather_objects
 from isotron.errors import IsotronError
@@ -41,10 +43,16 @@ class Shard:
     """Whether its rows are the vocabulary, followed by padding."""
     is_copy: bool
     """Whether it is the last stage's copy of tied embeddings."""
+    experts: ProcessGroup | None = None
+    """If its first dimension counts experts, the ranks that share those out."""
 
     @property
     def is_trained(self) -> bool:
         return self.parameter.requires_grad
+
+    def replicas(self, groups: Groups) -> ProcessGroup:
+        """The ranks that hold this same shard."""
+        return groups.replicas if self.experts is None else groups.expert_replicas
 
     def views(self, flat: Tensor, start: int = 0) -> list[tuple[tuple[int, ...], Tensor]]:
         """Views of `flat`, each after its offsets in the whole tensor. Padding is left out.
@@ -61,8 +69,9 @@ class Shard:
                 first = max(local_start, offsets[dim])
                 stop = min(local_start + length, offsets[dim] + shape[dim])
                 if first < stop:
-                    whole_offsets = (*offsets[:dim], first - local_start + whole_start, *offsets[dim + 1 :])
-                    views.append((whole_offsets, numbers.view(shape).narrow(dim, first - offsets[dim], stop - first)))
+                    at = [*offsets[:dim], first - local_start + whole_start, *offsets[dim + 1 :]]
+                    at[0] += 0 if self.experts is None else self.experts.rank() * len(self.parameter)
+                    views.append((tuple(at), numbers.view(shape).narrow(dim, first - offsets[dim], stop - first)))
         return views
 
     def pieces(self, flat: Tensor, start: int = 0) -> list[Piece]:
@@ -107,7 +116,9 @@ class Shard:
         return [(part * length, at, min(length, self.whole_shape[self.dim] - at)) for part, at in enumerate(starts)]
 
     def join(self, local: Tensor) -> Tensor:
-        """The inverse of `cut`, in memory. All tensor ranks must call it together."""
+        """The inverse of `cut`, in memory. All tensor and expert ranks must call it together."""
+        if self.experts is not None:
+            local = torch.cat(all_gather(local, self.experts))
         if self.dim is None:
             return local
         by_rank = [piece.chunk(self.parts, self.dim) for piece in all_gather(local, self.group)]
@@ -129,15 +140,22 @@ def find_shards(chunks: Iterable[nn.Module], vocab_size: int, group: ProcessGrou
             is_padded = has_vocabulary_rows(local_name)
             if dim is not None:
                 shape[dim] = vocab_size if is_padded else shape[dim] * group.size()
-            parts = 2 if path.endswith("mlp.linear_fc1") and modules[path].config.gated_linear_unit else 1
+            module = modules[path]
+            experts = module.groups.expert if isinstance(module, GroupedLinear) else None
+            if experts is not None:
+                shape[0] *= experts.size()
+            is_gated = path.endswith(("mlp.linear_fc1", "experts.linear_fc1")) and module.config.gated_linear_unit
+            parts = 2 if is_gated else 1
             is_copy = getattr(parameter, "shared", False)
             name = WORD_EMBEDDINGS if is_copy else _global_name(local_name, modules)
-            shards.append(Shard(name, parameter, torch.Size(shape), group, dim, parts, is_padded, is_copy))
+            shards.append(Shard(name, parameter, torch.Size(shape), group, dim, parts, is_padded, is_copy, experts))
     return shards
 
 
 def _split_dimension(module: nn.Module, attribute: str) -> int | None:
-    if mcore.splits_outputs(module):
+    if isinstance(module, GroupedLinear):
+        return module.split_dimension(attribute)
+    if mcore.splits_outputs(module) or isinstance(module, NormAcrossHeads):
         return None if attribute == "lora_a" else 0
     splits_columns = mcore.splits_inputs(module) or isinstance(module, RelativeBias)
     return 1 if splits_columns and attribute in ("weight", "lora_a") else None

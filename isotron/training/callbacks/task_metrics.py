@@ -18,7 +18,7 @@ from isotron.models.predictions import Prediction, predict, prompts_at_once
 from isotron.models.runtime import Runtime
 from isotron.tasks.text_metrics import TextMetric, is_lost_on_rouge
 from isotron.training.predictions_file import predictions_path, write_predictions
-from isotron.training.sample_rows import of_all_ranks, own_samples
+from isotron.training.sample_rows import of_all_ranks, samples_to_answer
 
 _Place = tuple[str, int, int]
 """A sample's set, its batch, and its number in the batch."""
@@ -68,7 +68,7 @@ class TaskMetrics(Callback):
         if name not in self._datasets or len(self._waiting) >= _DECODING_BATCHES_HELD * prompts_at_once(runtime):
             self._answer_waiting(runtime)
         self._datasets[name] = batch.datasets[0]
-        for number in own_samples(batch, runtime.engine):
+        for number in samples_to_answer(batch, runtime.engine):
             if not batch.lazy[number].is_masked:  # It has no label, and does not count in the loss either.
                 self._waiting[name, batch_idx, number] = batch.samples[number]
 

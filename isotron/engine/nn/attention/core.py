@@ -13,9 +13,9 @@ from isotron.data.batching.transfer import to_device
 from isotron.engine.compat import mcore
 from isotron.engine.nn import kernels
 from isotron.engine.nn.attention.fused import MAX_CHANNELS, TransformerEngineAttention
+from isotron.engine.nn.attention.in_products import attention_in_products
 from isotron.engine.nn.attention.masks import Blocks
 from isotron.engine.nn.attention.plain import Bias, plain_attention
-from isotron.engine.nn.attention.with_dropout import attention_with_dropout
 from isotron.engine.nn.dropout import Dropout
 
 
@@ -52,12 +52,14 @@ class CoreAttention(nn.Module):
         with_transformer_engine: bool = False,
         is_ring: bool = False,
         exact_dropout: bool = True,
+        score_cap: float | None = None,
         **arguments: Any,
     ) -> None:
         """Without `exact_dropout`, a GPU's kernel draws its own mask."""
         super().__init__()
         self._config = config
         self._scale = arguments["softmax_scale"]
+        self._score_cap = score_cap
         self._is_ring = is_ring
         self._exact_dropout = exact_dropout
         self.dropout = Dropout(config.attention_dropout)
@@ -82,9 +84,11 @@ class CoreAttention(nn.Module):
         row_length = key.shape[1] * (self._context_group.size() if self._is_ring else 1)
         blocks = Blocks.of(attention_mask, row_length, self._is_causal, self._window, query.device)
 
-        if self.dropout.is_active and (self._exact_dropout or query.is_cpu):
-            mask = self.dropout.for_heads(query.shape[2])
-            output = attention_with_dropout(query, key, value, blocks, mask, self._scale, attention_bias)
+        if self._score_cap or (self.dropout.is_active and (self._exact_dropout or query.is_cpu)):
+            mask = self.dropout.for_heads(query.shape[2]) if self.dropout.is_active else None
+            output = attention_in_products(
+                query, key, value, blocks, mask, self._scale, attention_bias, self._score_cap
+            )
         else:
             # Tensor ranks hold different heads, so they need different draws. Sequence parallelism has forked already.
             needs_own_rng = self.dropout.is_active and not self._config.sequence_parallel

@@ -1,4 +1,4 @@
-"""Attention with a dropout mask of ours, which no fused kernel takes. It goes block by block, in plain products."""
+"""Attention block by block, in plain products: for a dropout mask of ours or capped scores, which no kernel takes."""
 
 import torch
 from torch import Tensor
@@ -13,8 +13,15 @@ TILE_SCORES = {"cpu": 2**20, "cuda": 2**27}
 """How many scores, over all heads, a long block has at a time."""
 
 
-def attention_with_dropout(
-    query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, mask: Mask, scale: float | None, bias: Bias
+def attention_in_products(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    blocks: Blocks,
+    mask: Mask | None,
+    scale: float | None,
+    bias: Bias,
+    cap: float | None = None,
 ) -> Tensor:
     """From `[rows, length, heads, channels]` to the same."""
     outputs = []
@@ -23,14 +30,21 @@ def attention_with_dropout(
         queries, keys, values = (tensor.transpose(1, 2) for tensor in heads)
         stop = start + queries.shape[2]
         own_bias = bias and bias(queries.shape[2], keys.shape[2])
-        tiles = _tiles(queries, keys, values, own_bias, blocks, mask.of_queries(start, stop), scale)
+        tiles = _tiles(queries, keys, values, own_bias, blocks, mask and mask.of_queries(start, stop), scale, cap)
         outputs += [tile.transpose(1, 2) for tile in tiles]
         start = stop
     return torch.cat(outputs, dim=1).view(query.shape)
 
 
 def _tiles(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, blocks: Blocks, mask: Mask, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    blocks: Blocks,
+    mask: Mask | None,
+    scale: float | None,
+    cap: float | None,
 ) -> list[Tensor]:
     """One block, `[1, heads, length, channels]`. A long one keeps no scores, and computes them again going back."""
     _, heads, num_queries, _ = query.shape
@@ -46,9 +60,10 @@ def _tiles(
         if blocks.is_causal:
             sight = in_sight(count, seen.stop - seen.start, blocks.window, queries.device, queries.dtype)
             added = sight if added is None else added + sight
-        probs = cpu_kernels.attention_probs(queries, key[:, :, seen], added, scale)
-        dropped = mask.of_queries(start, start + count).apply(probs[0], seen.start)
-        return cpu_kernels.attended_values(dropped[None], value[:, :, seen])
+        probs = cpu_kernels.attention_probs(queries, key[:, :, seen], added, scale, cap)
+        if mask is not None:
+            probs = mask.of_queries(start, start + count).apply(probs[0], seen.start)[None]
+        return cpu_kernels.attended_values(probs, value[:, :, seen])
 
     if num_queries * num_keys <= MOST_KEPT_SCORES:
         return [attend(query, key, value, bias, 0)]

@@ -1,0 +1,135 @@
+"""The routers' losses and the experts' load, over the real tokens of a global batch's valid samples."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from isotron.configs.architecture import GPTArchitecture
+from isotron.configs.model import Settings
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.micro_batches import MicroBatch
+from isotron.data.batching.transfer import to_device
+from isotron.engine.parallel.groups import Groups, all_reduce
+from isotron.losses.balancing import balancing_loss
+
+
+class Balancing:
+    """For one training step. Its sums stay on the device until what `reduce` gives is read."""
+
+    def __init__(
+        self,
+        batch: GlobalBatch,
+        micro_batches: Sequence[MicroBatch],
+        config: Settings,
+        architecture: GPTArchitecture,
+        groups: Groups,
+        device: torch.device,
+        scale_loss: Callable[[Tensor], Tensor] | None,
+    ) -> None:
+        self._config = config
+        self._groups = groups
+        self._device = device
+        self._scale_loss = scale_loss or (lambda loss: loss)
+        self._topk = architecture.moe_router_topk
+        self._expert_layers = [index for index, layer in enumerate(architecture.layers) if layer.has_experts]
+        self._is_valid = torch.stack([term.supervised > 0 for term in batch.terms.values()]).any(0)
+        valid = [counts for counts, is_valid in zip(batch.counts, self._is_valid.tolist(), strict=True) if is_valid]
+        self._num_samples = max(len(valid), 1)
+        self._num_tokens = max(sum(counts.positions for counts in valid), 1)
+
+        is_global = config.balancing_coeff > 0 and not config.balances_each_sample
+        # Where each rank has one micro-batch, a layer sees the whole batch at once, and the ranks add up there.
+        self.needs_first_pass = is_global and len(micro_batches) > 1
+        self._counts_in_layers = is_global and not self.needs_first_pass
+        self.is_first_pass = self.needs_first_pass
+        self.routings = [MicroBatchRouting(self, micro_batch) for micro_batch in micro_batches]
+
+        shape = (architecture.num_layers, architecture.num_moe_experts or 0)
+        self._first_counts, self._counts, self._prob_sums = torch.zeros(3, *shape, dtype=torch.float64, device=device)
+        self._sample_loss, self._z_loss = torch.zeros(2, dtype=torch.float64, device=device)
+
+    def end_first_pass(self) -> None:
+        """All ranks call it together."""
+        all_reduce(self._first_counts, self._groups.replicas)
+        self.is_first_pass = False
+
+    def reduce(self) -> Tensor:
+        """All ranks call it together. It gives the values for `metrics`."""
+        sums = [self._counts, self._prob_sums, self._sample_loss, self._z_loss]
+        flat = all_reduce(torch.cat([each.flatten() for each in sums]), self._groups.replicas, self._groups.pipeline)
+        counts, prob_sums = flat[:-2].view(2, *self._counts.shape)
+        loss = flat[-2] if self._config.balances_each_sample else balancing_loss(counts, prob_sums, self._topk).sum()
+        counts = torch.stack([counts[index] for index in self._expert_layers])
+        load = counts / counts.mean(1, keepdim=True).clamp(min=1e-9)
+        return torch.stack([loss, flat[-1], load.max(), load.min()])
+
+    @staticmethod
+    def metrics(numbers: Sequence[float]) -> dict[str, float]:
+        return dict(zip(("moe_aux_loss", "moe_z_loss", "moe_max_load", "moe_min_load"), numbers, strict=True))
+
+    def membership(self, micro_batch: MicroBatch) -> Tensor:
+        """`[sets that are balanced apart, this rank's tokens]`: how often each token counts in each set."""
+        owners, tokens = micro_batch.real_tokens()
+        is_each = self._config.balances_each_sample
+        times = torch.zeros(len(micro_batch.samples) if is_each else 1, micro_batch.rows.tokens.numel())
+        places = (owners if is_each else torch.zeros_like(owners), tokens)
+        times.index_put_(places, self._is_valid[micro_batch.samples[owners]].float(), accumulate=True)
+        return to_device(times, self._device)
+
+    def count(self, layer: int, counts: Tensor) -> None:
+        """In the first pass."""
+        self._first_counts[layer] += counts[0]
+
+    def tally(self, layer: int, counts: Tensor, prob_sums: Tensor, z_loss: Tensor) -> Tensor | None:
+        """Once for each micro-batch and layer. Gives the counts of the whole sets, if the loss needs them."""
+        self._counts[layer] += counts.sum(0)
+        self._prob_sums[layer] += prob_sums.sum(0)
+        self._z_loss += z_loss
+        if self._config.balances_each_sample:
+            whole = all_reduce(counts, self._groups.context) if len(counts) else counts
+            self._sample_loss += self._balancing_loss(whole, prob_sums)
+            return whole
+        if self._counts_in_layers:
+            return all_reduce(counts, self._groups.replicas)
+        return self._first_counts[layer, None].float() if self.needs_first_pass else None
+
+    def z_loss(self, logits: Tensor, membership: Tensor) -> Tensor:
+        return membership.sum(0) @ logits.logsumexp(1).square() / self._num_tokens
+
+    def weighted(self, whole_counts: Tensor | None, prob_sums: Tensor, z_loss: Tensor) -> Tensor | None:
+        config = self._config
+        terms = [config.moe_z_loss_coeff * z_loss] if config.moe_z_loss_coeff else []
+        if config.balancing_coeff and whole_counts is not None:
+            terms.append(config.balancing_coeff * self._balancing_loss(whole_counts, prob_sums))
+        return self._scale_loss(torch.stack(terms).sum()).sum() if terms else None
+
+    def _balancing_loss(self, whole_counts: Tensor, prob_sums: Tensor) -> Tensor:
+        sets = self._num_samples if self._config.balances_each_sample else 1
+        return balancing_loss(whole_counts, prob_sums, self._topk).sum() / sets
+
+
+class MicroBatchRouting:
+    """What the routers report to while one micro-batch runs: in the first pass, in the step and in recompute."""
+
+    def __init__(self, step: Balancing, micro_batch: MicroBatch) -> None:
+        self._step = step
+        self._membership = step.membership(micro_batch)
+        self._whole_counts: dict[int, Tensor | None] = {}
+        self.choices: dict[int, Tensor] = {}
+
+    @property
+    def is_first_pass(self) -> bool:
+        return self._step.is_first_pass
+
+    def loss(self, layer: int, logits: Tensor, probs: Tensor, is_chosen: Tensor) -> Tensor | None:
+        step = self._step
+        counts = self._membership @ is_chosen.float()
+        if self.is_first_pass:
+            step.count(layer, counts)
+            return None
+        prob_sums = self._membership @ probs
+        z_loss = step.z_loss(logits, self._membership)
+        if layer not in self._whole_counts:
+            self._whole_counts[layer] = step.tally(layer, counts, prob_sums.detach(), z_loss.detach())
+        return step.weighted(self._whole_counts[layer], prob_sums, z_loss)
