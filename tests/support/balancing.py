@@ -1,0 +1,53 @@
+"""The routers' losses from their definitions, on transformers' Qwen2-MoE, with the whole batch in one graph."""
+
+import torch
+
+from tests.support import reference
+
+EXPERTS, TOPK = 4, 2
+COEFF, Z_COEFF = 2.0, 0.1  # Large, so that an error in either loss shows in the whole gradient.
+
+
+def save_model(folder):
+    """Its second layer is dense, and the others have a gated shared expert too."""
+    sizes = {"num_experts": EXPERTS, "num_experts_per_tok": TOPK, "moe_intermediate_size": 16}
+    options = {**reference.LLAMA_LIKE, **sizes, "shared_expert_intermediate_size": 24, "mlp_only_layers": [1]}
+    return reference.save_random_model("qwen2_moe", folder, options)
+
+
+def _load(logits):
+    chosen = logits.topk(TOPK).indices.flatten()
+    return torch.bincount(chosen, minlength=EXPERTS) / len(chosen)
+
+
+def _balancing_loss(logits):
+    return EXPERTS * (_load(logits) * logits.softmax(1).mean(0)).sum()
+
+
+def expected_step(folder, rows, per_sample=False):
+    """The step with both losses, and the routers' metrics."""
+    model = reference.load(folder)
+    routers = [layer.mlp.gate for layer in model.model.layers if hasattr(layer.mlp, "gate")]
+    seen = {router: [] for router in routers}
+    for router in routers:
+        # The answer's last token is never an input.
+        router.register_forward_hook(lambda own, inputs, _: seen[own].append(inputs[0][:-1] @ own.weight.T))
+    loss = reference.reduce(reference.answer_losses(model, folder, [row for row in rows if row["output"]]))
+
+    whole = [torch.cat(by_sample) for by_sample in seen.values()]
+    if per_sample:
+        balancing = sum(torch.stack([_balancing_loss(each) for each in layer]).mean() for layer in seen.values())
+    else:
+        balancing = sum(map(_balancing_loss, whole))
+    z_loss = sum(logits.logsumexp(1).square().mean() for logits in whole)
+    loads = EXPERTS * torch.cat([_load(logits) for logits in whole])
+    metrics = {
+        "moe_aux_loss": balancing,
+        "moe_z_loss": z_loss,
+        "moe_max_load": loads.max(),
+        "moe_min_load": loads.min(),
+    }
+
+    expected = reference.Expected.of(loss + COEFF * balancing + Z_COEFF * z_loss, model, folder)
+    expected.loss = loss.item()
+    return expected, {name: value.item() for name, value in metrics.items()}
