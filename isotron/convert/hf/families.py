@@ -25,11 +25,11 @@ def read_hugging_face_config(
     model_type = str(values.get("model_type"))
     if model_type not in FAMILIES:
         raise IsotronError(f"{path} has model_type {model_type!r}. Isotron imports {', '.join(FAMILIES)}.")
+    family = FAMILIES[model_type]
     try:
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(values)
+        config = transformers.CONFIG_MAPPING[model_type].from_dict(family.respell(values))
     except Exception as error:  # transformers' validators raise errors of many kinds.
         raise IsotronError(f"transformers rejects {path}: {error}") from error
-    family = FAMILIES[model_type]
     fields = Fields(config, folder, tensors)
     architecture = fields.translate(family.architecture, family.inert_fields)
     raise_problems(f"{path} cannot be honoured", fields.problems)

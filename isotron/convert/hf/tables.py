@@ -189,7 +189,10 @@ class Family:
     inert_tensors: str = r"$^"
     tied_tensors: Mapping[str, str] = field(default_factory=dict)
     """Tensors that may be stored although they are tied, and what they then have to equal."""
+    respell: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """Rewrites a config.json that some versions of transformers wrote and others cannot read."""
     has_experts: bool = False
+    """Whether it is for models with experts, or for those without."""
     unfuse: Callable[[str, LazyTensor], Mapping[str, LazyTensor]] | None = None
     """Gives what the rules name in place of a renamed tensor, which may hold several of theirs."""
 

@@ -1,5 +1,6 @@
 """OLMo 3: OLMo 2 with a window in most layers, whose RoPE is not scaled."""
 
+from dataclasses import replace
 from typing import Any
 
 from isotron.configs.architecture import GPTArchitecture
@@ -25,4 +26,13 @@ def _config(architecture: GPTArchitecture) -> dict[str, Any]:
     }
 
 
-FAMILY = llama_like.family(_architecture, _config)
+def _with_rope_by_layer_type(config: dict[str, Any]) -> dict[str, Any]:
+    """In one flat set of `rope_parameters`, the scaling is for the layers without a window."""
+    flat = config.get("rope_parameters") or {}
+    if "rope_theta" not in flat:
+        return config
+    plain = {"rope_type": "default", "rope_theta": flat["rope_theta"]}
+    return config | {"rope_parameters": {windows.FULL: flat, windows.SLIDING: plain}}
+
+
+FAMILY = replace(llama_like.family(_architecture, _config), respell=_with_rope_by_layer_type)

@@ -24,9 +24,7 @@ def partial_architecture(fields: Fields) -> dict[str, Any]:
 
 def architecture_by_layer_type(fields: Fields) -> dict[str, Any]:
     parameters = fields["rope_parameters"]
-    if "rope_type" in parameters:  # One flat set, whose scaling is for the layers that see everything.
-        flat = {key: value for key, value in parameters.items() if key not in (FULL, SLIDING)}
-        parameters = {FULL: flat, SLIDING: _parameters(flat["rope_theta"], None)}
+    fields.require("rope_parameters", parameters.keys() <= {FULL, SLIDING}, "a set for each kind of attention")
     full = _whole(fields, parameters[FULL])
     if SLIDING not in fields["layer_types"]:
         return full
