@@ -8,7 +8,7 @@ _SLIDING, _FULL = "sliding_attention", "full_attention"
 # The two pipeline stages differ, and no period describes them.
 _WINDOWS = {"sliding_window": 9, "layer_types": [_SLIDING, _FULL, _SLIDING, _SLIDING]}
 _BIASES = {"attention_bias": True, "mlp_bias": True}
-_GEMMA = {**_WINDOWS, "head_dim": 16, "query_pre_attn_scalar": 200, "final_logit_softcapping": 3.0}
+_GEMMA = {**_WINDOWS, "head_dim": 16, "query_pre_attn_scalar": 24, "final_logit_softcapping": 3.0}
 _YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
 _QWEN_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 24, "use_sliding_window": True}
 

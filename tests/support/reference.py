@@ -51,9 +51,10 @@ def randomised(model, std=0.15):
     softmax saturates, and magnifies rounding until a test's verdict depends on the processor.
     """
     generator = torch.Generator().manual_seed(0)
+    is_zero_centered = type(model).__name__.startswith(("Gemma", "Nemotron"))  # Their norms add the 1 themselves.
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            is_gain = parameter.ndim == 1 and name.endswith("weight")
+            is_gain = parameter.ndim == 1 and name.endswith("weight") and not is_zero_centered
             parameter.copy_(is_gain + std * torch.randn(parameter.shape, generator=generator))
     return model
 
