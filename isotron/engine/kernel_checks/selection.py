@@ -52,7 +52,7 @@ def check_kernels(
         backend = replace(backend, transformer_engine_attention=passes, has_ring=passes and is_ring)
 
     fused = []
-    for kernel in _kernels_in_use(config, architecture, backend, dtype, has_flash=not no_flash):
+    for kernel in _kernels_in_use(config, architecture, backend, device, dtype, has_flash=not no_flash):
         kernel.trusted.discard((device, dtype))
         if _passes(f"the fused {kernel.name}", torch_and_triton.CHECKS[kernel], trials):
             kernel.trusted.add((device, dtype))
@@ -63,7 +63,12 @@ def check_kernels(
 
 
 def _kernels_in_use(
-    config: ModelConfig, architecture: Architecture, backend: Backend, dtype: torch.dtype, has_flash: bool
+    config: ModelConfig,
+    architecture: Architecture,
+    backend: Backend,
+    device: torch.device,
+    dtype: torch.dtype,
+    has_flash: bool,
 ) -> list[kernels.Kernel]:
     stacks = architecture.stacks().values()
     predicts_tokens = architecture.predicts_tokens
@@ -76,7 +81,7 @@ def _kernels_in_use(
         kernels.swiglu: any(stack.activation == "swiglu" for stack in stacks),
         kernels.dropout: bool(config.dropout_keys),
         kernels.add_product: dtype != torch.float32,
-        kernels.grouped_product: architecture.has_experts and dtype == torch.bfloat16,
+        kernels.grouped_product: architecture.has_experts and _has_grouped_products(device, dtype),
         kernels.tile_statistics: predicts_tokens,
         kernels.tile_gradient: predicts_tokens,
     }
@@ -111,6 +116,11 @@ def _why_no_flash_attention(architecture: Architecture, device: torch.device, dt
     if any(stack.kv_channels > MAX_CHANNELS for stack in architecture.stacks().values()):
         return f"the fused kernel takes heads of at most {MAX_CHANNELS} channels"
     return None
+
+
+def _has_grouped_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Elsewhere torch's function loops over the experts, as the plain code does, but waits for the device first."""
+    return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def _suits_a_ring(config: ModelConfig, architecture: Architecture) -> bool:

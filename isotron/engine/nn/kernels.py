@@ -44,8 +44,8 @@ def _add_product(left: Tensor, right: Tensor, total: Tensor) -> Tensor:
 
 
 def _grouped_product(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """One launch for all experts. It needs rows that start at multiples of 16 bytes."""
-    if not len(inputs) or any(size % 8 for size in weights.shape[1:]):
+    """One launch for all experts. It takes fewer than 1,024, and rows that start at multiples of 16 bytes."""
+    if not len(inputs) or len(weights) >= 1024 or any(size % 8 for size in weights.shape[1:]):
         return cpu_kernels.grouped_product(inputs, weights, counts)
     ends = to_device(counts.cumsum(0).int(), inputs.device)
     return torch.nn.functional.grouped_mm(inputs, weights.mT, offs=ends)
