@@ -116,14 +116,24 @@ class _GroupedProduct(torch.autograd.Function):
                 grad.split(ctx.counts), inputs.split(ctx.counts), total, strict=True
             ):
                 if len(own_grad):
-                    add_product(own_grad.T, own_inputs.T, own_total)
+                    add_product(_in_few_lengths(own_grad).T, _in_few_lengths(own_inputs).T, own_total)
         inputs_grad = _each_product(grad, weights.mT, ctx.counts) if ctx.needs_input_grad[0] else None
         return inputs_grad, total if ctx.buffer is None else None, None
 
 
 def _each_product(inputs: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
-    outputs = [product(run, weight) for run, weight in zip(inputs.split(counts), weights, strict=True) if len(run)]
+    runs = zip(inputs.split(counts), weights, strict=True)
+    outputs = [product(_in_few_lengths(run), weight)[: len(run)] for run, weight in runs if len(run)]
     return torch.cat(outputs) if outputs else inputs.new_empty(0, weights.shape[1])
+
+
+def _in_few_lengths(run: Tensor) -> Tensor:
+    """With rows of zeros, up to one of four lengths between two powers of 2.
+
+    oneDNN compiles code for each new shape, which takes longer than an expert's product.
+    """
+    extra = -len(run) % 2 ** max(len(run).bit_length() - 3, 0)
+    return functional.pad(run, (0, 0, 0, extra)) if extra and run.is_cpu and _PREFERS_ONEDNN else run
 
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
