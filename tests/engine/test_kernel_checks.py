@@ -12,7 +12,7 @@ from isotron.configs.model import Settings
 from isotron.engine.compat import mcore
 from isotron.engine.compat.backend import Backend
 from isotron.engine.nn import kernels
-from tests.support import pretend_kernels, pretend_transformer_engine
+from tests.support import balancing, pretend_kernels, pretend_transformer_engine
 from tests.support.pretend_gpu import HAS_TRITON, pretend_gpu
 from tests.support.pretend_runs import BF16, GPU, KERNELS_OWN_DRAW, second_step
 from tests.support.runs import only_on_cpu, train
@@ -30,20 +30,26 @@ def task(tmp_path_factory):
     return TASKS["gpt"](tmp_path_factory.mktemp("gpt"))
 
 
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    return balancing.Experts(tmp_path_factory.mktemp("experts"))
+
+
 def replaced(kernel, fused):
     return patch.dict(vars(kernel), fused=fused)
 
 
-def test_all_kernels_pass_unless_triton_is_missing(task, caplog):
-    outcome = second_step(task.recipe, *task.overrides, BF16, "model.hidden_dropout=0.1")
+def test_all_kernels_pass_unless_triton_is_missing(experts, caplog):
+    outcome = second_step(experts.recipe, *experts.overrides, BF16, "model.hidden_dropout=0.1")
     missing = set() if HAS_TRITON else IN_TRITON
     assert set(outcome.backend.fused_kernels) == KERNELS.keys() - missing
     assert caplog.text.count("The check of") == caplog.text.count("No module named 'triton'") == len(missing)
 
 
 @pytest.mark.parametrize("name", [name for name in KERNELS if name != "dropout"])
-def test_a_kernel_that_differs_is_replaced(task, caplog, name):
+def test_a_kernel_that_differs_is_replaced(task, experts, caplog, name):
     kernel = KERNELS[name]
+    task = experts if kernel is kernels.grouped_product else task
     with replaced(kernel, lambda first, *rest: kernel.plain(1.2 * first, *rest).mul_(1.2)):
         outcome = second_step(task.recipe, *task.overrides, BF16)
     assert f"The check of the fused {name} failed, so the plain code stands in. Its output is off by" in caplog.text
@@ -111,6 +117,7 @@ def test_transformer_engine_is_left_out_if_its_norm_differs(caplog):
         ("gpt_sft", "trainer.precision=32", (9, 0), "has no fp32"),
         ("gpt_sft", "trainer.precision=16", (7, 5), "needs an Ampere GPU or a newer one"),
         ("gpt_sft", "model.kv_channels=264", (9, 0), "takes heads of at most 256 channels"),
+        ("gpt_sft", "model.attn_logit_softcapping=50", (9, 0), "cannot cap the scores"),
         ("t5_sft", BF16, (9, 0), "takes no relative bias"),
     ],
 )

@@ -13,7 +13,7 @@ from isotron.commands.main import main
 from isotron.configs.job import RECIPES
 from isotron.engine.nn import rotary
 from isotron.models import MegatronGPTModel, MegatronT5Model
-from tests.support import dropout, pretend_kernels, reference
+from tests.support import balancing, dropout, families, pretend_kernels, reference
 from tests.support.objectives import OBJECTIVE_TASKS
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.pretend_runs import BF16, GPU, KERNELS_OWN_DRAW, MOST_WAITS, StepWatcher, second_step
@@ -47,6 +47,7 @@ LAYOUTS = {
     "CP2 padded": ("gpt", [CP2, PADDED]),
     "CP2 bidirectional": ("bert", [CP2]),
     "CP2 pairs": ("dpo", [CP2]),
+    "EP2": ("experts", ["model.expert_model_parallel_size=2", "model.micro_batch_size=2", DISTRIBUTED, SMALL_BUCKETS]),
 }
 ENGINE_LAYOUTS = {"ring": ("gpt", [CP2]), "ring with pictures": ("neva", [CP2]), "thd": ("gpt", [TP2, SP])}
 WITH_ENGINE = {"transformer_engine": True, "fp32_flash": True}
@@ -54,7 +55,7 @@ WITH_ENGINE = {"transformer_engine": True, "fp32_flash": True}
 
 @pytest.fixture(scope="module")
 def tasks(tmp_path_factory):
-    kinds = {name: TASKS[name] for name in MODELS} | OBJECTIVE_TASKS
+    kinds = {name: TASKS[name] for name in MODELS} | OBJECTIVE_TASKS | {"experts": balancing.Experts}
     return {name: task(tmp_path_factory.mktemp(name)) for name, task in kinds.items()}
 
 
@@ -122,6 +123,33 @@ def test_half_precision_rounds_as_transformers_does(tasks, name, precision, dtyp
     outcome.check_clean()
     assert {"attention", "gradient accumulation"} <= set(outcome.backend.fused_kernels)
     tasks[name].check_rounding(outcome.step, dtype)
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype", "capability", "is_grouped"),
+    [
+        ("bf16", torch.bfloat16, (9, 0), True),
+        ("bf16", torch.bfloat16, (8, 0), False),
+        ("16", torch.float16, (9, 0), False),
+    ],
+)
+def test_experts_and_their_losses_round_as_transformers_does(tasks, precision, dtype, capability, is_grouped):
+    job = [f"trainer.precision={precision}", "model.native_amp_init_scale=256"]
+    outcome = step_of(tasks["experts"], *job, capability=capability)
+    outcome.check_clean()
+    assert ("grouped products" in outcome.backend.fused_kernels) == is_grouped
+    tasks["experts"].check_rounding(outcome.step, dtype)
+
+
+@pytest.mark.parametrize(("name", "flash_calls"), [("gemma2", 0), ("gemma3_text", 8)])
+def test_gemmas_layers_equal_transformers(tmp_path, name, flash_calls):
+    """Output norms, zero-centred norms and mixed windows. Gemma 2 also caps its scores, which no kernel does."""
+    folder = families.save(name, tmp_path / "m")
+    job = [f"model.restore_from_path={folder}", *on_rows(write_jsonl("rows.jsonl", UNEVEN_ROWS))]
+    outcome = second_step("gpt_sft", *job, fp32_flash=True)
+    outcome.check_clean()
+    reference.expected_step(folder, UNEVEN_ROWS).check(outcome.step)
+    assert outcome.flash_calls == flash_calls
 
 
 @pytest.mark.parametrize("transformer_engine", [False, True])

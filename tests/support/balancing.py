@@ -3,6 +3,7 @@
 import torch
 
 from tests.support import reference
+from tests.support.runs import UNEVEN_ROWS, on_rows, write_jsonl
 
 EXPERTS, TOPK = 4, 2
 COEFF, Z_COEFF = 2.0, 0.1  # Large, so that an error in either loss shows in the whole gradient.
@@ -24,9 +25,9 @@ def _balancing_loss(logits):
     return EXPERTS * (_load(logits) * logits.softmax(1).mean(0)).sum()
 
 
-def expected_step(folder, rows, per_sample=False):
+def expected_step(folder, rows, per_sample=False, dtype=torch.float64):
     """The step with both losses, and the routers' metrics."""
-    model = reference.load(folder)
+    model = reference.load(folder).to(dtype)
     routers = [layer.mlp.gate for layer in model.model.layers if hasattr(layer.mlp, "gate")]
     seen = {router: [] for router in routers}
     for router in routers:
@@ -51,3 +52,21 @@ def expected_step(folder, rows, per_sample=False):
     expected = reference.Expected.of(loss + COEFF * balancing + Z_COEFF * z_loss, model, folder)
     expected.loss = loss.item()
     return expected, {name: value.item() for name, value in metrics.items()}
+
+
+class Experts(reference.Oracle):
+    """A job with both losses, whose two micro-batches need a first pass."""
+
+    recipe = "gpt_sft"
+
+    def __init__(self, folder):
+        self.source = save_model(folder / "model")
+        self.overrides = [
+            f"model.restore_from_path={self.source}",
+            *on_rows(write_jsonl(folder / "rows.jsonl", UNEVEN_ROWS)),
+            f"model.moe_aux_loss_coeff={COEFF}",
+            f"model.moe_z_loss_coeff={Z_COEFF}",
+        ]
+
+    def expected_step(self, dtype=torch.float64):
+        return expected_step(self.source, UNEVEN_ROWS, dtype=dtype)[0]

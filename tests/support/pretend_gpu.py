@@ -300,6 +300,7 @@ def _replacements(capability):
             "cuda": lambda tensor, *args, **kwargs: _to(tensor, _CUDA),
             "cpu": lambda tensor: _to(tensor, "cpu"),
             "pin_memory": _pin,
+            "record_stream": lambda tensor, stream: None,
             "type": _type,
             "tolist": _read(TensorBase.tolist, _wait),
             "numpy": _read(TensorBase.numpy, partial(_fault, "numpy() of a device tensor")),

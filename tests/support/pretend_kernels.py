@@ -72,7 +72,26 @@ def add_half_product(given):
     return given["out"].copy_(total + left.float() @ right.float())
 
 
+def grouped_product(given):
+    """Hopper's. What it would stop at with a device-side assertion is asserted too."""
+    left, right, ends = given["self"], given["mat2"], given["offs"]
+    assert left.dtype == right.dtype == torch.bfloat16
+    assert ends.dtype == torch.int32
+    assert len(ends) < 1024
+    for matrix in (left, right):
+        assert matrix.data_ptr() % 16 == 0
+        assert sorted(stride % 8 for stride in matrix.stride()) == [0] * (matrix.ndim - 1) + [1]
+        assert 1 in matrix.stride()[-2:]
+    counts = ends.diff(prepend=ends.new_zeros(1)).tolist()
+    if right.ndim == 3:
+        return torch.cat([run @ matrix for run, matrix in zip(left.split(counts), right, strict=True)])
+    # The weights' gradient. Only with these strides may a run be empty, or of any length.
+    assert left.stride(0) == right.stride(1) == 1
+    return torch.stack([run @ other for run, other in zip(left.split(counts, 1), right.split(counts), strict=True)])
+
+
 KERNELS = {
+    torch.ops.aten._grouped_mm.default: grouped_product,
     torch.ops.aten._flash_attention_forward.default: flash_forward,
     torch.ops.aten._flash_attention_backward.default: flash_backward,
     torch.ops.aten.addmm.dtype_out: add_half_product,

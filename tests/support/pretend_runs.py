@@ -43,7 +43,9 @@ class Outcome:
 
     def check_clean(self):
         assert not self.faults
-        assert 0 < len(self.waits) <= MOST_WAITS, self.waits
+        # megatron-core's dispatchers need each expert's count of tokens on the host.
+        waits = [place for place in self.waits if not place.startswith("moe/")]
+        assert 0 < len(waits) <= MOST_WAITS, waits
 
 
 def second_step(recipe, *overrides, transformer_engine=False, callbacks=(), **options):
