@@ -53,6 +53,12 @@ def jobs(folder: Path, scale: float = 1, several_ranks: bool = True) -> dict[str
     shards = on_two_ranks("model.tensor_model_parallel_size=2", "model.sequence_parallel=true")
     replicas = on_two_ranks("model.optim.name=distributed_fused_adam")
     t5 = [*stack(4, 512, "model.encoder"), *stack(4, 512, "model.decoder"), "model.vocab_size=32000"]
+    experts = [*llama, *stack(4, 512), "model.num_moe_experts=8", f"model.moe_ffn_hidden_size={int(512 * scale)}"]
+    experts += ["model.moe_layer_freq=[0,1,1,1]", f"model.moe_shared_expert_intermediate_size={int(512 * scale)}"]
+    experts += ["model.moe_router_topk=4", "model.moe_aux_loss_coeff=0.01"]
+    shared_out = [*on_two_ranks("model.expert_model_parallel_size=2"), *replicas]
+    gemma = [*llama, "model.sublayer_norms=both", "model.layernorm_zero_centered_gamma=true"]
+    gemma += ["model.attn_logit_softcapping=50", "model.window_size=128", "model.window_attn_skip_freq=2"]
     return {
         "Llama, fine-tuning, fp32": ["gpt_sft", *llama, *stack(8, 512), *records(answers, 512), _FP32],
         "Llama, LoRA, long, bf16": ["gpt_sft", *llama, *stack(8, 768), *records(answers, 1024), *lora, _BF16],
@@ -60,6 +66,15 @@ def jobs(folder: Path, scale: float = 1, several_ranks: bool = True) -> dict[str
         f"GPT, dropout, fp32{', PP2' * several_ranks}": ["gpt_pretrain", *stack(8, 512), *windows(384), *stages, _FP32],
         f"BERT, bf16{', TP2' * several_ranks}": ["bert_pretrain", *stack(8, 768), *windows(256), *shards, _BF16],
         f"T5, fp32{', DP2, distributed Adam' * several_ranks}": ["t5_pretrain", *t5, *windows(256), *replicas, _FP32],
+        "Experts, fine-tuning, fp32": ["gpt_sft", *experts, *records(answers, 512), _FP32],
+        f"Experts, bf16{', EP2, distributed Adam' * several_ranks}": [
+            "gpt_sft",
+            *experts,
+            *records(answers, 512),
+            *shared_out,
+            _BF16,
+        ],
+        "Gemma 2's layers, fp32": ["gpt_sft", *gemma, *stack(6, 512), *records(answers, 512), _FP32],
     }
 
 
@@ -121,11 +136,14 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="multiplies the widths and the lengths")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--training-only", action="store_true", help="leave out the checkpoint and the final save")
+    parser.add_argument("--only", default="", help="the jobs whose names have this in them")
     options = parser.parse_args()
     rows = []
     errors = []
     with tempfile.TemporaryDirectory(prefix="isotron-") as scratch:
         for name, job in jobs(Path(scratch), options.scale, several_ranks=device() == "cpu").items():
+            if options.only not in name:
+                continue
             planned, measured = compare(job, options.steps, saves=not options.training_only)
             errors.append(planned / measured - 1)
             rows.append([name, f"{planned:.2f}", f"{measured:.2f}", f"{errors[-1]:+.1%}"])

@@ -33,6 +33,7 @@ LLAMA_70B = transformers.LlamaConfig(
     num_key_value_heads=8,
     max_position_embeddings=8192,
 )
+QWEN3_30B_A3B = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)
 ON_64_GPUS = ["trainer.accelerator=gpu", "trainer.devices=8", "trainer.num_nodes=8", "device_memory_gib=80"]
 
 
@@ -74,8 +75,12 @@ def test_it_counts_the_parameters_of_the_built_model(recipe):
             ),
             76_961_152,
         ),
+        # And of Mixtral 8x7B, Qwen3-30B-A3B and mT5 small.
+        ("gpt_sft", transformers.MixtralConfig(), 46_702_792_704),
+        ("gpt_sft", QWEN3_30B_A3B, 30_532_122_624),
+        ("t5_sft", transformers.MT5Config(), 300_176_768),
     ],
-    ids=["llama", "bert", "t5", "flan-t5"],
+    ids=["llama", "bert", "t5", "flan-t5", "mixtral", "qwen3-moe", "mt5"],
 )
 def test_a_config_is_enough_to_count_a_model(recipe, config, count):
     tokenizer = ["model.tokenizer.library=byte-level"] if recipe == "bert_pretrain" else []
@@ -140,6 +145,31 @@ def test_a_pasted_layout_is_accepted_and_trains_the_same_run(recipe, own):
         assert pasted.model == choice.config
         assert 4 % pasted.model.ranks_per_replica == 0
         assert job_id(pasted) == job_id(plan.job)
+
+
+def test_experts_are_shared_out_in_the_layouts_for_mixtral():
+    job = [config_alone(transformers.MixtralConfig()), "model.data.seq_length=2048", "model.global_batch_size=64"]
+    plan = plan_of("gpt_pretrain", *job, *ON_64_GPUS, "trainer.num_nodes=2")
+    weights = plan.model.weights
+    assert weights.active == 12_879_925_248  # As published.
+    assert any(each.startswith("model.expert_model_parallel_size=") for each in plan.fitting[0].overrides)
+
+    experts = 32 * 8 * 3 * 4096 * 14336
+    dense = weights.total - experts
+    optimizer = replace(plan.own.config.optim, name="distributed_fused_adam")
+    parts = plan.model.peak(replace(plan.own.config, expert_model_parallel_size=8, optim=optimizer)).parts
+    assert parts["weights"] == 2 * (dense + experts // 8)
+    assert parts["Adam's moments"] == 8 * weights.total // 16
+
+
+def test_each_stage_has_the_activations_of_its_own_layers():
+    job = ["trainer.accelerator=gpu", "trainer.devices=2", PP2, "model.micro_batch_size=8"]
+    experts = ["model.num_moe_experts=8", "model.moe_router_topk=8"]
+    dense = plan_of("gpt_sft", *job).own.peak
+    for marks, stage in (("[1,1,0,0]", 0), ("[0,0,1,1]", 1)):
+        peak = plan_of("gpt_sft", *job, *experts, f"model.moe_layer_freq={marks}").own.peak
+        assert peak.stage == stage
+        assert peak.parts["activations"] > 3 * dense.parts["activations"]
 
 
 def test_each_way_to_save_memory_lowers_its_own_part():

@@ -6,8 +6,8 @@ from isotron.commands.plan.workload import Blocks
 from isotron.configs.architecture import GPTArchitecture, Stack
 from isotron.configs.model import ModelConfig
 from isotron.engine.nn.attention.fused import MAX_CHANNELS
-from isotron.engine.nn.attention.plain import MOST_KEPT_SCORES
 from isotron.engine.nn.attention.in_products import TILE_SCORES
+from isotron.engine.nn.attention.plain import MOST_KEPT_SCORES
 
 FP32 = 4
 
@@ -63,8 +63,9 @@ class Layer:
     on_cpu: bool
     is_frozen: bool
 
-    def footprint(self, own: Attended, source: Attended | None) -> Footprint:
-        parts = [self._attention("self_attention", own), self._mlp(own.queries)]
+    def footprint(self, own: Attended, source: Attended | None, has_experts: bool) -> Footprint:
+        mlp = self._expert_layer(own.queries) if has_experts else self._dense_layer(own.queries)
+        parts = [self._attention("self_attention", own), mlp]
         if source is not None:
             parts.append(self._attention("cross_attention", source))
         # A norm's backward pass on the CPU makes four fp32 tensors, beside the gradient that comes in.
@@ -87,6 +88,10 @@ class Layer:
     def _is_rotated(self) -> bool:
         return getattr(self.stack, "position_embedding_type", None) == "rope"
 
+    @property
+    def _is_capped(self) -> bool:
+        return getattr(self.stack, "attn_logit_softcapping", None) is not None
+
     def _bytes(self, tokens: int, width: float) -> float:
         return tokens / self.config.context_parallel_size * width * self.element
 
@@ -105,25 +110,67 @@ class Layer:
         """A bias, or an adapter's update, is added out of place."""
         return [(outputs, self.stack.bias + 2 * self._is_adapted(module))]
 
-    def _around(self, first: str, tokens: int) -> Tensors:
-        """What attention and the MLP both have: a norm, and a linear layer after it."""
-        hidden = self.hidden(tokens)
-        is_gathered = self.on_cpu and not self.is_frozen  # On a GPU, the backward pass gathers the sequence again.
-        inputs = self._bytes(tokens, self.stack.hidden_size) if is_gathered else hidden
-        return [(hidden, 1), *self._linear(first, tokens, inputs)]
+    def _norms(self, tokens: int) -> Tensors:
+        """Around attention or an MLP. Each keeps its input."""
+        count = 2 if getattr(self.stack, "sublayer_norms", None) == "both" else 1
+        return [(self.hidden(tokens), count * self._tensors_per_norm)]
 
-    def _mlp(self, tokens: int) -> Footprint:
+    @property
+    def _tensors_per_norm(self) -> int:
+        """For its weight's gradient, a zero-centred norm also keeps what it has normalised."""
+        return 2 if getattr(self.stack, "layernorm_zero_centered_gamma", False) and not self.is_frozen else 1
+
+    def _first_linear(self, module: str, tokens: int) -> Tensors:
+        is_gathered = self.on_cpu and not self.is_frozen  # On a GPU, the backward pass gathers the sequence again.
+        inputs = self._bytes(tokens, self.stack.hidden_size) if is_gathered else self.hidden(tokens)
+        return self._linear(module, tokens, inputs)
+
+    def _dense_layer(self, tokens: int) -> Footprint:
+        around = Footprint(self._norms(tokens) + self._first_linear("mlp.linear_fc1", tokens), [])
+        return one_after_another([around, self._mlp("mlp", tokens, self.stack.ffn_hidden_size)])
+
+    def _expert_layer(self, tokens: int) -> Footprint:
+        """Expert ranks are taken to receive as many tokens as they send."""
         stack = self.stack
-        inner = self._bytes(tokens, stack.ffn_hidden_size / self.config.tensor_model_parallel_size)
+        assert isinstance(stack, GPTArchitecture)
+        assert stack.num_moe_experts is not None
+        assert stack.moe_ffn_hidden_size is not None
+        widening = FP32 / self.element
+        router: Tensors = [(self._bytes(tokens, stack.num_moe_experts) * widening, 3)]
+        if not self.is_frozen:
+            router.append((self._bytes(tokens, stack.hidden_size) * widening, 1))
+
+        choices = tokens * stack.moe_router_topk
+        routed = self._bytes(choices, stack.hidden_size)
+        inner = self._bytes(choices, stack.moe_ffn_hidden_size / self.config.tensor_model_parallel_size)
+        experts = self._mlp("mlp.experts", choices, stack.moe_ffn_hidden_size)
+        # The router's weights multiply the activations, which are kept for their gradient.
+        kept = [*self._linear("mlp.experts.linear_fc1", choices, routed), (inner, 1), *experts.kept]
+        # Each way, an exchange and a sort by expert each copy the tokens.
+        copies = 1 if self.config.expert_model_parallel_size == 1 else 5
+        parts = [
+            Footprint(self._norms(tokens) + router, []),
+            Footprint(kept, [*experts.working, (routed, 2)], [*experts.freed, (routed, copies)]),
+        ]
+        if stack.moe_shared_expert_intermediate_size:
+            is_routers_input = widening == 1 and not self.is_frozen and not self.config.sequence_parallel
+            inputs = [] if is_routers_input else self._first_linear("mlp.shared_experts.linear_fc1", tokens)
+            parts.append(Footprint([*inputs, (self.hidden(tokens), stack.moe_shared_expert_gate)], []))
+            parts.append(self._mlp("mlp.shared_experts", tokens, stack.moe_shared_expert_intermediate_size))
+        return one_after_another(parts)
+
+    def _mlp(self, name: str, tokens: int, width: int) -> Footprint:
+        """From the output of its first linear layer on."""
+        stack = self.stack
+        inner = self._bytes(tokens, width / self.config.tensor_model_parallel_size)
         first = 2 * inner if stack.is_gated else inner
-        kept = self._around("mlp.linear_fc1", tokens)
-        kept += self._linear("mlp.linear_fc2", tokens, inner)
+        kept = self._linear(f"{name}.linear_fc2", tokens, inner)
         if stack.activation != "relu" or self.is_frozen:  # ReLU keeps its output, which the next layer keeps too.
             kept.append((first, 1))
         if stack.is_gated and stack.activation != "swiglu":
             kept.append((inner, 2))
-        freed = self._dropped("mlp.linear_fc1", first) + self._dropped("mlp.linear_fc2", self.hidden(tokens))
-        if self.is_frozen and not self._is_adapted("mlp.linear_fc2"):
+        freed = self._dropped(f"{name}.linear_fc1", first) + self._dropped(f"{name}.linear_fc2", self.hidden(tokens))
+        if self.is_frozen and not self._is_adapted(f"{name}.linear_fc2"):
             freed.append((inner, 1))
         return Footprint(kept, [(first, 1), (inner, 2 if self.on_cpu and stack.is_gated else 1)], freed)
 
@@ -135,15 +182,17 @@ class Layer:
         query = self._bytes(given.queries, heads * stack.kv_channels)
         key = self._bytes(given.keys, groups * stack.kv_channels)
         first = f"{name}.linear_qkv" if name == "self_attention" else f"{name}.linear_q"
-        kept = self._around(first, given.queries)
+        kept = self._norms(given.queries) + self._first_linear(first, given.queries)
         projection = self._linear(f"{name}.linear_proj", given.queries, query)
-        if getattr(stack, "qk_layernorm", False):
-            kept += [(query, 1), (key, 1)]
+        if getattr(stack, "qk_layernorm_across_heads", False):  # In plain fp32 code.
+            kept += [(size * FP32 / self.element, 1 if self.is_frozen else 2) for size in (query, key)]
+        elif getattr(stack, "qk_layernorm", False):
+            kept += [(size, self._tensors_per_norm) for size in (query, key)]
         key *= config.context_parallel_size  # Context ranks gather all keys and values.
         has_bias = name == "self_attention" and getattr(stack, "position_embedding_type", None) == "relative"
 
-        if config.attention_dropout and (self.on_cpu or config.exact_attention_dropout):
-            core = self._core_with_dropout(given, query, key, heads)
+        if self._is_capped or (config.attention_dropout and (self.on_cpu or config.exact_attention_dropout)):
+            core = self._core_in_products(given, query, key, heads)
         elif self.on_cpu:
             core = self._cpu_core(given, query, key, heads, has_bias)
         elif self.element < FP32 and not has_bias and stack.kv_channels <= MAX_CHANNELS:
@@ -159,8 +208,9 @@ class Layer:
             freed += [(query, 2), (key, 2)]
         return Footprint(kept + projection + core.kept, core.working, freed)
 
-    def _core_with_dropout(self, given: Attended, query: float, key: float, heads: float) -> Footprint:
-        """A short block keeps its probabilities from before and after dropout. A long one has a tile at a time."""
+    def _core_in_products(self, given: Attended, query: float, key: float, heads: float) -> Footprint:
+        """A short block keeps its probabilities, and what dropout and a cap make. A long one has a tile at a time."""
+        has_dropout = self.config.attention_dropout > 0
         context = self.config.context_parallel_size
         kept: Tensors = [(key, 2) if self._is_rotated else (query + 2 * key, 1)]
         freed: Tensors = []
@@ -169,8 +219,9 @@ class Layer:
             scores = queries * keys * heads / context
             kept.append((query * queries / max(given.queries, 1), count))
             if queries * keys / context <= MOST_KEPT_SCORES:
-                kept.append((scores * self.element, 2 * count))
-                freed.append((scores * self.element, 3 * count))  # The products, their masked sum, and the draws.
+                kept.append((scores * self.element, (1 + has_dropout + self._is_capped) * count))
+                # The products and their masked sum, the draws, and the scores on either side of a cap's tanh.
+                freed.append((scores * self.element, (2 + has_dropout + 2 * self._is_capped) * count))
             else:
                 scores = min(scores, TILE_SCORES["cpu" if self.on_cpu else "cuda"])
             largest = max(largest, scores)

@@ -23,6 +23,7 @@ _KERNEL_BYTES = 0.7 * MIB
 _MOST_KERNEL_BYTES = 900 * MIB
 _PRODUCTS_PER_MICRO_BATCH = 18  # Four linear layers and two tiles of the output layer, each forward and twice back.
 _PRODUCTS_PER_ATTENTION = 6
+_EXPERTS_SHAPES = 6 * 24  # Two matrices, forward and twice back, at the few lengths to which their tokens are padded.
 
 
 def beyond_the_step(size: float, step: Footprint) -> float:
@@ -40,11 +41,11 @@ def unused_heap(step: Footprint, schedule: Schedule) -> float:
     return holes + total(_on_heap(step.working)) + drift * heap
 
 
-def compiled_kernels(schedule: Schedule, dtype: torch.dtype, width: int) -> float:
+def compiled_kernels(schedule: Schedule, dtype: torch.dtype, width: int, has_experts: bool) -> float:
     """oneDNN compiles a matrix product for each new shape, and keeps the latest. Its caches level off gradually."""
     if not _takes_onednn(dtype, multiplications=schedule.typical_tokens * width**2):
         return 0
-    shapes = _PRODUCTS_PER_MICRO_BATCH * schedule.distinct_lengths
+    shapes = _PRODUCTS_PER_MICRO_BATCH * schedule.distinct_lengths + _EXPERTS_SHAPES * has_experts
     if dtype != torch.float32:
         shapes += _PRODUCTS_PER_ATTENTION * schedule.distinct_segments
     return _MOST_KERNEL_BYTES * (1 - math.exp(-shapes * _KERNEL_BYTES / _MOST_KERNEL_BYTES))

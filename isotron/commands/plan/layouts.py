@@ -14,6 +14,7 @@ _KEYS = (
     "pipeline_model_parallel_size",
     "virtual_pipeline_model_parallel_size",
     "context_parallel_size",
+    "expert_model_parallel_size",
     "micro_batch_size",
     "micro_batch_tokens",
     "activations_checkpoint_granularity",
@@ -65,13 +66,15 @@ def _splits(model: MemoryModel) -> Iterator[ModelConfig]:
     own = model.spec.config
     unsplit = replace(own, **{key: getattr(Layout, key) for key in _KEYS if key != "micro_batch_size"})
     sizes = _divisors(cluster.world_size)
-    for tensor, pipeline, context in product(_divisors(cluster.ranks_per_node), sizes, sizes):
+    expert_sizes = sizes if model.spec.architecture.has_experts else [1]
+    for tensor, pipeline, context, expert in product(_divisors(cluster.ranks_per_node), sizes, sizes, expert_sizes):
         config = replace(
             unsplit,
             tensor_model_parallel_size=tensor,
             sequence_parallel=tensor > 1,
             pipeline_model_parallel_size=pipeline,
             context_parallel_size=context,
+            expert_model_parallel_size=expert,
         )
         if not cluster.fit_problem(config) and not any(config.fit_problems(model.spec.architecture)):
             yield config
@@ -98,7 +101,10 @@ def _step_seconds(config: ModelConfig, model: MemoryModel) -> float:
     tensor = config.tensor_model_parallel_size
     stages = config.pipeline_model_parallel_size
     context = config.context_parallel_size
+    expert = config.expert_model_parallel_size
     data = cluster.world_size // config.ranks_per_replica
+    architecture = model.spec.architecture
+    weights = model.weights
 
     def exchange_seconds(size: float, ranks: int, span: int) -> float:
         rate = rates.bytes_within_node if span <= cluster.ranks_per_node else rates.bytes_between_nodes
@@ -107,18 +113,26 @@ def _step_seconds(config: ModelConfig, model: MemoryModel) -> float:
     samples = -(-config.global_batch_size // data)
     count = -(-samples // config.micro_batch_size)
     tokens = model.workload.tokens_per_step / config.global_batch_size * samples / count / context
-    stacks = list(model.spec.architecture.stacks().values())
+    stacks = list(architecture.stacks().values())
     layers = sum(stack.num_layers for stack in stacks) / stages
     hidden = tokens * stacks[0].hidden_size * cluster.dtype.itemsize
     # A forward pass, the gradients of its inputs, and those of the weights that are trained.
-    flops = tokens * (4 * model.weights.total + 2 * model.weights.trained) / (tensor * stages)
+    flops = tokens * (4 * weights.active + 2 * weights.active_trained) / (tensor * stages)
     in_a_layer = exchange_seconds(4 * hidden, tensor, tensor) + rates.seconds_per_layer
     in_a_layer += exchange_seconds(2 * hidden * context / tensor, context, tensor * context)
+    if architecture.has_experts:  # Each choice goes to its expert and returns, and so does its gradient.
+        in_a_layer += exchange_seconds(2 * hidden * architecture.moe_router_topk, expert, tensor * expert)
     micro_batch = flops / rates.flops + layers * in_a_layer
-    if config.activations_checkpoint_granularity == "full":
-        micro_batch *= 4 / 3
-    gradients = 4 * model.weights.trained / (tensor * stages)
-    return (count + stages - 1) * micro_batch + exchange_seconds(gradients, data * context, data * context * tensor)
+    is_recomputed = config.activations_checkpoint_granularity == "full"
+    has_first_pass = architecture.has_experts and config.balancing_coeff > 0 and not config.balances_each_sample
+    micro_batch *= 1 + (is_recomputed + (has_first_pass and count > 1)) / 3
+
+    replicas = data * context
+    dense_gradients = 4 * (weights.trained - weights.trained_experts) / (tensor * stages)
+    expert_gradients = 4 * weights.trained_experts / (tensor * stages * expert)
+    reduction = exchange_seconds(dense_gradients, replicas, replicas * tensor)
+    reduction += exchange_seconds(expert_gradients, replicas // expert, replicas * tensor)
+    return (count + stages - 1) * micro_batch + reduction
 
 
 def _overrides(config: ModelConfig, own: ModelConfig) -> list[str]:

@@ -1,6 +1,7 @@
 """A rank's peak memory, by its parts: resident memory on the CPU, and torch's allocations on a GPU."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from isotron.commands.plan.activations import (
 from isotron.commands.plan.machine import MIB
 from isotron.commands.plan.weights import Share, Weights
 from isotron.commands.plan.workload import MicroBatchSize, Schedule, Workload
-from isotron.configs.architecture import Stack
+from isotron.configs.architecture import GPTArchitecture, Stack
 from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture
 from isotron.engine.nn.output_layer import KEPT_BYTES, TILES
@@ -71,7 +72,9 @@ class MemoryModel:
         schedule = self.workload.schedule(config, data_ranks)
         step = self._step(config, stage, schedule)
         # A weight's gradient exists whole for a moment, before it is added to the buffer.
-        step = replace(step, working=[*step.working, (share.largest_trained_matrix * self._element, 1)])
+        # For experts, only a GPU's grouped product makes it whole.
+        largest = max(share.largest_trained_matrix, 0 if self._on_cpu else share.largest_trained_experts)
+        step = replace(step, working=[*step.working, (largest * self._element, 1)])
         parts = self._state(config, share, replicas)
         parts["activations"] = total(step.kept)
         parts["working space"] = total(step.working)
@@ -79,17 +82,20 @@ class MemoryModel:
             parts["working space"] += _CUBLAS_WORKSPACES
         else:
             # gloo scatters a sum by reducing a copy of the whole buffer.
-            is_scattered = config.optim.is_distributed and replicas > 1
-            exchanged = share.trained * FP32 / config.chunks_per_rank if is_scattered else 0
+            scattered = [size for size, ranks in _gradient_buffers(config, share, replicas) if ranks > 1]
+            exchanged = max(scattered, default=0) * FP32 / config.chunks_per_rank if config.optim.is_distributed else 0
             parts["working space"] += host_allocator.beyond_the_step(exchanged, step)
             parts["freed, but still resident"] = host_allocator.unused_heap(step, schedule)
-            parts["compiled kernels"] = host_allocator.compiled_kernels(schedule, self.cluster.dtype, self._width)
+            parts["compiled kernels"] = host_allocator.compiled_kernels(
+                schedule, self.cluster.dtype, self._width, self.spec.architecture.has_experts
+            )
             parts["Python, libraries and data"] = self.idle_bytes
         return Peak(stage, {name: int(size) for name, size in parts.items() if size})
 
     def _state(self, config: ModelConfig, share: Share, replicas: int) -> dict[str, float]:
         """What lasts from step to step."""
-        owned = share.trained / replicas if config.optim.is_distributed else share.trained
+        scattered = sum(size / ranks for size, ranks in _gradient_buffers(config, share, replicas))
+        owned = scattered if config.optim.is_distributed else share.trained
         compared = share.trained if self.spec.objective.needs_reference else 0
         return {
             "weights": share.total * self._element,
@@ -138,20 +144,28 @@ class MemoryModel:
     ) -> Footprint:
         is_frozen = not self.weights.trains("embedding.")
         layer = Layer(stack=stack, config=config, element=self._element, on_cpu=self._on_cpu, is_frozen=is_frozen)
-        one = layer.footprint(own, source)
+        has_experts = _which_have_experts(stack, stage, stages, config.chunks_per_rank)
+        kinds = {each: layer.footprint(own, source, each) for each in set(has_experts)}
+        largest = max(kinds.values(), key=lambda each: total(each.kept))
+
+        def layers_from(first: int) -> list[Footprint]:
+            counts = Counter(has_experts[first:])
+            return [footprint.times(counts[kind]) for kind, footprint in kinds.items()]
+
         hidden = layer.hidden(own.queries)
-        layers = stack.num_layers // stages
+        layers = len(has_experts)
         ends: Tensors = [(hidden, 2)]
         if config.activations_checkpoint_granularity != "full":
             # Only on the first stage can the graph start late: what a later one receives always needs a gradient.
-            skipped = min(self.weights.lowest_trained_layer, layers) if stage == 0 and source is None else 0
-            return one_after_another([Footprint(ends, []), one.times(layers - skipped)])
+            starts_late = stage == 0 and source is None and config.expert_model_parallel_size == 1
+            skipped = self.weights.lowest_trained_layer if starts_late else 0
+            return one_after_another([Footprint(ends, []), *layers_from(skipped)])
         number = config.activations_checkpoint_num_layers or 1
         if config.activations_checkpoint_method == "block":
             recomputed = min(number * config.chunks_per_rank, layers)
-            inputs = Footprint([*ends, (hidden, recomputed)], one.working + (one.kept if recomputed == layers else []))
-            return one_after_another([inputs, one.times(layers - recomputed)])
-        again = one.times(number)
+            working = largest.working + (largest.kept if recomputed == layers else [])
+            return one_after_another([Footprint([*ends, (hidden, recomputed)], working), *layers_from(recomputed)])
+        again = largest.times(number)
         return Footprint([*ends, (hidden, layers // number)], again.working + again.kept, again.freed)
 
     def _tower(self, architecture: NevaArchitecture, batch: MicroBatchSize) -> Footprint:
@@ -184,3 +198,19 @@ class MemoryModel:
         if self._on_cpu:
             working += [(tile * FP32, 1), (rows * width * self._element, 2)]
         return Footprint(kept, working)
+
+
+def _gradient_buffers(config: ModelConfig, share: Share, replicas: int) -> list[tuple[int, int]]:
+    """Each one's parameters, and the ranks that hold the same. Experts that are shared out have their own."""
+    ranks = config.expert_model_parallel_size
+    if ranks == 1:
+        return [(share.trained, replicas)]
+    return [(share.trained - share.trained_experts, replicas), (share.trained_experts, replicas // ranks)]
+
+
+def _which_have_experts(stack: Stack, stage: int, stages: int, chunks: int) -> list[bool]:
+    """For each layer of that stage."""
+    if not isinstance(stack, GPTArchitecture) or not stack.has_experts:
+        return [False] * (stack.num_layers // stages)
+    per_chunk = stack.num_layers // (stages * chunks)
+    return [layer.has_experts for index, layer in enumerate(stack.layers) if index // per_chunk % stages == stage]

@@ -60,8 +60,9 @@ def _print_sizes(plan: Plan) -> None:
     steps = f"{workload.steps:,} of {config.global_batch_size:,} samples; an epoch has {plan.steps_per_epoch:,}"
     samples = f"{workload.tokens_per_step:,.0f} tokens a step; the longest sample has {workload.longest:,}"
     precision = str(cluster.dtype).removeprefix("torch.")
+    active = f"; a token uses {weights.active:,}" if weights.active < weights.total else ""
     rows = {
-        "Parameters": f"{weights.total:,}, of which {weights.trained:,} are trained",
+        "Parameters": f"{weights.total:,}, of which {weights.trained:,} are trained{active}",
         "Steps": steps,
         "Data": samples + (" (built-in data: no file is named)" if config.data.is_built_in else ""),
         "Ranks": f"{cluster.num_nodes} x {cluster.ranks_per_node} on {'GPUs' if on_gpu else 'CPU'}, in {precision}",

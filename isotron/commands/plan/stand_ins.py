@@ -42,5 +42,7 @@ def _telling_tensors(path: Path) -> dict[str, torch.Tensor] | None:
     if model_type.endswith("t5"):
         # transformers 5 writes every T5 as tied, but only those that are scale the decoder's output.
         is_tied = config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))
+        # Nothing in an mT5's config tells, and none of the published ones is tied.
+        is_tied = is_tied and model_type != "mt5"
         return {"shared.weight": torch.zeros(1)} | ({} if is_tied else {"lm_head.weight": torch.ones(1)})
     return None

@@ -20,11 +20,15 @@ class Weight:
     size: int
     is_trained: bool
     is_split: bool
+    is_experts: bool
+    """Whether it has a matrix for each routed expert."""
     vocabulary_rows: int | None
     layer: int | None
 
     def size_on_rank(self, layout: Layout) -> int:
         ranks = layout.tensor_model_parallel_size if self.is_split else 1
+        if self.is_experts:
+            return self.size // (ranks * layout.expert_model_parallel_size)
         if self.vocabulary_rows is None:
             return self.size // ranks
         multiple = layout.make_vocab_size_divisible_by * ranks
@@ -38,8 +42,11 @@ class Share:
 
     total: int
     trained: int
+    trained_experts: int
+    """The part of `trained` that is in routed experts."""
     largest_trained_matrix: int
-    """Of the layers."""
+    """Of the layers, apart from routed experts."""
+    largest_trained_experts: int
 
 
 class Weights:
@@ -48,6 +55,10 @@ class Weights:
         self.all = _list_weights(spec)
         self.total = sum(weight.size for weight in self.all)
         self.trained = sum(weight.size for weight in self.all if weight.is_trained)
+        self.trained_experts = sum(each.size for each in self.all if each.is_trained and each.is_experts)
+        self.active = sum(map(self._active_size, self.all))
+        """Those that one token passes."""
+        self.active_trained = sum(self._active_size(weight) for weight in self.all if weight.is_trained)
         self._trained_names = {weight.name for weight in self.all if weight.is_trained}
         is_tied = spec.architecture.predicts_tokens and all(each.name != "output_layer.weight" for each in self.all)
         self._has_copy_on_last_stage = is_tied or spec.architecture.has_a_stack_per_stage
@@ -63,9 +74,15 @@ class Weights:
             tensor_model_parallel_size=layout.tensor_model_parallel_size,
             pipeline_model_parallel_size=layout.pipeline_model_parallel_size,
             virtual_pipeline_model_parallel_size=layout.virtual_pipeline_model_parallel_size,
+            expert_model_parallel_size=layout.expert_model_parallel_size,
             make_vocab_size_divisible_by=layout.make_vocab_size_divisible_by,
         )
         return self._share(splitting, stage)
+
+    def _active_size(self, weight: Weight) -> int:
+        if not weight.is_experts:
+            return weight.size
+        return weight.size // self._architecture.num_moe_experts * self._architecture.moe_router_topk
 
     def _trains(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self._trained_names)
@@ -73,10 +90,14 @@ class Weights:
     def _count(self, layout: Layout, stage: int) -> Share:
         sizes = [(each, each.size_on_rank(layout)) for each in self.all if stage in self._stages_of(each, layout)]
         trained = [(weight, size) for weight, size in sizes if weight.is_trained]
+        experts = [size for weight, size in trained if weight.is_experts]
+        matrices = [size for weight, size in trained if weight.layer is not None and not weight.is_experts]
         return Share(
             total=sum(size for _, size in sizes),
             trained=sum(size for _, size in trained),
-            largest_trained_matrix=max((size for weight, size in trained if weight.layer is not None), default=0),
+            trained_experts=sum(experts),
+            largest_trained_matrix=max(matrices, default=0),
+            largest_trained_experts=max(experts, default=0),
         )
 
     def _stages_of(self, weight: Weight, layout: Layout) -> tuple[int, ...]:
@@ -105,6 +126,7 @@ def _list_weights(spec: ModelSpec[Any]) -> list[Weight]:
                 size=shard.whole_shape.numel(),
                 is_trained=shard.is_trained,
                 is_split=shard.dim is not None,
+                is_experts=shard.experts is not None,
                 vocabulary_rows=shard.whole_shape[0] if shard.is_padded else None,
                 layer=int(in_layer[2]) if in_layer else None,
             )
