@@ -195,10 +195,12 @@ def test_a_users_script_starts_its_own_ranks(job, start):
 
 
 def test_verify_passes_and_names_what_it_skipped(job):
-    result = command("verify", *RUN[:2], *job, "trainer.devices=2", "model.num_layers=1")
+    experts = ["model.num_moe_experts=4", "model.moe_aux_loss_coeff=1"]
+    result = command("verify", *RUN[:2], *job, *experts, "trainer.devices=2", "model.num_layers=1")
     assert result.returncode == 0, result.stderr
     lines = result.stdout.splitlines()
-    for layout in ("one rank", "DP2", "TP2", "TP2, sequence parallel", "CP2", "DP2, distributed optimizer"):
+    layouts = ["one rank", "DP2", "TP2", "TP2, sequence parallel", "CP2", "DP2, distributed optimizer"]
+    for layout in [*layouts, "DP2, EP2", "CP2, EP2", "DP2, EP2, distributed optimizer"]:
         assert any(line.startswith(f"{layout}  ") and line.split()[-1] == "ok" for line in lines)
     assert "Skipped PP2: model.pipeline_model_parallel_size (2) must divide model.num_layers (1)." in lines
     assert "Skipped DP2 x CP2: It needs trainer.devices=4." in lines

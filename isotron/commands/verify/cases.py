@@ -1,6 +1,7 @@
 """The ways of splitting a step that `isotron verify` tries, and the reasons why it may not try one."""
 
 import copy
+import math
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -34,6 +35,7 @@ class Case:
             "CP": settings.context_parallel_size,
         }
         features = {
+            f"EP{settings.expert_model_parallel_size}": settings.expert_model_parallel_size > 1,
             "sequence parallel": settings.sequence_parallel,
             "interleaved": settings.chunks_per_rank > 1,
             "recompute": settings.activations_checkpoint_granularity is not None,
@@ -92,13 +94,19 @@ def candidate_cases(job: Job, architecture: Architecture) -> list[Case]:
         (2, context),
         (1, _own_layout(config)),
     ]
+    experts = {"expert_model_parallel_size": smallest_fit("expert_model_parallel_size")}
+    if architecture.has_experts:
+        layouts += [(1, experts), (1, experts | context), (1, experts | tensor)]
     for replicas, layout in layouts:
-        case = Case(replicas * Layout(**layout).ranks_per_replica, config.micro_batch_size, True, layout=layout)
+        case = Case(replicas * fewest_ranks(Layout(**layout)), config.micro_batch_size, True, layout=layout)
         cases += [replace(case, packed=False), case]
     cases.append(Case(2, config.micro_batch_size, True, distributed_optimizer=True))
+    if architecture.has_experts:
+        ranks = fewest_ranks(Layout(**experts))  # type: ignore[arg-type]
+        cases.append(Case(ranks, config.micro_batch_size, True, distributed_optimizer=True, layout=experts))
     if prefix_sharing(config, architecture):
         cases.append(Case(1, sizes[-1], True, share_prefixes=True))
-        own = Case(config.ranks_per_replica, config.micro_batch_size, True, layout=_own_layout(config))
+        own = Case(fewest_ranks(config), config.micro_batch_size, True, layout=_own_layout(config))
         cases += [replace(own, share_prefixes=True)] if own.layout else []
     return [case for i, case in enumerate(cases) if case not in cases[:i]]
 
@@ -108,8 +116,14 @@ def own_case(job: Job, precision: str) -> Case:
     config = job.model
     is_packed = config.data.packed_sequence is not False
     layout = _own_layout(config)
-    case = Case(config.ranks_per_replica, config.micro_batch_size, is_packed, config.optim.is_distributed, layout)
+    case = Case(fewest_ranks(config), config.micro_batch_size, is_packed, config.optim.is_distributed, layout)
     return replace(case, precision=precision, share_prefixes=config.data.share_prefixes)
+
+
+def fewest_ranks(layout: Layout) -> int:
+    """Experts are shared out among the data and the context ranks."""
+    replicas = math.lcm(layout.context_parallel_size, layout.expert_model_parallel_size)
+    return layout.tensor_model_parallel_size * layout.pipeline_model_parallel_size * replicas
 
 
 def _own_layout(config: Layout) -> dict[str, Any]:

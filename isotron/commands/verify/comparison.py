@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from isotron.commands.console import configure_console, output
 from isotron.commands.launch.jobs import build_model, muted
 from isotron.commands.launch.ranks import run_on_ranks
-from isotron.commands.verify.cases import Case, candidate_cases, own_case
+from isotron.commands.verify.cases import Case, candidate_cases, fewest_ranks, own_case
 from isotron.configs.job import Job, parse_job
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.grouping import Grouper
@@ -63,7 +63,7 @@ def compare_splits(job: Job) -> None:
     cases = []
     skipped = {}
     for case in [*candidate_cases(job, architecture), *_half_precision_cases(job, cluster)]:
-        if cluster.launcher and cluster.world_size % case.settings.ranks_per_replica == 0:
+        if cluster.launcher and cluster.world_size % fewest_ranks(case.settings) == 0:
             case = replace(case, ranks=cluster.world_size)  # Data parallelism takes the rest of what was started.
         misfit = next(case.settings.fit_problems(architecture), None)
         if reason := _nothing_to_share(case, job, batch) or misfit or _too_many_ranks(case, job, cluster):
