@@ -5,7 +5,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import costs, generation, prefixes, races, start_up
+from benchmarks import costs, experts, generation, prefixes, races, start_up
 from benchmarks.harness import Setup, hardware
 from isotron.commands.console import configure_console
 
@@ -16,6 +16,7 @@ SUITES = {
     "validation": races.validation,
     "bert": races.bert,
     "t5": races.t5,
+    "experts": experts.race,
     "generation": generation.compare,
     "costs": costs.report,
     "start-up": start_up.report,

@@ -40,9 +40,12 @@ def dpo(model: str, pairs: str, rows: str, **settings: Any) -> dict[str, float]:
     return _timed(trl.DPOTrainer(policy, reference, trl.DPOConfig(**_arguments(**settings)), train_dataset=data))
 
 
-def train(kind: str, model: str, rows: str, **settings: Any) -> dict[str, float]:
+def train(
+    kind: str, model: str, rows: str, experts_implementation: str | None = None, **settings: Any
+) -> dict[str, float]:
     if kind == "gpt":
-        network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+        options = {"dtype": "float32", "experts_implementation": experts_implementation}
+        network = transformers.AutoModelForCausalLM.from_pretrained(model, **options)
         network.config.use_cache = False
     elif kind == "bert":
         network = transformers.BertForPreTraining.from_pretrained(model, dtype="float32")

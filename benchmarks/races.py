@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -60,11 +61,11 @@ class Race:
         overrides.append(f"trainer.limit_val_batches={batches}" if scoring else f"trainer.max_steps={batches}")
         overrides += [f"trainer.precision={setup.precision}"] if setup.precision else []
         self.work = Workload.of(setup, recipe, overrides, scoring)
-        self._model = model
+        self._model = Path(model).name if Path(model).exists() else model
         self._rounds = setup.rounds
         self._flops = self.work.forward_flops * (1 if scoring else 3)
         self._ours = partial(run_alone, "ours.run", recipe=recipe, scoring=scoring)
-        self._overrides = overrides
+        self.overrides = overrides
         self._teams: list[list[Contender]] = []
         self.add_ours("Isotron")
 
@@ -73,9 +74,10 @@ class Race:
         return [each for team in self._teams for each in team]
 
     def add_ours(self, name: str, *overrides: str, **arguments: Any) -> None:
-        self._teams.append(
-            [Contender(name, partial(self._ours, overrides=[*self._overrides, *overrides], **arguments))]
-        )
+        self.enter(Contender(name, partial(self._ours, overrides=[*self.overrides, *overrides], **arguments)))
+
+    def enter(self, contender: Contender) -> None:
+        self._teams.append([contender])
 
     def add(self, name: str, function: str, sizes: Sequence[int], **arguments: Any) -> None:
         shared = {"rows": self.work.rows, "global_batch": GLOBAL_BATCH, "bf16": self.work.dtype == torch.bfloat16}

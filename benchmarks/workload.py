@@ -39,9 +39,11 @@ class Workload:
         path = setup.scratch / "samples.json"
         timed = samples[GLOBAL_BATCH:]
         path.write_text(json.dumps([for_transformers(sample) for sample in samples]))
-        matrices = {
-            shard.name: shard.whole_shape.numel() for shard in model._runtime.engine.shards if shard.parameter.ndim == 2
-        }
+        shapes = {shard.name: shard.whole_shape for shard in model._runtime.engine.shards}
+        matrices = {name: shape.numel() for name, shape in shapes.items() if len(shape) == 2}
+        for name, shape in shapes.items():
+            if len(shape) == 3:  # A token passes only its chosen experts.
+                matrices[name] = model._spec.architecture.moe_router_topk * shape[1:].numel()
         flops = sum(2 * size * _positions_through(name, each) for name, size in matrices.items() for each in timed)
         return cls(path, model._runtime.strategy.cluster.dtype, sum(sample.num_tokens for sample in timed), flops)
 

@@ -19,6 +19,7 @@ CHECKS = {
     "splits": "The splits that one device allows, against transformers in fp64",
     "dropout": "Steps with dropout, against transformers with the same masks and against another split",
     "prefixes": "Steps with shared prefixes, against transformers in fp64",
+    "layers": "Steps with experts and their balancing loss, and with Gemma's layers, against transformers in fp64",
     "resume": "A stopped and resumed run against an unbroken one, with dropout",
     "generation": "Greedy generation against transformers in fp64",
     "plan": "The peak memory that `isotron plan` predicts against the measured one",

@@ -17,8 +17,8 @@ from benchmarks.harness import device
 from isotron.engine.compat import mcore
 from isotron.models import MegatronGPTModel, MegatronT5Model
 from isotron.training.callbacks.probe import relative_error
+from tests.support import balancing, families, reference
 from tests.support import dropout as with_masks
-from tests.support import reference
 from tests.support.recipes import RECIPE_TASKS
 from tests.support.runs import BRANCHING_ROWS, UNEVEN_ROWS, bare_model, logged, on_rows, take_steps, train, write_jsonl
 
@@ -43,6 +43,7 @@ SHAPES = {
         "model.num_query_groups=2",
         "model.window_size=9",
     ],
+    "experts": ["model.num_moe_experts=8"],
 }
 DROPOUT_PROB = 0.2
 DROPOUT = [f"model.hidden_dropout={DROPOUT_PROB}", f"model.attention_dropout={DROPOUT_PROB}"]
@@ -94,6 +95,19 @@ def prefixes(folder: str) -> None:
         job = [f"model.restore_from_path={source}", *on_rows(write_jsonl(source / "rows.jsonl", rows), len(rows))]
         job += ["model.data.share_prefixes=true", f"model.micro_batch_size={len(rows)}"]
         expected = cache(partial(reference.expected_step, source, rows, "per_sample"))
+        for precision in PRECISIONS:
+            attempt(f"{name}, {precision}", partial(_judged, "gpt_sft", job, precision, expected))
+
+
+def layers(folder: str) -> None:
+    experts = balancing.Experts(Path(folder, "experts"))
+    jobs = {"experts, with a first pass": (experts.overrides, experts.expected_step)}
+    jobs["experts, in one micro-batch"] = [*experts.overrides, "model.micro_batch_size=7"], experts.expected_step
+    for name in ("gemma2", "gemma3_text"):
+        source = families.save(name, Path(folder, name))
+        job = [f"model.restore_from_path={source}", *on_rows(write_jsonl(source / "rows.jsonl", UNEVEN_ROWS))]
+        jobs[name] = job, partial(reference.expected_step, source, UNEVEN_ROWS, "per_sample")
+    for name, (job, expected) in jobs.items():
         for precision in PRECISIONS:
             attempt(f"{name}, {precision}", partial(_judged, "gpt_sft", job, precision, expected))
 

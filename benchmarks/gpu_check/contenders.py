@@ -12,8 +12,8 @@ import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks import hugging_face, ours, stock_megatron
-from benchmarks.gpu_check.races import OURS, STOCK
+from benchmarks import experts, hugging_face, ours, stock_megatron
+from benchmarks.gpu_check.races import BALANCED, EAGER, OURS, STOCK
 from benchmarks.gpu_check.report import attempt
 from benchmarks.harness import device, peak_memory, reset_peak_memory
 from benchmarks.workload import for_transformers
@@ -31,12 +31,13 @@ def sweep(contender: str, sizes: list[int], work: dict[str, Any]) -> None:
         attempt(str(size), partial(_run, contender, size, work))
 
 
-def _prepare(race: str, folder: str, llama: dict[str, int], window: int, global_batch: int, steps: int) -> dict:
-    source = Path(folder, "llama")
+def _prepare(race: str, folder: str, shape: dict[str, int], window: int, global_batch: int, steps: int) -> dict:
+    model_type = "qwen3_moe" if race == "experts" else "llama"
+    source = Path(folder, model_type)
     count = (steps + 1) * global_batch
     if not source.exists():
-        _save_llama(source, llama, window)
-    if race == "fine-tuning":
+        _save_model(source, model_type, shape, window)
+    if race != "pretraining":
         recipe = "gpt_sft"
         data = _uneven_records(Path(folder, "records.jsonl"), count, window // 2)
     else:
@@ -65,10 +66,9 @@ def _prepare(race: str, folder: str, llama: dict[str, int], window: int, global_
     }
 
 
-def _save_llama(folder: Path, sizes: dict[str, int], window: int) -> None:
-    config = transformers.LlamaConfig(
-        **sizes, max_position_embeddings=2 * window, tie_word_embeddings=True, bos_token_id=256, eos_token_id=257
-    )
+def _save_model(folder: Path, model_type: str, sizes: dict[str, int], window: int) -> None:
+    options = {"max_position_embeddings": 2 * window, "tie_word_embeddings": True}
+    config = transformers.AutoConfig.for_model(model_type, **sizes, **options, bos_token_id=256, eos_token_id=257)
     torch.manual_seed(0)
     with torch.device(device()):
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -95,9 +95,14 @@ def _run(contender: str, size: int, work: dict[str, Any]) -> dict[str, Any]:
     gc.collect()  # The size before this one has left its model.
     reset_peak_memory()
     settings = {"global_batch": work["global_batch"], "micro_batch": size, "bf16": work["precision"] == "bf16"}
+    overrides = [*work["overrides"], f"model.micro_batch_size={size}"]
+    if contender == EAGER:  # By default, transformers takes grouped products.
+        settings["experts_implementation"] = "eager"
     try:
         if contender == OURS:
-            result = ours.run(work["recipe"], [*work["overrides"], f"model.micro_batch_size={size}"], scoring=False)
+            result = ours.run(work["recipe"], overrides, scoring=False)
+        elif contender == BALANCED:
+            result = experts.balanced_run(overrides)
         elif contender == STOCK:
             result = stock_megatron.train(work["model"], work["rows"], **settings)
         else:

@@ -7,19 +7,28 @@ from typing import Any
 from benchmarks.gpu_check.report import Section, collect
 from benchmarks.harness import device
 
-TITLES = {"fine-tuning": "Fine-tuning on uneven lengths", "pretraining": "Pretraining on whole windows"}
+TITLES = {
+    "fine-tuning": "Fine-tuning on uneven lengths",
+    "pretraining": "Pretraining on whole windows",
+    "experts": "Fine-tuning a mixture of experts on uneven lengths",
+}
 OURS = "Isotron"
+BALANCED = "Isotron with the balancing loss"
 TRAINER = "Trainer"
+EAGER = "Trainer with eager experts"
 STOCK = "stock megatron-core"
-LEADS = {"fine-tuning": {TRAINER: 2.0, STOCK: 1.5}, "pretraining": {STOCK: 1.0}}
+LEADS = {"fine-tuning": {TRAINER: 2.0, STOCK: 1.5}, "pretraining": {STOCK: 1.0}, "experts": {}}
 """The targets for an H100: Isotron's lead, which in fine-tuning must come in no more memory."""
 PRETRAINING_SHARE = 0.45
+FIRST_PASS_COST = 0.35
 
 
 @dataclass(frozen=True)
 class Size:
     name: str
     llama: dict[str, int]
+    experts: dict[str, int]
+    """What makes a Qwen3-MoE of the Llama, for the race of experts."""
     window: int
     global_batch: dict[str, int]
     micro_batches: dict[str, dict[str, tuple[int, ...]]]
@@ -37,22 +46,26 @@ SIZES = {
     "1b": Size(
         name="Llama 3.2 1B's shape",
         llama=_llama(128256, 2048, 16, 32, 8),
+        experts={"num_hidden_layers": 6, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 768},
         window=4096,
-        global_batch={"fine-tuning": 64, "pretraining": 8},
+        global_batch={"fine-tuning": 64, "pretraining": 8, "experts": 64},
         micro_batches={
             "fine-tuning": {OURS: (16, 32, 64), TRAINER: (2, 4, 8, 16), STOCK: (2, 4, 8, 16)},
             "pretraining": {OURS: (1, 2, 4), TRAINER: (1, 2), STOCK: (1, 2)},
+            "experts": {OURS: (32, 64), BALANCED: (32, 64), TRAINER: (4, 8, 16), EAGER: (8,)},
         },
         steps=3,
     ),
     "small": Size(
         name="a small Llama",
         llama=_llama(2048, 128, 2, 4, 2),
+        experts={"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
         window=1024,
-        global_batch={"fine-tuning": 16, "pretraining": 2},
+        global_batch={"fine-tuning": 16, "pretraining": 2, "experts": 16},
         micro_batches={
             "fine-tuning": {OURS: (4, 16), TRAINER: (2, 8), STOCK: (2, 8)},
             "pretraining": {OURS: (1, 2), TRAINER: (1, 2), STOCK: (1, 2)},
+            "experts": {OURS: (4, 16), BALANCED: (4, 16), TRAINER: (2, 8), EAGER: (2, 8)},
         },
         steps=3,
     ),
@@ -61,8 +74,10 @@ SIZES = {
 
 def race(name: str, size: Size, scratch: Path) -> Section:
     header = ["", "micro-batch", "tokens/s", "peak GiB", "of the matrix rate"]
-    section = Section(f"{TITLES[name]}, with {size.name}", header)
-    arguments = {"llama": size.llama, "window": size.window, "global_batch": size.global_batch[name]}
+    has_experts = name == "experts"
+    section = Section(f"{TITLES[name]}, {'as wide as' if has_experts else 'with'} {size.name}", header)
+    shape = size.llama | size.experts if has_experts else size.llama
+    arguments = {"shape": shape, "window": size.window, "global_batch": size.global_batch[name]}
     work, *crashes = collect("gpu_check.contenders.prepare", race=name, folder=scratch, steps=size.steps, **arguments)
     if errors := [row["error"] for row in (work, *crashes) if "error" in row]:
         section.failures["Preparing the race"] = errors[0]
@@ -98,7 +113,7 @@ def _standings(name: str, size: Size, finished: dict[str, list[dict[str, Any]]])
 
     best = {contender: min(runs, key=lambda run: run["seconds"]) for contender, runs in finished.items()}
     ours = best.pop(OURS)
-    lines = []
+    lines = _first_pass_cost(finished) if best.pop(BALANCED, None) else []
     for peer, theirs in best.items():
         lead = theirs["seconds"] / ours["seconds"]
         line = f"Isotron is {lead:.2f} times as fast as {peer}, each at its best."
@@ -109,3 +124,12 @@ def _standings(name: str, size: Size, finished: dict[str, list[dict[str, Any]]])
         lines.append(line + against(LEADS[name].get(peer), lead, ".1f"))
     target = PRETRAINING_SHARE if name == "pretraining" else None
     return [*lines, f"Isotron reaches {ours['share']:.0%} of the matrix rate.{against(target, ours['share'], '.0%')}"]
+
+
+def _first_pass_cost(finished: dict[str, list[dict[str, Any]]]) -> list[str]:
+    return [
+        f"At micro-batch {run['name']}, the first pass adds {run['first_pass']:.0%} to the rest of its steps. "
+        f"The target is under {FIRST_PASS_COST:.0%}: {'met' if run['first_pass'] < FIRST_PASS_COST else 'MISSED'}."
+        for run in finished[BALANCED]
+        if run["first_pass"]
+    ]
