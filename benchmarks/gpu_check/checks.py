@@ -125,7 +125,7 @@ def generation(folder: str) -> None:
 
 
 def plan(folder: str) -> None:
-    """On a GPU, models of up to a billion parameters. On the CPU, two small ones show that the comparison runs."""
+    """On a GPU, models of up to a billion parameters. On the CPU, three small ones show that the comparison runs."""
     Path(folder).mkdir()
     on_gpu = device() == "cuda"
     jobs = plan_accuracy.jobs(Path(folder), scale=4 if on_gpu else 0.25, several_ranks=False)
