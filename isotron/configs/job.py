@@ -11,6 +11,7 @@ from isotron.configs.architecture import (
     GPTArchitecture,
     GPTOptions,
 )
+from isotron.configs.bert_tasks import HIGHER_IS_BETTER, ClassifyOptions, EmbedOptions, TagOptions, TextData
 from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, RecordData, SpanCorruptionData
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
 from isotron.configs.nemo.translation import recipe_of, translate
@@ -37,6 +38,9 @@ RECIPES = {
     ),
     "gpt_pretrain": Recipe("MegatronGPTModel", Schema(GPTArchitecture, GPTPretrainingData)),
     "bert_pretrain": Recipe("MegatronBertModel", Schema(BertArchitecture, BertData, BertOptions)),
+    "bert_classify": Recipe("MegatronBertModel", Schema(BertArchitecture, TextData, ClassifyOptions)),
+    "bert_tag": Recipe("MegatronBertModel", Schema(BertArchitecture, TextData, TagOptions)),
+    "bert_embed": Recipe("MegatronBertModel", Schema(BertArchitecture, TextData, EmbedOptions)),
     "t5_pretrain": Recipe("MegatronT5Model", Schema(EncoderDecoderArchitecture, SpanCorruptionData)),
     "t5_sft": Recipe("MegatronT5Model", Schema(EncoderDecoderArchitecture, RecordData)),
     "neva_pretrain": Recipe("MegatronNevaModel", Schema(NevaArchitecture, NevaData, NevaOptions)),
@@ -120,6 +124,7 @@ def _metric_problems(manager: ExperimentConfig, model: ModelConfig) -> Iterator[
         yield from predicting.metric_problems(f"model.data.{split}_ds")
     for name in ("checkpoint_callback", "early_stopping_callback"):
         params = getattr(manager, f"{name}_params")
-        is_backwards = params.mode == "min" and configs["validation"].is_built_in_value(params.monitor)
-        if is_backwards and getattr(manager, f"create_{name}"):
+        is_score = configs["validation"].is_built_in_value(params.monitor)
+        is_score |= isinstance(model.data, TextData) and bool(HIGHER_IS_BETTER.fullmatch(params.monitor))
+        if is_score and params.mode == "min" and getattr(manager, f"create_{name}"):
             yield f"A higher {params.monitor} is better, so exp_manager.{name}_params.mode should be max."

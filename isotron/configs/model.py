@@ -285,7 +285,7 @@ def parse_model(values: Any, schema: Schema, problems: list[str]) -> ModelConfig
     settings = parse_section(Settings, values, "model", problems, known_keys)
     data = parse_section(data_schema, data_values, "model.data", problems, known_keys)
     architecture = parse_section(architecture_schema, requested, "model", problems, known_keys)
-    problems += [*settings.problems(), *data.problems()]
+    problems += [*settings.problems(), *options.problems(), *data.problems()]
     if data.share_prefixes is True:
         problems += _sharing_problems(settings, architecture_schema)
     # A pretrained architecture is checked later, once it is opened.

@@ -56,6 +56,35 @@ def documents() -> Iterator[list[str]]:
         yield [f"On day {day} the {animal} went to the {place}. " for day in _NUMBERS[1 : draw.randint(3, 6)]]
 
 
+def topics(split: Split) -> Iterator[Record]:
+    """The questions, each with its kind."""
+    for record in records(split):
+        question = record.fields["input"]
+        kind = {"Count": "counting", "What": "adding", "Spell": "spelling"}[question.split()[0]]
+        yield Record(record.origin, {"text": question, "label": kind})
+
+
+def entities(split: Split) -> Iterator[Record]:
+    """Sentences of very uneven length, with their animals and places marked."""
+    draw = random.Random(split)
+    for record in records(split):
+        tagged = [("The", "O"), (draw.choice(_COLOURS), "B-ANIMAL"), (draw.choice(_ANIMALS), "I-ANIMAL"), ("ran", "O")]
+        for place in draw.sample(_PLACES, draw.randint(0, 3)):
+            tagged += [("past", "O"), ("the", "O"), (place, "B-PLACE")]
+        yield Record(record.origin, {"tokens": [word for word, _ in tagged], "tags": [tag for _, tag in tagged]})
+
+
+def searches(split: Split) -> Iterator[Record]:
+    """Questions and their answers. Every other one has a negative that differs in one word."""
+    draw = random.Random(split)
+    for number, record in enumerate(records(split)):
+        colour = draw.choice(_COLOURS)
+        animal, other = draw.sample(_ANIMALS, 2)
+        place = _PLACES[(_COLOURS.index(colour) + _ANIMALS.index(animal)) % len(_PLACES)]
+        fields = {"query": f"Where is the {colour} {animal}?", "pos_doc": f"The {colour} {animal} is at the {place}."}
+        yield Record(record.origin, fields | ({"neg_doc": f"The {colour} {other} is away."} if number % 2 else {}))
+
+
 def picture_chats(split: Split) -> Iterator[Record]:
     """Questions about `Shapes`, and now and then one without a picture."""
     draw = random.Random(split)

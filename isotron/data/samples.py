@@ -35,6 +35,8 @@ class Sample:
     tokens: np.ndarray
     labels: Mapping[str, np.ndarray]
     """For each term of the loss, what each position should predict, or `NO_LABEL`."""
+    label_vector: np.ndarray | None = None
+    """What its supervised positions should give, where a class's number cannot say it."""
     positions: np.ndarray | None = None
     """By default 0, 1, 2, ..."""
     segments: np.ndarray | None = None

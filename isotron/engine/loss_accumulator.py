@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +41,8 @@ class TermTotals:
     by_sample: list[float]
     """Each sample's own loss: its term, or the mean of its tokens' terms."""
     metrics: Mapping[str, Mean]
+    outputs: Sequence[Any] = ()
+    """For metrics of a whole set: what the task keeps of each sample that has a supervised token."""
 
     @classmethod
     def pooled(cls, batches: Sequence["TermTotals"]) -> "TermTotals":
@@ -55,6 +58,7 @@ class TermTotals:
             correct=sum(batch.correct for batch in batches),
             by_sample=[loss for batch in batches for loss in batch.by_sample],
             metrics=_pooled_means(batch.metrics for batch in batches),
+            outputs=[output for batch in batches for output in batch.outputs],
         )
 
     @property
@@ -105,6 +109,12 @@ class LossAccumulator:
         """The micro-batch's share of the loss."""
         shares = [self._add_term(row, term, micro_batch, output[term]) for row, term in enumerate(self._objectives)]
         return torch.stack(shares).sum()
+
+    def add_samples(self, samples: Tensor, losses: Tensor) -> None:
+        """For losses that were computed apart from the micro-batches. Each sample must be added by one replica."""
+        if self._groups.pipeline.rank() == 0:
+            self._sums[0, _LOSS] += losses.sum() / max(self._batch.terms[self._main_term].divisor, 1)
+            self._sums[0, _FIRST_SAMPLE:].index_add_(0, to_device(samples, self._device), losses.double())
 
     def reduce(self) -> Tensor:
         """All ranks call it together. Only the last stage has sums, and its tensor ranks all hold the same ones."""

@@ -164,16 +164,30 @@ class Engine:
     ) -> LossAccumulator:
         """Leaves the gradient of the batch's loss in the buffers, and does not wait for the device."""
         accumulator = LossAccumulator(batch, objective, fields, self.groups, self.device)
-        seed = derive_seed(self.config.seed, "dropout", step)
-        micro_batches = batch.micro_batches or self._splitter_for(is_training=True).split(batch)
+        accumulator.balancing = self.backward_from(batch, accumulator.add, step)
+        return accumulator
+
+    def backward_from(self, batch: GlobalBatch, on_scores: OnScores, step: int) -> Balancing | None:
+        """A training step's passes, for whatever loss `on_scores` gives."""
+        seed = self._dropout_seed(step)
+        micro_batches = self._micro_batches(batch, is_training=True)
         chunks = self.with_gradient_buffers()
         with self._running():
-            balancing = accumulator.balancing = self._balancing(batch, micro_batches, seed)
+            balancing = self._balancing(batch, micro_batches, seed)
             with kernel_rng(seed, self.groups, self.device), ExitStack() as steps:
                 for chunk in chunks:
                     steps.enter_context(chunk.training_step())
-                self._run_schedule(micro_batches, accumulator.add, seed, balancing)
-        return accumulator
+                self._run_schedule(micro_batches, on_scores, seed, balancing)
+        return balancing
+
+    def rehearse(self, batch: GlobalBatch, on_scores: OnScores, step: int) -> None:
+        """That step's forward pass, with its dropout and without gradients."""
+        seed = self._dropout_seed(step)
+        with torch.no_grad(), self._running(), kernel_rng(seed, self.groups, self.device):
+            self._run_schedule(self._micro_batches(batch, is_training=True), on_scores, seed)
+
+    def _dropout_seed(self, step: int) -> int:
+        return derive_seed(self.config.seed, "dropout", step)
 
     def _balancing(self, batch: GlobalBatch, micro_batches: Sequence[MicroBatch], seed: int) -> Balancing | None:
         """For a model with experts. A first pass, with the step's own dropout, counts what the routers choose."""
@@ -196,7 +210,7 @@ class Engine:
 
     def forward_only(self, batch: GlobalBatch, on_scores: OnScores) -> None:
         with self._evaluating():
-            self._run_schedule(batch.micro_batches or self._splitter_for(is_training=False).split(batch), on_scores)
+            self._run_schedule(self._micro_batches(batch, is_training=False), on_scores)
 
     def has_finite_scores(self, batch: GlobalBatch) -> bool:
         """All ranks call it together, and get the same answer."""
@@ -259,6 +273,9 @@ class Engine:
                 yield
             finally:
                 self.chunks.train(was_training)
+
+    def _micro_batches(self, batch: GlobalBatch, is_training: bool) -> Sequence[MicroBatch]:
+        return batch.micro_batches or self._splitter_for(is_training).split(batch)
 
     def _splitter_for(self, is_training: bool) -> Splitter:
         """With dropout, each sample has a mask of its own, and so no activations to share."""

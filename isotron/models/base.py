@@ -186,7 +186,7 @@ class MegatronModel(LightningModule):
         optimizer.set_learning_rate(rate)
 
         optimizer.zero_grad()
-        accumulator = runtime.engine.forward_backward(batch, self._spec.objective, self._fields(batch), step)
+        accumulator = self._spec.task.forward_backward(runtime.engine, batch, self._fields(batch), step)
         balancing = accumulator.balancing
         routing_sums = [balancing.reduce()] if balancing else []
         # The step's one wait for the device.
@@ -228,7 +228,7 @@ class MegatronModel(LightningModule):
         self._evaluation = Evaluation(self._spec.task, prefix, self._evaluation_loader.dropped)
 
     def validation_step(self, batch: GlobalBatch, batch_idx: int) -> dict[str, Any]:
-        totals = self._runtime.engine.evaluate(batch, self._spec.objective, self._fields(batch))
+        totals = self._spec.task.evaluate(self._runtime.engine, batch, self._fields(batch))
         _require_finite({"the loss": sum(term.loss for term in totals.values())}, "Scoring stopped", batch)
         self._runtime.untried_since = None
         self._evaluation.add(batch.dataset_name, totals)

@@ -1,26 +1,24 @@
-"""BERT: masked words and sentence order."""
+"""BERT: masked words and sentence order, and classifying, tagging and embedding."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, get_args
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from isotron.configs.architecture import BertArchitecture
-from isotron.data.batching.micro_batches import unweighted_batch
-from isotron.data.grouping import in_batches
+from isotron.configs.architecture.bert import Pooling
 from isotron.data.samples import Sample
 from isotron.engine.networks.bert import BertNetwork
 from isotron.engine.nn.layers import Stage
 from isotron.errors import IsotronError
+from isotron.models import bert_serving as serving
 from isotron.models.base import MegatronModel
 from isotron.models.inputs import as_list, padded_samples
 from isotron.models.spec import ModelSpec
+from isotron.tasks.embed import EmbedTask
 from isotron.tasks.masked_lm import encode_text
-
-_TOKENS_AT_ONCE = 4096
 
 
 class BertSpec(ModelSpec[BertArchitecture]):
@@ -29,21 +27,25 @@ class BertSpec(ModelSpec[BertArchitecture]):
 
     @classmethod
     def recipe_for(cls, values: Mapping[str, Any]) -> str:
-        return "bert_pretrain"
+        task = values.get("task")
+        return f"bert_{task}" if task in ("classify", "tag", "embed") else "bert_pretrain"
 
     def build_chunk(self, stage: Stage) -> BertNetwork:
-        return BertNetwork(self.architecture, stage)
+        return BertNetwork(self.architecture, stage, self.task.head)
 
 
 class MegatronBertModel(MegatronModel):
-    """An encoder: transformers' BERT, or a shape of your own."""
+    """An encoder: BERT, RoBERTa, XLM-R, or a shape of your own."""
 
     _spec_class = BertSpec
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The logits of words, `[batch, sequence, vocabulary]`, and of sentence order, `[batch, 2]` or None."""
+    ) -> Any:
+        """The logits of words, `[batch, sequence, vocabulary]`, and of sentence order, `[batch, 2]` or None.
+
+        A classifier gives `[batch, labels]`, a tagger `[batch, sequence, labels]`, and any other its last states.
+        """
         types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
         architecture = self._spec.architecture
         samples = padded_samples(input_ids, attention_mask, architecture)
@@ -57,10 +59,14 @@ class MegatronBertModel(MegatronModel):
         """For each text, for each of its mask tokens, the likeliest `token`, `token_id` and `probability`."""
         backend = self.tokenizer.backend
         results = []
+        if not self._spec.architecture.predicts_tokens:
+            raise IsotronError("This model has no masked-word head, so it cannot fill a mask.")
         if not 1 <= top_k <= self._spec.architecture.vocab_size:
             raise IsotronError(f"top_k is {top_k}, but should lie between 1 and the size of the vocabulary.")
+        samples = self._samples(texts)
         with self._runtime.engine.inference() as network:
-            for number, (tokens, hidden) in enumerate(self._hidden_states(network, texts)):
+            for number, hidden in enumerate(serving.hidden_states(self._runtime, samples)):
+                tokens = samples[number].tokens
                 if backend.mask_token_id not in tokens:
                     raise IsotronError(f"Text {number} has no {backend.mask_token} to fill.")
                 best = network.word_logits(hidden[tokens == backend.mask_token_id]).float().softmax(1).topk(top_k)
@@ -68,16 +74,28 @@ class MegatronBertModel(MegatronModel):
                 results.append([self._candidates(ids, probabilities) for ids, probabilities in masks])
         return results
 
-    def embed(self, texts: Iterable[str], pooling: Literal["mean", "cls"] = "mean") -> Tensor:
-        """`[texts, hidden]`: the mean of the last layer's states, or the state of the first token."""
-        if pooling not in ("mean", "cls"):
-            raise IsotronError(f"pooling is {pooling!r}, but should be mean or cls.")
-        with self._runtime.engine.inference() as network:
-            rows = [
-                hidden.mean(0) if pooling == "mean" else hidden[0].clone()
-                for _, hidden in self._hidden_states(network, texts)
-            ]
-        return torch.stack(rows) if rows else torch.zeros(0, self._spec.architecture.hidden_size)
+    def classify(self, texts: Iterable[str], text_pairs: Iterable[str] | None = None) -> list[dict[str, Any]]:
+        """For each text or pair, its `label` and its `logits` and, unless it is a number, its `probabilities`.
+
+        The label is a name, a list of names or a number, as it was in training.
+        """
+        return serving.classify(self._runtime, texts, text_pairs)
+
+    def tag(self, texts: Iterable[str | Sequence[str]]) -> list[list[dict[str, Any]]]:
+        """For each text or list of words, each `word` with its `tag` and `probability`.
+
+        The words of a text also have their `start` and `end` in it.
+        """
+        return serving.tag(self._runtime, texts)
+
+    def embed(self, texts: Iterable[str], pooling: Pooling | None = None) -> Tensor:
+        """`[texts, hidden]`. An embedding model has its own pooling and normalisation. Any other takes the mean."""
+        if pooling not in (None, *get_args(Pooling)):
+            raise IsotronError(f"pooling is {pooling!r}, but should be mean or cls, or else max or lasttoken.")
+        if isinstance(self._spec.task, EmbedTask):
+            return serving.embed(self._runtime, texts, pooling)
+        states = serving.hidden_states(self._runtime, self._samples(texts))
+        return serving.pooled_each(states, pooling or "mean", self._spec.architecture.hidden_size)
 
     def _candidates(self, ids: list[int], probabilities: list[float]) -> list[dict[str, Any]]:
         return [
@@ -85,10 +103,7 @@ class MegatronBertModel(MegatronModel):
             for token_id, probability in zip(ids, probabilities, strict=True)
         ]
 
-    def _hidden_states(self, network: BertNetwork, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, Tensor]]:
+    def _samples(self, texts: Iterable[str]) -> list[Sample]:
         context = self._spec.data_context
         encoded = [encode_text(text, f"Text {i}", context) for i, text in enumerate(as_list(texts, "texts"))]
-        for batch in in_batches(encoded, size_of=len, max_total_size=_TOKENS_AT_ONCE):
-            packed = unweighted_batch([Sample(origin="", tokens=tokens, labels={}) for tokens in batch], packed=True)
-            hidden = network.hidden_states(packed.to(self._runtime.engine.device))[0]
-            yield from zip(batch, hidden.split([len(tokens) for tokens in batch]), strict=True)
+        return [Sample(origin="", tokens=tokens, labels={}) for tokens in encoded]

@@ -83,7 +83,7 @@ class ModelSpec(Generic[A]):
         problems += self.architecture.problems()
         problems += config.fit_problems(self.architecture)
         raise_problems(BAD_CONFIG, problems)
-        if not self.architecture.predicts_tokens and self.task.head is None:
+        if self.architecture.has_task_head and self.task.head is None:
             raise IsotronError(f"{config.restore_from_path} has a head that none of this Isotron's tasks knows.")
 
         self.is_format_1 = False

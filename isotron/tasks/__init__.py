@@ -4,6 +4,8 @@ from isotron.configs.architecture import Architecture
 from isotron.configs.model import ModelConfig
 from isotron.losses import Objective
 from isotron.tasks.base import Task
+from isotron.tasks.classify import ClassifyTask
+from isotron.tasks.embed import EmbedTask
 from isotron.tasks.kto import KTOTask
 from isotron.tasks.masked_lm import MaskedLMTask
 from isotron.tasks.picture_chat import PictureChatTask
@@ -13,6 +15,7 @@ from isotron.tasks.reward import RewardTask
 from isotron.tasks.seq2seq import Seq2SeqTask
 from isotron.tasks.sft import FineTuningTask
 from isotron.tasks.span_corruption import SpanCorruptionTask
+from isotron.tasks.tag import TagTask
 
 TASKS: list[type[Task]] = [
     RewardTask,
@@ -20,6 +23,9 @@ TASKS: list[type[Task]] = [
     KTOTask,
     PreferenceTask,
     FineTuningTask,
+    ClassifyTask,
+    TagTask,
+    EmbedTask,
     MaskedLMTask,
     SpanCorruptionTask,
     Seq2SeqTask,

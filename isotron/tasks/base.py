@@ -5,10 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from isotron.configs.architecture import Architecture
 from isotron.configs.data import CorpusData, Split
 from isotron.configs.model import ModelConfig
 from isotron.configs.predictions import prediction_configs
+from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.mask_warnings import MaskMonitor
 from isotron.data.context import DataContext
 from isotron.data.records.dataset import RecordDataset, encode_records
@@ -16,8 +19,9 @@ from isotron.data.records.encoding import Encoder
 from isotron.data.records.record import Record
 from isotron.data.samples import Mixture, Sample, main_term
 from isotron.data.text.tokenizer import Tokenizer
-from isotron.engine.loss_accumulator import TermTotals
+from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
 from isotron.engine.nn.heads import Head
+from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 from isotron.losses import Objective
 
@@ -32,6 +36,8 @@ class Task(ABC):
     special_tokens: ClassVar[Mapping[str, str]] = {}
     """By role, for a new tokenizer that lacks them."""
     sentinels: ClassVar[int] = 0
+    main_metrics: ClassVar[Sequence[str]] = ()
+    """Those of `validation_metrics` that a run prints beside the loss."""
 
     def __init__(self, config: ModelConfig, objective: Objective, restored: Architecture | None) -> None:
         """`restored` is the architecture of the model that the run starts from, if there is one."""
@@ -96,6 +102,16 @@ class Task(ABC):
         dataset = RecordDataset(encode_records("records", records, encoder), encoder, context)
         MaskMonitor("warn", logging.getLogger("isotron").warning).review(dataset)
         return [dataset.sample(index, None) for index in range(len(dataset))]
+
+    # A global batch. All ranks call these together.
+
+    def forward_backward(
+        self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor], step: int
+    ) -> LossAccumulator:
+        return engine.forward_backward(batch, self.objective, fields, step)
+
+    def evaluate(self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor]) -> dict[str, TermTotals]:
+        return engine.evaluate(batch, self.objective, fields)
 
     # Metrics. `totals` has an entry for each term of the loss.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -17,34 +17,44 @@ from isotron.engine.loss_accumulator import TermTotals
 from isotron.errors import IsotronError
 from isotron.seeding import derive_seed
 from isotron.tasks.base import Task
+from isotron.tasks.text_task import BERT_TOKENS, asks_for_pretraining
 
 
 class MaskedLMTask(Task):
     kind = "bert"
-    special_tokens: ClassVar = {"cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
+    special_tokens = BERT_TOKENS
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         if self.config.peft.lora:
-            yield "model.peft.peft_scheme=lora is for GPT, NeVA and T5. BERT is trained whole."
+            yield "model.peft.peft_scheme=lora is not for pretraining BERT, which trains it whole."
 
     def warnings(self) -> Iterator[str]:
+        name = self.config.restore_from_path
+        if self._adds_word_head:
+            yield f"{name} has no masked-word head, so it gets a random one."
         if self._lacks_sentence_head and self._wants_sentence_head:
-            name = self.config.restore_from_path
             yield f"{name} has no sentence head, so model.bert_binary_head adds a random one."
 
     def with_head(self, architecture: BertArchitecture) -> BertArchitecture:
+        if self._adds_word_head:
+            architecture = replace(architecture, add_lm_head=True, head=None)
         wanted = self._wants_sentence_head
-        return architecture if wanted is None else replace(architecture, bert_binary_head=wanted)
+        return architecture if wanted is None else replace(architecture, bert_binary_head=wanted, add_pooler=False)
 
     def is_new(self, weight_name: str) -> bool:
-        return self._lacks_sentence_head and weight_name.startswith(("pooler.", "binary_head."))
+        if weight_name.startswith(("lm_head.", "output_layer.")):
+            return self._adds_word_head
+        if weight_name.startswith("pooler."):
+            return self.restored is not None and not self.restored.has_pooler
+        return self._lacks_sentence_head and weight_name.startswith("binary_head.")
 
     def load_split(self, split: Split, context: DataContext) -> Mixture:
         def make_dataset(documents: DocumentRange) -> SentencePairDataset:
             assert isinstance(context.architecture, BertArchitecture)
             return SentencePairDataset(documents, self._data, context, context.architecture.bert_binary_head)
 
+        self._require_word_head(context)
         return load_corpora(self._data, split, context, make_dataset)
 
     def samples_to_score(
@@ -53,6 +63,7 @@ class MaskedLMTask(Task):
         """Each record's `text`, with words hidden by a draw that depends on that text alone."""
         if prompt_template is not None:
             raise IsotronError("BERT scores each record's text field, and has no use for a prompt_template.")
+        self._require_word_head(context)
         masking = WordMasking(self._data, context)
         samples = []
         for record in records:
@@ -75,6 +86,16 @@ class MaskedLMTask(Task):
             metrics[f"{name}_loss"] = term.loss
             metrics[f"{name}_accuracy"] = term.accuracy
         return metrics
+
+    def _require_word_head(self, context: DataContext) -> None:
+        if not context.architecture.predicts_tokens:
+            raise IsotronError(
+                f"{self.config.restore_from_path} has no masked-word head. The recipe bert_pretrain gives it one."
+            )
+
+    @property
+    def _adds_word_head(self) -> bool:
+        return self.restored is not None and not self.restored.add_lm_head and asks_for_pretraining(self.config)
 
     @property
     def _data(self) -> BertData:

@@ -102,14 +102,18 @@ def _histogram(lengths: np.ndarray) -> None:
 
 def _show(dataset: Dataset, index: int, tokenizer: Tokenizer) -> None:
     sample = dataset.sample(index, None)
+    label = None
     if isinstance(dataset, RecordDataset):
         row = dataset.table[dataset.rows[index]]
         sequences = list(zip(row.ids, row.supervised, strict=True))
+        label = dataset.encoder.label_text(row)
     else:
         sequences = _sequences_of(sample)
     output.print(f"  {sample.origin}", style="dim")
     for ids, supervised in sequences:
         output.print(Text("    ") + _highlighted(ids, supervised, tokenizer))
+    if label is not None:
+        output.print(Text(f"    -> {printable(label)}"))
 
 
 def _sequences_of(sample: Sample) -> list[tuple[np.ndarray, np.ndarray]]:

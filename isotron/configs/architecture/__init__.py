@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from isotron.configs.architecture.bert import BertArchitecture, BertOptions
+from isotron.configs.architecture.bert import BertArchitecture, BertHead, BertOptions
 from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
 from isotron.configs.architecture.encoder_decoder import EncoderDecoderArchitecture, EncoderDecoderStack
 from isotron.configs.architecture.gpt import LAYER_PATTERNS, GPTArchitecture, GPTOptions, Layer
@@ -18,6 +18,7 @@ __all__ = [
     "TANH_FORMS",
     "Architecture",
     "BertArchitecture",
+    "BertHead",
     "BertOptions",
     "EncoderDecoderArchitecture",
     "EncoderDecoderStack",

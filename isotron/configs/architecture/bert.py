@@ -5,7 +5,25 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
-from isotron.configs.section import Count
+from isotron.configs.section import Count, NonNegativeInt, Section
+
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+Pooling = Literal["mean", "cls", "max", "lasttoken"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BertHead(Section):
+    """What a task has put in place of the masked-word head. It travels with the model."""
+
+    task: Literal["classify", "tag", "embed"] = "classify"
+    labels: tuple[str, ...] = ()
+    """A name for each output of a classifier or a tagger."""
+    problem_type: ProblemType | None = None
+    """A classifier's. transformers' models often leave it open."""
+    pooling: Pooling = "mean"
+    normalize: bool = False
+    max_seq_length: Count | None = None
+    """Where an embedding model cuts its texts, if that is before its positions end."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +36,35 @@ class BertArchitecture(Stack, Architecture):
     bert_binary_head: bool = field(default=True, metadata=DERIVED)
     post_ln_final_norm: bool = field(default=False, metadata=DERIVED)
     """NeMo's mcore BERT ends with a norm even if each layer does."""
+    add_lm_head: bool = field(default=True, metadata=DERIVED)
+    add_pooler: bool = field(default=False, metadata=DERIVED)
+    """Whether it has a pooler even without the sentence head."""
+    position_offset: NonNegativeInt = field(default=0, metadata=DERIVED)
+    """The row of the first position. RoBERTa's come after its padding token's."""
+    head: BertHead | None = field(default=None, metadata=DERIVED)
+    model_type: str | None = field(default=None, metadata=DERIVED)
+    """What transformers called it, where the shape does not tell. An export keeps that."""
 
-    later_keys: ClassVar[Mapping[str, int]] = {"lm_head_activation": 3, "post_ln_final_norm": 3}
+    later_keys: ClassVar[Mapping[str, int]] = {
+        **dict.fromkeys(("lm_head_activation", "post_ln_final_norm"), 3),
+        **dict.fromkeys(("add_lm_head", "add_pooler", "position_offset", "head", "model_type"), 4),
+    }
+
+    @property
+    def has_pooler(self) -> bool:
+        return self.add_pooler or self.bert_binary_head
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return self.add_lm_head
+
+    @property
+    def has_task_head(self) -> bool:
+        return self.head is not None
+
+    @property
+    def position_limit(self) -> int:
+        return self.max_position_embeddings - self.position_offset
 
     @property
     def has_tied_output(self) -> bool:
@@ -31,7 +76,7 @@ class BertArchitecture(Stack, Architecture):
     def problems(self) -> Iterator[str]:
         yield from Architecture.problems(self)
         if self.bert_binary_head and self.num_tokentypes < 2:
-            yield "model.bert_binary_head needs model.num_tokentypes of 2 or more."
+            yield "model.bert_binary_head needs model.num_tokentypes of 2 or more. Set it to false."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -107,6 +107,10 @@ class Architecture(Section):
         """False if a task's head stands in place of the output layer."""
         return True
 
+    @property
+    def has_task_head(self) -> bool:
+        return not self.predicts_tokens
+
     def stored_keys(self) -> dict[str, Any]:
         unset = {key for key in self.later_keys if getattr(self, key) == getattr(type(self), key)}
         return {key: value for key, value in asdict(self).items() if key not in unset}

@@ -58,6 +58,8 @@ class Targets:
     """In those rows, the supervised positions of all context ranks."""
     copies: Tensor | None = None
     """Where samples share a position and its label, it is scored once. This gives each of `whole_index` its score."""
+    vectors: Tensor | None = None
+    """For each position, its sample's `label_vector`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,13 +145,20 @@ class Splitter(Grouper):
         else:
             rows = self._rows(samples, indices, grid)
             targets = {term: _targets(labels[term], grid.columns) for term in labels}
+        sample_index = grid.filled([np.full(len(each.tokens), i) for i, each in enumerate(samples)], FILLER)
+        if vectors := [sample.label_vector for sample in samples if sample.label_vector is not None]:
+            by_sample = torch.from_numpy(np.stack(vectors))
+            targets = {
+                term: replace(own, vectors=by_sample[sample_index.flatten()[own.whole_index]])
+                for term, own in targets.items()
+            }
         return MicroBatch(
             rows=rows,
             targets=targets,
             source=source,
             pixels=_pixels(samples) if self.loads_pictures else None,
             samples=torch.tensor(indices, dtype=torch.long),
-            sample_index=grid.filled([np.full(len(each.tokens), i) for i, each in enumerate(samples)], FILLER),
+            sample_index=sample_index,
             sequence_index=grid.filled([sample.sequence_index for sample in samples], 0),
             batch_positions=grid.filled([np.arange(batch.starts[i], batch.starts[i + 1]) for i in indices], FILLER),
             own_columns=own_columns,

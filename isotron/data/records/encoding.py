@@ -82,6 +82,10 @@ class Encoder(ABC):
     def sample(self, row: Encoded) -> Sample:
         return next_token_sample(row.origin, row.ids[0], row.supervised[0])
 
+    def label_text(self, row: Encoded) -> str | None:
+        """For `isotron check-data`, where the tokens do not show what is to be learnt."""
+        return None
+
     @cached_property
     def settings(self) -> list[Any]:
         """Equal settings make equal tokens of a file."""

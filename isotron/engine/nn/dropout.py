@@ -44,6 +44,10 @@ class Dropout(nn.Module):
             places = places.chunk(self.sites.group.size())[self.sites.group.rank()]
         return self._mask(places).apply(values, first_channel)
 
+    def at(self, index: Tensor, values: Tensor) -> Tensor:
+        """For `[positions, channels]`, where `index` says which of the flattened rows' positions those are."""
+        return self._mask(self._places().flatten()[index]).apply(values) if self.is_active else values
+
     def for_heads(self, num_heads: int) -> "Mask":
         """For attention, `[heads, queries]` with all rows end to end. A channel is a key's place in its segment."""
         places = self._places().flatten()

@@ -1,11 +1,11 @@
-"""What a task may put on top of a GPT, in place of the output layer that predicts tokens."""
+"""What a task may put on top of a GPT or a BERT, in place of the output layer that predicts tokens."""
 
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from isotron.configs.architecture import GPTArchitecture
+from isotron.configs.architecture import Architecture
 from isotron.data.batching.micro_batches import Targets
 from isotron.engine.nn.output_layer import Scores
 
@@ -16,7 +16,7 @@ class Head(nn.Module):
     name: ClassVar[str]
     """What its weights' names start with."""
 
-    def __init__(self, architecture: GPTArchitecture) -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
 
     def forward(self, hidden: Tensor) -> Tensor:

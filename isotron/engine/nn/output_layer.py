@@ -29,6 +29,8 @@ class Scores:
 
     values: Tensor
     correct: Tensor
+    outputs: Tensor | None = None
+    """A row for each position, of whatever a head's metrics need from the whole set."""
 
     def spread(self, targets: Targets) -> "Scores":
         """Gives every sample the scores that it shares with others."""

@@ -66,8 +66,9 @@ class RunProgress(ProgressBar):
         self._bars.remove_task(self._scoring)
         metrics: Mapping[str, Any] = trainer.callback_metrics
         if trainer.state.fn == "fit":
-            predicting = prediction_configs(runtime_of(pl_module).config.data)["validation"]
-            names = ["val_loss", *predicting.main_values(metrics)]
+            spec = runtime_of(pl_module).spec
+            predicting = prediction_configs(spec.config.data)["validation"]
+            names = ["val_loss", *(f"val_{name}" for name in spec.task.main_metrics), *predicting.main_values(metrics)]
             values = ", ".join(f"{name} {metrics[name]:.4f}" for name in names if name in metrics)
             self.print(f"Step {trainer.global_step}/{trainer.max_steps}: {values}")
 

@@ -1,0 +1,21 @@
+# Fine-tune a BERT to classify or score a text, or a pair of texts.
+defaults:
+  - parts/common
+  - parts/bert
+  - parts/records
+  - _self_
+
+recipe: bert_classify
+
+model:
+  task: classify
+  labels: null # their names, in order; null is the restored head's, else those in the training data
+  new_head: false # true replaces a restored model's head
+  problem_type: null # single_label_classification, multi_label_classification or regression; null goes by the labels
+  global_batch_size: 32
+  micro_batch_size: 16
+  optim:
+    lr: 5.0e-5
+  data:
+    text_key: null # text, or another usual name
+    text_pair_key: null # text_pair, likewise

@@ -1,0 +1,100 @@
+"""Records for an encoder, whose texts are read as they are, between the tokenizer's own special tokens."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from isotron.configs.architecture import BertArchitecture
+from isotron.configs.bert_tasks import TextData
+from isotron.configs.data import Split
+from isotron.data.context import DataContext
+from isotron.data.records import notes
+from isotron.data.records.encoding import Encoder
+from isotron.data.records.record import BadRecordError, Record, as_text
+from isotron.data.text.frame import Frame, longest_first
+from isotron.data.text.piece import Piece
+from isotron.errors import IsotronError
+
+
+class TextEncoder(Encoder):
+    """A subclass gives `sequences`, `_fit` and `sample`."""
+
+    are_fields_chosen = True  # No field has a chat's meaning here, so one that is left over is at most a warning.
+
+    def __init__(self, data: TextData, split: Split, context: DataContext, *settings: Any) -> None:
+        architecture = context.architecture
+        assert isinstance(architecture, BertArchitecture)
+        assert architecture.head is not None
+        self.head = architecture.head
+        self._num_types = architecture.num_tokentypes
+        self.data = data
+        self.label_key = data.files(split).label_key
+        files = data.files(split)
+        key = f"model.data.{split}_ds.max_seq_length"
+        own_limit = self.head.max_seq_length and min(self.head.max_seq_length, context.positions)
+        max_length = context.length_limit(files.max_seq_length or own_limit, key)
+        keys = [data.text_key, data.text_pair_key, self.label_key, files.truncation_method]
+        super().__init__(context, max_length, files, [], *keys, self.head.labels, self.head.problem_type, *settings)
+        self.frames = {count: Frame(context.tokenizer, count) for count in (1, 2)}
+        if max_length < self.frames[2].num_tokens + 2:
+            raise IsotronError(f"{key} is {max_length}, which leaves no room beside the special tokens.")
+
+    def kept_fields(self, record: Record) -> dict[str, Any]:
+        kept = super().kept_fields(record)
+        if any(isinstance(value, list) for values in kept.values() for value in values.values()):
+            raise BadRecordError("it has a list among the objective's fields, which here must be single numbers.")
+        return kept
+
+    def _reviewed(self, record: Record, sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
+        """A sentence that nothing reads may well be the second text, under a name that is not known."""
+        reviewed = super()._reviewed(record, sequences)
+        for key, value in record.fields.items():
+            if key not in record.used and isinstance(value, str) and len(value.split(maxsplit=3)) > 3:
+                record.notes.discard(notes.unused(key[:60]))
+                record.notes.add(notes.unused(key[:60], is_warning=True))
+        return reviewed
+
+    def tokenized(self, texts: Sequence[Piece]) -> list[Piece]:
+        """For texts that come with no record around them."""
+        guarded = [text._replace(text=self.special_tokens.guarded(text.text, set())) for text in texts]
+        return list(self._pieces.tokenize(self._pieces.shortened(guarded)))
+
+    def token_types(self, lengths: Sequence[int]) -> np.ndarray:
+        """For one or two texts of so many tokens, in their frame."""
+        return np.minimum(self.frames[len(lengths)].token_types(lengths), self._num_types - 1)
+
+    def truncated(self, texts: Sequence[Piece]) -> tuple[list[Sequence[int]], int]:
+        """What fits of one or two tokenized texts that share a frame, and how many tokens do not."""
+        if not all(text.ids for text in texts):
+            raise BadRecordError("one of its texts has no character that the tokenizer keeps.")
+        lengths = [len(text.ids) for text in texts]
+        kept = longest_first(lengths, self.max_length - self.frames[len(texts)].num_tokens)
+        keeps_end = self.truncation.truncation_method == "left"
+        ids = [text.ids[-count:] if keeps_end else text.ids[:count] for text, count in zip(texts, kept, strict=True)]
+        return ids, sum(lengths) - sum(kept)
+
+
+def text_piece(value: Any, what: str) -> Piece:
+    text = as_text(value, what)
+    if not text.strip():
+        raise BadRecordError(f"{what} is empty.")
+    return Piece(text, supervised=True, trimmable=True, is_input=True)
+
+
+def is_supervised(texts: Sequence[Piece]) -> bool:
+    """Of tokenized ones. It is false for a record that is marked as not to be trained on."""
+    return any(any(text.mask) for text in texts)
+
+
+def field_among(record: Record, configured: str | None, usual: Sequence[str]) -> str:
+    """The first usual name stands in if the record has none, so that the error asks for that."""
+    return configured or record.first_of(*usual) or usual[0]
+
+
+def paired_fields(record: Record, data: TextData, usual: Sequence[tuple[str, str]]) -> tuple[str, str | None]:
+    """The names of its first text and, if it has one, of its second. Both of a usual pair go before one alone."""
+    seconds: Mapping[str, str] = {first: second for first, second in reversed(usual) if record.first_of(second)}
+    firsts = [first for first, _ in usual]
+    first = field_among(record, data.text_key, [*(name for name in firsts if name in seconds), *firsts])
+    return first, data.text_pair_key or seconds.get(first)

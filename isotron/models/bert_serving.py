@@ -1,0 +1,156 @@
+"""What an application asks of a BERT: labels, tags and embeddings. Texts are read as they were in training."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers.pre_tokenizers import BertPreTokenizer
+from torch import Tensor
+
+from isotron.configs.architecture import BertHead
+from isotron.data.batching.micro_batches import unweighted_batch
+from isotron.data.grouping import in_batches
+from isotron.data.records.record import errors_at
+from isotron.data.records.texts import TextEncoder, text_piece
+from isotron.data.samples import Sample
+from isotron.errors import IsotronError, first_few
+from isotron.losses.contrastive import pooled
+from isotron.models.inputs import as_list
+from isotron.models.runtime import Runtime
+from isotron.tasks.classify import ONE_LABEL, REGRESSION, problem_type_of
+from isotron.tasks.tag import word_pieces
+from isotron.tasks.text_task import TextTask
+
+_TOKENS_AT_ONCE = 4096
+
+
+def classify(runtime: Runtime, texts: Iterable[str], text_pairs: Iterable[str] | None) -> list[dict[str, Any]]:
+    encoder = _encoder(runtime, "classify")
+    columns = [as_list(texts, "texts")]
+    if text_pairs is not None:
+        columns.append(as_list(text_pairs, "text_pairs"))
+        if len(columns[0]) != len(columns[1]):
+            raise IsotronError(f"There are {len(columns[0])} texts and {len(columns[1])} text_pairs.")
+    samples = _framed(encoder, list(zip(*columns, strict=True)))
+    logits = _head_logits(runtime, samples, [[0]] * len(samples))
+    return [_classified(encoder.head, row) for (row,) in logits]
+
+
+def _classified(head: BertHead, logits: Tensor) -> dict[str, Any]:
+    problem_type = problem_type_of(head)
+    if problem_type == REGRESSION:
+        return {"label": logits.squeeze(0).tolist(), "logits": logits.tolist()}
+    probs = logits.softmax(0) if problem_type == ONE_LABEL else logits.sigmoid()
+    by_label = dict(zip(head.labels, probs.tolist(), strict=True))
+    likely = [name for name, prob in by_label.items() if prob > 0.5]
+    label = head.labels[int(logits.argmax())] if problem_type == ONE_LABEL else likely
+    return {"label": label, "probabilities": by_label, "logits": logits.tolist()}
+
+
+def tag(runtime: Runtime, texts: Iterable[str | Sequence[str]]) -> list[list[dict[str, Any]]]:
+    """A text that is too long for the model is read in parts, so that every word gets its tag."""
+    encoder = _encoder(runtime, "tag")
+    frame = encoder.frames[1]
+    room = encoder.max_length - frame.num_tokens
+    results = []
+    samples = []
+    firsts = []
+    for number, text in enumerate(as_list(texts, "texts")):
+        with errors_at(f"Text {number}"):
+            words = _words(text)
+            pieces = encoder.tokenized(word_pieces([each["word"] for each in words], "it"))
+        results.append(words)
+        for part in _filled([encoder.word_ids(piece)[:room] for piece in pieces], room):
+            tokens = frame.around([[token for ids in part for token in ids]])
+            samples.append(_sample(encoder, f"Text {number}", tokens, None))
+            firsts.append(np.cumsum([frame.start, *map(len, part[:-1])]).tolist())
+
+    best = (row.softmax(0).max(0) for logits in _head_logits(runtime, samples, firsts) for row in logits)
+    for word, (prob, output) in zip((word for words in results for word in words), best, strict=True):
+        word |= {"tag": encoder.head.labels[int(output)], "probability": float(prob)}
+    return results
+
+
+def _words(text: Any) -> list[dict[str, Any]]:
+    if isinstance(text, list | tuple):
+        return [{"word": word} for word in text]
+    found = BertPreTokenizer().pre_tokenize_str(text_piece(text, "it").text)
+    return [{"word": word, "start": start, "end": end} for word, (start, end) in found]
+
+
+def _filled(words: Sequence[Sequence[int]], room: int) -> list[list[Sequence[int]]]:
+    parts: list[list[Sequence[int]]] = [[]]
+    used = 0
+    for ids in words:
+        if used + len(ids) > room:
+            parts.append([])
+            used = 0
+        parts[-1].append(ids)
+        used += len(ids)
+    return parts
+
+
+def embed(runtime: Runtime, texts: Iterable[str], pooling: str | None) -> Tensor:
+    encoder = _encoder(runtime, "embed")
+    samples = _framed(encoder, [(text,) for text in as_list(texts, "texts")])
+    size = runtime.spec.architecture.hidden_size
+    vectors = pooled_each(hidden_states(runtime, samples), pooling or encoder.head.pooling, size)
+    return torch.nn.functional.normalize(vectors, dim=1) if encoder.head.normalize else vectors
+
+
+def pooled_each(states: Iterable[Tensor], pooling: str, size: int) -> Tensor:
+    rows = [
+        pooled(hidden.float(), torch.tensor([len(hidden)], device=hidden.device), pooling).to(hidden.dtype)
+        for hidden in states
+    ]
+    return torch.cat(rows) if rows else torch.zeros(0, size)
+
+
+def hidden_states(runtime: Runtime, samples: Sequence[Sample]) -> Iterator[Tensor]:
+    """Each sample's last states, `[tokens, hidden]`."""
+    engine = runtime.engine
+    for batch in in_batches(samples, size_of=lambda sample: sample.num_tokens, max_total_size=_TOKENS_AT_ONCE):
+        with engine.inference() as network:
+            hidden = network.hidden_states(unweighted_batch(batch, packed=True).to(engine.device))[0]
+        yield from hidden.split([sample.num_tokens for sample in batch])
+
+
+def _head_logits(runtime: Runtime, samples: Sequence[Sample], positions: Sequence[list[int]]) -> list[Tensor]:
+    """For each sample, `[its positions, labels]`, on the host."""
+    states = zip(hidden_states(runtime, samples), positions, strict=True)
+    with runtime.engine.inference() as network:
+        return [network.task_head(network.head_input(hidden[own])).cpu() for hidden, own in states]
+
+
+def _encoder(runtime: Runtime, name: str) -> Any:
+    task = runtime.spec.task
+    if not isinstance(task, TextTask) or task.name != name:
+        raise IsotronError(f"This model has no head to {name} with. The recipe bert_{name} trains one.")
+    return task.serving_encoder(runtime.spec.data_context)
+
+
+def _framed(encoder: TextEncoder, rows: Sequence[Sequence[Any]]) -> list[Sample]:
+    """Each row is one text or two."""
+    samples = []
+    too_long = []
+    for number, row in enumerate(rows):
+        origin = f"Text {number}"
+        with errors_at(origin):
+            pieces = [text_piece(text, what) for text, what in zip(row, ("it", "its pair"), strict=False)]
+            kept, excess = encoder.truncated(encoder.tokenized(pieces))
+        too_long += [origin] if excess else []
+        types = encoder.token_types([len(ids) for ids in kept])
+        samples.append(_sample(encoder, origin, encoder.frames[len(kept)].around(kept), types))
+    if too_long:
+        logging.getLogger("isotron").warning(
+            f"{len(too_long):,} of {len(rows):,} texts were truncated to {encoder.max_length} tokens "
+            f"({first_few(too_long)})."
+        )
+    return samples
+
+
+def _sample(encoder: TextEncoder, origin: str, tokens: Sequence[int], types: np.ndarray | None) -> Sample:
+    encoder.context.require_in_vocabulary(0, max(tokens), origin)
+    return Sample(origin=origin, tokens=np.array(tokens), labels={}, token_types=types)

@@ -1,0 +1,109 @@
+"""What classifying and tagging share: a linear head with an output for each label."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+
+from isotron.configs.architecture import BertArchitecture
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.micro_batches import Targets
+from isotron.data.records.labels import Label, SeenLabels, scan_labels
+from isotron.data.records.record import Record
+from isotron.engine.head_outputs import evaluate_with_outputs
+from isotron.engine.loss_accumulator import TermTotals
+from isotron.engine.nn.heads import Head
+from isotron.engine.nn.output_layer import Scores
+from isotron.engine.step import Engine
+from isotron.errors import IsotronError, first_few
+from isotron.tasks.text_task import TextTask
+
+
+class LabelHead(Head):
+    name = "classifier"
+
+    def __init__(self, architecture: BertArchitecture) -> None:
+        super().__init__(architecture)
+        assert architecture.head is not None
+        self.settings = architecture.head
+        self.weight = nn.Parameter(torch.empty(len(self.settings.labels), architecture.hidden_size))
+        self.bias = nn.Parameter(torch.empty(len(self.settings.labels)))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return nn.functional.linear(hidden.float(), self.weight.float(), self.bias.float())
+
+    def score(self, hidden: Tensor, targets: Targets) -> Scores:
+        """Its outputs are the prediction and the label."""
+        logits = self(hidden)
+        predicted = logits.argmax(1)
+        losses = nn.functional.cross_entropy(logits, targets.labels, reduction="none")
+        return Scores(-losses, predicted == targets.labels, torch.stack([predicted, targets.labels], 1))
+
+
+class LabelledTask(TextTask):
+    head = LabelHead
+
+    @staticmethod
+    @abstractmethod
+    def read_label(record: Record, key: str | None) -> Label: ...
+
+    @property
+    def keeps_head(self) -> bool:
+        """`model.labels` may give the restored head's labels in another order, which is then the data's."""
+        restored = self.restored_head
+        configured = self.options.labels
+        if restored is None or self.options.new_head:
+            return False
+        return configured is None or set(configured) == set(restored.labels) or self._names_unnamed_outputs
+
+    @property
+    def known_labels(self) -> tuple[str, ...] | None:
+        """Unless the training data has to tell them."""
+        if self.restored_head and self.keeps_head and not self._names_unnamed_outputs:
+            return self.restored_head.labels
+        return self.options.labels and tuple(self.options.labels)
+
+    @property
+    def _names_unnamed_outputs(self) -> bool:
+        """transformers numbers the labels that were never given a name."""
+        placeholders = tuple(f"LABEL_{number}" for number in range(len(self.options.labels or ())))
+        return self.restored_head is not None and self.restored_head.labels == placeholders
+
+    @property
+    def has_training_data(self) -> bool:
+        """The built-in data says nothing about a head that was trained on other data."""
+        return bool(self.data.train_ds.file_names) or (self.data.is_built_in and not self.keeps_head)
+
+    @cached_property
+    def seen_labels(self) -> SeenLabels:
+        read = partial(self.read_label, key=self.data.train_ds.label_key)
+        return scan_labels(self.data, read, self.name, self.built_in_records("train"))
+
+    def labels_in_data(self) -> tuple[str, ...]:
+        labels = self.seen_labels.in_order
+        if len(labels) < 2:
+            found = f"only the label {labels[0]!r}" if labels else "no labels"
+            raise IsotronError(
+                f"A new head needs two labels or more, and the training data has {found}. "
+                "Check model.data.train_ds.file_names, or name them in model.labels."
+            )
+        return labels
+
+    def is_new(self, weight_name: str) -> bool:
+        if weight_name.startswith("pooler."):
+            return self.restored is not None and not self.restored.has_pooler
+        return weight_name.startswith(f"{LabelHead.name}.") and not self.keeps_head
+
+    def warnings(self) -> Iterator[str]:
+        if self.restored is None or self.keeps_head:
+            return
+        head = self.chosen_head
+        name = self.config.restore_from_path
+        reason = f"The head of {name} is replaced" if self.restored_head else f"{name} has no head to {self.name} with"
+        kind = f"{head.problem_type.replace('_', ' ')} with " if head.problem_type else ""
+        yield f"{reason}, so a new one starts from random weights, for {kind}the labels {first_few(head.labels, 10)}."
+
+    def evaluate(self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor]) -> dict[str, TermTotals]:
+        return evaluate_with_outputs(engine, batch, self.objective, fields)

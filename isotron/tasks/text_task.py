@@ -1,0 +1,122 @@
+"""What BERT's tasks on records share: classifying, tagging and embedding."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+from isotron.configs.architecture import BertArchitecture, BertHead, BertOptions
+from isotron.configs.bert_tasks import TextData
+from isotron.configs.data import Split
+from isotron.configs.model import ModelConfig
+from isotron.data.context import DataContext
+from isotron.data.records.dataset import load_records
+from isotron.data.records.record import Record
+from isotron.data.records.texts import TextEncoder
+from isotron.data.samples import Mixture
+from isotron.data.text.frame import add_frame
+from isotron.data.text.tokenizer import Tokenizer
+from isotron.engine.loss_accumulator import TermTotals
+from isotron.errors import IsotronError
+from isotron.tasks.base import Task
+
+BERT_TOKENS: Mapping[str, str] = {"cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
+
+
+def asks_for_pretraining(config: ModelConfig) -> bool:
+    """A model that is restored alone has pretraining's keys too, but none of them set."""
+    options = config.options
+    return isinstance(options, BertOptions) and (options.bert_binary_head is not None or not config.data.is_built_in)
+
+
+class TextTask(Task):
+    kind = "bert"
+    special_tokens: ClassVar = {**BERT_TOKENS, "pad_token": "[PAD]"}
+    name: ClassVar[str]
+    options_class: ClassVar[type]
+
+    @abstractmethod
+    def choose_head(self) -> BertHead: ...
+
+    @abstractmethod
+    def encoder(self, data: TextData, split: Split, context: DataContext) -> TextEncoder: ...
+
+    @abstractmethod
+    def built_in_records(self, split: Split) -> Iterable[Record]: ...
+
+    @abstractmethod
+    def scores(self, outputs: list[Any]) -> dict[str, float]:
+        """From what `evaluate` kept of each sample of a whole set."""
+
+    def keeps_pooler(self, architecture: BertArchitecture) -> bool:
+        return False
+
+    @property
+    def options(self) -> Any:
+        """A model that is restored alone has the default keys."""
+        return self.config.options if isinstance(self.config.options, self.options_class) else self.options_class()
+
+    @property
+    def data(self) -> TextData:
+        return self.config.data if isinstance(self.config.data, TextData) else TextData()
+
+    @property
+    def restored_head(self) -> BertHead | None:
+        """If it is one for this task."""
+        head = self.restored and self.restored.head
+        return head if head and head.task == self.name else None
+
+    @cached_property
+    def chosen_head(self) -> BertHead:
+        return self.choose_head()
+
+    def applies(self) -> bool:
+        if isinstance(self.config.options, BertOptions):
+            return self.restored_head is not None and not asks_for_pretraining(self.config)
+        return isinstance(self.config.options, self.options_class)
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        for key in ("share_embeddings_and_output_weights", "lm_head_activation"):
+            if self.restored is None and key in self.config.architecture:
+                yield f"model.{key} is for the masked-word head, which bert_{self.name} does not have."
+
+    def why_no_answers(self) -> str | None:
+        return f"BERT generates no text. Its model.{self.name} gives the predictions"
+
+    def with_head(self, architecture: BertArchitecture) -> BertArchitecture:
+        return replace(
+            architecture,
+            head=self.chosen_head,
+            add_pooler=self.keeps_pooler(architecture),
+            add_lm_head=False,
+            bert_binary_head=False,
+            lm_head_activation=None,
+            share_embeddings_and_output_weights=True,
+        )
+
+    def configure_tokenizer(self, tokenizer: Tokenizer) -> None:
+        add_frame(tokenizer)
+
+    def load_split(self, split: Split, context: DataContext) -> Mixture:
+        if not self.data.has_records(split):
+            return Mixture([])
+        encoder = self.encoder(self.data, split, context)
+        return load_records(self.data, split, encoder, context, self.built_in_records(split))
+
+    def serving_encoder(self, context: DataContext) -> Any:
+        """For what a caller hands to the model. None of that is dropped as too long."""
+        files = replace(self.data.validation_ds, on_overlong="truncate")
+        return self.encoder(replace(self.data, validation_ds=files), "validation", context)
+
+    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> TextEncoder:
+        if prompt_template is not None:
+            raise IsotronError("BERT reads each record's texts as they are, and has no use for a prompt_template.")
+        return self.serving_encoder(context)
+
+    def validation_metrics(self, totals: Mapping[str, TermTotals]) -> dict[str, float]:
+        (term,) = totals.values()
+        metrics = super().validation_metrics(totals)
+        del metrics["token_loss"]
+        return metrics | self.scores(list(term.outputs))

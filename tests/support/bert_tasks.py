@@ -1,0 +1,196 @@
+"""Tiny jobs for BERT's three tasks, and what transformers makes of them, one text at a time."""
+
+from string import ascii_lowercase
+
+import torch
+import transformers
+from torch.nn import functional
+
+from tests.support import reference
+from tests.support.runs import write_jsonl
+
+SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+VOCABULARY = [*SPECIAL, *ascii_lowercase, *(f"##{letter}" for letter in ascii_lowercase), "the", "cat", "dog", ".", "?"]
+MAX_LENGTH = 24
+OFF = {"train": False}
+
+TEXTS = [
+    {"text": "the cat"},
+    {"text": "Is the dog at home?", "text_pair": "no"},
+    {"text": "not counted", **OFF},
+    {"text": "a"},
+    {"text": "this one is far too long to fit", "text_pair": "and so is its partner, by far"},
+    {"text": "dog", "text_pair": "the cat and the dog."},
+    {"text": "cat cat cat dog"},
+]
+
+
+def wordpiece_tokenizer():
+    return transformers.BertTokenizer(vocab={token: number for number, token in enumerate(VOCABULARY)})
+
+
+class BertJob(reference.Oracle):
+    """Seven samples, of which one is fully masked and one is truncated."""
+
+    config = {}  # noqa: RUF012
+    settings = ()
+
+    def __init__(self, folder):
+        self.source = folder / "model"
+        sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4}
+        config = transformers.BertConfig(vocab_size=len(VOCABULARY), max_position_embeddings=40, **sizes, **self.config)
+        reference.randomised(self.model_class(config)).save_pretrained(self.source)
+        wordpiece_tokenizer().save_pretrained(self.source)
+        self.path = write_jsonl(folder / "rows.jsonl", self.rows)
+
+    @property
+    def overrides(self):
+        files = [f"model.data.{split}_ds.file_names=[{self.path}]" for split in ("train", "validation")]
+        return [
+            *(f"model.restore_from_path={self.source}", "model.hidden_dropout=0", "model.attention_dropout=0"),
+            *(*files, "model.data.train_ds.shuffle=false", f"model.data.train_ds.max_seq_length={MAX_LENGTH}"),
+            *("model.global_batch_size=7", "model.micro_batch_size=2", *self.settings),
+        ]
+
+    @property
+    def valid_rows(self):
+        return [row for row in self.rows if row.get("train", True)]
+
+    def load(self):
+        return reference.load(self.source, self.model_class)
+
+    def encode(self, *texts, **options):
+        return wordpiece_tokenizer()(*texts, truncation=True, max_length=MAX_LENGTH, return_tensors="pt", **options)
+
+    def expected_step(self, dtype=torch.float64):
+        model = self.load().to(dtype)
+        return reference.Expected.of(self.loss(model), model, self.source, self.recipe)
+
+
+class Classify(BertJob):
+    recipe, model_class = "bert_classify", transformers.BertForSequenceClassification
+    config = {"id2label": {0: "pet", 1: "none", 2: "both"}}  # noqa: RUF012
+    labels = ("pet", "pet", "both", "none", "none", "both", "both")
+
+    @property
+    def rows(self):
+        return [{**texts, "label": label} for texts, label in zip(TEXTS, self.labels, strict=True)]
+
+    def target(self, label):
+        return torch.tensor([list(self.config["id2label"].values()).index(label)])
+
+    def outputs(self, model):
+        inputs = [self.encode(row["text"], row.get("text_pair")) for row in self.valid_rows]
+        return [
+            model(**each, labels=self.target(row["label"])) for each, row in zip(inputs, self.valid_rows, strict=True)
+        ]
+
+    def loss(self, model):
+        return torch.stack([output.loss for output in self.outputs(model)]).mean()
+
+
+class MultiLabel(Classify):
+    config = Classify.config | {"problem_type": "multi_label_classification"}
+    labels = (["pet"], [], ["both"], ["none", "pet"], ["both"], ["pet", "none", "both"], ["none"])
+
+    def target(self, label):
+        return torch.tensor([[name in label for name in self.config["id2label"].values()]]).double()
+
+
+class Regress(Classify):
+    config = {"num_labels": 1}  # noqa: RUF012
+    labels = (0.5, -1.25, 3.0, 2.0, 0.0, 4.5, 1.0)
+
+    def target(self, label):
+        return torch.tensor([label]).double()
+
+
+class Rerank(Regress):
+    labels = (1, 0, 1, 1, 0, 0, 1)
+
+    def loss(self, model):
+        logits = torch.cat([output.logits[0] for output in self.outputs(model)])
+        wanted = torch.tensor([row["label"] for row in self.valid_rows]).double()
+        return functional.binary_cross_entropy_with_logits(logits, wanted)
+
+
+class Tag(BertJob):
+    recipe, model_class = "bert_tag", transformers.BertForTokenClassification
+    config = {"id2label": {0: "O", 1: "B-PET", 2: "I-PET", 3: "B-PLACE"}}  # noqa: RUF012
+    sentences = (
+        "the/B-PET cat/I-PET",
+        "Rex/B-PET went/O home/B-PLACE ./O",
+        "not/O counted/O",
+        "a/O",
+        "this/O sentence/O about/O Tom/B-PET is/O cut/O off/O in/O Rome/B-PLACE",
+        "dog/B-PET dog/B-PET the/B-PET dog/I-PET",
+        "who?/O",
+    )
+
+    @property
+    def rows(self):
+        columns = [zip(*(word.split("/") for word in sentence.split()), strict=True) for sentence in self.sentences]
+        return [
+            {"tokens": words, "ner_tags": tags, **(OFF if i == 2 else {})} for i, (words, tags) in enumerate(columns)
+        ]
+
+    def outputs(self, model):
+        """For each sentence, the logits at its words' first pieces, and their labels."""
+        names = list(self.config["id2label"].values())
+        for row in self.valid_rows:
+            inputs = self.encode(list(row["tokens"]), is_split_into_words=True)
+            words = inputs.word_ids()
+            firsts = [i for i, word in enumerate(words) if word is not None and word != words[i - 1]]
+            labels = torch.tensor([names.index(row["ner_tags"][words[i]]) for i in firsts])
+            yield model(**inputs).logits[0, firsts], labels
+
+    def loss(self, model):
+        return torch.stack([functional.cross_entropy(*each) for each in self.outputs(model)]).mean()
+
+
+class Embed(BertJob):
+    recipe, model_class = "bert_embed", transformers.BertModel
+    rows = (
+        {"query": "the cat", "pos_doc": "a pet that purrs"},
+        {"query": "dog?", "pos_doc": "it barks", "neg_doc": ["it purrs", "the cat."]},
+        {"query": "not counted", "pos_doc": "nor this", **OFF},
+        {"anchor": "a", "positive": "b", "negative": "c"},
+        {"query": "long", "pos_doc": "this document is far too long to fit in"},
+        {"query": "the cat", "pos_doc": "it purrs"},
+        {"query": "home", "pos_doc": "it barks", "neg_doc": []},
+    )
+    pooling = "mean"
+
+    @property
+    def settings(self):
+        return [f"model.pooling={self.pooling}", "model.similarity_scale=7"]
+
+    def texts(self):
+        """The queries, their documents, and all negatives."""
+        queries, positives, *negatives = zip(*([*row.values(), []][:3] for row in self.valid_rows), strict=True)
+        return (
+            queries,
+            positives,
+            [text for each in negatives[0] for text in ([each] if isinstance(each, str) else each)],
+        )
+
+    def embed(self, model, texts):
+        pool = {"mean": lambda h: h.mean(0), "cls": lambda h: h[0], "max": lambda h: h.amax(0)}[self.pooling]
+        vectors = [pool(model(**self.encode(text)).last_hidden_state[0]) for text in texts]
+        return functional.normalize(torch.stack(vectors))
+
+    def loss(self, model):
+        queries, positives, negatives = self.texts()
+        cosines = self.embed(model, queries) @ self.embed(model, [*positives, *negatives]).T
+        return functional.cross_entropy(7 * cosines, torch.arange(len(queries)))
+
+
+class EmbedByFirst(Embed):
+    pooling = "cls"
+
+
+class EmbedByMax(Embed):
+    pooling = "max"
+
+
+JOBS = {job.__name__: job for job in (Classify, MultiLabel, Regress, Rerank, Tag, Embed, EmbedByFirst, EmbedByMax)}
