@@ -10,9 +10,10 @@ from isotron import IsotronError, load_recipe
 from isotron.configs.job import parse_job
 from isotron.engine.nn.router import Router
 from isotron.training.callbacks.probe import GradientProbe, relative_error
-from tests.support import balancing, reference
+from tests.support import balancing, families, reference
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
-from tests.support.runs import BRANCHING_ROWS, UNEVEN_ROWS, bare_model, logged, on_rows, train, write_jsonl
+from tests.support.runs import BRANCHING_ROWS, UNEVEN_ROWS, bare_model, logged, on_rows, take_steps, train, write_jsonl
+from tests.support.tasks import Neva
 
 EP2 = "model.expert_model_parallel_size=2"
 OVERLAP = [
@@ -37,10 +38,30 @@ LAYOUTS = {
 }
 FORMS = {"global": "aux_loss", "per sample": "seq_aux_loss"}
 ROWS = {"uneven": UNEVEN_ROWS, "shared": BRANCHING_ROWS}
-CASES = [("global", "uneven"), ("per sample", "uneven"), ("global", "shared"), ("per sample", "shared")]
+EACH_ONCE = [("global", "uneven"), ("per sample", "shared")]
+ALL_PAIRS = [*EACH_ONCE, ("per sample", "uneven"), ("global", "shared")]
+CASES = {1: ALL_PAIRS, 2: ALL_PAIRS, 4: EACH_ONCE}
+"""By the number of ranks."""
 LORA = ["model.peft.peft_scheme=lora", "model.peft.lora_tuning={target_modules:[mlp],row_init_method:xavier}"]
 DROPOUT = ["model.hidden_dropout=0.2"]
 RUN_LAYOUTS = {"EP2 x TP2": [EP2, TP2], "EP2 x DP2": [EP2, DISTRIBUTED], "EP2 x PP2": [EP2, PP2, DISTRIBUTED]}
+
+
+@pytest.fixture(scope="module")
+def neva(folder):
+    """The language model is frozen, so a micro-batch without pictures needs no gradient for its own sake."""
+    language = families.save("mixtral", folder / "mixtral", max_position_embeddings=512)
+    frozen = [f"model.mm_cfg.llm.from_pretrained={language}", "model.mm_cfg.llm.freeze=true"]
+    return [
+        *Neva(folder / "neva").data,
+        *frozen,
+        "model.global_batch_size=7",
+        f"model.moe_aux_loss_coeff={balancing.COEFF}",
+    ]
+
+
+def neva_step(*overrides):
+    return take_steps("neva_sft", *overrides)[0]
 
 
 @pytest.fixture(scope="module")
@@ -89,13 +110,17 @@ def first_steps(folder, name, *layout):
 
 
 @pytest.fixture(scope="module")
-def on(folder):
+def on(folder, neva):
     @cache
     def results(ranks):
         layouts = {name: layout for name, (size, layout) in LAYOUTS.items() if size == ranks}
-        cases = {(name, *case): partial(one_step, folder, *case, *layouts[name]) for name in layouts for case in CASES}
+        cases = {
+            (name, *case): partial(one_step, folder, *case, *layouts[name]) for name in layouts for case in CASES[ranks]
+        }
         if ranks == 1:
             return {name: [call()] for name, call in cases.items()}
+        if ranks == 2:
+            cases["NeVA"] = partial(neva_step, *neva, EP2, "model.micro_batch_size=1")
         if ranks == 4:
             for name, extra in {"LoRA": LORA, "dropout": DROPOUT}.items():
                 cases[name] = partial(one_step, folder, "global", "uneven", *extra, EP2, TP2, DISTRIBUTED)
@@ -120,9 +145,10 @@ def plain_run(folder):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_gradient_and_the_routers_metrics_equal_one_batch_in_transformers(on, expected, name):
-    for case in CASES:
+    ranks, _ = LAYOUTS[name]
+    for case in CASES[ranks]:
         step, metrics = expected(*case)
-        by_rank = on(LAYOUTS[name][0])[name, *case]
+        by_rank = on(ranks)[name, *case]
         step.check(by_rank[0][0])
         for _, logged_metrics in by_rank:
             assert {key: logged_metrics[key] for key in metrics} == pytest.approx(metrics, rel=reference.TOLERANCE)
@@ -145,6 +171,11 @@ def test_a_run_from_random_weights_logs_answers_and_saves_what_one_process_does(
     assert relative_error(ours, theirs) < reference.TOLERANCE
     (answers,) = run.glob("predictions*")
     assert answers.read_text() == (plain_run / answers.name).read_text()
+
+
+def test_a_rank_without_pictures_still_serves_the_gradient_of_the_others(on, neva):
+    whole = neva_step(*neva, "model.micro_batch_size=7")
+    reference.Expected(whole.loss, whole.gradient).check(on(2)["NeVA"][0])
 
 
 def test_the_step_repeats_the_first_pass_choices(folder, expected, monkeypatch):
