@@ -299,6 +299,7 @@ def _replacements(capability):
             "to": _to,
             "cuda": lambda tensor, *args, **kwargs: _to(tensor, _CUDA),
             "cpu": lambda tensor: _to(tensor, "cpu"),
+            "new_empty": _factory(TensorBase.new_empty, None),
             "pin_memory": _pin,
             "record_stream": lambda tensor, stream: None,
             "type": _type,
