@@ -24,8 +24,8 @@ SHAPE = {
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 384,
 }
-IMPLEMENTATIONS = ("grouped_mm", "eager")
-"""Of transformers' others, `batched_mm` copies an expert's weights for each token, and the rest are downloads."""
+IMPLEMENTATIONS = {"grouped_mm": (2, 4, 8), "eager": (4, 8)}
+"""transformers' own, with their micro-batch sizes. Its `batched_mm` would copy an expert's weights for each token."""
 BALANCED = "model.moe_aux_loss_coeff=0.01"
 
 
@@ -35,9 +35,9 @@ def race(setup: Setup) -> None:
     call = partial(run_alone, "experts.balanced_run", overrides=race.overrides)
     race.enter(balanced := Contender("Isotron with the balancing loss", call))
     race.add_ours("Isotron with it, micro-batch 16", BALANCED, "model.micro_batch_size=16")
-    for name in IMPLEMENTATIONS:
+    for name, sizes in IMPLEMENTATIONS.items():
         arguments = {"kind": "gpt", "model": folder, "experts_implementation": name}
-        race.add(f"Trainer, {name}", "hugging_face.train", (1, 2, 4), **arguments)
+        race.add(f"Trainer, {name}", "hugging_face.train", sizes, **arguments)
     race.run()
 
     shares = [run["first_pass"] for run in balanced.runs]
