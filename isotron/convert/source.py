@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.convert.checkpoint.manifest import is_checkpoint
+from isotron.convert.hf.sentence_transformers import MODULES_FILE
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.nemo.archive import is_archive
 from isotron.convert.nemo.source import NemoSource
@@ -73,6 +74,8 @@ def _lacks_weights(location: Location) -> bool:
 
 
 def _why_not(name: str, path: Path, key: str) -> str:
+    if (path / MODULES_FILE).exists():
+        return f"it has no config.json beside its {MODULES_FILE}. Save it again with a recent sentence-transformers."
     if name.startswith(HUB_SCHEME):
         return f"no model is there. For an archive, name its file too: {HUB_SCHEME}org/name/file.nemo."
     if not path.exists():

@@ -13,10 +13,12 @@ from isotron.configs.architecture import BertArchitecture, EncoderDecoderArchite
 from isotron.configs.section import flatten, parse_section
 from isotron.configs.vision import NevaArchitecture
 from isotron.convert.hf.architectures import FAMILIES
+from isotron.convert.hf.architectures.shared import bert_like
+from isotron.convert.hf.bert_export import as_in_transformers, exported_tokenizer
 from isotron.convert.hf.llava_export import as_llava
+from isotron.convert.hf.sentence_transformers import cross_encoder_config, write_modules
 from isotron.convert.hf.tables import Family, Fields, TensorRule
 from isotron.convert.lazy import LazyTensor
-from isotron.convert.notices import warn_once
 from isotron.convert.saved_model import GENERATION_FILE
 from isotron.convert.tensors import read_json, write_tensors
 from isotron.data.records.record import BadRecordError
@@ -44,6 +46,11 @@ class Exported:
     def language(self) -> "Exported":
         """Of a NeVA."""
         return replace(self, kind="gpt", architecture=self.architecture.language)
+
+    def tokenizer_backend(self) -> Any:
+        if isinstance(self.architecture, BertArchitecture):
+            return exported_tokenizer(self.tokenizer, self.architecture)
+        return self.tokenizer.backend
 
     def generation_config(self) -> dict[str, Any]:
         """The source's defaults. A chat's end marker stops generation too, where it is a token."""
@@ -81,8 +88,9 @@ class Translation:
             for source, tensor in zip(rule.sources, rule.split(weights[name]), strict=True)
         }
         # An untied BERT keeps a second output bias, which nothing reads.
-        if "cls.predictions.decoder.bias" in tensors:
-            tensors["cls.predictions.bias"] = tensors["cls.predictions.decoder.bias"]
+        for head in ("cls.predictions", "lm_head"):
+            if f"{head}.decoder.bias" in tensors:
+                tensors[f"{head}.bias"] = tensors[f"{head}.decoder.bias"]
         # In T5 that key also turns the scaling off, and then transformers 4 ties nothing.
         if self.config["model_type"] in ("t5", "mt5") and not self.config["tie_word_embeddings"]:
             tensors.setdefault("lm_head.weight", tensors["shared.weight"])
@@ -101,9 +109,12 @@ def write_files(folder: Path, model: Exported, dtype: torch.dtype) -> None:
     translation = translate(model.language if is_neva else model)
     config = translation.config
     tensors = translation.tensors(model.weights)
-    processor = model.tokenizer.backend
+    processor = model.tokenizer_backend()
     if is_neva:
         config, tensors, processor = as_llava(model.architecture, config, tensors, model.weights, model.tokenizer)
+    if isinstance(model.architecture, BertArchitecture) and model.architecture.head:
+        config |= cross_encoder_config(model.architecture.head)
+        write_modules(folder, model.architecture)
     config["dtype"] = str(dtype).removeprefix("torch.")
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     write_tensors({name: tensor.to(dtype) for name, tensor in tensors.items()}, folder / "model.safetensors")
@@ -137,17 +148,21 @@ def translate(model: Exported) -> Translation:
                 query_scales[name] = stack.kv_channels**-0.5
                 changed: dict[str, Any] = {name: replace(stack, normalize_attention_scores=False)}
                 architecture = replace(architecture, **changed)
-    if isinstance(architecture, BertArchitecture) and architecture.lm_head_activation:
-        architecture = _with_one_gelu(architecture)
+    if isinstance(architecture, BertArchitecture):
+        architecture = as_in_transformers(architecture)
     obstacles = {}
     for model_type, family in _candidates(model).items():
         assert family.config is not None
         config = {"model_type": model_type, **_token_ids(model.tokenizer), **family.config(architecture)}
-        if not architecture.predicts_tokens and config["pad_token_id"] == config["eos_token_id"]:
+        is_reward_model = model.kind == "gpt" and not architecture.predicts_tokens
+        if is_reward_model and config["pad_token_id"] == config["eos_token_id"]:
             config["pad_token_id"] = None  # transformers would take the closing EOS for padding, and read before it.
         obstacles[model_type] = _obstacles(family, config, architecture, model.weights)
         if not obstacles[model_type]:
-            return Translation(config, family.rules(architecture), query_scales)
+            rules = family.rules(architecture)
+            if isinstance(architecture, BertArchitecture):
+                rules = bert_like.as_exported(rules, architecture)
+            return Translation(config, rules, query_scales)
     nearest = min(obstacles, key=lambda model_type: len(obstacles[model_type]))
     raise IsotronError(
         f"transformers has no architecture for this model. The nearest, {nearest}, cannot have "
@@ -163,17 +178,6 @@ def _candidates(model: Exported) -> dict[str, Family]:
         return {own: families[own]}
     has_experts = model.architecture.has_experts
     return {name: family for name, family in families.items() if family.has_experts == has_experts}
-
-
-def _with_one_gelu(architecture: BertArchitecture) -> BertArchitecture:
-    if architecture.activation == "gelu-tanh":
-        warn_once(
-            "transformers' BERT has one activation, so the masked-word head gets GELU's tanh form, as the layers have. "
-            "That is within 5e-4 of the exact form. Only the word logits change."
-        )
-    return (
-        replace(architecture, lm_head_activation=None) if architecture.activation.startswith("gelu") else architecture
-    )
 
 
 def _obstacles(
@@ -201,6 +205,8 @@ def _keys_without_effect(ours: Any, theirs: Any) -> Iterator[str]:
     yield "model_type"
     if not ours.has_learned_positions:
         yield "max_position_embeddings"
+    if isinstance(ours, BertArchitecture) and not ours.add_lm_head:
+        yield "lm_head_activation"
     if not isinstance(ours, GPTArchitecture):
         return
     if ours.bias:  # Then queries, keys and values have a bias anyway.

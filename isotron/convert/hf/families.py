@@ -7,6 +7,7 @@ from typing import Any
 
 from isotron.configs.section import Section
 from isotron.convert.hf.architectures import FAMILIES
+from isotron.convert.hf.sentence_transformers import with_modules
 from isotron.convert.hf.tables import Family, Fields
 from isotron.convert.tensors import StoredTensors, open_hugging_face, read_json
 from isotron.errors import IsotronError, first_few, raise_problems
@@ -33,6 +34,8 @@ def read_hugging_face_config(
     fields = Fields(config, folder, tensors)
     architecture = fields.translate(family.architecture, family.inert_fields)
     raise_problems(f"{path} cannot be honoured", fields.problems)
+    if family.kind == "bert":
+        architecture = with_modules(folder, architecture)
     return family, architecture, [f"{path}: {warning}" for warning in fields.warnings]
 
 

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from isotron.convert.hf.families import hugging_face_weights, read_hugging_face_config
+from isotron.convert.hf.sentence_transformers import with_case_of
 from isotron.convert.notices import warn_once
 from isotron.convert.saved_model import Description
 from isotron.convert.stored import A, Location, Source, fingerprint_of
 from isotron.convert.tensors import StoredTensors, open_hugging_face, read_json
+from isotron.data.text.tokenizer import Tokenizer
 from isotron.hashing import file_digest
 
 
@@ -40,6 +42,11 @@ class HuggingFaceSource(Source[A]):
         known = GenerationConfig().to_dict()
         config = read_json(self.path / "config.json")
         return {key: value for key, value in config.items() if key in known and value is not None}
+
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = super().tokenizer()
+        has_head = self.description.architecture.get("head") is not None
+        return with_case_of(self.path, tokenizer) if has_head else tokenizer
 
     def _with_weights(self) -> Path:
         return self.location.with_files("model*.safetensors")

@@ -19,9 +19,11 @@ from isotron.convert.hf.architectures import (
     qwen2_moe,
     qwen3,
     qwen3_moe,
+    roberta,
     smollm3,
     t5,
     vision,
+    xlm_roberta,
 )
 from isotron.convert.hf.tables import Family
 
@@ -45,6 +47,8 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": qwen3_moe.FAMILY,
     "bert": bert.FAMILY,
     "megatron-bert": bert.MEGATRON,
+    "roberta": roberta.FAMILY,
+    "xlm-roberta": xlm_roberta.FAMILY,
     "t5": t5.FAMILY,
     "mt5": mt5.FAMILY,
     "clip": vision.PAIR,

@@ -1,0 +1,251 @@
+"""The encoder that BERT, MegatronBert, RoBERTa and XLM-R share, and the heads that it may have."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from isotron.configs.architecture import BertArchitecture, BertHead
+from isotron.convert.hf.tables import (
+    ACTIVATIONS,
+    Family,
+    Fields,
+    TensorRule,
+    module_rules,
+    their_activation,
+    under_their_names,
+)
+from isotron.errors import first_few
+
+_NAMES = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "ffn_hidden_size": "intermediate_size",
+    "num_attention_heads": "num_attention_heads",
+    "vocab_size": "vocab_size",
+    "max_position_embeddings": "max_position_embeddings",
+    "layernorm_epsilon": "layer_norm_eps",
+    "share_embeddings_and_output_weights": "tie_word_embeddings",
+    "num_tokentypes": "type_vocab_size",
+}
+_INERT_FIELDS = {
+    *("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout", "finetuning_task"),
+    # Google's first configs have these, which nothing has ever read.
+    *("directionality", "pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers"),
+    *("pooler_size_per_head", "pooler_type"),
+    # They are read with sentence-transformers' own files.
+    *("sentence_transformers", "sbert_ce_default_activation_function"),
+}
+_LABEL_CLASSES = {"classify": "ForSequenceClassification", "tag": "ForTokenClassification"}
+_LABEL_HEAD = "classifier"
+_ANSWER_HEAD = "qa_outputs"
+
+WITHOUT_WORD_HEAD: Mapping[str, Any] = {
+    "add_lm_head": False,
+    "bert_binary_head": False,
+    "share_embeddings_and_output_weights": True,
+}
+
+
+@dataclass(frozen=True)
+class Modules:
+    """What a family calls the parts in which it differs from the others."""
+
+    body: str
+    word_head: str
+    word_dense: str
+    word_norm: str
+    sentence_head: str | None
+    classifier_dense: str
+    """The layer between a text's first token and its classifier. It is our pooler."""
+    classifier_output: str
+
+    @property
+    def pooler(self) -> str:
+        return f"{self.body}.pooler.dense"
+
+    @property
+    def renames(self) -> dict[str, str]:
+        return {
+            r"LayerNorm\.gamma$": "LayerNorm.weight",
+            r"LayerNorm\.beta$": "LayerNorm.bias",
+            r"^(embeddings|encoder|pooler)\.": rf"{self.body}.\1.",
+        }
+
+
+def family(
+    modules: Modules,
+    architecture: Callable[[Fields], dict[str, Any]],
+    config: Callable[[BertArchitecture], dict[str, Any]],
+) -> Family:
+    """`architecture` and `config` add the family's own keys to what this module's functions of those names give."""
+    # `architecture` warns of a head that is left out. An untied decoder has a bias of its own.
+    inert = [
+        rf"{modules.body}\.embeddings\.(position|token_type)_ids",
+        rf"({modules.pooler}|{modules.word_dense}|{modules.word_norm}|{_LABEL_HEAD}|{_ANSWER_HEAD})\..*",
+        rf"{modules.word_head}\.bias",
+        *([rf"{modules.sentence_head}\..*"] if modules.sentence_head else []),
+    ]
+    return Family(
+        "bert",
+        architecture,
+        lambda parsed: _encoder_rules(parsed, modules.body) | _head_rules(parsed, modules),
+        config,
+        renames=modules.renames,
+        inert_fields=frozenset(_INERT_FIELDS),
+        inert_tensors="|".join(inert),
+        tied_tensors={
+            f"{modules.word_head}.decoder.weight": f"{modules.body}.embeddings.word_embeddings.weight",
+            f"{modules.word_head}.decoder.bias": f"{modules.word_head}.bias",
+        },
+    )
+
+
+def architecture(fields: Fields, modules: Modules, block_type: str) -> dict[str, Any]:
+    if hasattr(fields.config, "position_embedding_type"):
+        fields.require("position_embedding_type", fields["position_embedding_type"] == "absolute", "absolute")
+    return {
+        **fields.renamed(_NAMES),
+        "activation": fields.choose("hidden_act", ACTIVATIONS),
+        "transformer_block_type": block_type,
+        **_heads(fields, modules),
+    }
+
+
+def _heads(fields: Fields, modules: Modules) -> dict[str, Any]:
+    """The weights tell which heads there are, since a config often names the class that its model began as."""
+    class_name = next(iter(fields["architectures"] or ()), "")
+    task = next((task for task, ending in _LABEL_CLASSES.items() if class_name.endswith(ending)), None)
+    stored = _stored_heads(fields.tensors(), modules)
+    if stored is None:
+        stored = _usual_heads(class_name, modules)
+
+    used: set[str | None] = {modules.pooler}  # Nothing is lost with a pooler that no head reads.
+    if task and _LABEL_HEAD in stored:
+        used |= {_LABEL_HEAD}
+        keys = {**WITHOUT_WORD_HEAD, "add_pooler": task == "classify", "head": _label_head(fields, task)}
+    elif modules.word_head in stored:
+        used |= {modules.word_head, modules.sentence_head}
+        keys = {"bert_binary_head": modules.sentence_head in stored}
+    else:
+        keys = {**WITHOUT_WORD_HEAD, "add_pooler": modules.pooler in stored}
+    if left_out := sorted(stored - used):
+        fields.warnings.append(
+            f"Isotron has no use for the head {first_few(left_out)} of this {class_name or 'model'}, "
+            "so that is left out."
+        )
+    return keys
+
+
+def _stored_heads(tensors: Collection[str], modules: Modules) -> set[str] | None:
+    """None if there is no encoder among the tensors, as when a run is planned from a config alone."""
+    if not any("encoder.layer." in name for name in tensors):
+        return None
+    heads = filter(None, [modules.word_head, modules.sentence_head, _LABEL_HEAD, _ANSWER_HEAD])
+    stored = {head for head in heads if any(name.startswith(f"{head}.") for name in tensors)}
+    has_pooler = any(name.removeprefix(f"{modules.body}.").startswith("pooler.") for name in tensors)
+    return stored | {modules.pooler} if has_pooler else stored
+
+
+def _usual_heads(class_name: str, modules: Modules) -> set[str]:
+    if class_name.endswith(tuple(_LABEL_CLASSES.values())):
+        return {_LABEL_HEAD}
+    if class_name.endswith("ForMaskedLM"):
+        return {modules.word_head}
+    if class_name.endswith("ForPreTraining") or not class_name:
+        return set(filter(None, [modules.word_head, modules.sentence_head]))
+    return {modules.pooler}
+
+
+def _label_head(fields: Fields, task: str) -> dict[str, Any]:
+    names = fields["id2label"]
+    labels = [str(names[number]) for number in sorted(names)]
+    fields.require("id2label", sorted(names) == list(range(len(names))), "outputs that are numbered from 0")
+    fields.require("id2label", len(set(labels)) == len(labels), "a different name for each output")
+    return {"task": task, "labels": labels, "problem_type": fields["problem_type"] if task == "classify" else None}
+
+
+def config(architecture: BertArchitecture, prefix: str) -> dict[str, Any]:
+    """`prefix` is what the names of the family's classes begin with."""
+    values = {
+        "architectures": [prefix + _class_ending(architecture)],
+        **under_their_names(architecture, _NAMES),
+        "hidden_act": their_activation(architecture.activation),
+    }
+    head = label_head_of(architecture)
+    if head is not None:
+        values["id2label"] = {str(number): name for number, name in enumerate(head.labels)}
+        values["label2id"] = {name: number for number, name in enumerate(head.labels)}
+        values["problem_type"] = head.problem_type
+    return values
+
+
+def label_head_of(architecture: BertArchitecture) -> BertHead | None:
+    head = architecture.head
+    return head if head and head.task in _LABEL_CLASSES else None
+
+
+def _class_ending(architecture: BertArchitecture) -> str:
+    if head := label_head_of(architecture):
+        return _LABEL_CLASSES[head.task]
+    if not architecture.add_lm_head:
+        return "Model"
+    return "ForPreTraining" if architecture.bert_binary_head else "ForMaskedLM"
+
+
+def as_exported(rules: dict[str, TensorRule], architecture: BertArchitecture) -> dict[str, TensorRule]:
+    """An encoder without a head stores its tensors without the name of its body before them."""
+    if _class_ending(architecture) != "Model":
+        return rules
+    return {
+        name: replace(rule, sources=[source.partition(".")[2] for source in rule.sources])
+        for name, rule in rules.items()
+    }
+
+
+def _encoder_rules(architecture: BertArchitecture, body: str) -> dict[str, TensorRule]:
+    rules: dict[str, TensorRule] = {}
+    for ours, theirs in (("word", "word"), ("position", "position"), ("tokentype", "token_type")):
+        rules |= module_rules(f"embedding.{ours}_embeddings", f"{body}.embeddings.{theirs}_embeddings", bias=False)
+    if architecture.transformer_block_type == "post_ln":
+        norms = {"post_attention_layernorm": "attention.output.LayerNorm", "post_mlp_layernorm": "output.LayerNorm"}
+        modules = {"embedding.layernorm": f"{body}.embeddings.LayerNorm"}
+    else:
+        norms = {"input_layernorm": "attention.ln", "pre_mlp_layernorm": "ln"}
+        modules = {"encoder.final_layernorm": f"{body}.encoder.ln"}
+    for i in range(architecture.num_layers):
+        ours = f"encoder.layers.{i}"
+        theirs = f"{body}.encoder.layer.{i}"
+        projections = [f"{theirs}.attention.self.{name}" for name in ("query", "key", "value")]
+        heads = architecture.num_attention_heads
+        rules |= module_rules(f"{ours}.self_attention.linear_qkv", projections, bias=True, groups=heads)
+        modules |= {
+            f"{ours}.self_attention.linear_proj": f"{theirs}.attention.output.dense",
+            f"{ours}.mlp.linear_fc1": f"{theirs}.intermediate.dense",
+            f"{ours}.mlp.linear_fc2": f"{theirs}.output.dense",
+            **{f"{ours}.{our_norm}": f"{theirs}.{their_norm}" for our_norm, their_norm in norms.items()},
+        }
+    return rules | _rules_with_bias(modules)
+
+
+def _head_rules(architecture: BertArchitecture, modules: Modules) -> dict[str, TensorRule]:
+    head = label_head_of(architecture)
+    if head and head.task == "classify":
+        return _rules_with_bias({"pooler.dense": modules.classifier_dense, "classifier": modules.classifier_output})
+    if head:
+        return _rules_with_bias({"classifier": _LABEL_HEAD})
+    if not architecture.add_lm_head:
+        return _rules_with_bias({"pooler.dense": modules.pooler}) if architecture.add_pooler else {}
+
+    rules = _rules_with_bias({"lm_head.dense": modules.word_dense, "lm_head.layer_norm": modules.word_norm})
+    if architecture.bert_binary_head and modules.sentence_head:
+        rules |= _rules_with_bias({"pooler.dense": modules.pooler, "binary_head": modules.sentence_head})
+    if architecture.share_embeddings_and_output_weights:
+        return rules | {"output_layer.bias": TensorRule([f"{modules.word_head}.bias"])}
+    return rules | _rules_with_bias({"output_layer": f"{modules.word_head}.decoder"})
+
+
+def _rules_with_bias(modules: Mapping[str, str]) -> dict[str, TensorRule]:
+    rules: dict[str, TensorRule] = {}
+    for ours, theirs in modules.items():
+        rules |= module_rules(ours, theirs, bias=True)
+    return rules
