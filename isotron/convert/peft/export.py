@@ -9,11 +9,14 @@ from typing import Any
 import torch
 
 from isotron.atomic import written_aside
+from isotron.configs.architecture import BertArchitecture
 from isotron.configs.peft import is_adapter
 from isotron.configs.vision import NevaArchitecture
 from isotron.convert.hf.export import Exported, require_free, save_tokenizer, translate, write_files
+from isotron.convert.hf.sentence_transformers import write_modules
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.lazy import LazyTensor
+from isotron.convert.peft import encoders
 from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE
 from isotron.convert.stored import Source
@@ -40,14 +43,14 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: torch.
         name, _, revision = name.removeprefix(HUB_SCHEME).partition("@")
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": _TASK_TYPES.get(model.kind) if model.architecture.predicts_tokens else "SEQ_CLS",
+        "task_type": _task_type(model),
         "base_model_name_or_path": name,
         "revision": revision or None,
         "r": lora.adapter_dim,
         "lora_alpha": lora.alpha or lora.adapter_dim,
         "lora_dropout": lora.adapter_dropout,
         "target_modules": modules,
-        "modules_to_save": sorted({each.removeprefix("model.").partition(".")[0] for each in whole}) or None,
+        "modules_to_save": sorted(set(map(_outer_module, whole))) or None,
         "fan_in_fan_out": is_transposed,
         "bias": "none",
         "inference_mode": True,
@@ -59,12 +62,24 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: torch.
         (draft / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
         tensors = {PREFIX + name: tensor.to(dtype) for name, tensor in (adapters | whole).items()}
         write_file(tensors, draft / ADAPTER_WEIGHTS)
-        if model.architecture.predicts_tokens:
+        if isinstance(model.architecture, BertArchitecture):
+            write_modules(draft, model.architecture)
+        elif model.architecture.predicts_tokens:
             (draft / GENERATION_FILE).write_text(json.dumps(model.generation_config(), indent=2))
-        save_tokenizer(model.tokenizer.backend, draft)
+        save_tokenizer(model.tokenizer_backend(), draft)
         if base is None:
             (draft / BASE_FOLDER).mkdir()
             write_files(draft / BASE_FOLDER, model, dtype)
+
+
+def _task_type(model: Exported) -> str | None:
+    if isinstance(model.architecture, BertArchitecture):
+        return encoders.task_type(model.architecture)
+    return _TASK_TYPES.get(model.kind) if model.architecture.predicts_tokens else "SEQ_CLS"
+
+
+def _outer_module(name: str) -> str:
+    return re.sub(r"^(model|bert)\.", "", name).partition(".")[0]
 
 
 def _usable_base(source: Source[Any]) -> Source[Any] | None:
@@ -73,6 +88,8 @@ def _usable_base(source: Source[Any]) -> Source[Any] | None:
         return None
     if base.family.kind == "gpt" and base.family.config is None:
         return None  # The GPT is only a part of that folder, where its modules have other names.
+    if base.family.kind == "bert" and base.architecture != source.architecture:
+        return None  # Only a base's config can tell transformers the class and the labels.
     has_same_weights = all(is_adapter(name) or name.startswith(_TRAINED_WHOLE) for name in source.own_tensors)
     has_same_tower = getattr(base.architecture, "vision", None) == getattr(source.architecture, "vision", None)
     return base if has_same_weights and has_same_tower else None
@@ -117,6 +134,11 @@ def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTenso
 def _trained_whole(model: Exported, has_own_base: bool) -> dict[str, LazyTensor]:
     """peft's `modules_to_save`. It expects a classifier's head among them, even if the base has the same."""
     weights = model.weights
+    if model.kind == "bert":
+        if not encoders.has_labels(model.architecture):
+            return {}
+        rules = translate(model).rules
+        return {rule.sources[0]: weights[name] for name, rule in rules.items() if name.startswith(encoders.HEAD)}
     if "reward_head.weight" in weights:
         return {"score.weight": weights["reward_head.weight"]}
     return {

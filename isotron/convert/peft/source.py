@@ -10,10 +10,12 @@ import torch
 
 from isotron.configs.peft import target_of
 from isotron.convert.adapters import Adapter, as_lora, merged
+from isotron.convert.hf.sentence_transformers import with_case_of
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.hf.tables import TensorRule
 from isotron.convert.lazy import LazyTensor, stacked_columns, stacked_rows
 from isotron.convert.neighbours import locate_neighbour
+from isotron.convert.peft import encoders
 from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, PeftSettings
 from isotron.convert.saved_model import WHOLE, Description
 from isotron.convert.stored import A, Location, Opener, Source, fingerprint_of
@@ -40,6 +42,8 @@ class PeftSource(Source[A]):
             if (labels := self._saved_whole["score.weight"].shape[0]) != 1:
                 raise IsotronError(f"{self.name} is a classifier with {labels} outputs. A reward model has one.")
             architecture = replace(architecture, reward_head=True, share_embeddings_and_output_weights=True)
+        if self._base.description.kind == "bert":
+            architecture = encoders.with_head(self.location, self._settings, self._base, self._saved_whole)
         adapters, self._tensors = self._under_our_names(architecture)
         if _EMBEDDINGS in self._tensors:  # They grow when tokens are added.
             architecture = replace(architecture, vocab_size=self._tensors[_EMBEDDINGS].shape[0])
@@ -68,7 +72,8 @@ class PeftSource(Source[A]):
         return super().generation_defaults or self._base.generation_defaults
 
     def tokenizer(self) -> Tokenizer:
-        return super().tokenizer() if (self.path / "tokenizer_config.json").exists() else self._base.tokenizer()
+        tokenizer = super().tokenizer() if (self.path / "tokenizer_config.json").exists() else self._base.tokenizer()
+        return with_case_of(self.path, tokenizer) if self.description.kind == "bert" else tokenizer
 
     def _open_base(self, open_other: Opener, given: Mapping[str, Source[Any]]) -> HuggingFaceSource[Any]:
         key = "base_model_name_or_path"
