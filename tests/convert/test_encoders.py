@@ -230,6 +230,14 @@ def test_what_sentence_transformers_would_do_otherwise_gets_a_warning(caplog):
         assert text in caplog.text
 
 
+@pytest.mark.parametrize("types", [[], ["token_type_ids"]])
+def test_a_classifier_whose_tokenizer_hides_token_types_gets_a_warning(types, caplog):
+    save_encoder("bert", "ForSequenceClassification")
+    edit_json("model/tokenizer_config.json", model_input_names=["input_ids", *types, "attention_mask"])
+    open_any("model", "the path").tokenizer()
+    assert ("both texts of a pair the same type" in caplog.text) == (not types)
+
+
 @pytest.mark.parametrize(("problem_type", "is_number"), [(None, True), ("multi_label_classification", False)])
 def test_a_cross_encoder_is_told_when_its_output_is_a_number(problem_type, is_number):
     save_encoder("bert", "ForSequenceClassification", labels=["score"], problem_type=problem_type)

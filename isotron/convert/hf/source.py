@@ -45,8 +45,20 @@ class HuggingFaceSource(Source[A]):
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = super().tokenizer()
-        has_head = self.description.architecture.get("head") is not None
-        return with_case_of(self.path, tokenizer) if has_head else tokenizer
+        keys = self.description.architecture
+        if not keys.get("head"):
+            return tokenizer
+        if keys["head"]["task"] == "classify" and keys["num_tokentypes"] > 1 and _hides_token_types(tokenizer):
+            warn_once(
+                f"The tokenizer of {self.name} has no token_type_ids among its model_input_names, so transformers "
+                "gives both texts of a pair the same type. Isotron gives them two, so its outputs for pairs differ."
+            )
+        return with_case_of(self.path, tokenizer)
 
     def _with_weights(self) -> Path:
         return self.location.with_files("model*.safetensors")
+
+
+def _hides_token_types(tokenizer: Tokenizer) -> bool:
+    has_types = any(tokenizer.backend("a", "a", return_token_type_ids=True)["token_type_ids"])
+    return has_types and "token_type_ids" not in tokenizer.backend.model_input_names
