@@ -53,6 +53,16 @@ def test_format_3s_parts_and_nemo_bert_and_a_remembered_template(folder, monkeyp
     assert model.score([case["record"]]) == pytest.approx([case["loss"]], rel=1e-5)
 
 
+def test_format_4s_layers_experts_and_heads():
+    folder = FIXTURES.with_name("format-4")
+    expected = json.loads((folder / "expected.json").read_text())
+    for name, case in expected["scores"].items():
+        model = getattr(models, case["class"]).restore_from(folder / name)
+        assert model.score([case["record"]]) == pytest.approx([case["loss"]], rel=1e-5)
+    (vector,) = models.MegatronBertModel.restore_from(folder / "embedder").embed([expected["embedding"]["text"]])
+    assert vector.tolist() == pytest.approx(expected["embedding"]["vector"], abs=1e-5)
+
+
 def test_a_run_whose_fusion_key_was_ignored_is_found_and_keeps_its_gelu(caplog):
     shutil.copytree(FIXTURES.with_name("format-1-fusion"), ".", dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text())
