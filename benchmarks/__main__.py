@@ -1,12 +1,15 @@
 """Runs Isotron and its peers in turn, each time in a new process, and prints Markdown tables."""
 
 import argparse
+import os
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
+
 from benchmarks import costs, experts, generation, prefixes, races, start_up
-from benchmarks.harness import Setup, hardware
+from benchmarks.harness import CPU_TIME, Setup, hardware
 from isotron.commands.console import configure_console
 
 SUITES = {
@@ -32,7 +35,11 @@ parser.add_argument("--steps", type=int, default=2, help="timed global batches i
 parser.add_argument("--gpt", default="HuggingFaceTB/SmolLM2-135M", help="a Llama, by its Hub name or folder")
 parser.add_argument("--bert", default="google-bert/bert-base-uncased")
 parser.add_argument("--t5", default="google/flan-t5-small")
+parser.add_argument("--cpu-time", action="store_true", help="for a busy machine without a GPU: one thread's CPU time")
 options = vars(parser.parse_args())
+if options.pop("cpu_time"):
+    os.environ.update({CPU_TIME: "1", "OMP_NUM_THREADS": "1"})
+    torch.set_num_threads(1)
 available = [name for name in SUITES if options["gsm8k"] or name not in ("few-shot", "dpo")]
 chosen = options.pop("only") or available
 if not set(chosen) <= set(available):

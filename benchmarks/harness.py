@@ -16,6 +16,9 @@ from typing import Any
 
 import torch
 
+CPU_TIME = "ISOTRON_BENCHMARK_CPU_TIME"
+"""Where this variable is set, contenders are timed by their own use of the processor."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
@@ -66,7 +69,7 @@ def hardware() -> str:
 def now() -> float:
     if device() == "cuda":
         torch.cuda.synchronize()
-    return time.perf_counter()
+    return time.process_time() if CPU_TIME in os.environ else time.perf_counter()
 
 
 def peak_memory() -> float:

@@ -1,0 +1,186 @@
+"""Classifying against transformers' Trainer, and embedding against sentence-transformers' cached loss."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import transformers
+
+import isotron
+from benchmarks import hugging_face
+from benchmarks.harness import Setup, as_source, print_table, run_alone, with_spread
+from benchmarks.ours import open_model
+from isotron.commands.main import main
+from isotron.models import MegatronBertModel
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+CLASSIFY_BATCH = 32
+EMBED_BATCH = 256
+LONGEST_TEXT = 256
+HELD_OUT = 319
+
+Contenders = Mapping[str, Callable[[], dict[str, Any]]]
+
+
+def classify(setup: Setup) -> None:
+    """Whether a prompt's answer is a long one. Both sides have the model's dropout of 0.1."""
+    records = _read(setup.data)
+    middle = median(len(row["output"]) for row in records)
+    labelled = [{"text": row["input"], "label": int(len(row["output"]) > middle)} for row in records]
+    rows = _write(setup.scratch / "classes.jsonl", labelled, (setup.steps + 1) * CLASSIFY_BATCH)
+    overrides = _overrides(setup, setup.bert, rows, CLASSIFY_BATCH, setup.steps + 1)
+    shared = {"model": setup.bert, "rows": rows, "global_batch": CLASSIFY_BATCH, "bf16": _is_bf16(overrides)}
+    peers = {
+        f"Trainer, micro-batch {size}": partial(run_alone, "bert_tasks.trainer", micro_batch=size, **shared)
+        for size in (2, 4, 8, 32)
+    }
+    _race(setup, f"Classifying with {setup.bert}", CLASSIFY_BATCH, _ours("bert_classify", overrides), peers)
+
+
+def embed(setup: Setup) -> None:
+    rows = _write(setup.scratch / "pairs.jsonl", _pairs(setup), (setup.steps + 1) * EMBED_BATCH)
+    overrides = _overrides(setup, EMBEDDER, rows, EMBED_BATCH, setup.steps + 1)
+    shared = {"rows": rows, "bf16": _is_bf16(overrides)}
+    peers = {
+        f"sentence-transformers, mini-batch {size}": partial(run_alone, "bert_tasks.cached", mini_batch=size, **shared)
+        for size in (8, 32)
+    }
+    _race(setup, f"Embedding with {EMBEDDER}", EMBED_BATCH, _ours("bert_embed", overrides), peers)
+
+
+def embed_memory(setup: Setup) -> None:
+    """Two steps each, so that the second has the optimizer's moments beside its activations."""
+    peaks = {}
+    for size in (EMBED_BATCH, 10 * EMBED_BATCH):
+        rows = _write(setup.scratch / "pairs.jsonl", _pairs(setup), 2 * size)
+        peaks[size] = _ours("bert_embed", _overrides(setup, EMBEDDER, rows, size, 2))()["peak"]
+    rows_of_table = [
+        [f"{size:,}", f"{peak:.2f}", f"{peak / peaks[EMBED_BATCH] - 1:+.0%}"] for size, peak in peaks.items()
+    ]
+    print_table(f"Memory of embedding with {EMBEDDER}", ["global batch", "peak GiB", "change"], rows_of_table)
+
+
+def retrieval(setup: Setup) -> None:
+    """Tunes the embedder to find GSM8K's answers, and scores the export in sentence-transformers."""
+    from sentence_transformers import SentenceTransformer
+
+    pairs = _pairs(setup)
+    held_out = pairs[-HELD_OUT:]
+    training = _write(setup.scratch / "train.jsonl", pairs, len(pairs) - HELD_OUT)
+    validation = _write(setup.scratch / "validation.jsonl", held_out, HELD_OUT)
+    run = setup.scratch / "retrieval"
+    overrides = [
+        *(f"model.restore_from_path={as_source(EMBEDDER)}", "model.global_batch_size=64", "trainer.max_epochs=2"),
+        *(f"model.data.train_ds.file_names='{training}'", f"model.data.validation_ds.file_names='{validation}'"),
+        *(f"exp_manager.explicit_log_dir='{run}'", "trainer.enable_progress_bar=false"),
+        *([f"trainer.precision={setup.precision}"] if setup.precision else []),
+    ]
+    config = isotron.load_recipe("bert_embed", overrides)
+    lightning = isotron.build_trainer(config)
+    lightning.fit(MegatronBertModel(config.model, lightning))
+    main(["export", str(run / "model"), str(run / "export")])
+
+    names = ["val_recall_at_1", "val_recall_at_10", "val_mrr"]
+    first, *_, last = (row for row in _read(run / "metrics.jsonl") if names[0] in row)
+    exported = SentenceTransformer(str(run / "export"))
+    queries, documents = (
+        exported.encode([row[key] for row in held_out], convert_to_tensor=True) for key in held_out[0]
+    )
+    cosines = queries @ documents.T
+    ranks = (cosines >= cosines.diagonal()[:, None]).sum(1).double()
+    figures = {
+        "before": [first[name] for name in names],
+        "after": [last[name] for name in names],
+        "its export, in sentence-transformers": [each.double().mean() for each in (ranks <= 1, ranks <= 10, 1 / ranks)],
+    }
+    rows = [[name, *(f"{value:.3f}" for value in values)] for name, values in figures.items()]
+    print_table(f"{EMBEDDER} on {HELD_OUT} held-out answers", ["", "recall at 1", "recall at 10", "MRR"], rows)
+
+
+def trainer(model: str, rows: str, **settings: Any) -> dict[str, float]:
+    """The texts are tokenized before the clock starts, and padded to the longest of each micro-batch."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(model, dtype="float32")
+    samples = [
+        {"input_ids": tokenizer.encode(row["text"], truncation=True, max_length=LONGEST_TEXT), "labels": row["label"]}
+        for row in _read(Path(rows))
+    ]
+    config = transformers.TrainingArguments(**hugging_face.arguments(**settings))
+    return hugging_face.timed(transformers.Trainer(network, config, hugging_face.padded, samples))
+
+
+def cached(rows: str, mini_batch: int, bf16: bool) -> dict[str, float]:
+    import datasets
+    import sentence_transformers
+    from sentence_transformers.losses import CachedMultipleNegativesRankingLoss
+
+    network = sentence_transformers.SentenceTransformer(EMBEDDER)
+    config = sentence_transformers.SentenceTransformerTrainingArguments(
+        **hugging_face.arguments(EMBED_BATCH, EMBED_BATCH, bf16)
+    )
+    loss = CachedMultipleNegativesRankingLoss(network, mini_batch_size=mini_batch)
+    data = datasets.Dataset.from_list(_read(Path(rows)))
+    return hugging_face.timed(sentence_transformers.SentenceTransformerTrainer(network, config, data, loss=loss))
+
+
+def _race(setup: Setup, title: str, batch: int, ours: Callable[[], dict[str, Any]], peers: Contenders) -> None:
+    """The first round tries each of the peer's sizes. The others repeat its best."""
+    contenders = {"Isotron": ours, **peers}
+    runs = {name: [call()] for name, call in contenders.items()}
+    best = min(peers, key=lambda name: runs[name][0]["seconds"])
+    for name in ["Isotron", best] * (setup.rounds - 1):
+        runs[name].append(contenders[name]())
+    seconds = {name: [run["seconds"] for run in own] for name, own in runs.items()}
+    rows = [
+        [
+            name,
+            with_spread([setup.steps * batch / each for each in times], ".1f"),
+            f"{median(times) / median(seconds['Isotron']):.2f}x",
+            f"{max(run['peak'] for run in runs[name]):.2f}",
+        ]
+        for name, times in seconds.items()
+    ]
+    print_table(f"{title}, {batch} records a step", ["", "records/s", "Isotron's lead", "peak GiB"], rows)
+
+
+def _ours(recipe: str, overrides: list[str]) -> Callable[[], dict[str, Any]]:
+    return partial(run_alone, "ours.run", recipe=recipe, overrides=overrides, scoring=False)
+
+
+def _overrides(setup: Setup, model: str, rows: Path, batch: int, steps: int) -> list[str]:
+    return [
+        *(f"model.restore_from_path='{as_source(model)}'", f"model.global_batch_size={batch}"),
+        *(f"model.data.train_ds.file_names='{rows}'", "model.data.train_ds.shuffle=false"),
+        *(f"model.data.train_ds.max_seq_length={LONGEST_TEXT}", f"trainer.max_steps={steps}"),
+        *([f"trainer.precision={setup.precision}"] if setup.precision else []),
+    ]
+
+
+def _is_bf16(overrides: Sequence[str]) -> bool:
+    precision = [each for each in overrides if each.startswith("trainer.precision")]
+    return open_model("bert_embed", precision)._runtime.strategy.cluster.dtype == torch.bfloat16
+
+
+def _pairs(setup: Setup) -> list[dict[str, str]]:
+    """The first half of each question, and its answer."""
+    assert setup.gsm8k is not None
+    pairs = []
+    for row in _read(setup.gsm8k):
+        words = row["question"].split()
+        pairs.append({"query": " ".join(words[: len(words) // 2]), "pos_doc": row["answer"]})
+    return pairs
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
+
+
+def _write(path: Path, rows: Sequence[Mapping[str, Any]], count: int) -> Path:
+    """The rows are repeated if there are too few."""
+    path.write_text("".join(json.dumps(row) + "\n" for row in islice(cycle(rows), count)))
+    return path
