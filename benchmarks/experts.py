@@ -24,7 +24,7 @@ SHAPE = {
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 384,
 }
-IMPLEMENTATIONS = {"grouped_mm": (2, 4, 8), "eager": (8,)}
+IMPLEMENTATIONS = {"grouped_mm": (1, 2, 4), "eager": (8,)}
 """transformers' own, with their micro-batch sizes. Its `batched_mm` would copy an expert's weights for each token."""
 BALANCED = "model.moe_aux_loss_coeff=0.01"
 
