@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import costs, experts, generation, prefixes, races, start_up
+from benchmarks import bert_tasks, costs, experts, generation, prefixes, races, start_up
 from benchmarks.harness import CPU_TIME, Setup, hardware
 from isotron.commands.console import configure_console
 
@@ -20,14 +20,21 @@ SUITES = {
     "bert": races.bert,
     "t5": races.t5,
     "experts": experts.race,
+    "classify": bert_tasks.classify,
+    "embed": bert_tasks.embed,
+    "embed-memory": bert_tasks.embed_memory,
+    "retrieval": bert_tasks.retrieval,
     "generation": generation.compare,
     "costs": costs.report,
     "start-up": start_up.report,
 }
+NEED_GSM8K = ("few-shot", "dpo", "embed", "embed-memory", "retrieval")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("data", type=Path, help="JSONL with the fields input and output")
-parser.add_argument("--gsm8k", type=Path, help="JSONL with the fields question and answer; adds few-shot and dpo")
+parser.add_argument(
+    "--gsm8k", type=Path, help=f"JSONL with the fields question and answer; adds {', '.join(NEED_GSM8K)}"
+)
 parser.add_argument("--only", nargs="+", choices=SUITES)
 parser.add_argument("--precision", choices=("32", "bf16"), help="of the races; by default bf16 where there is any")
 parser.add_argument("--rounds", type=int, default=3, help="runs of each contender")
@@ -40,10 +47,10 @@ options = vars(parser.parse_args())
 if options.pop("cpu_time"):
     os.environ.update({CPU_TIME: "1", "OMP_NUM_THREADS": "1"})
     torch.set_num_threads(1)
-available = [name for name in SUITES if options["gsm8k"] or name not in ("few-shot", "dpo")]
+available = [name for name in SUITES if options["gsm8k"] or name not in NEED_GSM8K]
 chosen = options.pop("only") or available
 if not set(chosen) <= set(available):
-    parser.error("few-shot and dpo need --gsm8k")
+    parser.error(f"{', '.join(NEED_GSM8K)} need --gsm8k")
 
 configure_console()
 versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "megatron-core", "transformers", "trl"))

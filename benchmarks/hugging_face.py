@@ -26,8 +26,8 @@ def sft(model: str, rows: str, pure_bf16: bool = False, **settings: Any) -> dict
 
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="bfloat16" if pure_bf16 else "float32")
     data = datasets.Dataset.from_list(json.loads(Path(rows).read_text()))
-    config = trl.SFTConfig(**_arguments(**settings), dataset_kwargs={"skip_prepare_dataset": True})
-    return _timed(trl.SFTTrainer(network, config, train_dataset=data))
+    config = trl.SFTConfig(**arguments(**settings), dataset_kwargs={"skip_prepare_dataset": True})
+    return timed(trl.SFTTrainer(network, config, train_dataset=data))
 
 
 def dpo(model: str, pairs: str, rows: str, **settings: Any) -> dict[str, float]:
@@ -37,7 +37,7 @@ def dpo(model: str, pairs: str, rows: str, **settings: Any) -> dict[str, float]:
 
     policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32") for _ in range(2))
     data = datasets.Dataset.from_list([json.loads(line) for line in Path(pairs).read_text().splitlines()])
-    return _timed(trl.DPOTrainer(policy, reference, trl.DPOConfig(**_arguments(**settings)), train_dataset=data))
+    return timed(trl.DPOTrainer(policy, reference, trl.DPOConfig(**arguments(**settings)), train_dataset=data))
 
 
 def train(
@@ -51,13 +51,13 @@ def train(
         network = transformers.BertForPreTraining.from_pretrained(model, dtype="float32")
     else:  # Without dropout, like t5_sft.
         network = transformers.T5ForConditionalGeneration.from_pretrained(model, dtype="float32", dropout_rate=0.0)
-    config = transformers.TrainingArguments(**_arguments(**settings))
-    return _timed(transformers.Trainer(network, config, padded, json.loads(Path(rows).read_text())))
+    config = transformers.TrainingArguments(**arguments(**settings))
+    return timed(transformers.Trainer(network, config, padded, json.loads(Path(rows).read_text())))
 
 
 def evaluate(model: str, rows: str, **settings: Any) -> dict[str, float]:
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
-    config = transformers.TrainingArguments(**_arguments(**settings), prediction_loss_only=True)
+    config = transformers.TrainingArguments(**arguments(**settings), prediction_loss_only=True)
     trainer = transformers.Trainer(network, config, padded)
     samples = json.loads(Path(rows).read_text())
     trainer.evaluate(samples[: settings["global_batch"]])
@@ -76,7 +76,7 @@ def padded(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
     }
 
 
-def _arguments(global_batch: int, micro_batch: int, bf16: bool, **others: Any) -> dict[str, Any]:
+def arguments(global_batch: int, micro_batch: int, bf16: bool, **others: Any) -> dict[str, Any]:
     return {
         **others,
         "output_dir": tempfile.gettempdir(),  # Nothing is written.
@@ -96,7 +96,7 @@ def _arguments(global_batch: int, micro_batch: int, bf16: bool, **others: Any) -
     }
 
 
-def _timed(trainer: Any) -> dict[str, float]:
+def timed(trainer: Any) -> dict[str, float]:
     trainer.add_callback(clock := Clock())
     trainer.train()
     last = [entry for entry in trainer.state.log_history if "grad_norm" in entry][-1]

@@ -8,17 +8,25 @@ import torch
 
 import isotron
 from isotron.losses import BradleyTerry
-from isotron.models import MegatronGPTModel
+from isotron.models import MegatronBertModel, MegatronGPTModel
 from tests.support.released import ONE_STEP, public_names, run_one_step, values_without_dropout
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures" / "interface-0bb358b.json").read_text())
+WIDENED = {"isotron.models.MegatronBertModel.embed": {"pooling='mean'": "pooling=None"}}
+"""Defaults that still mean the same for all that the release could do. A test below holds each to that."""
 
 
 def test_every_name_takes_the_arguments_that_it_took():
     names = public_names()
     for name, before in RELEASED["names"].items():
-        assert names[name][: len(before)] == before, name
+        assert names[name][: len(before)] == [WIDENED.get(name, {}).get(each, each) for each in before], name
         assert all("=" in added for added in names[name][len(before) :]), name
+
+
+def test_a_released_bert_embeds_by_the_mean():
+    model = MegatronBertModel.restore_from(Path(__file__).parent / "fixtures" / "format-1" / "bert")
+    assert torch.equal(model.embed(["A cat."]), model.embed(["A cat."], "mean"))
+    assert not torch.equal(model.embed(["A cat."]), model.embed(["A cat."], "cls"))
 
 
 @pytest.mark.parametrize("recipe", RELEASED["runs"])

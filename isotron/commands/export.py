@@ -17,7 +17,8 @@ def main(arguments: Sequence[str]) -> None:
     import torch
 
     from isotron.convert.hf.export import Exported, require_free, write_hugging_face
-    from isotron.convert.peft.export import BASE_FOLDER, write_peft
+    from isotron.convert.peft.export import write_peft
+    from isotron.convert.peft.settings import BASE_FOLDER
     from isotron.convert.saved_model import write_saved_model
     from isotron.models.stored import open_stored, stored_weights
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from isotron.configs.architecture import Architecture, GPTArchitecture, Options
-from isotron.configs.data import CorpusData, DataConfig
+from isotron.configs.data import CorpusData, DataConfig, GPTPretrainingData
 from isotron.configs.peft import PeftConfig
 from isotron.configs.section import (
     Count,
@@ -27,7 +27,7 @@ MEGATRON_TOKENIZERS = {
 }
 """With the Hugging Face tokenizer that stands in if no file is named."""
 PRETRAINING_BALANCING_COEFF = 0.01
-"""What a null `moe_aux_loss_coeff` stands for. It is the Switch Transformer's."""
+"""What a null `moe_aux_loss_coeff` stands for in pretraining. It is the Switch Transformer's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,7 +184,7 @@ class Settings(Layout):
     attention_dropout: Probability = 0.0
     exact_attention_dropout: bool = True
     moe_router_load_balancing_type: Literal["aux_loss", "global_aux_loss", "seq_aux_loss", "none"] = "aux_loss"
-    moe_aux_loss_coeff: NonNegative | None = 0.0
+    moe_aux_loss_coeff: NonNegative | None = None
     moe_z_loss_coeff: NonNegative | None = None
     megatron_legacy: bool = False
     native_amp_init_scale: Positive = 2.0**16
@@ -212,7 +212,11 @@ class Settings(Layout):
         """The weight of the balancing loss, in a model that has experts."""
         if self.moe_router_load_balancing_type == "none":
             return 0.0
-        return PRETRAINING_BALANCING_COEFF if self.moe_aux_loss_coeff is None else self.moe_aux_loss_coeff
+        return self.default_balancing_coeff if self.moe_aux_loss_coeff is None else self.moe_aux_loss_coeff
+
+    @property
+    def default_balancing_coeff(self) -> float:
+        return 0.0
 
     @property
     def balances_each_sample(self) -> bool:
@@ -223,7 +227,12 @@ class Settings(Layout):
             for key in ("moe_aux_loss_coeff", "moe_z_loss_coeff"):
                 if getattr(self, key):
                     yield f"model.{key} has no effect, because the model has no experts."
-        elif architecture.moe_router_topk == 1 and not architecture.moe_router_pre_softmax:
+            if self.balances_each_sample:
+                yield "model.moe_router_load_balancing_type has no effect, because the model has no experts."
+            return
+        if self.moe_router_load_balancing_type in ("seq_aux_loss", "global_aux_loss") and not self.balancing_coeff:
+            yield "model.moe_aux_loss_coeff is 0, so the balancing loss is logged but not trained on."
+        if architecture.moe_router_topk == 1 and not architecture.moe_router_pre_softmax:
             yield (
                 "With model.moe_router_topk=1 the chosen expert's weight is always 1, so the model's loss cannot teach "
                 "the routers. A new model should have model.moe_router_pre_softmax=true."
@@ -251,6 +260,10 @@ class ModelConfig(Settings):
     data: DataConfig
     options: Options = Options()
     architecture: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def default_balancing_coeff(self) -> float:
+        return PRETRAINING_BALANCING_COEFF if isinstance(self.data, GPTPretrainingData) else 0.0
 
 
 @dataclass(frozen=True)

@@ -59,10 +59,11 @@ class Balancing:
         sums = [self._counts, self._prob_sums, self._sample_loss, self._z_loss]
         flat = all_reduce(torch.cat([each.flatten() for each in sums]), self._groups.replicas, self._groups.pipeline)
         counts, prob_sums = flat[:-2].view(2, *self._counts.shape)
-        loss = flat[-2] if self._config.balances_each_sample else balancing_loss(counts, prob_sums, self._topk).sum()
+        sample_loss, z_loss = flat[-2:]
+        loss = sample_loss if self._config.balances_each_sample else balancing_loss(counts, prob_sums, self._topk).sum()
         counts = torch.stack([counts[index] for index in self._expert_layers])
         load = counts / counts.mean(1, keepdim=True).clamp(min=1e-9)
-        return torch.stack([loss, flat[-1], load.max(), load.min()])
+        return torch.stack([loss, z_loss, load.max(), load.min()])
 
     @staticmethod
     def metrics(numbers: Sequence[float]) -> dict[str, float]:
@@ -77,8 +78,7 @@ class Balancing:
         times.index_put_(places, self._is_valid[micro_batch.samples[owners]].float(), accumulate=True)
         return to_device(times, self._device)
 
-    def count(self, layer: int, counts: Tensor) -> None:
-        """In the first pass."""
+    def add_first_counts(self, layer: int, counts: Tensor) -> None:
         self._first_counts[layer] += counts[0]
 
     def tally(self, layer: int, counts: Tensor, prob_sums: Tensor, z_loss: Tensor) -> Tensor | None:
@@ -126,7 +126,7 @@ class MicroBatchRouting:
         step = self._step
         counts = self._membership @ is_chosen.float()
         if self.is_first_pass:
-            step.count(layer, counts)
+            step.add_first_counts(layer, counts)
             return None
         prob_sums = self._membership @ probs
         z_loss = step.z_loss(logits, self._membership)

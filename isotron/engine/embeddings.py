@@ -23,13 +23,13 @@ from isotron.engine.step import Engine
 from isotron.losses import CrossEntropy
 from isotron.losses.contrastive import in_batch_losses, pooled
 
-_SCORES_AT_ONCE = 2**22
+SCORES_AT_ONCE = 2**22
 
 
 class EmbeddedBatch:
     """A sample's segments are its query, its document and its negatives. A masked sample has no part at all."""
 
-    def __init__(self, engine: Engine, batch: GlobalBatch, pooling: str, size: int, step: int | None) -> None:
+    def __init__(self, engine: Engine, batch: GlobalBatch, pooling: str, step: int | None) -> None:
         """With a `step`, the embeddings have that step's dropout. All ranks call it together, and get them all."""
         self._engine = engine
         self._batch = batch
@@ -37,7 +37,7 @@ class EmbeddedBatch:
         self._step = step
         self._lengths = [list(counts.segments) if counts.num_targets else [] for counts in batch.counts]
         self._starts = np.cumsum([0, *map(len, self._lengths)])
-        self.embeddings = torch.zeros(self._starts[-1], size, device=engine.device)
+        self.embeddings = torch.zeros(self._starts[-1], engine.hidden_size, device=engine.device)
         run = engine.forward_only if step is None else partial(engine.rehearse, step=step)
         run(batch, self._keep)
         all_reduce(self.embeddings, engine.groups.data, engine.groups.pipeline)
@@ -60,7 +60,7 @@ class EmbeddedBatch:
         embeddings = self.embeddings.detach().requires_grad_(is_training)
         gradient = torch.zeros_like(self.embeddings)
         own = torch.arange(len(valid)).tensor_split(replicas.size())[replicas.rank()]
-        for rows in own.split(max(_SCORES_AT_ONCE // max(len(documents), 1), 1)) if len(own) else ():
+        for rows in own.split(max(SCORES_AT_ONCE // max(len(documents), 1), 1)) if len(own) else ():
             own_queries, own_positives = (to_device(each[rows], engine.device) for each in (queries, positives))
             losses = in_batch_losses(embeddings[own_queries], embeddings[documents], own_positives, scale)
             accumulator.add_samples(valid[rows], losses.detach())

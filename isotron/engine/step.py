@@ -91,6 +91,10 @@ class Engine:
         return self.shards[0].parameter.device  # Asked each time, because a user may move the model.
 
     @property
+    def hidden_size(self) -> int:
+        return self._scheduled[0].config.hidden_size
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.shards[0].parameter.dtype
 
@@ -311,7 +315,7 @@ class Engine:
 
     def _shape_between_stages(self, batch: MicroBatch) -> TensorShape:
         rows, length = (batch.source or batch.rows).tokens.shape  # An encoder's stage hands on the source.
-        return length // self._splitter.length_multiple, rows, self._scheduled[0].config.hidden_size
+        return length // self._splitter.length_multiple, rows, self.hidden_size
 
     def _forward_step(
         self,

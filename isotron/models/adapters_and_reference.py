@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from isotron.configs.architecture import Architecture, BertArchitecture
+from isotron.configs.architecture import Architecture
+from isotron.configs.architecture.comparison import differences
 from isotron.configs.peft import PeftConfig
 from isotron.convert.saved_model import WHOLE
 from isotron.convert.source import Source, open_source
@@ -36,9 +37,6 @@ def open_adapters(peft: PeftConfig, bases: Mapping[str, Source[Any]], kind: str,
         for name, what in _ADAPTER_SHAPE.items()
         if getattr(adapters.lora, name) != getattr(peft.lora, name)
     ]
-    trained = adapters.architecture
-    if isinstance(trained, BertArchitecture) and trained.head != (head := getattr(architecture, "head", None)):
-        problems.append(f"They were trained with {trained.head}, and this run has {head}.")
     for part, recorded in adapters.description.bases.items():  # Only our own saves know their bases' weights.
         if part not in bases:
             base_key = "model.restore_from_path" if part == WHOLE else f"model.mm_cfg.{part}.from_pretrained"
@@ -55,6 +53,6 @@ def open_reference(name: str | None, objective: Objective, kind: str, architectu
     if not has_first_pass(objective):
         raise IsotronError(f"model.reference_path is set, but {type(objective).__name__} has no use for a reference.")
     reference = open_source(name, kind, type(architecture), "model.reference_path")
-    if reference.architecture != architecture:
-        raise IsotronError(f"model.reference_path: {name} has another architecture than the model.")
+    if keys := differences(architecture, reference.architecture):
+        raise IsotronError(f"model.reference_path: {name} has another architecture than the model's {', '.join(keys)}.")
     return reference

@@ -14,6 +14,7 @@ from isotron.engine.networks.bert import BertNetwork
 from isotron.engine.nn.layers import Stage
 from isotron.errors import IsotronError
 from isotron.models import bert_serving as serving
+from isotron.models.adapters_and_reference import open_adapters
 from isotron.models.base import MegatronModel
 from isotron.models.inputs import as_list, padded_samples
 from isotron.models.spec import ModelSpec
@@ -32,6 +33,12 @@ class BertSpec(ModelSpec[BertArchitecture]):
 
     def build_chunk(self, stage: Stage) -> BertNetwork:
         return BertNetwork(self.architecture, stage, self.task.head)
+
+    def restored_architecture(self) -> BertArchitecture | None:
+        """Adapters bring their head, and its labels."""
+        restored = super().restored_architecture()
+        adapters = restored and open_adapters(self.config.peft, self.bases, self.kind, restored)
+        return adapters.architecture if adapters else restored
 
 
 class MegatronBertModel(MegatronModel):
@@ -60,7 +67,9 @@ class MegatronBertModel(MegatronModel):
         backend = self.tokenizer.backend
         results = []
         if not self._spec.architecture.predicts_tokens:
-            raise IsotronError("This model has no masked-word head, so it cannot fill a mask.")
+            head = self._spec.architecture.head
+            method = head.task if head else "embed"
+            raise IsotronError(f"This model has no masked-word head. In Python, call its {method} method.")
         if not 1 <= top_k <= self._spec.architecture.vocab_size:
             raise IsotronError(f"top_k is {top_k}, but should lie between 1 and the size of the vocabulary.")
         samples = self._samples(texts)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from tokenizers import PreTokenizedString
+from tokenizers.normalizers import BertNormalizer
 from tokenizers.pre_tokenizers import BertPreTokenizer
 from torch import Tensor
 
@@ -76,8 +78,11 @@ def tag(runtime: Runtime, texts: Iterable[str | Sequence[str]]) -> list[list[dic
 def _words(text: Any) -> list[dict[str, Any]]:
     if isinstance(text, list | tuple):
         return [{"word": word} for word in text]
-    found = BertPreTokenizer().pre_tokenize_str(text_piece(text, "it").text)
-    return [{"word": word, "start": start, "end": end} for word, (start, end) in found]
+    # At spaces and punctuation, and around each Chinese character.
+    split = PreTokenizedString(text_piece(text, "it").text)
+    split.normalize(BertNormalizer(clean_text=False, strip_accents=False, lowercase=False).normalize)
+    BertPreTokenizer().pre_tokenize(split)
+    return [{"word": word, "start": start, "end": end} for word, (start, end), _ in split.get_splits()]
 
 
 def _filled(words: Sequence[Sequence[int]], room: int) -> list[list[Sequence[int]]]:

@@ -1,10 +1,12 @@
 """A sample's tokens as text again, for the files that users read."""
 
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
 from isotron.data.records.dataset import RecordDataset
+from isotron.data.records.texts import TextEncoder
 from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Sample, main_term
 from isotron.data.text.chat.conversation import PLACEHOLDER
 from isotron.data.text.tokenizer import Tokenizer
@@ -19,8 +21,10 @@ def text_of(ids: np.ndarray, tokenizer: Tokenizer, after: np.ndarray | None = No
     return text.removeprefix(tokenizer.ids_to_text(lead))
 
 
-def sample_texts(sample: Sample, dataset: Dataset, index: int, tokenizer: Tokenizer) -> dict[str, str]:
+def sample_texts(sample: Sample, dataset: Dataset, index: int, tokenizer: Tokenizer) -> dict[str, Any]:
     """`text` is what the model reads and predicts. An encoder's `source` and a pair's `rejected` side stand apart."""
+    if isinstance(dataset, RecordDataset) and isinstance(dataset.encoder, TextEncoder):
+        return dataset.encoder.texts(dataset.table[dataset.rows[index]])
     # A sample lacks its last token unless that is supervised. A record's row has them all.
     sequences = dataset.table[dataset.rows[index]].ids if isinstance(dataset, RecordDataset) else _sequences(sample)
     names = ("text", "rejected") if sample.source is None else ("source", "text")

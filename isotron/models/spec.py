@@ -46,7 +46,7 @@ _KEYS_WITH_IDS = ("_id", "_ids", "suppress_tokens", "sequence_bias")
 
 
 class ModelSpec(Generic[A]):
-    """A subclass gives the two attributes, `recipe_for` and `build_chunk`, and may change the five methods after."""
+    """A subclass gives the two attributes, `recipe_for` and `build_chunk`, and may change the six methods after."""
 
     kind: ClassVar[str]
     architecture_class: type[A]
@@ -65,7 +65,7 @@ class ModelSpec(Generic[A]):
         self.source = source
         if source is None and config.restore_from_path is not None:
             self.source = open_source(config.restore_from_path, self.kind, self.architecture_class)
-        self.task = choose_task(self.kind, config, self.objective, self.source.architecture if self.source else None)
+        self.task = choose_task(self.kind, config, self.objective, self.restored_architecture())
 
         problems = list(self.task.problems())
         if self.source is None:
@@ -101,6 +101,10 @@ class ModelSpec(Generic[A]):
 
     def build_chunk(self, stage: Stage) -> nn.Module:
         raise NotImplementedError
+
+    def restored_architecture(self) -> A | None:
+        """What the task finds to start from."""
+        return self.source.architecture if self.source else None
 
     def default_architecture(self) -> dict[str, Any]:
         """The architecture keys of a model that is not restored, where the user sets none."""

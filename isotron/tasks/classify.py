@@ -1,6 +1,7 @@
 """Trains a BERT to give a text, or a pair of texts, one label, several labels or a number."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from isotron.data import builtin
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.context import DataContext
 from isotron.data.records.encoding import Encoded
-from isotron.data.records.labels import Label, LabelIndex, SeenLabels, as_label, is_whole_number
-from isotron.data.records.record import BadRecordError, Record, as_numbers
+from isotron.data.records.labels import Label, LabelIndex, are_probabilities, as_floats, as_label
+from isotron.data.records.record import BadRecordError, Record
 from isotron.data.records.texts import TextEncoder, field_among, is_supervised, paired_fields, text_piece
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
@@ -32,8 +33,16 @@ REGRESSION: ProblemType = "regression"
 
 _TEXT_FIELDS = [
     *(("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
-    *(("question", "sentence"), ("query", "passage"), ("query", "document"), ("sentence", "text_pair")),
+    *(
+        ("question", "sentence"),
+        ("question", "passage"),
+        ("query", "passage"),
+        ("query", "document"),
+        ("sentence", "text_pair"),
+    ),
 ]
+_PARTNERS = {"sentence1": "sentence2", "premise": "hypothesis", "question1": "question2"}
+"""These never stand alone."""
 _LABEL_FIELDS = ("label", "labels", "score")
 
 
@@ -60,18 +69,15 @@ class ClassHead(LabelHead):
 class ClassEncoder(TextEncoder):
     field_names = (*(name for pair in _TEXT_FIELDS for name in pair), *_LABEL_FIELDS)
 
-    def __init__(
-        self, data: TextData, split: Split, context: DataContext, configured: Sequence[str] | None, lists_labels: bool
-    ) -> None:
-        """With `lists_labels`, [0, 1] is the labels 0 and 1. Without, it may be a probability for each of two."""
-        super().__init__(data, split, context, configured, lists_labels)
-        self._lists_labels = lists_labels
+    def __init__(self, data: TextData, split: Split, context: DataContext, configured: Sequence[str] | None) -> None:
+        super().__init__(data, split, context, configured)
         self._index = LabelIndex(self.head.labels, configured)
         self._order = [self.head.labels.index(name) for name in configured or self.head.labels]
         self._problem_type = problem_type_of(self.head)
 
     def sequences(self, record: Record) -> list[list[Piece]]:
-        names = filter(None, paired_fields(record, self.data, _TEXT_FIELDS))
+        first, second = paired_fields(record, self.data, _TEXT_FIELDS)
+        names = filter(None, [first, second or _PARTNERS.get(first)])
         return [[text_piece(record.require(name, "bert_classify"), f"the field {name!r}") for name in names]]
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
@@ -79,18 +85,20 @@ class ClassEncoder(TextEncoder):
 
     def _label(self, record: Record) -> int | list[float]:
         label = ClassifyTask.read_label(record, self.label_key)
-        names = label if isinstance(label, list) else [label]
-        size = len(self.head.labels)
         if self._problem_type == ONE_LABEL:
             if isinstance(label, list):
                 raise BadRecordError(f"its label is a list, which needs model.problem_type={MANY_LABELS}.")
             return self._index.output_of(label, record)
-        numbers = _numbers(names)
-        are_probabilities = _are_probabilities(numbers) and not self._lists_labels
-        if len(numbers) == size and (self._problem_type == REGRESSION or are_probabilities):
+        names = label if isinstance(label, list) else [label]
+        numbers = as_floats(names)
+        size = len(self.head.labels)
+        is_regression = self._problem_type == REGRESSION
+        is_vector = len(numbers) == size and (is_regression or are_probabilities(numbers))
+        if is_vector and self.head.vector_labels is not False:
             return [numbers[self._order.index(output)] for output in range(size)]
-        if self._problem_type == REGRESSION:
-            raise BadRecordError(f"its label is {str(label)[:40]}, but the model regresses on {size} number(s).")
+        if is_regression or (self.head.vector_labels and (numbers or not names)) or len(set(names)) < len(names):
+            wanted = f"{size} number{'s' * (size > 1)}" + ("" if is_regression else " from 0 to 1, or names")
+            raise BadRecordError(f"its label is {', '.join(names)[:40] or 'empty'}, but the model takes {wanted}.")
         chosen = {self._index.output_of(name, record) for name in names}
         return [float(output in chosen) for output in range(size)]
 
@@ -131,35 +139,44 @@ class ClassifyTask(LabelledTask):
         return as_label(record.require(name, "bert_classify"), f"the field {name!r}")
 
     def choose_head(self) -> BertHead:
-        labels = self.known_labels
-        problem_type = self.options.problem_type
-        if problem_type is None and self.restored_head and self.keeps_head:
-            problem_type = self.restored_head.problem_type
-        if problem_type is None and self.has_training_data:
-            problem_type = _problem_type_for(self.seen_labels, labels)
-        if labels is None:
-            labels = self._new_labels(problem_type)
+        kept = self.kept_head
+        problem_type = self.options.problem_type or kept.problem_type or self._problem_type_in_data()
+        vector_labels = None
+        if problem_type == MANY_LABELS:
+            has_data = bool(self.seen_labels.values)
+            is_training = bool(self.data.train_ds.file_names)
+            is_open = has_data and (is_training or kept.vector_labels is None)
+            vector_labels = self.seen_labels.are_vectors if is_open else kept.vector_labels
+        labels = self.known_labels or self._new_labels(problem_type == REGRESSION or bool(vector_labels))
         if problem_type == ONE_LABEL and len(labels) == 1:
             raise IsotronError(f"One output cannot choose among labels. Set model.problem_type={MANY_LABELS}.")
-        return BertHead(task="classify", labels=labels, problem_type=problem_type)
+        return replace(kept, labels=labels, problem_type=problem_type, vector_labels=vector_labels)
 
-    def _new_labels(self, problem_type: ProblemType | None) -> tuple[str, ...]:
+    def _problem_type_in_data(self) -> ProblemType | None:
         seen = self.seen_labels
-        is_vector = problem_type == REGRESSION or (problem_type == MANY_LABELS and _are_vectors(seen))
-        if not is_vector:
+        labels = self.known_labels
+        if not seen.values:
+            return None
+        if seen.lengths:
+            has_fractions = any(number % 1 for number in as_floats(seen.values))
+            return REGRESSION if has_fractions and not seen.are_probabilities else MANY_LABELS
+        if len(labels) > 1 if labels else seen.are_names:
+            return ONE_LABEL
+        # One output. A reranker's is a probability, which its training data may give as a soft label too.
+        is_binary = seen.are_probabilities and set(as_floats(seen.values)) <= {0, 1}
+        return MANY_LABELS if is_binary or (seen.are_probabilities and self.keeps_head) else REGRESSION
+
+    def _new_labels(self, are_vectors: bool) -> tuple[str, ...]:
+        if not are_vectors:
             return self.labels_in_data()
-        size = max(seen.lengths, default=1)
+        size = max(self.seen_labels.lengths, default=1)
         return ("score",) if size == 1 else tuple(f"LABEL_{number}" for number in range(size))
 
     def keeps_pooler(self, architecture: BertArchitecture) -> bool:
         return True
 
     def encoder(self, data: TextData, split: Split, context: DataContext) -> ClassEncoder:
-        head = self.chosen_head
-        lists_labels = all(map(is_whole_number, head.labels))
-        if head.problem_type == MANY_LABELS and self.has_training_data:
-            lists_labels |= len(self.seen_labels.lengths) > 1
-        return ClassEncoder(data, split, context, self.options.labels, lists_labels)
+        return ClassEncoder(data, split, context, self.options.labels)
 
     def built_in_records(self, split: Split) -> Iterable[Record]:
         return builtin.topics(split)
@@ -180,44 +197,9 @@ class ClassifyTask(LabelledTask):
             return {name: float(each(*pair).mean()) if has_spread else 0.0 for name, each in correlations.items()}
         chosen, right = (predicted > 0).long(), (wanted > 0.5).long()
         by_label = [classification.binary_f1_score(chosen[:, output], right[:, output]) for output in range(size)]
+        occurs = (chosen | right).any(0)
         return {
             "accuracy": float((chosen == right).all(1).double().mean()),
-            "f1": float(torch.stack(by_label).mean()),
+            "f1": float(torch.stack(by_label)[occurs].mean()) if occurs.any() else 0.0,
             "f1_micro": float(classification.binary_f1_score(chosen.flatten(), right.flatten())),
         }
-
-
-def _problem_type_for(seen: SeenLabels, labels: Sequence[str] | None) -> ProblemType:
-    """Whole numbers are classes. One output that is always 0 or 1 is a probability, as a reranker's is."""
-    numbers = _numbers(seen.values)
-    is_binary = bool(numbers) and set(numbers) <= {0, 1}
-    are_names = not numbers or all(
-        is_whole_number(each) or each.isalpha() or each in (labels or ()) for each in seen.values
-    )
-    if seen.lengths:
-        return MANY_LABELS if are_names or _are_probabilities(numbers) else REGRESSION
-    if labels is not None and len(labels) > 1:
-        return ONE_LABEL
-    if labels is None and are_names:
-        return ONE_LABEL
-    return MANY_LABELS if is_binary else REGRESSION
-
-
-def _are_vectors(seen: SeenLabels) -> bool:
-    """Whether a label has a probability for each output, and does not list those that apply."""
-    numbers = _numbers(seen.values)
-    return bool(numbers) and _are_probabilities(numbers) and len(seen.lengths) <= 1
-
-
-def _are_probabilities(numbers: Sequence[float]) -> bool:
-    return all(0 <= number <= 1 for number in numbers)
-
-
-def _numbers(names: Sequence[str]) -> list[float]:
-    """None of them, unless all are numbers."""
-    try:
-        numbers = as_numbers(list(names), "")
-    except BadRecordError:
-        return []
-    assert isinstance(numbers, list)
-    return numbers

@@ -17,7 +17,7 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.context import DataContext
 from isotron.data.records.encoding import Encoded
 from isotron.data.records.labels import as_list
-from isotron.data.records.record import BadRecordError, Record, plain_name
+from isotron.data.records.record import BadRecordError, Cell, Record, plain_name
 from isotron.data.records.texts import TextEncoder, is_supervised, paired_fields, text_piece
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
@@ -35,7 +35,7 @@ _TEXT_FIELDS = [
     *(("query", "pos_doc"), ("anchor", "positive"), ("query", "positive"), ("query", "pos")),
     *(("question", "answer"), ("query", "answer"), ("query", "passage"), ("query", "document")),
 ]
-_NEGATIVE_FIELD = re.compile(r"neg|neg_docs?|negatives?|negative_[0-9]+")
+_NEGATIVE_FIELD = re.compile(r"(hard_)?neg(ative)?(s|_docs?|_passages|_[0-9]+)?")
 
 
 class StatesHead(Head):
@@ -59,7 +59,8 @@ class RetrievalEncoder(TextEncoder):
         if len(texts) != 2:
             raise BadRecordError(f"it should have one {query!r} and one {positive!r}. Give each pair a row of its own.")
         for name in record.fields:
-            is_given = as_list(record.fields[name]) not in (None, [])
+            value = as_list(record.fields[name])
+            is_given = bool(value) if isinstance(value, Cell) else value not in (None, [])  # A table has no null.
             if _NEGATIVE_FIELD.fullmatch(plain_name(name)) and is_given:
                 texts += self._texts(record, name)
         return [[text] for text in texts]
@@ -84,6 +85,10 @@ class RetrievalEncoder(TextEncoder):
             segments=np.repeat(np.arange(len(lengths)), lengths),
         )
 
+    def texts(self, row: Encoded) -> dict[str, Any]:
+        query, positive, *negatives = (self.tokenizer.ids_to_text(ids.tolist()) for ids in row.ids)
+        return {"query": query, "pos_doc": positive, "neg_doc": negatives}
+
     def label_text(self, row: Encoded) -> str:
         return f"the query, its document, and {len(row.ids) - 2} negative(s)"
 
@@ -101,15 +106,10 @@ class EmbedTask(TextTask):
             head,
             pooling=options.pooling or head.pooling,
             normalize=head.normalize if options.normalize_embeddings is None else options.normalize_embeddings,
-            max_seq_length=self.data.train_ds.max_seq_length or head.max_seq_length,
         )
 
     def keeps_pooler(self, architecture: BertArchitecture) -> bool:
         return self.restored is not None and architecture.has_pooler
-
-    def with_head(self, architecture: BertArchitecture) -> BertArchitecture:
-        self._size = architecture.hidden_size
-        return super().with_head(architecture)
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
@@ -156,4 +156,4 @@ class EmbedTask(TextTask):
         return retrieval_scores(outputs, self.options.recall_at)
 
     def _embedded(self, engine: Engine, batch: GlobalBatch, step: int | None) -> EmbeddedBatch:
-        return EmbeddedBatch(engine, batch, self.chosen_head.pooling, self._size, step)
+        return EmbeddedBatch(engine, batch, self.chosen_head.pooling, step)

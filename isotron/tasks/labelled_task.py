@@ -7,7 +7,8 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
-from isotron.configs.architecture import BertArchitecture
+from isotron.configs.architecture import BertArchitecture, BertHead
+from isotron.configs.data import SPLITS
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.records.labels import Label, SeenLabels, scan_labels
@@ -59,6 +60,11 @@ class LabelledTask(TextTask):
         return configured is None or set(configured) == set(restored.labels) or self._names_unnamed_outputs
 
     @property
+    def kept_head(self) -> BertHead:
+        """Or a blank one."""
+        return (self.keeps_head and self.restored_head) or BertHead(task=self.name)
+
+    @property
     def known_labels(self) -> tuple[str, ...] | None:
         """Unless the training data has to tell them."""
         if self.restored_head and self.keeps_head and not self._names_unnamed_outputs:
@@ -71,15 +77,14 @@ class LabelledTask(TextTask):
         placeholders = tuple(f"LABEL_{number}" for number in range(len(self.options.labels or ())))
         return self.restored_head is not None and self.restored_head.labels == placeholders
 
-    @property
-    def has_training_data(self) -> bool:
-        """The built-in data says nothing about a head that was trained on other data."""
-        return bool(self.data.train_ds.file_names) or (self.data.is_built_in and not self.keeps_head)
-
     @cached_property
     def seen_labels(self) -> SeenLabels:
-        read = partial(self.read_label, key=self.data.train_ds.label_key)
-        return scan_labels(self.data, read, self.name, self.built_in_records("train"))
+        """Of the training data. For a head that is kept, any of the user's files will do, but no built-in data."""
+        data = self.data
+        splits = [split for split in SPLITS if data.files(split).file_names] if self.known_labels else []
+        split = splits[0] if splits else "train"
+        read = partial(self.read_label, key=data.files(split).label_key)
+        return scan_labels(data, split, read, self.name, () if self.keeps_head else self.built_in_records(split))
 
     def labels_in_data(self) -> tuple[str, ...]:
         labels = self.seen_labels.in_order
@@ -97,13 +102,15 @@ class LabelledTask(TextTask):
         return weight_name.startswith(f"{LabelHead.name}.") and not self.keeps_head
 
     def warnings(self) -> Iterator[str]:
-        if self.restored is None or self.keeps_head:
+        if self.keeps_head:
             return
         head = self.chosen_head
-        name = self.config.restore_from_path
+        name = self.config.restore_from_path or "The model"
         reason = f"The head of {name} is replaced" if self.restored_head else f"{name} has no head to {self.name} with"
         kind = f"{head.problem_type.replace('_', ' ')} with " if head.problem_type else ""
         yield f"{reason}, so a new one starts from random weights, for {kind}the labels {first_few(head.labels, 10)}."
+        if "-1" in head.labels and not self.options.labels:
+            yield 'The label -1 is a class like any other. If it means "no label", give those rows "train": false.'
 
     def evaluate(self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor]) -> dict[str, TermTotals]:
         return evaluate_with_outputs(engine, batch, self.objective, fields)

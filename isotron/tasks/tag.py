@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from isotron.tasks.labelled_task import LabelledTask
 TAG = "tag"
 _WORD_FIELDS = ("tokens", "words")
 _TAG_FIELDS = ("tags", "ner_tags", "labels", "ner")
-_ENTITY_TAG = re.compile(r"O|[BIESLU]-.+")
+_ENTITY_TAG = re.compile(r"[OBI]|[BIESLU]-.+")
 _AS_BIO = {"S": "B", "U": "B", "E": "I", "L": "I"}
 """BIOES and BILOU mark the same entities as BIO does."""
 
@@ -102,7 +103,7 @@ class TagTask(LabelledTask):
 
     def choose_head(self) -> BertHead:
         labels = self.known_labels or tuple(sorted(self.labels_in_data(), key=lambda tag: tag != "O"))
-        return BertHead(task="tag", labels=labels)
+        return replace(self.kept_head, labels=labels)
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
@@ -111,7 +112,7 @@ class TagTask(LabelledTask):
 
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()
-        if all(map(is_whole_number, self.chosen_head.labels)):
+        if all(is_whole_number(tag.removeprefix("LABEL_")) for tag in self.chosen_head.labels):
             yield "The tags are numbers, so F1 is by word. For entity F1, give their names in model.labels."
 
     def encoder(self, data: TextData, split: Split, context: DataContext) -> TagEncoder:
@@ -131,6 +132,7 @@ class TagTask(LabelledTask):
         if not all(map(_ENTITY_TAG.fullmatch, labels)):
             return {"accuracy": accuracy, "f1": float(multiclass_f1_score(predicted, wanted, len(labels), "macro"))}
         names = [_AS_BIO.get(label[0], label[0]) + label[1:] for label in labels]
+        names = [f"{name}-ENTITY" if name in ("B", "I") else name for name in names]
         sentences = [[[names[tag] for tag in rows[:, side].tolist()] for rows in outputs] for side in (0, 1)]
         entities, _ = score_label_sequences(sentences[0], sentences[1], "BIO", repair="conlleval")
         return {"accuracy": accuracy, "f1": entities.f1, "precision": entities.precision, "recall": entities.recall}

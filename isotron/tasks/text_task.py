@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from isotron.configs.architecture import BertArchitecture, BertHead, BertOptions
 from isotron.configs.bert_tasks import TextData
@@ -33,11 +33,12 @@ def asks_for_pretraining(config: ModelConfig) -> bool:
 class TextTask(Task):
     kind = "bert"
     special_tokens: ClassVar = {**BERT_TOKENS, "pad_token": "[PAD]"}
-    name: ClassVar[str]
+    name: ClassVar[Literal["classify", "tag", "embed"]]
     options_class: ClassVar[type]
 
     @abstractmethod
-    def choose_head(self) -> BertHead: ...
+    def choose_head(self) -> BertHead:
+        """The restored one, with what the config changes, or a new one."""
 
     @abstractmethod
     def encoder(self, data: TextData, split: Split, context: DataContext) -> TextEncoder: ...
@@ -67,9 +68,19 @@ class TextTask(Task):
         head = self.restored and self.restored.head
         return head if head and head.task == self.name else None
 
+    @property
+    def keeps_head(self) -> bool:
+        return self.restored_head is not None
+
     @cached_property
     def chosen_head(self) -> BertHead:
-        return self.choose_head()
+        """It remembers how training cut its texts."""
+        head = self.choose_head()
+        files = self.data.train_ds
+        if not files.file_names and not files.max_seq_length:
+            return head
+        length = files.max_seq_length or head.max_seq_length
+        return replace(head, max_seq_length=length, truncation_method=files.truncation_method)
 
     def applies(self) -> bool:
         if isinstance(self.config.options, BertOptions):
@@ -78,6 +89,8 @@ class TextTask(Task):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
+        if self.config.peft.restore_from_path and not self.keeps_head:
+            yield f"model.peft.restore_from_path names adapters that have another head than this bert_{self.name} run."
         for key in ("share_embeddings_and_output_weights", "lm_head_activation"):
             if self.restored is None and key in self.config.architecture:
                 yield f"model.{key} is for the masked-word head, which bert_{self.name} does not have."
@@ -106,8 +119,14 @@ class TextTask(Task):
         return load_records(self.data, split, encoder, context, self.built_in_records(split))
 
     def serving_encoder(self, context: DataContext) -> Any:
-        """For what a caller hands to the model. None of that is dropped as too long."""
-        files = replace(self.data.validation_ds, on_overlong="truncate")
+        """For what a caller hands to the model. It is cut as in training, and never dropped."""
+        head = self.chosen_head
+        files = replace(
+            self.data.validation_ds,
+            on_overlong="truncate",
+            max_seq_length=min(head.max_seq_length or context.positions, context.positions),
+            truncation_method=head.truncation_method,
+        )
         return self.encoder(replace(self.data, validation_ds=files), "validation", context)
 
     def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> TextEncoder:

@@ -51,6 +51,15 @@ def test_all_problems_are_reported_together():
         ("gpt_sft", ["model.pipeline_model_parallel_size=3"], r"\(3\) must divide model.num_layers \(4\)"),
         ("gpt_sft", ["model.context_parallel_size=2"], r"trainer.devices x trainer.num_nodes \(1\) must be a multiple"),
         ("gpt_sft", ["trainer.num_nodes=2"], "with torchrun or srun"),
+        (
+            "gpt_sft",
+            [
+                "model.position_embedding_type=rope",
+                "model.kv_channels=2",
+                "model.rope_scaling={rope_type:longrope,short_factor:[0],long_factor:[1],original_max_position_embeddings:0}",
+            ],
+            "(?s)short_factor should be a list of 1 positive.*a whole number of tokens",
+        ),
         ("gpt_sft", ["model.rotary_base=5"], "needs model.position_embedding_type=rope"),
         ("gpt_sft", ["model.optim.sched.warmup_steps=1", "model.optim.sched.warmup_ratio=0.1"], "not both"),
         ("gpt_sft", ["model.data.train_ds.prompt_template={a} {b}"], "quote it"),

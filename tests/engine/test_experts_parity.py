@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from isotron import IsotronError, load_recipe
 from isotron.configs.job import parse_job
 from isotron.engine.nn.router import Router
+from isotron.models.identity import job_id
 from isotron.training.callbacks.probe import GradientProbe, relative_error
 from tests.support import balancing, families, reference
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
@@ -201,6 +202,13 @@ def test_only_pretraining_balances_by_default():
     assert coeffs == [0.01, 0, 0]
 
 
+@pytest.mark.parametrize(("recipe", "default", "other"), [("gpt_pretrain", 0.01, 0), ("gpt_sft", 0, 0.01)])
+def test_another_coefficient_is_another_run(recipe, default, other):
+    jobs = [parse_job(load_recipe(recipe, [f"model.moe_aux_loss_coeff={each}"])) for each in ("null", default, other)]
+    assert jobs[0].model.balancing_coeff == default
+    assert job_id(jobs[0]) == job_id(jobs[1]) != job_id(jobs[2])
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -209,6 +217,7 @@ def test_only_pretraining_balances_by_default():
         (["model.expert_model_parallel_size=3"], r"\(3\) must divide model.num_moe_experts \(4\)"),
         (["model.num_moe_experts=null", EP2], "needs a model with experts"),
         (["model.num_moe_experts=null", "model.moe_router_topk=3"], "moe_router_topk needs model.num_moe_experts"),
+        (["+model.moe_frequency=2"], "Use model.moe_layer_freq"),
         (["model.moe_router_topk=5"], "is above model.num_moe_experts"),
         (["model.moe_layer_freq=[1,0]"], "has 2 entries, but the model has 4 layers"),
         ([*LORA, "model.peft.lora_tuning.adapter_dropout=0.1"], "not available on experts"),

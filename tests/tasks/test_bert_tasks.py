@@ -9,9 +9,10 @@ from isotron import IsotronError, load_recipe
 from isotron.commands.main import main
 from isotron.data.text.frame import longest_first
 from isotron.models import MegatronBertModel
+from isotron.models.sample_text import sample_texts
 from tests.support import bert_tasks, reference
 from tests.support.bert_tasks import MAX_LENGTH
-from tests.support.runs import bare_model, final_weights, logged, take_steps, train, write_jsonl
+from tests.support.runs import bare_model, final_weights, logged, take_steps, train, validate, write_jsonl
 
 ONE, MANY, NUMBER = "single_label_classification", "multi_label_classification", "regression"
 
@@ -48,6 +49,8 @@ def targets_of(spec):
         ([10, 2, 2], [], ONE, ("2", "10"), [1, 0, 0]),
         ([True, False], [], ONE, ("false", "true"), [1, 0]),
         ([1, 0], ["model.labels=[no,yes]"], ONE, ("no", "yes"), [1, 0]),
+        ([0.0, 2.0], ["model.labels=[a,b,c]"], ONE, ("a", "b", "c"), [0, 2]),
+        ([[0, 0, 1], [0, 1, 1]], ["model.labels=[0,1,2]"], MANY, ("0", "1", "2"), [[0, 0, 1], [0, 1, 1]]),
         ([0.5, 3], [], NUMBER, ("score",), [[0.5], [3]]),
         ([1, 5], [f"model.problem_type={NUMBER}"], NUMBER, ("score",), [[1], [5]]),
         ([[1.5, 2], [0, -1]], [], NUMBER, ("LABEL_0", "LABEL_1"), [[1.5, 2], [0, -1]]),
@@ -63,6 +66,51 @@ def test_the_labels_choose_the_head(labels, overrides, problem_type, names, targ
     spec = spec_on("bert_classify", [{"text": "a", "label": label} for label in labels], *overrides)
     assert (spec.architecture.head.problem_type, spec.architecture.head.labels) == (problem_type, names)
     assert targets_of(spec) == targets
+
+
+@pytest.mark.parametrize(
+    "labels", [[[0, 0, 1], [0, 1], [1, 0, 0]], [[0, 0, 1], [], [1, 0, 0]], [0.5, "NA", 4.75], [["a"], ["b", "b"]]]
+)
+def test_one_odd_label_is_an_error_and_no_other_kind_of_head(labels):
+    spec = spec_on("bert_classify", [{"text": "a", "label": label} for label in labels])
+    with pytest.raises(IsotronError, match=r"^train.jsonl:2: its label is [^\n]*$"):
+        spec.load_split("train")
+
+
+def test_a_masked_rows_label_is_no_class():
+    rows = [{"text": "a", "label": 0}, {"text": "b", "label": -1, "train": False}, {"text": "c", "label": 1}]
+    spec = spec_on("bert_classify", rows)
+    assert (spec.architecture.head.labels, targets_of(spec)) == (("0", "1"), [0, -100, 1])
+
+
+def test_a_saved_classifier_reads_as_in_training():
+    rows = write_jsonl("rows.jsonl", [{"text": "a long text", "label": label} for label in ([0, 1], [1])])
+    cutting = ["model.data.train_ds.max_seq_length=6", "model.data.train_ds.truncation_method=left"]
+    bare_model("bert_classify", f"model.data.train_ds.file_names=[{rows}]", "model.labels=[a,b]", *cutting).save_to("m")
+    whole, cut = MegatronBertModel.restore_from("m").classify(["a long text", "text"])
+    assert whole["logits"] == pytest.approx(cut["logits"], abs=1e-6)
+    one_row = write_jsonl("one.jsonl", [{"text": "a", "label": [0, 1]}])
+    spec = bare_model(
+        "bert_classify", "model.restore_from_path=m", f"model.data.validation_ds.file_names=[{one_row}]"
+    )._spec
+    assert samples_of(spec, "validation")[0].label_vector.tolist() == [1, 1]
+
+
+def test_a_reranker_is_validated_as_it_would_be_trained(jobs):
+    job = jobs["Rerank"]
+    metrics = validate(job.recipe, *job.overrides, "model.data.train_ds.file_names=null")
+    assert metrics["val_loss"] == pytest.approx(job.loss(job.load()).item(), rel=reference.TOLERANCE)
+
+
+def test_negatives_are_read_or_warned_of_and_written_as_what_they_are():
+    row = {"query": "q", "pos_doc": "d", "hard_negatives": ["n"], "others": ["one more long text"]}
+    files = f"model.data.validation_ds.file_names=[{write_jsonl('val.jsonl', [row])}]"
+    (dataset,) = bare_model("bert_embed", files)._spec.load_split("validation").datasets
+    assert [(note.text, note.is_warning) for note in dataset.scan_report.notes] == [
+        ("with an unused field: others", True)
+    ]
+    texts = sample_texts(dataset.sample(0, None), dataset, 0, dataset.encoder.tokenizer)
+    assert texts == {"query": "[CLS]q[SEP]", "pos_doc": "[CLS]d[SEP]", "neg_doc": ["[CLS]n[SEP]"]}
 
 
 def test_a_table_and_glues_fields_are_read():
@@ -114,6 +162,7 @@ GOOD = {
         ("bert_classify", {"text": " ", "label": "x"}, "the field 'text' is empty"),
         ("bert_classify", {"text": "a", "text_pair": "", "label": "x"}, "the field 'text_pair' is empty"),
         ("bert_classify", {"text": "a", "label": ["x"]}, "its label is a list"),
+        ("bert_classify", {"premise": "a", "hypothesis": None, "label": "x"}, "the field 'hypothesis' is null"),
         ("bert_classify", {"body": "a", "label": "x"}, "no field 'text'"),
         ("bert_tag", {"tokens": ["a", "b"], "tags": ["O"]}, "it has 2 tokens and 1 tags"),
         ("bert_tag", {"tokens": ["a"], "tags": ["I-X"]}, "the label 'I-X', which training never saw"),
@@ -203,6 +252,12 @@ def test_tag_gives_every_word_its_tag(jobs):
     assert [each["probability"] for each in from_text] == pytest.approx(logits.softmax(1).amax(1).tolist(), abs=1e-5)
     assert [(each["start"], each["end"]) for each in from_text] == [(0, 3), (4, 8), (9, 13), (13, 14)]
     assert ["tag" in each for each in long] == [True] * 100
+    assert [(each["word"], each["start"]) for each in model.tag(["在北京 Café"])[0]] == [
+        ("在", 0),
+        ("北", 1),
+        ("京", 2),
+        ("Café", 4),
+    ]
 
 
 @pytest.mark.parametrize("scheme", ["none", "lora"])
@@ -238,7 +293,13 @@ def test_adapters_carry_their_head_and_its_labels(jobs):
     restored = MegatronBertModel.restore_from("run/model").classify(["the cat"])[0]
     assert list(restored["probabilities"]) == ["adding", "counting", "spelling"]
     assert restored["logits"] == pytest.approx(trained["logits"], abs=1e-5)
-    with pytest.raises(IsotronError, match="They were trained with"):
+    main(["export", "run/model", "peft", "--format", "peft"])
+    rows = write_jsonl("val.jsonl", [{"text": "a", "label": "adding"}])
+    for adapters in ("run/model", "peft"):
+        settings = [f"model.peft.restore_from_path={adapters}", f"model.data.validation_ds.file_names=[{rows}]"]
+        (again,) = bare_model("bert_classify", *lora, *settings).classify(["the cat"])
+        assert again["probabilities"] == pytest.approx(trained["probabilities"], abs=1e-5)
+    with pytest.raises(IsotronError, match="adapters that have another head"):
         bare_model("bert_classify", *lora, "model.peft.restore_from_path=run/model", "model.labels=[a,b,c]")
 
 

@@ -22,9 +22,11 @@ from isotron.commands.plan.workload import MicroBatchSize, Schedule, Workload
 from isotron.configs.architecture import GPTArchitecture, Stack
 from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture
+from isotron.engine.embeddings import SCORES_AT_ONCE
 from isotron.engine.nn.output_layer import KEPT_BYTES, TILES
 from isotron.engine.parallel.cluster import Cluster
 from isotron.models.spec import ModelSpec
+from isotron.tasks.embed import EmbedTask
 
 _CUBLAS_WORKSPACES = 64 * MIB  # One for the forward pass's thread, and one for the backward pass's.
 
@@ -78,6 +80,8 @@ class MemoryModel:
         parts = self._state(config, share, replicas)
         parts["activations"] = total(step.kept)
         parts["working space"] = total(step.working)
+        if isinstance(self.spec.task, EmbedTask):
+            parts["the global batch's embeddings"] = self._embeddings()
         if not self._on_cpu:
             parts["working space"] += _CUBLAS_WORKSPACES
         else:
@@ -91,6 +95,12 @@ class MemoryModel:
             )
             parts["Python, libraries and data"] = self.idle_bytes
         return Peak(stage, {name: int(size) for name, size in parts.items() if size})
+
+    def _embeddings(self) -> float:
+        """With their gradient and the copies that the loss makes, and a tile of scores with its own."""
+        texts = self.workload.segments_per_step
+        scores = min(self.spec.config.global_batch_size * texts, SCORES_AT_ONCE)
+        return (6 * texts * self._width + 3 * scores) * FP32
 
     def _state(self, config: ModelConfig, share: Share, replicas: int) -> dict[str, float]:
         """What lasts from step to step."""

@@ -36,9 +36,8 @@ def without_weights(job: Job) -> Iterator[Job]:
 def _telling_tensors(path: Path) -> dict[str, torch.Tensor] | None:
     config = read_json(path)
     model_type = str(config.get("model_type"))
-    if model_type.endswith("bert"):
-        is_masked_lm = any(str(name).endswith("ForMaskedLM") for name in config.get("architectures") or [])
-        return {} if is_masked_lm else {"cls.seq_relationship.weight": torch.zeros(1)}
+    if model_type.endswith(("bert", "roberta")):
+        return {}  # Without any, the import goes by the config's `architectures`.
     if model_type.endswith("t5"):
         # transformers 5 writes every T5 as tied, but only those that are scale the decoder's output.
         is_tied = config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))

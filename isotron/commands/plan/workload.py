@@ -134,6 +134,9 @@ class Workload:
         self._lengths = np.array([sample.tokens + sample.source for sample in self._samples])
         self.longest = int(self._lengths.max())
         self.tokens_per_step = float(self._lengths[self._batches].sum(1).mean())
+        self.segments_per_step = int(
+            np.array([len(each.segments) for each in self._samples])[self._batches].sum(1).max()
+        )
         self._schedule = cache(self._split)
 
     def schedule(self, layout: Layout, data_ranks: int) -> Schedule:

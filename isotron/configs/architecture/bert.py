@@ -20,10 +20,13 @@ class BertHead(Section):
     """A name for each output of a classifier or a tagger."""
     problem_type: ProblemType | None = None
     """A classifier's. transformers' models often leave it open."""
+    vector_labels: bool | None = None
+    """Whether a multi-label record has a number for each label, or lists those that apply. None if unknown."""
     pooling: Pooling = "mean"
     normalize: bool = False
     max_seq_length: Count | None = None
-    """Where an embedding model cuts its texts, if that is before its positions end."""
+    """Where it cuts its texts, if that is before its positions end."""
+    truncation_method: Literal["right", "left"] = "right"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -190,7 +190,7 @@ class GPTArchitecture(Stack, Architecture):
 
     def _expert_problems(self) -> Iterator[str]:
         if self.num_moe_experts is None:
-            yield from self._set_without(_EXPERT_KEYS, "model.num_moe_experts")
+            yield from self._set_without(_EXPERT_KEYS, "model.num_moe_experts of 2 or more")
             return
         if self.moe_router_topk > self.num_moe_experts:
             yield (

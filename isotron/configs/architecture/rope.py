@@ -31,10 +31,18 @@ def rope_scaling_problems(scaling: Mapping[str, Any], turned_channels: int) -> I
         if key not in required | optional:
             yield f"model.rope_scaling.{key} is not a key of {kind} scaling."
         elif key in ("short_factor", "long_factor"):
-            if not (isinstance(value, list | tuple) and len(value) == pairs and all(map(_is_number, value))):
-                yield f"model.rope_scaling.{key} should be a list of {pairs} numbers, one for each pair of channels."
+            if not (isinstance(value, list | tuple) and len(value) == pairs and all(map(_is_positive, value))):
+                yield f"model.rope_scaling.{key} should be a list of {pairs} positive numbers, one for each pair."
         elif not _is_number(value):
             yield f"model.rope_scaling.{key} is {value!r}, but should be a number."
+        elif key == ORIGINAL_LENGTH and (value < 1 or value % 1):
+            yield f"model.rope_scaling.{key} is {value!r}, but should be a whole number of tokens."
+        elif key == "factor" and not _is_positive(value):
+            yield f"model.rope_scaling.{key} is {value!r}, but should be above 0."
+
+
+def _is_positive(value: Any) -> bool:
+    return _is_number(value) and value > 0
 
 
 def _is_number(value: object) -> bool:

@@ -20,11 +20,18 @@ _EXPERTS: dict[str, KeyRule] = {
     "model.moe_input_jitter_eps": Only(None, 0, advice="Its noise would follow the split."),
     "model.moe_router_enable_expert_bias": Only(False, advice="Balance with model.moe_aux_loss_coeff."),
     "model.moe_router_score_function": Only("softmax"),
-    "model.moe_router_{num_groups,group_topk,topk_scaling_factor}": Only(None),
+    "model.moe_router_{num_groups,group_topk}": Only(None),
+    "model.moe_router_topk_scaling_factor": Only(None, 1),
     "model.expert_tensor_parallel_size": SameAs("model.tensor_model_parallel_size"),
-    "model.moe_{grouped_gemm,use_legacy_grouped_gemm,token_dispatcher_type,token_drop_policy}": NO_EFFECT,
+    "model.moe_{grouped_gemm,use_legacy_grouped_gemm,token_dispatcher_type,token_drop_policy,enable_deepep}": NO_EFFECT,
     "model.moe_{per_layer_logging,layer_recompute,shared_expert_overlap,router_dtype,extended_tp}": NO_EFFECT,
 }
+
+WITH_EXPERTS: dict[str, KeyRule] = {
+    "model.moe_frequency": Only(1, advice="Use model.moe_layer_freq."),
+    "model.moe_dropout": Only(0),
+}
+"""Where the config asks for experts. Otherwise these have no effect."""
 
 FOR_ONE_KIND: dict[str, dict[str, KeyRule]] = {
     "gpt_*": {

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from isotron.configs.nemo.activation import apply_fusion
-from isotron.configs.nemo.keys import FOR_ALL, FOR_ONE_KIND, IGNORED_IF
+from isotron.configs.nemo.keys import FOR_ALL, FOR_ONE_KIND, IGNORED_IF, WITH_EXPERTS
 from isotron.configs.nemo.rules import NO_EFFECT, KeyRule, Only, Renamed, Respelled, SameAs
 from isotron.configs.section import flatten
 
@@ -44,10 +44,12 @@ def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool, fuses:
     result = Translation(copy.deepcopy(dict(values)))
     if fuses:
         apply_fusion(result.values, recipe)
-    found = list(_keys_with_rules(result.values, "", _rules(recipe)))
+    has_experts = flatten(values).get("model.num_moe_experts") not in (None, 0, 1)
+    rules = [*(WITH_EXPERTS.items() if has_experts else ()), *_rules(recipe)]
+    found = list(_keys_with_rules(result.values, "", rules))
     if any(rule is NO_EFFECT for *_, rule in found):  # Such a key shows that the config was written for NeMo.
         idle = [each for key, holds in IGNORED_IF.items() if holds(flatten(values)) for each in _alternatives(key)]
-        found = list(_keys_with_rules(result.values, "", [*((key, NO_EFFECT) for key in idle), *_rules(recipe)]))
+        found = list(_keys_with_rules(result.values, "", [*((key, NO_EFFECT) for key in idle), *rules]))
     set_by: dict[str, str] = {}
     for key, group, name, rule in sorted(found, key=lambda each: isinstance(each[3], SameAs)):
         value = group.pop(name)
@@ -60,7 +62,7 @@ def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool, fuses:
                     f"{key} is {value!r}, but Isotron supports only {allowed}. {rule.advice}".strip()
                 )
         elif isinstance(rule, SameAs):
-            if value != flatten(result.values).get(rule.key, value) and value != flatten(values).get(rule.key):
+            if value not in (None, flatten(result.values).get(rule.key, value), flatten(values).get(rule.key)):
                 result.problems.append(f"{key} is {value!r}, but must equal {rule.key}.")
         elif isinstance(rule, Renamed):
             if (value := Respelled(rule.spellings).respell(value)) is None:

@@ -38,6 +38,8 @@ def exported_tokenizer(tokenizer: Tokenizer, architecture: BertArchitecture) -> 
     head = architecture.head
     backend.model_max_length = (head and head.max_seq_length) or architecture.position_limit
     backend.padding_side = "right"
+    if head:
+        backend.truncation_side = backend.init_kwargs["truncation_side"] = head.truncation_method
     if backend.pad_token is None:  # Padding is masked, so any token will do.
         backend.pad_token = backend.eos_token or backend.sep_token
     if architecture.position_offset and backend.pad_token_id != architecture.position_offset - 1:

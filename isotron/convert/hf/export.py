@@ -1,16 +1,17 @@
 """Writes a Hugging Face folder: the import tables, read backwards."""
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from isotron.atomic import written_aside
-from isotron.configs.architecture import BertArchitecture, EncoderDecoderArchitecture, GPTArchitecture
-from isotron.configs.section import flatten, parse_section
+from isotron.configs.architecture import BertArchitecture, EncoderDecoderArchitecture
+from isotron.configs.architecture.comparison import differences
+from isotron.configs.section import parse_section
 from isotron.configs.vision import NevaArchitecture
 from isotron.convert.hf.architectures import FAMILIES
 from isotron.convert.hf.architectures.shared import bert_like
@@ -194,30 +195,7 @@ def _obstacles(
         return [f"these sizes ({str(error).splitlines()[-1].strip()})"]
     values = family.architecture(Fields(parsed, Path(), stored))
     imported = parse_section(type(architecture), values, "model", [])
-    ours, theirs = (flatten(asdict(each), "model") for each in (architecture, imported))
-    for key in _keys_without_effect(architecture, imported):
-        ours.pop(f"model.{key}", None)
-    return [f"{key}={value}" for key, value in ours.items() if theirs.get(key) != value]
-
-
-def _keys_without_effect(ours: Any, theirs: Any) -> Iterator[str]:
-    """Those in which the two architectures may differ, and still compute the same."""
-    yield "model_type"
-    if not ours.has_learned_positions:
-        yield "max_position_embeddings"
-    if isinstance(ours, BertArchitecture) and not ours.add_lm_head:
-        yield "lm_head_activation"
-    if not isinstance(ours, GPTArchitecture):
-        return
-    if ours.bias:  # Then queries, keys and values have a bias anyway.
-        yield "qkv_bias"
-    if all(layer.has_experts for layer in ours.layers):
-        yield "ffn_hidden_size"
-    if ours.layers == theirs.layers:
-        yield "window_rotary_base"
-    usual_scale = ours.kv_channels**-0.5
-    if (ours.softmax_scale or usual_scale) == (theirs.softmax_scale or usual_scale):
-        yield "softmax_scale"
+    return differences(architecture, imported)
 
 
 def _token_ids(tokenizer: Tokenizer) -> dict[str, int | None]:

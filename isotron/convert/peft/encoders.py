@@ -10,7 +10,7 @@ from isotron.convert.hf.sentence_transformers import MODULES_FILE, as_embedding_
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.notices import warn_once
-from isotron.convert.peft.settings import PeftSettings
+from isotron.convert.peft.settings import BASE_FOLDER, PeftSettings
 from isotron.convert.stored import Location
 from isotron.convert.tensors import read_json
 from isotron.errors import IsotronError, first_few
@@ -61,9 +61,9 @@ def with_head(
 
 
 def _label_head(adapters: Location, task: str, size: int, base_head: BertHead | None) -> dict[str, Any]:
-    """Some trainers put the model's config.json beside its adapters, and that has the names."""
-    path = adapters.path / "config.json"
-    config = read_json(path) if path.exists() else {}
+    """Some trainers put the model's config.json beside its adapters, and ours a base. Either has the names."""
+    paths = [folder / "config.json" for folder in (adapters.path, adapters.path / BASE_FOLDER)]
+    config = next((read_json(path) for path in paths if path.exists()), {})
     names = config.get("id2label")
     if isinstance(names, dict) and names.keys() == set(map(str, range(size))):
         labels = [str(names[str(number)]) for number in range(size)]

@@ -17,14 +17,13 @@ from isotron.convert.hf.sentence_transformers import write_modules
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.peft import encoders
-from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX
+from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE
 from isotron.convert.stored import Source
 from isotron.convert.tensors import write_file
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError
 
-BASE_FOLDER = "base"
 _TASK_TYPES = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM"}
 _TRAINED_WHOLE = ("reward_head.", "projector.")
 

@@ -9,6 +9,7 @@ from typing import Any
 from isotron.convert.tensors import read_json
 from isotron.errors import IsotronError, raise_problems
 
+BASE_FOLDER = "base"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."

@@ -4,15 +4,16 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from isotron.atomic import written_aside
-from isotron.configs.data import RecordData
+from isotron.configs.data import RecordData, Split
 from isotron.data.cache_folder import cache_path, locked
+from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.notes import Note
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records
-from isotron.data.records.record import BadRecordError, BadRecords, Cell, Record, as_text
+from isotron.data.records.record import BadRecordError, BadRecords, Cell, Record, as_numbers, as_text
 from isotron.errors import did_you_mean, first_few
 
 Label = str | list[str]
@@ -42,6 +43,29 @@ def is_whole_number(name: str) -> bool:
     return bool(_WHOLE_NUMBER.fullmatch(name))
 
 
+def as_floats(names: Sequence[str]) -> list[float]:
+    """None of them, unless all are numbers."""
+    try:
+        numbers = as_numbers(list(names), "")
+    except BadRecordError:
+        return []
+    assert isinstance(numbers, list)
+    return numbers
+
+
+def are_probabilities(numbers: Sequence[float]) -> bool:
+    return bool(numbers) and all(0 <= number <= 1 for number in numbers)
+
+
+def _is_class_number(name: str) -> bool:
+    return is_whole_number(name) or name.isalpha()  # True and false count as numbers too.
+
+
+def _without_zero_fraction(name: str) -> str:
+    """pandas writes 1.0 for 1 in a column that had a gap."""
+    return name.partition(".")[0] if re.fullmatch(r"-?[0-9]+\.0+", name) else name
+
+
 @dataclass(frozen=True)
 class SeenLabels:
     values: Sequence[str]
@@ -51,22 +75,40 @@ class SeenLabels:
 
     @property
     def in_order(self) -> tuple[str, ...]:
-        return tuple(sorted(self.values, key=int if all(map(is_whole_number, self.values)) else str))
+        names = set(map(_without_zero_fraction, self.values))
+        return tuple(sorted(names, key=int if all(map(is_whole_number, names)) else str))
+
+    @property
+    def are_names(self) -> bool:
+        """Whole numbers are. Where most are other numbers, the few words among them are mistakes."""
+        fractions = [value for value in self.values if as_floats([value]) and not _is_class_number(value)]
+        return 2 * len(fractions) < len(self.values)
+
+    @property
+    def are_probabilities(self) -> bool:
+        return are_probabilities(as_floats(self.values))
+
+    @property
+    def are_vectors(self) -> bool:
+        """Whether they give a probability for each output. Lists of the labels 0 and 1 are short, and uneven."""
+        could_list_two_labels = self.are_names and len(self.lengths) > 1 and max(self.lengths) <= 2
+        return self.are_probabilities and not could_list_two_labels
 
 
-def scan_labels(data: RecordData, read: LabelReader, task: str, built_in: Iterable[Record]) -> SeenLabels:
-    """Of the training data. A head's size depends on them, so this comes before anything is tokenized."""
-    key = data.keys_for("train")
-    names = [name for pattern in data.train_ds.file_names or [] for name in matching_names(pattern, key)]
-    parts = [_of_source(open_records(name, key), data, read, task) for name in names]
+def scan_labels(data: RecordData, split: Split, read: LabelReader, task: str, built_in: Iterable[Record]) -> SeenLabels:
+    """A head depends on them, so this comes before anything is tokenized."""
+    key = data.keys_for(split)
+    files = data.files(split)
+    names = [name for pattern in files.file_names or [] for name in matching_names(pattern, key)]
+    parts = [_of_source(open_records(name, key), data, read, [task, files.label_key]) for name in names]
     if data.is_built_in:
         parts.append(_of_records(built_in, read, BadRecords()))
     values = {value for part in parts for value in part.values}
     return SeenLabels(sorted(values), sorted({length for part in parts for length in part.lengths}))
 
 
-def _of_source(source: RecordSource, data: RecordData, read: LabelReader, task: str) -> SeenLabels:
-    settings = [task, data.train_ds.label_key, data.encoding, data.ignored_fields]
+def _of_source(source: RecordSource, data: RecordData, read: LabelReader, what_is_read: object) -> SeenLabels:
+    settings = [what_is_read, data.encoding, data.ignored_fields]
     entry = cache_path(data.index_mapping_dir, [*source.content(), "labels", settings]).with_suffix(".json")
     with locked(entry):
         with suppress(OSError, ValueError, TypeError):
@@ -84,6 +126,8 @@ def _of_records(records: Iterable[Record], read: LabelReader, bad: BadRecords) -
     lengths: set[int] = set()
     for record in records:
         try:
+            if is_switched_off(record):
+                continue
             label = read(record)
         except BadRecordError as problem:
             bad.add(record.origin, problem)
@@ -110,11 +154,14 @@ class LabelIndex:
             self._note = Note(f"with numbers for labels, which count as the model's do: {order}", advice=advice)
 
     def output_of(self, name: str, record: Record) -> int:
+        name = name if name in self._outputs else _without_zero_fraction(name)
         if name in self._outputs:
             return self._outputs[name]
         if name in self._numbered:
             record.notes.update([self._note] if self._note else [])
             return self._numbered[name]
+        if is_switched_off(replace(record, used=set())):  # Its label is never used.
+            return 0
         raise BadRecordError(
             f"it has the label {name[:60]!r}, which training never saw. The model has {first_few(self._labels, 10)}."
             + (did_you_mean(name, self._labels) or " For other labels, set model.labels or model.new_head=true.")

@@ -1,6 +1,7 @@
 """Records for an encoder, whose texts are read as they are, between the tokenizer's own special tokens."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import Split
 from isotron.data.context import DataContext
 from isotron.data.records import notes
-from isotron.data.records.encoding import Encoder
+from isotron.data.records.encoding import Encoded, Encoder
 from isotron.data.records.record import BadRecordError, Record, as_text
 from isotron.data.text.frame import Frame, longest_first
 from isotron.data.text.piece import Piece
@@ -35,10 +36,14 @@ class TextEncoder(Encoder):
         own_limit = self.head.max_seq_length and min(self.head.max_seq_length, context.positions)
         max_length = context.length_limit(files.max_seq_length or own_limit, key)
         keys = [data.text_key, data.text_pair_key, self.label_key, files.truncation_method]
-        super().__init__(context, max_length, files, [], *keys, self.head.labels, self.head.problem_type, *settings)
+        super().__init__(context, max_length, files, [], *keys, astuple(self.head), *settings)
         self.frames = {count: Frame(context.tokenizer, count) for count in (1, 2)}
         if max_length < self.frames[2].num_tokens + 2:
             raise IsotronError(f"{key} is {max_length}, which leaves no room beside the special tokens.")
+
+    def texts(self, row: Encoded) -> dict[str, Any]:
+        """For the files that users read."""
+        return {"text": self.tokenizer.ids_to_text(row.ids[0].tolist()), "label": self.label_text(row)}
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
         kept = super().kept_fields(record)
@@ -47,10 +52,12 @@ class TextEncoder(Encoder):
         return kept
 
     def _reviewed(self, record: Record, sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
-        """A sentence that nothing reads may well be the second text, under a name that is not known."""
+        """What nothing reads may be a second text or negatives, under a name that is not known, or a pair's score."""
         reviewed = super()._reviewed(record, sequences)
         for key, value in record.fields.items():
-            if key not in record.used and isinstance(value, str) and len(value.split(maxsplit=3)) > 3:
+            first = value[0] if isinstance(value, list) and value else value
+            is_sentence = isinstance(first, str) and len(first.split(maxsplit=3)) > 3
+            if key not in record.used and (is_sentence or isinstance(first, Mapping) or key == "score"):
                 record.notes.discard(notes.unused(key[:60]))
                 record.notes.add(notes.unused(key[:60], is_warning=True))
         return reviewed

@@ -9,6 +9,7 @@ from isotron.convert.hf.tables import Fields, TensorRule, module_rules
 
 
 def _architecture(fields: Fields) -> dict[str, Any]:
+    fields.require("shared_expert_intermediate_size", fields["shared_expert_intermediate_size"] > 0, "sizes above 0")
     return {
         **llama_like.architecture(fields),
         **windows.architecture(fields),
