@@ -13,7 +13,7 @@ import transformers
 
 import isotron
 from benchmarks import hugging_face
-from benchmarks.harness import Setup, as_source, print_table, run_alone, with_spread
+from benchmarks.harness import Setup, as_source, device, print_table, run_alone, with_spread
 from benchmarks.ours import open_model
 from isotron.commands.main import main
 from isotron.models import MegatronBertModel
@@ -37,7 +37,9 @@ def classify(setup: Setup) -> None:
     shared = {"model": setup.bert, "rows": rows, "global_batch": CLASSIFY_BATCH, "bf16": _is_bf16(overrides)}
     peers = {
         f"Trainer, micro-batch {size}": partial(run_alone, "bert_tasks.trainer", micro_batch=size, **shared)
-        for size in (2, 4, 8, 32)
+        for size in (
+            (8, 32) if device() == "cuda" else (1, 2, 4)
+        )  # On the CPU, padding soon costs more than size gains.
     }
     _race(setup, f"Classifying with {setup.bert}", CLASSIFY_BATCH, _ours("bert_classify", overrides), peers)
 
