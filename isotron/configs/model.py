@@ -261,6 +261,10 @@ class ModelConfig(Settings):
     options: Options = Options()
     architecture: Mapping[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.moe_aux_loss_coeff == self.default_balancing_coeff:  # Written out or not, it is the same run.
+            object.__setattr__(self, "moe_aux_loss_coeff", None)
+
     @property
     def default_balancing_coeff(self) -> float:
         return PRETRAINING_BALANCING_COEFF if isinstance(self.data, GPTPretrainingData) else 0.0

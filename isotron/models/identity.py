@@ -31,8 +31,6 @@ def trained_keys(config: ModelConfig) -> dict[str, Any]:
     for layout_key in fields(Layout):
         del keys[layout_key.name]
     del keys["megatron_legacy"]  # It can only repeat what an archive says.
-    if config.moe_aux_loss_coeff == config.default_balancing_coeff:
-        keys["moe_aux_loss_coeff"] = None
     keys["options"].pop("recall_at", None)  # It only chooses what validation reports.
     for group, names in _SPEED_KEYS.items():
         for name in names:

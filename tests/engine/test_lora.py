@@ -157,7 +157,7 @@ def test_adapters_find_their_base_or_say_what_became_of_it(llama):
         ("gpt_sft", [f"{TUNING}.adapter_dim=4"], "need model.peft.peft_scheme=lora"),
         ("gpt_sft", ["model.peft.peft_scheme=adapter"], "peft_scheme is 'adapter'"),
         ("gpt_sft", [*LORA, f"{TUNING}.layer_selection=[5]"], "between 1 and the model's 4 layers"),
-        ("bert_pretrain", LORA, "is for GPT, NeVA and T5"),
+        ("bert_pretrain", LORA, "is not for pretraining BERT"),
     ],
 )
 def test_settings_that_cannot_be_honoured(recipe, overrides, message):

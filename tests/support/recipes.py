@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 from isotron.data.corpus.indexed import write_corpus
 from isotron.data.text.tokenizer import byte_tokenizer
 from tests.support import reference
+from tests.support.bert_tasks import Embed, MultiLabel, Tag
 from tests.support.objectives import OBJECTIVE_TASKS
 from tests.support.runs import UNEVEN_ROWS, bare_model
 from tests.support.tasks import EOS, GPT, Bert, FlanT5, Neva
@@ -58,4 +59,5 @@ class NevaPretraining(Neva):
 
 
 _TASKS = [GPT, GPTPretraining, *(OBJECTIVE_TASKS[name] for name in ("dpo", "kto", "reward"))]
-RECIPE_TASKS = {task.recipe: task for task in [*_TASKS, Bert, T5Pretraining, FlanT5, NevaPretraining, Neva]}
+_TASKS += [Bert, MultiLabel, Tag, Embed]
+RECIPE_TASKS = {task.recipe: task for task in [*_TASKS, T5Pretraining, FlanT5, NevaPretraining, Neva]}
