@@ -13,6 +13,7 @@ from isotron.commands.main import MMAP_THRESHOLD
 from isotron.commands.plan.activations import Footprint, Tensors, total
 from isotron.commands.plan.machine import MIB
 from isotron.commands.plan.workload import Schedule
+from isotron.configs.architecture import Architecture, GPTArchitecture
 from isotron.engine.nn.cpu_kernels import _ONEDNN_FROM, _PREFERS_ONEDNN
 
 _HOLES_LEFT = 0.8  # The others merge with a neighbour, and so become large enough.
@@ -41,11 +42,15 @@ def unused_heap(step: Footprint, schedule: Schedule) -> float:
     return holes + total(_on_heap(step.working)) + drift * heap
 
 
-def compiled_kernels(schedule: Schedule, dtype: torch.dtype, width: int, has_experts: bool) -> float:
+def compiled_kernels(schedule: Schedule, dtype: torch.dtype, width: int, architecture: Architecture) -> float:
     """oneDNN compiles a matrix product for each new shape, and keeps the latest. Its caches level off gradually."""
     if not _takes_onednn(dtype, multiplications=schedule.typical_tokens * width**2):
         return 0
-    shapes = _PRODUCTS_PER_MICRO_BATCH * schedule.distinct_lengths + _EXPERTS_SHAPES * has_experts
+    shapes = _PRODUCTS_PER_MICRO_BATCH * schedule.distinct_lengths
+    if isinstance(architecture, GPTArchitecture) and architecture.num_moe_experts and architecture.moe_ffn_hidden_size:
+        tokens_of_one = schedule.typical_tokens * architecture.moe_router_topk / architecture.num_moe_experts
+        if _takes_onednn(dtype, multiplications=tokens_of_one * width * architecture.moe_ffn_hidden_size):
+            shapes += _EXPERTS_SHAPES
     if dtype != torch.float32:
         shapes += _PRODUCTS_PER_ATTENTION * schedule.distinct_segments
     return _MOST_KERNEL_BYTES * (1 - math.exp(-shapes * _KERNEL_BYTES / _MOST_KERNEL_BYTES))

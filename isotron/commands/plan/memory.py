@@ -91,7 +91,7 @@ class MemoryModel:
             parts["working space"] += host_allocator.beyond_the_step(exchanged, step)
             parts["freed, but still resident"] = host_allocator.unused_heap(step, schedule)
             parts["compiled kernels"] = host_allocator.compiled_kernels(
-                schedule, self.cluster.dtype, self._width, self.spec.architecture.has_experts
+                schedule, self.cluster.dtype, self._width, self.spec.architecture
             )
             parts["Python, libraries and data"] = self.idle_bytes
         return Peak(stage, {name: int(size) for name, size in parts.items() if size})
