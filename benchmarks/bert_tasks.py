@@ -56,15 +56,22 @@ def embed(setup: Setup) -> None:
 
 
 def embed_memory(setup: Setup) -> None:
-    """Two steps each, so that the second has the optimizer's moments beside its activations."""
-    peaks = {}
-    for size in (EMBED_BATCH, 10 * EMBED_BATCH):
-        rows = _write(setup.scratch / "pairs.jsonl", _pairs(setup), 2 * size)
-        peaks[size] = _ours("bert_embed", _overrides(setup, EMBEDDER, rows, size, 2))()["peak"]
-    rows_of_table = [
-        [f"{size:,}", f"{peak:.2f}", f"{peak / peaks[EMBED_BATCH] - 1:+.0%}"] for size, peak in peaks.items()
+    """The large batch against the small one, after as many steps and after as many records.
+
+    Two steps is the least, because only the second has the optimizer's moments beside its activations.
+    On a CPU, the heap and oneDNN's kernels also grow with each new length of micro-batch, whatever the batch.
+    """
+    runs = [(EMBED_BATCH, 2), (EMBED_BATCH, 20), (10 * EMBED_BATCH, 2)]
+    peaks = []
+    for size, steps in runs:
+        rows = _write(setup.scratch / "pairs.jsonl", _pairs(setup), size * steps)
+        peaks.append(_ours("bert_embed", _overrides(setup, EMBEDDER, rows, size, steps))()["peak"])
+    table = [
+        [f"{size:,}", str(steps), f"{size * steps:,}", f"{peak:.2f}", f"{peaks[-1] / peak - 1:+.0%}"]
+        for (size, steps), peak in zip(runs, peaks, strict=True)
     ]
-    print_table(f"Memory of embedding with {EMBEDDER}", ["global batch", "peak GiB", "change"], rows_of_table)
+    headers = ["global batch", "steps", "records", "peak GiB", "the last row against it"]
+    print_table(f"Memory of embedding with {EMBEDDER}", headers, table)
 
 
 def retrieval(setup: Setup) -> None:

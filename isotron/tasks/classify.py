@@ -157,6 +157,11 @@ class ClassifyTask(LabelledTask):
         labels = self.known_labels
         if not seen.values:
             return None
+        if not labels and (unclear := seen.numbers_with_commas):
+            raise IsotronError(
+                f"The training data has labels with a comma, such as {unclear[0]!r}. Write a fraction as 4.5, and "
+                f"several labels as [4, 5]. If they are names of classes, set model.problem_type={ONE_LABEL}."
+            )
         if seen.lengths:
             has_fractions = any(number % 1 for number in as_floats(seen.values))
             return REGRESSION if has_fractions and not seen.are_probabilities else MANY_LABELS

@@ -2,8 +2,10 @@
 
 import itertools
 
+import pyarrow as pa
 import pytest
 import torch
+from pyarrow import parquet
 
 from isotron import IsotronError, load_recipe
 from isotron.commands.main import main
@@ -51,6 +53,8 @@ def targets_of(spec):
         ([1, 0], ["model.labels=[no,yes]"], ONE, ("no", "yes"), [1, 0]),
         ([0.0, 2.0], ["model.labels=[a,b,c]"], ONE, ("a", "b", "c"), [0, 2]),
         ([[0, 0, 1], [0, 1, 1]], ["model.labels=[0,1,2]"], MANY, ("0", "1", "2"), [[0, 0, 1], [0, 1, 1]]),
+        (["4,5", "3"], [f"model.problem_type={ONE}"], ONE, ("3", "4,5"), [1, 0]),
+        (["1,2", "few", "many"], [], ONE, ("1,2", "few", "many"), [0, 1, 2]),
         ([0.5, 3], [], NUMBER, ("score",), [[0.5], [3]]),
         ([1, 5], [f"model.problem_type={NUMBER}"], NUMBER, ("score",), [[1], [5]]),
         ([[1.5, 2], [0, -1]], [], NUMBER, ("LABEL_0", "LABEL_1"), [[1.5, 2], [0, -1]]),
@@ -75,6 +79,12 @@ def test_one_odd_label_is_an_error_and_no_other_kind_of_head(labels):
     spec = spec_on("bert_classify", [{"text": "a", "label": label} for label in labels])
     with pytest.raises(IsotronError, match=r"^train.jsonl:2: its label is [^\n]*$"):
         spec.load_split("train")
+
+
+@pytest.mark.parametrize("labels", [["4,5", "0,25"], ["3", "4,5", "2"], ["8, 20", "27"]])
+def test_numbers_with_commas_do_not_become_classes(labels):
+    with pytest.raises(IsotronError, match="labels with a comma"):
+        spec_on("bert_classify", [{"text": "a", "label": label} for label in labels])
 
 
 def test_a_masked_rows_label_is_no_class():
@@ -121,6 +131,19 @@ def test_a_table_and_glues_fields_are_read():
     assert spec.tokenizer.ids_to_text(first.tokens) == "[CLS]ab[SEP]c[SEP]"
     assert first.token_types.tolist() == [0, 0, 0, 0, 1, 1]
     assert targets_of(spec) == [[1, 1], [0, 0]]
+
+
+def test_parquets_own_types_are_read():
+    def samples(recipe, *overrides, **columns):
+        parquet.write_table(pa.table(columns), f"{recipe}.parquet")
+        return samples_of(bare_model(recipe, f"model.data.train_ds.file_names=[{recipe}.parquet]", *overrides)._spec)
+
+    scored = samples("bert_classify", text=["a", "b"], score=pa.array([4.25, 0.5], pa.float32()))
+    assert [sample.label_vector.tolist() for sample in scored] == [[4.25], [0.5]]
+    tags = pa.array([[1, 0]], pa.list_(pa.int8()))
+    (tagged,) = samples("bert_tag", "model.labels=[O,B-X]", tokens=[["a", "b"]], ner_tags=tags)
+    (labels,) = tagged.labels.values()
+    assert labels[labels >= 0].tolist() == [1, 0]
 
 
 def test_a_restored_head_is_kept_for_its_own_labels_in_any_order(jobs):

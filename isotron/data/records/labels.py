@@ -20,6 +20,7 @@ Label = str | list[str]
 LabelReader = Callable[[Record], Label]
 
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
+_NUMBER_WITH_COMMA = re.compile(r"-?[0-9]+(, ?[0-9]+)+")
 
 
 def as_list(value: Any) -> Any:
@@ -83,6 +84,13 @@ class SeenLabels:
         """Whole numbers are. Where most are other numbers, the few words among them are mistakes."""
         fractions = [value for value in self.values if as_floats([value]) and not _is_class_number(value)]
         return 2 * len(fractions) < len(self.values)
+
+    @property
+    def numbers_with_commas(self) -> list[str]:
+        """Such as 4,5, which may be a fraction, two labels or a name. None where most labels are words."""
+        with_commas = [value for value in self.values if _NUMBER_WITH_COMMA.fullmatch(value)]
+        numbers = [value for value in self.values if as_floats([value])]
+        return with_commas if 2 * (len(with_commas) + len(numbers)) > len(self.values) else []
 
     @property
     def are_probabilities(self) -> bool:
