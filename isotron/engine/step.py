@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from isotron.configs.architecture import Architecture, GPTArchitecture
 from isotron.configs.model import ModelConfig, prefix_sharing
@@ -20,6 +19,7 @@ from isotron.engine.balancing import Balancing
 from isotron.engine.compat import mcore
 from isotron.engine.compat.adapter import cuda_tensor_methods, environment_left_alone, megatron_on
 from isotron.engine.compat.backend import Backend
+from isotron.engine.compat.kernel_settings import kernels_on
 from isotron.engine.kernel_checks import check_kernels
 from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
 from isotron.engine.nn.dropout import DropoutSites
@@ -36,9 +36,6 @@ from isotron.errors import IsotronError
 from isotron.losses import Objective
 from isotron.quiet import quietly
 from isotron.seeding import derive_seed
-
-_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Not cuDNN's, which builds a plan for each new shape. Uneven samples make most shapes new."""
 
 OnScores = Callable[[MicroBatch, Mapping[str, Scores]], Tensor]
 """Called on the last stage for each micro-batch. Gives the loss to run backward from."""
@@ -59,7 +56,7 @@ class Engine:
         self.config = config
         self.groups = groups
         self._architecture = architecture
-        with _kernels_on(device, dtype):
+        with kernels_on(device, dtype):
             installed = Backend.choose(config, device.type, dtype)
             self.backend = check_kernels(installed, config, architecture, groups, device, dtype)
         self._checked_for = device, dtype
@@ -257,7 +254,7 @@ class Engine:
     def _running(self) -> Iterator[None]:
         device = self.device
         dtype = self.dtype
-        with _kernels_on(device, dtype):
+        with kernels_on(device, dtype):
             if self._checked_for != (device, dtype):  # The user has moved or cast the model.
                 check_kernels(Backend(), self.config, self._architecture, Groups.alone(), device, dtype)
                 self._checked_for = device, dtype
@@ -353,15 +350,3 @@ def build_chunks(
             for chunk in chunks:
                 add_adapters(chunk, config.peft.lora_tuning, groups.tensor)
     return chunks
-
-
-@contextmanager
-def _kernels_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    with megatron_on(device), ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))  # Triton launches on the current device.
-            stack.enter_context(sdpa_kernel(_ATTENTION_BACKENDS))
-            if dtype == torch.float32:  # cuDNN would round a vision tower's convolution to TF32.
-                stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-                torch.backends.cudnn.enabled = False
-        yield

@@ -18,7 +18,7 @@ from isotron.data.batching.lazy_samples import LazySamples
 from isotron.data.grouping import in_batches
 from isotron.data.samples import Sample, main_term
 from isotron.engine.checkpoint import checkpoint_weights
-from isotron.engine.compat.backend import Backend
+from isotron.engine.compat.backend import Backend, dropout_warnings
 from isotron.engine.first_pass import FirstPass
 from isotron.engine.held_tensors import held_tensors, with_whole_tensors
 from isotron.engine.optimizer import MegatronAdamW
@@ -168,7 +168,7 @@ class Runtime:
         if config.transformer_engine and self.strategy.cluster.accelerator == "cpu":
             yield "model.transformer_engine is for GPUs, and has no effect on this run."
         if stage == "fit":
-            yield from self._dropout_warnings()
+            yield from dropout_warnings(config, self.strategy.cluster.accelerator)
         if config.data.share_prefixes is True and config.data.packed_sequence is False:
             yield "Samples that share a prefix are packed into one row, although model.data.packed_sequence is false."
         if config.optim.overlap_param_sync and not config.optim.is_distributed:
@@ -180,22 +180,6 @@ class Runtime:
             )
         if config.data.is_built_in:
             yield "No data file is named, so this run uses a small built-in data set."
-
-    def _dropout_warnings(self) -> Iterator[str]:
-        config = self.config
-        if self.strategy.cluster.accelerator == "cpu" or not config.attention_dropout:
-            if not config.exact_attention_dropout:
-                yield "model.exact_attention_dropout=false has no effect without attention dropout on a GPU."
-        elif config.exact_attention_dropout:
-            yield (
-                "Attention dropout is exact: no split changes its masks, and attention is not fused. "
-                "model.exact_attention_dropout=false takes the fused kernel's own draw, which is faster."
-            )
-        else:
-            yield (
-                "Attention dropout is the fused kernel's own draw, so its masks change with the split. "
-                "model.exact_attention_dropout=true keeps them the same."
-            )
 
     def _reference_warnings(self, stage: str) -> Iterator[str]:
         assert self.trainer is not None

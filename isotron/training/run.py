@@ -244,13 +244,8 @@ class Run(Callback):
         precision = str(cluster.dtype).removeprefix("torch.")
         backend = runtime.engine.backend
         logger.info(f"Running on {cluster.accelerator} in {precision}, {layout}, with {backend}")
-        if backend.fused_kernels:
-            logger.info(f"Fused kernels, each checked against the plain code: {', '.join(backend.fused_kernels)}")
-        if backend.unfused_attention and config.data.packed_sequence is not False:
-            message = f"Attention takes a call for each sample, because {backend.unfused_attention}."
-            if not (config.attention_dropout and config.exact_attention_dropout):
-                message += " With model.data.packed_sequence=false it takes one for a padded micro-batch."
-            logger.info(message)
+        for note in backend.notes(config):
+            logger.info(note)
         logger.info(f"Run folder: {self.folder.path}")
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
+from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 import torch
@@ -328,6 +329,7 @@ def _replacements(capability):
             "current_device": lambda: 0,
             "get_device_capability": lambda *_: capability,
             "get_device_name": lambda *_: "Pretend GPU",
+            "get_device_properties": lambda *_: SimpleNamespace(total_memory=79 * 2**30),
             "max_memory_allocated": lambda *_: 2**30 * (1 + dist.get_rank()),
             "synchronize": _wait,
             "manual_seed": generator.manual_seed,

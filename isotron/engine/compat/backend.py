@@ -1,11 +1,12 @@
 """Which layers and kernels a run uses: Transformer Engine's, or megatron-core's and torch's."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
 
-from isotron.configs.model import Settings
+from isotron.configs.model import ModelConfig, Settings
 from isotron.engine.compat import mcore
 from isotron.errors import IsotronError
 
@@ -41,9 +42,35 @@ class Backend:
         )
         return cls(is_used, has_kernel)
 
+    def notes(self, config: ModelConfig) -> Iterator[str]:
+        """The lines about kernels that a run prints at its start."""
+        if self.fused_kernels:
+            yield f"Fused kernels, each checked against the plain code: {', '.join(self.fused_kernels)}"
+        if self.unfused_attention and config.data.packed_sequence is not False:
+            message = f"Attention takes a call for each sample, because {self.unfused_attention}."
+            if not (config.attention_dropout and config.exact_attention_dropout):
+                message += " With model.data.packed_sequence=false it takes one for a padded micro-batch."
+            yield message
+
     def __str__(self) -> str:
         if not self.transformer_engine:
             return "megatron-core's layers on torch's kernels"
         if not self.transformer_engine_attention:
             return "Transformer Engine's layers but torch's attention"
         return "Transformer Engine's layers"
+
+
+def dropout_warnings(config: Settings, device_type: str) -> Iterator[str]:
+    if device_type == "cpu" or not config.attention_dropout:
+        if not config.exact_attention_dropout:
+            yield "model.exact_attention_dropout=false has no effect without attention dropout on a GPU."
+    elif config.exact_attention_dropout:
+        yield (
+            "Attention dropout is exact: no split changes its masks, and attention is not fused. "
+            "model.exact_attention_dropout=false takes the fused kernel's own draw, which is faster."
+        )
+    else:
+        yield (
+            "Attention dropout is the fused kernel's own draw, so its masks change with the split. "
+            "model.exact_attention_dropout=true keeps them the same."
+        )
