@@ -7,8 +7,9 @@ from safetensors.torch import save_file
 
 import isotron
 from benchmarks.harness import now, peak_memory
+from isotron.allocator import keep_freed_memory
 from isotron.commands.launch.jobs import build_model
-from isotron.commands.main import collect_garbage_rarely, keep_freed_memory
+from isotron.commands.main import collect_garbage_rarely
 from isotron.configs.job import parse_job
 from isotron.training.trainer import bare_trainer
 

@@ -11,7 +11,7 @@ import isotron
 from tests.support.tasks import TASKS
 
 # Each may import only from those before it.
-LAYERS = ["losses", "configs", "data", "convert", "engine", "tasks", "models", "training", "commands"]
+LAYERS = ["losses", "configs", "data", "convert", "engine", "tasks", "planning", "models", "training", "commands"]
 
 # With no __main__ guard, as in a notebook.
 HOST = """

@@ -17,10 +17,11 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from isotron.allocator import keep_freed_memory
 from isotron.commands.console import output
 from isotron.commands.failures import explained_failures
 from isotron.commands.launch.submitit_jobs import explained_job_failures, is_elsewhere, join_local_tasks, sweep_folder
-from isotron.commands.main import collect_garbage_rarely, keep_freed_memory
+from isotron.commands.main import collect_garbage_rarely
 from isotron.commands.process_state import arguments_set, environment_set
 from isotron.commands.recipe_help import RECIPE_FOLDER, help_text
 from isotron.configs.compose import allow_unknown_key, explain_hydra_error

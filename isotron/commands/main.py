@@ -1,15 +1,13 @@
 """The entry point. It imports a subcommand only to run it, so `isotron --help` answers at once."""
 
-import ctypes
 import gc
 import io
-import os
-import platform
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
+from isotron.allocator import keep_freed_memory
 from isotron.errors import IsotronError, did_you_mean
 
 COMMANDS = {
@@ -24,9 +22,6 @@ COMMANDS = {
     "export": "Write a model or a checkpoint as a Hugging Face folder, or as a saved model.",
 }
 
-MMAP_THRESHOLD = 2**25
-"""glibc maps a block of this many bytes on its own. It allows no higher threshold."""
-
 _USAGE = """usage: isotron COMMAND [--config-name RECIPE] [key=value ...]
 
 {commands}
@@ -37,17 +32,6 @@ _USAGE = """usage: isotron COMMAND [--config-name RECIPE] [key=value ...]
 def collect_garbage_rarely() -> None:
     """The imports make a million objects that live for ever, and the collector would go over them again and again."""
     gc.set_threshold(100_000)
-
-
-def keep_freed_memory() -> None:
-    """glibc would hand each step's tensors back to the kernel, which then has to clear their pages again."""
-    # From malloc.h.
-    trim_threshold = -1
-    mmap_threshold = -3
-    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_threshold, MMAP_THRESHOLD)
 
 
 def main(

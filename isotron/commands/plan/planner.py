@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 
 from isotron.commands.launch.jobs import model_class
-from isotron.commands.plan.layouts import Choice, choice_of, layouts_that_fit
-from isotron.commands.plan.machine import Capacity, idle_rank_bytes
-from isotron.commands.plan.memory import MemoryModel
 from isotron.commands.plan.stand_ins import without_weights
-from isotron.commands.plan.weights import Weights
-from isotron.commands.plan.workload import Workload
 from isotron.configs.job import Job
 from isotron.engine.parallel.cluster import Cluster
 from isotron.errors import IsotronError
 from isotron.models.base import spec_of
 from isotron.models.data_module import DataModule
+from isotron.planning.layouts import Choice, choice_of, layouts_that_fit
+from isotron.planning.machine import Capacity, idle_rank_bytes
+from isotron.planning.memory import MemoryModel
+from isotron.planning.weights import Weights
+from isotron.planning.workload import Workload
 
 _MOST_LAYOUTS = 8
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from isotron.commands.console import output
-from isotron.commands.plan.layouts import Choice
-from isotron.commands.plan.machine import GIB
 from isotron.commands.plan.planner import Plan
 from isotron.commands.plan.sbatch import sbatch_script
 from isotron.errors import IsotronError
+from isotron.planning.layouts import Choice
+from isotron.planning.machine import GIB
 
 
 def print_plan(plan: Plan, train_arguments: Sequence[str]) -> None:

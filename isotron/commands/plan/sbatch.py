@@ -3,9 +3,9 @@
 import shlex
 from collections.abc import Sequence
 
-from isotron.commands.plan.machine import MIB
 from isotron.configs.job import Job
 from isotron.engine.parallel.cluster import Cluster
+from isotron.planning.machine import MIB
 
 _HOST_MEMORY_MARGIN = 1.25
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from isotron.commands.plan.workload import Blocks
 from isotron.configs.architecture import GPTArchitecture, Stack
 from isotron.configs.model import ModelConfig
 from isotron.engine.nn.attention.fused import MAX_CHANNELS
 from isotron.engine.nn.attention.in_products import TILE_SCORES
 from isotron.engine.nn.attention.plain import MOST_KEPT_SCORES
+from isotron.planning.workload import Blocks
 
 FP32 = 4
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from isotron.commands.plan.memory import MemoryModel, Peak
 from isotron.configs.model import Layout, ModelConfig, OptimizerConfig
+from isotron.planning.memory import MemoryModel, Peak
 
 _KEYS = (
     "tensor_model_parallel_size",

@@ -3,29 +3,18 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
 
-from isotron.commands.plan import host_allocator
-from isotron.commands.plan.activations import (
-    FP32,
-    Attended,
-    Footprint,
-    Layer,
-    Tensors,
-    one_after_another,
-    repeated,
-    total,
-)
-from isotron.commands.plan.machine import MIB
-from isotron.commands.plan.weights import Share, Weights
-from isotron.commands.plan.workload import MicroBatchSize, Schedule, Workload
 from isotron.configs.architecture import GPTArchitecture, Stack
 from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture
 from isotron.engine.embeddings import SCORES_AT_ONCE
 from isotron.engine.nn.output_layer import KEPT_BYTES, TILES
 from isotron.engine.parallel.cluster import Cluster
-from isotron.models.spec import ModelSpec
+from isotron.planning import host_allocator
+from isotron.planning.activations import FP32, Attended, Footprint, Layer, Tensors, one_after_another, repeated, total
+from isotron.planning.machine import MIB
+from isotron.planning.weights import Share, Spec, Weights
+from isotron.planning.workload import MicroBatchSize, Schedule, Workload
 from isotron.tasks.embed import EmbedTask
 
 _CUBLAS_WORKSPACES = 64 * MIB  # One for the forward pass's thread, and one for the backward pass's.
@@ -43,7 +32,7 @@ class Peak:
 
 @dataclass(frozen=True)
 class MemoryModel:
-    spec: ModelSpec[Any]
+    spec: Spec
     weights: Weights
     workload: Workload
     cluster: Cluster

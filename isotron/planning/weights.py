@@ -3,15 +3,30 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
-from isotron.configs.model import Layout
+from torch import nn
+
+from isotron.configs.model import Layout, ModelConfig
+from isotron.engine.nn.layers import Stage
 from isotron.engine.parallel.shards import WORD_EMBEDDINGS
 from isotron.engine.without_storage import shards_without_storage
-from isotron.models.spec import ModelSpec
+from isotron.losses import Objective
+from isotron.tasks.base import Task
 
 _LAYER = re.compile(r"(encoder|decoder)\.layers\.(\d+)\.")
 _ON_FIRST_STAGE = ("embedding.", "vision_tower.", "projector.")
+
+
+class Spec(Protocol):
+    """The parts of a `ModelSpec` that planning reads."""
+
+    config: ModelConfig
+    architecture: Any
+    objective: Objective
+    task: Task
+
+    def build_chunk(self, stage: Stage) -> nn.Module: ...
 
 
 @dataclass(frozen=True)
@@ -50,7 +65,7 @@ class Share:
 
 
 class Weights:
-    def __init__(self, spec: ModelSpec[Any]) -> None:
+    def __init__(self, spec: Spec) -> None:
         self._architecture = spec.architecture
         self.all = _list_weights(spec)
         self.total = sum(weight.size for weight in self.all)
@@ -115,7 +130,7 @@ class Weights:
         return (weight.layer // layers_per_chunk % stages,)
 
 
-def _list_weights(spec: ModelSpec[Any]) -> list[Weight]:
+def _list_weights(spec: Spec) -> list[Weight]:
     unsplit = replace(spec.config, **vars(Layout()))
     weights = []
     for shard in shards_without_storage(spec.build_chunk, unsplit, spec.architecture.vocab_size):

@@ -9,12 +9,12 @@ from collections import Counter
 
 import torch
 
-from isotron.commands.main import MMAP_THRESHOLD
-from isotron.commands.plan.activations import Footprint, Tensors, total
-from isotron.commands.plan.machine import MIB
-from isotron.commands.plan.workload import Schedule
+from isotron.allocator import MMAP_THRESHOLD
 from isotron.configs.architecture import Architecture, GPTArchitecture
 from isotron.engine.nn.cpu_kernels import _ONEDNN_FROM, _PREFERS_ONEDNN
+from isotron.planning.activations import Footprint, Tensors, total
+from isotron.planning.machine import MIB
+from isotron.planning.workload import Schedule
 
 _HOLES_LEFT = 0.8  # The others merge with a neighbour, and so become large enough.
 _DRIFT = 0.15  # Of the heap, for each doubling of the number of lengths that it has served.
