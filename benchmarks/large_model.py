@@ -20,8 +20,8 @@ import transformers
 from lightning.pytorch import Callback
 
 import isotron
+from isotron.allocator import keep_freed_memory
 from isotron.commands.launch.ranks import run_on_ranks
-from isotron.commands.main import keep_freed_memory
 from isotron.commands.main import main as command
 from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.models import MegatronGPTModel

@@ -107,7 +107,8 @@ def compare(job: list[str], steps: int = 4, saves: bool = True) -> tuple[float, 
 
 def measure(recipe: str, overrides: list[str], folder: str) -> dict[str, Any]:
     """Runs the job as `isotron train` does. A job without checkpoints leaves out the final save too."""
-    from isotron.commands.main import collect_garbage_rarely, keep_freed_memory
+    from isotron.allocator import keep_freed_memory
+    from isotron.commands.main import collect_garbage_rarely
 
     collect_garbage_rarely()
     keep_freed_memory()

@@ -7,12 +7,23 @@ from collections.abc import Iterable, Sequence
 # Control characters, Unicode's line separators, and the marks that turn the direction of writing.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
+# How torch's CUDA and CPU allocators, C++, cuBLAS and oneDNN report an allocation that failed.
+_ALLOCATION_FAILURES = re.compile(
+    "out of memory|allocate memory|bad_alloc|CUBLAS_STATUS_ALLOC_FAILED|could not (create|execute) a primitive$"
+)
+
 
 class IsotronError(Exception):
     """A problem with a config, a file or a run. The message names the cause and the fix."""
 
     def __str__(self) -> str:
         return printable_lines(super().__str__())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError):
+        return _ALLOCATION_FAILURES.search(str(error)) is not None
+    return isinstance(error, MemoryError)
 
 
 def printable(name: object) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from isotron.errors import IsotronError
+from isotron.errors import IsotronError, is_out_of_memory
 
 
 @contextmanager
@@ -17,9 +17,9 @@ def explained_failures() -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if "Could not determine home directory" in str(error):
             raise IsotronError("A path starts with ~ and a name that is no user's. Is a slash missing?") from error
-        if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
+        if not is_out_of_memory(error):
             raise
         raise IsotronError(
-            "Out of memory. Check the model's sizes (model.hidden_size, model.num_layers, model.vocab_size), lower "
-            "model.micro_batch_size or the sequence length, or set model.activations_checkpoint_granularity=full."
+            "Out of memory, and not for a micro-batch, so a smaller one would not help. Another program may be using "
+            "the device. Otherwise give `isotron plan` the same arguments: it lists the layouts that need less."
         ) from error

@@ -15,7 +15,8 @@ COMMON_KEYS = {
     "model.data.train_ds.max_seq_length": "the most tokens of a record",
     "model.data.data_prefix": "a corpus, for the *_pretrain recipes of GPT, BERT and T5",
     "model.global_batch_size": "samples in a step",
-    "model.micro_batch_size": "samples at once; changes only speed and memory",
+    "model.micro_batch_size": "samples at once; by default the job chooses what is fastest and fits",
+    "device_memory_gib": "the memory that the job may use, of one GPU or of one CPU rank",
     "model.optim.lr": "the peak learning rate",
     "model.peft.peft_scheme": "lora trains adapters only",
     "trainer.max_steps": "the run's length",
@@ -27,7 +28,6 @@ COMMON_KEYS = {
 _PLAN_KEYS = {
     "trainer.accelerator": "gpu plans for GPUs, even on a machine without one",
     "trainer.num_nodes": "nodes, each of trainer.devices ranks",
-    "device_memory_gib": "the memory of one GPU, or of one CPU rank",
     "plan_file": "also write the figures there, as JSON",
 }
 

@@ -14,7 +14,6 @@ model:
   similarity_scale: 20.0 # times the cosines
   recall_at: [1, 5, 10]
   global_batch_size: 32
-  micro_batch_size: 16
   optim:
     lr: 2.0e-5
   data:

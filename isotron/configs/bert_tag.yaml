@@ -12,7 +12,6 @@ model:
   labels: null # their names, in order; null is the restored head's, else those in the training data
   new_head: false # true replaces a restored model's head
   global_batch_size: 32
-  micro_batch_size: 16
   optim:
     lr: 5.0e-5
   data:

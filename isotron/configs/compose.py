@@ -17,6 +17,7 @@ from isotron.configs.job import RECIPES
 from isotron.errors import IsotronError, did_you_mean
 
 _RECIPE_MODULE = "isotron.configs"
+_KEYS_THAT_NEMO_LACKS = ("device_memory_gib", "plan_file")
 
 
 def load_recipe(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> DictConfig:
@@ -71,8 +72,8 @@ def allow_unknown_key(override: str) -> str:
     Hydra also refuses `+key=` for a known key, which would break a command as soon as a recipe gains that key.
     """
     key, equals, value = override.removeprefix("+").partition("=")
-    is_plain_key = all(part.isidentifier() for part in key.split("."))
-    return f"++{key}={value}" if equals and is_plain_key and "." in key and key[:6] != "hydra." else override
+    is_nested = "." in key and key[:6] != "hydra." and all(part.isidentifier() for part in key.split("."))
+    return f"++{key}={value}" if equals and (is_nested or key in _KEYS_THAT_NEMO_LACKS) else override
 
 
 def explain_hydra_error(error: HydraException) -> str:

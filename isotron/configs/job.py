@@ -22,7 +22,6 @@ from isotron.configs.vision import NevaArchitecture, NevaData, NevaOptions
 from isotron.errors import IsotronError, did_you_mean, raise_problems
 
 BAD_CONFIG = "The config cannot be run"
-PLAN_KEYS = ("plan_file", "device_memory_gib")
 
 
 @dataclass(frozen=True)
@@ -106,8 +105,8 @@ def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
     rest = {key: value for key, value in values.items() if key != "model"}
     run = parse_section(RunConfig, rest, "", problems, ["model", *keys_of(Settings, "model")])
     model = parse_model(values.get("model"), RECIPES[name].schema, problems)
-    if not is_planned:
-        problems += [f"{key} is for `isotron plan` alone. Leave it out." for key in PLAN_KEYS if getattr(run, key)]
+    if run.plan_file and not is_planned:
+        problems.append("plan_file is for `isotron plan` alone. Leave it out.")
     problems += [*run.trainer.problems(), *run.exp_manager.problems(), *_metric_problems(run.exp_manager, model)]
     raise_problems(BAD_CONFIG, problems)
     unused = [*translation.without_effect, *run.exp_manager.idle_keys()]

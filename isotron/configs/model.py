@@ -1,10 +1,12 @@
 """The keys under `model` that all models share."""
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from isotron.configs.architecture import Architecture, GPTArchitecture, Options
+from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import CorpusData, DataConfig, GPTPretrainingData
 from isotron.configs.peft import PeftConfig
 from isotron.configs.section import (
@@ -28,6 +30,9 @@ MEGATRON_TOKENIZERS = {
 """With the Hugging Face tokenizer that stands in if no file is named."""
 PRETRAINING_BALANCING_COEFF = 0.01
 """What a null `moe_aux_loss_coeff` stands for in pretraining. It is the Switch Transformer's."""
+MEAN_GROUP_SIZE = 4
+TEXT_MEAN_GROUP_SIZE = 16
+"""What a null `micro_batch_size` stands for with `micro_batch_mean`: in general, and for classifying and tagging."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +86,7 @@ class ScheduleConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Section):
-    name: Literal["fused_adam", "adamw", "distributed_fused_adam"] = "fused_adam"
+    name: Literal["auto", "fused_adam", "adamw", "distributed_fused_adam"] = "auto"
     lr: NonNegative = 1e-4
     weight_decay: NonNegative = 0.01
     betas: tuple[Probability, Probability] = (0.9, 0.98)
@@ -95,6 +100,12 @@ class OptimizerConfig(Section):
     def is_distributed(self) -> bool:
         return self.name == "distributed_fused_adam"
 
+    def on_replicas(self, replicas: int) -> "OptimizerConfig":
+        """Resolve `auto`, which shards the optimizer's state wherever several ranks hold the same weights."""
+        if self.name != "auto":
+            return self
+        return replace(self, name="distributed_fused_adam" if replicas > 1 else "fused_adam")
+
     def problems(self) -> Iterator[str]:
         if self.sched is not None:
             yield from self.sched.problems()
@@ -106,16 +117,19 @@ class OptimizerConfig(Section):
 class Layout(Section):
     """How the work is split. These keys change speed and memory, never what is trained."""
 
-    micro_batch_size: Count = 4
+    micro_batch_size: Count | None = None
     micro_batch_tokens: Count | None = None
+    """With neither of these two, the job chooses a number of tokens."""
     tensor_model_parallel_size: Count = 1
     pipeline_model_parallel_size: Count = 1
     virtual_pipeline_model_parallel_size: Count | None = None
+    num_layers_in_first_pipeline_stage: Count | None = None
+    num_layers_in_last_pipeline_stage: Count | None = None
     context_parallel_size: Count = 1
     expert_model_parallel_size: Count = 1
     """Shares the experts out among so many of the ranks that would otherwise hold the same weights."""
     sequence_parallel: bool = False
-    activations_checkpoint_granularity: Literal["full", "selective"] | None = None
+    activations_checkpoint_granularity: Literal["auto", "full", "selective"] | None = "auto"
     activations_checkpoint_method: Literal["uniform", "block"] | None = None
     activations_checkpoint_num_layers: Count | None = None
     make_vocab_size_divisible_by: Count = 128
@@ -126,10 +140,58 @@ class Layout(Section):
         return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
 
     @property
+    def fewest_ranks(self) -> int:
+        """Experts are shared out among the data and the context ranks."""
+        replicas = math.lcm(self.context_parallel_size, self.expert_model_parallel_size)
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * replicas
+
+    @property
     def chunks_per_rank(self) -> int:
         return self.virtual_pipeline_model_parallel_size or 1
 
+    @property
+    def is_data_parallel_only(self) -> bool:
+        return self.ranks_per_replica == 1 and self.expert_model_parallel_size == 1
+
+    @property
+    def chooses_micro_batches(self) -> bool:
+        return self.micro_batch_size is None and self.micro_batch_tokens is None
+
+    @property
+    def chooses_recompute(self) -> bool:
+        return self.activations_checkpoint_granularity == "auto"
+
+    def stage_layers(self, num_layers: int) -> list[int]:
+        """Count each pipeline stage's layers. The stages without a count of their own share the rest equally."""
+        counts = self._given_stage_layers
+        rest = num_layers - sum(filter(None, counts))
+        return [count or rest // counts.count(None) for count in counts]
+
+    def layer_indices(self, num_layers: int, stage: int, chunk: int) -> range:
+        """List the layers of one chunk of a stage. With interleaving, the stages take turns."""
+        per_chunk = [count // self.chunks_per_rank for count in self.stage_layers(num_layers)]
+        first = chunk * sum(per_chunk) + sum(per_chunk[:stage])
+        return range(first, first + per_chunk[stage])
+
+    def most_layers_in_a_chunk(self, architecture: Architecture) -> int:
+        depth = max(stack.num_layers for stack in architecture.stacks().values())
+        return depth if architecture.has_a_stack_per_stage else max(self.stage_layers(depth)) // self.chunks_per_rank
+
+    @property
+    def _given_stage_layers(self) -> list[int | None]:
+        stages = self.pipeline_model_parallel_size
+        if stages == 1:
+            return [None]
+        return [self.num_layers_in_first_pipeline_stage, *[None] * (stages - 2), self.num_layers_in_last_pipeline_stage]
+
+    @property
+    def _uneven_keys(self) -> list[str]:
+        keys = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
+        return [f"model.{key}" for key in keys if getattr(self, key)]
+
     def problems(self) -> Iterator[str]:
+        if self.pipeline_model_parallel_size == 1:
+            yield from (f"{key} needs model.pipeline_model_parallel_size above 1." for key in self._uneven_keys)
         if self.sequence_parallel and self.tensor_model_parallel_size == 1:
             yield "model.sequence_parallel needs model.tensor_model_parallel_size above 1."
         if self.chunks_per_rank > 1 and self.pipeline_model_parallel_size == 1:
@@ -150,7 +212,9 @@ class Layout(Section):
                 )
             if self.context_parallel_size > 1:
                 yield "An encoder-decoder model needs model.context_parallel_size=1."
-            chunks = 1
+            yield from (
+                f"The encoder and the decoder take a stage each, so {key} must be null." for key in self._uneven_keys
+            )
         experts = getattr(architecture, "num_moe_experts", None)
         if (experts or 1) % self.expert_model_parallel_size:
             yield (
@@ -162,16 +226,39 @@ class Layout(Section):
                 if size % tensor:
                     yield f"model.tensor_model_parallel_size ({tensor}) must divide {prefix}.{key} ({size})."
                     break
-            layers, leftover = divmod(stack.num_layers, chunks)
-            recomputed = self.activations_checkpoint_num_layers or 1
-            if leftover:
-                virtual = " x model.virtual_pipeline_model_parallel_size" if self.chunks_per_rank > 1 else ""
-                yield (
-                    f"model.pipeline_model_parallel_size{virtual} ({chunks}) "
-                    f"must divide {prefix}.num_layers ({stack.num_layers})."
-                )
-            elif self.activations_checkpoint_method != "block" and layers % recomputed:
-                yield f"model.activations_checkpoint_num_layers ({recomputed}) must divide a stage's {layers} layers."
+            stages = Layout() if architecture.has_a_stack_per_stage else self
+            if problem := stages._stage_problem(stack.num_layers, f"{prefix}.num_layers ({stack.num_layers})"):
+                yield problem
+            elif self.activations_checkpoint_method != "block":
+                recomputed = self.activations_checkpoint_num_layers or 1
+                counts = {count // stages.chunks_per_rank for count in stages.stage_layers(stack.num_layers)}
+                for layers in sorted(count for count in counts if count % recomputed):
+                    key = f"model.activations_checkpoint_num_layers ({recomputed})"
+                    yield f"{key} must divide a stage's {layers} layers."
+
+    def _stage_problem(self, num_layers: int, layers_key: str) -> str | None:
+        counts = self.stage_layers(num_layers)
+        chunks = self.chunks_per_rank
+        is_whole = sum(counts) == num_layers and min(counts) > 0
+        if is_whole and not any(count % chunks for count in counts):
+            return None
+        virtual_key = "model.virtual_pipeline_model_parallel_size"
+        if not self._uneven_keys:
+            return (
+                f"model.pipeline_model_parallel_size{f' x {virtual_key}' if chunks > 1 else ''} "
+                f"({len(counts) * chunks}) must divide {layers_key}. For uneven stages, set "
+                "model.num_layers_in_first_pipeline_stage or model.num_layers_in_last_pipeline_stage."
+            )
+        if is_whole:
+            return f"{virtual_key} ({chunks}) must divide each stage's layers, which are {counts}."
+        given = self._given_stage_layers
+        keys = " and ".join(self._uneven_keys)
+        if others := given.count(None):
+            return (
+                f"After {keys}, {num_layers - sum(filter(None, given))} of {layers_key} are left. "
+                f"That must be a positive multiple of the number of other stages ({others})."
+            )
+        return f"With two stages, {keys} must add up to {layers_key}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -264,6 +351,10 @@ class ModelConfig(Settings):
     def __post_init__(self) -> None:
         if self.moe_aux_loss_coeff == self.default_balancing_coeff:  # Written out or not, it is the same run.
             object.__setattr__(self, "moe_aux_loss_coeff", None)
+        if self.loss.reduction == "micro_batch_mean" and self.micro_batch_size is None:
+            # There the size is part of the loss, so it must not depend on the device.
+            size = TEXT_MEAN_GROUP_SIZE if isinstance(self.data, TextData) else MEAN_GROUP_SIZE
+            object.__setattr__(self, "micro_batch_size", size)
 
     @property
     def default_balancing_coeff(self) -> float:

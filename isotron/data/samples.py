@@ -167,6 +167,10 @@ class Dataset(ABC):
     def fingerprint(self) -> str:
         """Changes when the samples do."""
 
+    def longest(self, count: int) -> int:
+        """Give the index of the longest of the first `count` samples. Any will do if all have about one length."""
+        return 0
+
 
 class CountedDataset(Dataset):
     """A set that can say, for less than it costs to build a sample, what other ranks need to know of it."""

@@ -42,6 +42,7 @@ class Balancing:
         # Where each rank has one micro-batch, a layer sees the whole batch at once, and the ranks add up there.
         self.needs_first_pass = is_global and len(micro_batches) > 1
         self._counts_in_layers = is_global and not self.needs_first_pass
+        self._layers_counted = 0
         self.is_first_pass = self.needs_first_pass
         self.routings = [MicroBatchRouting(self, micro_batch) for micro_batch in micro_batches]
 
@@ -53,6 +54,12 @@ class Balancing:
         """All ranks call it together."""
         all_reduce(self._first_counts, self._groups.replicas)
         self.is_first_pass = False
+
+    def join_counting(self) -> None:
+        """After a pass that failed, take part in the sums that the other ranks make in the layers it never reached."""
+        if self._counts_in_layers:
+            for _ in self._expert_layers[self._layers_counted :]:
+                all_reduce(torch.zeros(1, self._counts.shape[1], device=self._device), self._groups.replicas)
 
     def reduce(self) -> Tensor:
         """All ranks call it together. It gives the values for `metrics`."""
@@ -91,7 +98,9 @@ class Balancing:
             self._sample_loss += self._balancing_loss(whole, prob_sums)
             return whole
         if self._counts_in_layers:
-            return all_reduce(counts, self._groups.replicas)
+            whole = all_reduce(counts, self._groups.replicas)
+            self._layers_counted += 1
+            return whole
         return self._first_counts[layer, None].float() if self.needs_first_pass else None
 
     def z_loss(self, logits: Tensor, membership: Tensor) -> Tensor:

@@ -47,21 +47,21 @@ def training_flops(batch: GlobalBatch, architecture: Architecture, config: Model
         sources = np.array([each.source for each in batch.counts])
         encoder = architecture.encoder
         top = architecture.decoder
-        weights = _layer_weights(encoder) * sources.sum() + _layer_weights(top) * lengths.sum()
-        weights += 2 * top.hidden_size * _attention_width(top) * (lengths.sum() + sources.sum())  # Cross-attention.
-        scores = _attention_width(encoder) * (sources**2).sum()
-        scores += _attention_width(top) * (_causal_pairs(lengths, None) + (lengths * sources).sum())
+        weights = layer_weights(encoder) * sources.sum() + layer_weights(top) * lengths.sum()
+        weights += 2 * top.hidden_size * attention_width(top) * (lengths.sum() + sources.sum())  # Cross-attention.
+        scores = attention_width(encoder) * (sources**2).sum()
+        scores += attention_width(top) * (causal_pairs(lengths, None) + (lengths * sources).sum())
     else:
         assert isinstance(architecture, Stack)
         top = architecture
         shared = np.array(batch.shared_lengths or [], int)
-        weights = _layer_weights(top) * (lengths.sum() - shared.sum())
+        weights = layer_weights(top) * (lengths.sum() - shared.sum())
         if isinstance(top, GPTArchitecture):
             windows = [layer.window_size for layer in top.layers]
-            pairs = float(np.mean([_causal_pairs(lengths, each) - _causal_pairs(shared, each) for each in windows]))
+            pairs = float(np.mean([causal_pairs(lengths, each) - causal_pairs(shared, each) for each in windows]))
         else:
             pairs = (lengths**2).sum()
-        scores = _attention_width(top) * pairs
+        scores = attention_width(top) * pairs
     if architecture.predicts_tokens:
         supervised = int(main_term(batch.terms).supervised.sum())
         weights += top.hidden_size * architecture.vocab_size * supervised
@@ -70,11 +70,11 @@ def training_flops(batch: GlobalBatch, architecture: Architecture, config: Model
     flops = 2 * (passes * weights + 2 * 3 * scores)
     if isinstance(architecture, NevaArchitecture) and parts is not None:
         pictures = sum(each.images for each in batch.counts)
-        flops += pictures * _tower_flops(architecture.vision) * (1 if parts.vision_encoder.freeze else 3)
+        flops += pictures * tower_flops(architecture.vision) * (1 if parts.vision_encoder.freeze else 3)
     return float(flops)
 
 
-def _layer_weights(stack: Stack) -> float:
+def layer_weights(stack: Stack) -> float:
     """The entries of the matrices that each token passes, in all layers."""
     attention = 2 * (stack.num_attention_heads + stack.num_query_groups) * stack.kv_channels
     matrices = 3 if stack.is_gated else 2
@@ -86,17 +86,17 @@ def _layer_weights(stack: Stack) -> float:
     return float(stack.hidden_size * (stack.num_layers * attention + sum(mlps)))
 
 
-def _attention_width(stack: Stack) -> float:
+def attention_width(stack: Stack) -> float:
     """The channels of all heads in all layers."""
     return float(stack.num_layers * stack.num_attention_heads * stack.kv_channels)
 
 
-def _causal_pairs(lengths: np.ndarray, window: int | None) -> float:
+def causal_pairs(lengths: np.ndarray, window: int | None) -> float:
     seen = lengths if window is None else np.minimum(lengths, window)
     return float((seen * (seen + 1) // 2 + (lengths - seen) * seen).sum())
 
 
-def _tower_flops(vision: VisionArchitecture) -> float:
+def tower_flops(vision: VisionArchitecture) -> float:
     """For one picture, forward."""
     tokens = vision.num_tokens + vision.class_token_length
     width = vision.hidden_size

@@ -1,5 +1,6 @@
 """The step that every model shares: one global batch through megatron-core's schedule, at any layout."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from isotron.configs.architecture import Architecture, GPTArchitecture
 from isotron.configs.model import ModelConfig, prefix_sharing
 from isotron.convert.lazy import LazyTensor, assembled
+from isotron.data.batching.budget import Budget
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch, Splitter, unweighted_batch
 from isotron.data.samples import Sample, main_term
@@ -27,15 +29,20 @@ from isotron.engine.nn.layers import Stage
 from isotron.engine.nn.lora import add_adapters
 from isotron.engine.nn.output_layer import Scores
 from isotron.engine.nn.router import Routing, connect_routers
+from isotron.engine.out_of_memory import Failure, MicroBatchOutOfMemoryError
 from isotron.engine.parallel.data_parallel import DataParallel
-from isotron.engine.parallel.groups import Groups, all_reduce
+from isotron.engine.parallel.groups import Groups, all_gather_objects, all_reduce
 from isotron.engine.parallel.pipeline import Communicator, TensorShape
 from isotron.engine.parallel.randomness import borrowed_rng, kernel_rng
 from isotron.engine.parallel.shards import Shard, WeightSource, find_shards, gather_whole
-from isotron.errors import IsotronError
+from isotron.engine.recompute import recomputing
+from isotron.errors import IsotronError, is_out_of_memory
 from isotron.losses import Objective
 from isotron.quiet import quietly
 from isotron.seeding import derive_seed
+
+_UNPLANNED_TOKENS = 2048
+"""The budget of an engine until a job has chosen one."""
 
 OnScores = Callable[[MicroBatch, Mapping[str, Scores]], Tensor]
 """Called on the last stage for each micro-batch. Gives the loss to run backward from."""
@@ -53,8 +60,9 @@ class Engine:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        self.config = config
+        self.config = config = replace(config, optim=config.optim.on_replicas(groups.replicas.size()))
         self.groups = groups
+        self.budget = Budget(_UNPLANNED_TOKENS if config.chooses_micro_batches else config.micro_batch_tokens)
         self._architecture = architecture
         with kernels_on(device, dtype):
             installed = Backend.choose(config, device.type, dtype)
@@ -67,7 +75,6 @@ class Engine:
         self._routing = connect_routers(self.chunks)
         self._splitter = Splitter(
             micro_batch_size=config.micro_batch_size,
-            micro_batch_tokens=config.micro_batch_tokens,
             packed=config.data.packed_sequence is not False,
             share_prefixes=False if self.backend.has_ring else prefix_sharing(config, architecture),
             cuts_each_segment=self.backend.has_ring,
@@ -153,8 +160,10 @@ class Engine:
                 chunk.wait_for_weights()
 
     def split(self, batch: GlobalBatch) -> GlobalBatch:
-        """All of a step's work on the host that can be done ahead of it. Any thread may call it."""
-        batch = self._splitter_for(is_training=not batch.is_for_evaluation).cut(batch)
+        """Do all of a step's work on the host that can be done ahead of it. Any thread may call it."""
+        if batch.budget == self.budget:
+            return batch
+        batch = self._cut(batch, is_training=not batch.is_for_evaluation)
         if self.device.type != "cuda":
             return batch
         with torch.cuda.device(self.device):  # A new thread would otherwise pin memory through the first GPU.
@@ -171,34 +180,35 @@ class Engine:
     def backward_from(self, batch: GlobalBatch, on_scores: OnScores, step: int) -> Balancing | None:
         """A training step's passes, for whatever loss `on_scores` gives."""
         seed = self._dropout_seed(step)
-        micro_batches = self._micro_batches(batch, is_training=True)
+        batch = self._cut(batch, is_training=True)
         chunks = self.with_gradient_buffers()
-        with self._running():
-            balancing = self._balancing(batch, micro_batches, seed)
+        with self._running(), recomputing(self.chunks, self.budget.layers_to_recompute(batch.heaviest_micro_batch)):
+            balancing = self._balancing(batch, seed)
             with kernel_rng(seed, self.groups, self.device), ExitStack() as steps:
                 for chunk in chunks:
                     steps.enter_context(chunk.training_step())
-                self._run_schedule(micro_batches, on_scores, seed, balancing)
+                self._run_schedule(batch, on_scores, seed, balancing)
         return balancing
 
     def rehearse(self, batch: GlobalBatch, on_scores: OnScores, step: int) -> None:
         """That step's forward pass, with its dropout and without gradients."""
         seed = self._dropout_seed(step)
         with torch.no_grad(), self._running(), kernel_rng(seed, self.groups, self.device):
-            self._run_schedule(self._micro_batches(batch, is_training=True), on_scores, seed)
+            self._run_schedule(self._cut(batch, is_training=True), on_scores, seed)
 
     def _dropout_seed(self, step: int) -> int:
         return derive_seed(self.config.seed, "dropout", step)
 
-    def _balancing(self, batch: GlobalBatch, micro_batches: Sequence[MicroBatch], seed: int) -> Balancing | None:
+    def _balancing(self, batch: GlobalBatch, seed: int) -> Balancing | None:
         """For a model with experts. A first pass, with the step's own dropout, counts what the routers choose."""
         architecture = self._architecture
         if not isinstance(architecture, GPTArchitecture) or not architecture.has_experts:
             return None
+        micro_batches = batch.micro_batches or ()
         scale_loss = self._scheduled[0].config.grad_scale_func
         balancing = Balancing(batch, micro_batches, self.config, architecture, self.groups, self.device, scale_loss)
         if balancing.needs_first_pass:
-            unscored = [replace(micro_batch, targets={}) for micro_batch in micro_batches]
+            unscored = replace(batch, micro_batches=[replace(each, targets={}) for each in micro_batches])
             with torch.no_grad(), kernel_rng(seed, self.groups, self.device):
                 self._run_schedule(unscored, lambda *_: torch.zeros((), device=self.device), seed, balancing)
             balancing.end_first_pass()
@@ -211,7 +221,7 @@ class Engine:
 
     def forward_only(self, batch: GlobalBatch, on_scores: OnScores) -> None:
         with self._evaluating():
-            self._run_schedule(self._micro_batches(batch, is_training=False), on_scores)
+            self._run_schedule(self._cut(batch, is_training=False), on_scores)
 
     def has_finite_scores(self, batch: GlobalBatch) -> bool:
         """All ranks call it together, and get the same answer."""
@@ -275,22 +285,25 @@ class Engine:
             finally:
                 self.chunks.train(was_training)
 
-    def _micro_batches(self, batch: GlobalBatch, is_training: bool) -> Sequence[MicroBatch]:
-        return batch.micro_batches or self._splitter_for(is_training).split(batch)
-
-    def _splitter_for(self, is_training: bool) -> Splitter:
-        """With dropout, each sample has a mask of its own, and so no activations to share."""
-        has_dropout = is_training and self.config.dropout_keys
-        return replace(self._splitter, share_prefixes=False) if has_dropout else self._splitter
+    def _cut(self, batch: GlobalBatch, is_training: bool) -> GlobalBatch:
+        """Cut out this rank's micro-batches, unless that was done ahead of time for the same budget."""
+        budget = self.budget
+        if batch.budget == budget:
+            return batch
+        splitter = replace(self._splitter, micro_batch_tokens=budget.tokens)
+        if is_training and self.config.dropout_keys:  # Each sample has its own masks, so it shares no activations.
+            splitter = replace(splitter, share_prefixes=False)
+        return replace(splitter.cut(batch), budget=budget)
 
     def _run_schedule(
         self,
-        micro_batches: Sequence[MicroBatch],
+        batch: GlobalBatch,
         on_scores: OnScores,
         dropout_seed: int | None = None,
         balancing: Balancing | None = None,
     ) -> None:
-        """Where gradients are off, it only runs forward."""
+        """Run this rank's micro-batches forward, and also backward if gradients are on."""
+        micro_batches = batch.micro_batches or ()
         routings = balancing.routings if balancing else [None] * len(micro_batches)
         pipeline = self.groups.pipeline
         megatron_config = self._scheduled[0].config
@@ -298,17 +311,44 @@ class Engine:
             pipeline.size(), megatron_config.virtual_pipeline_model_parallel_size
         )
         shapes = [self._shape_between_stages(micro_batch) for micro_batch in micro_batches]
-        schedule(
-            forward_step_func=partial(self._forward_step, on_scores, dropout_seed),
-            data_iterator=[zip(micro_batches, routings, strict=True) for _ in self.chunks],
-            model=self._scheduled,
-            num_microbatches=len(micro_batches),
-            seq_length=0,  # The communicator knows the shape of every micro-batch.
-            micro_batch_size=0,
-            forward_only=not torch.is_grad_enabled(),
-            p2p_communicator=Communicator(pipeline, megatron_config, shapes) if pipeline.size() > 1 else None,
-            pg_collection=self.groups.for_megatron(),
-        )
+        # A pipeline has at most two micro-batches in flight for each chunk of each other stage.
+        in_flight: deque[MicroBatch] = deque(maxlen=1 + 2 * (pipeline.size() - 1) * len(self.chunks))
+        failure = None
+        try:
+            schedule(
+                forward_step_func=partial(self._forward_step, on_scores, dropout_seed, in_flight),
+                data_iterator=[zip(micro_batches, routings, strict=True) for _ in self.chunks],
+                model=self._scheduled,
+                num_microbatches=len(micro_batches),
+                seq_length=0,  # The communicator knows the shape of every micro-batch.
+                micro_batch_size=0,
+                forward_only=not torch.is_grad_enabled(),
+                p2p_communicator=Communicator(pipeline, megatron_config, shapes) if pipeline.size() > 1 else None,
+                pg_collection=self.groups.for_megatron(),
+            )
+        except (MemoryError, RuntimeError) as error:
+            is_reducing = any(isinstance(chunk, DataParallel) and chunk.is_reducing for chunk in self._scheduled)
+            if not is_out_of_memory(error) or is_reducing or not in_flight:
+                raise
+            failure = Failure.among(in_flight, batch, kept_activations=torch.is_grad_enabled())
+        # Only out here has the traceback let go of the failed pass's activations.
+        if failures := self._failures_of_all_ranks(failure, balancing):
+            raise MicroBatchOutOfMemoryError(failures)
+
+    def _failures_of_all_ranks(self, own: Failure | None, balancing: Balancing | None) -> list[Failure]:
+        """Tell the other data ranks whether this one ran out of memory, and hear the same from them.
+
+        Under any other layout a failed rank has left the others in a collective of a layer, and cannot tell them.
+        """
+        if not self.config.is_data_parallel_only:
+            return [own] if own else []
+        if own and balancing:
+            balancing.join_counting()
+        if own and own.kept_activations:
+            self._scheduled[0].join_reductions()
+        if not all_reduce(torch.tensor(int(own is not None)), self.groups.host):
+            return []
+        return [failure for failure in all_gather_objects(own, self.groups.host) if failure]
 
     def _shape_between_stages(self, batch: MicroBatch) -> TensorShape:
         rows, length = (batch.source or batch.rows).tokens.shape  # An encoder's stage hands on the source.
@@ -318,10 +358,12 @@ class Engine:
         self,
         on_scores: OnScores,
         dropout_seed: int | None,
+        in_flight: deque[MicroBatch],
         micro_batches: Iterator[tuple[MicroBatch, Routing | None]],
         chunk: nn.Module,
     ) -> tuple[Tensor, Any]:
         batch, self._routing.value = next(micro_batches)
+        in_flight.append(batch)
         batch = batch.to(self.device)
         if dropout_seed is not None:
             self._dropout.draw_for(batch, dropout_seed)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.distributed import _init_dist_connection
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -77,9 +78,14 @@ class MegatronStrategy(DDPStrategy):
         """All ranks, with no timeout."""
         return waiting_group(self.cluster.is_one_machine)
 
+    @property
+    def has_other_ranks(self) -> bool:
+        """False for a single rank, and in a process that has yet to start the ranks."""
+        return dist.is_initialized() and self.world_size > 1
+
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         """Lightning's, and users', are there to wait for a rank that reads or writes files."""
-        if dist.is_initialized() and self.world_size > 1:
+        if self.has_other_ranks:
             dist.all_reduce(torch.zeros(1), group=self.waiting)
 
     def _configure_launcher(self) -> None:
@@ -98,7 +104,9 @@ class MegatronStrategy(DDPStrategy):
         self.cluster.share_cores()
         with on_loopback(self.cluster.is_one_machine):
             if self.world_size > 1 and RENDEZVOUS_FILE not in os.environ:
-                super().setup_distributed()
+                # Lightning's own method would pass `device_id`, with which NCCL serialises a pipeline's sends.
+                assert self.cluster_environment is not None
+                _init_dist_connection(self.cluster_environment, self._get_process_group_backend(), timeout=self.timeout)
                 return
             store = dist.HashStore() if self.world_size == 1 else dist.FileStore(os.environ[RENDEZVOUS_FILE])
             dist.init_process_group(
@@ -107,7 +115,6 @@ class MegatronStrategy(DDPStrategy):
                 timeout=self.timeout,
                 rank=self.global_rank,
                 world_size=self.world_size,
-                device_id=self.root_device if self.root_device.type == "cuda" else None,
             )
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 

@@ -23,6 +23,7 @@ from isotron.data.batching.transfer import read_together
 from isotron.data.samples import main_term
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.engine.learning_rate import learning_rate
+from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
 from isotron.engine.optimizer import MegatronAdamW
 from isotron.engine.parallel.groups import Groups
 from isotron.engine.strategy import MegatronStrategy
@@ -142,6 +143,7 @@ class MegatronModel(LightningModule):
         runtime.check_trainer()
         data = runtime.data
         data.prepare(stage)
+        runtime.choose_budget(stage)
         self._prefetcher = Prefetcher(lambda batch: runtime.engine.split(batch))
         if stage != "test":
             self.trainer.limit_val_batches = 1.0 if data.evaluation("validation") else 0
@@ -157,6 +159,7 @@ class MegatronModel(LightningModule):
         groups = Groups.of(self._spec.config, strategy.cluster.is_one_machine, strategy.timeout)
         will_train = self.trainer.state.fn == "fit"
         strategy.engine = self._runtime.build(groups, strategy.root_device, strategy.cluster.dtype, will_train)
+        strategy.engine.budget = self._runtime.budgeting.at(self.global_step)
         strategy.barrier()  # Some ranks take longer to read their weights.
 
     def configure_optimizers(self) -> MegatronAdamW:
@@ -185,8 +188,7 @@ class MegatronModel(LightningModule):
         rate = learning_rate(self._spec.config.optim, step, self.trainer.max_steps)
         optimizer.set_learning_rate(rate)
 
-        optimizer.zero_grad()
-        accumulator = self._spec.task.forward_backward(runtime.engine, batch, self._fields(batch), step)
+        batch, accumulator = runtime.run(_own(batch), self._forward_backward)
         balancing = accumulator.balancing
         routing_sums = [balancing.reduce()] if balancing else []
         # The step's one wait for the device.
@@ -228,7 +230,7 @@ class MegatronModel(LightningModule):
         self._evaluation = Evaluation(self._spec.task, prefix, self._evaluation_loader.dropped)
 
     def validation_step(self, batch: GlobalBatch, batch_idx: int) -> dict[str, Any]:
-        totals = self._spec.task.evaluate(self._runtime.engine, batch, self._fields(batch))
+        totals = self._runtime.run(_own(batch), self._evaluate)
         _require_finite({"the loss": sum(term.loss for term in totals.values())}, "Scoring stopped", batch)
         self._runtime.untried_since = None
         self._evaluation.add(batch.dataset_name, totals)
@@ -289,10 +291,16 @@ class MegatronModel(LightningModule):
         """Only while the trainer runs."""
         return loader if self._prefetcher is None else PrefetchedLoader(loader, self._prefetcher)
 
-    def _fields(self, batch: object) -> dict[str, Tensor]:
-        if not isinstance(batch, GlobalBatch):
-            raise IsotronError("The model loads its own data, from model.data. Give the trainer no dataloader.")
-        return self._runtime.first_pass.fields(batch)
+    def _forward_backward(self, batch: GlobalBatch) -> tuple[GlobalBatch, LossAccumulator]:
+        """Make one attempt at a step's gradient. The batch comes back as it was cut for this attempt."""
+        runtime = self._runtime
+        assert runtime.optimizer is not None
+        runtime.optimizer.zero_grad()
+        fields = runtime.first_pass.fields(batch)
+        return batch, self._spec.task.forward_backward(runtime.engine, batch, fields, self.global_step)
+
+    def _evaluate(self, batch: GlobalBatch) -> dict[str, TermTotals]:
+        return self._spec.task.evaluate(self._runtime.engine, batch, self._runtime.first_pass.fields(batch))
 
 
 def runtime_of(module: LightningModule) -> Runtime:
@@ -309,6 +317,12 @@ def spec_class_of(model_class: type[MegatronModel]) -> type[ModelSpec[Any]]:
 def spec_of(model_class: type[MegatronModel], job: Job) -> ModelSpec[Any]:
     """All that a job's model is before it has weights."""
     return model_class._spec_class(job.model)
+
+
+def _own(batch: object) -> GlobalBatch:
+    if not isinstance(batch, GlobalBatch):
+        raise IsotronError("The model loads its own data, from model.data. Give the trainer no dataloader.")
+    return batch
 
 
 def _float_type(dtype: torch.dtype | str | None) -> torch.dtype:

@@ -6,7 +6,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from isotron.configs.job import Job
-from isotron.configs.model import Layout, ModelConfig
+from isotron.configs.model import MEAN_GROUP_SIZE, Layout, ModelConfig
 from isotron.configs.section import flatten
 from isotron.data.samples import Mixture
 from isotron.errors import raise_problems
@@ -64,7 +64,9 @@ def short_hash(values: Any) -> str:
 
 def _changed_keys(job: Job) -> dict[str, Any]:
     """Only what differs from the defaults, so that a release that adds a key still finds the folder."""
-    defaults = ModelConfig(data=type(job.model.data)(), options=type(job.model.options)())
+    defaults = ModelConfig(
+        data=type(job.model.data)(), options=type(job.model.options)(), micro_batch_size=MEAN_GROUP_SIZE
+    )
     return _changes(trained_keys(job.model), asdict(defaults))
 
 

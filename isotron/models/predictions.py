@@ -17,6 +17,8 @@ from isotron.models.sample_text import text_of
 
 _PROMPTS_PER_TRAINING_SAMPLE = 4
 """Decoding keeps keys and values but no activations, so it has room for more rows than a micro-batch has."""
+_PROMPTS_AT_ONCE = 16
+"""For a job whose micro-batches are filled by tokens."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class Prediction:
 
 
 def prompts_at_once(runtime: Runtime) -> int:
-    return _PROMPTS_PER_TRAINING_SAMPLE * runtime.config.micro_batch_size
+    size = runtime.config.micro_batch_size
+    return _PROMPTS_PER_TRAINING_SAMPLE * size if size else _PROMPTS_AT_ONCE
 
 
 def predict(runtime: Runtime, samples: Sequence[Sample], dataset: Dataset, max_new_tokens: int) -> list[Prediction]:

@@ -29,6 +29,7 @@ from isotron.engine.strategy import MegatronStrategy
 from isotron.errors import IsotronError
 from isotron.losses import Objective
 from isotron.losses.weights import MICRO_BATCH_MEAN_WARNING
+from isotron.models.budgeting import Budgeting
 from isotron.models.data_module import DataModule
 from isotron.models.identity import began_in_format_1
 from isotron.models.spec import ModelSpec
@@ -53,6 +54,7 @@ class Runtime:
         self.optimizer: MegatronAdamW | None = None
         self.untried_since: GlobalBatch | None = None
         """The batch of the latest update, until a forward pass has shown that the weights still work."""
+        self.budgeting = Budgeting(spec)
         self._engine: Engine | None = None
         self._data: DataModule | None = None
         self._data_limits: TrainerConfig | None = None
@@ -89,8 +91,22 @@ class Runtime:
             raise IsotronError(problem)
         Backend.choose(self.config, cluster.accelerator, cluster.dtype)
 
+    def choose_budget(self, stage: str) -> None:
+        """Choose the micro-batches for one of Lightning's stages, or refuse a job that cannot fit."""
+        data = self.data
+        is_training = stage == "fit"
+        loader = data.training if is_training else data.evaluation("test" if stage == "test" else "validation")
+        assert loader is not None
+        steps = self.strategy.config.total_steps(len(loader)) if is_training else len(loader)
+        self.budgeting.choose_for_job(self.strategy, loader, steps, is_training)
+
+    def run(self, batch: GlobalBatch, attempt: Callable[[GlobalBatch], T]) -> T:
+        """Call `attempt` with the batch cut for the budget, and again with a smaller one if memory runs out."""
+        step = self.trainer.global_step if self.trainer else 0
+        return self.budgeting.run(self.engine, batch, step, attempt)
+
     def build_alone(self, device: torch.device = _CPU, dtype: torch.dtype = torch.float32) -> Engine:
-        if self.config.ranks_per_replica > 1 or self.config.expert_model_parallel_size > 1:
+        if not self.config.is_data_parallel_only:
             raise IsotronError("A model that is split over ranks has weights only once its trainer has started.")
         return self.build(Groups.alone(), device, dtype)
 
@@ -138,7 +154,8 @@ class Runtime:
         engine = self.engine
         supervised = main_term(batch.terms).supervised.nonzero().flatten().tolist()
         samples = LazySamples([batch.lazy[index] for index in supervised[: engine.groups.data.size()] or [0]])
-        if not engine.has_finite_scores(GlobalBatch.weighted(samples, "per_sample", 1)):
+        trial = replace(GlobalBatch.weighted(samples, "per_sample", 1), is_for_evaluation=True)
+        if not self.run(trial, engine.has_finite_scores):
             raise IsotronError(
                 f"The weights of step {self._steps_done()} give outputs that are not finite, so they are not saved. "
                 "Lower model.optim.lr, or use trainer.precision=bf16."
@@ -147,9 +164,12 @@ class Runtime:
 
     def evaluate_each(self, samples: Sequence[Sample], objective: Objective) -> list[float]:
         """The objective's value for each sample."""
+        engine = self.engine
         values = []
         for group in in_batches(samples, _SAMPLES_SCORED_AT_ONCE):
-            totals = self.engine.evaluate(GlobalBatch.weighted(group, "per_sample", 1), objective, {})
+            batch = replace(GlobalBatch.weighted(group, "per_sample", 1), is_for_evaluation=True)
+            self.budgeting.choose_for_scoring(engine, batch)
+            totals = self.run(batch, lambda cut: engine.evaluate(cut, objective, {}))
             values += main_term(totals).by_sample
         return values
 
@@ -167,11 +187,17 @@ class Runtime:
             yield from self._reference_warnings(stage)
         if config.transformer_engine and self.strategy.cluster.accelerator == "cpu":
             yield "model.transformer_engine is for GPUs, and has no effect on this run."
+        if (self.strategy.cluster.bound_ranks or 1) > 1:
+            yield (
+                "Each Slurm task sees only its own GPU. NCCL may then fail or be unable to use NVLink, unless srun "
+                "has --gres-flags=allow-task-sharing. --gpus-per-node in place of --gpus-per-task avoids this."
+            )
         if stage == "fit":
             yield from dropout_warnings(config, self.strategy.cluster.accelerator)
         if config.data.share_prefixes is True and config.data.packed_sequence is False:
             yield "Samples that share a prefix are packed into one row, although model.data.packed_sequence is false."
-        if config.optim.overlap_param_sync and not config.optim.is_distributed:
+        replicas = self.strategy.cluster.replicas(config)
+        if config.optim.overlap_param_sync and not config.optim.on_replicas(replicas).is_distributed:
             yield "model.optim.overlap_param_sync has no effect without model.optim.name=distributed_fused_adam."
         if self.spec.is_format_1 and not config.data.is_built_in:
             yield (

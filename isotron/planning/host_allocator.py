@@ -14,7 +14,7 @@ from isotron.configs.architecture import Architecture, GPTArchitecture
 from isotron.engine.nn.cpu_kernels import _ONEDNN_FROM, _PREFERS_ONEDNN
 from isotron.planning.activations import Footprint, Tensors, total
 from isotron.planning.machine import MIB
-from isotron.planning.workload import Schedule
+from isotron.planning.workload import Load
 
 _HOLES_LEFT = 0.8  # The others merge with a neighbour, and so become large enough.
 _DRIFT = 0.15  # Of the heap, for each doubling of the number of lengths that it has served.
@@ -33,26 +33,26 @@ def beyond_the_step(size: float, step: Footprint) -> float:
     return max(size - total(tensors) + total(_on_heap(tensors)), 0)
 
 
-def unused_heap(step: Footprint, schedule: Schedule) -> float:
+def unused_heap(step: Footprint, load: Load) -> float:
     holes = _HOLES_LEFT * _holes(_on_heap(step.kept), _on_heap(step.freed))
     # A tensor just above the threshold is below it in a shorter micro-batch.
-    limit = MMAP_THRESHOLD * schedule.spread
+    limit = MMAP_THRESHOLD * load.spread
     heap = total([(size, count) for size, count in step.kept + step.working if size < limit])
-    drift = min(_DRIFT * math.log2(max(schedule.distinct_lengths, 1)), _MOST_DRIFT)
+    drift = min(_DRIFT * math.log2(max(load.distinct_lengths, 1)), _MOST_DRIFT)
     return holes + total(_on_heap(step.working)) + drift * heap
 
 
-def compiled_kernels(schedule: Schedule, dtype: torch.dtype, width: int, architecture: Architecture) -> float:
+def compiled_kernels(load: Load, dtype: torch.dtype, width: int, architecture: Architecture) -> float:
     """oneDNN compiles a matrix product for each new shape, and keeps the latest. Its caches level off gradually."""
-    if not _takes_onednn(dtype, multiplications=schedule.typical_tokens * width**2):
+    if not _takes_onednn(dtype, multiplications=load.typical_tokens * width**2):
         return 0
-    shapes = _PRODUCTS_PER_MICRO_BATCH * schedule.distinct_lengths
+    shapes = _PRODUCTS_PER_MICRO_BATCH * load.distinct_lengths
     if isinstance(architecture, GPTArchitecture) and architecture.num_moe_experts and architecture.moe_ffn_hidden_size:
-        tokens_of_one = schedule.typical_tokens * architecture.moe_router_topk / architecture.num_moe_experts
+        tokens_of_one = load.typical_tokens * architecture.moe_router_topk / architecture.num_moe_experts
         if _takes_onednn(dtype, multiplications=tokens_of_one * width * architecture.moe_ffn_hidden_size):
             shapes += _EXPERTS_SHAPES
     if dtype != torch.float32:
-        shapes += _PRODUCTS_PER_ATTENTION * schedule.distinct_segments
+        shapes += _PRODUCTS_PER_ATTENTION * load.distinct_segments
     return _MOST_KERNEL_BYTES * (1 - math.exp(-shapes * _KERNEL_BYTES / _MOST_KERNEL_BYTES))
 
 

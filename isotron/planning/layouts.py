@@ -5,14 +5,20 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from isotron.configs.model import Layout, ModelConfig, OptimizerConfig
+from isotron.configs.model import Layout, ModelConfig
+from isotron.data.batching.budget import Budget
+from isotron.planning.budgets import BudgetChooser
 from isotron.planning.memory import MemoryModel, Peak
+from isotron.planning.timing import TimeModel
+from isotron.planning.workload import Workload
 
 _KEYS = (
     "tensor_model_parallel_size",
     "sequence_parallel",
     "pipeline_model_parallel_size",
     "virtual_pipeline_model_parallel_size",
+    "num_layers_in_first_pipeline_stage",
+    "num_layers_in_last_pipeline_stage",
     "context_parallel_size",
     "expert_model_parallel_size",
     "micro_batch_size",
@@ -21,128 +27,144 @@ _KEYS = (
     "activations_checkpoint_method",
     "activations_checkpoint_num_layers",
 )
-
-
-@dataclass(frozen=True)
-class Rates:
-    """Round figures for a kind of device. They only put layouts in order."""
-
-    flops: float
-    bytes_within_node: float
-    bytes_between_nodes: float
-    seconds_per_layer: float
-    """What a micro-batch costs however small it is."""
-
-
-_RATES = {"cuda": Rates(4e14, 2e11, 2.5e10, 1e-3), "cpu": Rates(5e10, 1e9, 5e8, 5e-3)}
+_CHUNKS = (1, 2, 3, 4, 5, 8)
+"""The numbers of interleaved chunks that are tried."""
+_WORTH_MORE_KEYS = 0.98
+"""Interleaving or uneven stages are proposed only if they take at most this share of a simpler pipeline's time."""
 
 
 @dataclass(frozen=True)
 class Choice:
     config: ModelConfig
+    budget: Budget
     overrides: list[str]
     peak: Peak
+    step_seconds: float
 
 
-def choice_of(config: ModelConfig, model: MemoryModel) -> Choice:
-    return Choice(config, _overrides(config, model.spec.config), model.peak(config))
+class Layouts:
+    """Estimates a run at any layout, with the budget that training would choose there."""
 
+    def __init__(self, chooser: BudgetChooser, run: Workload) -> None:
+        self._chooser = chooser
+        self.memory: MemoryModel = replace(chooser.memory, workload=run)
+        self.time: TimeModel = chooser.time
+        self._cluster = chooser.memory.cluster
+        self._own = chooser.memory.spec.config
+        self._architecture = chooser.memory.spec.architecture
 
-def layouts_that_fit(model: MemoryModel, usable_bytes: int) -> list[Choice]:
-    """For each way to split the model over the ranks, the fastest settings that fit. The fastest comes first."""
-    found = []
-    for split in _splits(model):
-        for config in sorted(_settings(split, model), key=lambda each: _step_seconds(each, model)):
-            choice = choice_of(config, model)
-            if choice.peak.bytes <= usable_bytes:
-                found.append(choice)
-                break
-    return sorted(found, key=lambda choice: _step_seconds(choice.config, model))
-
-
-def _splits(model: MemoryModel) -> Iterator[ModelConfig]:
-    """Tensor ranks talk the most, so they stay within a node."""
-    cluster = model.cluster
-    own = model.spec.config
-    unsplit = replace(own, **{key: getattr(Layout, key) for key in _KEYS if key != "micro_batch_size"})
-    sizes = _divisors(cluster.world_size)
-    expert_sizes = sizes if model.spec.architecture.has_experts else [1]
-    for tensor, pipeline, context, expert in product(_divisors(cluster.ranks_per_node), sizes, sizes, expert_sizes):
-        config = replace(
-            unsplit,
-            tensor_model_parallel_size=tensor,
-            sequence_parallel=tensor > 1,
-            pipeline_model_parallel_size=pipeline,
-            context_parallel_size=context,
-            expert_model_parallel_size=expert,
+    def choice(self, config: ModelConfig) -> Choice:
+        budget = self._chooser.choose(config)
+        overrides = _overrides(config, self._own)
+        return Choice(
+            config, budget, overrides, self.memory.peak(config, budget), self.time.step_seconds(config, budget)
         )
-        if not cluster.fit_problem(config) and not any(config.fit_problems(model.spec.architecture)):
-            yield config
+
+    def that_fit(self, count: int) -> list[Choice]:
+        """Find the `count` fastest ways to split the model over the ranks, each with its best pipeline."""
+        splits = [[(self._least_seconds(each), each) for each in self._pipelines(split)] for split in self._splits()]
+        found: list[Choice] = []
+        for pipelines in sorted(filter(None, splits), key=_least):
+            if len(found) >= count and _least(pipelines) >= found[count - 1].step_seconds:
+                break
+            if best := self._best(pipelines):
+                found = sorted([*found, best], key=lambda choice: choice.step_seconds)
+        return found[:count]
+
+    def _best(self, pipelines: list[tuple[float, ModelConfig]]) -> Choice | None:
+        best = None
+        for least_seconds, config in pipelines:
+            to_beat = _WORTH_MORE_KEYS * best.step_seconds if best else float("inf")
+            if least_seconds < to_beat and self._holds_its_weights(config):
+                choice = self.choice(config)
+                if choice.peak.bytes <= self._chooser.capacity.usable_bytes and choice.step_seconds < to_beat:
+                    best = choice
+        return best
+
+    def _least_seconds(self, config: ModelConfig) -> float:
+        """Estimate a step as if memory were no limit."""
+        budget = Budget(None)
+        if config.chooses_micro_batches:
+            budget = self._chooser.fastest(config, Budget(2**31))
+        return self.time.step_seconds(config, budget)
+
+    def _holds_its_weights(self, config: ModelConfig) -> bool:
+        return self.memory.least(config) <= self._chooser.capacity.usable_bytes
+
+    def _splits(self) -> Iterator[ModelConfig]:
+        """Tensor ranks talk the most, so they stay within a node."""
+        cluster = self._cluster
+        own = self._own
+        defaults = {key: getattr(Layout, key) for key in _KEYS}
+        if own.loss.reduction == "micro_batch_mean":  # There, the size is part of the loss.
+            del defaults["micro_batch_size"]
+        sizes = _divisors(cluster.world_size)
+        expert_sizes = sizes if self._architecture.has_experts else [1]
+        for tensor, pipeline, context, expert in product(_divisors(cluster.ranks_per_node), sizes, sizes, expert_sizes):
+            keys: dict[str, Any] = {
+                "tensor_model_parallel_size": tensor,
+                "sequence_parallel": tensor > 1,
+                "pipeline_model_parallel_size": pipeline,
+                "context_parallel_size": context,
+                "expert_model_parallel_size": expert,
+            }
+            if not cluster.fit_problem(Layout(**keys)):
+                config = replace(own, **defaults | keys)
+                is_sharded = cluster.replicas(config) > 1
+                yield replace(config, optim=replace(own.optim, name="distributed_fused_adam")) if is_sharded else config
+
+    def _pipelines(self, split: ModelConfig) -> Iterator[ModelConfig]:
+        """Give the ways to spread the layers over the stages of `split`, the simplest first."""
+        stages = split.pipeline_model_parallel_size
+        configs = [split]
+        if stages > 1 and not self._architecture.has_a_stack_per_stage:
+            even = [
+                replace(split, virtual_pipeline_model_parallel_size=count if count > 1 else None) for count in _CHUNKS
+            ]
+            configs = [config for each in even for config in (each, self._balanced(each)) if config]
+        return (config for config in configs if not any(config.fit_problems(self._architecture)))
+
+    def _balanced(self, even: ModelConfig) -> ModelConfig | None:
+        """Give the first and the last stage the numbers of layers that make the slowest stage fastest, if uneven."""
+        chunks = even.chunks_per_rank
+        middle_stages = even.pipeline_model_parallel_size - 2
+        units, leftover = divmod(self._architecture.num_layers, chunks)
+        before, after = (layers / chunks for layers in self.time.ends_in_layers(even))
+        options = []
+        for middle in range(1, units // middle_stages + 1) if middle_stages else [0]:
+            ends = units - middle * middle_stages
+            for first in range(1, ends):
+                last = ends - first
+                # Among equals, the first stage gets the fewest, since it keeps the most micro-batches in flight.
+                options.append((max(first + before, middle, last + after), first, last))
+        if leftover or not options:
+            return None
+        _, first, last = min(options)
+        if first == last and units == first * even.pipeline_model_parallel_size:
+            return None
+        return replace(
+            even, num_layers_in_first_pipeline_stage=first * chunks, num_layers_in_last_pipeline_stage=last * chunks
+        )
 
 
-def _settings(split: ModelConfig, model: MemoryModel) -> Iterator[ModelConfig]:
-    data_ranks = model.cluster.world_size // split.ranks_per_replica
-    share = -(-split.global_batch_size // data_ranks)
-    sizes = sorted({min(2**power, share) for power in range(share.bit_length() + 1)})
-    if split.loss.reduction == "micro_batch_mean":  # There, the size is part of the loss.
-        sizes = [split.micro_batch_size]
-    optimizers = [split.optim]
-    if data_ranks * split.context_parallel_size > 1 and not split.optim.is_distributed:
-        optimizers.append(replace(split.optim, name="distributed_fused_adam"))
-    for size, optimizer in product(sizes, optimizers):
-        config = replace(split, micro_batch_size=size, optim=optimizer)
-        yield config
-        yield replace(config, activations_checkpoint_granularity="full")
+def advice(fitting: list[Choice]) -> str:
+    if not fitting:
+        return "No layout of these ranks fits. Add ranks, shorten the samples, or set model.peft.peft_scheme=lora."
+    return f"This one fits: {' '.join(fitting[0].overrides)}"
 
 
-def _step_seconds(config: ModelConfig, model: MemoryModel) -> float:
-    cluster = model.cluster
-    rates = _RATES[cluster.accelerator]
-    tensor = config.tensor_model_parallel_size
-    stages = config.pipeline_model_parallel_size
-    context = config.context_parallel_size
-    expert = config.expert_model_parallel_size
-    data = cluster.world_size // config.ranks_per_replica
-    architecture = model.spec.architecture
-    weights = model.weights
-
-    def exchange_seconds(size: float, ranks: int, span: int) -> float:
-        rate = rates.bytes_within_node if span <= cluster.ranks_per_node else rates.bytes_between_nodes
-        return 2 * size * (ranks - 1) / ranks / rate
-
-    samples = -(-config.global_batch_size // data)
-    count = -(-samples // config.micro_batch_size)
-    tokens = model.workload.tokens_per_step / config.global_batch_size * samples / count / context
-    stacks = list(architecture.stacks().values())
-    layers = sum(stack.num_layers for stack in stacks) / stages
-    hidden = tokens * stacks[0].hidden_size * cluster.dtype.itemsize
-    # A forward pass, the gradients of its inputs, and those of the weights that are trained.
-    flops = tokens * (4 * weights.active + 2 * weights.active_trained) / (tensor * stages)
-    in_a_layer = exchange_seconds(4 * hidden, tensor, tensor) + rates.seconds_per_layer
-    in_a_layer += exchange_seconds(2 * hidden * context / tensor, context, tensor * context)
-    if architecture.has_experts:  # Each choice goes to its expert and returns, and so does its gradient.
-        in_a_layer += exchange_seconds(2 * hidden * architecture.moe_router_topk, expert, tensor * expert)
-    micro_batch = flops / rates.flops + layers * in_a_layer
-    is_recomputed = config.activations_checkpoint_granularity == "full"
-    has_first_pass = architecture.has_experts and config.balancing_coeff > 0 and not config.balances_each_sample
-    micro_batch *= 1 + (is_recomputed + (has_first_pass and count > 1)) / 3
-
-    replicas = data * context
-    dense_gradients = 4 * (weights.trained - weights.trained_experts) / (tensor * stages)
-    expert_gradients = 4 * weights.trained_experts / (tensor * stages * expert)
-    reduction = exchange_seconds(dense_gradients, replicas, replicas * tensor)
-    reduction += exchange_seconds(expert_gradients, replicas // expert, replicas * tensor)
-    return (count + stages - 1) * micro_batch + reduction
+def _least(pipelines: list[tuple[float, ModelConfig]]) -> float:
+    return min(seconds for seconds, _ in pipelines)
 
 
 def _overrides(config: ModelConfig, own: ModelConfig) -> list[str]:
-    """They give this layout whether they replace the user's layout keys or follow them."""
+    """Write the keys that give this layout, whether they replace the user's layout keys or follow them."""
     values: dict[str, Any] = {
         key: getattr(config, key)
         for key in _KEYS
-        if key == "micro_batch_size" or {getattr(config, key), getattr(own, key)} != {getattr(Layout, key)}
+        if {getattr(config, key), getattr(own, key)} != {getattr(Layout, key)}
     }
-    if config.optim.name != OptimizerConfig.name:
+    if config.optim.name != "auto":
         values["optim.name"] = config.optim.name
     return [f"model.{key}={'null' if value is None else str(value).lower()}" for key, value in values.items()]
 

@@ -1,6 +1,7 @@
 """The sizes of a model's weights, from the real network built without storage, and each rank's share of them."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Protocol
@@ -73,7 +74,6 @@ class Weights:
         self.trained_experts = sum(each.size for each in self.all if each.is_trained and each.is_experts)
         self.active = sum(map(self._active_size, self.all))
         """Those that one token passes."""
-        self.active_trained = sum(self._active_size(weight) for weight in self.all if weight.is_trained)
         self._trained_names = {weight.name for weight in self.all if weight.is_trained}
         is_tied = spec.architecture.predicts_tokens and all(each.name != "output_layer.weight" for each in self.all)
         self._has_copy_on_last_stage = is_tied or spec.architecture.has_a_stack_per_stage
@@ -81,6 +81,9 @@ class Weights:
         trains_inputs = any(map(self._trains, _ON_FIRST_STAGE))
         self.lowest_trained_layer = 0 if trains_inputs else min(trained_layers, default=0)
         """The backward pass ends there."""
+        self._by_layer: dict[int | None, list[Weight]] = defaultdict(list)
+        for weight in self.all:
+            self._by_layer[weight.layer].append(weight)
         self._share = cache(self._count)
         self.trains = cache(self._trains)
 
@@ -89,6 +92,8 @@ class Weights:
             tensor_model_parallel_size=layout.tensor_model_parallel_size,
             pipeline_model_parallel_size=layout.pipeline_model_parallel_size,
             virtual_pipeline_model_parallel_size=layout.virtual_pipeline_model_parallel_size,
+            num_layers_in_first_pipeline_stage=layout.num_layers_in_first_pipeline_stage,
+            num_layers_in_last_pipeline_stage=layout.num_layers_in_last_pipeline_stage,
             expert_model_parallel_size=layout.expert_model_parallel_size,
             make_vocab_size_divisible_by=layout.make_vocab_size_divisible_by,
         )
@@ -103,7 +108,7 @@ class Weights:
         return any(name.startswith(prefix) for name in self._trained_names)
 
     def _count(self, layout: Layout, stage: int) -> Share:
-        sizes = [(each, each.size_on_rank(layout)) for each in self.all if stage in self._stages_of(each, layout)]
+        sizes = [(each, each.size_on_rank(layout)) for each in self._held_by(layout, stage)]
         trained = [(weight, size) for weight, size in sizes if weight.is_trained]
         experts = [size for weight, size in trained if weight.is_experts]
         matrices = [size for weight, size in trained if weight.layer is not None and not weight.is_experts]
@@ -115,19 +120,24 @@ class Weights:
             largest_trained_experts=max(experts, default=0),
         )
 
-    def _stages_of(self, weight: Weight, layout: Layout) -> tuple[int, ...]:
-        stages = layout.pipeline_model_parallel_size
-        last = stages - 1
-        if weight.name == WORD_EMBEDDINGS and self._has_copy_on_last_stage:
-            return 0, last
-        if weight.name.startswith(_ON_FIRST_STAGE):
-            return (0,)
-        if self._architecture.has_a_stack_per_stage:
-            return (0 if weight.name.startswith("encoder") else last,)
-        if weight.layer is None:
-            return (last,)
-        layers_per_chunk = self._architecture.num_layers // (stages * layout.chunks_per_rank)
-        return (weight.layer // layers_per_chunk % stages,)
+    def _held_by(self, layout: Layout, stage: int) -> list[Weight]:
+        architecture = self._architecture
+        is_first = stage == 0
+        is_last = stage == layout.pipeline_model_parallel_size - 1
+
+        def is_held(weight: Weight) -> bool:
+            if weight.name == WORD_EMBEDDINGS and self._has_copy_on_last_stage:
+                return is_first or is_last
+            is_encoders = architecture.has_a_stack_per_stage and weight.name.startswith("encoder")
+            return is_first if is_encoders or weight.name.startswith(_ON_FIRST_STAGE) else is_last
+
+        if architecture.has_a_stack_per_stage:
+            return list(filter(is_held, self.all))
+        chunks = [
+            layout.layer_indices(architecture.num_layers, stage, chunk) for chunk in range(layout.chunks_per_rank)
+        ]
+        in_layers = [weight for layers in chunks for layer in layers for weight in self._by_layer[layer]]
+        return [*filter(is_held, self._by_layer[None]), *in_layers]
 
 
 def _list_weights(spec: Spec) -> list[Weight]:

@@ -1,19 +1,24 @@
 """The lengths of the samples that a run will meet, and the micro-batches that a layout makes of them."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import cycle
 
 import numpy as np
 
 from isotron.configs.model import Layout
 from isotron.data.batching.grouping import Grouper
-from isotron.data.batching.loaders import TrainingLoader
+from isotron.data.batching.loaders import Loader
 from isotron.data.counts import Counts
 
 _SAMPLES_READ = 4096
 _SAMPLES_DRAWN = 65536
+_SAMPLES_FOR_A_CHOICE = 256
+_MOST_STEPS_FOR_A_CHOICE = 8
+_LENGTHS_IN_A_LONG_RUN = 1000
 
 Blocks = Counter[tuple[int, int]]
 """How many times attention runs with so many queries and keys."""
@@ -30,14 +35,24 @@ class SampleSize:
     def of(cls, counts: Counts) -> "SampleSize":
         return cls(tuple(counts.segments), counts.source or 0, counts.num_targets, counts.images)
 
-    @property
-    def tokens(self) -> int:
+    @cached_property
+    def positions(self) -> int:
+        """The tokens apart from an encoder's source."""
         return sum(self.segments)
+
+    @cached_property
+    def tokens(self) -> int:
+        return self.positions + self.source
+
+    def cut_to(self, tokens: int) -> "SampleSize":
+        share = tokens / self.tokens
+        segments = tuple(math.ceil(share * length) for length in self.segments)
+        return SampleSize(segments, *(round(share * each) for each in (self.source, self.targets, self.pictures)))
 
 
 @dataclass(frozen=True)
 class MicroBatchSize:
-    """With its padding, and before tensor or context ranks share it."""
+    """A micro-batch's sizes, with its padding, and before tensor or context ranks share it."""
 
     tokens: int
     source_tokens: int
@@ -52,121 +67,193 @@ class MicroBatchSize:
     def of(cls, samples: Sequence[SampleSize], is_packed: bool) -> "MicroBatchSize":
         rows = samples
         if samples and not is_packed:
-            longest = SampleSize((max(each.tokens for each in samples),), max(each.source for each in samples))
+            longest = SampleSize((max(each.positions for each in samples),), max(each.source for each in samples))
             rows = [longest] * len(samples)
         return cls(
-            tokens=sum(row.tokens for row in rows),
+            tokens=sum(row.positions for row in rows),
             source_tokens=sum(row.source for row in rows),
             targets=sum(sample.targets for sample in samples),
             pictures=sum(sample.pictures for sample in samples),
             is_packed=is_packed,
             self_attention=Counter((length, length) for row in rows for length in row.segments),
             source_attention=Counter((row.source, row.source) for row in rows),
-            cross_attention=Counter((row.tokens, row.source) for row in rows),
+            cross_attention=Counter((row.positions, row.source) for row in rows),
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """The micro-batches of a run, as far as they decide a rank's memory."""
+
+    heaviest: Sequence[MicroBatchSize]
+    """The heaviest micro-batch of any rank's step, the heaviest second one, and so on."""
+    typical_tokens: float
+    spread: float
+    """The largest micro-batch's tokens over those of a small one."""
+    distinct_lengths: int
+    """How many lengths of micro-batch a rank meets."""
+    distinct_segments: int
+    """How many lengths its attention meets."""
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The micro-batches of all steps and data ranks."""
+    """The micro-batches of some steps, on all data ranks."""
 
     members: np.ndarray
-    """`[a rank's step, micro-batches, samples]`, as indices into `samples`."""
+    """`[steps, ranks, micro-batches, samples]`, as indices into `samples`. 0 stands for no sample."""
     tokens: np.ndarray
-    """`[a rank's step, micro-batches]`."""
+    """`[steps, ranks, micro-batches]`."""
+    counts: np.ndarray
+    """The number of micro-batches that each rank runs, for each step."""
     samples: Sequence[SampleSize]
     is_packed: bool
-    steps: int
-    """So many rows are each rank's, one rank after the other."""
 
     @property
-    def count(self) -> int:
-        """The micro-batches of a rank's step."""
-        return self.tokens.shape[1]
+    def heaviest_of_steps(self) -> np.ndarray:
+        return self.tokens.max((1, 2))
 
-    @cached_property
-    def typical_tokens(self) -> float:
-        return float(np.median(self.tokens))
-
-    @cached_property
-    def spread(self) -> float:
-        """The largest micro-batch's tokens over those of a small one."""
+    def load(self, steps: np.ndarray, most_in_flight: int) -> Load:
+        """Summarise the steps that the mask `steps` selects. The variety of lengths is that of all steps."""
+        tokens = self.tokens[steps].reshape(-1, self.tokens.shape[2])
+        members = self.members[steps].reshape(*tokens.shape, -1)
+        heaviest = []
+        for columns in (-tokens).argsort(1).T[: min(most_in_flight, self.counts[steps].max())]:
+            row = tokens[np.arange(len(tokens)), columns].argmax()
+            samples = [self.samples[index] for index in members[row, columns[row]] if index]
+            heaviest.append(MicroBatchSize.of(samples, self.is_packed))
         real = self.tokens[self.tokens > 0]
-        return float(real.max() / np.quantile(real, 0.1))
-
-    @cached_property
-    def distinct_lengths(self) -> int:
-        """Of the micro-batches that the first data rank meets."""
-        return len(np.unique(self.tokens[: self.steps]))
-
-    @cached_property
-    def distinct_segments(self) -> int:
-        """The lengths that its attention meets."""
-        if not self.is_packed:
-            return self.distinct_lengths
-        samples = [self.samples[index] for index in np.unique(self.members[: self.steps])]
-        return len({(length, sample.source) for sample in samples for length in sample.segments})
-
-    def heaviest(self, count: int) -> list[MicroBatchSize]:
-        """The `count` micro-batches in a row that have the most tokens."""
-        sums = np.pad(self.tokens, ((0, 0), (1, 0))).cumsum(1)
-        windows = sums[:, count:] - sums[:, :-count]
-        step, first = np.unravel_index(windows.argmax(), windows.shape)
-        groups = self.members[step, first : first + count].tolist()
-        return [MicroBatchSize.of([self.samples[i] for i in group if i], self.is_packed) for group in groups]
+        lengths = len(np.unique(self.tokens[:, 0]))
+        met = [self.samples[index] for index in np.unique(self.members[:, 0])]
+        return Load(
+            heaviest=heaviest,
+            typical_tokens=float(np.median(real)),
+            spread=float(real.max() / np.quantile(real, 0.1)),
+            distinct_lengths=lengths,
+            distinct_segments=_count_segments(met) if self.is_packed else lengths,
+        )
 
 
 class Workload:
-    """It reads the run's first steps. The lengths of a longer run's other steps are drawn from those."""
+    """Some steps of a run, which stand for all of them."""
 
-    def __init__(self, loader: TrainingLoader, steps: int, batch_size: int, is_packed: bool) -> None:
-        self.steps = steps
+    def __init__(self, batches: Sequence[Sequence[SampleSize]], is_packed: bool) -> None:
+        self._batches = batches
         self._is_packed = is_packed
-        self._samples = [SampleSize()]  # The first stands for filler.
-        steps_read = min(steps, max(_SAMPLES_READ // batch_size, 1))
-        self._batches = np.zeros((max(steps_read, min(steps, _SAMPLES_DRAWN // batch_size)), batch_size), int)
-        for step in range(steps_read):
-            sizes = [SampleSize.of(counts) for counts in loader.batch(step).counts]
-            self._batches[step, : len(sizes)] = np.arange(len(sizes)) + len(self._samples)
-            self._samples += sizes
-        unread = self._batches[steps_read:]
-        unread[:] = np.random.default_rng(0).integers(1, len(self._samples), unread.shape)
-        self._lengths = np.array([sample.tokens + sample.source for sample in self._samples])
-        self.longest = int(self._lengths.max())
-        self.tokens_per_step = float(self._lengths[self._batches].sum(1).mean())
-        self.segments_per_step = int(
-            np.array([len(each.segments) for each in self._samples])[self._batches].sum(1).max()
-        )
+        self._samples = sorted({sample for batch in batches for sample in batch}, key=_longest_first)
+        self.shortest = self._samples[-1].tokens
+        self.longest = self._samples[0]
+        """The longest sample of these steps, or of all the data if that is known."""
+        self.longest_origin: str | None = None
         self._schedule = cache(self._split)
+        self.filled = cache(self._fill)
 
-    def schedule(self, layout: Layout, data_ranks: int) -> Schedule:
+    @classmethod
+    def sampled(cls, loader: Loader, batch_size: int, is_packed: bool) -> "Workload":
+        """Read the first few steps and the longest sample. The result does not depend on how long the run is."""
+        steps = min(max(_SAMPLES_FOR_A_CHOICE // batch_size, 1), _MOST_STEPS_FOR_A_CHOICE, len(loader))
+        workload = cls(_read(loader, steps), is_packed)
+        longest = max(loader.longest_samples(), key=lambda each: each.counts.num_tokens)
+        if longest.counts.num_tokens >= workload.longest.tokens:
+            workload.longest = SampleSize.of(longest.counts)
+            workload.longest_origin = longest.origin
+        return workload
+
+    @classmethod
+    def of_run(cls, loader: Loader, steps: int, batch_size: int, is_packed: bool) -> "Workload":
+        """Read the first steps of a run. Its other steps are drawn from those, and include the longest sample."""
+        batches = _read(loader, min(steps, max(_SAMPLES_READ // batch_size, 1)))
+        if steps > len(batches):
+            read = [sample for batch in batches for sample in batch]
+            shape = max(min(steps, _SAMPLES_DRAWN // batch_size) - len(batches), 1), batch_size
+            batches += [[read[i] for i in row] for row in np.random.default_rng(0).integers(len(read), size=shape)]
+            batches[-1][0] = max((SampleSize.of(each.counts) for each in loader.longest_samples()), key=_tokens)
+        return cls(batches, is_packed)
+
+    @cached_property
+    def batch_size(self) -> int:
+        return max(map(len, self._batches))
+
+    @cached_property
+    def tokens_per_step(self) -> float:
+        return float(np.mean([sum(map(_tokens, batch)) for batch in self._batches]))
+
+    @cached_property
+    def segments_per_step(self) -> int:
+        return max(sum(len(sample.segments) for sample in batch) for batch in self._batches)
+
+    @cached_property
+    def longest_of_a_typical_step(self) -> float:
+        return float(np.median([max(map(_tokens, batch)) for batch in self._batches]))
+
+    @cached_property
+    def all_samples(self) -> MicroBatchSize:
+        """The sizes of all steps together, without padding."""
+        return MicroBatchSize.of([sample for batch in self._batches for sample in batch], is_packed=True)
+
+    def most_tokens(self, samples: int) -> int:
+        """Bound the tokens of a micro-batch of so many samples."""
+        return min(samples, self.batch_size) * self.longest.tokens
+
+    def schedule(self, layout: Layout, tokens: int | None, data_ranks: int) -> Schedule:
+        """Split the steps as training would. No prefix is taken to be shared."""
         multiple = layout.pipeline_model_parallel_size if layout.chunks_per_rank > 1 else 1
-        return self._schedule(layout.micro_batch_size, layout.micro_batch_tokens, data_ranks, multiple)
+        return self._schedule(None if tokens else layout.micro_batch_size, tokens, data_ranks, multiple)
 
-    def _split(self, size: int, budget: int | None, data_ranks: int, multiple: int) -> Schedule:
-        """No prefix is taken to be shared. That overstates a micro-batch of `size` samples that do share one."""
+    def _fill(self, tokens: int, count: int) -> Load:
+        """Make the load of a long run in which `count` micro-batches in a row are full, and of the longest samples."""
+        samples: list[SampleSize] = []
+        room = tokens
+        for sample in cycle([self.longest, *self._samples] if self._is_packed else [self.longest]):
+            samples.append(sample if sample.tokens <= room else sample.cut_to(room))
+            room -= sample.tokens
+            if room <= 0:
+                break
+        is_even = self.longest.tokens == self.shortest
+        lengths = 1 if is_even else _LENGTHS_IN_A_LONG_RUN
+        return Load(
+            # Padded rows of one length take what packed ones do.
+            heaviest=[replace(MicroBatchSize.of(samples, is_packed=True), is_packed=self._is_packed)] * count,
+            typical_tokens=tokens,
+            spread=1 if is_even else 2,
+            distinct_lengths=lengths,
+            distinct_segments=min(lengths, self.longest.tokens),
+        )
+
+    def _split(self, size: int | None, tokens: int | None, data_ranks: int, multiple: int) -> Schedule:
         grouper = Grouper(
             micro_batch_size=size,
-            micro_batch_tokens=budget,
+            micro_batch_tokens=tokens,
             packed=self._is_packed,
             data_size=data_ranks,
             count_multiple=multiple,
         )
-        members = self._members(grouper)
-        lengths = self._lengths[members]
-        tokens = lengths.sum(2) if self._is_packed else lengths.max(2) * (members > 0).sum(2)
-        return Schedule(members, tokens, self._samples, self._is_packed, len(self._batches))
+        steps = [grouper.by_length(list(map(_tokens, batch))) for batch in self._batches]
+        counts = np.array([len(by_rank[0]) for by_rank in steps])
+        widest = max(len(group) for by_rank in steps for own in by_rank for group in own)
+        members = np.zeros((len(steps), data_ranks, counts.max(), widest), int)
+        samples = [SampleSize()]
+        for step, (batch, by_rank) in enumerate(zip(self._batches, steps, strict=True)):
+            for rank, own in enumerate(by_rank):
+                for number, group in enumerate(own):
+                    members[step, rank, number, : len(group)] = [len(samples) + index for index in group]
+            samples += batch
+        lengths = np.array(list(map(_tokens, samples)))[members]
+        sizes = lengths.sum(3) if self._is_packed else lengths.max(3) * (members > 0).sum(3)
+        return Schedule(members, sizes, counts, samples, self._is_packed)
 
-    def _members(self, grouper: Grouper) -> np.ndarray:
-        by_rank: list[list[list[np.ndarray]]] = [[] for _ in range(grouper.data_size)]
-        for batch in self._batches:
-            batch = batch[batch > 0]
-            for own, groups in zip(by_rank, grouper.by_length(self._lengths[batch].tolist()), strict=True):
-                own.append([batch[group] for group in groups])
-        turns = [turn for own in by_rank for turn in own]
-        widest = max(len(group) for turn in turns for group in turn)
-        members = np.zeros((len(turns), max(map(len, turns)), widest), int)
-        for number, turn in enumerate(turns):
-            for place, group in enumerate(turn):
-                members[number, place, : len(group)] = group
-        return members
+
+def _read(loader: Loader, steps: int) -> list[list[SampleSize]]:
+    return [[SampleSize.of(counts) for counts in loader.batch(step).counts] for step in range(steps)]
+
+
+def _count_segments(samples: Sequence[SampleSize]) -> int:
+    return len({(length, sample.source) for sample in samples for length in sample.segments})
+
+
+def _tokens(sample: SampleSize) -> int:
+    return sample.tokens
+
+
+def _longest_first(sample: SampleSize) -> tuple[object, ...]:
+    return -sample.tokens, sample.segments, -sample.targets, -sample.pictures

@@ -108,6 +108,7 @@ class Run(Callback):
                 runtime.warn(f"Changes to {first_few(changed, 10)} {effect}.")
         else:
             on_first_rank(folder.claim, world)
+        runtime.budgeting.remember_in(folder.path, world)
         has_work = stage != "fit" or not self.had_nothing_to_do
         if has_work:
             on_first_rank(folder.write_config, world)
@@ -122,7 +123,7 @@ class Run(Callback):
             on_first_rank(lambda: self._start_logging(trainer, stage), world)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._introduce(runtime_of(pl_module))
+        self._introduce(trainer, runtime_of(pl_module))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._resumed_step and trainer.global_step != self._resumed_step:
@@ -133,7 +134,7 @@ class Run(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
-            self._introduce(runtime_of(pl_module))
+            self._introduce(trainer, runtime_of(pl_module))
 
     on_test_start = on_validation_start
 
@@ -224,13 +225,13 @@ class Run(Callback):
             raise IsotronError(f"No checkpoint in {self.folder.checkpoints} is whole. Remove them to start again.")
         return 0
 
-    def _introduce(self, runtime: Runtime) -> None:
+    def _introduce(self, trainer: Trainer, runtime: Runtime) -> None:
         if not runtime.strategy.is_global_zero:
             return
         config = runtime.config
         cluster = runtime.strategy.cluster
         sizes: dict[str, Any] = {
-            "data": cluster.world_size // config.ranks_per_replica,
+            "data": cluster.data_ranks(config),
             "tensor": config.tensor_model_parallel_size,
             "pipeline": config.pipeline_model_parallel_size,
             "context": config.context_parallel_size,
@@ -244,7 +245,7 @@ class Run(Callback):
         precision = str(cluster.dtype).removeprefix("torch.")
         backend = runtime.engine.backend
         logger.info(f"Running on {cluster.accelerator} in {precision}, {layout}, with {backend}")
-        for note in backend.notes(config):
+        for note in [*runtime.budgeting.notes(runtime.engine, trainer.state.fn == "fit"), *backend.notes(config)]:
             logger.info(note)
         logger.info(f"Run folder: {self.folder.path}")
 
@@ -269,6 +270,7 @@ def _prepare_data(folder: RunFolder, runtime: Runtime, stage: str) -> None:
             runtime.follow(checkpoint, read_identity(checkpoint))
             break
     runtime.data.prepare(stage)
+    runtime.choose_budget(stage)
 
 
 def _claim(folder: RunFolder, runtime: Runtime) -> None:

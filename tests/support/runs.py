@@ -24,7 +24,9 @@ QUIET = [
     "trainer.precision=32",
     f"trainer.accelerator={'gpu' if ON_GPU else 'cpu'}",
     "trainer.enable_progress_bar=false",
+    "model.micro_batch_size=4",  # A job's own choice would put most of these tiny batches into one micro-batch.
 ]
+CHOSEN = "model.micro_batch_size=null"
 only_on_cpu = pytest.mark.skipif(ON_GPU, reason="It needs tensors on the host, or the CPU's bit-exact kernels.")
 
 # Answers of 0 to 40 bytes. Without EOS, the empty ones are fully masked.

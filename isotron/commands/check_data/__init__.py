@@ -37,7 +37,7 @@ def _check(job: Job) -> None:
             if datasets:  # Building the loader runs the checks that a run would.
                 loader = data.training if split == "train" else data.evaluation(split)
                 if loader is not None:
-                    print_sharing(split, loader, job, spec.architecture)
+                    print_sharing(split, loader, job, spec)
         except IsotronError as error:
             problems.append(str(error))
             for dataset in error.good if isinstance(error, BadFilesError) else ():

@@ -1,13 +1,14 @@
 """What `isotron check-data` prints about one file or corpus."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from rich.text import Text
 
 from isotron.commands.console import output
-from isotron.configs.architecture import Architecture
 from isotron.configs.job import Job
 from isotron.configs.model import prefix_sharing
 from isotron.data.batching.grouping import Grouper
@@ -16,7 +17,13 @@ from isotron.data.records.dataset import RecordDataset
 from isotron.data.records.notes import EMPTY_ANSWER, Note
 from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Sample, main_term
 from isotron.data.text.tokenizer import Tokenizer
+from isotron.engine.parallel.cluster import Cluster
 from isotron.errors import first_few, printable
+from isotron.models.spec import ModelSpec
+from isotron.planning.budgets import BudgetChooser
+from isotron.planning.machine import Capacity
+from isotron.planning.weights import Weights
+from isotron.planning.workload import Workload
 
 _SAMPLES_SHOWN = 3
 _SAMPLES_MEASURED = 2000
@@ -54,21 +61,31 @@ def print_report(split: str, dataset: Dataset, tokenizer: Tokenizer) -> None:
     output.print()
 
 
-def print_sharing(split: str, loader: Loader, job: Job, architecture: Architecture) -> None:
+def print_sharing(split: str, loader: Loader, job: Job, spec: ModelSpec[Any]) -> None:
     """Over the first batches, cut as the job would cut them."""
     config = job.model
-    if not (mode := prefix_sharing(config, architecture)):
+    if not (mode := prefix_sharing(config, spec.architecture)):
         return
     if split == "train" and config.dropout_keys:
         output.print(f"{split}: prefixes are not shared, because of {' and '.join(config.dropout_keys)}\n")
         return
-    ranks = (job.trainer.devices or 1) * (job.trainer.num_nodes or 1)
+    cluster = Cluster.described(job.trainer)
+    # A layout may be checked without the ranks that it needs.
+    cluster = (
+        replace(cluster, devices=max(cluster.world_size, config.fewest_ranks), num_nodes=1)
+        if cluster.fit_problem(config)
+        else cluster
+    )
+    is_packed = config.data.packed_sequence is not False
+    sample = Workload.sampled(loader, config.global_batch_size, is_packed)
+    capacity = Capacity.of(cluster, job.device_memory_gib)
+    budget = BudgetChooser.of(spec, Weights(spec), sample, cluster, capacity, trains=split == "train").choose(config)
     grouper = Grouper(
         micro_batch_size=config.micro_batch_size,
-        micro_batch_tokens=config.micro_batch_tokens,
-        packed=config.data.packed_sequence is not False,
+        micro_batch_tokens=budget.tokens,
+        packed=is_packed,
         share_prefixes=mode,
-        data_size=max(ranks // config.ranks_per_replica, 1),
+        data_size=cluster.data_ranks(config),
         count_multiple=config.pipeline_model_parallel_size if config.chunks_per_rank > 1 else 1,
     )
     count = min(len(loader), max(_SAMPLES_MEASURED // config.global_batch_size, 1))

@@ -8,13 +8,11 @@ from hydra.core.hydra_config import HydraConfig
 from isotron.commands.console import configure_console
 from isotron.commands.hydra_app import run_app, sort_arguments
 from isotron.configs.compose import allow_unknown_key
-from isotron.configs.job import PLAN_KEYS, Job
+from isotron.configs.job import Job
 from isotron.errors import IsotronError
 
 
 def main(arguments: Sequence[str]) -> None:
-    # A config file of NeMo's lacks these keys, and Hydra would refuse to add them.
-    arguments = [f"++{each}" if each.partition("=")[0] in PLAN_KEYS else each for each in arguments]
     options, _ = sort_arguments(arguments)
     run_app("plan", arguments, partial(_plan, [each for each in options if each not in ("--multirun", "-m")]))
 
@@ -36,7 +34,7 @@ def _plan(options: list[str], job: Job) -> None:
 
 def _training_overrides() -> list[str]:
     """This job's, which in a sweep have one value each."""
-    overrides = [each for each in HydraConfig.get().overrides.task if _key(each) not in PLAN_KEYS]
+    overrides = [each for each in HydraConfig.get().overrides.task if _key(each) != "plan_file"]
     return [each[2:] if allow_unknown_key(each[2:]) == each else each for each in overrides]
 
 

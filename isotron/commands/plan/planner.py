@@ -1,17 +1,19 @@
 """Works out all that `isotron plan` reports."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from isotron.commands.launch.jobs import model_class
-from isotron.commands.plan.stand_ins import without_weights
+from isotron.commands.plan.stand_ins import assumed_sample, without_weights
 from isotron.configs.job import Job
 from isotron.engine.parallel.cluster import Cluster
 from isotron.errors import IsotronError
 from isotron.models.base import spec_of
 from isotron.models.data_module import DataModule
-from isotron.planning.layouts import Choice, choice_of, layouts_that_fit
-from isotron.planning.machine import Capacity, idle_rank_bytes
-from isotron.planning.memory import MemoryModel
+from isotron.models.spec import ModelSpec
+from isotron.planning.budgets import BudgetChooser
+from isotron.planning.layouts import Choice, Layouts
+from isotron.planning.machine import Capacity
 from isotron.planning.weights import Weights
 from isotron.planning.workload import Workload
 
@@ -21,11 +23,25 @@ _MOST_LAYOUTS = 8
 @dataclass(frozen=True)
 class Plan:
     job: Job
-    model: MemoryModel
+    layouts: Layouts
     capacity: Capacity
-    steps_per_epoch: int
+    steps_per_epoch: int | None
+    """None if the samples are assumed, because no data is named."""
     own: Choice
     fitting: list[Choice]
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.layouts.memory.cluster
+
+    @property
+    def weights(self) -> Weights:
+        return self.layouts.memory.weights
+
+    @property
+    def steps(self) -> int | None:
+        limits = self.job.trainer
+        return limits.total_steps(self.steps_per_epoch) if self.steps_per_epoch else limits.max_steps
 
     @property
     def own_fits(self) -> bool:
@@ -38,18 +54,26 @@ class Plan:
 
 
 def make_plan(job: Job) -> Plan:
-    config = job.model
     cluster = Cluster.described(job.trainer)
-    if problem := cluster.fit_problem(config):
+    if problem := cluster.fit_problem(job.model):
         raise IsotronError(problem)
     with without_weights(job) as openable:
         spec = spec_of(model_class(job), openable)
-        data = DataModule(spec, job.trainer, lambda warning: None, lambda: 0)
-        data.prepare("fit")
-    idle_bytes = idle_rank_bytes(cluster)
-    steps = job.trainer.total_steps(len(data.training))
-    workload = Workload(data.training, steps, config.global_batch_size, config.data.packed_sequence is not False)
-    model = MemoryModel(spec, Weights(spec), workload, cluster, idle_bytes)
+        sample, run, steps_per_epoch = _workloads(job, spec)
     capacity = Capacity.of(cluster, job.device_memory_gib)
-    fitting = layouts_that_fit(model, capacity.usable_bytes)[:_MOST_LAYOUTS]
-    return Plan(job, model, capacity, len(data.training), choice_of(spec.config, model), fitting)
+    layouts = Layouts(BudgetChooser.of(spec, Weights(spec), sample, cluster, capacity, trains=True), run)
+    return Plan(job, layouts, capacity, steps_per_epoch, layouts.choice(spec.config), layouts.that_fit(_MOST_LAYOUTS))
+
+
+def _workloads(job: Job, spec: ModelSpec[Any]) -> tuple[Workload, Workload, int | None]:
+    """Give the sample of the data that training chooses by, the whole run, and the steps in an epoch."""
+    batch_size = job.model.global_batch_size
+    is_packed = job.model.data.packed_sequence is not False
+    if sample := assumed_sample(spec):
+        workload = Workload([[sample] * batch_size], is_packed)
+        return workload, workload, None
+    data = DataModule(spec, job.trainer, lambda warning: None, lambda: 0)
+    data.prepare("fit")
+    loader = data.training
+    run = Workload.of_run(loader, job.trainer.total_steps(len(loader)), batch_size, is_packed)
+    return Workload.sampled(loader, batch_size, is_packed), run, len(loader)

@@ -3,22 +3,24 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from isotron.commands.console import output
 from isotron.commands.plan.planner import Plan
 from isotron.commands.plan.sbatch import sbatch_script
 from isotron.errors import IsotronError
-from isotron.planning.layouts import Choice
-from isotron.planning.machine import GIB
+from isotron.planning.budgets import describe
+from isotron.planning.layouts import Choice, advice
+from isotron.planning.machine import gib
+from isotron.planning.timing import duration
+
+_NOTABLY_FASTER = 0.9
 
 
 def print_plan(plan: Plan, train_arguments: Sequence[str]) -> None:
     _print_sizes(plan)
-    _print_peak(plan)
-    if plan.fitting:
-        output.print("\nLayouts that fit, the likely fastest first:")
-    for choice in plan.fitting:
-        output.print(f"  {_gib(choice.peak.bytes):>10}  {' '.join(choice.overrides)}")
+    _print_own(plan)
+    _print_fitting(plan)
     if plan.is_refused:
         return
     if plan.own_fits:
@@ -29,75 +31,129 @@ def print_plan(plan: Plan, train_arguments: Sequence[str]) -> None:
         kept = [each for each in train_arguments if each.partition("=")[0] not in replaced]
         _print_script(plan, "the first of these", [*kept, *best.overrides], best)
     else:
-        output.print(f"\n{_advice(plan)}")
+        output.print(f"\n{advice(plan.fitting)}")
 
 
 def refusal(plan: Plan) -> str:
     return (
-        f"The ranks cannot hold this layout: one needs {_gib(plan.own.peak.bytes)}, and can use "
-        f"{_gib(plan.capacity.usable_bytes)} (device_memory_gib). {_advice(plan)}"
+        f"The ranks cannot hold this layout: one needs {gib(plan.own.peak.bytes)}, and can use "
+        f"{gib(plan.capacity.usable_bytes)} (device_memory_gib). {advice(plan.fitting)}"
     )
 
 
 def write_plan(plan: Plan, name: str) -> None:
     choices = [plan.own, *(choice for choice in plan.fitting if choice.config != plan.own.config)]
-    layouts = [{"overrides": choice.overrides, "peak_bytes": choice.peak.bytes} for choice in choices]
+    figures = {"parameters": plan.weights.total, "layouts": [_as_json(plan, choice) for choice in choices]}
     path = Path(name).expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"parameters": plan.model.weights.total, "layouts": layouts}, indent=2) + "\n")
+        path.write_text(json.dumps(figures, indent=2) + "\n")
     except OSError as error:
         raise IsotronError(f"Cannot write {path} (plan_file): {error.strerror}.") from error
 
 
+def _as_json(plan: Plan, choice: Choice) -> dict[str, Any]:
+    return {
+        "overrides": choice.overrides,
+        "peak_bytes": choice.peak.bytes,
+        "step_seconds": choice.step_seconds,
+        "run_seconds": plan.steps and plan.steps * choice.step_seconds,
+        "data_parallel_size": plan.cluster.data_ranks(choice.config),
+        "micro_batch_tokens": choice.budget.tokens,
+        "recomputed_layers": choice.budget.recomputed_layers,
+    }
+
+
 def _print_sizes(plan: Plan) -> None:
     config = plan.job.model
-    weights = plan.model.weights
-    workload = plan.model.workload
-    cluster = plan.model.cluster
+    weights = plan.weights
+    workload = plan.layouts.memory.workload
+    cluster = plan.cluster
     capacity = plan.capacity
-    on_gpu = cluster.accelerator == "cuda"
-    steps = f"{workload.steps:,} of {config.global_batch_size:,} samples; an epoch has {plan.steps_per_epoch:,}"
-    samples = f"{workload.tokens_per_step:,.0f} tokens a step; the longest sample has {workload.longest:,}"
+    steps = f"{plan.steps:,}" if plan.steps else "an unknown number (set trainer.max_steps)"
+    steps += f" of {config.global_batch_size:,} samples"
+    samples = f"{workload.tokens_per_step:,.0f} tokens a step; "
+    if plan.steps_per_epoch:
+        steps += f"; an epoch has {plan.steps_per_epoch:,}"
+        samples += f"the longest sample has {workload.longest.tokens:,}"
+        samples += " (built-in data: no file is named)" * config.data.is_built_in
+    else:
+        samples += f"no file is named, so every sample is taken to have {workload.longest.tokens:,}"
+    devices = "GPUs" if capacity.on_gpu else "CPU"
     precision = str(cluster.dtype).removeprefix("torch.")
     active = f"; a token uses {weights.active:,}" if weights.active < weights.total else ""
     rows = {
         "Parameters": f"{weights.total:,}, of which {weights.trained:,} are trained{active}",
         "Steps": steps,
-        "Data": samples + (" (built-in data: no file is named)" if config.data.is_built_in else ""),
-        "Ranks": f"{cluster.num_nodes} x {cluster.ranks_per_node} on {'GPUs' if on_gpu else 'CPU'}, in {precision}",
-        "Memory": f"{_gib(capacity.total_bytes)} a rank, {capacity.origin}"
-        + (f"; {_gib(capacity.usable_bytes)} of it for tensors" if on_gpu else ""),
+        "Data": samples,
+        "Ranks": f"{cluster.num_nodes} x {cluster.ranks_per_node} on {devices}, in {precision}",
+        "Memory": f"{gib(capacity.total_bytes)} a rank, {capacity.origin}"
+        + (f"; {gib(capacity.usable_bytes)} of it for tensors" if capacity.on_gpu else ""),
+        "Times": f"rough estimates for {plan.layouts.time.rates.device}, without validation and checkpoints",
     }
     for name, text in rows.items():
         output.print(f"{name:12}{text}")
 
 
-def _print_peak(plan: Plan) -> None:
-    peak = plan.own.peak
-    stages = plan.job.model.pipeline_model_parallel_size
-    where = f", on stage {peak.stage + 1} of {stages}" if stages > 1 else ""
-    output.print(f"\nA rank's peak at your layout{where}:")
+def _print_own(plan: Plan) -> None:
+    own = plan.own
+    peak = own.peak
+    config = plan.job.model
+    stages = config.pipeline_model_parallel_size
+    output.print(f"\nYour layout: {_summary(plan, own)}")
+    output.print(f"A rank's peak{f', on stage {peak.stage + 1} of {stages}' if stages > 1 else ''}:")
     width = max(map(len, peak.parts))
     for name, size in peak.parts.items():
-        output.print(f"  {name:{width}}  {_gib(size):>12}")
-    verdict = "fits" if plan.own_fits else "DOES NOT FIT"
-    output.print(f"  {'total':{width}}  {_gib(peak.bytes):>12}  {verdict}")
+        output.print(f"  {name:{width}}  {gib(size):>12}")
+    output.print(f"  {'total':{width}}  {gib(peak.bytes):>12}  {'fits' if plan.own_fits else 'DOES NOT FIT'}")
+    if plan.own_fits:
+        run = f", and the run {duration(plan.steps * own.step_seconds)}" if plan.steps else ""
+        output.print(f"A step takes about {duration(own.step_seconds)}{run}.")
+        if plan.fitting and (best := plan.fitting[0].step_seconds) < _NOTABLY_FASTER * own.step_seconds:
+            output.print(f"The first layout below is about {own.step_seconds / best:.1f} times as fast.")
+    if config.global_batch_size < plan.cluster.world_size:
+        output.print(
+            f"A step has fewer samples than there are ranks, so at most {config.global_batch_size} can be data ranks. "
+            "A larger model.global_batch_size would use them better."
+        )
     if plan.capacity.is_assumed:
         output.print("The devices are not here. Give their memory in device_memory_gib.")
+
+
+def _print_fitting(plan: Plan) -> None:
+    if not plan.fitting:
+        return
+    output.print("\nLayouts that fit, the likely fastest first:")
+    output.print(f"  {'a step':>9}  {'the run':>9}  {'peak':>10}")
+    for choice in plan.fitting:
+        run = duration(plan.steps * choice.step_seconds) if plan.steps else "?"
+        output.print(
+            f"  {duration(choice.step_seconds):>9}  {run:>9}  {gib(choice.peak.bytes):>10}  {_summary(plan, choice)}"
+        )
+        output.print(f"    {' '.join(choice.overrides) or '(no overrides)'}")
+
+
+def _summary(plan: Plan, choice: Choice) -> str:
+    config = choice.config
+    architecture = plan.layouts.memory.spec.architecture
+    sizes = {
+        "DP": plan.cluster.data_ranks(config),
+        "TP": config.tensor_model_parallel_size,
+        "PP": config.pipeline_model_parallel_size,
+        "CP": config.context_parallel_size,
+    }
+    parts = [" x ".join(f"{name}{size}" for name, size in sizes.items() if size > 1) or "one rank"]
+    features = {
+        f"EP{config.expert_model_parallel_size}": config.expert_model_parallel_size > 1,
+        "interleaved": config.chunks_per_rank > 1,
+        "uneven stages": config.num_layers_in_first_pipeline_stage or config.num_layers_in_last_pipeline_stage,
+        "sharded optimizer": config.optim.on_replicas(plan.cluster.replicas(config)).is_distributed,
+    }
+    parts += [name for name, is_on in features.items() if is_on]
+    return f"{', '.join(parts)}; micro-batches of {describe(config, architecture, choice.budget)}"
 
 
 def _print_script(plan: Plan, layout: str, arguments: Sequence[str], choice: Choice) -> None:
     output.print(f"\nAn sbatch script for {layout}. Submit it from this folder:\n")
     # Not through the console, which would change the tabs in an override.
-    print(sbatch_script(plan.job, plan.model.cluster, arguments, choice.peak.bytes), end="", flush=True)
-
-
-def _advice(plan: Plan) -> str:
-    if plan.fitting:
-        return f"This one fits: {' '.join(plan.fitting[0].overrides)}"
-    return "No layout of these ranks fits. Add ranks, shorten the samples, or set model.peft.peft_scheme=lora."
-
-
-def _gib(size: int) -> str:
-    return f"{size / GIB:,.2f} GiB"
+    print(sbatch_script(plan, arguments, choice), end="", flush=True)

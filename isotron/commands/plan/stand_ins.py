@@ -1,21 +1,56 @@
-"""Lets a BERT or a T5 be opened from its config.json alone. Importing one asks its weights what heads it has."""
+"""Stand-ins for the weights and the data, so that a job can be planned from a config.json and a sequence length."""
 
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
+from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, BertData, CorpusData, RecordData, SpanCorruptionData
 from isotron.configs.job import Job
+from isotron.configs.vision import NevaData
 from isotron.convert.tensors import read_json
+from isotron.models.spec import ModelSpec
+from isotron.planning.workload import SampleSize
+from isotron.tasks.classify import ClassifyTask
+from isotron.tasks.embed import EmbedTask
+
+
+def assumed_sample(spec: ModelSpec[Any]) -> SampleSize | None:
+    """Size the longest sample that the config allows, for a real model or a given length without any data."""
+    config = spec.config
+    data = config.data
+    architecture = spec.architecture
+    length = None
+    if isinstance(data, RecordData):
+        length = data.train_ds.max_seq_length
+    elif isinstance(data, NevaData):
+        length = data.max_seq_length
+    is_real = spec.source is not None or config.options.names_pretrained_parts
+    if not data.is_built_in or not (is_real or length):
+        return None
+    if isinstance(data, SpanCorruptionData):
+        return SampleSize((data.seq_length_dec,), source=data.seq_length, targets=data.seq_length_dec)
+    if isinstance(data, CorpusData):
+        share = data.masked_lm_prob if isinstance(data, BertData) else 1
+        return SampleSize((data.seq_length,), targets=round(share * data.seq_length))
+    length = length or min(DEFAULT_MAX_SEQ_LENGTH, architecture.max_position_embeddings)
+    sequences = 2 if spec.objective.pairs or isinstance(spec.task, EmbedTask) else 1
+    return SampleSize(
+        segments=(length,) * sequences,
+        source=length if architecture.has_a_stack_per_stage else 0,
+        targets=1 if isinstance(spec.task, ClassifyTask) else sequences * length,
+        pictures=int(isinstance(data, NevaData)),
+    )
 
 
 @contextmanager
 def without_weights(job: Job) -> Iterator[Job]:
-    """If the model's folder needs it, the job restores from a twin of it whose tensors say what the config does."""
+    """Give a BERT or a T5 without weights a twin folder with the few tensors that tell its import its heads."""
     name = job.model.restore_from_path
     folder = Path(name).expanduser() if name else None
     if folder is None or not (folder / "config.json").exists() or any(folder.glob("*.safetensors")):

@@ -1,7 +1,6 @@
 """The ways of splitting a step that `isotron verify` tries, and the reasons why it may not try one."""
 
 import copy
-import math
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -9,11 +8,15 @@ from isotron.configs.architecture import Architecture
 from isotron.configs.job import Job
 from isotron.configs.model import Layout, prefix_sharing
 
+_MICRO_BATCH_SIZE = 4
+"""For a job that sets none. A fixed size gives each layout several micro-batches to get right."""
+
 
 @dataclass(frozen=True)
 class Case:
     ranks: int = 1
-    micro_batch_size: int = 1
+    micro_batch_size: int | None = 1
+    """None fills micro-batches by tokens."""
     packed: bool = False
     distributed_optimizer: bool = False
     layout: dict[str, Any] = field(default_factory=dict)
@@ -38,7 +41,7 @@ class Case:
             f"EP{settings.expert_model_parallel_size}": settings.expert_model_parallel_size > 1,
             "sequence parallel": settings.sequence_parallel,
             "interleaved": settings.chunks_per_rank > 1,
-            "recompute": settings.activations_checkpoint_granularity is not None,
+            "recompute": settings.activations_checkpoint_granularity in ("full", "selective"),
             "distributed optimizer": self.distributed_optimizer,
             "shared prefixes": self.share_prefixes is True,
             "bf16": self.precision == "bf16",
@@ -70,11 +73,11 @@ def candidate_cases(job: Job, architecture: Architecture) -> list[Case]:
     """The plainest comes first."""
     config = job.model
     # Not far above the user's own, which is all that is known to fit in memory.
-    sizes = sorted(
-        {min(size, config.global_batch_size) for size in (1, 2, 2 * config.micro_batch_size)}
-        | {config.micro_batch_size}
-    )
+    own_size = config.micro_batch_size or _MICRO_BATCH_SIZE
+    sizes = sorted({min(size, config.global_batch_size) for size in (1, 2, 2 * own_size)} | {own_size})
     cases = [Case(1, size, packed) for size in sizes for packed in (False, True)]
+    if config.chooses_micro_batches:
+        cases.append(own_case(job, "32"))
 
     def smallest_fit(key: str) -> int:
         return next((n for n in (2, 3, 4) if not any(Layout(**{key: n}).fit_problems(architecture))), 2)  # type: ignore[arg-type]
@@ -98,15 +101,15 @@ def candidate_cases(job: Job, architecture: Architecture) -> list[Case]:
     if architecture.has_experts:
         layouts += [(1, experts), (1, experts | context), (1, experts | tensor)]
     for replicas, layout in layouts:
-        case = Case(replicas * fewest_ranks(Layout(**layout)), config.micro_batch_size, True, layout=layout)
+        case = Case(replicas * Layout(**layout).fewest_ranks, own_size, True, layout=layout)
         cases += [replace(case, packed=False), case]
-    cases.append(Case(2, config.micro_batch_size, True, distributed_optimizer=True))
+    cases.append(Case(2, own_size, True, distributed_optimizer=True))
     if architecture.has_experts:
-        ranks = fewest_ranks(Layout(**experts))  # type: ignore[arg-type]
-        cases.append(Case(ranks, config.micro_batch_size, True, distributed_optimizer=True, layout=experts))
+        ranks = Layout(**experts).fewest_ranks  # type: ignore[arg-type]
+        cases.append(Case(ranks, own_size, True, distributed_optimizer=True, layout=experts))
     if prefix_sharing(config, architecture):
         cases.append(Case(1, sizes[-1], True, share_prefixes=True))
-        own = Case(fewest_ranks(config), config.micro_batch_size, True, layout=_own_layout(config))
+        own = Case(config.fewest_ranks, own_size, True, layout=_own_layout(config))
         cases += [replace(own, share_prefixes=True)] if own.layout else []
     return [case for i, case in enumerate(cases) if case not in cases[:i]]
 
@@ -116,14 +119,10 @@ def own_case(job: Job, precision: str) -> Case:
     config = job.model
     is_packed = config.data.packed_sequence is not False
     layout = _own_layout(config)
-    case = Case(fewest_ranks(config), config.micro_batch_size, is_packed, config.optim.is_distributed, layout)
+    ranks = config.fewest_ranks
+    replicas = ranks // (config.tensor_model_parallel_size * config.pipeline_model_parallel_size)
+    case = Case(ranks, config.micro_batch_size, is_packed, config.optim.on_replicas(replicas).is_distributed, layout)
     return replace(case, precision=precision, share_prefixes=config.data.share_prefixes)
-
-
-def fewest_ranks(layout: Layout) -> int:
-    """Experts are shared out among the data and the context ranks."""
-    replicas = math.lcm(layout.context_parallel_size, layout.expert_model_parallel_size)
-    return layout.tensor_model_parallel_size * layout.pipeline_model_parallel_size * replicas
 
 
 def _own_layout(config: Layout) -> dict[str, Any]:

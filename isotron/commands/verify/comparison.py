@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from isotron.commands.console import configure_console, output
 from isotron.commands.launch.jobs import build_model, muted
 from isotron.commands.launch.ranks import run_on_ranks
-from isotron.commands.verify.cases import Case, candidate_cases, fewest_ranks, own_case
+from isotron.commands.verify.cases import Case, candidate_cases, own_case
 from isotron.configs.job import Job, parse_job
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.grouping import Grouper
@@ -63,7 +63,7 @@ def compare_splits(job: Job) -> None:
     cases = []
     skipped = {}
     for case in [*candidate_cases(job, architecture), *_half_precision_cases(job, cluster)]:
-        if cluster.launcher and cluster.world_size % fewest_ranks(case.settings) == 0:
+        if cluster.launcher and cluster.world_size % case.settings.fewest_ranks == 0:
             case = replace(case, ranks=cluster.world_size)  # Data parallelism takes the rest of what was started.
         misfit = next(case.settings.fit_problems(architecture), None)
         if reason := _nothing_to_share(case, job, batch) or misfit or _too_many_ranks(case, job, cluster):
@@ -137,7 +137,7 @@ def _nothing_to_share(case: Case, job: Job, batch: GlobalBatch) -> str | None:
         return None
     if job.model.dropout_keys:
         return "With dropout, training shares none."
-    grouper = Grouper(micro_batch_size=case.micro_batch_size, packed=True, share_prefixes=True)
+    grouper = Grouper(micro_batch_size=case.micro_batch_size or len(batch.samples), packed=True, share_prefixes=True)
     return None if grouper.group(batch).shared_lengths else "No micro-batch of the first step has one to share."
 
 
@@ -174,7 +174,9 @@ def _report(job: Job, rows: list[tuple[Case, Outcome]], skipped: dict[str, str])
             failures.append(case)
         numbers = f"{outcome.loss:.6f}", f"{outcome.grad_norm:.6f}", f"{outcome.gradient_error:.1e}"
         form = "packed" if case.packed else "padded"
-        table.add_row(case.parallelism, str(case.micro_batch_size), form, *numbers, "ok" if agrees else "DIFFERS")
+        table.add_row(
+            case.parallelism, str(case.micro_batch_size or "by tokens"), form, *numbers, "ok" if agrees else "DIFFERS"
+        )
     output.width = max(output.width, 100)
     output.print(table)
     for layout, reason in skipped.items():

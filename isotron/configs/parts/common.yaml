@@ -3,7 +3,7 @@
 split: validation # what `isotron validate` scores: validation or test
 write_sample_losses: false # whether it also writes each sample's loss
 plan_file: null # where `isotron plan` writes its figures, as JSON
-device_memory_gib: null # the memory that it plans for, of one GPU or one CPU rank; null is this machine's
+device_memory_gib: null # the memory that a job may use, of one GPU or one CPU rank; null is all of it
 
 trainer:
   devices: null # ranks on each node; null is what torchrun or Slurm started, else 1
@@ -64,15 +64,17 @@ model:
   moe_z_loss_coeff: null
 
   # Speed and memory only.
-  micro_batch_size: 4
+  micro_batch_size: null # with neither of these two, as many tokens as are fastest and fit
   micro_batch_tokens: null # fill micro-batches up to this many tokens, in place of micro_batch_size
   tensor_model_parallel_size: 1
   pipeline_model_parallel_size: 1
   virtual_pipeline_model_parallel_size: null
+  num_layers_in_first_pipeline_stage: null # null is an equal share of the layers
+  num_layers_in_last_pipeline_stage: null
   context_parallel_size: 1
   expert_model_parallel_size: 1
   sequence_parallel: false
-  activations_checkpoint_granularity: null # full or selective
+  activations_checkpoint_granularity: auto # full, selective or null; auto recomputes only what would not fit
   activations_checkpoint_method: null # uniform or block
   activations_checkpoint_num_layers: null
   make_vocab_size_divisible_by: 128
@@ -109,7 +111,7 @@ model:
     num_sentinel_tokens: null # for a new T5, 100
 
   optim:
-    name: fused_adam # or distributed_fused_adam
+    name: auto # distributed_fused_adam where several ranks hold the same weights, else fused_adam
     lr: 1.0e-4
     weight_decay: 0.01
     betas: [0.9, 0.98]

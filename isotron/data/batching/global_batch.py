@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from isotron.data.batching.budget import Budget
 from isotron.data.batching.lazy_samples import LazySample, LazySamples
 from isotron.data.batching.transfer import to_device
 from isotron.data.counts import Counts
@@ -47,10 +48,14 @@ class GlobalBatch:
     """This rank's, if they were cut ahead of the step."""
     shared_lengths: Sequence[int] | None = None
     """Once it is cut: the prefixes, on all ranks, that are not run again. None where sharing is off."""
+    heaviest_micro_batch: int = 0
+    """Once it is cut: the most tokens that any rank runs at once."""
+    budget: Budget | None = None
+    """The budget that an engine cut it for."""
 
     @classmethod
     def weighted(
-        cls, samples: Sequence[Sample], reduction: str, micro_batch_size: int, dataset_name: str = ""
+        cls, samples: Sequence[Sample], reduction: str, micro_batch_size: int | None, dataset_name: str = ""
     ) -> "GlobalBatch":
         samples = LazySamples.of(samples)
         counts = [each.counts for each in samples.lazy]

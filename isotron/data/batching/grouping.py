@@ -20,6 +20,8 @@ LEAST_SAVING = 0.05
 class Grouping:
     by_rank: list[list[list[int]]]
     """For each data rank, its micro-batches' samples. All have the same number of micro-batches, some perhaps empty."""
+    heaviest: int
+    """The tokens of the largest micro-batch, with its padding and with each shared prefix once."""
     shared_lengths: list[int] | None = None
     """The prefixes that are not run again. None where sharing is off."""
 
@@ -51,9 +53,10 @@ class _Load:
 class Grouper:
     """Every rank comes to the same grouping, and builds no sample for it."""
 
-    micro_batch_size: int
     packed: bool
+    micro_batch_size: int | None = None
     micro_batch_tokens: int | None = None
+    """One of the two must be given, and this one wins."""
     share_prefixes: Literal["auto", True, False] = False
     data_size: int = 1
     count_multiple: int = 1
@@ -61,14 +64,16 @@ class Grouper:
 
     def group(self, batch: GlobalBatch) -> Grouping:
         lengths = [each.num_tokens for each in batch.counts]
+        by_length = self.by_length(lengths)
+        heaviest_apart = max(self._tokens([lengths[i] for i in group]) for own in by_length for group in own)
         if not self.share_prefixes:
-            return Grouping(self.by_length(lengths))
+            return Grouping(by_length, heaviest_apart)
         least = LEAST_SAVING * batch.num_tokens if self.share_prefixes == "auto" else 1
         sequences = [each.sequences() for each in batch.lazy]
         # The two sides of a pair share their prompt wherever the pair goes.
         own_lengths = [length - sum(_shared_lengths(own)) for length, own in zip(lengths, sequences, strict=True)]
         order, with_neighbour = in_prefix_order([own[0] for own in sequences])
-        apart = Grouping(self.by_length(lengths), [])
+        apart = Grouping(by_length, heaviest_apart, [])
         if sum(with_neighbour) + sum(lengths) - sum(own_lengths) < least:
             return apart
 
@@ -76,11 +81,12 @@ class Grouper:
         choices = [_Load.of(replace(self, packed=True).by_length(own_lengths), sequences)]
         if sum(with_neighbour) >= least:
             neighbours = _Load.of(self._in_order(order, own_lengths, with_neighbour), sequences)
-            heaviest_apart = max(sum(lengths[i] for i in group) for own in apart.by_rank for group in own)
             if self.share_prefixes is True or neighbours.heaviest <= max(heaviest_apart, self.micro_batch_tokens or 0):
                 choices.insert(0, neighbours)
         best = min(choices, key=lambda load: load.slowest_rank)
-        return Grouping(best.by_rank, best.shared_lengths) if sum(best.shared_lengths) >= least else apart
+        return (
+            Grouping(best.by_rank, best.heaviest, best.shared_lengths) if sum(best.shared_lengths) >= least else apart
+        )
 
     def by_length(self, lengths: Sequence[int]) -> list[list[list[int]]]:
         """Packed micro-batches get about equally many tokens. Padded ones get samples of like length."""
@@ -89,7 +95,7 @@ class Grouper:
         count = self._count(len(lengths))
         longest_first = sorted(range(len(lengths)), key=lambda i: -lengths[i])
         if self.packed:
-            return self._dealt(_balanced_by_size(longest_first, lengths, self.micro_batch_size, count))
+            return self._dealt(_balanced_by_size(longest_first, lengths, self._size, count))
         return self._dealt(_in_equal_runs(longest_first, count))
 
     def _in_order(self, order: list[int], lengths: Sequence[int], shared: Sequence[int]) -> list[list[list[int]]]:
@@ -100,10 +106,18 @@ class Grouper:
 
     def _count(self, samples: int) -> int:
         """Of the micro-batches on all ranks."""
-        return round_up(math.ceil(samples / self.micro_batch_size), self._multiple)
+        return round_up(math.ceil(samples / self._size), self._multiple)
 
     def _dealt(self, groups: list[list[int]]) -> list[list[list[int]]]:
         return [groups[rank :: self.data_size] for rank in range(self.data_size)]
+
+    def _tokens(self, lengths: Sequence[int]) -> int:
+        return sum(lengths) if self.packed else len(lengths) * max(lengths, default=0)
+
+    @property
+    def _size(self) -> int:
+        assert self.micro_batch_size is not None
+        return self.micro_batch_size
 
     @property
     def _multiple(self) -> int:

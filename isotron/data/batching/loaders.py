@@ -9,7 +9,7 @@ from pathlib import Path
 
 from isotron.configs.model import ModelConfig
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.lazy_samples import LazySamples, draw
+from isotron.data.batching.lazy_samples import LazySample, LazySamples, draw
 from isotron.data.batching.mask_warnings import MaskMonitor
 from isotron.data.batching.order import TrainingOrder
 from isotron.data.samples import Dataset, Mixture
@@ -34,6 +34,10 @@ class Loader(ABC):
     @abstractmethod
     def indices(self) -> range:
         """Those of the batches that a pass would now give."""
+
+    @abstractmethod
+    def longest_samples(self) -> list[LazySample]:
+        """Draw the longest sample of each set."""
 
     def __iter__(self) -> Iterator[GlobalBatch]:
         for index in self.indices():
@@ -94,6 +98,9 @@ class TrainingLoader(Loader):
         batch = GlobalBatch.weighted(samples, config.loss.reduction, config.micro_batch_size)
         return replace(batch, datasets=[dataset for dataset, _, _ in places])
 
+    def longest_samples(self) -> list[LazySample]:
+        return [draw(each, each.longest(len(each)), 0) for each in self.mixture.datasets]
+
     def consumed_samples(self, steps: int) -> int:
         epochs, rest = divmod(steps, len(self))
         return epochs * self.samples_per_epoch + rest * self._config.global_batch_size
@@ -132,6 +139,9 @@ class EvaluationLoader(Loader):
         samples = LazySamples([draw(self._datasets[name], row, None) for row in range(start, stop)])
         batch = GlobalBatch.weighted(samples, config.loss.reduction, config.micro_batch_size, name)
         return replace(batch, datasets=[self._datasets[name]] * len(samples), is_for_evaluation=True)
+
+    def longest_samples(self) -> list[LazySample]:
+        return [draw(each, each.longest(self._scored[name]), None) for name, each in self._datasets.items()]
 
     @cached_property
     def fingerprint(self) -> str:

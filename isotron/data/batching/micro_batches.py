@@ -78,6 +78,11 @@ class MicroBatch:
     own_columns: Tensor | None = None
     """Where prefixes are shared: which of this rank's columns the position is, or -1."""
 
+    @property
+    def num_tokens(self) -> int:
+        """With padding and with each shared prefix once, over all context ranks."""
+        return sum(rows.segments.numel() for rows in (self.rows, self.source) if rows is not None)
+
     def real_tokens(self) -> tuple[Tensor, Tensor]:
         """For each position of a sample that this rank runs: which of `samples` it is in, and which token runs it.
 
@@ -125,7 +130,12 @@ class Splitter(Grouper):
         grouping = self.group(batch)
         shares = bool(grouping.shared_lengths)
         micro_batches = [self.collate(batch, group, shares) for group in grouping.by_rank[self.data_rank]]
-        return replace(batch, micro_batches=micro_batches, shared_lengths=grouping.shared_lengths)
+        return replace(
+            batch,
+            micro_batches=micro_batches,
+            shared_lengths=grouping.shared_lengths,
+            heaviest_micro_batch=grouping.heaviest,
+        )
 
     def split(self, batch: GlobalBatch) -> Sequence[MicroBatch]:
         return self.cut(batch).micro_batches or []

@@ -80,6 +80,9 @@ class RecordDataset(CountedDataset):
     def sequences(self, index: int, epoch: int | None) -> list[np.ndarray]:
         return [ids.astype(np.int64) for ids in self.table.ids(self.rows[index])]
 
+    def longest(self, count: int) -> int:
+        return int(self.table.column("tokens")[self.rows[:count]].argmax())
+
     def fingerprint(self) -> str:
         return hashlib.sha256(self.table.column("digest")[self.rows].tobytes()).hexdigest()
 

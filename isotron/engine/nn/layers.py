@@ -54,11 +54,7 @@ class Stage:
         return self.chunk if self.settings.chunks_per_rank > 1 else None
 
     def layer_indices(self, num_layers: int) -> range:
-        """This chunk's. With interleaving, the stages take turns."""
-        pipeline = self.groups.pipeline
-        count = num_layers // (pipeline.size() * self.settings.chunks_per_rank)
-        first = (self.chunk * pipeline.size() + pipeline.rank()) * count
-        return range(first, first + count)
+        return self.settings.layer_indices(num_layers, self.groups.pipeline.rank(), self.chunk)
 
     def padded(self, vocab_size: int) -> int:
         multiple = self.settings.make_vocab_size_divisible_by * self.groups.tensor.size()
@@ -91,9 +87,12 @@ def transformer_config(stack: Stack, stage: Stage, **overrides: Any) -> Any:
         "tensor_model_parallel_size": settings.tensor_model_parallel_size,
         "pipeline_model_parallel_size": settings.pipeline_model_parallel_size,
         "virtual_pipeline_model_parallel_size": settings.chunks_per_rank if settings.chunks_per_rank > 1 else None,
+        "num_layers_in_first_pipeline_stage": settings.num_layers_in_first_pipeline_stage,
+        "num_layers_in_last_pipeline_stage": settings.num_layers_in_last_pipeline_stage,
         "context_parallel_size": settings.context_parallel_size,
         "sequence_parallel": settings.sequence_parallel,
-        "recompute_granularity": settings.activations_checkpoint_granularity,
+        # With `auto`, the engine sets these three for each step that needs them.
+        "recompute_granularity": None if settings.chooses_recompute else settings.activations_checkpoint_granularity,
         "recompute_method": (settings.activations_checkpoint_method or "uniform") if recomputes_layers else None,
         "recompute_num_layers": (settings.activations_checkpoint_num_layers or 1) if recomputes_layers else None,
         # The weights are final before the split, so the schedule and DDP must add up and never average.
@@ -165,8 +164,9 @@ def block_spec(
         parts.pre_cross_attn_layernorm = norm
         parts.cross_attn_bda = parts.mlp_bda
     layer = mcore.ModuleSpec(PostNormLayer if post_norm else mcore.TransformerLayer, submodules=parts)
-    chunks = config.pipeline_model_parallel_size * (config.virtual_pipeline_model_parallel_size or 1)
-    return mcore.TransformerBlockSubmodules([layer] * (config.num_layers // chunks), None if post_norm else norm)
+    is_split = config.pipeline_model_parallel_size > 1  # An encoder or a decoder is whole on its stage.
+    count = len(stage.layer_indices(config.num_layers)) if is_split else config.num_layers
+    return mcore.TransformerBlockSubmodules([layer] * count, None if post_norm else norm)
 
 
 def layer_parts(

@@ -81,6 +81,13 @@ class Cluster:
     def is_one_machine(self) -> bool:
         return self.num_nodes == 1 or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
 
+    def data_ranks(self, layout: Layout) -> int:
+        return self.world_size // layout.ranks_per_replica
+
+    def replicas(self, layout: Layout) -> int:
+        """Count the ranks that hold the same weights: the data and the context ranks."""
+        return self.data_ranks(layout) * layout.context_parallel_size
+
     def environment(self) -> ClusterEnvironment:
         if self.launcher == "Slurm":
             return _Slurm(auto_requeue=False)

@@ -34,6 +34,11 @@ class DataParallel(mcore.DistributedDataParallel):
         self._linear_layers = [module for module in chunk.modules() if on_cuda and mcore.is_linear(module)]
         self._is_in_step = False
         self._reduced_last = set(self._buckets_of(chunk.optional_parameters()))
+        self._ready_order: dict[Any, None] = {}
+        self._reduction_order: list[Any] = []
+        """The order in which the buckets' gradients became complete, in the latest step that ran to its end."""
+        self.is_reducing = False
+        """Whether the backward pass is over, and the last reductions have begun."""
         self._gathering: set[Any] = set()
         self._gather_order: list[Any] = []
         if options.overlap_param_gather:
@@ -43,11 +48,29 @@ class DataParallel(mcore.DistributedDataParallel):
     def training_step(self) -> Iterator[None]:
         self.zero_grad_buffer()
         self._is_in_step = True
+        self._ready_order = {}
         try:
             with mcore.accumulating_in_place(self._linear_layers):
                 yield
+            self._reduction_order = list(self._ready_order)
+        except BaseException:
+            # megatron-core learns from a first step which gradients to expect. This one must not teach it.
+            for bucket in self.bucket_groups:
+                bucket.per_param_grad_ready_counts = {}
+            raise
         finally:
-            self._is_in_step = False
+            self._is_in_step = self.is_reducing = False
+
+    def finish_grad_sync(self, *args: Any, **kwargs: Any) -> None:
+        self.is_reducing = True
+        super().finish_grad_sync(*args, **kwargs)
+
+    def join_reductions(self) -> None:
+        """After a pass that failed, take part in the reductions that the other ranks will start, in their order."""
+        for bucket in self._reduction_order:
+            if bucket.grad_reduce_handle is None:
+                bucket.start_grad_sync()
+        self.finish_grad_sync()
 
     def start_gathering_weights(self) -> None:
         """After an update. All gathers start here, so that what reads the weights later needs no other rank."""
@@ -89,5 +112,7 @@ class DataParallel(mcore.DistributedDataParallel):
             # A bucket that never hears of its gradients is reduced when the backward pass is over.
             if self._is_in_step and self.ddp_config.overlap_grad_reduce and bucket not in self._reduced_last:
                 bucket.register_grad_ready(parameter)
+                self._ready_order.pop(bucket, None)
+                self._ready_order[bucket] = None
 
         return hook
