@@ -21,5 +21,6 @@ def explained_failures() -> Iterator[None]:
             raise
         raise IsotronError(
             "Out of memory, and not for a micro-batch, so a smaller one would not help. Another program may be using "
-            "the device. Otherwise give `isotron plan` the same arguments: it lists the layouts that need less."
+            "the device. Otherwise check the model's sizes (model.hidden_size, model.num_layers, model.vocab_size), "
+            "and give `isotron plan` the same arguments: it lists the layouts that need less."
         ) from error

@@ -244,11 +244,10 @@ class Layout(Section):
             return None
         virtual_key = "model.virtual_pipeline_model_parallel_size"
         if not self._uneven_keys:
-            return (
-                f"model.pipeline_model_parallel_size{f' x {virtual_key}' if chunks > 1 else ''} "
-                f"({len(counts) * chunks}) must divide {layers_key}. For uneven stages, set "
-                "model.num_layers_in_first_pipeline_stage or model.num_layers_in_last_pipeline_stage."
-            )
+            parts = len(counts) * chunks
+            keys = "model.pipeline_model_parallel_size" + (f" x {virtual_key}" if chunks > 1 else "")
+            hint = " For uneven stages, set model.num_layers_in_last_pipeline_stage." if num_layers > parts else ""
+            return f"{keys} ({parts}) must divide {layers_key}.{hint}"
         if is_whole:
             return f"{virtual_key} ({chunks}) must divide each stage's layers, which are {counts}."
         given = self._given_stage_layers

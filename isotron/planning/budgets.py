@@ -16,8 +16,6 @@ from isotron.planning.workload import Workload
 _SIZES = [quarters * 2**power for power in range(2, 17) for quarters in (4, 5, 6, 7)]
 """The budgets that are tried, from 16 tokens up. Small changes to an estimate seldom move a choice to the next."""
 _MOST_TOKENS = {"cpu": 8192, "cuda": 65536}
-_SATURATION = 50
-"""At this multiple of the break-even size, a micro-batch's fixed cost is 2% of its time, so more gains nothing."""
 _AS_FAST = 1.01
 
 
@@ -92,7 +90,7 @@ class BudgetChooser:
 
     def _saturating_tokens(self, config: ModelConfig) -> int:
         most = _MOST_TOKENS[self.memory.cluster.accelerator] * config.context_parallel_size
-        return min(int(_SATURATION * self.time.break_even_tokens(config)), most)
+        return min(self.time.saturating_tokens(config), most)
 
     def _most_that_fits(self, config: ModelConfig, sizes: list[int], layers: int) -> int:
         if sizes and self._fits(config, sizes[-1], layers):

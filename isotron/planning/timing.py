@@ -68,6 +68,11 @@ class _Cost:
 
     fixed: float
     per_token: float
+    launches: float
+    """The host's time to launch a GPU's kernels, which passes while the GPU works."""
+
+    def seconds(self, tokens: float) -> float:
+        return max(self.fixed + self.per_token * tokens, self.launches)
 
 
 @dataclass(frozen=True)
@@ -95,17 +100,18 @@ class TimeModel:
         costs = {kind: self._stage_costs(config, *kind) for kind in set(kinds)}
         seconds = []
         for kind, count, own_tokens in zip(kinds, schedule.counts.tolist(), tokens.tolist(), strict=True):
-            by_stage = [cost.fixed + cost.per_token * own_tokens / count for cost in costs[kind]]
+            by_stage = [cost.seconds(own_tokens / count) for cost in costs[kind]]
             slowest = max(by_stage)
             # The slowest stage works on every micro-batch, and waits while one passes through the other stages.
             bubble = (sum(by_stage) - slowest) / config.chunks_per_rank
             seconds.append(count * slowest + bubble + self._update_seconds(config, hidden_by=slowest))
         return float(np.mean(seconds))
 
-    def break_even_tokens(self, config: ModelConfig) -> float:
-        """Find the size at which a micro-batch's fixed cost equals that of its tokens."""
+    def saturating_tokens(self, config: ModelConfig) -> int:
+        """Find the size from which a micro-batch's fixed cost is 2% of its time, and the host is well ahead."""
         costs = self._stage_costs(config, recomputed_layers=0, has_several_micro_batches=False)
-        return sum(cost.fixed for cost in costs) / sum(cost.per_token for cost in costs)
+        seconds = sum(max(50 * cost.fixed, 4 * cost.launches) for cost in costs)
+        return int(seconds / sum(cost.per_token for cost in costs))
 
     def ends_in_layers(self, config: ModelConfig) -> tuple[float, float]:
         """Express the work before the first layer and after the last one as a number of layers."""
@@ -144,8 +150,12 @@ class TimeModel:
             # A micro-batch reads each weight in each pass, and adds to each gradient in fp32.
             traffic = (forward_passes + self.trains) * held.total * self.cluster.dtype.itemsize
             traffic += 2 * _FP32 * held.trained * self.trains
-            fixed = layers[stage] * self.rates.seconds_per_layer + traffic / self.rates.memory_bytes
-            costs.append(_Cost(float(fixed), float(per_token[stage])))
+            fixed = traffic / self.rates.memory_bytes
+            host = float(layers[stage]) * self.rates.seconds_per_layer
+            if self.cluster.accelerator == "cuda":  # Its matmuls hide about half of that traffic.
+                costs.append(_Cost(fixed / 2, float(per_token[stage]), launches=host))
+            else:
+                costs.append(_Cost(fixed + host, float(per_token[stage]), launches=0))
         return costs
 
     def _layer_seconds(self, config: ModelConfig, stack: Stack, recomputed_share: float, forward_passes: int) -> float:

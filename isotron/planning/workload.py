@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import cycle
@@ -13,6 +14,7 @@ from isotron.configs.model import Layout
 from isotron.data.batching.grouping import Grouper
 from isotron.data.batching.loaders import Loader
 from isotron.data.counts import Counts
+from isotron.errors import IsotronError
 
 _SAMPLES_READ = 4096
 _SAMPLES_DRAWN = 65536
@@ -244,7 +246,12 @@ class Workload:
 
 
 def _read(loader: Loader, steps: int) -> list[list[SampleSize]]:
-    return [[SampleSize.of(counts) for counts in loader.batch(step).counts] for step in range(steps)]
+    """Read the sizes of the first steps. A later batch that cannot be made is left to fail at its own step."""
+    batches = [loader.batch(0).counts]
+    with suppress(IsotronError):
+        for step in range(1, steps):
+            batches.append(loader.batch(step).counts)
+    return [list(map(SampleSize.of, counts)) for counts in batches]
 
 
 def _count_segments(samples: Sequence[SampleSize]) -> int:

@@ -33,6 +33,8 @@ LLAMA_70B = transformers.LlamaConfig(
     num_key_value_heads=8,
     max_position_embeddings=8192,
 )
+LLAMA_8B = transformers.LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8)
+LLAVA = transformers.LlavaConfig(text_config={"model_type": "llama", "vocab_size": 32064})
 QWEN3_30B_A3B = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)
 ON_64_GPUS = ["trainer.accelerator=gpu", "trainer.devices=8", "trainer.num_nodes=8", "device_memory_gib=80"]
 
@@ -56,9 +58,9 @@ def test_it_counts_the_parameters_of_the_built_model(recipe):
     peft = [LORA] if recipe in ("gpt_dpo", "gpt_reward", "t5_sft", "neva_sft") else []
     plan = plan_of(recipe, *peft)
     shards = bare_model(recipe, *peft)._runtime.engine.shards
-    assert plan.model.weights.total == sum(shard.whole_shape.numel() for shard in shards)
-    assert plan.model.weights.trained == sum(shard.whole_shape.numel() for shard in shards if shard.is_trained)
-    assert plan.model.weights.share(plan.own.config, 0).total == sum(shard.parameter.numel() for shard in shards)
+    assert plan.weights.total == sum(shard.whole_shape.numel() for shard in shards)
+    assert plan.weights.trained == sum(shard.whole_shape.numel() for shard in shards if shard.is_trained)
+    assert plan.weights.share(plan.own.config, 0).total == sum(shard.parameter.numel() for shard in shards)
 
 
 @pytest.mark.parametrize(
@@ -84,16 +86,82 @@ def test_it_counts_the_parameters_of_the_built_model(recipe):
 )
 def test_a_config_is_enough_to_count_a_model(recipe, config, count):
     tokenizer = ["model.tokenizer.library=byte-level"] if recipe == "bert_pretrain" else []
-    assert plan_of(recipe, config_alone(config), *tokenizer).model.weights.total == count
+    assert plan_of(recipe, config_alone(config), *tokenizer).weights.total == count
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_config_and_a_length_are_enough_for_every_recipe(recipe):
+    """The folder has neither weights nor a tokenizer."""
+    kind = recipe.partition("_")[0]
+    configs = {"gpt": LLAMA_8B, "bert": transformers.BertConfig(), "t5": transformers.T5Config(), "neva": LLAVA}
+    configs[kind].save_pretrained("shape")
+    key = "seq_length" if "pretrain" in recipe else "train_ds.max_seq_length"
+    length = f"model.data.{'max_seq_length' if kind == 'neva' else key}=500"
+    plan = plan_of(recipe, "model.restore_from_path=shape", length, *ON_64_GPUS, "trainer.num_nodes=1")
+    assert 500 <= plan.layouts.memory.workload.longest.tokens <= 1000
+    assert plan.fitting
+
+
+def plan_for(config, batch_size, *overrides):
+    config.save_pretrained("shape")
+    job = ["model.restore_from_path=shape", "model.data.seq_length=8192", f"model.global_batch_size={batch_size}"]
+    return plan_of("gpt_pretrain", *job, *ON_64_GPUS, *overrides)
+
+
+@pytest.mark.parametrize("batch_size", [64, 512])
+def test_llama_8b_on_64_gpus_is_mostly_data_parallel_with_the_sharded_optimizer(batch_size):
+    plan = plan_for(LLAMA_8B, batch_size)
+    best = plan.fitting[0]
+    assert plan.cluster.data_ranks(best.config) >= 32
+    assert DISTRIBUTED in best.overrides
+    # Six FLOPs for each weight and token, as a share of an H100's 989 TFLOP/s.
+    assert 0.3 < 6 * 8.03e9 * batch_size * 8192 / best.step_seconds / (64 * 989e12) < 0.55
+
+
+def test_the_slowest_stage_sets_the_time_and_uneven_stages_and_interleaving_lower_it():
+    plan = plan_for(LLAMA_8B, 256, "model.pipeline_model_parallel_size=8", "device_memory_gib=1000")
+
+    def seconds(**keys):
+        return plan.layouts.choice(replace(plan.own.config, **keys)).step_seconds
+
+    assert seconds() > 1.4 * seconds(pipeline_model_parallel_size=1)
+    four = {"pipeline_model_parallel_size": 4}
+    assert seconds(**four, num_layers_in_last_pipeline_stage=11) > 1.2 * seconds(**four)
+    assert seconds(pipeline_model_parallel_size=2, num_layers_in_last_pipeline_stage=15) < seconds(
+        pipeline_model_parallel_size=2
+    )
+    assert seconds(**four, virtual_pipeline_model_parallel_size=4) < 0.95 * seconds(**four)
+
+
+def test_it_proposes_interleaving_and_uneven_stages():
+    overrides = " ".join(each for choice in plan_for(LLAMA_70B, 64).fitting for each in choice.overrides)
+    assert "model.virtual_pipeline_model_parallel_size=" in overrides
+    prime = transformers.LlamaConfig(**LLAMA_70B.to_diff_dict() | {"num_hidden_layers": 127})
+    best = plan_for(prime, 256).fitting[0]
+    assert best.config.pipeline_model_parallel_size > 1
+    assert sum(best.config.stage_layers(127)) == 127
+
+
+def test_it_gives_the_time_of_a_step_and_of_the_run_and_checkpoints_often_enough(capsys):
+    LLAMA_8B.save_pretrained("shape")
+    job = ["model.restore_from_path=shape", "model.data.seq_length=8192", "model.global_batch_size=4096"]
+    main(["plan", "--config-name", "gpt_pretrain", *job, *ON_64_GPUS, "trainer.max_steps=5000", "plan_file=plan.json"])
+    own = json.loads(Path("plan.json").read_text())["layouts"][0]
+    printed = capsys.readouterr().out
+    assert (
+        f"A step takes about {own['step_seconds']:.1f} s, and the run {own['run_seconds'] / 86400:.2f} days" in printed
+    )
+    assert own["run_seconds"] == 5000 * own["step_seconds"]
+    assert f"trainer.val_check_interval={int(1800 / own['step_seconds'])} &" in printed
 
 
 @pytest.mark.parametrize("layout", [[PP2], [PP2, INTERLEAVED], [PP2, TP2]])
 def test_the_stages_hold_each_weight_once_but_tied_embeddings_twice(layout):
     plan = plan_of("gpt_sft", "trainer.devices=4", "model.vocab_size=512", *layout)
-    first, last = (plan.model.weights.share(plan.own.config, stage).total for stage in range(2))
+    first, last = (plan.weights.share(plan.own.config, stage).total for stage in range(2))
     tensor = plan.own.config.tensor_model_parallel_size
     layer = (12 * 64 * 64 + 7 * 64) // tensor + 6 * 64  # Norms and the biases of the row-parallel layers are whole.
-    assert first == 2 * layer + 512 * 64 // tensor + plan.model.spec.architecture.max_position_embeddings * 64
+    assert first == 2 * layer + 512 * 64 // tensor + plan.layouts.memory.spec.architecture.max_position_embeddings * 64
     assert last == 2 * layer + 512 * 64 // tensor + 2 * 64
 
 
@@ -108,7 +176,8 @@ def test_it_plans_for_the_largest_micro_batch_that_a_rank_will_cut(split, packed
     cut = [
         each for rank in (0, 1) for each in Splitter(**sizes, packed=packed, data_rank=rank, data_size=2).split(batch)
     ]
-    (heaviest,) = plan.model.workload.schedule(config, 2).heaviest(1)
+    schedule = plan.layouts.memory.workload.schedule(config, plan.own.budget.tokens, 2)
+    (heaviest,) = schedule.load(schedule.counts > 0, most_in_flight=1).heaviest
     assert heaviest.tokens == max(each.rows.tokens.numel() for each in cut)
 
 
@@ -120,8 +189,8 @@ def test_70b_is_refused_on_replicas_and_gets_layouts_that_fit(capsys):
     written = json.loads(Path("plan.json").read_text())
     own, *others = written["layouts"]
     assert written["parameters"] == 70_553_706_496
-    assert own["overrides"] == ["model.micro_batch_size=4"]
-    assert own["peak_bytes"] > 18 * written["parameters"]
+    assert own["overrides"] == []
+    assert own["peak_bytes"] > (6 + 12 / 64) * written["parameters"]
     assert all(18 * written["parameters"] / 64 < other["peak_bytes"] < 80 * 2**30 for other in others)
     pasted = plan_of("gpt_pretrain", *job, *others[0]["overrides"])
     assert pasted.own.peak.bytes == others[0]["peak_bytes"]
@@ -150,14 +219,13 @@ def test_a_pasted_layout_is_accepted_and_trains_the_same_run(recipe, own):
 def test_experts_are_shared_out_in_the_layouts_for_mixtral():
     job = [config_alone(transformers.MixtralConfig()), "model.data.seq_length=2048", "model.global_batch_size=64"]
     plan = plan_of("gpt_pretrain", *job, *ON_64_GPUS, "trainer.num_nodes=2")
-    weights = plan.model.weights
+    weights = plan.weights
     assert weights.active == 12_879_925_248  # As published.
     assert any(each.startswith("model.expert_model_parallel_size=") for each in plan.fitting[0].overrides)
 
     experts = 32 * 8 * 3 * 4096 * 14336
     dense = weights.total - experts
-    optimizer = replace(plan.own.config.optim, name="distributed_fused_adam")
-    parts = plan.model.peak(replace(plan.own.config, expert_model_parallel_size=8, optim=optimizer)).parts
+    parts = plan.layouts.choice(replace(plan.own.config, expert_model_parallel_size=8)).peak.parts
     assert parts["weights"] == 2 * (dense + experts // 8)
     assert parts["Adam's moments"] == 8 * weights.total // 16
 
@@ -174,13 +242,14 @@ def test_each_stage_has_the_activations_of_its_own_layers():
 
 def test_each_way_to_save_memory_lowers_its_own_part():
     job = ["trainer.accelerator=gpu", "trainer.devices=2", "trainer.precision=bf16"]
+    job += ["model.micro_batch_size=4", "model.optim.name=fused_adam"]
     plan = plan_of("gpt_dpo", *job)
     plain = plan.own.peak.parts
     assert plain["reference weights"] == plain["weights"]
     sharded = plan_of("gpt_dpo", *job, DISTRIBUTED).own.peak.parts
     assert 2 * sharded["Adam's moments"] == plain["Adam's moments"]
     assert plan_of("gpt_dpo", *job, LORA).own.peak.parts["reference weights"] < plain["weights"] / 4
-    recomputed = plan.model.peak(replace(plan.own.config, activations_checkpoint_granularity="full"))
+    recomputed = plan.layouts.choice(replace(plan.own.config, activations_checkpoint_granularity="full")).peak
     assert recomputed.parts["activations"] < plain["activations"] / 4
 
 
@@ -192,7 +261,7 @@ def test_each_way_to_save_memory_lowers_its_own_part():
         (["plan", "device_memory_gib=80GB"], "device_memory_gib is '80GB', but should be a valid number"),
         (["plan", "plan_file=."], r"Cannot write \. \(plan_file\)"),
         (["train", "plan_file=plan.json"], "plan_file is for `isotron plan` alone"),
-        (["validate", "device_memory_gib=80"], "device_memory_gib is for `isotron plan` alone"),
+        (["validate", "device_memory_gib=0.01"], "The job does not fit"),
     ],
 )
 def test_refusals(arguments, message):
@@ -226,7 +295,8 @@ if name == "scontrol":
 def test_the_script_hands_on_the_arguments_and_requeues_only_when_out_of_time(capsys):
     awkward = ['exp_manager.name="it\'s $HOME `a`\t[b] *"', "model.optim.betas=[0.9, 0.95]"]
     forgetful = "exp_manager.resume_if_exists=false"
-    main(["plan", "--config-name", "gpt_sft", *awkward, forgetful, "plan_file=plan.json", "device_memory_gib=99"])
+    memory = "device_memory_gib=99"
+    main(["plan", "--config-name", "gpt_sft", *awkward, forgetful, "plan_file=plan.json", memory])
     Path("job.sh").write_text("#!" + capsys.readouterr().out.partition("#!")[2])
     for name in ("srun", "scancel", "scontrol"):
         Path(name).write_text(SLURM)
@@ -240,7 +310,7 @@ def test_the_script_hands_on_the_arguments_and_requeues_only_when_out_of_time(ca
         assert subprocess.run(["bash", "job.sh"], env=environment | {"EXIT_CODE": str(code)}).returncode == code
     assert not Path("scontrol.json").exists()
     resuming = "exp_manager.resume_if_exists=true"
-    assert called("srun")[1:] == ["isotron", "train", "--config-name", "gpt_sft", *awkward, forgetful, resuming]
+    assert called("srun")[1:] == ["isotron", "train", "--config-name", "gpt_sft", *awkward, forgetful, memory, resuming]
 
     options = {"env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(["bash", "job.sh"], **options) as script:

@@ -164,7 +164,7 @@ def test_all_of_a_models_eos_tokens_stop_it_also_once_saved_and_exported(folder)
 
 def test_a_trainer_refuses_a_model_that_would_ignore_its_config(llama):
     cfg = isotron.load_recipe("gpt_sft", [*QUIET, "model.optim.lr=0.01", "trainer.max_steps=1"])
-    with pytest.raises(IsotronError, match=r"differ in model\.optim\.lr"):
+    with pytest.raises(IsotronError, match=r"differ in model\.micro_batch_size, model\.optim\.lr"):
         isotron.build_trainer(cfg).fit(MegatronGPTModel.restore_from(llama))
     trainer = isotron.build_trainer(cfg)
     trainer.fit(MegatronGPTModel.restore_from(llama, cfg.model, trainer=trainer))

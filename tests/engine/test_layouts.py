@@ -41,6 +41,8 @@ LAYOUTS = {
     "DP2 x PP2": (4, [PP2]),
     "CP4": (4, ["model.context_parallel_size=4"]),
     "PP4": (4, ["model.pipeline_model_parallel_size=4"]),
+    "PP2 uneven, recompute": (2, [PP2, "model.num_layers_in_last_pipeline_stage=1", RECOMPUTE]),
+    "PP3 uneven": (3, ["model.pipeline_model_parallel_size=3", "model.num_layers_in_first_pipeline_stage=2"]),
 }
 # Learned positions, tied and with biases; untied with norms inside attention; a sliding window.
 STEPS = [("gpt2", "true"), ("gpt2", "false"), ("qwen3", "true"), ("mistral-window", "true"), ("llama", "false")]

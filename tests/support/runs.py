@@ -24,9 +24,11 @@ QUIET = [
     "trainer.precision=32",
     f"trainer.accelerator={'gpu' if ON_GPU else 'cpu'}",
     "trainer.enable_progress_bar=false",
-    "model.micro_batch_size=4",  # A job's own choice would put most of these tiny batches into one micro-batch.
+    # Left to itself, a job would put most tiny batches into one micro-batch, and never replicate its optimizer.
+    "model.micro_batch_size=4",
+    "model.optim.name=fused_adam",
 ]
-CHOSEN = "model.micro_batch_size=null"
+CHOSEN = ["model.micro_batch_size=null", "model.optim.name=auto"]
 only_on_cpu = pytest.mark.skipif(ON_GPU, reason="It needs tensors on the host, or the CPU's bit-exact kernels.")
 
 # Answers of 0 to 40 bytes. Without EOS, the empty ones are fully masked.

@@ -64,7 +64,7 @@ def test_a_sweeps_folder_as_format_1_left_it_is_found(launch):
 def test_a_sweep_over_a_config_group_trains_each_job(launch):
     Path("conf/speed").mkdir(parents=True)
     for size in (1, 2):
-        Path(f"conf/speed/of{size}.yaml").write_text(f"# @package _global_\nmodel:\n  micro_batch_size: {size}\n")
+        Path(f"conf/speed/of{size}.yaml").write_text(f"# @package _global_\nmodel:\n  micro_batch_tokens: {size}\n")
     sweep = ["--config-dir", "conf", "-m", "exp_manager.explicit_log_dir=runs"]
     assert launch(*sweep, "+speed=of1,of2") == 2
     assert launch(*sweep, "+speed=of2,of1", "trainer.max_steps=2") == 2

@@ -1,0 +1,265 @@
+"""Running out of memory costs a retry, and the step that is taken again has the same gradient."""
+
+import ctypes
+import json
+import logging
+import re
+import resource
+import sys
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback
+
+from isotron import IsotronError
+from isotron.commands.launch.ranks import run_on_ranks
+from isotron.data.batching.budget import Budget
+from isotron.engine.compat import mcore
+from isotron.models import MegatronGPTModel
+from isotron.training.callbacks.probe import GradientProbe, relative_error
+from tests.support import balancing, reference
+from tests.support.ranks import PP2, TP2, run_cases
+from tests.support.recipes import RECIPE_TASKS
+from tests.support.runs import (
+    CHOSEN,
+    UNEVEN_ROWS,
+    bare_model,
+    final_weights,
+    logged,
+    on_rows,
+    only_on_cpu,
+    take_steps,
+    train,
+    write_jsonl,
+)
+
+pytestmark = only_on_cpu
+
+OVERLAPPED = ["model.optim.overlap_grad_sync=true", "model.optim.bucket_cap_mb=0.02"]
+# The rank that fails, the step from which it does, the pass, and the job's keys.
+ON_TWO_RANKS = {
+    "forward": ("gpt_sft", 1, 0, "forward", []),
+    "backward, replicated": ("gpt_sft", 0, 0, "backward", ["model.optim.name=fused_adam"]),
+    "overlapped, first step": ("gpt_sft", 1, 0, "backward", OVERLAPPED),
+    "overlapped, forward": ("gpt_sft", 1, 1, "forward", OVERLAPPED),
+    "overlapped, some buckets sent": (
+        "gpt_sft",
+        1,
+        1,
+        "backward",
+        [*OVERLAPPED, "model.optim.overlap_param_sync=true"],
+    ),
+    "pictures": ("neva_sft", 1, 1, "backward", OVERLAPPED),
+    "reference pass": ("gpt_dpo", 1, 0, "forward", []),
+    "embeddings": ("bert_embed", 0, 0, "backward", []),
+    "experts": ("experts", 1, 1, "forward", OVERLAPPED),
+}
+WIDE_ROWS = [{"input": f"{n}.", "output": "ab" * (n % 4 and 50 + 2 * n)} for n in range(32)]
+
+
+class SmallDevice(Callback):
+    """The third layer fails on micro-batches of more than `most_tokens`, or of more than one sample."""
+
+    def __init__(self, most_tokens=None, rank=0, from_step=0, when="forward", spares_recompute=False):
+        self._rank, self._from_step, self._when = rank, from_step, when
+        self._most_tokens, self._spares_recompute = most_tokens, spares_recompute
+        self.failures = 0
+
+    def on_fit_start(self, trainer, model):
+        self._trainer = trainer
+        self.attach(model)
+
+    def attach(self, model):
+        layers = [each for each in model.modules() if isinstance(each, mcore.TransformerLayer)]
+        model.network[0].register_forward_pre_hook(lambda chunk, inputs: setattr(self, "_batch", inputs[0]))
+        layers[len(layers) // 2].register_forward_hook(self._after_layer)
+
+    def _after_layer(self, layer, inputs, outputs):
+        batch, trainer = self._batch, getattr(self, "_trainer", None)
+        is_large = batch.num_tokens > self._most_tokens if self._most_tokens else len(batch.samples) > 1
+        is_due = trainer is None or (trainer.global_rank == self._rank and trainer.global_step >= self._from_step)
+        if not is_large or not is_due or (self._spares_recompute and layer.config.recompute_granularity):
+            return
+        if self._when == "forward":
+            self._fail()
+        elif outputs[0].requires_grad:
+            outputs[0].register_hook(self._fail)
+
+    def _fail(self, *_):
+        self.failures += 1
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
+class AddressLimit(Callback):
+    """While the second step computes its gradient, the kernel refuses one rank more than 350 MiB of new memory."""
+
+    def __init__(self, rank):
+        self._rank = rank
+
+    def on_train_batch_start(self, trainer, *args):
+        if (trainer.global_rank, trainer.global_step) == (self._rank, 1):
+            ctypes.CDLL(None).malloc_trim(0)
+            limit = psutil.Process().memory_info().vms + 350 * 2**20
+            resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+
+    def on_before_optimizer_step(self, *args):
+        resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+
+
+def steps_with(callback, recipe, *overrides, steps=3):
+    """Each step has the same weights and the same samples."""
+    probe = GradientProbe()
+    job = [f"trainer.max_steps={steps}", "trainer.limit_val_batches=0", "model.optim.lr=0", *overrides]
+    model = bare_model(recipe, *job, callbacks=[callback, probe])
+    loader = model._runtime.data.training
+    loader.batch = lambda step: type(loader).batch(loader, 0)
+    model.trainer.fit(model)
+    return (
+        probe.steps,
+        [model._runtime.budgeting.at(step) for step in range(steps)],
+        getattr(callback, "failures", None),
+    )
+
+
+@pytest.fixture
+def job(llama):
+    return [f"model.restore_from_path={llama}", *on_rows(write_jsonl("rows.jsonl", UNEVEN_ROWS)), *CHOSEN]
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    kinds = RECIPE_TASKS | {"experts": balancing.Experts}
+    return {name: kinds[name](tmp_path_factory.mktemp(name)) for name in {case[0] for case in ON_TWO_RANKS.values()}}
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tasks):
+    cases = {}
+    for name, (kind, rank, step, when, keys) in ON_TWO_RANKS.items():
+        device = SmallDevice(rank=rank, from_step=step, when=when)
+        cases[name] = partial(steps_with, device, tasks[kind].recipe, *tasks[kind].overrides, *CHOSEN, *keys)
+    return run_cases(2, cases)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux's limit on the address space.")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_real_allocation_failure_is_survived_with_the_same_gradient(tmp_path, ranks):
+    source = reference.save_tiny_model("llama", tmp_path / "m", intermediate_size=8192, num_hidden_layers=2)
+    rows = on_rows(write_jsonl(tmp_path / "rows.jsonl", WIDE_ROWS), len(WIDE_ROWS))
+    job = [f"model.restore_from_path={source}", *rows, *CHOSEN, "model.data.train_ds.max_seq_length=512"]
+    case = partial(steps_with, AddressLimit(ranks - 1), "gpt_sft", *job, steps=2)
+    results = run_cases(ranks, {"limited": case})["limited"]
+    for _, (before, after), _ in results:
+        assert after.tokens < 2000 < 4000 < before.tokens
+    unlimited, limited = results[0][0]
+    assert relative_error(limited.gradient, unlimited.gradient) < reference.TOLERANCE
+    reference.expected_step(source, WIDE_ROWS).check(limited)
+
+
+@pytest.mark.parametrize("name", ON_TWO_RANKS)
+def test_one_of_two_ranks_fails_and_both_take_the_step_again(tasks, on_two_ranks, name):
+    kind, rank, *_ = ON_TWO_RANKS[name]
+    results = on_two_ranks[name]
+    assert [bool(failures) for *_, failures in results] == [rank == 0, rank == 1]
+    assert results[0][1] == results[1][1]
+    expected = tasks[kind].expected_step()
+    for step in results[0][0]:
+        expected.check(step)
+
+
+@pytest.mark.parametrize("keys", [[], ["model.micro_batch_size=4", "model.loss.reduction=micro_batch_mean"]])
+def test_a_retry_keeps_the_dropout_and_the_reduction(job, keys, caplog):
+    job += ["model.hidden_dropout=0.2", "model.attention_dropout=0.2", *keys]
+    (expected,) = take_steps("gpt_sft", *job)
+    (step,), _, failures = steps_with(SmallDevice(70, when="backward"), "gpt_sft", *job, steps=1)
+    assert failures == caplog.text.count("Trying again with micro-batches of up to") > 0
+    assert step.loss == pytest.approx(expected.loss, rel=reference.TOLERANCE)
+    assert relative_error(step.gradient, expected.gradient) < reference.TOLERANCE
+
+
+def test_a_single_sample_is_recomputed_before_it_is_given_up(llama, job):
+    (step,), (budget,), _ = steps_with(SmallDevice(50, spares_recompute=True, when="forward"), "gpt_sft", *job, steps=1)
+    assert budget.recomputed_layers == 4
+    reference.expected_step(llama, UNEVEN_ROWS).check(step)
+
+
+def test_a_single_sample_that_cannot_fit_is_named_and_the_run_remembers_nothing(job):
+    with pytest.raises(IsotronError, match=r"rows\.jsonl:7 has 60 tokens, and does not fit even alone"):
+        train("gpt_sft", "run", *job, "trainer.limit_val_batches=0", callbacks=[SmallDevice(50)])
+    assert not Path("run/out_of_memory.jsonl").exists()
+
+
+def test_validation_and_scoring_try_again_too(llama, job):
+    train("gpt_sft", "roomy", *job)
+    train("gpt_sft", "small", *job, callbacks=[SmallDevice(70)])
+    assert logged("small", "val_loss") == pytest.approx(logged("roomy", "val_loss"), rel=reference.TOLERANCE)
+
+    model = MegatronGPTModel.restore_from(llama)
+    expected = model.score(UNEVEN_ROWS)
+    (device := SmallDevice(70)).attach(model)
+    assert model.score(UNEVEN_ROWS) == pytest.approx(expected, rel=reference.TOLERANCE)
+    failures = device.failures
+    model.score(UNEVEN_ROWS)
+    assert device.failures == failures > 0
+
+
+def test_the_run_remembers_from_which_step_on_and_resumes_bit_for_bit(job, caplog):
+    caplog.set_level(logging.INFO, "isotron")
+    job += [
+        "trainer.max_steps=5",
+        "trainer.val_check_interval=1",
+        "exp_manager.checkpoint_callback_params.save_last_k=-1",
+    ]
+    train("gpt_sft", "run", *job, callbacks=[SmallDevice(70, from_step=3, when="backward")])
+    whole = final_weights("run")
+    for step in range(2, 6):
+        Path(f"run/checkpoints/step-{step:08}").rename(f"step-{step}")
+    with Path("run/out_of_memory.jsonl").open("a") as file:
+        file.write('{"global_step": 0, "sett')
+    train("gpt_sft", "run", *job, callbacks=[device := SmallDevice(70, from_step=3, when="backward")])
+    assert (device.failures, final_weights("run")) == (0, whole)
+    assert "has run out of memory before, so from step 4 on it takes up to" in caplog.text
+
+    other_layout = train("gpt_sft", "run", *job, "trainer.max_steps=6", "model.activations_checkpoint_granularity=full")
+    assert other_layout._runtime.engine.budget == Budget(8192)
+
+
+def test_the_first_format_of_the_failures_file_is_read(job):
+    train("gpt_sft", "run", *job, "trainer.limit_val_batches=0", callbacks=[SmallDevice(150)])
+    (row,) = map(json.loads, Path("run/out_of_memory.jsonl").read_text().splitlines())
+    assert row.keys() == {"global_step", "setting", "tokens", "samples", "origin", "kept_activations"}
+
+
+def test_another_error_is_not_taken_for_a_lack_of_memory(job):
+    class Broken(SmallDevice):
+        def _fail(self, *_):
+            raise RuntimeError("Something else")
+
+    with pytest.raises(RuntimeError, match="Something else"):
+        steps_with(Broken(), "gpt_sft", *job)
+
+
+def train_on_a_small_device(*job):
+    train("gpt_sft", "run", *job, callbacks=[SmallDevice(80, rank=1, from_step=1, when="backward")])
+    if dist.get_rank() == 0:
+        Path("finished").touch()
+
+
+@pytest.mark.parametrize("layout", [TP2, PP2])
+def test_other_layouts_stop_and_the_same_command_resumes_with_a_smaller_budget(job, layout):
+    job += ["trainer.max_steps=3", "trainer.val_check_interval=1", "model.optim.eps=1e-2"]
+    train("gpt_sft", "one rank", *job)
+    job += [layout, "model.micro_batch_tokens=150"]
+    with pytest.raises(
+        IsotronError, match="Run the same command again: it resumes with micro-batches of up to"
+    ) as stop:
+        run_on_ranks(train_on_a_small_device, 2, *job)
+    assert int(re.search(r"up to (\d+) tokens", str(stop.value))[1]) <= 75
+    run_on_ranks(train_on_a_small_device, 2, *job)
+    assert Path("finished").exists()
+    for name in ("reduced_train_loss", "grad_norm"):
+        assert logged("run", name) == pytest.approx(logged("one rank", name), rel=reference.TOLERANCE)
