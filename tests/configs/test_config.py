@@ -10,6 +10,8 @@ from isotron.configs.section import keys_of
 from isotron.engine.learning_rate import learning_rate
 from tests.support.runs import bare_model
 
+STAGES, LAST_STAGE = "model.pipeline_model_parallel_size", "model.num_layers_in_last_pipeline_stage"
+
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_has_every_key_of_its_schema(name):
@@ -49,6 +51,16 @@ def test_all_problems_are_reported_together():
         ("gpt_sft", ["model.sequence_parallel=true"], "needs model.tensor_model_parallel_size above 1"),
         ("gpt_sft", ["model.tensor_model_parallel_size=3"], r"\(3\) must divide model.num_attention_heads \(4\)"),
         ("gpt_sft", ["model.pipeline_model_parallel_size=3"], r"\(3\) must divide model.num_layers \(4\)"),
+        ("gpt_sft", [f"{LAST_STAGE}=1"], "needs model.pipeline_model_parallel_size above 1"),
+        ("gpt_sft", [f"{STAGES}=3", f"{LAST_STAGE}=1"], r"3 of model.num_layers \(4\) are left.*other stages \(2\)"),
+        ("gpt_sft", [f"{STAGES}=2", f"{LAST_STAGE}=4"], r"0 of model.num_layers \(4\) are left"),
+        ("gpt_sft", [f"{STAGES}=2", f"{LAST_STAGE}=1", "model.num_layers_in_first_pipeline_stage=1"], "must add up to"),
+        (
+            "gpt_sft",
+            [f"{STAGES}=2", f"{LAST_STAGE}=1", "model.virtual_pipeline_model_parallel_size=2"],
+            r"are \[3, 1\]",
+        ),
+        ("t5_sft", [f"{STAGES}=2", f"{LAST_STAGE}=1"], "take a stage each, so model.num_layers_in_last"),
         ("gpt_sft", ["model.context_parallel_size=2"], r"trainer.devices x trainer.num_nodes \(1\) must be a multiple"),
         ("gpt_sft", ["trainer.num_nodes=2"], "with torchrun or srun"),
         (

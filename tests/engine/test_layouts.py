@@ -41,7 +41,7 @@ LAYOUTS = {
     "DP2 x PP2": (4, [PP2]),
     "CP4": (4, ["model.context_parallel_size=4"]),
     "PP4": (4, ["model.pipeline_model_parallel_size=4"]),
-    "PP2 uneven, recompute": (2, [PP2, "model.num_layers_in_last_pipeline_stage=1", RECOMPUTE]),
+    "PP2 uneven recompute": (2, [PP2, "model.num_layers_in_last_pipeline_stage=1", RECOMPUTE]),
     "PP3 uneven": (3, ["model.pipeline_model_parallel_size=3", "model.num_layers_in_first_pipeline_stage=2"]),
 }
 # Learned positions, tied and with biases; untied with norms inside attention; a sliding window.
@@ -253,3 +253,10 @@ def test_a_step_with_shared_prefixes_equals_transformers(on, expected_shared, na
 def test_bf16_runs_across_stages(on, folder, plain_run):
     assert on(2)["bf16"]
     assert logged(folder / "bf16", "val_loss") == pytest.approx(logged(plain_run, "val_loss"), rel=1e-2)
+
+
+def test_uneven_interleaved_stages_give_the_step_of_one_rank():
+    job = ["gpt_sft", "model.num_layers=6", "model.micro_batch_size=2"]
+    stages = [PP2, INTERLEAVED, "model.num_layers_in_last_pipeline_stage=2"]
+    (step,) = run_cases(2, {"step": partial(take_steps, *job, *stages)})["step"][0]
+    assert relative_error(step.gradient, take_steps(*job)[0].gradient) < reference.TOLERANCE

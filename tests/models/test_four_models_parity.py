@@ -26,6 +26,7 @@ SPLITS = {
     "PP2": (2, ["model.micro_batch_size=2", PP2]),
     "CP2": (2, [CP2]),
     "PP2 interleaved": (2, [PP2, INTERLEAVED, "model.micro_batch_tokens=120"]),
+    "PP2 uneven": (2, [PP2, "model.num_layers_in_first_pipeline_stage=1"]),
     "DP2 x PP2": (4, ["model.micro_batch_tokens=60", PP2, DISTRIBUTED]),
     "TP2 x PP2 SP": (4, [TP2, PP2, SP, RECOMPUTE]),
 }
@@ -34,7 +35,7 @@ CASES = [
     (name, split)
     for name in TASKS
     for split in VARIANTS.get(name, SPLITS)
-    if not (name == "t5" and split in ("CP2", "PP2 interleaved"))
+    if not (name == "t5" and split in ("CP2", "PP2 interleaved", "PP2 uneven"))
 ]
 # What transformers' classes lack: a pre-LN BERT, and a linear projector.
 OWN_SHAPES = [(recipe, layout) for recipe in ("bert_pretrain", "neva_sft") for layout in (TP2, PP2)]

@@ -5,6 +5,7 @@ import re
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -16,12 +17,14 @@ from isotron import IsotronError
 from isotron.commands.main import main
 from isotron.commands.plan.planner import make_plan
 from isotron.configs.job import RECIPES, parse_job
+from isotron.data.batching.budget import Budget
 from isotron.engine.compat import mcore
 from isotron.engine.step import Engine
 from isotron.models import MegatronGPTModel
 from isotron.models.identity import job_id
+from isotron.planning.budgets import BudgetChooser
 from isotron.planning.machine import GIB
-from tests.support import reference
+from tests.support import balancing, reference
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.ranks import CP2, PP2, TP2, run_cases
 from tests.support.recipes import RECIPE_TASKS
@@ -100,6 +103,15 @@ def test_only_the_step_with_a_long_sample_recomputes_and_only_as_much_as_it_need
     assert [each.recomputed for each in passes] == [0, 0, 2]
     for step, first in zip(steps, (0, 7, 14), strict=True):
         reference.expected_step(llama, ROWS[first : first + 7]).check(step)
+
+
+@pytest.mark.parametrize("recipe", ["bert_pretrain", "bert_embed", "t5_sft", "neva_pretrain", "experts"])
+def test_every_model_can_recompute_some_layers_for_a_step(tmp_path, monkeypatch, recipe):
+    monkeypatch.setattr(BudgetChooser, "choose", lambda *_: Budget(100, recomputed_layers=2))
+    task = (RECIPE_TASKS | {"experts": balancing.Experts})[recipe](tmp_path)
+    with patch.object(mcore.tensor_parallel, "checkpoint", wraps=mcore.tensor_parallel.checkpoint) as recompute:
+        task.expected_step().check(take_steps(task.recipe, *task.overrides, *CHOSEN)[0])
+    assert recompute.called
 
 
 def test_less_memory_gives_smaller_micro_batches(llama, passes):
