@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import bert_tasks, costs, experts, generation, prefixes, races, start_up
-from benchmarks.harness import CPU_TIME, Setup, hardware
+from benchmarks.harness import CPU_TIME, WARM_UP, Setup, hardware
 from isotron.commands.console import configure_console
 
 SUITES = {
@@ -38,12 +38,16 @@ parser.add_argument(
 parser.add_argument("--only", nargs="+", choices=SUITES)
 parser.add_argument("--precision", choices=("32", "bf16"), help="of the races; by default bf16 where there is any")
 parser.add_argument("--rounds", type=int, default=3, help="runs of each contender")
-parser.add_argument("--steps", type=int, default=2, help="timed global batches in a run, after one to warm up")
+parser.add_argument("--steps", type=int, default=3, help="timed global batches in a run, after the warm-up")
+parser.add_argument(
+    "--warm-up", type=int, default=2, choices=range(1, 10), metavar="N", help="batches that are not timed"
+)
 parser.add_argument("--gpt", default="HuggingFaceTB/SmolLM2-135M", help="a Llama, by its Hub name or folder")
 parser.add_argument("--bert", default="google-bert/bert-base-uncased")
 parser.add_argument("--t5", default="google/flan-t5-small")
 parser.add_argument("--cpu-time", action="store_true", help="for a busy machine without a GPU: one thread's CPU time")
 options = vars(parser.parse_args())
+os.environ[WARM_UP] = str(options.pop("warm_up"))
 if options.pop("cpu_time"):
     os.environ.update({CPU_TIME: "1", "OMP_NUM_THREADS": "1"})
     torch.set_num_threads(1)

@@ -13,8 +13,9 @@ import transformers
 
 import isotron
 from benchmarks import hugging_face
-from benchmarks.harness import Setup, as_source, device, print_table, run_alone, with_spread
+from benchmarks.harness import Contender, Setup, as_source, compete, device, print_table, run_alone, with_spread
 from benchmarks.ours import open_model
+from benchmarks.races import ROUTES_TO_ONEDNN, hand_picked
 from isotron.commands.main import main
 from isotron.models import MegatronBertModel
 
@@ -32,8 +33,8 @@ def classify(setup: Setup) -> None:
     records = _read(setup.data)
     middle = median(len(row["output"]) for row in records)
     labelled = [{"text": row["input"], "label": int(len(row["output"]) > middle)} for row in records]
-    rows = _write(setup.scratch / "classes.jsonl", labelled, (setup.steps + 1) * CLASSIFY_BATCH)
-    overrides = _overrides(setup, setup.bert, rows, CLASSIFY_BATCH, setup.steps + 1)
+    rows = _write(setup.scratch / "classes.jsonl", labelled, setup.batches * CLASSIFY_BATCH)
+    overrides = _overrides(setup, setup.bert, rows, CLASSIFY_BATCH, setup.batches)
     shared = {"model": setup.bert, "rows": rows, "global_batch": CLASSIFY_BATCH, "bf16": _is_bf16(overrides)}
     peers = {
         f"Trainer, micro-batch {size}": partial(run_alone, "bert_tasks.trainer", micro_batch=size, **shared)
@@ -41,18 +42,20 @@ def classify(setup: Setup) -> None:
             (8, 32) if device() == "cuda" else (1, 2, 4)
         )  # On the CPU, padding soon costs more than size gains.
     }
-    _race(setup, f"Classifying with {setup.bert}", CLASSIFY_BATCH, _ours("bert_classify", overrides), peers)
+    ours = _our_defaults("bert_classify", overrides)
+    ours.append(hand_picked(partial(_ours, "bert_classify", overrides), sizes=(4, 8, 16, 32), tokens=(512,)))
+    _race(setup, f"Classifying with {setup.bert}", CLASSIFY_BATCH, ours, peers)
 
 
 def embed(setup: Setup) -> None:
-    rows = _write(setup.scratch / "pairs.jsonl", _pairs(setup), (setup.steps + 1) * EMBED_BATCH)
-    overrides = _overrides(setup, EMBEDDER, rows, EMBED_BATCH, setup.steps + 1)
+    rows = _write(setup.scratch / "pairs.jsonl", _pairs(setup), setup.batches * EMBED_BATCH)
+    overrides = _overrides(setup, EMBEDDER, rows, EMBED_BATCH, setup.batches)
     shared = {"rows": rows, "bf16": _is_bf16(overrides)}
     peers = {
         f"sentence-transformers, mini-batch {size}": partial(run_alone, "bert_tasks.cached", mini_batch=size, **shared)
         for size in (8, 32)
     }
-    _race(setup, f"Embedding with {EMBEDDER}", EMBED_BATCH, _ours("bert_embed", overrides), peers)
+    _race(setup, f"Embedding with {EMBEDDER}", EMBED_BATCH, _our_defaults("bert_embed", overrides), peers)
 
 
 def embed_memory(setup: Setup) -> None:
@@ -137,28 +140,29 @@ def cached(rows: str, mini_batch: int, bf16: bool) -> dict[str, float]:
     return hugging_face.timed(sentence_transformers.SentenceTransformerTrainer(network, config, data, loss=loss))
 
 
-def _race(setup: Setup, title: str, batch: int, ours: Callable[[], dict[str, Any]], peers: Contenders) -> None:
-    """The first round tries each of the peer's sizes. The others repeat its best."""
-    contenders = {"Isotron": ours, **peers}
-    runs = {name: [call()] for name, call in contenders.items()}
-    best = min(peers, key=lambda name: runs[name][0]["seconds"])
-    for name in ["Isotron", best] * (setup.rounds - 1):
-        runs[name].append(contenders[name]())
-    seconds = {name: [run["seconds"] for run in own] for name, own in runs.items()}
+def _race(setup: Setup, title: str, batch: int, ours: list[list[Contender]], peers: Contenders) -> None:
+    teams = [*ours, [Contender(name, call) for name, call in peers.items()]]
+    compete(teams, setup.rounds)
     rows = [
         [
-            name,
-            with_spread([setup.steps * batch / each for each in times], ".1f"),
-            f"{median(times) / median(seconds['Isotron']):.2f}x",
-            f"{max(run['peak'] for run in runs[name]):.2f}",
+            contender.name,
+            with_spread([setup.steps * batch / run["seconds"] for run in contender.runs], ".1f"),
+            f"{contender.seconds / teams[0][0].seconds:.2f}x",
+            f"{max(run['peak'] for run in contender.runs):.2f}",
         ]
-        for name, times in seconds.items()
+        for team in teams
+        for contender in team
     ]
     print_table(f"{title}, {batch} records a step", ["", "records/s", "Isotron's lead", "peak GiB"], rows)
 
 
-def _ours(recipe: str, overrides: list[str]) -> Callable[[], dict[str, Any]]:
-    return partial(run_alone, "ours.run", recipe=recipe, overrides=overrides, scoring=False)
+def _ours(recipe: str, overrides: list[str], *keys: str, **arguments: Any) -> Callable[[], dict[str, Any]]:
+    return partial(run_alone, "ours.run", recipe=recipe, overrides=[*overrides, *keys], scoring=False, **arguments)
+
+
+def _our_defaults(recipe: str, overrides: list[str]) -> list[list[Contender]]:
+    routed = [Contender("Isotron with its routing to oneDNN", _ours(recipe, overrides, with_onednn=True))]
+    return [[Contender("Isotron", _ours(recipe, overrides))], *[routed] * ROUTES_TO_ONEDNN]
 
 
 def _overrides(setup: Setup, model: str, rows: Path, batch: int, steps: int) -> list[str]:

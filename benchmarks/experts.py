@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from benchmarks import ours
-from benchmarks.harness import Setup, now, print_table, run_alone, with_spread
-from benchmarks.races import Contender, Race
+from benchmarks.harness import Contender, Setup, now, print_table, run_alone, warm_up_steps, with_spread
+from benchmarks.races import Race
 from benchmarks.workload import short_rows
 from isotron.engine.step import Engine
 
@@ -32,9 +32,10 @@ BALANCED = "model.moe_aux_loss_coeff=0.01"
 def race(setup: Setup) -> None:
     folder = _save_model(setup.scratch / "Qwen3-MoE", setup.gpt)
     race = Race(setup, "gpt_sft", str(folder), f"model.data.train_ds.file_names='{short_rows(setup, setup.gpt)}'")
-    call = partial(run_alone, "experts.balanced_run", overrides=race.overrides)
-    race.enter(balanced := Contender("Isotron with the balancing loss", call))
-    race.add_ours("Isotron with it, micro-batch 16", BALANCED, "model.micro_batch_size=16")
+    race.add_hand_picked(sizes=(4, 8, 16), tokens=(1024,))
+    race.add_ours("Isotron with the balancing loss", BALANCED)
+    call = partial(run_alone, "experts.balanced_run", overrides=[*race.overrides, "model.micro_batch_size=4"])
+    race.enter(balanced := Contender("the same at micro-batch 4, which needs a first pass", call))
     for name, sizes in IMPLEMENTATIONS.items():
         arguments = {"kind": "gpt", "model": folder, "experts_implementation": name}
         race.add(f"Trainer, {name}", "hugging_face.train", sizes, **arguments)
@@ -58,7 +59,7 @@ def balanced_run(overrides: list[str]) -> dict[str, Any]:
 
     with patch.object(Engine, "_balancing", timed):
         outcome = ours.run("gpt_sft", [*overrides, BALANCED], scoring=False)
-    first = sum(times[1:])
+    first = sum(times[warm_up_steps() :])
     return outcome | {"first_pass": first / (outcome["seconds"] - first)}
 
 

@@ -1,4 +1,4 @@
-"""Runs a contender in a process of its own, so that none inherits another's memory or allocator settings."""
+"""Runs a contender in a process of its own, so that none inherits another's memory."""
 
 import json
 import os
@@ -9,15 +9,21 @@ import statistics
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from isotron.allocator import keep_freed_memory
+from isotron.commands.main import collect_garbage_rarely
+
 CPU_TIME = "ISOTRON_BENCHMARK_CPU_TIME"
 """Where this variable is set, contenders are timed by their own use of the processor."""
+WARM_UP = "ISOTRON_BENCHMARK_WARM_UP"
+"""The variable that tells contenders how many steps to take before the clock starts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +37,37 @@ class Setup:
     bert: str
     t5: str
     scratch: Path
+
+    @property
+    def batches(self) -> int:
+        return warm_up_steps() + self.steps
+
+
+@dataclass
+class Contender:
+    name: str
+    call: Callable[[], dict[str, Any]]
+    runs: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(run["seconds"] for run in self.runs)
+
+
+def compete(teams: Sequence[Sequence[Contender]], rounds: int) -> None:
+    """Run every contender once, in turn. The later rounds repeat the best of each team."""
+    for number in range(rounds):
+        for team in teams:
+            for contender in [min(team, key=lambda each: each.runs[0]["seconds"])] if number else team:
+                contender.runs.append(contender.call())
+
+
+def warm_up_steps() -> int:
+    return int(os.environ.get(WARM_UP, 1))
+
+
+def timed_seconds(ends_of_steps: Sequence[float]) -> float:
+    return ends_of_steps[-1] - ends_of_steps[warm_up_steps() - 1]
 
 
 def run_alone(function: str, **arguments: Any) -> dict[str, Any]:
@@ -104,6 +141,8 @@ def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()  # Every contender gets the settings of the `isotron` command.
+    keep_freed_memory()
     module, _, name = sys.argv[1].rpartition(".")
     outcome = getattr(import_module(f"benchmarks.{module}"), name)(**json.loads(sys.argv[2]))
     print("\n" + json.dumps({"peak": peak_memory(), **(outcome or {})}))

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.harness import device, now
+from benchmarks.harness import device, now, timed_seconds, warm_up_steps
 
 
 class Clock(transformers.TrainerCallback):
@@ -60,9 +60,10 @@ def evaluate(model: str, rows: str, **settings: Any) -> dict[str, float]:
     config = transformers.TrainingArguments(**arguments(**settings), prediction_loss_only=True)
     trainer = transformers.Trainer(network, config, padded)
     samples = json.loads(Path(rows).read_text())
-    trainer.evaluate(samples[: settings["global_batch"]])
+    first_timed = warm_up_steps() * settings["global_batch"]
+    trainer.evaluate(samples[:first_timed])
     start = now()
-    trainer.evaluate(samples[settings["global_batch"] :])
+    trainer.evaluate(samples[first_timed:])
     return {"seconds": now() - start}
 
 
@@ -100,4 +101,4 @@ def timed(trainer: Any) -> dict[str, float]:
     trainer.add_callback(clock := Clock())
     trainer.train()
     last = [entry for entry in trainer.state.log_history if "grad_norm" in entry][-1]
-    return {"seconds": clock.times[-1] - clock.times[0], "loss": last["loss"], "grad_norm": last["grad_norm"]}
+    return {"seconds": timed_seconds(clock.times), "loss": last["loss"], "grad_norm": last["grad_norm"]}

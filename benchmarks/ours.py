@@ -1,4 +1,4 @@
-"""Isotron as a contender, with a recipe's default settings and the allocator settings of its command."""
+"""Isotron as a contender, with a recipe's default settings."""
 
 from typing import Any
 
@@ -6,11 +6,10 @@ from lightning.pytorch import Callback
 from safetensors.torch import save_file
 
 import isotron
-from benchmarks.harness import now, peak_memory
-from isotron.allocator import keep_freed_memory
+from benchmarks.harness import now, peak_memory, timed_seconds
 from isotron.commands.launch.jobs import build_model
-from isotron.commands.main import collect_garbage_rarely
 from isotron.configs.job import parse_job
+from isotron.engine.nn import cpu_kernels
 from isotron.training.trainer import bare_trainer
 
 
@@ -29,17 +28,20 @@ def open_model(recipe: str, overrides: list[str], *callbacks: Callback) -> Any:
     return build_model(job, bare_trainer(job, callbacks))
 
 
-def run(recipe: str, overrides: list[str], scoring: bool, gradient_file: str | None = None) -> dict[str, Any]:
-    collect_garbage_rarely()
-    keep_freed_memory()
+def run(
+    recipe: str, overrides: list[str], scoring: bool, gradient_file: str | None = None, with_onednn: bool = False
+) -> dict[str, Any]:
+    """Time a job. Unless `with_onednn` is set, its matmuls go to the same library as its peers'."""
+    cpu_kernels._PREFERS_ONEDNN &= with_onednn
     model = open_model(recipe, overrides, clock := Clock())
     (model.trainer.validate if scoring else model.trainer.fit)(model)
     runtime = model._runtime
     metrics = runtime.strategy.latest_metrics
     outcome = {
-        "seconds": clock.times[-1] - clock.times[0],
+        "seconds": timed_seconds(clock.times),
         "peak": peak_memory(),
         "kernels": runtime.engine.backend.fused_kernels,
+        "tokens_at_once": runtime.engine.budget.tokens,
         "loss": metrics.get("reduced_train_loss"),
         "grad_norm": metrics.get("grad_norm"),
     }

@@ -21,18 +21,15 @@ def few_shot(setup: Setup) -> None:
     rows = _problems(setup)
     examples = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows[:SHOTS])
 
-    def records(start: str, chosen: list[dict[str, str]]) -> list[dict[str, str]]:
-        return [{"input": f"{start}Question: {row['question']}\nAnswer:", "output": row["answer"]} for row in chosen]
-
-    # The batch that warms up has no examples, since a peer takes minutes for one that has.
-    data = _in_order(setup, records("", rows[-GLOBAL_BATCH:]) + records(examples, rows[SHOTS:]))
+    records = [
+        {"input": f"{examples}Question: {row['question']}\nAnswer:", "output": row["answer"]} for row in rows[SHOTS:]
+    ]
+    data = _in_order(setup, records)
     as_trl = ["model.loss.reduction=per_token", "model.optim.lr=0", "model.data.train_ds.max_seq_length=2048"]
-    race = Race(setup, "gpt_sft", setup.gpt, *data, *as_trl)
     shared, apart = (setup.scratch / f"{name}.safetensors" for name in ("shared", "apart"))
-    race.add_ours(
-        f"Isotron, micro-batch {GLOBAL_BATCH}", f"model.micro_batch_size={GLOBAL_BATCH}", gradient_file=shared
-    )
-    race.add_ours("Isotron without sharing, micro-batch 2", APART, "model.micro_batch_size=2", gradient_file=apart)
+    race = Race(setup, "gpt_sft", setup.gpt, *data, *as_trl, gradient_file=shared)
+    race.add_hand_picked(sizes=(4, 8, 16), tokens=(2048,))
+    race.add_ours("Isotron without sharing", APART, gradient_file=apart)
     race.add("TRL", "hugging_face.sft", (1, 2), model=setup.gpt, learning_rate=0.0)
     race.run("Four-shot fine-tuning of")
 
@@ -46,7 +43,7 @@ def few_shot(setup: Setup) -> None:
 def dpo(setup: Setup) -> None:
     """The rejected answer is that of another problem. Both answers and the question are cut to the shortest of them."""
     tokenizer = AutoTokenizer.from_pretrained(setup.gpt)
-    rows = _problems(setup)[: 2 * (setup.steps + 1) * GLOBAL_BATCH]
+    rows = _problems(setup)[: 2 * setup.batches * GLOBAL_BATCH]
     pairs = []
     for own, other in zip(rows[::2], rows[1::2], strict=True):
         parts = [tokenizer.encode(text) for text in (own["question"], f" {own['answer']}", f" {other['answer']}")]

@@ -1,7 +1,6 @@
 """Training and validation, against each peer at its best micro-batch size."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -9,22 +8,27 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import Setup, as_source, device, print_table, run_alone, with_spread
+from benchmarks.harness import Contender, Setup, as_source, compete, device, print_table, run_alone, with_spread
 from benchmarks.workload import GLOBAL_BATCH, Workload, matrix_rate, short_rows
 from isotron.data.corpus.preprocess import preprocess
 from isotron.data.text.tokenizer import load_tokenizer
+from isotron.engine.nn import cpu_kernels
+
+ROUTES_TO_ONEDNN = device() == "cpu" and cpu_kernels._PREFERS_ONEDNN
 
 
-@dataclass
-class Contender:
-    name: str
-    call: Callable[[], dict[str, Any]]
-    runs: list[dict[str, Any]] = field(default_factory=list)
+def hand_picked(
+    call_with: Callable[[str], Callable[[], dict[str, Any]]], sizes: Sequence[int], tokens: Sequence[int]
+) -> list[Contender]:
+    """Make a team of the splits that a user might try in place of the job's own choice."""
+    keys = {f"micro-batch {size}": f"model.micro_batch_size={size}" for size in sizes}
+    keys |= {f"{count:,} tokens at once": f"model.micro_batch_tokens={count}" for count in tokens}
+    return [Contender(f"Isotron, {name}", call_with(key)) for name, key in keys.items()]
 
 
 def gpt(setup: Setup) -> None:
     race = Race(setup, "gpt_sft", setup.gpt, f"model.data.train_ds.file_names='{short_rows(setup, setup.gpt)}'")
-    race.add_ours("Isotron, micro-batch 8", "model.micro_batch_size=8")
+    race.add_hand_picked(sizes=(4, 8, 16), tokens=(512, 1024))
     race.add("TRL", "hugging_face.sft", (1, 2, 4), model=setup.gpt)
     if race.work.dtype == torch.bfloat16:
         race.add("TRL with bf16 weights", "hugging_face.sft", (1,), model=setup.gpt, pure_bf16=True)
@@ -55,8 +59,16 @@ def t5(setup: Setup) -> None:
 
 
 class Race:
-    def __init__(self, setup: Setup, recipe: str, model: str, *data: str, scoring: bool = False) -> None:
-        batches = setup.steps + 1
+    def __init__(
+        self,
+        setup: Setup,
+        recipe: str,
+        model: str,
+        *data: str,
+        scoring: bool = False,
+        gradient_file: Path | None = None,
+    ) -> None:
+        batches = setup.batches
         overrides = [f"model.restore_from_path='{as_source(model)}'", f"model.global_batch_size={GLOBAL_BATCH}", *data]
         overrides.append(f"trainer.limit_val_batches={batches}" if scoring else f"trainer.max_steps={batches}")
         overrides += [f"trainer.precision={setup.precision}"] if setup.precision else []
@@ -67,7 +79,9 @@ class Race:
         self._ours = partial(run_alone, "ours.run", recipe=recipe, scoring=scoring)
         self.overrides = overrides
         self._teams: list[list[Contender]] = []
-        self.add_ours("Isotron")
+        self.add_ours("Isotron", gradient_file=gradient_file)
+        if ROUTES_TO_ONEDNN:
+            self.add_ours("Isotron with its routing to oneDNN", with_onednn=True)
 
     @property
     def contenders(self) -> list[Contender]:
@@ -75,6 +89,11 @@ class Race:
 
     def add_ours(self, name: str, *overrides: str, **arguments: Any) -> None:
         self.enter(Contender(name, partial(self._ours, overrides=[*self.overrides, *overrides], **arguments)))
+
+    def add_hand_picked(self, sizes: Sequence[int], tokens: Sequence[int]) -> None:
+        self._teams.append(
+            hand_picked(lambda key: partial(self._ours, overrides=[*self.overrides, key]), sizes, tokens)
+        )
 
     def enter(self, contender: Contender) -> None:
         self._teams.append([contender])
@@ -88,14 +107,10 @@ class Race:
         self._teams.append([Contender(f"{name}, micro-batch {n}", partial(call, micro_batch=n)) for n in sizes])
 
     def run(self, job: str = "Training") -> None:
-        """The first round tries every size. The others repeat each peer's best."""
-        for number in range(self._rounds):
-            for team in self._teams:
-                for contender in [min(team, key=lambda each: each.runs[0]["seconds"])] if number else team:
-                    contender.runs.append(contender.call())
+        compete(self._teams, self._rounds)
         rate = matrix_rate(self.work.dtype)
         rows = []
-        ours = median(run["seconds"] for run in self._teams[0][0].runs)
+        ours = self._teams[0][0].seconds
         for contender in self.contenders:
             times = [run["seconds"] for run in contender.runs]
             peak = max(run["peak"] for run in contender.runs)
@@ -104,6 +119,6 @@ class Race:
             rows.append([contender.name, speed, f"{median(times) / ours:.2f}x", f"{peak:.2f}", f"{share:.0%}"])
         precision = str(self.work.dtype).removeprefix("torch.")
         title = (
-            f"{job} {self._model} in {precision}: {self.work.tokens:,} tokens; matrix rate {rate / 1e9:,.0f} GFLOP/s"
+            f"{job} {self._model} in {precision}: {self.work.tokens:,} tokens; matmul rate {rate / 1e9:,.0f} GFLOP/s"
         )
-        print_table(title, ["", "tokens/s", "Isotron's lead", "peak GiB", "of the matrix rate"], rows)
+        print_table(title, ["", "tokens/s", "Isotron's lead", "peak GiB", "of the matmul rate"], rows)

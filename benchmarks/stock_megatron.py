@@ -10,7 +10,7 @@ from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
-from benchmarks.harness import device, now
+from benchmarks.harness import device, now, timed_seconds
 from benchmarks.hugging_face import padded
 from isotron.configs.architecture import GPTArchitecture
 from isotron.convert.source import open_source
@@ -18,7 +18,9 @@ from isotron.engine.compat import adapter, mcore
 from isotron.engine.parallel.groups import on_loopback
 
 
-def train(model: str, rows: str, global_batch: int, micro_batch: int, bf16: bool) -> dict[str, float]:
+def train(
+    model: str, rows: str, global_batch: int, micro_batch: int, bf16: bool, dropout: float = 0
+) -> dict[str, float]:
     samples = json.loads(Path(rows).read_text())
     times = []
     torch.compiler.set_stance("force_eager" if device() == "cpu" else "default")  # No contender has a compiler there.
@@ -30,7 +32,7 @@ def train(model: str, rows: str, global_batch: int, micro_batch: int, bf16: bool
             mcore.parallel_state.initialize_model_parallel()
         mcore.tensor_parallel.model_parallel_cuda_manual_seed(0)
         with adapter.cuda_tensor_methods(torch.device(device())):
-            network = _network(model, bf16)
+            network = _network(model, bf16, dropout)
             options = mcore.OptimizerConfig(lr=1e-4, bf16=bf16, params_dtype=network.config.params_dtype)
             optimizer = mcore.get_megatron_optimizer(options, [network])
         for group in optimizer.param_groups:
@@ -51,7 +53,7 @@ def train(model: str, rows: str, global_batch: int, micro_batch: int, bf16: bool
             with adapter.cuda_tensor_methods(torch.device(device())):
                 optimizer.step()
             times.append(now())
-    return {"seconds": times[-1] - times[0], "loss": float(reports[-1]["loss"])}
+    return {"seconds": timed_seconds(times), "loss": float(reports[-1]["loss"])}
 
 
 def _on_this_device() -> AbstractContextManager[None]:
@@ -64,7 +66,7 @@ def _on_this_device() -> AbstractContextManager[None]:
     return adapter._bound([*bindings, (vars(rotary_pos_embedding), "torch", for_rope)])
 
 
-def _network(model: str, bf16: bool) -> Any:
+def _network(model: str, bf16: bool, dropout: float) -> Any:
     source = open_source(model, "gpt", GPTArchitecture)
     shape = source.architecture
     weights = source.weights()
@@ -76,8 +78,8 @@ def _network(model: str, bf16: bool) -> Any:
         activation_func=torch.nn.functional.silu,
         gated_linear_unit=True,
         add_bias_linear=False,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
+        hidden_dropout=dropout,
+        attention_dropout=dropout,
         bf16=bf16,
         params_dtype=dtype,
         perform_initialization=False,

@@ -11,7 +11,6 @@ from transformers import AutoTokenizer
 from benchmarks.harness import Setup, device, now
 from benchmarks.ours import open_model
 from isotron.data.samples import LANGUAGE_MODELLING, NO_LABEL, SENTENCE_ORDER, Sample
-from isotron.engine.nn.cpu_kernels import product
 
 GLOBAL_BATCH = 16
 LONGEST_ROW = 512
@@ -31,13 +30,11 @@ class Workload:
     def of(cls, setup: Setup, recipe: str, overrides: list[str], scoring: bool = False) -> "Workload":
         model = open_model(recipe, overrides)
         batches = iter(model._runtime.data.evaluation("validation") if scoring else model._runtime.data.training)
-        samples = [
-            sample for _, batch in zip(range(setup.steps + 1), batches, strict=False) for sample in batch.samples
-        ]
-        if len(samples) < (needed := (setup.steps + 1) * GLOBAL_BATCH):
+        samples = [sample for _, batch in zip(range(setup.batches), batches, strict=False) for sample in batch.samples]
+        if len(samples) < (needed := setup.batches * GLOBAL_BATCH):
             raise SystemExit(f"{setup.data} gives {len(samples)} samples, but --steps {setup.steps} needs {needed}.")
         path = setup.scratch / "samples.json"
-        timed = samples[GLOBAL_BATCH:]
+        timed = samples[-setup.steps * GLOBAL_BATCH :]
         path.write_text(json.dumps([for_transformers(sample) for sample in samples]))
         shapes = {shard.name: shard.whole_shape for shard in model._runtime.engine.shards}
         matrices = {name: shape.numel() for name, shape in shapes.items() if len(shape) == 2}
@@ -61,13 +58,13 @@ def short_rows(setup: Setup, model: str) -> Path:
 
 @torch.no_grad()
 def matrix_rate(dtype: torch.dtype) -> float:
-    """The best FLOP/s that any of torch's matrix products reaches here."""
+    """Measure the best FLOP/s that torch's matmul reaches here."""
     size = 8192 if device() == "cuda" else 1024
     left, right = torch.randn(2, size, size, dtype=dtype, device=device())
     times = []
-    for multiply in (torch.mm, product) * 20:
+    for _ in range(40):
         start = now()
-        multiply(left, right)
+        torch.mm(left, right)
         times.append(now() - start)
     return 2 * size**3 / min(times)
 

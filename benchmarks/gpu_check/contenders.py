@@ -13,7 +13,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import experts, hugging_face, ours, stock_megatron
-from benchmarks.gpu_check.races import BALANCED, EAGER, OURS, STOCK
+from benchmarks.gpu_check.races import BALANCED, CHOSEN, EAGER, OURS, STOCK
 from benchmarks.gpu_check.report import attempt
 from benchmarks.harness import device, peak_memory, reset_peak_memory
 from benchmarks.workload import for_transformers
@@ -28,7 +28,7 @@ def prepare(**arguments: Any) -> None:
 
 def sweep(contender: str, sizes: list[int], work: dict[str, Any]) -> None:
     for size in sizes:
-        attempt(str(size), partial(_run, contender, size, work))
+        attempt("chosen" if size == CHOSEN else str(size), partial(_run, contender, size, work))
 
 
 def _prepare(race: str, folder: str, shape: dict[str, int], window: int, global_batch: int, steps: int) -> dict:
@@ -37,7 +37,7 @@ def _prepare(race: str, folder: str, shape: dict[str, int], window: int, global_
     count = (steps + 1) * global_batch
     if not source.exists():
         _save_model(source, model_type, shape, window)
-    if race != "pretraining":
+    if not race.startswith("pretraining"):
         recipe = "gpt_sft"
         data = _uneven_records(Path(folder, "records.jsonl"), count, window // 2)
     else:
@@ -45,8 +45,9 @@ def _prepare(race: str, folder: str, shape: dict[str, int], window: int, global_
         data = _corpus(Path(folder, "corpus"), count, window)
     overrides = [f"model.restore_from_path='{source}'", *data, f"model.global_batch_size={global_batch}"]
     overrides += [f"trainer.max_steps={steps + 1}", "trainer.limit_val_batches=0"]
-    # Like its peers here, it has neither dropout nor Transformer Engine.
-    overrides += ["model.hidden_dropout=0", "model.attention_dropout=0", "model.transformer_engine=false"]
+    dropout = 0.1 if race == "pretraining-dropout" else 0
+    overrides += [f"model.hidden_dropout={dropout}", f"model.attention_dropout={dropout}"]
+    overrides.append("model.transformer_engine=false")  # Its peers here have none.
 
     model = ours.open_model(recipe, overrides)
     rows = Path(folder, f"{race}.json")
@@ -59,6 +60,7 @@ def _prepare(race: str, folder: str, shape: dict[str, int], window: int, global_
         "model": str(source),
         "rows": str(rows),
         "global_batch": global_batch,
+        "dropout": dropout,
         "precision": "bf16" if dtype == torch.bfloat16 else "fp32",
         "tokens": sum(batch.num_tokens for batch in batches[1:]),
         "flops": sum(training_flops(batch, model._spec.architecture, model._runtime.config) for batch in batches[1:]),
@@ -95,16 +97,16 @@ def _run(contender: str, size: int, work: dict[str, Any]) -> dict[str, Any]:
     gc.collect()  # The size before this one has left its model.
     reset_peak_memory()
     settings = {"global_batch": work["global_batch"], "micro_batch": size, "bf16": work["precision"] == "bf16"}
-    overrides = [*work["overrides"], f"model.micro_batch_size={size}"]
+    overrides = [*work["overrides"], f"model.micro_batch_size={'null' if size == CHOSEN else size}"]
     if contender == EAGER:  # By default, transformers takes grouped products.
         settings["experts_implementation"] = "eager"
     try:
         if contender == OURS:
-            result = ours.run(work["recipe"], overrides, scoring=False)
+            result = ours.run(work["recipe"], overrides, scoring=False, with_onednn=True)
         elif contender == BALANCED:
             result = experts.balanced_run(overrides)
         elif contender == STOCK:
-            result = stock_megatron.train(work["model"], work["rows"], **settings)
+            result = stock_megatron.train(work["model"], work["rows"], **settings, dropout=work["dropout"])
         else:
             # With uneven lengths, cuDNN would spend Trainer's few steps on building a plan for each shape.
             without_cudnn = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -10,14 +10,22 @@ from benchmarks.harness import device
 TITLES = {
     "fine-tuning": "Fine-tuning on uneven lengths",
     "pretraining": "Pretraining on whole windows",
+    "pretraining-dropout": "Pretraining with a dropout of 0.1",
     "experts": "Fine-tuning a mixture of experts on uneven lengths",
 }
 OURS = "Isotron"
+CHOSEN = 0
+"""In place of a micro-batch size, it stands for the job's own choice."""
 BALANCED = "Isotron with the balancing loss"
 TRAINER = "Trainer"
 EAGER = "Trainer with eager experts"
 STOCK = "stock megatron-core"
-LEADS = {"fine-tuning": {TRAINER: 2.0, STOCK: 1.5}, "pretraining": {STOCK: 1.0}, "experts": {}}
+LEADS = {
+    "fine-tuning": {TRAINER: 2.0, STOCK: 1.5},
+    "pretraining": {STOCK: 1.0},
+    "pretraining-dropout": {STOCK: 1.0},
+    "experts": {},
+}
 """The targets for an H100: Isotron's lead, which in fine-tuning must come in no more memory."""
 PRETRAINING_SHARE = 0.45
 FIRST_PASS_COST = 0.35
@@ -48,11 +56,12 @@ SIZES = {
         llama=_llama(128256, 2048, 16, 32, 8),
         experts={"num_hidden_layers": 6, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 768},
         window=4096,
-        global_batch={"fine-tuning": 64, "pretraining": 8, "experts": 64},
+        global_batch={"fine-tuning": 64, "pretraining": 8, "pretraining-dropout": 8, "experts": 64},
         micro_batches={
-            "fine-tuning": {OURS: (16, 32, 64), TRAINER: (2, 4, 8, 16), STOCK: (2, 4, 8, 16)},
-            "pretraining": {OURS: (1, 2, 4), TRAINER: (1, 2), STOCK: (1, 2)},
-            "experts": {OURS: (32, 64), BALANCED: (32, 64), TRAINER: (4, 8, 16), EAGER: (8,)},
+            "fine-tuning": {OURS: (CHOSEN, 16, 32, 64), TRAINER: (2, 4, 8, 16), STOCK: (2, 4, 8, 16)},
+            "pretraining": {OURS: (CHOSEN, 1, 2, 4), TRAINER: (1, 2), STOCK: (1, 2)},
+            "pretraining-dropout": {OURS: (CHOSEN,), STOCK: (1, 2)},
+            "experts": {OURS: (CHOSEN, 32), BALANCED: (32, 64), TRAINER: (4, 8, 16), EAGER: (8,)},
         },
         steps=3,
     ),
@@ -61,11 +70,12 @@ SIZES = {
         llama=_llama(2048, 128, 2, 4, 2),
         experts={"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
         window=1024,
-        global_batch={"fine-tuning": 16, "pretraining": 2, "experts": 16},
+        global_batch={"fine-tuning": 16, "pretraining": 2, "pretraining-dropout": 2, "experts": 16},
         micro_batches={
-            "fine-tuning": {OURS: (4, 16), TRAINER: (2, 8), STOCK: (2, 8)},
-            "pretraining": {OURS: (1, 2), TRAINER: (1, 2), STOCK: (1, 2)},
-            "experts": {OURS: (4, 16), BALANCED: (4, 16), TRAINER: (2, 8), EAGER: (2, 8)},
+            "fine-tuning": {OURS: (CHOSEN, 4), TRAINER: (2, 8), STOCK: (2, 8)},
+            "pretraining": {OURS: (CHOSEN, 1), TRAINER: (1, 2), STOCK: (1, 2)},
+            "pretraining-dropout": {OURS: (CHOSEN,), STOCK: (1,)},
+            "experts": {OURS: (CHOSEN, 4), BALANCED: (4, 16), TRAINER: (2, 8), EAGER: (2, 8)},
         },
         steps=3,
     ),
