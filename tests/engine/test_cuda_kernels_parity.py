@@ -17,7 +17,8 @@ from isotron.data.samples import FILLER, Sample
 from isotron.engine.nn import kernels
 from isotron.engine.nn.attention.masks import Blocks, bidirectional_mask, causal_mask
 from tests.support import dropout, reference
-from tests.support.pretend_gpu import HAS_TRITON, pretend_gpu
+from tests.support.pretend_gpu import pretend_gpu
+from tests.support.pretend_triton import HAS_TRITON
 from tests.support.runs import ON_GPU, only_on_cpu
 
 DEVICE = "cuda" if ON_GPU else "cpu"

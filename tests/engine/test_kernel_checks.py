@@ -13,8 +13,9 @@ from isotron.engine.compat import mcore
 from isotron.engine.compat.backend import Backend
 from isotron.engine.nn import kernels
 from tests.support import balancing, pretend_kernels, pretend_transformer_engine
-from tests.support.pretend_gpu import HAS_TRITON, pretend_gpu
+from tests.support.pretend_gpu import pretend_gpu
 from tests.support.pretend_runs import BF16, GPU, KERNELS_OWN_DRAW, second_step
+from tests.support.pretend_triton import HAS_TRITON
 from tests.support.runs import only_on_cpu, train
 from tests.support.tasks import TASKS
 

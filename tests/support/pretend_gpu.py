@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from importlib import import_module
-from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
@@ -31,9 +30,9 @@ from isotron.engine.nn.attention import masks as attention_masks
 from isotron.engine.nn.attention import plain as plain_attention
 from isotron.engine.strategy import MegatronStrategy
 from tests.support import pretend_kernels
+from tests.support.pretend_triton import HAS_TRITON, interpreter, stand_ins
 
 DEVICE, HOST, PINNED = "device", "host", "pinned"
-HAS_TRITON = find_spec("triton") is not None
 _CUDA = torch.device("cuda", 0)
 _FACTORIES = ["arange", "empty", "from_numpy", "full", "ones", "rand", "randint", "randn", "tensor", "zeros"]
 _FACTORIES_THAT_FOLLOW = ["as_tensor", "empty_like", "full_like", "ones_like", "zeros_like"]
@@ -60,6 +59,7 @@ _record, _here = Record(), _Here()
 def pretend_gpu(capability=(9, 0), fp32_flash=False):
     """Yields the `Record`. Triton's kernels run in its interpreter, where it is installed.
 
+    That takes seconds for each layer's attention, so plain code stands in for those kernels until `stand_ins` is cleared.
     `fp32_flash` lets flash attention take fp32, which no GPU's does, so that its use can be held to fp32's tolerance.
     """
     _record.faults, _record.waits = [], []
@@ -74,6 +74,8 @@ def pretend_gpu(capability=(9, 0), fp32_flash=False):
         if fp32_flash:
             stack.enter_context(patch.object(selection, "_why_no_flash_attention", lambda *_: None))
             stack.enter_context(patch.object(pretend_kernels, "FLASH_DTYPES", [torch.float32]))
+        stack.enter_context(patch.dict(stand_ins, pretend_kernels.TILED_ATTENTION))
+        stack.enter_context(interpreter(as_a_kernel))
         stack.enter_context(_Dispatcher())
         stack.callback(_forget_kernels)
         yield _record
@@ -89,7 +91,7 @@ def _forget_kernels():
 
 def as_a_kernel(function, *args, **kwargs):
     """Calls code that stands in for a kernel: its arguments must be on the device, and what it does is hidden."""
-    if any(_on_host(each) for each in args if isinstance(each, torch.Tensor)):
+    if any(_on_host(each) for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)):
         _fault("a host tensor in a kernel")
     with _suspended(), _disable_current_modes():
         result = function(*args, **kwargs)
@@ -347,8 +349,5 @@ def _replacements(capability):
     # Each rank has its own GPU, and calls it the first.
     yield MegatronStrategy, {"root_device": _CUDA}
     if HAS_TRITON:
-        executor = import_module("triton.runtime.interpreter").GridExecutor
-        run = executor.__call__
-        yield executor, {"__call__": lambda *args, **kwargs: as_a_kernel(run, *args, **kwargs)}
         # The interpreter's time follows the number of programs. The kernels' own tests keep the size.
         yield import_module("isotron.engine.nn.triton_kernels"), {"_BLOCK_ELEMENTS": 2**16}

@@ -2,6 +2,8 @@
 
 import torch
 
+from isotron.engine.nn import cpu_kernels
+
 FLASH_DTYPES = [torch.bfloat16, torch.float16]
 calls = []
 """Of flash attention's forward pass, the arguments of each."""
@@ -90,6 +92,53 @@ def grouped_product(given):
     return torch.stack([run @ other for run, other in zip(left.split(counts, 1), right.split(counts), strict=True)])
 
 
+def _attend_in_spans(given, query, key, value, bias):
+    """What our Triton kernels compute from their table of spans, with all scores at once."""
+    assert all(each.is_contiguous() for each in given.values() if isinstance(each, torch.Tensor))
+    in_span = torch.zeros(len(query), len(key), dtype=torch.bool)
+    key_positions = torch.zeros(len(query), len(key), dtype=torch.long)
+    for query_start, query_stop, key_start, key_stop, shift in given["spans"].tolist():
+        in_span[query_start:query_stop, key_start:key_stop] = True
+        key_positions[query_start:query_stop, key_start:key_stop] = torch.arange(key_start, key_stop) + shift
+    distances = key_positions - given["positions"][:, None]
+    is_seen = in_span & (-given["behind"] <= distances) & (distances <= given["ahead"])
+    key, value = (each.repeat_interleave(given["HEADS"] // given["GROUPS"], 1) for each in (key, value))
+    scores = cpu_kernels.soft_capped(torch.einsum("qhc,khc->hqk", query, key) * given["scale"], given["cap"])
+    if bias is not None:
+        scores = scores + bias[:, distances.clamp(-given["REACH"], given["REACH"]) + given["REACH"]]
+    probs = scores.masked_fill(~is_seen, -torch.inf).softmax(2)
+    if given["places"] is not None:
+        ones = torch.ones(*given["places"].shape, int(key_positions.max()) + 1)
+        factors = cpu_kernels.dropout(ones, given["places"], given["seed"], 0, given["threshold"] / 2**16)
+        probs = probs * factors.gather(2, key_positions.expand_as(probs))
+    return torch.einsum("hqk,khc->qhc", probs, value)
+
+
+def _tiled_inputs(given):
+    names = ("query", "key", "value", "bias")
+    return {name: None if given[name] is None else given[name].detach().float().requires_grad_() for name in names}
+
+
+def tiled_forward(given):
+    assert given["sinks"] is None
+    given["output"].copy_(_attend_in_spans(given, **_tiled_inputs(given)).detach())
+
+
+def tiled_backward(given):
+    """For either kernel. The bias's whole gradient goes to the first query's row."""
+    with torch.enable_grad():
+        inputs = _tiled_inputs(given)
+        _attend_in_spans(given, **inputs).backward(given["output_grad"].float())
+    for name, tensor in inputs.items():
+        if (grad := given.get(f"{name}_grad")) is not None:
+            (grad[:, 0] if name == "bias" else grad).copy_(tensor.grad)
+
+
+TILED_ATTENTION = {
+    "forward_kernel": tiled_forward,
+    "query_gradient_kernel": tiled_backward,
+    "key_gradient_kernel": tiled_backward,
+}
 KERNELS = {
     torch.ops.aten._grouped_mm.default: grouped_product,
     torch.ops.aten._flash_attention_forward.default: flash_forward,

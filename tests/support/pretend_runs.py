@@ -8,7 +8,7 @@ from lightning.pytorch import Callback
 from isotron.data.batching.loaders import TrainingLoader
 from isotron.engine.compat.backend import Backend
 from isotron.training.callbacks.probe import GradientProbe, StepResult
-from tests.support import pretend_kernels
+from tests.support import pretend_kernels, pretend_triton
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.pretend_transformer_engine import pretend_transformer_engine
 from tests.support.runs import bare_model
@@ -22,12 +22,26 @@ class StepWatcher(Callback):
     """Notes what the last step did, from the end of the one before it, and so with the loop's own work."""
 
     def __init__(self, record):
-        self._record, self.waits, self.flash_calls = record, None, None
+        self._record, self.waits, self.flash_calls, self.tiled_calls = record, None, None, None
 
     def on_train_batch_end(self, *args):
         self.waits, self._record.waits = self._record.waits, []
-        self.flash_calls = len(pretend_kernels.calls)
-        pretend_kernels.calls.clear()
+        self.flash_calls, self.tiled_calls = attention_calls()
+
+
+def attention_calls():
+    """Count the forward passes of flash attention and of our tiled kernel, since the last count."""
+    counts = len(pretend_kernels.calls), sum(each.kernel == "forward_kernel" for each in pretend_triton.launches)
+    pretend_kernels.calls.clear()
+    pretend_triton.launches.clear()
+    return counts
+
+
+class RealAttentionKernels(Callback):
+    """Has the interpreter run our attention kernels in the second step, which is the one that tests look at."""
+
+    def on_train_batch_end(self, *args):
+        pretend_triton.stand_ins.clear()
 
 
 @dataclass
@@ -36,6 +50,7 @@ class Outcome:
     faults: list
     waits: list
     flash_calls: int
+    tiled_calls: int
     backend: Backend
     metrics: dict
     engine_calls: dict
@@ -67,6 +82,7 @@ def second_step(recipe, *overrides, transformer_engine=False, callbacks=(), **op
         record.faults,
         watcher.waits,
         watcher.flash_calls,
+        watcher.tiled_calls,
         backend,
         metrics,
         dict(calls or {}),

@@ -22,6 +22,8 @@ class Backend:
     """The names of the others that passed their check."""
     unfused_attention: str | None = None
     """Why attention on a GPU has no variable-length kernel, if it has none."""
+    loops_over_padded_rows: bool = False
+    """Whether attention without such a kernel takes a call for each sample even where the samples are not packed."""
 
     @classmethod
     def choose(cls, settings: Settings, device_type: str, dtype: torch.dtype) -> "Backend":
@@ -46,11 +48,13 @@ class Backend:
         """The lines about kernels that a run prints at its start."""
         if self.fused_kernels:
             yield f"Fused kernels, each checked against the plain code: {', '.join(self.fused_kernels)}"
-        if self.unfused_attention and config.data.packed_sequence is not False:
-            message = f"Attention takes a call for each sample, because {self.unfused_attention}."
-            if not (config.attention_dropout and config.exact_attention_dropout):
-                message += " With model.data.packed_sequence=false it takes one for a padded micro-batch."
+        if not self.unfused_attention:
+            return
+        message = f"Attention takes a call for each sample, because {self.unfused_attention}."
+        if self.loops_over_padded_rows:
             yield message
+        elif config.data.packed_sequence is not False:
+            yield f"{message} With model.data.packed_sequence=false it takes one for a padded micro-batch."
 
     def __str__(self) -> str:
         if not self.transformer_engine:
@@ -61,16 +65,12 @@ class Backend:
 
 
 def dropout_warnings(config: Settings, device_type: str) -> Iterator[str]:
+    if config.exact_attention_dropout:
+        return
     if device_type == "cpu" or not config.attention_dropout:
-        if not config.exact_attention_dropout:
-            yield "model.exact_attention_dropout=false has no effect without attention dropout on a GPU."
-    elif config.exact_attention_dropout:
-        yield (
-            "Attention dropout is exact: no split changes its masks, and attention is not fused. "
-            "model.exact_attention_dropout=false takes the fused kernel's own draw, which is faster."
-        )
+        yield "model.exact_attention_dropout=false has no effect without attention dropout on a GPU."
     else:
         yield (
-            "Attention dropout is the fused kernel's own draw, so its masks change with the split. "
-            "model.exact_attention_dropout=true keeps them the same."
+            "Wherever flash attention runs, attention dropout is its own draw, so the masks change with the split. "
+            "model.exact_attention_dropout=true keeps them the same, and is fused too."
         )

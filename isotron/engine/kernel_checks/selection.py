@@ -8,18 +8,19 @@ from functools import partial
 import torch
 
 from isotron.configs.architecture import Architecture, BertArchitecture, GPTArchitecture
-from isotron.configs.model import ModelConfig
+from isotron.configs.model import ModelConfig, prefix_sharing
 from isotron.engine.compat.backend import Backend
-from isotron.engine.kernel_checks import torch_and_triton, transformer_engine
+from isotron.engine.kernel_checks import attention, torch_and_triton, transformer_engine
 from isotron.engine.kernel_checks.trial import TOLERANCES, MismatchError, Trial
 from isotron.engine.nn import kernels
-from isotron.engine.nn.attention.fused import MAX_CHANNELS
+from isotron.engine.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS
 from isotron.engine.parallel.groups import Groups, all_gather_objects
 from isotron.engine.parallel.randomness import borrowed_rng
 
 logger = logging.getLogger("isotron.kernels")  # A logger of its own, because `isotron verify` mutes the main one.
 
 Check = Callable[[Trial], None]
+_CHECKS: dict[kernels.Kernel, Check] = {**attention.CHECKS, **torch_and_triton.CHECKS}
 
 
 def check_kernels(
@@ -38,28 +39,46 @@ def check_kernels(
         is_causal = isinstance(stack, GPTArchitecture) or prefix == "model.decoder"
         trials.append(Trial(stack, is_causal, architecture.vocab_size, config, groups, device, dtype))
     no_flash = _why_no_flash_attention(architecture, device, dtype)
-    has_bias = any(getattr(trial.stack, "position_embedding_type", None) == "relative" for trial in trials)
-    unfused = no_flash or ("the fused kernel takes no relative bias" if has_bias else None)
+    has_bias = any(trial.has_bias for trial in trials)
 
     if backend.transformer_engine and not _passes("Transformer Engine's layers", transformer_engine.layers, trials):
         backend = Backend()
     if backend.transformer_engine_attention:
         is_ring = _suits_a_ring(config, architecture)
         # Without a ring, context ranks attend to gathered keys, which only torch's kernel is given.
-        applies = not unfused and (is_ring or config.context_parallel_size == 1)
+        applies = not no_flash and not has_bias and (is_ring or config.context_parallel_size == 1)
         check = partial(transformer_engine.attention, is_ring=is_ring)
         passes = applies and _passes("Transformer Engine's attention", check, trials, stand_in="torch's")
         backend = replace(backend, transformer_engine_attention=passes, has_ring=passes and is_ring)
 
-    fused = []
-    for kernel in _kernels_in_use(config, architecture, backend, device, dtype, has_flash=not no_flash):
-        kernel.trusted.discard((device, dtype))
-        if _passes(f"the fused {kernel.name}", torch_and_triton.CHECKS[kernel], trials):
-            kernel.trusted.add((device, dtype))
-            fused.append(kernel.name)
-    if not unfused and kernels.attention.name not in fused and not backend.transformer_engine_attention:
-        unfused = "the fused kernel failed its check"
-    return replace(backend, fused_kernels=tuple(fused), unfused_attention=unfused)
+    in_use = _kernels_in_use(config, architecture, backend, device, dtype, has_flash=not no_flash)
+    fused = [kernel for kernel in in_use if _trust_if_it_passes(kernel, trials)]
+
+    # Our own attention kernel takes seconds to compile, so only a job that has a use for it checks it.
+    flash_gap = no_flash or _what_flash_attention_lacks(config, has_bias)
+    if not flash_gap and kernels.attention not in fused and not backend.transformer_engine_attention:
+        flash_gap = "failed its check"
+    no_tiles = _exceeded_limit(architecture, device, MAX_TILED_CHANNELS)
+    if not no_tiles and (flash_gap or prefix_sharing(config, architecture)):
+        if _trust_if_it_passes(kernels.tiled_attention, trials):
+            fused.append(kernels.tiled_attention)
+        else:
+            no_tiles = "failed its check"
+    return replace(
+        backend,
+        fused_kernels=tuple(kernel.name for kernel in fused),
+        unfused_attention=flash_gap and no_tiles and f"flash attention {flash_gap}, and the tiled kernel {no_tiles}",
+        loops_over_padded_rows=any(trial.has_cap or trial.has_exact_dropout for trial in trials),
+    )
+
+
+def _trust_if_it_passes(kernel: kernels.Kernel, trials: list[Trial]) -> bool:
+    setting = trials[0].device, trials[0].dtype
+    kernel.trusted.discard(setting)
+    stand_in = "the tiled kernel or the plain code" if kernel is kernels.attention else "the plain code"
+    if _passes(f"the fused {kernel.name}", _CHECKS[kernel], trials, stand_in):
+        kernel.trusted.add(setting)
+    return setting in kernel.trusted
 
 
 def _kernels_in_use(
@@ -107,14 +126,26 @@ def _passes(name: str, check: Check, trials: list[Trial], stand_in: str = "the p
 
 
 def _why_no_flash_attention(architecture: Architecture, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Say why no call of this job can use flash attention, if none can."""
     if dtype == torch.float32:
-        return "the fused kernel has no fp32"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "the fused kernel needs an Ampere GPU or a newer one"
+        return "has no fp32"
     if getattr(architecture, "attn_logit_softcapping", None):
-        return "the fused kernel cannot cap the scores"
-    if any(stack.kv_channels > MAX_CHANNELS for stack in architecture.stacks().values()):
-        return f"the fused kernel takes heads of at most {MAX_CHANNELS} channels"
+        return "cannot cap the scores"
+    return _exceeded_limit(architecture, device, MAX_CHANNELS)
+
+
+def _what_flash_attention_lacks(config: ModelConfig, has_bias: bool) -> str | None:
+    """Say why some calls cannot. Cross-attention has no bias, and validation has no dropout."""
+    if config.attention_dropout and config.exact_attention_dropout:
+        return "has no exact dropout"
+    return "takes no relative bias" if has_bias else None
+
+
+def _exceeded_limit(architecture: Architecture, device: torch.device, max_channels: int) -> str | None:
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "needs an Ampere GPU or a newer one"
+    if any(stack.kv_channels > max_channels for stack in architecture.stacks().values()):
+        return f"takes heads of at most {max_channels} channels"
     return None
 
 

@@ -1,43 +1,22 @@
-"""A check for each of `kernels`."""
+"""A check for each of `kernels`, apart from those of attention."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from isotron.configs.architecture import GPTArchitecture
-from isotron.engine.kernel_checks.trial import DROPOUT_PROB, SOFTMAX_SCALE, Trial
+from isotron.engine.kernel_checks.trial import DROPOUT_PROB, Trial
 from isotron.engine.nn import kernels
 from isotron.engine.nn.output_layer import vocabulary_runs
 
 
-def _attention(trial: Trial) -> None:
-    whole_segments = trial.blocks([[0, 9, 0, 9], [0, 1, 9, 10], [0, 38, 10, 48]], 48)
-    _compare(trial, kernels.attention, trial.heads(1, 48, 48), whole_segments, 0.0, SOFTMAX_SCALE)
-    # Fewer queries than keys, as under context parallelism and in cross-attention.
-    shared_keys = trial.blocks([[0, 4, 0, 7], [0, 6, 0, 20], [0, 2, 20, 22]], 24)
-    _compare(trial, kernels.attention, trial.heads(1, 12, 24), shared_keys, 0.0, SOFTMAX_SCALE)
-    if trial.is_causal:
-        shared_prefix = trial.blocks([[0, 20, 0, 20], [0, 0, 0, 7], [0, 4, 20, 24]], 24)
-        _compare(trial, kernels.attention, trial.heads(1, 24, 24), shared_prefix, 0.0, SOFTMAX_SCALE)
-    if trial.has_kernel_dropout:
-        attend = _given(kernels.attention.fused, whole_segments, DROPOUT_PROB, SOFTMAX_SCALE)
-        trial.check_dropout(attend, trial.heads(1, 48, 48))
-
-
-def _attention_over_cache(trial: Trial) -> None:
-    padded_prompts = trial.blocks([[0, 3, 0, 3], [0, 6, 3, 9], [1, 9, 0, 9]], 16)
-    next_tokens = trial.blocks([[0, 1, 6, 10], [1, 1, 5, 10]], 16)
-    for queries, blocks in ((9, padded_prompts), (1, next_tokens)):
-        heads = trial.heads(2, queries, 16)
-        _compare(trial, kernels.attention_over_cache, heads, blocks, 0.0, SOFTMAX_SCALE, backward=False)
-
-
 def _rms_norm(trial: Trial) -> None:
     size = trial.stack.hidden_size
-    _compare(trial, kernels.rms_norm, [trial.random(5, 2, size), trial.random(size)], trial.stack.layernorm_epsilon)
+    trial.compare_kernel(
+        kernels.rms_norm, [trial.random(5, 2, size), trial.random(size)], trial.stack.layernorm_epsilon
+    )
 
 
 def _rotate(trial: Trial) -> None:
@@ -46,18 +25,18 @@ def _rotate(trial: Trial) -> None:
     angles = trial.random(5, 2, 1, stack.turned_channels // 2).float()
     for count in (stack.num_attention_heads, stack.num_query_groups):
         heads = trial.random(5, 2, count // trial.config.tensor_model_parallel_size, stack.kv_channels)
-        _compare(trial, kernels.rotate, [heads], torch.cat([angles, angles], -1))
+        trial.compare_kernel(kernels.rotate, [heads], torch.cat([angles, angles], -1))
 
 
 def _swiglu(trial: Trial) -> None:
     width = trial.stack.ffn_hidden_size // trial.config.tensor_model_parallel_size
-    _compare(trial, kernels.swiglu, [trial.random(5, 2, 2 * width)])
+    trial.compare_kernel(kernels.swiglu, [trial.random(5, 2, 2 * width)])
 
 
 def _dropout(trial: Trial) -> None:
     places = (torch.arange(10, device=trial.device).view(5, 2) << 32) + 7
     values = trial.random(5, 2, trial.stack.hidden_size)
-    _compare(trial, kernels.dropout, [values], places, 2**62 + 1, 6, DROPOUT_PROB, backward=False)
+    trial.compare_kernel(kernels.dropout, [values], places, 2**62 + 1, 6, DROPOUT_PROB, backward=False)
 
 
 def _add_product(trial: Trial) -> None:
@@ -75,7 +54,7 @@ def _add_product(trial: Trial) -> None:
 def _grouped_product(trial: Trial) -> None:
     counts = torch.tensor([5, 0, 1, 17])  # Runs of any length, and an expert without a token.
     inputs = [trial.random(int(counts.sum()), 32), trial.random(len(counts), 48, 32)]
-    _compare(trial, kernels.grouped_product, inputs, counts)
+    trial.compare_kernel(kernels.grouped_product, inputs, counts)
 
 
 def _tile_statistics(trial: Trial) -> None:
@@ -93,7 +72,9 @@ def _tile_statistics(trial: Trial) -> None:
 def _tile_gradient(trial: Trial) -> None:
     for logits, labels in _tiles(trial):
         statistics = kernels.tile_statistics.plain(logits.clone(), labels)
-        _compare(trial, kernels.tile_gradient, [logits], labels, statistics, trial.random(5).float(), backward=False)
+        trial.compare_kernel(
+            kernels.tile_gradient, [logits], labels, statistics, trial.random(5).float(), backward=False
+        )
 
 
 def _tiles(trial: Trial) -> Iterator[tuple[Tensor, Tensor]]:
@@ -105,17 +86,7 @@ def _tiles(trial: Trial) -> Iterator[tuple[Tensor, Tensor]]:
         yield 3 * trial.random(5, width), torch.tensor([0, -1, width - 1, width, width // 2], device=trial.device)
 
 
-def _compare(trial: Trial, kernel: kernels.Kernel, inputs: Sequence[Tensor], *rest: Any, backward: bool = True) -> None:
-    trial.compare(_given(kernel.fused, *rest), _given(kernel.plain, *rest), inputs, backward=backward)
-
-
-def _given(function: Callable[..., Tensor], *last_arguments: Any) -> Callable[..., Tensor]:
-    return lambda *inputs: function(*inputs, *last_arguments)
-
-
 CHECKS = {
-    kernels.attention: _attention,
-    kernels.attention_over_cache: _attention_over_cache,
     kernels.rms_norm: _rms_norm,
     kernels.rotate: _rotate,
     kernels.swiglu: _swiglu,

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from isotron.data.batching.micro_batches import context_columns
 from isotron.engine.compat import mcore
-from isotron.engine.kernel_checks.trial import DROPOUT_PROB, SOFTMAX_SCALE, TOLERANCES, Trial, require_close
+from isotron.engine.kernel_checks.trial import DROPOUT_PROB, LONG, SOFTMAX_SCALE, TOLERANCES, Trial, require_close
 from isotron.engine.nn import cpu_kernels
 from isotron.engine.nn.attention.fused import TransformerEngineAttention
 from isotron.engine.nn.attention.plain import plain_attention
@@ -26,19 +26,24 @@ def layers(trial: Trial) -> None:
 
 
 def attention(trial: Trial, is_ring: bool) -> None:
+    for window in trial.windows:
+        _attention(trial, is_ring, window)
+
+
+def _attention(trial: Trial, is_ring: bool, window: int | None) -> None:
     context = trial.groups.context
     ranks = mcore.tensor_parallel
     first = 8 * context.size()
-    second = 32 * context.size()
+    # A ring gives each rank two chunks of a sample, and its kernel one chunk at a time.
+    second = 2 * context.size() * LONG
     length = first + second
-    blocks = trial.blocks([[0, first, 0, first], [0, second, first, length]], length)
+    blocks = trial.blocks([[0, first, 0, first], [0, second, first, length]], length, window)
     of_first, of_second = (context_columns(each, context.rank(), context.size()) for each in (first, second))
     columns = torch.cat([of_first, first + of_second]).to(trial.device)
 
     def with_dropout(dropout_prob: float) -> Callable[..., Tensor]:
-        window = trial.window and (trial.window - 1, 0)
         kernel = TransformerEngineAttention(
-            _unsplit_config(trial, attention_dropout=dropout_prob, window_size=window),
+            _unsplit_config(trial, attention_dropout=dropout_prob, window_size=window and (window - 1, 0)),
             is_ring,
             mcore.AttnMaskType.causal if trial.is_causal else mcore.AttnMaskType.padding,
             layer_number=1,
@@ -59,9 +64,9 @@ def attention(trial: Trial, is_ring: bool) -> None:
         return plain_attention(query, key, value, blocks, 0.0, SOFTMAX_SCALE)
 
     with _fused_kernels_only():
-        trial.compare(with_dropout(0.0), plain, trial.heads(1, length, length))
+        trial.compare(with_dropout(0.0), plain, trial.heads(1, length, length, is_split=False))
         if trial.has_kernel_dropout:
-            trial.check_dropout(with_dropout(DROPOUT_PROB), trial.heads(1, length, length))
+            trial.check_dropout(with_dropout(DROPOUT_PROB), trial.heads(1, length, length, is_split=False))
 
 
 @contextmanager

@@ -1,15 +1,17 @@
-"""Tiny random inputs in a model's own widths, and the comparison of two functions on them."""
+"""Small random inputs in a model's own widths, and the comparison of two functions on them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from isotron.configs.architecture import Stack
+from isotron.configs.architecture import GPTArchitecture, Stack
 from isotron.configs.model import ModelConfig
 from isotron.engine.compat.backend import Backend
 from isotron.engine.nn.attention.masks import Blocks
+from isotron.engine.nn.kernels import Kernel
 from isotron.engine.nn.layers import Stage
 from isotron.engine.parallel.groups import Groups
 
@@ -17,7 +19,9 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 """For the relative L2 distance from the plain code in fp32. In half precision, that is four units in the last place."""
 DROPOUT_PROB = 0.5
 SOFTMAX_SCALE = 0.1
-_WINDOW = 5
+LONG = 300
+"""A sample that spans several tiles of any attention kernel. Flash attention's have up to 128 queries and 256 keys."""
+_WINDOW = 70
 
 
 class MismatchError(Exception):
@@ -40,9 +44,23 @@ class Trial:
         return Stage(self.config, self.groups, self.dtype, Backend())
 
     @property
-    def window(self) -> int | None:
-        """The model's own would be too wide to hide anything here."""
-        return _WINDOW if getattr(self.stack, "window_size", None) else None
+    def windows(self) -> list[int | None]:
+        """One for each kind of layer. The model's own window would be too wide to hide anything here."""
+        if not isinstance(self.stack, GPTArchitecture):
+            return [None]
+        return list(dict.fromkeys(_WINDOW if layer.window_size else None for layer in self.stack.layers))
+
+    @property
+    def has_bias(self) -> bool:
+        return getattr(self.stack, "position_embedding_type", None) == "relative"
+
+    @property
+    def has_cap(self) -> bool:
+        return bool(getattr(self.stack, "attn_logit_softcapping", None))
+
+    @property
+    def has_exact_dropout(self) -> bool:
+        return self.config.attention_dropout > 0 and self.config.exact_attention_dropout
 
     @property
     def has_kernel_dropout(self) -> bool:
@@ -51,14 +69,20 @@ class Trial:
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
 
-    def heads(self, rows: int, queries: int, keys: int) -> list[Tensor]:
-        """A query, a key and a value."""
+    def heads(self, rows: int, queries: int, keys: int, is_split: bool = True) -> list[Tensor]:
+        """Draw a query, a key and a value. With `is_split`, they have the heads of one tensor rank."""
         stack = self.stack
-        query = self.random(rows, queries, stack.num_attention_heads, stack.kv_channels)
-        return [query, *self.random(2, rows, keys, stack.num_query_groups, stack.kv_channels).unbind()]
+        ranks = self.config.tensor_model_parallel_size if is_split else 1
+        query = self.random(rows, queries, stack.num_attention_heads // ranks, stack.kv_channels)
+        return [query, *(self.random(rows, keys, stack.num_query_groups // ranks, stack.kv_channels) for _ in range(2))]
 
-    def blocks(self, table: list[list[int]], row_length: int) -> Blocks:
-        return Blocks.of(torch.tensor(table), row_length, self.is_causal, self.window, self.device)
+    def blocks(self, table: list[list[int]], row_length: int, window: int | None) -> Blocks:
+        return Blocks.of(torch.tensor(table), row_length, self.is_causal, window, self.device)
+
+    def compare_kernel(self, kernel: Kernel, inputs: Sequence[Tensor], *rest: Any, backward: bool = True) -> None:
+        """Compare a kernel with its plain code. `rest` are the arguments that have no gradient."""
+        fused, plain = (with_last_arguments(function, *rest) for function in (kernel.fused, kernel.plain))
+        self.compare(fused, plain, inputs, backward=backward)
 
     def compare(
         self,
@@ -98,6 +122,10 @@ class Trial:
         require_close("gradient with dropout", through_values, output.float().square().sum(), TOLERANCES[self.dtype])
         if not all(grad.isfinite().all() for grad in grads):
             raise MismatchError("Its gradient with dropout is not finite.")
+
+
+def with_last_arguments(function: Callable[..., Tensor], *last_arguments: Any) -> Callable[..., Tensor]:
+    return lambda *inputs: function(*inputs, *last_arguments)
 
 
 def require_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:

@@ -10,6 +10,7 @@ from isotron.engine.compat import mcore
 from isotron.engine.compat.adapter import groups_by_default
 from isotron.engine.networks.common import Network, without_dropout
 from isotron.engine.nn.attention.masks import bidirectional_mask, causal_mask
+from isotron.engine.nn.attention.scoring import Bias
 from isotron.engine.nn.layers import Stage, block_spec, hidden_dropout, transformer_config
 from isotron.engine.nn.output_layer import Scores, at_targets, full_logits, score
 from isotron.engine.nn.relative_bias import RelativeBias
@@ -98,7 +99,7 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
         hidden = self.embedding(tokens, positions)
         bias = None
         if isinstance(position_table, RelativeBias):
-            bias = position_table.lookup(is_recomputed=self.config.recompute_granularity is not None)
+            bias = Bias(position_table, is_shared=self.config.recompute_granularity is None)
         else:
             hidden = hidden + self._like_hidden_states(position_table(positions))
         return {"hidden_states": self._block_input(hidden, dropout), "attention_bias": bias}

@@ -318,14 +318,24 @@ def soft_capped(scores: Tensor, cap: float | None) -> Tensor:
 
 
 def attention_probs(
-    query: Tensor, key: Tensor, added: Tensor | None, scale: float | None, cap: float | None = None
+    query: Tensor,
+    key: Tensor,
+    added: Tensor | None,
+    scale: float | None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """For `[rows, heads, length, channels]`. The heads of a group are stacked, so that their keys are not copied."""
     rows, heads, queries, channels = query.shape
     scaled = query * (channels**-0.5 if scale is None else scale)
     scores = (scaled.reshape(rows, key.shape[1], -1, channels) @ key.mT).view(rows, heads, queries, -1)
     scores = soft_capped(scores, cap)
-    return (scores if added is None else scores + added.to(scores.dtype)).softmax(-1)
+    if added is not None:
+        scores = scores + added.to(scores.dtype)
+    if sinks is None:
+        return scores.softmax(-1)
+    sinks = sinks.to(scores.dtype)[:, None, None].expand(rows, heads, queries, 1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].contiguous()
 
 
 def attended_values(probs: Tensor, value: Tensor) -> Tensor:

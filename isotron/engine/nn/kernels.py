@@ -14,6 +14,7 @@ from torch import Tensor
 from isotron.data.batching.transfer import to_device
 from isotron.engine.nn import cpu_kernels
 from isotron.engine.nn.attention.fused import flash_attention, flash_attention_over_cache
+from isotron.engine.nn.attention.in_products import attention_in_products
 from isotron.engine.nn.attention.plain import plain_attention
 
 
@@ -25,13 +26,16 @@ class Kernel:
     trusted: set[tuple[torch.device, torch.dtype]] = field(default_factory=set)
 
     def __call__(self, first: Tensor, *arguments: Any) -> Tensor:
-        is_trusted = bool(self.trusted) and (first.device, first.dtype) in self.trusted
-        return (self.fused if is_trusted else self.plain)(first, *arguments)
+        return (self.fused if self.is_trusted(first) else self.plain)(first, *arguments)
+
+    def is_trusted(self, tensor: Tensor) -> bool:
+        """Whether the fused kernel passed its check on this tensor's device and in its precision."""
+        return bool(self.trusted) and (tensor.device, tensor.dtype) in self.trusted
 
 
-def _in_triton(name: str) -> Callable[..., Tensor]:
-    """Imported on first use, because only the CUDA builds of torch bring Triton."""
-    return lambda *arguments: getattr(import_module("isotron.engine.nn.triton_kernels"), name)(*arguments)
+def _in_triton(name: str, module: str = "triton_kernels") -> Callable[..., Tensor]:
+    """Import a function on its first use, because only the CUDA builds of torch bring Triton."""
+    return lambda *arguments: getattr(import_module(f"isotron.engine.nn.{module}"), name)(*arguments)
 
 
 def _rms_norm(hidden: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -53,6 +57,7 @@ def _grouped_product(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 attention = Kernel("attention", flash_attention, plain_attention)
 attention_over_cache = Kernel("attention in generation", flash_attention_over_cache, plain_attention)
+tiled_attention = Kernel("tiled attention", _in_triton("tiled_attention", "attention.tiled"), attention_in_products)
 rms_norm = Kernel("RMSNorm", _rms_norm, cpu_kernels.rms_norm)
 rotate = Kernel("RoPE", _in_triton("rotate"), cpu_kernels.rotate)
 swiglu = Kernel("SwiGLU", _in_triton("swiglu"), cpu_kernels.swiglu)

@@ -2,8 +2,13 @@
 
 `cpu_kernels` has the plain functions of the same names, and says what they compute. The number of rows is never
 compiled in, so micro-batches of new lengths compile nothing.
+
+Triton takes a scalar's annotation as its type, and reads `int` as 32 bits, so every scalar states its width. It also
+compiles a kernel again when an integer is 1 or a multiple of 16, or a pointer is aligned, unless it is told not to.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +22,18 @@ _BLOCK_ELEMENTS = 2048
 """What a program handles at a time: sixteen numbers for each of its threads."""
 
 
+def launcher(kernel: Any, *grid: int) -> Callable[..., None]:
+    """Return the function that launches a kernel. Newer versions of Triton fuse multiply-adds only on request."""
+    return partial(kernel[grid], enable_fp_fusion=True)
+
+
+def _in_blocks(kernel: Any, num_rows: int, width: int, widest: int | None = None) -> Callable[..., None]:
+    """Return the function that launches a program for each block of a matrix. `widest` fixes a block's width."""
+    rows, columns = _block(widest or width)
+    launch = launcher(kernel, triton.cdiv(num_rows, rows), triton.cdiv(width, columns))
+    return partial(launch, num_rows=num_rows, ROWS=rows, COLUMNS=columns)
+
+
 def _block(width: int) -> tuple[int, int]:
     """The rows and the columns of a program's block."""
     columns = min(triton.next_power_of_2(width), _BLOCK_ELEMENTS)
@@ -24,7 +41,7 @@ def _block(width: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _own_rows(num_rows: int, ROWS: tl.constexpr) -> Any:
+def _own_rows(num_rows: tl.int32, ROWS: tl.constexpr) -> Any:
     """This program's rows, and which of them exist. In 64 bits, because a tensor may have over 2**31 elements."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     return rows, rows < num_rows
@@ -38,24 +55,21 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
         ctx.save_for_backward(cosines, sines)
-        return _turn(heads, cosines, sines, direction=1)
+        return _rotated(heads, cosines, sines, direction=1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         cosines, sines = ctx.saved_tensors
-        return _turn(grads[0], cosines, sines, direction=-1), None, None
+        return _rotated(grads[0], cosines, sines, direction=-1), None, None
 
 
-def _turn(heads: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
+def _rotated(heads: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
     length, batch, num_heads, channels = heads.shape
     half = cosines.shape[-1] // 2
     heads = heads.contiguous()
     output = torch.empty_like(heads) if 2 * half == channels else heads.clone()
-    num_rows = length * batch * num_heads
-    rows, columns = _block(half)
-    _rotate_kernel[(triton.cdiv(num_rows, rows), triton.cdiv(half, columns))](
-        heads, cosines, sines, output, num_rows, num_heads, channels, half, direction, rows, columns
-    )
+    launch = _in_blocks(_rotate_kernel, length * batch * num_heads, half)
+    launch(heads, cosines, sines, output, HEADS=num_heads, CHANNELS=channels, HALF=half, DIRECTION=direction)
     return output
 
 
@@ -65,7 +79,7 @@ def _rotate_kernel(
     cosines: tl.tensor,
     sines: tl.tensor,
     output: tl.tensor,
-    num_rows: int,
+    num_rows: tl.int32,
     HEADS: tl.constexpr,
     CHANNELS: tl.constexpr,
     HALF: tl.constexpr,
@@ -108,15 +122,18 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def _over_both_halves(kernel: Any, both: Tensor, *others: Tensor) -> None:
-    num_rows = both.shape[:-1].numel()
     width = both.shape[-1] // 2
-    rows, columns = _block(width)
-    kernel[(triton.cdiv(num_rows, rows), triton.cdiv(width, columns))](both, *others, num_rows, width, rows, columns)
+    _in_blocks(kernel, both.shape[:-1].numel(), width)(both, *others, WIDTH=width)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _swiglu_kernel(
-    both: tl.tensor, output: tl.tensor, num_rows: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    both: tl.tensor,
+    output: tl.tensor,
+    num_rows: tl.int32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     rows, is_row = _own_rows(num_rows, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -132,7 +149,7 @@ def _swiglu_backward_kernel(
     both: tl.tensor,
     output_grad: tl.tensor,
     both_grad: tl.tensor,
-    num_rows: int,
+    num_rows: tl.int32,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -152,56 +169,61 @@ def _swiglu_backward_kernel(
 def dropout(values: Tensor, places: Tensor, seed: int, first_channel: int, prob: float) -> Tensor:
     values = values.contiguous()
     output = torch.empty_like(values)
-    num_rows = places.numel()
     width = values.shape[-1]
-    rows, columns = _block(256)  # Not by the width, because in attention that is a length.
-    _dropout_kernel[(triton.cdiv(num_rows, rows), triton.cdiv(width, columns))](
-        values, places.contiguous(), output, num_rows, width, seed, first_channel, *dropout_levels(prob), rows, columns
-    )
+    threshold, gain = dropout_levels(prob)
+    # The block does not follow the width, because in attention that is a length.
+    launch = _in_blocks(_dropout_kernel, places.numel(), width, widest=256)
+    launch(values, places.contiguous(), output, width, seed, first_channel, threshold, gain)
     return output
 
 
-@triton.jit(do_not_specialize=["num_rows", "seed", "first_channel", "threshold"])
+@triton.jit(do_not_specialize=["places", "num_rows", "seed", "first_channel", "threshold"])
 def _dropout_kernel(
     values: tl.tensor,
     places: tl.tensor,
     output: tl.tensor,
-    num_rows: int,
-    width: int,
-    seed: int,
-    first_channel: int,
-    threshold: int,
-    scale: float,
+    width: tl.int32,
+    seed: tl.int64,
+    first_channel: tl.int32,
+    threshold: tl.int32,
+    gain: tl.float32,
+    num_rows: tl.int32,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     rows, is_row = _own_rows(num_rows, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = is_row[:, None] & (columns < width)
-    channels = (first_channel + columns).to(tl.uint64)
-    streams = _splitmix(tl.load(places + rows, is_row).to(tl.uint64), tl.full([ROWS], seed, tl.uint64))
-    draws = _splitmix(channels >> 2, streams[:, None]) >> ((channels & 3) * 16)
-    outcomes = ((draws & 0xFFFF) ^ 0x8000).to(tl.int32)  # The plain code reads the 16 bits as a signed number.
+    channels = first_channel + columns
+    draws = splitmix(channels // 4, splitmix(tl.load(places + rows, is_row), seed)[:, None])
     offsets = rows[:, None] * width + columns
-    factors = tl.where(outcomes >= threshold, scale, 0.0)
+    factors = tl.where(is_kept(draws, channels % 4, threshold), gain, 0.0)
     tl.store(output + offsets, tl.load(values + offsets, mask).to(tl.float32) * factors, mask)
 
 
 @triton.jit
-def _splitmix(counters: tl.tensor, seeds: tl.tensor) -> Any:
-    state = seeds + counters * 0x9E3779B97F4A7C15
+def splitmix(counters: tl.tensor, seeds: tl.tensor) -> Any:
+    """Return the draws of the SplitMix64 streams `seeds` at `counters`."""
+    state = seeds.to(tl.uint64) + counters.to(tl.uint64) * 0x9E3779B97F4A7C15
     state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
     state = (state ^ (state >> 27)) * 0x94D049BB133111EB
     return state ^ (state >> 31)
+
+
+@triton.jit
+def is_kept(draws: tl.tensor, quarters: tl.tensor, threshold: tl.tensor) -> Any:
+    """Compare one 16-bit quarter of each draw with the threshold. As in the plain code, the quarter is signed."""
+    # With the quarter at the top of 32 bits, the bits below it cannot change the comparison.
+    on_top = (draws << (48 - 16 * quarters).to(tl.uint64) >> 32).to(tl.int32)
+    return on_top >= (threshold - 2**15) * 2**16
 
 
 def tile_statistics(logits: Tensor, labels: Tensor) -> Tensor:
     num_rows, width = logits.shape
     statistics = logits.new_empty(num_rows, 3, dtype=torch.float32)
     rows, columns = _block(width)
-    _statistics_kernel[(triton.cdiv(num_rows, rows),)](
-        logits.contiguous(), labels.contiguous(), statistics, num_rows, width, rows, columns
-    )
+    launch = launcher(_statistics_kernel, triton.cdiv(num_rows, rows))
+    launch(logits.contiguous(), labels.contiguous(), statistics, num_rows, width, rows, columns)
     return statistics
 
 
@@ -210,7 +232,7 @@ def _statistics_kernel(
     logits: tl.tensor,
     labels: tl.tensor,
     statistics: tl.tensor,
-    num_rows: int,
+    num_rows: tl.int32,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -236,10 +258,8 @@ def _statistics_kernel(
 def tile_gradient(logits: Tensor, labels: Tensor, statistics: Tensor, loss_grad: Tensor) -> Tensor:
     num_rows, width = logits.shape
     logits = logits.contiguous()
-    rows, columns = _block(width)
-    _gradient_kernel[(triton.cdiv(num_rows, rows), triton.cdiv(width, columns))](
-        logits, labels.contiguous(), statistics.contiguous(), loss_grad.contiguous(), num_rows, width, rows, columns
-    )
+    launch = _in_blocks(_gradient_kernel, num_rows, width)
+    launch(logits, labels.contiguous(), statistics.contiguous(), loss_grad.contiguous(), WIDTH=width)
     return logits
 
 
@@ -249,7 +269,7 @@ def _gradient_kernel(
     labels: tl.tensor,
     statistics: tl.tensor,
     loss_grad: tl.tensor,
-    num_rows: int,
+    num_rows: tl.int32,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,

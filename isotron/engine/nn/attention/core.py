@@ -12,10 +12,11 @@ from isotron.data.batching.micro_batches import context_columns
 from isotron.data.batching.transfer import to_device
 from isotron.engine.compat import mcore
 from isotron.engine.nn import kernels
-from isotron.engine.nn.attention.fused import MAX_CHANNELS, TransformerEngineAttention
+from isotron.engine.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS, TransformerEngineAttention
 from isotron.engine.nn.attention.in_products import attention_in_products
 from isotron.engine.nn.attention.masks import Blocks
-from isotron.engine.nn.attention.plain import Bias, plain_attention
+from isotron.engine.nn.attention.plain import plain_attention
+from isotron.engine.nn.attention.scoring import Bias, Scoring
 from isotron.engine.nn.dropout import Dropout
 
 
@@ -69,7 +70,13 @@ class CoreAttention(nn.Module):
         self.kernel = TransformerEngineAttention(config, is_ring, **arguments) if with_transformer_engine else None
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, attention_bias: Bias = None, **_: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor,
+        attention_bias: Bias | None = None,
+        **_: Any,
     ) -> Tensor:
         """From `[length, rows, heads, channels]` to `[length, rows, heads * channels]`."""
         if not self._is_ring:
@@ -83,20 +90,35 @@ class CoreAttention(nn.Module):
             value = value.contiguous()
         row_length = key.shape[1] * (self._context_group.size() if self._is_ring else 1)
         blocks = Blocks.of(attention_mask, row_length, self._is_causal, self._window, query.device)
+        return self._attend(query, key, value, blocks, attention_bias).flatten(2).transpose(0, 1).contiguous()
 
-        if self._score_cap or (self.dropout.is_active and (self._exact_dropout or query.is_cpu)):
-            mask = self.dropout.for_heads(query.shape[2]) if self.dropout.is_active else None
-            output = attention_in_products(
-                query, key, value, blocks, mask, self._scale, attention_bias, self._score_cap
-            )
-        else:
-            # Tensor ranks hold different heads, so they need different draws. Sequence parallelism has forked already.
-            needs_own_rng = self.dropout.is_active and not self._config.sequence_parallel
-            with mcore.tensor_parallel.get_cuda_rng_tracker().fork() if needs_own_rng else nullcontext():
-                output = self._attend(query, key, value, blocks, attention_bias)
-        return output.flatten(2).transpose(0, 1).contiguous()
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, bias: Bias | None) -> Tensor:
+        """Choose the kernel: a library's for plain attention, ours for the rest, and else code that loops."""
+        needs_own_scores = self._score_cap or (self.dropout.is_active and (self._exact_dropout or query.is_cpu))
+        is_plain = not needs_own_scores and bias is None and query.shape[-1] <= MAX_CHANNELS
+        has_tiles = kernels.tiled_attention.is_trusted(query) and query.shape[-1] <= MAX_TILED_CHANNELS
+        if has_tiles and not (is_plain and self._has_flash_for(query, blocks)):
+            return kernels.tiled_attention(query, key, value, blocks, self._scoring(query, bias))
+        if needs_own_scores:
+            return attention_in_products(query, key, value, blocks, self._scoring(query, bias))
+        # Tensor ranks hold different heads, so they need different draws. Sequence parallelism has forked already.
+        needs_own_rng = self.dropout.is_active and not self._config.sequence_parallel
+        with mcore.tensor_parallel.get_cuda_rng_tracker().fork() if needs_own_rng else nullcontext():
+            return self._in_library(query, key, value, blocks, bias)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, bias: Bias) -> Tensor:
+    def _has_flash_for(self, query: Tensor, blocks: Blocks) -> bool:
+        if self.cache is not None:
+            return kernels.attention_over_cache.is_trusted(query)
+        if self.kernel is not None and blocks.is_square:
+            return True
+        return kernels.attention.is_trusted(query) and not blocks.repeats_keys
+
+    def _scoring(self, query: Tensor, bias: Bias | None) -> Scoring:
+        mask = self.dropout.for_heads(query.shape[2]) if self.dropout.is_active else None
+        return Scoring(self._scale, self._score_cap, bias, dropout=mask)
+
+    def _in_library(self, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, bias: Bias | None) -> Tensor:
+        """Attend with torch's or Transformer Engine's kernels, which draw their own dropout masks."""
         dropout_prob = self.dropout.prob if self.training else 0.0
         if len(blocks.parts) > 1:
             return self._in_parts(query, key, value, blocks.parts)
@@ -104,7 +126,7 @@ class CoreAttention(nn.Module):
             return plain_attention(query, key, value, blocks, dropout_prob, self._scale, bias)
         if self.cache is not None:
             return kernels.attention_over_cache(query, key, value, blocks, dropout_prob, self._scale)
-        if self.kernel is not None and not blocks.has_prefixes:
+        if self.kernel is not None and blocks.is_square:
             return self.kernel(query, key, value, blocks)
         return kernels.attention(query, key, value, blocks, dropout_prob, self._scale)
 

@@ -11,6 +11,9 @@ from isotron.engine.compat import mcore
 from isotron.engine.nn.attention.masks import Blocks, Sequences
 
 MAX_CHANNELS = 256
+"""Of a head, in these kernels."""
+MAX_TILED_CHANNELS = 512
+"""In our own kernel, `tiled.py`, which only builds of torch with Triton can import."""
 
 
 def flash_attention(
@@ -31,7 +34,7 @@ def _flash(
     query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, sequences: Sequences, dropout: float, scale: float | None
 ) -> Tensor:
     rows, length, _, channels = query.shape
-    query, key, value = (_end_to_end(tensor) for tensor in (query, key, value))
+    query, key, value = (end_to_end(tensor) for tensor in (query, key, value))
     key = sequences.gathered(key)
     value = sequences.gathered(value)
     if padding := -channels % 8:
@@ -58,8 +61,8 @@ def _flash(
     return (output[..., :channels] if padding else output).unflatten(0, (rows, length))
 
 
-def _end_to_end(tensor: Tensor) -> Tensor:
-    """Contiguous, because a view that the kernel saves would keep the whole projection alive."""
+def end_to_end(tensor: Tensor) -> Tensor:
+    """Lay the rows end to end, contiguously: a view that a kernel saves would keep the whole projection alive."""
     return tensor.flatten(0, 1).contiguous()
 
 
@@ -85,6 +88,6 @@ class TransformerEngineAttention(torch.nn.Module):
             max_seqlen_q=sequences.max_queries,
             max_seqlen_kv=sequences.max_keys,
         )
-        inputs = (_end_to_end(tensor) for tensor in (query, key, value))
+        inputs = (end_to_end(tensor) for tensor in (query, key, value))
         output = self.attention(*inputs, None, attn_mask_type=self._mask_type, packed_seq_params=packing)
         return output.reshape(query.shape)

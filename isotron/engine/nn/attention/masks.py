@@ -140,6 +140,17 @@ class Blocks:
         return not self.table[:, 1].all()
 
     @cached_property
+    def is_square(self) -> bool:
+        """Whether every block has a query for each of its keys, and every key is in one block."""
+        counts, _, lengths, total = self.flat_lines()
+        return bool((counts == lengths).all() and counts.sum() == total)
+
+    @cached_property
+    def repeats_keys(self) -> bool:
+        """Whether a kernel that needs each block's keys in one piece would copy them many times."""
+        return self.has_prefixes or bool(self.sizes[1].sum() > MOST_GATHERED_ROWS * self.flat_lines()[3])
+
+    @cached_property
     def sizes(self) -> tuple[np.ndarray, np.ndarray]:
         """Each block's number of queries and of keys, those of its prefix included."""
         _, counts, starts, stops = self.table.T
@@ -182,15 +193,15 @@ class Blocks:
     @cached_property
     def sequences(self) -> Sequences:
         """For keys that lie end to end, or are gathered so that they do."""
-        _, starts, lengths, total = self._flat()
+        _, starts, lengths, total = self.flat_lines()
         offsets = _offsets(lengths)
         key_index = None
         if offsets[-1] != total or (starts != offsets[:-1]).any():
-            key_index = self._on_device(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths))
+            key_index = self.on_device(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths))
         queries, keys = self.sizes
         return Sequences(
-            self._on_device(_offsets(queries)),
-            self._on_device(_offsets(keys)),
+            self.on_device(_offsets(queries)),
+            self.on_device(_offsets(keys)),
             int(queries.max()),
             int(keys.max()),
             key_index,
@@ -199,13 +210,13 @@ class Blocks:
     @cached_property
     def sequences_in_place(self) -> Sequences:
         """For a cache, which is too large to gather for each token. There is no backward pass for this form."""
-        counts, starts, lengths, total = self._flat()
+        counts, starts, lengths, total = self.flat_lines()
         return Sequences(
-            self._on_device(_offsets(counts)),
-            self._on_device(np.append(starts, total)),
+            self.on_device(_offsets(counts)),
+            self.on_device(np.append(starts, total)),
             int(counts.max()),
             int(lengths.max()),
-            key_lengths=self._on_device(lengths),
+            key_lengths=self.on_device(lengths),
         )
 
     @cached_property
@@ -223,17 +234,17 @@ class Blocks:
             stop_key -= np.repeat(counts.cumsum(), counts) - np.arange(1, counts.sum() + 1)
         if self.window:
             first_key = np.maximum(first_key, stop_key - self.window)
-        first, stop = self._on_device(np.stack([first_key, stop_key])).view(2, num_rows, 1, -1, 1)
+        first, stop = self.on_device(np.stack([first_key, stop_key])).view(2, num_rows, 1, -1, 1)
         keys = torch.arange(num_keys, device=self.device)
         return (keys >= first) & (keys < stop)
 
-    def _flat(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    def flat_lines(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
         """Each line's number of queries, first key and number of keys, and the number of all keys."""
         rows, counts, starts, stops = self.table.T
         return counts, rows * self.row_length + starts, stops - starts, (rows[-1] + 1) * self.row_length
 
-    def _on_device(self, numbers: np.ndarray) -> Tensor:
-        return to_device(torch.from_numpy(numbers.astype(np.int32)), self.device)
+    def on_device(self, numbers: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(numbers.astype(np.int32, order="C")), self.device)
 
 
 @lru_cache(maxsize=4)  # An encoder-decoder has three masks at a time.

@@ -1,25 +1,27 @@
 """Attention where no variable-length kernel applies: one call for padded rows, or one for each block of a row."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from isotron.engine.nn import cpu_kernels
 from isotron.engine.nn.attention.masks import Blocks, in_sight, in_sight_from_last
+from isotron.engine.nn.attention.scoring import Bias
 
 MOST_KEPT_SCORES = 512**2
 """The most scores per head that the unfused code may keep for the backward pass."""
 _MOST_MASKED_KEYS = 512
 """Above it, the causal kernel skips enough to pay for dummy queries at a short prefix, in place of a mask."""
 
-Bias = Callable[[int, int], Tensor] | None
-"""Gives what to add to the scores, for so many queries and keys."""
-
 
 def plain_attention(
-    query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, dropout: float, scale: float | None, bias: Bias = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    blocks: Blocks,
+    dropout: float,
+    scale: float | None,
+    bias: Bias | None = None,
 ) -> Tensor:
     """From `[rows, length, heads, channels]` to the same. `dropout` is torch's own draw."""
 
@@ -65,7 +67,7 @@ def _attend(
     *,
     mask: Tensor | None,
     is_causal: bool,
-    bias: Bias,
+    bias: Bias | None,
     dropout: float,
     scale: float | None,
 ) -> Tensor:
@@ -83,7 +85,8 @@ def _attend(
     if mask is not None and mask.dtype == torch.bool and (bias or in_products):
         mask = torch.where(mask, 0, -torch.inf).to(dtype)
     if bias is not None:
-        mask = bias(queries, keys) if mask is None else bias(queries, keys) + mask
+        added = bias.dense(queries, keys, dtype)
+        mask = added if mask is None else added + mask
     if in_products and not dropout:
         probs = cpu_kernels.attention_probs(query, key, mask, scale)
         return cpu_kernels.attended_values(probs, value).transpose(1, 2)
