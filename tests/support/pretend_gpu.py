@@ -7,6 +7,7 @@ the zeros in a backward formula, have no mark, and may meet either side.
 import logging
 import sys
 import threading
+from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial, wraps
@@ -36,7 +37,17 @@ DEVICE, HOST, PINNED = "device", "host", "pinned"
 _CUDA = torch.device("cuda", 0)
 _FACTORIES = ["arange", "empty", "from_numpy", "full", "ones", "rand", "randint", "randn", "tensor", "zeros"]
 _FACTORIES_THAT_FOLLOW = ["as_tensor", "empty_like", "full_like", "ones_like", "zeros_like"]
-_READERS = {"_local_scalar_dense", "equal", "is_nonzero", "masked_select", "nonzero", "unique_consecutive", "_unique2"}
+_READERS = {
+    "_local_scalar_dense",
+    "equal",
+    "is_nonzero",
+    "masked_select",
+    "nonzero",
+    "unique_consecutive",
+    "_unique2",
+    "bincount",
+}
+_MATMULS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "linear", "matmul"}
 _INDEXERS = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
@@ -46,6 +57,8 @@ class Record:
     """What would raise on a GPU, or be very slow there."""
     waits: list = field(default_factory=list)
     """The places at which the host waited for the device."""
+    operators: Counter = field(default_factory=Counter)
+    """How often each of torch's operators has run on the device, views and allocations included."""
 
 
 class _Here(threading.local):
@@ -59,10 +72,11 @@ _record, _here = Record(), _Here()
 def pretend_gpu(capability=(9, 0), fp32_flash=False):
     """Yields the `Record`. Triton's kernels run in its interpreter, where it is installed.
 
-    That takes seconds for each layer's attention, so plain code stands in for those kernels until `stand_ins` is cleared.
+    Plain code stands in for the attention kernels, which would take seconds a layer, until `stand_ins` is cleared.
+
     `fp32_flash` lets flash attention take fp32, which no GPU's does, so that its use can be held to fp32's tolerance.
     """
-    _record.faults, _record.waits = [], []
+    _record.faults, _record.waits, _record.operators = [], [], Counter()
     pretend_kernels.calls.clear()
     # torch keeps this list for good, so it must be made of the real functions. With it, `with torch.device("cuda")`
     # reaches for a real GPU, and raises.
@@ -155,7 +169,8 @@ class _Dispatcher(TorchDispatchMode):
             return operator(*args, **kwargs)
         on_device, on_host = any(map(_on_device, tensors)), [each for each in tensors if _on_host(each)]
         if on_device:
-            _check_operator(operator, name, args, tensors, on_host)
+            _record.operators[name] += 1
+            _check_operator(operator, name, args, kwargs, tensors, on_host)
         if kernel := pretend_kernels.KERNELS.get(operator):
             given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
             with _suspended():
@@ -171,7 +186,7 @@ class _Dispatcher(TorchDispatchMode):
         return result
 
 
-def _check_operator(operator, name, args, tensors, on_host):
+def _check_operator(operator, name, args, kwargs, tensors, on_host):
     if name == "copy_":
         if on_host and not (len(args) > 2 and args[2] and _place(on_host[0]) == PINNED) and on_host[0].ndim:
             _wait()
@@ -182,7 +197,9 @@ def _check_operator(operator, name, args, tensors, on_host):
         if any(_on_host(each) or (each.dtype == torch.bool and not is_filling) for each in indices):
             _wait()
         on_host = [each for each in on_host if not any(each is index for index in indices)]
-    if name in _READERS:
+    if name in _MATMULS and tensors[-1].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        _fault(f"TF32 in {name}")
+    if name in _READERS or (name == "repeat_interleave" and kwargs.get("output_size") is None):
         _wait()
     # CUDA takes a lone number from the host, as long as it need not write to it.
     if any(each.ndim or (operator._schema.is_mutable and each is tensors[0]) for each in on_host):

@@ -5,6 +5,7 @@ computes the other tiles again. The vocabulary may be split over tensor ranks, a
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -135,10 +136,13 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
 
 def vocabulary_runs(vocab_size: int, rows_per_rank: int, rank: int, device: torch.device) -> list[slice]:
-    """A tensor rank's rows without the padding, a tile's width at a time."""
+    """Cut a tensor rank's rows, without the padding, into tiles."""
     _, width = TILES.get(device.type, TILES["cuda"])
-    real_rows = min(vocab_size - rank * rows_per_rank, rows_per_rank)
-    return [slice(start, min(start + width, real_rows)) for start in range(0, real_rows, width)]
+    real_rows = max(min(vocab_size - rank * rows_per_rank, rows_per_rank), 0)
+    edges = {*range(0, real_rows, width), real_rows}
+    if device.type == "cuda":  # cuBLAS's fast kernels need rows of a multiple of 16 bytes, so the rest goes apart.
+        edges.add(real_rows - real_rows % 8)
+    return [slice(start, stop) for start, stop in pairwise(sorted(edges))]
 
 
 def _position_runs(hidden: Tensor) -> list[slice]:
