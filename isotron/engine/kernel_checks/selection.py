@@ -101,6 +101,7 @@ def _kernels_in_use(
         kernels.dropout: bool(config.dropout_keys),
         kernels.add_product: dtype != torch.float32,
         kernels.grouped_product: architecture.has_experts and _has_grouped_products(device, dtype),
+        kernels.sum_rows: architecture.has_experts,
         kernels.tile_statistics: predicts_tokens,
         kernels.tile_gradient: predicts_tokens,
     }

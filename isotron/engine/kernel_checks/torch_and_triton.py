@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from isotron.configs.architecture import GPTArchitecture
-from isotron.engine.kernel_checks.trial import DROPOUT_PROB, Trial
+from isotron.engine.kernel_checks.trial import DROPOUT_PROB, LONG, Trial
 from isotron.engine.nn import kernels
+from isotron.engine.nn.cpu_kernels import Runs
 from isotron.engine.nn.output_layer import vocabulary_runs
 
 
@@ -52,9 +53,17 @@ def _add_product(trial: Trial) -> None:
 
 
 def _grouped_product(trial: Trial) -> None:
-    counts = torch.tensor([5, 0, 1, 17])  # Runs of any length, and an expert without a token.
-    inputs = [trial.random(int(counts.sum()), 32), trial.random(len(counts), 48, 32)]
-    trial.compare_kernel(kernels.grouped_product, inputs, counts)
+    # Runs of any length, among them an empty one and one of several tiles.
+    runs = Runs(torch.tensor([5, 5, 6, 6 + LONG], dtype=torch.int32, device=trial.device))
+    trial.compare_kernel(kernels.grouped_product, [trial.random(6 + LONG, 32), trial.random(4, 48, 32)], runs)
+
+
+def _sum_rows(trial: Trial) -> None:
+    stack = trial.stack
+    assert isinstance(stack, GPTArchitecture)
+    for terms in {1, stack.moe_router_topk}:
+        index = torch.randint(7, (5, terms), generator=trial.generator).to(trial.device)
+        trial.compare_kernel(kernels.sum_rows, [trial.random(7, stack.hidden_size)], index, backward=False)
 
 
 def _tile_statistics(trial: Trial) -> None:
@@ -93,6 +102,7 @@ CHECKS = {
     kernels.dropout: _dropout,
     kernels.add_product: _add_product,
     kernels.grouped_product: _grouped_product,
+    kernels.sum_rows: _sum_rows,
     kernels.tile_statistics: _tile_statistics,
     kernels.tile_gradient: _tile_gradient,
 }

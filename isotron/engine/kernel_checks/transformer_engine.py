@@ -137,5 +137,7 @@ def _unsplit_config(trial: Trial, **overrides: Any) -> Any:
         sequence_parallel=False,
         pipeline_model_parallel_size=1,
         virtual_pipeline_model_parallel_size=None,
+        num_layers_in_first_pipeline_stage=None,
+        num_layers_in_last_pipeline_stage=None,
         **overrides,
     )

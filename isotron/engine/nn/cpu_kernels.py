@@ -5,6 +5,7 @@ On a GPU, they are also the plain code that a fused kernel is checked against, a
 """
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -90,9 +91,30 @@ class _Product(torch.autograd.Function):
         return product(grad, weight.T) if ctx.needs_input_grad[0] else None, weight_grad
 
 
-def grouped_product(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """Each expert's run of `inputs` times its matrix, transposed. `counts` are the runs' lengths, on the host."""
-    return _GroupedProduct.apply(inputs, weights, counts.tolist())
+class Runs:
+    """Where each expert's run ends, among rows that are sorted by expert."""
+
+    def __init__(self, ends: Tensor, counts: list[int] | None = None) -> None:
+        self.ends = ends
+        self._counts = counts
+
+    def counts(self) -> list[int]:
+        """Return the runs' lengths. Unless they were given, the first call waits for the device."""
+        if self._counts is None:
+            self._counts = [stop - start for start, stop in pairwise([0, *self.ends.tolist()])]
+        return self._counts
+
+
+def sum_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """For each line of `index`, add up the rows that it names."""
+    if index.shape[1] == 1:
+        return rows.index_select(0, index[:, 0])
+    return functional.embedding_bag(index, rows.detach().contiguous(), mode="sum")
+
+
+def grouped_product(inputs: Tensor, weights: Tensor, runs: Runs) -> Tensor:
+    """Multiply each expert's run of `inputs` by its matrix, transposed."""
+    return _GroupedProduct.apply(inputs, weights, runs.counts())
 
 
 class _GroupedProduct(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""A mixture of experts, on megatron-core's layer and its token dispatchers. No token is ever dropped."""
+"""A mixture of experts. No token is ever dropped."""
 
 from copy import copy
 from typing import Any
@@ -10,53 +10,52 @@ from isotron.configs.architecture import GPTArchitecture
 from isotron.configs.peft import LoraConfig
 from isotron.engine.compat import mcore
 from isotron.engine.nn import kernels
+from isotron.engine.nn.cpu_kernels import Runs
+from isotron.engine.nn.dispatch import through_experts
 from isotron.engine.nn.layers import Stage, mlp_parts
 from isotron.engine.nn.router import Router
 from isotron.engine.parallel.gradients import with_summed_gradient
 from isotron.engine.parallel.groups import Groups
 
 
-class ExpertLayer(mcore.MoELayer):
-    """Tensor ranks each have a slice of every expert, and see all tokens, as in a dense MLP.
-
-    That happens around megatron-core's layer, which would insist on sequence parallelism.
-    """
+class ExpertLayer(nn.Module):
+    """Takes the place of a layer's MLP. Tensor ranks each have a slice of every expert, and see all tokens."""
 
     def __init__(self, config: Any, architecture: GPTArchitecture, stage: Stage, **_: Any) -> None:
-        groups = stage.groups
-        own = copy(config)
-        own.num_moe_experts = architecture.num_moe_experts
-        own.moe_router_topk = architecture.moe_router_topk
-        own.moe_ffn_hidden_size = architecture.moe_ffn_hidden_size
-        own.moe_token_dispatcher_type = "alltoall" if groups.expert.size() > 1 else "allgather"
-        own.add_bias_linear = False
-        parts = mcore.MoESubmodules(
-            experts=mcore.submodule_spec(Experts, groups=groups), router=lambda **_: Router(architecture, groups.tensor)
-        )
-        collection = groups.for_megatron()
-        collection.tp = collection.expt_tp = Groups.alone().tensor
-        collection.tp_ep = groups.expert
-        with mcore.own_dispatch_stream(self):
-            super().__init__(own, parts, pg_collection=collection)
-        self._tensor_group = groups.tensor
+        super().__init__()
+        assert architecture.num_moe_experts is not None
+        groups = self._groups = stage.groups
+        self._num_experts = architecture.num_moe_experts
+        self.config = copy(config)
+        self.config.moe_ffn_hidden_size = architecture.moe_ffn_hidden_size
+        self.config.add_bias_linear = False
+        self.router = Router(architecture, groups.tensor)
+        self.experts = Experts(self._num_experts // groups.expert.size(), self.config, groups)
+        self.shared_experts = None
         if architecture.moe_shared_expert_intermediate_size:
-            shared = copy(own)
+            shared = copy(self.config)
             shared.moe_shared_expert_intermediate_size = architecture.moe_shared_expert_intermediate_size
             gate = architecture.moe_shared_expert_gate
             self.shared_experts = mcore.SharedExpertMLP(shared, mlp_parts(stage), gate, groups.for_megatron())
 
+    def set_layer_number(self, number: int) -> None:
+        """Take the layer's number, which megatron-core's layer gives its MLP."""
+        self.router.set_layer_number(number)
+
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         ranks = mcore.tensor_parallel
-        group = self._tensor_group
+        group = self._groups.tensor
         splits_sequence = self.config.sequence_parallel
         if splits_sequence:
             whole = ranks.gather_from_sequence_parallel_region(hidden, group=group)
         else:
             whole = with_summed_gradient(hidden, group)
+        choices, weights = self.router(whole)
         if self.router.is_last_to_count:
-            self.router(whole)
             return hidden, None
-        output, _ = super().forward(whole.contiguous())
+        tokens = whole.flatten(0, -2)
+        output = through_experts(tokens, choices, weights, self.experts, self._num_experts, self._groups.expert)
+        output = output.view(whole.shape)
         if splits_sequence:
             output = ranks.reduce_scatter_to_sequence_parallel_region(output, group=group)
         elif group.size() > 1:
@@ -67,7 +66,7 @@ class ExpertLayer(mcore.MoELayer):
 class Experts(nn.Module):
     """This rank's experts, for tokens that are sorted by expert."""
 
-    def __init__(self, count: int, config: Any, groups: Groups, **_: Any) -> None:
+    def __init__(self, count: int, config: Any, groups: Groups) -> None:
         super().__init__()
         self.config = config
         width = config.moe_ffn_hidden_size // groups.tensor.size()
@@ -75,9 +74,9 @@ class Experts(nn.Module):
         self.linear_fc1 = GroupedLinear(config, (count, parts * width, config.hidden_size), groups, splits_outputs=True)
         self.linear_fc2 = GroupedLinear(config, (count, config.hidden_size, width), groups, splits_outputs=False)
 
-    def forward(self, hidden: Tensor, counts: Tensor, probs: Tensor, **_: Any) -> tuple[Tensor, None]:
-        inner = self._activated(self.linear_fc1(hidden, counts))
-        return self.linear_fc2(inner * probs[:, None].to(inner.dtype), counts), None
+    def forward(self, hidden: Tensor, weights: Tensor, runs: Runs) -> Tensor:
+        inner = self._activated(self.linear_fc1(hidden, runs))
+        return self.linear_fc2(inner * weights[:, None].to(inner.dtype), runs)
 
     def _activated(self, inner: Tensor) -> Tensor:
         config = self.config
@@ -112,12 +111,12 @@ class GroupedLinear(nn.Module):
             return None if name == "lora_a" else 1
         return None if name == "lora_b" else 2
 
-    def forward(self, inputs: Tensor, counts: Tensor) -> Tensor:
-        outputs = kernels.grouped_product(inputs, self.weight, counts)
+    def forward(self, inputs: Tensor, runs: Runs) -> Tensor:
+        outputs = kernels.grouped_product(inputs, self.weight, runs)
         if self._adapter_scale is None:
             return outputs
-        narrow = kernels.grouped_product(inputs, self._adapter("lora_a"), counts) * self._adapter_scale
-        return outputs + kernels.grouped_product(narrow, self._adapter("lora_b"), counts)
+        narrow = kernels.grouped_product(inputs, self._adapter("lora_a"), runs) * self._adapter_scale
+        return outputs + kernels.grouped_product(narrow, self._adapter("lora_b"), runs)
 
     def _adapter(self, name: str) -> Tensor:
         matrix = getattr(self, name)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotron.data.batching.transfer import to_device
 from isotron.engine.nn import cpu_kernels
 from isotron.engine.nn.attention.fused import flash_attention, flash_attention_over_cache
 from isotron.engine.nn.attention.in_products import attention_in_products
@@ -47,12 +46,11 @@ def _add_product(left: Tensor, right: Tensor, total: Tensor) -> Tensor:
     return torch.addmm(total, left, right.T, out_dtype=total.dtype, out=total)
 
 
-def _grouped_product(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+def _grouped_product(inputs: Tensor, weights: Tensor, runs: cpu_kernels.Runs) -> Tensor:
     """One launch for all experts. It takes fewer than 1,024, and rows that start at multiples of 16 bytes."""
     if not len(inputs) or len(weights) >= 1024 or any(size % 8 for size in weights.shape[1:]):
-        return cpu_kernels.grouped_product(inputs, weights, counts)
-    ends = to_device(counts.cumsum(0).int(), inputs.device)
-    return torch.nn.functional.grouped_mm(inputs, weights.mT, offs=ends)
+        return cpu_kernels.grouped_product(inputs, weights, runs)
+    return torch.nn.functional.grouped_mm(inputs, weights.mT, offs=runs.ends)
 
 
 attention = Kernel("attention", flash_attention, plain_attention)
@@ -64,5 +62,6 @@ swiglu = Kernel("SwiGLU", _in_triton("swiglu"), cpu_kernels.swiglu)
 dropout = Kernel("dropout", _in_triton("dropout"), cpu_kernels.dropout)
 add_product = Kernel("gradient accumulation", _add_product, cpu_kernels.add_product)
 grouped_product = Kernel("grouped products", _grouped_product, cpu_kernels.grouped_product)
+sum_rows = Kernel("expert dispatch", _in_triton("sum_rows"), cpu_kernels.sum_rows)
 tile_statistics = Kernel("cross-entropy", _in_triton("tile_statistics"), cpu_kernels.tile_statistics)
 tile_gradient = Kernel("cross-entropy's gradient", _in_triton("tile_gradient"), cpu_kernels.tile_gradient)

@@ -44,21 +44,22 @@ class Router(nn.Module):
         routing = self.routing.value
         return self._is_last and routing is not None and routing.is_first_pass
 
-    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        """Both `[tokens, experts]`: each expert's weight, and whether it is chosen. In fp32, whatever the model's."""
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each token's experts and their weights, both `[tokens, top-k]`. It computes in fp32 in any model."""
         weight = with_summed_gradient(self.weight.float(), self._group)
         logits = nn.functional.linear(hidden.flatten(0, -2).float(), weight)
         probs = logits.softmax(1)
         routing = self.routing.value
-        is_chosen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, self._choices(logits, routing), True)
-        weights = probs * is_chosen
+        choices = self._choices(logits, routing)
+        is_chosen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, choices, True)
+        weights = probs.gather(1, choices)
         if not self._architecture.moe_router_pre_softmax:
             weights = weights / weights.sum(1, keepdim=True)
         loss = None if routing is None else routing.loss(self._layer, logits, probs, is_chosen)
         if loss is not None and loss.requires_grad:
             # Each tensor rank has all of this loss, and their gradients are added up.
             weights = _WithLoss.apply(weights, loss / self._group.size())
-        return weights, is_chosen
+        return choices, weights
 
     def _choices(self, logits: Tensor, routing: Routing | None) -> Tensor:
         if routing is not None and self._layer in routing.choices:

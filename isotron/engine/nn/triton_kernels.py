@@ -1,4 +1,4 @@
-"""RoPE, SwiGLU, dropout and the cross-entropy's tile in Triton. Each reads its input once, and computes in fp32.
+"""RoPE, SwiGLU, dropout, expert dispatch and cross-entropy in Triton. Each is one pass, computed in fp32.
 
 `cpu_kernels` has the plain functions of the same names, and says what they compute. The number of rows is never
 compiled in, so micro-batches of new lengths compile nothing.
@@ -216,6 +216,36 @@ def is_kept(draws: tl.tensor, quarters: tl.tensor, threshold: tl.tensor) -> Any:
     # With the quarter at the top of 32 bits, the bits below it cannot change the comparison.
     on_top = (draws << (48 - 16 * quarters).to(tl.uint64) >> 32).to(tl.int32)
     return on_top >= (threshold - 2**15) * 2**16
+
+
+def sum_rows(rows: Tensor, index: Tensor) -> Tensor:
+    num_rows, terms = index.shape
+    width = rows.shape[1]
+    output = rows.new_empty(num_rows, width)
+    launch = _in_blocks(_sum_rows_kernel, num_rows, width)
+    launch(rows.contiguous(), index.contiguous(), output, TERMS=terms, WIDTH=width)
+    return output
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _sum_rows_kernel(
+    inputs: tl.tensor,
+    index: tl.tensor,
+    output: tl.tensor,
+    num_rows: tl.int32,
+    TERMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows, is_row = _own_rows(num_rows, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mask = is_row[:, None] & (columns < WIDTH)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for term in tl.static_range(TERMS):
+        sources = tl.load(index + rows * TERMS + term, is_row, 0)
+        total += tl.load(inputs + sources[:, None] * WIDTH + columns, mask, 0.0).to(tl.float32)
+    tl.store(output + rows[:, None] * WIDTH + columns, total, mask)
 
 
 def tile_statistics(logits: Tensor, labels: Tensor) -> Tensor:

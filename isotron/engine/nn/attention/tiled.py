@@ -38,7 +38,7 @@ _ELSEWHERE = {
     256: TileShape(32, 32, 4, 1),
     512: TileShape(16, 16, 4, 1),
 }
-_IN_FP32 = {64: TileShape(32, 32, 4, 2), 128: TileShape(32, 16, 4, 2), 512: TileShape(16, 16, 8, 1)}
+_IN_FP32 = {64: TileShape(32, 32, 8, 2), 128: TileShape(32, 16, 8, 2), 512: TileShape(16, 16, 8, 1)}
 
 
 def tile_shape(channels: int, dtype: torch.dtype, device: torch.device) -> TileShape:

@@ -362,5 +362,5 @@ def _survives(
     draws = splitmix(counters, streams[:, None, None])
     skipped = tl.cast(first_position % 4 * 16, tl.uint64)
     if skipped != 0:  # The tile starts within a draw, as where context ranks cut a sample.
-        draws = draws >> skipped | splitmix(counters + 1, streams[:, None, None]) << 64 - skipped
+        draws = (draws >> skipped) | (splitmix(counters + 1, streams[:, None, None]) << (64 - skipped))
     return tl.reshape(is_kept(draws, tl.arange(0, 4)[None, :, None], threshold), [HEIGHT, WIDTH])
