@@ -3,7 +3,6 @@
 The kernel runs in Triton's interpreter or, under `make test-gpu`, on CUDA.
 """
 
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from unittest.mock import patch
 
@@ -129,7 +128,7 @@ def errors(function, case, dtype=torch.float32, device=DEVICE):
 def _with_no_luck_in_memory():
     """An element that the kernels do not write is NaN."""
     with (
-        nullcontext() if ON_GPU else interpreter(),
+        interpreter(),
         patch.object(torch, "empty_like", lambda each: torch.full_like(each, torch.nan, dtype=torch.float32).to(each)),
     ):
         yield

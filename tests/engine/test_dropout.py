@@ -16,6 +16,7 @@ from isotron.engine.compat.adapter import megatron_on
 from isotron.engine.nn import cpu_kernels, kernels
 from isotron.engine.nn.attention import in_products
 from isotron.engine.nn.attention.masks import Blocks
+from isotron.engine.nn.attention.scoring import Bias, Scoring
 from isotron.engine.nn.dropout import Mask
 from isotron.training.callbacks.probe import relative_error
 from tests.support import dropout, reference
@@ -129,7 +130,7 @@ def test_masks_are_independent_across_samples_steps_layers_heads_tokens_and_chan
 def attend(length, is_causal=True, window=None, has_bias=False):
     """The output and the gradients of one block, and the numbers that were kept for the backward pass."""
     generator = torch.Generator().manual_seed(0)
-    shapes = [(1, length, 4, 8), (1, length, 2, 8), (1, length, 2, 8), (1, 4, length, length)][: 3 + has_bias]
+    shapes = [(1, length, 4, 8), (1, length, 2, 8), (1, length, 2, 8), (4, 2 * 20 + 1)][: 3 + has_bias]
     inputs = [torch.randn(shape, generator=generator, dtype=torch.float64).requires_grad_() for shape in shapes]
     blocks = Blocks.of(torch.tensor([[0, length, 0, length]]), length, is_causal, window, torch.device("cpu"))
     mask = Mask(torch.arange(4 * length).view(4, -1), 5, 0.3)
@@ -140,8 +141,8 @@ def attend(length, is_causal=True, window=None, has_bias=False):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        bias = (lambda *_: inputs[3]) if has_bias else None
-        output = in_products.attention_in_products(*inputs[:3], blocks, mask, None, bias)
+        bias = Bias(lambda: inputs[3]) if has_bias else None
+        output = in_products.attention_in_products(*inputs[:3], blocks, Scoring(bias=bias, dropout=mask))
     return (output, *torch.autograd.grad(output.square().sum(), inputs)), sum(kept.values())
 
 

@@ -16,7 +16,17 @@ from isotron.models import MegatronGPTModel, MegatronT5Model
 from tests.support import balancing, dropout, families, pretend_kernels, reference
 from tests.support.objectives import OBJECTIVE_TASKS
 from tests.support.pretend_gpu import pretend_gpu
-from tests.support.pretend_runs import BF16, GPU, KERNELS_OWN_DRAW, MOST_WAITS, StepWatcher, second_step
+from tests.support.pretend_runs import (
+    BF16,
+    GPU,
+    KERNELS_OWN_DRAW,
+    MOST_WAITS,
+    RealAttentionKernels,
+    StepWatcher,
+    attention_calls,
+    second_step,
+)
+from tests.support.pretend_triton import HAS_TRITON, with_triton
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
 from tests.support.recipes import RECIPE_TASKS
 from tests.support.runs import (
@@ -35,6 +45,7 @@ from tests.support.tasks import TASKS
 pytestmark = only_on_cpu
 
 PADDED, SMALL_BUCKETS = "model.data.packed_sequence=false", "model.optim.bucket_cap_mb=0.02"
+SPLIT = ["model.micro_batch_size=4", "model.optim.name=fused_adam"]
 MODELS = ["gpt", "bert", "t5", "neva"]
 LAYOUTS = {
     "DP2": ("neva", ["model.micro_batch_size=2", SMALL_BUCKETS]),
@@ -60,13 +71,27 @@ def tasks(tmp_path_factory):
 
 
 def step_of(task, *overrides, **options):
-    return second_step(task.recipe, *task.overrides, *overrides, **options)
+    return second_step(task.recipe, *task.overrides, *SPLIT, *overrides, **options)
+
+
+def on_two_layers(name, folder, rows):
+    """A tiny model that the interpreter gets through in seconds, and the job that trains it on `rows`."""
+    depth = {"n_layer": 2} if name == "gpt2" else {"num_hidden_layers": 2}
+    folder = reference.save_tiny_model(name, folder / name, **depth)
+    data = on_rows(write_jsonl(folder / "rows.jsonl", rows), len(rows))
+    return folder, [f"model.restore_from_path={folder}", *data, *SPLIT]
+
+
+def with_masks(*job, **options):
+    dropouts = ["model.hidden_dropout=0.2", "model.attention_dropout=0.2"]
+    return second_step("gpt_sft", *job, *dropouts, callbacks=[RealAttentionKernels()], **options)
 
 
 def whole_run(folder, recipe, *overrides):
     """With validation, a checkpoint, a resume and the last save."""
     with pretend_gpu() as record:
-        job = [GPU, BF16, "trainer.max_steps=3", "trainer.limit_val_batches=1", "model.global_batch_size=4", *overrides]
+        job = [GPU, BF16, "trainer.max_steps=3", "trainer.limit_val_batches=1", "model.global_batch_size=4"]
+        job += [*SPLIT, *overrides]
         train(recipe, folder, *job, "exp_manager.max_time_per_run=00:00:00:00")
         train(recipe, folder, *job, callbacks=[watcher := StepWatcher(record)])
     return record.faults, watcher.waits
@@ -78,10 +103,16 @@ class HostTensorInACollective(Callback):
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(tasks, tmp_path_factory):
+def gpt2(tmp_path_factory):
+    return on_two_layers("gpt2", tmp_path_factory.mktemp("gpt2"), UNEVEN_ROWS)
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tasks, gpt2, tmp_path_factory):
     cases = {name: partial(step_of, tasks[task], *layout, fp32_flash=True) for name, (task, layout) in LAYOUTS.items()}
     for name, (task, layout) in ENGINE_LAYOUTS.items():
         cases[name] = partial(step_of, tasks[task], *layout, "model.transformer_engine=true", **WITH_ENGINE)
+    cases["CP2 dropout"] = partial(with_masks, *gpt2[1], CP2)
     cases["run"] = partial(whole_run, tmp_path_factory.mktemp("run"), "gpt_pretrain", DISTRIBUTED)
     cases["planted"] = partial(step_of, tasks["gpt"], callbacks=[HostTensorInACollective()])
     return run_cases(2, cases)
@@ -103,8 +134,12 @@ def test_the_step_equals_transformers(tasks, name, rows):
     outcome.check_clean()
     tasks[name].expected_step().check(outcome.step)
     # Two micro-batches through four layers. Of T5's attention, only the three layers of cross-attention have no bias.
-    passes = 2 if name == "dpo" else 1
-    assert outcome.flash_calls == 2 * (3 if name == "t5" else 4) * passes
+    # A pair shares its prompt where it is packed, and has a reference model's pass too.
+    flash_calls, tiled_calls = {"t5": (6, 10), "dpo": (0, 16) if rows == "auto" else (16, 0)}.get(name, (8, 0))
+    if HAS_TRITON:
+        assert (outcome.flash_calls, outcome.tiled_calls) == (flash_calls, tiled_calls)
+    else:
+        assert outcome.flash_calls == (16 if name == "dpo" else flash_calls)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -113,7 +148,18 @@ def test_every_recipe_is_as_exact_in_fp32_which_has_no_flash_attention(tmp_path,
     outcome = step_of(task)
     outcome.check_clean()
     task.expected_step().check(outcome.step)
-    assert (outcome.flash_calls, outcome.backend.unfused_attention) == (0, "the fused kernel has no fp32")
+    assert outcome.flash_calls == 0
+    assert (outcome.tiled_calls > 0) == (outcome.backend.unfused_attention is None) == HAS_TRITON
+
+
+@with_triton
+def test_t5_equals_transformers_through_the_attention_kernels_themselves(tmp_path):
+    """With its bias's gradient, and with cross-attention."""
+    task = RECIPE_TASKS["t5_sft"](tmp_path)
+    outcome = step_of(task, callbacks=[RealAttentionKernels()])
+    outcome.check_clean()
+    task.expected_step().check(outcome.step)
+    assert outcome.tiled_calls == 2 * (2 + 2 * 3)
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("16", torch.float16)])
@@ -138,25 +184,31 @@ def test_experts_and_their_losses_round_as_transformers_does(tasks, precision, d
     outcome = step_of(tasks["experts"], *job, capability=capability)
     outcome.check_clean()
     assert ("grouped products" in outcome.backend.fused_kernels) == is_grouped
+    # The grouped matmul reads the counts of tokens on the device. A loop over the experts waits for them once.
+    passes = (
+        2 * 3 + 2 * 2
+    )  # Two micro-batches through three layers, and a first pass that skips the last one's experts.
+    assert len(outcome.expert_waits) == (0 if is_grouped else passes)
     tasks["experts"].check_rounding(outcome.step, dtype)
 
 
-@pytest.mark.parametrize(("name", "flash_calls"), [("gemma2", 0), ("gemma3_text", 8)])
-def test_gemmas_layers_equal_transformers(tmp_path, name, flash_calls):
-    """Output norms, zero-centred norms and mixed windows. Gemma 2 also caps its scores, which no kernel does."""
-    folder = families.save(name, tmp_path / "m")
-    job = [f"model.restore_from_path={folder}", *on_rows(write_jsonl("rows.jsonl", UNEVEN_ROWS))]
-    outcome = second_step("gpt_sft", *job, fp32_flash=True)
+@pytest.mark.parametrize(("name", "layers", "calls"), [("gemma2", 2, (0, 4 * HAS_TRITON)), ("gemma3_text", 4, (8, 0))])
+def test_gemmas_layers_equal_transformers(tmp_path, name, layers, calls):
+    """Output norms, zero-centred norms and mixed windows. Gemma 2 also caps its scores, which only our kernel does."""
+    shape = {"num_hidden_layers": layers, "layer_types": ["sliding_attention", "full_attention"] * (layers // 2)}
+    folder = families.save(name, tmp_path / "m", **shape)
+    job = [f"model.restore_from_path={folder}", *on_rows(write_jsonl("rows.jsonl", UNEVEN_ROWS)), *SPLIT]
+    outcome = second_step("gpt_sft", *job, fp32_flash=True, callbacks=[RealAttentionKernels()])
     outcome.check_clean()
     reference.expected_step(folder, UNEVEN_ROWS).check(outcome.step)
-    assert outcome.flash_calls == flash_calls
+    assert (outcome.flash_calls, outcome.tiled_calls) == calls
 
 
 @pytest.mark.parametrize("transformer_engine", [False, True])
 def test_the_kernels_are_told_of_a_sliding_window(tmp_path, transformer_engine):
     folder, rows = reference.save_tiny_model("mistral-window", tmp_path / "m"), write_jsonl("rows.jsonl", UNEVEN_ROWS)
     job = [f"model.restore_from_path={folder}", *on_rows(rows), f"model.transformer_engine={transformer_engine}"]
-    outcome = second_step("gpt_sft", *job, **WITH_ENGINE)
+    outcome = second_step("gpt_sft", *job, *SPLIT, **WITH_ENGINE)
     reference.expected_step(folder, UNEVEN_ROWS).check(outcome.step)
     assert outcome.flash_calls == (0 if transformer_engine else 8)
 
@@ -169,35 +221,37 @@ def test_dropout_and_heads_of_256_channels_take_one_call_for_a_layer():
     assert outcome.flash_calls == 1
 
 
-def test_exact_dropout_has_the_masks_of_its_definition(tmp_path):
-    folder, rows = reference.save_tiny_model("gpt2", tmp_path / "m"), write_jsonl("rows.jsonl", UNEVEN_ROWS)
-    job = [f"model.restore_from_path={folder}", *on_rows(rows), "model.hidden_dropout=0.2"]
-    outcome = second_step("gpt_sft", *job, "model.attention_dropout=0.2", fp32_flash=True)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_exact_dropout_has_the_masks_of_its_definition(request, gpt2, ranks):
+    folder, job = gpt2
+    outcome = (
+        with_masks(*job, fp32_flash=True) if ranks == 1 else request.getfixturevalue("on_two_ranks")["CP2 dropout"][0]
+    )
     outcome.check_clean()
     dropout.expected_step(folder, UNEVEN_ROWS, 0.2, step=1).check(outcome.step)
+    assert (outcome.flash_calls, outcome.tiled_calls) == (0, 4 * HAS_TRITON)
 
 
 @pytest.mark.parametrize("transformer_engine", [False, True])
 def test_shared_prefixes_take_one_call_for_a_layer(tmp_path, transformer_engine):
-    folder = reference.save_tiny_model("mistral-window", tmp_path / "m")
-    rows = on_rows(write_jsonl("rows.jsonl", BRANCHING_ROWS), len(BRANCHING_ROWS))
-    job = [f"model.restore_from_path={folder}", *rows, f"model.micro_batch_size={len(BRANCHING_ROWS)}"]
-    outcome = second_step("gpt_sft", *job, f"model.transformer_engine={transformer_engine}", **WITH_ENGINE)
+    folder, job = on_two_layers("mistral-window", tmp_path, BRANCHING_ROWS)
+    job += [f"model.micro_batch_size={len(BRANCHING_ROWS)}", f"model.transformer_engine={transformer_engine}"]
+    outcome = second_step(
+        "gpt_sft", *job, **WITH_ENGINE, callbacks=[] if transformer_engine else [RealAttentionKernels()]
+    )
     outcome.check_clean()
     reference.expected_step(folder, BRANCHING_ROWS).check(outcome.step)
-    assert outcome.flash_calls == 4
+    assert (outcome.flash_calls, outcome.tiled_calls) == ((0, 2) if HAS_TRITON else (2, 0))
     assert outcome.metrics["shared_prefix_saving"] > 0.3
 
 
-def test_many_branches_take_a_few_calls_for_a_layer(tmp_path):
-    folder = reference.save_tiny_model("llama", tmp_path / "m")
-    rows = on_rows(write_jsonl("rows.jsonl", MANY_BRANCHES), len(MANY_BRANCHES))
-    job = [f"model.restore_from_path={folder}", *rows, "model.micro_batch_tokens=200"]
-    outcome = second_step("gpt_sft", *job, **WITH_ENGINE)
+def test_many_branches_take_one_call_for_a_layer_and_without_triton_a_few(tmp_path):
+    folder, job = on_two_layers("llama", tmp_path, MANY_BRANCHES)
+    outcome = second_step("gpt_sft", *job, f"model.micro_batch_size={len(MANY_BRANCHES)}", **WITH_ENGINE)
     outcome.check_clean()
     reference.expected_step(folder, MANY_BRANCHES).check(outcome.step)
-    layers, parts = 4, 4  # 52 branches have 41 keys each, and a part takes 4 rows of 143.
-    assert outcome.flash_calls == 2 * layers * parts
+    layers, parts = 2, 4  # 52 branches have 41 keys each, and a part takes 4 rows of 143.
+    assert (outcome.flash_calls, outcome.tiled_calls) == ((0, layers) if HAS_TRITON else (2 * layers * parts, 0))
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -206,7 +260,14 @@ def test_each_kind_of_layout_equals_transformers(tasks, on_two_ranks, name):
         outcome.check_clean()
         assert outcome.metrics["peak_memory_gib"] == 2  # That of the rank with the most.
     tasks[LAYOUTS[name][0]].expected_step().check(on_two_ranks[name][0].step)
-    assert on_two_ranks[name][1].flash_calls
+    assert on_two_ranks[name][1].flash_calls + on_two_ranks[name][1].tiled_calls
+
+
+def test_expert_ranks_wait_once_in_each_pass_through_an_expert_layer(on_two_ranks):
+    passes = (
+        2 * 3 + 2 * 2
+    )  # Two micro-batches through three layers, and a first pass that skips the last one's experts.
+    assert [len(outcome.expert_waits) for outcome in on_two_ranks["EP2"]] == [passes] * 2
 
 
 def test_communication_overlaps_by_default_wherever_there_is_any(on_two_ranks):
@@ -252,8 +313,11 @@ def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(tasks):
     torch.testing.assert_close(*(safetensors.torch.load(final_weights(name)) for name in ("mixed", "plain")))
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral-window", "t5"])
-def test_generation_takes_one_call_for_a_layer_and_gives_the_cpus_tokens(tasks, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "has_flash"),
+    [*product(["llama", "mistral-window", "t5"], [True]), pytest.param("mistral-window", False, marks=with_triton)],
+)
+def test_generation_takes_one_call_for_a_layer_and_gives_the_cpus_tokens(tasks, tmp_path, name, has_flash):
     model_class, folder = MegatronT5Model, tasks["t5"].source
     if name != "t5":
         model_class, folder = MegatronGPTModel, reference.save_tiny_model(name, tmp_path / name)
@@ -261,14 +325,17 @@ def test_generation_takes_one_call_for_a_layer_and_gives_the_cpus_tokens(tasks, 
     # The second answer ends early, which takes its row out of the cache.
     on_cpu.tokenizer.backend.eos_token_id = on_cpu.generate(prompts, {"max_length": 4})["token_ids"][1][-1]
     expected = on_cpu.generate(prompts, {"max_length": 12}, {"repetition_penalty": 2})["token_ids"]
-    with pretend_gpu(fp32_flash=True) as record:
+    with pretend_gpu(fp32_flash=has_flash) as record:
         model = on_cpu.to("cuda")
         model.generate(["Checks the kernels"], {"max_length": 1})
-        pretend_kernels.calls.clear()
+        attention_calls()
         result = model.generate(prompts, {"max_length": 12}, {"repetition_penalty": 2})
     assert (result["token_ids"], record.faults) == (expected, [])
     new = [len(ids) - (name != "t5") * len(text) for ids, text in zip(expected, prompts, strict=True)]
-    assert len(pretend_kernels.calls) == max(new) * (3 if name == "t5" else 4)
+    if name == "t5":  # Its two encoder layers run once. Only cross-attention has no bias.
+        assert attention_calls() == (3 * max(new), (2 + 3 * max(new)) * HAS_TRITON)
+    else:
+        assert attention_calls() == ((4 * max(new), 0) if has_flash else (0, 4 * max(new)))
 
 
 def test_verify_runs_a_row_with_the_jobs_own_kernels(capsys):

@@ -58,9 +58,13 @@ class Outcome:
 
     def check_clean(self):
         assert not self.faults
-        # megatron-core's dispatchers need each expert's count of tokens on the host.
-        waits = [place for place in self.waits if not place.startswith("moe/")]
+        waits = [place for place in self.waits if place not in self.expert_waits]
         assert 0 < len(waits) <= MOST_WAITS, waits
+
+    @property
+    def expert_waits(self):
+        """The waits for the experts' counts of tokens: to size an exchange, or to loop over the experts."""
+        return [place for place in self.waits if place.startswith(("nn/dispatch.py", "nn/cpu_kernels.py"))]
 
 
 def second_step(recipe, *overrides, transformer_engine=False, callbacks=(), **options):
