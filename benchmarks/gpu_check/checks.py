@@ -15,9 +15,10 @@ from benchmarks import plan_accuracy
 from benchmarks.gpu_check.report import attempt
 from benchmarks.harness import device
 from isotron.engine.compat import mcore
+from isotron.engine.nn.kernels import tiled_attention
 from isotron.models import MegatronGPTModel, MegatronT5Model
 from isotron.training.callbacks.probe import relative_error
-from tests.support import balancing, families, reference
+from tests.support import attention, balancing, families, reference
 from tests.support import dropout as with_masks
 from tests.support.recipes import RECIPE_TASKS
 from tests.support.runs import BRANCHING_ROWS, UNEVEN_ROWS, bare_model, logged, on_rows, take_steps, train, write_jsonl
@@ -44,7 +45,10 @@ SHAPES = {
         "model.window_size=9",
     ],
     "experts": ["model.num_moe_experts=8"],
+    "heads of 128, with exact dropout": ["model.kv_channels=128", "model.exact_attention_dropout=true"],
+    "heads of 512, with a cap": ["model.kv_channels=512", "model.attn_logit_softcapping=50"],
 }
+ATTENTION_CASES = ("a context rank with a window", "few queries, and unseen keys", "shared prefixes")
 DROPOUT_PROB = 0.2
 DROPOUT = [f"model.hidden_dropout={DROPOUT_PROB}", f"model.attention_dropout={DROPOUT_PROB}"]
 MOST_WAITS = 2
@@ -58,8 +62,13 @@ def kernels(folder: str) -> None:
         for name, shape in SHAPES.items():
             overrides = [*LLAMA_LIKE, *shape, "trainer.precision=bf16", f"model.transformer_engine={with_engine}"]
             attempt(f"{name}{', Transformer Engine' * with_engine}", partial(_fused_kernels, overrides))
+    for name in ATTENTION_CASES:
+        for precision in PRECISIONS:
+            attempt(f"tiled attention, {name}, {precision}", partial(_tiled_attention, name, precision))
     for recipe in ("gpt_pretrain", "gpt_kto", *MODELS[1:]):
         attempt(f"waits in a step of {recipe}", partial(_waits, recipe))
+    if torch.cuda.get_device_capability()[0] in (9, 10):  # Elsewhere there is no grouped matmul.
+        attempt("waits in a step with experts", partial(_waits, "gpt_pretrain", *SHAPES["experts"]))
 
 
 def recipes(folder: str) -> None:
@@ -88,7 +97,7 @@ def dropout(folder: str) -> None:
 
 
 def prefixes(folder: str) -> None:
-    # Long enough for several blocks of flash attention, before the branches and within them.
+    # Long enough for several tiles of attention, before the branches and within them.
     rows = [{"input": "Read this first. " * 20 + row["input"], "output": row["output"] * 20} for row in BRANCHING_ROWS]
     for name in ("llama", "mistral-window"):
         source = reference.save_tiny_model(name, Path(folder, name), max_position_embeddings=1024, num_hidden_layers=2)
@@ -101,7 +110,7 @@ def prefixes(folder: str) -> None:
 
 def layers(folder: str) -> None:
     experts = balancing.Experts(Path(folder, "experts"))
-    jobs = {"experts, with a first pass": (experts.overrides, experts.expected_step)}
+    jobs = {"experts, with a first pass": ([*experts.overrides, "model.micro_batch_size=4"], experts.expected_step)}
     jobs["experts, in one micro-batch"] = [*experts.overrides, "model.micro_batch_size=7"], experts.expected_step
     for name in ("gemma2", "gemma3_text"):
         source = families.save(name, Path(folder, name))
@@ -110,6 +119,10 @@ def layers(folder: str) -> None:
     for name, (job, expected) in jobs.items():
         for precision in PRECISIONS:
             attempt(f"{name}, {precision}", partial(_judged, "gpt_sft", job, precision, expected))
+    if device() == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = True  # As in NVIDIA's containers. This part has its own process.
+        job, expected = jobs["experts, with a first pass"]
+        attempt("experts, fp32, where the host allows TF32", partial(_judged, "gpt_sft", job, "fp32", expected))
 
 
 def resume(folder: str) -> None:
@@ -144,13 +157,13 @@ def _planned(job: list[str]) -> Row:
 
 
 def _fused_kernels(overrides: list[str]) -> Row:
-    """The start-up check of a pretraining job, with the attention kernel's own dropout."""
+    """Run the start-up check of a pretraining job. By default here, flash attention draws the dropout."""
     logger = logging.getLogger("isotron.kernels")
     warned = BufferingHandler(100)
     logger.addHandler(warned)
     try:
         job = ["model.exact_attention_dropout=false", "trainer.max_steps=1", "trainer.limit_val_batches=0"]
-        model = bare_model("gpt_pretrain", *overrides, *job)
+        model = bare_model("gpt_pretrain", *job, *overrides)
         model.trainer.fit(model)
     finally:
         logger.removeHandler(warned)
@@ -160,7 +173,17 @@ def _fused_kernels(overrides: list[str]) -> Row:
     return {"measured": measured, "allowed": "no kernel replaced", "is_ok": not error, "error": error}
 
 
-def _waits(recipe: str) -> Row:
+def _tiled_attention(name: str, precision: str) -> Row:
+    """Compare our kernel's output and gradients with attention from its definition in fp64."""
+    dtype = PRECISIONS[precision][1]
+    errors = attention.errors(tiled_attention.fused, attention.CASES[name], dtype, torch.device("cuda", 0))
+    limit = reference.TOLERANCE if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
+    of_output, *of_gradients = errors.values()
+    worst = float(torch.tensor(of_gradients).max())  # Unlike Python's `max`, it keeps a NaN.
+    return _within("{:.1e} in the output, {:.1e} in a gradient", [of_output, worst], [limit] * 2)
+
+
+def _waits(recipe: str, *overrides: str) -> Row:
     """CUDA warns of each wait between the end of the second step and the end of the third."""
 
     class Watcher(Callback):
@@ -168,7 +191,7 @@ def _waits(recipe: str) -> Row:
             torch.cuda.set_sync_debug_mode("warn" if trainer.global_step == 2 else "default")
 
     job = ["trainer.precision=bf16", "trainer.max_steps=3", "trainer.limit_val_batches=0"]
-    model = bare_model(recipe, *job, callbacks=[Watcher()])
+    model = bare_model(recipe, *job, *overrides, callbacks=[Watcher()])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model.trainer.fit(model)
@@ -192,7 +215,7 @@ def _step(folder: str, recipe: str, precision: str, split: list[str]) -> Row:
 
 
 def _two_splits(folder: str, recipe: str) -> Row:
-    job = [*_task(folder, recipe).overrides, *DROPOUT]
+    job = [*_task(folder, recipe).overrides, *DROPOUT, "model.micro_batch_size=4"]
     (packed,) = take_steps(recipe, *job)
     (padded,) = take_steps(recipe, *job, *SPLITS["padded, selective recompute"], "model.micro_batch_size=3")
     errors = abs(padded.loss / packed.loss - 1), relative_error(padded.gradient, packed.gradient)
@@ -200,7 +223,7 @@ def _two_splits(folder: str, recipe: str) -> Row:
 
 
 def _large_step(folder: Path, precision: str) -> Row:
-    """Long enough and wide enough for several blocks of flash attention, and several tiles of logits each way."""
+    """Long enough and wide enough for several tiles of attention, and several tiles of logits each way."""
     sizes = {"vocab_size": 17000, "max_position_embeddings": 1024, "num_hidden_layers": 1}
     source = reference.save_tiny_model("llama", folder, **sizes)
     rows = [

@@ -69,7 +69,7 @@ class StepMarks(Callback):
 
 def record(recipe, overrides, capability, folder):
     """Train a step for each of `LENGTHS`, and validate. Return the launches, and where those of each step start."""
-    rows = write_jsonl(folder / "rows.jsonl", [{"input": "", "output": "x" * (length + 1)} for length in LENGTHS])
+    rows = write_jsonl(folder / "rows.jsonl", [{"input": "", "output": "x" * length} for length in LENGTHS])
     job = [GPU, *overrides, *on_rows(rows, 1), "model.micro_batch_size=1", f"trainer.max_steps={len(LENGTHS)}"]
     kernels = import_module("isotron.engine.nn.triton_kernels")
     real_blocks = patch.object(kernels, "_BLOCK_ELEMENTS", kernels._BLOCK_ELEMENTS)
@@ -144,6 +144,8 @@ def test_new_lengths_and_seeds_compile_nothing(recorded, compiled, job):
     """Not even the first step does, so the start-up check has run the very binaries that the job runs."""
     _, starts = recorded[job, HOPPER]
     binaries = compiled[job, HOPPER]
+    lengths = {each.scalars["num_queries"][0] for each in binaries if each.kernel == "forward_kernel"}
+    assert lengths >= set(LENGTHS)
     checked = {each.identity for each in binaries[: starts[0]]}
     assert not {each.kernel for each in binaries[starts[0] :] if each.identity not in checked}
 

@@ -33,7 +33,8 @@ def without_tf32() -> Iterator[None]:
     NVIDIA's containers set TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, which despite its name only chooses torch's initial
     setting. torch has an older switch and a newer one, and raises where it finds them at odds, so both are set.
     """
-    switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    backends: Any = torch.backends
+    switches = [backends.cuda.matmul, backends.mkldnn.matmul]
     precisions = [switch.fp32_precision for switch in switches]
     if precisions[0] != "tf32":
         yield

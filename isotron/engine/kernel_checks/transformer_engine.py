@@ -34,8 +34,7 @@ def _attention(trial: Trial, is_ring: bool, window: int | None) -> None:
     context = trial.groups.context
     ranks = mcore.tensor_parallel
     first = 8 * context.size()
-    # A ring gives each rank two chunks of a sample, and its kernel one chunk at a time.
-    second = 2 * context.size() * LONG
+    second = LONG * context.size()  # Each rank's part of it spans several tiles.
     length = first + second
     blocks = trial.blocks([[0, first, 0, first], [0, second, first, length]], length, window)
     of_first, of_second = (context_columns(each, context.rank(), context.size()) for each in (first, second))

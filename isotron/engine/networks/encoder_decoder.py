@@ -81,11 +81,13 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
         return self._decode(tokens, positions, mask, nothing, context)
 
     def _encode(self, source: Rows) -> Tensor:
-        inputs = self._inputs(source.tokens, source.positions, self.encoder_positions, self.source_dropout)
+        inputs = self._inputs(
+            self.encoder, source.tokens, source.positions, self.encoder_positions, self.source_dropout
+        )
         return self.encoder(**inputs, attention_mask=bidirectional_mask(source, source))
 
     def _decode(self, tokens: Tensor, positions: Tensor, mask: Tensor, encoded: Tensor, source_mask: Tensor) -> Tensor:
-        inputs = self._inputs(tokens, positions, self.decoder_positions, self.embedding_dropout)
+        inputs = self._inputs(self.decoder, tokens, positions, self.decoder_positions, self.embedding_dropout)
         hidden = self.decoder(**inputs, attention_mask=mask, context=encoded, context_mask=source_mask)
         scale = self.config.hidden_size**-0.5 if self._architecture.scale_decoder_outputs else 1
         return self._whole_sequence(hidden) * scale
@@ -94,12 +96,12 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
         return self._decode(rows.tokens, rows.positions, causal_mask(rows), encoded, bidirectional_mask(rows, source))
 
     def _inputs(
-        self, tokens: Tensor, positions: Tensor, position_table: nn.Module, dropout: nn.Module
+        self, stack: Any, tokens: Tensor, positions: Tensor, position_table: nn.Module, dropout: nn.Module
     ) -> dict[str, Any]:
         hidden = self.embedding(tokens, positions)
         bias = None
         if isinstance(position_table, RelativeBias):
-            bias = Bias(position_table, is_shared=self.config.recompute_granularity is None)
+            bias = Bias(position_table, is_shared=stack.config.recompute_granularity is None)
         else:
             hidden = hidden + self._like_hidden_states(position_table(positions))
         return {"hidden_states": self._block_input(hidden, dropout), "attention_bias": bias}

@@ -41,10 +41,12 @@ _ELSEWHERE = {
 _IN_FP32 = {64: TileShape(32, 32, 8, 2), 128: TileShape(32, 16, 8, 2), 512: TileShape(16, 16, 8, 1)}
 
 
-def tile_shape(channels: int, dtype: torch.dtype, device: torch.device) -> TileShape:
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    shapes = _IN_FP32 if dtype == torch.float32 else _ON_HOPPER if is_hopper else _ELSEWHERE
-    return shapes[min(most for most in shapes if most >= channels)]
+def _tile_shape(query: Tensor, has_bias: bool) -> TileShape:
+    is_hopper = query.is_cuda and torch.cuda.get_device_capability(query.device)[0] == 9
+    shapes = _IN_FP32 if query.dtype == torch.float32 else _ON_HOPPER if is_hopper else _ELSEWHERE
+    shape = shapes[min(most for most in shapes if most >= query.shape[-1])]
+    # A bias needs an address for each score, and so more registers.
+    return shape._replace(keys=min(shape.keys, 32)) if has_bias else shape
 
 
 def tiled_attention(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scoring: Scoring) -> Tensor:
@@ -103,7 +105,7 @@ class _Call:
 
     def __init__(self, query: Tensor, key: Tensor, bias: Tensor | None, blocks: Blocks, scoring: Scoring) -> None:
         num_queries, heads, channels = query.shape
-        shape = tile_shape(channels, query.dtype, query.device)
+        shape = _tile_shape(query, has_bias=bias is not None)
         mask = scoring.dropout
         threshold, gain = dropout_levels(mask.prob) if mask else (0, 1.0)
         self.tiling = Tiling.of(blocks, shape.queries, shape.keys)

@@ -347,7 +347,7 @@ def _scores(
 def _tanh(x: tl.tensor) -> Any:
     """Compute tanh to fp32's precision. Near 0, where 1 - exp(-2x) cancels, it takes the [5/4] Padé approximant."""
     square = x * x
-    decay = tl.exp2(-2 * LOG2_E * tl.abs(x))
+    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
     is_small = square < 0.5
     numerator = tl.where(is_small, x * (945 + square * (105 + square)), tl.where(x < 0, decay - 1, 1 - decay))
     return numerator / tl.where(is_small, 945 + square * (420 + square * 15), 1 + decay)
