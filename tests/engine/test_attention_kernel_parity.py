@@ -16,6 +16,7 @@ from isotron.data.batching.micro_batches import Splitter
 from isotron.data.samples import next_token_sample
 from isotron.engine.nn import kernels
 from isotron.engine.nn.attention.masks import Blocks, causal_mask
+from isotron.engine.nn.attention.scoring import Scoring
 from isotron.engine.nn.attention.tiling import Tiling
 from tests.support import reference
 from tests.support.attention import CASES, DEVICE, PACKED, UNSEEN_KEYS, Case, errors, results, through
@@ -83,6 +84,14 @@ def test_keys_that_no_query_sees_get_a_gradient_of_zero():
 
 
 @with_triton
+def test_a_row_of_keys_that_the_table_does_not_name_gets_a_gradient_of_zero():
+    query, key, value = (torch.randn(rows, 5, 1, 16, device=DEVICE, requires_grad=True) for rows in (1, 2, 2))
+    blocks = Blocks.of(torch.tensor([[0, 5, 0, 5]]), 5, True, None, DEVICE)
+    kernels.tiled_attention.fused(query, key, value, blocks, Scoring()).sum().backward()
+    assert [each.grad.flatten(1).any(1).tolist() for each in (key, value)] == [[True, False]] * 2
+
+
+@with_triton
 def test_it_keeps_its_inputs_its_output_and_a_number_for_each_query_and_head():
     case = CASES["shared prefixes"]
     kept = []
@@ -121,7 +130,9 @@ def test_the_tiles_of_any_forest_cover_each_query_and_key_once(all_ids, window, 
     case = Case(causal_mask(rows).tolist(), rows.segments.shape[1], window=window)
     queries = enumerate(case.keys_of_queries())
     expected = [(query, key) for query, (keys, own) in queries for i, key in enumerate(keys) if case.sees(i - own)]
-    tiling = Tiling(Blocks.of(causal_mask(rows), case.row_length, True, window, torch.device("cpu")), *shape)
+    tiling = Tiling(
+        Blocks.of(causal_mask(rows), case.row_length, True, window, torch.device("cpu")), case.row_length, *shape
+    )
     for axis, (tiles, count) in enumerate(
         [(tiling.query_tiles, len(rows.columns)), (tiling.key_tiles, case.row_length)]
     ):
@@ -133,12 +144,15 @@ def test_the_tiles_of_any_forest_cover_each_query_and_key_once(all_ids, window, 
 
 @pytest.mark.parametrize(("window", "steps"), [(None, 64 * 65 // 2), (128, 3 * 64 - 3)])
 def test_tiles_that_causality_or_a_window_hides_are_skipped(window, steps):
-    tiling = Tiling(Blocks.of(torch.tensor([[0, 4096, 0, 4096]]), 4096, True, window, torch.device("cpu")), 64, 64)
+    tiling = Tiling(
+        Blocks.of(torch.tensor([[0, 4096, 0, 4096]]), 4096, True, window, torch.device("cpu")), 4096, 64, 64
+    )
     assert (tiling.query_tiles.spans[:, 2:4].diff() / 64).ceil().sum() == steps
     assert (tiling.key_tiles.spans[:, :2].diff() / 64).ceil().sum() == steps
 
 
 def test_many_short_branches_read_their_prefix_together():
     rows = forest_of([[1] * 640 + [branch, 0, 0] for branch in range(2, 130)])
-    tiling = Tiling(Blocks.of(causal_mask(rows), rows.tokens.numel(), True, None, torch.device("cpu")), 64, 64)
+    length = rows.tokens.numel()
+    tiling = Tiling(Blocks.of(causal_mask(rows), length, True, None, torch.device("cpu")), length, 64, 64)
     assert len(tiling.query_tiles.bounds) == (640 + 128 * 2) // 64

@@ -152,6 +152,10 @@ def test_every_recipe_is_as_exact_in_fp32_which_has_no_flash_attention(tmp_path,
     assert (outcome.tiled_calls > 0) == (outcome.backend.unfused_attention is None) == HAS_TRITON
 
 
+def test_recomputed_layers_each_give_t5s_bias_its_gradient(tasks):
+    tasks["t5"].expected_step().check(step_of(tasks["t5"], RECOMPUTE).step)
+
+
 @with_triton
 def test_t5_equals_transformers_through_the_attention_kernels_themselves(tmp_path):
     """With its bias's gradient, and with cross-attention."""

@@ -108,7 +108,7 @@ class _Call:
         shape = _tile_shape(query, has_bias=bias is not None)
         mask = scoring.dropout
         threshold, gain = dropout_levels(mask.prob) if mask else (0, 1.0)
-        self.tiling = Tiling.of(blocks, shape.queries, shape.keys)
+        self.tiling = Tiling.of(blocks, len(key), shape.queries, shape.keys)
         self._settings = {
             "positions": self.tiling.positions,
             "num_queries": num_queries,

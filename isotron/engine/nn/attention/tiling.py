@@ -30,7 +30,7 @@ class Tiles:
 class Tiling:
     """The tiles of one mask, of at most `height` queries and `width` keys. They are built once for all layers."""
 
-    def __init__(self, blocks: Blocks, height: int, width: int) -> None:
+    def __init__(self, blocks: Blocks, num_keys: int, height: int, width: int) -> None:
         self._blocks = blocks
         self._width = width
         self.behind = blocks.window - 1 if blocks.window else _UNLIMITED
@@ -42,18 +42,18 @@ class Tiling:
         self.positions = blocks.on_device(positions)
         """Each query's position, counted from the first key of its block."""
 
-        lines, num_keys = _lines(blocks)
+        lines = _lines(blocks)
         # Between two of these edges, all keys are in the same blocks.
         self._run_edges = np.unique(np.append([0, num_keys], lines[:, _KEYS : _KEYS + 2]))
         spans = _joined(_cut(lines, _KEYS, self._run_edges)[0])
-        edges = _subdivided(_tree_edges(spans), height)
+        edges = _subdivided(_tree_edges(spans, len(positions)), height)
         self._spans = self._visible(_cut(spans, _QUERIES, edges)[0], positions)
         self.query_tiles = self._listed(self._spans, _QUERIES, edges)
 
     @staticmethod
     @lru_cache(maxsize=4)  # As many as there are cached `Blocks`.
-    def of(blocks: Blocks, height: int, width: int) -> "Tiling":
-        return Tiling(blocks, height, width)
+    def of(blocks: Blocks, num_keys: int, height: int, width: int) -> "Tiling":
+        return Tiling(blocks, num_keys, height, width)
 
     @cached_property
     def key_tiles(self) -> Tiles:
@@ -84,21 +84,21 @@ class Tiling:
         return Tiles(self._blocks.on_device(bounds), self._blocks.on_device(spans))
 
 
-def _lines(blocks: Blocks) -> tuple[np.ndarray, int]:
-    """Return a span for each line of the mask that has keys, and the number of all keys."""
-    counts, starts, lengths, num_keys = blocks.flat_lines()
+def _lines(blocks: Blocks) -> np.ndarray:
+    """Return a span for each line of the mask that has keys."""
+    counts, starts, lengths, _ = blocks.flat_lines()
     block = (counts > 0).cumsum() - (counts > 0)  # A prefix's line belongs to the next block.
     queries, keys = (np.append(0, sizes.cumsum()) for sizes in blocks.sizes)
     first_positions = lengths.cumsum() - lengths - keys[block]
     spans = np.stack([queries[block], queries[block + 1], starts, starts + lengths, first_positions - starts], 1)
-    return spans[lengths > 0], num_keys
+    return spans[lengths > 0]
 
 
-def _tree_edges(spans: np.ndarray) -> np.ndarray:
+def _tree_edges(spans: np.ndarray, num_queries: int) -> np.ndarray:
     """Return the edges between queries that no span crosses. Separate samples then get separate tiles."""
     starts, stops = spans[spans[:, _QUERIES].argsort(), _QUERIES : _QUERIES + 2].T
     reached = np.maximum.accumulate(stops)
-    return np.concatenate([[0], starts[1:][starts[1:] >= reached[:-1]], reached[-1:]])
+    return np.concatenate([[0], starts[1:][starts[1:] >= reached[:-1]], [num_queries]])
 
 
 def _cut(spans: np.ndarray, axis: int, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
