@@ -16,6 +16,7 @@ from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
 from isotron.data.samples import main_term
 from isotron.engine.compat import mcore
+from isotron.engine.compat.kernel_settings import without_tf32
 from isotron.engine.loss_accumulator import LossAccumulator
 from isotron.engine.nn.output_layer import Scores
 from isotron.engine.parallel.groups import all_reduce
@@ -45,6 +46,7 @@ class EmbeddedBatch:
     def by_sample(self) -> tuple[Tensor, ...]:
         return self.embeddings.cpu().split([len(lengths) for lengths in self._lengths])
 
+    @without_tf32()
     def losses(self, scale: float) -> LossAccumulator:
         """With a step, it also leaves the gradient of their mean in the engine's buffers."""
         engine = self._engine

@@ -10,6 +10,7 @@ from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture, NevaOptions, VisionArchitecture
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.samples import main_term
+from isotron.engine.compat.kernel_settings import without_tf32
 
 MATRIX_SIZES = {"cpu": 1024, "cuda": 8192}
 _PRODUCTS = 4
@@ -17,6 +18,7 @@ _ROUNDS = 3
 
 
 @torch.no_grad()
+@without_tf32()
 def measure_matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s in a large product of random matrices, at best."""
     size = MATRIX_SIZES[device.type]

@@ -29,7 +29,7 @@ from isotron.planning.budgets import BudgetChooser, describe
 from isotron.planning.layouts import Layouts, advice
 from isotron.planning.machine import GIB, Capacity, gib
 from isotron.planning.weights import Weights
-from isotron.planning.workload import SampleSize, Workload
+from isotron.planning.workload import Workload
 
 logger = logging.getLogger("isotron")
 
@@ -42,7 +42,6 @@ class Budgeting:
     def __init__(self, spec: ModelSpec[Any]) -> None:
         self._spec = spec
         self._config = spec.config
-        self._is_packed = spec.config.data.packed_sequence is not False
         self._job: tuple[MegatronStrategy, Loader] | None = None
         """The trainer's strategy and the data that the budget was chosen for."""
         self._chosen = Budget(spec.config.micro_batch_tokens)
@@ -65,7 +64,12 @@ class Budgeting:
         self._failures = []
         self._file = None
         layout = {key.name: getattr(self._config, key.name) for key in fields(Layout)}
-        memory_keys = [self._config.optim.name, self._is_packed, self._config.data.share_prefixes, trains]
+        memory_keys = [
+            self._config.optim.name,
+            self._config.data.packed_sequence,
+            self._config.data.share_prefixes,
+            trains,
+        ]
         devices = [cluster.world_size, str(cluster.dtype), round(capacity.total_bytes / GIB)]
         self._setting = short_hash([layout, memory_keys, devices])
 
@@ -73,7 +77,7 @@ class Budgeting:
         """Choose for records that the caller hands to a model, unless a job has chosen already."""
         if self._job is None and self._config.chooses_micro_batches:
             cluster = Cluster(engine.device.type, engine.dtype, devices=1, num_nodes=1, launcher=None)
-            workload = Workload([[SampleSize.of(counts) for counts in batch.counts]], self._is_packed)
+            workload = Workload.of([batch], self._spec)
             chooser = BudgetChooser.of(self._spec, self._weights, workload, cluster, Capacity.of(cluster, None), False)
             self._chosen = chooser.choose(self._config)
 
@@ -136,12 +140,12 @@ class Budgeting:
 
     def _checked_choice(self, cluster: Cluster, capacity: Capacity, loader: Loader, steps: int, trains: bool) -> Budget:
         config = self._config
-        sample = Workload.sampled(loader, config.global_batch_size, self._is_packed)
+        sample = Workload.sampled(loader, self._spec)
         chooser = BudgetChooser.of(self._spec, self._weights, sample, cluster, capacity, trains)
         budget = chooser.choose(config)
         if chooser.is_sure_to_fit(config, budget):
             return budget
-        layouts = Layouts(chooser, Workload.of_run(loader, steps, config.global_batch_size, self._is_packed))
+        layouts = Layouts(chooser, Workload.of_run(loader, steps, self._spec))
         # Only an estimate above all of the memory is ground to refuse. Near the limit, trying is the better judge.
         if (needed := layouts.memory.peak(config, budget).bytes) <= capacity.total_bytes:
             return budget

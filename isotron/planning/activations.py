@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from isotron.configs.architecture import GPTArchitecture, Stack
 from isotron.configs.model import ModelConfig
-from isotron.engine.nn.attention.fused import MAX_CHANNELS
+from isotron.engine.nn.attention.fused import MAX_TILED_CHANNELS
 from isotron.engine.nn.attention.in_products import TILE_SCORES
 from isotron.engine.nn.attention.plain import MOST_KEPT_SCORES
 from isotron.planning.workload import Blocks
@@ -191,13 +191,13 @@ class Layer:
         key *= config.context_parallel_size  # Context ranks gather all keys and values.
         has_bias = name == "self_attention" and getattr(stack, "position_embedding_type", None) == "relative"
 
-        if self._is_capped or (config.attention_dropout and (self.on_cpu or config.exact_attention_dropout)):
+        if not self.on_cpu and stack.kv_channels <= MAX_TILED_CHANNELS:
+            # A fused kernel's output is the very tensor that the projection keeps.
+            core = Footprint([(query, 1 if projection else 2), (key, 2)], [(query, 4), (key, 2)])
+        elif self._is_capped or (config.attention_dropout and (self.on_cpu or config.exact_attention_dropout)):
             core = self._core_in_products(given, query, key, heads)
         elif self.on_cpu:
-            core = self._cpu_core(given, query, key, heads, has_bias)
-        elif self.element < FP32 and not has_bias and stack.kv_channels <= MAX_CHANNELS:
-            # Flash attention's output is the very tensor that the projection keeps.
-            core = Footprint([(query, 1 if projection else 2), (key, 2)], [(query, 4), (key, 2)])
+            core = self._cpu_core(given, query, key, heads, has_bias, output_is_kept=bool(projection))
         else:
             scores = self._scores(given, heads) if has_bias else []
             core = Footprint([(query, 4), *_sized(scores, self.element)], [(query, 3)])
@@ -227,8 +227,10 @@ class Layer:
             largest = max(largest, scores)
         return Footprint(kept, [(largest * self.element, 5), (query + 2 * key, 2)], freed)
 
-    def _cpu_core(self, given: Attended, query: float, key: float, heads: float, has_bias: bool) -> Footprint:
-        """Each block takes the way that `plain._attend` chooses for it."""
+    def _cpu_core(
+        self, given: Attended, query: float, key: float, heads: float, has_bias: bool, output_is_kept: bool
+    ) -> Footprint:
+        """Size attention without dropout on the CPU, where each block takes the way that is fastest for it."""
         is_rotated = self._is_rotated
         is_grouped = self.stack.num_query_groups < self.stack.num_attention_heads
         is_masked = has_bias or not given.is_packed or isinstance(self.stack, GPTArchitecture)
@@ -256,7 +258,9 @@ class Layer:
                 kept += [(own_query * widening, 2 * calls), (key * share / calls * widening, 2 * calls)]
             else:
                 share_in_place += share
-                kept += [(own_query, calls), (query, share if is_rotated or is_grouped else 0)]
+                kept.append((query, share if is_rotated or is_grouped else 0))
+                # A packed row's outputs are joined into one tensor, which the projection keeps anyway.
+                (freed if given.is_packed and output_is_kept else kept).append((own_query, calls))
         # Without RoPE, keys and values are views, and so keep all of the projection's output.
         kept.append((key, 2 * share_in_place) if is_rotated else (query + 2 * key, share_in_place))
         freed.append((query + 2 * key, is_rotated))

@@ -11,7 +11,7 @@ import torch
 
 from isotron.allocator import MMAP_THRESHOLD
 from isotron.configs.architecture import Architecture, GPTArchitecture
-from isotron.engine.nn.cpu_kernels import _ONEDNN_FROM, _PREFERS_ONEDNN
+from isotron.engine.nn.cpu_kernels import _HAS_ONEDNN, _ONEDNN_FROM, _PREFERS_ONEDNN
 from isotron.planning.activations import Footprint, Tensors, total
 from isotron.planning.machine import MIB
 from isotron.planning.workload import Load
@@ -57,11 +57,11 @@ def compiled_kernels(load: Load, dtype: torch.dtype, width: int, architecture: A
 
 
 def _takes_onednn(dtype: torch.dtype, multiplications: float) -> bool:
-    if not _PREFERS_ONEDNN:
+    if not _HAS_ONEDNN:
         return False
     if dtype == torch.float16:
         return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    return dtype == torch.bfloat16 or multiplications >= _ONEDNN_FROM
+    return dtype == torch.bfloat16 or (_PREFERS_ONEDNN and multiplications >= _ONEDNN_FROM)
 
 
 def _on_heap(tensors: Tensors) -> Tensors:

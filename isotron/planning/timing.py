@@ -110,7 +110,8 @@ class TimeModel:
     def saturating_tokens(self, config: ModelConfig) -> int:
         """Find the size from which a micro-batch's fixed cost is 2% of its time, and the host is well ahead."""
         costs = self._stage_costs(config, recomputed_layers=0, has_several_micro_batches=False)
-        seconds = sum(max(50 * cost.fixed, 4 * cost.launches) for cost in costs)
+        prefix = self.workload.prefix_tokens
+        seconds = sum(max(50 * (cost.fixed + prefix * cost.per_token), 4 * cost.launches) for cost in costs)
         return int(seconds / sum(cost.per_token for cost in costs))
 
     def ends_in_layers(self, config: ModelConfig) -> tuple[float, float]:

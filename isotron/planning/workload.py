@@ -10,11 +10,14 @@ from itertools import cycle
 
 import numpy as np
 
-from isotron.configs.model import Layout
+from isotron.configs.model import Layout, prefix_sharing
+from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.grouping import Grouper
 from isotron.data.batching.loaders import Loader
+from isotron.data.batching.prefixes import in_prefix_order
 from isotron.data.counts import Counts
 from isotron.errors import IsotronError
+from isotron.planning.weights import Spec
 
 _SAMPLES_READ = 4096
 _SAMPLES_DRAWN = 65536
@@ -139,9 +142,11 @@ class Schedule:
 class Workload:
     """Some steps of a run, which stand for all of them."""
 
-    def __init__(self, batches: Sequence[Sequence[SampleSize]], is_packed: bool) -> None:
+    def __init__(self, batches: Sequence[Sequence[SampleSize]], is_packed: bool, prefix_tokens: float = 0) -> None:
         self._batches = batches
         self._is_packed = is_packed
+        self.prefix_tokens = prefix_tokens
+        """The mean length of the prefix that a sample can share with another. Each micro-batch runs it anew."""
         self._samples = sorted({sample for batch in batches for sample in batch}, key=_longest_first)
         self.shortest = self._samples[-1].tokens
         self.longest = self._samples[0]
@@ -151,10 +156,19 @@ class Workload:
         self.filled = cache(self._fill)
 
     @classmethod
-    def sampled(cls, loader: Loader, batch_size: int, is_packed: bool) -> "Workload":
+    def of(cls, batches: Sequence[GlobalBatch], spec: Spec) -> "Workload":
+        config = spec.config
+        shared = [0]
+        if prefix_sharing(config, spec.architecture) and (batches[0].is_for_evaluation or not config.dropout_keys):
+            firsts = [[sample.sequences()[0] for sample in batch.lazy] for batch in batches]
+            shared = [length for sequences in firsts for length in in_prefix_order(sequences)[1]]
+        return cls(_sizes(batches), config.data.packed_sequence is not False, float(np.mean(shared)))
+
+    @classmethod
+    def sampled(cls, loader: Loader, spec: Spec) -> "Workload":
         """Read the first few steps and the longest sample. The result does not depend on how long the run is."""
-        steps = min(max(_SAMPLES_FOR_A_CHOICE // batch_size, 1), _MOST_STEPS_FOR_A_CHOICE, len(loader))
-        workload = cls(_read(loader, steps), is_packed)
+        steps = min(max(_SAMPLES_FOR_A_CHOICE // spec.config.global_batch_size, 1), _MOST_STEPS_FOR_A_CHOICE)
+        workload = cls.of(_read(loader, min(steps, len(loader))), spec)
         longest = max(loader.longest_samples(), key=lambda each: each.counts.num_tokens)
         if longest.counts.num_tokens >= workload.longest.tokens:
             workload.longest = SampleSize.of(longest.counts)
@@ -162,15 +176,16 @@ class Workload:
         return workload
 
     @classmethod
-    def of_run(cls, loader: Loader, steps: int, batch_size: int, is_packed: bool) -> "Workload":
+    def of_run(cls, loader: Loader, steps: int, spec: Spec) -> "Workload":
         """Read the first steps of a run. Its other steps are drawn from those, and include the longest sample."""
-        batches = _read(loader, min(steps, max(_SAMPLES_READ // batch_size, 1)))
+        batch_size = spec.config.global_batch_size
+        batches = _sizes(_read(loader, min(steps, max(_SAMPLES_READ // batch_size, 1))))
         if steps > len(batches):
             read = [sample for batch in batches for sample in batch]
             shape = max(min(steps, _SAMPLES_DRAWN // batch_size) - len(batches), 1), batch_size
             batches += [[read[i] for i in row] for row in np.random.default_rng(0).integers(len(read), size=shape)]
             batches[-1][0] = max((SampleSize.of(each.counts) for each in loader.longest_samples()), key=_tokens)
-        return cls(batches, is_packed)
+        return cls(batches, spec.config.data.packed_sequence is not False)
 
     @cached_property
     def batch_size(self) -> int:
@@ -245,13 +260,17 @@ class Workload:
         return Schedule(members, sizes, counts, samples, self._is_packed)
 
 
-def _read(loader: Loader, steps: int) -> list[list[SampleSize]]:
-    """Read the sizes of the first steps. A later batch that cannot be made is left to fail at its own step."""
-    batches = [loader.batch(0).counts]
+def _read(loader: Loader, steps: int) -> list[GlobalBatch]:
+    """Draw the first steps' batches. A later batch that cannot be made is left to fail at its own step."""
+    batches = [loader.batch(0)]
     with suppress(IsotronError):
         for step in range(1, steps):
-            batches.append(loader.batch(step).counts)
-    return [list(map(SampleSize.of, counts)) for counts in batches]
+            batches.append(loader.batch(step))
+    return batches
+
+
+def _sizes(batches: Sequence[GlobalBatch]) -> list[list[SampleSize]]:
+    return [list(map(SampleSize.of, batch.counts)) for batch in batches]
 
 
 def _count_segments(samples: Sequence[SampleSize]) -> int:

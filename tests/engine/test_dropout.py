@@ -112,6 +112,7 @@ def test_masks_are_independent_across_samples_steps_layers_heads_tokens_and_chan
         "model.attention_dropout=0.5",
         "model.num_layers=2",
         "model.hidden_size=128",
+        "model.data.answer_only_loss=false",  # So that the last layer draws for every token too.
     ]
     with patch.object(kernels, "dropout", recorded):
         take_steps("gpt_sft", *on_rows(rows, 2), *settings, "model.micro_batch_size=1", steps=2)

@@ -69,8 +69,14 @@ def test_no_matmul_of_a_step_or_of_its_routers_is_tf32(precision):
     MATMUL.allow_tf32 = True
     job = ["model.num_layers=1", "model.num_moe_experts=4", "model.moe_aux_loss_coeff=0.1", "model.global_batch_size=2"]
     faults = second_step("gpt_sft", *job, f"trainer.precision={precision}").faults
-    assert not [fault for fault in faults if "matrix_rate" not in fault]
+    assert not faults
     assert MATMUL.allow_tf32
+
+
+@only_on_cpu
+def test_the_contrastive_loss_is_not_tf32():
+    MATMUL.allow_tf32 = True
+    assert not second_step("bert_embed", "model.num_layers=1", "model.global_batch_size=2").faults
 
 
 @only_on_cpu

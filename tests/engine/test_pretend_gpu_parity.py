@@ -214,7 +214,7 @@ def test_the_kernels_are_told_of_a_sliding_window(tmp_path, transformer_engine):
     job = [f"model.restore_from_path={folder}", *on_rows(rows), f"model.transformer_engine={transformer_engine}"]
     outcome = second_step("gpt_sft", *job, *SPLIT, **WITH_ENGINE)
     reference.expected_step(folder, UNEVEN_ROWS).check(outcome.step)
-    assert outcome.flash_calls == (0 if transformer_engine else 8)
+    assert outcome.flash_calls == (2 if transformer_engine else 8)  # The last layer has fewer queries than keys.
 
 
 def test_dropout_and_heads_of_256_channels_take_one_call_for_a_layer():
@@ -296,7 +296,8 @@ def test_transformer_engine_is_called_rightly_and_names_its_weights_alike(tasks,
     tasks[name].expected_step().check(outcome.step)
     assert outcome.backend.transformer_engine
     assert outcome.backend.transformer_engine_attention == (name != "t5")
-    assert outcome.flash_calls == (6 if name == "t5" else 0)
+    # torch's kernel takes cross-attention, and a last layer that has only the supervised queries.
+    assert outcome.flash_calls == (6 if name == "t5" else 2)
     assert outcome.engine_calls["accumulating"] >= 2 * 2 * 4 * 4  # Steps, micro-batches, layers and their matrices.
 
 

@@ -11,7 +11,7 @@ from isotron.commands.main import main
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import Splitter
 from isotron.data.samples import Sample, next_token_sample
-from isotron.engine.nn.attention import masks
+from isotron.engine.nn.attention import core, masks
 from isotron.engine.nn.attention.masks import Blocks, causal_mask, in_sight, in_sight_from_last
 from isotron.engine.nn.attention.plain import plain_attention
 from tests.support import reference
@@ -176,10 +176,14 @@ def test_many_branches_equal_transformers_and_keep_no_copies_of_their_prefix(tmp
             (step,) = take_steps("gpt_sft", *job)
         return step, sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
 
+    expected = reference.expected_step(folder, MANY_BRANCHES)
+    step, in_pieces = step_and_kept_bytes()
+    expected.check(step)
+    monkeypatch.setattr(core, "suits_pieces", lambda *_: False)  # As under a sliding window.
     step, in_parts = step_and_kept_bytes()
-    reference.expected_step(folder, MANY_BRANCHES).check(step)
+    expected.check(step)
     monkeypatch.setattr(masks, "MOST_GATHERED_ROWS", 1000)
-    assert in_parts < 0.8 * step_and_kept_bytes()[1]
+    assert max(in_pieces, in_parts) < 0.8 * step_and_kept_bytes()[1]
     masks._cached_blocks.cache_clear()
 
 

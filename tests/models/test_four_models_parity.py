@@ -186,7 +186,7 @@ def test_a_perfect_sentence_classifier_scores_near_zero_at_every_size(size):
         """Writes each sample's label into its first hidden state, and a head that reads it."""
 
         def on_validation_start(self, trainer, model):
-            network = model.network[0]
+            network = self.network = model.network[0]
             network.pooler.dense.weight.data = torch.eye(64)
             network.binary_head.weight.data = torch.outer(torch.tensor([-20.0, 20.0]), torch.eye(64)[0])
             network.register_forward_pre_hook(lambda _, args: setattr(self, "batch", args[0]))
@@ -194,7 +194,7 @@ def test_a_perfect_sentence_classifier_scores_near_zero_at_every_size(size):
 
         def reveal(self, module, args, hidden):
             targets, rows = (
-                self.batch.targets["sop"],
+                self.network._last_layer.located(self.batch.targets["sop"]),
                 hidden.transpose(0, 1).clone(memory_format=torch.contiguous_format),
             )
             rows.view(-1, 64)[targets.index, 0] = 10.0 * (2 * targets.labels - 1)

@@ -4,6 +4,7 @@ import logging
 import re
 from functools import partial
 from pathlib import Path
+from string import ascii_letters
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -175,6 +176,14 @@ def test_padded_rows_get_a_budget_that_wastes_little():
     shape = ["model.hidden_size=512", "model.num_layers=2", *on_rows(write_jsonl("rows.jsonl", rows), 16)]
     packed, padded = (plan_of("gpt_sft", *shape, f"model.data.packed_sequence={on}").own for on in ("true", "false"))
     assert padded.budget.tokens < 2 * 900 < packed.budget.tokens
+
+
+def test_a_shared_prefix_gets_larger_micro_batches_so_that_it_runs_less_often():
+    def budget(start):
+        rows = [{"input": f"{start}{letter}", "output": "b" * 200} for letter in ascii_letters[:16]]
+        return plan_of("gpt_sft", "model.hidden_size=1024", *on_rows(write_jsonl("rows.jsonl", rows), 16)).own.budget
+
+    assert budget("").tokens < 16 * 200 + 500 < budget("a" * 500).tokens
 
 
 def test_a_pipeline_gets_enough_micro_batches_to_fill_it():

@@ -76,14 +76,13 @@ def print_sharing(split: str, loader: Loader, job: Job, spec: ModelSpec[Any]) ->
         if cluster.fit_problem(config)
         else cluster
     )
-    is_packed = config.data.packed_sequence is not False
-    sample = Workload.sampled(loader, config.global_batch_size, is_packed)
+    sample = Workload.sampled(loader, spec)
     capacity = Capacity.of(cluster, job.device_memory_gib)
     budget = BudgetChooser.of(spec, Weights(spec), sample, cluster, capacity, trains=split == "train").choose(config)
     grouper = Grouper(
         micro_batch_size=config.micro_batch_size,
         micro_batch_tokens=budget.tokens,
-        packed=is_packed,
+        packed=config.data.packed_sequence is not False,
         share_prefixes=mode,
         data_size=cluster.data_ranks(config),
         count_multiple=config.pipeline_model_parallel_size if config.chunks_per_rank > 1 else 1,

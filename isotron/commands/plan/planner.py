@@ -67,13 +67,11 @@ def make_plan(job: Job) -> Plan:
 
 def _workloads(job: Job, spec: ModelSpec[Any]) -> tuple[Workload, Workload, int | None]:
     """Give the sample of the data that training chooses by, the whole run, and the steps in an epoch."""
-    batch_size = job.model.global_batch_size
-    is_packed = job.model.data.packed_sequence is not False
     if sample := assumed_sample(spec):
-        workload = Workload([[sample] * batch_size], is_packed)
+        workload = Workload([[sample] * job.model.global_batch_size], job.model.data.packed_sequence is not False)
         return workload, workload, None
     data = DataModule(spec, job.trainer, lambda warning: None, lambda: 0)
     data.prepare("fit")
     loader = data.training
-    run = Workload.of_run(loader, job.trainer.total_steps(len(loader)), batch_size, is_packed)
-    return Workload.sampled(loader, batch_size, is_packed), run, len(loader)
+    run = Workload.of_run(loader, job.trainer.total_steps(len(loader)), spec)
+    return Workload.sampled(loader, spec), run, len(loader)

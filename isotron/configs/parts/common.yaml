@@ -56,7 +56,7 @@ model:
   init_method_std: 0.02
   hidden_dropout: 0.0
   attention_dropout: 0.0
-  exact_attention_dropout: true # on a GPU, false takes the fused kernel's faster draw, which follows the split
+  exact_attention_dropout: true # on a GPU, false takes flash attention's own draw, which follows the split
 
   # For a model with experts.
   moe_router_load_balancing_type: aux_loss # over the global batch; or seq_aux_loss, for each sample; or none

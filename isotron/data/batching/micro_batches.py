@@ -17,7 +17,7 @@ from isotron.data.batching.transfer import to_device
 from isotron.data.samples import FILLER, IMAGE_TOKEN, NO_LABEL, Sample
 
 # These stay on the host, so that reading them never waits for the device.
-_ON_HOST = ("segments", "columns", "branches", "samples", "sample_index", "own_columns")
+_ON_HOST = ("segments", "columns", "branches", "samples", "sample_index", "own_columns", "supervised_columns")
 _DECODING_THREADS = 8
 PLACE_BITS = 54
 """The bits of `Rows.places` that are in use: 22 for the sample's number, and 32 for the token's."""
@@ -75,6 +75,8 @@ class MicroBatch:
     sequence_index: Tensor
     batch_positions: Tensor
     """Where the position is when the global batch is packed into one row."""
+    supervised_columns: Tensor
+    """The targets' indices of all terms together, sorted."""
     own_columns: Tensor | None = None
     """Where prefixes are shared: which of this rank's columns the position is, or -1."""
 
@@ -171,6 +173,9 @@ class Splitter(Grouper):
             sample_index=sample_index,
             sequence_index=grid.filled([sample.sequence_index for sample in samples], 0),
             batch_positions=grid.filled([np.arange(batch.starts[i], batch.starts[i + 1]) for i in indices], FILLER),
+            supervised_columns=torch.cat(
+                [torch.zeros(0, dtype=torch.long), *(each.index for each in targets.values())]
+            ).unique(),
             own_columns=own_columns,
         )
 

@@ -12,7 +12,6 @@ from functools import cache, wraps
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -103,7 +102,6 @@ def _bindings(on_cpu: bool, alone: bool, modules_imported: int) -> list[tuple[di
     if on_cpu:
         names |= {
             "_set_cuda_rng_state": _set_rng_state,
-            "maybe_move_tensor_to_cpu": _move_to_cpu,
             "linear_with_grad_accumulation_and_async_allreduce": cpu_kernels.linear,
             "linear_with_frozen_weight": cpu_kernels.linear,
         }
@@ -167,7 +165,7 @@ def _cpu_replacements() -> dict[str, Any]:
         current_device=lambda: _CPU,
         current_stream=torch.cpu.current_stream,
         stream=torch.cpu.stream,
-        Stream=lambda *args, **kwargs: _CpuStream(),
+        Stream=lambda *args, **kwargs: torch.cpu.Stream(),
         synchronize=torch.cpu.synchronize,
         is_current_stream_capturing=lambda: False,
         random=random,
@@ -181,18 +179,6 @@ def _cpu_replacements() -> dict[str, Any]:
         "get_rng_state": lambda: torch.zeros(0),
         "set_rng_state": lambda state: None,
     }
-
-
-class _CpuStream(torch.cpu.Stream):
-    """The expert layer's dispatcher waits for an event of its stream."""
-
-    def record_event(self) -> Any:
-        return SimpleNamespace(synchronize=lambda: None)
-
-
-def _move_to_cpu(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
-    """What is asked for as an array becomes the sizes of an all-to-all, which must be plain numbers."""
-    return np.asarray(tensor) if as_numpy and tensor is not None else tensor
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -35,9 +35,7 @@ with quietly():
     )
     from megatron.core.transformer.enums import AttnMaskType
     from megatron.core.transformer.mlp import MLP, MLPSubmodules
-    from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
     from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
-    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
     from megatron.core.transformer.spec_utils import ModuleSpec
     from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
     from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
@@ -53,9 +51,6 @@ __all__ = [
     "DistributedDataParallelConfig",
     "GPTModel",
     "MLPSubmodules",
-    "MoEAlltoAllTokenDispatcher",
-    "MoELayer",
-    "MoESubmodules",
     "ModuleSpec",
     "OptimizerConfig",
     "PackedSeqParams",
@@ -92,18 +87,6 @@ def submodule_spec(layer: Any, **arguments: Any) -> Any:
     if hasattr(MLP, "as_mlp_submodule"):
         return partial(MLP.as_mlp_submodule if layer is MLP else layer, **arguments)
     return ModuleSpec(layer, params=arguments)
-
-
-@contextmanager
-def own_dispatch_stream(layer: Any) -> Iterator[None]:
-    """While an expert layer is built. The first dispatcher would keep its stream for all, whatever their devices."""
-    others = MoEAlltoAllTokenDispatcher.cuda_dtoh_stream
-    MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = None
-    try:
-        yield
-        layer.token_dispatcher.cuda_dtoh_stream = MoEAlltoAllTokenDispatcher.cuda_dtoh_stream
-    finally:
-        MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = others
 
 
 def gradients_for_norm(optimizer: Any) -> list[Any]:

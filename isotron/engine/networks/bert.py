@@ -15,6 +15,7 @@ from isotron.engine.networks.common import Network, without_dropout
 from isotron.engine.nn.attention.masks import bidirectional_mask
 from isotron.engine.nn.dropout import Dropout
 from isotron.engine.nn.heads import Head
+from isotron.engine.nn.last_layer import LastLayer
 from isotron.engine.nn.layers import Stage, block_spec, hidden_dropout, transformer_config
 from isotron.engine.nn.norms import Norm
 from isotron.engine.nn.output_layer import Scores, at_targets, full_logits, score
@@ -60,6 +61,7 @@ class BertNetwork(Network, mcore.BertModel):
                 pg_collection=stage.groups.for_megatron(),
             )
         self._architecture = architecture
+        self._last_layer = LastLayer(self.encoder, is_causal=False) if self.post_process else None
         self._head_name = None if head is None else head.name
         self._is_pooled = architecture.head is not None and architecture.head.task == "classify"
         if self.post_process:
@@ -87,18 +89,19 @@ class BertNetwork(Network, mcore.BertModel):
             self.head_dropout = Dropout(self.config.hidden_dropout if has_labels else 0.0)
 
     def forward(self, batch: MicroBatch) -> Tensor | dict[str, Scores]:
-        hidden = self._encode(batch)
-        if not self.post_process:
+        hidden = self._encode(batch, for_targets=True)
+        if self._last_layer is None:
             return hidden
         hidden = self._whole_sequence(hidden)
+        located = {term: self._last_layer.located(targets) for term, targets in batch.targets.items()}
         if self.task_head is not None:
             ((term, targets),) = batch.targets.items()
-            features = self.head_input(at_targets(hidden, targets))
+            features = self.head_input(at_targets(hidden, located[term]))
             return {term: self.task_head.score(self.head_dropout.at(targets.index, features), targets)}
-        words = batch.targets[LANGUAGE_MODELLING]
+        words = located[LANGUAGE_MODELLING]
         scores = {LANGUAGE_MODELLING: score(self.lm_head(at_targets(hidden, words)), words, *self._output_layer)}
-        if SENTENCE_ORDER in batch.targets:
-            scores[SENTENCE_ORDER] = self._score_order(hidden, batch.targets[SENTENCE_ORDER])
+        if SENTENCE_ORDER in located:
+            scores[SENTENCE_ORDER] = self._score_order(hidden, located[SENTENCE_ORDER])
         return scores
 
     @property
@@ -125,7 +128,8 @@ class BertNetwork(Network, mcore.BertModel):
         outputs = self.task_head(self.head_dropout.at(read, self.head_input(hidden.flatten(0, 1)[read])))
         return outputs if self._is_pooled else outputs.unflatten(0, (rows, length))
 
-    def _encode(self, batch: MicroBatch) -> Tensor:
+    def _encode(self, batch: MicroBatch, for_targets: bool = False) -> Tensor:
+        """Run the layers. With `for_targets`, the last one may leave out the positions that have no target."""
         rows = batch.rows
         hidden = None
         if self.pre_process:
@@ -133,7 +137,10 @@ class BertNetwork(Network, mcore.BertModel):
             positions = rows.positions + self._architecture.position_offset
             embedded = self.embedding.layernorm(self.embedding(rows.tokens, positions, types))
             hidden = self._block_input(embedded, self.embedding_dropout)
-        return self.encoder(hidden_states=hidden, attention_mask=bidirectional_mask(rows, rows))
+        mask = bidirectional_mask(rows, rows)
+        if self._last_layer:
+            self._last_layer.narrow(batch if for_targets else None, mask)
+        return self.encoder(hidden_states=hidden, attention_mask=mask)
 
     def _score_order(self, hidden: Tensor, targets: Targets) -> Scores:
         logits = self._order_logits(at_targets(hidden, targets)).float()

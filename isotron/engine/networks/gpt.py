@@ -13,6 +13,7 @@ from isotron.engine.nn.attention.masks import causal_mask
 from isotron.engine.nn.cpu_kernels import soft_capped
 from isotron.engine.nn.decoder_layers import decoder_spec
 from isotron.engine.nn.heads import Head
+from isotron.engine.nn.last_layer import LastLayer
 from isotron.engine.nn.layers import Stage, hidden_dropout, transformer_config
 from isotron.engine.nn.output_layer import Scores, at_targets, full_logits, score
 
@@ -48,19 +49,20 @@ class GPTNetwork(Network, mcore.GPTModel):
                 self.embedding.word_embeddings.register_forward_hook(self._scale_embeddings)
             without_dropout(self.embedding)
             self.embedding_dropout = hidden_dropout(config)
+        self._last_layer = LastLayer(self.decoder, is_causal=True) if self.post_process else None
         self._head_name = None if head is None else head.name
         if self.post_process and head is not None:
             del self.output_layer
             self.add_module(head.name, head(architecture))
 
     def forward(self, batch: MicroBatch) -> Tensor | dict[str, Scores]:
-        hidden = self._decode_rows(batch)
-        if not self.post_process:
+        hidden = self._decode_rows(batch, for_targets=bool(batch.targets))
+        if self._last_layer is None:
             return hidden
         if not batch.targets:  # A first pass, which is for the routers alone.
             return {}
         ((term, targets),) = batch.targets.items()
-        hidden = at_targets(self._whole_sequence(hidden), targets)
+        hidden = at_targets(self._whole_sequence(hidden), self._last_layer.located(targets))
         if self._head is not None:
             return {term: self._head.score(hidden, targets)}
         cap = self._architecture.final_logit_softcapping
@@ -83,16 +85,22 @@ class GPTNetwork(Network, mcore.GPTModel):
     def embed(self, batch: MicroBatch) -> Tensor:
         return self.embedding(batch.rows.tokens, batch.rows.positions)
 
-    def _decode(self, embedded: Tensor | None, positions: Tensor, mask: Tensor) -> Tensor:
+    def _decode(
+        self, embedded: Tensor | None, positions: Tensor, mask: Tensor, scored: MicroBatch | None = None
+    ) -> Tensor:
+        """Run the layers. For a `scored` batch, the last one may leave out the positions that have no target."""
+        if self._last_layer:
+            self._last_layer.narrow(scored, mask)
         return self.decoder(
             hidden_states=None if embedded is None else self._block_input(embedded, self.embedding_dropout),
             attention_mask=mask,
             rotary_pos_emb=positions.view_as(positions),  # A new object, so that its angles end with this pass.
         )
 
-    def _decode_rows(self, batch: MicroBatch) -> Tensor:
+    def _decode_rows(self, batch: MicroBatch, for_targets: bool = False) -> Tensor:
         mask = causal_mask(batch.rows)
-        return self._decode(self.embed(batch) if self.pre_process else None, batch.rows.positions, mask)
+        embedded = self.embed(batch) if self.pre_process else None
+        return self._decode(embedded, batch.rows.positions, mask, batch if for_targets else None)
 
     def _scale_embeddings(self, module: Any, inputs: Any, embedded: Tensor) -> Tensor:
         """By the multiplier as the model's precision rounds it, which is how Gemma was trained."""

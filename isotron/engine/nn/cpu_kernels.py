@@ -15,7 +15,9 @@ from torch.nn import functional
 from isotron.engine.compat import mcore
 
 # torch gives fp32 to MKL, which on AMD processors never uses AVX-512, and so has half of oneDNN's speed.
-_PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# On Intel's, MKL is the faster one.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_PREFERS_ONEDNN = _HAS_ONEDNN and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 _ONEDNN_FROM = 2**22  # With fewer multiplications, setting oneDNN up costs more than it saves.
 _FEW_ROWS = 64
 _SHARED_FROM = 2**17
@@ -155,7 +157,8 @@ def _in_few_lengths(run: Tensor) -> Tensor:
     oneDNN compiles code for each new shape, which takes longer than an expert's product.
     """
     extra = -len(run) % 2 ** max(len(run).bit_length() - 3, 0)
-    return functional.pad(run, (0, 0, 0, extra)) if extra and run.is_cpu and _PREFERS_ONEDNN else run
+    is_compiled = run.is_cpu and (_PREFERS_ONEDNN if run.dtype == torch.float32 else _HAS_ONEDNN)
+    return functional.pad(run, (0, 0, 0, extra)) if extra and is_compiled else run
 
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:

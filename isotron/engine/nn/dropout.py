@@ -23,6 +23,8 @@ class Dropout(nn.Module):
 
     name: str
     sites: "DropoutSites"
+    columns: Current[Tensor | None] | None = None
+    """In a stack's last layer, the positions that it runs at."""
 
     def __init__(self, prob: float, *, splits_sequence: bool = False, of_source: bool = False) -> None:
         """`of_source` is for a site that sees the tokens of an encoder-decoder's source."""
@@ -57,7 +59,9 @@ class Dropout(nn.Module):
 
     def _places(self) -> Tensor:
         draw = self.sites.draw
-        return draw.source_places if self.of_source else draw.places
+        places = draw.source_places if self.of_source else draw.places
+        columns = None if self.columns is None else self.columns.value
+        return places if columns is None else places.index_select(1, columns)
 
     def _mask(self, places: Tensor) -> "Mask":
         return Mask(places, derive_seed(self.sites.draw.seed, self.name), self.prob)

@@ -15,6 +15,7 @@ from isotron.configs.model import Settings
 from isotron.engine.compat import mcore
 from isotron.engine.compat.backend import Backend
 from isotron.engine.nn.attention.core import CoreAttention
+from isotron.engine.nn.current import Current
 from isotron.engine.nn.dropout import Dropout
 from isotron.engine.nn.norms import Norm
 from isotron.engine.parallel.groups import Groups
@@ -121,6 +122,9 @@ def hidden_dropout(config: Any) -> Dropout:
 class DropoutAdd(nn.Module):
     """Adds a sublayer's output to the residual. megatron-core calls it to get the function that does."""
 
+    columns: Current[Tensor | None] | None = None
+    """After the last layer's attention, the positions that it has run at."""
+
     def __init__(self, stack_config: Any, multiplier: float, **_: Any) -> None:
         super().__init__()
         self._multiplier = multiplier
@@ -131,6 +135,8 @@ class DropoutAdd(nn.Module):
 
     def add(self, output_and_bias: tuple[Tensor, Tensor | None], residual: Tensor, *_: Any) -> Tensor:
         output, bias = output_and_bias
+        if self.columns and self.columns.value is not None:
+            residual = residual.index_select(0, self.columns.value)
         return residual.add(self.dropout(output if bias is None else output + bias), alpha=self._multiplier)
 
 

@@ -13,6 +13,7 @@ from isotron.data.batching.transfer import to_device
 from isotron.engine.compat import mcore
 from isotron.engine.nn import kernels
 from isotron.engine.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS, TransformerEngineAttention
+from isotron.engine.nn.attention.in_pieces import attention_in_pieces, suits_pieces
 from isotron.engine.nn.attention.in_products import attention_in_products
 from isotron.engine.nn.attention.masks import Blocks
 from isotron.engine.nn.attention.plain import plain_attention
@@ -120,6 +121,8 @@ class CoreAttention(nn.Module):
     def _in_library(self, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, bias: Bias | None) -> Tensor:
         """Attend with torch's or Transformer Engine's kernels, which draw their own dropout masks."""
         dropout_prob = self.dropout.prob if self.training else 0.0
+        if bias is None and self.cache is None and suits_pieces(query, blocks):
+            return attention_in_pieces(query, key, value, blocks, self._scale)
         if len(blocks.parts) > 1:
             return self._in_parts(query, key, value, blocks.parts)
         if bias is not None or query.shape[-1] > MAX_CHANNELS:

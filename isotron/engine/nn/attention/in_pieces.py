@@ -70,20 +70,23 @@ class _InPieces(torch.autograd.Function):
         own, earlier = ctx.pieces
         key_grad = torch.zeros_like(key)
         value_grad = torch.zeros_like(value)
+        # The kernel gives each thread whole heads of keys. With a view of them for each query head, fewer threads idle.
+        groups = key.shape[1]
+        by_query = [each[0].unflatten(0, (groups, -1)) for each in (grads[0], query, output, log_sums)]
+        by_key = [each[0, :, None].expand(-1, query.shape[1] // groups, -1, -1) for each in (key, value)]
 
         def query_grad_of(piece: _Piece) -> Tensor:
-            queries, keys, is_causal = piece
-            inputs = grads[0][:, :, queries], query[:, :, queries], key[:, :, keys], value[:, :, keys]
-            whole = output[:, :, queries], log_sums[:, :, queries]
-            for_queries, for_keys, for_values = _flash_backward(*inputs, *whole, 0.0, is_causal, scale=ctx.scale)
-            key_grad[:, :, keys].add_(for_keys)
-            value_grad[:, :, keys].add_(for_values)
-            return for_queries
+            grad, queries, *whole = (each[:, :, piece.queries] for each in by_query)
+            keys, values = (each[:, :, piece.keys] for each in by_key)
+            results = _flash_backward(grad, queries, keys, values, *whole, 0.0, piece.is_causal, scale=ctx.scale)
+            for total, part in zip((key_grad, value_grad), results[1:], strict=True):
+                total[0, :, piece.keys].add_(part.sum(1) if part.shape[1] > 1 else part[:, 0])
+            return results[0].permute(2, 0, 1, 3)
 
-        query_grad = _joined([query_grad_of(piece) for piece in own])
+        query_grad = torch.cat([query_grad_of(piece) for piece in own])
         for piece in earlier:
-            query_grad[:, :, piece.queries].add_(query_grad_of(piece))
-        return query_grad, key_grad, value_grad, None, None
+            query_grad[piece.queries].add_(query_grad_of(piece))
+        return query_grad.flatten(1, 2).transpose(0, 1)[None], key_grad, value_grad, None, None
 
 
 def _joined(parts: Any) -> Tensor:
