@@ -20,7 +20,7 @@ def explained_failures() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise IsotronError(
-            "Out of memory, and not for a micro-batch, so a smaller one would not help. Another program may be using "
-            "the device. Otherwise check the model's sizes (model.hidden_size, model.num_layers, model.vocab_size), "
-            "and give `isotron plan` the same arguments: it lists the layouts that need less."
+            "Out of memory. Another program may be using the device. Otherwise check the model's sizes "
+            "(model.hidden_size, model.num_layers, model.vocab_size), and give `isotron plan` the same arguments: it "
+            "lists the layouts that need less. If answers were being generated, set model.micro_batch_size=1."
         ) from error

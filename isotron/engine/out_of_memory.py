@@ -1,7 +1,10 @@
 """Describes the micro-batch with which a rank ran out of memory."""
 
+import gc
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+import torch
 
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch
@@ -15,19 +18,22 @@ class Failure:
     samples: int
     origin: str
     """The file and line of its first sample."""
-    kept_activations: bool
-    """Whether it kept activations for a backward pass, so that recomputing them would save memory."""
+    in_training: bool
+    """Whether it kept activations for a backward pass."""
+    can_recompute: bool
+    """Whether the job may recompute more of those than it did."""
 
     @classmethod
-    def among(cls, in_flight: Iterable[MicroBatch], batch: GlobalBatch, kept_activations: bool) -> "Failure":
-        """Blame the largest micro-batch in flight that can be split, or else the largest single sample."""
-        culprit = max(in_flight, key=lambda each: (len(each.samples) > 1, each.num_tokens))
+    def among(
+        cls, in_flight: Iterable[MicroBatch], batch: GlobalBatch, in_training: bool, can_recompute: bool
+    ) -> "Failure":
+        """Blame the largest micro-batch in flight that can be split or recomputed, or else the largest of all."""
+        culprit = max(in_flight, key=lambda each: (can_recompute or len(each.samples) > 1, each.num_tokens))
         samples = [batch.lazy[number] for number in culprit.samples.tolist()]
-        if not samples:
-            return cls(0, 0, "", kept_activations)
-        # Padding is left out, so that the count can be compared with a budget.
-        tokens = samples[0].counts.num_tokens if len(samples) == 1 else culprit.num_tokens
-        return cls(tokens, len(samples), samples[0].origin, kept_activations)
+        tokens = culprit.num_tokens
+        if len(samples) == 1:  # Without its padding.
+            tokens = min(tokens, samples[0].counts.num_tokens)
+        return cls(tokens, len(samples), samples[0].origin if samples else "", in_training, can_recompute)
 
 
 class MicroBatchOutOfMemoryError(MemoryError):
@@ -36,3 +42,10 @@ class MicroBatchOutOfMemoryError(MemoryError):
     def __init__(self, failures: Sequence[Failure]) -> None:
         super().__init__(f"A micro-batch of {failures[0].tokens:,} tokens ran out of memory.")
         self.failures = failures
+
+
+def free_memory(device: torch.device) -> None:
+    """Hand a failed pass's memory back to the device. NCCL needs some of it if it has yet to connect the ranks."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

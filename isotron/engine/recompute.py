@@ -14,7 +14,8 @@ def recomputing(chunks: nn.ModuleList, layers: int) -> Iterator[None]:
     """Recompute the first `layers` layers of each stack in the backward pass. With 0, the config's keys hold."""
     settings = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": layers}
     with ExitStack() as stack:
-        for module in chunks.modules() if layers else ():
-            if isinstance(module, mcore.TransformerBlock):
+        if layers:
+            blocks = [module for module in chunks.modules() if isinstance(module, mcore.TransformerBlock)]
+            for module in (*chunks, *blocks):  # A network's config may be that of a stack on another stage.
                 stack.enter_context(rebound(module.config, **settings))
         yield

@@ -1,7 +1,7 @@
 """The step that every model shares: one global batch through megatron-core's schedule, at any layout."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -29,7 +29,7 @@ from isotron.engine.nn.layers import Stage
 from isotron.engine.nn.lora import add_adapters
 from isotron.engine.nn.output_layer import Scores
 from isotron.engine.nn.router import Routing, connect_routers
-from isotron.engine.out_of_memory import Failure, MicroBatchOutOfMemoryError
+from isotron.engine.out_of_memory import Failure, MicroBatchOutOfMemoryError, free_memory
 from isotron.engine.parallel.data_parallel import DataParallel
 from isotron.engine.parallel.groups import Groups, all_gather_objects, all_reduce
 from isotron.engine.parallel.pipeline import Communicator, TensorShape
@@ -330,10 +330,16 @@ class Engine:
             is_reducing = any(isinstance(chunk, DataParallel) and chunk.is_reducing for chunk in self._scheduled)
             if not is_out_of_memory(error) or is_reducing or not in_flight:
                 raise
-            failure = Failure.among(in_flight, batch, kept_activations=torch.is_grad_enabled())
+            failure = self._failure(in_flight, batch)
         # Only out here has the traceback let go of the failed pass's activations.
         if failures := self._failures_of_all_ranks(failure, balancing):
             raise MicroBatchOutOfMemoryError(failures)
+
+    def _failure(self, in_flight: Iterable[MicroBatch], batch: GlobalBatch) -> Failure:
+        in_training = torch.is_grad_enabled()
+        recomputed = self.budget.layers_to_recompute(batch.heaviest_micro_batch)
+        has_more = self.config.chooses_recompute and recomputed < self.config.most_layers_in_a_chunk(self._architecture)
+        return Failure.among(in_flight, batch, in_training, can_recompute=in_training and has_more)
 
     def _failures_of_all_ranks(self, own: Failure | None, balancing: Balancing | None) -> list[Failure]:
         """Tell the other data ranks whether this one ran out of memory, and hear the same from them.
@@ -342,10 +348,12 @@ class Engine:
         """
         if not self.config.is_data_parallel_only:
             return [own] if own else []
-        if own and balancing:
-            balancing.join_counting()
-        if own and own.kept_activations:
-            self._scheduled[0].join_reductions()
+        if own:
+            free_memory(self.device)
+            if balancing:
+                balancing.join_counting()
+            if own.in_training:
+                self._scheduled[0].join_reductions()
         if not all_reduce(torch.tensor(int(own is not None)), self.groups.host):
             return []
         return [failure for failure in all_gather_objects(own, self.groups.host) if failure]

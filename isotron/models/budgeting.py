@@ -1,6 +1,5 @@
 """A model's budget through a run: chosen before the weights load, and lowered whenever memory runs out."""
 
-import gc
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -10,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 from torch.distributed import ProcessGroup
 
-from isotron.configs.model import Layout
+from isotron.configs.layout import Layout
+from isotron.configs.model import ModelConfig
 from isotron.data.batching.budget import Budget
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.loaders import Loader
@@ -23,7 +22,6 @@ from isotron.engine.parallel.groups import Groups, all_gather_objects, on_first_
 from isotron.engine.step import Engine
 from isotron.engine.strategy import MegatronStrategy
 from isotron.errors import IsotronError, printable
-from isotron.models.identity import short_hash
 from isotron.models.spec import ModelSpec
 from isotron.planning.budgets import BudgetChooser, describe
 from isotron.planning.layouts import Layouts, advice
@@ -47,7 +45,7 @@ class Budgeting:
         self._chosen = Budget(spec.config.micro_batch_tokens)
         self._failures: list[tuple[int, Failure]] = []
         """Each with its step. It lowers the budget from that step on, so a resumed run splits every step as before."""
-        self._setting = ""
+        self._setting: dict[str, Any] = {}
         self._file: Path | None = None
 
     def choose_for_job(self, strategy: MegatronStrategy, loader: Loader, steps: int, trains: bool) -> None:
@@ -63,15 +61,7 @@ class Budgeting:
         self._job = strategy, loader
         self._failures = []
         self._file = None
-        layout = {key.name: getattr(self._config, key.name) for key in fields(Layout)}
-        memory_keys = [
-            self._config.optim.name,
-            self._config.data.packed_sequence,
-            self._config.data.share_prefixes,
-            trains,
-        ]
-        devices = [cluster.world_size, str(cluster.dtype), round(capacity.total_bytes / GIB)]
-        self._setting = short_hash([layout, memory_keys, devices])
+        self._setting = _setting(self._config, cluster, capacity, trains)
 
     def choose_for_scoring(self, engine: Engine, batch: GlobalBatch) -> None:
         """Choose for records that the caller hands to a model, unless a job has chosen already."""
@@ -107,9 +97,6 @@ class Budgeting:
                 raise IsotronError(f"{problem}. {self._how_to_go_on(step, failures, engine.budget)}")
             if is_first_rank:
                 logger.warning(f"{problem}. Trying again with micro-batches of {self._describe(engine.budget)}.")
-            gc.collect()
-            if engine.device.type == "cuda":
-                torch.cuda.empty_cache()
         self._failures += [(step, failure) for failure in survived]
         if is_first_rank:
             self._record(step, survived)
@@ -172,11 +159,9 @@ class Budgeting:
     def _after(self, failures: Sequence[Failure], budget: Budget) -> Budget:
         """Lower the budget, or raise if no budget can help."""
         for failure in failures:
-            is_recomputed = budget.layers_to_recompute(failure.tokens) >= self._most_layers
-            can_recompute = self._config.chooses_recompute and failure.kept_activations and not is_recomputed
             if not failure.samples:
                 raise MemoryError("A micro-batch without any sample did not fit.")
-            if failure.samples == 1 and not can_recompute:
+            if failure.samples == 1 and not failure.can_recompute:
                 raise IsotronError(self._does_not_fit(failure))
         return self._lowered(budget, failures)
 
@@ -184,7 +169,7 @@ class Budgeting:
         remedies = ["remove or shorten it", "split it over ranks with model.context_parallel_size"]
         if self._spec.architecture.has_a_stack_per_stage:
             remedies[1] = "split the model over ranks with model.tensor_model_parallel_size"
-        if failure.kept_activations and not self._config.chooses_recompute:
+        if failure.in_training and self._config.activations_checkpoint_granularity in (None, "selective"):
             remedies.insert(0, "set model.activations_checkpoint_granularity=auto")
         return (
             f"Out of memory: {printable(failure.origin)} has {failure.tokens:,} tokens, and does not fit even alone. "
@@ -207,15 +192,29 @@ class Budgeting:
         if self._file is None or not failures:
             return False
         rows = [{"global_step": step, "setting": self._setting, **asdict(failure)} for failure in failures]
+        is_cut_short = self._file.exists() and not self._file.read_bytes().endswith(b"\n")
         with self._file.open("a") as file:
-            file.write("".join(json.dumps(row) + "\n" for row in rows))
+            file.write("\n" * is_cut_short + "".join(json.dumps(row) + "\n" for row in rows))
         return True
 
     def _describe(self, budget: Budget) -> str:
         return describe(self._config, self._spec.architecture, budget)
 
 
-def _read_failures(file: Path, setting: str) -> Iterator[tuple[int, Failure]]:
+def _setting(config: ModelConfig, cluster: Cluster, capacity: Capacity, trains: bool) -> dict[str, Any]:
+    """List what decides how much fits. Keys at their defaults are left out, so that a new key changes no setting."""
+    layout = {key.name: value for key in fields(Layout) if (value := getattr(config, key.name)) != key.default}
+    return layout | {
+        "trains": trains,
+        "ranks": cluster.world_size,
+        "dtype": str(cluster.dtype).removeprefix("torch."),
+        "memory_gib": round(capacity.total_bytes / GIB),
+        "optimizer": config.optim.name,
+        "packed": config.data.packed_sequence is not False,
+    }
+
+
+def _read_failures(file: Path, setting: dict[str, Any]) -> Iterator[tuple[int, Failure]]:
     for line in file.read_bytes().splitlines() if file.exists() else ():
         with suppress(ValueError, KeyError, TypeError):  # A kill may have cut a line short.
             row = json.loads(line)

@@ -6,7 +6,8 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from isotron.configs.job import Job
-from isotron.configs.model import MEAN_GROUP_SIZE, Layout, ModelConfig
+from isotron.configs.layout import Layout
+from isotron.configs.model import MEAN_GROUP_SIZE, ModelConfig
 from isotron.configs.section import flatten
 from isotron.data.samples import Mixture
 from isotron.errors import raise_problems

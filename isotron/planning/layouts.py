@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from isotron.configs.model import Layout, ModelConfig
+from isotron.configs.layout import Layout
+from isotron.configs.model import ModelConfig
 from isotron.data.batching.budget import Budget
 from isotron.planning.budgets import BudgetChooser
 from isotron.planning.memory import MemoryModel, Peak

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from isotron.configs.model import Layout, ModelConfig
+from isotron.configs.layout import Layout
+from isotron.configs.model import ModelConfig
 from isotron.engine.nn.layers import Stage
 from isotron.engine.parallel.shards import WORD_EMBEDDINGS
 from isotron.engine.without_storage import shards_without_storage

@@ -10,7 +10,8 @@ from itertools import cycle
 
 import numpy as np
 
-from isotron.configs.model import Layout, prefix_sharing
+from isotron.configs.layout import Layout
+from isotron.configs.model import prefix_sharing
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.grouping import Grouper
 from isotron.data.batching.loaders import Loader

@@ -1,7 +1,6 @@
 """Running out of memory costs a retry, and the step that is taken again has the same gradient."""
 
 import ctypes
-import json
 import logging
 import re
 import resource
@@ -9,6 +8,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -18,8 +18,13 @@ from lightning.pytorch import Callback
 from isotron import IsotronError
 from isotron.commands.launch.ranks import run_on_ranks
 from isotron.data.batching.budget import Budget
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.micro_batches import Splitter
+from isotron.data.samples import next_token_sample
 from isotron.engine.compat import mcore
+from isotron.engine.out_of_memory import Failure
 from isotron.models import MegatronGPTModel
+from isotron.planning.budgets import BudgetChooser
 from isotron.training.callbacks.probe import GradientProbe, relative_error
 from tests.support import balancing, reference
 from tests.support.ranks import PP2, TP2, run_cases
@@ -40,19 +45,15 @@ from tests.support.runs import (
 pytestmark = only_on_cpu
 
 OVERLAPPED = ["model.optim.overlap_grad_sync=true", "model.optim.bucket_cap_mb=0.02"]
+GATHERED = [*OVERLAPPED, "model.optim.overlap_param_sync=true"]
 # The rank that fails, the step from which it does, the pass, and the job's keys.
 ON_TWO_RANKS = {
     "forward": ("gpt_sft", 1, 0, "forward", []),
     "backward, replicated": ("gpt_sft", 0, 0, "backward", ["model.optim.name=fused_adam"]),
     "overlapped, first step": ("gpt_sft", 1, 0, "backward", OVERLAPPED),
     "overlapped, forward": ("gpt_sft", 1, 1, "forward", OVERLAPPED),
-    "overlapped, some buckets sent": (
-        "gpt_sft",
-        1,
-        1,
-        "backward",
-        [*OVERLAPPED, "model.optim.overlap_param_sync=true"],
-    ),
+    "overlapped, some buckets sent": ("gpt_sft", 1, 1, "backward", GATHERED),
+    "weights still on their way": ("gpt_sft", 1, 1, "forward", [*GATHERED, "model.optim.bucket_cap_mb=0.002"]),
     "pictures": ("neva_sft", 1, 1, "backward", OVERLAPPED),
     "reference pass": ("gpt_dpo", 1, 0, "forward", []),
     "embeddings": ("bert_embed", 0, 0, "backward", []),
@@ -228,10 +229,35 @@ def test_the_run_remembers_from_which_step_on_and_resumes_bit_for_bit(job, caplo
     assert other_layout._runtime.engine.budget == Budget(8192)
 
 
-def test_the_first_format_of_the_failures_file_is_read(job):
-    train("gpt_sft", "run", *job, "trainer.limit_val_batches=0", callbacks=[SmallDevice(150)])
-    (row,) = map(json.loads, Path("run/out_of_memory.jsonl").read_text().splitlines())
-    assert row.keys() == {"global_step", "setting", "tokens", "samples", "origin", "kept_activations"}
+def test_a_stored_failure_is_read_and_a_line_that_was_cut_short_spoils_no_other(job):
+    """The first line is in the first format of this file, and must stay as it is."""
+    job += ["trainer.limit_val_batches=0", "device_memory_gib=64", "trainer.max_steps=2"]
+    train("gpt_sft", "run", *job, "exp_manager.max_time_per_run=00:00:00:00")
+    Path("run/out_of_memory.jsonl").write_text(
+        '{"global_step": 0, "setting": {"trains": true, "ranks": 1, "dtype": "float32", "memory_gib": 64, '
+        '"optimizer": "auto", "packed": true}, "tokens": 300, "samples": 7, "origin": "rows.jsonl:1", '
+        '"in_training": true, "can_recompute": true}\n{"global_step": 0, "sett'
+    )
+    assert train("gpt_sft", "run", *job)._runtime.engine.budget.tokens == 150
+    lowered = train("gpt_sft", "run", *job, "trainer.max_steps=3", callbacks=[SmallDevice(80)])._runtime.engine.budget
+    assert train("gpt_sft", "run", *job, "trainer.max_steps=4")._runtime.engine.budget == lowered
+    assert lowered.tokens < 80
+
+
+def test_a_pair_is_recomputed_by_the_tokens_that_it_runs_with_its_prompt_shared(monkeypatch):
+    monkeypatch.setattr(BudgetChooser, "choose", lambda *_: Budget(8192, recomputed_layers=4, recompute_above=80))
+    rows = write_jsonl("pairs.jsonl", [{"prompt": "a" * 50, "chosen": "bcd", "rejected": "efg"}])
+    device = SmallDevice(40, when="backward", spares_recompute=True)
+    _, (budget,), failures = steps_with(device, "gpt_dpo", *on_rows(rows, 1), *CHOSEN, steps=1)
+    assert (failures, budget.recompute_above < 40) == (1, True)
+
+
+def test_a_pipeline_recomputes_for_a_long_sample_before_it_splits_the_short_ones_beside_it():
+    samples = [next_token_sample(f"row {n}", np.ones(n + 1, int), np.ones(n + 1, bool)) for n in (500, 20, 30)]
+    batch = GlobalBatch.weighted(samples, "per_sample", 1)
+    in_flight = Splitter(micro_batch_tokens=400, packed=True).split(batch)
+    first, second = (Failure.among(in_flight, batch, True, can_recompute) for can_recompute in (True, False))
+    assert (first.origin, first.tokens, second.samples, second.tokens) == ("row 500", 500, 2, 50)
 
 
 def test_another_error_is_not_taken_for_a_lack_of_memory(job):

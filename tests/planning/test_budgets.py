@@ -22,9 +22,11 @@ from isotron.data.batching.budget import Budget
 from isotron.engine.compat import mcore
 from isotron.engine.step import Engine
 from isotron.models import MegatronGPTModel
+from isotron.models.budgeting import Budgeting
 from isotron.models.identity import job_id
 from isotron.planning.budgets import BudgetChooser
 from isotron.planning.machine import GIB
+from isotron.training.callbacks.probe import relative_error
 from tests.support import balancing, reference
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.ranks import CP2, PP2, TP2, run_cases
@@ -113,6 +115,27 @@ def test_every_model_can_recompute_some_layers_for_a_step(tmp_path, monkeypatch,
     with patch.object(mcore.tensor_parallel, "checkpoint", wraps=mcore.tensor_parallel.checkpoint) as recompute:
         task.expected_step().check(take_steps(task.recipe, *task.overrides, *CHOSEN)[0])
     assert recompute.called
+
+
+def steps_that_recompute(layers_by_step, *job):
+    with patch.object(Budgeting, "at", lambda _, step: Budget(90, layers_by_step[step % len(layers_by_step)])):
+        return take_steps(*job, *CHOSEN, "model.optim.lr=0", steps=len(layers_by_step))
+
+
+def test_recompute_may_change_from_step_to_step_at_any_layout():
+    overlapped = ["model.optim.overlap_grad_sync=true", "model.optim.bucket_cap_mb=0.02"]
+    lora = ["model.peft.peft_scheme=lora"]
+    jobs = {f"{recipe} DP2": (recipe, overlapped) for recipe in ("gpt_sft", "t5_sft")}
+    jobs |= {f"{recipe} PP2": (recipe, [PP2]) for recipe in ("gpt_sft", "t5_sft", "bert_classify")}
+    cases = {
+        name: partial(steps_that_recompute, (0, 2, 0), recipe, *layout, *lora * (PP2 in layout))
+        for name, (recipe, layout) in jobs.items()
+    }
+    results = run_cases(2, cases)
+    for name, (recipe, layout) in jobs.items():
+        expected = steps_that_recompute((0, 0, 0), recipe, *lora * (PP2 in layout))
+        for step, plain in zip(results[name][0], expected, strict=True):
+            assert relative_error(step.gradient, plain.gradient) < reference.TOLERANCE, name
 
 
 def test_less_memory_gives_smaller_micro_batches(llama, passes):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import isotron
 from isotron import IsotronError
-from isotron.configs.model import Layout
+from isotron.configs.layout import Layout
 from isotron.engine.compat import mcore
 from isotron.engine.compat.adapter import megatron_on
 from isotron.engine.parallel.groups import Groups

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from isotron.configs.architecture import Architecture
 from isotron.configs.job import Job
-from isotron.configs.model import Layout, prefix_sharing
+from isotron.configs.layout import Layout
+from isotron.configs.model import prefix_sharing
 
 _MICRO_BATCH_SIZE = 4
 """For a job that sets none. A fixed size gives each layout several micro-batches to get right."""

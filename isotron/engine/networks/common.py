@@ -19,7 +19,7 @@ class Network:
     """Whether its experts lie on several ranks."""
 
     def optional_parameters(self) -> list[nn.Parameter]:
-        """Those that some micro-batches have no use for."""
+        """List the parameters whose gradients do not arrive equally often in every micro-batch."""
         return []
 
     def _set_attention_backend(self) -> None:

@@ -52,6 +52,10 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
             self.share_embeddings_and_output_weights = True
             vars(self.embedding.word_embeddings.weight).update(shared_embedding=True, shared=stage.is_last)
 
+    def optional_parameters(self) -> list[nn.Parameter]:
+        """A relative bias gets its gradient once for each recomputed layer, which may differ from step to step."""
+        return [module.weight for module in self.children() if isinstance(module, RelativeBias)]
+
     def forward(self, batch: MicroBatch) -> Tensor | dict[str, Scores]:
         assert batch.source is not None
         encoded = self._encode(batch.source) if self.add_encoder else self.encoder_hidden_state

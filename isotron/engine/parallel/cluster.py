@@ -11,7 +11,7 @@ from lightning.fabric.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from isotron.configs.model import Layout
+from isotron.configs.layout import Layout
 from isotron.configs.trainer import TrainerConfig
 from isotron.engine.parallel import slurm
 from isotron.errors import IsotronError

@@ -67,6 +67,7 @@ class DataParallel(mcore.DistributedDataParallel):
 
     def join_reductions(self) -> None:
         """After a pass that failed, take part in the reductions that the other ranks will start, in their order."""
+        self.wait_for_weights()  # Finishing a reduction makes megatron-core forget that a gather is under way.
         for bucket in self._reduction_order:
             if bucket.grad_reduce_handle is None:
                 bucket.start_grad_sync()

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from isotron.configs.model import Layout
+from isotron.configs.layout import Layout
 from isotron.engine.compat import mcore
 from isotron.errors import IsotronError
 
