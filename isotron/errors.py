@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 # Control characters, Unicode's line separators, and the marks that turn the direction of writing.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
-# How torch's CUDA and CPU allocators, C++, cuBLAS and oneDNN report an allocation that failed.
+# How torch's CUDA and CPU allocators, C++, cuBLAS, oneDNN and Python's threads report an allocation that failed.
 _ALLOCATION_FAILURES = re.compile(
     "out of memory|allocate memory|size calculation overflowed|bad_alloc|CUBLAS_STATUS_ALLOC_FAILED"
-    "|could not (create|execute) a primitive$"
+    "|could not (create|execute) a primitive$|can't start new thread"
 )
 
 

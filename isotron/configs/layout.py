@@ -3,18 +3,22 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
 
 from isotron.configs.architecture import Architecture
 from isotron.configs.section import Count, Section
+
+_CountOrAuto = Annotated[Count | None, BeforeValidator(lambda value: None if value == "auto" else value)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout(Section):
     """How the work is split. These keys change speed and memory, never what is trained."""
 
-    micro_batch_size: Count | None = None
-    micro_batch_tokens: Count | None = None
+    micro_batch_size: _CountOrAuto = None
+    micro_batch_tokens: _CountOrAuto = None
     """With neither of these two, the job chooses a number of tokens."""
     tensor_model_parallel_size: Count = 1
     pipeline_model_parallel_size: Count = 1
@@ -48,6 +52,10 @@ class Layout(Section):
     @property
     def is_data_parallel_only(self) -> bool:
         return self.ranks_per_replica == 1 and self.expert_model_parallel_size == 1
+
+    @property
+    def has_uneven_stages(self) -> bool:
+        return bool(self._uneven_keys)
 
     @property
     def chooses_micro_batches(self) -> bool:
@@ -150,7 +158,7 @@ class Layout(Section):
         keys = " and ".join(self._uneven_keys)
         if others := given.count(None):
             return (
-                f"After {keys}, {num_layers - sum(filter(None, given))} of {layers_key} are left. "
+                f"After {keys}, {max(num_layers - sum(filter(None, given)), 0)} of {layers_key} are left. "
                 f"That must be a positive multiple of the number of other stages ({others})."
             )
         return f"With two stages, {keys} must add up to {layers_key}."

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from isotron.allocator import AddressReserve
 from isotron.configs.architecture import Architecture, GPTArchitecture
 from isotron.configs.model import ModelConfig, prefix_sharing
 from isotron.convert.lazy import LazyTensor, assembled
@@ -64,6 +65,7 @@ class Engine:
         self.groups = groups
         self.budget = Budget(_UNPLANNED_TOKENS if config.chooses_micro_batches else config.micro_batch_tokens)
         self._architecture = architecture
+        self._reserve = AddressReserve()
         with kernels_on(device, dtype):
             installed = Backend.choose(config, device.type, dtype)
             self.backend = check_kernels(installed, config, architecture, groups, device, dtype)
@@ -313,6 +315,7 @@ class Engine:
         shapes = [self._shape_between_stages(micro_batch) for micro_batch in micro_batches]
         # A pipeline has at most two micro-batches in flight for each chunk of each other stage.
         in_flight: deque[MicroBatch] = deque(maxlen=1 + 2 * (pipeline.size() - 1) * len(self.chunks))
+        self._reserve.hold()
         failure = None
         try:
             schedule(
@@ -349,6 +352,7 @@ class Engine:
         if not self.config.is_data_parallel_only:
             return [own] if own else []
         if own:
+            self._reserve.release()
             free_memory(self.device)
             if balancing:
                 balancing.join_counting()

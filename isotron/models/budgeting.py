@@ -24,7 +24,7 @@ from isotron.engine.strategy import MegatronStrategy
 from isotron.errors import IsotronError, printable
 from isotron.models.spec import ModelSpec
 from isotron.planning.budgets import BudgetChooser, describe
-from isotron.planning.layouts import Layouts, advice
+from isotron.planning.layouts import Layouts
 from isotron.planning.machine import GIB, Capacity, gib
 from isotron.planning.weights import Weights
 from isotron.planning.workload import Workload
@@ -141,8 +141,9 @@ class Budgeting:
             f"and has {gib(capacity.total_bytes)} ({capacity.origin})."
         ]
         if sample.longest_origin and layouts.memory.least(config) <= capacity.total_bytes:
-            lines.append(f"The longest sample is {sample.longest_origin}, with {sample.longest.tokens:,} tokens.")
-        lines.append(advice(layouts.that_fit(1)))
+            longest = f"{sample.longest_origin}, with {sample.longest.tokens:,} tokens"
+            lines.append(f"The longest sample is {longest}, and no micro-batch of it can be smaller.")
+        lines.append(layouts.advice())
         lines.append(
             "`isotron plan` with the same arguments shows the figures. To try anyway, raise device_memory_gib."
         )

@@ -9,7 +9,7 @@ from isotron.data.batching.budget import Budget
 from isotron.engine.parallel.cluster import Cluster
 from isotron.planning.machine import Capacity
 from isotron.planning.memory import MemoryModel
-from isotron.planning.timing import TimeModel
+from isotron.planning.timing import Rates, TimeModel
 from isotron.planning.weights import Spec, Weights
 from isotron.planning.workload import Workload
 
@@ -32,7 +32,10 @@ class BudgetChooser:
         cls, spec: Spec, weights: Weights, workload: Workload, cluster: Cluster, capacity: Capacity, trains: bool
     ) -> "BudgetChooser":
         parts = spec, weights, workload, cluster, trains
-        return cls(MemoryModel(*parts), TimeModel(*parts), capacity)
+        return cls(MemoryModel(*parts), TimeModel(*parts, Rates.of(cluster, capacity)), capacity)
+
+    def on(self, cluster: Cluster) -> "BudgetChooser":
+        return replace(self, memory=replace(self.memory, cluster=cluster), time=replace(self.time, cluster=cluster))
 
     def choose(self, config: ModelConfig) -> Budget:
         """Keep the keys that `config` sets. If nothing fits, give the budget that needs the least memory."""
@@ -99,7 +102,7 @@ class BudgetChooser:
         return sizes[count - 1] if count else 0
 
     def _fits(self, config: ModelConfig, tokens: int, layers: int) -> bool:
-        return self.memory.bound(config, tokens, layers).bytes <= self.capacity.fillable_bytes
+        return self.memory.bound(config, tokens, layers).bytes <= self.capacity.fillable_bytes(config)
 
 
 def describe(config: ModelConfig, architecture: Architecture, budget: Budget) -> str:

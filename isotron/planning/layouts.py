@@ -8,6 +8,7 @@ from typing import Any
 from isotron.configs.layout import Layout
 from isotron.configs.model import ModelConfig
 from isotron.data.batching.budget import Budget
+from isotron.engine.parallel.cluster import Cluster
 from isotron.planning.budgets import BudgetChooser
 from isotron.planning.memory import MemoryModel, Peak
 from isotron.planning.timing import TimeModel
@@ -32,6 +33,9 @@ _CHUNKS = (1, 2, 3, 4, 5, 8)
 """The numbers of interleaved chunks that are tried."""
 _WORTH_MORE_KEYS = 0.98
 """Interleaving or uneven stages are proposed only if they take at most this share of a simpler pipeline's time."""
+_COST_OF_COMPLEXITY = 1.02
+"""The times are rough, so each further kind of model parallelism must gain this much to rank higher."""
+_MOST_RANKS_PROPOSED = 256
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,11 @@ class Choice:
     overrides: list[str]
     peak: Peak
     step_seconds: float
+
+    @property
+    def score(self) -> float:
+        """What layouts are ranked by. The lowest is the best."""
+        return _score(self.step_seconds, self.config)
 
 
 class Layouts:
@@ -62,15 +71,42 @@ class Layouts:
         )
 
     def that_fit(self, count: int) -> list[Choice]:
-        """Find the `count` fastest ways to split the model over the ranks, each with its best pipeline."""
+        """Find the `count` best ways to split the model over the ranks, each with its best pipeline."""
         splits = [[(self._least_seconds(each), each) for each in self._pipelines(split)] for split in self._splits()]
         found: list[Choice] = []
-        for pipelines in sorted(filter(None, splits), key=_least):
-            if len(found) >= count and _least(pipelines) >= found[count - 1].step_seconds:
+        for pipelines in sorted(filter(None, splits), key=_least_score):
+            if len(found) >= count and _least_score(pipelines) >= found[count - 1].score:
                 break
             if best := self._best(pipelines):
-                found = sorted([*found, best], key=lambda choice: choice.step_seconds)
+                found = sorted([*found, best], key=lambda choice: choice.score)
         return found[:count]
+
+    def advice(self) -> str:
+        """Name a layout that fits, on more ranks if none of these ranks does."""
+        if fitting := self.that_fit(1):
+            return f"This one fits: {' '.join(fitting[0].overrides)}"
+        text = "No layout of these ranks fits."
+        for cluster in self._larger_clusters():
+            if fitting := Layouts(self._chooser.on(cluster), self.memory.workload).that_fit(1):
+                ranks = [f"trainer.devices={cluster.devices}", f"trainer.num_nodes={cluster.num_nodes}"]
+                text += f" With more ranks of this size, this one does: {' '.join([*ranks, *fitting[0].overrides])}"
+                break
+        else:
+            text += " Each rank needs more memory."
+        if self.memory.trains and not self._own.peft.lora:
+            text += "\nmodel.peft.peft_scheme=lora trains adapters alone, which takes less memory."
+        return text
+
+    def _larger_clusters(self) -> Iterator[Cluster]:
+        """Double the ranks again and again. A node has up to eight GPUs, and CPU ranks keep their share of a node."""
+        cluster = replace(self._cluster, devices=self._cluster.ranks_per_node, bound_ranks=None)
+        has_room = self.memory.idle_bytes < self._chooser.capacity.usable_bytes
+        while has_room and cluster.world_size < _MOST_RANKS_PROPOSED:
+            if cluster.accelerator == "cuda" and cluster.devices <= 4:
+                cluster = replace(cluster, devices=2 * cluster.devices)
+            else:
+                cluster = replace(cluster, num_nodes=2 * cluster.num_nodes)
+            yield cluster
 
     def _best(self, pipelines: list[tuple[float, ModelConfig]]) -> Choice | None:
         best = None
@@ -148,14 +184,13 @@ class Layouts:
         )
 
 
-def advice(fitting: list[Choice]) -> str:
-    if not fitting:
-        return "No layout of these ranks fits. Add ranks, shorten the samples, or set model.peft.peft_scheme=lora."
-    return f"This one fits: {' '.join(fitting[0].overrides)}"
+def _score(seconds: float, config: ModelConfig) -> float:
+    sizes = ("tensor_model", "pipeline_model", "context", "expert_model")
+    return seconds * _COST_OF_COMPLEXITY ** sum(getattr(config, f"{kind}_parallel_size") > 1 for kind in sizes)
 
 
-def _least(pipelines: list[tuple[float, ModelConfig]]) -> float:
-    return min(seconds for seconds, _ in pipelines)
+def _least_score(pipelines: list[tuple[float, ModelConfig]]) -> float:
+    return min(_score(*each) for each in pipelines)
 
 
 def _overrides(config: ModelConfig, own: ModelConfig) -> list[str]:

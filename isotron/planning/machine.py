@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from isotron.configs.layout import Layout
 from isotron.engine.parallel.cluster import Cluster
 
 MIB = 2**20
@@ -18,6 +19,7 @@ GIB = 2**30
 _ASSUMED_GPU_GIB = 79  # What CUDA reports of an A100 or an H100 of 80 GB.
 _CUDA_CONTEXT = 2 * GIB  # With NCCL's buffers. Neither is in torch's count.
 _CUDA_ALLOCATOR_WASTE = 0.05
+_MARGIN_WITHOUT_RETRY = 0.05  # Where the model is split over ranks, running out of memory costs a restart.
 _HOST_MARGIN = 0.15  # A CPU rank that takes too much is killed and gets no retry, so it leaves room for error.
 _HOST_ROUNDING = 256 * MIB  # Machines of one kind differ by a little.
 
@@ -55,10 +57,11 @@ class Capacity:
             return self.total_bytes
         return max(int((self.total_bytes - _CUDA_CONTEXT) * (1 - _CUDA_ALLOCATOR_WASTE)), 0)
 
-    @property
-    def fillable_bytes(self) -> int:
-        """The highest estimate that a job goes to by its own choice."""
-        return self.usable_bytes if self.on_gpu else int(self.total_bytes * (1 - _HOST_MARGIN))
+    def fillable_bytes(self, layout: Layout) -> int:
+        """Give the highest estimate that a job goes to by its own choice."""
+        if not self.on_gpu:
+            return int(self.total_bytes * (1 - _HOST_MARGIN))
+        return int(self.usable_bytes * (1 if layout.is_data_parallel_only else 1 - _MARGIN_WITHOUT_RETRY))
 
 
 def idle_rank_bytes(cluster: Cluster, vocab_size: int) -> int:

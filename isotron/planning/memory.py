@@ -61,10 +61,10 @@ class MemoryModel:
     def least(self, config: ModelConfig) -> float:
         """Add up what the fullest rank holds before it runs any micro-batch."""
         states = (self._state(config, self.weights.share(config, stage)) for stage in self._telling_stages(config))
-        return max(sum(state.values()) for state in states) + self._idle_bytes
+        return max(sum(state.values()) for state in states) + self.idle_bytes
 
     @property
-    def _idle_bytes(self) -> int:
+    def idle_bytes(self) -> int:
         return idle_rank_bytes(self.cluster, self.spec.architecture.vocab_size) if self._on_cpu else 0
 
     @property
@@ -116,7 +116,7 @@ class MemoryModel:
             parts["compiled kernels"] = host_allocator.compiled_kernels(
                 load, self.cluster.dtype, self._width, self.spec.architecture
             )
-            parts["Python, libraries and data"] = self._idle_bytes
+            parts["Python, libraries and data"] = self.idle_bytes
         return Peak(stage, {name: int(size) for name, size in parts.items() if size})
 
     def _embeddings(self) -> float:

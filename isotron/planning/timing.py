@@ -12,6 +12,7 @@ from isotron.configs.vision import NevaArchitecture
 from isotron.data.batching.budget import Budget
 from isotron.engine.matrix_rate import attention_width, causal_pairs, layer_weights, tower_flops
 from isotron.engine.parallel.cluster import Cluster
+from isotron.planning.machine import GIB, Capacity
 from isotron.planning.weights import Spec, Weights
 from isotron.planning.workload import Blocks, Workload
 from isotron.tasks.embed import EmbedTask
@@ -40,6 +41,16 @@ class Rates:
     seconds_per_layer: float
     """The host's time to run a layer forward and backward, however small the micro-batch."""
 
+    @staticmethod
+    def of(cluster: Cluster, capacity: Capacity) -> "Rates":
+        """Guess the kind of device from its memory, which is all that is known of one that is not here."""
+        if cluster.accelerator == "cpu":
+            return _TWO_CORES
+        rates = _H100 if capacity.total_bytes >= _SMALLEST_WITH_NVLINK else _PCIE_CARD
+        if cluster.dtype.itemsize < _FP32:
+            return rates
+        return replace(rates, matmul_flops=_GPU_FP32_FLOPS, attention_flops=_GPU_FP32_FLOPS)
+
 
 _H100 = Rates(
     device="H100s with NVLink and 400 Gb/s each",
@@ -50,7 +61,17 @@ _H100 = Rates(
     bytes_between_nodes=4e10,
     seconds_per_layer=1e-3,
 )
-_H100_FP32_FLOPS = 4e13
+_PCIE_CARD = Rates(
+    device="GPUs on PCIe, without NVLink",
+    matmul_flops=1.2e14,
+    attention_flops=8e13,
+    memory_bytes=8e11,
+    bytes_within_node=2e10,
+    bytes_between_nodes=1e10,
+    seconds_per_layer=1e-3,
+)
+_SMALLEST_WITH_NVLINK = 39 * GIB  # An A100 of 40 GB.
+_GPU_FP32_FLOPS = 4e13
 _TWO_CORES = Rates(
     device="two CPU cores a rank",
     matmul_flops=1.5e11,
@@ -81,15 +102,8 @@ class TimeModel:
     weights: Weights
     workload: Workload
     cluster: Cluster
-    trains: bool = True
-
-    @cached_property
-    def rates(self) -> Rates:
-        if self.cluster.accelerator == "cpu":
-            return _TWO_CORES
-        if self.cluster.dtype.itemsize == _FP32:
-            return replace(_H100, matmul_flops=_H100_FP32_FLOPS, attention_flops=_H100_FP32_FLOPS)
-        return _H100
+    trains: bool
+    rates: Rates
 
     def step_seconds(self, config: ModelConfig, budget: Budget) -> float:
         """Estimate the mean time of a step. `config` is the spec's, at any layout."""

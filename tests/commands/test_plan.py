@@ -133,6 +133,27 @@ def test_the_slowest_stage_sets_the_time_and_uneven_stages_and_interleaving_lowe
     assert seconds(**four, virtual_pipeline_model_parallel_size=4) < 0.95 * seconds(**four)
 
 
+def test_a_near_tie_goes_to_the_simpler_layout():
+    QWEN3_30B_A3B.save_pretrained("shape")
+    job = ["model.restore_from_path=shape", "model.data.seq_length=4096", "model.global_batch_size=512"]
+    best = plan_of("gpt_pretrain", *job, *ON_64_GPUS).fitting[0].config
+    assert (best.expert_model_parallel_size > 1, best.tensor_model_parallel_size) == (True, 1)
+
+
+def test_small_gpus_get_no_advice_that_needs_nvlink():
+    small = ["trainer.num_nodes=1", "device_memory_gib=24", "model.data.seq_length=2048"]
+    assert plan_for(LLAMA_8B, 64, *small).fitting[0].config.tensor_model_parallel_size <= 2
+
+
+def test_where_nothing_fits_it_says_how_many_ranks_would():
+    one_gpu = ["trainer.num_nodes=1", "trainer.devices=1", LORA]
+    advice = plan_for(LLAMA_70B, 8, *one_gpu).layouts.advice()
+    overrides = advice.partition("this one does: ")[2].split()
+    assert "lora" not in advice
+    assert overrides[0] in ("trainer.devices=2", "trainer.devices=4")
+    assert plan_for(LLAMA_70B, 8, *one_gpu, *overrides).own_fits
+
+
 def test_it_proposes_interleaving_and_uneven_stages():
     overrides = " ".join(each for choice in plan_for(LLAMA_70B, 64).fitting for each in choice.overrides)
     assert "model.virtual_pipeline_model_parallel_size=" in overrides

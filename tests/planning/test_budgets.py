@@ -82,7 +82,7 @@ def memory_for(job, tokens, recomputed_layers=0, trains=True):
     plan = plan_of("gpt_sft", "trainer.precision=32", "trainer.accelerator=cpu", *job)
     memory = plan.layouts._chooser.memory
     memory = type(memory)(**vars(memory) | {"trains": trains})
-    share = plan.capacity.fillable_bytes / plan.capacity.total_bytes
+    share = plan.capacity.fillable_bytes(plan.own.config) / plan.capacity.total_bytes
     return f"device_memory_gib={(memory.bound(plan.own.config, tokens, recomputed_layers).bytes + 100) / share / GIB}"
 
 

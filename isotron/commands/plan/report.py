@@ -8,9 +8,11 @@ from typing import Any
 from isotron.commands.console import output
 from isotron.commands.plan.planner import Plan
 from isotron.commands.plan.sbatch import sbatch_script
+from isotron.configs.architecture import Architecture
+from isotron.configs.model import ModelConfig
 from isotron.errors import IsotronError
 from isotron.planning.budgets import describe
-from isotron.planning.layouts import Choice, advice
+from isotron.planning.layouts import Choice
 from isotron.planning.machine import gib
 from isotron.planning.timing import duration
 
@@ -31,13 +33,13 @@ def print_plan(plan: Plan, train_arguments: Sequence[str]) -> None:
         kept = [each for each in train_arguments if each.partition("=")[0] not in replaced]
         _print_script(plan, "the first of these", [*kept, *best.overrides], best)
     else:
-        output.print(f"\n{advice(plan.fitting)}")
+        output.print(f"\n{plan.layouts.advice()}")
 
 
 def refusal(plan: Plan) -> str:
     return (
         f"The ranks cannot hold this layout: one needs {gib(plan.own.peak.bytes)}, and can use "
-        f"{gib(plan.capacity.usable_bytes)} (device_memory_gib). {advice(plan.fitting)}"
+        f"{gib(plan.capacity.usable_bytes)} (device_memory_gib). {plan.layouts.advice()}"
     )
 
 
@@ -123,7 +125,7 @@ def _print_own(plan: Plan) -> None:
 def _print_fitting(plan: Plan) -> None:
     if not plan.fitting:
         return
-    output.print("\nLayouts that fit, the likely fastest first:")
+    output.print("\nLayouts that fit, the likely fastest first, and the simpler first where two are close:")
     output.print(f"  {'a step':>9}  {'the run':>9}  {'peak':>10}")
     for choice in plan.fitting:
         run = duration(plan.steps * choice.step_seconds) if plan.steps else "?"
@@ -146,11 +148,16 @@ def _summary(plan: Plan, choice: Choice) -> str:
     features = {
         f"EP{config.expert_model_parallel_size}": config.expert_model_parallel_size > 1,
         "interleaved": config.chunks_per_rank > 1,
-        "uneven stages": config.num_layers_in_first_pipeline_stage or config.num_layers_in_last_pipeline_stage,
+        _uneven_stages(config, architecture): config.has_uneven_stages,
         "sharded optimizer": config.optim.on_replicas(plan.cluster.replicas(config)).is_distributed,
     }
     parts += [name for name, is_on in features.items() if is_on]
     return f"{', '.join(parts)}; micro-batches of {describe(config, architecture, choice.budget)}"
+
+
+def _uneven_stages(config: ModelConfig, architecture: Architecture) -> str:
+    depth = max(stack.num_layers for stack in architecture.stacks().values())
+    return f"stages of {'/'.join(map(str, config.stage_layers(depth)))} layers"
 
 
 def _print_script(plan: Plan, layout: str, arguments: Sequence[str], choice: Choice) -> None:
