@@ -61,13 +61,18 @@ class _NormalStream:
             self._restart()
         while self._drawn < stop:
             kept = self._latest[max(len(self._latest) - (self._drawn - start), 0) :]
-            self._latest = torch.cat([kept, self._draw()])
+            self._latest = torch.cat([kept, self._draw(stop - self._drawn)])
         first = len(self._latest) - (self._drawn - start)
-        return self._latest[first : first + stop - start].view(-1, *self._shape[1:])[(slice(None), *box[1:])]
+        end = first + stop - start
+        rows = self._latest[first:end].view(-1, *self._shape[1:])
+        # A save has every weight's stream open at once, so keep only the last row, where the next read may start.
+        self._latest = self._latest[max(end - row, 0) :].clone()
+        return rows[(slice(None), *box[1:])]
 
-    def _draw(self) -> Tensor:
+    def _draw(self, wanted: int) -> Tensor:
+        """Draw the next numbers in whole groups, up to a block of them."""
         left = self._shape.numel() - self._drawn
-        run = -(-lazy.BLOCK_ELEMENTS // _DRAWN_TOGETHER) * _DRAWN_TOGETHER
+        run = -(-min(wanted, lazy.BLOCK_ELEMENTS) // _DRAWN_TOGETHER) * _DRAWN_TOGETHER
         count = run if left >= run + _DRAWN_TOGETHER else left
         self._drawn += count
         return torch.randn(count, generator=self._generator, dtype=torch.float32)

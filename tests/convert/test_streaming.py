@@ -1,5 +1,6 @@
 """Weights pass through a process a block at a time, and a rank reads only its own slice, once."""
 
+import gc
 import json
 from collections import Counter
 from functools import partial
@@ -65,6 +66,18 @@ def test_a_weight_drawn_in_blocks_is_the_one_that_a_single_draw_gives(shape):
     drawn = random_weights(Settings(), 1)("w", torch.Size(shape))
     for box in [*drawn.blocks(), *list(drawn.blocks())[::-2]]:
         assert torch.equal(drawn.read(box), expected[box])
+
+
+@pytest.mark.parametrize("rows", [100, 200], ids=["a tensor rank's half", "all of it"])
+def test_a_random_weight_does_not_keep_the_rows_that_were_read(rows):
+    def bytes_of_tensors():
+        gc.collect()
+        return sum(each.untyped_storage().nbytes() for each in gc.get_objects() if type(each) is torch.Tensor)
+
+    drawn = random_weights(Settings(), 1)("w", torch.Size([200, 50]))
+    before = bytes_of_tensors()
+    drawn.read((slice(0, rows), slice(0, 50)))
+    assert bytes_of_tensors() - before <= 2 * 50 * 4
 
 
 @given(
