@@ -143,7 +143,7 @@ class Budgeting:
         if sample.longest_origin and layouts.memory.least(config) <= capacity.total_bytes:
             longest = f"{sample.longest_origin}, with {sample.longest.tokens:,} tokens"
             lines.append(f"The longest sample is {longest}, and no micro-batch of it can be smaller.")
-        lines.append(layouts.advice())
+        lines.append(layouts.advice(layouts.that_fit(1)))
         lines.append(
             "`isotron plan` with the same arguments shows the figures. To try anyway, raise device_memory_gib."
         )

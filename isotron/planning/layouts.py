@@ -48,7 +48,7 @@ class Choice:
 
     @property
     def score(self) -> float:
-        """What layouts are ranked by. The lowest is the best."""
+        """The time of a step, raised a little for each kind of model parallelism. The lowest ranks first."""
         return _score(self.step_seconds, self.config)
 
 
@@ -81,15 +81,15 @@ class Layouts:
                 found = sorted([*found, best], key=lambda choice: choice.score)
         return found[:count]
 
-    def advice(self) -> str:
-        """Name a layout that fits, on more ranks if none of these ranks does."""
-        if fitting := self.that_fit(1):
+    def advice(self, fitting: list[Choice]) -> str:
+        """Name the first of the layouts that `that_fit` found. If it found none, look for one on more ranks."""
+        if fitting:
             return f"This one fits: {' '.join(fitting[0].overrides)}"
         text = "No layout of these ranks fits."
         for cluster in self._larger_clusters():
-            if fitting := Layouts(self._chooser.on(cluster), self.memory.workload).that_fit(1):
+            if found := Layouts(self._chooser.on(cluster), self.memory.workload).that_fit(1):
                 ranks = [f"trainer.devices={cluster.devices}", f"trainer.num_nodes={cluster.num_nodes}"]
-                text += f" With more ranks of this size, this one does: {' '.join([*ranks, *fitting[0].overrides])}"
+                text += f" With more ranks of this size, this one does: {' '.join([*ranks, *found[0].overrides])}"
                 break
         else:
             text += " Each rank needs more memory."
@@ -185,8 +185,13 @@ class Layouts:
 
 
 def _score(seconds: float, config: ModelConfig) -> float:
-    sizes = ("tensor_model", "pipeline_model", "context", "expert_model")
-    return seconds * _COST_OF_COMPLEXITY ** sum(getattr(config, f"{kind}_parallel_size") > 1 for kind in sizes)
+    sizes = (
+        config.tensor_model_parallel_size,
+        config.pipeline_model_parallel_size,
+        config.context_parallel_size,
+        config.expert_model_parallel_size,
+    )
+    return seconds * _COST_OF_COMPLEXITY ** sum(size > 1 for size in sizes)
 
 
 def _least_score(pipelines: list[tuple[float, ModelConfig]]) -> float:

@@ -147,7 +147,8 @@ def test_small_gpus_get_no_advice_that_needs_nvlink():
 
 def test_where_nothing_fits_it_says_how_many_ranks_would():
     one_gpu = ["trainer.num_nodes=1", "trainer.devices=1", LORA]
-    advice = plan_for(LLAMA_70B, 8, *one_gpu).layouts.advice()
+    plan = plan_for(LLAMA_70B, 8, *one_gpu)
+    advice = plan.layouts.advice(plan.fitting)
     overrides = advice.partition("this one does: ")[2].split()
     assert "lora" not in advice
     assert overrides[0] in ("trainer.devices=2", "trainer.devices=4")

@@ -33,13 +33,13 @@ def print_plan(plan: Plan, train_arguments: Sequence[str]) -> None:
         kept = [each for each in train_arguments if each.partition("=")[0] not in replaced]
         _print_script(plan, "the first of these", [*kept, *best.overrides], best)
     else:
-        output.print(f"\n{plan.layouts.advice()}")
+        output.print(f"\n{plan.layouts.advice(plan.fitting)}")
 
 
 def refusal(plan: Plan) -> str:
     return (
         f"The ranks cannot hold this layout: one needs {gib(plan.own.peak.bytes)}, and can use "
-        f"{gib(plan.capacity.usable_bytes)} (device_memory_gib). {plan.layouts.advice()}"
+        f"{gib(plan.capacity.usable_bytes)} (device_memory_gib). {plan.layouts.advice(plan.fitting)}"
     )
 
 
