@@ -13,8 +13,6 @@ model:
   new_head: false # true replaces a restored model's head
   problem_type: null # single_label_classification, multi_label_classification or regression; null goes by the labels
   global_batch_size: 32
-  optim:
-    lr: 5.0e-5
   data:
     text_key: null # text, or another usual name
     text_pair_key: null # text_pair, likewise

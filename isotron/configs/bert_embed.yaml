@@ -14,8 +14,6 @@ model:
   similarity_scale: 20.0 # times the cosines
   recall_at: [1, 5, 10]
   global_batch_size: 32
-  optim:
-    lr: 2.0e-5
   data:
     text_key: null # query or anchor
     text_pair_key: null # pos_doc or positive

@@ -9,8 +9,6 @@ recipe: bert_pretrain
 
 model:
   bert_binary_head: true # the sentence-order loss
-  optim:
-    lr: 2.0e-4
   data:
     masked_lm_prob: 0.15
     whole_word_masking: true

@@ -12,8 +12,6 @@ model:
   labels: null # their names, in order; null is the restored head's, else those in the training data
   new_head: false # true replaces a restored model's head
   global_batch_size: 32
-  optim:
-    lr: 5.0e-5
   data:
     text_key: null # tokens or words
     text_pair_key: null # not for this recipe

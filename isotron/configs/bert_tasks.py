@@ -54,7 +54,8 @@ class TextData(RecordData):
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         for key in _PROMPT_KEYS:
-            changed = [split for split in SPLITS if getattr(self.files(split), key) != getattr(Formatting, key)]
+            harmless = (getattr(Formatting, key), "auto")  # truncation_field=auto trims any text, as BERT's tasks do.
+            changed = [split for split in SPLITS if getattr(self.files(split), key) not in harmless]
             if changed:
                 yield (
                     f"model.data.{changed[0]}_ds.{key} is for prompts, and BERT's tokenizer frames its texts itself. "

@@ -65,7 +65,7 @@ class RecordReading(Section):
 
     encoding: Annotated[str, AfterValidator(text_codec)] | None = None
     ignored_fields: Names | None = None
-    special_tokens_as_text: bool = False
+    special_tokens_as_text: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +85,7 @@ def template_kwargs_problem(kwargs: Mapping[str, Any]) -> str | None:
 @dataclass(frozen=True, kw_only=True)
 class Truncation(Section):
     on_overlong: Overlong = "truncate"
-    truncation_field: str | None = "auto"
+    truncation_field: str | None = None
     truncation_method: Literal["right", "left"] = "right"
 
 

@@ -9,8 +9,3 @@ model:
   objective:
     _target_: isotron.losses.DPO
     beta: 0.1
-  optim:
-    lr: 5.0e-6
-  data:
-    train_ds:
-      truncation_field: null # a judgement means nothing without its prompt

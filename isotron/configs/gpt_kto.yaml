@@ -11,8 +11,3 @@ model:
     beta: 0.1
     desirable_weight: 1.0
     undesirable_weight: 1.0
-  optim:
-    lr: 5.0e-6
-  data:
-    train_ds:
-      truncation_field: null # a judgement means nothing without its prompt

@@ -8,11 +8,9 @@ defaults:
 recipe: gpt_pretrain
 
 model:
-  hidden_dropout: 0.1
-  attention_dropout: 0.1
+  hidden_dropout: null # the restored model's, else 0
+  attention_dropout: null
   moe_aux_loss_coeff: null # 0.01, if there are experts
-  optim:
-    lr: 2.0e-4
   data:
     shuffle_documents: true
     eod_mask_loss: false

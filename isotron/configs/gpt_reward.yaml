@@ -9,8 +9,3 @@ model:
   reward_head: true
   objective:
     _target_: isotron.losses.BradleyTerry
-  optim:
-    lr: 2.0e-5
-  data:
-    train_ds:
-      truncation_field: null # a judgement means nothing without its prompt

@@ -77,8 +77,6 @@ class Job(RunConfig):
     note: str | None = None
     """On the keys of NeMo's that were left out of it."""
     sweep: Sweep | None = None
-    unfused_model: ModelConfig | None = None
-    """Where one of NeMo's fusion keys chose the activation: as format 1's release read it, which ignored them."""
 
 
 def parse_model_alone(values: Mapping[str, Any], recipe: str) -> ModelConfig:
@@ -99,7 +97,6 @@ def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
             + did_you_mean(str(name), RECIPES)
         )
     translation = translate(values, name, has_defaults="recipe" in values)
-    unfused = translate(values, name, has_defaults="recipe" in values, fuses=False).values.get("model")
     values = translation.values | {"recipe": name}
     problems = translation.problems
     rest = {key: value for key, value in values.items() if key != "model"}
@@ -113,8 +110,7 @@ def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
     for split, predicting in prediction_configs(model.data).items():
         unused += predicting.idle_keys(f"model.data.{split}_ds")
     note = f"These NeMo keys have no effect on the result: {', '.join(unused)}." if unused else None
-    unfused_model = None if unfused == values.get("model") else parse_model(unfused, RECIPES[name].schema, [])
-    return Job(**vars(run), model=model, values=values, note=note, unfused_model=unfused_model)
+    return Job(**vars(run), model=model, values=values, note=note)
 
 
 def _metric_problems(manager: ExperimentConfig, model: ModelConfig) -> Iterator[str]:

@@ -199,6 +199,8 @@ class ModelConfig(Settings):
     data: DataConfig
     options: Options = Options()
     architecture: Mapping[str, Any] = field(default_factory=dict)
+    left_to_model: tuple[str, ...] = ()
+    """The keys that are null, and so depend on the model. They hold placeholders until that is opened."""
 
     def __post_init__(self) -> None:
         if self.moe_aux_loss_coeff == self.default_balancing_coeff:  # Written out or not, it is the same run.
@@ -238,6 +240,7 @@ def parse_model(values: Any, schema: Schema, problems: list[str]) -> ModelConfig
     if issubclass(data_schema, CorpusData):
         known_keys.append("model.encoder_seq_length")
         _merge_sequence_lengths(values.pop("encoder_seq_length", None), data_values, problems)
+    left = _take_keys_left_to_model(values, data_values, data_schema)
     requested = _without_nulls({key: values.pop(key, None) for key in architecture_keys})
     own = {key.name: values.pop(key.name) for key in fields(schema.options) if key.name in values}
     options = parse_section(schema.options, own, "model", problems, known_keys)
@@ -247,14 +250,14 @@ def parse_model(values: Any, schema: Schema, problems: list[str]) -> ModelConfig
     architecture = parse_section(architecture_schema, requested, "model", problems, known_keys)
     problems += [*settings.problems(), *options.problems(), *data.problems()]
     if data.share_prefixes is True:
-        problems += _sharing_problems(settings, architecture_schema)
+        problems += sharing_problems(settings, architecture_schema)
     # A pretrained architecture is checked later, once it is opened.
     if settings.restore_from_path is None and not options.names_pretrained_parts:
         problems += list(architecture.problems()) or settings.fit_problems(architecture)
-    return ModelConfig(**vars(settings), data=data, options=options, architecture=requested)
+    return ModelConfig(**vars(settings), data=data, options=options, architecture=requested, left_to_model=left)
 
 
-def _sharing_problems(settings: Settings, architecture: type[Architecture]) -> Iterator[str]:
+def sharing_problems(settings: Settings, architecture: type[Architecture]) -> Iterator[str]:
     if not _can_share_prefixes(architecture):
         yield (
             "model.data.share_prefixes=true is for GPT. In this model, samples that start with the same tokens "
@@ -278,6 +281,22 @@ def prefix_sharing(config: ModelConfig, architecture: Architecture) -> Literal["
 def _can_share_prefixes(architecture: type[Architecture]) -> bool:
     """Only where a token's activations follow from the tokens up to it: not from later ones, a source or a picture."""
     return issubclass(architecture, GPTArchitecture) and not issubclass(architecture, NevaArchitecture)
+
+
+def _take_keys_left_to_model(
+    values: dict[str, Any], data_values: dict[str, Any], data_schema: type[DataConfig]
+) -> tuple[str, ...]:
+    """Remove the null keys whose values depend on the model, and return their names."""
+    left: list[str] = [key for key in ("hidden_dropout", "attention_dropout") if key in values and values[key] is None]
+    for key in left:
+        del values[key]
+    optim = values.get("optim") or {}
+    if isinstance(optim, Mapping) and optim.get("lr") is None:
+        values["optim"] = {key: value for key, value in optim.items() if key != "lr"}
+        left.append("lr")
+    if issubclass(data_schema, CorpusData) and "seq_length" not in data_values:
+        left.append("seq_length")
+    return tuple(left)
 
 
 def _merge_sequence_lengths(encoder_seq_length: Any, data_values: dict[str, Any], problems: list[str]) -> None:

@@ -11,5 +11,4 @@ model:
     llm:
       freeze: false
   optim:
-    lr: 2.0e-5
     weight_decay: 0.0

@@ -8,8 +8,8 @@ defaults:
 recipe: t5_pretrain
 
 model:
-  hidden_dropout: 0.1
-  attention_dropout: 0.1
+  hidden_dropout: null # the restored model's, else 0.1
+  attention_dropout: null
   optim:
     betas: [0.9, 0.999]
     sched:

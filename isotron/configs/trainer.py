@@ -32,6 +32,7 @@ class TrainerConfig(Section):
     precision: Literal[32, "32", "32-true", "bf16", "bf16-mixed", 16, "16", "16-mixed"] | None = None
     max_steps: Limit = None
     max_epochs: Limit = None
+    default_epochs: Count = 1
     val_check_interval: Count | Share = 100
     validate_at_start: bool = True
     limit_val_batches: NonNegativeInt | Share = 1.0
@@ -53,9 +54,9 @@ class TrainerConfig(Section):
                 yield f"{key} is {entry!r}, but should be a group of keys: a _target_ and its arguments."
 
     def total_steps(self, steps_per_epoch: int) -> int:
-        """The run ends at whichever limit comes first, and after one epoch if there is none."""
+        """The run ends at whichever limit comes first, and after `default_epochs` if there is none."""
         limits = [self.max_steps, self.max_epochs and self.max_epochs * steps_per_epoch]
-        return min(filter(None, limits), default=steps_per_epoch)
+        return min(filter(None, limits), default=self.default_epochs * steps_per_epoch)
 
     def validation_interval(self, steps_per_epoch: int) -> int:
         if isinstance(self.val_check_interval, int):
@@ -87,6 +88,7 @@ class ExperimentConfig(Section):
     name: str | None = None
     explicit_log_dir: str | None = None
     resume_if_exists: bool = True
+    resume_on_changed_data: bool = False
     max_time_per_run: Annotated[NonNegative, BeforeValidator(_seconds)] | None = None
     create_tensorboard_logger: bool = True
     create_wandb_logger: bool = False

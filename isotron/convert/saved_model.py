@@ -18,8 +18,8 @@ from isotron.convert.tensors import index_of, is_sharded, open_tensors, write_te
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError
 
-FORMAT_VERSION = 4
-"""Format 2 has its weights in shards, and 3 has `parts`. 3 and 4 have further keys. A model gets the lowest it can."""
+FORMAT_VERSION = 5
+"""Format 2 has its weights in shards, and 3 has `parts`. 3 to 5 have further keys. A model gets the lowest it can."""
 CONFIG_FILE = "model_config.yaml"
 WEIGHTS_FILE = "model_weights.safetensors"
 GENERATION_FILE = "generation_config.json"

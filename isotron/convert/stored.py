@@ -103,6 +103,11 @@ class Source(ABC, Generic[A]):
         return read_json(path) if path.is_file() else {}
 
     @property
+    def dropout(self) -> dict[str, float]:
+        """The `hidden_dropout` and `attention_dropout` that its config states, or else its base's."""
+        return next((base.dropout for base in self.bases.values()), {})
+
+    @property
     def stop_ids(self) -> list[int]:
         ids = self.generation_defaults.get("eos_token_id")
         return [each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)]

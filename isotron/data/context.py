@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from isotron.configs.architecture import Architecture
-from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, RecordReading
+from isotron.configs.data import RecordReading
 from isotron.data.records.record import PROBLEMS_SHOWN
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError
@@ -22,8 +22,6 @@ class DataContext:
     spare_fields: Sequence[str] = ()
     """Those that it would read, where it has no part. It is no mistake if a record has them."""
     reading: RecordReading = RecordReading()
-    is_format_1: bool = False
-    """Whether the samples are for a run that began in format 1, and so must be made as they were then."""
     cache_folder: str | None = None
     problems_shown: int = PROBLEMS_SHOWN
 
@@ -41,7 +39,7 @@ class DataContext:
 
     def length_limit(self, configured: int | None, key: str) -> int:
         if configured is None:
-            return min(DEFAULT_MAX_SEQ_LENGTH, self.positions)
+            return self.positions
         if self.architecture.position_limit and configured > self.positions:
             raise IsotronError(
                 f"{key} is {configured}, but the model has {self.positions} positions "

@@ -90,7 +90,7 @@ def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> dict[str, Any]
         },
         "model.objective": objective_name,
         **flatten(spec.given_objective_settings, objective_name),
-        _SAMPLE_FORMAT: 1 if spec.is_format_1 else 2,
+        _SAMPLE_FORMAT: 2,
         "model.data (shuffle)": training_data.shuffle,
         "model.data (drop_last)": training_data.drop_last,
         "model.data (blend weights)": training_data.weights,
@@ -98,10 +98,6 @@ def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> dict[str, Any]
         **{f"model.data ({what})": digest[:16] for what, digest in training_data.contents.items()},
     }
     return json.loads(json.dumps(identity))  # Tuples become lists, as they will once stored.
-
-
-def began_in_format_1(identity: dict[str, Any]) -> bool:
-    return identity.get(_SAMPLE_FORMAT, 1) == 1
 
 
 def require_same_run(stored: dict[str, Any], current: dict[str, Any], checkpoint: object) -> None:

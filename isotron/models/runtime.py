@@ -31,7 +31,6 @@ from isotron.losses import Objective
 from isotron.losses.weights import MICRO_BATCH_MEAN_WARNING
 from isotron.models.budgeting import Budgeting
 from isotron.models.data_module import DataModule
-from isotron.models.identity import began_in_format_1
 from isotron.models.spec import ModelSpec
 
 logger = logging.getLogger("isotron")
@@ -78,12 +77,6 @@ class Runtime:
     def engine(self) -> Engine:
         """Before a trainer has started, asking for it builds it on the CPU."""
         return self._engine or self.build_alone()
-
-    def follow(self, checkpoint: Path, identity: dict[str, Any]) -> None:
-        """Before a run resumes from `checkpoint`, and before its data is read."""
-        if began_in_format_1(identity) and not self.spec.is_format_1:
-            self.spec.keep_format_1(checkpoint, identity)
-            self._data = None
 
     def check_trainer(self) -> None:
         cluster = self.strategy.cluster
@@ -199,11 +192,6 @@ class Runtime:
         replicas = self.strategy.cluster.replicas(config)
         if config.optim.overlap_param_sync and not config.optim.on_replicas(replicas).is_distributed:
             yield "model.optim.overlap_param_sync has no effect without model.optim.name=distributed_fused_adam."
-        if self.spec.is_format_1 and not config.data.is_built_in:
-            yield (
-                "An earlier release began this run, so it keeps the tokenizer and the masks that it had. "
-                "A new run gets the corrected ones."
-            )
         if config.data.is_built_in:
             yield "No data file is named, so this run uses a small built-in data set."
 

@@ -1,19 +1,17 @@
 """A model before it has any weights: its checked config, its task, its architecture and its tokenizer."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import nn
 
 from isotron.configs.architecture import Architecture, conflicts, parse_architecture
-from isotron.configs.data import ChatReading, RecordData, RecordReading, Split
+from isotron.configs.data import RecordData, RecordReading, Split
 from isotron.configs.job import BAD_CONFIG
 from isotron.configs.model import ModelConfig
-from isotron.configs.nemo.activation import with_gelu_of
 from isotron.configs.objective import build_objective
 from isotron.configs.peft import is_adapter
 from isotron.convert.lazy import LazyTensor
@@ -27,7 +25,6 @@ from isotron.data.text.tokenizer import (
     Tokenizer,
     add_stop_ids,
     configured_tokenizer,
-    load_tokenizer,
     set_prompt_template,
     with_special_tokens,
 )
@@ -37,6 +34,7 @@ from isotron.engine.random_weights import random_weights
 from isotron.errors import IsotronError, raise_problems
 from isotron.losses import Objective
 from isotron.models.adapters_and_reference import open_adapters, open_reference
+from isotron.models.defaults import with_model_defaults
 from isotron.models.inputs import as_records
 from isotron.tasks import choose_task
 
@@ -55,7 +53,8 @@ class ModelSpec(Generic[A]):
         self, config: ModelConfig, objective: Objective | None = None, source: Source[A] | None = None
     ) -> None:
         """`source` stands in for `config.restore_from_path`, if that is open already."""
-        self.config = config
+        self.given_config = config
+        """As the user wrote it. In `config`, the keys that were left to the model have their values."""
         # The config knows nothing of an objective that is handed in, so a run's identity takes its plain attributes.
         attributes = vars(objective) if objective else {}
         self.given_objective_settings = {
@@ -65,6 +64,7 @@ class ModelSpec(Generic[A]):
         self.source = source
         if source is None and config.restore_from_path is not None:
             self.source = open_source(config.restore_from_path, self.kind, self.architecture_class)
+        self.config = config = with_model_defaults(config, self.objective, self.source)
         self.task = choose_task(self.kind, config, self.objective, self.restored_architecture())
 
         problems = list(self.task.problems())
@@ -86,9 +86,6 @@ class ModelSpec(Generic[A]):
         if self.architecture.has_task_head and self.task.head is None:
             raise IsotronError(f"{config.restore_from_path} has a head that none of this Isotron's tasks knows.")
 
-        self.is_format_1 = False
-        """Whether it resumes a run that began in format 1."""
-        self._keeps_exact_gelu = False
         self.adapters = open_adapters(config.peft, self.bases, self.kind, self.architecture)
         self.generation_defaults = self._read_generation_defaults()
         """For transformers, once it is exported. They are read now, while the source's files are there."""
@@ -126,8 +123,6 @@ class ModelSpec(Generic[A]):
     def warnings(self) -> Iterator[str]:
         yield from self.task.warnings()
         yield from self.config.expert_warnings(self.architecture)
-        if self._keeps_exact_gelu:
-            yield "This run began with the exact GELU and keeps it, although the config now chooses the tanh form."
         if self.config.megatron_legacy and not isinstance(self.source, NemoSource):
             yield "model.megatron_legacy gives the order of an archive's weights, and this model is from no archive."
         for base in self.bases.values() if self.config.peft.lora else ():
@@ -179,7 +174,6 @@ class ModelSpec(Generic[A]):
             fields=tuple(self.objective.fields),
             binary_fields=tuple(self.objective.binary_fields),
             reading=self.config.data if isinstance(self.config.data, RecordReading) else RecordReading(),
-            is_format_1=self.is_format_1,
             cache_folder=self.config.data.index_mapping_dir,
         )
 
@@ -189,25 +183,6 @@ class ModelSpec(Generic[A]):
         bases = {part: base.as_base() for part, base in self.bases.items()} if lora else {}
         settings = asdict(lora) if lora else None
         return Description(self.kind, self.architecture.stored_keys(), settings, bases, self.generation_defaults)
-
-    def keep_format_1(self, checkpoint: Path, identity: Mapping[str, Any]) -> None:
-        """Makes its samples as the run in `checkpoint` did, with the tokenizer that is stored there, and its GELU."""
-        data = self.config.data
-        new_keys = {key.name for key in fields(ChatReading) if getattr(data, key.name, None)}
-        if new_keys:
-            raise IsotronError(
-                f"{checkpoint} is of an earlier release, and keeps the samples it had, so model.data.{min(new_keys)} "
-                "cannot apply. Leave that key out, or start a new run in another exp_manager.explicit_log_dir."
-            )
-        stored = load_tokenizer(checkpoint)
-        if stored.backend.get_vocab() == self.tokenizer.backend.get_vocab():  # Else the samples show what has changed.
-            self.tokenizer = self._configured(stored)
-        self.is_format_1 = True
-        architecture = with_gelu_of(identity, self.architecture)
-        self._keeps_exact_gelu = architecture != self.architecture
-        self.architecture = architecture
-        for cached in ("data_context", "description"):
-            vars(self).pop(cached, None)
 
     def load_split(self, split: Split) -> Mixture:
         return self.task.load_split(split, self.data_context)

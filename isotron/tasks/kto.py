@@ -13,8 +13,7 @@ from isotron.tasks.sft import FineTuningTask
 
 class JudgedEncoder(PromptEncoder):
     def formatted(self, record: Record) -> Formatted:
-        formatted = super().formatted(record)
-        return formatted if self.context.is_format_1 else with_last_answer_only(formatted)
+        return with_last_answer_only(super().formatted(record))
 
     def objective_field(self, record: Record, name: str) -> str:
         """LLaMA-Factory's name for the label is kto_tag."""

@@ -12,7 +12,7 @@ import numpy as np
 from isotron.configs.data import Split, Truncation
 from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture, NevaData, NevaOptions
-from isotron.data import builtin, format_1
+from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.records import notes
 from isotron.data.records.cache import TokenTable
@@ -44,8 +44,7 @@ class PictureChatEncoder(Encoder):
         tokenizer = context.tokenizer
         template = architecture.conv_template
         self._image_length = architecture.vision.num_tokens
-        default = min(context.length_limit(None, "") + self._image_length, context.positions)
-        limit = context.length_limit(config.max_seq_length or default, "model.data.max_seq_length")
+        limit = context.length_limit(config.max_seq_length, "model.data.max_seq_length")
         bos = special_token(adds_bos(tokenizer), tokenizer.bos_id, "")
         truncation = Truncation(on_overlong=config.on_overlong)
         super().__init__(context, limit, truncation, bos, self._image_length, template, config.chat_template_kwargs)
@@ -53,13 +52,12 @@ class PictureChatEncoder(Encoder):
         name = f"model.data.conv_template={template}" if source else "the tokenizer's chat template"
         self.chat = Chat(tokenizer, source, name, config.chat_template_kwargs, self.special_tokens)
         self._replaces_template = template == "auto" and bool(source and tokenizer.backend.chat_template)
-        self._format_1_chat = format_1.llava_chat(tokenizer, template) if context.is_format_1 else None
         self.images = images
         self.pixels = Pixels(architecture.vision, architecture.image_aspect_ratio)
 
     def sequences(self, record: Record) -> list[Sequence[Piece]]:
         conversation, names = self._read(record)
-        return [self.expand((self._format_1_chat or self.chat).piece(conversation), len(names))]
+        return [self.expand(self.chat.piece(conversation), len(names))]
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
         """`subjects` decides whether the record is held out: its pictures or, without any, its text."""
@@ -86,9 +84,6 @@ class PictureChatEncoder(Encoder):
         return pieces[:-1]
 
     def _read(self, record: Record) -> tuple[Conversation, list[str]]:
-        if self._format_1_chat:
-            given = record.get("image") or []
-            return format_1.conversation(record), list(map(picture_name, given if isinstance(given, list) else [given]))
         conversation, pictures = self.with_pictures(as_conversation(record), record)
         return conversation, list(map(picture_name, pictures))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from isotron.configs.data import Split
-from isotron.data import builtin, format_1
+from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.records.encoding import Encoded
 from isotron.data.records.pairs import read_pair
@@ -24,8 +24,7 @@ class PairEncoder(PromptEncoder):
     shares_prompt = True
 
     def sequences(self, record: Record) -> list[Sequence[Piece]]:
-        read = format_1.pair if self.context.is_format_1 else read_pair
-        return [self.pieces(side, record) for side in read(record, self.formats)]
+        return [self.pieces(side, record) for side in read_pair(record, self.formats)]
 
     def sample(self, row: Encoded) -> Sample:
         chosen = self.completion_sample(row.origin, row.ids[0], row.supervised[0])

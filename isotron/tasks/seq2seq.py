@@ -33,10 +33,10 @@ class SourceTargetEncoder(TemplateEncoder):
         if not isinstance(formatted, list):
             raise BadRecordError("it is a conversation, but an encoder-decoder model needs a source and a target.")
         *prompt, answer = formatted
-        if not self.context.is_format_1 and (not prompt or record.has("segments")) and not self.are_fields_chosen:
+        if (not prompt or record.has("segments")) and not self.are_fields_chosen:
             raise BadRecordError("it is one text, but an encoder-decoder model needs a source and a target.")
         # One space only set the answer off from the prompt. More are its indentation.
-        is_indented = answer.text.startswith("  ") and not self.context.is_format_1
+        is_indented = answer.text.startswith("  ")
         text = answer.text if is_indented else answer.text.lstrip(" ")
         if not text.strip() and not answer.ids:
             record.notes.add(notes.EMPTY_ANSWER)

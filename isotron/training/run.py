@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from isotron.configs.job import Job
 from isotron.configs.predictions import prediction_configs
 from isotron.configs.section import flatten
-from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest, read_identity
+from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
 from isotron.engine.checkpoint import check_checkpoint, load_weights
 from isotron.engine.parallel.groups import on_first_rank
 from isotron.engine.parallel.shards import WORD_EMBEDDINGS
@@ -82,7 +82,7 @@ class Run(Callback):
         """Everything that can be checked before the ranks start."""
         runtime = runtime_of(model)
         folder = RunFolder(self._job, stage)
-        _prepare_data(folder, runtime, stage)
+        _prepare_data(runtime, stage)
         try:
             _claim(folder, runtime)
         finally:
@@ -92,7 +92,7 @@ class Run(Callback):
         runtime = runtime_of(pl_module)
         stage = TrainerFn(stage).value
         self._require_same_config(runtime)
-        _prepare_data(RunFolder(self._job, stage), runtime, stage)  # Bad data should leave no folder behind.
+        _prepare_data(runtime, stage)  # Bad data should leave no folder behind.
         if self._opened is None or stage == "fit":
             self._opened = RunFolder(self._job, stage)
         folder = self.folder
@@ -189,7 +189,7 @@ class Run(Callback):
         return self.folder.model.exists() and any(self.folder.checkpoints.glob("damaged-*"))
 
     def _require_same_config(self, runtime: Runtime) -> None:
-        ours, theirs = (flatten(asdict(config), "model") for config in (self._job.model, runtime.config))
+        ours, theirs = (flatten(asdict(config), "model") for config in (self._job.model, runtime.spec.given_config))
         differing = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)}
         if self._job.model.restore_from_path is None:
             differing.discard("model.restore_from_path")
@@ -263,12 +263,7 @@ def _report_skipped_steps(trainer: Trainer, runtime: Runtime) -> None:
             runtime.warn(f"{skipped} of {steps} steps were skipped. Each {cause}.")
 
 
-def _prepare_data(folder: RunFolder, runtime: Runtime, stage: str) -> None:
-    """As the run that the folder holds did, if it holds one."""
-    for checkpoint in list_checkpoints(folder.checkpoints) if folder.is_training else ():
-        with suppress(DamagedCheckpointError):  # A damaged checkpoint is reported on resuming.
-            runtime.follow(checkpoint, read_identity(checkpoint))
-            break
+def _prepare_data(runtime: Runtime, stage: str) -> None:
     runtime.data.prepare(stage)
     runtime.choose_budget(stage)
 

@@ -2,15 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from isotron.configs.job import Job
 from isotron.configs.section import flatten
-from isotron.convert.checkpoint.manifest import DamagedCheckpointError, read_identity
-from isotron.models.identity import began_in_format_1, job_id, short_hash, training_id
+from isotron.models.identity import job_id, short_hash, training_id
 from isotron.training.stored_run import DEFAULT_ROOT, stored_job
 
 TRAINING_ID_FILE = ".training"
@@ -27,22 +24,6 @@ def new_folder(job: Job, stage: str) -> Path:
 
 
 def training_folder(job: Job) -> Path:
-    folder = _search(job)
-    if job.unfused_model is not None and not folder.exists():
-        earlier = _search(replace(job, model=job.unfused_model))
-        if _began_in_format_1(earlier):
-            return earlier
-    return folder
-
-
-def _began_in_format_1(folder: Path) -> bool:
-    for checkpoint in folder.glob("checkpoints/step-*"):
-        with suppress(DamagedCheckpointError):
-            return began_in_format_1(read_identity(checkpoint))
-    return False
-
-
-def _search(job: Job) -> Path:
     """The jobs of a sweep differ on purpose, so each only takes up a run that has its values for the swept keys."""
     own = new_folder(job, "fit")
     is_explicit = job.exp_manager.explicit_log_dir is not None

@@ -1,7 +1,6 @@
 """NeMo's fused kernels compute the tanh form of GELU, so the keys that turn them on also choose the activation."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 from isotron.configs.architecture import TANH_FORMS
@@ -21,16 +20,6 @@ def apply_fusion(values: dict[str, Any], recipe: str) -> None:
             stack["activation"] = TANH_FORMS[activation]
             if is_bert and model.get("lm_head_activation") is None:
                 model["lm_head_activation"] = "gelu"  # NeMo never fuses the head's.
-
-
-def with_gelu_of(identity: Mapping[str, Any], architecture: Any) -> Any:
-    """Format 1's release ignored these keys, so a run of its may have the exact form where they choose the other."""
-    for prefix, stack in architecture.stacks().items():
-        stored = identity.get(f"{prefix}.activation", "")
-        if TANH_FORMS.get(stored) == stack.activation:
-            exact = replace(stack, activation=stored)
-            architecture = exact if stack is architecture else replace(architecture, **{prefix.split(".")[1]: exact})
-    return architecture
 
 
 def _stacks(model: dict[str, Any], recipe: str) -> Iterator[dict[str, Any]]:

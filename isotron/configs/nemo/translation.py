@@ -39,11 +39,10 @@ class Translation:
     problems: list[str] = field(default_factory=list)
 
 
-def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool, fuses: bool = True) -> Translation:
+def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> Translation:
     """With `has_defaults`, Isotron's own keys come from a recipe, so that NeMo's name for one overrides it."""
     result = Translation(copy.deepcopy(dict(values)))
-    if fuses:
-        apply_fusion(result.values, recipe)
+    apply_fusion(result.values, recipe)
     has_experts = flatten(values).get("model.num_moe_experts") not in (None, 0, 1)
     rules = [*(WITH_EXPERTS.items() if has_experts else ()), *_rules(recipe)]
     found = list(_keys_with_rules(result.values, "", rules))

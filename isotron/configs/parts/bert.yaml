@@ -9,5 +9,5 @@ share_embeddings_and_output_weights: null # true
 transformer_block_type: null # pre_ln as in Megatron, or post_ln as in transformers
 lm_head_activation: null # the stack's; or gelu, the exact form
 num_tokentypes: null # 2
-hidden_dropout: 0.1
-attention_dropout: 0.1
+hidden_dropout: null # the restored model's, else 0.1
+attention_dropout: null

@@ -1,5 +1,9 @@
 # @package _global_
 # The keys that every recipe has. docs/configuration.md describes them.
+defaults:
+  - peft
+  - _self_
+
 split: validation # what `isotron validate` scores: validation or test
 write_sample_losses: false # whether it also writes each sample's loss
 plan_file: null # where `isotron plan` writes its figures, as JSON
@@ -10,8 +14,9 @@ trainer:
   num_nodes: null
   accelerator: auto
   precision: null # 32, bf16 or 16; null is bf16 where the hardware has it
-  max_steps: null # the first limit reached ends the run; with neither, one epoch
+  max_steps: null # the first limit reached ends the run; with neither, default_epochs
   max_epochs: null
+  default_epochs: 1
   val_check_interval: 100 # steps, or a share of an epoch
   validate_at_start: true
   limit_val_batches: 1.0 # global batches, or a share of the set
@@ -27,6 +32,7 @@ exp_manager:
   name: null # null is the recipe's
   explicit_log_dir: null
   resume_if_exists: true
+  resume_on_changed_data: false # true lets a run whose samples have changed continue on the new ones
   max_time_per_run: null # "DD:HH:MM:SS"
   create_tensorboard_logger: true
   create_wandb_logger: false
@@ -90,18 +96,6 @@ model:
   objective: null # a _target_ and its arguments; null is cross-entropy
   reference_path: null # the model that an objective compares with; null is the one that the run starts from
 
-  peft:
-    peft_scheme: none # or lora
-    restore_from_path: null # adapters to go on from
-    lora_tuning:
-      adapter_dim: 32
-      alpha: null # null is adapter_dim
-      adapter_dropout: 0.0
-      target_modules: [attention_qkv] # attention_dense, mlp_fc1, mlp_fc2; attention, mlp, all
-      layer_selection: null # from 1; null is all
-      column_init_method: xavier
-      row_init_method: zero
-
   tokenizer: # null is the restored model's, else byte-level
     library: null
     type: null # a Hugging Face name or folder
@@ -112,7 +106,7 @@ model:
 
   optim:
     name: auto # distributed_fused_adam where several ranks hold the same weights, else fused_adam
-    lr: 1.0e-4
+    lr: null # null suits the recipe, the model's width and LoRA
     weight_decay: 0.01
     betas: [0.9, 0.98]
     eps: 1.0e-8

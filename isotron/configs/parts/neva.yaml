@@ -21,7 +21,7 @@ data:
   test_data_path: null
   validation_fraction: null # of data_path's pictures; 0.02 unless there is a validation file
   image_folder: null # the data file's folder
-  max_seq_length: null # 1024 and one picture, or the model's positions if they are fewer
+  max_seq_length: null # the model's own limit
   on_overlong: truncate # or drop, or error
   shuffle: true
   conv_template: null # auto, plain, v1, llama_2 or nvgpt; null is the restored model's, else auto
@@ -29,7 +29,7 @@ data:
   chat_template_kwargs: {} # such as {enable_thinking: false}; a record's own win
   encoding: null # of text files, such as latin-1; null is UTF-8, or UTF-16 or UTF-32
   ignored_fields: null # read each record as if it lacked these
-  special_tokens_as_text: false # true keeps their names text in what users and tools wrote
+  special_tokens_as_text: true # their names stay text in what users and tools wrote; false makes them tokens
   validation_ds: &evaluation
     metric:
       name: loss # or exact_string_match, rouge, token_f1, module.function, or a list of them

@@ -2,20 +2,20 @@
 
 encoding: null # of text files, such as latin-1; null is UTF-8, or UTF-16 or UTF-32
 ignored_fields: null # read each record as if it lacked these
-special_tokens_as_text: false # true keeps their names text in what users and tools wrote
+special_tokens_as_text: true # their names stay text in what users and tools wrote; false makes them tokens
 
 train_ds:
   file_names: null # paths or globs; if none is named anywhere, built-in data
   concat_sampling_probabilities: null
   shuffle: true
   drop_last: false
-  max_seq_length: null # null is 1024, or the model's positions if they are fewer
+  max_seq_length: null # null is the model's own limit
   prompt_template: null # "{input} {output}", or another known shape if the record has its fields
   label_key: null # the template's last field
   add_bos: null # only if the tokenizer itself would
   add_eos: true
   on_overlong: truncate # or drop, or error
-  truncation_field: auto # every field but the label; null cuts the end of the row
+  truncation_field: null # the fields to trim, or auto for all but the label; null cuts the end of the row
   truncation_method: right
 
 validation_ds: &evaluation

@@ -13,6 +13,11 @@ from isotron.convert.tensors import StoredTensors, open_hugging_face, read_json
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.hashing import file_digest
 
+_DROPOUT_FIELDS = {
+    "hidden_dropout": ("resid_pdrop", "hidden_dropout_prob", "dropout_rate"),
+    "attention_dropout": ("attn_pdrop", "attention_probs_dropout_prob", "dropout_rate", "attention_dropout"),
+}
+
 
 class HuggingFaceSource(Source[A]):
     def __init__(self, location: Location) -> None:
@@ -42,6 +47,15 @@ class HuggingFaceSource(Source[A]):
         known = GenerationConfig().to_dict()
         config = read_json(self.path / "config.json")
         return {key: value for key, value in config.items() if key in known and value is not None}
+
+    @property
+    def dropout(self) -> dict[str, float]:
+        config = read_json(self.path / "config.json")
+        return {
+            key: next((float(config[name]) for name in names if config.get(name) is not None), 0.0)
+            for key, names in _DROPOUT_FIELDS.items()
+            if any(name in config for name in names)
+        }
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = super().tokenizer()

@@ -49,6 +49,12 @@ class NemoSource(Source[A]):
     def is_megatron_legacy(self) -> bool:
         return any(keys.get("megatron_legacy") for keys in self._config.stacks().values())
 
+    @property
+    def dropout(self) -> dict[str, float]:
+        keys = next(iter(self._config.stacks().values()))
+        stated = {name: keys.get(name) for name in ("hidden_dropout", "attention_dropout")}
+        return {name: float(value) for name, value in stated.items() if isinstance(value, int | float)}
+
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint_of([*self._archive.digests(), *(base.fingerprint for base in self.bases.values())])

@@ -116,7 +116,7 @@ def encode_records(name: str, records: Iterable[Record], encoder: Encoder) -> To
 def encode_file(name: str, key: str, encoder: Encoder, context: DataContext) -> TokenTable:
     source = open_records(name, key)
     bad = BadRecords(context.problems_shown)
-    records = source.records(bad, encoder.field_names, context.reading.encoding, context.is_format_1)
+    records = source.records(bad, encoder.field_names, context.reading.encoding)
     return TokenTable.cached(source, _all_or_error(records, encoder, bad), encoder.settings, context.cache_folder)
 
 

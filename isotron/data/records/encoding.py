@@ -75,6 +75,10 @@ class Encoder(ABC):
     def sequences(self, record: Record) -> Sequence[Sequence[Piece]]:
         """Raises `BadRecordError` if the record does not have what it takes."""
 
+    def expanded(self, record: Record) -> Sequence[Record]:
+        """Return a record for each sample that `record` stands for. Most records stand for one."""
+        return [record]
+
     def kept_fields(self, record: Record) -> dict[str, Any]:
         """What else the sample needs of the record, as JSON values."""
         return {_OBJECTIVE_FIELDS: self._objective_fields(record)} if self.context.fields else {}
@@ -98,7 +102,6 @@ class Encoder(ABC):
             list(context.fields),
             list(context.binary_fields),
             [getattr(context.reading, each.name) for each in dataclass_fields(RecordReading)],
-            context.is_format_1,
             *self._settings,
         ]
 
@@ -138,17 +141,17 @@ class Encoder(ABC):
         self, records: Iterable[Record], bad: BadRecords
     ) -> Iterator[tuple[Record, Sequence[Sequence[Piece]], dict[str, Any]]]:
         ignored = self.context.reading.ignored_fields
-        for record in records:
+        for whole in records:
             try:
-                record = record.without(ignored) if ignored else record
-                sequences = self.sequences(record)
-                # Parquet has no lines to measure. A pair counts twice.
-                if _characters(sequences) > 2 * MAX_RECORD_CHARACTERS:
-                    raise BadRecordError(f"it {TOO_LARGE}")
-                fields = self.kept_fields(record)
-                yield record, sequences if self.context.is_format_1 else self._reviewed(record, sequences), fields
+                for record in self.expanded(whole.without(ignored) if ignored else whole):
+                    sequences = self.sequences(record)
+                    # Parquet has no lines to measure. A pair counts twice.
+                    if _characters(sequences) > 2 * MAX_RECORD_CHARACTERS:
+                        raise BadRecordError(f"it {TOO_LARGE}")
+                    fields = self.kept_fields(record)
+                    yield record, self._reviewed(record, sequences), fields
             except BadRecordError as problem:
-                bad.add(record.origin, problem)
+                bad.add(whole.origin, problem)
 
     def _reviewed(self, record: Record, sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
         """What holds for every task's records, once the task has read all that it wants of one."""

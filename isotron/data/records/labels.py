@@ -122,7 +122,7 @@ def _of_source(source: RecordSource, data: RecordData, read: LabelReader, what_i
         with suppress(OSError, ValueError, TypeError):
             return SeenLabels(*json.loads(entry.read_text()))
         bad = BadRecords()
-        records = source.records(bad, (), data.encoding, False)
+        records = source.records(bad, (), data.encoding)
         seen = _of_records((record.without(data.ignored_fields or ()) for record in records), read, bad)
         with written_aside(entry) as draft:
             draft.write_text(json.dumps([seen.values, seen.lengths]))

@@ -17,7 +17,7 @@ def metadata_by_origin(dataset: Dataset, origins: Collection[str]) -> dict[str, 
     encoder = dataset.encoder
     context = encoder.context
     metadata: dict[str, dict[str, Any]] = {}
-    for record in source.records(BadRecords(), encoder.field_names, context.reading.encoding, context.is_format_1):
+    for record in source.records(BadRecords(), encoder.field_names, context.reading.encoding):
         if record.origin not in origins:
             continue
         read = record.without(context.reading.ignored_fields or ())

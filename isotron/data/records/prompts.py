@@ -5,7 +5,6 @@ from dataclasses import fields
 from typing import Any
 
 from isotron.configs.data import FineTuningData, Formatting, RecordData, Split
-from isotron.data import format_1
 from isotron.data.context import DataContext
 from isotron.data.records import notes
 from isotron.data.records.encoding import Encoder
@@ -38,7 +37,7 @@ class TemplateEncoder(Encoder):
         self.are_fields_chosen = not self.formats.goes_by_fields
 
     def formatted(self, record: Record) -> Formatted:
-        return format_1.single(record, self.formats) if self.context.is_format_1 else self.formats.single(record)
+        return self.formats.single(record)
 
 
 class PromptEncoder(TemplateEncoder):
@@ -49,7 +48,6 @@ class PromptEncoder(TemplateEncoder):
         self._answer_only = config.answer_only_loss
         name = "the template of model.data.chat=true" if config.chat else "the tokenizer's chat template"
         self.chat = Chat(context.tokenizer, None, name, config.chat_template_kwargs, self.special_tokens)
-        self._format_1_chat = format_1.MarkerChat(context.tokenizer)
 
     def sequences(self, record: Record) -> list[Sequence[Piece]]:
         return [self.pieces(self.formatted(record), record)]
@@ -58,8 +56,6 @@ class PromptEncoder(TemplateEncoder):
         refuse_pictures(formatted)
         if not isinstance(formatted, Conversation):
             pieces = self._with_one_eos(formatted, record)
-        elif self.context.is_format_1:
-            pieces = [self._format_1_chat.piece(formatted)]
         else:
             pieces = [self.chat.piece(formatted)]
         if self._answer_only:

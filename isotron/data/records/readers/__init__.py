@@ -14,11 +14,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 
 
 def read_records(
-    path: Path,
-    bad: BadRecords,
-    field_names: Collection[str] = (),
-    encoding: str | None = None,
-    is_format_1: bool = False,
+    path: Path, bad: BadRecords, field_names: Collection[str] = (), encoding: str | None = None
 ) -> Iterator[Record]:
     """`field_names` are those that may be asked for. They tell a table's header from a title above it."""
     if first_bytes(path).startswith(b"PAR1"):
@@ -28,6 +24,6 @@ def read_records(
         start = file.read(4096).lstrip()
         file.seek(0)
         if suffix_of(path) in TABLE_SUFFIXES or (suffix_of(path) == ".txt" and not start.startswith(("{", "["))):
-            yield from read_delimited(file, printable(path), bad, field_names, is_format_1)
+            yield from read_delimited(file, printable(path), bad, field_names)
         else:
             yield from read_json_records(file, printable(path), bad)

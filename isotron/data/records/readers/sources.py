@@ -31,10 +31,8 @@ class RecordSource:
         """Any write changes it."""
         return [file_version(path.stat()) for path in self.paths]
 
-    def records(
-        self, bad: BadRecords, field_names: Collection[str], encoding: str | None, is_format_1: bool
-    ) -> Iterator[Record]:
-        return read_records(self.paths[0], bad, field_names, encoding, is_format_1)
+    def records(self, bad: BadRecords, field_names: Collection[str], encoding: str | None) -> Iterator[Record]:
+        return read_records(self.paths[0], bad, field_names, encoding)
 
 
 @dataclass(frozen=True)
@@ -48,9 +46,7 @@ class _LibrarySource(RecordSource):
     def content(self) -> list[Any]:
         return [list(map(file_digest, self.paths)), self.selection, repr(self.dataset.features)]
 
-    def records(
-        self, bad: BadRecords, field_names: Collection[str], encoding: str | None, is_format_1: bool
-    ) -> Iterator[Record]:
+    def records(self, bad: BadRecords, field_names: Collection[str], encoding: str | None) -> Iterator[Record]:
         for number, row in enumerate(dataset_rows(self.name, self.dataset), start=1):
             yield Record(f"{self.name}:{number}", row)
 

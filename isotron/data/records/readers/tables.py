@@ -29,9 +29,7 @@ class _Header:
     is_quoted: bool = False
 
 
-def read_delimited(
-    file: TextIO, path: str, bad: BadRecords, field_names: Collection[str], is_format_1: bool = False
-) -> Iterator[Record]:
+def read_delimited(file: TextIO, path: str, bad: BadRecords, field_names: Collection[str]) -> Iterator[Record]:
     def lines_after(number: int) -> Iterator[str]:
         file.seek(0)
         return (line for _, line in islice(lines_of(file, path), number, None))
@@ -42,9 +40,9 @@ def read_delimited(
         names = [name.strip() for name in header.names]
         if twice := [name for name in names if name and names.count(name) > 1]:
             raise IsotronError(f"{path}:{header.line}: two columns are called {twice[0]!r}.")
-        quoting = "csv" if is_format_1 else _tsv_quoting(header, lines_after(header.line))
+        quoting = _tsv_quoting(header, lines_after(header.line))
         rows = _rows(lines_after(header.line), header, quoting != "csv", path, bad)
-        records = _records(rows, names, header.delimiter, path, bad, is_format_1)
+        records = _records(rows, names, header.delimiter, path, bad)
         yield from map(_noting_quotes, records) if quoting == "either" else records
 
 
@@ -93,12 +91,7 @@ def _rows(
 
 
 def _records(
-    rows: Iterable[tuple[int, list[str]]],
-    names: list[str],
-    delimiter: str,
-    path: str,
-    bad: BadRecords,
-    is_format_1: bool,
+    rows: Iterable[tuple[int, list[str]]], names: list[str], delimiter: str, path: str, bad: BadRecords
 ) -> Iterator[Record]:
     plain_names = list(map(plain_name, names))
     held: Record | None = None  # Until the next row is known, since a skipped one is noted on its neighbour.
@@ -107,7 +100,7 @@ def _records(
         origin = f"{path}:{number}"
         stripped = [cell[:_LONGEST_NAME].strip("\ufeff").strip() for cell in cells]
         spelt = list(map(plain_name, stripped))
-        if stripped == names or (is_format_1 and spelt == plain_names):  # Two files were joined here.
+        if stripped == names:  # Two files were joined here.
             skipped.add(notes.repeated_header(number))
         elif spelt != plain_names and sorted(spelt) == sorted(plain_names):
             bad.add(origin, "it is the header again, in another order. Keep the two tables in two files.")

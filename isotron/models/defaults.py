@@ -1,0 +1,100 @@
+"""The defaults that depend on the model: its dropout, its pretraining window and its learning rate."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from isotron.configs.architecture import Stack
+from isotron.configs.bert_tasks import EmbedOptions, TextData
+from isotron.configs.data import BertData, CorpusData, FineTuningData, GPTPretrainingData, SpanCorruptionData
+from isotron.configs.job import BAD_CONFIG
+from isotron.configs.model import ModelConfig, sharing_problems
+from isotron.configs.vision import NevaData
+from isotron.convert.source import Source
+from isotron.errors import raise_problems
+from isotron.losses import Objective
+
+_LONGEST_GPT_WINDOW = 2048
+_LONGEST_ENCODER_WINDOW = 512
+_SHORTEST_WINDOW = 128
+_ENCODER_DROPOUT = 0.1
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The peak learning rates of one kind of training."""
+
+    full: float
+    """For all weights of a model that is at most `width` wide."""
+    width: int | None
+    """Past this hidden size, the rate of a restored model falls in proportion. None is the same rate for all."""
+    lora: float
+
+    def choose(self, has_adapters: bool, restored_width: int | None) -> float:
+        # Adam moves every weight by about the rate, so a wider layer's output moves further. LoRA's rank is fixed.
+        if has_adapters:
+            return self.lora
+        if self.width is None or restored_width is None or restored_width <= self.width:
+            return self.full
+        return float(f"{self.full * self.width / restored_width:.2g}")
+
+
+FINE_TUNING = Rates(1e-4, 640, 2e-4)
+PREFERENCES = Rates(5e-6, 768, 2e-5)
+REWARDS = Rates(1e-4, 512, 2e-4)
+SEQ2SEQ = Rates(3e-4, 512, 1e-3)
+PICTURES = Rates(2e-5, None, 2e-4)
+LABELS = Rates(5e-5, 768, 5e-4)
+EMBEDDINGS = Rates(5e-5, 384, 2e-4)
+NEW_WEIGHTS = Rates(2e-4, None, 2e-4)
+
+
+def with_model_defaults(config: ModelConfig, objective: Objective, source: Source[Any] | None) -> ModelConfig:
+    """Give the keys in `config.left_to_model` their values for the restored model, or for a new one."""
+    left = config.left_to_model
+    usual_dropout = _ENCODER_DROPOUT if isinstance(config.data, BertData | TextData | SpanCorruptionData) else 0.0
+    own_dropout = source.dropout if source else {}
+    changes: dict[str, Any] = {
+        key: own_dropout.get(key, usual_dropout) for key in ("hidden_dropout", "attention_dropout") if key in left
+    }
+    if "lr" in left:
+        width = max(stack.hidden_size for stack in source.architecture.stacks().values()) if source else None
+        rate = _rates(config, objective, source is not None).choose(config.peft.lora is not None, width)
+        changes["optim"] = replace(config.optim, lr=rate)
+    if "seq_length" in left:
+        assert isinstance(config.data, CorpusData)
+        changes["data"] = replace(config.data, seq_length=_window(config, source))
+    config = replace(config, **changes, left_to_model=())
+
+    problems = [*config.optim.problems(), *config.data.problems()]
+    if source and config.data.share_prefixes is True:
+        problems += sharing_problems(config, type(source.architecture))
+    raise_problems(BAD_CONFIG, problems)
+    return config
+
+
+def _rates(config: ModelConfig, objective: Objective, is_restored: bool) -> Rates:
+    data = config.data
+    if isinstance(data, CorpusData):
+        return FINE_TUNING if is_restored else NEW_WEIGHTS
+    if isinstance(data, TextData):
+        return EMBEDDINGS if isinstance(config.options, EmbedOptions) else LABELS
+    if isinstance(data, NevaData):
+        return PICTURES
+    if not isinstance(data, FineTuningData):
+        return SEQ2SEQ
+    if getattr(config.options, "reward_head", None):
+        return REWARDS
+    return PREFERENCES if objective.needs_reference or objective.pairs else FINE_TUNING
+
+
+def _window(config: ModelConfig, source: Source[Any] | None) -> int:
+    """Choose the model's own length. A new model without one gets about twice its width, as GPT-2 and BERT have."""
+    longest = _LONGEST_GPT_WINDOW if isinstance(config.data, GPTPretrainingData) else _LONGEST_ENCODER_WINDOW
+    keys = config.architecture
+    positions = keys.get("max_position_embeddings")
+    if source:
+        positions = source.architecture.position_limit or source.architecture.max_position_embeddings
+    if positions is None:
+        width = int(keys.get("encoder", keys).get("hidden_size", Stack.hidden_size))
+        positions = max(1 << width.bit_length(), _SHORTEST_WINDOW)
+    return min(int(positions), longest)
