@@ -13,7 +13,8 @@ _ALIASES = {"greedy": "use_greedy", "tokens_to_generate": "max_length", "min_tok
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationConfig(Section):
-    max_length: NonNegativeInt = 30
+    max_length: NonNegativeInt | None = None
+    """By default an answer goes on until it ends, uses up the model's positions, or is stuck in a loop."""
     min_length: NonNegativeInt = 0
     use_greedy: bool = True
     temperature: Positive = 1.0
@@ -28,7 +29,7 @@ class GenerationConfig(Section):
     batch_size: Count = 16
 
     def problems(self) -> Iterator[str]:
-        if self.min_length > self.max_length:
+        if self.max_length is not None and self.min_length > self.max_length:
             yield f"min_length ({self.min_length}) is above max_length ({self.max_length})."
         if self.use_greedy and (self.temperature, self.top_k, self.top_p) != (1, 0, 1):
             yield "temperature, top_k and top_p have no effect with use_greedy. Set it to false, or leave them out."

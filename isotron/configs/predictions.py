@@ -16,7 +16,7 @@ BUILT_IN_METRICS = {
     "token_f1": ("token_f1",),
 }
 """With the names of their values. For all of them, higher is better."""
-_DEFAULT_TOKENS = 32
+_SPARE_TOKENS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,9 +42,9 @@ class PredictionConfig(Section):
     def generates(self) -> bool:
         return bool(self.metric_names) or self.write_predictions_to_file
 
-    @property
-    def max_new_tokens(self) -> int:
-        return self.tokens_to_generate or _DEFAULT_TOKENS
+    def max_new_tokens(self, label_tokens: int) -> int:
+        """The limit for one sample's answer. The default follows that sample alone, so no split can change it."""
+        return self.tokens_to_generate or 2 * label_tokens + _SPARE_TOKENS
 
     def main_values(self, logged: Collection[str], prefix: str = "val") -> dict[str, str]:
         """Each metric's main value among `logged`, and the metric. Of a function that gives a dict, all its values."""

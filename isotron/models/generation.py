@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,6 +21,12 @@ from isotron.engine.parallel.groups import all_gather_objects
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 from isotron.seeding import derive_seed
+
+FinishReason = Literal["stop", "length", "repetition"]
+"""Why an answer is over: the model ended it, it reached a limit, or it was stuck in a loop."""
+LOOP_LENGTH = 512
+"""Without a limit, an answer is given up once this many tokens in a row have only repeated the text before them."""
+_LOOP_CHECK_INTERVAL = 32
 
 _listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 """It is no argument, since the models' `generate` methods have NeMo's signatures."""
@@ -41,10 +47,10 @@ class Prompt:
     sample: Sample
     text: str
     """What `sentences` starts with."""
-    end_marker: str | None = None
-    """A conversation's own."""
-    room: int | None = None
-    """If it is given, the answer ends after so many tokens, and a `max_length` that does not fit is no error."""
+    end_marker: str | tuple[str, ...] | None = None
+    """A conversation's own. It may have several, such as one for a tool call and one for an answer."""
+    max_length: int | None = None
+    """A limit for this prompt alone, in place of the config's. It is no error if the model has fewer positions left."""
 
 
 @dataclass
@@ -53,6 +59,7 @@ class _Answer:
     generator: torch.Generator
     """Its own, so that a sampled answer does not depend on the others in its batch."""
     ids: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
 
 
 class Generation:
@@ -72,7 +79,7 @@ class Generation:
         seed = self._seed()
         answers = [_Answer(each, torch.Generator().manual_seed(derive_seed(seed, i))) for i, each in enumerate(prompts)]
         by_length = sorted(answers, key=lambda answer: len(answer.prompt.sample.tokens))
-        for start in range(0, len(answers) if config.max_length else 0, config.batch_size):
+        for start in range(0, 0 if config.max_length == 0 else len(answers), config.batch_size):
             self._decode(by_length[start : start + config.batch_size])
         return self._results(answers)
 
@@ -90,9 +97,10 @@ class Generation:
                 tokens = self._choose(decoder.logits, answers)
                 for answer, token in zip(answers, tokens.tolist(), strict=True):
                     answer.ids.append(token)
+                    answer.finish_reason = self._finish_reason(answer)
                 if show := _listener.get():
                     show(self._settled_text(answers[0]))
-                going = [row for row, answer in enumerate(answers) if not self._has_ended(answer)]
+                going = [row for row, answer in enumerate(answers) if answer.finish_reason is None]
                 if not going:
                     return
                 if len(going) < len(answers):
@@ -122,25 +130,37 @@ class Generation:
         rows = zip(logits.softmax(1).cpu(), answers, strict=True)
         return torch.cat([probs.multinomial(1, generator=answer.generator) for probs, answer in rows]).to(logits.device)
 
-    def _has_ended(self, answer: _Answer) -> bool:
-        if len(answer.ids) == self._max_length(answer.prompt) or answer.ids[-1] in self._stop_ids:
-            return True
-        return bool(self._end_strings(answer)) and self._text_and_end(answer)[1] is not None
+    def _finish_reason(self, answer: _Answer) -> FinishReason | None:
+        ids = answer.ids
+        if ids[-1] in self._stop_ids or (self._end_strings(answer) and self._text_and_end(answer)[1] is not None):
+            return "stop"
+        if len(ids) >= self._max_length(answer.prompt):
+            return "length"
+        has_limit = self._config.max_length is not None or answer.prompt.max_length is not None
+        is_checked = not has_limit and len(ids) >= self._config.min_length and len(ids) % _LOOP_CHECK_INTERVAL == 0
+        return "repetition" if is_checked and _is_looping(ids) else None
 
     def _max_length(self, prompt: Prompt) -> int:
-        return self._config.max_length if prompt.room is None else min(self._config.max_length, prompt.room)
+        """The most new tokens. The cache grows with the answer, so a high limit costs nothing until it is used."""
+        config = self._config
+        if prompt.max_length is None and config.max_length is not None:
+            return config.max_length
+        wanted = prompt.max_length or max(self._architecture.max_position_embeddings, config.min_length)
+        limit = self._architecture.position_limit
+        return min(wanted, limit - len(prompt.sample.tokens)) if limit else wanted
 
     def _settled_text(self, answer: _Answer) -> str:
         """What no later token can take back: not half a character, nor what may be the start of an end string."""
         text, end = self._text_and_end(answer)
-        if self._has_ended(answer):
+        if answer.finish_reason:
             return text[:end]
         text = text.rstrip("\ufffd")
         starts = (ending[:length] for ending in self._end_strings(answer) for length in range(1, len(ending)))
         return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
 
     def _end_strings(self, answer: _Answer) -> list[str]:
-        return [*self._config.end_strings, *filter(None, [answer.prompt.end_marker])]
+        marker = answer.prompt.end_marker
+        return [*self._config.end_strings, *filter(None, marker if isinstance(marker, tuple) else [marker])]
 
     def _text_and_end(self, answer: _Answer) -> tuple[str, int | None]:
         """The answer without EOS, and where its first end string after `min_length` tokens starts."""
@@ -166,6 +186,7 @@ class Generation:
         return {
             "sentences": [answer.prompt.text + text for answer, text in zip(answers, completions, strict=True)],
             "completions": completions,
+            "finish_reasons": [answer.finish_reason or "length" for answer in answers],
             "tokens": [backend.convert_ids_to_tokens(ids) for ids in token_ids],
             "token_ids": token_ids,
             "offsets": [list(accumulate(map(len, each), initial=0))[:-1] for each in pieces],
@@ -191,12 +212,22 @@ class Generation:
             raise IsotronError(f"Prompt {number} is empty. Give it text, or set add_BOS.")
         if ((tokens < 0) & (tokens != IMAGE_TOKEN)).any() or tokens.max() >= architecture.vocab_size:
             raise IsotronError(f"Prompt {number} has a token that is not among the model's {architecture.vocab_size}.")
-        needed = max(len(tokens), len(sample.tokens) + self._max_length(prompt))
-        if needed > (architecture.position_limit or needed):
+        config = self._config
+        key = "min_length" if config.max_length is None else "max_length"
+        new_tokens = max(config.min_length, 1) if config.max_length is None else config.max_length
+        limit = architecture.position_limit
+        if limit and max(len(tokens), len(sample.tokens) + new_tokens) > limit:
+            asked = f", and {key} is {getattr(config, key)}" if getattr(config, key) else ""
             raise IsotronError(
-                f"Prompt {number} has {len(tokens)} tokens, and max_length is {self._config.max_length}, but the "
-                f"model has {architecture.position_limit} positions. Shorten one of them."
+                f"Prompt {number} has {len(tokens)} tokens{asked}, but the model has {limit} positions for a prompt "
+                f"and its answer. Shorten {'one of them' if asked else 'it'}."
             )
+
+
+def _is_looping(ids: list[int]) -> bool:
+    tail = ids[-LOOP_LENGTH:]
+    periods = range(1, len(ids) - LOOP_LENGTH + 1)
+    return any(ids[-1 - period] == ids[-1] and ids[-LOOP_LENGTH - period : -period] == tail for period in periods)
 
 
 def _ids(answer: _Answer) -> list[int]:

@@ -1,6 +1,6 @@
 """Lets the model answer the prompts of validation or test samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -12,6 +12,7 @@ from isotron.data.records.record import BadRecordError
 from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Sample, main_term
 from isotron.data.text.tokenizer import stop_ids
 from isotron.models.generation import Generation, Prompt
+from isotron.models.reference_answers import ReferenceAnswers
 from isotron.models.runtime import Runtime
 from isotron.models.sample_text import text_of
 
@@ -29,6 +30,8 @@ class Prediction:
     label: str
     has_prompt: bool
     """A text that is supervised throughout has only its first token."""
+    is_cut: bool
+    """Whether a limit ended the answer before the model did."""
 
 
 def prompts_at_once(runtime: Runtime) -> int:
@@ -36,26 +39,34 @@ def prompts_at_once(runtime: Runtime) -> int:
     return _PROMPTS_PER_TRAINING_SAMPLE * size if size else _PROMPTS_AT_ONCE
 
 
-def predict(runtime: Runtime, samples: Sequence[Sample], dataset: Dataset, max_new_tokens: int) -> list[Prediction]:
-    """Greedily. The ranks that together hold one copy of the weights call it with the same samples."""
+def predict(
+    runtime: Runtime, samples: Sequence[Sample], references: ReferenceAnswers, max_new_tokens: Callable[[int], int]
+) -> list[Prediction]:
+    """Answer each sample's prompt greedily. `max_new_tokens` gives the limit for a label of so many tokens.
+
+    The ranks that together hold one copy of the weights call it with the same samples.
+    """
     spec = runtime.spec
     tokenizer = spec.tokenizer
     architecture = spec.architecture
-    end_marker = _end_marker(dataset)
+    end_marker = _end_marker(references.dataset)
     endings = [end_marker or "", *(tokenizer.ids_to_text([each]) for each in stop_ids(tokenizer))]
     prompts = []
     labels = []
     for sample in samples:
         prompt, answer = _split_at_last_answer(sample)
-        room = architecture.position_limit and architecture.position_limit - len(prompt.tokens)
+        decoded = _without_endings(text_of(answer, tokenizer, after=prompt.tokens), endings)
+        label = _without_endings(references.whole(sample, decoded), endings)
+        length = len(answer) if label == decoded else len(tokenizer.text_to_ids(label))
         text = text_of(prompt.tokens if prompt.source is None else prompt.source, tokenizer)
-        prompts.append(Prompt(prompt, text, end_marker, room))
-        labels.append(_without_endings(text_of(answer, tokenizer, after=prompt.tokens), endings))
-    config = GenerationConfig(max_length=max_new_tokens, batch_size=prompts_at_once(runtime))
-    answers = Generation(runtime.engine, tokenizer, architecture, config).run(prompts)["completions"]
+        prompts.append(Prompt(prompt, text, end_marker, max_new_tokens(length)))
+        labels.append(label)
+    config = GenerationConfig(batch_size=prompts_at_once(runtime))
+    results = Generation(runtime.engine, tokenizer, architecture, config).run(prompts)
+    answers = zip(prompts, results["completions"], labels, results["finish_reasons"], strict=True)
     return [
-        Prediction(prompt.sample.origin, prompt.text, answer.strip(), label, _has_prompt(prompt.sample))
-        for prompt, answer, label in zip(prompts, answers, labels, strict=True)
+        Prediction(prompt.sample.origin, prompt.text, answer.strip(), label, _has_prompt(prompt.sample), why != "stop")
+        for prompt, answer, label, why in answers
     ]
 
 

@@ -1,12 +1,14 @@
-"""Metrics of generated answers against their labels. ROUGE and F1 are torchmetrics'."""
+"""Metrics of generated answers against their labels: the built-in ones, and functions of the user's."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pkgutil import resolve_name
+from statistics import fmean
 from typing import Any
 
 from isotron.errors import IsotronError
+from isotron.tasks.text_overlap import exact_string_match, rouge, token_f1
 
+_BUILT_IN = {"exact_string_match": exact_string_match, "rouge": rouge, "token_f1": token_f1}
 _TAKEN_NAMES = ("loss", "token_loss", "samples", "tokens", "masked_samples", "dropped_samples")
 
 
@@ -15,11 +17,12 @@ class TextMetric:
         """`name` is a built-in one's, or the dotted path of a function of the user's. `key` is where it was given."""
         self._name = name
         self._key = key
-        self._function = _BUILT_IN.get(name) or _imported(name, key)
+        self._function: Callable[..., Any] = _BUILT_IN.get(name) or _imported(name, key)
 
     def __call__(self, predictions: Sequence[str], labels: Sequence[str]) -> dict[str, float]:
         if self._name in _BUILT_IN:
-            return self._function(list(predictions), list(labels))
+            scores = [self._function(answer, label) for answer, label in zip(predictions, labels, strict=True)]
+            return {name: fmean(each[name] for each in scores) for name in scores[0]}
         try:
             result = self._function(list(predictions), list(labels))
         except Exception as error:  # It runs on one rank, and the others must hear of it.
@@ -36,12 +39,6 @@ class TextMetric:
         return values
 
 
-def is_lost_on_rouge(label: str) -> bool:
-    """ROUGE reads only a to z and digits. This says whether it would miss most of a text's letters."""
-    letters = re.findall(r"[^\W\d_]", label)
-    return 2 * sum(letter.isascii() for letter in letters) < len(letters)
-
-
 def _imported(name: str, key: str) -> Callable[..., Any]:
     try:
         function = resolve_name(name)
@@ -50,32 +47,3 @@ def _imported(name: str, key: str) -> Callable[..., Any]:
     if not callable(function) or isinstance(function, type):
         raise IsotronError(f"{key}: {name} should be a function of the predictions and the labels.")
     return function
-
-
-def _exact_string_match(predictions: list[str], labels: list[str]) -> dict[str, float]:
-    matches = sum(prediction == label for prediction, label in zip(predictions, labels, strict=True))
-    return {"exact_string_match": matches / len(labels)}
-
-
-def _rouge(predictions: list[str], labels: list[str]) -> dict[str, float]:
-    """As in NeMo, ROUGE-1 goes by the plain name. ROUGE-Lsum is left out, because it downloads a model."""
-    from torchmetrics.functional.text import rouge_score
-
-    names = {"rouge1": "rouge", "rouge2": "rouge2", "rougeL": "rougeL"}
-    scores = rouge_score(predictions, labels, rouge_keys=tuple(names))
-    return {ours: scores[f"{theirs}_fmeasure"].item() for theirs, ours in names.items()}
-
-
-def _token_f1(predictions: list[str], labels: list[str]) -> dict[str, float]:
-    from torchmetrics.functional.text import squad
-
-    answers = [{"id": str(i), "prediction_text": text} for i, text in enumerate(predictions)]
-    targets: list[Any] = [{"id": str(i), "answers": {"text": [text]}} for i, text in enumerate(labels)]
-    return {"token_f1": squad(answers, targets)["f1"].item() / 100}
-
-
-_BUILT_IN: dict[str, Callable[..., Any]] = {
-    "exact_string_match": _exact_string_match,
-    "rouge": _rouge,
-    "token_f1": _token_f1,
-}

@@ -7,6 +7,7 @@ from PIL import Image
 from isotron import IsotronError
 from isotron.commands.main import main
 from isotron.models import MegatronBertModel, MegatronGPTModel, MegatronNevaModel, MegatronT5Model
+from isotron.models.generation import Generation
 from tests.support import reference
 from tests.support.runs import UNEVEN_ROWS, bare_model
 from tests.support.tasks import EOS, TASKS
@@ -87,6 +88,30 @@ def test_eos_ends_an_answer_but_not_before_min_length(llama):
     result = model.generate(["A"], TWENTY)
     assert (result["sentences"], len(result["token_ids"][0])) == (["A"], 2)
     assert len(model.generate(["A"], {"min_length": 5})["token_ids"][0]) > 6
+
+
+def scripted(monkeypatch, ids):
+    tokens = iter(ids)
+    monkeypatch.setattr(Generation, "_choose", lambda *_: torch.tensor([next(tokens)]))
+
+
+def test_by_default_an_answer_goes_on_until_it_ends_loops_or_fills_the_positions(monkeypatch):
+    model = bare_model("gpt_sft", "model.num_layers=1", "model.max_position_embeddings=600").eval()
+    counting = model.tokenizer.text_to_ids(" ".join(map(str, range(300))))
+
+    def answer(ids, prompt="A", **settings):
+        scripted(monkeypatch, ids)
+        result = model.generate([prompt], settings)
+        return len(result["completions"][0]), result["finish_reasons"][0]
+
+    assert answer([*counting[:90], EOS]) == (90, "stop")
+    assert answer([*counting[:9], EOS], max_length=10) == (9, "stop")
+    assert answer(counting, max_length=10) == (10, "length")
+    assert answer(counting, "A" * 560) == (40, "length")
+    assert answer(counting[:7] * 99) == (544, "repetition")
+    assert answer(counting[:7] * 99, max_length=550) == (550, "length")
+    with pytest.raises(IsotronError, match="Prompt 0 has 600 tokens, but the model has 600 positions"):
+        model.generate(["A" * 600])
 
 
 def test_sampling_follows_the_distribution_and_the_seed_but_not_the_batch(gpt):

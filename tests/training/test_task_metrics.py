@@ -5,7 +5,9 @@ from functools import cache, partial
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
+from transformers import PreTrainedTokenizerFast
 
 import isotron
 from isotron import IsotronError
@@ -13,6 +15,7 @@ from isotron.commands.launch.jobs import build_model
 from isotron.commands.main import main
 from isotron.configs.job import parse_job
 from isotron.data.text.tokenizer import byte_tokenizer
+from isotron.models.generation import Generation
 from isotron.tasks.text_metrics import TextMetric
 from tests.support import reference
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, SP, TP2, run_cases
@@ -180,7 +183,7 @@ def test_the_built_in_metrics_give_hand_worked_values():
         {
             "exact_string_match": 1 / 4,
             "rouge": (6 / 7 + 1 + 0 + 1) / 4,
-            "rouge2": (2 / 5 + 0 + 0 + 0) / 4,
+            "rouge2": (2 / 5 + 1 + 0 + 0) / 4,
             "rougeL": (6 / 7 + 1 + 0 + 1 / 2) / 4,
             "token_f1": (4 / 5 + 1 + 0 + 1) / 4,  # Articles do not count.
         }
@@ -254,8 +257,55 @@ def test_an_answer_ends_where_learned_positions_do_and_a_pairs_label_is_the_chos
 def test_samples_whose_scores_would_mislead_are_named(caplog):
     write_jsonl("rows.jsonl", [{"text": "café"}, {"input": "Hello?", "output": "привет"}])
     scored("gpt_sft", "run", f"{SET}.file_names=rows.jsonl", f"{SET}.metric.name=rouge", *PREDICTING)
-    assert "misses most of 1 of 2 labels (rows.jsonl:2)" in caplog.text
+    assert "2 of 2 answers had not ended at their limit" in caplog.text
     assert "1 of 2 samples have one token for a prompt, as a text alone has (rows.jsonl:1)" in caplog.text
+
+
+@pytest.fixture
+def knows(monkeypatch):
+    """Makes any model with the byte tokenizer give these answers, by the first letter of each prompt."""
+
+    def script(answers):
+        tokenizer = byte_tokenizer()
+        ids = {tokenizer.text_to_ids(key)[0]: [*tokenizer.text_to_ids(text), EOS] for key, text in answers.items()}
+
+        def choose(self, logits, going):
+            return torch.tensor([ids[each.prompt.sample.tokens[0]][len(each.ids)] for each in going])
+
+        monkeypatch.setattr(Generation, "_choose", choose)
+
+    return script
+
+
+@pytest.mark.parametrize("limit", ["null", 20])
+def test_perfect_answers_score_one_at_any_length_also_where_the_label_is_truncated(knows, limit, caplog):
+    answers = {"a": "吾輩は猫である。名前はまだ無い。" * 4, "b": "Yes", "c": "?!"}
+    knows(answers)
+    write_jsonl("rows.jsonl", [{"prompt": key, "completion": text} for key, text in answers.items()])
+    keys = f"file_names:[rows.jsonl],metric:{{name:[rouge,token_f1,exact_string_match]}},max_seq_length:{limit}"
+    _, metrics = scored("gpt_sft", "run", f"{SET}={{{keys}}}", "model.num_layers=1")
+    names = ("rouge", "rouge2", "rougeL", "token_f1", "exact_string_match")
+    assert [metrics[f"val_{name}"] for name in names] == [1] * 5
+    assert "had not ended" not in caplog.text
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_the_default_limit_follows_each_samples_own_label(knows, batch_size, caplog):
+    knows({"a": "x" * 300, "b": "y" * 300})
+    write_jsonl("rows.jsonl", [{"prompt": "a", "completion": "z"}, {"prompt": "b", "completion": "z" * 9}])
+    settings = [f"{SET}.file_names=rows.jsonl", f"{SET}.write_predictions_to_file=true", "model.num_layers=1"]
+    scored("gpt_sft", "run", *settings, f"model.global_batch_size={batch_size}", "model.micro_batch_size=1")
+    assert [len(row["pred"]) for row in rows_of("run")] == [2 * 2 + 128, 2 * 10 + 128]  # A label ends with EOS.
+    assert "2 of 2 answers had not ended at their limit" in caplog.text
+
+
+def test_a_label_that_the_tokenizer_cannot_spell_is_compared_as_it_was_written():
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0, "</s>": 1, "say": 2, "it": 3}, "<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", eos_token="</s>").save_pretrained("words")
+    write_jsonl("rows.jsonl", [{"input": "say", "output": "it 日本"}])
+    scored("t5_sft", "run", f"{SET}.file_names=rows.jsonl", "model.tokenizer.type=words", *PREDICTING)
+    assert [row["label"] for row in rows_of("run")] == ["it 日本"]
 
 
 def test_keys_that_had_no_effect_are_named_and_leave_an_earlier_run_its_folder():

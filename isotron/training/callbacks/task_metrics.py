@@ -15,8 +15,9 @@ from isotron.engine.parallel.groups import on_first_rank
 from isotron.errors import first_few
 from isotron.models.base import runtime_of
 from isotron.models.predictions import Prediction, predict, prompts_at_once
+from isotron.models.reference_answers import ReferenceAnswers
 from isotron.models.runtime import Runtime
-from isotron.tasks.text_metrics import TextMetric, is_lost_on_rouge
+from isotron.tasks.text_metrics import TextMetric
 from isotron.training.predictions_file import predictions_path, write_predictions
 from isotron.training.sample_rows import of_all_ranks, samples_to_answer
 
@@ -34,7 +35,8 @@ class TaskMetrics(Callback):
             split: [TextMetric(name, f"model.data.{split}_ds.metric.name") for name in config.metric_names]
             for split, config in configs.items()
         }
-        self._reviewed: set[str] = set()
+        self._warned: set[tuple[str, str]] = set()
+        self._references = cache(ReferenceAnswers)
         self._metadata = cache(metadata_by_origin)  # A long run must not depend on its files staying where they are.
         self.is_wanted = any(config.generates for config in configs.values())
         self.written: list[Path] = []
@@ -91,7 +93,8 @@ class TaskMetrics(Callback):
         """They are all of one set."""
         if self._waiting:
             dataset = self._datasets[next(iter(self._waiting))[0]]
-            predictions = predict(runtime, list(self._waiting.values()), dataset, self._config.max_new_tokens)
+            references = self._references(dataset, runtime.spec.tokenizer)
+            predictions = predict(runtime, list(self._waiting.values()), references, self._config.max_new_tokens)
             self._answered.update(zip(self._waiting, predictions, strict=True))
             self._waiting = {}
 
@@ -119,18 +122,20 @@ class TaskMetrics(Callback):
         return {f"{prefix}_{name}": value for result in results for name, value in result.items()}
 
     def _review(self, predictions: Sequence[Prediction], runtime: Runtime) -> None:
-        """Warns, once for each split, of samples whose scores would mislead."""
-        if self._split in self._reviewed:
-            return
-        self._reviewed.add(self._split)
-        if origins := [each.origin for each in predictions if not each.has_prompt]:
+        """Warn of samples whose scores would mislead, once for each split and cause."""
+        total = len(predictions)
+        if (origins := [each.origin for each in predictions if not each.has_prompt]) and self._is_news("no prompt"):
             runtime.warn(
-                f"{len(origins):,} of {len(predictions):,} samples have one token for a prompt, as a text alone has "
+                f"{len(origins):,} of {total:,} samples have one token for a prompt, as a text alone has "
                 f"({first_few(origins)}). Their answers say little about the model."
             )
-        origins = [each.origin for each in predictions if is_lost_on_rouge(each.label)]
-        if origins and "rouge" in self._config.metric_names:
+        if (origins := [each.origin for each in predictions if each.is_cut]) and self._is_news("cut"):
             runtime.warn(
-                f"ROUGE reads only a to z and digits, so it misses most of {len(origins):,} of {len(predictions):,} "
-                f"labels ({first_few(origins)}). For other scripts, name a function of your own."
+                f"{len(origins):,} of {total:,} answers had not ended at their limit, and are scored as they stood "
+                f"({first_few(origins)}). model.data.{self._split}_ds.tokens_to_generate sets the limit."
             )
+
+    def _is_news(self, cause: str) -> bool:
+        is_news = (self._split, cause) not in self._warned
+        self._warned.add((self._split, cause))
+        return is_news
