@@ -172,6 +172,22 @@ class RecordData(DataConfig, RecordReading):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PromptData(RecordData):
+    """Records of a prompt and its answer."""
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        for split in SPLITS:
+            files = self.files(split)
+            if files.file_names and files.truncation_method == "left" and files.truncation_field is None:
+                yield (
+                    f"model.data.{split}_ds.truncation_method=left trims the fields that truncation_field names, "
+                    "and that is null. Name them there, or set it to auto for all but the label."
+                )
+                return
+
+
+@dataclass(frozen=True, kw_only=True)
 class ChatMarkers(Section):
     system_turn_start: str = "<extra_id_0>"
     turn_start: str = "<extra_id_1>"
@@ -180,7 +196,7 @@ class ChatMarkers(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FineTuningData(RecordData, ChatReading):
+class FineTuningData(PromptData, ChatReading):
     answer_only_loss: bool = True
     chat: bool = False
     chat_prompt_tokens: ChatMarkers = ChatMarkers()

@@ -48,6 +48,13 @@ class SourceTargetEncoder(TemplateEncoder):
             source = np.append(source[:-1], self._closing)
         return source_target_sample(row.origin, source, target[row.supervised[1]], self._decoder_start)
 
+    def _trimmed(self, sequences: list[list[Piece]]) -> list[list[Piece]]:
+        """Mask the answer of a source that is still too long, because the end of its question will be cut off."""
+        source, target = super()._trimmed(sequences)
+        if self._excess(source):
+            target = [piece._replace(mask=[0] * len(piece.ids)) for piece in target]
+        return [source, target]
+
 
 class Seq2SeqTask(Task):
     kind = "t5"

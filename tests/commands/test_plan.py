@@ -85,8 +85,7 @@ def test_it_counts_the_parameters_of_the_built_model(recipe):
     ids=["llama", "bert", "t5", "flan-t5", "mixtral", "qwen3-moe", "mt5"],
 )
 def test_a_config_is_enough_to_count_a_model(recipe, config, count):
-    tokenizer = ["model.tokenizer.library=byte-level"] if recipe == "bert_pretrain" else []
-    assert plan_of(recipe, config_alone(config), *tokenizer).weights.total == count
+    assert plan_of(recipe, config_alone(config)).weights.total == count
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

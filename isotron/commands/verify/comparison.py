@@ -57,7 +57,7 @@ def compare_splits(job: Job) -> None:
     is_first_rank = runtime.strategy.is_global_zero
     if job.model.data.is_built_in and is_first_rank:
         logger.warning("No data file is named, so this run uses a small built-in data set.")
-    if job.model.attention_dropout and not job.model.exact_attention_dropout and is_first_rank:
+    if runtime.config.attention_dropout and not job.model.exact_attention_dropout and is_first_rank:
         logger.warning("These steps have exact attention dropout. On a GPU, the job's own draw follows the split.")
 
     cases = []

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 
 from isotron.data.batching.lazy_samples import LazySample
+from isotron.data.records.dataset import RecordDataset
 from isotron.data.samples import Dataset
 from isotron.errors import IsotronError, first_few
 
@@ -23,15 +24,15 @@ class MaskMonitor:
         if (scan_report := dataset.scan_report) is None:
             return
         of_all = f"of {len(dataset):,} samples"
+        limit = f"max_seq_length, {dataset.encoder.max_length:,}" if isinstance(dataset, RecordDataset) else ""
         if truncated := scan_report.truncated:
             self._warn(
-                f"{dataset.name}: {len(truncated):,} {of_all} were truncated to max_seq_length "
-                f"({first_few(truncated)})."
+                f"{dataset.name}: {len(truncated):,} {of_all} were truncated to {limit} ({first_few(truncated)})."
             )
         if dropped := scan_report.dropped:
             self._warn(
                 f"{dataset.name}: {len(dropped):,} of {len(dataset) + len(dropped):,} records were dropped as "
-                f"longer than max_seq_length ({first_few(dropped)})."
+                f"longer than {limit} ({first_few(dropped)})."
             )
         for note, origins in scan_report.notes.items():
             if note.is_warning:

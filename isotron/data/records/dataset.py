@@ -49,7 +49,7 @@ class RecordDataset(CountedDataset):
         self.rows = np.flatnonzero(kept)
         is_masked = kept & (table.column("targets") == 0)
         causes = {
-            "answer cut off by max_seq_length": is_masked & is_overlong,
+            f"no answer is left within max_seq_length, {encoder.max_length:,}": is_masked & is_overlong,
             "nothing to predict": is_masked & ~is_overlong,
         }
         self.scan_report = ScanReport(

@@ -15,7 +15,8 @@ from isotron.data.text.tokenizer import byte_tokenizer
 from tests.support.runs import bare_model, train, write_jsonl
 
 LONG, SHORT = {"input": "p" * 20, "output": "ab"}, {"input": "p", "output": "ab"}
-CUT_AT_16 = ["model.data.train_ds.max_seq_length=16", "model.data.train_ds.truncation_field=null"]
+CUT_AT_16 = ["model.data.train_ds.max_seq_length=16"]
+AUTO = {"truncation_field": "auto"}
 
 
 def render(fields, limit=100, tokenizer=None, **formatting):
@@ -62,12 +63,13 @@ def test_there_is_exactly_one_bos(template, add_bos):
     ("limit", "formatting", "expected"),
     [
         (12, {}, ("abcdef|12|", "Z<|eos|>")),
-        (10, {}, ("abcde|1|", "Z<|eos|>")),
-        (6, {}, ("ab||", "Z<|eos|>")),
-        (10, {"truncation_method": "left"}, ("bcdef|2|", "Z<|eos|>")),
+        (10, AUTO, ("abcde|1|", "Z<|eos|>")),
+        (6, AUTO, ("ab||", "Z<|eos|>")),
+        (10, AUTO | {"truncation_method": "left"}, ("bcdef|2|", "Z<|eos|>")),
         (10, {"truncation_field": "x"}, ("abcd|12|", "Z<|eos|>")),
         (9, {"truncation_field": "y"}, ("abcdef||", "Z")),
-        (8, {"truncation_field": None}, ("abcdef|1", "")),
+        (11, {}, ("abcdef|12|", "Z")),
+        (8, {}, ("abcdef|1", "")),
     ],
 )
 def test_truncation(limit, formatting, expected):
@@ -88,7 +90,8 @@ def test_bad_templates(formatting, message):
 
 
 def test_an_eos_inside_the_text_moves_no_mask():
-    (sample,) = prepare([{"input": "a<|eos|>b", "output": "c<|eos|>d"}]).batch(0).samples
+    rows = [{"input": "a<|eos|>b", "output": "c<|eos|>d"}]
+    (sample,) = prepare(rows, "model.data.special_tokens_as_text=false").batch(0).samples
     assert (sample.labels["lm"] >= 0).tolist() == [False, False, True, True, True, True, True]
 
 
@@ -118,20 +121,20 @@ def test_masked_and_truncated_rows_are_summed_up_once_in_a_run(caplog):
     write_jsonl("rows.jsonl", [SHORT] * 5 + [LONG] + [SHORT] * 2)
     train("gpt_sft", "run", "model.data.train_ds.file_names=rows.jsonl", "trainer.max_epochs=3", *CUT_AT_16)
     assert [record.message for record in caplog.records if record.name == "isotron"] == [
-        "rows.jsonl: 1 of 8 samples were truncated to max_seq_length (rows.jsonl:6).",
-        "rows.jsonl: 1 of 8 samples have an all-zero loss mask: answer cut off by max_seq_length (rows.jsonl:6). "
-        "None of their tokens adds to the loss.",
+        "rows.jsonl: 1 of 8 samples were truncated to max_seq_length, 16 (rows.jsonl:6).",
+        "rows.jsonl: 1 of 8 samples have an all-zero loss mask: no answer is left within max_seq_length, 16 "
+        "(rows.jsonl:6). None of their tokens adds to the loss.",
     ]
 
 
 def test_trimming_the_prompt_saves_the_answer(caplog):
-    (sample,) = prepare([LONG], "model.data.train_ds.max_seq_length=16").batch(0).samples
+    (sample,) = prepare([LONG], *CUT_AT_16, "model.data.train_ds.truncation_field=auto").batch(0).samples
     assert (len(sample.tokens), sample.supervised("lm")) == (15, 4)
     assert "all-zero" not in caplog.text
 
 
 def test_a_wholly_masked_dataset_stops_the_run():
-    with pytest.raises(IsotronError, match=r"Every sample of the training data .*rows\.jsonl:1.*cut off"):
+    with pytest.raises(IsotronError, match=r"Every sample of the training data .*rows\.jsonl:1.*no answer is left"):
         prepare([LONG] * 8, *CUT_AT_16)
 
 
