@@ -52,6 +52,7 @@ class RunConfig(Section):
     """The keys beside `model`."""
 
     recipe: str = ""
+    config_version: Literal[1, 2] = 2
     split: Literal["validation", "test"] = "validation"
     write_sample_losses: bool = False
     plan_file: str | None = None

@@ -70,7 +70,7 @@ class CheckpointConfig(Section):
     mode: Literal["min", "max"] = "min"
     save_top_k: Keep = 1
     save_last_k: Limit = 1
-    save_best_model: bool = False
+    save_best_model: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +89,7 @@ class ExperimentConfig(Section):
     explicit_log_dir: str | None = None
     resume_if_exists: bool = True
     resume_on_changed_data: bool = False
+    resume_on_changed_objective: bool = False
     max_time_per_run: Annotated[NonNegative, BeforeValidator(_seconds)] | None = None
     create_tensorboard_logger: bool = True
     create_wandb_logger: bool = False
