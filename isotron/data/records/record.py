@@ -3,19 +3,24 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from isotron.data.records.literals import ShortenedError, parse_literal
 from isotron.data.records.notes import Note
 from isotron.errors import IsotronError, did_you_mean, first_few, printable
 
 PROBLEMS_SHOWN = 5
 _TRUTH = {"true": "1", "false": "0"}
+_LIST_START = re.compile(r"""\s*(\[|\(\s*['")]|\([^,()]*,|\{\s*[^\s}]|array\(|set\()""")
+_TEXTS_START = re.compile(r"""\s*((array\()?\[\s*(['"{\]]|np\.str_)|\(\s*['"].*['"]\s*,)""")
+_LIST_OF_STRINGS = re.compile(r"""\s*\[\s*['"].*['"]\s*\]\s*""", re.DOTALL)
 
 
 class BadRecordError(Exception):
@@ -41,6 +46,13 @@ class RepeatedKeys(dict[str, Any]):
 
 class Cell(str):
     """Text from a table, which has no other way to hold a list."""
+
+
+class ClassNumber(int):
+    """A value of a column that the datasets library declares as a `ClassLabel`."""
+
+    names: tuple[str, ...]
+    """The name of each class, by its number."""
 
 
 @dataclass(frozen=True)
@@ -109,10 +121,37 @@ def plain_name(name: str) -> str:
     return "_".join(str(name).casefold().replace("-", " ").split())
 
 
+def as_list(value: Any, what: str) -> Any:
+    """Read text that spells a list as JSON, Python or NumPy print it. Any other value is returned as it is."""
+    if not isinstance(value, str) or not _LIST_START.match(value):
+        return list(value) if isinstance(value, tuple) else value
+    if value.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value, parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
+    try:
+        items = parse_literal(value, Number)
+    except ShortenedError as error:
+        raise BadRecordError(
+            f"{what} is a list that NumPy shortened with '...', so the file lacks some of its items. "
+            "Write the data as JSONL or Parquet."
+        ) from error
+    except ValueError as error:
+        if _LIST_OF_STRINGS.fullmatch(value):
+            raise BadRecordError(f"{what} looks like a list, but cannot be read as one: {error}.") from error
+        return value
+    return items if isinstance(items, list) else value
+
+
+def as_texts(value: Any, what: str) -> list[Any]:
+    """Return the items of a field that holds one text or a list of them. A cell such as `[1]` is one text."""
+    if isinstance(value, Cell) and _TEXTS_START.match(value):
+        value = as_list(value, what)
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def as_numbers(value: Any, what: str) -> float | list[float]:
-    """True and false are 1 and 0. A table's cell may hold a list, written as JSON."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        value = [item for item in value.strip()[1:-1].split(",") if item.strip()]
+    """Read a number or a list of numbers, which may be written as text. True and false are 1 and 0."""
+    value = as_list(value, what)
     items = [str(item).strip().lower() for item in (value if isinstance(value, list) else [value])]
     try:
         numbers = [float(_TRUTH.get(item, item)) for item in items]
