@@ -9,6 +9,7 @@ from pathlib import Path
 STEPS = 50
 TOLERANCE = 1e-4
 JOB = ["--config-name", "gpt_pretrain", f"trainer.max_steps={STEPS}", "trainer.precision=32", "model.optim.lr=1e-3"]
+JOB += ["model.hidden_dropout=0.1", "model.attention_dropout=0.1"]
 SPLIT = [
     "trainer.devices=4",
     "model.tensor_model_parallel_size=2",

@@ -63,7 +63,10 @@ def jobs(folder: Path, scale: float = 1, several_ranks: bool = True) -> dict[str
         "Llama, fine-tuning, fp32": ["gpt_sft", *llama, *stack(8, 512), *records(answers, 512), _FP32],
         "Llama, LoRA, long, bf16": ["gpt_sft", *llama, *stack(8, 768), *records(answers, 1024), *lora, _BF16],
         "Llama, DPO, recompute, bf16": ["gpt_dpo", *llama, *stack(6, 768), *records(pairs, 256), _RECOMPUTE, _BF16],
-        f"GPT, dropout, fp32{', PP2' * several_ranks}": ["gpt_pretrain", *stack(8, 512), *windows(384), *stages, _FP32],
+        f"GPT, dropout, fp32{', PP2' * several_ranks}": [
+            *("gpt_pretrain", "model.hidden_dropout=0.1", "model.attention_dropout=0.1"),
+            *(*stack(8, 512), *windows(384), *stages, _FP32),
+        ],
         f"BERT, bf16{', TP2' * several_ranks}": ["bert_pretrain", *stack(8, 768), *windows(256), *shards, _BF16],
         f"T5, fp32{', DP2, distributed Adam' * several_ranks}": ["t5_pretrain", *t5, *windows(256), *replicas, _FP32],
         "Experts, fine-tuning, fp32": ["gpt_sft", *experts, *records(answers, 512), _FP32],

@@ -163,7 +163,7 @@ def _fused_kernels(overrides: list[str]) -> Row:
     logger.addHandler(warned)
     try:
         job = ["model.exact_attention_dropout=false", "trainer.max_steps=1", "trainer.limit_val_batches=0"]
-        model = bare_model("gpt_pretrain", *job, *overrides)
+        model = bare_model("gpt_pretrain", *DROPOUT, *job, *overrides)
         model.trainer.fit(model)
     finally:
         logger.removeHandler(warned)

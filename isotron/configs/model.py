@@ -174,7 +174,7 @@ class Settings(Layout):
         if architecture.moe_router_topk == 1 and not architecture.moe_router_pre_softmax:
             yield (
                 "With model.moe_router_topk=1 the chosen expert's weight is always 1, so the model's loss cannot teach "
-                "the routers. A new model should have model.moe_router_pre_softmax=true."
+                "the routers. That needs model.moe_router_pre_softmax=true."
             )
 
     def fit_problems(self, architecture: Architecture) -> Iterator[str]:
@@ -252,7 +252,7 @@ def parse_model(values: Any, schema: Schema, problems: list[str]) -> ModelConfig
     if data.share_prefixes is True:
         problems += sharing_problems(settings, architecture_schema)
     # A pretrained architecture is checked later, once it is opened.
-    if settings.restore_from_path is None and not options.names_pretrained_parts:
+    if not (settings.restore_from_path or settings.peft.restore_from_path or options.names_pretrained_parts):
         problems += list(architecture.problems()) or settings.fit_problems(architecture)
     return ModelConfig(**vars(settings), data=data, options=options, architecture=requested, left_to_model=left)
 

@@ -63,6 +63,9 @@ def with_model_defaults(config: ModelConfig, objective: Objective, source: Sourc
     if "seq_length" in left:
         assert isinstance(config.data, CorpusData)
         changes["data"] = replace(config.data, seq_length=_window(config, source))
+    if source is None and not config.options.names_pretrained_parts and config.architecture.get("moe_router_topk") == 1:
+        # After a softmax over one chosen expert its weight is always 1, and the loss could not teach the router.
+        changes["architecture"] = {"moe_router_pre_softmax": True, **config.architecture}
     config = replace(config, **changes, left_to_model=())
 
     problems = [*config.optim.problems(), *config.data.problems()]

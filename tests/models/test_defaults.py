@@ -153,3 +153,10 @@ def test_no_answer_is_trained_whose_question_was_cut(recipe):
 def test_a_side_to_trim_needs_a_field_to_trim():
     with pytest.raises(IsotronError, match="truncation_method=left trims the fields that truncation_field names"):
         training_set("gpt_sft", [{"input": "Q", "output": "A"}], "model.data.train_ds.truncation_method=left")
+
+
+def test_a_new_model_whose_tokens_take_one_expert_can_teach_its_routers():
+    keys = ["model.num_moe_experts=4", "model.moe_router_topk=1", "model.moe_aux_loss_coeff=0", "model.num_layers=1"]
+    (step,) = take_steps("gpt_pretrain", *keys)
+    (router,) = [gradient for name, gradient in step.gradient.items() if "router" in name]
+    assert router.norm() > 1e-6

@@ -33,7 +33,7 @@ logits_scaling: null # 1.0; a divisor
 num_moe_experts: null
 moe_layer_freq: null # all have experts; N is the first layer and every Nth after, and a 1 marks those that have them
 moe_router_topk: null # 2
-moe_router_pre_softmax: null # false
+moe_router_pre_softmax: null # false, or true with a topk of 1
 moe_ffn_hidden_size: null # ffn_hidden_size
 moe_shared_expert_intermediate_size: null
 moe_shared_expert_gate: null # false

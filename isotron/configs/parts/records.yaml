@@ -31,7 +31,7 @@ validation_ds: &evaluation
   truncation_method: ${..train_ds.truncation_method}
   metric:
     name: loss # or exact_string_match, rouge, token_f1, module.function, or a list of them
-  tokens_to_generate: null # for those and for predictions; null is 32
+  tokens_to_generate: null # for those and for predictions; null is twice each label's tokens plus 128
   write_predictions_to_file: false
   output_file_path_prefix: null # null is predictions, in the run's folder
 
