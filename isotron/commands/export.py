@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from isotron.commands.console import configure_console, output
@@ -32,7 +33,8 @@ def main(arguments: Sequence[str]) -> None:
     model = Exported(spec.kind, spec.architecture, weights, spec.tokenizer, spec.generation_defaults)
     dtype = getattr(torch, options.dtype or "float32")
     if options.format == "isotron":
-        write_saved_model(folder, spec.description, weights, spec.tokenizer.backend)
+        description = replace(spec.description, reference=spec.source.description.reference)
+        write_saved_model(folder, description, weights, spec.tokenizer.backend)
     elif options.format == "peft":
         write_peft(folder, spec.source, model, dtype)
     else:

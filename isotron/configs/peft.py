@@ -2,13 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from isotron.configs.architecture import Architecture
-from isotron.configs.section import Count, Positive, Probability, Section
+from isotron.configs.section import Count, NonNegativeInt, Positive, Probability, Section
 
 Target = Literal["attention_qkv", "attention_dense", "mlp_fc1", "mlp_fc2", "attention", "mlp", "all"]
+InitMethod = Literal["xavier", "normal", "zero"]
+
+TOKEN_ROWS = ".token_rows.update"
+"""Follows the name of the embeddings or the output layer, to name what is added to the trained tokens' rows."""
 
 _MODULES: dict[Target, tuple[str, ...]] = {
     "attention_qkv": ("self_attention.linear_qkv", "cross_attention.linear_q", "cross_attention.linear_kv"),
@@ -19,7 +25,7 @@ _MODULES: dict[Target, tuple[str, ...]] = {
 
 
 def is_adapter(weight_name: str) -> bool:
-    return weight_name.endswith((".lora_a", ".lora_b"))
+    return weight_name.endswith((".lora_a", ".lora_b", TOKEN_ROWS))
 
 
 def target_of(module: str) -> Target | None:
@@ -30,13 +36,17 @@ def target_of(module: str) -> Target | None:
 
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig(Section):
+    """The adapters of a model, with every key decided."""
+
     adapter_dim: Count = 32
     alpha: Positive | None = None
     adapter_dropout: Probability = 0.0
-    target_modules: tuple[Target, ...] = ("attention_qkv",)
+    target_modules: tuple[Target, ...] = ("all",)
     layer_selection: tuple[Count, ...] | None = None
-    column_init_method: Literal["xavier", "normal", "zero"] = "xavier"
-    row_init_method: Literal["xavier", "normal", "zero"] = "zero"
+    trainable_tokens: tuple[NonNegativeInt, ...] = ()
+    """The ids whose rows are trained in the embeddings and in the output layer, in rising order."""
+    column_init_method: InitMethod = "xavier"
+    row_init_method: InitMethod = "zero"
 
     @property
     def scale(self) -> float:
@@ -44,18 +54,24 @@ class LoraConfig(Section):
 
     @property
     def module_names(self) -> set[str]:
-        """Within a layer."""
+        """The names of the adapted modules within a layer."""
         chosen = [key for key in _MODULES if any(key.startswith(each) or each == "all" for each in self.target_modules)]
         return {name for key in chosen for name in _MODULES[key]}
 
     def adapts_layer(self, number: int) -> bool:
         return self.layer_selection is None or number in self.layer_selection
 
+    def stored_keys(self) -> dict[str, Any]:
+        """List the keys for a saved model. Without trained rows, it has none that would need format 5."""
+        return {key: value for key, value in asdict(self).items() if value != ()}
+
     def problems(self) -> Iterator[str]:
         if not self.target_modules or self.layer_selection == ():
             yield "model.peft.lora_tuning.target_modules and layer_selection must not be empty."
         if self.column_init_method == self.row_init_method == "zero":
             yield "model.peft.lora_tuning starts both matrices at zero, where they would never learn."
+        if list(self.trainable_tokens) != sorted(set(self.trainable_tokens)):
+            yield "trainable_tokens should be in rising order."
 
     def fit_problems(self, architecture: Architecture) -> Iterator[str]:
         depth = max(stack.num_layers for stack in architecture.stacks().values())
@@ -69,17 +85,51 @@ class LoraConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoraTuning(Section):
+    """The keys under `model.peft.lora_tuning`. A null takes the restored adapters' value, or else the default."""
+
+    adapter_dim: Count | None = None
+    alpha: Positive | None = None
+    adapter_dropout: Probability = 0.0
+    target_modules: tuple[Target, ...] | None = None
+    layer_selection: tuple[Count, ...] | None = None
+    trainable_tokens: tuple[Annotated[str, Field(strict=True)] | NonNegativeInt, ...] | None = None
+    column_init_method: InitMethod = "xavier"
+    row_init_method: InitMethod = "zero"
+
+    def filled(self) -> LoraConfig:
+        """Put the defaults in place of the nulls. Tokens that only the model can turn into ids are left out."""
+        values = {key: value for key, value in vars(self).items() if value is not None}
+        ids = {token for token in self.trainable_tokens or () if isinstance(token, int)}
+        return LoraConfig(**values | {"trainable_tokens": tuple(sorted(ids))})
+
+    def fit_problems(self, architecture: Architecture) -> Iterator[str]:
+        return self.filled().fit_problems(architecture)
+
+
+NEMO_TUNING = LoraTuning(adapter_dim=32, target_modules=("attention_qkv",), trainable_tokens=())
+"""NeMo's values. Many configs spell them out although they train no adapters."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PeftConfig(Section):
-    peft_scheme: Literal["none", "lora", None] = "none"
+    peft_scheme: Literal["none", "lora", None] = None
     restore_from_path: str | None = None
-    lora_tuning: LoraConfig = LoraConfig()
+    lora_tuning: LoraTuning = LoraTuning()
+
+    def __post_init__(self) -> None:
+        if self.peft_scheme is None:
+            object.__setattr__(self, "peft_scheme", "lora" if self.restore_from_path else "none")
+        given = {key: value for key, value in vars(self.lora_tuning).items() if value is not None}
+        if self.peft_scheme == "none":  # Written out or not, these keys give the same run.
+            object.__setattr__(self, "lora_tuning", replace(NEMO_TUNING, **given))
 
     @property
     def lora(self) -> LoraConfig | None:
-        return self.lora_tuning if self.peft_scheme == "lora" else None
+        return self.lora_tuning.filled() if self.peft_scheme == "lora" else None
 
     def problems(self) -> Iterator[str]:
         if self.lora:
             yield from self.lora.problems()
-        elif self.restore_from_path or self.lora_tuning not in (LoraConfig(), LoraConfig(alpha=32)):
+        elif self.restore_from_path or self.lora_tuning not in (NEMO_TUNING, replace(NEMO_TUNING, alpha=32)):
             yield "The other keys under model.peft need model.peft.peft_scheme=lora."

@@ -1,5 +1,6 @@
 """Low-rank adapters: merged into a weight, or brought from another library into the form that Isotron trains."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -45,6 +46,24 @@ def merged(weight: LazyTensor, adapter: Adapter, name: str) -> LazyTensor:
         a = adapter.a.read((*experts, rank, columns)).float()
         b = adapter.b.read((*experts, rows, rank)).float()
         return weight.read(box).float() + adapter.scale * b @ a
+
+    return LazyTensor(weight.shape, torch.float32, read)
+
+
+def with_token_rows(weight: LazyTensor, ids: Sequence[int], update: LazyTensor, name: str) -> LazyTensor:
+    """Add `update` to the rows of `ids`, which are in rising order."""
+    if update.shape != (len(ids), weight.shape[1]) or max(ids, default=0) >= weight.shape[0]:
+        raise IsotronError(
+            f"The trained token rows do not fit {name}, of shape {tuple(weight.shape)}. They belong to another model."
+        )
+
+    def read(box: Box) -> Tensor:
+        rows, columns = box
+        block = weight.read(box).float()
+        inside = slice(bisect_left(ids, rows.start), bisect_left(ids, rows.stop))
+        if inside.start == inside.stop:
+            return block
+        return block.index_add(0, torch.tensor(ids[inside]) - rows.start, update.read((inside, columns)).float())
 
     return LazyTensor(weight.shape, torch.float32, read)
 

@@ -68,6 +68,17 @@ class LazyTensor:
         rest = self.shape[1:]
         return self.part([start, *[0] * len(rest)], [count, *rest])
 
+    def select_rows(self, ids: Sequence[int]) -> Tensor:
+        """Read the rows of `ids` in fp32, a block at a time."""
+        wanted = torch.tensor(ids, dtype=torch.long)
+        result = torch.empty(len(ids), *self.shape[1:], dtype=torch.float32)
+        for rows, *_ in self.blocks():
+            is_inside = (rows.start <= wanted) & (wanted < rows.stop)
+            if len(inside := wanted[is_inside]):
+                first = int(inside.min())
+                result[is_inside] = self.rows(first, int(inside.max()) + 1 - first).whole()[inside - first].float()
+        return result
+
     def at(self, index: int) -> "LazyTensor":
         """As `tensor[index]`."""
         return LazyTensor(self.shape[1:], self.dtype, lambda box: self.read((slice(index, index + 1), *box))[0])

@@ -43,7 +43,7 @@ def part_of(weight_name: str) -> str:
 
 @dataclass(frozen=True)
 class Base:
-    """The model that has the weights which an adapter-only save leaves out."""
+    """Another stored model: the one with the weights that an adapter-only save leaves out, or a reference."""
 
     path: str
     fingerprint: str
@@ -53,6 +53,17 @@ class Base:
     def seen_from(self, folder: Path) -> dict[str, Any]:
         is_local = not self.path.startswith(HUB_SCHEME)
         return asdict(replace(self, relative_path=os.path.relpath(self.path, folder.resolve())) if is_local else self)
+
+
+@dataclass(frozen=True)
+class RandomStart:
+    """The random weights that a new model started from, which these two keys give again."""
+
+    seed: int
+    init_method_std: float
+
+    def seen_from(self, folder: Path) -> dict[str, Any]:
+        return asdict(self)
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,8 @@ class Description:
     """The whole model that its adapters rest on, or NeVA's parts."""
     generation_defaults: Mapping[str, Any] = field(default_factory=dict)
     """To be written. They get a file of their own, as in a Hugging Face folder."""
+    reference: Base | RandomStart | None = None
+    """The model that an objective such as DPO compared it with in training. Only validation needs it."""
 
     @classmethod
     def read(cls, folder: Path) -> "Description":
@@ -76,6 +89,8 @@ class Description:
                 raise IsotronError(f"{folder} has model format {version}, which needs a newer Isotron.")
             bases = {WHOLE: values.pop("base", None), **values.pop("parts", {})}
             architecture = dict(values.pop("architecture"))
+            if reference := values.get("reference"):
+                values["reference"] = RandomStart(**reference) if "seed" in reference else Base(**reference)
             return cls(architecture=architecture, bases={key: Base(**b) for key, b in bases.items() if b}, **values)
         except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:
             raise IsotronError(
@@ -90,9 +105,12 @@ class Description:
     def write(self, folder: Path, tokenizer: Any, version: int = 1) -> None:
         parts = {part: base.seen_from(folder) for part, base in self.bases.items()}
         base = parts.pop(WHOLE, None)
-        version = max(version, 3 if parts else 1, format_needed(self.architecture))
+        reference = self.reference and self.reference.seen_from(folder)
+        has_keys_of_5 = reference or (self.lora or {}).get("trainable_tokens")
+        version = max(version, 5 if has_keys_of_5 else 3 if parts else 1, format_needed(self.architecture))
         values = {"format_version": version, "kind": self.kind, "architecture": self.architecture}
-        values |= {key: value for key, value in {"lora": self.lora, "base": base, "parts": parts}.items() if value}
+        optional = {"lora": self.lora, "base": base, "parts": parts, "reference": reference}
+        values |= {key: value for key, value in optional.items() if value}
         (folder / CONFIG_FILE).write_text(yaml.safe_dump(values, sort_keys=False))
         if self.generation_defaults:
             (folder / GENERATION_FILE).write_text(json.dumps(self.generation_defaults, indent=2))

@@ -36,22 +36,44 @@ class SavedSource(Source[A]):
     def has_bases(self) -> bool:
         return bool(self.description.bases)  # They need not be where they were, if the caller names them.
 
+    def open_reference(self, reference: Base) -> Source[Any]:
+        """Open the model that it was trained against."""
+        found = self._find(reference, self.description.kind, "reference.path")
+        if isinstance(found, str):
+            raise IsotronError(
+                f"{self.name} was trained against the reference {reference.path}. {found}\n"
+                "Put that model back, or name the reference in model.reference_path."
+            )
+        return found
+
     def _open_base(self, part: str, base: Base) -> Source[Any]:
         key = "base.path" if part == WHOLE else f"parts.{part}.path"
+        found = self._find(base, PART_KINDS.get(part, self.description.kind), key)
+        if not isinstance(found, str) and found.fingerprint == self.fingerprint:
+            found = "It is a copy of these adapters."
+        if isinstance(found, str):
+            raise IsotronError(
+                f"{self.name} holds only adapters for the model {base.path}. {found}\n"
+                f"Put that model back, or give its new place as {key} in {self.path / CONFIG_FILE}."
+            )
+        return found
+
+    def _find(self, recorded: Base, kind: str, key: str) -> Source[Any] | str:
+        """Open a recorded model beside this one or where it was, or else say why that fails."""
         problem = "it does not exist"
-        for name in [*([str(self.path / base.relative_path)] if base.relative_path else []), base.path]:
+        for name in [*([str(self.path / recorded.relative_path)] if recorded.relative_path else []), recorded.path]:
             try:
-                source = self._open_other(name, PART_KINDS.get(part, self.description.kind), key)
+                source = self._open_other(name, kind, key)
             except IsotronError as error:
                 problem = str(error)
                 continue
-            if source.fingerprint == base.fingerprint != self.fingerprint:
-                return source
+            # A folder with a whole model and peft's adapters holds two models, and either may be meant.
+            inner = [base for base in source.bases.values() if base.path == source.path]
+            for each in [source, *inner]:
+                if each.fingerprint == recorded.fingerprint:
+                    return each
             problem = "Its weights have changed since."
-        raise IsotronError(
-            f"{self.name} holds only adapters for the model {base.path}. {problem}\n"
-            f"Put that model back, or give its new place as {key} in {self.path / CONFIG_FILE}."
-        )
+        return problem
 
 
 class CheckpointSource(SavedSource[A]):

@@ -10,10 +10,9 @@ from isotron.convert.hf.sentence_transformers import MODULES_FILE
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.nemo.archive import is_archive
 from isotron.convert.nemo.source import NemoSource
-from isotron.convert.notices import warn_once
 from isotron.convert.peft.settings import ADAPTER_CONFIG
 from isotron.convert.peft.source import PeftSource
-from isotron.convert.saved_model import CONFIG_FILE
+from isotron.convert.saved_model import CONFIG_FILE, WHOLE
 from isotron.convert.saved_source import CheckpointSource, SavedSource
 from isotron.convert.stored import A, Location, Source, has_vocabulary_rows, without_padding
 from isotron.data.text.tokenizer import HUB_SCHEME
@@ -51,9 +50,9 @@ def open_any(name: str, key: str, bases: Bases | None = None, needed_by: tuple[s
         return SavedSource(location, open_other)
     has_adapters = (path / ADAPTER_CONFIG).exists()
     if (path / "config.json").exists() and not (has_adapters and _lacks_weights(location)):
-        if has_adapters:
-            warn_once(f"{name} has a whole model, so its adapters are left out. Give them a folder of their own.")
-        return HuggingFaceSource(location)
+        whole: Source[Any] = HuggingFaceSource(location)
+        # As in transformers, adapters that lie beside a whole model are applied to that model.
+        return PeftSource(location, open_other, bases or {WHOLE: whole}) if has_adapters else whole
     if has_adapters:
         return PeftSource(location, open_other, bases)
     raise IsotronError(f"Cannot restore a model from {name}: {_why_not(name, path, key)}")

@@ -16,10 +16,10 @@ from isotron.configs.architecture import (
     GPTArchitecture,
     parse_architecture,
 )
-from isotron.configs.peft import LoraConfig
+from isotron.configs.peft import TOKEN_ROWS, LoraConfig
 from isotron.configs.section import Section
 from isotron.configs.vision import NevaArchitecture, VisionArchitecture
-from isotron.convert.adapters import Adapter, merged
+from isotron.convert.adapters import Adapter, merged, with_token_rows
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE, Base, Description, part_of
 from isotron.convert.tensors import StoredTensors, read_json
@@ -115,6 +115,10 @@ class Source(ABC, Generic[A]):
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.path)
 
+    def has_tensor(self, name: str) -> bool:
+        """Tell whether it, or a model that it rests on, stores a weight of that name."""
+        return name in self.own_tensors or any(base.has_tensor(name) for base in self.bases.values())
+
     def as_base(self) -> Base:
         return Base(self.location.lasting_name, self.fingerprint)
 
@@ -129,6 +133,8 @@ class Source(ABC, Generic[A]):
             if lora and f"{module}.lora_a" in own:
                 adapter = Adapter(own[f"{module}.lora_a"], own[f"{module}.lora_b"], lora.scale)
                 return merged(unmerged(name, shape), adapter, name)
+            if lora and module + TOKEN_ROWS in own:
+                return with_token_rows(unmerged(name, shape), lora.trainable_tokens, own[module + TOKEN_ROWS], name)
             return unmerged(name, shape)
 
         return weight

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from isotron.configs.model import Settings
-from isotron.configs.peft import is_adapter
+from isotron.configs.peft import TOKEN_ROWS, is_adapter
 from isotron.convert import lazy
 from isotron.convert.lazy import Box, LazyTensor
 from isotron.engine.parallel.shards import WeightSource
@@ -26,6 +26,8 @@ def random_weights(settings: Settings, num_layers: int, has_zero_centered_norms:
         return settings.init_method_std / ((2 * num_layers) ** 0.5 if feeds_residual else 1)
 
     def draw(name: str, shape: torch.Size) -> LazyTensor:
+        if name.endswith(TOKEN_ROWS):
+            return LazyTensor.filled(shape, 0)
         if name.endswith("bias") or len(shape) == 1:
             is_zero = name.endswith("bias") or (has_zero_centered_norms and name.startswith("decoder."))
             return LazyTensor.filled(shape, 0 if is_zero else 1)

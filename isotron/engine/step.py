@@ -400,7 +400,7 @@ def build_chunks(
     stages = [Stage(config, groups, dtype, backend, chunk) for chunk in range(config.chunks_per_rank)]
     with megatron_on(device), cuda_tensor_methods(device), borrowed_rng(device), environment_left_alone(), quietly():
         chunks = nn.ModuleList(map(build_chunk, stages))
-        if config.peft.lora:
+        if lora := config.peft.lora:
             for chunk in chunks:
-                add_adapters(chunk, config.peft.lora_tuning, groups.tensor)
+                add_adapters(chunk, lora, groups.tensor)
     return chunks

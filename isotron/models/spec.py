@@ -1,7 +1,7 @@
 """A model before it has any weights: its checked config, its task, its architecture and its tokenizer."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -16,7 +16,7 @@ from isotron.configs.objective import build_objective
 from isotron.configs.peft import is_adapter
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.nemo.source import NemoSource
-from isotron.convert.saved_model import WHOLE, Description
+from isotron.convert.saved_model import WHOLE, Base, Description, RandomStart
 from isotron.convert.saved_source import CheckpointSource
 from isotron.convert.source import Source, open_source
 from isotron.data.context import DataContext
@@ -31,11 +31,21 @@ from isotron.data.text.tokenizer import (
 from isotron.engine.nn.layers import Stage
 from isotron.engine.parallel.shards import WORD_EMBEDDINGS, WeightSource
 from isotron.engine.random_weights import random_weights
-from isotron.errors import IsotronError, raise_problems
+from isotron.errors import IsotronError, first_few, printable, raise_problems
 from isotron.losses import Objective
-from isotron.models.adapters_and_reference import open_adapters, open_reference
+from isotron.losses.objective import has_first_pass
+from isotron.models.adapters import (
+    default_token_ids,
+    named_token_ids,
+    open_adapters,
+    with_recorded_bases,
+    with_shape,
+    with_tuning,
+)
 from isotron.models.defaults import with_model_defaults
 from isotron.models.inputs import as_records
+from isotron.models.reference import as_it_started, open_reference, recorded_reference
+from isotron.models.tokenizer_fit import require_fitting_tokenizer
 from isotron.tasks import choose_task
 
 A = TypeVar("A", bound=Architecture)
@@ -61,10 +71,18 @@ class ModelSpec(Generic[A]):
             name: value for name, value in attributes.items() if isinstance(value, str | int | float)
         }
         self.objective = build_objective(config.objective, objective, config.loss.reduction)
+        adapters_path = config.peft.restore_from_path
+        names_a_base = config.restore_from_path not in (None, adapters_path) or config.options.names_pretrained_parts
+        if source is None and adapters_path and not names_a_base:
+            config, source = with_recorded_bases(config, self.kind, self.architecture_class)
+        elif source is None and config.restore_from_path is not None:
+            source = open_source(config.restore_from_path, self.kind, self.architecture_class)
         self.source = source
-        if source is None and config.restore_from_path is not None:
-            self.source = open_source(config.restore_from_path, self.kind, self.architecture_class)
         self.config = config = with_model_defaults(config, self.objective, self.source)
+        self.adapters: Source[A] | None = None
+        """Those of `model.peft.restore_from_path`, which the run trains further."""
+        if adapters_path:
+            self.adapters = open_adapters(adapters_path, self.bases, self.kind, self.architecture_class)
         self.task = choose_task(self.kind, config, self.objective, self.restored_architecture())
 
         problems = list(self.task.problems())
@@ -73,6 +91,8 @@ class ModelSpec(Generic[A]):
             architecture = parse_architecture(self.architecture_class, keys, BAD_CONFIG)
         else:
             architecture = self.source.architecture
+            if self.adapters:  # peft stores whole embeddings with adapters whose vocabulary has grown.
+                architecture = replace(architecture, vocab_size=self.adapters.architecture.vocab_size)
             problems += conflicts(config.architecture, architecture)
         if config.megatron_legacy and isinstance(self.source, NemoSource) and not self.source.is_megatron_legacy:
             problems.append(
@@ -81,12 +101,15 @@ class ModelSpec(Generic[A]):
             )
         self.architecture: A = self.task.with_head(self.with_options(architecture))
         problems += self.architecture.problems()
+        if config.peft.lora and not problems:
+            self.config = config = self._with_adapters_decided(config)
         problems += config.fit_problems(self.architecture)
         raise_problems(BAD_CONFIG, problems)
         if self.architecture.has_task_head and self.task.head is None:
             raise IsotronError(f"{config.restore_from_path} has a head that none of this Isotron's tasks knows.")
 
-        self.adapters = open_adapters(config.peft, self.bases, self.kind, self.architecture)
+        if self._names_a_tokenizer and (pretrained := self.source_of(WORD_EMBEDDINGS)):
+            require_fitting_tokenizer(self.tokenizer, config.tokenizer, self.adapters or pretrained)
         self.generation_defaults = self._read_generation_defaults()
         """For transformers, once it is exported. They are read now, while the source's files are there."""
         self.reference = open_reference(config.reference_path, self.objective, self.kind, self.architecture)
@@ -177,12 +200,63 @@ class ModelSpec(Generic[A]):
             cache_folder=self.config.data.index_mapping_dir,
         )
 
+    def _with_adapters_decided(self, config: ModelConfig) -> ModelConfig:
+        """Decide all keys under `model.peft.lora_tuning` that can be decided without reading weights."""
+        tokens = config.peft.lora_tuning.trainable_tokens
+        if any(isinstance(token, str) for token in tokens or ()):
+            config = with_tuning(config, trainable_tokens=named_token_ids(tokens or (), self.tokenizer))
+        elif tokens is None and self.adapters is None and self.source_of(WORD_EMBEDDINGS) is None:
+            config = with_tuning(config, trainable_tokens=())
+        size = self.architecture.vocab_size
+        if (highest := max(config.peft.lora_tuning.filled().trainable_tokens, default=0)) >= size:
+            raise IsotronError(
+                f"model.peft.lora_tuning.trainable_tokens has the id {highest}, but the model has {size} tokens."
+            )
+        return with_shape(config, self.adapters)
+
+    @cached_property
+    def network_config(self) -> ModelConfig:
+        """The config to build the network from. Its default token rows follow from the base's weights alone."""
+        base = self.source_of(WORD_EMBEDDINGS)
+        if base is None or self.config.peft.lora_tuning.trainable_tokens is not None:
+            return self.config
+        try:
+            tokenizer = self.tokenizer
+        except IsotronError:  # Weights without a tokenizer still give logits, and have no special tokens.
+            return with_tuning(self.config, trainable_tokens=())
+        ids = default_token_ids(base, self.architecture, tokenizer, uses_sentinels=self.task.sentinels > 0)
+        return with_tuning(self.config, trainable_tokens=ids)
+
+    def adapter_note(self) -> str | None:
+        """Describe the adapters in a line for the run's log."""
+        if (lora := self.network_config.peft.lora) is None:
+            return None
+        note = f"LoRA: rank {lora.adapter_dim}, target_modules [{', '.join(lora.target_modules)}]"
+        if not lora.trainable_tokens:
+            return note
+        names = [self.tokenizer.backend.convert_ids_to_tokens(each) or each for each in lora.trainable_tokens]
+        return f"{note}, and the rows of the tokens {first_few(list(map(printable, names)), 4)}"
+
     @cached_property
     def description(self) -> Description:
-        lora = self.config.peft.lora
+        lora = self.network_config.peft.lora
         bases = {part: base.as_base() for part, base in self.bases.items()} if lora else {}
-        settings = asdict(lora) if lora else None
-        return Description(self.kind, self.architecture.stored_keys(), settings, bases, self.generation_defaults)
+        settings = lora.stored_keys() if lora else None
+        architecture = self.architecture.stored_keys()
+        return Description(self.kind, architecture, settings, bases, self.generation_defaults, self._reference_record())
+
+    def _reference_record(self) -> Base | RandomStart | None:
+        """Name the model that training compares with, for a later validation of the saved model."""
+        if not has_first_pass(self.objective):
+            return None
+        if start := self.reference or self.adapters or self.source:
+            return start.as_base()
+        return None if self.bases else RandomStart(self.config.seed, self.config.init_method_std)
+
+    @cached_property
+    def trained_against(self) -> Source[Any] | RandomStart | None:
+        """The reference that the restored model was trained against, if that is known. It is opened on first use."""
+        return recorded_reference(self.source, self.adapters)
 
     def load_split(self, split: Split) -> Mixture:
         return self.task.load_split(split, self.data_context)
@@ -191,9 +265,7 @@ class ModelSpec(Generic[A]):
         return self.task.samples_to_score(as_records(records), prompt_template, self.data_context)
 
     def initial_weights(self) -> WeightSource:
-        depth = max(stack.num_layers for stack in self.architecture.stacks().values())
-        is_zero_centered = getattr(self.architecture, "layernorm_zero_centered_gamma", False)
-        opened: dict[str | None, WeightSource] = {None: random_weights(self.config, depth, is_zero_centered)}
+        opened: dict[str | None, WeightSource] = {None: self._random_weights(self.config)}
 
         def weight(name: str, shape: torch.Size) -> LazyTensor:
             if self.adapters and name in self.adapters.own_tensors:
@@ -205,10 +277,24 @@ class ModelSpec(Generic[A]):
 
         return weight
 
-    def reference_weights(self) -> WeightSource | None:
-        if self.reference is None:
+    def _random_weights(self, config: ModelConfig) -> WeightSource:
+        depth = max(stack.num_layers for stack in self.architecture.stacks().values())
+        return random_weights(config, depth, getattr(self.architecture, "layernorm_zero_centered_gamma", False))
+
+    def reference_weights(self, is_only_scored: bool = False) -> WeightSource | None:
+        """Give the reference's weights, or None if they are the ones that the model starts from.
+
+        A model that is scored as it was restored is compared with the reference that it was trained against.
+        """
+        reference: Source[Any] | RandomStart | None = self.reference
+        if reference is None and is_only_scored and has_first_pass(self.objective):
+            reference = self.trained_against
+        if reference is None:
             return None
-        weights = self.reference.weights()
+        if isinstance(reference, RandomStart):
+            weights = self._random_weights(as_it_started(self.config, reference))
+        else:
+            weights = reference.weights()
         return lambda name, shape: LazyTensor.filled(shape, 0) if is_adapter(name) else weights(name, shape)
 
     def is_in_base(self, name: str) -> bool:

@@ -101,9 +101,9 @@ class Layer:
 
     def _linear(self, module: str, tokens: int, inputs: float) -> Tensors:
         """A frozen linear layer has no use for its input, unless it has an adapter."""
-        if not self._is_adapted(module):
+        lora = self.config.peft.lora
+        if lora is None or not self._is_adapted(module):
             return [] if self.is_frozen else [(inputs, 1)]
-        lora = self.config.peft.lora_tuning
         return [(inputs, 1), (self._bytes(tokens, lora.adapter_dim), 1)]
 
     def _dropped(self, module: str, outputs: float) -> Tensors:

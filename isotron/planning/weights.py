@@ -79,7 +79,9 @@ class Weights:
         is_tied = spec.architecture.predicts_tokens and all(each.name != "output_layer.weight" for each in self.all)
         self._has_copy_on_last_stage = is_tied or spec.architecture.has_a_stack_per_stage
         trained_layers = [each.layer for each in self.all if each.is_trained and each.layer is not None]
-        trains_inputs = any(map(self._trains, _ON_FIRST_STAGE))
+        # Token rows are chosen from the weights, which a plan does not read. They are few, but lie below every layer.
+        may_train_rows = spec.config.peft.lora_tuning.trainable_tokens is None
+        trains_inputs = may_train_rows or any(map(self._trains, _ON_FIRST_STAGE))
         self.lowest_trained_layer = 0 if trains_inputs else min(trained_layers, default=0)
         """The backward pass ends there."""
         self._by_layer: dict[int | None, list[Weight]] = defaultdict(list)

@@ -12,7 +12,11 @@ from typing import Any
 from isotron.configs.nemo.activation import apply_fusion
 from isotron.configs.nemo.keys import FOR_ALL, FOR_ONE_KIND, IGNORED_IF, WITH_EXPERTS
 from isotron.configs.nemo.rules import NO_EFFECT, KeyRule, Only, Renamed, Respelled, SameAs
+from isotron.configs.peft import NEMO_TUNING
 from isotron.configs.section import flatten
+
+_LORA = "model.peft.lora_tuning"
+_IN_EVERY_NEMO_FILE = ("adapter_dim", "adapter_dropout", "column_init_method", "row_init_method")
 
 
 def recipe_of(values: Mapping[str, Any]) -> str | None:
@@ -49,6 +53,7 @@ def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> Tra
     if any(rule is NO_EFFECT for *_, rule in found):  # Such a key shows that the config was written for NeMo.
         idle = [each for key, holds in IGNORED_IF.items() if holds(flatten(values)) for each in _alternatives(key)]
         found = list(_keys_with_rules(result.values, "", [*((key, NO_EFFECT) for key in idle), *rules]))
+    _keep_lora_meaning(result.values, any(rule is NO_EFFECT and key.startswith("model.") for key, *_, rule in found))
     set_by: dict[str, str] = {}
     for key, group, name, rule in sorted(found, key=lambda each: isinstance(each[3], SameAs)):
         value = group.pop(name)
@@ -79,6 +84,17 @@ def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> Tra
     for key, *_ in found:
         _drop_empty_groups(result.values, key.split(".")[:-1])
     return result
+
+
+def _keep_lora_meaning(values: dict[str, Any], has_nemos_keys: bool) -> None:
+    """Give the LoRA keys that a file of NeMo's leaves out NeMo's defaults. Our recipes leave none of them out."""
+    keys = flatten(values)
+    is_spelt_out = all(f"{_LORA}.{name}" in keys for name in _IN_EVERY_NEMO_FILE)
+    if keys.get("model.peft.peft_scheme") == "lora" and (has_nemos_keys or is_spelt_out):
+        for name in ("target_modules", "trainable_tokens"):
+            # Restored adapters bring their own.
+            if f"{_LORA}.{name}" not in keys and not keys.get("model.peft.restore_from_path"):
+                _put(values, f"{_LORA}.{name}", list(getattr(NEMO_TUNING, name)))
 
 
 def _keys_with_rules(

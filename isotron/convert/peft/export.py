@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,16 @@ import torch
 
 from isotron.atomic import written_aside
 from isotron.configs.architecture import BertArchitecture
-from isotron.configs.peft import is_adapter
+from isotron.configs.peft import TOKEN_ROWS, is_adapter
 from isotron.configs.vision import NevaArchitecture
 from isotron.convert.hf.export import Exported, require_free, save_tokenizer, translate, write_files
 from isotron.convert.hf.sentence_transformers import write_modules
 from isotron.convert.hf.source import HuggingFaceSource
+from isotron.convert.hf.tables import TensorRule
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.peft import encoders
 from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX
+from isotron.convert.peft.token_rows import ROWS_SUFFIX
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE
 from isotron.convert.stored import Source
 from isotron.convert.tensors import write_file
@@ -35,6 +38,7 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: torch.
     assert lora is not None
     base = _usable_base(source)
     adapters, modules, is_transposed = _adapters(source, model)
+    rows = _token_rows(source, model, lora.trainable_tokens)
     whole = _trained_whole(model, has_own_base=base is None)
     name = base.location.lasting_name if base else str(folder.resolve() / BASE_FOLDER)
     revision = ""
@@ -54,6 +58,10 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: torch.
         "bias": "none",
         "inference_mode": True,
     }
+    if rows:  # For a list, peft finds the embeddings itself, and an output layer that is tied to them.
+        ids = list(lora.trainable_tokens)
+        config["trainable_token_indices"] = ids if len(rows) == 1 else {each.rpartition(".")[2]: ids for each in rows}
+        adapters |= {module + ROWS_SUFFIX: values for module, values in rows.items()}
     if model.kind == "neva":  # It has no task type, so AutoPeftModel is told the class.
         config["auto_mapping"] = {"base_model_class": "LlavaForConditionalGeneration", "parent_library": "transformers"}
     with written_aside(folder.resolve()) as draft:
@@ -83,8 +91,8 @@ def _outer_module(name: str) -> str:
 
 def _usable_base(source: Source[Any]) -> Source[Any] | None:
     base = source.bases.get(WHOLE)
-    if not isinstance(base, HuggingFaceSource):
-        return None
+    if not isinstance(base, HuggingFaceSource) or (base.path / ADAPTER_CONFIG).exists():
+        return None  # transformers would apply the adapters that lie beside a base.
     if base.family.kind == "gpt" and base.family.config is None:
         return None  # The GPT is only a part of that folder, where its modules have other names.
     if base.family.kind == "bert" and base.architecture != source.architecture:
@@ -108,9 +116,7 @@ def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTenso
     is_transposed = False
     for name, rule in translation.rules.items():
         ours = name.removesuffix(".weight")
-        modules = [each.rpartition(".")[0] for each in rule.sources]
-        if is_neva:
-            modules = [re.sub(r"^(model|transformer)\.", "model.language_model.", each) for each in modules]
+        modules = _their_modules(rule, is_neva)
         if f"{ours}.lora_a" not in own:
             others |= set(modules) if name.endswith(".weight") else set()
             continue
@@ -128,6 +134,25 @@ def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTenso
     short = {each.rpartition(".")[2] for each in adapted}
     is_exact = not is_neva and short.isdisjoint(each.rpartition(".")[2] for each in others)
     return tensors, sorted(short if is_exact else adapted), is_transposed
+
+
+def _token_rows(source: Source[Any], model: Exported, ids: Sequence[int]) -> dict[str, LazyTensor]:
+    """Compute the trained rows of the embeddings and of an untied output layer, by their modules' names in peft."""
+    is_neva = isinstance(model.architecture, NevaArchitecture)
+    own = source.own_tensors
+    rows = {}
+    for name, rule in translate(model.language if is_neva else model).rules.items():
+        if update := own.get(name.removesuffix(".weight") + TOKEN_ROWS):
+            (module,) = _their_modules(rule, is_neva)
+            rows[module] = LazyTensor.of(model.weights[name].select_rows(ids) + update.whole())
+    return rows
+
+
+def _their_modules(rule: TensorRule, is_neva: bool) -> list[str]:
+    modules = [each.rpartition(".")[0] for each in rule.sources]
+    return (
+        [re.sub(r"^(model|transformer)\.", "model.language_model.", each) for each in modules] if is_neva else modules
+    )
 
 
 def _trained_whole(model: Exported, has_own_base: bool) -> dict[str, LazyTensor]:

@@ -19,7 +19,7 @@ _UNDERSTOOD = {
     *("peft_type", "task_type", "base_model_name_or_path", "revision", "lora_alpha", "alpha_pattern", "use_rslora"),
     # The stored tensors say what these did.
     *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("modules_to_save", "bias", "fan_in_fan_out"),
+    *("modules_to_save", "bias", "fan_in_fan_out", "trainable_token_indices"),
     # These matter only in training, or only beside another setting.
     *("auto_mapping", "peft_version", "inference_mode", "lora_dropout", "megatron_core", "qalora_group_size"),
     *("init_lora_weights", "eva_config", "runtime_config", "ensure_weight_tying"),

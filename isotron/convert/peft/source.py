@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from isotron.configs.peft import target_of
-from isotron.convert.adapters import Adapter, as_lora, merged
+from isotron.configs.peft import TOKEN_ROWS, target_of
+from isotron.convert.adapters import Adapter, as_lora, merged, with_token_rows
 from isotron.convert.hf.sentence_transformers import with_case_of
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.hf.tables import TensorRule
@@ -17,6 +17,7 @@ from isotron.convert.lazy import LazyTensor, stacked_columns, stacked_rows
 from isotron.convert.neighbours import locate_neighbour
 from isotron.convert.peft import encoders
 from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, PeftSettings
+from isotron.convert.peft.token_rows import ROWS_SUFFIX, TrainedRows, as_updates, read_rows
 from isotron.convert.saved_model import WHOLE, Description
 from isotron.convert.stored import A, Location, Opener, Source, fingerprint_of
 from isotron.convert.tensors import StoredTensors, open_tensors
@@ -25,6 +26,7 @@ from isotron.errors import IsotronError, first_few
 from isotron.hashing import file_digest
 
 _EMBEDDINGS = "embedding.word_embeddings.weight"
+_OUTPUT_LAYER = "output_layer.weight"
 _MATRIX = re.compile(r"(?P<module>.*)\.(lora_A\.weight|(?P<of_embeddings>lora_embedding_A))")
 
 
@@ -35,6 +37,7 @@ class PeftSource(Source[A]):
         self._base = self._open_base(open_other, given_bases or {})
         self._adapters: dict[str, Adapter] = {}
         self._saved_whole: dict[str, LazyTensor] = {}
+        self._trained_rows: dict[str, TrainedRows] = {}
         self._read_tensors()
 
         architecture = self._base.architecture
@@ -48,10 +51,15 @@ class PeftSource(Source[A]):
         if _EMBEDDINGS in self._tensors:  # They grow when tokens are added.
             architecture = replace(architecture, vocab_size=self._tensors[_EMBEDDINGS].shape[0])
         lora = None
+        ids, updates = self._token_updates(architecture)
         if adapters:
             config, matrices = as_lora(adapters, architecture)
-            lora = asdict(config)
-            self._tensors |= matrices
+            lora = replace(config, trainable_tokens=ids).stored_keys()
+            self._tensors |= matrices | updates
+        else:  # Nothing is left that Isotron trains as adapters, so the rows replace the base's too.
+            for key, update in updates.items():
+                name = f"{key.removesuffix(TOKEN_ROWS)}.weight"
+                self._tensors[name] = with_token_rows(self._current(name), ids, update, name)
         self.description = Description(self._base.description.kind, architecture.stored_keys(), lora)
 
     @cached_property
@@ -106,7 +114,11 @@ class PeftSource(Source[A]):
             )
         left = dict(stored)
         for key in stored:
-            if matrix := _MATRIX.fullmatch(key):
+            if key.endswith(ROWS_SUFFIX):
+                module = key.removeprefix(PREFIX).removesuffix(ROWS_SUFFIX)
+                rows = read_rows(module, left.pop(key), self._settings.values.get("trainable_token_indices"), self.name)
+                self._trained_rows[self._base.family.renamed(f"{module}.weight")] = rows
+            elif matrix := _MATRIX.fullmatch(key):
                 other = re.sub(r"A(\.weight)?$", r"B\1", key)
                 a, b = stored[key], stored[other]
                 del left[key], left[other]
@@ -115,7 +127,28 @@ class PeftSource(Source[A]):
                 adapter = Adapter(b.t(), a.t(), scale) if matrix["of_embeddings"] else Adapter(a, b, scale)
                 self._adapters[self._base.family.renamed(f"{module}.weight")] = adapter
         for key, tensor in left.items():
-            self._saved_whole[self._base.family.renamed(key.removeprefix(PREFIX).replace(".base_layer.", "."))] = tensor
+            unwrapped = re.sub(r"(\.token_adapter)?\.base_layer\.", ".", key.removeprefix(PREFIX))
+            self._saved_whole[self._base.family.renamed(unwrapped)] = tensor
+
+    def _token_updates(self, architecture: Any) -> tuple[tuple[int, ...], dict[str, LazyTensor]]:
+        """Give the ids of the trained token rows, and what they add to the embeddings and to the output layer."""
+        if not self._trained_rows:
+            return (), {}
+        family = self._base.family
+        rules = family.rules(architecture)
+        theirs = {name: rules[name].sources[0] for name in (_EMBEDDINGS, _OUTPUT_LAYER) if name in rules}
+        left = dict(self._trained_rows)
+        trained = {name: left.pop(source) for name, source in theirs.items() if source in left}
+        embeddings = trained.get(_EMBEDDINGS)
+        for source, rows in left.items():
+            if family.tied_tensors.get(source) != theirs[_EMBEDDINGS]:
+                raise IsotronError(f"{self.name} trains rows of {source}, which has no row for each token.")
+            if embeddings is None or not rows.equal(embeddings):
+                raise self._untied(source, theirs[_EMBEDDINGS])
+        return as_updates(trained, {name: self._current(name) for name in theirs}, self.name)
+
+    def _current(self, name: str) -> LazyTensor:
+        return self._tensors.get(name) or self._base.own_tensors[name]
 
     def _under_our_names(self, architecture: Any) -> tuple[dict[str, Adapter], dict[str, LazyTensor]]:
         """The adapters that Isotron could train on, and the weights that change in another way."""
@@ -175,11 +208,14 @@ class PeftSource(Source[A]):
         for copy in tied:
             used = self._changed(_EMBEDDINGS, TensorRule([copy]), copy)
             if not used.equal(replaced.get(_EMBEDDINGS) or self._base.own_tensors[_EMBEDDINGS]):
-                raise IsotronError(
-                    f"{self.name} makes {copy} differ from {embeddings}, which its base ties. Merge it with "
-                    "peft's merge_and_unload, and save that with tie_word_embeddings set to false."
-                )
+                raise self._untied(copy, embeddings)
         return set(tied)
+
+    def _untied(self, copy: str, embeddings: str) -> IsotronError:
+        return IsotronError(
+            f"{self.name} makes {copy} differ from {embeddings}, which its base ties. Merge it with "
+            "peft's merge_and_unload, and save that with tie_word_embeddings set to false."
+        )
 
 
 def _b_over(distinct: Sequence[LazyTensor], adapter: Adapter | None, outputs: int, scale: float) -> LazyTensor:

@@ -14,6 +14,7 @@ from isotron.engine.nn.attention.scoring import Bias
 from isotron.engine.nn.layers import Stage, block_spec, hidden_dropout, transformer_config
 from isotron.engine.nn.output_layer import Scores, at_targets, full_logits, score
 from isotron.engine.nn.relative_bias import RelativeBias
+from isotron.engine.nn.token_rows import output_token_rows
 
 
 class EncoderDecoderNetwork(Network, mcore.T5Model):
@@ -63,14 +64,14 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
             return encoded
         ((term, targets),) = batch.targets.items()
         hidden = at_targets(self._decode_rows(batch.rows, batch.source, encoded), targets)
-        return {term: score(hidden, targets, *self._output_layer)}
+        return {term: score(hidden, targets, *self._output_layer, token_rows=output_token_rows(self))}
 
     def logits(self, batch: MicroBatch) -> Tensor:
         assert batch.source is not None
         return self.word_logits(self._decode_rows(batch.rows, batch.source, self._encode(batch.source)))
 
     def word_logits(self, hidden: Tensor) -> Tensor:
-        return full_logits(hidden, *self._output_layer)
+        return full_logits(hidden, *self._output_layer, token_rows=output_token_rows(self))
 
     def prefill(self, batch: MicroBatch, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The hidden states, and the mask over the source that later steps need."""

@@ -16,6 +16,7 @@ from isotron.engine.nn.heads import Head
 from isotron.engine.nn.last_layer import LastLayer
 from isotron.engine.nn.layers import Stage, hidden_dropout, transformer_config
 from isotron.engine.nn.output_layer import Scores, at_targets, full_logits, score
+from isotron.engine.nn.token_rows import output_token_rows
 
 
 class GPTNetwork(Network, mcore.GPTModel):
@@ -66,14 +67,15 @@ class GPTNetwork(Network, mcore.GPTModel):
         if self._head is not None:
             return {term: self._head.score(hidden, targets)}
         cap = self._architecture.final_logit_softcapping
-        return {term: score(self._scaled(hidden), targets, *self._output_layer, cap=cap)}
+        token_rows = output_token_rows(self)
+        return {term: score(self._scaled(hidden), targets, *self._output_layer, cap=cap, token_rows=token_rows)}
 
     def logits(self, batch: MicroBatch) -> Tensor:
         hidden = self._whole_sequence(self._decode_rows(batch))
         return self.word_logits(hidden) if self._head is None else self._head(hidden)
 
     def word_logits(self, hidden: Tensor) -> Tensor:
-        logits = full_logits(self._scaled(hidden), *self._output_layer)
+        logits = full_logits(self._scaled(hidden), *self._output_layer, token_rows=output_token_rows(self))
         return soft_capped(logits, self._architecture.final_logit_softcapping)
 
     def prefill(self, batch: MicroBatch, mask: Tensor) -> tuple[Tensor, None]:

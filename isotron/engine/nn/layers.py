@@ -18,6 +18,7 @@ from isotron.engine.nn.attention.core import CoreAttention
 from isotron.engine.nn.current import Current
 from isotron.engine.nn.dropout import Dropout
 from isotron.engine.nn.norms import Norm
+from isotron.engine.nn.token_rows import sum_tied_gradients
 from isotron.engine.parallel.groups import Groups
 
 _tanh_gelu = partial(functional.gelu, approximate="tanh")
@@ -113,6 +114,7 @@ def transformer_config(stack: Stack, stage: Stage, **overrides: Any) -> Any:
 def _finalize_gradients(chunks: list[nn.Module], num_tokens: Tensor, **arguments: Any) -> None:
     """Given a count, megatron-core would wait for the device to read it, or go over all gradients to divide by it."""
     mcore.finalize_model_grads(chunks, None, **arguments)
+    sum_tied_gradients(chunks, arguments["pg_collection"].embd)
 
 
 def hidden_dropout(config: Any) -> Dropout:

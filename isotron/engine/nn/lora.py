@@ -13,6 +13,7 @@ from isotron.engine.compat import mcore
 from isotron.engine.nn.dropout import Dropout
 from isotron.engine.nn.experts import GroupedLinear
 from isotron.engine.nn.heads import Head
+from isotron.engine.nn.token_rows import add_token_rows
 
 
 def add_adapters(chunk: nn.Module, config: LoraConfig, group: ProcessGroup) -> None:
@@ -28,6 +29,8 @@ def add_adapters(chunk: nn.Module, config: LoraConfig, group: ProcessGroup) -> N
                     module.add_adapters(config)
                 elif name in config.module_names:
                     _adapt(module, name, config, group)
+    if config.trainable_tokens:
+        add_token_rows(chunk, config.trainable_tokens, group)
 
 
 def _adapt(module: Any, name: str, config: LoraConfig, group: ProcessGroup) -> None:

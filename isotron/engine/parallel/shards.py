@@ -42,7 +42,7 @@ class Shard:
     is_padded: bool
     """Whether its rows are the vocabulary, followed by padding."""
     is_copy: bool
-    """Whether it is the last stage's copy of tied embeddings."""
+    """Whether it is the last stage's copy of tied embeddings, or of the update of their rows."""
     experts: ProcessGroup | None = None
     """If its first dimension counts experts, the ranks that share those out."""
 
@@ -147,7 +147,9 @@ def find_shards(chunks: Iterable[nn.Module], vocab_size: int, group: ProcessGrou
             is_gated = path.endswith(("mlp.linear_fc1", "experts.linear_fc1")) and module.config.gated_linear_unit
             parts = 2 if is_gated else 1
             is_copy = getattr(parameter, "shared", False)
-            name = WORD_EMBEDDINGS if is_copy else _global_name(local_name, modules)
+            name = _global_name(local_name, modules)
+            if is_copy:
+                name = name.replace("output_layer", WORD_EMBEDDINGS.removesuffix(".weight"))
             shards.append(Shard(name, parameter, torch.Size(shape), group, dim, parts, is_padded, is_copy, experts))
     return shards
 
