@@ -19,6 +19,10 @@ class Counts(NamedTuple):
     images: int = 0
     mask_runs: Sequence[int] | None = None
     """The main term's mask, as `run_lengths` gives it. None if only building the sample would tell."""
+    sides: Sequence[int] | None = None
+    """As in `Sample`."""
+    repeated: Sequence[int] | None = None
+    """Where it has `sides`: how many tokens each segment starts with that the segment before it starts with too."""
 
     @property
     def num_tokens(self) -> int:
@@ -32,6 +36,10 @@ class Counts(NamedTuple):
     @property
     def sequence_index(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.segments)), self.segments)
+
+    @property
+    def side_index(self) -> np.ndarray:
+        return self.sequence_index if self.sides is None else np.repeat(self.sides, self.segments)
 
 
 def run_lengths(mask: np.ndarray) -> list[int]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise, starmap
 from typing import TypeVar
 
 import numpy as np
@@ -41,6 +42,8 @@ class Sample:
     """By default 0, 1, 2, ..."""
     segments: np.ndarray | None = None
     """Rising from 0. Tokens attend only within their segment, which by default is the whole sample."""
+    sides: Sequence[int] | None = None
+    """The sequence that an objective takes each segment for, where a chat has several. By default, its own number."""
     token_types: np.ndarray | None = None
     source: np.ndarray | None = None
     """The tokens that an encoder reads. Their number is their own."""
@@ -58,6 +61,10 @@ class Sample:
         return np.zeros(len(self.tokens), int) if self.segments is None else self.segments
 
     @property
+    def side_index(self) -> np.ndarray:
+        return self.sequence_index if self.sides is None else np.array(self.sides)[self.sequence_index]
+
+    @property
     def position_ids(self) -> np.ndarray:
         return np.arange(len(self.tokens)) if self.positions is None else self.positions
 
@@ -66,6 +73,18 @@ class Sample:
         boundaries = np.flatnonzero(np.diff(self.sequence_index)) + 1
         segments = zip(np.split(self.tokens, boundaries), np.split(self.position_ids, boundaries), strict=True)
         return [tokens + ((positions - np.arange(len(tokens))) << 32) for tokens, positions in segments]
+
+    def last_sequence(self) -> "Sample":
+        """Return the sequence with a chat's last answer, or a pair's chosen one, as a sample of its own."""
+        if self.segments is None:
+            return self
+        kept = self.segments == self.segments[self.side_index == 0].max()
+        is_picture = self.tokens == IMAGE_TOKEN
+        picture_length = int(is_picture.sum()) // len(self.images) if self.images else 1
+        first = int(is_picture[: kept.argmax()].sum()) // picture_length
+        images = self.images[first : first + int(is_picture[kept].sum()) // picture_length]
+        labels = {term: labels[kept] for term, labels in self.labels.items()}
+        return Sample(origin=self.origin, tokens=self.tokens[kept], labels=labels, images=images)
 
     def supervised(self, term: str) -> int:
         return int(np.count_nonzero(self.labels[term] != NO_LABEL))
@@ -88,7 +107,15 @@ class Sample:
             source=None if self.source is None else len(self.source),
             images=len(self.images),
             mask_runs=run_lengths(main_term(self.labels) != NO_LABEL) if self.labels else None,
+            sides=self.sides,
+            repeated=None if self.sides is None else [0, *starmap(common_length, pairwise(self.sequences()))],
         )
+
+
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
 
 
 def next_token_sample(origin: str, ids: np.ndarray, supervised: np.ndarray) -> Sample:
@@ -101,20 +128,28 @@ def next_token_sample(origin: str, ids: np.ndarray, supervised: np.ndarray) -> S
     return Sample(origin=origin, tokens=ids[:-1], labels={LANGUAGE_MODELLING: labels})
 
 
-def pair_sample(chosen: Sample, rejected: Sample) -> Sample:
-    """One sample of two sequences. Unless both have a supervised token, neither has."""
-    sides = (chosen, rejected)
-    (term,) = chosen.labels
-    labels = np.concatenate([side.labels[term] for side in sides])
-    if chosen.is_masked or rejected.is_masked:
+def joined_sample(sequences: Sequence[Sample], sides: Sequence[int]) -> Sample:
+    """Make one sample of several sequences that do not see each other. Unless each side is supervised, none is."""
+    if len(sequences) == 1:
+        return sequences[0]
+    (term,) = sequences[0].labels
+    labels = np.concatenate([each.labels[term] for each in sequences])
+    if {side for side, each in zip(sides, sequences, strict=True) if not each.is_masked} != set(sides):
         labels = np.full_like(labels, NO_LABEL)
     return Sample(
-        origin=chosen.origin,
-        tokens=np.concatenate([side.tokens for side in sides]),
+        origin=sequences[0].origin,
+        tokens=np.concatenate([each.tokens for each in sequences]),
         labels={term: labels},
-        positions=np.concatenate([np.arange(len(side.tokens)) for side in sides]),
-        segments=np.repeat([0, 1], [len(side.tokens) for side in sides]),
+        positions=np.concatenate([np.arange(len(each.tokens)) for each in sequences]),
+        segments=np.repeat(np.arange(len(sequences)), [len(each.tokens) for each in sequences]),
+        sides=None if len(set(sides)) == len(sides) else list(sides),
+        images=[load for each in sequences for load in each.images],
     )
+
+
+def pair_sample(chosen: Sample, rejected: Sample) -> Sample:
+    """One sample of two sequences. Unless both have a supervised token, neither has."""
+    return joined_sample([chosen, rejected], [0, 1])
 
 
 def with_completion_of(sample: Sample, donor: Sample, max_length: int | None) -> Sample:

@@ -12,13 +12,14 @@ from isotron.configs.data import names_a_corpus
 from isotron.configs.generation import parse_generation
 from isotron.data.records.record import as_text, errors_at
 from isotron.data.samples import FILLER
+from isotron.data.text.piece import Piece
 from isotron.engine.networks.encoder_decoder import EncoderDecoderNetwork
 from isotron.engine.nn.layers import Stage
 from isotron.models.base import MegatronModel
 from isotron.models.generation import Generation, Prompt
 from isotron.models.inputs import as_list, padded_samples, prompt_sample
 from isotron.models.spec import ModelSpec
-from isotron.models.templated_prompts import templated_prompt
+from isotron.models.templated_prompts import prompt_tokens, templated_prompt
 
 
 class EncoderDecoderSpec(ModelSpec[EncoderDecoderArchitecture]):
@@ -64,8 +65,9 @@ class MegatronLMEncoderDecoderModel(MegatronModel):
         prompts = []
         for number, given in enumerate(as_list(inputs, "texts")):
             with errors_at(f"Prompt {number}"):
-                templated = templated_prompt(given, self._spec.data_context)
-                ids = templated[0] if templated else tokenizer.text_to_ids(as_text(given, "it"))
+                context = self._spec.data_context
+                templated = templated_prompt(given, context)
+                ids, _ = templated or prompt_tokens([Piece(as_text(given, "it"), is_input=True)], context)
             if tokenizer.eos_id is not None:
                 ids.append(tokenizer.eos_id)
             source = prompt_sample(ids, tokenizer, config.add_BOS)

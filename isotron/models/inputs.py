@@ -10,7 +10,7 @@ from torch import Tensor
 
 from isotron.configs.architecture import Architecture
 from isotron.data.records.messages import conversation_field, in_context, read_conversation, turns_of
-from isotron.data.records.notes import EARLIER_REASONING, MARKED_QUESTION, TEXT_BESIDE_CALLS
+from isotron.data.records.notes import MARKED_QUESTION
 from isotron.data.records.record import BadRecordError, Record
 from isotron.data.samples import FILLER, Sample
 from isotron.data.text.chat.conversation import Conversation
@@ -74,7 +74,7 @@ def review_prompt(record: Record) -> None:
     """Once it is rendered. A prompt has no metadata, so a key that nothing read is a mistake."""
     if unknown := [key for key in record.fields if key not in record.used and record.has(key)]:
         raise BadRecordError(f"it has the key {unknown[0]!r}, which generate does not read.")
-    for note in sorted(record.notes - {EARLIER_REASONING, TEXT_BESIDE_CALLS, MARKED_QUESTION}):
+    for note in sorted(record.notes - {MARKED_QUESTION}):
         if note.is_warning:
             logging.getLogger("isotron").warning(f"{record.origin}: a conversation {note.text}. {note.advice}".strip())
 

@@ -26,7 +26,13 @@ def sample_texts(sample: Sample, dataset: Dataset, index: int, tokenizer: Tokeni
     if isinstance(dataset, RecordDataset) and isinstance(dataset.encoder, TextEncoder):
         return dataset.encoder.texts(dataset.table[dataset.rows[index]])
     # A sample lacks its last token unless that is supervised. A record's row has them all.
-    sequences = dataset.table[dataset.rows[index]].ids if isinstance(dataset, RecordDataset) else _sequences(sample)
+    if isinstance(dataset, RecordDataset):
+        row = dataset.table[dataset.rows[index]]
+        sequences = list(
+            dict(zip(row.sides, row.ids, strict=True)).values()
+        )  # A chat's last sequence has all its turns.
+    else:
+        sequences = _sequences(sample)
     names = ("text", "rejected") if sample.source is None else ("source", "text")
     return {name: text_of(ids, tokenizer) for name, ids in zip(names, sequences, strict=False)}
 

@@ -314,4 +314,6 @@ def _all_pairs(blocks: Blocks) -> float:
 
 
 def _causal_pairs(blocks: Blocks, window: int | None) -> float:
-    return causal_pairs(np.repeat([length for length, _ in blocks], list(blocks.values())), window)
+    """Count the pairs of blocks whose queries are the last of their keys."""
+    queries, keys = np.repeat(np.array(list(blocks), int).reshape(-1, 2), list(blocks.values()), 0).T
+    return causal_pairs(keys, window) - causal_pairs(keys - queries, window)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import cycle
+from itertools import cycle, zip_longest
 
 import numpy as np
 
@@ -36,10 +36,21 @@ class SampleSize:
     source: int = 0
     targets: int = 0
     pictures: int = 0
+    prefixes: tuple[int, ...] = ()
+    """For each segment of a chat, the tokens that it attends to but takes from the segment before it."""
 
     @classmethod
-    def of(cls, counts: Counts) -> "SampleSize":
-        return cls(tuple(counts.segments), counts.source or 0, counts.num_targets, counts.images)
+    def of(cls, counts: Counts, shares: bool = False) -> "SampleSize":
+        """`shares` says that prefixes are run once, which the sequences of one chat can count on."""
+        prefixes = tuple(counts.repeated or ()) if shares else ()
+        segments = tuple(length - prefix for length, prefix in zip_longest(counts.segments, prefixes, fillvalue=0))
+        return cls(segments, counts.source or 0, counts.num_targets, counts.images, prefixes)
+
+    @property
+    def attention(self) -> list[tuple[int, int]]:
+        """The queries and the keys of each segment."""
+        pairs = zip_longest(self.segments, self.prefixes, fillvalue=0)
+        return [(length, prefix + length) for length, prefix in pairs if length or not prefix]
 
     @cached_property
     def positions(self) -> int:
@@ -53,7 +64,8 @@ class SampleSize:
     def cut_to(self, tokens: int) -> "SampleSize":
         share = tokens / self.tokens
         segments = tuple(math.ceil(share * length) for length in self.segments)
-        return SampleSize(segments, *(round(share * each) for each in (self.source, self.targets, self.pictures)))
+        source, targets, pictures = (round(share * each) for each in (self.source, self.targets, self.pictures))
+        return SampleSize(segments, source, targets, pictures, tuple(round(share * each) for each in self.prefixes))
 
 
 @dataclass(frozen=True)
@@ -81,7 +93,7 @@ class MicroBatchSize:
             targets=sum(sample.targets for sample in samples),
             pictures=sum(sample.pictures for sample in samples),
             is_packed=is_packed,
-            self_attention=Counter((length, length) for row in rows for length in row.segments),
+            self_attention=Counter(block for row in rows for block in row.attention),
             source_attention=Counter((row.source, row.source) for row in rows),
             cross_attention=Counter((row.positions, row.source) for row in rows),
         )
@@ -160,32 +172,37 @@ class Workload:
     def of(cls, batches: Sequence[GlobalBatch], spec: Spec) -> "Workload":
         config = spec.config
         shared = [0]
-        if prefix_sharing(config, spec.architecture) and (batches[0].is_for_evaluation or not config.dropout_keys):
+        if _shares(batches, spec):
             firsts = [[sample.sequences()[0] for sample in batch.lazy] for batch in batches]
             shared = [length for sequences in firsts for length in in_prefix_order(sequences)[1]]
-        return cls(_sizes(batches), config.data.packed_sequence is not False, float(np.mean(shared)))
+        return cls(_sizes(batches, spec), config.data.packed_sequence is not False, float(np.mean(shared)))
 
     @classmethod
     def sampled(cls, loader: Loader, spec: Spec) -> "Workload":
         """Read the first few steps and the longest sample. The result does not depend on how long the run is."""
         steps = min(max(_SAMPLES_FOR_A_CHOICE // spec.config.global_batch_size, 1), _MOST_STEPS_FOR_A_CHOICE)
-        workload = cls.of(_read(loader, min(steps, len(loader))), spec)
-        longest = max(loader.longest_samples(), key=lambda each: each.counts.num_tokens)
-        if longest.counts.num_tokens >= workload.longest.tokens:
-            workload.longest = SampleSize.of(longest.counts)
-            workload.longest_origin = longest.origin
+        batches = _read(loader, min(steps, len(loader)))
+        workload = cls.of(batches, spec)
+        shares = _shares(batches, spec)
+        sizes = [(SampleSize.of(each.counts, shares), each.origin) for each in loader.longest_samples()]
+        longest, origin = max(sizes, key=lambda each: each[0].tokens)
+        if longest.tokens >= workload.longest.tokens:
+            workload.longest = longest
+            workload.longest_origin = origin
         return workload
 
     @classmethod
     def of_run(cls, loader: Loader, steps: int, spec: Spec) -> "Workload":
         """Read the first steps of a run. Its other steps are drawn from those, and include the longest sample."""
         batch_size = spec.config.global_batch_size
-        batches = _sizes(_read(loader, min(steps, max(_SAMPLES_READ // batch_size, 1))))
+        first_batches = _read(loader, min(steps, max(_SAMPLES_READ // batch_size, 1)))
+        shares = _shares(first_batches, spec)
+        batches = _sizes(first_batches, spec)
         if steps > len(batches):
             read = [sample for batch in batches for sample in batch]
             shape = max(min(steps, _SAMPLES_DRAWN // batch_size) - len(batches), 1), batch_size
             batches += [[read[i] for i in row] for row in np.random.default_rng(0).integers(len(read), size=shape)]
-            batches[-1][0] = max((SampleSize.of(each.counts) for each in loader.longest_samples()), key=_tokens)
+            batches[-1][0] = max((SampleSize.of(each.counts, shares) for each in loader.longest_samples()), key=_tokens)
         return cls(batches, spec.config.data.packed_sequence is not False)
 
     @cached_property
@@ -214,7 +231,7 @@ class Workload:
         return min(samples, self.batch_size) * self.longest.tokens
 
     def schedule(self, layout: Layout, tokens: int | None, data_ranks: int) -> Schedule:
-        """Split the steps as training would. No prefix is taken to be shared."""
+        """Split the steps as training would. No prefix is taken to be shared between samples."""
         multiple = layout.pipeline_model_parallel_size if layout.chunks_per_rank > 1 else 1
         return self._schedule(None if tokens else layout.micro_batch_size, tokens, data_ranks, multiple)
 
@@ -270,8 +287,14 @@ def _read(loader: Loader, steps: int) -> list[GlobalBatch]:
     return batches
 
 
-def _sizes(batches: Sequence[GlobalBatch]) -> list[list[SampleSize]]:
-    return [list(map(SampleSize.of, batch.counts)) for batch in batches]
+def _shares(batches: Sequence[GlobalBatch], spec: Spec) -> bool:
+    config = spec.config
+    return bool(prefix_sharing(config, spec.architecture)) and (batches[0].is_for_evaluation or not config.dropout_keys)
+
+
+def _sizes(batches: Sequence[GlobalBatch], spec: Spec) -> list[list[SampleSize]]:
+    shares = _shares(batches, spec)
+    return [[SampleSize.of(counts, shares) for counts in batch.counts] for batch in batches]
 
 
 def _count_segments(samples: Sequence[SampleSize]) -> int:
@@ -283,4 +306,4 @@ def _tokens(sample: SampleSize) -> int:
 
 
 def _longest_first(sample: SampleSize) -> tuple[object, ...]:
-    return -sample.tokens, sample.segments, -sample.targets, -sample.pictures
+    return -sample.tokens, sample.segments, -sample.targets, -sample.pictures, sample.prefixes

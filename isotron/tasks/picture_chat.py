@@ -20,12 +20,13 @@ from isotron.data.records.dataset import RecordDataset, encode_file, encode_reco
 from isotron.data.records.encoding import Encoded, Encoder
 from isotron.data.records.formats import as_conversation
 from isotron.data.records.record import BadRecordError, Record, errors_at
-from isotron.data.samples import IMAGE_TOKEN, Mixture, Sample, next_token_sample
+from isotron.data.samples import IMAGE_TOKEN, Mixture, Sample, joined_sample, next_token_sample
 from isotron.data.text.chat.built_in import llava_source
 from isotron.data.text.chat.conversation import PLACEHOLDER, Conversation
+from isotron.data.text.chat.defaults import set_template_arguments
 from isotron.data.text.chat.masks import Chat
 from isotron.data.text.piece import Piece
-from isotron.data.text.tokenizer import adds_bos, special_token
+from isotron.data.text.tokenizer import Tokenizer, adds_bos, special_token
 from isotron.data.vision.conversations import with_pictures
 from isotron.data.vision.images import ImageFolder, picture_name, short_name
 from isotron.data.vision.picture_check import check_pictures
@@ -57,7 +58,11 @@ class PictureChatEncoder(Encoder):
 
     def sequences(self, record: Record) -> list[Sequence[Piece]]:
         conversation, names = self._read(record)
-        return [self.expand(self.chat.piece(conversation), len(names))]
+        pieces = self.chat.pieces(conversation, self.is_too_long)
+        # A sequence that ends before the chat does has only the first of the pictures.
+        is_whole = len(pieces) == 1 and conversation.turns[-1].supervised
+        counts = [len(names) if is_whole else min(piece.text.count(PLACEHOLDER), len(names)) for piece in pieces]
+        return list(map(self.expand, pieces, counts))
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
         """`subjects` decides whether the record is held out: its pictures or, without any, its text."""
@@ -89,12 +94,13 @@ class PictureChatEncoder(Encoder):
 
     def sample(self, row: Encoded) -> Sample:
         loaders = [partial(self._load, row.origin, name) for name in row.fields["images"]]
-        ids = row.ids[0]
-        supervised = row.supervised[0]
-        if len(ids) and ids[-1] == IMAGE_TOKEN:  # The last token is only predicted, and a picture must stay whole.
-            ids = np.append(ids, 0)
-            supervised = np.append(supervised, False)
-        return self.with_images(next_token_sample(row.origin, ids, supervised), loaders)
+        sequences = []
+        for ids, supervised in zip(row.ids, row.supervised, strict=True):
+            if len(ids) and ids[-1] == IMAGE_TOKEN:  # The last token is only predicted, and a picture must stay whole.
+                ids = np.append(ids, 0)
+                supervised = np.append(supervised, False)
+            sequences.append(self.with_images(next_token_sample(row.origin, ids, supervised), loaders))
+        return joined_sample(sequences, row.sides)
 
     def with_images(self, sample: Sample, loaders: Sequence[Callable[[], np.ndarray]]) -> Sample:
         """Without those that truncation cut off."""
@@ -112,6 +118,9 @@ class PictureChatTask(Task):
     def data(self) -> NevaData:
         assert isinstance(self.config.data, NevaData)
         return self.config.data
+
+    def configure_tokenizer(self, tokenizer: Tokenizer) -> None:
+        set_template_arguments(tokenizer, self.data.chat_template_kwargs)
 
     def load_split(self, split: Split, context: DataContext) -> Mixture:
         data = self.data

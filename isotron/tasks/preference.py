@@ -2,16 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from isotron.configs.data import Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
-from isotron.data.records.encoding import Encoded
 from isotron.data.records.pairs import read_pair
 from isotron.data.records.prompts import PromptEncoder
 from isotron.data.records.record import Record
-from isotron.data.samples import Mixture, Sample, next_token_sample, pair_sample
+from isotron.data.samples import Mixture
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError
 from isotron.losses import BradleyTerry
@@ -19,20 +16,12 @@ from isotron.tasks.sft import FineTuningTask
 
 
 class PairEncoder(PromptEncoder):
-    """A pair is one sample of two sequences. The length limit is for each, with its prompt."""
+    """A pair is one sample with two sides. The length limit is for each sequence, with its prompt."""
 
     shares_prompt = True
 
     def sequences(self, record: Record) -> list[Sequence[Piece]]:
-        return [self.pieces(side, record) for side in read_pair(record, self.formats)]
-
-    def sample(self, row: Encoded) -> Sample:
-        chosen = self.completion_sample(row.origin, row.ids[0], row.supervised[0])
-        rejected = self.completion_sample(row.origin, row.ids[1], row.supervised[1])
-        return pair_sample(chosen, rejected)
-
-    def completion_sample(self, origin: str, ids: np.ndarray, supervised: np.ndarray) -> Sample:
-        return next_token_sample(origin, ids, supervised)
+        return [pieces for side in read_pair(record, self.formats) for pieces in self.sequences_of(side, record)]
 
 
 class PreferenceTask(FineTuningTask):

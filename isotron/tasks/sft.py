@@ -12,6 +12,7 @@ from isotron.data.records.prompts import PromptEncoder
 from isotron.data.records.record import Record
 from isotron.data.samples import Mixture
 from isotron.data.text.chat.built_in import nemo_template
+from isotron.data.text.chat.defaults import replace_template, set_template_arguments, write_bos
 from isotron.data.text.tokenizer import Tokenizer, set_adds_bos
 from isotron.errors import IsotronError
 from isotron.tasks.base import Task
@@ -42,11 +43,14 @@ class FineTuningTask(Task):
             tokenizer.backend.chat_template = nemo_template(data.chat_prompt_tokens)
         elif data.chat_template:
             try:
-                tokenizer.backend.chat_template = Path(data.chat_template).expanduser().read_text("utf-8-sig")
+                replace_template(tokenizer, Path(data.chat_template).expanduser().read_text("utf-8-sig"))
             except (OSError, UnicodeError) as error:
                 raise IsotronError(f"model.data.chat_template should be a Jinja file: {error}") from error
         if data.chat or data.train_ds.add_bos is not None:
             set_adds_bos(tokenizer, bool(data.train_ds.add_bos))
+        set_template_arguments(tokenizer, data.chat_template_kwargs)
+        if data.train_ds.file_names and self.head is None:  # A reward model reads its template's tokens as they are.
+            write_bos(tokenizer)
 
     def training_encoder(self, split: Split, context: DataContext) -> Encoder:
         return self.encoder(self.data, split, context)

@@ -97,7 +97,7 @@ class GlobalBatch:
         """All samples in one packed row, with their records' fields."""
         mask = torch.from_numpy(np.concatenate([each.mask for each in self.lazy]))[None]
         owners = torch.arange(len(self.samples)).repeat_interleave(torch.from_numpy(np.diff(self.starts)))[None]
-        sequences = torch.from_numpy(np.concatenate([each.sequence_index for each in self.counts]))[None]
+        sequences = torch.from_numpy(np.concatenate([each.side_index for each in self.counts]))[None]
         fields = {name: to_device(self._field(name, mask), device) for name in self._fields[0]}
         scores = torch.zeros(mask.shape, device=device)
         owners = owners.pin_memory() if device.type == "cuda" else owners  # It stays on the host, and is copied later.

@@ -171,7 +171,7 @@ class Splitter(Grouper):
             pixels=_pixels(samples) if self.loads_pictures else None,
             samples=torch.tensor(indices, dtype=torch.long),
             sample_index=sample_index,
-            sequence_index=grid.filled([sample.sequence_index for sample in samples], 0),
+            sequence_index=grid.filled([sample.side_index for sample in samples], 0),
             batch_positions=grid.filled([np.arange(batch.starts[i], batch.starts[i + 1]) for i in indices], FILLER),
             supervised_columns=torch.cat(
                 [torch.zeros(0, dtype=torch.long), *(each.index for each in targets.values())]

@@ -9,13 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from isotron.data.samples import Sample
-
-
-def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
+from isotron.data.samples import Sample, common_length
 
 
 def in_prefix_order(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:

@@ -24,6 +24,7 @@ from isotron.data.grouping import in_batches
 from isotron.data.records.encoding import Encoded
 from isotron.data.records.notes import Note
 from isotron.data.records.readers.sources import RecordSource
+from isotron.data.samples import common_length
 from isotron.errors import IsotronError
 from isotron.hashing import file_digest
 
@@ -36,6 +37,8 @@ _SCHEMA = pa.schema(
         "location": pa.string(),  # The origin without the file's name, which is not part of the content.
         "ids": pa.list_(pa.large_binary()),
         "supervised": pa.list_(pa.large_binary()),
+        # A sequence's start is not stored if it is unsupervised and the one before has it too. This is its length.
+        "repeated": pa.list_(pa.int32()),
         "fields": pa.large_binary(),
         "notes": pa.large_string(),
         "counts": pa.large_string(),
@@ -49,6 +52,7 @@ _SCHEMA = pa.schema(
         "fields_crc": pa.uint32(),  # So that a row's fields can be read without its tokens.
     }
 )
+_ID_BYTES = np.dtype(np.int32).itemsize
 _BULK = ("ids", "supervised", "fields")
 
 
@@ -98,8 +102,9 @@ class TokenTable:
         return self._table.num_rows
 
     def __getitem__(self, index: int) -> Encoded:
-        ids = self._cell("ids", index)
-        supervised = self._cell("supervised", index)
+        ids = self._ids_bytes(index)
+        stored = zip(self._cell("repeated", index), self._cell("supervised", index), strict=True)
+        supervised = [bytes(repeated) + rest for repeated, rest in stored]
         fields = self._fields_text(index)
         if _row_digest(ids, supervised, fields) != self._cell("digest", index):
             raise self._damaged(index)
@@ -114,7 +119,7 @@ class TokenTable:
 
     def ids(self, index: int) -> list[np.ndarray]:
         """Unchecked: the rank that trains on the row checks it."""
-        return [np.frombuffer(each, np.int32) for each in self._cell("ids", index)]
+        return [np.frombuffer(each, np.int32) for each in self._ids_bytes(index)]
 
     def origin(self, index: int) -> str:
         return self.name + self._cell("location", index)
@@ -144,6 +149,12 @@ class TokenTable:
 
     def _cell(self, name: str, index: int) -> Any:
         return self._columns[name][index].as_py()
+
+    def _ids_bytes(self, index: int) -> list[bytes]:
+        sequences = [b""]
+        for repeated, rest in zip(self._cell("repeated", index), self._cell("ids", index), strict=True):
+            sequences.append(sequences[-1][: repeated * _ID_BYTES] + rest)
+        return sequences[1:]
 
     def _fields_text(self, index: int) -> bytes:
         fields = self._cell("fields", index)
@@ -199,10 +210,15 @@ def _columns(name: str, row: Encoded) -> dict[str, Any]:
     ids = [each.tobytes() for each in row.ids]
     supervised = [each.tobytes() for each in row.supervised]
     fields = json.dumps(row.fields).encode()
+    repeated = [0] + [
+        min(common_length(before, own), int(np.append(mask, True).argmax()))
+        for before, own, mask in zip(row.ids, row.ids[1:], row.supervised[1:], strict=False)
+    ]
     return {
         "location": row.origin.removeprefix(name),
-        "ids": ids,
-        "supervised": supervised,
+        "ids": [each[length * _ID_BYTES :] for each, length in zip(ids, repeated, strict=True)],
+        "supervised": [each[length:] for each, length in zip(supervised, repeated, strict=True)],
+        "repeated": repeated,
         "fields": fields,
         "notes": json.dumps(row.notes),
         "counts": json.dumps(row.counts, separators=(",", ":")),

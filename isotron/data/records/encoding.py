@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from dataclasses import fields as dataclass_fields
 from functools import cached_property
-from itertools import chain, count
+from itertools import accumulate, chain, count
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ from isotron.data.text.special_tokens import SpecialTokens
 
 _OBJECTIVE_FIELDS = "numbers"
 """Their key among a record's kept fields. It is part of a run's identity, so it cannot change."""
+_SIDES = "sides"
+"""The key of `Encoded.sides`. Only a record with a chat of several sequences has it."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Encoded:
 
     origin: str
     ids: Sequence[np.ndarray]
-    """One array for each sequence: two for a source and its target, or for a preference pair."""
+    """One array for each sequence: two for a source and its target, or for a preference pair. A chat may have more."""
     supervised: Sequence[np.ndarray]
     """Which of those tokens are to be predicted."""
     excess: int = 0
@@ -46,6 +48,11 @@ class Encoded:
     notes: Sequence[Note] = ()
     counts: Counts | None = None
     """Those of its sample, while it is on its way into the cache."""
+
+    @property
+    def sides(self) -> Sequence[int]:
+        """A number for each sequence, from 0. The sequences of one chat have the same number."""
+        return self.fields.get(_SIDES, range(len(self.ids)))
 
 
 class Encoder(ABC):
@@ -131,7 +138,9 @@ class Encoder(ABC):
                 ]
                 try:
                     self._pieces.require_enough(sequences, tokens)
-                    row = self._fit(record.origin, tokens, fields)
+                    row = self._fit(record.origin, tokens, _sides(sequences), fields)
+                    if _SIDES in row.fields:
+                        record.notes.add(notes.SEVERAL_SEQUENCES)
                     counts = self.sample(row).counts()
                     yield replace(row, targets=counts.num_targets, notes=sorted(record.notes), counts=counts)
                 except BadRecordError as problem:
@@ -146,7 +155,7 @@ class Encoder(ABC):
                 for record in self.expanded(whole.without(ignored) if ignored else whole):
                     sequences = self.sequences(record)
                     # Parquet has no lines to measure. A pair counts twice.
-                    if _characters(sequences) > 2 * MAX_RECORD_CHARACTERS:
+                    if _characters([each for each in sequences if not _is_branch(each)]) > 2 * MAX_RECORD_CHARACTERS:
                         raise BadRecordError(f"it {TOO_LARGE}")
                     fields = self.kept_fields(record)
                     yield record, self._reviewed(record, sequences), fields
@@ -162,10 +171,13 @@ class Encoder(ABC):
             sequences = [[piece._replace(supervised=False, spans=()) for piece in pieces] for pieces in sequences]
         text = "".join(piece.text for pieces in sequences for piece in pieces)
         review_unused(record, self.special_tokens.plain(text), self.are_fields_chosen)
-        return [self._pieces.shortened([self._guarded(piece, record) for piece in pieces]) for pieces in sequences]
+        guarded = (self.special_tokens.guarded_pieces(pieces, record.notes, bool(self._bos)) for pieces in sequences)
+        return list(map(self._pieces.shortened, guarded))
 
-    def _guarded(self, piece: Piece, record: Record) -> Piece:
-        return piece._replace(text=self.special_tokens.guarded(piece.text, record.notes)) if piece.is_input else piece
+    def is_too_long(self, prompt: str) -> bool:
+        """Tell whether `prompt` leaves no room for an answer. Fields with a value for each token need every answer."""
+        may_be = len(prompt) > self.max_length and not self.context.fields
+        return may_be and len(self.special_tokens.to_ids(prompt[: 32 * self.max_length])) > self.max_length
 
     def _objective_fields(self, record: Record) -> dict[str, float | list[float]]:
         names = self.context.fields
@@ -179,13 +191,14 @@ class Encoder(ABC):
                 raise BadRecordError(f"the field {name!r} is {values[name]}, but should be true or false.")
         return numbers
 
-    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
+    def _fit(self, origin: str, sequences: list[list[Piece]], sides: list[int], fields: Mapping[str, Any]) -> Encoded:
         sequences = [self._with_one_bos(pieces) for pieces in sequences]
         per_token = {
             name: value for name, value in fields.get(_OBJECTIVE_FIELDS, {}).items() if isinstance(value, list)
         }
+        last_side = sides.index(sides[-1])
         if per_token:
-            sequences[-1] = self._numbered(sequences[-1], per_token)
+            sequences[last_side:] = self._numbered(sequences[last_side:], per_token)
         excess = max(map(self._excess, sequences))
         if excess:
             sequences = self._trimmed(sequences)
@@ -200,13 +213,18 @@ class Encoder(ABC):
             ids.append(tokens[:length])
             masks.append(mask[:length])
         if per_token:
-            kept = {name: [values[number - 1] for number in masks[-1] if number] for name, values in per_token.items()}
+            # Nothing predicts a sequence's first token. `sample_fields` allows for that in the first sequence.
+            numbers = np.concatenate([masks[last_side], *(mask[1:] for mask in masks[last_side + 1 :])])
+            kept = {name: [values[number - 1] for number in numbers if number] for name, values in per_token.items()}
             fields = {**fields, _OBJECTIVE_FIELDS: fields[_OBJECTIVE_FIELDS] | kept}
-        return Encoded(origin, ids, [mask > 0 for mask in masks], excess, fields)
+        needed = _needed_sequences(masks, sides)
+        if len(needed) > len(set(sides)):
+            fields = {**fields, _SIDES: [sides[index] for index in needed]}
+        return Encoded(origin, [ids[index] for index in needed], [masks[index] > 0 for index in needed], excess, fields)
 
-    def _numbered(self, pieces: list[Piece], per_token: Mapping[str, list[float]]) -> list[Piece]:
+    def _numbered(self, sequences: list[list[Piece]], per_token: Mapping[str, list[float]]) -> list[list[Piece]]:
         """Marks the supervised tokens 1, 2, 3 and on, so that their values can follow them through trimming."""
-        total = sum(sum(piece.mask) for piece in pieces)
+        total = sum(sum(piece.mask) for pieces in sequences for piece in pieces)
         for name, values in per_token.items():
             if self.shares_prompt:
                 raise BadRecordError(f"the field {name!r} is a list, but a pair's fields must be single numbers.")
@@ -215,7 +233,10 @@ class Encoder(ABC):
                     f"the field {name!r} has {len(values)} values for {total} supervised tokens, EOS included."
                 )
         numbers = count(1)
-        return [piece._replace(mask=[next(numbers) if flag else 0 for flag in piece.mask]) for piece in pieces]
+        return [
+            [piece._replace(mask=[next(numbers) if flag else 0 for flag in piece.mask]) for piece in pieces]
+            for pieces in sequences
+        ]
 
     def _with_one_bos(self, pieces: list[Piece]) -> list[Piece]:
         """A BOS in the text itself is replaced by ours, so that it is neither doubled nor trimmed."""
@@ -245,6 +266,21 @@ class Encoder(ABC):
             pieces[i] = pieces[i].only(kept)
             excess -= cut
         return pieces
+
+
+def _is_branch(pieces: Sequence[Piece]) -> bool:
+    return bool(pieces) and pieces[0].is_branch
+
+
+def _sides(sequences: Sequence[Sequence[Piece]]) -> list[int]:
+    return list(accumulate((int(not _is_branch(pieces)) for pieces in sequences[:-1]), initial=0))
+
+
+def _needed_sequences(masks: Sequence[np.ndarray], sides: Sequence[int]) -> list[int]:
+    """Leave out those of a chat's sequences that have no supervised token left. Each side keeps at least one."""
+    supervised = [index for index, mask in enumerate(masks) if mask.any()]
+    lasts = {side: index for index, side in enumerate(sides)}
+    return sorted([*supervised, *(lasts[side] for side in set(sides) - {sides[index] for index in supervised})])
 
 
 def _characters(sequences: Sequence[Sequence[Piece]]) -> int:

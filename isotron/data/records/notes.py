@@ -11,23 +11,22 @@ class Note(NamedTuple):
     advice: str = ""
 
 
-EARLIER_REASONING = Note(
-    "with reasoning in earlier turns that the chat template drops",
-    advice="To train on it, end a record with each of those turns, or name a template that keeps it.",
+SEVERAL_SEQUENCES = Note(
+    "laid out as several sequences, because the chat template rewrites earlier turns", is_warning=False
 )
-TEXT_BESIDE_CALLS = Note("with text beside an earlier tool call that the chat template drops")
+TEXT_BESIDE_CALLS = Note(
+    "with text beside a tool call, which the chat template has no place for",
+    advice="The call is trained without it. To keep it, name another template in model.data.chat_template.",
+)
 TOOLS_NOT_SHOWN = Note(
     "with tools that the chat template does not show", advice="The model learns of them only from the system text."
 )
-NO_END_MARKER = Note(
-    "with a last answer that the chat template gives no end marker",
-    advice="To teach the model to stop there, name a template that ends it.",
-)
 SPECIAL_TOKEN = Note(
     "with a special token's name in a user's or tool's text",
-    advice="It becomes that token, and can forge a turn. Set model.data.special_tokens_as_text=true to keep it text.",
+    advice="It becomes that token, and can forge a turn, because model.data.special_tokens_as_text is false.",
 )
 SPECIAL_TOKEN_AS_TEXT = Note("with a special token's name that is kept as text", is_warning=False)
+RENDERED_PROMPT = Note("with a prompt that is a rendered chat, whose markers are read as tokens", is_warning=False)
 MARKED_QUESTION = Note("with a turn that is marked for training but is not the assistant's", advice="It has no loss.")
 MARKED_OFF = Note("with a mark on something that is not to be trained on", is_warning=False)
 EMPTY_ANSWER = Note("with an empty answer", is_warning=False)

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
+
 from isotron.configs.data import FineTuningData, Formatting, RecordData, Split
 from isotron.data.context import DataContext
 from isotron.data.records import notes
-from isotron.data.records.encoding import Encoder
+from isotron.data.records.encoding import Encoded, Encoder
 from isotron.data.records.formats import Formatted, RecordFormats
 from isotron.data.records.record import BadRecordError, Record
 from isotron.data.records.unused import refuse_pictures
+from isotron.data.samples import Sample, joined_sample, next_token_sample
 from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.chat.masks import Chat
 from isotron.data.text.piece import Piece
@@ -50,19 +53,33 @@ class PromptEncoder(TemplateEncoder):
         self.chat = Chat(context.tokenizer, None, name, config.chat_template_kwargs, self.special_tokens)
 
     def sequences(self, record: Record) -> list[Sequence[Piece]]:
-        return [self.pieces(self.formatted(record), record)]
+        return self.sequences_of(self.formatted(record), record)
 
-    def pieces(self, formatted: Formatted, record: Record) -> Sequence[Piece]:
+    def sequences_of(self, formatted: Formatted, record: Record) -> list[Sequence[Piece]]:
+        """Lay out one prompt and answer, or one chat, which may take several sequences."""
         refuse_pictures(formatted)
-        if not isinstance(formatted, Conversation):
-            pieces = self._with_one_eos(formatted, record)
+        if isinstance(formatted, Conversation):
+            sequences = [[piece] for piece in self.chat_pieces(formatted)]
         else:
-            pieces = [self.chat.piece(formatted)]
+            sequences = [self._with_one_eos(formatted, record)]
+        *branches, last = sequences
         if self._answer_only:
-            return pieces
+            return [*branches, last]
         if notes.MARKED_OFF in record.notes:
             raise BadRecordError("it marks what is not to be trained on, which needs model.data.answer_only_loss=true.")
-        return [piece._replace(supervised=True, spans=()) for piece in pieces]
+        # The last sequence has every prompt, so the others keep to their answers and no prompt counts twice.
+        return [*branches, [piece._replace(supervised=True, spans=()) for piece in last]]
+
+    def chat_pieces(self, conversation: Conversation) -> list[Piece]:
+        """Return a piece for each of the chat's sequences."""
+        return self.chat.pieces(conversation, self.is_too_long, keeps_last_turns=not self._answer_only)
+
+    def sample(self, row: Encoded) -> Sample:
+        sequences = zip(row.ids, row.supervised, strict=True)
+        return joined_sample([self.completion_sample(row.origin, ids, mask) for ids, mask in sequences], row.sides)
+
+    def completion_sample(self, origin: str, ids: np.ndarray, supervised: np.ndarray) -> Sample:
+        return next_token_sample(origin, ids, supervised)
 
     def _with_one_eos(self, pieces: list[Piece], record: Record) -> list[Piece]:
         *prompt, answer = pieces

@@ -24,6 +24,8 @@ class Piece(NamedTuple):
     """Whether a user wrote it, and not the trainer's template or the model."""
     is_cut: bool = False
     """Whether it is only as much of a huge text as could be kept."""
+    is_branch: bool = False
+    """Whether it opens a sequence that belongs with the next one, as an earlier part of the same chat."""
     mask: Sequence[int] = ()
     """Once it is tokenized: for each of `ids`, non-zero if that token is supervised."""
 
@@ -34,6 +36,14 @@ class Piece(NamedTuple):
 
     def only(self, kept: slice) -> "Piece":
         return self._replace(ids=self.ids[kept], mask=self.mask[kept])
+
+    def after(self, text: str) -> "Piece":
+        """Put unsupervised `text` in front of it, before it is tokenized."""
+
+        def moved(spans: Sequence[Span]) -> list[Span]:
+            return [(start + len(text), stop + len(text)) for start, stop in spans]
+
+        return self._replace(text=text + self.text, spans=moved(self.spans), excluded=moved(self.excluded))
 
     def excerpt(self, start: int, stop: int) -> "Piece":
         """Of those characters, before it is tokenized."""

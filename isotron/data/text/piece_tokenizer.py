@@ -1,6 +1,9 @@
 """Tokenizes pieces of text with their masks, in memory that follows the length limit and not the text."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,19 +51,55 @@ class PieceTokenizer:
                 )
 
     def tokenize(self, pieces: Sequence[Piece]) -> Iterator[Piece]:
+        before: _Located | None = None
         for batch in in_batches(pieces, 2**14, lambda piece: len(piece.text), TOKENIZED_AT_ONCE):
             texts = ["\n" + piece.text if self._adds_space and piece.continues else piece.text for piece in batch]
-            usual = [(piece, text) for piece, text in zip(batch, texts, strict=True) if not self._is_escaped(piece)]
-            whole = iter(self._tokenizer.texts_to_ids([text for piece, text in usual if not piece.spans]))
-            located = iter(self._tokenizer.texts_to_ids_and_offsets([text for piece, text in usual if piece.spans]))
-            for piece, text in zip(batch, texts, strict=True):
-                if piece.spans:
-                    ids, offsets = self._special.to_ids_and_offsets(text) if self._is_escaped(piece) else next(located)
-                    mask = _touching(offsets, piece.spans) & ~_touching(offsets, piece.excluded)
-                    yield piece.tokenized(ids, mask.tolist())
-                else:
-                    ids = self._special.to_ids(text) if self._is_escaped(piece) else next(whole)
+            after_branch = [before is not None, *(piece.is_branch and bool(piece.spans) for piece in batch[:-1])]
+            items = list(zip(batch, texts, after_branch, strict=True))
+            usual = [item for item in items if not self._is_escaped(item[0])]
+            whole = iter(self._tokenizer.texts_to_ids([text for piece, text, _ in usual if not piece.spans]))
+            fresh = [text for piece, text, goes_on in usual if piece.spans and not goes_on]
+            located = iter(self._tokenizer.texts_to_ids_and_offsets(fresh))
+            for piece, text, _ in items:
+                if not piece.spans:
+                    before = None
+                    to_ids = self._special.field_to_ids if piece.is_input else self._special.to_ids
+                    ids = to_ids(text) if self._is_escaped(piece) else next(whole)
                     yield piece.tokenized(ids if len(text) == len(piece.text) else self._after_line_break(piece, ids))
+                    continue
+                if before is not None:
+                    tokens = self._going_on(before, text)
+                else:
+                    tokens = self._located(text) if self._is_escaped(piece) else _Located.of(text, *next(located))
+                before = tokens if piece.is_branch else None
+                mask = _touching(tokens.offsets, piece.spans) & ~_touching(tokens.offsets, piece.excluded)
+                yield piece.tokenized(tokens.ids, mask.tolist())
+
+    def _located(self, text: str) -> "_Located":
+        if self._special.has_escapes(text):
+            return _Located.of(text, *self._special.to_ids_and_offsets(text))
+        return _Located.of(text, *self._tokenizer.texts_to_ids_and_offsets([text])[0])
+
+    def _going_on(self, before: "_Located", text: str) -> "_Located":
+        """Tokenize a chat's next sequence, but take the tokens of its start from the sequence before it.
+
+        A tokenizer splits a text at its added tokens first, so no token before one depends on what follows it.
+        """
+        common = bisect_left(range(len(text)), True, key=lambda at: not text.startswith(before.text[: at + 1]))
+        safe = min(common, len(before.text)) - max(map(len, self._borders.values()), default=0)
+        for index in range(np.searchsorted(before.offsets[:, 1], safe) - 1, 0, -1):
+            start, stop = before.offsets[index]
+            if before.ids[index] in self._borders and text[start:stop].strip() == self._borders[before.ids[index]]:
+                rest = self._located(text[start:])
+                offsets = np.concatenate([before.offsets[:index], rest.offsets + start])
+                return _Located(text, before.ids[:index] + rest.ids, offsets)
+        return self._located(text)
+
+    @cached_property
+    def _borders(self) -> dict[int, str]:
+        """Return the added tokens that are found in a text as it stands, whatever is around them."""
+        tokens = self._tokenizer.backend.added_tokens_decoder.items()
+        return {token_id: token.content for token_id, token in tokens if not token.normalized and not token.single_word}
 
     def _is_escaped(self, piece: Piece) -> bool:
         return self._special.has_escapes(piece.text)
@@ -74,9 +113,21 @@ class PieceTokenizer:
         return piece.excerpt(start, start + self._longest)._replace(is_cut=True)
 
 
-def _touching(offsets: Sequence[Span], spans: Sequence[Span]) -> np.ndarray:
+class _Located(NamedTuple):
+    """A text's tokens, with the characters at which each starts and stops."""
+
+    text: str
+    ids: list[int]
+    offsets: np.ndarray
+
+    @classmethod
+    def of(cls, text: str, ids: list[int], offsets: Sequence[Span]) -> "_Located":
+        return cls(text, ids, np.array(offsets, np.int64).reshape(-1, 2))
+
+
+def _touching(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
     """For each token, whether it has a character of one of `spans`."""
-    starts, stops = np.array(offsets, np.int64).reshape(-1, 2).T
+    starts, stops = offsets.T
     firsts, ends = np.array([span for span in spans if span[0] < span[1]], np.int64).reshape(-1, 2).T
     # Some tokenizers trim a token of spaces to an empty range at its end.
     starts = np.minimum(starts, stops - 1)

@@ -1,8 +1,8 @@
-"""A special token's name in a user's or a tool's text becomes that token, and can forge a turn. Or it stays text."""
+"""Keeps a special token's name text in what users and tools wrote. As a token it could forge a turn."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,15 +11,26 @@ import tokenizers
 from isotron.data.records import notes
 from isotron.data.records.record import BadRecordError
 from isotron.data.text.chat.conversation import PLACEHOLDER
-from isotron.data.text.piece import Span
+from isotron.data.text.chat.template import TAG
+from isotron.data.text.piece import Piece, Span
 from isotron.data.text.tokenizer import Tokenizer
+from isotron.errors import IsotronError
 
 _ESCAPE = "\ufdd0"
 """A noncharacter. Inside a name, it keeps the tokenizer from seeing the token; the normalizer then removes it."""
+_SENTINEL = re.compile(r"<extra_id_\d+>")
+_ENDING = re.compile(r"^[<\[]/|end|eo[stm]", re.IGNORECASE)
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+"""Such as <|user|>. A template may put such a name together from a role, so that its source does not show it."""
 
 
 def unescaped(text: str) -> str:
     return text.replace(_ESCAPE, "")
+
+
+def spelt_escapes(text: str) -> int:
+    """Count the escapes that a template has spelt out, as JSON and Python's `repr` do. The normalizer misses those."""
+    return text.count(ascii(_ESCAPE).strip("'"))
 
 
 class SpecialTokens:
@@ -27,14 +38,46 @@ class SpecialTokens:
         self._tokenizer = tokenizer
         self._as_text = as_text
 
-    def guarded(self, text: str, found: set[notes.Note]) -> str:
-        """`text` comes from a user or a tool. `found` is told if it names a special token."""
+    def guarded(self, text: str, found: set[notes.Note], is_meant: Callable[[str], bool] | None = None) -> str:
+        """Escape the special tokens' names in `text`, but for those that `is_meant` accepts. `found` gets a note."""
         if self._as_text and _ESCAPE in text:
             raise BadRecordError("it has the noncharacter U+FDD0, which is not text.")
-        if not self._names.search(text):
+        names = {name for name in set(self._names.findall(text)) if not (is_meant and is_meant(name))}
+        if not names:
             return text
         found.add(notes.SPECIAL_TOKEN_AS_TEXT if self._as_text else notes.SPECIAL_TOKEN)
-        return self._names.sub(lambda name: name[0][0] + _ESCAPE + name[0][1:], text) if self._as_text else text
+        if not self._as_text:
+            return text
+        return self._names.sub(lambda name: name[0][0] + _ESCAPE * (name[0] in names) + name[0][1:], text)
+
+    def guarded_pieces(self, pieces: Sequence[Piece], found: set[notes.Note], adds_bos: bool) -> list[Piece]:
+        """Guard the fields of one sequence's prompt.
+
+        A field that opens the sequence is taken at its word if it is a chat that was rendered beforehand. So is a BOS
+        at its start, which would be put there anyway.
+        """
+        guarded = list(pieces)
+        first = next((index for index, piece in enumerate(pieces) if piece.text or piece.ids), None)
+        for index, piece in enumerate(pieces):
+            if not piece.is_input:
+                continue
+            if index == first and self._is_rendered_chat(piece.text):
+                found.add(notes.RENDERED_PROMPT)
+                continue
+            bos = self._tokenizer.backend.bos_token if index == first and adds_bos else None
+            start = bos if bos and piece.text.startswith(bos) else ""
+            guarded[index] = piece._replace(text=start + self.guarded(piece.text.removeprefix(start), found))
+        return guarded
+
+    def is_special(self, name: str) -> bool:
+        """Tell whether the tokenizer itself calls that token special."""
+        return name in self._special_names
+
+    def _is_rendered_chat(self, text: str) -> bool:
+        """Tell whether `text` starts with a marker that ends no answer, and has another marker after it."""
+        if not (first := self._markers.match(text)):
+            return False
+        return first[0] not in self._ends and self._markers.search(text, first.end()) is not None
 
     def has_escapes(self, text: str) -> bool:
         return self._as_text and _ESCAPE in text
@@ -45,6 +88,13 @@ class SpecialTokens:
     def to_ids(self, text: str) -> list[int]:
         """Of a text that `guarded` may have changed."""
         return self.to_ids_and_offsets(text)[0] if self.has_escapes(text) else self._tokenizer.text_to_ids(text)
+
+    def field_to_ids(self, text: str) -> list[int]:
+        """Tokenize a field that `guarded` has changed. No name in it is meant, so a Python tokenizer can do it too."""
+        backend = self._tokenizer.backend
+        if backend.is_fast:
+            return self.to_ids(text)
+        return backend(unescaped(text), add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
     def to_ids_and_offsets(self, text: str) -> tuple[list[int], Sequence[Span]]:
         encoded = self._unescaping.encode(text, add_special_tokens=False)
@@ -63,26 +113,47 @@ class SpecialTokens:
 
     @cached_property
     def _guarded_ids(self) -> dict[int, str]:
-        """Some tokenizers, DeepSeek's among them, do not call their turns' markers special."""
-        backend = self._tokenizer.backend
-        template = str(backend.chat_template)
+        """Return the special tokens, and the added ones that a chat template writes, such as DeepSeek's markers.
+
+        T5's sentinels and a picture's placeholder are there for users to write.
+        """
+        template = str(self._tokenizer.backend.chat_template)
         return {
-            token_id: token.content
-            for token_id, token in backend.added_tokens_decoder.items()
-            if token.special or (token.content.startswith(("<", "[")) and token.content in template)
-            if len(token.content.strip()) > 1 and token.content != PLACEHOLDER
+            token_id: name
+            for token_id, token in self._tokenizer.backend.added_tokens_decoder.items()
+            if len((name := token.content).strip()) > 1 and name != PLACEHOLDER
+            if (name.startswith(("<", "[")) and name in template)
+            or ((token.special or _BARRED.fullmatch(name)) and not _SENTINEL.fullmatch(name))
         }
 
     @cached_property
+    def _special_names(self) -> set[str]:
+        return {token.content for token in self._tokenizer.backend.added_tokens_decoder.values() if token.special}
+
+    @cached_property
     def _names(self) -> re.Pattern[str]:
-        names = sorted(self._guarded_ids.values(), key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, names)) or "(?!)")
+        return _any_of(self._guarded_ids.values())
+
+    @cached_property
+    def _markers(self) -> re.Pattern[str]:
+        """Return a pattern for those names and for the chat template's tags, which need not be tokens."""
+        return _any_of([*self._guarded_ids.values(), *TAG.findall(str(self._tokenizer.backend.chat_template))])
+
+    @cached_property
+    def _ends(self) -> set[str]:
+        """Return the names of the tokens that end a text or a turn."""
+        backend = self._tokenizer.backend
+        names = {name for name in self._guarded_ids.values() if _ENDING.search(name)}
+        return names | {backend.eos_token}
 
     @cached_property
     def _unescaping(self) -> Any:
         backend = self._tokenizer.backend
         if not backend.is_fast:
-            raise BadRecordError("model.data.special_tokens_as_text needs a tokenizer with a tokenizer.json.")
+            raise IsotronError(
+                "A chat has a special token's name, and only a tokenizer with a tokenizer.json can keep that text. "
+                "Set model.data.special_tokens_as_text=false to read it as the token."
+            )
         settings = json.loads(backend.backend_tokenizer.to_str())
         for token in settings["added_tokens"]:
             if token["id"] in self._guarded_ids:
@@ -91,3 +162,7 @@ class SpecialTokens:
         steps = [removal, settings["normalizer"]] if settings["normalizer"] else [removal]
         settings |= {"normalizer": {"type": "Sequence", "normalizers": steps}, "padding": None, "truncation": None}
         return tokenizers.Tokenizer.from_str(json.dumps(settings))
+
+
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(set(names), key=len, reverse=True))) or "(?!)")

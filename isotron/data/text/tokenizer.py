@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.metadata import version
 from itertools import count, takewhile
 from pathlib import Path
@@ -57,9 +58,11 @@ class Tokenizer:
 
     def fingerprint(self) -> str:
         backend = self.backend
-        core = json.loads(backend.backend_tokenizer.to_str()) if backend.is_fast else backend.get_vocab()
-        if backend.is_fast:  # transformers sets these anew for each call.
-            del core["padding"], core["truncation"]
+        if backend.is_fast:
+            core = json.loads(backend.backend_tokenizer.to_str())
+            del core["padding"], core["truncation"]  # transformers sets these anew for each call.
+        else:
+            core = [backend.get_vocab(), backend.init_kwargs, getattr(backend, "own_files", None)]
         parts = [core, backend.chat_template, backend.special_tokens_map, backend.split_special_tokens]
         parts.append(prompt_template_of(self))
         versions = [version(package) for package in ("tokenizers", "transformers")]
@@ -132,7 +135,7 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
 
     name = str(source).removeprefix(HUB_SCHEME)
     try:
-        backend = _verbatim(AutoTokenizer.from_pretrained(name, trust_remote_code=False), name)
+        backend = _with_own_files(_verbatim(AutoTokenizer.from_pretrained(name, trust_remote_code=False), name), name)
     except Exception as error:  # Each file format has its own parser, and each parser its own errors.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise IsotronError(
@@ -168,6 +171,27 @@ def _verbatim(backend: Any, name: str) -> Any:
     elif not wants_bos and not has_post_processor:
         verbatim.backend_tokenizer.post_processor = None  # transformers has added one that does nothing.
     return verbatim
+
+
+def _with_own_files(backend: Any, name: str) -> Any:
+    """Make a tokenizer that is written in Python save the very files that it was read from.
+
+    BERTweet's writes its merges in a form that it then misreads, and others copy files that may be gone by then.
+    """
+    from transformers.utils import cached_file
+
+    if not backend.is_fast:
+        names = backend.vocab_files_names.values()
+        paths = {each: cached_file(name, each, _raise_exceptions_for_missing_entries=False) for each in names}
+        backend.own_files = {each: Path(path).read_bytes() for each, path in paths.items() if path}
+        backend.save_vocabulary = partial(_write_files, backend.own_files)
+    return backend
+
+
+def _write_files(files: Mapping[str, bytes], save_directory: str, filename_prefix: None = None) -> tuple[str, ...]:
+    for name, content in files.items():
+        Path(save_directory, name).write_bytes(content)
+    return tuple(str(Path(save_directory, name)) for name in files)
 
 
 def byte_tokenizer() -> Tokenizer:

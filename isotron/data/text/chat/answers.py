@@ -11,8 +11,8 @@ from isotron.data.records.record import BadRecordError
 from isotron.data.text.chat.anchors import Anchor, Anchored, Rendering
 from isotron.data.text.chat.conversation import SYSTEM_ROLES, Turn
 from isotron.data.text.chat.template import ChatTemplate
-from isotron.data.text.chat.turn_marks import OPENING_TOKEN, PREFILL, TurnMarks
-from isotron.data.text.piece import Span
+from isotron.data.text.chat.turn_marks import PREFILL, TurnMarks
+from isotron.data.text.piece import Piece, Span
 
 
 class AnswerFinder:
@@ -29,15 +29,18 @@ class AnswerFinder:
         self._in_order = list(self._places)
         self._positions = list(self._places.values())
 
-    def spans(self, from_content: bool) -> Iterator[Span]:
-        """Of the supervised answers. `from_content` leaves out whatever the template writes before the text itself."""
+    def piece(self, from_content: bool) -> Piece:
+        """Mark the supervised answers. `from_content` leaves out whatever the template writes before their text."""
+        return Piece(self._text, spans=sorted(self._spans(from_content)), excluded=sorted(self._excluded()))
+
+    def _spans(self, from_content: bool) -> Iterator[Span]:
         for index, context in self._contexts():
             if self._turns[index].supervised:
                 yield from self._spans_of(index, context, from_content)
             else:
                 self._open_until = None
 
-    def excluded(self) -> Iterator[Span]:
+    def _excluded(self) -> Iterator[Span]:
         """The parts of supervised answers that the record marks as not to be trained on."""
         for index, turn in enumerate(self._turns):
             for part, ranges in turn.excluded.items() if turn.supervised else ():
@@ -144,11 +147,13 @@ class AnswerFinder:
         marks = self._marks
         limit = self._next_of_another(index, position)
         if index == len(self._turns) - 1:
+            if not marks.last_end:
+                return max(position, len(self._text.rstrip()))
             found = self._text.find(marks.last_end, position)
             if found < 0:
                 raise self._unclear(index)
             return self._through_eos(found + len(marks.last_end))
-        pattern = re.compile(re.escape(marks.end)) if marks.last_end else OPENING_TOKEN
+        pattern = re.compile(re.escape(marks.end) if marks.last_end else marks.opening)
         if end := pattern.search(self._text, position, limit):
             return end.end()
         later = (self._turns[each].role for each in range(index + 1, len(self._turns)))
@@ -173,7 +178,7 @@ class AnswerFinder:
         for expected in (rest, rest.removesuffix(marks.last_end) + marks.end):
             if self._text.startswith(expected, position, limit):
                 end = position + len(expected)
-                opening = None if marks.last_end else re.compile(rf"\s*{OPENING_TOKEN.pattern}").match(self._text, end)
+                opening = None if marks.last_end else re.compile(rf"\s*(?:{marks.opening})").match(self._text, end)
                 return opening.end() if opening else self._through_eos(end)
         raise self._unclear(index)
 

@@ -58,6 +58,17 @@ class Conversation:
         """The index of the assistant's last turn."""
         return max((index for index, turn in enumerate(self.turns) if turn.role == "assistant"), default=None)
 
+    @property
+    def last_question(self) -> int:
+        """The index of the user's last turn, or -1."""
+        return max((index for index, turn in enumerate(self.turns) if turn.role == "user"), default=-1)
+
+    @property
+    def closing_answer(self) -> int | None:
+        """The index of the last answer, if it is supervised and no question follows it."""
+        last = self.last_answer
+        return last if last is not None and last > self.last_question and self.turns[last].supervised else None
+
 
 def unsupervised(turns: Sequence[Turn]) -> list[Turn]:
     return [replace(turn, supervised=False) for turn in turns]

@@ -1,7 +1,7 @@
 """A chat's text is what its template renders. All that the assistant produced is supervised, and nothing else."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -10,12 +10,13 @@ from isotron.data.records import notes
 from isotron.data.records.record import BadRecordError
 from isotron.data.text.chat.anchors import locate
 from isotron.data.text.chat.answers import AnswerFinder
-from isotron.data.text.chat.conversation import Conversation
-from isotron.data.text.chat.omissions import review_arguments, review_turns
-from isotron.data.text.chat.template import ChatTemplate
-from isotron.data.text.chat.turn_marks import TurnMarks, through_first_marker
+from isotron.data.text.chat.conversation import SYSTEM_ROLES, Conversation, Turn
+from isotron.data.text.chat.omissions import Omissions, review_arguments
+from isotron.data.text.chat.served import ServedChat
+from isotron.data.text.chat.template import QUESTION, ChatTemplate
+from isotron.data.text.chat.turn_marks import PREFILL, TurnMarks, through_first_marker
 from isotron.data.text.piece import Piece
-from isotron.data.text.special_tokens import SpecialTokens, unescaped
+from isotron.data.text.special_tokens import SpecialTokens, spelt_escapes
 from isotron.data.text.tokenizer import Tokenizer
 
 
@@ -32,59 +33,103 @@ class Chat:
         self.source = source
         self._tokenizer = tokenizer
         self._name = name
-        self._template_kwargs = kwargs or {}
+        self._template_kwargs = {name: value for name, value in (kwargs or {}).items() if value is not None}
         self._special_tokens = special or SpecialTokens(tokenizer, as_text=False)
         # Bounded, because each record may have arguments of its own.
         self._template = lru_cache(maxsize=32)(self._new_template)
         self._marks_of = lru_cache(maxsize=32)(partial(TurnMarks.of, may_end_in_whitespace=source is not None))
 
+    def pieces(
+        self,
+        conversation: Conversation,
+        is_too_long: Callable[[str], bool] = lambda _: False,
+        keeps_last_turns: bool = False,
+    ) -> list[Piece]:
+        """Return the sequences in which each answer, with its end marker, follows the prompt that it is served with.
+
+        Most chats are one sequence. `is_too_long` tells a prompt whose answer the length limit would cut off.
+        `keeps_last_turns` keeps the turns after the last answer even where they need a sequence of their own.
+        """
+        if not any(turn.supervised for turn in conversation.turns):
+            return [self.piece(conversation)]
+        template = self._template_for(conversation)
+        conversation = self._prepared(conversation, template)
+        served = ServedChat(conversation, template, self._marks_of(template), self.source is not None)
+        pieces = [piece for piece in served.pieces(is_too_long) if piece.spans or keeps_last_turns]
+        return [*(piece._replace(is_branch=True) for piece in pieces[:-1]), pieces[-1]]
+
     def piece(self, conversation: Conversation) -> Piece:
-        """The whole conversation, with each answer and its end marker supervised."""
+        """Return exactly the template's text for the whole conversation, with the answers marked."""
         template = self._template_for(conversation)
         conversation = self._prepared(conversation, template)
         anchored, rendering = locate(conversation, template)
-        # LLaVA's `plain` template reduces a question to its pictures on purpose.
-        review_turns(conversation, template, anchored, rendering, keeps_questions=self.source is None)
-        answers = [turn for turn in conversation.turns if turn.supervised]
-        if not answers:
+        omissions = Omissions(conversation, template, anchored, rendering, self.source is not None)
+        omissions.review(range(len(conversation.turns)), last=conversation.closing_answer)
+        if not any(turn.supervised for turn in conversation.turns):
             return Piece(rendering.text)
-
-        marks = self._marks_of(template)
-        if conversation.turns[-1].supervised and not marks.last_end:
-            conversation.notes.add(notes.NO_END_MARKER)
-        if any(turn.is_empty for turn in answers):
-            conversation.notes.add(notes.EMPTY_ANSWER)
-        finder = AnswerFinder(conversation.turns, template, marks, anchored, rendering)
-        spans = sorted(finder.spans(from_content=self.source is not None))
-        return Piece(rendering.text, spans=spans, excluded=sorted(finder.excluded()))
+        finder = AnswerFinder(conversation.turns, template, self._marks_of(template), anchored, rendering)
+        return finder.piece(from_content=self.source is not None)
 
     def prompt(self, conversation: Conversation) -> str:
         """The text after which the assistant's next answer begins."""
         template = self._template_for(conversation)
         conversation = self._prepared(conversation, template)
         anchored, rendering = locate(conversation, template, as_prompt=True)
-        review_turns(conversation, template, anchored, rendering, keeps_questions=self.source is None)
+        omissions = Omissions(conversation, template, anchored, rendering, self.source is not None)
+        omissions.review(range(len(conversation.turns)))
         return rendering.text
 
     def end_marker(self, conversation: Conversation | None = None) -> str:
-        """The text at which generation stops."""
+        """Return the text that ends a plain answer."""
+        return self.end_markers(conversation)[0]
+
+    def end_markers(self, conversation: Conversation | None = None) -> tuple[str, ...]:
+        """Return the texts at which generation stops: a plain answer's end, and that of tool calls if it differs."""
         template = self._template_for(conversation or Conversation([]))
         marks = self._marks_of(template)
-        end = marks.last_end or marks.end
-        return through_first_marker(template, end) or end
+        ends = filter(None, [marks.last_end or marks.end, marks.call_end])
+        first, *others = (through_first_marker(template, end) or end for end in ends)
+        return first, *(end for end in others if end.strip() not in first)
 
     def _prepared(self, conversation: Conversation, template: ChatTemplate) -> Conversation:
+        """Note what the template ignores, and keep special tokens' names text wherever the model did not write them."""
         review_arguments(conversation, template)
+        if any(turn.supervised and turn.is_empty for turn in conversation.turns):
+            conversation.notes.add(notes.EMPTY_ANSWER)
+
+        def guarded(value: Any, is_instruction: bool = False) -> Any:
+            if isinstance(value, str):
+                is_meant = partial(self._is_format_tag, template) if is_instruction else None
+                return self._special_tokens.guarded(value, conversation.notes, is_meant)
+            if isinstance(value, Mapping):
+                return {key: guarded(each, is_instruction) for key, each in value.items()}
+            return [guarded(each, is_instruction) for each in value] if isinstance(value, list) else value
+
         turns = [
-            replace(turn, content=self._special_tokens.guarded(turn.content or "", conversation.notes))
-            if turn.role in ("user", "tool")
-            else turn
+            turn
+            if turn.role == "assistant"
+            else replace(turn, content=guarded(turn.content, turn.role in SYSTEM_ROLES), extras=guarded(turn.extras))
             for turn in conversation.turns
         ]
-        guarded = conversation.with_turns(turns)
-        if turns != list(conversation.turns) and unescaped(template.render(guarded)) != template.render(conversation):
-            raise BadRecordError(f"it has a special token's name that {template.name} reads, so it cannot stay text.")
-        return guarded
+        tools = guarded(list(conversation.tools), is_instruction=True)
+        if turns == list(conversation.turns) and tools == list(conversation.tools):
+            return conversation
+        prepared = replace(conversation, turns=turns, tools=tools)
+        if spelt_escapes(template.render(prepared)) > spelt_escapes(template.render(conversation)):
+            raise BadRecordError(
+                f"it has a special token's name that {template.name} rewrites, so it cannot stay text."
+            )
+        return prepared
+
+    def _is_format_tag(self, template: ChatTemplate, name: str) -> bool:
+        """Tell a tag such as <think> or <tool_call>, which a system text names to show the model how to answer.
+
+        The tokenizer does not call it special, and it separates no turns.
+        """
+        if self._special_tokens.is_special(name):
+            return False
+        exchange = Conversation([QUESTION, Turn("assistant", "!"), QUESTION, Turn("assistant", "!")])
+        return bool(PREFILL.fullmatch(name)) or name not in template.render(exchange)
 
     def _template_for(self, conversation: Conversation) -> ChatTemplate:
         kwargs = {**self._template_kwargs, **conversation.template_kwargs}

@@ -1,9 +1,11 @@
-"""What a template leaves out of a conversation is an error or, where its model is served so too, a note."""
+"""Checks what a template leaves out of a conversation. It may shorten earlier answers, since it serves them so too."""
+
+from collections.abc import Collection, Iterable
 
 from isotron.data.records import notes
 from isotron.data.records.record import BadRecordError
 from isotron.data.text.chat.anchors import Anchor, Anchored, Rendering
-from isotron.data.text.chat.conversation import Conversation, Turn
+from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.chat.template import ChatTemplate
 
 _ANOTHER_TEMPLATE = "Name a template that keeps it in model.data.chat_template"
@@ -25,37 +27,63 @@ def review_arguments(conversation: Conversation, template: ChatTemplate) -> None
             conversation.notes.add(notes.unused(f"a turn's {name}"))
 
 
-def review_turns(
-    conversation: Conversation, template: ChatTemplate, anchored: Anchored, rendering: Rendering, keeps_questions: bool
-) -> None:
-    turns = conversation.turns
-    last_question = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=-1)
-    last_answer = conversation.last_answer
-    for index, (turn, anchors) in enumerate(zip(turns, anchored.by_turn, strict=True)):
-        lost = [anchor for anchor in anchors if anchor not in rendering.places]
-        if not lost or turn.is_empty or (turn.role == "user" and not keeps_questions):
-            continue
-        if turn.role != "assistant":
-            extent = "turn" if lost == anchors else "a part of turn"
-            raise BadRecordError(f"{template.name} leaves out {extent} {index + 1}, which has the role {turn.role}.")
-        what = _what_is_lost(turn, anchors, lost)
-        is_last = index == last_answer and index > last_question and turn.supervised
-        if what == "reasoning" and not is_last:
-            conversation.notes.add(notes.EARLIER_REASONING)
-        elif what == "text" and turn.tool_calls and not is_last:
-            conversation.notes.add(notes.TEXT_BESIDE_CALLS)
-        else:
-            which = ", its last answer" if is_last else ""
-            raise BadRecordError(
-                f"{template.name} drops the {what} of turn {index + 1}{which}. "
-                f"{_ANOTHER_TEMPLATE}, or take it out of the data."
-            )
+class Omissions:
+    """The parts of a conversation's turns that one rendering of it lacks."""
 
+    def __init__(
+        self,
+        conversation: Conversation,
+        template: ChatTemplate,
+        anchored: Anchored,
+        rendering: Rendering,
+        is_built_in: bool,
+    ) -> None:
+        """`is_built_in` allows for LLaVA's `plain` template, which reduces a question to its pictures on purpose."""
+        self._conversation = conversation
+        self._template = template
+        self._anchored = anchored
+        self._rendering = rendering
+        self._is_built_in = is_built_in
 
-def _what_is_lost(turn: Turn, anchors: list[Anchor], lost: list[Anchor]) -> str:
-    if calls := [anchor for anchor in lost if anchor.part == "tool_calls"]:
-        return "tool calls" if len(calls) == len(turn.tool_calls) else "further tool calls"
-    content = [anchor for anchor in anchors if anchor.part == "content"]
-    # Reasoning that is written into the content comes first, and ends with a tag.
-    is_text_lost = content and content[-1] in lost and "</" not in (turn.content or "")[content[-1].offset :]
-    return "text" if is_text_lost else "reasoning"
+    def review(self, indices: Iterable[int], trained: Collection[int] = (), last: int | None = None) -> None:
+        """Raise an error if one of those turns has lost what it needs.
+
+        The `trained` answers need their reasoning, and the `last` answer needs everything.
+        """
+        name = self._template.name
+        trained = set(trained)
+        for index in indices:
+            turn = self._conversation.turns[index]
+            lost = self._lost(index)
+            if not lost or (turn.role == "user" and self._is_built_in):
+                continue
+            if turn.role != "assistant":
+                extent = "turn" if lost == self._anchored.by_turn[index] else "a part of turn"
+                raise BadRecordError(f"{name} leaves out {extent} {index + 1}, which has the role {turn.role}.")
+            what = self.lost_part(index)
+            if what == "text" and turn.tool_calls and index != last:
+                if index in trained:
+                    self._conversation.notes.add(notes.TEXT_BESIDE_CALLS)
+            elif what != "reasoning" or index in trained or index == last:
+                which = ", its last answer" if index == last else ""
+                raise BadRecordError(
+                    f"{name} drops the {what} of turn {index + 1}{which}. "
+                    f"{_ANOTHER_TEMPLATE}, or take it out of the data."
+                )
+
+    def lost_part(self, index: int) -> str | None:
+        """Name the most important part that an answer has lost, or return None if it is whole."""
+        turn = self._conversation.turns[index]
+        if not (lost := self._lost(index)):
+            return None
+        if calls := [anchor for anchor in lost if anchor.part == "tool_calls"]:
+            return "tool calls" if len(calls) == len(turn.tool_calls) else "further tool calls"
+        content = [anchor for anchor in self._anchored.by_turn[index] if anchor.part == "content"]
+        # Reasoning that is written into the content comes first, and ends with a tag.
+        is_text_lost = content and content[-1] in lost and "</" not in (turn.content or "")[content[-1].offset :]
+        return "text" if is_text_lost else "reasoning"
+
+    def _lost(self, index: int) -> list[Anchor]:
+        if self._conversation.turns[index].is_empty:
+            return []
+        return [anchor for anchor in self._anchored.by_turn[index] if anchor not in self._rendering.places]

@@ -12,6 +12,7 @@ PREFILL = re.compile(r"(?:[<\[][^<>\[\]\s]*(?:think|thought|reason|channel)[^<>\
 """The part of a generation prompt that opens the reasoning for the model, or closes it at once."""
 OPENING_TOKEN = re.compile(r"<\|\w+\|>")
 """What ends an answer in GLM's templates: the token that opens the next turn."""
+_LONGEST_PREFILL = 256
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class TurnMarks:
     """What ends an answer at the conversation's end. It is empty if only the next turn's opening ends one."""
     footer: str
     """What follows that."""
+    call_end: str
+    """What ends a turn of tool calls, such as <|observation|> or <|call|>. It is empty if the template has no such."""
 
     @classmethod
     def of(cls, template: ChatTemplate, may_end_in_whitespace: bool) -> "TurnMarks":
@@ -38,7 +41,42 @@ class TurnMarks:
         after = template.render(Conversation([QUESTION, answer, QUESTION, Turn("assistant", "!")])).rpartition(PROBE)[2]
         end, last_end = _ends(template, after, after_last if may_end_in_whitespace else after_last.rstrip())
         footer = after_last.removeprefix(last_end).rstrip()
-        return cls(*_header_and_prefill(template, before), _earlier_prefill(template), end, last_end, footer)
+        call_end = _call_end(template, last_end, footer)
+        return cls(*_header_and_prefill(template, before), _earlier_prefill(template), end, last_end, footer, call_end)
+
+    @property
+    def opening(self) -> str:
+        """A pattern for the start of the next turn, which ends an answer where `last_end` is empty."""
+        return "|".join([OPENING_TOKEN.pattern, *(re.escape(end.strip()) for end in (self.end, self.call_end) if end)])
+
+
+def split_prefill(prompt: str) -> tuple[str, str]:
+    """Return `prompt` without its prefill, and the prefill."""
+    prefill = PREFILL.search(prompt, max(len(prompt) - _LONGEST_PREFILL, 0))
+    return (prompt[: prefill.start()], prefill[0]) if prefill else (prompt, "")
+
+
+def _call_end(template: ChatTemplate, last_end: str, footer: str) -> str:
+    def after_calls(count: int, *later: Turn) -> str:
+        calls = [{"id": "123456789", "type": "function", "function": {"name": PROBE, "arguments": {"a": "b"}}}] * count
+        text = template.render(Conversation([QUESTION, Turn("assistant", None, tool_calls=calls), *later]))
+        return text.partition(PROBE)[2].rstrip().removesuffix(footer).rstrip()
+
+    try:
+        alone = after_calls(1)
+        if not last_end:
+            answered = after_calls(1, Turn("tool", "!"))
+            return (
+                _leading_marker(template, answered.removeprefix(alone)) if alone and answered.startswith(alone) else ""
+            )
+    except BadRecordError:
+        return ""
+    tags = TAG.findall(alone)
+    if not tags or not alone.endswith(tags[-1]) or tags[-1].startswith(("</", "[/")):
+        return ""
+    with suppress(BadRecordError):  # A tag that closes each call does not end the turn.
+        alone = after_calls(2)
+    return tags[-1] if alone.count(tags[-1]) == 1 and alone.endswith(tags[-1]) else ""
 
 
 def _header_and_prefill(template: ChatTemplate, before_answer: str) -> tuple[str, str]:
@@ -65,8 +103,8 @@ def _ends(template: ChatTemplate, after: str, after_last: str) -> tuple[str, str
     if after_last and after.startswith(after_last):
         end = after_last[: after_last.index(eos) + len(eos)] if eos and eos in after_last else after_last
         return end, end
-    if not after_last and (opening := OPENING_TOKEN.match(after)):
-        return opening[0], ""
+    if not after_last and (opening := _leading_marker(template, after)):
+        return opening, ""
     end = through_first_marker(template, after)
     last_end = through_first_marker(template, after_last)
     if not end or not last_end:
@@ -80,6 +118,16 @@ class NoEndMarkerError(BadRecordError):
 
 def through_first_marker(template: ChatTemplate, text: str) -> str:
     """`text` up to the end of its first added token or tag. Nothing if it has neither."""
-    tokens = sorted((each for each in template.tokenizer.backend.get_added_vocab() if each.strip()), key=len)
-    first = re.search("|".join([*map(re.escape, reversed(tokens)), TAG.pattern]), text)
+    first = _first_marker(template, text)
     return text[: first.end()] if first else ""
+
+
+def _leading_marker(template: ChatTemplate, text: str) -> str:
+    """Return the added token or tag that `text` starts with, and the whitespace before it."""
+    first = _first_marker(template, text)
+    return text[: first.end()] if first and not text[: first.start()].strip() else ""
+
+
+def _first_marker(template: ChatTemplate, text: str) -> re.Match[str] | None:
+    tokens = sorted((each for each in template.tokenizer.backend.get_added_vocab() if each.strip()), key=len)
+    return re.search("|".join([*map(re.escape, reversed(tokens)), TAG.pattern]), text)

@@ -1,0 +1,194 @@
+"""Lays a chat out so that each answer follows the very prompt that it would be generated from.
+
+Many templates write a turn differently once others follow it. Qwen3's drops its reasoning, and Mistral's moves the
+system text and the tools to the latest question. No single text then has every answer in its own context, so the chat
+becomes several sequences that start alike.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import takewhile
+
+from isotron.data.records.record import BadRecordError
+from isotron.data.text.chat.anchors import Anchored, Rendering, locate
+from isotron.data.text.chat.answers import AnswerFinder
+from isotron.data.text.chat.conversation import Conversation, Turn, unsupervised
+from isotron.data.text.chat.omissions import Omissions
+from isotron.data.text.chat.reasoning import CLOSING, split_reasoning, with_reasoning
+from isotron.data.text.chat.template import ChatTemplate
+from isotron.data.text.chat.turn_marks import TurnMarks, split_prefill
+from isotron.data.text.piece import Piece
+
+
+class ServedChat:
+    def __init__(self, conversation: Conversation, template: ChatTemplate, marks: TurnMarks, is_built_in: bool) -> None:
+        """`conversation` has at least one supervised answer."""
+        self._conversation = conversation
+        self._turns = conversation.turns
+        self._template = template
+        self._marks = marks
+        self._is_built_in = is_built_in
+        self._answers = [index for index, turn in enumerate(self._turns) if turn.supervised]
+        self._anchored, self._whole = locate(conversation, template)
+
+    def pieces(self, is_too_long: Callable[[str], bool]) -> list[Piece]:
+        """Return a piece for each sequence, in the chat's order. Each answer is supervised in exactly one of them."""
+        if all(map(self._is_served_by_the_whole, self._representative_answers())):
+            with suppress(BadRecordError):  # What the whole chat loses may be there when an answer is the last one.
+                return [self._closed(self._whole_piece(), self._turns[-1])]
+
+        pieces: list[Piece] = []
+        for piece in self._each_alone(is_too_long):
+            if pieces and self._goes_on_from(piece.text, pieces[-1].text):
+                before = pieces.pop()
+                piece = piece._replace(
+                    spans=[*before.spans, *piece.spans], excluded=[*before.excluded, *piece.excluded]
+                )
+            pieces.append(piece)
+        return pieces
+
+    def _whole_piece(self) -> Piece:
+        omissions = self._omissions(self._conversation, self._anchored, self._whole)
+        omissions.review(range(len(self._turns)), trained=self._answers, last=self._conversation.closing_answer)
+        return self._with_spans(self._conversation, self._anchored, self._whole)
+
+    def _representative_answers(self) -> list[int]:
+        """Return the first and the last answer of each kind.
+
+        Templates treat turns by their kind, and checking them all would cost the square of a chat's length.
+        """
+        roles = [None, *(turn.role for turn in self._turns), None]
+        last_question = self._conversation.last_question
+        by_kind: dict[object, list[int]] = {}
+        for index in self._answers:
+            turn = self._turns[index]
+            parts = bool(turn.reasoning), bool(turn.content), "</" in (turn.content or ""), min(len(turn.tool_calls), 2)
+            by_kind.setdefault((roles[index], roles[index + 2], index > last_question, parts), []).append(index)
+        return sorted({index for indices in by_kind.values() for index in (indices[0], indices[-1])})
+
+    def _is_served_by_the_whole(self, index: int) -> bool:
+        """Tell whether the whole chat's text has that answer and its prompt as they are when nothing follows them."""
+        prompt = self._prompt(index)
+        if prompt is not None and not self._whole.text.startswith(self._history(prompt)):
+            return False
+        try:
+            own = self._up_to(index)
+            if len(own.turns) == len(self._turns):
+                return True
+            return self._goes_on_from(
+                self._whole.text, self._template.render(own).rstrip() + self._closing(own.turns[-1])
+            )
+        except BadRecordError:  # Some templates refuse a greeting that no question follows.
+            return True
+
+    def _goes_on_from(self, text: str, earlier: str) -> bool:
+        return text.startswith(earlier.rstrip().removesuffix(self._marks.footer).rstrip())
+
+    def _each_alone(self, is_too_long: Callable[[str], bool]) -> Iterator[Piece]:
+        """Yield a piece for each answer, and one for the turns after the last answer.
+
+        An answer whose prompt alone is too long would be cut off, and is left out. Prompts only grow until the next
+        question, where the template may drop reasoning, and they grow from one question to the next.
+        """
+        *earlier, last = self._answers
+        checked_length = 0
+        is_skipping = False
+        for index in earlier:
+            follows_a_question = index > 0 and self._turns[index - 1].role == "user"
+            if is_skipping and not follows_a_question:
+                continue
+            piece = self._alone(index)
+            yield piece
+            prompt = piece.text[: piece.spans[0][0]]
+            if is_skipping or len(prompt) > 2 * checked_length:  # Each check tokenizes, so they are spaced out.
+                checked_length = len(prompt)
+                is_skipping = is_too_long(prompt)
+                if is_skipping and follows_a_question:
+                    break
+        yield self._alone(last)
+        if last < len(self._turns) - 1:
+            self._omissions(self._conversation, self._anchored, self._whole).review(range(last + 1, len(self._turns)))
+            yield Piece(self._whole.text)
+
+    def _alone(self, index: int) -> Piece:
+        """Return the generation prompt of that answer, followed by the answer as it is written in the last place."""
+        own = self._up_to(index)
+        anchored, rendering = locate(own, self._template)
+        omissions = self._omissions(own, anchored, rendering)
+        reasoning = None
+        if omissions.lost_part(index) == "reasoning" and CLOSING in self._template.tags:
+            # DeepSeek-R1's template drops even the last answer's reasoning, although the model writes it.
+            reasoning, answer = split_reasoning(own.turns[index])
+            own = own.with_turns([*own.turns[:index], answer, *own.turns[index + 1 :]])
+            anchored, rendering = locate(own, self._template)
+            omissions = self._omissions(own, anchored, rendering)
+        omissions.review([index], trained=[index], last=self._conversation.closing_answer)
+
+        prompt = self._prompt(index)
+        has_its_prompt = prompt is None or rendering.text.startswith(self._history(prompt))
+        if has_its_prompt:
+            omissions.review(range(index))
+        piece = self._closed(self._with_spans(own, anchored, rendering), own.turns[-1])
+        if not has_its_prompt:
+            piece = self._after_its_prompt(piece, index, rendering)
+        return piece if reasoning is None else with_reasoning(piece, reasoning, split_prefill(prompt or "")[1])
+
+    def _after_its_prompt(self, piece: Piece, index: int, rendering: Rendering) -> Piece:
+        """Replace the text before the answer's header with that of the generation prompt."""
+        asked = self._conversation.with_turns(self._turns[:index])
+        anchored, prompt = locate(asked, self._template, as_prompt=True)
+        self._omissions(asked, anchored, prompt).review(range(index))
+        start = piece.spans[0][0]
+        last = next((each for each in reversed(prompt.places) if rendering.places.get(each, start + 1) <= start), None)
+        prompt_stop, piece_start = (prompt.places[last], rendering.places[last]) if last else (0, 0)
+        header = self._marks.header
+        headers = prompt.text.rfind(header, prompt_stop), piece.text.rfind(header, piece_start, start)
+        if header.strip() and min(headers) >= 0:
+            prompt_stop, piece_start = headers
+        return piece.excerpt(piece_start, len(piece.text)).after(prompt.text[:prompt_stop])
+
+    def _up_to(self, index: int) -> Conversation:
+        """Return the chat as far as that answer, which alone is supervised.
+
+        Gemma 4 writes the tools' replies between a turn's calls and its text, so there they belong to the turn.
+        """
+        replies = list(takewhile(lambda turn: turn.role == "tool", self._turns[index + 1 :]))
+        is_nested = replies and max(self._places(index), default=0) > min(self._places(index + 1), default=2**62)
+        own = [self._turns[index], *(replies if is_nested else ())]
+        return self._conversation.with_turns([*unsupervised(self._turns[:index]), *own])
+
+    def _places(self, index: int) -> list[int]:
+        places = self._whole.places
+        anchors = [
+            each for each in self._anchored.by_turn[index] if each in places and each not in self._whole.repeated
+        ]
+        return [places[each] for each in anchors]
+
+    def _prompt(self, index: int) -> str | None:
+        """Return the generation prompt of that answer, or None if it has none, as a greeting may not."""
+        with suppress(BadRecordError):
+            return self._template.render(self._conversation.with_turns(self._turns[:index]), add_generation_prompt=True)
+        return None
+
+    def _history(self, prompt: str) -> str:
+        """Return `prompt` without its header and prefill. An answer may have its own, such as a speaker's name."""
+        return split_prefill(prompt)[0].removesuffix(self._marks.header).rstrip()
+
+    def _with_spans(self, conversation: Conversation, anchored: Anchored, rendering: Rendering) -> Piece:
+        finder = AnswerFinder(conversation.turns, self._template, self._marks, anchored, rendering)
+        return finder.piece(from_content=self._is_built_in)
+
+    def _closed(self, piece: Piece, last_turn: Turn) -> Piece:
+        """Add the token that the model stops with, if the template writes it only to open the next turn."""
+        if not last_turn.supervised or not (closing := self._closing(last_turn)):
+            return piece
+        *spans, (start, stop) = piece.spans
+        return piece._replace(text=piece.text[:stop] + closing, spans=[*spans, (start, stop + len(closing))])
+
+    def _closing(self, last_turn: Turn) -> str:
+        if self._marks.last_end or last_turn.role != "assistant":
+            return ""
+        return (self._marks.call_end if last_turn.tool_calls else "") or self._marks.end
+
+    def _omissions(self, conversation: Conversation, anchored: Anchored, rendering: Rendering) -> Omissions:
+        return Omissions(conversation, self._template, anchored, rendering, self._is_built_in)
