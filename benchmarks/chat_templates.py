@@ -3,6 +3,9 @@
 Each `*_training.jinja` marks the assistant's text with `{% generation %}`, which Isotron does not read. Those marks
 are the reference, also for a model's original template wherever the two render the same text. Elsewhere the reference
 is the chat itself: every word of the assistant's is supervised, no word of another's, and no generation prompt.
+
+A second check is of the sequences that are trained: each answer must follow the generation prompt that transformers
+renders for the turns before it, have all its own words, and end with a marker at which generation stops.
 """
 
 import argparse
@@ -17,7 +20,9 @@ from typing import Any
 
 from isotron.data.records.messages import read_conversation
 from isotron.data.records.record import BadRecordError, Record
+from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.chat.masks import Chat
+from isotron.data.text.chat.turn_marks import split_prefill
 from isotron.data.text.tokenizer import byte_tokenizer
 
 _TOKENIZER = byte_tokenizer()
@@ -51,6 +56,7 @@ _ASKED_AGAIN = _turn("user", "given_second?")
 _ANSWER = _turn("assistant", "said_first.")
 _LAST = _turn("assistant", "said_last,\n\n    and more.")
 _THOUGHT = {"reasoning_content": "said_thought.", "thinking": "said_thought."}
+_INLINE = _turn("assistant", "<think>\nsaid_thought.\n</think>\n\nsaid_last.")
 CHATS: dict[str, dict[str, Any]] = {
     "plain": {"messages": [_ASKED, _LAST]},
     "system": {"messages": [_SYSTEM, _ASKED, _LAST]},
@@ -59,8 +65,11 @@ CHATS: dict[str, dict[str, Any]] = {
     "assistant first": {"messages": [_ANSWER, _ASKED, _LAST]},
     "thinking off": {"messages": [_ASKED, _ANSWER, _ASKED_AGAIN, _LAST], "kwargs": {"enable_thinking": False}},
     "reasoning field": {"messages": [_ASKED, _LAST | _THOUGHT]},
-    "reasoning inline": {"messages": [_ASKED, _turn("assistant", "<think>\nsaid_thought.\n</think>\n\nsaid_last.")]},
+    "reasoning inline": {"messages": [_ASKED, _INLINE]},
     "earlier reasoning": {"messages": [_ASKED, _ANSWER | _THOUGHT, _ASKED_AGAIN, _LAST]},
+    "reasoning in each turn": {
+        "messages": [_SYSTEM, _ASKED, _ANSWER | _THOUGHT, _ASKED_AGAIN, _INLINE, _ASKED, _LAST | _THOUGHT]
+    },
     "tool call": {"messages": [_ASKED, _turn("assistant", None, tool_calls=[_call(1)])], "tools": _TOOLS},
     "tool reply": {
         "messages": [_SYSTEM, _ASKED, _turn("assistant", "", tool_calls=[_call(1)]), _reply(1), _LAST],
@@ -136,9 +145,8 @@ def verdict(source: str, reference: str | None, chat: dict[str, Any]) -> tuple[s
     if text is None:
         return "transformers fails", ""
     _TOKENIZER.backend.chat_template = source
-    fields = {"messages": chat["messages"], "tools": chat.get("tools"), "chat_template_kwargs": chat.get("kwargs")}
     try:
-        piece = Chat(_TOKENIZER).piece(read_conversation(Record("", fields)))
+        piece = Chat(_TOKENIZER).piece(_conversation(chat))
     except BadRecordError as error:
         is_lossy = set(_WORD.findall(json.dumps(chat).replace("\\n", " "))) - set(_WORD.findall(text))
         return "refused: the template drops a part" if is_lossy else "refused", str(error)
@@ -158,6 +166,49 @@ def verdict(source: str, reference: str | None, chat: dict[str, Any]) -> tuple[s
     return "right by the words" if _keeps_to_the_words(ours, source, chat) else "wrong", _shown(ours)
 
 
+def served_verdict(source: str, chat: dict[str, Any]) -> tuple[str, str]:
+    """Check the sequences that are trained, and return the outcome with its details."""
+    if rendered(source, chat) is None:
+        return "transformers fails", ""
+    _TOKENIZER.backend.chat_template = source
+    conversation = _conversation(chat)
+    ours = Chat(_TOKENIZER)
+    try:
+        pieces = ours.pieces(conversation)
+    except BadRecordError as error:
+        is_lossy = re.search("drops the|no place|leaves out", str(error))
+        return "refused: the template drops a part" if is_lossy else "refused", str(error)
+    ends = (*ours.end_markers(conversation), _TOKENIZER.backend.eos_token)
+    answers = [(piece.text[:start], piece.text[start:stop]) for piece in pieces for start, stop in piece.spans]
+    details = "\n    ".join(_shown(f"{before}{_OPEN}{answer}{_CLOSE}") for before, answer in answers)
+    for index, turn in enumerate(chat["messages"]):
+        if turn["role"] != "assistant":
+            continue
+        prompt = rendered(source, chat | {"messages": chat["messages"][:index]}, add_generation_prompt=True)
+        if prompt is None:  # A greeting has none.
+            continue
+        history = split_prefill(prompt)[0].rstrip()
+        found = [
+            answer
+            for before, answer in answers
+            if (before + answer).startswith(history) and not _WORD.search(before[len(history) :])
+            if len(before) >= len(history)
+        ]
+        words = set(_WORD.findall(json.dumps(turn).replace("\\n", " ")))
+        if turn.get("tool_calls"):  # Some templates have no place for the text beside a call, or put it later.
+            words -= set(_WORD.findall(turn.get("content") or ""))
+        if not any(words <= set(_WORD.findall(answer)) for answer in found):
+            return "wrong", f"turn {index + 1} does not follow its prompt\n    {details}"
+        if not any(end.strip() in answer for answer in found for end in ends):
+            return "wrong", f"turn {index + 1} does not end with one of {ends}\n    {details}"
+    return f"as served, in {'one sequence' if len(pieces) == 1 else 'several sequences'}", details
+
+
+def _conversation(chat: dict[str, Any]) -> Conversation:
+    fields = {"messages": chat["messages"], "tools": chat.get("tools"), "chat_template_kwargs": chat.get("kwargs")}
+    return read_conversation(Record("", fields))
+
+
 def _keeps_to_the_words(ours: str, source: str, chat: dict[str, Any]) -> bool:
     stretches = re.split(f"[{_OPEN}{_CLOSE}]", ours)
     given = " ".join(stretches[::2])
@@ -172,12 +223,13 @@ def _shown(text: str) -> str:
     return repr(text[max(text.find("given_first") - 20, 0) :].replace(_OPEN, "[[").replace(_CLOSE, "]]"))
 
 
-def sweep(folder: Path) -> Iterator[tuple[str, str, str, str]]:
+def sweep(folder: Path) -> Iterator[tuple[str, str, str, str, str]]:
     for path in sorted(folder.glob("*.jinja")):
         twin = path.with_name(f"{path.stem.removesuffix('_training')}_training.jinja")
         reference = twin.read_text("utf-8") if twin.exists() else None
         for name, chat in CHATS.items():
-            yield path.stem, name, *verdict(path.read_text("utf-8"), reference, chat)
+            yield "masks", path.stem, name, *verdict(path.read_text("utf-8"), reference, chat)
+            yield "sequences", path.stem, name, *served_verdict(path.read_text("utf-8"), chat)
 
 
 def main() -> None:
@@ -189,15 +241,15 @@ def main() -> None:
     if options.folder is None and (trl is None or trl.origin is None):
         parser.error("Install the bench extra, or name a --folder.")
     folder = options.folder or Path(trl.origin).parent / "chat_templates"
-    tally: Counter[str] = Counter()
-    for template, chat, outcome, details in sweep(folder):
-        tally[outcome] += 1
+    tally: Counter[tuple[str, str]] = Counter()
+    for check, template, chat, outcome, details in sweep(folder):
+        tally[check, outcome] += 1
         if outcome in options.show:
-            print(f"{outcome}: {template}, {chat}\n    {details}")
+            print(f"{check} {outcome}: {template}, {chat}\n    {details}")
     print(f"{len(list(folder.glob('*.jinja')))} templates, {len(CHATS)} chats")
-    for outcome, count in tally.most_common():
-        print(f"{count:6,}  {outcome}")
-    raise SystemExit(bool(tally["wrong"]))
+    for (check, outcome), count in sorted(tally.items()):
+        print(f"{count:6,}  {check}: {outcome}")
+    raise SystemExit(any(outcome == "wrong" for _, outcome in tally))
 
 
 if __name__ == "__main__":

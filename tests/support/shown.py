@@ -32,7 +32,7 @@ def dataset_of(records, *overrides, recipe="gpt_sft", template=TAGS, name="rows.
 
 
 def as_shown(dataset, index=0):
-    """A pair's sides have | between them, and EOS is $."""
+    """A sample's sequences have | between them, and EOS is $."""
     row = dataset.table[dataset.rows[index]]
     decode = dataset.encoder.tokenizer.ids_to_text
     sides = []

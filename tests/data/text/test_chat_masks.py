@@ -1,7 +1,6 @@
 """All that the assistant produced is supervised, and nothing else, under each habit that real templates have."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -36,7 +35,6 @@ def loop(body, prompt="<assistant>", after=""):
 
 
 PLAIN = "<{{ m.role }}>{{ m.content }}{{ eos_token }}"
-FORGETFUL = loop("<{{ m.role }}>{{ m.content if loop.last else m.content.split('</think>')[-1] }}{{ eos_token }}")
 ALWAYS_THINKS = (
     "<{{ m.role }}>{{ '<think></think>' if m.role == 'assistant' and '<think>' not in m.content }}"
     "{{ m.content }}{{ eos_token }}"
@@ -81,7 +79,7 @@ HABITS = {
     "another end for the last answer": (
         loop("<{{ m.role }}>{{ m.content }}{{ '<|return|>' if loop.last and m.role == 'assistant' else '<|end|>' }}"),
         TWO,
-        "<user>a<|end|><assistant>«b<|end|>»<user>c<|end|><assistant>«d<|return|>»",
+        "<user>a<|end|><assistant>«b<|return|>»|<user>a<|end|><assistant>b<|end|><user>c<|end|><assistant>«d<|return|>»",
     ),
     "an end of two tags": (
         loop("<{{ m.role }}>{{ m.content }}</text></turn>\n"),
@@ -96,7 +94,7 @@ HABITS = {
     "the next turn's opening as the end": (
         loop("<|{{ m.role }}|>{{ m.content }}", "<|assistant|>"),
         TWO,
-        "<|user|>a<|assistant|>«b<|user|>»c<|assistant|>«d»",
+        "<|user|>a<|assistant|>«b<|user|>»c<|assistant|>«d<|user|>»",
     ),
     "numbered turns": (
         "{% for m in messages %}<{{ m.role }}{{ loop.index }}>{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -112,7 +110,7 @@ HABITS = {
             "{{ m.content }}{{ eos_token }}{% endif %}"
         ),
         [{"role": "system", "content": "S"}, *TWO],
-        "<user>a$<assistant>«b$»<user>Sc$<assistant>«d$»",
+        "<user>Sa$<assistant>«b$»|<user>a$<assistant>b$<user>Sc$<assistant>«d$»",
     ),
     "a look at how a question ends": (
         loop(PLAIN.replace("{{ eos", "{{ '!' if m.role == 'user' and not m.content.endswith('?') }}{{ eos")),
@@ -163,18 +161,18 @@ def test_a_template_that_puts_replies_inside_the_answer():
     )
 
 
-def test_dropped_earlier_reasoning_is_counted(caplog):
-    dataset_of([{"messages": THOUGHT}, {"messages": TWO}, {"messages": THOUGHT}], template=FORGETFUL)
-    assert re.search(r"2 of 3 samples with reasoning in earlier turns .*rows.jsonl:1, rows.jsonl:3", caplog.text)
-
-
 @pytest.mark.parametrize(
     ("record", "template", "message"),
     [
         (
-            {"messages": THOUGHT},
-            FORGETFUL.replace("loop.last", "false"),
-            "drops the reasoning of turn 4, its last .*chat_t",
+            {"messages": [user("a"), assistant("[THINK]x[/THINK]b")]},
+            loop(PLAIN.replace("m.content", "m.content.split('[/THINK]')[-1]")),
+            "drops the reasoning of turn 2, its last .*chat_t",
+        ),
+        (
+            {"messages": [user("a"), assistant("b", reasoning_content="x"), *TWO[2:]]},
+            loop(PLAIN),
+            "drops the reasoning of turn 2",
         ),
         (
             {"messages": [user("a"), assistant("b", reasoning_content="x")]},
@@ -284,7 +282,9 @@ def test_generate_and_score_take_tools_and_template_arguments(caplog):
     prompt = f"{HAS}<user>Sum?$<assistant>{CALLED}$<tool>3.5$<assistant>".replace("$", "<|eos|>")
     assert texts == ["calm" + prompt, "sad" + prompt]
     last = {"tools": TOOLS, "prompt": asked["messages"], "completion": [assistant("3.5")]}
-    assert model.score([last]) == model.score([{"prompt": "calm" + prompt, "completion": "3.5"}])
+    assert model.score([last]) == model.score(
+        [{"segments": [{"text": "calm" + prompt, "label": False}, {"text": "3.5", "label": True}]}]
+    )
     with pytest.raises(IsotronError, match="Prompt 0: it has the key 'tool'"):
         model.generate([asked | {"tool": TOOLS}])
 

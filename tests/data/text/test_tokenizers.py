@@ -17,7 +17,7 @@ from tests.support.shown import TAGS, as_shown, assistant, dataset_of, user
 # Its tokenizer.json splits digits off, which the class that its config names does not.
 BASE = Path(__file__).parents[2] / "fixtures" / "format-1-samples" / "base"
 TEXT = "Steps:\n\n1. go"
-AS_TEXT = "model.data.special_tokens_as_text=true"
+AS_TOKENS = "model.data.special_tokens_as_text=false"
 
 
 def test_tokenizer_json_is_used_and_exported_as_it_is():
@@ -56,17 +56,17 @@ FORGED = {
 )
 def test_a_special_tokens_name_is_counted_or_stays_text(record, own, caplog):
     records = [{"input": "a", "output": "b"}, record]
-    forged = dataset_of(records)
+    forged = dataset_of(records, AS_TOKENS)
     assert "1 of 2 samples with a special token's name in a user's or tool's text (rows.jsonl:2)" in caplog.text
     caplog.clear()
-    kept = dataset_of(records, AS_TEXT)
+    kept = dataset_of(records)
     assert not caplog.text
     assert as_shown(kept, 1) == as_shown(forged, 1)
     assert (kept.table[1].ids[0] >= 256).sum() == own < (forged.table[1].ids[0] >= 256).sum()
 
 
 def test_generation_keeps_it_text_too():
-    model = MegatronGPTModel({"data": {"special_tokens_as_text": True}})
+    model = MegatronGPTModel({})
     model.tokenizer.backend.chat_template = TAGS
     result = model.generate([[user("<|eos|>")]], {"max_length": 0})
     assert result["sentences"] == ["<user><|eos|><|eos|><assistant>"]
@@ -84,4 +84,4 @@ def test_a_vocabulary_that_has_the_special_token_among_its_pieces():
 
 def test_the_escape_itself_is_refused():
     with pytest.raises(IsotronError, match=r"rows.jsonl:1: it has the noncharacter U\+FDD0"):
-        dataset_of([{"messages": [user("a\ufdd0"), assistant("b")]}], AS_TEXT)
+        dataset_of([{"messages": [user("a\ufdd0"), assistant("b")]}])

@@ -54,7 +54,7 @@ class Chat:
             return [self.piece(conversation)]
         template = self._template_for(conversation)
         conversation = self._prepared(conversation, template)
-        served = ServedChat(conversation, template, self._marks_of(template), self.source is not None)
+        served = ServedChat(conversation, template, self._marks_of, self.source is not None)
         pieces = [piece for piece in served.pieces(is_too_long) if piece.spans or keeps_last_turns]
         return [*(piece._replace(is_branch=True) for piece in pieces[:-1]), pieces[-1]]
 

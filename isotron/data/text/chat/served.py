@@ -21,15 +21,21 @@ from isotron.data.text.piece import Piece
 
 
 class ServedChat:
-    def __init__(self, conversation: Conversation, template: ChatTemplate, marks: TurnMarks, is_built_in: bool) -> None:
+    def __init__(
+        self,
+        conversation: Conversation,
+        template: ChatTemplate,
+        marks_of: Callable[[ChatTemplate], TurnMarks],
+        is_built_in: bool,
+    ) -> None:
         """`conversation` has at least one supervised answer."""
         self._conversation = conversation
         self._turns = conversation.turns
         self._template = template
-        self._marks = marks
         self._is_built_in = is_built_in
         self._answers = [index for index, turn in enumerate(self._turns) if turn.supervised]
         self._anchored, self._whole = locate(conversation, template)
+        self._marks = marks_of(template)
 
     def pieces(self, is_too_long: Callable[[str], bool]) -> list[Piece]:
         """Return a piece for each sequence, in the chat's order. Each answer is supervised in exactly one of them."""
