@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from isotron.configs.architecture import Options
-from isotron.configs.architecture.bert import Pooling, ProblemType
+from isotron.configs.architecture.bert import Pooling, ProblemType, Similarity
 from isotron.configs.data import SPLITS, Formatting, Names, RecordData
 from isotron.configs.section import Count, Positive
 
@@ -18,6 +18,8 @@ _PROMPT_KEYS = ("prompt_template", "add_bos", "add_eos", "truncation_field")
 class LabelOptions(Options):
     labels: Names | None = None
     new_head: bool = False
+    no_label: Names | None = None
+    """The values that mean that a row has no label. None is the usual ones."""
 
     def problems(self) -> Iterator[str]:
         if self.labels is not None and not 0 < len(self.labels) == len(set(self.labels)):
@@ -40,7 +42,14 @@ class EmbedOptions(Options):
     task: Literal["embed"] = "embed"
     pooling: Pooling | None = None
     normalize_embeddings: bool | None = None
-    similarity_scale: Positive = 20.0
+    similarity_fn_name: Similarity | None = None
+    similarity_scale: Positive | None = None
+    prompts: dict[str, str] = field(default_factory=dict)
+    """Each replaces the restored model's prompt of the same name."""
+    default_prompt_name: str | None = None
+    """None is the restored model's, and an empty name is no default."""
+    include_prompt: bool | None = None
+    min_positive_score: Positive | None = None
     recall_at: tuple[Count, ...] = (1, 5, 10)
 
 
@@ -50,6 +59,8 @@ class TextData(RecordData):
 
     text_key: str | None = None
     text_pair_key: str | None = None
+    special_tokens_as_text: bool = False
+    """An encoder has no turn to forge, and users write "title [SEP] abstract" on purpose."""
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()

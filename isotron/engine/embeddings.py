@@ -4,16 +4,20 @@ The batch is embedded without gradients, and the loss is differentiated by those
 runs again, with the same dropout, and goes back from its own part of that gradient.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from isotron.configs.architecture import BertHead
 from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.lazy_samples import LazySample
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
+from isotron.data.records.right_documents import RightDocuments, text_key
 from isotron.data.samples import main_term
 from isotron.engine.compat import mcore
 from isotron.engine.compat.kernel_settings import without_tf32
@@ -22,33 +26,49 @@ from isotron.engine.nn.output_layer import Scores
 from isotron.engine.parallel.groups import all_reduce
 from isotron.engine.step import Engine
 from isotron.losses import CrossEntropy
-from isotron.losses.contrastive import in_batch_losses, pooled
+from isotron.losses.contrastive import in_batch_losses, pooled, similarities
 
 SCORES_AT_ONCE = 2**22
+
+
+class Embedded(NamedTuple):
+    """One sample's query, document and negatives."""
+
+    keys: Sequence[int]
+    """Equal texts have equal keys."""
+    right: np.ndarray
+    """The keys of all of the query's right documents, in this row or any other."""
+    vectors: Tensor
 
 
 class EmbeddedBatch:
     """A sample's segments are its query, its document and its negatives. A masked sample has no part at all."""
 
-    def __init__(self, engine: Engine, batch: GlobalBatch, pooling: str, step: int | None) -> None:
+    def __init__(
+        self, engine: Engine, batch: GlobalBatch, head: BertHead, right_documents: RightDocuments, step: int | None
+    ) -> None:
         """With a `step`, the embeddings have that step's dropout. All ranks call it together, and get them all."""
         self._engine = engine
         self._batch = batch
-        self._pooling = pooling
+        self._head = head
         self._step = step
-        self._lengths = [list(counts.segments) if counts.num_targets else [] for counts in batch.counts]
+        self._lengths = list(map(_pooled_lengths, batch.lazy))
+        self._keys = [list(map(text_key, each.sequences())) for each in batch.lazy if not each.is_masked]
+        self._right = [right_documents.of(query, own) for query, own, *_ in self._keys]
         self._starts = np.cumsum([0, *map(len, self._lengths)])
         self.embeddings = torch.zeros(self._starts[-1], engine.hidden_size, device=engine.device)
         run = engine.forward_only if step is None else partial(engine.rehearse, step=step)
         run(batch, self._keep)
         all_reduce(self.embeddings, engine.groups.data, engine.groups.pipeline)
 
-    def by_sample(self) -> tuple[Tensor, ...]:
-        return self.embeddings.cpu().split([len(lengths) for lengths in self._lengths])
+    def by_sample(self) -> list[Embedded]:
+        """Return the embeddings of each sample that is not masked, on the host."""
+        vectors = self._normalized(self.embeddings).cpu().split(list(map(len, self._keys)))
+        return [Embedded(*each) for each in zip(self._keys, self._right, vectors, strict=True)]
 
     @without_tf32()
     def losses(self, scale: float) -> LossAccumulator:
-        """With a step, it also leaves the gradient of their mean in the engine's buffers."""
+        """Compute each query's loss. With a step, also leave the gradient of their mean in the engine's buffers."""
         engine = self._engine
         replicas = engine.groups.replicas
         accumulator = LossAccumulator(self._batch, CrossEntropy(), {}, engine.groups, engine.device)
@@ -62,9 +82,16 @@ class EmbeddedBatch:
         embeddings = self.embeddings.detach().requires_grad_(is_training)
         gradient = torch.zeros_like(self.embeddings)
         own = torch.arange(len(valid)).tensor_split(replicas.size())[replicas.rank()]
-        for rows in own.split(max(SCORES_AT_ONCE // max(len(documents), 1), 1)) if len(own) else ():
+        similarity = self._head.similarity_fn_name
+        # On a GPU, the backward pass of Manhattan distances holds a whole vector for each score.
+        row_size = len(documents) * (engine.hidden_size if similarity == "manhattan" else 1)
+        document_keys = np.array([key for keys in self._keys for key in keys[1:]], np.int64)
+        for rows in own.split(max(SCORES_AT_ONCE // max(row_size, 1), 1)) if len(own) else ():
             own_queries, own_positives = (to_device(each[rows], engine.device) for each in (queries, positives))
-            losses = in_batch_losses(embeddings[own_queries], embeddings[documents], own_positives, scale)
+            vectors = self._normalized(embeddings)
+            logits = scale * similarities(vectors[own_queries], vectors[documents], similarity)
+            excluded = np.stack([self._not_negatives(row, document_keys) for row in rows.tolist()])
+            losses = in_batch_losses(logits, own_positives, to_device(torch.from_numpy(excluded), engine.device))
             accumulator.add_samples(valid[rows], losses.detach())
             if is_training:
                 gradient += torch.autograd.grad(losses.sum() / len(valid), embeddings)[0]
@@ -72,12 +99,21 @@ class EmbeddedBatch:
             engine.backward_from(self._batch, partial(self._replay, all_reduce(gradient, replicas)), self._step)
         return accumulator
 
+    def _not_negatives(self, row: int, document_keys: np.ndarray) -> np.ndarray:
+        """Mark the documents that are right for that query, or are the query's own text."""
+        return np.isin(document_keys, self._right[row]) | (document_keys == self._keys[row][0])
+
+    def _normalized(self, embeddings: Tensor) -> Tensor:
+        """Normalize as the served model does. A cosine does that by itself."""
+        is_needed = self._head.normalize and self._head.similarity_fn_name != "cosine"
+        return torch.nn.functional.normalize(embeddings, dim=1) if is_needed else embeddings
+
     def _keep(self, micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
         self.embeddings[self._rows(micro_batch)] = self._pooled(micro_batch, output)
         return self.embeddings.new_zeros(())
 
     def _replay(self, gradient: Tensor, micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
-        """Not the loss, but something that has its gradient."""
+        """Compute GradCache's surrogate loss: the embeddings times their cached gradients."""
         return (self._pooled(micro_batch, output) * gradient[self._rows(micro_batch)]).sum()
 
     def _pooled(self, micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
@@ -90,7 +126,7 @@ class EmbeddedBatch:
             places = targets.mask.flatten().cumsum(0)[targets.whole_index] - 1
             whole = hidden.new_zeros(sum(lengths), hidden.shape[1]).index_put((places,), hidden)
             hidden = mcore.tensor_parallel.reduce_from_tensor_model_parallel_region(whole, context)
-        return pooled(hidden, self._on_device(lengths), self._pooling) if lengths else hidden
+        return pooled(hidden, self._on_device(lengths), self._head.pooling) if lengths else hidden
 
     def _rows(self, micro_batch: MicroBatch) -> Tensor:
         starts = self._starts
@@ -98,3 +134,10 @@ class EmbeddedBatch:
 
     def _on_device(self, numbers: list[int] | np.ndarray) -> Tensor:
         return to_device(torch.as_tensor(numbers, dtype=torch.long), self._engine.device)
+
+
+def _pooled_lengths(sample: LazySample) -> list[int]:
+    """Count the pooled tokens of each text, which are the supervised ones. A prompt may be left out."""
+    if sample.is_masked:
+        return []
+    return np.bincount(sample.counts.sequence_index[sample.mask]).tolist()

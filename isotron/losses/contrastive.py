@@ -17,7 +17,18 @@ def pooled(hidden: Tensor, lengths: Tensor, pooling: str) -> Tensor:
     return empty.scatter_reduce(0, texts[:, None].expand_as(hidden), hidden, "amax", include_self=False)
 
 
-def in_batch_losses(queries: Tensor, documents: Tensor, positives: Tensor, scale: float) -> Tensor:
-    """For each query, the cross-entropy of finding its own among all documents, by their scaled cosines."""
-    cosines = functional.normalize(queries, dim=1) @ functional.normalize(documents, dim=1).T
-    return functional.cross_entropy(scale * cosines, positives, reduction="none")
+def similarities(queries: Tensor, documents: Tensor, name: str) -> Tensor:
+    """Compare every query with every document, as sentence-transformers' function of that name does."""
+    if name == "cosine":
+        return functional.normalize(queries, dim=1) @ functional.normalize(documents, dim=1).T
+    if name == "dot":
+        return queries @ documents.T
+    if name == "euclidean":  # cdist subtracts squared norms, which loses the short distances in fp32.
+        return -torch.cdist(queries.double(), documents.double()).to(queries.dtype)
+    return -torch.cdist(queries, documents, p=1)
+
+
+def in_batch_losses(logits: Tensor, positives: Tensor, excluded: Tensor) -> Tensor:
+    """Compute each query's cross-entropy of finding its own document among those that are not `excluded` for it."""
+    others = excluded.scatter(1, positives[:, None], False)
+    return functional.cross_entropy(logits.masked_fill(others, -torch.inf), positives, reduction="none")

@@ -7,14 +7,14 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from isotron.configs.architecture import BertArchitecture
+from isotron.configs.architecture import BertArchitecture, BertHead
 from isotron.configs.architecture.bert import Pooling
 from isotron.data.samples import Sample
 from isotron.engine.networks.bert import BertNetwork
 from isotron.engine.nn.layers import Stage
 from isotron.errors import IsotronError
+from isotron.losses.contrastive import similarities
 from isotron.models import bert_serving as serving
-from isotron.models.adapters_and_reference import open_adapters
 from isotron.models.base import MegatronModel
 from isotron.models.inputs import as_list, padded_samples
 from isotron.models.spec import ModelSpec
@@ -36,9 +36,7 @@ class BertSpec(ModelSpec[BertArchitecture]):
 
     def restored_architecture(self) -> BertArchitecture | None:
         """Adapters bring their head, and its labels."""
-        restored = super().restored_architecture()
-        adapters = restored and open_adapters(self.config.peft, self.bases, self.kind, restored)
-        return adapters.architecture if adapters else restored
+        return self.adapters.architecture if self.adapters else super().restored_architecture()
 
 
 class MegatronBertModel(MegatronModel):
@@ -86,7 +84,8 @@ class MegatronBertModel(MegatronModel):
     def classify(self, texts: Iterable[str], text_pairs: Iterable[str] | None = None) -> list[dict[str, Any]]:
         """For each text or pair, its `label` and its `logits` and, unless it is a number, its `probabilities`.
 
-        The label is a name, a list of names or a number, as it was in training.
+        The label is a name, a list of names or a number, as it was in training. A reranker also gives the `score`
+        that sentence-transformers' `CrossEncoder.predict` does.
         """
         return serving.classify(self._runtime, texts, text_pairs)
 
@@ -97,14 +96,40 @@ class MegatronBertModel(MegatronModel):
         """
         return serving.tag(self._runtime, texts)
 
-    def embed(self, texts: Iterable[str], pooling: Pooling | None = None) -> Tensor:
-        """`[texts, hidden]`. An embedding model has its own pooling and normalisation. Any other takes the mean."""
+    def embed(
+        self,
+        texts: Iterable[str],
+        pooling: Pooling | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+    ) -> Tensor:
+        """Embed texts as `[texts, hidden]`, after `prompt`, the model's prompt of that name, or its default prompt.
+
+        An embedding model has its own pooling and normalisation. Any other takes the mean.
+        """
         if pooling not in (None, *get_args(Pooling)):
             raise IsotronError(f"pooling is {pooling!r}, but should be mean or cls, or else max or lasttoken.")
+        prompt = serving.chosen_prompt(self._head, prompt_name, prompt)
         if isinstance(self._spec.task, EmbedTask):
-            return serving.embed(self._runtime, texts, pooling)
-        states = serving.hidden_states(self._runtime, self._samples(texts))
+            return serving.embed(self._runtime, texts, pooling, prompt)
+        states = serving.hidden_states(self._runtime, self._samples(texts, prompt))
         return serving.pooled_each(states, pooling or "mean", self._spec.architecture.hidden_size)
+
+    def embed_query(self, texts: Iterable[str]) -> Tensor:
+        """Embed texts with the prompt that training gives a query."""
+        return self.embed(texts, prompt=self._head.query_prompt)
+
+    def embed_document(self, texts: Iterable[str]) -> Tensor:
+        """Embed texts with the prompt that training gives a document."""
+        return self.embed(texts, prompt=self._head.document_prompt)
+
+    def similarity(self, queries: Tensor, documents: Tensor) -> Tensor:
+        """Compare two sets of embeddings by the model's own function, as `[queries, documents]`."""
+        return similarities(torch.atleast_2d(queries), torch.atleast_2d(documents), self._head.similarity_fn_name)
+
+    @property
+    def _head(self) -> BertHead:
+        return self._spec.architecture.head or BertHead(task="embed")
 
     def _candidates(self, ids: list[int], probabilities: list[float]) -> list[dict[str, Any]]:
         return [
@@ -112,7 +137,8 @@ class MegatronBertModel(MegatronModel):
             for token_id, probability in zip(ids, probabilities, strict=True)
         ]
 
-    def _samples(self, texts: Iterable[str]) -> list[Sample]:
+    def _samples(self, texts: Iterable[str], prompt: str = "") -> list[Sample]:
         context = self._spec.data_context
-        encoded = [encode_text(text, f"Text {i}", context) for i, text in enumerate(as_list(texts, "texts"))]
+        prompted = [prompt + text if isinstance(text, str) else text for text in as_list(texts, "texts")]
+        encoded = [encode_text(text, f"Text {i}", context) for i, text in enumerate(prompted)]
         return [Sample(origin="", tokens=tokens, labels={}) for tokens in encoded]

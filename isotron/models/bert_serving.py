@@ -1,7 +1,8 @@
 """What an application asks of a BERT: labels, tags and embeddings. Texts are read as they were in training."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from tokenizers.pre_tokenizers import BertPreTokenizer
 from torch import Tensor
 
 from isotron.configs.architecture import BertHead
+from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT
 from isotron.data.batching.micro_batches import unweighted_batch
 from isotron.data.grouping import in_batches
 from isotron.data.records.record import errors_at
 from isotron.data.records.texts import TextEncoder, text_piece
 from isotron.data.samples import Sample
+from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError, first_few
 from isotron.losses.contrastive import pooled
 from isotron.models.inputs import as_list
@@ -35,9 +38,22 @@ def classify(runtime: Runtime, texts: Iterable[str], text_pairs: Iterable[str] |
         columns.append(as_list(text_pairs, "text_pairs"))
         if len(columns[0]) != len(columns[1]):
             raise IsotronError(f"There are {len(columns[0])} texts and {len(columns[1])} text_pairs.")
-    samples = _framed(encoder, list(zip(*columns, strict=True)))
+
+    def tokenized(row: Sequence[Any]) -> list[Piece]:
+        return encoder.tokenized([text_piece(text, what) for text, what in zip(row, ("it", "its pair"), strict=False)])
+
+    samples = _framed(encoder, list(zip(*columns, strict=True)), tokenized)
     logits = _head_logits(runtime, samples, [[0]] * len(samples))
-    return [_classified(encoder.head, row) for (row,) in logits]
+    return [_classified(encoder.head, row) | _cross_encoder_score(encoder.head, row) for (row,) in logits]
+
+
+def _cross_encoder_score(head: BertHead, logits: Tensor) -> dict[str, Any]:
+    """Give a reranker the value of `CrossEncoder.predict`."""
+    if len(logits) > 1 and head.activation is None:
+        return {}
+    name = head.activation or head.usual_activation
+    scores = logits.softmax(0) if name == "Softmax" else getattr(torch.nn, name)()(logits)
+    return {"score": scores.squeeze(0).tolist()}
 
 
 def _classified(head: BertHead, logits: Tensor) -> dict[str, Any]:
@@ -97,11 +113,26 @@ def _filled(words: Sequence[Sequence[int]], room: int) -> list[list[Sequence[int
     return parts
 
 
-def embed(runtime: Runtime, texts: Iterable[str], pooling: str | None) -> Tensor:
+def chosen_prompt(head: BertHead, prompt_name: str | None, prompt: str | None) -> str:
+    """Choose as `SentenceTransformer.encode` does: the prompt, or the one of that name, or the model's default."""
+    if prompt is not None and prompt_name is not None:
+        raise IsotronError("Give either a prompt or a prompt_name, and not both.")
+    if not isinstance(prompt, str | None):
+        raise IsotronError(f"prompt is {prompt!r}, but should be one text.")
+    if prompt_name is None:
+        return head.default_prompt if prompt is None else prompt
+    prompts = {QUERY_PROMPT: "", DOCUMENT_PROMPTS[0]: ""} | head.prompts
+    if prompt_name not in prompts:
+        raise IsotronError(f"The model has no prompt named {prompt_name!r}. It has {first_few(list(prompts), 10)}.")
+    return prompts[prompt_name]
+
+
+def embed(runtime: Runtime, texts: Iterable[str], pooling: str | None, prompt: str) -> Tensor:
     encoder = _encoder(runtime, "embed")
-    samples = _framed(encoder, [(text,) for text in as_list(texts, "texts")])
-    size = runtime.spec.architecture.hidden_size
-    vectors = pooled_each(hidden_states(runtime, samples), pooling or encoder.head.pooling, size)
+    unpooled = encoder.unpooled_tokens(prompt)
+    samples = _framed(encoder, as_list(texts, "texts"), lambda text: encoder.tokenized_with_prompt(text, prompt))
+    states = (hidden[min(unpooled, len(hidden) - 1) :] for hidden in hidden_states(runtime, samples))
+    vectors = pooled_each(states, pooling or encoder.head.pooling, runtime.spec.architecture.hidden_size)
     return torch.nn.functional.normalize(vectors, dim=1) if encoder.head.normalize else vectors
 
 
@@ -133,18 +164,17 @@ def _encoder(runtime: Runtime, name: str) -> Any:
     task = runtime.spec.task
     if not isinstance(task, TextTask) or task.name != name:
         raise IsotronError(f"This model has no head to {name} with. The recipe bert_{name} trains one.")
-    return task.serving_encoder(runtime.spec.data_context)
+    return task.serving_encoder(replace(runtime.spec.data_context, reading=task.data))
 
 
-def _framed(encoder: TextEncoder, rows: Sequence[Sequence[Any]]) -> list[Sample]:
-    """Each row is one text or two."""
+def _framed(encoder: TextEncoder, rows: Sequence[Any], tokenized: Callable[[Any], list[Piece]]) -> list[Sample]:
+    """Make a sample of each row, which `tokenized` turns into one text or two."""
     samples = []
     too_long = []
     for number, row in enumerate(rows):
         origin = f"Text {number}"
         with errors_at(origin):
-            pieces = [text_piece(text, what) for text, what in zip(row, ("it", "its pair"), strict=False)]
-            kept, excess = encoder.truncated(encoder.tokenized(pieces))
+            kept, excess = encoder.truncated(tokenized(row))
         too_long += [origin] if excess else []
         types = encoder.token_types([len(ids) for ids in kept])
         samples.append(_sample(encoder, origin, encoder.frames[len(kept)].around(kept), types))

@@ -1,41 +1,35 @@
-"""Trains a BERT to embed a query near its document, and far from every other document of the global batch."""
+"""Trains a BERT to embed a query near its document, and far from the wrong documents of the global batch."""
 
-import hashlib
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import cast
 
-import numpy as np
 from torch import Tensor
 
 from isotron.configs.architecture import BertArchitecture, BertHead
+from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT
 from isotron.configs.bert_tasks import EmbedOptions, TextData
-from isotron.configs.data import SPLITS, Split
+from isotron.configs.data import Split
 from isotron.data import builtin
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.context import DataContext
-from isotron.data.records.encoding import Encoded
-from isotron.data.records.labels import as_list
-from isotron.data.records.record import BadRecordError, Cell, Record, plain_name
-from isotron.data.records.texts import TextEncoder, is_supervised, paired_fields, text_piece
-from isotron.data.samples import NO_LABEL, Sample
-from isotron.data.text.piece import Piece
-from isotron.engine.embeddings import EmbeddedBatch
+from isotron.data.records.dataset import RecordDataset
+from isotron.data.records.record import Record
+from isotron.data.records.retrieval_encoder import EMBEDDING, RetrievalEncoder
+from isotron.data.records.right_documents import RightDocuments
+from isotron.data.records.texts import TextEncoder
+from isotron.data.samples import Dataset, Mixture
+from isotron.engine.embeddings import Embedded, EmbeddedBatch
 from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
 from isotron.engine.nn.heads import Head
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy
-from isotron.tasks.retrieval_metrics import Embedded, retrieval_scores
+from isotron.tasks.retrieval_metrics import retrieval_scores
 from isotron.tasks.text_task import TextTask
 
-EMBEDDING = "embedding"
-_TEXT_FIELDS = [
-    *(("query", "pos_doc"), ("anchor", "positive"), ("query", "positive"), ("query", "pos")),
-    *(("question", "answer"), ("query", "answer"), ("query", "passage"), ("query", "document")),
-]
-_NEGATIVE_FIELD = re.compile(r"(hard_)?neg(ative)?(s|_docs?|_passages|_[0-9]+)?")
+_UNIT_VECTOR_SCALE = 20.0
 
 
 class StatesHead(Head):
@@ -47,52 +41,6 @@ class StatesHead(Head):
         return hidden.float()
 
 
-class RetrievalEncoder(TextEncoder):
-    """Each text is a sequence of its own: the query, its document, and any negatives."""
-
-    field_names = (*(name for pair in _TEXT_FIELDS for name in pair), "neg_doc", "negative")
-
-    def sequences(self, record: Record) -> list[list[Piece]]:
-        query, positive = paired_fields(record, self.data, _TEXT_FIELDS)
-        positive = positive or ("positive" if query == "anchor" else "pos_doc")
-        texts = [*self._texts(record, query), *self._texts(record, positive)]
-        if len(texts) != 2:
-            raise BadRecordError(f"it should have one {query!r} and one {positive!r}. Give each pair a row of its own.")
-        for name in record.fields:
-            value = as_list(record.fields[name])
-            is_given = bool(value) if isinstance(value, Cell) else value not in (None, [])  # A table has no null.
-            if _NEGATIVE_FIELD.fullmatch(plain_name(name)) and is_given:
-                texts += self._texts(record, name)
-        return [[text] for text in texts]
-
-    def _texts(self, record: Record, name: str) -> list[Piece]:
-        value = as_list(record.require(name, "bert_embed"))
-        return [text_piece(each, f"the field {name!r}") for each in (value if isinstance(value, list) else [value])]
-
-    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
-        cut = [self.truncated(texts) for texts in sequences]
-        ids = [np.array(self.frames[1].around(kept), np.int32) for kept, _ in cut]
-        is_used = is_supervised(sequences[0])
-        return Encoded(origin, ids, [np.full(len(each), is_used) for each in ids], max(excess for _, excess in cut))
-
-    def sample(self, row: Encoded) -> Sample:
-        lengths = [len(ids) for ids in row.ids]
-        return Sample(
-            origin=row.origin,
-            tokens=np.concatenate(row.ids).astype(np.int64),
-            labels={EMBEDDING: np.where(np.concatenate(row.supervised), 0, NO_LABEL)},
-            positions=np.concatenate([np.arange(length) for length in lengths]),
-            segments=np.repeat(np.arange(len(lengths)), lengths),
-        )
-
-    def texts(self, row: Encoded) -> dict[str, Any]:
-        query, positive, *negatives = (self.tokenizer.ids_to_text(ids.tolist()) for ids in row.ids)
-        return {"query": query, "pos_doc": positive, "neg_doc": negatives}
-
-    def label_text(self, row: Encoded) -> str:
-        return f"the query, its document, and {len(row.ids) - 2} negative(s)"
-
-
 class EmbedTask(TextTask):
     name = "embed"
     options_class = EmbedOptions
@@ -102,11 +50,23 @@ class EmbedTask(TextTask):
     def choose_head(self) -> BertHead:
         head = self.restored_head or BertHead(task="embed", normalize=True)
         options = self.options
+        default_name = options.default_prompt_name
         return replace(
             head,
             pooling=options.pooling or head.pooling,
             normalize=head.normalize if options.normalize_embeddings is None else options.normalize_embeddings,
+            similarity_fn_name=options.similarity_fn_name or head.similarity_fn_name,
+            prompts=head.prompts | options.prompts,
+            default_prompt_name=head.default_prompt_name if default_name is None else default_name or None,
+            include_prompt=head.include_prompt if options.include_prompt is None else options.include_prompt,
         )
+
+    @property
+    def similarity_scale(self) -> float:
+        """The factor from similarities to logits. Vectors that are not normalized bring their own scale."""
+        head = self.chosen_head
+        usual = _UNIT_VECTOR_SCALE if head.normalize or head.similarity_fn_name == "cosine" else 1.0
+        return self.options.similarity_scale or usual
 
     def keeps_pooler(self, architecture: BertArchitecture) -> bool:
         return self.restored is not None and architecture.has_pooler
@@ -117,8 +77,6 @@ class EmbedTask(TextTask):
             yield "bert_embed has a loss of its own, over the whole batch. Set model.objective to null."
         if self.config.loss.reduction != "per_sample":
             yield "bert_embed has a term for each query, so model.loss.reduction must be per_sample."
-        if any(self.data.files(split).label_key for split in SPLITS):
-            yield "bert_embed reads no label, so label_key must be null."
 
     def warnings(self) -> Iterator[str]:
         if self.restored is not None and self.restored_head is None:
@@ -126,9 +84,28 @@ class EmbedTask(TextTask):
             yield f"{name} is no embedding model yet, so it becomes one, with {self.chosen_head.pooling} pooling."
         if self.config.global_batch_size == 1:
             yield "With model.global_batch_size=1, a query has no negatives but those in its own row."
+        head = self.chosen_head
+        for name, prompt in self.options.prompts.items():
+            if prompt not in ("", head.query_prompt, head.document_prompt):
+                yield (
+                    f"model.prompts.{name} is saved with the model, but not trained with. Training takes the prompts "
+                    f"named {QUERY_PROMPT} and {DOCUMENT_PROMPTS[0]}, or else model.default_prompt_name."
+                )
 
     def encoder(self, data: TextData, split: Split, context: DataContext) -> RetrievalEncoder:
-        return RetrievalEncoder(data, split, context)
+        return RetrievalEncoder(data, split, context, self.options.min_positive_score)
+
+    def load_split(self, split: Split, context: DataContext) -> Mixture:
+        mixture = super().load_split(split, context)
+        if mixture.datasets:
+            index = RightDocuments.cached(cast(list[RecordDataset], mixture.datasets), context.cache_folder)
+            self._right_documents.update(dict.fromkeys(mixture.datasets, index))
+        return mixture
+
+    @cached_property
+    def _right_documents(self) -> dict[Dataset, RightDocuments]:
+        """The index of each loaded set, which it shares with the other sets of its split."""
+        return {}
 
     def built_in_records(self, split: Split) -> Iterable[Record]:
         return builtin.searches(split)
@@ -139,21 +116,16 @@ class EmbedTask(TextTask):
     def forward_backward(
         self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor], step: int
     ) -> LossAccumulator:
-        return self._embedded(engine, batch, step).losses(self.options.similarity_scale)
+        return self._embedded(engine, batch, step).losses(self.similarity_scale)
 
     def evaluate(self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor]) -> dict[str, TermTotals]:
         embedded = self._embedded(engine, batch, None)
-        accumulator = embedded.losses(self.options.similarity_scale)
+        accumulator = embedded.losses(self.similarity_scale)
         totals = accumulator.totals(accumulator.reduce().tolist())[EMBEDDING]
-        outputs = [
-            Embedded([hashlib.sha256(tokens.tobytes()).digest()[:16] for tokens in sample.sequences()], vectors)
-            for sample, vectors in zip(batch.lazy, embedded.by_sample(), strict=True)
-            if not sample.is_masked
-        ]
-        return {EMBEDDING: replace(totals, outputs=outputs)}
+        return {EMBEDDING: replace(totals, outputs=embedded.by_sample())}
 
     def scores(self, outputs: list[Embedded]) -> dict[str, float]:
-        return retrieval_scores(outputs, self.options.recall_at)
+        return retrieval_scores(outputs, self.options.recall_at, self.chosen_head.similarity_fn_name)
 
     def _embedded(self, engine: Engine, batch: GlobalBatch, step: int | None) -> EmbeddedBatch:
-        return EmbeddedBatch(engine, batch, self.chosen_head.pooling, step)
+        return EmbeddedBatch(engine, batch, self.chosen_head, self._right_documents[batch.datasets[0]], step)

@@ -1,45 +1,49 @@
 """Recall and mean reciprocal rank, where each query searches all documents of a set."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+
+from isotron.engine.embeddings import Embedded
+from isotron.losses.contrastive import similarities
 
 _SCORES_AT_ONCE = 2**24
 
 
-class Embedded(NamedTuple):
-    """One record's query, document and negatives."""
-
-    keys: Sequence[bytes]
-    """Equal texts have equal keys."""
-    vectors: Tensor
-
-
-def retrieval_scores(records: Sequence[Embedded], cutoffs: Sequence[int]) -> dict[str, float]:
-    """A text counts once, or rounding would rank its copies. So a query in several rows has several right documents."""
-    queries: dict[bytes, Tensor] = {}
-    documents: dict[bytes, Tensor] = {}
-    relevant: dict[bytes, set[bytes]] = {}
-    for (query, *others), vectors in records:
+def retrieval_scores(samples: Sequence[Embedded], cutoffs: Sequence[int], similarity: str) -> dict[str, float]:
+    """Compute the metrics over distinct texts, since rounding would otherwise rank a text against its copies."""
+    queries: dict[int, Tensor] = {}
+    documents: dict[int, Tensor] = {}
+    relevant: dict[int, np.ndarray] = {}
+    for (query, *others), right, vectors in samples:
         queries.setdefault(query, vectors[0])
-        relevant.setdefault(query, set()).add(others[0])
+        relevant[query] = right
         for key, vector in zip(others, vectors[1:], strict=True):
             documents.setdefault(key, vector)
 
     numbers = {key: number for number, key in enumerate(documents)}
-    corpus = normalize(torch.stack(list(documents.values())), dim=1)
+    corpus = torch.stack(list(documents.values()))
     parts = torch.stack(list(queries.values())).split(max(_SCORES_AT_ONCE // len(corpus), 1))
-    similarities = (row for part in parts for row in part @ corpus.T)
-    # A tie counts against the query, so that a model that embeds all texts alike finds nothing.
+    rows = (row for part in parts for row in similarities(part, corpus, similarity))
     ranks = [
-        (row >= row[[numbers[key] for key in relevant[query]], None]).sum(1)
-        for query, row in zip(queries, similarities, strict=True)
+        _ranks(row, [numbers[key] for key in relevant[query].tolist() if key in numbers], numbers.get(query))
+        for query, row in zip(queries, rows, strict=True)
     ]
     recalls = {f"recall_at_{k}": _mean([float((own <= k).double().mean()) for own in ranks]) for k in cutoffs}
     return recalls | {"mrr": _mean([1 / int(own.min()) for own in ranks])}
+
+
+def _ranks(scores: Tensor, right: list[int], own_text: int | None) -> Tensor:
+    """Rank one query's right documents, from 1. A document that is the query's own text is not a wrong one.
+
+    A tie with a wrong document counts against the query, so that a model that embeds all texts alike finds nothing.
+    """
+    is_wrong = torch.ones(len(scores), dtype=torch.bool)
+    is_wrong[right if own_text is None else [*right, own_text]] = False
+    best_first = scores[right].sort(descending=True).values
+    return ((scores >= best_first[:, None]) & is_wrong).sum(1) + torch.arange(1, len(right) + 1)
 
 
 def _mean(values: Sequence[float]) -> float:

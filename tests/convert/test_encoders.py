@@ -1,6 +1,5 @@
 """BERT, RoBERTa and XLM-R with each of their heads, to and from transformers and sentence-transformers."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -197,7 +196,9 @@ def test_do_lower_case_goes_into_the_tokenizer():
         ([], "sentence_bert_config.json", {"query_length": 8}, "query_length"),
         ([], "sentence_bert_config.json", {"max_seq_length": "long"}, "is no length"),
         ([], "config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim"),
-        ([], "config_sentence_transformers.json", {"prompts": {"q": "Q: "}, "default_prompt_name": "q"}, "'Q: '"),
+        ([], "config_sentence_transformers.json", {"default_prompt_name": "q"}, "none of its prompts"),
+        ([], "config_sentence_transformers.json", {"prompts": ["Q: "]}, "a text for each name"),
+        ([], "config_sentence_transformers.json", {"similarity_fn_name": "maxsim"}, "'maxsim'"),
     ],
 )
 def test_modules_that_cannot_be_honoured_are_named(more, file, changes, message):
@@ -215,35 +216,15 @@ def test_a_module_with_code_of_its_own_is_refused_whatever_its_name():
         architecture_of("model")
 
 
-def test_what_sentence_transformers_would_do_otherwise_gets_a_warning(caplog):
-    save_encoder("bert", "Model")
-    add_modules("model", MEAN)
-    edit_json("model/config_sentence_transformers.json", prompts={"query": "Q: "}, similarity_fn_name="dot")
-    save_encoder("bert", "ForSequenceClassification", "ranker", labels=["score"])
-    edit_json("ranker/config.json", sentence_transformers={"activation_fn": "torch.nn.modules.activation.Sigmoid"})
-    edit_json("ranker/tokenizer_config.json", model_max_length=20)
-    save_encoder("bert", "ForMaskedLM", "words")
-    add_modules("words", MEAN)
-    for folder in ("model", "ranker", "words"):
-        architecture_of(folder)
-    for text in ("query ('Q: ')", "similarity_fn_name 'dot'", "a Sigmoid", "at 20 tokens", "modules.json is left out"):
-        assert text in caplog.text
+def test_a_masked_word_head_gives_way_only_to_a_dense_pooling(caplog):
+    save_encoder("bert", "ForMaskedLM")
+    add_modules("model", {"pooling_mode": "cls"})
+    assert_close(MegatronBertModel.restore_from("model").embed(TEXTS), embeddings("model", "cls", False, max_length=40))
 
-
-@pytest.mark.parametrize("types", [[], ["token_type_ids"]])
-def test_a_classifier_whose_tokenizer_hides_token_types_gets_a_warning(types, caplog):
-    save_encoder("bert", "ForSequenceClassification")
-    edit_json("model/tokenizer_config.json", model_input_names=["input_ids", *types, "attention_mask"])
-    open_any("model", "the path").tokenizer()
-    assert ("both texts of a pair the same type" in caplog.text) == (not types)
-
-
-@pytest.mark.parametrize(("problem_type", "is_number"), [(None, True), ("multi_label_classification", False)])
-def test_a_cross_encoder_is_told_when_its_output_is_a_number(problem_type, is_number):
-    save_encoder("bert", "ForSequenceClassification", labels=["score"], problem_type=problem_type)
-    main(["export", "model", "out"])
-    activation = json.loads(Path("out/config.json").read_text()).get("sbert_ce_default_activation_function")
-    assert activation == ("torch.nn.modules.linear.Identity" if is_number else None)
+    modules = Path("model/modules.json")
+    modules.write_text(modules.read_text().replace(".Pooling", ".SpladePooling"))
+    assert architecture_of("model").predicts_tokens
+    assert "is no dense embedding model" in caplog.text
 
 
 def export_own_shape(recipe):

@@ -155,15 +155,17 @@ class Embed(BertJob):
         {"query": "dog?", "pos_doc": "it barks", "neg_doc": ["it purrs", "the cat."]},
         {"query": "not counted", "pos_doc": "nor this", **OFF},
         {"anchor": "a", "positive": "b", "negative": "c"},
-        {"query": "long", "pos_doc": "this document is far too long to fit in"},
+        {"query": "long", "pos_doc": "this document is far too long to fit in", "neg_doc": ["It barks", "the cat"]},
         {"query": "the cat", "pos_doc": "it purrs"},
         {"query": "home", "pos_doc": "it barks", "neg_doc": []},
     )
     pooling = "mean"
+    prompts = ("", "")
+    scale = 7
 
     @property
     def settings(self):
-        return [f"model.pooling={self.pooling}", "model.similarity_scale=7"]
+        return [f"model.pooling={self.pooling}", f"model.similarity_scale={self.scale}"]
 
     def texts(self):
         """The queries, their documents, and all negatives."""
@@ -174,15 +176,29 @@ class Embed(BertJob):
             [text for each in negatives[0] for text in ([each] if isinstance(each, str) else each)],
         )
 
-    def embed(self, model, texts):
+    def embed(self, model, texts, prompt=""):
         pool = {"mean": lambda h: h.mean(0), "cls": lambda h: h[0], "max": lambda h: h.amax(0)}[self.pooling]
-        vectors = [pool(model(**self.encode(text)).last_hidden_state[0]) for text in texts]
-        return functional.normalize(torch.stack(vectors))
+        start = len(wordpiece_tokenizer().encode(prompt)) - 1 if prompt else 0
+        return torch.stack([pool(model(**self.encode(prompt + text)).last_hidden_state[0, start:]) for text in texts])
+
+    def similarity(self, query, documents):
+        return functional.cosine_similarity(query[None], documents)
+
+    def is_wrong(self, query, document):
+        """The tokenizer is uncased."""
+        queries, positives, _ = self.texts()
+        is_own_text = self.prompts[0] + query == self.prompts[1] + document
+        return (query, document.lower()) not in zip(queries, positives, strict=True) and not is_own_text
 
     def loss(self, model):
         queries, positives, negatives = self.texts()
-        cosines = self.embed(model, queries) @ self.embed(model, [*positives, *negatives]).T
-        return functional.cross_entropy(7 * cosines, torch.arange(len(queries)))
+        documents = [*positives, *negatives]
+        vectors = self.embed(model, documents, self.prompts[1])
+        losses = []
+        for own, (query, vector) in enumerate(zip(queries, self.embed(model, queries, self.prompts[0]), strict=True)):
+            wrong = [number for number, document in enumerate(documents) if self.is_wrong(query, document)]
+            losses.append(-(self.scale * self.similarity(vector, vectors[[own, *wrong]])).log_softmax(0)[0])
+        return torch.stack(losses).mean()
 
 
 class EmbedByFirst(Embed):
@@ -193,4 +209,27 @@ class EmbedByMax(Embed):
     pooling = "max"
 
 
-JOBS = {job.__name__: job for job in (Classify, MultiLabel, Regress, Rerank, Tag, Embed, EmbedByFirst, EmbedByMax)}
+class EmbedWithPrompts(Embed):
+    """The prompts are read but not pooled, and the vectors keep their lengths."""
+
+    prompts = ("q? ", "the doc. ")
+    settings = (
+        *('model.prompts.query="q? "', 'model.prompts.passage="the doc. "', "model.include_prompt=false"),
+        *("model.similarity_fn_name=dot", "model.normalize_embeddings=false"),
+    )
+    scale = 1
+
+    def similarity(self, query, documents):
+        return documents @ query
+
+
+class EmbedByDistance(Embed):
+    settings = ("model.similarity_fn_name=euclidean",)
+    scale = 20
+
+    def similarity(self, query, documents):
+        return -(functional.normalize(documents) - query / query.norm()).norm(dim=1)
+
+
+_EMBEDDERS = (Embed, EmbedByFirst, EmbedByMax, EmbedWithPrompts, EmbedByDistance)
+JOBS = {job.__name__: job for job in (Classify, MultiLabel, Regress, Rerank, Tag, *_EMBEDDERS)}

@@ -20,7 +20,7 @@ LAYOUTS = {
     "CP2": [CP2],
     "CP2 padded": [CP2, PADDED],
 }
-SPLIT_JOBS = ["Classify", "MultiLabel", "Tag", "Embed"]
+SPLIT_JOBS = ["Classify", "MultiLabel", "Tag", "Embed", "EmbedWithPrompts"]
 MAIN_JOBS = ["Classify", "Tag", "Embed"]
 LORA = ["model.peft.peft_scheme=lora", "model.peft.lora_tuning={target_modules:[all],row_init_method:xavier}"]
 DROPOUT = ["model.hidden_dropout=0.2", "model.attention_dropout=0.2"]
@@ -141,16 +141,18 @@ def test_a_tagger_reports_its_accuracy_by_word(jobs):
     assert (metrics["val_tokens"], metrics["val_accuracy"]) == (len(right), pytest.approx(right.double().mean().item()))
 
 
+@pytest.mark.parametrize("name", ["Embed", "EmbedWithPrompts", "EmbedByDistance"])
 @torch.no_grad()
-def test_each_query_searches_the_whole_set(jobs):
-    job = jobs["Embed"]
+def test_each_query_searches_the_whole_set(jobs, name):
+    job = jobs[name]
     model = job.load()
     queries, positives, negatives = job.texts()
-    corpus = sorted({*positives, *negatives})
     ranks = []
     for query in set(queries):
-        order = (job.embed(model, corpus) @ job.embed(model, [query])[0]).argsort(descending=True).tolist()
         right = {text for own, text in zip(queries, positives, strict=True) if own == query}
+        corpus = sorted(right | {text.lower() for text in (*positives, *negatives) if job.is_wrong(query, text)})
+        (vector,) = job.embed(model, [query], job.prompts[0])
+        order = job.similarity(vector, job.embed(model, corpus, job.prompts[1])).argsort(descending=True).tolist()
         ranks.append(np.array([rank for rank, i in enumerate(order, start=1) if corpus[i] in right]))
     metrics = metrics_of(job, "model.global_batch_size=2", "model.recall_at=[1,3]")
     assert metrics["val_mrr"] == pytest.approx(np.mean([1 / own.min() for own in ranks]))

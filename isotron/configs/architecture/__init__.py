@@ -68,4 +68,7 @@ def _comparable(value: Any) -> Any:
 def format_needed(stored_keys: Mapping[str, Any]) -> int:
     """The lowest format of a saved model that has all of these keys."""
     schemas = (GPTArchitecture, BertArchitecture, EncoderDecoderArchitecture)
-    return max(schema.later_keys.get(key, 1) for schema in schemas for key in stored_keys)
+    formats = [schema.later_keys.get(key, 1) for schema in schemas for key in stored_keys]
+    if isinstance(head := stored_keys.get("head"), Mapping):
+        formats += [BertHead.later_keys.get(key, 1) for key in head]
+    return max(formats)

@@ -1,14 +1,19 @@
 """The shape of a BERT."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar, Literal
 
 from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
 from isotron.configs.section import Count, NonNegativeInt, Section
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 Pooling = Literal["mean", "cls", "max", "lasttoken"]
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
+Activation = Literal["Identity", "Sigmoid", "Tanh", "ReLU", "Softplus", "LogSigmoid", "Softmax"]
+
+QUERY_PROMPT = "query"
+DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +32,52 @@ class BertHead(Section):
     max_seq_length: Count | None = None
     """Where it cuts its texts, if that is before its positions end."""
     truncation_method: Literal["right", "left"] = "right"
+    similarity_fn_name: Similarity = "cosine"
+    prompts: dict[str, str] = field(default_factory=dict)
+    """Texts that go before an input, by name, as in sentence-transformers."""
+    default_prompt_name: str | None = None
+    include_prompt: bool = True
+    """Whether a prompt's tokens are pooled with the text's."""
+    activation: Activation | None = None
+    """The last step of an imported CrossEncoder, if that is not `usual_activation`."""
+
+    later_keys: ClassVar[Mapping[str, int]] = dict.fromkeys(
+        ("similarity_fn_name", "prompts", "default_prompt_name", "include_prompt", "activation"), 5
+    )
+
+    @classmethod
+    def without_unset_keys(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Leave out the later keys that have their defaults, so that a head without them keeps its format."""
+        defaults = asdict(cls())
+        return {key: value for key, value in values.items() if key not in cls.later_keys or value != defaults[key]}
+
+    @property
+    def default_prompt(self) -> str:
+        return self.prompts.get(self.default_prompt_name or "", "")
+
+    @property
+    def query_prompt(self) -> str:
+        return self._role_prompt(QUERY_PROMPT)
+
+    @property
+    def document_prompt(self) -> str:
+        return self._role_prompt(*DOCUMENT_PROMPTS)
+
+    def _role_prompt(self, *names: str) -> str:
+        """Return the first of those prompts. A model with none for queries or documents gives both its default."""
+        if not any(map(self.prompts.get, (QUERY_PROMPT, *DOCUMENT_PROMPTS))):
+            return self.default_prompt
+        return next(filter(None, map(self.prompts.get, names)), "")
+
+    @property
+    def usual_activation(self) -> Activation:
+        """A single output that was trained as a probability gets a sigmoid."""
+        return "Sigmoid" if len(self.labels) == 1 and self.problem_type == "multi_label_classification" else "Identity"
+
+    def problems(self) -> Iterator[str]:
+        name = self.default_prompt_name
+        if name is not None and name not in (*self.prompts, QUERY_PROMPT, DOCUMENT_PROMPTS[0]):
+            yield f"model.default_prompt_name is {name!r}, but model.prompts has {', '.join(self.prompts) or 'none'}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,11 +124,16 @@ class BertArchitecture(Stack, Architecture):
     def has_tied_output(self) -> bool:
         return self.share_embeddings_and_output_weights
 
+    def stored_keys(self) -> dict[str, Any]:
+        keys = super().stored_keys()
+        return keys | {"head": BertHead.without_unset_keys(keys["head"])} if self.head else keys
+
     def stacks(self) -> dict[str, Stack]:
         return {"model": self}
 
     def problems(self) -> Iterator[str]:
         yield from Architecture.problems(self)
+        yield from self.head.problems() if self.head else ()
         if self.bert_binary_head and self.num_tokentypes < 2:
             yield "model.bert_binary_head needs model.num_tokentypes of 2 or more. Set it to false."
 

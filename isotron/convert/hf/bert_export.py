@@ -14,8 +14,10 @@ from isotron.data.text.tokenizer import Tokenizer
 
 
 def as_in_transformers(architecture: BertArchitecture) -> BertArchitecture:
-    """Without what is no part of transformers' model: an embedding model's pooling, and a pooler that is never read."""
-    architecture = replace(architecture, head=label_head_of(architecture))
+    """Leave out what transformers' model lacks: what sentence-transformers adds, and an unread pooler."""
+    if head := label_head_of(architecture):
+        head = replace(head, activation=None, prompts={}, default_prompt_name=None)
+    architecture = replace(architecture, head=head)
     if architecture.add_lm_head:
         architecture = replace(architecture, add_pooler=False)
     is_roberta = architecture.position_offset > 0  # Its masked-word head has the exact GELU too.
@@ -47,7 +49,7 @@ def exported_tokenizer(tokenizer: Tokenizer, architecture: BertArchitecture) -> 
             f"transformers gives no position to the token {architecture.position_offset - 1}, which it takes for this "
             "model's padding. The tokenizer pads with another, so a text that has that token gets other outputs there."
         )
-    splitter = backend.backend_tokenizer.pre_tokenizer
+    splitter = backend.backend_tokenizer.pre_tokenizer if backend.is_fast else None
     if head and head.task == "tag" and isinstance(splitter, ByteLevel):
         # A tagger was trained with a space before each word, which is_split_into_words does not add by itself.
         splitter.add_prefix_space = True

@@ -2,18 +2,21 @@
 
 import json
 from collections.abc import Collection, Mapping
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, get_args
 
 from tokenizers import normalizers
+from tokenizers.processors import TemplateProcessing
 
 from isotron.configs.architecture import BertArchitecture, BertHead
-from isotron.configs.architecture.bert import Pooling
+from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT, Activation, Pooling, Similarity
 from isotron.convert.hf.architectures.shared.bert_like import WITHOUT_WORD_HEAD
 from isotron.convert.notices import warn_once
 from isotron.convert.tensors import read_json
 from isotron.data.text.tokenizer import Tokenizer
-from isotron.errors import IsotronError, first_few, raise_problems
+from isotron.errors import IsotronError, raise_problems
 
 MODULES_FILE = "modules.json"
 _MODEL_FILE = "config_sentence_transformers.json"
@@ -27,18 +30,21 @@ _POOLING_FLAGS = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
-_IDENTITY = "torch.nn.modules.linear.Identity"
-_MANY_LABELS = "multi_label_classification"
+_CROSS_ENCODER_SETTINGS = ("sequence-classification", "scores", "logits")
 
 
 def with_modules(folder: Path, architecture: dict[str, Any]) -> dict[str, Any]:
-    """Our keys for the encoder in `folder`, with what sentence-transformers adds to it."""
+    """Add what sentence-transformers' files say to our keys for the encoder in `folder`."""
     if architecture.get("head"):
-        _Folder(folder).check_classifier(architecture)
-    elif (folder / MODULES_FILE).exists():
-        if not architecture.get("add_lm_head", True):
-            return as_embedding_model(folder, architecture)
-        warn_once(f"{folder} has a masked-word head and opens as such a model, so its {MODULES_FILE} is left out.")
+        return architecture | {"head": _Folder(folder).label_head(architecture["head"], _position_limit(architecture))}
+    if not (folder / MODULES_FILE).exists():
+        return architecture
+    if not architecture.get("add_lm_head", True) or _Folder(folder).has_pooling:
+        return as_embedding_model(folder, architecture)
+    warn_once(
+        f"{folder} is no dense embedding model. It opens as the masked-word model that it is built on, "
+        f"without the other modules of its {MODULES_FILE}."
+    )
     return architecture
 
 
@@ -47,15 +53,52 @@ def as_embedding_model(folder: Path, architecture: dict[str, Any]) -> dict[str, 
     return {**architecture, **WITHOUT_WORD_HEAD, "lm_head_activation": None, "head": head}
 
 
+def as_the_library_tokenizes(folder: Path, tokenizer: Tokenizer, task: str) -> Tokenizer:
+    """Build into the tokenizer what the model's library does around it, so that it is saved and exported too."""
+    if task == "classify":
+        _drop_hidden_token_types(tokenizer.backend)
+    return with_case_of(folder, tokenizer)
+
+
 def with_case_of(folder: Path, tokenizer: Tokenizer) -> Tokenizer:
-    """`do_lower_case` becomes a step of the tokenizer itself, so that it is saved and exported with it."""
-    if (folder / MODULES_FILE).exists() and _Folder(folder).encoder.get("do_lower_case"):
+    """Make sentence-transformers' `do_lower_case` a step of the tokenizer."""
+    if not (folder / MODULES_FILE).exists() or not _Folder(folder).encoder.get("do_lower_case"):
+        return tokenizer
+    if tokenizer.backend.is_fast:
         core = tokenizer.backend.backend_tokenizer
         if core.normalizer is None:
             core.normalizer = normalizers.Lowercase()
         elif "A" in core.normalizer.normalize_str("A"):
             core.normalizer = normalizers.Sequence([normalizers.Lowercase(), core.normalizer])
+    elif tokenizer.text_to_ids("A The") != tokenizer.text_to_ids("a the"):
+        raise IsotronError(
+            f"{folder / _ENCODER_FILE} sets do_lower_case, which needs a tokenizer with a tokenizer.json. "
+            "Put your texts in lower case, and remove the key in a copy of the folder."
+        )
     return tokenizer
+
+
+def _drop_hidden_token_types(backend: Any) -> None:
+    """Give both texts of a pair the type 0, as transformers does when the tokenizer returns no token types."""
+    if "token_type_ids" in backend.model_input_names or not backend.is_fast:
+        return
+    probe = backend("a", "a", return_token_type_ids=True)
+    if not any(probe["token_type_ids"]):
+        return
+
+    def template(encoded: Any) -> list[str]:
+        runs = groupby(zip(encoded.sequence_ids(), encoded.tokens(), strict=True), key=itemgetter(0))
+        return [
+            f"{name}:0"
+            for text, run in runs
+            for name in ([token for _, token in run] if text is None else [("$A", "$B")[text]])
+        ]
+
+    tokens = zip(probe.sequence_ids(), probe.tokens(), probe["input_ids"], strict=True)
+    special = {token: number for text, token, number in tokens if text is None}
+    backend.backend_tokenizer.post_processor = TemplateProcessing(
+        single=template(backend("a")), pair=template(probe), special_tokens=list(special.items())
+    )
 
 
 class _Folder:
@@ -68,6 +111,10 @@ class _Folder:
         self._model = self._read(_MODEL_FILE)
         self.encoder = next(filter(None, map(self._read, (_ENCODER_FILE, *_EARLY_ENCODER_FILES))), {})
 
+    @property
+    def has_pooling(self) -> bool:
+        return "Pooling" in dict(self._modules)
+
     def embedding_head(self, position_limit: int) -> dict[str, Any]:
         self._require_modules(["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
         self._check_settings("SentenceTransformer", "feature-extraction", "token_embeddings", "last_hidden_state")
@@ -77,40 +124,64 @@ class _Folder:
             file = Path(places["Normalize"], "config.json")
             usual = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
             self._require_usual(file, self._read(file), usual)
-        pooling = self._pooling(Path(places["Pooling"], "config.json"))
-        self._raise_problems()
-
+        head = {"task": "embed", "normalize": normalize, **self._pooling(Path(places["Pooling"], "config.json"))}
         similarity = self._model.get("similarity_fn_name") or "cosine"
-        if similarity != "cosine" and not (similarity == "dot" and normalize):
-            warn_once(f"{self._path} has the similarity_fn_name {similarity!r}. Training and an export use cosines.")
-        max_length = self._max_length(position_limit)
-        return {"task": "embed", "pooling": pooling, "normalize": normalize, "max_seq_length": max_length}
+        if similarity not in get_args(Similarity):
+            self._problems.append(
+                f"similarity_fn_name in {_MODEL_FILE} is {similarity!r}, "
+                f"but Isotron supports only {', '.join(get_args(Similarity))}."
+            )
+        head |= {"similarity_fn_name": similarity, **self._prompts(), **self._truncation(position_limit)}
+        self._raise_problems()
+        return BertHead.without_unset_keys(head)
 
-    def check_classifier(self, architecture: Mapping[str, Any]) -> None:
-        """As a CrossEncoder would read it."""
+    def label_head(self, head: dict[str, Any], position_limit: int) -> dict[str, Any]:
+        """Add to a classifier's or a tagger's keys what a CrossEncoder would read beside them."""
         if self._modules:
             self._require_modules(["Transformer"])
-            self._check_settings("CrossEncoder", "sequence-classification", "scores", "logits")
-        limit = _position_limit(architecture)
-        max_length = self._max_length(limit)
+            self._check_settings("CrossEncoder", *_CROSS_ENCODER_SETTINGS)
+        head = head | self._truncation(position_limit)
+        if head["task"] == "classify":
+            head |= {"activation": self._activation(BertHead(**head)), **self._prompts()}
+            if prompt := BertHead(**head).default_prompt:
+                self._problems.append(
+                    f"default_prompt_name puts {prompt!r} before every pair, which Isotron does only for embedding "
+                    f"models. Put that in your texts, and remove the key from {_MODEL_FILE} in a copy of the folder."
+                )
         self._raise_problems()
+        return BertHead.without_unset_keys(head)
 
+    def _activation(self, head: BertHead) -> str | None:
+        """Return the name of the last step of `CrossEncoder.predict`, or None if the head implies it."""
         config = self._read("config.json")
-        activation = (
-            self._model.get("activation_fn")
-            or (config.get("sentence_transformers") or {}).get("activation_fn")
-            or config.get("sbert_ce_default_activation_function")
-        )
-        if activation is None:
-            return
-        name = str(activation).rpartition(".")[2]
-        if name != "Identity" and not (name == "Sigmoid" and architecture["head"]["problem_type"] == _MANY_LABELS):
-            warn_once(f"As a CrossEncoder, {self._path} ends with a {name}. Isotron gives the logits before that.")
-        if max_length and max_length < limit:
-            warn_once(
-                f"As a CrossEncoder, {self._path} cuts texts at {max_length} tokens. Isotron cuts them at {limit}, "
-                "or at the data's max_seq_length."
-            )
+        in_config = (config.get("sentence_transformers") or {}).get("activation_fn")
+        paths = (self._model.get("activation_fn"), in_config or config.get("sbert_ce_default_activation_function"))
+        # The library imports only torch's own classes. Like transformers' pipeline, it gives one output a sigmoid.
+        usual = "Sigmoid" if len(head.labels) == 1 and head.problem_type != "regression" else "Identity"
+        name = next((str(path).rpartition(".")[2] for path in paths if str(path).startswith("torch.")), usual)
+        if name not in get_args(Activation):
+            supported = ", ".join(get_args(Activation))
+            self._problems.append(f"As a CrossEncoder it ends with a {name}, but Isotron supports only {supported}.")
+        return None if name == head.usual_activation else name
+
+    def _prompts(self) -> dict[str, Any]:
+        prompts = self._model.get("prompts") or {}
+        if not isinstance(prompts, dict) or not all(isinstance(text, str | None) for text in prompts.values()):
+            self._problems.append(f"prompts in {_MODEL_FILE} should give a text for each name.")
+            return {}
+        default = self._model.get("default_prompt_name")
+        implied = (QUERY_PROMPT, DOCUMENT_PROMPTS[0])  # The library adds these two to every model, empty.
+        if default not in (None, *prompts, *implied):
+            self._problems.append(f"default_prompt_name in {_MODEL_FILE} is {default!r}, which is none of its prompts.")
+        kept = {name: text or "" for name, text in prompts.items() if text or name not in implied or name == default}
+        return {"prompts": kept, "default_prompt_name": default}
+
+    def _truncation(self, position_limit: int) -> dict[str, Any]:
+        side = self._read("tokenizer_config.json").get("truncation_side")
+        return {
+            "max_seq_length": self._max_length(position_limit),
+            "truncation_method": "left" if side == "left" else "right",
+        }
 
     def _require_modules(self, *supported: list[str]) -> None:
         kinds = [kind for kind, _ in self._modules]
@@ -122,29 +193,13 @@ class _Folder:
         self._raise_problems()
 
     def _check_settings(self, model_type: str, task: str, output: str, their_output: str) -> None:
-        usual = {
-            "transformer_task": task,
-            "module_output_name": output,
-            "modality_config": {"text": {"method": "forward", "method_output_name": their_output}},
-        }
+        usual = _encoder_settings(task, output, their_output)
         self._require_usual(_ENCODER_FILE, self.encoder, usual, ["max_seq_length", "do_lower_case", "unpad_inputs"])
         known = ["__version__", "prompts", "default_prompt_name", "similarity_fn_name", "activation_fn"]
         self._require_usual(_MODEL_FILE, self._model, {"model_type": model_type}, [*known, "keep_in_fp32_modules"])
 
-        prompts = {name: text for name, text in (self._model.get("prompts") or {}).items() if text}
-        default = self._model.get("default_prompt_name")
-        if default in prompts:
-            self._problems.append(
-                f"default_prompt_name puts {prompts[default]!r} before every text, which Isotron does not do. "
-                f"Put that in your texts, and remove the key from {_MODEL_FILE} in a copy of the folder."
-            )
-        elif prompts:
-            listed = first_few([f"{name} ({text!r})" for name, text in prompts.items()])
-            warn_once(f"{self._path} has the prompts {listed}. Isotron adds and exports none: put them in your texts.")
-
-    def _pooling(self, file: Path) -> str:
+    def _pooling(self, file: Path) -> dict[str, Any]:
         config = read_json(self._path / file)
-        # include_prompt matters only to a text that is given a prompt.
         known = ["pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"]
         self._require_usual(file, config, {}, [*known, *_POOLING_FLAGS.values()])
         modes = config.get("pooling_mode") or [mode for mode, flag in _POOLING_FLAGS.items() if config.get(flag)]
@@ -154,7 +209,7 @@ class _Folder:
                 f"{file} pools by {' and '.join(map(str, modes))}, "
                 f"but Isotron supports only one of {', '.join(get_args(Pooling))}."
             )
-        return modes[0]
+        return {"pooling": modes[0], "include_prompt": bool(config.get("include_prompt", True))}
 
     def _max_length(self, position_limit: int) -> int | None:
         """Newer versions keep it in the tokenizer."""
@@ -191,6 +246,14 @@ class _Folder:
             raise IsotronError(f"{path} should hold a JSON list of modules, each with a type and a path.") from error
 
 
+def _encoder_settings(task: str, output: str, their_output: str) -> dict[str, Any]:
+    return {
+        "transformer_task": task,
+        "module_output_name": output,
+        "modality_config": {"text": {"method": "forward", "method_output_name": their_output}},
+    }
+
+
 def _class_name(full_name: str) -> str:
     return full_name.rpartition(".")[2] if full_name.startswith("sentence_transformers.") else full_name
 
@@ -200,33 +263,47 @@ def _position_limit(architecture: Mapping[str, Any]) -> int:
 
 
 def cross_encoder_config(head: BertHead) -> dict[str, Any]:
-    """For config.json. A CrossEncoder would put a sigmoid on any single output, even on one that is a number."""
-    if head.task != "classify" or len(head.labels) != 1 or head.problem_type == _MANY_LABELS:
+    """Return the keys of config.json that name a CrossEncoder's activation, if it is not the library's default."""
+    name = head.activation or head.usual_activation
+    is_default = name == ("Sigmoid" if len(head.labels) == 1 else "Identity") and head.activation is None
+    if head.task != "classify" or is_default:
         return {}
-    return {"sbert_ce_default_activation_function": _IDENTITY}
+    module = "linear" if name == "Identity" else "activation"
+    return {"sbert_ce_default_activation_function": f"torch.nn.modules.{module}.{name}"}
 
 
 def write_modules(folder: Path, architecture: BertArchitecture) -> None:
-    """For an embedding model, in the form of the library's version 2, which later ones read too."""
+    """Write sentence-transformers' files for an embedding model, or for a CrossEncoder that has prompts."""
     head = architecture.head
-    if head is None or head.task != "embed":
+    if head is None or not (head.task == "embed" or head.prompts):
         return
-    places = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if head.normalize else {})
+    places = {"Transformer": ""}
+    prompts = {"prompts": head.prompts, "default_prompt_name": head.default_prompt_name}
+    files: dict[str, Any]
+    if head.task == "embed":
+        # This is the form of the library's version 2, which later ones read too. Early versions know only these
+        # flags, and take the mean unless they are told not to.
+        places |= {"Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if head.normalize else {})
+        modes = dict.fromkeys(["cls", "mean", "max", head.pooling])
+        files = {
+            _ENCODER_FILE: {"max_seq_length": head.max_seq_length, "do_lower_case": False},
+            _MODEL_FILE: {**prompts, "similarity_fn_name": head.similarity_fn_name},
+            "1_Pooling/config.json": {
+                "word_embedding_dimension": architecture.hidden_size,
+                **{_POOLING_FLAGS[mode]: mode == head.pooling for mode in modes},
+                **({} if head.include_prompt else {"include_prompt": False}),
+            },
+        }
+    else:
+        files = {
+            _ENCODER_FILE: _encoder_settings(*_CROSS_ENCODER_SETTINGS),
+            _MODEL_FILE: {"model_type": "CrossEncoder", **prompts},
+        }
+    files[MODULES_FILE] = [
+        {"idx": number, "name": str(number), "path": place, "type": f"sentence_transformers.models.{kind}"}
+        for number, (kind, place) in enumerate(places.items())
+    ]
     for place in places.values():
         (folder / place).mkdir(exist_ok=True)
-    # Early versions know only these flags, and take the mean unless they are told not to.
-    modes = dict.fromkeys(["cls", "mean", "max", head.pooling])
-    files = {
-        MODULES_FILE: [
-            {"idx": number, "name": str(number), "path": place, "type": f"sentence_transformers.models.{kind}"}
-            for number, (kind, place) in enumerate(places.items())
-        ],
-        _ENCODER_FILE: {"max_seq_length": head.max_seq_length, "do_lower_case": False},
-        _MODEL_FILE: {"similarity_fn_name": "cosine"},
-        "1_Pooling/config.json": {
-            "word_embedding_dimension": architecture.hidden_size,
-            **{_POOLING_FLAGS[mode]: mode == head.pooling for mode in modes},
-        },
-    }
     for name, values in files.items():
         (folder / name).write_text(json.dumps(values, indent=2))

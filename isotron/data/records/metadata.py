@@ -23,7 +23,9 @@ def metadata_by_origin(dataset: Dataset, origins: Collection[str]) -> dict[str, 
         read = record.without(context.reading.ignored_fields or ())
         fields = metadata[record.origin] = {}
         with suppress(BadRecordError):  # The file has changed since the run began.
-            encoder.sequences(read)
+            for each in encoder.expanded(read):
+                encoder.sequences(each)
+                read.used.update(each.used)
         for key in record.fields:
             with suppress(BadRecordError, ValueError):  # JSON cannot hold a picture's bytes, nor NaN.
                 if key not in read.used:

@@ -1,0 +1,200 @@
+"""Reads a query with its right and wrong documents, in the shapes that retrieval data sets have."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from isotron.data.records.literals import parse_literal
+from isotron.data.records.notes import Note
+from isotron.data.records.record import (
+    BadRecordError,
+    Cell,
+    ClassNumber,
+    Number,
+    Record,
+    as_list,
+    as_numbers,
+    as_text,
+    as_texts,
+    plain_name,
+)
+
+_QUERIES = ("query", "anchor", "question")
+_DOCUMENTS = (
+    *("pos_doc", "positive", "pos", "pos_docs", "positives", "positive_passages", "positive_ctxs"),
+    *("answer", "passage", "document", "doc", "passages", "documents", "docs", "context", "response"),
+)
+_PARTNERS = {"sentence1": "sentence2", "text1": "text2", "question1": "question2", "sentence_a": "sentence_b"}
+_NEGATIVES = re.compile(r"(hard_)?neg(ative)?(s|_docs?|_passages|_ctxs|_[0-9]+)?")
+_PASSAGE_TEXTS = ("text", "passage_text", "content", "contents")
+_PASSAGE_LABELS = ("label", "is_selected", "is_relevant", "relevant", "relevance")
+_LABELS = (
+    *(*_PASSAGE_LABELS, "labels", "is_duplicate"),
+    *("score", "scores", "similarity", "similarity_score", "relevance_score"),
+)
+_WORDS = {
+    **dict.fromkeys(("yes", "positive", "relevant", "duplicate", "equivalent", "entailment"), 1.0),
+    **dict.fromkeys(("pos", "similar", "paraphrase", "match"), 1.0),
+    **dict.fromkeys(("neg", "dissimilar", "different", "not_paraphrase", "no_match", "mismatch"), 0.0),
+    **dict.fromkeys(("no", "negative", "irrelevant", "not_relevant", "not_duplicate", "not_equivalent"), 0.0),
+    **dict.fromkeys(("not_entailment", "neutral", "contradiction"), 0.0),
+}
+_NO_LABEL = ("", "nan", "none", "null", "na", "n/a", "<na>")
+_USUAL_THRESHOLD = 0.5
+_LOW_SCORE = Note(
+    f"with a score below {_USUAL_THRESHOLD}, which makes its document a wrong one",
+    advice="Set model.min_positive_score to choose the threshold.",
+)
+
+FIELD_NAMES = (*_QUERIES, *_DOCUMENTS, *_PARTNERS, *_PARTNERS.values(), "neg_doc", "negative")
+
+
+@dataclass
+class Search:
+    """One record's query and documents."""
+
+    query: str
+    right: list[str] = field(default_factory=list)
+    wrong: list[str] = field(default_factory=list)
+    unlabelled: list[str] = field(default_factory=list)
+    has_labels: bool = False
+
+
+@dataclass(frozen=True)
+class SearchReader:
+    """Holds the user's choice of fields. A key that is None is found by its usual names."""
+
+    query_key: str | None = None
+    document_key: str | None = None
+    label_key: str | None = None
+    min_positive_score: float | None = None
+
+    def read(self, record: Record) -> Search:
+        query_name, document_name = self._field_names(record)
+        search = Search(_query(record, query_name))
+        documents = _passages(record, document_name)
+        negatives = negative_fields(record)
+        search.wrong = [text for name in negatives if _is_given(record, name) for text, _ in _passages(record, name)]
+
+        label_name, labels = self._labels(record, [passage for _, passage in documents], bool(negatives))
+        search.has_labels = labels is not None
+        by_verdict = {True: search.right, False: search.wrong, None: search.unlabelled}
+        for number, (text, _) in enumerate(documents):
+            by_verdict[labels is None or self._is_right(labels[number], label_name, record)].append(text)
+        return search
+
+    def _field_names(self, record: Record) -> tuple[str, str]:
+        query = self.query_key or record.first_of(*_QUERIES, *_PARTNERS) or _QUERIES[0]
+        document = self.document_key or _PARTNERS.get(plain_name(query)) or record.first_of(*_DOCUMENTS)
+        return query, document or ("positive" if query == "anchor" else "pos_doc")
+
+    def _labels(
+        self, record: Record, passages: list[Mapping[str, Any]], has_negatives: bool
+    ) -> tuple[str, list[Any] | None]:
+        """Return the name of the labels' field and a label for each document, or None if they have no labels."""
+        for name in [self.label_key] if self.label_key else _PASSAGE_LABELS:
+            if any(plain_name(name) in passage for passage in passages):
+                return name, [passage.get(plain_name(name)) for passage in passages]
+        present = record.unused_among(_LABELS)
+        if self.label_key is None and not present:
+            return "", None
+        name = self.label_key or record.first_of(*present) or present[0]
+        value = as_list(record.peek(name), f"the field {name!r}")
+        is_chosen = self.label_key is not None or self.min_positive_score is not None
+        if has_negatives and not is_chosen and _number(value) not in (0, 1):
+            return "", None  # Beside negatives, it is a teacher's margin or scores, and says nothing of what is right.
+        record.require(name, "bert_embed")
+        labels = value if isinstance(value, list) else [value] * len(passages)
+        if len(labels) != len(passages):
+            raise BadRecordError(f"it has {len(passages)} document(s), and {len(labels)} value(s) in {name!r}.")
+        return name, labels
+
+    def _is_right(self, label: Any, name: str, record: Record) -> bool | None:
+        """Return None for a mark that means "no label"."""
+        if str(label).strip().lower() in _NO_LABEL:
+            return None
+        if isinstance(label, ClassNumber) and self.min_positive_score is None and 0 <= label < len(label.names):
+            label = label.names[label]
+        score = _number(label)
+        remedy = "If it says nothing of that, name it in model.data.ignored_fields."
+        if score is None:
+            raise BadRecordError(
+                f"its {name!r} is {str(label)[:40]!r}, but should be 1 for a right document and 0 for a wrong one. "
+                + remedy
+            )
+        if self.min_positive_score is not None:
+            return score >= self.min_positive_score
+        if score in (-1, -100):
+            return None
+        if not 0 <= score <= 1:
+            raise BadRecordError(
+                f"its {name!r} is {score:g}, on a scale that does not go from 0 to 1. "
+                f"Set model.min_positive_score to the lowest value that makes a document right. {remedy}"
+            )
+        if 0 < score < _USUAL_THRESHOLD:
+            record.notes.add(_LOW_SCORE)
+        return score >= _USUAL_THRESHOLD
+
+
+def negative_fields(record: Record) -> list[str]:
+    """Return the names of the record's fields that hold wrong documents."""
+    return [name for name in record.fields if _NEGATIVES.fullmatch(plain_name(name))]
+
+
+def _number(label: Any) -> float | None:
+    try:
+        number = as_numbers(label, "")
+    except BadRecordError:
+        return _WORDS.get(plain_name(str(label)))
+    return None if isinstance(number, list) else number
+
+
+def _is_given(record: Record, name: str) -> bool:
+    value = record.fields[name]
+    return bool(value.strip()) if isinstance(value, Cell) else value is not None  # A table has no null.
+
+
+def _items(value: Any, name: str) -> list[Any]:
+    """Return a field's texts or passages. The datasets library stores a list of passages as a dict of lists."""
+    columns = value
+    if isinstance(value, Cell) and value.startswith("{"):
+        with suppress(ValueError):
+            columns = parse_literal(value, Number)
+    if not isinstance(columns, Mapping) or not any(isinstance(columns.get(key), list) for key in _PASSAGE_TEXTS):
+        return as_texts(value, f"the field {name!r}")
+    try:
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    except (TypeError, ValueError) as error:
+        raise BadRecordError(f"the field {name!r} should have lists of one length under all its keys.") from error
+
+
+def _query(record: Record, name: str) -> str:
+    items = _items(record.require(name, "bert_embed"), name)
+    if len(items) != 1:
+        raise BadRecordError(f"it should have one {name!r}, and has {len(items)}. Give each query a row of its own.")
+    return _text(items[0], name)
+
+
+def _passages(record: Record, name: str) -> list[tuple[str, Mapping[str, Any]]]:
+    """Return each document's text, with the other keys that it has. A title goes before the text."""
+    passages: list[tuple[str, Mapping[str, Any]]] = []
+    for item in _items(record.require(name, "bert_embed"), name):
+        if not isinstance(item, Mapping):
+            passages.append((_text(item, name), {}))
+            continue
+        keys = {plain_name(key): value for key, value in item.items()}
+        body = next((keys[key] for key in _PASSAGE_TEXTS if keys.get(key) is not None), None)
+        if body is None:
+            raise BadRecordError(f"a passage in {name!r} has none of the keys {', '.join(_PASSAGE_TEXTS)}.")
+        parts = [as_text(part, f"a passage in {name!r}") for part in (keys.get("title"), body) if part is not None]
+        passages.append((_text(" ".join(filter(None, parts)), name), keys))
+    return passages
+
+
+def _text(value: Any, name: str) -> str:
+    text = as_text(value, f"the field {name!r}")
+    if not text.strip():
+        raise BadRecordError(f"the field {name!r} is empty.")
+    return text

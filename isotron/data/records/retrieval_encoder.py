@@ -1,0 +1,193 @@
+"""Turns retrieval records into samples, each of a query, one right document and any negatives."""
+
+import pickle
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from isotron.configs.bert_tasks import TextData
+from isotron.configs.data import Split
+from isotron.data.context import DataContext
+from isotron.data.records.encoding import Encoded
+from isotron.data.records.notes import Note
+from isotron.data.records.record import BadRecords, Record
+from isotron.data.records.retrieval import FIELD_NAMES, SearchReader
+from isotron.data.records.right_documents import text_key
+from isotron.data.records.texts import TextEncoder, is_supervised, text_piece
+from isotron.data.samples import NO_LABEL, Sample
+from isotron.data.text.piece import Piece
+from isotron.errors import IsotronError
+
+EMBEDDING = "embedding"
+_TEXTS = "(the sample's texts)"
+"""The field in which `expanded` hands one sample's texts to `sequences`."""
+_VERDICT = "verdict"
+"""A kept field of the rows that `_with_wrong_documents_moved` has to see. It never reaches the cache."""
+
+_NO_LABEL = Note("with a document that has no label, and is not trained on")
+_NO_RIGHT_DOCUMENT = Note("with a query that has no right document in the file")
+_TOOK_NEGATIVES = Note("with negatives from rows that are labelled as wrong for the same query", is_warning=False)
+_HAS_PROMPT = Note("with a text that begins with the prompt already, and does not get it again", is_warning=False)
+
+
+class _Texts(NamedTuple):
+    query: str
+    documents: list[str]
+    verdict: Literal["right", "wrong", "unlabelled"] | None
+    """What the labels say of the first document. None is a right document in a record without labels."""
+
+
+class RetrievalEncoder(TextEncoder):
+    """Each text is a sequence of its own. The tokens that count as supervised are those that are pooled."""
+
+    field_names = FIELD_NAMES
+
+    def __init__(self, data: TextData, split: Split, context: DataContext, min_positive_score: float | None) -> None:
+        super().__init__(data, split, context, min_positive_score)
+        self._reader = SearchReader(data.text_key, data.text_pair_key, self.label_key, min_positive_score)
+        self._unpooled = [self.unpooled_tokens(each) for each in (self.head.query_prompt, self.head.document_prompt)]
+
+    def unpooled_tokens(self, prompt: str) -> int:
+        """Count the first tokens of a prompted text that pooling leaves out, as sentence-transformers counts them."""
+        length = len(self.tokenizer.text_to_ids(prompt))
+        if length >= self.max_length - self.frames[1].num_tokens:
+            raise IsotronError(
+                f"The prompt {prompt[:60]!r} has {length} tokens, which leaves no room for a text at a max_seq_length "
+                f"of {self.max_length}."
+            )
+        return self.frames[1].start + length if prompt and not self.head.include_prompt else 0
+
+    def tokenized_with_prompt(self, text: Any, prompt: str) -> list[Piece]:
+        """Tokenize a text that comes with no record around it."""
+        piece = self._prompted(text_piece(text, "it"), prompt, set())
+        return list(self._pieces.tokenize(self._pieces.shortened([piece])))
+
+    def expanded(self, record: Record) -> list[Record]:
+        """Give each right document a sample of its own, with all of the record's negatives."""
+        search = self._reader.read(record)
+        query = search.query
+        verdict: Literal["right"] | None = "right" if search.has_labels else None
+        samples = [_Texts(query, [each, *search.wrong], verdict) for each in dict.fromkeys(search.right)]
+        if not samples and (search.wrong or not search.unlabelled):
+            samples.append(_Texts(query, search.wrong, "wrong"))
+        if search.unlabelled:
+            samples.append(_Texts(query, search.unlabelled, "unlabelled"))
+        record.used.add(_TEXTS)
+        return [
+            replace(record, fields={**record.fields, _TEXTS: texts}, notes=set(record.notes), used=set(record.used))
+            for texts in samples
+        ]
+
+    def sequences(self, record: Record) -> list[list[Piece]]:
+        query, documents, verdict = record.fields[_TEXTS]
+        if verdict == "unlabelled":
+            record.notes.add(_NO_LABEL)
+        prompts = [self.head.query_prompt, *[self.head.document_prompt] * len(documents)]
+        sequences = []
+        for text, prompt in zip([query, *documents], prompts, strict=True):
+            # A prompt that ends in a letter could be the text's own first word.
+            if prompt and text.startswith(prompt) and not prompt.rstrip()[-1:].isalnum():
+                record.notes.add(_HAS_PROMPT)
+                text = text.removeprefix(prompt)
+            piece = Piece(text, supervised=verdict != "unlabelled", trimmable=True)
+            sequences.append([self._prompted(piece, prompt, record.notes)])
+        return sequences
+
+    def kept_fields(self, record: Record) -> dict[str, Any]:
+        verdict = record.fields[_TEXTS].verdict
+        return super().kept_fields(record) | ({_VERDICT: verdict} if verdict else {})
+
+    def encode(self, records: Iterable[Record], bad: BadRecords) -> Iterator[Encoded]:
+        rows = super().encode(records, bad)
+        for row in rows:
+            if _VERDICT in row.fields:
+                yield from self._with_wrong_documents_moved(row, rows)
+            else:
+                yield row
+
+    def sample(self, row: Encoded) -> Sample:
+        lengths = [len(ids) for ids in row.ids]
+        return Sample(
+            origin=row.origin,
+            tokens=np.concatenate(row.ids).astype(np.int64),
+            labels={EMBEDDING: np.where(np.concatenate(row.supervised), 0, NO_LABEL)},
+            positions=np.concatenate([np.arange(length) for length in lengths]),
+            segments=np.repeat(np.arange(len(lengths)), lengths),
+        )
+
+    def texts(self, row: Encoded) -> dict[str, Any]:
+        query, *documents = (self.tokenizer.ids_to_text(ids.tolist()) for ids in row.ids)
+        if not row.targets:
+            return {"query": query, "documents": documents}
+        return {"query": query, "pos_doc": documents[0], "neg_doc": documents[1:]}
+
+    def label_text(self, row: Encoded) -> str:
+        return f"the query, its document, and {len(row.ids) - 2} negative(s)" if row.targets else "not trained on"
+
+    def _prompted(self, piece: Piece, prompt: str, notes: set[Note]) -> Piece:
+        """Join the two before they are tokenized. A special token's name in the prompt is always that token."""
+        return piece._replace(text=prompt + self.special_tokens.guarded(piece.text, notes), is_input=False)
+
+    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
+        cut = [self.truncated(texts) for texts in sequences]
+        ids = [np.array(self.frames[1].around(kept), np.int32) for kept, _ in cut]
+        is_used = is_supervised(sequences[0])
+        starts = [min(self._unpooled[number > 0], len(each) - 1) for number, each in enumerate(ids)]
+        masks = [(np.arange(len(each)) >= start) & is_used for each, start in zip(ids, starts, strict=True)]
+        return Encoded(origin, ids, masks, max(excess for _, excess in cut), fields)
+
+    def _with_wrong_documents_moved(self, first: Encoded, others: Iterator[Encoded]) -> Iterator[Encoded]:
+        """Deal the documents of rows labelled as wrong out to the right rows of their query, as negatives.
+
+        A query's rows may be anywhere in the file, so all rows wait on disk until it has been read.
+        """
+        right_rows: Counter[int] = Counter()
+        wrong_rows: defaultdict[int, list[int]] = defaultdict(list)
+        with tempfile.TemporaryFile() as file:
+
+            def read(offset: int) -> Encoded:
+                file.seek(offset)
+                return pickle.load(file)
+
+            offsets = []
+            for row in chain([first], others):
+                offsets.append(file.tell())
+                if row.targets and row.fields.get(_VERDICT) == "wrong":
+                    wrong_rows[text_key(row.ids[0])].append(file.tell())
+                elif row.targets:
+                    right_rows[text_key(row.ids[0])] += 1
+                pickle.dump(row, file)
+
+            served: Counter[int] = Counter()
+            for row in map(read, offsets):
+                query = text_key(row.ids[0])
+                is_wrong = row.fields.get(_VERDICT) == "wrong"
+                row = replace(row, fields={key: value for key, value in row.fields.items() if key != _VERDICT})
+                if not row.targets:
+                    yield row
+                elif not is_wrong:
+                    share = wrong_rows.get(query, [])[served[query] :: right_rows[query]]
+                    served[query] += 1
+                    yield self._with_negatives(row, list(map(read, share))) if share else row
+                elif not right_rows[query]:
+                    masks = [np.zeros_like(mask) for mask in row.supervised]
+                    yield self._recounted(replace(row, supervised=masks, notes=[*row.notes, _NO_RIGHT_DOCUMENT]))
+
+    def _with_negatives(self, row: Encoded, wrong: Sequence[Encoded]) -> Encoded:
+        joined = replace(
+            row,
+            ids=[*row.ids, *(ids for each in wrong for ids in each.ids[1:])],
+            supervised=[*row.supervised, *(mask for each in wrong for mask in each.supervised[1:])],
+            excess=max(each.excess for each in (row, *wrong)),
+            notes=sorted({_TOOK_NEGATIVES, *(note for each in (row, *wrong) for note in each.notes)}),
+        )
+        return self._recounted(joined)
+
+    def _recounted(self, row: Encoded) -> Encoded:
+        counts = self.sample(row).counts()
+        return replace(row, targets=counts.num_targets, counts=counts)
