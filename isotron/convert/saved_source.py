@@ -6,6 +6,7 @@ from typing import Any
 
 from isotron.convert.checkpoint.chunks import open_chunks
 from isotron.convert.checkpoint.manifest import Manifest, checksums
+from isotron.convert.peft.source import PeftSource, model_beside
 from isotron.convert.saved_model import CONFIG_FILE, PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description
 from isotron.convert.stored import A, Location, Opener, Source, Weights, fingerprint_of, without_padding
 from isotron.convert.tensors import StoredTensors, open_tensors
@@ -67,11 +68,12 @@ class SavedSource(Source[A]):
             except IsotronError as error:
                 problem = str(error)
                 continue
+            if source.fingerprint == recorded.fingerprint:
+                return source
             # A folder with a whole model and peft's adapters holds two models, and either may be meant.
-            inner = [base for base in source.bases.values() if base.path == source.path]
-            for each in [source, *inner]:
-                if each.fingerprint == recorded.fingerprint:
-                    return each
+            beside = model_beside(source.location) if isinstance(source, PeftSource) else None
+            if beside and beside.fingerprint == recorded.fingerprint:
+                return beside
             problem = "Its weights have changed since."
         return problem
 

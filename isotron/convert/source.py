@@ -12,7 +12,7 @@ from isotron.convert.nemo.archive import is_archive
 from isotron.convert.nemo.source import NemoSource
 from isotron.convert.peft.settings import ADAPTER_CONFIG
 from isotron.convert.peft.source import PeftSource
-from isotron.convert.saved_model import CONFIG_FILE, WHOLE
+from isotron.convert.saved_model import CONFIG_FILE
 from isotron.convert.saved_source import CheckpointSource, SavedSource
 from isotron.convert.stored import A, Location, Source, has_vocabulary_rows, without_padding
 from isotron.data.text.tokenizer import HUB_SCHEME
@@ -48,13 +48,10 @@ def open_any(name: str, key: str, bases: Bases | None = None, needed_by: tuple[s
         return NemoSource(location, open_other, bases)
     if (path / CONFIG_FILE).exists():
         return SavedSource(location, open_other)
-    has_adapters = (path / ADAPTER_CONFIG).exists()
-    if (path / "config.json").exists() and not (has_adapters and _lacks_weights(location)):
-        whole: Source[Any] = HuggingFaceSource(location)
-        # As in transformers, adapters that lie beside a whole model are applied to that model.
-        return PeftSource(location, open_other, bases or {WHOLE: whole}) if has_adapters else whole
-    if has_adapters:
+    if (path / ADAPTER_CONFIG).exists():
         return PeftSource(location, open_other, bases)
+    if (path / "config.json").exists():
+        return HuggingFaceSource(location)
     raise IsotronError(f"Cannot restore a model from {name}: {_why_not(name, path, key)}")
 
 
@@ -65,11 +62,6 @@ def _open_kind(
     if kind not in (None, source.description.kind):
         raise IsotronError(f"{name} holds a {source.description.kind} model, but a {kind} model is needed here.")
     return source
-
-
-def _lacks_weights(location: Location) -> bool:
-    """Some trainers put the base's config.json beside an adapter."""
-    return not any(location.with_files("model*.safetensors").glob("model*.safetensors"))
 
 
 def _why_not(name: str, path: Path, key: str) -> str:

@@ -22,7 +22,7 @@ from isotron.convert.peft import encoders
 from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX
 from isotron.convert.peft.token_rows import ROWS_SUFFIX
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE
-from isotron.convert.stored import Source
+from isotron.convert.stored import Source, has_vocabulary_rows
 from isotron.convert.tensors import write_file
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError
@@ -39,6 +39,11 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: torch.
     base = _usable_base(source)
     adapters, modules, is_transposed = _adapters(source, model)
     rows = _token_rows(source, model, lora.trainable_tokens)
+    if model.kind == "t5" and len(rows) > 1:
+        # transformers calls every T5 tied, so peft would put the embeddings' rows into an untied output layer too.
+        merged = source.weights()
+        changed = {name: merged(name, each.shape) for name, each in model.weights.items() if has_vocabulary_rows(name)}
+        model, rows, base = replace(model, weights=model.weights | changed), {}, None
     whole = _trained_whole(model, has_own_base=base is None)
     name = base.location.lasting_name if base else str(folder.resolve() / BASE_FOLDER)
     revision = ""

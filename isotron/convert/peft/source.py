@@ -1,5 +1,6 @@
 """Opens a folder of peft's adapters as a model, with its base."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,13 +16,14 @@ from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.hf.tables import TensorRule
 from isotron.convert.lazy import LazyTensor, stacked_columns, stacked_rows
 from isotron.convert.neighbours import locate_neighbour
+from isotron.convert.notices import warn_once
 from isotron.convert.peft import encoders
 from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, PeftSettings
 from isotron.convert.peft.token_rows import ROWS_SUFFIX, TrainedRows, as_updates, read_rows
 from isotron.convert.saved_model import WHOLE, Description
 from isotron.convert.stored import A, Location, Opener, Source, fingerprint_of
 from isotron.convert.tensors import StoredTensors, open_tensors
-from isotron.data.text.tokenizer import Tokenizer
+from isotron.data.text.tokenizer import HUB_SCHEME, Tokenizer
 from isotron.errors import IsotronError, first_few
 from isotron.hashing import file_digest
 
@@ -84,19 +86,35 @@ class PeftSource(Source[A]):
         return with_case_of(self.path, tokenizer) if self.description.kind == "bert" else tokenizer
 
     def _open_base(self, open_other: Opener, given: Mapping[str, Source[Any]]) -> HuggingFaceSource[Any]:
+        base = given.get(WHOLE) or self._recorded_base(open_other)
+        if not isinstance(base, HuggingFaceSource) or base.description.kind == "vision":
+            raise IsotronError(f"The base of peft's adapters is a Hugging Face language model. {base.name} is not.")
+        return base
+
+    def _recorded_base(self, open_other: Opener) -> Source[Any]:
+        """Open the model that the adapters name. One beside them may have them merged in, so that comes second."""
         key = "base_model_name_or_path"
-        base = given.get(WHOLE)
-        if base is None:
-            recorded = str(self._settings.values.get(key) or "")
+        recorded = str(self._settings.values.get(key) or "")
+        names_itself = os.path.realpath(recorded) == os.path.realpath(self.path) or (
+            self.location.lasting_name.startswith(f"{HUB_SCHEME}{recorded}@")
+        )
+        if names_itself and (beside := model_beside(self.location)):
+            return beside
+        try:
             if (found := locate_neighbour(recorded, self.path, self._settings.values.get("revision"))) is None:
                 raise IsotronError(
                     f"{self.name} holds only adapters for the model {recorded!r}, which is not there. "
                     f"Give its place as {key} in {self.path / ADAPTER_CONFIG}."
                 )
-            base = open_other(found, None, key)
-        if not isinstance(base, HuggingFaceSource) or base.description.kind == "vision":
-            raise IsotronError(f"The base of peft's adapters is a Hugging Face language model. {base.name} is not.")
-        return base
+            return open_other(found, None, key)
+        except IsotronError:
+            if (beside := model_beside(self.location)) is None:
+                raise
+        warn_once(
+            f"The adapters in {self.name} name the base {recorded!r}, which cannot be opened. As in transformers, they "
+            f"are applied to the whole model beside them. If that has them merged in already, remove {ADAPTER_CONFIG}."
+        )
+        return beside
 
     def _read_tensors(self) -> None:
         """Under the names that the base's tables have."""
@@ -140,6 +158,11 @@ class PeftSource(Source[A]):
         left = dict(self._trained_rows)
         trained = {name: left.pop(source) for name, source in theirs.items() if source in left}
         embeddings = trained.get(_EMBEDDINGS)
+        if self._base.description.kind == "t5" and trained.keys() != theirs.keys():
+            raise IsotronError(
+                f"{self.name} trains token rows of a T5 whose output layer is not tied, and what peft does with those "
+                "depends on the version of transformers. Merge the adapters with peft's merge_and_unload."
+            )
         for source, rows in left.items():
             if family.tied_tensors.get(source) != theirs[_EMBEDDINGS]:
                 raise IsotronError(f"{self.name} trains rows of {source}, which has no row for each token.")
@@ -223,3 +246,11 @@ def _b_over(distinct: Sequence[LazyTensor], adapter: Adapter | None, outputs: in
     zeros = [LazyTensor.filled(torch.Size([outputs, a.shape[0]]), 0) for a in distinct]
     own = [adapter.b_for(scale) if adapter and adapter.a.equal(a) else None for a in distinct]
     return stacked_columns([b or zero for b, zero in zip(own, zeros, strict=True)])
+
+
+def model_beside(adapters: Location) -> HuggingFaceSource[Any] | None:
+    """Open the whole model in the same folder, if there is one. Some trainers put only its config.json there."""
+    if not (adapters.path / "config.json").exists():
+        return None
+    has_weights = any(adapters.with_files("model*.safetensors").glob("model*.safetensors"))
+    return HuggingFaceSource(adapters) if has_weights else None
