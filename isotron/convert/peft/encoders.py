@@ -67,7 +67,9 @@ def _label_head(adapters: Location, task: str, size: int, base_head: BertHead | 
     names = config.get("id2label")
     if isinstance(names, dict) and names.keys() == set(map(str, range(size))):
         labels = [str(names[str(number)]) for number in range(size)]
-        return {"task": task, "labels": labels, "problem_type": config.get("problem_type")}
+        # The base's head may know more than a config.json tells, such as a cross-encoder's activation.
+        known = asdict(base_head) if base_head and (base_head.task, list(base_head.labels)) == (task, labels) else {}
+        return known | {"task": task, "labels": labels, "problem_type": config.get("problem_type")}
     if base_head and base_head.task == task and len(base_head.labels) == size:
         return asdict(base_head)
     warn_once(f"{adapters.name} does not name its {size} labels, so they are LABEL_0 and so on.")
