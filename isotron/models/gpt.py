@@ -98,7 +98,7 @@ class MegatronGPTModel(MegatronModel):
                 conversation = conversation_to_answer(record)
                 refuse_pictures(conversation)
                 given = chat.prompt(conversation)
-                end_marker = chat.end_marker(conversation)
+                end_marker = chat.end_markers(conversation)
                 review_prompt(record)
             text = as_text(given, "it")
             ids = special.to_ids(text)

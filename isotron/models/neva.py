@@ -172,4 +172,4 @@ class MegatronNevaModel(MegatronModel):
         sample = replace(
             prompt_sample(ids, self.tokenizer, add_bos), images=[partial(encoder.pixels, each) for each in opened]
         )
-        return Prompt(sample, special.plain(text), encoder.chat.end_marker(conversation))
+        return Prompt(sample, special.plain(text), encoder.chat.end_markers(conversation))

@@ -63,7 +63,7 @@ def print_report(split: str, dataset: Dataset, tokenizer: Tokenizer) -> None:
 
 def print_sharing(split: str, loader: Loader, job: Job, spec: ModelSpec[Any]) -> None:
     """Over the first batches, cut as the job would cut them."""
-    config = job.model
+    config = spec.config
     if not (mode := prefix_sharing(config, spec.architecture)):
         return
     if split == "train" and config.dropout_keys:

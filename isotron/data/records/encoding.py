@@ -138,7 +138,7 @@ class Encoder(ABC):
                 ]
                 try:
                     self._pieces.require_enough(sequences, tokens)
-                    row = self._fit(record.origin, tokens, _sides(sequences), fields)
+                    row = self._fit(record.origin, tokens, fields)
                     if _SIDES in row.fields:
                         record.notes.add(notes.SEVERAL_SEQUENCES)
                     counts = self.sample(row).counts()
@@ -191,7 +191,8 @@ class Encoder(ABC):
                 raise BadRecordError(f"the field {name!r} is {values[name]}, but should be true or false.")
         return numbers
 
-    def _fit(self, origin: str, sequences: list[list[Piece]], sides: list[int], fields: Mapping[str, Any]) -> Encoded:
+    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
+        sides = _sides(sequences)
         sequences = [self._with_one_bos(pieces) for pieces in sequences]
         per_token = {
             name: value for name, value in fields.get(_OBJECTIVE_FIELDS, {}).items() if isinstance(value, list)

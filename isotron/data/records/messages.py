@@ -1,6 +1,5 @@
 """A record's conversation, with the fields that belong to it: a system text, a history, tools, template arguments."""
 
-import ast
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,8 +7,9 @@ from typing import Any
 
 from isotron.configs.data import template_kwargs_problem
 from isotron.data.records.content import Content
+from isotron.data.records.literals import parse_literal
 from isotron.data.records.readers.json_records import decode_json
-from isotron.data.records.record import BadRecordError, Cell, Record, as_json, as_text
+from isotron.data.records.record import BadRecordError, Cell, Number, Record, as_json, as_text
 from isotron.data.records.tools import read_tools
 from isotron.data.records.turns import read_turns
 from isotron.data.text.chat.conversation import SYSTEM_ROLES, Conversation, Turn
@@ -115,11 +115,11 @@ def _template_kwargs(record: Record) -> dict[str, Any]:
 
 
 def _from_cell(text: str, what: str) -> Any:
-    """JSON, or what Python prints, which is what pandas writes into a table."""
+    """Read JSON, or a list as Python and NumPy print it, which is how pandas and datasets write it into a table."""
     try:
         return decode_json(text)
     except BadRecordError:
         try:
-            return ast.literal_eval(text.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
+            return parse_literal(text, Number)
+        except ValueError as error:
             raise BadRecordError(f"{what} is neither JSON nor a Python list.") from error

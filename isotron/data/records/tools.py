@@ -2,21 +2,34 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from isotron.data.records.literals import parse_literal
 from isotron.data.records.loss_marks import take_switch
-from isotron.data.records.record import BadRecordError, as_json, as_text
+from isotron.data.records.record import BadRecordError, Number, as_json, as_text
 
 
 def read_tools(value: Any, what: str) -> list[dict[str, Any]]:
     try:
-        return [_tool(each, what) for each in _objects(value, what)]
+        return [_tool(each, what) for each in _objects(_from_python(value), what)]
     except BadRecordError as error:
         raise BadRecordError(f"{error} To train without it, name it in model.data.ignored_fields.") from error
 
 
 def read_calls(value: Any, what: str) -> list[dict[str, Any]]:
     return [_call(each, what) for each in _objects(value, what)]
+
+
+def _from_python(value: Any) -> Any:
+    """Parse text that is no JSON but a list as Python prints it, which is how pandas writes tools into a table."""
+    if isinstance(value, str):
+        try:
+            json.loads(value)
+        except (ValueError, RecursionError):
+            with suppress(ValueError):  # The error will be JSON's.
+                return parse_literal(value, Number)
+    return value
 
 
 def _tool(given: dict[str, Any], what: str) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     def tokenized(self, ids: Sequence[int], mask: Sequence[int] | None = None) -> "Piece":
         """Without a `mask`, all of the tokens are supervised or none is."""
         mask = [self.supervised] * len(ids) if mask is None else mask
-        return Piece(ids=list(ids), mask=mask, trimmable=self.trimmable)
+        return Piece(ids=list(ids), mask=mask, trimmable=self.trimmable, is_branch=self.is_branch)
 
     def only(self, kept: slice) -> "Piece":
         return self._replace(ids=self.ids[kept], mask=self.mask[kept])

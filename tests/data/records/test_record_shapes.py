@@ -84,7 +84,10 @@ def test_only_the_assistants_text_and_end_marker_are_supervised_in_every_turn(re
 
 def test_a_template_that_strips_earlier_reasoning():
     text = shown({"messages": MESSAGES}, template=FORGETFUL)
-    assert [part.split("»")[0] for part in text.split("«")[1:]] == ["Hi<|eos|>", "<think>b</think>Hi<|eos|>"]
+    assert [part.split("»")[0] for part in text.split("«")[1:]] == [
+        "<think>a</think>Hi<|eos|>",
+        "<think>b</think>Hi<|eos|>",
+    ]
 
 
 def test_a_conversational_prompt_carries_no_loss():
