@@ -110,6 +110,9 @@ _INERT_FIELDS = re.compile(
     r"|id2label|label2id|problem_type|output_\w+|return_dict|chunk_size_feed_forward|task_specific_params"
     r"|gradient_checkpointing|tokenizer_class|transformers\.js_config"
 )
+# transformers keeps a field that the config's class does not declare, but only these have any effect.
+_READ_BY_EVERY_MODEL = ("quantization_config", "transformers_weights", "is_causal", "layer_types", "kv_sharing_modes")
+_READ_BY_THE_CACHE = ("sliding_window", "attention_chunk_size")
 
 
 class Fields:
@@ -125,18 +128,44 @@ class Fields:
         self.warnings: list[str] = []
 
     def translate(self, table: Callable[["Fields"], dict[str, Any]], inert: Collection[str]) -> dict[str, Any]:
-        """Fields that the table does not read may stay only at transformers' default or, if it has none, off."""
+        """Apply the table. A field that transformers reads and the table does not must have its default value."""
+        if self.config.to_dict().get("per_layer_config"):  # Reading a field that differs by layer would fail.
+            raise IsotronError(f"{self.folder / 'config.json'}: per_layer_config is set, which Isotron cannot honour.")
         values = table(self)
         defaults = type(self.config)().to_dict()
+        undeclared = []
         for name, value in self.config.to_dict().items():
             if name in self.read or name in inert or _INERT_FIELDS.fullmatch(name):
                 continue
             if name in defaults and value != defaults[name]:
                 self.problems.append(f"{name} is {value!r}, but Isotron supports only {defaults[name]!r}.")
             elif name not in defaults and value:
-                advice = "If it has no effect, remove it from a copy of the folder."
-                self.problems.append(f"{name} is unknown to Isotron. {advice}")
+                undeclared.append(name)
+        self._review_undeclared(undeclared)
         return values
+
+    def _review_undeclared(self, names: Sequence[str]) -> None:
+        """Refuse those that change the model in transformers, and name the others."""
+        unread = []
+        for name in names:
+            if name in _READ_BY_EVERY_MODEL and not self._says_full_attention(name):
+                self.problems.append(f"{name} is unknown to Isotron, and changes the model in transformers.")
+            elif name in _READ_BY_THE_CACHE:
+                self.warnings.append(
+                    f"{name} is left out, since this family's attention does not use it. "
+                    "transformers only shortens its cache to that length when it generates."
+                )
+            elif name == "auto_map":
+                self.warnings.append("The folder's own code is not run. The model opens as transformers' class does.")
+            else:
+                unread.append(name)
+        if unread:
+            self.warnings.append(f"These fields have no effect, as in transformers: {first_few(unread)}.")
+
+    def _says_full_attention(self, name: str) -> bool:
+        """Whether the field is a `layer_types` that only spells out what a model without a window does anyway."""
+        has_window = bool(getattr(self.config, "sliding_window", None))
+        return name == "layer_types" and not has_window and all(kind == "full_attention" for kind in self[name])
 
     def renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
         """The fields that are one of our keys under another name."""

@@ -6,9 +6,12 @@ from isotron.configs.architecture import GPTArchitecture
 from isotron.convert.hf.architectures.shared import llama_like, rope
 from isotron.convert.hf.tables import ACTIVATIONS, Fields
 
+# Some folders also have NeMo's names for the head size and the partial RoPE, which transformers does not read.
+_INERT_FIELDS = ("pretraining_tp", "kv_channels", "rope_percent")
+
 
 def _architecture(fields: Fields) -> dict[str, Any]:
-    values = {
+    return {
         **llama_like.sizes(fields),
         **llama_like.bias(fields),
         **rope.partial_architecture(fields),
@@ -18,10 +21,6 @@ def _architecture(fields: Fields) -> dict[str, Any]:
         "layernorm_zero_centered_gamma": True,
         "activation": fields.choose("hidden_act", ACTIVATIONS),
     }
-    # Some folders also have NeMo's names for these, which transformers does not read.
-    for name, value in {"kv_channels": values["kv_channels"], "rope_percent": values["rotary_percentage"]}.items():
-        fields.require(name, fields.get(name, None) in (None, value), f"{value}, which the other fields give")
-    return values
 
 
 def _config(architecture: GPTArchitecture) -> dict[str, Any]:
@@ -32,4 +31,4 @@ def _config(architecture: GPTArchitecture) -> dict[str, Any]:
     }
 
 
-FAMILY = llama_like.family(_architecture, _config, inert_fields=["pretraining_tp"])
+FAMILY = llama_like.family(_architecture, _config, inert_fields=_INERT_FIELDS)
