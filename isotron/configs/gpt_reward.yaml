@@ -7,5 +7,6 @@ recipe: gpt_reward
 
 model:
   reward_head: true
+  reward_position: auto # end_of_text, unless a restored reward model has its own; or end_of_answer
   objective:
     _target_: isotron.losses.BradleyTerry

@@ -1,20 +1,27 @@
 """Trains a GPT to give a completion one number, read at its last token."""
 
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from isotron.configs.architecture import GPTArchitecture, GPTOptions
-from isotron.configs.data import CorpusData, Split
+from isotron.configs.data import CorpusData, FineTuningData, Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
-from isotron.data.records.encoding import Encoded, Encoder
+from isotron.data.records.encoding import Encoder
+from isotron.data.records.formats import Formatted
 from isotron.data.records.prompts import PromptEncoder
-from isotron.data.records.record import Record
+from isotron.data.records.record import BadRecordError, Record
 from isotron.data.samples import NO_LABEL, Mixture, Sample
+from isotron.data.text.chat.conversation import Conversation, unsupervised
+from isotron.data.text.chat.turn_marks import NoEndMarkerError
+from isotron.data.text.piece import Piece
 from isotron.engine.loss_accumulator import TermTotals
 from isotron.engine.nn.heads import Head
 from isotron.errors import IsotronError
@@ -45,23 +52,82 @@ class LastReward(Objective):
         return batch.last_token(batch.scores)
 
 
-def reward_sample(origin: str, ids: np.ndarray, supervised: np.ndarray) -> Sample:
-    """A reward model predicts nothing. It reads the supervised tokens themselves, the very last one too."""
-    if not len(ids):  # A sample needs a position.
-        ids = np.zeros(1, int)
-        supervised = np.zeros(1, bool)
-    tokens = ids.astype(np.int64)
-    return Sample(origin=origin, tokens=tokens, labels={REWARD: np.where(supervised, tokens, NO_LABEL)})
-
-
 class RewardEncoder(PromptEncoder):
-    def sample(self, row: Encoded) -> Sample:
-        return reward_sample(row.origin, row.ids[0], row.supervised[0])
+    """Lays a record out as one sequence, whose last supervised token is the one that the reward is read at.
 
+    With `end_of_text`, the tokens and that position are those of transformers: a chat is `apply_chat_template`'s own
+    tokens, a prompt and its answer are tokenized as one text, and the last token that is not padding is read.
+    """
 
-class RewardPairEncoder(PairEncoder):
+    def __init__(self, config: FineTuningData, split: Split, context: DataContext) -> None:
+        super().__init__(config, split, context)
+        architecture = context.architecture
+        assert isinstance(architecture, GPTArchitecture)
+        self._reads_to_end = architecture.reward_position == "end_of_text"
+        self._padding = architecture.reward_pad_token_id
+        self._demands_bos = bool(config.files(split).add_bos)
+        self._settings = (*self._settings, architecture.reward_position, self._padding)
+
+    def chat_pieces(self, conversation: Conversation) -> list[Piece]:
+        if not self._reads_to_end:
+            return [self.chat.piece(conversation)]
+        piece = self._whole_chat(conversation)
+        if self._demands_bos and not piece.text.startswith(self.tokenizer.ids_to_text(self._bos)):
+            raise BadRecordError(
+                "add_bos is true, but a reward model reads a chat just as its template writes it, and that has no BOS."
+            )
+        tail = [(piece.spans[-1][1], len(piece.text))] if piece.spans else []
+        return [piece._replace(spans=[*piece.spans, *tail])]
+
+    def sequences_of(self, formatted: Formatted, record: Record) -> list[Sequence[Piece]]:
+        (pieces,) = super().sequences_of(formatted, record)
+        if isinstance(formatted, Conversation) or not self._reads_to_end:
+            return [pieces]
+        *texts, eos = pieces
+        return [[*self._as_one_text(texts, record), eos]]
+
     def completion_sample(self, origin: str, ids: np.ndarray, supervised: np.ndarray) -> Sample:
-        return reward_sample(origin, ids, supervised)
+        """A reward model predicts nothing. It reads the supervised tokens themselves, the very last one too."""
+        if not len(ids):  # A sample needs a position.
+            ids = np.zeros(1, int)
+            supervised = np.zeros(1, bool)
+        if self._reads_to_end and supervised.any():
+            last = np.flatnonzero(ids != self._padding).max(initial=0)
+            positions = np.arange(len(ids))
+            supervised = (supervised & (positions < last)) | (positions == last)
+        tokens = ids.astype(np.int64)
+        return Sample(origin=origin, tokens=tokens, labels={REWARD: np.where(supervised, tokens, NO_LABEL)})
+
+    def sample_fields(self, kept: Mapping[str, Any], targets: int) -> dict[str, float | np.ndarray]:
+        """A list may have values to spare at its end, for tokens that were skipped as padding."""
+        fields = super().sample_fields(kept, sys.maxsize)
+        return {name: value[:targets] if isinstance(value, np.ndarray) else value for name, value in fields.items()}
+
+    def _whole_chat(self, conversation: Conversation) -> Piece:
+        """A reward model never has to stop, so its template need not mark where an answer ends."""
+        try:
+            return self.chat.piece(conversation)
+        except NoEndMarkerError:
+            text = self.chat.piece(conversation.with_turns(unsupervised(conversation.turns))).text
+            answer = [turn.content or "" for turn in conversation.turns if turn.supervised][-1].strip()
+            return Piece(text, spans=[(min(max(text.rfind(answer), 0), len(text) - 1), len(text))])
+
+    def _as_one_text(self, pieces: list[Piece], record: Record) -> list[Piece]:
+        """Join the pieces, unless some are token ids or must be truncated on their own."""
+        if not self.tokenizer.backend.is_fast or any(piece.ids or piece.trimmable for piece in pieces):
+            return pieces
+        pieces = list(self.special_tokens.guarded_pieces(pieces, record.notes, bool(self._bos)))
+        borders = pairwise(accumulate((len(piece.text) for piece in pieces), initial=0))
+        spans = [span for piece, span in zip(pieces, borders, strict=True) if piece.supervised and piece.text]
+        return [Piece("".join(piece.text for piece in pieces), spans=spans)]
+
+    def _with_one_bos(self, pieces: list[Piece]) -> list[Piece]:
+        is_chat = len(pieces) == 1  # Any other record also has a piece for its EOS, which may be empty.
+        return pieces if is_chat and self._reads_to_end else super()._with_one_bos(pieces)
+
+
+class RewardPairEncoder(RewardEncoder, PairEncoder):
+    pass
 
 
 class RewardTask(FineTuningTask):
@@ -69,13 +135,18 @@ class RewardTask(FineTuningTask):
     reads_pairs = True
 
     def applies(self) -> bool:
-        return bool(self._configured_head or (self.restored and self.restored.reward_head))
+        return bool(self._options.reward_head or (self.restored and self.restored.reward_head))
 
     def with_head(self, architecture: GPTArchitecture) -> GPTArchitecture:
-        if architecture.reward_head and self._configured_head is False:
+        if architecture.reward_head and self._options.reward_head is False:
             raise IsotronError(
                 "model.reward_head is false, but the restored model is a reward model, and has no other head."
             )
+        position = self._options.reward_position
+        if position == "auto":
+            position = None if architecture.reward_head else "end_of_text"
+        if position not in (None, architecture.reward_position):
+            architecture = replace(architecture, reward_position=position, reward_pad_token_id=None)
         return replace(architecture, reward_head=True, share_embeddings_and_output_weights=True)
 
     def built_in_records(self, split: Split) -> Iterable[Record]:
@@ -101,6 +172,5 @@ class RewardTask(FineTuningTask):
         return metrics
 
     @property
-    def _configured_head(self) -> bool | None:
-        options = self.config.options
-        return options.reward_head if isinstance(options, GPTOptions) else None
+    def _options(self) -> GPTOptions:
+        return self.config.options if isinstance(self.config.options, GPTOptions) else GPTOptions()

@@ -11,6 +11,9 @@ from isotron.configs.section import Count, Positive, Share
 Pattern = Count | tuple[Literal[0, 1], ...] | None
 """Marks some layers: with a 0 or a 1 for each, or with a period. Once parsed, it is the former, or None."""
 
+RewardPosition = Literal["end_of_text", "end_of_answer"]
+"""Where a reward is read: at the last token, as transformers does, or at the answer's EOS or end marker."""
+
 LAYER_PATTERNS: dict[str, tuple[int, Callable[[int, int], bool]]] = {
     "window_attn_skip_freq": (1, lambda index, period: (index + 1) % period != 0),
     "no_rope_freq": (0, lambda index, period: (index + 1) % period == 0),
@@ -85,12 +88,17 @@ class GPTArchitecture(Stack, Architecture):
     moe_shared_expert_gate: bool = False
 
     reward_head: bool = field(default=False, metadata=DERIVED)
+    reward_position: RewardPosition = field(default="end_of_answer", metadata=DERIVED)
+    reward_pad_token_id: int | None = field(default=None, metadata=DERIVED)
+    """An imported reward model's padding. transformers skips it at a text's end, even if it is also the EOS."""
     head: dict[str, Any] | None = field(default=None, metadata=DERIVED)
     """The `name` and the sizes of any other task's head."""
     model_type: str | None = field(default=None, metadata=DERIVED)
     """What transformers called it, where the shape does not tell. An export keeps that."""
 
-    later_keys: ClassVar[Mapping[str, int]] = {"head": 1} | dict.fromkeys(_FORMAT_4_KEYS, 4)
+    later_keys: ClassVar[Mapping[str, int]] = (
+        {"head": 1} | dict.fromkeys(_FORMAT_4_KEYS, 4) | {"reward_position": 5, "reward_pad_token_id": 5}
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -209,3 +217,9 @@ class GPTArchitecture(Stack, Architecture):
 @dataclass(frozen=True, kw_only=True)
 class GPTOptions(Options):
     reward_head: bool | None = None
+    reward_position: Literal["auto", RewardPosition] | None = None
+    """With auto or null, a restored reward model keeps its own. A new head gets end_of_text only with auto."""
+
+    def problems(self) -> Iterator[str]:
+        if self.reward_position not in (None, "auto") and not self.reward_head:
+            yield "model.reward_position needs model.reward_head=true."

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from isotron.atomic import written_aside
-from isotron.configs.architecture import BertArchitecture, EncoderDecoderArchitecture
+from isotron.configs.architecture import BertArchitecture, EncoderDecoderArchitecture, GPTArchitecture
 from isotron.configs.architecture.comparison import differences
 from isotron.configs.section import parse_section
 from isotron.configs.vision import NevaArchitecture
@@ -17,6 +17,7 @@ from isotron.convert.hf.architectures import FAMILIES
 from isotron.convert.hf.architectures.shared import bert_like
 from isotron.convert.hf.bert_export import as_in_transformers, exported_tokenizer
 from isotron.convert.hf.llava_export import as_llava
+from isotron.convert.hf.reward_export import reward_tokenizer, with_padding_row
 from isotron.convert.hf.sentence_transformers import cross_encoder_config, write_modules
 from isotron.convert.hf.tables import Family, Fields, TensorRule
 from isotron.convert.lazy import LazyTensor
@@ -48,19 +49,25 @@ class Exported:
         """Of a NeVA."""
         return replace(self, kind="gpt", architecture=self.architecture.language)
 
+    @property
+    def is_reward_model(self) -> bool:
+        return self.kind == "gpt" and self.architecture.reward_head
+
     def tokenizer_backend(self) -> Any:
+        if self.is_reward_model:
+            return reward_tokenizer(self.tokenizer, self.architecture)
         if isinstance(self.architecture, BertArchitecture):
             return exported_tokenizer(self.tokenizer, self.architecture)
         return self.tokenizer.backend
 
     def generation_config(self) -> dict[str, Any]:
-        """The source's defaults. A chat's end marker stops generation too, where it is a token."""
+        """The source's defaults. A chat's end markers stop generation too, where they are tokens."""
         tokenizer = self.tokenizer
         try:
-            marker = tokenizer.text_to_ids(Chat(tokenizer).end_marker())[-1:]
+            last_ids = [each for ids in tokenizer.texts_to_ids(Chat(tokenizer).end_markers()) for each in ids[-1:]]
         except BadRecordError:
-            marker = []
-        special = [each for each in marker if each in tokenizer.backend.added_tokens_decoder]
+            last_ids = []
+        special = [each for each in last_ids if each in tokenizer.backend.added_tokens_decoder]
         ends = list(dict.fromkeys([*stop_ids(tokenizer), *special]))
         config = _token_ids(tokenizer) | dict(self.generation_defaults)
         given = self.generation_defaults.get("eos_token_id")
@@ -113,6 +120,9 @@ def write_files(folder: Path, model: Exported, dtype: torch.dtype) -> None:
     processor = model.tokenizer_backend()
     if is_neva:
         config, tensors, processor = as_llava(model.architecture, config, tensors, model.weights, model.tokenizer)
+    if model.is_reward_model:
+        (embeddings,) = translation.rules["embedding.word_embeddings.weight"].sources
+        config, tensors = with_padding_row(config | {"pad_token_id": processor.pad_token_id}, tensors, embeddings)
     if isinstance(model.architecture, BertArchitecture) and model.architecture.head:
         config |= cross_encoder_config(model.architecture.head)
         write_modules(folder, model.architecture)
@@ -155,9 +165,6 @@ def translate(model: Exported) -> Translation:
     for model_type, family in _candidates(model).items():
         assert family.config is not None
         config = {"model_type": model_type, **_token_ids(model.tokenizer), **family.config(architecture)}
-        is_reward_model = model.kind == "gpt" and not architecture.predicts_tokens
-        if is_reward_model and config["pad_token_id"] == config["eos_token_id"]:
-            config["pad_token_id"] = None  # transformers would take the closing EOS for padding, and read before it.
         obstacles[model_type] = _obstacles(family, config, architecture, model.weights)
         if not obstacles[model_type]:
             rules = family.rules(architecture)
@@ -195,6 +202,9 @@ def _obstacles(
         return [f"these sizes ({str(error).splitlines()[-1].strip()})"]
     values = family.architecture(Fields(parsed, Path(), stored))
     imported = parse_section(type(architecture), values, "model", [])
+    if isinstance(architecture, GPTArchitecture):  # The exported tokenizer sees to where a reward is read.
+        where = {key: getattr(architecture, key) for key in ("reward_position", "reward_pad_token_id")}
+        imported = replace(imported, **where)
     return differences(architecture, imported)
 
 

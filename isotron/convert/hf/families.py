@@ -15,10 +15,8 @@ from isotron.errors import IsotronError, first_few, raise_problems
 _OUTPUT_LAYER = "output_layer.weight"
 
 
-def read_hugging_face_config(
-    folder: Path, tensors: Callable[[], StoredTensors]
-) -> tuple[Family, dict[str, Any], list[str]]:
-    """The model's family, our architecture keys for it, and warnings."""
+def transformers_config(folder: Path) -> Any:
+    """The folder's config as transformers parses it, with its defaults filled in."""
     import transformers
 
     path = folder / "config.json"
@@ -26,17 +24,32 @@ def read_hugging_face_config(
     model_type = str(values.get("model_type"))
     if model_type not in FAMILIES:
         raise IsotronError(f"{path} has model_type {model_type!r}. Isotron imports {', '.join(FAMILIES)}.")
-    family = FAMILIES[model_type]
     try:
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(family.respell(values))
+        return transformers.CONFIG_MAPPING[model_type].from_dict(FAMILIES[model_type].respell(values))
     except Exception as error:  # transformers' validators raise errors of many kinds.
         raise IsotronError(f"transformers rejects {path}: {error}") from error
+
+
+def read_hugging_face_config(
+    folder: Path, config: Any, tensors: Callable[[], StoredTensors]
+) -> tuple[Family, dict[str, Any], list[str]]:
+    """The model's family, our architecture keys for it, and warnings."""
+    path = folder / "config.json"
+    values = read_json(path)
+    family = FAMILIES[values["model_type"]]
     fields = Fields(config, folder, tensors)
     architecture = fields.translate(family.architecture, family.inert_fields)
     raise_problems(f"{path} cannot be honoured", fields.problems)
     if family.kind == "bert":
         architecture = with_modules(folder, architecture)
+    if architecture.get("reward_head") and _is_export_of_first_release(values):
+        architecture |= {"reward_position": "end_of_answer", "reward_pad_token_id": None}
     return family, architecture, [f"{path}: {warning}" for warning in fields.warnings]
+
+
+def _is_export_of_first_release(config: dict[str, Any]) -> bool:
+    """Whether Isotron 0.1 wrote this reward model's config. Later releases and transformers write more fields."""
+    return config.get("id2label") == {"0": "reward"} and config.keys().isdisjoint(["label2id", "transformers_version"])
 
 
 def hugging_face_weights(folder: Path, family: Family, architecture: Section) -> StoredTensors:

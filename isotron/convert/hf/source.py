@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from isotron.convert.hf.families import hugging_face_weights, read_hugging_face_config
+from isotron.convert.hf.families import hugging_face_weights, read_hugging_face_config, transformers_config
 from isotron.convert.hf.sentence_transformers import with_case_of
 from isotron.convert.notices import warn_once
 from isotron.convert.saved_model import Description
@@ -22,8 +22,9 @@ _DROPOUT_FIELDS = {
 class HuggingFaceSource(Source[A]):
     def __init__(self, location: Location) -> None:
         super().__init__(location)
+        self.config = transformers_config(self.path)
         self.family, values, warnings = read_hugging_face_config(
-            self.path, lambda: open_hugging_face(self._with_weights())
+            self.path, self.config, lambda: open_hugging_face(self._with_weights())
         )
         for warning in warnings:
             warn_once(warning)

@@ -9,16 +9,29 @@ NAMES = {"vocab_size": "vocab_size", "share_embeddings_and_output_weights": "tie
 
 
 def architecture(fields: Fields) -> dict[str, Any]:
+    # No config declares it, but it makes any of transformers' decoders attend in both directions.
+    fields.require("is_causal", fields.get("is_causal", None) is not False, "causal attention")
     if not any(name.endswith("ForSequenceClassification") for name in fields["architectures"] or ()):
         return {}
     fields.require("num_labels", fields["num_labels"] == 1, "a classifier with one output, as a reward model")
-    return {"reward_head": True, "share_embeddings_and_output_weights": True}
+    return reward_keys(fields.config)
+
+
+def reward_keys(config: Any) -> dict[str, Any]:
+    """The architecture keys of a reward model that is read as transformers reads one with this config."""
+    return {
+        "reward_head": True,
+        "share_embeddings_and_output_weights": True,
+        "reward_position": "end_of_text",
+        "reward_pad_token_id": config.get_text_config().pad_token_id,
+    }
 
 
 def config(architecture: GPTArchitecture, prefix: str, language_head: str = "ForCausalLM") -> dict[str, Any]:
     """`prefix` is what the names of the family's classes begin with."""
     if architecture.reward_head:
-        return {"architectures": [f"{prefix}ForSequenceClassification"], "id2label": {"0": "reward"}}
+        labels = {"id2label": {"0": "reward"}, "label2id": {"reward": 0}}
+        return {"architectures": [f"{prefix}ForSequenceClassification"], **labels}
     return {"architectures": [prefix + language_head]}
 
 
