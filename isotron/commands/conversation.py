@@ -1,10 +1,12 @@
 """`isotron generate --chat` at a terminal: the user and the model take turns, and an answer appears as it is made."""
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from os.path import commonprefix
 
+from isotron.commands.answering import Answer, warn_of_cuts
 from isotron.errors import IsotronError, printable_lines
 from isotron.models.generation import streamed_to
 from isotron.progress import console
@@ -13,7 +15,7 @@ Messages = list[dict[str, str]]
 _START_AGAIN = "/new"
 
 
-def hold_conversation(answer: Callable[[Messages], str], as_json: bool) -> None:
+def hold_conversation(answer: Callable[[Messages], Answer], as_json: bool) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  With it, `input` has line editing and a history.
     console.print(f"{_START_AGAIN} starts again, Ctrl-C stops an answer, and Ctrl-D leaves.", style="dim")
@@ -24,7 +26,7 @@ def hold_conversation(answer: Callable[[Messages], str], as_json: bool) -> None:
             continue
         asked = [*messages, {"role": "user", "content": question}]
         try:
-            reply = _reply(answer, asked, as_json)
+            reply = shown_as_it_is_made(partial(answer, asked), question, as_json)
         except IsotronError as error:  # Such as a conversation that has outgrown the model's positions.
             console.print(f"Error: {error}\nThat turn is forgotten. {_START_AGAIN} forgets the others too.")
         else:
@@ -41,17 +43,18 @@ def _next_question() -> str | None:
     return question
 
 
-def _reply(answer: Callable[[Messages], str], messages: Messages, as_json: bool) -> str:
+def shown_as_it_is_made(answer: Callable[[], Answer], question: str = "", as_json: bool = False) -> str:
+    """Print an answer token by token, and return it. Ctrl-C ends it early."""
     screen = _Screen(is_silent=as_json)
     try:
         with streamed_to(screen.show):
-            reply = answer(messages).strip()
+            reply = answer()
     except KeyboardInterrupt:
-        reply = screen.text
-    if as_json:
-        print(json.dumps({"prompt": messages[-1]["content"], "completion": reply}, ensure_ascii=False), end="")
-    print(flush=True)
-    return reply
+        reply = Answer(question, screen.text)
+    reply = replace(reply, text=reply.text.strip())
+    print(reply.as_json() if as_json else "", flush=True)
+    warn_of_cuts([reply])
+    return reply.text
 
 
 class _Screen:

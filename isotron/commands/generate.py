@@ -1,7 +1,9 @@
 """`isotron generate`"""
 
 import argparse
+import io
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,62 +13,64 @@ from isotron.commands.console import configure_console
 from isotron.commands.failures import explained_failures
 from isotron.commands.main import COMMANDS
 from isotron.configs.generation import parse_generation
+from isotron.data.records.readers.json_records import read_json_records
+from isotron.data.records.record import BadRecords, Record
 from isotron.errors import IsotronError, printable
 
-_TURN_LENGTH = 256
+_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
+"""How JSONL and a JSON array of records start."""
 
 
 def main(arguments: Sequence[str]) -> None:
     options = vars(_parser().parse_intermixed_args(arguments))
-    name, prompts, images, is_chat, as_json, device = map(
-        options.pop, ("model", "prompts", "image", "chat", "json", "device")
-    )
-    dtype = options.pop("dtype")
+    name, prompts, images, as_json, as_text = map(options.pop, ("model", "prompts", "image", "json", "text"))
+    device, dtype, template = map(options.pop, ("device", "dtype", "prompt_template"))
     context = {key: value for key in ("tools", "chat_template_kwargs") if (value := options.pop(key)) is not None}
+    is_chat = options.pop("chat") or bool(context)
     settings = {key: value for key, value in options.items() if value is not None}
-    is_conversation = (is_chat or bool(context)) and not prompts and sys.stdin.isatty()
-    if is_conversation:
-        settings.setdefault("max_length", _TURN_LENGTH)
     parse_generation(settings)
-    prompts = prompts or [line.rstrip("\r\n") for line in ([] if sys.stdin.isatty() else sys.stdin) if line.strip()]
+    is_conversation = is_chat and not prompts and sys.stdin.isatty()
+    prompts = prompts or ([] if sys.stdin.isatty() else _piped_prompts(as_text))
     if not prompts and not is_conversation:
-        raise IsotronError("Give prompts as arguments, or one on each line of standard input.")
+        raise IsotronError("Give prompts as arguments, or pipe them in: one on each line, or a JSONL file of records.")
+    if template is not None and not (prompts and isinstance(prompts[0], Record)):
+        raise IsotronError("--prompt-template lays out records. Pipe in a JSONL file of them.")
     configure_console()
+    from isotron.commands.answering import Answerer, warn_of_cuts
+    from isotron.commands.conversation import hold_conversation, shown_as_it_is_made
     from isotron.models.stored import restore_any
 
     with explained_failures():
-        model = restore_any(name, device, dtype)
+        answerer = Answerer(restore_any(name, device, dtype), images, is_chat, context, settings, template)
         if is_conversation:
-            _converse(model, images, context, settings, as_json)
+            answerer.check()
+            hold_conversation(lambda messages: answerer.answer([messages])[0], as_json)
             return
-        answers = _answers(model, prompts, images, is_chat or bool(context), context, settings)
-    for prompt, answer in zip(prompts, answers, strict=True):
-        print(json.dumps({"prompt": prompt, "completion": answer}, ensure_ascii=False) if as_json else answer)
+        if len(prompts) == 1 and sys.stdout.isatty() and not as_json and answerer.generates:
+            shown_as_it_is_made(lambda: answerer.answer(prompts)[0])
+            return
+        answers = answerer.answer(prompts)
+    for answer in answers:
+        print(answer.as_json() if as_json else answer.text)
+    warn_of_cuts(answers)
 
 
-def _converse(model: Any, images: list[str], context: dict[str, Any], settings: dict[str, Any], as_json: bool) -> None:
-    from isotron.commands.conversation import hold_conversation
-
-    # A missing template or picture should come to light before the user has typed anything.
-    _answers(model, ["Hello"], images, True, context, settings | {"max_length": 0, "min_length": 0})
-    hold_conversation(lambda messages: _answers(model, [messages], images, True, context, settings)[0], as_json)
-
-
-def _answers(
-    model: Any, prompts: list[Any], images: list[str], is_chat: bool, context: dict[str, Any], settings: dict[str, Any]
-) -> list[str]:
-    from isotron.models.base import runtime_of
-
-    kind = runtime_of(model).spec.kind
-    if (images and kind != "neva") or (is_chat and kind in ("bert", "t5")) or (settings and kind == "bert"):
-        raise IsotronError(f"This is a {kind} model. --image is for NeVA, --chat for GPT, and BERT takes no options.")
-    if kind == "bert":
-        return [" ".join(guesses[0]["token"] for guesses in masks) for masks in model.fill_mask(prompts, top_k=1)]
-    if kind == "neva":
-        results = model.generate([{"prompt": prompt, "image": images, **context} for prompt in prompts], settings)
-        return [result["clean_response"] for result in results]
-    inputs = [{"prompt": prompt, **context} if is_chat else prompt for prompt in prompts]
-    return model.generate(inputs, settings)["completions"]
+def _piped_prompts(as_text: bool) -> list[str] | list[Record]:
+    try:
+        text = sys.stdin.read().removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise IsotronError(f"Standard input is not {sys.stdin.encoding} text. Pipe in prompts or JSONL.") from error
+    if as_text or not _RECORDS.match(text):
+        return [line.rstrip("\r") for line in text.split("\n") if line.strip()]
+    bad = BadRecords()
+    records = list(read_json_records(io.StringIO(text, newline=None), "stdin", bad))
+    try:
+        bad.raise_any()
+    except IsotronError as error:
+        raise IsotronError(
+            f"{error}\nThe input starts as JSON records do. To prompt with its lines, add --text."
+        ) from error
+    return records
 
 
 def _json_file(name: str) -> Any:
@@ -80,7 +84,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="isotron generate", description=COMMANDS["generate"])
     add = parser.add_argument
     add("model", help="a saved model, a Hugging Face folder or hf://org/name")
-    add("prompts", nargs="*", default=[], help="by default, one on each line of standard input")
+    add("prompts", nargs="*", default=[], help="by default standard input: one on each line, or JSONL records")
+    add("--text", action="store_true", help="read each piped line as a prompt, even if it is JSON")
+    add("--prompt-template", help="lay out piped records as in training, such as 'Q: {question} A: {answer}'")
     add("--chat", action="store_true", help="make each prompt a user's turn; with no prompt, hold a conversation")
     add("--tools", type=_json_file, help="a JSON file with the tools that the model may call; implies --chat")
     add("--chat-template-kwargs", type=json.loads, help="such as '{\"enable_thinking\": false}'; implies --chat")
@@ -88,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print a JSON object for each prompt")
     add("--device", help="such as cuda; by default the CPU")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="by default float32")
-    add("--max-length", type=int, help=f"new tokens at most; by default 30, or {_TURN_LENGTH} in a conversation")
+    add("--max-length", type=int, help="new tokens at most; by default an answer goes on until it ends")
     add("--min-length", type=int)
     add("--sample", dest="use_greedy", action="store_false", default=None, help="the next three imply it")
     add("--temperature", type=float)

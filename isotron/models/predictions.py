@@ -49,8 +49,8 @@ def predict(
     spec = runtime.spec
     tokenizer = spec.tokenizer
     architecture = spec.architecture
-    end_marker = _end_marker(references.dataset)
-    endings = [end_marker or "", *(tokenizer.ids_to_text([each]) for each in stop_ids(tokenizer))]
+    end_markers = _end_markers(references.dataset)
+    endings = [*end_markers, *(tokenizer.ids_to_text([each]) for each in stop_ids(tokenizer))]
     prompts = []
     labels = []
     for sample in samples:
@@ -59,7 +59,7 @@ def predict(
         label = _without_endings(references.whole(sample, decoded), endings)
         length = len(answer) if label == decoded else len(tokenizer.text_to_ids(label))
         text = text_of(prompt.tokens if prompt.source is None else prompt.source, tokenizer)
-        prompts.append(Prompt(prompt, text, end_marker, max_new_tokens(length)))
+        prompts.append(Prompt(prompt, text, end_markers, max_new_tokens(length)))
         labels.append(label)
     config = GenerationConfig(batch_size=prompts_at_once(runtime))
     results = Generation(runtime.engine, tokenizer, architecture, config).run(prompts)
@@ -76,7 +76,8 @@ def _has_prompt(prompt: Sample) -> bool:
 
 def _split_at_last_answer(sample: Sample) -> tuple[Sample, np.ndarray]:
     """The answer is the last run of supervised tokens. Of a pair, it is the chosen one's."""
-    labels = main_term(sample.labels)[sample.sequence_index == 0]
+    sample = sample.last_sequence()
+    labels = main_term(sample.labels)
     stop = np.flatnonzero(labels != NO_LABEL)[-1] + 1
     start = np.flatnonzero(labels[:stop] == NO_LABEL).max(initial=-1) + 1
     tokens = sample.tokens[: start + 1]
@@ -86,12 +87,12 @@ def _split_at_last_answer(sample: Sample) -> tuple[Sample, np.ndarray]:
     return replace(prompt, labels={}, fields={}), labels[start:stop]
 
 
-def _end_marker(dataset: Dataset) -> str | None:
+def _end_markers(dataset: Dataset) -> tuple[str, ...]:
     """A chat's answers need not end with EOS."""
     if isinstance(dataset, RecordDataset) and hasattr(dataset.encoder, "chat"):
         with suppress(BadRecordError):  # The tokenizer has no chat template.
-            return dataset.encoder.chat.end_marker()
-    return None
+            return dataset.encoder.chat.end_markers()
+    return ()
 
 
 def _without_endings(text: str, endings: Sequence[str]) -> str:

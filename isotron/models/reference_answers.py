@@ -45,8 +45,10 @@ class ReferenceAnswers:
         for record in source.records(BadRecords(), encoder.field_names, reading.encoding):
             with suppress(BadRecordError):  # The file has changed since the run began.
                 sequences = encoder.sequences(record.without(reading.ignored_fields or ()))
-                # The first sequence with an answer is a pair's chosen side, or T5's target.
-                answers[record.origin] = next(filter(None, (list(_answers_in(each)) for each in sequences)), [])
+                # A chat may have several sequences. A pair's rejected side is left out.
+                if encoder.shares_prompt:
+                    sequences = sequences[: [pieces[0].is_branch for pieces in sequences].index(False) + 1]
+                answers[record.origin] = [text for pieces in sequences for text in _answers_in(pieces)]
         return answers
 
 

@@ -1,0 +1,147 @@
+"""Has any kind of model answer the prompts or records of `isotron generate`."""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from isotron.configs.generation import parse_generation
+from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
+from isotron.errors import IsotronError, first_few
+from isotron.models.base import runtime_of
+from isotron.models.generation import FinishReason, Generation
+from isotron.models.record_prompts import RecordPrompts, picture_question
+
+T = TypeVar("T")
+
+_CUTS = {
+    "length": "the limit on new tokens. It is --max-length, or else as many as the model has positions for",
+    "repetition": "a loop, in which the model only repeated itself. With --max-length it goes on to that length",
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: str
+    text: str
+    finish_reason: FinishReason = "stop"
+    record: Record | None = None
+
+    def as_json(self) -> str:
+        row: dict[str, Any] = {"prompt": self.prompt, "completion": self.text}
+        if self.finish_reason != "stop":
+            row["cut"] = self.finish_reason
+        if self.record:
+            row["record"] = as_json(self.record.fields, "the record")
+        return json.dumps(row, ensure_ascii=False)
+
+
+def warn_of_cuts(answers: Sequence[Answer]) -> None:
+    for reason, cause in _CUTS.items():
+        numbered = enumerate(answers, start=1)
+        cut = [
+            each.record.origin if each.record else f"prompt {i}" for i, each in numbered if each.finish_reason == reason
+        ]
+        if cut:
+            which = (
+                f"{len(cut):,} of {len(answers):,} answers ({first_few(cut)}) were" if answers[1:] else "The answer was"
+            )
+            logging.getLogger("isotron").warning(f"{which} cut at {cause}.")
+
+
+class Answerer:
+    def __init__(
+        self,
+        model: Any,
+        images: list[str],
+        is_chat: bool,
+        context: dict[str, Any],
+        settings: dict[str, Any],
+        prompt_template: str | None,
+    ) -> None:
+        """`images` and `context`, which has tools and template arguments, are for prompts without their own."""
+        self._model = model
+        self._runtime = runtime_of(model)
+        self._kind = kind = self._runtime.spec.kind
+        self.generates = kind != "bert"
+        if (images and kind != "neva") or (is_chat and kind in ("bert", "t5")) or (settings and kind == "bert"):
+            raise IsotronError(
+                f"This is a {kind} model. --image is for NeVA, --chat for GPT, and BERT takes no options."
+            )
+        if prompt_template is not None and kind in ("bert", "neva"):
+            raise IsotronError(f"This is a {kind} model. --prompt-template is for GPT and T5.")
+        self._images = images
+        self._is_chat = is_chat
+        self._context = context
+        self._settings = settings
+        self._prompt_template = prompt_template
+
+    def check(self) -> None:
+        """Bring a missing chat template or picture to light before the user has typed anything."""
+        self._generate([self._input("Hello")], self._settings | {"max_length": 0, "min_length": 0})
+
+    def answer(self, prompts: Sequence[Any]) -> list[Answer]:
+        """The prompts are all texts, all lists of messages, or all records."""
+        if isinstance(prompts[0], Record):
+            answers = self._answer_records([replace(each, fields=self._filled(each)) for each in prompts])
+            return [replace(answer, record=record) for answer, record in zip(answers, prompts, strict=True)]
+        return self._generate([self._input(prompt) for prompt in prompts], self._settings)
+
+    def _input(self, prompt: Any) -> Any:
+        if self._kind == "neva":
+            return {"prompt": prompt, "image": self._images, **self._context}
+        return {"prompt": prompt, **self._context} if self._is_chat else prompt
+
+    def _filled(self, record: Record) -> dict[str, Any]:
+        defaults = self._context | ({"image": self._images} if self._images and not record.has("images") else {})
+        return {**record.fields, **{key: value for key, value in defaults.items() if not record.has(key)}}
+
+    def _answer_records(self, records: Sequence[Record]) -> list[Answer]:
+        if self._kind == "bert":
+            return self._generate(_of_each(records, lambda record: record.text("text", "BERT")), {})
+        if self._kind == "neva":
+            return self._generate(_of_each(records, picture_question), self._settings)
+        spec = self._runtime.spec
+        prompts = _of_each(records, RecordPrompts(spec, self._prompt_template, self._is_chat).prompt)
+        generation = Generation(
+            self._runtime.engine, spec.tokenizer, spec.architecture, parse_generation(self._settings)
+        )
+        results = generation.run(prompts)
+        return list(map(Answer, (each.text for each in prompts), results["completions"], results["finish_reasons"]))
+
+    def _generate(self, inputs: list[Any], settings: dict[str, Any]) -> list[Answer]:
+        if self._kind == "bert":
+            filled = self._model.fill_mask(inputs, top_k=1)
+            return list(map(Answer, inputs, (" ".join(guesses[0]["token"] for guesses in masks) for masks in filled)))
+        results = self._model.generate(inputs, settings)
+        if self._kind == "neva":
+            texts = [each["clean_response"] for each in results]
+            reasons = [each["finish_reasons"][0] for each in results]
+        else:
+            texts = results["completions"]
+            reasons = results["finish_reasons"]
+        return list(map(Answer, map(_question, inputs), texts, reasons))
+
+
+def _question(given: Any) -> str:
+    """The text of a prompt, or of a chat's last turn."""
+    if isinstance(given, dict):
+        given = next(iter(given.values()))
+    if isinstance(given, list):
+        given = given[-1].get("content", given[-1].get("value"))
+    return given
+
+
+def _of_each(records: Sequence[Record], convert: Callable[[Record], T]) -> list[T]:
+    """Convert all records, and report the bad ones together before any is answered."""
+    bad = BadRecords()
+    converted = []
+    for record in records:
+        try:
+            as_json(record.fields, "it")  # --json repeats the record.
+            converted.append(convert(record))
+        except BadRecordError as problem:
+            bad.add(record.origin, problem)
+    bad.raise_any()
+    return converted

@@ -1,0 +1,146 @@
+"""The prompts of a data file's records. Each is laid out as in training, without the record's own answer."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from isotron.configs.architecture import EncoderDecoderArchitecture
+from isotron.data.records.formats import Formatted, as_conversation, prompt_field
+from isotron.data.records.messages import (
+    CONVERSATION_FIELDS,
+    SYSTEM_FIELDS,
+    TOOL_FIELDS,
+    as_turns,
+    conversation_field,
+    in_context,
+    read_conversation,
+    turns_of,
+)
+from isotron.data.records.pairs import read_pair
+from isotron.data.records.prompts import PromptEncoder, TemplateEncoder
+from isotron.data.records.record import BadRecordError, Record
+from isotron.data.records.unused import refuse_pictures
+from isotron.data.text.chat.conversation import Conversation
+from isotron.data.text.piece import Piece
+from isotron.errors import IsotronError
+from isotron.models.generation import Prompt
+from isotron.models.inputs import prompt_sample
+from isotron.models.spec import ModelSpec
+from isotron.models.templated_prompts import prompt_tokens
+
+_ANSWERS = ("output", "completion", "response")
+_CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
+_QUESTIONS = ("prompt", "instruction", "query", "question", "input")
+_BESIDE_A_CHAT = (*SYSTEM_FIELDS, *TOOL_FIELDS, "history", "chat_template_kwargs", "enable_thinking", "image", "images")
+
+
+class RecordPrompts:
+    """For GPT and T5."""
+
+    def __init__(self, spec: ModelSpec[Any], prompt_template: str | None, as_chat: bool) -> None:
+        """With `as_chat`, a prompt that is plain text becomes a user's turn."""
+        if not spec.architecture.predicts_tokens:
+            raise IsotronError("This model has a head in place of its output layer, and generates no text.")
+        self._spec = spec
+        self._as_chat = as_chat
+        encoder = spec.task.scoring_encoder(prompt_template, spec.data_context.without_fields())
+        assert isinstance(encoder, TemplateEncoder)
+        self._encoder = encoder
+        self._formats = encoder.formats
+
+    def prompt(self, record: Record) -> Prompt:
+        formatted = self._formatted(record)
+        if isinstance(formatted, list):
+            formatted = formatted[:-1] or formatted  # A text alone is all prompt.
+            if self._as_chat:
+                formatted = self._as_question(record, formatted)
+        prompt = self._of_chat(formatted) if isinstance(formatted, Conversation) else self._of_text(formatted)
+        if self._formats.goes_by_fields:
+            _require_all_read(record, prompt.text)
+        return prompt
+
+    def _formatted(self, record: Record) -> Formatted:
+        """The record as a training row. One that has no answer gets an empty one."""
+        formats = self._formats
+        if formats.is_chat(record):
+            return as_conversation(record)
+        template = formats.remembered_for(record) if formats.goes_by_fields else formats.template
+        if template and template.label:
+            return template.fill(_with_empty(record, template.label) if len(template.field_names) > 1 else record)
+        if record.first_of(*_CHOSEN, "rejected_response"):
+            return read_pair(record, formats)[0]
+        question = record.first_of(*_QUESTIONS)
+        if record.first_of(*_ANSWERS) or (question is None and record.first_of("text", "segments")):
+            return formats.single(record)
+        if question is None:
+            fields = ", ".join(("messages", *_QUESTIONS))
+            raise BadRecordError(f"it has no prompt: none of {fields} or text. Name its fields in --prompt-template.")
+        if question in ("query", "question") and self._spec.tokenizer.backend.chat_template is None:
+            return [Piece(record.text(question, ""), is_input=True)]
+        answer = {"prompt": "completion", "instruction": "output", "input": "output"}.get(question, "response")
+        return formats.single(_with_empty(record, answer))
+
+    def _as_question(self, record: Record, pieces: list[Piece]) -> Conversation:
+        """The record's own question as a user's turn, or else the text that a template has made of its fields."""
+        has_template = not self._formats.goes_by_fields or self._formats.remembered_for(record)
+        if not has_template and prompt_field(record, "response"):
+            return as_conversation(_with_empty(record, "response"))
+        text = Record(record.origin, {"prompt": "".join(piece.text for piece in pieces)})
+        return in_context(record, turns_of(text, "prompt", "user"))
+
+    def _of_chat(self, conversation: Conversation) -> Prompt:
+        encoder = self._encoder
+        if not isinstance(encoder, PromptEncoder):
+            raise BadRecordError("it is a conversation, but an encoder-decoder model needs a source text.")
+        refuse_pictures(conversation)
+        conversation = _without_answer(conversation)
+        text = encoder.chat.prompt(conversation)
+        sample = prompt_sample(encoder.special_tokens.to_ids(text), self._spec.tokenizer, None)
+        return Prompt(sample, encoder.special_tokens.plain(text), encoder.chat.end_markers(conversation))
+
+    def _of_text(self, pieces: list[Piece]) -> Prompt:
+        tokenizer = self._spec.tokenizer
+        architecture = self._spec.architecture
+        ids, text = prompt_tokens(pieces, self._spec.data_context)
+        if not isinstance(architecture, EncoderDecoderArchitecture):
+            return Prompt(prompt_sample(ids, tokenizer, None), text)
+        source = prompt_sample(ids if tokenizer.eos_id is None else [*ids, tokenizer.eos_id], tokenizer, None)
+        start = np.array([architecture.decoder_start_token_id])
+        return Prompt(replace(source, tokens=start, source=source.tokens), text)
+
+
+def picture_question(record: Record) -> dict[str, Any]:
+    """The record as NeVA's `generate` takes it: without its last answer, and without its metadata."""
+    if name := conversation_field(record):
+        conversation = read_conversation(record)
+        answers = len(conversation.turns) - len(_without_answer(conversation).turns)
+        question = {name: as_turns(record.get(name), is_expected=True)[: -answers or None]}
+    else:
+        question = {"prompt": record.require(record.first_of(*_QUESTIONS, "text") or "prompt", "generate")}
+    question |= {key: record.get(key) for key in _BESIDE_A_CHAT if record.has(key)}
+    _require_all_read(record, str(question))
+    return question
+
+
+def _with_empty(record: Record, answer: str) -> Record:
+    return replace(record, fields={**record.without([answer]).fields, answer: ""})
+
+
+def _without_answer(conversation: Conversation) -> Conversation:
+    turns = list(conversation.turns)
+    while turns and turns[-1].role == "assistant":
+        turns.pop()
+    if not turns:
+        raise BadRecordError("it has only answers, and no question.")
+    return conversation.with_turns(turns)
+
+
+def _require_all_read(record: Record, prompt: str) -> None:
+    """Other fields are metadata, but these are parts of a prompt, and an answer without them would be wrong."""
+    for name in record.unused_among((*_QUESTIONS, "context", *CONVERSATION_FIELDS, *_BESIDE_A_CHAT)):
+        value = record.peek(name)
+        if record.has(name) and not (isinstance(value, str) and value.strip() in prompt):
+            raise BadRecordError(
+                f"its prompt has no place for the field {name!r}. Remove it, or lay it out with --prompt-template."
+            )
