@@ -1,7 +1,7 @@
 """The special tokens that an encoder's tokenizer puts around one text or two, and the token types that go with them."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import count, groupby
 
 from tokenizers.processors import TemplateProcessing
 
@@ -10,14 +10,18 @@ from isotron.errors import IsotronError
 
 
 class Frame:
-    """It is read off the tokenizer, since BERT's and RoBERTa's differ."""
+    """The special tokens around one text or two. They are read off the tokenizer, since BERT's and RoBERTa's differ."""
 
     def __init__(self, tokenizer: Tokenizer, num_texts: int) -> None:
-        probe = tokenizer.backend(*["a"] * num_texts, return_token_type_ids=True)
-        tokens = zip(probe.sequence_ids(), probe["input_ids"], probe["token_type_ids"], strict=True)
-        # A run is a text's number and one token of it, or None and special tokens.
-        self._runs = [(text, list(run)) for text, run in groupby(tokens, key=lambda token: token[0])]
-        if self._runs[0][0] is not None:
+        probe = tokenizer.backend(*["a"] * num_texts, return_token_type_ids=True, return_special_tokens_mask=True)
+        tokens = zip(probe["special_tokens_mask"], probe["input_ids"], probe["token_type_ids"], strict=True)
+        numbers = count()
+        # A run is a text's number and its tokens, or None and special tokens.
+        self._runs = [
+            (None if is_special else next(numbers), list(run))
+            for is_special, run in groupby(tokens, key=lambda token: token[0])
+        ]
+        if self._runs[0][0] is not None or next(numbers) != num_texts:
             raise IsotronError("The tokenizer has no [CLS] and [SEP]. Name the model's own in model.tokenizer.type.")
         self.start = len(self._runs[0][1])
         """Where the first text begins."""
@@ -40,23 +44,30 @@ def _ids(run: Sequence[tuple[object, int, int]]) -> list[int]:
 
 
 def add_frame(tokenizer: Tokenizer) -> None:
-    """BERT's own, for a tokenizer that has the tokens but does not add them. It is then saved and exported so."""
+    """Make a tokenizer that has [CLS] and [SEP] add them as BERT's does. It is then saved and exported so."""
     backend = tokenizer.backend
     first, last = backend.cls_token, backend.sep_token
-    if first is None or last is None or backend("a").sequence_ids()[0] is None:
+    if first is None or last is None or any(backend("a", return_special_tokens_mask=True)["special_tokens_mask"][:1]):
         return
-    backend.backend_tokenizer.post_processor = TemplateProcessing(
-        single=[first, "$A", last],
-        pair=[first, "$A", last, "$B:1", f"{last}:1"],
-        special_tokens=[(first, backend.cls_token_id), (last, backend.sep_token_id)],
-    )
+    if backend.is_fast:
+        backend.backend_tokenizer.post_processor = TemplateProcessing(
+            single=[first, "$A", last],
+            pair=[first, "$A", last, "$B:1", f"{last}:1"],
+            special_tokens=[(first, backend.cls_token_id), (last, backend.sep_token_id)],
+        )
+    else:
+        backend.special_tokens_pattern = backend.init_kwargs["special_tokens_pattern"] = "cls_sep"
     backend.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
 
 
-def longest_first(lengths: Sequence[int], room: int) -> list[int]:
-    """How many tokens each of one or two texts keeps. The longer one gives way, as in transformers."""
+def longest_first(lengths: Sequence[int], room: int, is_fast: bool = True) -> list[int]:
+    """Return how many tokens each of one or two texts keeps. The longer one gives way, as in transformers.
+
+    Where both are cut, an odd token goes to the longer text in a fast tokenizer, and to the first in a Python one.
+    """
     if len(lengths) == 1 or sum(lengths) <= room:
         return [min(length, room) for length in lengths]
     first, second = lengths
     shorter = min(first, second, room // 2)
-    return [room - shorter, shorter] if first > second else [shorter, room - shorter]
+    first_keeps_more = first > second or (not is_fast and first > shorter)
+    return [room - shorter, shorter] if first_keeps_more else [shorter, room - shorter]
