@@ -1,8 +1,8 @@
 """Trains a BERT to give a text, or a pair of texts, one label, several labels or a number."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -17,8 +17,10 @@ from isotron.data import builtin
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.context import DataContext
 from isotron.data.records.encoding import Encoded
-from isotron.data.records.labels import Label, LabelIndex, are_probabilities, as_floats, as_label
-from isotron.data.records.record import BadRecordError, Record
+from isotron.data.records.labels import ClassName, Label, LabelIndex, are_probabilities, as_floats, as_label, folded
+from isotron.data.records.notes import Note
+from isotron.data.records.record import BadRecordError, Record, plain_name
+from isotron.data.records.reranking import JudgedPair, judged_pairs
 from isotron.data.records.texts import TextEncoder, field_among, is_supervised, paired_fields, text_piece
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
@@ -31,100 +33,152 @@ ONE_LABEL: ProblemType = "single_label_classification"
 MANY_LABELS: ProblemType = "multi_label_classification"
 REGRESSION: ProblemType = "regression"
 
-_TEXT_FIELDS = [
-    *(("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
-    *(
-        ("question", "sentence"),
-        ("question", "passage"),
-        ("query", "passage"),
-        ("query", "document"),
-        ("sentence", "text_pair"),
-    ),
-]
-_PARTNERS = {"sentence1": "sentence2", "premise": "hypothesis", "question1": "question2"}
+_SECOND_TEXTS = ("passage", "document", "doc", "answer", "response", "context", "text")
+_PARTNERS = {
+    "sentence1": "sentence2", "premise": "hypothesis", "question1": "question2",
+    "text1": "text2", "sentence_a": "sentence_b",
+}
 """These never stand alone."""
+_TEXT_FIELDS = [
+    ("text", "text_pair"),
+    *_PARTNERS.items(),
+    ("question", "sentence"),
+    *((first, second) for first in ("question", "query") for second in _SECOND_TEXTS),
+    *(("sentence", "text_pair"), ("text_a", "text_b"), ("claim", "evidence")),
+    *(("prompt", "response"), ("prompt", "completion")),
+]
 _LABEL_FIELDS = ("label", "labels", "score")
 
 
 def problem_type_of(head: BertHead) -> ProblemType:
-    """Where a restored model leaves it open, it is as transformers would take it."""
+    """Return the head's problem type, or the one that transformers assumes where a restored model leaves it open."""
     return head.problem_type or (REGRESSION if len(head.labels) == 1 else ONE_LABEL)
 
 
 class ClassHead(LabelHead):
     def score(self, hidden: Tensor, targets: Targets) -> Scores:
-        """With a vector for a label, a score is minus the mean of the outputs' losses."""
+        """Score each target. For a vector label that is minus the mean loss of the outputs whose value is not NaN."""
         problem_type = problem_type_of(self.settings)
         if problem_type == ONE_LABEL:
             return super().score(hidden, targets)
         logits = self(hidden)
         wanted = torch.zeros_like(logits) if targets.vectors is None else targets.vectors  # Filler has none.
         loss = functional.mse_loss if problem_type == REGRESSION else functional.binary_cross_entropy_with_logits
-        is_right = ((logits > 0) == (wanted > 0.5)).all(1)
-        return Scores(
-            -loss(logits, wanted, reduction="none").mean(1), is_right, torch.stack([logits.detach(), wanted], 1)
-        )
+        is_known = ~wanted.isnan()
+        losses = torch.where(is_known, loss(logits, wanted.nan_to_num(), reduction="none"), 0)
+        is_right = (((logits > 0) == (wanted > 0.5)) | ~is_known).all(1)
+        return Scores(-losses.sum(1) / is_known.sum(1), is_right, torch.stack([logits.detach(), wanted], 1))
+
+
+def _read_label(record: Record, key: str | None) -> tuple[str, Label]:
+    # A gap in the label's field must not make a label of some other field's score.
+    has_label = record.is_present("label") or record.is_present("labels")
+    name = field_among(record, key, _LABEL_FIELDS[:2] if has_label else _LABEL_FIELDS)
+    label = as_label(record.require(name, "bert_classify"), f"the field {name!r}")
+    if isinstance(label, list) and len(label) > 2:
+        # A list of no and yes has a value for each output, and does not name the labels that apply.
+        label = [str(each.number) if _is_yes_or_no(each) else each for each in label]
+    return name, label
+
+
+def _is_yes_or_no(name: str | None) -> TypeGuard[ClassName]:
+    return isinstance(name, ClassName) and len(name.number.names) == 2
 
 
 class ClassEncoder(TextEncoder):
-    field_names = (*(name for pair in _TEXT_FIELDS for name in pair), *_LABEL_FIELDS)
+    field_names = (*(name for pair in _TEXT_FIELDS for name in pair), *_LABEL_FIELDS, "pos", "neg")
 
-    def __init__(self, data: TextData, split: Split, context: DataContext, configured: Sequence[str] | None) -> None:
-        super().__init__(data, split, context, configured)
-        self._index = LabelIndex(self.head.labels, configured)
+    def __init__(
+        self,
+        data: TextData,
+        split: Split,
+        context: DataContext,
+        configured: Sequence[str] | None,
+        marks: Collection[str],
+    ) -> None:
+        super().__init__(data, split, context, configured, sorted(marks))
+        self._index = LabelIndex(self.head.labels, configured, marks)
         self._order = [self.head.labels.index(name) for name in configured or self.head.labels]
         self._problem_type = problem_type_of(self.head)
+        self._text_fields = [pair for pair in _TEXT_FIELDS if plain_name(self.label_key or "") not in pair]
+
+    def expanded(self, record: Record) -> Sequence[Record]:
+        return judged_pairs(record, self.data, self.label_key) or [record]
 
     def sequences(self, record: Record) -> list[list[Piece]]:
-        first, second = paired_fields(record, self.data, _TEXT_FIELDS)
+        is_made_here = isinstance(record, JudgedPair)
+        first, second = ("text", "text_pair") if is_made_here else paired_fields(record, self.data, self._text_fields)
         names = filter(None, [first, second or _PARTNERS.get(first)])
         return [[text_piece(record.require(name, "bert_classify"), f"the field {name!r}") for name in names]]
+
+    def unused_note(self, key: str, num_texts: int) -> Note:
+        note = super().unused_note(key, num_texts)
+        advice = f"If it is the second text of a pair, set model.data.text_pair_key={key[:60]}. {note.advice}"
+        return note._replace(advice=advice) if num_texts == 1 and key not in _LABEL_FIELDS else note
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
         return super().kept_fields(record) | {"label": self._label(record)}
 
-    def _label(self, record: Record) -> int | list[float]:
-        label = ClassifyTask.read_label(record, self.label_key)
-        if self._problem_type == ONE_LABEL:
-            if isinstance(label, list):
-                raise BadRecordError(f"its label is a list, which needs model.problem_type={MANY_LABELS}.")
-            return self._index.output_of(label, record)
-        names = label if isinstance(label, list) else [label]
-        numbers = as_floats(names)
+    def _label(self, record: Record) -> int | list[float | None] | None:
+        """Return the record's class or a value for each output, with None for whatever has no label."""
+        _, label = _read_label(record, self.label_key)
+        names = [self._index.given(name, record) for name in (label if isinstance(label, list) else [label])]
+        given = [name for name in names if name is not None]
+        if names and not given:
+            return None
+        if self._problem_type != ONE_LABEL:
+            return self._vector(names, given, record)
+        if isinstance(label, list):
+            raise BadRecordError(f"its label is a list, which needs model.problem_type={MANY_LABELS}.")
+        return self._index.output_of(given[0], record)
+
+    def _vector(self, names: Sequence[str | None], given: Sequence[str], record: Record) -> list[float | None]:
         size = len(self.head.labels)
         is_regression = self._problem_type == REGRESSION
-        is_vector = len(numbers) == size and (is_regression or are_probabilities(numbers))
+        if given and isinstance(given[0], ClassName) and not is_regression:
+            if size == len(names) == 1 and _is_yes_or_no(given[0]):
+                is_named = folded(self.head.labels[0]) in map(folded, given[0].number.names)
+                return [float(folded(given[0]) == folded(self.head.labels[0]) if is_named else given[0].number)]
+            numbers = []
+        else:
+            numbers = as_floats(given) or [float(each.number) for each in given if isinstance(each, ClassName)]
+        is_vector = bool(numbers) and len(names) == size and (is_regression or are_probabilities(numbers))
         if is_vector and self.head.vector_labels is not False:
-            return [numbers[self._order.index(output)] for output in range(size)]
-        if is_regression or (self.head.vector_labels and (numbers or not names)) or len(set(names)) < len(names):
+            rest = iter(numbers)
+            values = [None if name is None else next(rest) for name in names]
+            return [values[self._order.index(output)] for output in range(size)]
+        if is_regression or (self.head.vector_labels and (numbers or not names)) or len(set(given)) < len(given):
             wanted = f"{size} number{'s' * (size > 1)}" + ("" if is_regression else " from 0 to 1, or names")
-            raise BadRecordError(f"its label is {', '.join(names)[:40] or 'empty'}, but the model takes {wanted}.")
-        chosen = {self._index.output_of(name, record) for name in names}
+            raise BadRecordError(f"its label is {', '.join(given)[:40] or 'empty'}, but the model takes {wanted}.")
+        chosen = {self._index.output_of(name, record) for name in given}
         return [float(output in chosen) for output in range(size)]
 
     def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
         (texts,) = sequences
         kept, excess = self.truncated(texts)
         ids = np.array(self.frames[len(kept)].around(kept), np.int32)
-        is_read = (np.arange(len(ids)) == 0) & is_supervised(texts)
+        is_read = (np.arange(len(ids)) == 0) & (is_supervised(texts) and fields["label"] is not None)
         return Encoded(origin, [ids], [is_read], excess, {**fields, "lengths": [len(each) for each in kept]})
 
     def sample(self, row: Encoded) -> Sample:
         label = row.fields["label"]
-        is_vector = isinstance(label, list)
+        is_vector = self._problem_type != ONE_LABEL
+        if label is None:
+            label = [0] * len(self.head.labels) if is_vector else 0
         return Sample(
             origin=row.origin,
             tokens=row.ids[0].astype(np.int64),
             labels={CLASS: np.where(row.supervised[0], 0 if is_vector else label, NO_LABEL)},
-            label_vector=np.array(label, np.float32) if is_vector else None,
+            label_vector=np.array(label, np.float32) if is_vector else None,  # None becomes NaN.
             token_types=self.token_types(row.fields["lengths"]),
         )
 
     def label_text(self, row: Encoded) -> str:
         label = row.fields["label"]
         if not isinstance(label, list):
-            return self.head.labels[label]
-        return ", ".join(f"{name}: {value:g}" for name, value in zip(self.head.labels, label, strict=True))
+            return "no label" if label is None else self.head.labels[label]
+        values = ("no label" if value is None else f"{value:g}" for value in label)
+        return ", ".join(f"{name}: {value}" for name, value in zip(self.head.labels, values, strict=True))
 
 
 class ClassifyTask(LabelledTask):
@@ -132,43 +186,49 @@ class ClassifyTask(LabelledTask):
     options_class = ClassifyOptions
     head = ClassHead
     main_metrics = ("accuracy", "f1", "pearson", "spearman")
+    field_names = ClassEncoder.field_names
 
-    @staticmethod
-    def read_label(record: Record, key: str | None) -> Label:
-        name = field_among(record, key, _LABEL_FIELDS)
-        return as_label(record.require(name, "bert_classify"), f"the field {name!r}")
+    def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
+        return (_read_label(each, key) for each in judged_pairs(record, self.data, key) or [record])
 
-    def choose_head(self) -> BertHead:
+    def head_for_data(self) -> BertHead:
         kept = self.kept_head
         problem_type = self.options.problem_type or kept.problem_type or self._problem_type_in_data()
         vector_labels = None
         if problem_type == MANY_LABELS:
-            has_data = bool(self.seen_labels.values)
+            has_data = bool(self.seen_labels.counts)
             is_training = bool(self.data.train_ds.file_names)
             is_open = has_data and (is_training or kept.vector_labels is None)
-            vector_labels = self.seen_labels.are_vectors if is_open else kept.vector_labels
+            is_yes_or_no = len(self.known_labels or ()) == 1 and len(self.seen_labels.declared) == 2
+            vector_labels = (self.seen_labels.are_vectors or is_yes_or_no) if is_open else kept.vector_labels
         labels = self.known_labels or self._new_labels(problem_type == REGRESSION or bool(vector_labels))
         if problem_type == ONE_LABEL and len(labels) == 1:
             raise IsotronError(f"One output cannot choose among labels. Set model.problem_type={MANY_LABELS}.")
-        return replace(kept, labels=labels, problem_type=problem_type, vector_labels=vector_labels)
+        # Training gives a score its own scale, to which an imported CrossEncoder's activation no longer applies.
+        trains_scores = self.data.train_ds.file_names and (len(labels) == 1 or problem_type == REGRESSION)
+        head = replace(kept, labels=labels, problem_type=problem_type, vector_labels=vector_labels)
+        return replace(head, activation=None) if trains_scores else head
 
     def _problem_type_in_data(self) -> ProblemType | None:
         seen = self.seen_labels
         labels = self.known_labels
-        if not seen.values:
+        if not seen.counts:
             return None
+        if seen.declared:
+            if seen.lengths or len(labels or ()) != 1:
+                return MANY_LABELS if seen.lengths else ONE_LABEL
+            return MANY_LABELS if len(seen.declared) == 2 else REGRESSION
         if not labels and (unclear := seen.numbers_with_commas):
             raise IsotronError(
                 f"The training data has labels with a comma, such as {unclear[0]!r}. Write a fraction as 4.5, and "
                 f"several labels as [4, 5]. If they are names of classes, set model.problem_type={ONE_LABEL}."
             )
         if seen.lengths:
-            has_fractions = any(number % 1 for number in as_floats(seen.values))
-            return REGRESSION if has_fractions and not seen.are_probabilities else MANY_LABELS
+            return REGRESSION if seen.has_fractions and not seen.are_probabilities else MANY_LABELS
         if len(labels) > 1 if labels else seen.are_names:
             return ONE_LABEL
         # One output. A reranker's is a probability, which its training data may give as a soft label too.
-        is_binary = seen.are_probabilities and set(as_floats(seen.values)) <= {0, 1}
+        is_binary = seen.are_probabilities and not seen.has_fractions
         return MANY_LABELS if is_binary or (seen.are_probabilities and self.keeps_head) else REGRESSION
 
     def _new_labels(self, are_vectors: bool) -> tuple[str, ...]:
@@ -181,13 +241,13 @@ class ClassifyTask(LabelledTask):
         return True
 
     def encoder(self, data: TextData, split: Split, context: DataContext) -> ClassEncoder:
-        return ClassEncoder(data, split, context, self.options.labels)
+        return ClassEncoder(data, split, context, self.options.labels, self.no_label_marks)
 
     def built_in_records(self, split: Split) -> Iterable[Record]:
         return builtin.topics(split)
 
     def scores(self, outputs: list[Tensor]) -> dict[str, float]:
-        from torchmetrics.functional import classification, regression
+        from torchmetrics.functional import classification
 
         predicted, wanted = torch.cat(outputs).unbind(1)
         problem_type = problem_type_of(self.chosen_head)
@@ -196,11 +256,9 @@ class ClassifyTask(LabelledTask):
             f1 = classification.multiclass_f1_score(predicted, wanted, size, average="macro")
             return {"accuracy": float((predicted == wanted).double().mean()), "f1": float(f1)}
         if problem_type == REGRESSION:
-            has_spread = bool((predicted != predicted[0]).any(0).all() and (wanted != wanted[0]).any(0).all())
-            correlations = {"pearson": regression.pearson_corrcoef, "spearman": regression.spearman_corrcoef}
-            pair = predicted.double().squeeze(1), wanted.double().squeeze(1)
-            return {name: float(each(*pair).mean()) if has_spread else 0.0 for name, each in correlations.items()}
-        chosen, right = (predicted > 0).long(), (wanted > 0.5).long()
+            by_output = [_correlations(predicted[:, output], wanted[:, output]) for output in range(size)]
+            return {name: sum(each[name] for each in by_output) / size for name in ("pearson", "spearman")}
+        chosen, right = ((predicted > 0) & ~wanted.isnan()).long(), (wanted > 0.5).long()
         by_label = [classification.binary_f1_score(chosen[:, output], right[:, output]) for output in range(size)]
         occurs = (chosen | right).any(0)
         return {
@@ -208,3 +266,13 @@ class ClassifyTask(LabelledTask):
             "f1": float(torch.stack(by_label)[occurs].mean()) if occurs.any() else 0.0,
             "f1_micro": float(classification.binary_f1_score(chosen.flatten(), right.flatten())),
         }
+
+
+def _correlations(predicted: Tensor, wanted: Tensor) -> dict[str, float]:
+    """Correlate one output with its labels, over the rows that have one. Where a side is constant, both are 0."""
+    from torchmetrics.functional.regression import pearson_corrcoef, spearman_corrcoef
+
+    pair = [side[~wanted.isnan()].double() for side in (predicted, wanted)]
+    has_spread = all(len(side.unique()) > 1 for side in pair)
+    correlations = {"pearson": pearson_corrcoef, "spearman": spearman_corrcoef}
+    return {name: float(each(*pair)) if has_spread else 0.0 for name, each in correlations.items()}

@@ -1,8 +1,9 @@
 """What classifying and tagging share: a linear head with an output for each label."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,9 @@ from isotron.configs.architecture import BertArchitecture, BertHead
 from isotron.configs.data import SPLITS
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import Targets
-from isotron.data.records.labels import Label, SeenLabels, scan_labels
+from isotron.data.records.labels import Label, are_placeholders, folded
 from isotron.data.records.record import Record
+from isotron.data.records.seen_labels import USUAL_MARKS, SeenLabels, scan_labels
 from isotron.engine.head_outputs import evaluate_with_outputs
 from isotron.engine.loss_accumulator import TermTotals
 from isotron.engine.nn.heads import Head
@@ -36,7 +38,7 @@ class LabelHead(Head):
         return nn.functional.linear(hidden.float(), self.weight.float(), self.bias.float())
 
     def score(self, hidden: Tensor, targets: Targets) -> Scores:
-        """Its outputs are the prediction and the label."""
+        """Compute the cross-entropy at each target. The outputs for the metrics are the prediction and the label."""
         logits = self(hidden)
         predicted = logits.argmax(1)
         losses = nn.functional.cross_entropy(logits, targets.labels, reduction="none")
@@ -45,51 +47,110 @@ class LabelHead(Head):
 
 class LabelledTask(TextTask):
     head = LabelHead
+    field_names: ClassVar[Sequence[str]]
+    """The fields that a record may be asked for."""
+    _resumed_head: BertHead | None = None
 
-    @staticmethod
     @abstractmethod
-    def read_label(record: Record, key: str | None) -> Label: ...
+    def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
+        """Yield the label of each of the record's samples, after the name of its field. `key` is `label_key`."""
+
+    def resume_with(self, head: BertHead) -> None:
+        """Keep the head of the run that is being resumed, whatever labels the files would give a new one now."""
+        has_its_labels = self.options.labels is None or tuple(self.options.labels) == head.labels
+        has_its_type = getattr(self.options, "problem_type", None) in (None, head.problem_type)
+        if head.task == self.name and has_its_labels and has_its_type:
+            self._resumed_head = head
+            for cached in ("chosen_head", "no_label_marks", "seen_labels"):
+                vars(self).pop(cached, None)
+
+    def choose_head(self) -> BertHead:
+        return self._resumed_head or self.head_for_data()
+
+    @abstractmethod
+    def head_for_data(self) -> BertHead:
+        """Return the restored head with what the config changes, or a new one for the labels of the training data."""
 
     @property
     def keeps_head(self) -> bool:
-        """`model.labels` may give the restored head's labels in another order, which is then the data's."""
+        """Whether the restored head is trained on. `model.labels` may give its labels in the data's order."""
         restored = self.restored_head
         configured = self.options.labels
         if restored is None or self.options.new_head:
             return False
-        return configured is None or set(configured) == set(restored.labels) or self._names_unnamed_outputs
+        return configured is None or set(configured) == set(restored.labels) or self._can_name_outputs(configured)
 
     @property
     def kept_head(self) -> BertHead:
-        """Or a blank one."""
+        """The restored head if it is kept, and otherwise a blank one."""
         return (self.keeps_head and self.restored_head) or BertHead(task=self.name)
 
     @property
     def known_labels(self) -> tuple[str, ...] | None:
-        """Unless the training data has to tell them."""
-        if self.restored_head and self.keeps_head and not self._names_unnamed_outputs:
-            return self.restored_head.labels
-        return self.options.labels and tuple(self.options.labels)
+        """The head's labels, or None if the training data has to tell them."""
+        if self._resumed_head:
+            return self._resumed_head.labels
+        names = self.options.labels
+        if self.restored_head and self.keeps_head:
+            if not names and are_placeholders(self.restored_head.labels) and not self.config.peft.restore_from_path:
+                names = self._scanned.declared
+            if not self._can_name_outputs(names or ()):
+                return self.restored_head.labels
+        return names and tuple(names)
 
-    @property
-    def _names_unnamed_outputs(self) -> bool:
-        """transformers numbers the labels that were never given a name."""
-        placeholders = tuple(f"LABEL_{number}" for number in range(len(self.options.labels or ())))
-        return self.restored_head is not None and self.restored_head.labels == placeholders
+    def _can_name_outputs(self, names: Sequence[str]) -> bool:
+        """Tell whether the restored head has as many outputs as there are `names`, and no names of its own."""
+        labels = self.restored_head.labels if self.restored_head else ()
+        return len(labels) == len(names) and are_placeholders(labels)
+
+    @cached_property
+    def _scanned(self) -> SeenLabels:
+        """The labels of the training data. Where the head's are known, any of the user's files will do."""
+        data = self.data
+        are_known = self.keeps_head or self.options.labels
+        splits = [split for split in SPLITS if data.files(split).file_names] if are_known else []
+        split = splits[0] if splits else "train"
+        read = partial(self.read_labels, key=data.files(split).label_key)
+        return scan_labels(data, split, read, self.field_names, () if self.keeps_head else self.built_in_records(split))
 
     @cached_property
     def seen_labels(self) -> SeenLabels:
-        """Of the training data. For a head that is kept, any of the user's files will do, but no built-in data."""
-        data = self.data
-        splits = [split for split in SPLITS if data.files(split).file_names] if self.known_labels else []
-        split = splits[0] if splits else "train"
-        read = partial(self.read_label, key=data.files(split).label_key)
-        return scan_labels(data, split, read, self.name, () if self.keeps_head else self.built_in_records(split))
+        """The labels of the training data, without those that mean "no label"."""
+        return self._scanned.without(self.no_label_marks)
+
+    @cached_property
+    def no_label_marks(self) -> frozenset[str]:
+        """The values that mean "no label" in this run's files, folded."""
+        if self.options.no_label is not None:
+            return frozenset(map(folded, self.options.no_label))
+        seen = self._scanned
+        labels = self.known_labels or ()
+        others = seen.without(USUAL_MARKS)
+        is_regression = self.is_regression
+        marks = USUAL_MARKS.difference(map(folded, [*labels, *seen.declared]))
+        if len(labels) < 2 or is_regression or others.has_fractions:
+            marks -= seen.real_marks(is_regression)
+        could_be_a_class = others.numbers == [1] or (others.numbers == [0, 1] and len(labels) in (0, 3))
+        if "-1" in marks and could_be_a_class and seen.has_many_minus_ones:
+            raise IsotronError(
+                f"The labels are -1, {' and '.join(others.classes)}, and -1 is as common as a class would be. If it "
+                "marks rows without a label, set model.no_label=[-1]. If it is a class, "
+                + ("write the labels as the model's names." if labels else "set model.labels=[-1,0,1].")
+            )
+        return marks
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether the config or the kept head says that the labels are quantities."""
+        head = self._resumed_head or self.kept_head
+        return (getattr(self.options, "problem_type", None) or head.problem_type) == "regression"
 
     def labels_in_data(self) -> tuple[str, ...]:
-        labels = self.seen_labels.in_order
+        labels = self.seen_labels.classes
         if len(labels) < 2:
             found = f"only the label {labels[0]!r}" if labels else "no labels"
+            marks = sorted(self._scanned.counts.keys() - self.seen_labels.counts.keys())
+            found += f", apart from {first_few(marks)}, read as no label" if marks else ""
             raise IsotronError(
                 f"A new head needs two labels or more, and the training data has {found}. "
                 "Check model.data.train_ds.file_names, or name them in model.labels."
@@ -109,8 +170,6 @@ class LabelledTask(TextTask):
         reason = f"The head of {name} is replaced" if self.restored_head else f"{name} has no head to {self.name} with"
         kind = f"{head.problem_type.replace('_', ' ')} with " if head.problem_type else ""
         yield f"{reason}, so a new one starts from random weights, for {kind}the labels {first_few(head.labels, 10)}."
-        if "-1" in head.labels and not self.options.labels:
-            yield 'The label -1 is a class like any other. If it means "no label", give those rows "train": false.'
 
     def evaluate(self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor]) -> dict[str, TermTotals]:
         return evaluate_with_outputs(engine, batch, self.objective, fields)

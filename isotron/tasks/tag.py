@@ -1,8 +1,8 @@
 """Trains a BERT to give each word a tag. Only a word's first piece is supervised."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,69 +15,114 @@ from isotron.configs.data import Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.records.encoding import Encoded
-from isotron.data.records.labels import LabelIndex, as_label, as_list, is_whole_number
-from isotron.data.records.record import BadRecordError, Record, as_text
+from isotron.data.records.labels import Label, LabelIndex, as_label, folded, is_whole_number
+from isotron.data.records.record import BadRecordError, Record, as_list, as_text
+from isotron.data.records.seen_labels import USUAL_MARKS
 from isotron.data.records.texts import TextEncoder, field_among, is_supervised
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
+from isotron.tasks.entities import entity_scores, entity_tags
 from isotron.tasks.labelled_task import LabelledTask
 
 TAG = "tag"
 _WORD_FIELDS = ("tokens", "words")
 _TAG_FIELDS = ("tags", "ner_tags", "labels", "ner")
-_ENTITY_TAG = re.compile(r"[OBI]|[BIESLU]-.+")
-_AS_BIO = {"S": "B", "U": "B", "E": "I", "L": "I"}
-"""BIOES and BILOU mark the same entities as BIO does."""
 
 
 class TagEncoder(TextEncoder):
+    """A row that is longer than the limit is one sample of several parts, each of which the model reads alone."""
+
     field_names = (*_WORD_FIELDS, *_TAG_FIELDS)
 
-    def __init__(self, data: TextData, split: Split, context: DataContext, configured: Sequence[str] | None) -> None:
-        super().__init__(data, split, context, configured)
-        self._index = LabelIndex(self.head.labels, configured)
+    def __init__(
+        self,
+        data: TextData,
+        split: Split,
+        context: DataContext,
+        configured: Sequence[str] | None,
+        marks: Collection[str],
+    ) -> None:
+        super().__init__(data, split, context, configured, sorted(marks), data.files(split).on_overlong)
+        self._index = LabelIndex(self.head.labels, configured, marks)
+        self._room = self.max_length - self.frames[1].num_tokens
 
     def sequences(self, record: Record) -> list[list[Piece]]:
         name = field_among(record, self.data.text_key, _WORD_FIELDS)
-        return [word_pieces(as_list(record.require(name, "bert_tag")), f"the field {name!r}")]
+        what = f"the field {name!r}"
+        return [word_pieces(as_list(record.require(name, "bert_tag"), what), what)]
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
-        tags = TagTask.read_label(record, self.label_key)
-        return super().kept_fields(record) | {"tags": [self._index.output_of(tag, record) for tag in tags]}
+        return super().kept_fields(record) | {"tags": self._tags(record)}
+
+    def _tags(self, record: Record) -> list[int | None] | None:
+        """Return the output for each word, with None for a word that has no tag, or None for a row without tags."""
+        name, tags = _read_tags(record, self.label_key)
+        if isinstance(tags, list) and tags:
+            given = [self._index.given(tag, record) for tag in tags]
+            return [None if tag is None else self._index.output_of(tag, record) for tag in given]
+        if self._index.given(None if isinstance(tags, list) else tags, record) is not None:
+            raise BadRecordError(f"the field {name!r} should be a list, with a tag for each word.")
+        return None
 
     def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
         (words,) = sequences
-        if len(words) != len(fields["tags"]):
-            raise BadRecordError(f"it has {len(words)} tokens and {len(fields['tags'])} tags.")
-        pieces = [self.word_ids(word) for word in words]
-        whole = [token for ids in pieces for token in ids]
-        (kept,), excess = self.truncated([Piece(ids=whole)])
-        skipped = excess if self.truncation.truncation_method == "left" else 0
-        starts = np.cumsum([0, *map(len, pieces[:-1])]) - skipped
-        is_kept = (starts >= 0) & (starts < len(kept)) & is_supervised(words)
+        tags = fields["tags"] or [None] * len(words)
+        if len(words) != len(tags):
+            raise BadRecordError(f"it has {len(words)} tokens and {len(tags)} tags.")
+        tags = tags if is_supervised(words) else [None] * len(words)
+        has_tag = (tag is not None for tag in tags)
+        ids = []
+        supervised = []
+        for tokens, starts in self.parts(words):
+            ids.append(np.array(tokens, np.int32))
+            supervised.append(np.zeros(len(tokens), bool))
+            supervised[-1][starts] = list(islice(has_tag, len(starts)))
+        # Nothing is lost, so a long row counts as too long only where the user wants such rows dropped or refused.
+        length = 0 if self.truncation.on_overlong == "truncate" else sum(len(self.word_ids(word)) for word in words)
+        kept = {**fields, "tags": [tag for tag in tags if tag is not None]}
+        return Encoded(origin, ids, supervised, max(length - self._room, 0), kept)
 
+    def parts(self, words: Sequence[Piece]) -> Iterator[tuple[list[int], list[int]]]:
+        """Split tokenized words into parts that fit the model. Yield each one's tokens, and where its words start."""
         frame = self.frames[1]
-        ids = np.array(frame.around([kept]), np.int32)
-        is_first = np.zeros(len(ids), bool)
-        is_first[starts[is_kept] + frame.start] = True
-        tags = np.array(fields["tags"])[is_kept].tolist()
-        return Encoded(origin, [ids], [is_first], excess, {**fields, "tags": tags})
+        tokens: list[int] = []
+        starts: list[int] = []
+        for word in words:
+            ids = self.word_ids(word)[: self._room]
+            if len(tokens) + len(ids) > self._room:
+                yield frame.around([tokens]), starts
+                tokens, starts = [], []
+            starts.append(frame.start + len(tokens))
+            tokens += ids
+        yield frame.around([tokens]), starts
 
     def word_ids(self, word: Piece) -> Sequence[int]:
-        """A word of which the tokenizer keeps nothing still needs a position for its tag."""
+        """Return a word's tokens. One of which the tokenizer keeps nothing still needs a position for its tag."""
         return word.ids or [self.tokenizer.backend.unk_token_id or 0]
 
     def sample(self, row: Encoded) -> Sample:
-        labels = np.full(len(row.ids[0]), NO_LABEL)
-        labels[row.supervised[0]] = row.fields["tags"]
-        return Sample(origin=row.origin, tokens=row.ids[0].astype(np.int64), labels={TAG: labels})
+        lengths = [len(ids) for ids in row.ids]
+        labels = np.full(sum(lengths), NO_LABEL)
+        labels[np.concatenate(row.supervised)] = row.fields["tags"]
+        return Sample(
+            origin=row.origin,
+            tokens=np.concatenate(row.ids).astype(np.int64),
+            labels={TAG: labels},
+            positions=np.concatenate([np.arange(length) for length in lengths]),
+            segments=np.repeat(np.arange(len(lengths)), lengths),
+        )
 
     def label_text(self, row: Encoded) -> str:
         return " ".join(self.head.labels[tag] for tag in row.fields["tags"])
 
 
+def _read_tags(record: Record, key: str | None) -> tuple[str, Label]:
+    name = field_among(record, key, _TAG_FIELDS)
+    return name, as_label(record.require(name, "bert_tag"), f"the field {name!r}")
+
+
 def word_pieces(words: Any, what: str) -> list[Piece]:
-    """Each word gets a space before it, which is how a byte-level tokenizer knows where one starts."""
+    """Make a piece of each word, with a space before it, by which a byte-level tokenizer knows that a word starts."""
     if not isinstance(words, list):
         raise BadRecordError(f"{what} should be a list of words.")
     texts = [as_text(word, f"a word in {what}") for word in words]
@@ -90,19 +135,18 @@ class TagTask(LabelledTask):
     name = "tag"
     options_class = TagOptions
     main_metrics = ("accuracy", "f1")
+    field_names = TagEncoder.field_names
 
-    @staticmethod
-    def read_label(record: Record, key: str | None) -> list[str]:
-        name = field_among(record, key, _TAG_FIELDS)
-        tags = as_label(record.require(name, "bert_tag"), f"a tag in the field {name!r}")
-        if not isinstance(tags, list):
+    def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
+        name, tags = _read_tags(record, key)
+        if isinstance(tags, str) and folded(tags) not in (*USUAL_MARKS, *map(folded, self.options.no_label or ())):
             raise BadRecordError(f"the field {name!r} should be a list, with a tag for each word.")
-        if str(NO_LABEL) in tags:
-            raise BadRecordError(f"the field {name!r} has {NO_LABEL}. Give whole words, and a tag for each.")
-        return tags
+        yield name, tags if isinstance(tags, list) else None
 
-    def choose_head(self) -> BertHead:
-        labels = self.known_labels or tuple(sorted(self.labels_in_data(), key=lambda tag: tag != "O"))
+    def head_for_data(self) -> BertHead:
+        labels = self.known_labels or self.labels_in_data()
+        if not self.known_labels and not self.seen_labels.declared:
+            labels = tuple(sorted(labels, key=lambda tag: tag != "O"))
         return replace(self.kept_head, labels=labels)
 
     def problems(self) -> Iterator[str]:
@@ -114,25 +158,23 @@ class TagTask(LabelledTask):
         yield from super().warnings()
         if all(is_whole_number(tag.removeprefix("LABEL_")) for tag in self.chosen_head.labels):
             yield "The tags are numbers, so F1 is by word. For entity F1, give their names in model.labels."
+        if self.data.train_ds.truncation_method == "left":
+            yield "truncation_method has no effect on bert_tag, which reads a long row in parts and cuts no word off."
 
     def encoder(self, data: TextData, split: Split, context: DataContext) -> TagEncoder:
-        return TagEncoder(data, split, context, self.options.labels)
+        return TagEncoder(data, split, context, self.options.labels, self.no_label_marks)
 
     def built_in_records(self, split: Split) -> Iterable[Record]:
         return builtin.entities(split)
 
     def scores(self, outputs: list[Tensor]) -> dict[str, float]:
-        """Entities count as in CoNLL: only with their exact span and type. Other tags get a macro F1 by word."""
-        from seqscore.scoring import score_label_sequences
+        """Compute the accuracy by word, and entity F1. Tags that mark no entities get a macro F1 by word."""
         from torchmetrics.functional.classification import multiclass_f1_score
 
         labels = self.chosen_head.labels
         predicted, wanted = torch.cat(outputs).unbind(1)
         accuracy = float((predicted == wanted).double().mean())
-        if not all(map(_ENTITY_TAG.fullmatch, labels)):
+        if (tags := entity_tags(labels)) is None:
             return {"accuracy": accuracy, "f1": float(multiclass_f1_score(predicted, wanted, len(labels), "macro"))}
-        names = [_AS_BIO.get(label[0], label[0]) + label[1:] for label in labels]
-        names = [f"{name}-ENTITY" if name in ("B", "I") else name for name in names]
-        sentences = [[[names[tag] for tag in rows[:, side].tolist()] for rows in outputs] for side in (0, 1)]
-        entities, _ = score_label_sequences(sentences[0], sentences[1], "BIO", repair="conlleval")
-        return {"accuracy": accuracy, "f1": entities.f1, "precision": entities.precision, "recall": entities.recall}
+        sides = [[[tags[output] for output in rows[:, side].tolist()] for rows in outputs] for side in (0, 1)]
+        return {"accuracy": accuracy, **entity_scores(*sides)}

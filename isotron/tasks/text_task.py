@@ -38,7 +38,7 @@ class TextTask(Task):
 
     @abstractmethod
     def choose_head(self) -> BertHead:
-        """The restored one, with what the config changes, or a new one."""
+        """Return the restored head with what the config changes, or a new one."""
 
     @abstractmethod
     def encoder(self, data: TextData, split: Split, context: DataContext) -> TextEncoder: ...
@@ -48,14 +48,14 @@ class TextTask(Task):
 
     @abstractmethod
     def scores(self, outputs: list[Any]) -> dict[str, float]:
-        """From what `evaluate` kept of each sample of a whole set."""
+        """Compute the metrics of a whole set from what `evaluate` kept of each sample."""
 
     def keeps_pooler(self, architecture: BertArchitecture) -> bool:
         return False
 
     @property
     def options(self) -> Any:
-        """A model that is restored alone has the default keys."""
+        """The task's keys. A model that is restored without a recipe has the defaults."""
         return self.config.options if isinstance(self.config.options, self.options_class) else self.options_class()
 
     @property
@@ -64,7 +64,7 @@ class TextTask(Task):
 
     @property
     def restored_head(self) -> BertHead | None:
-        """If it is one for this task."""
+        """The restored model's head, if it is one for this task."""
         head = self.restored and self.restored.head
         return head if head and head.task == self.name else None
 
@@ -74,7 +74,7 @@ class TextTask(Task):
 
     @cached_property
     def chosen_head(self) -> BertHead:
-        """It remembers how training cut its texts."""
+        """The head of this run, which also records how training cuts its texts."""
         head = self.choose_head()
         files = self.data.train_ds
         if not files.file_names and not files.max_seq_length:
@@ -119,7 +119,7 @@ class TextTask(Task):
         return load_records(self.data, split, encoder, context, self.built_in_records(split))
 
     def serving_encoder(self, context: DataContext) -> Any:
-        """For what a caller hands to the model. It is cut as in training, and never dropped."""
+        """Build the encoder for what a caller hands to the model, which is cut as in training and never dropped."""
         head = self.chosen_head
         files = replace(
             self.data.validation_ds,
@@ -127,7 +127,8 @@ class TextTask(Task):
             max_seq_length=min(head.max_seq_length or context.positions, context.positions),
             truncation_method=head.truncation_method,
         )
-        return self.encoder(replace(self.data, validation_ds=files), "validation", context)
+        data = replace(self.data, validation_ds=files)
+        return self.encoder(data, "validation", replace(context, reading=data))
 
     def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> TextEncoder:
         if prompt_template is not None:

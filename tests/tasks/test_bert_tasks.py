@@ -58,7 +58,7 @@ def targets_of(spec):
         ([0.5, 3], [], NUMBER, ("score",), [[0.5], [3]]),
         ([1, 5], [f"model.problem_type={NUMBER}"], NUMBER, ("score",), [[1], [5]]),
         ([[1.5, 2], [0, -1]], [], NUMBER, ("LABEL_0", "LABEL_1"), [[1.5, 2], [0, -1]]),
-        ([1.0, 0.0], [], MANY, ("score",), [[1], [0]]),
+        ([1.0, 0.0], [], ONE, ("0", "1"), [1, 0]),
         ([True, 0], ["model.labels=[relevant]"], MANY, ("relevant",), [[1], [0]]),
         ([["b", "a"], [], ["b"]], [], MANY, ("a", "b"), [[1, 1], [0, 0], [0, 1]]),
         ([[0, 1], [1]], [], MANY, ("0", "1"), [[1, 1], [0, 1]]),
@@ -73,7 +73,7 @@ def test_the_labels_choose_the_head(labels, overrides, problem_type, names, targ
 
 
 @pytest.mark.parametrize(
-    "labels", [[[0, 0, 1], [0, 1], [1, 0, 0]], [[0, 0, 1], [], [1, 0, 0]], [0.5, "NA", 4.75], [["a"], ["b", "b"]]]
+    "labels", [[[0, 0, 1], [0, 1], [1, 0, 0]], [[0, 0, 1], [], [1, 0, 0]], [0.5, "high", 4.75], [["a"], ["b", "b"]]]
 )
 def test_one_odd_label_is_an_error_and_no_other_kind_of_head(labels):
     spec = spec_on("bert_classify", [{"text": "a", "label": label} for label in labels])
@@ -88,7 +88,7 @@ def test_numbers_with_commas_do_not_become_classes(labels):
 
 
 def test_a_masked_rows_label_is_no_class():
-    rows = [{"text": "a", "label": 0}, {"text": "b", "label": -1, "train": False}, {"text": "c", "label": 1}]
+    rows = [{"text": "a", "label": 0}, {"text": "b", "label": 7, "train": False}, {"text": "c", "label": 1}]
     spec = spec_on("bert_classify", rows)
     assert (spec.architecture.head.labels, targets_of(spec)) == (("0", "1"), [0, -100, 1])
 
@@ -192,7 +192,6 @@ GOOD = {
         ("bert_tag", {"tokens": [], "tags": []}, "the field 'tokens' is empty"),
         ("bert_tag", {"tokens": "a b", "tags": ["O", "O"]}, "should be a list of words"),
         ("bert_embed", {"query": "a", "pos_doc": "b", "neg_doc": ["c", ""]}, "the field 'neg_doc' is empty"),
-        ("bert_embed", {"query": "a", "pos_doc": ["b", "c"]}, "Give each pair a row of its own"),
         ("bert_embed", {"anchor": "a"}, "no field 'positive'"),
     ],
 )
@@ -231,6 +230,7 @@ def test_a_pair_is_truncated_as_transformers_does():
         ("B-A B-A O B-B", "B-A I-A B-A B-B", 1 / 3, 1 / 3),
         ("O B-A I-A B-B", "O I-A I-A O", 1, 1 / 2),  # CoNLL lets an entity begin with I.
         ("S-A B-A E-A O", "S-A B-A E-A S-A", 2 / 3, 1),
+        ("I-A E-A I-A E-A", "I-A E-A S-A E-A", 1 / 3, 1 / 2),  # Nothing goes on past an E or an S.
     ],
 )
 def test_entities_count_as_in_conll(wanted, predicted, precision, recall):

@@ -1,51 +1,87 @@
-"""The labels of a classifier or a tagger: which ones the training files have, and which output each one is."""
+"""Reads the label of a classifier's or a tagger's record, and finds the output of the head that it stands for."""
 
-import json
 import re
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
-from isotron.atomic import written_aside
-from isotron.configs.data import RecordData, Split
-from isotron.data.cache_folder import cache_path, locked
 from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.notes import Note
-from isotron.data.records.readers.sources import RecordSource, matching_names, open_records
-from isotron.data.records.record import BadRecordError, BadRecords, Cell, Record, as_numbers, as_text
+from isotron.data.records.record import BadRecordError, ClassNumber, Record, as_list, as_numbers, as_text
 from isotron.errors import did_you_mean, first_few
 
-Label = str | list[str]
-LabelReader = Callable[[Record], Label]
+Label = str | None | list[str | None]
+"""None is a gap: null, NaN or an empty cell."""
 
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
-_NUMBER_WITH_COMMA = re.compile(r"-?[0-9]+(, ?[0-9]+)+")
+_DECORATED_NUMBER = re.compile(r"\+[0-9]+|[-+]?[0-9]+\.[0-9]*([eE][-+]?[0-9]+)?")
+_UNQUOTED_LIST = re.compile(r"\[[^\[\]]*,[^\[\]]*\]")
+_SHORTEST_ABBREVIATION = 3
+
+NO_LABEL_GIVEN = Note("with a gap in place of a label", advice="What has no label is neither trained on nor scored.")
+OTHER_SPELLING = Note(
+    "with a label that differs from its class only in letter case or Unicode form",
+    advice="It is read as that class. To keep two spellings apart, name both in model.labels.",
+)
 
 
-def as_list(value: Any) -> Any:
-    """A table's cell holds a list as JSON."""
-    if isinstance(value, Cell) and value.lstrip().startswith("["):
-        with suppress(ValueError):
-            return json.loads(value)
-    return list(value) if isinstance(value, tuple) else value
+class ClassName(str):
+    """A label that the file holds as a number, under the name that the data set's `ClassLabel` gives it."""
+
+    number: ClassNumber
 
 
 def as_label(value: Any, what: str) -> Label:
-    """As text, so that 1 in JSON, in Parquet and in a table is one label."""
-    value = as_list(value)
-    names = [as_text(each, what).strip() for each in (value if isinstance(value, list) else [value])]
-    if "" in names:
-        raise BadRecordError(f"{what} is empty.")
-    return names if isinstance(value, list) else names[0]
+    """Read a label or a list of them as text, so that 1 in JSON, in Parquet and in a table is one label."""
+    value = as_list(value, what)
+    if isinstance(value, list):
+        return [_as_name(each, what) for each in value]
+    if isinstance(value, str) and _UNQUOTED_LIST.fullmatch(value.strip()):
+        raise BadRecordError(f"{what} is {value[:40]}, which looks like a list. Put each of its names in quotes.")
+    return _as_name(value, what)
+
+
+def _as_name(value: Any, what: str) -> str | None:
+    if value is None or value != value:  # NaN.
+        return None
+    if not isinstance(value, ClassNumber):
+        return as_text(value, what).strip() or None
+    if value < 0:  # The datasets library's own mark for a missing label.
+        return None
+    if value >= len(value.names):
+        raise BadRecordError(f"{what} is {value}, but its ClassLabel has only {len(value.names)} names.")
+    name = ClassName(value.names[value])
+    name.number = value
+    return name
+
+
+def normalized(name: str) -> str:
+    """Return a label in Unicode's NFC form, and a whole number without the `.0` that pandas gives it."""
+    if _DECORATED_NUMBER.fullmatch(name) and (number := float(name)).is_integer() and abs(number) < 2**53:
+        return str(int(number))
+    return unicodedata.normalize("NFC", name)
+
+
+@lru_cache(maxsize=4096)
+def folded(name: str) -> str:
+    """Return what all spellings of one label have in common."""
+    return unicodedata.normalize("NFC", " ".join(normalized(name).casefold().split()))
 
 
 def is_whole_number(name: str) -> bool:
     return bool(_WHOLE_NUMBER.fullmatch(name))
 
 
-def as_floats(names: Sequence[str]) -> list[float]:
-    """None of them, unless all are numbers."""
+def are_placeholders(labels: Sequence[str]) -> bool:
+    """Tell whether these are the names that transformers gives to outputs that have none."""
+    return all(label == f"LABEL_{number}" for number, label in enumerate(labels))
+
+
+def as_floats(names: Collection[str]) -> list[float]:
+    """Return the labels as numbers, or an empty list unless all of them are numbers."""
     try:
         numbers = as_numbers(list(names), "")
     except BadRecordError:
@@ -58,119 +94,93 @@ def are_probabilities(numbers: Sequence[float]) -> bool:
     return bool(numbers) and all(0 <= number <= 1 for number in numbers)
 
 
-def _is_class_number(name: str) -> bool:
-    return is_whole_number(name) or name.isalpha()  # True and false count as numbers too.
-
-
-def _without_zero_fraction(name: str) -> str:
-    """pandas writes 1.0 for 1 in a column that had a gap."""
-    return name.partition(".")[0] if re.fullmatch(r"-?[0-9]+\.0+", name) else name
-
-
-@dataclass(frozen=True)
-class SeenLabels:
-    values: Sequence[str]
-    """Each once, be it a label or an item of one."""
-    lengths: Sequence[int]
-    """Of the labels that are lists."""
-
-    @property
-    def in_order(self) -> tuple[str, ...]:
-        names = set(map(_without_zero_fraction, self.values))
-        return tuple(sorted(names, key=int if all(map(is_whole_number, names)) else str))
-
-    @property
-    def are_names(self) -> bool:
-        """Whole numbers are. Where most are other numbers, the few words among them are mistakes."""
-        fractions = [value for value in self.values if as_floats([value]) and not _is_class_number(value)]
-        return 2 * len(fractions) < len(self.values)
-
-    @property
-    def numbers_with_commas(self) -> list[str]:
-        """Such as 4,5, which may be a fraction, two labels or a name. None where most labels are words."""
-        with_commas = [value for value in self.values if _NUMBER_WITH_COMMA.fullmatch(value)]
-        numbers = [value for value in self.values if as_floats([value])]
-        return with_commas if 2 * (len(with_commas) + len(numbers)) > len(self.values) else []
-
-    @property
-    def are_probabilities(self) -> bool:
-        return are_probabilities(as_floats(self.values))
-
-    @property
-    def are_vectors(self) -> bool:
-        """Whether they give a probability for each output. Lists of the labels 0 and 1 are short, and uneven."""
-        could_list_two_labels = self.are_names and len(self.lengths) > 1 and max(self.lengths) <= 2
-        return self.are_probabilities and not could_list_two_labels
-
-
-def scan_labels(data: RecordData, split: Split, read: LabelReader, task: str, built_in: Iterable[Record]) -> SeenLabels:
-    """A head depends on them, so this comes before anything is tokenized."""
-    key = data.keys_for(split)
-    files = data.files(split)
-    names = [name for pattern in files.file_names or [] for name in matching_names(pattern, key)]
-    parts = [_of_source(open_records(name, key), data, read, [task, files.label_key]) for name in names]
-    if data.is_built_in:
-        parts.append(_of_records(built_in, read, BadRecords()))
-    values = {value for part in parts for value in part.values}
-    return SeenLabels(sorted(values), sorted({length for part in parts for length in part.lengths}))
-
-
-def _of_source(source: RecordSource, data: RecordData, read: LabelReader, what_is_read: object) -> SeenLabels:
-    settings = [what_is_read, data.encoding, data.ignored_fields]
-    entry = cache_path(data.index_mapping_dir, [*source.content(), "labels", settings]).with_suffix(".json")
-    with locked(entry):
-        with suppress(OSError, ValueError, TypeError):
-            return SeenLabels(*json.loads(entry.read_text()))
-        bad = BadRecords()
-        records = source.records(bad, (), data.encoding)
-        seen = _of_records((record.without(data.ignored_fields or ()) for record in records), read, bad)
-        with written_aside(entry) as draft:
-            draft.write_text(json.dumps([seen.values, seen.lengths]))
-    return seen
-
-
-def _of_records(records: Iterable[Record], read: LabelReader, bad: BadRecords) -> SeenLabels:
-    values: set[str] = set()
-    lengths: set[int] = set()
-    for record in records:
-        try:
-            if is_switched_off(record):
-                continue
-            label = read(record)
-        except BadRecordError as problem:
-            bad.add(record.origin, problem)
-            continue
-        values.update(label if isinstance(label, list) else [label])
-        lengths.update([len(label)] if isinstance(label, list) else [])
-    if not values:  # Otherwise the full reading reports them, together with all else that is wrong.
-        bad.raise_any()
-    return SeenLabels(sorted(values), sorted(lengths))
-
-
 class LabelIndex:
-    def __init__(self, labels: Sequence[str], configured: Sequence[str] | None) -> None:
-        """Data sets often hold a label's number in place of its name. `configured` is the order that those count in."""
+    """Maps the labels of records to the outputs of a head."""
+
+    def __init__(self, labels: Sequence[str], configured: Sequence[str] | None, marks: Collection[str]) -> None:
+        """A number in place of a name counts in the order of `configured`. The folded `marks` mean "no label"."""
         self._labels = labels
+        self._configured = configured
+        self._marks = frozenset(marks)
         self._outputs = {name: output for output, name in enumerate(labels)}
+        spellings = Counter(map(folded, labels))
+        self._by_folded = {folded(name): output for output, name in enumerate(labels) if spellings[folded(name)] == 1}
         self._numbered = {}
-        if not any(map(is_whole_number, labels)):
+        if not any(map(is_whole_number, spellings)):
             self._numbered = {str(number): self._outputs[name] for number, name in enumerate(configured or labels)}
+        self._by_class_number: dict[tuple[str, ...], list[int | None]] = {}
         self._note = None
-        if configured is None and not labels[0].startswith("LABEL_"):
+        if configured is None and not are_placeholders(labels):
             order = first_few([f"{number} is {name}" for number, name in enumerate(labels)])
             advice = "If the data counts in another order, give that in model.labels."
             self._note = Note(f"with numbers for labels, which count as the model's do: {order}", advice=advice)
 
+    def given(self, name: str | None, record: Record) -> str | None:
+        """Return `name`, or None if it stands for "no label", which is then noted on the record."""
+        if name is not None and folded(name) not in self._marks:
+            return name
+        if not _is_switched_off(record):
+            advice = "If it is a real label, set model.no_label=[], or name it in model.labels."
+            note = Note(f"with {name!r}, which is read as no label and masked", advice=advice)
+            record.notes.add(NO_LABEL_GIVEN if name is None else note)
+        return None
+
     def output_of(self, name: str, record: Record) -> int:
-        name = name if name in self._outputs else _without_zero_fraction(name)
-        if name in self._outputs:
-            return self._outputs[name]
-        if name in self._numbered:
+        if (output := self._named(name)) is not None:
+            if name != self._labels[output] and not is_whole_number(folded(name)):
+                record.notes.add(OTHER_SPELLING)
+            return output
+        if isinstance(name, ClassName):
+            output = self._class_outputs(name.number.names)[name.number]
+        elif (output := self._numbered.get(folded(name))) is not None:
             record.notes.update([self._note] if self._note else [])
-            return self._numbered[name]
-        if is_switched_off(replace(record, used=set())):  # Its label is never used.
+        if output is not None:
+            return output
+        if _is_switched_off(record):  # Its label is never used.
             return 0
+        advice = did_you_mean(name, self._labels) or " For other labels, set model.labels or model.new_head=true."
+        if isinstance(name, ClassName):
+            advice = (
+                f" The data set has {first_few(name.number.names, 10)}. If they are the same classes, give the model's "
+                "names in the data set's order in model.labels. Otherwise set model.new_head=true."
+            )
         raise BadRecordError(
             f"it has the label {name[:60]!r}, which training never saw. The model has {first_few(self._labels, 10)}."
-            + (did_you_mean(name, self._labels) or " For other labels, set model.labels or model.new_head=true.")
+            + advice
         )
+
+    def _named(self, name: str) -> int | None:
+        return self._outputs[name] if name in self._outputs else self._by_folded.get(folded(name))
+
+    def _class_outputs(self, names: tuple[str, ...]) -> list[int | None]:
+        """Return the output of each class of a `ClassLabel` whose names are not all the head's."""
+        if names not in self._by_class_number:
+            self._by_class_number[names] = self._matched(names)
+        return self._by_class_number[names]
+
+    def _matched(self, names: tuple[str, ...]) -> list[int | None]:
+        by_name = list(map(self._named, names))
+        numbers = list(map(str, range(len(names))))
+        if all(map(is_whole_number, self._labels)) and not all(map(is_whole_number, names)):
+            return list(map(self._named, numbers))
+        in_order = list(map(self._numbered.get, numbers))
+        agrees = all(own in (None, output) for own, output in zip(by_name, in_order, strict=True))
+        if are_placeholders(self._labels) or (len(self._configured or ()) == len(names) and agrees):
+            return in_order
+        spelt_out = [self._abbreviated(name) if own is None else own for name, own in zip(names, by_name, strict=True)]
+        return spelt_out if len(set(spelt_out) - {None}) == len(names) == len(self._labels) else by_name
+
+    def _abbreviated(self, name: str) -> int | None:
+        """Find the one output whose name starts with `name` or is the start of it, as with neg and NEGATIVE."""
+        pairs = {output: sorted([folded(name), label], key=len) for label, output in self._by_folded.items()}
+        found = [
+            output
+            for output, (short, long) in pairs.items()
+            if len(short) >= _SHORTEST_ABBREVIATION and long.startswith(short) and long[len(short) :].isalpha()
+        ]
+        return found[0] if len(found) == 1 else None
+
+
+def _is_switched_off(record: Record) -> bool:
+    """Look at the record's own mark without counting that field as read."""
+    return is_switched_off(replace(record, used=set()))

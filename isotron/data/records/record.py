@@ -80,6 +80,10 @@ class Record:
         key = self._key(name)
         return None if key is None else self.fields[key]
 
+    def is_present(self, name: str) -> bool:
+        """Tell whether the record has that field, even if it is null."""
+        return self._key(name) is not None
+
     def has(self, name: str) -> bool:
         """Whether that field has anything in it."""
         value = self.peek(name)

@@ -12,6 +12,7 @@ from isotron.configs.data import Split
 from isotron.data.context import DataContext
 from isotron.data.records import notes
 from isotron.data.records.encoding import Encoded, Encoder
+from isotron.data.records.notes import Note
 from isotron.data.records.record import BadRecordError, Record, as_text
 from isotron.data.text.frame import Frame, longest_first
 from isotron.data.text.piece import Piece
@@ -42,8 +43,9 @@ class TextEncoder(Encoder):
             raise IsotronError(f"{key} is {max_length}, which leaves no room beside the special tokens.")
 
     def texts(self, row: Encoded) -> dict[str, Any]:
-        """For the files that users read."""
-        return {"text": self.tokenizer.ids_to_text(row.ids[0].tolist()), "label": self.label_text(row)}
+        """Return the row's text and its label, for the files that users read."""
+        text = self.tokenizer.ids_to_text(np.concatenate(row.ids).tolist())
+        return {"text": text, "label": self.label_text(row)}
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
         kept = super().kept_fields(record)
@@ -52,31 +54,37 @@ class TextEncoder(Encoder):
         return kept
 
     def _reviewed(self, record: Record, sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
-        """What nothing reads may be a second text or negatives, under a name that is not known, or a pair's score."""
+        """Also warn of unused fields that may be a second text or negatives under an unknown name, or a score."""
         reviewed = super()._reviewed(record, sequences)
+        record.notes.discard(notes.SPECIAL_TOKEN)  # An encoder has no turn that it could forge.
         for key, value in record.fields.items():
             first = value[0] if isinstance(value, list) and value else value
             is_sentence = isinstance(first, str) and len(first.split(maxsplit=3)) > 3
             if key not in record.used and (is_sentence or isinstance(first, Mapping) or key == "score"):
-                record.notes.discard(notes.unused(key[:60]))
-                record.notes.add(notes.unused(key[:60], is_warning=True))
+                record.notes.difference_update([notes.unused(key[:60]), notes.unused(key[:60], is_warning=True)])
+                record.notes.add(self.unused_note(key, sum(map(len, sequences))))
         return reviewed
 
+    def unused_note(self, key: str, num_texts: int) -> Note:
+        """Return the warning for an unused field, in a record of which `num_texts` texts were read."""
+        return notes.unused(key[:60], is_warning=True)
+
     def tokenized(self, texts: Sequence[Piece]) -> list[Piece]:
-        """For texts that come with no record around them."""
+        """Tokenize texts that come with no record around them."""
         guarded = [text._replace(text=self.special_tokens.guarded(text.text, set())) for text in texts]
         return list(self._pieces.tokenize(self._pieces.shortened(guarded)))
 
     def token_types(self, lengths: Sequence[int]) -> np.ndarray:
-        """For one or two texts of so many tokens, in their frame."""
+        """Return the token types of one or two texts of so many tokens, with their special tokens."""
         return np.minimum(self.frames[len(lengths)].token_types(lengths), self._num_types - 1)
 
     def truncated(self, texts: Sequence[Piece]) -> tuple[list[Sequence[int]], int]:
-        """What fits of one or two tokenized texts that share a frame, and how many tokens do not."""
+        """Return what fits of one or two tokenized texts that share a frame, and how many tokens do not."""
         if not all(text.ids for text in texts):
             raise BadRecordError("one of its texts has no character that the tokenizer keeps.")
         lengths = [len(text.ids) for text in texts]
-        kept = longest_first(lengths, self.max_length - self.frames[len(texts)].num_tokens)
+        room = self.max_length - self.frames[len(texts)].num_tokens
+        kept = longest_first(lengths, room, self.tokenizer.backend.is_fast)
         keeps_end = self.truncation.truncation_method == "left"
         ids = [text.ids[-count:] if keeps_end else text.ids[:count] for text, count in zip(texts, kept, strict=True)]
         return ids, sum(lengths) - sum(kept)
@@ -90,17 +98,20 @@ def text_piece(value: Any, what: str) -> Piece:
 
 
 def is_supervised(texts: Sequence[Piece]) -> bool:
-    """Of tokenized ones. It is false for a record that is marked as not to be trained on."""
+    """Tell whether tokenized texts carry a loss. They do not if their record is marked as not to be trained on."""
     return any(any(text.mask) for text in texts)
 
 
 def field_among(record: Record, configured: str | None, usual: Sequence[str]) -> str:
-    """The first usual name stands in if the record has none, so that the error asks for that."""
-    return configured or record.first_of(*usual) or usual[0]
+    """Choose a field: the configured one, else the first usual one with a value, else one that is there but null.
+
+    The first usual name stands in if the record has none, so that the error asks for that.
+    """
+    return configured or record.first_of(*usual) or next(filter(record.is_present, usual), usual[0])
 
 
 def paired_fields(record: Record, data: TextData, usual: Sequence[tuple[str, str]]) -> tuple[str, str | None]:
-    """The names of its first text and, if it has one, of its second. Both of a usual pair go before one alone."""
+    """Return the fields of the record's first text and of its second, if any. A usual pair goes before one text."""
     seconds: Mapping[str, str] = {first: second for first, second in reversed(usual) if record.first_of(second)}
     firsts = [first for first, _ in usual]
     first = field_among(record, data.text_key, [*(name for name in firsts if name in seconds), *firsts])

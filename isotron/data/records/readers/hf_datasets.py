@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from isotron.data.records.readers.hub import HubName, hub_error
-from isotron.data.records.readers.parquet import arrow_rows
+from isotron.data.records.readers.parquet import arrow_rows, class_names
+from isotron.data.records.record import Cell
 from isotron.errors import IsotronError, printable
 from isotron.progress import progress_of
 
@@ -55,15 +56,19 @@ def from_folder(path: Path, default_split: str, key: str) -> tuple[str, Any]:
 
 
 def dataset_rows(name: str, dataset: Any) -> Iterator[dict[str, Any]]:
-    """As Parquet's would be. Pictures and sound are not decoded, but what the library keeps as JSON is."""
+    """Yield the rows as Parquet's are read. Pictures and sound are not decoded, but columns of JSON are."""
     features = dataset.features
+    classes = class_names(features.to_dict())
+    is_table = dataset.info.builder_name == "csv"
     in_json = [column for column, feature in features.items() if "Json(" in repr(feature)]
     rows_at_once = _BYTES_AT_ONCE * len(dataset) // max(dataset.data.nbytes, 1)
     done = 0
     with progress_of(f"Reading {name}", len(dataset)) as report:
         for table in dataset.with_format("arrow").iter(min(max(rows_at_once, 1), 1024)):
             for batch in table.to_batches():
-                for row in arrow_rows(batch):
+                for row in arrow_rows(batch, classes):
+                    if is_table:  # The library leaves the lists in a table's cells as text.
+                        row |= {column: Cell(value) for column, value in row.items() if isinstance(value, str)}
                     yield row | {column: features.decode_column([row[column]], column)[0] for column in in_json}
             done += len(table)
             report(done)
