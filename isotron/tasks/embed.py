@@ -51,7 +51,7 @@ class EmbedTask(TextTask):
         head = self.restored_head or BertHead(task="embed", normalize=True)
         options = self.options
         default_name = options.default_prompt_name
-        return replace(
+        head = replace(
             head,
             pooling=options.pooling or head.pooling,
             normalize=head.normalize if options.normalize_embeddings is None else options.normalize_embeddings,
@@ -60,6 +60,11 @@ class EmbedTask(TextTask):
             default_prompt_name=head.default_prompt_name if default_name is None else default_name or None,
             include_prompt=head.include_prompt if options.include_prompt is None else options.include_prompt,
         )
+        if not self.data.train_ds.file_names:
+            return head
+        # sentence-transformers' encode_query and encode_document read only these two names.
+        trained = {QUERY_PROMPT: head.query_prompt, DOCUMENT_PROMPTS[0]: head.document_prompt}
+        return replace(head, prompts=head.prompts | {name: text for name, text in trained.items() if text})
 
     @property
     def similarity_scale(self) -> float:

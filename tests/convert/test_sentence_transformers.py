@@ -89,7 +89,7 @@ def test_a_model_without_prompts_keeps_the_older_format():
         ({"prompts": {"any": "Text: "}, "default_prompt_name": "any"}, "Text: ", "Text: "),
     ],
 )
-def test_validation_adds_the_restored_models_prompts(settings, query_prompt, document_prompt):
+def test_a_model_is_validated_and_exported_with_the_prompts_that_it_trains_with(settings, query_prompt, document_prompt):
     source = save_embedder(include_prompt=False, **settings)
     queries = source.encode([row["query"] for row in ROWS], prompt=query_prompt)
     documents = source.encode(["Ada.", "To the sea.", "Rome."], prompt=document_prompt)
@@ -97,6 +97,12 @@ def test_validation_adds_the_restored_models_prompts(settings, query_prompt, doc
     files = f"model.data.validation_ds.file_names=[{write_jsonl('rows.jsonl', ROWS)}]"
     metrics = validate("bert_embed", "model.restore_from_path=source", files)
     assert metrics["val_loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+    bare_model("bert_embed", "model.restore_from_path=source", files.replace("validation", "train")).save_to("saved")
+    main(["export", "saved", "out"])
+    exported = SentenceTransformer("out", device="cpu")
+    assert (exported.encode_query([row["query"] for row in ROWS]) == queries).all()
+    assert (exported.encode_document(["Ada.", "To the sea.", "Rome."]) == documents).all()
 
 
 @pytest.mark.parametrize(("scheme", "export_format"), [("none", "huggingface"), ("lora", "peft")])

@@ -64,7 +64,7 @@ class RetrievalEncoder(TextEncoder):
 
     def tokenized_with_prompt(self, text: Any, prompt: str) -> list[Piece]:
         """Tokenize a text that comes with no record around it."""
-        piece = self._prompted(text_piece(text, "it"), prompt, set())
+        piece = self._prompted(text_piece(text, "it"), prompt)
         return list(self._pieces.tokenize(self._pieces.shortened([piece])))
 
     def expanded(self, record: Record) -> list[Record]:
@@ -95,7 +95,7 @@ class RetrievalEncoder(TextEncoder):
                 record.notes.add(_HAS_PROMPT)
                 text = text.removeprefix(prompt)
             piece = Piece(text, supervised=verdict != "unlabelled", trimmable=True)
-            sequences.append([self._prompted(piece, prompt, record.notes)])
+            sequences.append([self._prompted(piece, prompt)])
         return sequences
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
@@ -129,9 +129,9 @@ class RetrievalEncoder(TextEncoder):
     def label_text(self, row: Encoded) -> str:
         return f"the query, its document, and {len(row.ids) - 2} negative(s)" if row.targets else "not trained on"
 
-    def _prompted(self, piece: Piece, prompt: str, notes: set[Note]) -> Piece:
+    def _prompted(self, piece: Piece, prompt: str) -> Piece:
         """Join the two before they are tokenized. A special token's name in the prompt is always that token."""
-        return piece._replace(text=prompt + self.special_tokens.guarded(piece.text, notes), is_input=False)
+        return piece._replace(text=prompt + self.special_tokens.guarded(piece.text, set()), is_input=False)
 
     def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
         cut = [self.truncated(texts) for texts in sequences]
