@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -70,8 +69,6 @@ def _classified(head: BertHead, logits: Tensor) -> dict[str, Any]:
 def tag(runtime: Runtime, texts: Iterable[str | Sequence[str]]) -> list[list[dict[str, Any]]]:
     """A text that is too long for the model is read in parts, so that every word gets its tag."""
     encoder = _encoder(runtime, "tag")
-    frame = encoder.frames[1]
-    room = encoder.max_length - frame.num_tokens
     results = []
     samples = []
     firsts = []
@@ -80,10 +77,9 @@ def tag(runtime: Runtime, texts: Iterable[str | Sequence[str]]) -> list[list[dic
             words = _words(text)
             pieces = encoder.tokenized(word_pieces([each["word"] for each in words], "it"))
         results.append(words)
-        for part in _filled([encoder.word_ids(piece)[:room] for piece in pieces], room):
-            tokens = frame.around([[token for ids in part for token in ids]])
+        for tokens, starts in encoder.parts(pieces):
             samples.append(_sample(encoder, f"Text {number}", tokens, None))
-            firsts.append(np.cumsum([frame.start, *map(len, part[:-1])]).tolist())
+            firsts.append(starts)
 
     best = (row.softmax(0).max(0) for logits in _head_logits(runtime, samples, firsts) for row in logits)
     for word, (prob, output) in zip((word for words in results for word in words), best, strict=True):
@@ -99,18 +95,6 @@ def _words(text: Any) -> list[dict[str, Any]]:
     split.normalize(BertNormalizer(clean_text=False, strip_accents=False, lowercase=False).normalize)
     BertPreTokenizer().pre_tokenize(split)
     return [{"word": word, "start": start, "end": end} for word, (start, end), _ in split.get_splits()]
-
-
-def _filled(words: Sequence[Sequence[int]], room: int) -> list[list[Sequence[int]]]:
-    parts: list[list[Sequence[int]]] = [[]]
-    used = 0
-    for ids in words:
-        if used + len(ids) > room:
-            parts.append([])
-            used = 0
-        parts[-1].append(ids)
-        used += len(ids)
-    return parts
 
 
 def chosen_prompt(head: BertHead, prompt_name: str | None, prompt: str | None) -> str:
@@ -164,7 +148,7 @@ def _encoder(runtime: Runtime, name: str) -> Any:
     task = runtime.spec.task
     if not isinstance(task, TextTask) or task.name != name:
         raise IsotronError(f"This model has no head to {name} with. The recipe bert_{name} trains one.")
-    return task.serving_encoder(replace(runtime.spec.data_context, reading=task.data))
+    return task.serving_encoder(runtime.spec.data_context)
 
 
 def _framed(encoder: TextEncoder, rows: Sequence[Any], tokenized: Callable[[Any], list[Piece]]) -> list[Sample]:

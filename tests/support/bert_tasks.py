@@ -135,14 +135,19 @@ class Tag(BertJob):
         ]
 
     def outputs(self, model):
-        """For each sentence, the logits at its words' first pieces, and their labels."""
+        """For each sentence, the logits at its words' first pieces, and their labels. A long one is read in parts."""
         names = list(self.config["id2label"].values())
         for row in self.valid_rows:
-            inputs = self.encode(list(row["tokens"]), is_split_into_words=True)
-            words = inputs.word_ids()
-            firsts = [i for i, word in enumerate(words) if word is not None and word != words[i - 1]]
-            labels = torch.tensor([names.index(row["ner_tags"][words[i]]) for i in firsts])
-            yield model(**inputs).logits[0, firsts], labels
+            parts = [[]]
+            for word in row["tokens"]:
+                if len(wordpiece_tokenizer()([*parts[-1], word], is_split_into_words=True).input_ids) > MAX_LENGTH:
+                    parts.append([])
+                parts[-1].append(word)
+            logits = []
+            for part in parts:
+                inputs = self.encode(part, is_split_into_words=True)
+                logits.append(model(**inputs).logits[0, [inputs.word_ids().index(i) for i in range(len(part))]])
+            yield torch.cat(logits), torch.tensor([names.index(tag) for tag in row["ner_tags"]])
 
     def loss(self, model):
         return torch.stack([functional.cross_entropy(*each) for each in self.outputs(model)]).mean()
