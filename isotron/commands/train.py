@@ -50,18 +50,25 @@ def train(job: Job) -> None:
 
 
 def _summarise(job: Job, run: "Run", trainer: "Trainer", elapsed: timedelta) -> None:
+    from isotron.training.callbacks.early_stopping import reason_for_stopping
+
     if run.had_nothing_to_do:
         state, key = ("is", "trainer.max_steps")
         if run.had_stopped_early:
             state, key = ("stopped early", "exp_manager.early_stopping_callback_params.patience")
         output.print(f"Nothing to do: the run {state} at step {trainer.global_step}. Raise {key} to go on.")
-        output.print(f"Its model is {run.folder.model}")
+        kept = f", of step {run.kept.step}," if run.kept else ""
+        output.print(f"Its model{kept} is {run.folder.model}")
         return
     if run.interruption.happened:
         saved = "Run the same command to resume" if run.folder.checkpoints.exists() else "Checkpoints are off"
         output.print(f"Stopped at step {trainer.global_step} of {trainer.max_steps}. {saved}.")
         return
-    output.print(f"Finished at step {trainer.global_step} after {elapsed}.")
+    if trainer.global_step >= trainer.max_steps:
+        output.print(f"Finished at step {trainer.global_step} after {elapsed}.")
+    else:
+        reason = reason_for_stopping(trainer) or "a callback asked for it"
+        output.print(f"Stopped early at step {trainer.global_step} of {trainer.max_steps} after {elapsed}: {reason}.")
     rows = read_metrics(run.folder.path)
     task_metrics = prediction_configs(job.model.data)["validation"].main_values(logged_names(rows))
     for name in ("reduced_train_loss", "val_loss", *task_metrics):
@@ -71,4 +78,6 @@ def _summarise(job: Job, run: "Run", trainer: "Trainer", elapsed: timedelta) -> 
         output.print(f"  {'tokens_per_second':18}  {median(speeds):,.0f} (median)")
     for path in run.task_metrics.written:
         output.print(f"  {'predictions':18}  {path}")
+    if kept_step := run.kept:
+        output.print(f"  {'kept':18}  step {kept_step.step}, with the best {kept_step.monitor}: {kept_step.value:.4f}")
     output.print(f"  {'model':18}  {run.folder.model}")

@@ -53,10 +53,18 @@ class TrainerConfig(Section):
             if not isinstance(entry, dict) or "_target_" not in entry:
                 yield f"{key} is {entry!r}, but should be a group of keys: a _target_ and its arguments."
 
-    def total_steps(self, steps_per_epoch: int) -> int:
-        """The run ends at whichever limit comes first, and after `default_epochs` if there is none."""
-        limits = [self.max_steps, self.max_epochs and self.max_epochs * steps_per_epoch]
-        return min(filter(None, limits), default=self.default_epochs * steps_per_epoch)
+    @property
+    def epoch_limit(self) -> int | None:
+        return self.max_epochs or (None if self.max_steps else self.default_epochs)
+
+    def total_steps(self, steps_per_epoch: int, batches_ahead: int = 0) -> int:
+        """The run ends at whichever limit comes first, and after `default_epochs` if there is none.
+
+        `batches_ahead` is how far the position in the data is ahead of the step, as it can be once the data changed.
+        """
+        epochs = self.epoch_limit
+        limits = [self.max_steps, epochs and max(epochs * steps_per_epoch - batches_ahead, 1)]
+        return min(filter(None, limits))
 
     def validation_interval(self, steps_per_epoch: int) -> int:
         if isinstance(self.val_check_interval, int):

@@ -260,7 +260,8 @@ class MegatronStrategy(DDPStrategy):
         if optimizer:
             load_moments(folder, self.engine, optimizer)
             optimizer.scaler_state = checkpoint["loss_scaler"]
-            _fast_forward(trainer, checkpoint["global_step"], checkpoint["steps_per_epoch"])
+            set_counters(trainer, checkpoint["global_step"], checkpoint["epoch"])
+            trainer.num_sanity_val_steps = 0
         self.barrier()
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
@@ -285,15 +286,14 @@ def _count_logged_steps_from_one(trainer: Trainer) -> None:
     vars(connector)["log_metrics"] = log_metrics
 
 
-def _fast_forward(trainer: Trainer, steps: int, steps_per_epoch: int) -> None:
+def set_counters(trainer: Trainer, steps: int, epochs: int) -> None:
     """Set Lightning's counters as if it had just taken `steps` steps itself."""
     epoch_loop = trainer.fit_loop.epoch_loop
     for progress, count in (
         (epoch_loop.manual_optimization.optim_step_progress, steps),
         (epoch_loop.batch_progress, steps),
-        (trainer.fit_loop.epoch_progress, steps // steps_per_epoch),
+        (trainer.fit_loop.epoch_progress, epochs),
     ):
         for tracker in (progress.total, progress.current):
             tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), count))
     epoch_loop._batches_that_stepped = steps
-    trainer.num_sanity_val_steps = 0

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -22,13 +22,14 @@ from isotron.data.batching.prefetch import PrefetchedLoader, Prefetcher
 from isotron.data.batching.transfer import read_together
 from isotron.data.samples import main_term
 from isotron.data.text.tokenizer import Tokenizer
-from isotron.engine.learning_rate import learning_rate
+from isotron.engine.learning_rate import Schedule
 from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
 from isotron.engine.optimizer import MegatronAdamW
 from isotron.engine.parallel.groups import Groups
 from isotron.engine.strategy import MegatronStrategy
 from isotron.errors import IsotronError, first_few
 from isotron.losses import CrossEntropy, Objective
+from isotron.models.data_module import DataOffset
 from isotron.models.evaluation import Evaluation
 from isotron.models.runtime import Runtime
 from isotron.models.spec import ModelSpec
@@ -52,6 +53,7 @@ class MegatronModel(LightningModule):
         self._spec = self._spec_class(self._checked_config(plain(cfg), trainer), objective)
         self._runtime = Runtime(self._spec)
         self._prefetcher: Prefetcher | None = None
+        self._schedule = Schedule(self._spec.config.optim, 1)
         self.network = self._runtime.network
         if trainer is None:
             self._runtime.build_alone(*_placement.get())
@@ -148,9 +150,8 @@ class MegatronModel(LightningModule):
         if stage != "test":
             self.trainer.limit_val_batches = 1.0 if data.evaluation("validation") else 0
         if stage == "fit":
-            limits = runtime.strategy.config
-            self.trainer.fit_loop.epoch_loop.max_steps = limits.total_steps(len(data.training))
-            self.trainer.val_check_interval = limits.validation_interval(len(data.training))
+            self._plan_steps(DataOffset())
+            self.trainer.val_check_interval = runtime.strategy.config.validation_interval(len(data.training))
         for warning in runtime.warnings(stage):
             runtime.warn(warning)
 
@@ -170,8 +171,18 @@ class MegatronModel(LightningModule):
         return runtime.optimizer
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self.trainer.state.fn == "fit":
-            self._runtime.data.require_same_run(checkpoint["identity"], checkpoint["folder"])
+        if self.trainer.state.fn != "fit":
+            return
+        data = self._runtime.data
+        strategy = self._runtime.strategy
+        if checkpoint["folder"] != strategy.resumes_from:  # The run has checked its own checkpoint already.
+            manager = strategy.job.exp_manager
+            allowed = (manager.resume_on_changed_data, manager.resume_on_changed_objective)
+            data.require_same_run(checkpoint["identity"], checkpoint["folder"], *allowed)
+        step = checkpoint["global_step"]
+        self._plan_steps(data.offset_after(checkpoint))
+        self._schedule = self._schedule.resumed(step, checkpoint.get("lr_schedule"), checkpoint["metrics"].get("lr"))
+        checkpoint["epoch"] = (step + data.offset.batches) // len(data.training)
 
     def train_dataloader(self) -> Loader | PrefetchedLoader:
         return self._prefetched(self._runtime.data.training)
@@ -185,7 +196,7 @@ class MegatronModel(LightningModule):
         optimizer = runtime.optimizer
         assert optimizer is not None
         step = self.global_step
-        rate = learning_rate(self._spec.config.optim, step, self.trainer.max_steps)
+        rate = self._schedule.rate(step)
         optimizer.set_learning_rate(rate)
 
         batch, accumulator = runtime.run(_own(batch), self._forward_backward)
@@ -209,7 +220,7 @@ class MegatronModel(LightningModule):
             runtime.untried_since = batch
 
         assert self._prefetcher is not None
-        metrics["consumed_samples"] = runtime.data.training.consumed_samples(step + 1)
+        metrics["consumed_samples"] = runtime.data.consumed_samples(step + 1)
         metrics |= self._throughput.add_step(batch, self._prefetcher.asked_at)
         is_last = step + 1 == self.trainer.max_steps
         self.trainer.should_stop |= is_last  # Stopping also makes Lightning validate, whatever the interval.
@@ -256,6 +267,8 @@ class MegatronModel(LightningModule):
         validation = data.evaluation("validation")
         checkpoint["identity"] = data.identity
         checkpoint["steps_per_epoch"] = len(data.training)
+        checkpoint["data_offset"] = asdict(data.offset)
+        checkpoint["lr_schedule"] = self._schedule.state(self.global_step)
         checkpoint["scored_on"] = validation.fingerprint if validation else ""
         self._runtime.strategy.description = self._spec.description
         self._runtime.strategy.tokenizer = self.tokenizer
@@ -273,13 +286,19 @@ class MegatronModel(LightningModule):
         if trainer is not None and isinstance(trainer.strategy, MegatronStrategy):
             job = trainer.strategy.job
             is_same_kind = RECIPES[job.recipe].schema.architecture is spec_class.architecture_class
-            job_values = job.values.get("model") or {}
-            if is_same_kind and values == job_values:
-                return job.model
             path = values.get("restore_from_path")
-            if is_same_kind and path and isinstance(path, str) and values == job_values | {"restore_from_path": path}:
-                return replace(job.model, restore_from_path=path)  # As `restore_from` calls it.
+            for job_values in (job.values.get("model") or {}, job.given_model_values or {}) if is_same_kind else ():
+                if values == job_values:
+                    return job.model
+                if path and isinstance(path, str) and values == job_values | {"restore_from_path": path}:
+                    return replace(job.model, restore_from_path=path)  # As `restore_from` calls it.
         return parse_model_alone(values, spec_class.recipe_for(values))
+
+    def _plan_steps(self, offset: DataOffset) -> None:
+        data = self._runtime.data
+        data.offset = offset
+        steps = self.trainer.fit_loop.epoch_loop.max_steps = data.total_steps(offset)
+        self._schedule = Schedule(self._spec.config.optim, steps)
 
     @property
     def _evaluation_loader(self) -> EvaluationLoader:

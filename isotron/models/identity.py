@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
+from isotron.configs.architecture import TANH_FORMS
 from isotron.configs.job import Job
 from isotron.configs.layout import Layout
 from isotron.configs.model import MEAN_GROUP_SIZE, ModelConfig
 from isotron.configs.section import flatten
 from isotron.data.samples import Mixture
-from isotron.errors import raise_problems
+from isotron.errors import first_few, raise_problems
+from isotron.models.objective_identity import Digests, is_same_code
 from isotron.models.spec import ModelSpec
 
 _SPEED_KEYS = {
@@ -23,7 +26,16 @@ _VALIDATION_KEYS = (
 )
 _FIXED_KEYS = ("restore_from_path", "peft", "loss", "seed", "global_batch_size")
 """These must be equal on resuming. Data and architecture are compared by content, and the optimizer may change."""
-_SAMPLE_FORMAT = "model.data (the format of its samples)"
+_OBJECTIVE = "model.objective"
+_OBJECTIVE_CODE = "model.objective (its code)"
+_SAMPLES = "model.data (the training samples)"
+_FILES = "model.data (the training files)"
+_NOT_COMPARED = (
+    *(_FILES, "model.data (the format of its samples)"),
+    *("model.head.max_seq_length", "model.head.truncation_method"),  # The samples show whether these matter.
+)
+
+Identity = dict[str, Any]
 
 
 def trained_keys(config: ModelConfig) -> dict[str, Any]:
@@ -59,22 +71,39 @@ def training_id(job: Job) -> str:
     return short_hash([job.recipe, keys, data, precision, job.trainer.gradient_clip_val])
 
 
+def id_without_data(job: Job) -> str:
+    keys = {key: value for key, value in _changed_keys(job).items() if key != "data"}
+    return short_hash([job.recipe, keys, str(job.trainer.precision).partition("-")[0], job.trainer.gradient_clip_val])
+
+
+def defaults_id(job: Job) -> str:
+    """A `training_id` holds only as long as this stays the same, since it leaves out the keys at their defaults."""
+    return short_hash(_defaults(job))
+
+
 def short_hash(values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def _changed_keys(job: Job) -> dict[str, Any]:
     """Only what differs from the defaults, so that a release that adds a key still finds the folder."""
-    defaults = ModelConfig(
-        data=type(job.model.data)(), options=type(job.model.options)(), micro_batch_size=MEAN_GROUP_SIZE
-    )
-    return _changes(trained_keys(job.model), asdict(defaults))
+    return _changes(trained_keys(job.model), _defaults(job))
 
 
-def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> dict[str, Any]:
+def _defaults(job: Job) -> dict[str, Any]:
+    data, options = type(job.model.data)(), type(job.model.options)()
+    return asdict(ModelConfig(data=data, options=options, micro_batch_size=MEAN_GROUP_SIZE))
+
+
+def objective_identity(spec: ModelSpec[Any], code: Digests | None) -> Identity:
+    """The entries of a run's identity that its config cannot tell. Isotron's own objectives have no `code`."""
+    name = type(spec.objective).__name__
+    return {_OBJECTIVE: name, _OBJECTIVE_CODE: code, **flatten(spec.given_objective_settings, name)}
+
+
+def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> Identity:
     """What a checkpoint stores and a resumed run must repeat, under the names that an error should use."""
     keys = trained_keys(spec.config)
-    objective_name = type(spec.objective).__name__
     identity = {
         **flatten({name: keys[name] for name in _FIXED_KEYS}, "model"),
         **flatten(keys["options"], "model"),
@@ -88,28 +117,91 @@ def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> dict[str, Any]
             for part, base in spec.description.bases.items()
             if spec.source is None
         },
-        "model.objective": objective_name,
-        **flatten(spec.given_objective_settings, objective_name),
-        _SAMPLE_FORMAT: 2,
         "model.data (shuffle)": training_data.shuffle,
         "model.data (drop_last)": training_data.drop_last,
         "model.data (blend weights)": training_data.weights,
-        "model.data (the training samples)": [each.fingerprint()[:16] for each in training_data.datasets],
+        _FILES: [each.name for each in training_data.datasets],
+        _SAMPLES: [each.fingerprint()[:16] for each in training_data.datasets],
         **{f"model.data ({what})": digest[:16] for what, digest in training_data.contents.items()},
     }
     return json.loads(json.dumps(identity))  # Tuples become lists, as they will once stored.
 
 
-def require_same_run(stored: dict[str, Any], current: dict[str, Any], checkpoint: object) -> None:
+def changed_entries(stored: Identity, current: Identity) -> list[str]:
     """Only the stored entries count, so that a later release can add some."""
-    changes = [
-        f"{key} was {before!r} and is now {current.get(key)!r}."
-        for key, before in stored.items()
-        if current.get(key) != before
+    return [key for key in stored if key not in _NOT_COMPARED and not _is_same(key, stored[key], current.get(key))]
+
+
+def changed_data(stored: Identity, current: Identity) -> list[str]:
+    return [key for key in changed_entries(stored, current) if key.startswith("model.data (")]
+
+
+def changed_objective(stored: Identity, current: Identity) -> list[str]:
+    settings = f"{stored.get(_OBJECTIVE)}."
+    return [key for key in changed_entries(stored, current) if key.startswith((_OBJECTIVE, settings))]
+
+
+def require_same_run(
+    stored: Identity, current: Identity, checkpoint: object, other_data: bool = False, other_objective: bool = False
+) -> None:
+    """Refuse to resume from `checkpoint` if anything has changed, unless it is what the two flags allow."""
+    data, objective = changed_data(stored, current), changed_objective(stored, current)
+    fixed = [key for key in changed_entries(stored, current) if key not in data + objective]
+    refused = [*fixed, *([] if other_objective else objective), *([] if other_data else data)]
+    if not refused:
+        return
+    advice = list(_activation_advice(fixed, stored, current))
+    if objective and not other_objective:
+        advice.append("To continue with this objective, set exp_manager.resume_on_changed_objective=true.")
+    if data and not other_data:
+        advice.append("To continue on the new samples, set exp_manager.resume_on_changed_data=true.")
+    undo = "Otherwise undo" if advice and not fixed else "Undo"
+    advice.append(f"{undo} the change, or start a new run in another exp_manager.explicit_log_dir.")
+    changes = [describe_change(key, stored, current) for key in refused]
+    raise_problems(f"Cannot resume from {checkpoint}", [*changes, *advice])
+
+
+def describe_change(key: str, stored: Identity, current: Identity) -> str:
+    if key == _OBJECTIVE_CODE:
+        return f"{key} was changed, or a value that it reads."
+    if key == _SAMPLES:
+        return f"{key} was changed, by an edit, a setting or a newer Isotron: {_changed_files(stored, current)}."
+    if key.startswith("model.data (the content of"):
+        return (
+            f"{key} was changed, in {'' if len(current[_FILES]) == 1 else 'some of '}{first_few(current[_FILES], 20)}."
+        )
+    return f"{key} was {stored[key]!r} and is now {current.get(key)!r}."
+
+
+def _changed_files(stored: Identity, current: Identity) -> str:
+    """Name the files whose samples the checkpoint does not know. Isotron 0.1 stored their digests, but no names."""
+    before = list(zip(stored.get(_FILES, ()), stored[_SAMPLES], strict=False))
+    now = list(zip(current[_FILES], current[_SAMPLES], strict=True))
+    changed = [name for name, digest in now if digest not in stored[_SAMPLES]]
+    changed += [
+        f"{name} (now left out)"
+        for name, digest in before
+        if name not in current[_FILES] and digest not in current[_SAMPLES]
     ]
-    if changes:
-        advice = "Undo the change, or start a new run in another exp_manager.explicit_log_dir."
-        raise_problems(f"Cannot resume from {checkpoint}", [*changes, advice])
+    return first_few(changed, 20) or f"the order or the number of the files, now {first_few(current[_FILES], 20)}"
+
+
+def _is_same(key: str, before: Any, now: Any) -> bool:
+    if key == _OBJECTIVE_CODE and before and now:
+        return is_same_code(before, now)
+    if key == "model.peft.peft_scheme":
+        return (before or "none") == (now or "none")
+    return before == now
+
+
+def _activation_advice(changed: list[str], stored: Identity, current: Mapping[str, Any]) -> Iterator[str]:
+    """NeMo's fusion keys choose GELU's tanh form, and the first release ignored them."""
+    keys = [key for key in changed if key.endswith(".activation") and TANH_FORMS.get(stored[key]) == current.get(key)]
+    if keys:
+        settings = " ".join(
+            f"{key}={stored[key]} {key.removesuffix('activation')}bias_activation_fusion=false" for key in keys
+        )
+        yield f"To keep the activation that it had, set {settings} (for a BERT, also bias_gelu_fusion=false)."
 
 
 def _changes(values: Any, defaults: Any) -> Any:

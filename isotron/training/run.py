@@ -1,10 +1,7 @@
 """The life of a run in its folder: claim it, resume, log, and leave the final model there."""
 
 import logging
-from contextlib import suppress
-from dataclasses import asdict
-from functools import partial
-from pathlib import Path
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -12,26 +9,23 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.trainer.states import TrainerFn
 
+from isotron import atomic
+from isotron.configs.data import CorpusData
 from isotron.configs.job import Job
+from isotron.configs.model import ModelConfig
 from isotron.configs.predictions import prediction_configs
 from isotron.configs.section import flatten
-from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
 from isotron.engine.checkpoint import check_checkpoint, load_weights
 from isotron.engine.parallel.groups import on_first_rank
 from isotron.engine.parallel.shards import WORD_EMBEDDINGS
-from isotron.engine.strategy import MegatronStrategy
+from isotron.engine.strategy import MegatronStrategy, set_counters
 from isotron.errors import IsotronError, first_few
 from isotron.models.base import MegatronModel, runtime_of
+from isotron.models.data_module import DataOffset
 from isotron.models.runtime import Runtime
-from isotron.training.callbacks.checkpoints import (
-    Checkpointing,
-    best_first,
-    list_checkpoints,
-    set_aside,
-    with_damaged_manifest,
-)
+from isotron.training.callbacks.checkpoints import BestStepOnly, Checkpointing, best_first, final_model_ranking
 from isotron.training.callbacks.configured import configured_callbacks
-from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping, has_stopped_early
+from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping, forget_scores, has_stopped_early
 from isotron.training.callbacks.interruption import Interruption
 from isotron.training.callbacks.sample_losses import SampleLosses
 from isotron.training.callbacks.task_metrics import TaskMetrics
@@ -39,9 +33,22 @@ from isotron.training.loggers.metrics_file import MetricsFile, forget_after
 from isotron.training.loggers.settings import log_settings
 from isotron.training.loggers.tensorboard import TensorBoardFile
 from isotron.training.loggers.trackers import check_trackers, open_trackers
+from isotron.training.resuming import allowed_changes, claim, prepare_data, resume
 from isotron.training.run_folder import RunFolder
+from isotron.training.run_search import similar_runs, training_folder
 
 logger = logging.getLogger("isotron")
+
+_SIMILAR_RUNS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class KeptStep:
+    """The best step of a run, where that is what its model holds."""
+
+    step: int
+    monitor: str
+    value: float
 
 
 class Run(Callback):
@@ -50,16 +57,18 @@ class Run(Callback):
         self._job = job
         self._loggers: list[Logger] = []
         self._opened: RunFolder | None = None
-        self._resumed_step = 0
+        self._resumed_step = self._last_step = 0
         self.task_metrics = TaskMetrics(prediction_configs(job.model.data), lambda: self.folder.path)
         self.had_nothing_to_do = False
         self.had_stopped_early = False
+        self.kept: KeptStep | None = None
         self.interruption = Interruption(job.exp_manager.max_time_per_run)
 
     def callbacks(self) -> list[Callback]:
         """The config's own, then itself and its helpers."""
         manager = self._job.exp_manager
         saving = Checkpointing(manager.checkpoint_callback_params, lambda: self.folder.checkpoints)
+        best_only = BestStepOnly(manager.checkpoint_callback_params, lambda: self.folder.best_step)
         listing = SampleLosses(lambda: self.folder.path)
         stopping = ConfiguredEarlyStopping(
             **vars(manager.early_stopping_callback_params), check_on_train_epoch_end=False
@@ -69,6 +78,7 @@ class Run(Callback):
             stopping: manager.create_early_stopping_callback,
             listing: self._job.write_sample_losses,
             saving: manager.create_checkpoint_callback,
+            best_only: not manager.create_checkpoint_callback,
         }
         chosen = [callback for callback, is_on in optional.items() if is_on]
         return [*configured_callbacks(self._job.trainer), self, self.interruption, *chosen]
@@ -81,10 +91,11 @@ class Run(Callback):
     def preflight(self, model: MegatronModel, stage: str) -> None:
         """Everything that can be checked before the ranks start."""
         runtime = runtime_of(model)
-        folder = RunFolder(self._job, stage)
-        _prepare_data(runtime, stage)
+        path = training_folder(self._job, runtime.data.objective_identity) if stage == "fit" else None
+        folder = RunFolder(self._job, stage, path)
+        prepare_data(folder, runtime, stage)
         try:
-            _claim(folder, runtime)
+            claim(folder, runtime)
         finally:
             folder.release()
 
@@ -92,20 +103,17 @@ class Run(Callback):
         runtime = runtime_of(pl_module)
         stage = TrainerFn(stage).value
         self._require_same_config(runtime)
-        _prepare_data(runtime, stage)  # Bad data should leave no folder behind.
-        if self._opened is None or stage == "fit":
-            self._opened = RunFolder(self._job, stage)
-        folder = self.folder
         world = runtime.strategy.waiting
         if stage == "fit":
-            on_first_rank(lambda: _claim(folder, runtime), world)
-            step = self._resumed_step = self._resume(trainer, runtime)
-            is_at_the_end = step >= self._job.trainer.total_steps(len(runtime.data.training))
-            self.had_nothing_to_do = is_at_the_end or self.had_stopped_early
-            trainer.should_stop = self.had_stopped_early
-            if step and (changed := folder.changed_keys()):
-                effect = "have no effect, as no step is left" if self.had_nothing_to_do else "apply from here on"
-                runtime.warn(f"Changes to {first_few(changed, 10)} {effect}.")
+            runtime.data.forget_objective()  # It may have been edited since this model was last trained.
+            path = on_first_rank(lambda: training_folder(self._job, runtime.data.objective_identity), world)
+            folder = RunFolder(self._job, stage, path)
+        else:
+            folder = self._opened or RunFolder(self._job, stage)
+        prepare_data(folder, runtime, stage)  # Bad data should leave no folder behind.
+        self._opened = folder
+        if stage == "fit":
+            self._start_or_resume(trainer, runtime)
         else:
             on_first_rank(folder.claim, world)
         runtime.budgeting.remember_in(folder.path, world)
@@ -123,7 +131,10 @@ class Run(Callback):
             on_first_rank(lambda: self._start_logging(trainer, stage), world)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._introduce(trainer, runtime_of(pl_module))
+        runtime = runtime_of(pl_module)
+        self._introduce(trainer, runtime)
+        if trainer.early_stopping_callbacks and runtime.data.evaluation("validation") is None:
+            runtime.warn("Nothing is validated, so early stopping has no effect.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._resumed_step and trainer.global_step != self._resumed_step:
@@ -143,19 +154,24 @@ class Run(Callback):
             return
         assert isinstance(pl_module, MegatronModel)
         runtime = runtime_of(pl_module)
-        saving = self._job.exp_manager.checkpoint_callback_params
-        world = runtime.strategy.waiting
         runtime.require_sound_weights()
         _report_skipped_steps(trainer, runtime)
-        if saving.save_best_model:
+        manager = self._job.exp_manager
+        if ranking := final_model_ranking(trainer, manager.checkpoint_callback_params):
+            world = runtime.strategy.waiting
             if self.had_nothing_to_do and on_first_rank(self._may_have_lost_its_best, world):
                 return
-            for best in on_first_rank(lambda: best_first(self.folder.checkpoints, saving)[:1], world):
-                check_checkpoint(best, world)
+            saved = self.folder.checkpoints if manager.create_checkpoint_callback else self.folder.best_step
+            for best in on_first_rank(lambda: best_first(saved, ranking)[:1], world):
+                manifest = check_checkpoint(best, world)
                 load_weights(best, runtime.engine, runtime.optimizer)
+                self.kept = KeptStep(manifest.global_step, ranking.monitor, manifest.metrics[ranking.monitor])
+                if trainer.is_global_zero and self.kept.step != trainer.global_step:
+                    logger.info(f"Restored the weights of step {self.kept.step}, the best by {ranking.monitor}.")
         # Even with no step left, since a kill may have come just before this.
         if not (self.had_nothing_to_do and runtime.is_saved_in(self.folder.model)):
             pl_module.save_to(self.folder.model)
+        on_first_rank(lambda: atomic.remove(self.folder.best_step), runtime.strategy.waiting)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._opened is not None:
@@ -168,6 +184,39 @@ class Run(Callback):
             except (IsotronError, RuntimeError) as error:
                 logger.warning(str(error))
         self.teardown(trainer, pl_module, "")
+
+    def _start_or_resume(self, trainer: Trainer, runtime: Runtime) -> None:
+        folder = self.folder
+        data = runtime.data
+        world = runtime.strategy.waiting
+        on_first_rank(lambda: claim(folder, runtime), world)
+        state = resume(folder, trainer, runtime)
+        self._resumed_step = state["global_step"] if state else 0
+        self.had_stopped_early = trainer.should_stop = state is not None and has_stopped_early(trainer, state)
+        self._last_step = data.total_steps(data.offset_after(state) if state else DataOffset())
+        self.had_nothing_to_do = self._resumed_step >= self._last_step or self.had_stopped_early
+        self.interruption.happened = False
+        self.kept = None
+        changes = allowed_changes(state, runtime) if state else []
+        if state is None:
+            self._start_afresh(trainer, runtime)
+        elif changed := folder.changed_keys():
+            effect = "have no effect, as no step is left" if self.had_nothing_to_do else "apply from here on"
+            runtime.warn(f"Changes to {first_few(changed, 10)} {effect}.")
+        for change in changes:
+            runtime.warn(change if self.had_nothing_to_do else f"{change} The run continues with that change.")
+        if changes or not self.had_nothing_to_do:
+            on_first_rank(lambda: folder.write_identity(data.identity), world)
+        on_first_rank(lambda: atomic.remove(folder.best_step), world)
+
+    def _start_afresh(self, trainer: Trainer, runtime: Runtime) -> None:
+        if trainer.global_step:  # It has run before, with another objective.
+            set_counters(trainer, 0, 0)
+            trainer.num_sanity_val_steps = float("inf") if self._job.trainer.validate_at_start else 0
+            forget_scores(trainer)
+        if trainer.is_global_zero and self._job.sweep is None:
+            for notice in list(similar_runs(self._job, runtime.data.objective_identity))[-_SIMILAR_RUNS_SHOWN:]:
+                runtime.warn(notice)
 
     def _file_loggers(self, stage: str) -> list[Logger]:
         path = self.folder.path
@@ -199,32 +248,6 @@ class Run(Callback):
                 "Give both one cfg: Model(cfg.model, trainer) or Model.restore_from(path, cfg.model, trainer=trainer)."
             )
 
-    def _resume(self, trainer: Trainer, runtime: Runtime) -> int:
-        """Point Lightning at the newest whole checkpoint. Returns its step, or 0 for a fresh start."""
-        world = runtime.strategy.waiting
-        damaged: list[Path] = []
-        self.had_stopped_early = False
-        for checkpoint in on_first_rank(lambda: list_checkpoints(self.folder.checkpoints), world):
-            try:
-                trainer._checkpoint_connector.resume_start(checkpoint)
-            except DamagedCheckpointError as error:
-                runtime.warn(f"{error} It is skipped.")
-                damaged.append(checkpoint)
-                continue
-            on_first_rank(lambda: set_aside(damaged), world)
-            earlier = on_first_rank(lambda: with_damaged_manifest(self.folder.checkpoints), world)
-            for path in earlier:
-                runtime.warn(f"{path} is damaged, and is set aside. It no longer counts among the best.")
-            on_first_rank(partial(set_aside, earlier), world)
-            runtime.strategy.resumes_from = checkpoint
-            self.had_stopped_early = has_stopped_early(trainer, trainer._checkpoint_connector._loaded_checkpoint)
-            if trainer.is_global_zero:
-                logger.info(f"Resuming from {checkpoint}.")
-            return Manifest.read(checkpoint).global_step
-        if damaged:
-            raise IsotronError(f"No checkpoint in {self.folder.checkpoints} is whole. Remove them to start again.")
-        return 0
-
     def _introduce(self, trainer: Trainer, runtime: Runtime) -> None:
         if not runtime.strategy.is_global_zero:
             return
@@ -247,13 +270,28 @@ class Run(Callback):
         logger.info(f"Running on {cluster.accelerator} in {precision}, {layout}, with {backend}")
         for note in [*runtime.budgeting.notes(runtime.engine, trainer.state.fn == "fit"), *backend.notes(config)]:
             logger.info(note)
+        if trainer.state.fn == "fit" and not self.had_nothing_to_do:
+            logger.info(_describe_training(runtime.config, self._last_step))
         logger.info(f"Run folder: {self.folder.path}")
+
+
+def _describe_training(config: ModelConfig, steps: int) -> str:
+    """Say what the keys that may be left to the model have come to."""
+    parts = [f"Training for {steps:,} steps of {config.global_batch_size:,} samples"]
+    parts.append(f"at a peak learning rate of {config.optim.lr:g}")
+    if config.hidden_dropout != config.attention_dropout:
+        parts.append(f"with dropout {config.hidden_dropout:g} and attention dropout {config.attention_dropout:g}")
+    elif config.hidden_dropout:
+        parts.append(f"with dropout {config.hidden_dropout:g}")
+    if isinstance(config.data, CorpusData):
+        parts.append(f"on windows of {config.data.seq_length:,} tokens")
+    return ", ".join(parts)
 
 
 def _report_skipped_steps(trainer: Trainer, runtime: Runtime) -> None:
     assert runtime.optimizer is not None
     steps = trainer.global_step
-    if skipped := steps - runtime.optimizer.updates:
+    if (skipped := steps - runtime.optimizer.updates) > 0:
         cause = "had no supervised token"
         if runtime.engine.dtype == torch.float16:
             cause = "overflowed fp16 (lower model.native_amp_init_scale) or " + cause
@@ -261,20 +299,3 @@ def _report_skipped_steps(trainer: Trainer, runtime: Runtime) -> None:
             runtime.warn(f"All {steps} steps were skipped, so no weight has changed. Each {cause}.")
         else:
             runtime.warn(f"{skipped} of {steps} steps were skipped. Each {cause}.")
-
-
-def _prepare_data(runtime: Runtime, stage: str) -> None:
-    runtime.data.prepare(stage)
-    runtime.choose_budget(stage)
-
-
-def _claim(folder: RunFolder, runtime: Runtime) -> None:
-    folder.claim()
-    if not folder.is_training:
-        return
-    checkpoints = list_checkpoints(folder.checkpoints)
-    folder.require_usable(has_checkpoints=bool(checkpoints))
-    for checkpoint in checkpoints:
-        with suppress(DamagedCheckpointError):  # A damaged checkpoint is reported on resuming.
-            runtime.data.require_same_run(Manifest.read(checkpoint).identity, checkpoint)
-            break

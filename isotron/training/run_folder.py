@@ -1,7 +1,9 @@
 """Where a run lives, and the claim that keeps other runs out of it."""
 
+import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
@@ -10,8 +12,8 @@ from isotron.atomic import written_aside
 from isotron.configs.job import Job
 from isotron.configs.section import flatten
 from isotron.errors import IsotronError
-from isotron.models.identity import job_id, training_id
-from isotron.training.run_search import TRAINING_ID_FILE, new_folder, training_folder
+from isotron.models.identity import Identity, job_id, training_id
+from isotron.training.run_search import IDENTITY_FILE, TRAINING_ID_FILE, new_folder, training_folder, training_marker
 from isotron.training.stored_run import CONFIG_FILE, JOB_FILE, METRICS_FILE, SCORED_FILE, escaped, stored_job
 
 _LOGS = (CONFIG_FILE, METRICS_FILE)
@@ -19,10 +21,11 @@ _LOCK_PATIENCE_SECONDS = 3  # The ranks of a run that was just killed need a mom
 
 
 class RunFolder:
-    def __init__(self, job: Job, stage: str) -> None:
+    def __init__(self, job: Job, stage: str, path: Path | None = None) -> None:
+        """`path` is the folder of a training run that has been looked for already."""
         self._job = job
         self.is_training = stage == "fit"
-        self.path = training_folder(job) if self.is_training else new_folder(job, stage)
+        self.path = path or (training_folder(job) if self.is_training else new_folder(job, stage))
         if not self.is_training and job.exp_manager.explicit_log_dir is not None and self._has_logs_of_others():
             self.path /= stage
         self._lock = FileLock(self.path / ".lock", thread_local=False)
@@ -30,6 +33,11 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def best_step(self) -> Path:
+        """Where early stopping keeps the best step while a run without checkpoints lasts."""
+        return self.path / ".best"
 
     @property
     def model(self) -> Path:
@@ -72,17 +80,28 @@ class RunFolder:
             draft.write_text(job_id(self._job))
         if self.is_training:
             with written_aside(self.path / TRAINING_ID_FILE) as draft:
-                draft.write_text(training_id(self._job))
+                draft.write_text(training_marker(self._job))
         with written_aside(self.path / CONFIG_FILE) as draft:
-            draft.write_text(yaml.safe_dump(escaped(self._job.values), sort_keys=False, allow_unicode=True), "utf-8")
+            draft.write_text(yaml.safe_dump(self._stored_values(), sort_keys=False, allow_unicode=True), "utf-8")
+
+    def write_identity(self, identity: Identity) -> None:
+        with written_aside(self.path / IDENTITY_FILE) as draft:
+            draft.write_text(json.dumps(identity))
 
     def changed_keys(self) -> list[str]:
         """Since the config was last written here."""
-        try:
-            before = flatten(yaml.safe_load((self.path / CONFIG_FILE).read_text("utf-8")))
-        except (OSError, ValueError, yaml.YAMLError, AttributeError):
-            return []
-        return [key for key, value in flatten(escaped(self._job.values)).items() if before.get(key, value) != value]
+        stored = stored_job(self.path)
+        before = flatten(escaped(stored.values)) if stored else {}
+        before.pop("config_version", None)
+        return [key for key, value in flatten(self._stored_values()).items() if before.get(key, value) != value]
+
+    def _stored_values(self) -> dict[str, Any]:
+        """Leave out the permission to resume on a change, which should not extend to the next change."""
+        values = escaped({"config_version": self._job.config_version} | self._job.values)
+        for key in ("resume_on_changed_data", "resume_on_changed_objective"):
+            if key in (values.get("exp_manager") or {}):
+                values["exp_manager"][key] = False
+        return values
 
     def _trains_the_same(self) -> bool:
         stored = stored_job(self.path)

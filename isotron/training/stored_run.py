@@ -27,6 +27,11 @@ def stored_job(folder: Path) -> Job | None:
     return None
 
 
+def is_from_0_1(stored: Job) -> bool:
+    """Tell whether a run's own config is from Isotron 0.1, which wrote no version."""
+    return stored.values.get("config_version", 1) == 1
+
+
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """Without what a kill cut short, and without the NUL bytes that a power cut leaves in place of lines."""
     path = folder / METRICS_FILE

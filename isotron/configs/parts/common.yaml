@@ -4,6 +4,7 @@ defaults:
   - peft
   - _self_
 
+config_version: 2 # how this file is read; a run's config.yaml from Isotron 0.1 has none
 split: validation # what `isotron validate` scores: validation or test
 write_sample_losses: false # whether it also writes each sample's loss
 plan_file: null # where `isotron plan` writes its figures, as JSON
@@ -33,6 +34,7 @@ exp_manager:
   explicit_log_dir: null
   resume_if_exists: true
   resume_on_changed_data: false # true lets a run whose samples have changed continue on the new ones
+  resume_on_changed_objective: false # true lets a run continue although the code of your objective has changed
   max_time_per_run: null # "DD:HH:MM:SS"
   create_tensorboard_logger: true
   create_wandb_logger: false
@@ -45,7 +47,7 @@ exp_manager:
     mode: min
     save_top_k: 1
     save_last_k: 1
-    save_best_model: false # whether model/ is the best checkpoint in place of the last
+    save_best_model: null # whether model/ is the best step in place of the last; null is so with early stopping
   create_early_stopping_callback: false
   early_stopping_callback_params:
     monitor: val_loss

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -66,13 +67,24 @@ def best_first(folder: Path, config: CheckpointConfig) -> list[Path]:
     return sorted(scores, key=scores.__getitem__, reverse=config.mode == "max")
 
 
-def prune(folder: Path, config: CheckpointConfig) -> None:
-    """Keep the latest and the best. One whose score cannot be read may be the best."""
+def final_model_ranking(trainer: Trainer, config: CheckpointConfig) -> CheckpointConfig | None:
+    """Give the metric whose best step becomes the run's model, or None if the last step does."""
+    if config.save_best_model:
+        return config
+    stopping = trainer.early_stopping_callback
+    if config.save_best_model is None and stopping is not None:
+        return replace(config, monitor=stopping.monitor, mode="max" if stopping.mode == "max" else "min")
+    return None
+
+
+def prune(folder: Path, config: CheckpointConfig, final_ranking: CheckpointConfig | None = None) -> None:
+    """Keep the latest, the best, and the one for the final model. One whose score cannot be read may be the best."""
     set_aside(with_damaged_manifest(folder))
     checkpoints = list_checkpoints(folder)
     for path in set(checkpoints) - {
         *checkpoints[: config.save_last_k],
         *best_first(folder, config)[: config.save_top_k],
+        *(best_first(folder, final_ranking)[:1] if final_ranking else ()),
     }:
         atomic.retire(path)
 
@@ -125,7 +137,8 @@ class Checkpointing(Callback):
         runtime.require_sound_weights()
         runtime.strategy.latest_metrics.update(self._metrics_of_callbacks(trainer, runtime.strategy.recorded_names))
         folder = self._folder()
-        options = InBackground(lambda: prune(folder, self._config), _others_may_change_weights(trainer))
+        ranking = final_model_ranking(trainer, self._config)
+        options = InBackground(lambda: prune(folder, self._config, ranking), _others_may_change_weights(trainer))
         path = folder / f"step-{trainer.global_step:08d}"
         trainer.save_checkpoint(path, weights_only=False, storage_options=options)
         self._saved_step = trainer.global_step
@@ -147,3 +160,26 @@ class Checkpointing(Callback):
                 f"exp_manager.checkpoint_callback_params.monitor is {monitor!r}, which is not a metric."
                 f"{did_you_mean(monitor, known)} The step is saved: mend the key and run again."
             )
+
+
+class BestStepOnly(Checkpointing):
+    """In a run without checkpoints, saves the best step for early stopping to go back to, and nothing else."""
+
+    def __init__(self, config: CheckpointConfig, folder: Callable[[], Path]) -> None:
+        super().__init__(replace(config, save_top_k=0, save_last_k=1), folder)
+        self._best = math.inf
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._best = math.inf
+
+    def _save(self, trainer: Trainer) -> None:
+        if (ranking := final_model_ranking(trainer, self._config)) is None:
+            return
+        score = float(trainer.callback_metrics.get(ranking.monitor, math.nan)) * (1 if ranking.mode == "min" else -1)
+        if runtime_of(trainer.lightning_module).strategy.any_rank(score < self._best):
+            self._best = score
+            super()._save(trainer)
+
+    def _require_monitored(self, trainer: Trainer) -> None:
+        """The monitor of the checkpoints is not used."""

@@ -3,11 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from isotron.models.base import runtime_of
+
+_OTHER_REASONS = {
+    EarlyStoppingReason.STOPPING_THRESHOLD: "reached the stopping threshold",
+    EarlyStoppingReason.DIVERGENCE_THRESHOLD: "passed the divergence threshold",
+    EarlyStoppingReason.NON_FINITE_METRIC: "is not finite",
+}
 
 
 class ConfiguredEarlyStopping(EarlyStopping):
@@ -39,3 +46,23 @@ def has_stopped_early(trainer: Trainer, checkpoint: Mapping[str, Any]) -> bool:
         if state and (state["wait_count"] >= callback.patience or state.get("stopping_reason") in for_good):
             return True
     return False
+
+
+def reason_for_stopping(trainer: Trainer) -> str | None:
+    """Say why an early stopping callback has ended the run, if one has."""
+    for callback in trainer.early_stopping_callbacks:
+        if callback.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED:
+            margin = f" by more than {abs(callback.min_delta):g}" if callback.min_delta else ""
+            span = "validation" if callback.wait_count == 1 else f"{callback.wait_count} validations"
+            return f"{callback.monitor} did not improve{margin} in the last {span}"
+        if callback.stopping_reason in _OTHER_REASONS:
+            return f"{callback.monitor} {_OTHER_REASONS[callback.stopping_reason]}"
+    return None
+
+
+def forget_scores(trainer: Trainer) -> None:
+    """Reset the early stopping callbacks of a trainer that begins another run."""
+    for callback in trainer.early_stopping_callbacks:
+        callback.best_score = torch.tensor(torch.inf if callback.mode == "min" else -torch.inf)
+        callback.wait_count = 0
+        callback.stopping_reason = EarlyStoppingReason.NOT_STOPPED

@@ -1,0 +1,113 @@
+"""Checks that a job continues the run in its folder, and finds the checkpoint to resume from."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from isotron.configs.section import flatten
+from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
+from isotron.engine.parallel.groups import on_first_rank
+from isotron.errors import IsotronError, raise_problems
+from isotron.models.identity import Identity, changed_data, changed_objective, describe_change, trained_keys
+from isotron.models.runtime import Runtime
+from isotron.training.callbacks.checkpoints import list_checkpoints, set_aside, with_damaged_manifest
+from isotron.training.run_folder import RunFolder
+from isotron.training.run_search import latest_identity, resuming_command
+from isotron.training.stored_run import is_from_0_1, stored_job
+
+logger = logging.getLogger("isotron")
+
+
+def prepare_data(folder: RunFolder, runtime: Runtime, stage: str) -> None:
+    """Read the data, against the labels of the run that the folder holds, if it holds one."""
+    runtime.data.prepare(stage)
+    runtime.choose_budget(stage)
+
+
+def claim(folder: RunFolder, runtime: Runtime) -> None:
+    """Lock the folder, and refuse it if it holds another run."""
+    folder.claim()
+    if not folder.is_training:
+        return
+    checkpoints = list_checkpoints(folder.checkpoints)
+    folder.require_usable(has_checkpoints=bool(checkpoints))
+    if checkpoints:
+        _require_settings_of_0_1(folder.path, runtime)
+    for checkpoint in checkpoints:
+        with suppress(DamagedCheckpointError):
+            _require_same_run(folder, runtime, Manifest.read(checkpoint).identity, checkpoint)
+            break
+
+
+def resume(folder: RunFolder, trainer: Trainer, runtime: Runtime) -> dict[str, Any] | None:
+    """Point Lightning at the newest whole checkpoint, and return its state. None is a fresh start."""
+    world = runtime.strategy.waiting
+    damaged: list[Path] = []
+    for checkpoint in on_first_rank(lambda: list_checkpoints(folder.checkpoints), world):
+        try:
+            trainer._checkpoint_connector.resume_start(checkpoint)
+        except DamagedCheckpointError as error:
+            runtime.warn(f"{error} It is skipped.")
+            damaged.append(checkpoint)
+            continue
+        state = trainer._checkpoint_connector._loaded_checkpoint
+        on_first_rank(partial(_require_same_run, folder, runtime, state["identity"], checkpoint), world)
+        on_first_rank(lambda: set_aside(damaged), world)
+        earlier = on_first_rank(lambda: with_damaged_manifest(folder.checkpoints), world)
+        for path in earlier:
+            runtime.warn(f"{path} is damaged, and is set aside. It no longer counts among the best.")
+        on_first_rank(partial(set_aside, earlier), world)
+        runtime.strategy.resumes_from = checkpoint
+        if trainer.is_global_zero:
+            logger.info(f"Resuming from {checkpoint}.")
+        return state
+    if damaged:
+        raise IsotronError(f"No checkpoint in {folder.checkpoints} is whole. Remove them to start again.")
+    return None
+
+
+def allowed_changes(state: dict[str, Any], runtime: Runtime) -> list[str]:
+    """Describe how the data and the objective differ from those of the checkpoint that the run resumes from."""
+    stored, data = state["identity"], runtime.data
+    keys = [*changed_data(stored, data.identity), *changed_objective(stored, data.identity)]
+    return [describe_change(key, stored, data.identity) for key in keys]
+
+
+def _require_same_run(folder: RunFolder, runtime: Runtime, stored: Identity, checkpoint: Path) -> None:
+    """A change that an earlier start was allowed stays allowed, even if that start wrote no checkpoint."""
+    manager = runtime.strategy.job.exp_manager
+    latest, current = latest_identity(folder.path), runtime.data.identity
+    other_data = manager.resume_on_changed_data or (bool(latest) and not changed_data(latest, current))
+    other_objective = manager.resume_on_changed_objective or (bool(latest) and not changed_objective(latest, current))
+    runtime.data.require_same_run(stored, checkpoint, other_data, other_objective)
+
+
+def _require_settings_of_0_1(folder: Path, runtime: Runtime) -> None:
+    """Refuse to continue a run of Isotron 0.1 with a recipe whose defaults have changed since.
+
+    Changes to the data and the architecture are left to the checkpoint's identity, which compares their content.
+    """
+    stored = stored_job(folder)
+    job = runtime.strategy.job
+    if stored is None or not is_from_0_1(stored) or job.config_version == 1:
+        return
+    before, now = (flatten(trained_keys(each), "model") for each in (stored.model, runtime.config))
+    if job.trainer.max_steps is None and job.trainer.max_epochs is None:
+        before["trainer.default_epochs"] = stored.trainer.default_epochs
+        now["trainer.default_epochs"] = job.trainer.default_epochs
+    changes = [
+        f"{key} was {value!r} and is now {now.get(key)!r}."
+        for key, value in before.items()
+        if not key.startswith(("model.data.", "model.architecture.", "model.left_to_model"))
+        and value is not None
+        and value != now.get(key)
+    ]
+    if changes:
+        changes.append("Set these keys to what they were.")
+        if stored.config_version == 1:
+            changes.append(f"Or resume it from its own config, which also takes overrides: {resuming_command(folder)}")
+        raise_problems(f"Isotron 0.1 began the run in {folder}, and some defaults have changed since", changes)
