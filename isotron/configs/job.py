@@ -12,7 +12,7 @@ from isotron.configs.architecture import (
     GPTOptions,
 )
 from isotron.configs.bert_tasks import HIGHER_IS_BETTER, ClassifyOptions, EmbedOptions, TagOptions, TextData
-from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, RecordData, SpanCorruptionData
+from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, PromptData, SpanCorruptionData
 from isotron.configs.migration import migrate
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
 from isotron.configs.nemo.translation import recipe_of, translate
@@ -42,7 +42,7 @@ RECIPES = {
     "bert_tag": Recipe("MegatronBertModel", Schema(BertArchitecture, TextData, TagOptions)),
     "bert_embed": Recipe("MegatronBertModel", Schema(BertArchitecture, TextData, EmbedOptions)),
     "t5_pretrain": Recipe("MegatronT5Model", Schema(EncoderDecoderArchitecture, SpanCorruptionData)),
-    "t5_sft": Recipe("MegatronT5Model", Schema(EncoderDecoderArchitecture, RecordData)),
+    "t5_sft": Recipe("MegatronT5Model", Schema(EncoderDecoderArchitecture, PromptData)),
     "neva_pretrain": Recipe("MegatronNevaModel", Schema(NevaArchitecture, NevaData, NevaOptions)),
     "neva_sft": Recipe("MegatronNevaModel", Schema(NevaArchitecture, NevaData, NevaOptions)),
 }

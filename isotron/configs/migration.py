@@ -26,9 +26,8 @@ def migrate(values: dict[str, Any]) -> dict[str, Any]:
         model["moe_router_pre_softmax"] = None if model.get("restore_from_path") else False
     peft = _group(model, "peft")
     if peft.get("peft_scheme") == "lora":
-        _group(peft, "lora_tuning").setdefault("trainable_tokens", [])
-    else:
-        peft.pop("lora_tuning", None)
+        tuning = _group(peft, "lora_tuning")
+        tuning.update({"adapter_dim": 32, "target_modules": ["attention_qkv"], "trainable_tokens": []} | tuning)
     return values
 
 

@@ -34,6 +34,7 @@ _NOT_COMPARED = (
     *(_FILES, "model.data (the format of its samples)"),
     *("model.head.max_seq_length", "model.head.truncation_method"),  # The samples show whether these matter.
 )
+_ADDED_SINCE_0_1: dict[str, Any] = {"model.peft.lora_tuning.trainable_tokens": []}
 
 Identity = dict[str, Any]
 
@@ -103,7 +104,7 @@ def objective_identity(spec: ModelSpec[Any], code: Digests | None) -> Identity:
 
 def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> Identity:
     """What a checkpoint stores and a resumed run must repeat, under the names that an error should use."""
-    keys = trained_keys(spec.config)
+    keys = trained_keys(spec.network_config)
     identity = {
         **flatten({name: keys[name] for name in _FIXED_KEYS}, "model"),
         **flatten(keys["options"], "model"),
@@ -129,6 +130,7 @@ def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> Identity:
 
 def changed_entries(stored: Identity, current: Identity) -> list[str]:
     """Only the stored entries count, so that a later release can add some."""
+    stored = _ADDED_SINCE_0_1 | stored if _SAMPLES in stored else stored
     return [key for key in stored if key not in _NOT_COMPARED and not _is_same(key, stored[key], current.get(key))]
 
 
@@ -170,7 +172,7 @@ def describe_change(key: str, stored: Identity, current: Identity) -> str:
         return (
             f"{key} was changed, in {'' if len(current[_FILES]) == 1 else 'some of '}{first_few(current[_FILES], 20)}."
         )
-    return f"{key} was {stored[key]!r} and is now {current.get(key)!r}."
+    return f"{key} was {(_ADDED_SINCE_0_1 | stored)[key]!r} and is now {current.get(key)!r}."
 
 
 def _changed_files(stored: Identity, current: Identity) -> str:

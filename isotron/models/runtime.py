@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import nn
 
+from isotron.configs.architecture import BertHead, parse_architecture
 from isotron.configs.trainer import TrainerConfig
 from isotron.convert.lazy import LazyTensor, assembled
 from isotron.convert.saved_model import has_weights, write_saved_model
@@ -31,7 +32,9 @@ from isotron.losses import Objective
 from isotron.losses.weights import MICRO_BATCH_MEAN_WARNING
 from isotron.models.budgeting import Budgeting
 from isotron.models.data_module import DataModule
+from isotron.models.identity import Identity
 from isotron.models.spec import ModelSpec
+from isotron.tasks.labelled_task import LabelledTask
 
 logger = logging.getLogger("isotron")
 
@@ -55,6 +58,7 @@ class Runtime:
         """The batch of the latest update, until a forward pass has shown that the weights still work."""
         self.budgeting = Budgeting(spec)
         self._engine: Engine | None = None
+        self._first_passes: dict[bool, FirstPass] = {}
         self._data: DataModule | None = None
         self._data_limits: TrainerConfig | None = None
 
@@ -77,6 +81,38 @@ class Runtime:
     def engine(self) -> Engine:
         """Before a trainer has started, asking for it builds it on the CPU."""
         return self._engine or self.build_alone()
+
+    @property
+    def first_pass(self) -> FirstPass:
+        """The objective's first pass. Its reference depends on whether the model is trained or only scored."""
+        spec = self.spec
+        is_only_scored = self._is_only_scored
+        if is_only_scored not in self._first_passes:
+            reference = spec.reference_weights(is_only_scored)
+            first_pass = FirstPass(self.engine, spec.objective, spec.architecture.position_limit, reference)
+            self._first_passes = {is_only_scored: first_pass}
+        return self._first_passes[is_only_scored]
+
+    def take_labels_from(self, identity: Identity) -> bool:
+        """Give a classifier or a tagger the head of the run that it resumes. Return whether that changed it.
+
+        A new head's labels follow from the data, which may have been edited since, or be read differently today.
+        """
+        spec = self.spec
+        prefix = "model.head."
+        keys = {key.removeprefix(prefix): value for key, value in identity.items() if key.startswith(prefix)}
+        if not keys or not isinstance(spec.task, LabelledTask):
+            return False
+        before = spec.architecture
+        spec.task.resume_with(parse_architecture(BertHead, keys, "The checkpoint's head cannot be built"))
+        spec.architecture = spec.task.with_head(before)
+        if spec.architecture == before:
+            return False
+        for cached in ("data_context", "description"):
+            vars(spec).pop(cached, None)
+        self._data = self._engine = None
+        self.budgeting = Budgeting(spec)
+        return True
 
     def check_trainer(self) -> None:
         cluster = self.strategy.cluster
@@ -110,7 +146,7 @@ class Runtime:
             return old
         spec = self.spec
         architecture = spec.architecture
-        config = self.config
+        config = spec.network_config
         if self.trainer is None and config.transformer_engine is None:  # Its layers could not move to a CPU later.
             config = replace(config, transformer_engine=False)
         weights = spec.initial_weights() if old is None else self._current_weights()
@@ -119,7 +155,7 @@ class Runtime:
         engine.load(weights, spec.is_in_base, checkpoint_weights(checkpoint) if checkpoint else None, will_train)
         if checkpoint:
             self.strategy.has_weights_of = checkpoint
-        self.first_pass = FirstPass(engine, spec.objective, architecture.position_limit, spec.reference_weights())
+        self._first_passes = {}
         self._engine = engine
         self.optimizer = None
         del self.network[:]
@@ -196,13 +232,20 @@ class Runtime:
             yield "No data file is named, so this run uses a small built-in data set."
 
     def _reference_warnings(self, stage: str) -> Iterator[str]:
-        assert self.trainer is not None
         config = self.config
         if stage == "fit" and (config.hidden_dropout or config.attention_dropout):
             yield "The policy has dropout and its reference has none, which biases their log-ratios."
-        is_untrained = stage != "fit" and self.optimizer is None and not self.trainer.ckpt_path
-        if is_untrained and not config.reference_path:
-            yield "The model is compared with itself. Name the one it was trained from in model.reference_path."
+        if self._is_only_scored and not config.reference_path and self.spec.trained_against is None:
+            yield (
+                "The model does not record a reference, so it is compared with itself. "
+                "Name the one that it was trained from in model.reference_path."
+            )
+
+    @property
+    def _is_only_scored(self) -> bool:
+        """Whether a trainer validates or tests the model as it was restored."""
+        trainer = self.trainer
+        return trainer is not None and trainer.state.fn != "fit" and self.optimizer is None and not trainer.ckpt_path
 
     def _with_whole_weights(self, action: Callable[[dict[str, LazyTensor]], T]) -> T:
         held = held_tensors(self.engine, self.optimizer, "weight")

@@ -24,7 +24,20 @@ logger = logging.getLogger("isotron")
 
 def prepare_data(folder: RunFolder, runtime: Runtime, stage: str) -> None:
     """Read the data, against the labels of the run that the folder holds, if it holds one."""
-    runtime.data.prepare(stage)
+    has_other_labels = False
+    for checkpoint in list_checkpoints(folder.checkpoints) if folder.is_training else ():
+        with suppress(DamagedCheckpointError):  # A damaged checkpoint is reported on resuming.
+            has_other_labels = runtime.take_labels_from(Manifest.read(checkpoint).identity)
+            break
+    try:
+        runtime.data.prepare(stage)
+    except IsotronError as error:
+        if not has_other_labels:
+            raise
+        raise IsotronError(
+            f"{error}\nThe run in {folder.path} keeps the labels that it began with. "
+            "For others, start a new run in another exp_manager.explicit_log_dir."
+        ) from error
     runtime.choose_budget(stage)
 
 
@@ -95,7 +108,7 @@ def _require_settings_of_0_1(folder: Path, runtime: Runtime) -> None:
     job = runtime.strategy.job
     if stored is None or not is_from_0_1(stored) or job.config_version == 1:
         return
-    before, now = (flatten(trained_keys(each), "model") for each in (stored.model, runtime.config))
+    before, now = (flatten(trained_keys(each), "model") for each in (stored.model, runtime.spec.network_config))
     if job.trainer.max_steps is None and job.trainer.max_epochs is None:
         before["trainer.default_epochs"] = stored.trainer.default_epochs
         now["trainer.default_epochs"] = job.trainer.default_epochs

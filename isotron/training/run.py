@@ -270,6 +270,8 @@ class Run(Callback):
         logger.info(f"Running on {cluster.accelerator} in {precision}, {layout}, with {backend}")
         for note in [*runtime.budgeting.notes(runtime.engine, trainer.state.fn == "fit"), *backend.notes(config)]:
             logger.info(note)
+        if adapters := runtime.spec.adapter_note():
+            logger.info(adapters)
         if trainer.state.fn == "fit" and not self.had_nothing_to_do:
             logger.info(_describe_training(runtime.config, self._last_step))
         logger.info(f"Run folder: {self.folder.path}")

@@ -2,18 +2,38 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 
 from isotron.configs.job import Job, parse_job
+from isotron.convert.checkpoint.manifest import Manifest, is_checkpoint
 from isotron.engine.compat.environment import configure_cuda
 from isotron.engine.strategy import MegatronStrategy
+from isotron.models.base import runtime_of
 from isotron.quiet import quietly
 from isotron.training.callbacks.progress import RunProgress
 from isotron.training.run import Run
+
+
+class _Trainer(Trainer):
+    def fit(
+        self,
+        model: LightningModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: Any = None,
+        ckpt_path: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Take the labels of `ckpt_path` first, since Lightning would open it only once the data is read."""
+        if ckpt_path is not None and is_checkpoint(folder := Path(ckpt_path)):
+            runtime_of(model).take_labels_from(Manifest.read(folder).identity)
+        super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, *args, **kwargs)
 
 
 def build_trainer(
@@ -39,7 +59,7 @@ def bare_trainer(job: Job, callbacks: Iterable[Callback] = (), loggers: Iterable
     if config.enable_progress_bar and not has_own_bar:
         callbacks.append(RunProgress())
     with quietly():  # Lightning's greeting describes settings that the model is about to replace.
-        return Trainer(
+        return _Trainer(
             strategy=strategy,
             accelerator=strategy.cluster.accelerator,
             devices=strategy.cluster.devices,
