@@ -16,6 +16,7 @@ from datasets import ClassLabel, Dataset, List
 from pyarrow import parquet
 from seqscore.encoding import get_encoding
 from seqscore.model import Mention, Span
+from seqscore.scoring import score_label_sequences
 from torch.nn import functional
 
 from isotron import IsotronError
@@ -368,6 +369,16 @@ def test_every_scheme_gives_the_scores_of_its_entities(scheme):
     assert scores == pytest.approx(
         {"precision": right / len(found), "recall": right / len(wanted), "f1": 2 * right / (len(found) + len(wanted))}
     )
+
+
+def test_invalid_sequences_are_repaired_as_conlls_script_does():
+    rng = random.Random(0)
+    labels = ["O", "B-A", "I-A", "B-B", "I-B"]
+    sentences = [[rng.choices(labels, k=5) for _ in range(100)] for _ in range(2)]
+    meanings = dict(zip(labels, entity_tags(labels), strict=True))
+    scores = entity_scores(*([[meanings[tag] for tag in sentence] for sentence in side] for side in sentences))
+    expected, _ = score_label_sequences(*sentences, "BIO", repair="conlleval")
+    assert scores == {"f1": expected.f1, "precision": expected.precision, "recall": expected.recall}
 
 
 @pytest.mark.parametrize("labels", ["NOUN VERB ADJ", "N V O S L E", "NN NN-TL -LRB- S", "0 1 2", "U L"])

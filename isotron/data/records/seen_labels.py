@@ -133,10 +133,12 @@ class SeenLabels:
             or (is_quantity and bool(self.lengths)),
             "-100": lowest <= -50,
         }
-        if others.counts and not numbers:
-            has_symbols = any(len(name) == 1 and not name.isalnum() for name in others.counts)
-            are_codes = all(re.fullmatch("[A-Z]{2}", name) for name in others.counts)
-            by_word = {"none": True, "na": are_codes, "-": has_symbols, "?": has_symbols}
+        by_word = {
+            "none": not numbers or (len(numbers) == 1 and not is_quantity),
+            "na": all(re.fullmatch("[A-Z]{2}", name) for name in others.counts),
+            **dict.fromkeys("-?", any(len(name) == 1 and not name.isalnum() for name in others.counts)),
+        }
+        if others.counts:
             is_real |= {mark: by_word[mark] for mark in by_word.keys() & map(folded, self.counts)}
         return {mark for mark, holds in is_real.items() if holds}
 

@@ -23,6 +23,13 @@ configs:
 - {config_name: hard, data_files: [{split: train, path: easy.jsonl}, {split: test, path: hard.jsonl}]}
 ---
 """
+LABELLED_CARD = b"""---
+dataset_info:
+  features:
+  - {name: text, dtype: string}
+  - {name: label, dtype: {class_label: {names: {'0': spam, '1': ham}}}}
+---
+"""
 
 
 def as_jsonl(rows):
@@ -43,6 +50,13 @@ REPOSITORIES = {
         },
         "v1": {"train.jsonl": as_jsonl(ROWS[5:])},
     },
+    "org/labelled": {
+        "main": {
+            "README.md": LABELLED_CARD,
+            "train.jsonl": as_jsonl([{"text": "a", "label": label} for label in (1, -1, 0)]),
+        }
+    },
+    "org/table": {"main": {"train.csv": b"query,pos,neg\nq,['a'],\"['b', 'c']\"\n"}},
     "org/subsets": {"main": {"README.md": CARD, "easy.jsonl": as_jsonl(ROWS[:1]), "hard.jsonl": as_jsonl(ROWS[1:3])}},
 }
 
@@ -161,3 +175,12 @@ def test_chats_read_as_they_were_given_however_the_library_keeps_them(features):
     rows = [{"messages": [user("Hi"), assistant("Yes", reasoning_content="Hm")]}]
     datasets.Dataset.from_list(rows, features and datasets.Features(features)).save_to_disk("saved")
     assert as_shown(dataset_of(None, name="saved")) == as_shown(dataset_of(rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "labels"), [("labelled", ["ham", "no label", "spam"]), ("table", ["score: 1", "score: 0", "score: 0"])]
+)
+def test_a_hub_data_sets_class_names_and_lists_are_read(hub, name, labels):
+    spec = bare_model("bert_classify", f"model.data.train_ds.file_names='hf://datasets/org/{name}'")._spec
+    (dataset,) = spec.load_split("train").datasets
+    assert [dataset.encoder.label_text(dataset.table[row]) for row in dataset.rows] == labels
