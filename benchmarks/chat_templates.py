@@ -67,9 +67,8 @@ CHATS: dict[str, dict[str, Any]] = {
     "reasoning field": {"messages": [_ASKED, _LAST | _THOUGHT]},
     "reasoning inline": {"messages": [_ASKED, _INLINE]},
     "earlier reasoning": {"messages": [_ASKED, _ANSWER | _THOUGHT, _ASKED_AGAIN, _LAST]},
-    "reasoning in each turn": {
-        "messages": [_SYSTEM, _ASKED, _ANSWER | _THOUGHT, _ASKED_AGAIN, _INLINE, _ASKED, _LAST | _THOUGHT]
-    },
+    "reasoning in each turn": {"messages": [_SYSTEM, _ASKED, _ANSWER | _THOUGHT, _ASKED_AGAIN, _LAST | _THOUGHT]},
+    "inline reasoning in each turn": {"messages": [_ASKED, _INLINE, _ASKED_AGAIN, _INLINE]},
     "tool call": {"messages": [_ASKED, _turn("assistant", None, tool_calls=[_call(1)])], "tools": _TOOLS},
     "tool reply": {
         "messages": [_SYSTEM, _ASKED, _turn("assistant", "", tool_calls=[_call(1)]), _reply(1), _LAST],
@@ -185,7 +184,8 @@ def served_verdict(source: str, chat: dict[str, Any]) -> tuple[str, str]:
         if turn["role"] != "assistant":
             continue
         prompt = rendered(source, chat | {"messages": chat["messages"][:index]}, add_generation_prompt=True)
-        if prompt is None:  # A greeting has none.
+        # A greeting has none. Nor has an answer that Gemma 4 joins to the text that it writes after a tool's reply.
+        if prompt is None or re.search(r"given_reply\d[^\n]*said_first[^\n]*\s*$", prompt):
             continue
         history = split_prefill(prompt)[0].rstrip()
         found = [

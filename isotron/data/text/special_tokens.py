@@ -19,7 +19,7 @@ from isotron.errors import IsotronError
 _ESCAPE = "\ufdd0"
 """A noncharacter. Inside a name, it keeps the tokenizer from seeing the token; the normalizer then removes it."""
 _SENTINEL = re.compile(r"<extra_id_\d+>")
-_ENDING = re.compile(r"^[<\[]/|end|eo[stm]", re.IGNORECASE)
+_ENDING = re.compile(r"^[<\[]/|end|stop|eo[stm]", re.IGNORECASE)
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 """Such as <|user|>. A template may put such a name together from a role, so that its source does not show it."""
 

@@ -14,7 +14,7 @@ from isotron.data.text.chat.conversation import SYSTEM_ROLES, Conversation, Turn
 from isotron.data.text.chat.omissions import Omissions, review_arguments
 from isotron.data.text.chat.served import ServedChat
 from isotron.data.text.chat.template import QUESTION, ChatTemplate
-from isotron.data.text.chat.turn_marks import PREFILL, TurnMarks, through_first_marker
+from isotron.data.text.chat.turn_marks import PREFILL, TurnMarks
 from isotron.data.text.piece import Piece
 from isotron.data.text.special_tokens import SpecialTokens, spelt_escapes
 from isotron.data.text.tokenizer import Tokenizer
@@ -85,11 +85,8 @@ class Chat:
 
     def end_markers(self, conversation: Conversation | None = None) -> tuple[str, ...]:
         """Return the texts at which generation stops: a plain answer's end, and that of tool calls if it differs."""
-        template = self._template_for(conversation or Conversation([]))
-        marks = self._marks_of(template)
-        ends = filter(None, [marks.last_end or marks.end, marks.call_end])
-        first, *others = (through_first_marker(template, end) or end for end in ends)
-        return first, *(end for end in others if end.strip() not in first)
+        marks = self._marks_of(self._template_for(conversation or Conversation([])))
+        return (marks.stop,) if marks.call_end.strip() in marks.stop else (marks.stop, marks.call_end)
 
     def _prepared(self, conversation: Conversation, template: ChatTemplate) -> Conversation:
         """Note what the template ignores, and keep special tokens' names text wherever the model did not write them."""

@@ -1,6 +1,6 @@
 """Checks what a template leaves out of a conversation. It may shorten earlier answers, since it serves them so too."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from isotron.data.records import notes
 from isotron.data.records.record import BadRecordError
@@ -45,13 +45,13 @@ class Omissions:
         self._rendering = rendering
         self._is_built_in = is_built_in
 
-    def review(self, indices: Iterable[int], trained: Collection[int] = (), last: int | None = None) -> None:
+    def review(self, indices: Iterable[int], are_answers_trained: bool = False, last: int | None = None) -> None:
         """Raise an error if one of those turns has lost what it needs.
 
-        The `trained` answers need their reasoning, and the `last` answer needs everything.
+        Supervised answers need their reasoning if they are trained in this rendering,
+        and the `last` answer needs everything.
         """
         name = self._template.name
-        trained = set(trained)
         for index in indices:
             turn = self._conversation.turns[index]
             lost = self._lost(index)
@@ -61,10 +61,11 @@ class Omissions:
                 extent = "turn" if lost == self._anchored.by_turn[index] else "a part of turn"
                 raise BadRecordError(f"{name} leaves out {extent} {index + 1}, which has the role {turn.role}.")
             what = self.lost_part(index)
+            is_trained = are_answers_trained and turn.supervised
             if what == "text" and turn.tool_calls and index != last:
-                if index in trained:
+                if is_trained:
                     self._conversation.notes.add(notes.TEXT_BESIDE_CALLS)
-            elif what != "reasoning" or index in trained or index == last:
+            elif what != "reasoning" or is_trained or index == last:
                 which = ", its last answer" if index == last else ""
                 raise BadRecordError(
                     f"{name} drops the {what} of turn {index + 1}{which}. "

@@ -7,14 +7,13 @@ becomes several sequences that start alike.
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import takewhile
 
 from isotron.data.records.record import BadRecordError
 from isotron.data.text.chat.anchors import Anchored, Rendering, locate
 from isotron.data.text.chat.answers import AnswerFinder
 from isotron.data.text.chat.conversation import Conversation, Turn, unsupervised
 from isotron.data.text.chat.omissions import Omissions
-from isotron.data.text.chat.reasoning import CLOSING, split_reasoning, with_reasoning
+from isotron.data.text.chat.reasoning import CLOSING, OPENING, split_reasoning, with_reasoning
 from isotron.data.text.chat.template import ChatTemplate
 from isotron.data.text.chat.turn_marks import TurnMarks, split_prefill
 from isotron.data.text.piece import Piece
@@ -33,9 +32,11 @@ class ServedChat:
         self._turns = conversation.turns
         self._template = template
         self._is_built_in = is_built_in
-        self._answers = [index for index, turn in enumerate(self._turns) if turn.supervised]
         self._anchored, self._whole = locate(conversation, template)
         self._marks = marks_of(template)
+        self._roles = [*(turn.role for turn in self._turns), None]
+        """With None after the last turn, where index -1 finds it too."""
+        self._answers = list(self._first_turns_of_answers())
 
     def pieces(self, is_too_long: Callable[[str], bool]) -> list[Piece]:
         """Return a piece for each sequence, in the chat's order. Each answer is supervised in exactly one of them."""
@@ -55,7 +56,7 @@ class ServedChat:
 
     def _whole_piece(self) -> Piece:
         omissions = self._omissions(self._conversation, self._anchored, self._whole)
-        omissions.review(range(len(self._turns)), trained=self._answers, last=self._conversation.closing_answer)
+        omissions.review(range(len(self._turns)), are_answers_trained=True, last=self._conversation.closing_answer)
         return self._with_spans(self._conversation, self._anchored, self._whole)
 
     def _representative_answers(self) -> list[int]:
@@ -63,13 +64,14 @@ class ServedChat:
 
         Templates treat turns by their kind, and checking them all would cost the square of a chat's length.
         """
-        roles = [None, *(turn.role for turn in self._turns), None]
         last_question = self._conversation.last_question
         by_kind: dict[object, list[int]] = {}
         for index in self._answers:
             turn = self._turns[index]
             parts = bool(turn.reasoning), bool(turn.content), "</" in (turn.content or ""), min(len(turn.tool_calls), 2)
-            by_kind.setdefault((roles[index], roles[index + 2], index > last_question, parts), []).append(index)
+            by_kind.setdefault(
+                (self._roles[index - 1], self._roles[index + 1], index > last_question, parts), []
+            ).append(index)
         return sorted({index for indices in by_kind.values() for index in (indices[0], indices[-1])})
 
     def _is_served_by_the_whole(self, index: int) -> bool:
@@ -100,7 +102,7 @@ class ServedChat:
         checked_length = 0
         is_skipping = False
         for index in earlier:
-            follows_a_question = index > 0 and self._turns[index - 1].role == "user"
+            follows_a_question = self._roles[index - 1] == "user"
             if is_skipping and not follows_a_question:
                 continue
             piece = self._alone(index)
@@ -112,8 +114,8 @@ class ServedChat:
                 if is_skipping and follows_a_question:
                     break
         yield self._alone(last)
-        if last < len(self._turns) - 1:
-            self._omissions(self._conversation, self._anchored, self._whole).review(range(last + 1, len(self._turns)))
+        if later := range(self._last_turn_of(last) + 1, len(self._turns)):
+            self._omissions(self._conversation, self._anchored, self._whole).review(later)
             yield Piece(self._whole.text)
 
     def _alone(self, index: int) -> Piece:
@@ -121,23 +123,24 @@ class ServedChat:
         own = self._up_to(index)
         anchored, rendering = locate(own, self._template)
         omissions = self._omissions(own, anchored, rendering)
+        prompt = self._prompt(index)
+        prefill = split_prefill(prompt or "")[1]
         reasoning = None
-        if omissions.lost_part(index) == "reasoning" and CLOSING in self._template.tags:
+        if omissions.lost_part(index) == "reasoning" and (CLOSING in self._template.tags or OPENING in prefill):
             # DeepSeek-R1's template drops even the last answer's reasoning, although the model writes it.
             reasoning, answer = split_reasoning(own.turns[index])
             own = own.with_turns([*own.turns[:index], answer, *own.turns[index + 1 :]])
             anchored, rendering = locate(own, self._template)
             omissions = self._omissions(own, anchored, rendering)
-        omissions.review([index], trained=[index], last=self._conversation.closing_answer)
+        omissions.review(range(index, len(own.turns)), are_answers_trained=True, last=self._conversation.closing_answer)
 
-        prompt = self._prompt(index)
         has_its_prompt = prompt is None or rendering.text.startswith(self._history(prompt))
         if has_its_prompt:
             omissions.review(range(index))
         piece = self._closed(self._with_spans(own, anchored, rendering), own.turns[-1])
         if not has_its_prompt:
             piece = self._after_its_prompt(piece, index, rendering)
-        return piece if reasoning is None else with_reasoning(piece, reasoning, split_prefill(prompt or "")[1])
+        return piece if reasoning is None else with_reasoning(piece, reasoning, prefill)
 
     def _after_its_prompt(self, piece: Piece, index: int, rendering: Rendering) -> Piece:
         """Replace the text before the answer's header with that of the generation prompt."""
@@ -154,14 +157,31 @@ class ServedChat:
         return piece.excerpt(piece_start, len(piece.text)).after(prompt.text[:prompt_stop])
 
     def _up_to(self, index: int) -> Conversation:
-        """Return the chat as far as that answer, which alone is supervised.
-
-        Gemma 4 writes the tools' replies between a turn's calls and its text, so there they belong to the turn.
-        """
-        replies = list(takewhile(lambda turn: turn.role == "tool", self._turns[index + 1 :]))
-        is_nested = replies and max(self._places(index), default=0) > min(self._places(index + 1), default=2**62)
-        own = [self._turns[index], *(replies if is_nested else ())]
+        """Return the chat as far as that answer's end, with the turns before the answer unsupervised."""
+        own = self._turns[index : self._last_turn_of(index) + 1]
         return self._conversation.with_turns([*unsupervised(self._turns[:index]), *own])
+
+    def _last_turn_of(self, index: int) -> int:
+        """Return the last turn that the template writes as a part of that answer, which is usually the answer's own.
+
+        Gemma 4 writes the tools' replies between a turn's calls and its text, and goes on with the next answer.
+        """
+        roles = self._roles
+        while roles[index + 1] == "tool" and max(self._places(index), default=0) > min(
+            self._places(index + 1), default=len(self._whole.text)
+        ):
+            while roles[index + 1] == "tool":
+                index += 1
+            if roles[index + 1] == "assistant":
+                index += 1
+        return index
+
+    def _first_turns_of_answers(self) -> Iterator[int]:
+        done = -1
+        for index, turn in enumerate(self._turns):
+            if turn.supervised and index > done:
+                yield index
+                done = self._last_turn_of(index)
 
     def _places(self, index: int) -> list[int]:
         places = self._whole.places

@@ -90,9 +90,15 @@ class ChatTemplate:
         no_contents: list[dict[str, Any]] = [{}, {"content": self._content("")}, {"content": None}]
         for wants_json_text, no_content in product((False, True), no_contents):
             calls = [_with_json_text(call) if wants_json_text else call]
+            answer = {"role": "assistant", "tool_calls": calls}
             with suppress(BadRecordError):
-                if PROBE in self._apply([question, {"role": "assistant", "tool_calls": calls, **no_content}]):
-                    return no_content, wants_json_text
+                if PROBE not in (text := self._apply([question, answer | no_content])):
+                    continue
+                with suppress(BadRecordError):  # Some write the end marker only after a content, even an empty one.
+                    with_content = self._apply([question, answer | no_contents[1]])
+                    if with_content.startswith(text) and with_content[len(text) :].strip():
+                        return no_contents[1], wants_json_text
+                return no_content, wants_json_text
         return no_contents[1], False
 
     def _apply(self, messages: list[dict[str, Any]], **options: Any) -> str:

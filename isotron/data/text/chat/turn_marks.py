@@ -30,7 +30,9 @@ class TurnMarks:
     footer: str
     """What follows that."""
     call_end: str
-    """What ends a turn of tool calls, such as <|observation|> or <|call|>. It is empty if the template has no such."""
+    """What ends a turn of tool calls, such as <|observation|> or <|call|>. It is empty if there is no such marker."""
+    stop: str
+    """The text at which the generation of a plain answer stops."""
 
     @classmethod
     def of(cls, template: ChatTemplate, may_end_in_whitespace: bool) -> "TurnMarks":
@@ -41,8 +43,8 @@ class TurnMarks:
         after = template.render(Conversation([QUESTION, answer, QUESTION, Turn("assistant", "!")])).rpartition(PROBE)[2]
         end, last_end = _ends(template, after, after_last if may_end_in_whitespace else after_last.rstrip())
         footer = after_last.removeprefix(last_end).rstrip()
-        call_end = _call_end(template, last_end, footer)
-        return cls(*_header_and_prefill(template, before), _earlier_prefill(template), end, last_end, footer, call_end)
+        ends = end, last_end, footer, _call_end(template, last_end, footer), _stop(template, last_end or end)
+        return cls(*_header_and_prefill(template, before), _earlier_prefill(template), *ends)
 
     @property
     def opening(self) -> str:
@@ -54,6 +56,16 @@ def split_prefill(prompt: str) -> tuple[str, str]:
     """Return `prompt` without its prefill, and the prefill."""
     prefill = PREFILL.search(prompt, max(len(prompt) - _LONGEST_PREFILL, 0))
     return (prompt[: prefill.start()], prefill[0]) if prefill else (prompt, "")
+
+
+def _stop(template: ChatTemplate, end: str) -> str:
+    """Return the first marker of `end`, or all of `end` if that marker closes the reasoning too."""
+    first = through_first_marker(template, end) or end
+    with suppress(BadRecordError):
+        parts = template.render(Conversation([QUESTION, Turn("assistant", PROBE, reasoning=PROBE)])).split(PROBE)
+        if any(first in between for between in parts[1:-1]):
+            return end
+    return first
 
 
 def _call_end(template: ChatTemplate, last_end: str, footer: str) -> str:
