@@ -16,8 +16,8 @@ from isotron.models.record_prompts import RecordPrompts, picture_question
 T = TypeVar("T")
 
 _CUTS = {
-    "length": "the limit on new tokens. It is --max-length, or else as many as the model has positions for",
-    "repetition": "a loop, in which the model only repeated itself. With --max-length it goes on to that length",
+    "length": "at the limit on new tokens. That is --max-length, or else as many as the model has positions for",
+    "repetition": "because the model only repeated itself. With --max-length it goes on to that length",
 }
 
 
@@ -47,7 +47,7 @@ def warn_of_cuts(answers: Sequence[Answer]) -> None:
             which = (
                 f"{len(cut):,} of {len(answers):,} answers ({first_few(cut)}) were" if answers[1:] else "The answer was"
             )
-            logging.getLogger("isotron").warning(f"{which} cut at {cause}.")
+            logging.getLogger("isotron").warning(f"{which} cut {cause}.")
 
 
 class Answerer:

@@ -21,7 +21,7 @@ class ReferenceAnswers:
         backend = self._tokenizer.backend
         # Many byte-level tokenizers, which can spell anything, name their EOS as the unknown token.
         unknown = backend.unk_token if backend.unk_token_id != self._tokenizer.eos_id else None
-        is_misspelt = bool(unknown) and unknown in decoded
+        is_misspelt = unknown is not None and unknown in decoded
         if not is_misspelt and sample.origin not in self._truncated:
             return decoded
         # A chat may have been cut in one of its earlier answers.
@@ -31,7 +31,8 @@ class ReferenceAnswers:
 
     @cached_property
     def _truncated(self) -> frozenset[str]:
-        return frozenset(self.dataset.scan_report.truncated if isinstance(self.dataset, RecordDataset) else ())
+        report = self.dataset.scan_report if isinstance(self.dataset, RecordDataset) else None
+        return frozenset(report.truncated if report else ())
 
     @cached_property
     def _answers(self) -> dict[str, list[str]]:

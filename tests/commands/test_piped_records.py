@@ -124,4 +124,4 @@ def test_an_answer_is_given_in_full_and_a_cut_is_reported(pipe, monkeypatch):
     assert pipe("Hi\n") == ([{"prompt": "Hi", "completion": whole}], "")
     rows, errors = pipe([{"prompt": "Hi"}, {"prompt": "Ho"}], "--max-length", "9")
     assert [(row["completion"], row["cut"]) for row in rows] == [(whole[:9], "length")] * 2
-    assert "2 of 2 answers (stdin:1, stdin:2) were cut at the limit on new tokens. It is --max-length" in errors
+    assert "2 of 2 answers (stdin:1, stdin:2) were cut at the limit on new tokens. That is --max-length" in errors

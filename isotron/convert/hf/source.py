@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.convert.hf.families import hugging_face_weights, read_hugging_face_config, transformers_config
-from isotron.convert.hf.sentence_transformers import with_case_of
+from isotron.convert.hf.sentence_transformers import as_the_library_tokenizes
 from isotron.convert.notices import warn_once
 from isotron.convert.saved_model import Description
 from isotron.convert.stored import A, Location, Source, fingerprint_of
@@ -60,20 +60,8 @@ class HuggingFaceSource(Source[A]):
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = super().tokenizer()
-        keys = self.description.architecture
-        if not keys.get("head"):
-            return tokenizer
-        if keys["head"]["task"] == "classify" and keys["num_tokentypes"] > 1 and _hides_token_types(tokenizer):
-            warn_once(
-                f"The tokenizer of {self.name} has no token_type_ids among its model_input_names, so transformers "
-                "gives both texts of a pair the same type. Isotron gives them two, so its outputs for pairs differ."
-            )
-        return with_case_of(self.path, tokenizer)
+        head = self.description.architecture.get("head")
+        return as_the_library_tokenizes(self.path, tokenizer, head["task"]) if head else tokenizer
 
     def _with_weights(self) -> Path:
         return self.location.with_files("model*.safetensors")
-
-
-def _hides_token_types(tokenizer: Tokenizer) -> bool:
-    has_types = any(tokenizer.backend("a", "a", return_token_type_ids=True)["token_type_ids"])
-    return has_types and "token_type_ids" not in tokenizer.backend.model_input_names
