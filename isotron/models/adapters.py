@@ -62,6 +62,14 @@ def _open(name: str, kind: str, schema: type[A], bases: Mapping[str, Source[Any]
     return adapters
 
 
+def with_keys_of_adapters(base: A, adapted: A) -> A:
+    """Give the base's architecture what its adapters change: a vocabulary that has grown, and a reward head."""
+    keys = ["vocab_size"]
+    if getattr(adapted, "reward_head", False):
+        keys += ["reward_head", "reward_position", "reward_pad_token_id"]
+    return replace(base, **{key: getattr(adapted, key) for key in keys})
+
+
 def with_tuning(config: ModelConfig, **changes: Any) -> ModelConfig:
     """Change keys under `model.peft.lora_tuning`."""
     return replace(config, peft=replace(config.peft, lora_tuning=replace(config.peft.lora_tuning, **changes)))

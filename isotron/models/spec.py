@@ -1,7 +1,6 @@
 """A model before it has any weights: its checked config, its task, its architecture and its tokenizer."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -38,6 +37,7 @@ from isotron.models.adapters import (
     default_token_ids,
     named_token_ids,
     open_adapters,
+    with_keys_of_adapters,
     with_recorded_bases,
     with_shape,
     with_tuning,
@@ -91,8 +91,8 @@ class ModelSpec(Generic[A]):
             architecture = parse_architecture(self.architecture_class, keys, BAD_CONFIG)
         else:
             architecture = self.source.architecture
-            if self.adapters:  # peft stores whole embeddings with adapters whose vocabulary has grown.
-                architecture = replace(architecture, vocab_size=self.adapters.architecture.vocab_size)
+            if self.adapters:
+                architecture = with_keys_of_adapters(architecture, self.adapters.architecture)
             problems += conflicts(config.architecture, architecture)
         if config.megatron_legacy and isinstance(self.source, NemoSource) and not self.source.is_megatron_legacy:
             problems.append(

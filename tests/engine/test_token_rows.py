@@ -64,7 +64,8 @@ def save_base(name, folder):
     backend.add_tokens(["<open>", "<close>"], special_tokens=True)
     backend.add_tokens(["<tool>", "<learnt>"])
     backend.save_pretrained(folder)
-    return [f"model.restore_from_path={folder}", *on_rows(write_jsonl(folder / "rows.jsonl", ROWS)), *LORA]
+    data = [*on_rows(write_jsonl(folder / "rows.jsonl", ROWS)), "model.data.special_tokens_as_text=false"]
+    return [f"model.restore_from_path={folder}", *data, *LORA]
 
 
 @pytest.fixture(scope="module")

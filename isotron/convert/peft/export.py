@@ -37,6 +37,12 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: torch.
     lora = source.lora
     assert lora is not None
     base = _usable_base(source)
+    if (
+        base
+        and model.is_reward_model
+        and base.config.pad_token_id not in (None, model.tokenizer_backend().pad_token_id)
+    ):
+        base = None  # transformers would skip that base's padding token, such as the EOS that the reward is read at.
     adapters, modules, is_transposed = _adapters(source, model)
     rows = _token_rows(source, model, lora.trainable_tokens)
     if model.kind == "t5" and len(rows) > 1:
@@ -61,6 +67,7 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: torch.
         "modules_to_save": sorted(set(map(_outer_module, whole))) or None,
         "fan_in_fan_out": is_transposed,
         "bias": "none",
+        "init_lora_weights": True,
         "inference_mode": True,
     }
     if rows:  # For a list, peft finds the embeddings itself, and an output layer that is tied to them.
@@ -94,7 +101,7 @@ def _outer_module(name: str) -> str:
     return re.sub(r"^(model|bert)\.", "", name).partition(".")[0]
 
 
-def _usable_base(source: Source[Any]) -> Source[Any] | None:
+def _usable_base(source: Source[Any]) -> HuggingFaceSource[Any] | None:
     base = source.bases.get(WHOLE)
     if not isinstance(base, HuggingFaceSource) or (base.path / ADAPTER_CONFIG).exists():
         return None  # transformers would apply the adapters that lie beside a base.

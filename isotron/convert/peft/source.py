@@ -11,6 +11,7 @@ import torch
 
 from isotron.configs.peft import TOKEN_ROWS, target_of
 from isotron.convert.adapters import Adapter, as_lora, merged, with_token_rows
+from isotron.convert.hf.architectures.shared import heads
 from isotron.convert.hf.sentence_transformers import with_case_of
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.hf.tables import TensorRule
@@ -46,7 +47,9 @@ class PeftSource(Source[A]):
         if "score.weight" in self._saved_whole and self._base.description.kind == "gpt":
             if (labels := self._saved_whole["score.weight"].shape[0]) != 1:
                 raise IsotronError(f"{self.name} is a classifier with {labels} outputs. A reward model has one.")
-            architecture = replace(architecture, reward_head=True, share_embeddings_and_output_weights=True)
+            architecture = replace(architecture, **heads.reward_keys(self._base.config))
+            if "init_lora_weights" not in self._settings.values:  # Only Isotron 0.1 left it out.
+                architecture = replace(architecture, reward_position="end_of_answer", reward_pad_token_id=None)
         if self._base.description.kind == "bert":
             architecture = encoders.with_head(self.location, self._settings, self._base, self._saved_whole)
         adapters, self._tensors = self._under_our_names(architecture)
