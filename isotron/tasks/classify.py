@@ -17,7 +17,16 @@ from isotron.data import builtin
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.context import DataContext
 from isotron.data.records.encoding import Encoded
-from isotron.data.records.labels import ClassName, Label, LabelIndex, are_probabilities, as_floats, as_label, folded
+from isotron.data.records.labels import (
+    ClassName,
+    Label,
+    LabelIndex,
+    are_probabilities,
+    as_floats,
+    as_label,
+    folded,
+    is_marked_off,
+)
 from isotron.data.records.notes import Note
 from isotron.data.records.record import BadRecordError, Record, plain_name
 from isotron.data.records.reranking import JudgedPair, judged_pairs
@@ -35,8 +44,11 @@ REGRESSION: ProblemType = "regression"
 
 _SECOND_TEXTS = ("passage", "document", "doc", "answer", "response", "context", "text")
 _PARTNERS = {
-    "sentence1": "sentence2", "premise": "hypothesis", "question1": "question2",
-    "text1": "text2", "sentence_a": "sentence_b",
+    "sentence1": "sentence2",
+    "premise": "hypothesis",
+    "question1": "question2",
+    "text1": "text2",
+    "sentence_a": "sentence_b",
 }
 """These never stand alone."""
 _TEXT_FIELDS = [
@@ -125,7 +137,8 @@ class ClassEncoder(TextEncoder):
         names = [self._index.given(name, record) for name in (label if isinstance(label, list) else [label])]
         given = [name for name in names if name is not None]
         if names and not given:
-            return None
+            # The label of a row that is switched off is never used, but it is part of the run's identity.
+            return 0 if self._problem_type == ONE_LABEL and is_marked_off(record) else None
         if self._problem_type != ONE_LABEL:
             return self._vector(names, given, record)
         if isinstance(label, list):

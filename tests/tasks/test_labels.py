@@ -208,6 +208,7 @@ M = MASKED
             ["spam", "spam", "ham", "spam", "ham", "ham"],
         ),
         ([NFD, "tea", NFC, NFD], [], (ONE, [NFC, "tea"]), [NFC, "tea", NFC, NFC]),
+        (["\uff4f\uff4b", "ok", "no"], [], (ONE, ["no", "ok"]), ["ok", "ok", "no"]),
         (["US", "us"], ["model.labels=[us,US]"], (ONE, ["us", "US"]), ["US", "us"]),
     ],
 )

@@ -68,7 +68,7 @@ def normalized(name: str) -> str:
 @lru_cache(maxsize=4096)
 def folded(name: str) -> str:
     """Return what all spellings of one label have in common."""
-    return unicodedata.normalize("NFC", " ".join(normalized(name).casefold().split()))
+    return " ".join(normalized(unicodedata.normalize("NFKC", name).casefold()).split())
 
 
 def is_whole_number(name: str) -> bool:
@@ -119,7 +119,7 @@ class LabelIndex:
         """Return `name`, or None if it stands for "no label", which is then noted on the record."""
         if name is not None and folded(name) not in self._marks:
             return name
-        if not _is_switched_off(record):
+        if not is_marked_off(record):
             advice = "If it is a real label, set model.no_label=[], or name it in model.labels."
             note = Note(f"with {name!r}, which is read as no label and masked", advice=advice)
             record.notes.add(NO_LABEL_GIVEN if name is None else note)
@@ -136,7 +136,7 @@ class LabelIndex:
             record.notes.update([self._note] if self._note else [])
         if output is not None:
             return output
-        if _is_switched_off(record):  # Its label is never used.
+        if is_marked_off(record):  # Its label is never used.
             return 0
         advice = did_you_mean(name, self._labels) or " For other labels, set model.labels or model.new_head=true."
         if isinstance(name, ClassName):
@@ -181,6 +181,6 @@ class LabelIndex:
         return found[0] if len(found) == 1 else None
 
 
-def _is_switched_off(record: Record) -> bool:
-    """Look at the record's own mark without counting that field as read."""
+def is_marked_off(record: Record) -> bool:
+    """Tell whether the record is marked as not to be trained on, without counting that field as read."""
     return is_switched_off(replace(record, used=set()))

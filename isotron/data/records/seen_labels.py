@@ -78,7 +78,9 @@ class SeenLabels:
         for name in sorted(self.counts, key=lambda name: (-self.counts[name], name)):
             if folded(name) not in taken:
                 names.setdefault(folded(name), normalized(name))
-        return (*self.declared, *sorted(names.values(), key=int if all(map(is_whole_number, names)) else str))
+        if all(map(is_whole_number, names)):
+            return (*self.declared, *sorted(names, key=int))
+        return (*self.declared, *sorted(names.values()))
 
     @property
     def are_names(self) -> bool:
