@@ -147,11 +147,6 @@ def joined_sample(sequences: Sequence[Sample], sides: Sequence[int]) -> Sample:
     )
 
 
-def pair_sample(chosen: Sample, rejected: Sample) -> Sample:
-    """One sample of two sequences. Unless both have a supervised token, neither has."""
-    return joined_sample([chosen, rejected], [0, 1])
-
-
 def with_completion_of(sample: Sample, donor: Sample, max_length: int | None) -> Sample:
     """`sample` up to its first supervised token, and `donor` from its own. A masked sample stays as it is."""
     if sample.is_masked or donor.is_masked:

@@ -62,7 +62,7 @@ def llava_source(tokenizer: Tokenizer, conv_template: str) -> str | None:
     if tokenizer.backend.chat_template is None:
         return LLAVA_TEMPLATES["v1"]
     try:
-        Chat(tokenizer).end_marker()
+        Chat(tokenizer).end_markers()
     except NoEndMarkerError:  # As LLaVA-1.5's, which could not teach stopping.
         return LLAVA_TEMPLATES["v1"]
     except BadRecordError:

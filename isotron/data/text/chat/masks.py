@@ -79,10 +79,6 @@ class Chat:
         omissions.review(range(len(conversation.turns)))
         return rendering.text
 
-    def end_marker(self, conversation: Conversation | None = None) -> str:
-        """Return the text that ends a plain answer."""
-        return self.end_markers(conversation)[0]
-
     def end_markers(self, conversation: Conversation | None = None) -> tuple[str, ...]:
         """Return the texts at which generation stops: a plain answer's end, and that of tool calls if it differs."""
         marks = self._marks_of(self._template_for(conversation or Conversation([])))
