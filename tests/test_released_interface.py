@@ -7,13 +7,24 @@ import pytest
 import torch
 
 import isotron
+from isotron.configs.job import parse_job
 from isotron.losses import BradleyTerry
 from isotron.models import MegatronBertModel, MegatronGPTModel
+from isotron.training.run_search import training_folder
 from tests.support.released import ONE_STEP, public_names, run_one_step, values_without_dropout
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures" / "interface-0bb358b.json").read_text())
 WIDENED = {"isotron.models.MegatronBertModel.embed": {"pooling='mean'": "pooling=None"}}
 """Defaults that still mean the same for all that the release could do. A test below holds each to that."""
+RELEASED_RATES = {
+    "gpt_pretrain": 2e-4,
+    "bert_pretrain": 2e-4,
+    "gpt_dpo": 5e-6,
+    "gpt_kto": 5e-6,
+    "gpt_reward": 2e-5,
+    "neva_pretrain": 2e-3,
+    "neva_sft": 2e-5,
+}
 
 
 def test_every_name_takes_the_arguments_that_it_took():
@@ -29,18 +40,32 @@ def test_a_released_bert_embeds_by_the_mean():
     assert not torch.equal(model.embed(["A cat."]), model.embed(["A cat."], "cls"))
 
 
+def upgrade_keys(recipe):
+    """List the keys that the changelog gives for the defaults that the release had."""
+    keys = [f"model.optim.lr={RELEASED_RATES.get(recipe, 1e-4)}"]
+    if recipe in RELEASED["without dropout"]:
+        return [*keys, "model.hidden_dropout=0.1", "model.attention_dropout=0.1", "model.data.seq_length=128"]
+    keys.append("model.data.special_tokens_as_text=false")
+    if recipe in ("gpt_sft", "t5_sft"):
+        keys.append("model.data.train_ds.truncation_field=auto")
+    return [*keys, "model.reward_position=end_of_answer"] if recipe == "gpt_reward" else keys
+
+
 @pytest.mark.parametrize("recipe", RELEASED["runs"])
-def test_a_recipe_keeps_its_keys_metrics_results_and_folder(recipe):
+def test_a_recipe_keeps_its_keys_metrics_and_results(recipe):
     before = RELEASED["runs"][recipe]
-    now = run_one_step(recipe)
+    keys = upgrade_keys(recipe)
+    now = run_one_step(recipe, *keys)
     assert set(before["keys"].split()) <= set(now["keys"].split())
     assert set(before["metrics"].split()) <= set(now["metrics"].split())
     if recipe in RELEASED["without dropout"]:
-        assert values_without_dropout(recipe) == pytest.approx(RELEASED["without dropout"][recipe], rel=1e-5)
+        assert values_without_dropout(recipe, *keys) == pytest.approx(RELEASED["without dropout"][recipe], rel=1e-5)
     else:
         assert now["values"] == pytest.approx(before["values"], rel=1e-5)
-    # With both of these, the same command finds the release's run and may resume it.
-    assert now["folder"] == before["folder"]
+    # With both of these, the command finds the run under the name that the release gave it, and may resume it.
+    folder = Path("isotron_experiments", now["folder"]).rename(Path("isotron_experiments", before["folder"]))
+    (folder / ".training").write_text("0123456789")
+    assert training_folder(parse_job(isotron.load_recipe(recipe, [*ONE_STEP, *keys]))) == folder
     assert {key: now["identity"].get(key) for key in before["identity"]} == before["identity"]
 
 

@@ -30,9 +30,12 @@ _OBJECTIVE = "model.objective"
 _OBJECTIVE_CODE = "model.objective (its code)"
 _SAMPLES = "model.data (the training samples)"
 _FILES = "model.data (the training files)"
+_LABEL_KEYS = ("labels", "no_label")
+"""They say how a file's labels are read. The head and the samples show what has come of that."""
 _NOT_COMPARED = (
     *(_FILES, "model.data (the format of its samples)"),
     *("model.head.max_seq_length", "model.head.truncation_method"),  # The samples show whether these matter.
+    *(f"model.{key}" for key in _LABEL_KEYS),
 )
 _ADDED_SINCE_0_1: dict[str, Any] = {"model.peft.lora_tuning.trainable_tokens": []}
 
@@ -74,6 +77,7 @@ def training_id(job: Job) -> str:
 
 def id_without_data(job: Job) -> str:
     keys = {key: value for key, value in _changed_keys(job).items() if key != "data"}
+    keys["options"] = {key: value for key, value in keys.get("options", {}).items() if key not in _LABEL_KEYS}
     return short_hash([job.recipe, keys, str(job.trainer.precision).partition("-")[0], job.trainer.gradient_clip_val])
 
 

@@ -15,15 +15,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from numbers import Number
 from pathlib import Path, PurePath
+from tokenize import TokenError
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from isotron.losses import Objective
 
@@ -34,7 +35,7 @@ _MUTATORS = {"append", "appendleft", "extend", "update", "clear", "setdefault", 
 _BOOKKEEPING = {"NOP", "NOT_TAKEN", "RESUME", "PRECALL", "PUSH_NULL", "EXTENDED_ARG"}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _HEAP_TYPE = 1 << 9
-_MOST_ELEMENTS = 2**22
+_MOST_ELEMENTS = 2**20
 
 
 def objective_digests(objective: Objective) -> Digests:
@@ -46,7 +47,7 @@ def objective_digests(objective: Objective) -> Digests:
 
     try:
         source = digest(_source_of)
-    except (OSError, SyntaxError):  # Code that was typed at a prompt has no source.
+    except (OSError, SyntaxError, TokenError):  # Code that was typed at a prompt has no source.
         source = None
     return {"python": sys.implementation.cache_tag, "bytecode": digest(_bytecode_of), "source": source}
 
@@ -99,7 +100,7 @@ class _Describer:
             return value.__name__
         if (wrapped := _wrapped_by(value)) is not None:
             return describe(wrapped)
-        if isinstance(value, LightningModule | Callback):  # These change as the run goes on.
+        if isinstance(value, LightningModule | Callback | Trainer):  # These change as the run goes on.
             return type(value).__name__
         return getattr(value, "__name__", "") if inspect.isroutine(value) else self._describe_instance(value, names)
 
@@ -155,8 +156,10 @@ class _Describer:
 
 def _describe_array(value: torch.Tensor | np.ndarray) -> object:
     """A large one, such as a teacher's weight, is read at even intervals."""
+    if isinstance(value, torch.Tensor):
+        value = torch.zeros(()).expand(value.shape) if value.is_meta else value.detach().to_dense()
     picked = value.reshape(-1)[:: int(np.prod(value.shape)) // _MOST_ELEMENTS + 1]
-    numbers = picked.detach().cpu().double().numpy() if isinstance(picked, torch.Tensor) else picked
+    numbers = picked.cpu().cdouble().numpy() if isinstance(picked, torch.Tensor) else picked
     content = repr(numbers.tolist()).encode() if numbers.dtype == object else numbers.tobytes()
     return [list(value.shape), hashlib.sha256(content).hexdigest()]
 
@@ -193,12 +196,11 @@ def _read_and_written(kind: type, methods: set[str]) -> tuple[set[str], set[str]
     return read - written, written
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """Yield those of the functions and comprehensions inside it too."""
-    for instruction in dis.get_instructions(code):
-        yield instruction
-        if isinstance(instruction.argval, CodeType):
-            yield from _instructions(instruction.argval)
+@lru_cache(maxsize=1024)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    """List the code's instructions, and those of the functions and comprehensions inside it."""
+    inner = [each for constant in code.co_consts if isinstance(constant, CodeType) for each in _instructions(constant)]
+    return [*dis.get_instructions(code), *inner]
 
 
 def _names_in(code: CodeType) -> set[str]:

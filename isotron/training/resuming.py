@@ -1,5 +1,6 @@
 """Checks that a job continues the run in its folder, and finds the checkpoint to resume from."""
 
+import json
 import logging
 from contextlib import suppress
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from isotron.configs.model import ModelConfig
 from isotron.configs.section import flatten
 from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
 from isotron.engine.parallel.groups import on_first_rank
@@ -102,25 +104,32 @@ def _require_same_run(folder: RunFolder, runtime: Runtime, stored: Identity, che
 def _require_settings_of_0_1(folder: Path, runtime: Runtime) -> None:
     """Refuse to continue a run of Isotron 0.1 with a recipe whose defaults have changed since.
 
-    Changes to the data and the architecture are left to the checkpoint's identity, which compares their content.
+    Changes to the data and the sizes are left to the checkpoint's identity, which compares their content.
     """
     stored = stored_job(folder)
     job = runtime.strategy.job
     if stored is None or not is_from_0_1(stored) or job.config_version == 1:
         return
-    before, now = (flatten(trained_keys(each), "model") for each in (stored.model, runtime.spec.network_config))
+    before, now = (_settings(each) for each in (stored.model, runtime.spec.network_config))
+    for key, value in stored.model.architecture.items():
+        if isinstance(value, bool) and key not in job.model.architecture:
+            before[f"model.{key}"], now[f"model.{key}"] = value, getattr(runtime.spec.architecture, key)
     if job.trainer.max_steps is None and job.trainer.max_epochs is None:
         before["trainer.default_epochs"] = stored.trainer.default_epochs
         now["trainer.default_epochs"] = job.trainer.default_epochs
     changes = [
-        f"{key} was {value!r} and is now {now.get(key)!r}."
+        f"{key} was {json.dumps(value)} and is now {json.dumps(now.get(key))}."
         for key, value in before.items()
-        if not key.startswith(("model.data.", "model.architecture.", "model.left_to_model"))
-        and value is not None
-        and value != now.get(key)
+        if value is not None and value != now.get(key)
     ]
     if changes:
         changes.append("Set these keys to what they were.")
         if stored.config_version == 1:
             changes.append(f"Or resume it from its own config, which also takes overrides: {resuming_command(folder)}")
         raise_problems(f"Isotron 0.1 began the run in {folder}, and some defaults have changed since", changes)
+
+
+def _settings(config: ModelConfig) -> dict[str, Any]:
+    keys = trained_keys(config)
+    keys |= keys.pop("options")
+    return flatten({key: keys[key] for key in keys if key not in ("data", "architecture", "left_to_model")}, "model")

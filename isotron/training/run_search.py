@@ -79,7 +79,8 @@ def similar_runs(job: Job, objective: Identity) -> Iterator[str]:
     """Describe the runs that a user may have expected a new job to continue, and say how to do that."""
     own = new_folder(job, "fit")
     for folder in _named_alike(job, own) if job.exp_manager.explicit_log_dir is None else ():
-        is_old = not (folder / IDENTITY_FILE).exists()
+        config = folder / CONFIG_FILE
+        is_old = config.is_file() and b"config_version: 2" not in config.read_bytes()  # Parsing each would be slow.
         if not is_old and not _has_another_objective(folder, objective):
             continue
         theirs = stored_job(folder)

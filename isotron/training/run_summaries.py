@@ -106,7 +106,10 @@ def _modes(job: Job, rows: Sequence[dict[str, Any]]) -> dict[str, str]:
 def _settings(job: Job) -> dict[str, Any]:
     """With the defaults filled in, so that it makes no difference whether a config spells one out."""
     model = asdict(job.model)
+    left_to_model = model.pop("left_to_model")
     model |= model.pop("architecture") | model.pop("options")
     manager = {key: value for key, value in asdict(job.exp_manager).items() if key not in _NOT_COMPARED}
     groups = {"model": model, "trainer": asdict(job.trainer), "exp_manager": manager}
-    return flatten({"recipe": job.recipe, "split": job.split, **groups})
+    settings = flatten({"recipe": job.recipe, "split": job.split, **groups})
+    placeholders = {f"model.{group}{key}" for key in left_to_model for group in ("", "optim.", "data.")}
+    return {key: None if key in placeholders else value for key, value in settings.items()}

@@ -60,10 +60,10 @@ def run_one_step(recipe, *overrides):
     }
 
 
-def values_without_dropout(recipe):
+def values_without_dropout(recipe, *overrides):
     """Which values dropout takes is no part of the interface."""
     keys = ["exp_manager.exp_dir=without_dropout", "model.hidden_dropout=0", "model.attention_dropout=0"]
-    return run_one_step(recipe, *keys)["values"]
+    return run_one_step(recipe, *overrides, *keys)["values"]
 
 
 def _parameters(value):

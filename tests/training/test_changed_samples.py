@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from lightning.pytorch import Callback
 
 from isotron import IsotronError
@@ -93,3 +94,16 @@ def test_rows_that_are_appended_to_a_finished_run_are_trained():
     write_rows("rows.jsonl", 7)
     run("run", "trainer.max_epochs=1", ALLOW, callbacks=[seen := Seen()])
     assert seen.lines == [5, 6, 7]
+
+
+def test_a_classifier_keeps_the_labels_that_it_began_with():
+    def classify(labels, *overrides):
+        write_jsonl("texts.jsonl", [{"text": f"Text {i}", "label": label} for i, label in enumerate(labels)])
+        job = ["model.num_layers=1", "model.data.train_ds.file_names=texts.jsonl", "model.global_batch_size=2"]
+        return train("bert_classify", "run", *job, *overrides)
+
+    classify(["a", "b", "c"], "trainer.max_steps=1")
+    with pytest.raises(IsotronError, match="keeps the labels that it began with"):
+        classify(["a", "b", "d"], "trainer.max_steps=2", ALLOW)
+    assert classify(["b", "c", "c"], "trainer.max_steps=2", ALLOW).global_step == 2
+    assert yaml.safe_load(Path("run/model/model_config.yaml").read_text())["architecture"]["head"]["labels"] == [*"abc"]

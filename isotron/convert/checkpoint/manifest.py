@@ -65,14 +65,6 @@ class Manifest:
                 raise DamagedCheckpointError(f"{folder} is damaged: {name} fails its checksum.")
 
 
-def read_identity(folder: Path) -> dict[str, Any]:
-    """Once the tokenizer beside it is known to be whole, which resuming may need first."""
-    manifest = Manifest.read(folder)
-    names = [name for name in manifest.files if name.startswith(("tokenizer", "chat_template"))]
-    manifest.require_match(folder, checksums(folder, names))
-    return manifest.identity
-
-
 def checksums(folder: Path, names: Iterable[str]) -> dict[str, Checksum]:
     return {name: _checksum(folder / name) for name in names}
 
