@@ -202,7 +202,8 @@ class ClassifyTask(LabelledTask):
     field_names = ClassEncoder.field_names
 
     def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
-        return (_read_label(each, key) for each in judged_pairs(record, self.data, key) or [record])
+        records: Sequence[Record] = judged_pairs(record, self.data, key)
+        return (_read_label(each, key) for each in records or [record])
 
     def head_for_data(self) -> BertHead:
         kept = self.kept_head

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from isotron.configs.architecture import BertArchitecture, BertHead
-from isotron.configs.data import SPLITS
+from isotron.configs.data import SPLITS, Split
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import Targets
+from isotron.data.context import DataContext
 from isotron.data.records.labels import Label, are_placeholders, folded
 from isotron.data.records.record import Record
 from isotron.data.records.seen_labels import USUAL_MARKS, SeenLabels, scan_labels
+from isotron.data.samples import Mixture
 from isotron.engine.head_outputs import evaluate_with_outputs
 from isotron.engine.loss_accumulator import TermTotals
 from isotron.engine.nn.heads import Head
@@ -125,18 +127,9 @@ class LabelledTask(TextTask):
             return frozenset(map(folded, self.options.no_label))
         seen = self._scanned
         labels = self.known_labels or ()
-        others = seen.without(USUAL_MARKS)
-        is_regression = self.is_regression
         marks = USUAL_MARKS.difference(map(folded, [*labels, *seen.declared]))
-        if len(labels) < 2 or is_regression or others.has_fractions:
-            marks -= seen.real_marks(is_regression)
-        could_be_a_class = others.numbers == [1] or (others.numbers == [0, 1] and len(labels) in (0, 3))
-        if "-1" in marks and could_be_a_class and seen.has_many_minus_ones:
-            raise IsotronError(
-                f"The labels are -1, {' and '.join(others.classes)}, and -1 is as common as a class would be. If it "
-                "marks rows without a label, set model.no_label=[-1]. If it is a class, "
-                + ("write the labels as the model's names." if labels else "set model.labels=[-1,0,1].")
-            )
+        if len(labels) < 2 or self.is_regression or seen.without(USUAL_MARKS).has_fractions:
+            return marks - seen.real_marks(self.is_regression)
         return marks
 
     @property
@@ -146,16 +139,43 @@ class LabelledTask(TextTask):
         return (getattr(self.options, "problem_type", None) or head.problem_type) == "regression"
 
     def labels_in_data(self) -> tuple[str, ...]:
+        """Return the classes for a new head. If merging and masking leave too few, loading the data says so."""
         labels = self.seen_labels.classes
-        if len(labels) < 2:
-            found = f"only the label {labels[0]!r}" if labels else "no labels"
-            marks = sorted(self._scanned.counts.keys() - self.seen_labels.counts.keys())
-            found += f", apart from {first_few(marks)}, read as no label" if marks else ""
+        if len(labels) > 1:
+            return labels
+        if len(self._scanned.counts) < 2:
+            raise self._too_few_classes()
+        return tuple(sorted(self._scanned.counts))
+
+    def load_split(self, split: Split, context: DataContext) -> Mixture:
+        # These checks wait until now, because a run that is resumed brings the head that settles them.
+        if self.options.no_label is None and "-1" in self.no_label_marks and self._scanned.has_many_minus_ones:
+            self._refuse_unclear_minus_one()
+        head = self.chosen_head
+        has_classes = head.problem_type != "regression" and not head.vector_labels
+        if has_classes and not self.known_labels and len(self.seen_labels.classes) < 2:
+            raise self._too_few_classes()
+        return super().load_split(split, context)
+
+    def _refuse_unclear_minus_one(self) -> None:
+        others = self.seen_labels
+        labels = self.known_labels or ()
+        if others.numbers == [1] or (others.numbers == [0, 1] and len(labels) in (0, 3)):
             raise IsotronError(
-                f"A new head needs two labels or more, and the training data has {found}. "
-                "Check model.data.train_ds.file_names, or name them in model.labels."
+                f"The labels are -1, {' and '.join(others.classes)}, and -1 is as common as a class would be. If it "
+                "marks rows without a label, set model.no_label=[-1]. If it is a class, "
+                + ("write the labels as the model's names." if labels else "set model.labels=[-1,0,1].")
             )
-        return labels
+
+    def _too_few_classes(self) -> IsotronError:
+        labels = self.seen_labels.classes
+        found = f"only the label {labels[0]!r}" if labels else "no labels"
+        if marks := sorted(self._scanned.counts.keys() - self.seen_labels.counts.keys()):
+            found += f", since {first_few(marks)} is read as no label"
+        return IsotronError(
+            f"A new head needs two labels or more, and the training data has {found}. "
+            "Check model.data.train_ds.file_names, or name them in model.labels."
+        )
 
     def is_new(self, weight_name: str) -> bool:
         if weight_name.startswith("pooler."):

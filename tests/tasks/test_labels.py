@@ -228,6 +228,18 @@ def test_a_common_minus_one_beside_zero_and_one_is_not_guessed(overrides):
     assert labels_of(classifier([-1, 0, 1] * 20, *overrides, "model.no_label=[-1]")).count(MASKED) == 20
 
 
+@pytest.mark.parametrize(
+    ("labels", "message"), [([-1, 0, 1] * 20, "as common as a class"), ([-1, 0], "since -1 is read as no label")]
+)
+def test_a_resumed_run_keeps_a_class_that_a_new_run_would_refuse(labels, message):
+    with pytest.raises(IsotronError, match=message):
+        labels_of(classifier(labels))
+    spec = classifier(labels)
+    spec.task.resume_with(replace(spec.architecture.head, labels=tuple(map(str, sorted(set(labels))))))
+    spec.architecture = spec.task.with_head(spec.architecture)
+    assert labels_of(spec) == list(map(str, labels))
+
+
 def test_rows_without_a_label_are_counted_and_not_scored(jobs, caplog):
     job = jobs["Classify"]
     unlabelled = [{"text": "a", "label": -1}, {"text": "b", "label": None, "score": 1}]
