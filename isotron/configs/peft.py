@@ -101,7 +101,8 @@ class LoraTuning(Section):
         """Put the defaults in place of the nulls. Tokens that only the model can turn into ids are left out."""
         values = {key: value for key, value in vars(self).items() if value is not None}
         ids = {token for token in self.trainable_tokens or () if isinstance(token, int)}
-        return LoraConfig(**values | {"trainable_tokens": tuple(sorted(ids))})
+        values["trainable_tokens"] = tuple(sorted(ids))
+        return LoraConfig(**values)
 
     def fit_problems(self, architecture: Architecture) -> Iterator[str]:
         return self.filled().fit_problems(architecture)

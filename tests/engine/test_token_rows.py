@@ -20,6 +20,7 @@ from isotron.training.callbacks.probe import relative_error
 from tests.support import reference
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
 from tests.support.runs import bare_model, final_weights, logged, on_rows, take_steps, tiles_of, train, write_jsonl
+from tests.support.tasks import TASKS
 
 TUNING = "model.peft.lora_tuning"
 LORA = ["model.peft.peft_scheme=lora", f"{TUNING}.adapter_dim=4", "model.make_vocab_size_divisible_by=1"]
@@ -115,6 +116,11 @@ def first_step(job):
     return take_steps("gpt_sft", *job)[0]
 
 
+def t5_step(folder, *split):
+    job = [f"model.restore_from_path={folder / 'model'}", *on_rows(folder / "rows.jsonl"), "model.hidden_dropout=0"]
+    return take_steps("t5_sft", *job, *LORA, f"{TUNING}.trainable_tokens=[e,r,257]", *split)[0]
+
+
 def train_and_list_rows(job, folder, *split):
     return trained(job, folder, *split)._spec.description.lora["trainable_tokens"]
 
@@ -123,6 +129,8 @@ def train_and_list_rows(job, folder, *split):
 def on_two_ranks(jobs, starts, tmp_path_factory):
     cases = {(name, split): partial(first_step, [*starts(name)[0], *SPLITS[split]]) for name, split in CASES}
     folder = tmp_path_factory.mktemp("runs")
+    cases["t5"] = partial(t5_step, folder / "t5", PP2)
+    TASKS["t5"](folder / "t5")
     for split in ("TP2", "PP2"):
         cases[split] = partial(train_and_list_rows, jobs["tied"], folder / split, *SPLITS[split])
     return run_cases(2, cases), folder
@@ -151,6 +159,13 @@ def test_the_layout_changes_no_gradient(starts, on_two_ranks, name, split):
     check_against_peft(step, theirs)
     alone = first_step(job)
     reference.Expected(alone.loss, alone.gradient).check(step)
+
+
+def test_t5s_two_stages_add_up_the_gradients_of_their_rows(on_two_ranks):
+    results, folder = on_two_ranks
+    alone = t5_step(folder / "t5")
+    assert alone.gradient["embedding.word_embeddings.token_rows.update"].all()
+    reference.Expected(alone.loss, alone.gradient).check(results["t5"][0])
 
 
 def test_every_layout_trains_the_unlearnt_rows_and_no_others(jobs, on_two_ranks):
