@@ -116,8 +116,7 @@ class _Describer:
         return [self._read_code(code), self.describe(parts, _names_in(code) - state)]
 
     def _describe_class(self, kind: type) -> object:
-        is_exported = hasattr(sys.modules.get(kind.__module__), kind.__name__)  # `exec` gives a class no true module.
-        if not kind.__flags__ & _HEAP_TYPE or (is_exported and self._is_library(kind.__module__)):
+        if self._is_library_class(kind):
             return kind.__name__
         special = ("__call__",) if is_dataclass(kind) else ("__call__", "__init__")
         members = {
@@ -125,12 +124,12 @@ class _Describer:
             for name, member in vars(kind).items()
             if name in special or not name.startswith(("__", "_abc_"))
         }
-        names, state = _read_and_written(kind, _ENTRY_POINTS)
+        names, state = self._read_and_written(kind, _ENTRY_POINTS)
         return [kind.__name__, self.describe([kind.__bases__, _without(members, state)], names)]
 
     def _describe_instance(self, value: Any, names: set[str]) -> object:
         kind = type(value)
-        names, state = _read_and_written(kind, names | _ENTRY_POINTS)
+        names, state = self._read_and_written(kind, names | _ENTRY_POINTS)
         attributes = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
         attributes |= getattr(value, "__dict__", {})
         state |= {name for name in attributes if isinstance(getattr(kind, name, None), cached_property)}
@@ -139,9 +138,32 @@ class _Describer:
         elif isinstance(value, torch.nn.Module):
             attributes = _without(attributes, {*vars(torch.nn.Module())})
             attributes |= {**value._parameters, **value._buffers, **value._modules}
-        elif not callable(value):
-            attributes = {name: each for name, each in attributes.items() if name in names}
+        elif not isinstance(value, Objective):
+            # Of a logger or a namespace, only what is asked for counts. A distribution's tensors are its settings.
+            kept = torch.Tensor | np.ndarray | Number if callable(value) else torch.Tensor | np.ndarray
+            attributes = {name: each for name, each in attributes.items() if name in names or isinstance(each, kept)}
         return self.describe([kind, _without(attributes, state)], names)
+
+    def _read_and_written(self, kind: type, methods: set[str]) -> tuple[set[str], set[str]]:
+        """Give the names that these methods of a class use, and those that they write to, following their calls."""
+        bases = [base for base in kind.__mro__ if issubclass(base, Objective) or not self._is_library_class(base)]
+        read = set(methods)
+        written: set[str] = set()
+        pending = list(methods)
+        while pending:
+            name = pending.pop()
+            for method in (vars(base).get(name) for base in bases if name != "__init__"):
+                while (inner := _wrapped_by(method)) is not None:
+                    method = inner
+                if isinstance(method, FunctionType):
+                    pending += _names_in(method.__code__) - read
+                    read |= _names_in(method.__code__)
+                    written.update(_written_names(method.__code__))
+        return read - written, written
+
+    def _is_library_class(self, kind: type) -> bool:
+        is_exported = hasattr(sys.modules.get(kind.__module__), kind.__name__)  # `exec` gives a class no true module.
+        return not kind.__flags__ & _HEAP_TYPE or (is_exported and self._is_library(kind.__module__))
 
     def _is_library(self, module: str) -> bool:
         """The objective's own module is none, even if it is installed as a package."""
@@ -156,10 +178,11 @@ class _Describer:
 
 def _describe_array(value: torch.Tensor | np.ndarray) -> object:
     """A large one, such as a teacher's weight, is read at even intervals."""
-    if isinstance(value, torch.Tensor):
-        value = torch.zeros(()).expand(value.shape) if value.is_meta else value.detach().to_dense()
+    if 0 in value.shape or (isinstance(value, torch.Tensor) and value.is_meta):
+        return list(value.shape)
+    value = value.detach().to_dense() if isinstance(value, torch.Tensor) else value
     picked = value.reshape(-1)[:: int(np.prod(value.shape)) // _MOST_ELEMENTS + 1]
-    numbers = picked.cpu().cdouble().numpy() if isinstance(picked, torch.Tensor) else picked
+    numbers = picked.cpu().contiguous().view(torch.uint8).numpy() if isinstance(picked, torch.Tensor) else picked
     content = repr(numbers.tolist()).encode() if numbers.dtype == object else numbers.tobytes()
     return [list(value.shape), hashlib.sha256(content).hexdigest()]
 
@@ -179,23 +202,6 @@ def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in names}
 
 
-def _read_and_written(kind: type, methods: set[str]) -> tuple[set[str], set[str]]:
-    """Give the names that these methods of a class use, and those that they write to, following their calls."""
-    read = set(methods)
-    written: set[str] = set()
-    pending = list(methods)
-    while pending:
-        name = pending.pop()
-        for method in (vars(base).get(name) for base in kind.__mro__ if name != "__init__"):
-            while (inner := _wrapped_by(method)) is not None:
-                method = inner
-            if isinstance(method, FunctionType) and not str(method.__module__).startswith("torch."):
-                pending += _names_in(method.__code__) - read
-                read |= _names_in(method.__code__)
-                written.update(_written_names(method.__code__))
-    return read - written, written
-
-
 @lru_cache(maxsize=1024)
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     """List the code's instructions, and those of the functions and comprehensions inside it."""
@@ -211,7 +217,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 def _written_names(code: CodeType) -> Iterator[str]:
     """Yield the `x` of each `self.x = 1`, `x[0] = 1` and `x.append(1)`, and of each global that is assigned."""
-    latest_name = {}  # By where an expression starts in the source.
+    latest_name: dict[object, str] = {}  # By where an expression starts in the source.
     for each in _instructions(code):
         start = each.positions and (each.positions.lineno, each.positions.col_offset)
         if each.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):

@@ -13,12 +13,15 @@ from isotron.models.objective_identity import is_same_code, objective_digests
 from tests.support.runs import QUIET, logged
 
 CELL = """
+import logging
 import types
 import torch
 from isotron.losses import Objective
 
 FLOOR = torch.tensor(-20.0)
 SETTINGS = types.SimpleNamespace(power=1, steps=2)
+LOG = logging.Logger("loss", logging.ERROR)
+PRIOR = torch.distributions.Normal(0.0, 1.0)
 CALLS = []
 COUNTS = {"calls": 0}
 
@@ -39,6 +42,7 @@ class Mine(Objective):
         COUNTS["calls"] += 1
         Mine.calls += 1
         self.seen.append(1)
+        LOG.debug(PRIOR.entropy())
         if "a" in {"a", "b", "c"}:
             return -clipped(batch.log_probs) ** SETTINGS.power * self.weight + sum(x for x in self.shifts)
 """
@@ -69,6 +73,8 @@ def fit(objective, *overrides, trainer=None):
         ("min=FLOOR, max=top", "max=FLOOR, min=top", False),
         ("[0, 0]", "[0, 1]", False),
         ("sum(x for", "sum(-x for", False),
+        ("(0.0, 1.0)", "(0.0, 2.0)", False),
+        ("logging.ERROR", "logging.INFO", True),
         ("steps=2", "steps=4", True),
         ("CALLS = []", "CALLS = [1]", True),
         ('{"calls": 0}', '{"calls": 5}', True),
