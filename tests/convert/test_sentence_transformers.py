@@ -89,7 +89,7 @@ def test_a_model_without_prompts_keeps_the_older_format():
         ({"prompts": {"any": "Text: "}, "default_prompt_name": "any"}, "Text: ", "Text: "),
     ],
 )
-def test_a_model_is_validated_and_exported_with_the_prompts_that_it_trains_with(settings, query_prompt, document_prompt):
+def test_validation_and_the_export_have_the_prompts_of_training(settings, query_prompt, document_prompt):
     source = save_embedder(include_prompt=False, **settings)
     queries = source.encode([row["query"] for row in ROWS], prompt=query_prompt)
     documents = source.encode(["Ada.", "To the sea.", "Rome."], prompt=document_prompt)

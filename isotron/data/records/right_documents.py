@@ -47,7 +47,7 @@ def _pairs_of_repeated_queries(datasets: Sequence[RecordDataset]) -> np.ndarray:
     keys = (
         text_key(tokens)
         for dataset in datasets
-        for index in np.flatnonzero(dataset.table.column("targets")[dataset.rows])
+        for index in np.flatnonzero(dataset.table.column("targets")[dataset.rows]).tolist()
         for tokens in dataset.sequences(index, None)[:2]
     )
     pairs = np.unique(np.fromiter(keys, np.int64).reshape(-1, 2), axis=0)
