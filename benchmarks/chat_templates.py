@@ -143,6 +143,10 @@ def verdict(source: str, reference: str | None, chat: dict[str, Any]) -> tuple[s
     text = rendered(source, chat)
     if text is None:
         return "transformers fails", ""
+    # A template that ends a turn of tool calls only after a content is given an empty one.
+    filled = chat | {"messages": [{"content": ""} | turn for turn in chat["messages"]]}
+    if (ended := rendered(source, filled)) and ended.startswith(text) and ended[len(text) :].strip():
+        chat, text = filled, ended
     _TOKENIZER.backend.chat_template = source
     try:
         piece = Chat(_TOKENIZER).piece(_conversation(chat))

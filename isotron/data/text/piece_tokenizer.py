@@ -127,7 +127,7 @@ class _Located(NamedTuple):
 
 def _touching(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
     """For each token, whether it has a character of one of `spans`."""
-    starts, stops = offsets.T
+    starts, stops = np.array(offsets, np.int64).reshape(-1, 2).T
     firsts, ends = np.array([span for span in spans if span[0] < span[1]], np.int64).reshape(-1, 2).T
     # Some tokenizers trim a token of spaces to an empty range at its end.
     starts = np.minimum(starts, stops - 1)
