@@ -42,7 +42,7 @@ def chats(folder: Path) -> Split:
         {"messages": [{"role": roles[turn["from"]], "content": turn["value"]} for turn in row["conversations"]]}
         for row in json.loads((folder / "sharegpt_identity.json").read_text())
     ]
-    return _drawn(rows, 56, 32)
+    return _drawn(rows, 40, 16)
 
 
 def preferences(folder: Path) -> Split:
@@ -52,7 +52,7 @@ def preferences(folder: Path) -> Split:
         {"prompt": " ".join(own[:12]), "chosen": " " + " ".join(own[12:20]), "rejected": " " + " ".join(other[12:20])}
         for own, other in zip(sentences[::2], sentences[1::2], strict=False)
     ]
-    return _drawn(rows, 128, 128)
+    return _drawn(rows, 96, 96)
 
 
 def judgements(folder: Path) -> Split:
@@ -60,7 +60,7 @@ def judgements(folder: Path) -> Split:
     pairs = preferences(folder)
     rows = [
         {"prompt": pair["prompt"], "completion": pair[side], "label": side == "chosen"}
-        for pair in pairs.train[:64]
+        for pair in pairs.train[:48]
         for side in ("chosen", "rejected")
     ]
     return Split(_shuffled(rows), pairs.held_out)
@@ -73,7 +73,7 @@ def documents(folder: Path) -> Split:
         [{"text": section} for article in part for section in article if 500 < len(section) < 2000]
         for part in (articles[::2], articles[1::2])
     )
-    return Split(_shuffled(train)[:100], _shuffled(held_out)[:24])
+    return Split(_shuffled(train)[:72], _shuffled(held_out)[:20])
 
 
 def topics(folder: Path) -> Split:
@@ -99,7 +99,7 @@ def retrieval(folder: Path) -> Split:
     for row in read_jsonl(folder / "gsm8k_test.jsonl"):
         words = row["question"].split()
         rows.append({"anchor": " ".join(words[: len(words) // 2]), "positive": row["answer"]})
-    return _drawn(rows, 320, 900)
+    return _drawn(rows, 256, 600)
 
 
 def read_jsonl(path: Path | str) -> Rows:

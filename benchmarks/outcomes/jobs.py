@@ -52,7 +52,7 @@ JOBS = [
     Job("gpt_pretrain", GPT2, data.documents, "Trainer", "causal_lm", Measure("loss", scores.text_loss)),
     Job("gpt_dpo", GPT2, data.preferences, "TRL", "dpo", _DPO_LOSS),
     Job("gpt_kto", GPT2, data.judgements, "TRL", "kto", _DPO_LOSS),
-    Job("gpt_reward", SMOL, data.preferences, "TRL", "reward", _PAIR_ACCURACY),
+    Job("gpt_reward", GPT2, data.preferences, "TRL", "reward", _PAIR_ACCURACY),
     Job("t5_sft", "google/flan-t5-small", data.instructions, "Trainer", "seq2seq", Measure("loss", scores.target_loss)),
     Job(
         "t5_pretrain",
@@ -63,8 +63,8 @@ JOBS = [
         Measure("loss", scores.span_loss),
     ),
     Job("bert_pretrain", BERT, data.documents, "Trainer", "masked_lm", Measure("loss", scores.masked_loss)),
-    Job("bert_classify", BERT, data.topics, "Trainer", "classify", _ACCURACY),
-    Job("bert_tag", BERT, data.names, "Trainer", "tag", _F1),
+    Job("bert_classify", MINI_LM, data.topics, "Trainer", "classify", _ACCURACY),
+    Job("bert_tag", MINI_LM, data.names, "Trainer", "tag", _F1),
     Job("bert_embed", MINI_LM, data.retrieval, "sentence-transformers", "embed", _MRR),
 ]
 
