@@ -34,6 +34,7 @@ _ENTRY_POINTS = {"__call__", "prepare", "forward"}
 _MUTATORS = {"append", "appendleft", "extend", "update", "clear", "setdefault", "add_", "copy_"}
 _BOOKKEEPING = {"NOP", "NOT_TAKEN", "RESUME", "PRECALL", "PUSH_NULL", "EXTENDED_ARG"}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE")
 _HEAP_TYPE = 1 << 9
 _MOST_ELEMENTS = 2**20
 
@@ -222,7 +223,7 @@ def _written_names(code: CodeType) -> Iterator[str]:
         start = each.positions and (each.positions.lineno, each.positions.col_offset)
         if each.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
             yield each.argval
-        elif each.opname == "STORE_SUBSCR" or (each.opname in _ATTRIBUTE_LOADS and each.argval in _MUTATORS):
+        elif each.opname in _ITEM_STORES or (each.opname in _ATTRIBUTE_LOADS and each.argval in _MUTATORS):
             if start in latest_name:
                 yield latest_name[start]
         elif each.opname in ("LOAD_GLOBAL", "LOAD_DEREF", *_ATTRIBUTE_LOADS):

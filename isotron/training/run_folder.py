@@ -10,11 +10,21 @@ from filelock import FileLock, Timeout
 
 from isotron.atomic import written_aside
 from isotron.configs.job import Job
+from isotron.configs.model import ModelConfig
 from isotron.configs.section import flatten
 from isotron.errors import IsotronError
 from isotron.models.identity import Identity, job_id, training_id
 from isotron.training.run_search import IDENTITY_FILE, TRAINING_ID_FILE, new_folder, training_folder, training_marker
-from isotron.training.stored_run import CONFIG_FILE, JOB_FILE, METRICS_FILE, SCORED_FILE, escaped, stored_job
+from isotron.training.stored_run import (
+    CHOSEN_FILE,
+    CONFIG_FILE,
+    JOB_FILE,
+    METRICS_FILE,
+    SCORED_FILE,
+    escaped,
+    model_dependent_values,
+    stored_job,
+)
 
 _LOGS = (CONFIG_FILE, METRICS_FILE)
 _LOCK_PATIENCE_SECONDS = 3  # The ranks of a run that was just killed need a moment to go.
@@ -60,7 +70,7 @@ class RunFolder:
         marker = self.path / JOB_FILE
         if (self.path / SCORED_FILE).exists():  # The logs of an earlier `isotron validate` move to a subfolder.
             aside = Path(tempfile.mkdtemp(prefix="scored-", dir=self.path))
-            for pattern in (*_LOGS, "events.out.*", SCORED_FILE):
+            for pattern in (*_LOGS, "events.out.*", CHOSEN_FILE, SCORED_FILE):
                 for path in list(self.path.glob(pattern)):
                     path.rename(aside / path.name)
         if not marker.exists() and not has_checkpoints:
@@ -73,7 +83,7 @@ class RunFolder:
         elif not has_checkpoints and marker.read_text() != job_id(self._job) and not self._trains_the_same():
             raise IsotronError(f"{self.path} holds a run of another config. {_ELSEWHERE}")
 
-    def write_config(self) -> None:
+    def write_config(self, resolved: ModelConfig) -> None:
         if not self.is_training and self._has_logs_of_others():
             raise IsotronError(f"{self.path} has a config.yaml or metrics.jsonl that is not Isotron's. {_ELSEWHERE}")
         with written_aside(self.path / (JOB_FILE if self.is_training else SCORED_FILE)) as draft:
@@ -81,6 +91,8 @@ class RunFolder:
         if self.is_training:
             with written_aside(self.path / TRAINING_ID_FILE) as draft:
                 draft.write_text(training_marker(self._job))
+        with written_aside(self.path / CHOSEN_FILE) as draft:
+            draft.write_text(json.dumps(model_dependent_values(resolved)))
         with written_aside(self.path / CONFIG_FILE) as draft:
             draft.write_text(yaml.safe_dump(self._stored_values(), sort_keys=False, allow_unicode=True), "utf-8")
 

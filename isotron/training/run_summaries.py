@@ -16,6 +16,7 @@ from isotron.training.stored_run import (
     METRICS_FILE,
     SCORED_FILE,
     logged_names,
+    read_chosen,
     read_metrics,
     stored_job,
 )
@@ -82,7 +83,9 @@ def _summary(folder: Path, job: Job) -> RunSummary:
         scores = [Best(row[name], row["global_step"], mode) for row in rows if isinstance(row.get(name), int | float)]
         if scores:
             best[name] = scores[-1] if mode == "last" else (min if mode == "min" else max)(scores, key=_value)
-    return RunSummary(folder, max((row["global_step"] for row in rows), default=None), _settings(job), best)
+    return RunSummary(
+        folder, max((row["global_step"] for row in rows), default=None), _settings(job, read_chosen(folder)), best
+    )
 
 
 def _value(best: Best) -> float:
@@ -103,7 +106,7 @@ def _modes(job: Job, rows: Sequence[dict[str, Any]]) -> dict[str, str]:
     return modes | {manager.checkpoint_callback_params.monitor: manager.checkpoint_callback_params.mode}
 
 
-def _settings(job: Job) -> dict[str, Any]:
+def _settings(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
     """With the defaults filled in, so that it makes no difference whether a config spells one out."""
     model = asdict(job.model)
     left_to_model = model.pop("left_to_model")
@@ -111,5 +114,5 @@ def _settings(job: Job) -> dict[str, Any]:
     manager = {key: value for key, value in asdict(job.exp_manager).items() if key not in _NOT_COMPARED}
     groups = {"model": model, "trainer": asdict(job.trainer), "exp_manager": manager}
     settings = flatten({"recipe": job.recipe, "split": job.split, **groups})
-    placeholders = {f"model.{group}{key}" for key in left_to_model for group in ("", "optim.", "data.")}
-    return {key: None if key in placeholders else value for key, value in settings.items()}
+    left = {f"model.{group}{key}": chosen.get(key) for key in left_to_model for group in ("", "optim.", "data.")}
+    return {key: left.get(key, value) for key, value in settings.items()}

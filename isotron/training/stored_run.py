@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from isotron.configs.job import Job, parse_job
+from isotron.configs.model import ModelConfig
 from isotron.errors import IsotronError
 
 DEFAULT_ROOT = "isotron_experiments"
@@ -18,6 +19,20 @@ JOB_FILE = ".job"
 """It marks the folder of a training run."""
 SCORED_FILE = ".scored"
 """It marks the folder of an `isotron validate`."""
+CHOSEN_FILE = ".chosen"
+"""The values of the keys that the config leaves to the model, such as the learning rate."""
+
+
+def model_dependent_values(config: ModelConfig) -> dict[str, Any]:
+    """Give the keys that may be left to the model, by their names in `left_to_model`."""
+    values = {"hidden_dropout": config.hidden_dropout, "attention_dropout": config.attention_dropout}
+    return values | {"lr": config.optim.lr, "seq_length": getattr(config.data, "seq_length", None)}
+
+
+def read_chosen(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / CHOSEN_FILE).read_bytes()))
+    return {}
 
 
 def stored_job(folder: Path) -> Job | None:
