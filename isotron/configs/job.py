@@ -76,8 +76,6 @@ class Job(RunConfig):
     model: ModelConfig
     values: dict[str, Any]
     """The resolved config, as the user would write it."""
-    given_model_values: Any = None
-    """The keys under `model` as they were handed in, before any migration."""
     note: str | None = None
     """On the keys of NeMo's that were left out of it."""
     sweep: Sweep | None = None
@@ -93,8 +91,7 @@ def parse_model_alone(values: Mapping[str, Any], recipe: str) -> ModelConfig:
 
 
 def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
-    given = plain(config)
-    values = migrate(given)
+    values = migrate(plain(config))
     name = values.get("recipe") or recipe_of(values)
     if not isinstance(name, str) or name not in RECIPES:
         raise IsotronError(
@@ -115,7 +112,7 @@ def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
     for split, predicting in prediction_configs(model.data).items():
         unused += predicting.idle_keys(f"model.data.{split}_ds")
     note = f"These NeMo keys have no effect on the result: {', '.join(unused)}." if unused else None
-    return Job(**vars(run), model=model, values=values, given_model_values=given.get("model"), note=note)
+    return Job(**vars(run), model=model, values=values, note=note)
 
 
 def _metric_problems(manager: ExperimentConfig, model: ModelConfig) -> Iterator[str]:

@@ -14,6 +14,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from isotron.configs.job import RECIPES, Job, parse_model_alone
+from isotron.configs.migration import migrate
 from isotron.configs.model import ModelConfig
 from isotron.configs.section import plain
 from isotron.data.batching.global_batch import GlobalBatch
@@ -286,12 +287,14 @@ class MegatronModel(LightningModule):
         if trainer is not None and isinstance(trainer.strategy, MegatronStrategy):
             job = trainer.strategy.job
             is_same_kind = RECIPES[job.recipe].schema.architecture is spec_class.architecture_class
+            if is_same_kind:  # The keys may come from a config that the job has migrated.
+                values = migrate({"config_version": job.config_version, "recipe": job.recipe, "model": values})["model"]
+            job_values = job.values.get("model") or {}
+            if is_same_kind and values == job_values:
+                return job.model
             path = values.get("restore_from_path")
-            for job_values in (job.values.get("model") or {}, job.given_model_values or {}) if is_same_kind else ():
-                if values == job_values:
-                    return job.model
-                if path and isinstance(path, str) and values == job_values | {"restore_from_path": path}:
-                    return replace(job.model, restore_from_path=path)  # As `restore_from` calls it.
+            if is_same_kind and path and isinstance(path, str) and values == job_values | {"restore_from_path": path}:
+                return replace(job.model, restore_from_path=path)  # As `restore_from` calls it.
         return parse_model_alone(values, spec_class.recipe_for(values))
 
     def _plan_steps(self, offset: DataOffset) -> None:

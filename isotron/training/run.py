@@ -36,6 +36,7 @@ from isotron.training.loggers.trackers import check_trackers, open_trackers
 from isotron.training.resuming import allowed_changes, claim, prepare_data, resume
 from isotron.training.run_folder import RunFolder
 from isotron.training.run_search import similar_runs, training_folder
+from isotron.training.stored_run import model_dependent_values
 
 logger = logging.getLogger("isotron")
 
@@ -231,7 +232,7 @@ class Run(Callback):
         trackers = open_trackers(self._job.exp_manager, self.folder.path, goes_on)
         self._loggers += trackers
         trainer.loggers = [*trainer.loggers, *trackers]
-        log_settings(trainer.loggers, self._job)
+        log_settings(trainer.loggers, self._job, model_dependent_values(runtime_of(trainer.lightning_module).config))
 
     def _may_have_lost_its_best(self) -> bool:
         """The model that is there is then better than any that the checkpoints could give."""

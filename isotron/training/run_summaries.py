@@ -109,10 +109,8 @@ def _modes(job: Job, rows: Sequence[dict[str, Any]]) -> dict[str, str]:
 def _settings(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
     """With the defaults filled in, so that it makes no difference whether a config spells one out."""
     model = asdict(job.model)
-    left_to_model = model.pop("left_to_model")
+    del model["left_to_model"]  # Those keys hold placeholders, and `chosen` has their values.
     model |= model.pop("architecture") | model.pop("options")
     manager = {key: value for key, value in asdict(job.exp_manager).items() if key not in _NOT_COMPARED}
     groups = {"model": model, "trainer": asdict(job.trainer), "exp_manager": manager}
-    settings = flatten({"recipe": job.recipe, "split": job.split, **groups})
-    left = {f"model.{group}{key}": chosen.get(key) for key in left_to_model for group in ("", "optim.", "data.")}
-    return {key: left.get(key, value) for key, value in settings.items()}
+    return flatten({"recipe": job.recipe, "split": job.split, **groups}) | chosen

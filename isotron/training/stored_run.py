@@ -8,8 +8,10 @@ from typing import Any
 
 import yaml
 
+from isotron.configs.data import CorpusData
 from isotron.configs.job import Job, parse_job
 from isotron.configs.model import ModelConfig
+from isotron.configs.section import flatten
 from isotron.errors import IsotronError
 
 DEFAULT_ROOT = "isotron_experiments"
@@ -24,9 +26,10 @@ CHOSEN_FILE = ".chosen"
 
 
 def model_dependent_values(config: ModelConfig) -> dict[str, Any]:
-    """Give the keys that may be left to the model, by their names in `left_to_model`."""
+    """Give the values of the keys that may be left to the model."""
     values = {"hidden_dropout": config.hidden_dropout, "attention_dropout": config.attention_dropout}
-    return values | {"lr": config.optim.lr, "seq_length": getattr(config.data, "seq_length", None)}
+    window = {"data.seq_length": config.data.seq_length} if isinstance(config.data, CorpusData) else {}
+    return flatten({**values, **window, "optim.lr": config.optim.lr}, "model")
 
 
 def read_chosen(folder: Path) -> dict[str, Any]:

@@ -11,9 +11,12 @@ from isotron.configs.section import flatten
 from isotron.errors import IsotronError
 
 
-def log_settings(loggers: Iterable[Logger], job: Job) -> None:
-    """Under their dotted keys. The trackers' own arguments are left out, because they may hold a password."""
-    settings = {key: value for key, value in flatten(job.values).items() if "_logger_kwargs" not in key}
+def log_settings(loggers: Iterable[Logger], job: Job, chosen: dict[str, Any]) -> None:
+    """Log the settings under their dotted keys, with the `chosen` values of those that were left to the model.
+
+    The trackers' own arguments are left out, because they may hold a password.
+    """
+    settings = {key: value for key, value in flatten(job.values).items() if "_logger_kwargs" not in key} | chosen
     for logger in loggers:
         try:
             logger.log_hyperparams(_new_to_mlflow(logger, settings) if isinstance(logger, MLFlowLogger) else settings)
