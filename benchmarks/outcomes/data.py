@@ -94,12 +94,13 @@ def names(folder: Path) -> Split:
 
 
 def retrieval(folder: Path) -> Split:
-    """The first half of each of GSM8K's questions, and its answer."""
-    rows = []
-    for row in read_jsonl(folder / "gsm8k_test.jsonl"):
-        words = row["question"].split()
-        rows.append({"anchor": " ".join(words[: len(words) // 2]), "positive": row["answer"]})
-    return _drawn(rows, 256, 600)
+    """GSM8K's questions, and the sums that their answers work out."""
+    rows = [
+        {"anchor": row["question"], "positive": ", ".join(sums)}
+        for row in read_jsonl(folder / "gsm8k_test.jsonl")
+        if (sums := re.findall("<<(.*?)>>", row["answer"]))
+    ]
+    return _drawn(rows, 256, 400)
 
 
 def read_jsonl(path: Path | str) -> Rows:
