@@ -104,8 +104,14 @@ class LoraTuning(Section):
         values["trainable_tokens"] = tuple(sorted(ids))
         return LoraConfig(**values)
 
+    def filled_for(self, architecture: Architecture) -> LoraConfig:
+        """Fill in the defaults for new adapters. Experts cannot have `adapter_dropout`, so they are then left out."""
+        if self.target_modules is None and self.adapter_dropout and architecture.has_experts:
+            return replace(self.filled(), target_modules=("attention",))
+        return self.filled()
+
     def fit_problems(self, architecture: Architecture) -> Iterator[str]:
-        return self.filled().fit_problems(architecture)
+        return self.filled_for(architecture).fit_problems(architecture)
 
 
 NEMO_TUNING = LoraTuning(adapter_dim=32, target_modules=("attention_qkv",), trainable_tokens=())

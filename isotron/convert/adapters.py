@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isotron.configs.architecture import Architecture
 from isotron.configs.peft import LoraConfig, target_of
-from isotron.convert.lazy import Box, LazyTensor, stacked_columns, stacked_rows
+from isotron.convert.lazy import Box, LazyTensor, Piece, assembled
 from isotron.errors import IsotronError
 
 
@@ -74,11 +74,8 @@ def as_lora(adapters: Mapping[str, Adapter], architecture: Architecture) -> tupl
     scale = next(iter(adapters.values())).scale
     tensors = {}
     for module, adapter in adapters.items():
-        spare = rank - adapter.rank
-        more_rows = LazyTensor.filled([spare, adapter.a.shape[1]], 0)
-        more_columns = LazyTensor.filled([adapter.b.shape[0], spare], 0)
-        tensors[f"{module}.lora_a"] = stacked_rows([adapter.a, more_rows])
-        tensors[f"{module}.lora_b"] = stacked_columns([adapter.b_for(scale), more_columns])
+        tensors[f"{module}.lora_a"] = _padded(adapter.a, -2, rank)
+        tensors[f"{module}.lora_b"] = _padded(adapter.b_for(scale), -1, rank)
 
     layers = sorted({int(module.split(".")[2]) + 1 for module in adapters})
     depth = max(stack.num_layers for stack in architecture.stacks().values())
@@ -89,3 +86,11 @@ def as_lora(adapters: Mapping[str, Adapter], architecture: Architecture) -> tupl
         layer_selection=None if len(layers) == depth else tuple(layers),
     )
     return config, tensors
+
+
+def _padded(tensor: LazyTensor, dim: int, size: int) -> LazyTensor:
+    """Append zeros along `dim`, up to `size`."""
+    shape, spare = list(tensor.shape), list(tensor.shape)
+    start = [0] * len(shape)
+    shape[dim], spare[dim], start[dim] = size, size - tensor.shape[dim], tensor.shape[dim]
+    return assembled(shape, [Piece((0,) * len(shape), tensor), Piece(tuple(start), LazyTensor.filled(spare, 0))])

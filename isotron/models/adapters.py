@@ -75,11 +75,11 @@ def with_tuning(config: ModelConfig, **changes: Any) -> ModelConfig:
     return replace(config, peft=replace(config.peft, lora_tuning=replace(config.peft.lora_tuning, **changes)))
 
 
-def with_shape(config: ModelConfig, adapters: Source[Any] | None) -> ModelConfig:
+def with_shape(config: ModelConfig, architecture: Architecture, adapters: Source[Any] | None) -> ModelConfig:
     """Fill in the keys of the adapters' shape that are null, from the restored adapters or else by default."""
     given = config.peft.lora_tuning
     if adapters is None:
-        lora = given.filled()
+        lora = given.filled_for(architecture)
         return with_tuning(config, adapter_dim=lora.adapter_dim, target_modules=lora.target_modules)
     saved = adapters.lora
     assert saved is not None

@@ -212,7 +212,7 @@ class ModelSpec(Generic[A]):
             raise IsotronError(
                 f"model.peft.lora_tuning.trainable_tokens has the id {highest}, but the model has {size} tokens."
             )
-        return with_shape(config, self.adapters)
+        return with_shape(config, self.architecture, self.adapters)
 
     @cached_property
     def network_config(self) -> ModelConfig:

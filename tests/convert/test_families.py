@@ -247,26 +247,37 @@ def in_peft(folder):
     return their_logits(reference.load(folder, peft.AutoPeftModelForCausalLM))
 
 
-@pytest.mark.parametrize("name", ["phi3", "gemma2", "nemotron", "mixtral", "qwen2_moe"])
+@pytest.mark.parametrize("name", ["phi3", "gemma2", "nemotron", *families.WITH_EXPERTS])
 def test_adapters_go_to_peft_and_come_from_it(saved, name):
-    has_experts = name in families.WITH_EXPERTS
-    targets = tuning(target_modules="[attention]" if has_experts else "[all]")
-    ours = save_ours("gpt_sft", f"model.restore_from_path={saved(name)}", *targets)
+    ours = save_ours("gpt_sft", f"model.restore_from_path={saved(name)}", *tuning(target_modules="null"))
     main(["export", "ours", "out", "--format", "peft"])
     assert not Path("out/base").exists()
     reference.assert_close(ours(IDS), in_peft("out"))
 
-    adapted_by_peft(saved(name), target_modules=["q_proj", "v_proj"] if has_experts else "all-linear")
+    adapted_by_peft(saved(name), target_modules="all-linear")
     reference.assert_close(MegatronGPTModel.restore_from("theirs")(IDS), in_peft("theirs"))
 
 
-def test_adapters_on_experts_neither_go_to_peft_nor_come_from_it(saved):
-    save_ours("gpt_sft", f"model.restore_from_path={saved('mixtral')}", *tuning(target_modules="[mlp]"))
-    with pytest.raises(SystemExit, match="has adapters on its experts"):
-        main(["export", "ours", "out", "--format", "peft"])
-    assert not Path("out").exists()
+@pytest.mark.parametrize(("targets", "layers"), [("[mlp_fc1]", "null"), ("[mlp_fc2]", "null"), ("[mlp]", "[2]")])
+def test_adapters_on_some_experts_go_to_peft_and_come_back_to_be_trained(saved, targets, layers):
+    shape = tuning(target_modules=targets, layer_selection=layers)
+    ours = save_ours("gpt_sft", f"model.restore_from_path={saved('mixtral')}", *shape)
+    main(["export", "ours", "out", "--format", "peft"])
+    reference.assert_close(ours(IDS), in_peft("out"))
+    reference.assert_close(ours(IDS), bare_model("gpt_sft", "model.peft.restore_from_path=out").eval()(IDS))
 
-    adapted_by_peft(saved("mixtral"), target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])
+
+@pytest.mark.parametrize("is_restored", [True, False])
+def test_adapter_dropout_keeps_the_default_targets_off_the_experts(saved, is_restored):
+    base = f"model.restore_from_path={saved('mixtral')}" if is_restored else "model.num_moe_experts=2"
+    model = bare_model("gpt_sft", base, "model.peft.peft_scheme=lora", "model.peft.lora_tuning.adapter_dropout=0.1")
+    adapted = [name for name, _ in model._runtime.engine.chunks.named_parameters() if name.endswith("lora_a")]
+    assert adapted
+    assert all(".self_attention." in name for name in adapted)
+
+
+def test_other_parameters_and_single_experts_do_not_come_from_peft(saved):
+    adapted_by_peft(saved("mixtral"), target_modules=["q_proj"], target_parameters=["v_proj.weight"])
     with pytest.raises(IsotronError, match=r"(?s)merge_and_unload.*target_parameters is"):
         MegatronGPTModel.restore_from("theirs")
 

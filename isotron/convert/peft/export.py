@@ -18,14 +18,13 @@ from isotron.convert.hf.sentence_transformers import write_modules
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.hf.tables import TensorRule
 from isotron.convert.lazy import LazyTensor
-from isotron.convert.peft import encoders
+from isotron.convert.peft import encoders, experts
 from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX
 from isotron.convert.peft.token_rows import ROWS_SUFFIX
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE
 from isotron.convert.stored import Source, has_vocabulary_rows
 from isotron.convert.tensors import write_file
 from isotron.data.text.tokenizer import HUB_SCHEME
-from isotron.errors import IsotronError
 
 _TASK_TYPES = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM"}
 _TRAINED_WHOLE = ("reward_head.", "projector.")
@@ -43,7 +42,7 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: torch.
         and base.config.pad_token_id not in (None, model.tokenizer_backend().pad_token_id)
     ):
         base = None  # transformers would skip that base's padding token, such as the EOS that the reward is read at.
-    adapters, modules, is_transposed = _adapters(source, model)
+    adapters, targets = _adapters(source, model)
     rows = _token_rows(source, model, lora.trainable_tokens)
     if model.kind == "t5" and len(rows) > 1:
         # transformers calls every T5 tied, so peft would put the embeddings' rows into an untied output layer too.
@@ -63,9 +62,8 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: torch.
         "r": lora.adapter_dim,
         "lora_alpha": lora.alpha or lora.adapter_dim,
         "lora_dropout": lora.adapter_dropout,
-        "target_modules": modules,
+        **targets,
         "modules_to_save": sorted(set(map(_outer_module, whole))) or None,
-        "fan_in_fan_out": is_transposed,
         "bias": "none",
         "init_lora_weights": True,
         "inference_mode": True,
@@ -114,8 +112,8 @@ def _usable_base(source: Source[Any]) -> HuggingFaceSource[Any] | None:
     return base if has_same_weights and has_same_tower else None
 
 
-def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTensor], list[str], bool]:
-    """Their tensors, peft's `target_modules`, and whether the weights under them are stored transposed.
+def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
+    """Give the adapters' tensors, and the keys of peft's config that say what they are on.
 
     Projections that share one adapter here each get its A, and their own rows of its B.
     """
@@ -125,6 +123,7 @@ def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTenso
     tensors = {}
     adapted = set()
     others = set()
+    parameters = []
     is_transposed = False
     for name, rule in translation.rules.items():
         ours = name.removesuffix(".weight")
@@ -133,10 +132,11 @@ def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTenso
             others |= set(modules) if name.endswith(".weight") else set()
             continue
         if rule.experts:
-            raise IsotronError(
-                f"{source.name} has adapters on its experts, which Isotron does not write in peft's format. "
-                "Leave out --format to merge them, or train with target_modules=[attention]."
-            )
+            module = experts.experts_module(modules[0])
+            tensors |= experts.as_in_peft(ours, module, own)
+            parameters.append(f"{module}.{experts.PARAMETERS[ours.rpartition('.')[2]]}")
+            others |= set(modules)  # peft takes their short names for adapters of twice the rank.
+            continue
         adapted |= set(modules)
         is_transposed = rule.transposed
         for module, b in zip(modules, replace(rule, transposed=False).split(own[f"{ours}.lora_b"]), strict=True):
@@ -145,7 +145,8 @@ def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTenso
     # Inference servers expect short names. In NeVA those would also match the tower's layers.
     short = {each.rpartition(".")[2] for each in adapted}
     is_exact = not is_neva and short.isdisjoint(each.rpartition(".")[2] for each in others)
-    return tensors, sorted(short if is_exact else adapted), is_transposed
+    targets = {"target_modules": sorted(short if is_exact else adapted), "fan_in_fan_out": is_transposed}
+    return tensors, targets | ({"target_parameters": parameters} if parameters else {})
 
 
 def _token_rows(source: Source[Any], model: Exported, ids: Sequence[int]) -> dict[str, LazyTensor]:

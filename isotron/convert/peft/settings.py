@@ -19,11 +19,13 @@ _UNDERSTOOD = {
     *("peft_type", "task_type", "base_model_name_or_path", "revision", "lora_alpha", "alpha_pattern", "use_rslora"),
     # The stored tensors say what these did.
     *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("modules_to_save", "bias", "fan_in_fan_out", "trainable_token_indices"),
+    *("modules_to_save", "bias", "fan_in_fan_out", "trainable_token_indices", "target_parameters"),
     # These matter only in training, or only beside another setting.
     *("auto_mapping", "peft_version", "inference_mode", "lora_dropout", "megatron_core", "qalora_group_size"),
     *("init_lora_weights", "eva_config", "runtime_config", "ensure_weight_tying"),
 }
+_PARAMETERS = re.compile(r"(.*\.)?(gate_up_proj|down_proj|gate\.weight)")
+"""The `target_parameters` that are understood: the experts' and their router's."""
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -44,6 +46,9 @@ class PeftSettings:
         ]
         if (start := values.get("init_lora_weights", True)) not in _STARTS_THAT_KEEP_THE_BASE:
             problems.append(f"init_lora_weights is {start!r}, which changes the base model too.")
+        parameters = values.get("target_parameters") or []
+        if not isinstance(parameters, list) or not all(_PARAMETERS.fullmatch(str(each)) for each in parameters):
+            problems.append(f"target_parameters is {parameters!r}, but may name only experts and their routers.")
         patterns = values.get("alpha_pattern") or {}
         alphas = [values.get("lora_alpha"), *(patterns.values() if isinstance(patterns, dict) else [None])]
         if not all(isinstance(alpha, int | float) and alpha > 0 for alpha in alphas):
@@ -51,8 +56,11 @@ class PeftSettings:
         raise_problems(f"{path} cannot be honoured. Merge the adapters with peft's merge_and_unload", problems)
         return cls(values)
 
+    def targets_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{each}") for each in self.values.get("target_parameters") or ())
+
     def scale(self, module: str, rank: int) -> float:
-        """Of the module with that name in transformers."""
+        """Compute the scale of the module, or the targeted parameter, with that name in transformers."""
         patterns = self.values.get("alpha_pattern") or {}
         try:
             own = [alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)]

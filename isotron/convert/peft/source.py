@@ -18,7 +18,7 @@ from isotron.convert.hf.tables import TensorRule
 from isotron.convert.lazy import LazyTensor, stacked_columns, stacked_rows
 from isotron.convert.neighbours import locate_neighbour
 from isotron.convert.notices import warn_once
-from isotron.convert.peft import encoders
+from isotron.convert.peft import encoders, experts
 from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, PeftSettings
 from isotron.convert.peft.token_rows import ROWS_SUFFIX, TrainedRows, as_updates, read_rows
 from isotron.convert.saved_model import WHOLE, Description
@@ -31,6 +31,7 @@ from isotron.hashing import file_digest
 _EMBEDDINGS = "embedding.word_embeddings.weight"
 _OUTPUT_LAYER = "output_layer.weight"
 _MATRIX = re.compile(r"(?P<module>.*)\.(lora_A\.weight|(?P<of_embeddings>lora_embedding_A))")
+_ON_SINGLE_EXPERTS = re.compile(r"\.experts\.(?!(base_layer\.)?lora_[AB]\.weight)")
 
 
 class PeftSource(Source[A]):
@@ -128,9 +129,9 @@ class PeftSource(Source[A]):
                 "load them with peft and call save_pretrained to convert them."
             )
         stored = open_tensors(path)
-        if on_experts := sorted(key for key in stored if ".experts." in key):
+        if on_experts := sorted(filter(_ON_SINGLE_EXPERTS.search, stored)):
             raise IsotronError(
-                f"{self.name} changes experts, which Isotron does not read in peft's format: {first_few(on_experts)}. "
+                f"{self.name} changes experts, but not through target_parameters: {first_few(on_experts)}. "
                 "Merge the adapters with peft's merge_and_unload."
             )
         left = dict(stored)
@@ -144,12 +145,30 @@ class PeftSource(Source[A]):
                 a, b = stored[key], stored[other]
                 del left[key], left[other]
                 module = matrix["module"].removeprefix(PREFIX)
-                scale = self._settings.scale(module, a.shape[0])
+                if wrapper := experts.EXPERTS_MODULE.fullmatch(module):
+                    self._read_expert_adapters(wrapper["module"], bool(wrapper["is_inner"]), a, b)
+                    continue
+                is_on_parameter = self._settings.targets_parameter(f"{module}.weight")
+                scale = self._settings.scale(f"{module}.weight" if is_on_parameter else module, a.shape[0])
                 adapter = Adapter(b.t(), a.t(), scale) if matrix["of_embeddings"] else Adapter(a, b, scale)
                 self._adapters[self._base.family.renamed(f"{module}.weight")] = adapter
         for key, tensor in left.items():
             unwrapped = re.sub(r"(\.token_adapter)?\.base_layer\.", ".", key.removeprefix(PREFIX))
             self._saved_whole[self._base.family.renamed(unwrapped)] = tensor
+
+    def _read_expert_adapters(self, module: str, is_inner: bool, a: LazyTensor, b: LazyTensor) -> None:
+        """Keep the adapters of a stack of experts under the name of the first expert's first projection."""
+        parameters = [f"{module}.{name}" for name in experts.PARAMETERS.values()]
+        targeted = list(filter(self._settings.targets_parameter, parameters))
+        count = getattr(self._base.architecture, "num_moe_experts", None)
+        if not count or len(targeted) < 1 + is_inner or a.shape[0] % count or a.shape[0] != b.shape[-1]:
+            raise IsotronError(
+                f"The adapters of {self.name} on {module} do not fit its target_parameters and its base."
+            )
+        parameter = targeted[0 if is_inner else -1]
+        a, b = experts.as_stacks(a, b, count)
+        first, *_ = self._base.family.as_in_rules({parameter: b})
+        self._adapters[first] = Adapter(a, b, self._settings.scale(parameter, a.shape[1]))
 
     def _token_updates(self, architecture: Any) -> tuple[tuple[int, ...], dict[str, LazyTensor]]:
         """Give the ids of the trained token rows, and what they add to the embeddings and to the output layer."""
@@ -186,7 +205,10 @@ class PeftSource(Source[A]):
                 continue
             unused -= set(rule.sources)
             module = name.removesuffix(".weight")
-            if target_of(module) and self._saved_whole.keys().isdisjoint(rule.sources):
+            if rule.experts:
+                adapters[module] = self._adapters[rule.sources[0]]
+                adapters[module].require_fit(self._base.own_tensors[name].shape, name)
+            elif target_of(module) and self._saved_whole.keys().isdisjoint(rule.sources):
                 adapters[module] = self._fused(name, rule)
             else:
                 replaced[name] = rule.combine([self._changed(name, rule, source) for source in rule.sources])
