@@ -14,7 +14,7 @@ from isotron.configs.peft import LoraConfig, LoraTuning
 from isotron.configs.vision import NevaOptions
 from isotron.convert.saved_model import WHOLE
 from isotron.convert.source import Source, open_source
-from isotron.data.text.tokenizer import Tokenizer
+from isotron.data.text.tokenizer import Tokenizer, stop_ids
 from isotron.engine.parallel.shards import WORD_EMBEDDINGS
 from isotron.errors import IsotronError, did_you_mean, raise_problems
 from isotron.models.unlearnt_tokens import unlearnt_tokens
@@ -134,7 +134,9 @@ def default_token_ids(
 ) -> tuple[int, ...]:
     """Choose the tokenizer's added tokens, special or not, that the base never learnt."""
     backend = tokenizer.backend
-    unused = {backend.pad_token_id} - {tokenizer.eos_id} | set(() if uses_sentinels else tokenizer.sentinel_ids)
+    unused = set(() if uses_sentinels else tokenizer.sentinel_ids)
+    if backend.pad_token is not None and _only_pads(tokenizer):
+        unused.add(backend.pad_token_id)
     candidates = {*backend.added_tokens_decoder, *backend.all_special_ids} - unused
     width = next(iter(architecture.stacks().values())).hidden_size
     shape = torch.Size([architecture.vocab_size, width])
@@ -143,3 +145,9 @@ def default_token_ids(
     if architecture.predicts_tokens and base.has_tensor(_OUTPUT_LAYER):
         matrices.append(weights(_OUTPUT_LAYER, shape))
     return unlearnt_tokens((each for each in candidates if each < matrices[0].shape[0]), matrices)
+
+
+def _only_pads(tokenizer: Tokenizer) -> bool:
+    """Tell whether the padding token has no other use. Many tokenizers pad with EOS or with a chat's end marker."""
+    backend = tokenizer.backend
+    return backend.pad_token_id not in stop_ids(tokenizer) and backend.pad_token not in str(backend.chat_template or "")

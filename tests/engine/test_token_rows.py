@@ -244,3 +244,15 @@ def test_each_kind_of_unlearnt_row_is_found_across_blocks(monkeypatch):
     assert unlearnt_tokens(candidates, [lazy]) == (3, 80, 150, 151, 490, 499)
     assert unlearnt_tokens([80, 490], [lazy]) == (80, 490)
     assert unlearnt_tokens([], [replace(lazy, read=None)]) == ()
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [("{% for turn in messages %}<open>{{ turn.content }}<close>{% endfor %}", UNLEARNT), (None, (258, 260))],
+)
+def test_the_padding_token_is_trained_if_it_also_marks_turns(template, expected):
+    job = save_base("tied", Path("base").resolve())
+    tokenizer = transformers.AutoTokenizer.from_pretrained("base", pad_token="<close>")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained("base")
+    assert bare_model("gpt_sft", *job)._spec.network_config.peft.lora.trainable_tokens == expected
