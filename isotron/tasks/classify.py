@@ -30,7 +30,15 @@ from isotron.data.records.labels import (
 from isotron.data.records.notes import Note
 from isotron.data.records.record import BadRecordError, Record, plain_name
 from isotron.data.records.reranking import JudgedPair, judged_pairs
-from isotron.data.records.texts import TextEncoder, field_among, is_supervised, paired_fields, text_piece
+from isotron.data.records.texts import (
+    PARTNER_FIELDS,
+    TextEncoder,
+    field_among,
+    is_supervised,
+    paired_fields,
+    text_piece,
+)
+from isotron.data.records.verdicts import yes_as_one
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
 from isotron.engine.nn.output_layer import Scores
@@ -43,17 +51,9 @@ MANY_LABELS: ProblemType = "multi_label_classification"
 REGRESSION: ProblemType = "regression"
 
 _SECOND_TEXTS = ("passage", "document", "doc", "answer", "response", "context", "text")
-_PARTNERS = {
-    "sentence1": "sentence2",
-    "premise": "hypothesis",
-    "question1": "question2",
-    "text1": "text2",
-    "sentence_a": "sentence_b",
-}
-"""These never stand alone."""
 _TEXT_FIELDS = [
     ("text", "text_pair"),
-    *_PARTNERS.items(),
+    *PARTNER_FIELDS.items(),
     ("question", "sentence"),
     *((first, second) for first in ("question", "query") for second in _SECOND_TEXTS),
     *(("sentence", "text_pair"), ("text_a", "text_b"), ("claim", "evidence")),
@@ -89,7 +89,7 @@ def _read_label(record: Record, key: str | None) -> tuple[str, Label]:
     label = as_label(record.require(name, "bert_classify"), f"the field {name!r}")
     if isinstance(label, list) and len(label) > 2:
         # A list of no and yes has a value for each output, and does not name the labels that apply.
-        label = [str(each.number) if _is_yes_or_no(each) else each for each in label]
+        label = [str(yes_as_one(each.number)) if _is_yes_or_no(each) else each for each in label]
     return name, label
 
 
@@ -120,7 +120,7 @@ class ClassEncoder(TextEncoder):
     def sequences(self, record: Record) -> list[list[Piece]]:
         is_made_here = isinstance(record, JudgedPair)
         first, second = ("text", "text_pair") if is_made_here else paired_fields(record, self.data, self._text_fields)
-        names = filter(None, [first, second or _PARTNERS.get(first)])
+        names = filter(None, [first, second or PARTNER_FIELDS.get(first)])
         return [[text_piece(record.require(name, "bert_classify"), f"the field {name!r}") for name in names]]
 
     def unused_note(self, key: str, num_texts: int) -> Note:
@@ -150,8 +150,9 @@ class ClassEncoder(TextEncoder):
         is_regression = self._problem_type == REGRESSION
         if given and isinstance(given[0], ClassName) and not is_regression:
             if size == len(names) == 1 and _is_yes_or_no(given[0]):
-                is_named = folded(self.head.labels[0]) in map(folded, given[0].number.names)
-                return [float(folded(given[0]) == folded(self.head.labels[0]) if is_named else given[0].number)]
+                own = folded(self.head.labels[0])
+                is_named = own in map(folded, given[0].number.names)
+                return [float(folded(given[0]) == own if is_named else yes_as_one(given[0].number))]
             numbers = []
         else:
             numbers = as_floats(given) or [float(each.number) for each in given if isinstance(each, ClassName)]

@@ -13,9 +13,9 @@ from isotron.configs.data import SPLITS, Split
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.context import DataContext
-from isotron.data.records.labels import Label, are_placeholders, folded
+from isotron.data.records.labels import USUAL_MARKS, Label, are_placeholders, folded
 from isotron.data.records.record import Record
-from isotron.data.records.seen_labels import USUAL_MARKS, SeenLabels, scan_labels
+from isotron.data.records.seen_labels import SeenLabels, scan_labels
 from isotron.data.samples import Mixture
 from isotron.engine.head_outputs import evaluate_with_outputs
 from isotron.engine.loss_accumulator import TermTotals

@@ -15,9 +15,8 @@ from isotron.configs.data import Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.records.encoding import Encoded
-from isotron.data.records.labels import Label, LabelIndex, as_label, folded, is_whole_number
+from isotron.data.records.labels import USUAL_MARKS, Label, LabelIndex, as_label, folded, is_whole_number
 from isotron.data.records.record import BadRecordError, Record, as_list, as_text
-from isotron.data.records.seen_labels import USUAL_MARKS
 from isotron.data.records.texts import TextEncoder, field_among, is_supervised
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece

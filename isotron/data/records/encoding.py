@@ -18,8 +18,9 @@ from isotron.data.records import notes
 from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.notes import Note
 from isotron.data.records.readers.text import MAX_RECORD_CHARACTERS, TOO_LARGE
-from isotron.data.records.record import BadRecordError, BadRecords, Record, as_numbers
+from isotron.data.records.record import BadRecordError, BadRecords, ClassNumber, Record, as_numbers
 from isotron.data.records.unused import review_unused
+from isotron.data.records.verdicts import yes_as_one
 from isotron.data.samples import IMAGE_TOKEN, Sample, next_token_sample
 from isotron.data.text.piece import Piece
 from isotron.data.text.piece_tokenizer import TOKENIZED_AT_ONCE, PieceTokenizer
@@ -168,7 +169,7 @@ class Encoder(ABC):
             record.get(self.objective_field(record, name))
         if is_switched_off(record):
             record.notes.add(notes.MARKED_OFF)
-            sequences = [[piece._replace(supervised=False, spans=()) for piece in pieces] for pieces in sequences]
+            sequences = without_loss(sequences)
         text = "".join(piece.text for pieces in sequences for piece in pieces)
         review_unused(record, self.special_tokens.plain(text), self.are_fields_chosen)
         guarded = (self.special_tokens.guarded_pieces(pieces, record.notes, bool(self._bos)) for pieces in sequences)
@@ -189,6 +190,8 @@ class Encoder(ABC):
         for name in self.context.binary_fields:
             if numbers[name] not in (0, 1):
                 raise BadRecordError(f"the field {name!r} is {values[name]}, but should be true or false.")
+            if isinstance(values[name], ClassNumber):
+                numbers[name] = float(yes_as_one(values[name]))
         return numbers
 
     def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
@@ -267,6 +270,10 @@ class Encoder(ABC):
             pieces[i] = pieces[i].only(kept)
             excess -= cut
         return pieces
+
+
+def without_loss(sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
+    return [[piece._replace(supervised=False, spans=()) for piece in pieces] for pieces in sequences]
 
 
 def _is_branch(pieces: Sequence[Piece]) -> bool:

@@ -18,7 +18,7 @@ from isotron.data.records.messages import (
     system_of,
     turns_of,
 )
-from isotron.data.records.record import BadRecordError, Record, as_text, given_keys, plain_name
+from isotron.data.records.record import BadRecordError, Record, as_list, as_text, given_keys, plain_name
 from isotron.data.text.chat.conversation import Conversation, Turn, unsupervised
 from isotron.data.text.piece import Piece
 from isotron.data.text.template import Template
@@ -150,7 +150,7 @@ class RecordFormats:
         template = self.alpaca[next(filter(record.has, ("input", "context")), None)]
         opening, *rest = template.fill(record, label=answer)
         if system := system_of(record):
-            opening = Piece(system + INSTRUCTION)
+            opening = Piece(system + INSTRUCTION, is_input=True)
         earlier = []
         for turn in history_of(record):
             has_parts = (
@@ -219,7 +219,7 @@ def with_last_answer_only(formatted: Formatted) -> Formatted:
 
 def _segments(record: Record) -> list[Piece]:
     """axolotl's form without a template: texts, each with a label that says whether to train on it."""
-    segments = record.get("segments")
+    segments = as_list(record.get("segments"), "the field 'segments'")
     if not isinstance(segments, list) or not all(isinstance(each, Mapping) for each in segments):
         raise BadRecordError("the field 'segments' should be a list of objects, each with a text and a label.")
     pieces = []

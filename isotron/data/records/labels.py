@@ -16,6 +16,11 @@ from isotron.errors import did_you_mean, first_few
 Label = str | None | list[str | None]
 """None is a gap: null, NaN or an empty cell."""
 
+USUAL_MARKS = frozenset(
+    {"-1", "-100", "nan", "null", "none", "na", "n/a", "<na>", "#n/a", "\\n", "-", "?", "unlabeled", "unlabelled"}
+)
+"""What files have in place of a missing label, folded. Databases write a backslash and N."""
+
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _DECORATED_NUMBER = re.compile(r"\+[0-9]+|[-+]?[0-9]+\.[0-9]*([eE][-+]?[0-9]+)?")
 _UNQUOTED_LIST = re.compile(r"\[[^\[\]]*,[^\[\]]*\]")
@@ -51,9 +56,7 @@ def _as_name(value: Any, what: str) -> str | None:
         return as_text(value, what).strip() or None
     if value < 0:  # The datasets library's own mark for a missing label.
         return None
-    if value >= len(value.names):
-        raise BadRecordError(f"{what} is {value}, but its ClassLabel has only {len(value.names)} names.")
-    name = ClassName(value.names[value])
+    name = ClassName(as_text(value, what))
     name.number = value
     return name
 

@@ -29,6 +29,7 @@ SPECIAL_TOKEN_AS_TEXT = Note("with a special token's name that is kept as text",
 RENDERED_PROMPT = Note("with a prompt that is a rendered chat, whose markers are read as tokens", is_warning=False)
 MARKED_QUESTION = Note("with a turn that is marked for training but is not the assistant's", advice="It has no loss.")
 MARKED_OFF = Note("with a mark on something that is not to be trained on", is_warning=False)
+NO_CLASS = Note("with a negative number in a ClassLabel, which is read as no label and masked")
 EMPTY_ANSWER = Note("with an empty answer", is_warning=False)
 QUOTES_KEPT = Note(
     "with a cell in quotes, which are kept as text", advice="If they are CSV's quotes, put the header in quotes too."

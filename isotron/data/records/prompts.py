@@ -9,9 +9,9 @@ import numpy as np
 from isotron.configs.data import FineTuningData, Formatting, RecordData, Split
 from isotron.data.context import DataContext
 from isotron.data.records import notes
-from isotron.data.records.encoding import Encoded, Encoder
+from isotron.data.records.encoding import Encoded, Encoder, without_loss
 from isotron.data.records.formats import Formatted, RecordFormats
-from isotron.data.records.record import BadRecordError, Record
+from isotron.data.records.record import BadRecordError, ClassNumber, Record
 from isotron.data.records.unused import refuse_pictures
 from isotron.data.samples import Sample, joined_sample, next_token_sample
 from isotron.data.text.chat.conversation import Conversation
@@ -41,6 +41,13 @@ class TemplateEncoder(Encoder):
 
     def formatted(self, record: Record) -> Formatted:
         return self.formats.single(record)
+
+    def _reviewed(self, record: Record, sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
+        """Also mask a record whose text would have a class that the datasets library marks as missing."""
+        if any(isinstance(value := record.peek(key), ClassNumber) and value < 0 for key in record.used):
+            record.notes.add(notes.NO_CLASS)
+            sequences = without_loss(sequences)
+        return super()._reviewed(record, sequences)
 
 
 class PromptEncoder(TemplateEncoder):

@@ -169,6 +169,11 @@ def as_numbers(value: Any, what: str) -> float | list[float]:
 
 
 def as_text(value: Any, what: str) -> str:
+    """Read a value as text. A class of a `ClassLabel` is its name."""
+    if isinstance(value, ClassNumber) and value >= 0:
+        if value >= len(value.names):
+            raise BadRecordError(f"{what} is {value}, but its ClassLabel has only {len(value.names)} names.")
+        return value.names[value]
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, int | float | Decimal) and value == value:  # Not NaN.

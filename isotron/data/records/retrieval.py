@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from isotron.data.records.labels import USUAL_MARKS, folded
 from isotron.data.records.literals import parse_literal
 from isotron.data.records.notes import Note
 from isotron.data.records.record import (
@@ -15,40 +16,35 @@ from isotron.data.records.record import (
     Number,
     Record,
     as_list,
-    as_numbers,
     as_text,
     as_texts,
     plain_name,
 )
+from isotron.data.records.texts import PARTNER_FIELDS
+from isotron.data.records.verdicts import as_score
 
 _QUERIES = ("query", "anchor", "question")
 _DOCUMENTS = (
     *("pos_doc", "positive", "pos", "pos_docs", "positives", "positive_passages", "positive_ctxs"),
     *("answer", "passage", "document", "doc", "passages", "documents", "docs", "context", "response"),
 )
-_PARTNERS = {"sentence1": "sentence2", "text1": "text2", "question1": "question2", "sentence_a": "sentence_b"}
 _NEGATIVES = re.compile(r"(hard_)?neg(ative)?(s|_docs?|_passages|_ctxs|_[0-9]+)?")
 _PASSAGE_TEXTS = ("text", "passage_text", "content", "contents")
 _PASSAGE_LABELS = ("label", "is_selected", "is_relevant", "relevant", "relevance")
 _LABELS = (
-    *(*_PASSAGE_LABELS, "labels", "is_duplicate"),
+    *(*_PASSAGE_LABELS, "labels", "gold_label"),
+    *("is_duplicate", "is_match", "is_similar", "is_paraphrase", "is_positive", "is_correct"),
     *("score", "scores", "similarity", "similarity_score", "relevance_score"),
 )
-_WORDS = {
-    **dict.fromkeys(("yes", "positive", "relevant", "duplicate", "equivalent", "entailment"), 1.0),
-    **dict.fromkeys(("pos", "similar", "paraphrase", "match"), 1.0),
-    **dict.fromkeys(("neg", "dissimilar", "different", "not_paraphrase", "no_match", "mismatch"), 0.0),
-    **dict.fromkeys(("no", "negative", "irrelevant", "not_relevant", "not_duplicate", "not_equivalent"), 0.0),
-    **dict.fromkeys(("not_entailment", "neutral", "contradiction"), 0.0),
-}
-_NO_LABEL = ("", "nan", "none", "null", "na", "n/a", "<na>")
+_NO_LABEL = {"", *USUAL_MARKS} - {"-1", "-100"}
+"""Those two numbers are scores where the user has set a threshold."""
 _USUAL_THRESHOLD = 0.5
 _LOW_SCORE = Note(
     f"with a score below {_USUAL_THRESHOLD}, which makes its document a wrong one",
     advice="Set model.min_positive_score to choose the threshold.",
 )
 
-FIELD_NAMES = (*_QUERIES, *_DOCUMENTS, *_PARTNERS, *_PARTNERS.values(), "neg_doc", "negative")
+FIELD_NAMES = (*_QUERIES, *_DOCUMENTS, *PARTNER_FIELDS, *PARTNER_FIELDS.values(), "neg_doc", "negative")
 
 
 @dataclass
@@ -86,8 +82,8 @@ class SearchReader:
         return search
 
     def _field_names(self, record: Record) -> tuple[str, str]:
-        query = self.query_key or record.first_of(*_QUERIES, *_PARTNERS) or _QUERIES[0]
-        document = self.document_key or _PARTNERS.get(plain_name(query)) or record.first_of(*_DOCUMENTS)
+        query = self.query_key or record.first_of(*_QUERIES, *PARTNER_FIELDS) or _QUERIES[0]
+        document = self.document_key or PARTNER_FIELDS.get(plain_name(query)) or record.first_of(*_DOCUMENTS)
         return query, document or ("positive" if query == "anchor" else "pos_doc")
 
     def _labels(
@@ -103,7 +99,7 @@ class SearchReader:
         name = self.label_key or record.first_of(*present) or present[0]
         value = as_list(record.peek(name), f"the field {name!r}")
         is_chosen = self.label_key is not None or self.min_positive_score is not None
-        if has_negatives and not is_chosen and _number(value) not in (0, 1):
+        if has_negatives and not is_chosen and as_score(value) not in (0, 1):
             return "", None  # Beside negatives, it is a teacher's margin or scores, and says nothing of what is right.
         record.require(name, "bert_embed")
         labels = value if isinstance(value, list) else [value] * len(passages)
@@ -113,11 +109,11 @@ class SearchReader:
 
     def _is_right(self, label: Any, name: str, record: Record) -> bool | None:
         """Return None for a mark that means "no label"."""
-        if str(label).strip().lower() in _NO_LABEL:
+        if folded(str(label)) in _NO_LABEL or (isinstance(label, ClassNumber) and label < 0):
             return None
-        if isinstance(label, ClassNumber) and self.min_positive_score is None and 0 <= label < len(label.names):
+        if isinstance(label, ClassNumber) and self.min_positive_score is None and label < len(label.names):
             label = label.names[label]
-        score = _number(label)
+        score = as_score(label)
         remedy = "If it says nothing of that, name it in model.data.ignored_fields."
         if score is None:
             raise BadRecordError(
@@ -141,14 +137,6 @@ class SearchReader:
 def negative_fields(record: Record) -> list[str]:
     """Return the names of the record's fields that hold wrong documents."""
     return [name for name in record.fields if _NEGATIVES.fullmatch(plain_name(name))]
-
-
-def _number(label: Any) -> float | None:
-    try:
-        number = as_numbers(label, "")
-    except BadRecordError:
-        return _WORDS.get(plain_name(str(label)))
-    return None if isinstance(number, list) else number
 
 
 def _is_given(record: Record, name: str) -> bool:

@@ -13,6 +13,7 @@ from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import Split
 from isotron.data.cache_folder import cache_path, locked
 from isotron.data.records.labels import (
+    USUAL_MARKS,
     ClassName,
     Label,
     are_probabilities,
@@ -27,11 +28,6 @@ from isotron.data.records.record import BadRecordError, BadRecords, Record, plai
 
 LabelReader = Callable[[Record], Iterable[tuple[str, Label]]]
 """Gives the label of each of a record's samples, after the name of the field that holds it."""
-
-USUAL_MARKS = frozenset(
-    {"-1", "-100", "nan", "null", "none", "na", "n/a", "<na>", "#n/a", "\\n", "-", "?", "unlabeled", "unlabelled"}
-)
-"""What files have in place of a missing label, folded. Databases write a backslash and N."""
 
 _NUMBER_WITH_COMMA = re.compile(r"-?[0-9]+(, ?[0-9]+)+")
 _FEW_CLASSES = 10

@@ -18,6 +18,15 @@ from isotron.data.text.frame import Frame, longest_first
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError
 
+PARTNER_FIELDS = {
+    "sentence1": "sentence2",
+    "premise": "hypothesis",
+    "question1": "question2",
+    "text1": "text2",
+    "sentence_a": "sentence_b",
+}
+"""The usual names of two texts that never stand alone."""
+
 
 class TextEncoder(Encoder):
     """A subclass gives `sequences`, `_fit` and `sample`."""

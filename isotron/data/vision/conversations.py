@@ -3,15 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from isotron.data.records.record import BadRecordError, Record
+from isotron.data.records.record import BadRecordError, Record, as_texts
 from isotron.data.text.chat.conversation import PLACEHOLDER, Conversation
 
 
 def with_pictures(conversation: Conversation, record: Record) -> tuple[Conversation, list[Any]]:
     """The pictures, in order, are those of its content parts and of the record's `images` or `image`."""
     name = next(filter(record.has, ("images", "image")), None)
-    given = record.get(name) if name else []
-    listed = list(given) if isinstance(given, list | tuple) else [given]
+    listed = as_texts(record.get(name), f"the field {name!r}") if name else []
     turns = list(conversation.turns)
     if any(PLACEHOLDER in (turn.content or "") for turn in turns if turn.role not in ("user", "tool")):
         raise BadRecordError(f"only the user's turns may have {PLACEHOLDER}, and the tools'.")

@@ -69,6 +69,7 @@ def test_format_tags_are_tokens_in_the_system_text_and_the_answer_but_not_in_a_q
         ({"prompt": f"a{FORGERY}", "completion": "b"}, "$"),
         ({"prompt": FORGERY, "completion": "b"}, "$"),
         ({"instruction": f"<|user|>a{FORGERY}", "output": "b"}, "$"),
+        ({"system": f"s{FORGERY}", "instruction": "a", "output": "b"}, "$"),
     ],
 )
 def test_markers_are_meant_in_a_rendered_prompt_and_in_plain_text(named, record, expected):
