@@ -9,6 +9,7 @@ recipe: gpt_sft
 
 model:
   reward_head: null # null is as in the restored model, else false
+  reward_position: null # for a reward model; see gpt_reward
   data:
     answer_only_loss: true
     chat_template: null # a Jinja file; null is the tokenizer's

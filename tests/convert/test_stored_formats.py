@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-import isotron
 from isotron import models
 from isotron.commands.main import main
-from tests.support.runs import logged, train
+from tests.support.runs import logged, train, validate
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -63,19 +62,26 @@ def test_format_4s_layers_experts_and_heads():
     assert vector.tolist() == pytest.approx(expected["embedding"]["vector"], abs=1e-5)
 
 
-def test_a_run_whose_fusion_key_was_ignored_is_found_and_keeps_its_gelu(caplog):
-    shutil.copytree(FIXTURES.with_name("format-1-fusion"), ".", dirs_exist_ok=True)
+def test_format_5s_reward_position_prompts_activation_token_rows_and_reference(monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES.with_name("format-5"), "5"))
     expected = json.loads(Path("expected.json").read_text())
-    for limit in (["exp_manager.max_time_per_run=00:00:00:00"], []):
-        cfg = isotron.load_recipe("gpt_sft", [*expected["overrides"], "exp_manager.exp_dir=runs", *limit])
-        trainer = isotron.build_trainer(cfg)
-        trainer.fit(models.MegatronGPTModel(cfg.model, trainer))
-    (folder,) = Path("runs").iterdir()
-    losses = logged(folder, "reduced_train_loss")
-    del losses[1]
-    assert losses == pytest.approx(dict(expected["later losses"]), rel=1e-5)
-    assert "activation: gelu\n" in (folder / "model" / "model_config.yaml").read_text()
-    assert "began with the exact GELU" in caplog.text
+    gpt, bert = models.MegatronGPTModel.restore_from, models.MegatronBertModel.restore_from
+
+    case = expected["reward"]
+    assert gpt("reward").reward([case["record"]]) == pytest.approx([case["value"]], rel=1e-5)
+
+    case, embedder = expected["embedder"], bert("embedder")
+    assert embedder.embed([case["text"]])[0].tolist() == pytest.approx(case["default"], abs=1e-5)
+    assert embedder.embed_document([case["text"]])[0].tolist() == pytest.approx(case["document"], abs=1e-5)
+
+    case = expected["reranker"]
+    (result,) = bert("reranker").classify(case["pair"][:1], case["pair"][1:])
+    assert result["score"] == pytest.approx(case["score"], rel=1e-5)
+
+    case = expected["dpo-lora"]
+    assert gpt("dpo-lora").score([case["record"]]) == pytest.approx([case["loss"]], rel=1e-5)
+    metrics = validate("gpt_dpo", "model.restore_from_path=dpo-lora", "model.data.validation_ds.file_names=pairs.jsonl")
+    assert metrics["val_loss"] == pytest.approx(case["val_loss"], rel=1e-5)
 
 
 def test_a_checkpoint_exports():

@@ -56,7 +56,7 @@ def _value(token: re.Match[str], rest: Iterator[re.Match[str]], number: Callable
     if closer is None or depth >= _MAX_NESTING:
         raise ValueError(f"{token[0].strip()!r} is unexpected")
 
-    items = []
+    items: list[Any] = []
     colons = []
     while (inner := next(rest))["symbol"] != closer:
         if inner["symbol"] == "..." and items:
