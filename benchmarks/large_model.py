@@ -147,7 +147,11 @@ def main() -> None:
             job = [f"model.restore_from_path={source}", f"exp_manager.explicit_log_dir={scratch / 'run'}"]
             kinds = {
                 "fp32": ["trainer.precision=32"],
-                "LoRA in bf16": ["trainer.precision=bf16", "model.peft.peft_scheme=lora"],
+                "LoRA on QKV in bf16": [
+                    "trainer.precision=bf16",
+                    "model.peft.peft_scheme=lora",
+                    "model.peft.lora_tuning.target_modules=[attention_qkv]",
+                ],
             }
             for name, keys in kinds.items():
                 _report_phases(f"TP2 x PP2, {name}", scratch, *job, *keys, "trainer.max_steps=2")
