@@ -36,7 +36,15 @@ def test_the_console_is_quiet_and_nothing_but_the_run_folder_is_left(tmp_path):
     no_compiler = os.environ | {"CC": "/nonexistent", "CXX": "/nonexistent"}
     result = command("train", *SFT, "trainer.max_steps=2", env=no_compiler)
     assert result.returncode == 0, result.stderr
-    openings = ("Warning: No data file is named", "Model: ", "Running on ", "Micro-batches: ", "Run folder: ", "Step ")
+    openings = (
+        "Warning: No data file is named",
+        "Model: ",
+        "Running on ",
+        "Micro-batches: ",
+        "Training for",
+        "Run folder: ",
+        "Step ",
+    )
     assert [line for line in result.stderr.splitlines() if not line.startswith(openings)] == []
     assert result.stdout.startswith("Finished at step 2")
     assert [path.name for path in tmp_path.iterdir()] == ["isotron_experiments"]
