@@ -55,6 +55,21 @@ def preferences(folder: Path) -> Split:
     return _drawn(rows, 96, 96)
 
 
+def word_order(folder: Path) -> Split:
+    """A sentence's true ending is preferred to the same words in a random order."""
+    rng = random.Random(0)
+    rows = [
+        {
+            "prompt": " ".join(words[:4]),
+            "chosen": " " + " ".join(ending),
+            "rejected": " " + " ".join(rng.sample(ending, 8)),
+        }
+        for words in (row["words"] for row in _sentences(folder))
+        if len(ending := words[4:12]) == 8
+    ]
+    return _drawn(rows, 128, 200)
+
+
 def judgements(folder: Path) -> Split:
     """Half as many preferences, with a row for each side. The held-out rows stay pairs."""
     pairs = preferences(folder)

@@ -52,7 +52,7 @@ JOBS = [
     Job("gpt_pretrain", GPT2, data.documents, "Trainer", "causal_lm", Measure("loss", scores.text_loss)),
     Job("gpt_dpo", GPT2, data.preferences, "TRL", "dpo", _DPO_LOSS),
     Job("gpt_kto", GPT2, data.judgements, "TRL", "kto", _DPO_LOSS),
-    Job("gpt_reward", GPT2, data.preferences, "TRL", "reward", _PAIR_ACCURACY),
+    Job("gpt_reward", GPT2, data.word_order, "TRL", "reward", _PAIR_ACCURACY),
     Job("t5_sft", "google/flan-t5-small", data.instructions, "Trainer", "seq2seq", Measure("loss", scores.target_loss)),
     Job(
         "t5_pretrain",

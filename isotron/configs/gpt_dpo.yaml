@@ -5,6 +5,9 @@ defaults:
 
 recipe: gpt_dpo
 
+trainer:
+  default_epochs: 1
+
 model:
   objective:
     _target_: isotron.losses.DPO

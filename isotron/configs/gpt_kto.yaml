@@ -5,6 +5,9 @@ defaults:
 
 recipe: gpt_kto
 
+trainer:
+  default_epochs: 1
+
 model:
   objective:
     _target_: isotron.losses.KTO

@@ -20,6 +20,9 @@ def migrate(values: dict[str, Any]) -> dict[str, Any]:
             data["seq_length"] = _WINDOW_OF_0_1
     else:
         data.setdefault("special_tokens_as_text", False)
+    for files in (each for each in data.values() if isinstance(each, dict)):
+        if files.get("truncation_field", "auto") is None and files.get("truncation_method") == "left":
+            files["truncation_method"] = "right"  # With no field to trim, 0.1 ignored it.
     if values.get("recipe") == "bert_embed":
         model.setdefault("similarity_fn_name", "cosine")
     if model.get("moe_router_topk") == 1 and model.get("moe_router_pre_softmax") is None:

@@ -6,3 +6,6 @@ defaults:
   - _self_
 
 recipe: t5_sft
+
+trainer:
+  default_epochs: 3

@@ -40,11 +40,11 @@ class Rates:
 
 FINE_TUNING = Rates(1e-4, 640, 2e-4)
 PREFERENCES = Rates(5e-6, 768, 2e-5)
-REWARDS = Rates(1e-4, 512, 2e-4)
+REWARDS = Rates(1e-4, 768, 2e-4)
 SEQ2SEQ = Rates(3e-4, 512, 1e-3)
 PICTURES = Rates(2e-5, None, 2e-4)
-LABELS = Rates(5e-5, 768, 5e-4)
-EMBEDDINGS = Rates(5e-5, 384, 2e-4)
+LABELS = Rates(1e-4, 384, 5e-4)
+EMBEDDINGS = Rates(1e-4, 384, 2e-4)
 NEW_WEIGHTS = Rates(2e-4, None, 2e-4)
 
 

@@ -160,3 +160,17 @@ def test_a_new_model_whose_tokens_take_one_expert_can_teach_its_routers():
     (step,) = take_steps("gpt_pretrain", *keys)
     (router,) = [gradient for name, gradient in step.gradient.items() if "router" in name]
     assert router.norm() > 1e-6
+
+
+@pytest.mark.parametrize(
+    ("recipe", "keys", "steps"),
+    [
+        ("gpt_sft", [], 30),
+        ("bert_classify", [], 30),
+        ("gpt_dpo", [], 10),
+        ("gpt_sft", ["trainer.max_epochs=1"], 10),
+        ("gpt_sft", ["trainer.max_steps=45"], 45),
+    ],
+)
+def test_a_recipes_epochs_count_only_where_no_limit_is_set(recipe, keys, steps):
+    assert parse_job(isotron.load_recipe(recipe, keys)).trainer.total_steps(10) == steps

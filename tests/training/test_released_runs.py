@@ -134,3 +134,10 @@ def test_a_null_window_in_an_old_config_is_still_128_tokens():
     Path("run/config.yaml").write_text(yaml.safe_dump(values))
     fit(isotron.load_recipe("run/config.yaml"))
     assert list(logged("run", "lr")) == [1, 2]
+
+
+def test_a_side_to_trim_that_had_no_effect_does_not_keep_an_old_config_from_opening():
+    keys = ["model.data.train_ds.file_names=a.jsonl", "model.data.train_ds.truncation_method=left"]
+    values = OmegaConf.to_container(isotron.load_recipe("gpt_dpo", keys), resolve=True)
+    del values["config_version"]
+    assert parse_job(values).model.data.train_ds.truncation_method == "right"

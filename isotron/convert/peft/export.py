@@ -123,7 +123,7 @@ def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTenso
     tensors = {}
     adapted = set()
     others = set()
-    parameters = []
+    parameters: list[str] = []
     is_transposed = False
     for name, rule in translation.rules.items():
         ours = name.removesuffix(".weight")
