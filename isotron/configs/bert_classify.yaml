@@ -7,9 +7,6 @@ defaults:
 
 recipe: bert_classify
 
-trainer:
-  default_epochs: 3
-
 model:
   task: classify
   labels: null # their names, in order; null is the restored head's, else those in the training data

@@ -7,9 +7,6 @@ defaults:
 
 recipe: bert_embed
 
-trainer:
-  default_epochs: 3
-
 model:
   task: embed
   pooling: null # mean, cls, max or lasttoken; null is the restored model's, else mean

@@ -7,9 +7,6 @@ defaults:
 
 recipe: bert_tag
 
-trainer:
-  default_epochs: 3
-
 model:
   task: tag
   labels: null # their names, in order; null is the restored head's, else those in the training data

@@ -7,9 +7,6 @@ defaults:
 
 recipe: gpt_sft
 
-trainer:
-  default_epochs: 3
-
 model:
   reward_head: null # null is as in the restored model, else false
   reward_position: null # for a reward model; see gpt_reward

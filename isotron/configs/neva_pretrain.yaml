@@ -6,6 +6,9 @@ defaults:
 
 recipe: neva_pretrain
 
+trainer:
+  default_epochs: 1
+
 model:
   optim:
     lr: 2.0e-3

@@ -6,6 +6,9 @@ defaults:
 
 recipe: neva_sft
 
+trainer:
+  default_epochs: 1
+
 model:
   mm_cfg:
     llm:

@@ -6,6 +6,3 @@ defaults:
   - _self_
 
 recipe: t5_sft
-
-trainer:
-  default_epochs: 3

@@ -15,6 +15,9 @@ _TRACKERS = ("wandb", "mlflow")
 Limit = Annotated[Count | None, BeforeValidator(lambda value: None if value == -1 else value)]
 Keep = Annotated[NonNegativeInt | None, BeforeValidator(lambda value: None if value == -1 else value)]
 
+_MOST_STEPS_WITH_REPEATS = 10_000
+"""By default, data is repeated only while the run stays within this many steps."""
+
 
 def _seconds(value: Any) -> Any:
     # YAML reads an unquoted 1:00:00:00 as a number in base 60, so no number can be trusted.
@@ -58,11 +61,13 @@ class TrainerConfig(Section):
         return self.max_epochs or (None if self.max_steps else self.default_epochs)
 
     def total_steps(self, steps_per_epoch: int, batches_ahead: int = 0) -> int:
-        """The run ends at whichever limit comes first, and after `default_epochs` if there is none.
+        """The run ends at whichever limit comes first, and after up to `default_epochs` if there is none.
 
         `batches_ahead` is how far the position in the data is ahead of the step, as it can be once the data changed.
         """
         epochs = self.epoch_limit
+        if not (self.max_steps or self.max_epochs):
+            epochs = max(min(self.default_epochs, _MOST_STEPS_WITH_REPEATS // steps_per_epoch), 1)
         limits = [self.max_steps, epochs and max(epochs * steps_per_epoch - batches_ahead, 1)]
         return min(filter(None, limits))
 

@@ -163,14 +163,16 @@ def test_a_new_model_whose_tokens_take_one_expert_can_teach_its_routers():
 
 
 @pytest.mark.parametrize(
-    ("recipe", "keys", "steps"),
+    ("recipe", "keys", "steps_per_epoch", "steps"),
     [
-        ("gpt_sft", [], 30),
-        ("bert_classify", [], 30),
-        ("gpt_dpo", [], 10),
-        ("gpt_sft", ["trainer.max_epochs=1"], 10),
-        ("gpt_sft", ["trainer.max_steps=45"], 45),
+        ("gpt_sft", [], 10, 30),
+        ("bert_classify", [], 4000, 8000),
+        ("gpt_pretrain", [], 50_000, 50_000),
+        ("gpt_dpo", [], 10, 10),
+        ("gpt_sft", ["trainer.max_epochs=1"], 10, 10),
+        ("gpt_sft", ["trainer.max_epochs=3"], 50_000, 150_000),
+        ("gpt_sft", ["trainer.max_steps=45"], 10, 45),
     ],
 )
-def test_a_recipes_epochs_count_only_where_no_limit_is_set(recipe, keys, steps):
-    assert parse_job(isotron.load_recipe(recipe, keys)).trainer.total_steps(10) == steps
+def test_only_small_data_is_repeated_where_no_limit_is_set(recipe, keys, steps_per_epoch, steps):
+    assert parse_job(isotron.load_recipe(recipe, keys)).trainer.total_steps(steps_per_epoch) == steps

@@ -17,7 +17,7 @@ trainer:
   precision: null # 32, bf16 or 16; null is bf16 where the hardware has it
   max_steps: null # the first limit reached ends the run; with neither, default_epochs
   max_epochs: null
-  default_epochs: 1
+  default_epochs: 3 # fewer where that would pass 10,000 steps, but at least one
   val_check_interval: 100 # steps, or a share of an epoch
   validate_at_start: true
   limit_val_batches: 1.0 # global batches, or a share of the set
