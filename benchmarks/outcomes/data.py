@@ -32,7 +32,7 @@ def instructions(folder: Path) -> Split:
         ]
         for name in ("train", "val")
     )
-    return Split(train, held_out)
+    return Split(_shuffled(train)[:72], held_out)
 
 
 def chats(folder: Path) -> Split:

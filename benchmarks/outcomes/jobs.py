@@ -1,11 +1,15 @@
-"""The rows of the table, and how Isotron runs one. A new recipe adds a row to `JOBS`."""
+"""The rows of the table, and how one is run. A new recipe adds a row to `JOBS`."""
 
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import transformers
+
+from benchmarks.harness import run_alone
 from benchmarks.outcomes import data, scores
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -34,6 +38,8 @@ class Job:
     """Its name in `peers`."""
     measure: Measure
     has_lora: bool = False
+    other_measure: Measure | None = None
+    """It gets a row of its own, and does not decide the exit status."""
 
     @property
     def name(self) -> str:
@@ -45,31 +51,31 @@ _PAIR_ACCURACY = Measure("accuracy", scores.reward_accuracy, higher_is_better=Tr
 _ACCURACY = Measure("accuracy", scores.accuracy, higher_is_better=True, needs_new_head=True)
 _F1 = Measure("entity F1", scores.entity_f1, higher_is_better=True, needs_new_head=True)
 _MRR = Measure("MRR", scores.reciprocal_rank, higher_is_better=True)
+_PER_ANSWER = Measure("loss per answer", scores.answer_loss)
+_PER_TOKEN = Measure("loss per token", scores.answer_token_loss)
+
+
+def _loss(score: Callable[[str, data.Rows, str], float]) -> Measure:
+    return Measure("loss per token", score)
+
 
 JOBS = [
-    Job("gpt_sft", SMOL, data.instructions, "TRL", "sft", Measure("loss", scores.answer_loss)),
-    Job("gpt_sft", f"{SMOL}-Instruct", data.chats, "TRL", "sft_with_lora", Measure("loss", scores.chat_loss), True),
-    Job("gpt_pretrain", GPT2, data.documents, "Trainer", "causal_lm", Measure("loss", scores.text_loss)),
+    Job("gpt_sft", SMOL, data.instructions, "TRL", "sft", _PER_ANSWER, other_measure=_PER_TOKEN),
+    Job("gpt_sft", f"{SMOL}-Instruct", data.chats, "TRL", "sft_with_lora", _loss(scores.chat_loss), has_lora=True),
+    Job("gpt_pretrain", GPT2, data.documents, "Trainer", "causal_lm", _loss(scores.text_loss)),
+    Job("bert_pretrain", BERT, data.documents, "Trainer", "masked_lm", _loss(scores.masked_loss)),
+    Job("t5_pretrain", "google-t5/t5-small", data.documents, "Trainer", "span_corruption", _loss(scores.span_loss)),
+    Job("t5_sft", "google/flan-t5-small", data.instructions, "Trainer", "seq2seq", _loss(scores.target_loss)),
     Job("gpt_dpo", GPT2, data.preferences, "TRL", "dpo", _DPO_LOSS),
     Job("gpt_kto", GPT2, data.judgements, "TRL", "kto", _DPO_LOSS),
     Job("gpt_reward", GPT2, data.word_order, "TRL", "reward", _PAIR_ACCURACY),
-    Job("t5_sft", "google/flan-t5-small", data.instructions, "Trainer", "seq2seq", Measure("loss", scores.target_loss)),
-    Job(
-        "t5_pretrain",
-        "google-t5/t5-small",
-        data.documents,
-        "Trainer",
-        "span_corruption",
-        Measure("loss", scores.span_loss),
-    ),
-    Job("bert_pretrain", BERT, data.documents, "Trainer", "masked_lm", Measure("loss", scores.masked_loss)),
-    Job("bert_classify", MINI_LM, data.topics, "Trainer", "classify", _ACCURACY),
-    Job("bert_tag", MINI_LM, data.names, "Trainer", "tag", _F1),
     Job("bert_embed", MINI_LM, data.retrieval, "sentence-transformers", "embed", _MRR),
+    Job("bert_tag", MINI_LM, data.names, "Trainer", "tag", _F1),
+    Job("bert_classify", MINI_LM, data.topics, "Trainer", "classify", _ACCURACY),
 ]
 
 
-def train_with_isotron(job: Job, rows: Path, out: Path, overrides: Sequence[str] = ()) -> None:
+def train_with_isotron(job: Job, rows: Path, out: Path) -> None:
     """Type what a new user would, and export the model to `out`."""
     run = out.with_name(f"{out.name}-run")
     keys = [f"model.restore_from_path=hf://{job.model}", f"exp_manager.explicit_log_dir='{run}'"]
@@ -83,7 +89,7 @@ def train_with_isotron(job: Job, rows: Path, out: Path, overrides: Sequence[str]
         keys.append(f"model.data.train_ds.file_names='{rows}'")
     if job.has_lora:
         keys.append("model.peft.peft_scheme=lora")
-    _isotron("train", "--config-name", job.recipe, *keys, *overrides)
+    _isotron("train", "--config-name", job.recipe, *keys)
     _isotron("export", str(run / "model"), str(out))
 
 
@@ -91,3 +97,27 @@ def _isotron(*arguments: str) -> None:
     result = subprocess.run([sys.executable, "-m", "isotron", *arguments], capture_output=True, text=True)
     if result.returncode:
         sys.exit(f"isotron {' '.join(arguments)} failed:\n{result.stderr[-3000:]}")
+
+
+def compare(name: str, folder: Path) -> tuple[list[list[str]], bool]:
+    """Return the job's rows of the table, and whether Isotron's model is at least as good as the peer's."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    (job,) = [job for job in JOBS if job.name == name]
+    split = job.make_data(folder)
+    table = []
+    is_as_good = False
+    with tempfile.TemporaryDirectory(prefix="isotron-") as scratch:
+        rows = data.write_jsonl(Path(scratch, "train.jsonl"), split.train)
+        train_with_isotron(job, rows, Path(scratch, "ours"))
+        run_alone(f"outcomes.peers.{job.peer_function}", model=job.model, rows=rows, out=Path(scratch, "peer"))
+        for measure in filter(None, (job.measure, job.other_measure)):
+            ours, peer = (measure.score(f"{scratch}/{side}", split.held_out, job.model) for side in ("ours", "peer"))
+            before = "" if measure.needs_new_head else f"{measure.score(job.model, split.held_out, job.model):.3f}"
+            what = [f"`{name}`", job.model.split("/")[1], str(len(split.train))]
+            score = f"{measure.name} {'↑' if measure.higher_is_better else '↓'}"
+            table.append([*what, score, before, f"{ours:.3f}", f"{peer:.3f}", job.peer])
+            print(*table[-1], sep="  ", file=sys.stderr, flush=True)
+            if measure is job.measure:
+                is_as_good = ours >= peer if measure.higher_is_better else ours <= peer
+    return table, is_as_good

@@ -21,8 +21,13 @@ _DRAWS = 2
 
 
 def answer_loss(folder: str, rows: Rows, base: str) -> float:
-    network, tokenizer = _open(transformers.AutoModelForCausalLM, folder, base)
-    return _per_token(_continuation(network, *_exchange(tokenizer, row["prompt"], row["completion"])) for row in rows)
+    """Average each answer's mean loss, as `val_loss` does."""
+    return mean(losses.mean().item() for losses in _answers(folder, _exchanges(rows), base))
+
+
+def answer_token_loss(folder: str, rows: Rows, base: str) -> float:
+    """Average over all answers' tokens, as TRL's objective does."""
+    return _per_token(_answers(folder, _exchanges(rows), base))
 
 
 def chat_loss(folder: str, rows: Rows, base: str) -> float:
@@ -153,6 +158,16 @@ def _labelled(network: Any, sample: Any) -> Tensor:
 
 def _per_token(losses: Iterable[Tensor]) -> float:
     return torch.cat(list(losses)).mean().item()
+
+
+def _exchanges(rows: Rows) -> tuple[tuple[str, str], ...]:
+    return tuple((row["prompt"], row["completion"]) for row in rows)
+
+
+@cache
+def _answers(folder: str, exchanges: tuple[tuple[str, str], ...], base: str) -> list[Tensor]:
+    network, tokenizer = _open(transformers.AutoModelForCausalLM, folder, base)
+    return [_continuation(network, *_exchange(tokenizer, *each)) for each in exchanges]
 
 
 @cache

@@ -8,8 +8,8 @@ defaults:
 recipe: bert_pretrain
 
 model:
-  bert_binary_head: true # the sentence-order loss
+  bert_binary_head: auto # the sentence-order loss; auto is for a new model, and one that was trained with it
   data:
     masked_lm_prob: 0.15
-    whole_word_masking: true
+    whole_word_masking: auto # likewise
     short_seq_prob: 0.1

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from isotron.configs.architecture import Architecture, GPTArchitecture, Options
 from isotron.configs.bert_tasks import TextData
-from isotron.configs.data import CorpusData, DataConfig, GPTPretrainingData
+from isotron.configs.data import BertData, CorpusData, DataConfig, GPTPretrainingData
 from isotron.configs.layout import Layout
 from isotron.configs.peft import PeftConfig
 from isotron.configs.section import (
@@ -200,7 +200,7 @@ class ModelConfig(Settings):
     options: Options = Options()
     architecture: Mapping[str, Any] = field(default_factory=dict)
     left_to_model: tuple[str, ...] = ()
-    """The keys that are null, and so depend on the model. They hold placeholders until that is opened."""
+    """The keys that are null or `auto`, and so depend on the model. They hold placeholders until that is opened."""
 
     def __post_init__(self) -> None:
         if self.moe_aux_loss_coeff == self.default_balancing_coeff:  # Written out or not, it is the same run.
@@ -286,7 +286,7 @@ def _can_share_prefixes(architecture: type[Architecture]) -> bool:
 def _take_keys_left_to_model(
     values: dict[str, Any], data_values: dict[str, Any], data_schema: type[DataConfig]
 ) -> tuple[str, ...]:
-    """Remove the null keys whose values depend on the model, and return their names."""
+    """Put placeholders in place of the null and `auto` keys whose values depend on the model, and name those keys."""
     left: list[str] = [key for key in ("hidden_dropout", "attention_dropout") if key in values and values[key] is None]
     for key in left:
         del values[key]
@@ -296,6 +296,10 @@ def _take_keys_left_to_model(
         left.append("lr")
     if issubclass(data_schema, CorpusData) and "seq_length" not in data_values:
         left.append("seq_length")
+    for group, key in ((values, "bert_binary_head"), (data_values, "whole_word_masking")):
+        if data_schema is BertData and group.get(key) == "auto":
+            group[key] = True
+            left.append(key)
     return tuple(left)
 
 

@@ -1,14 +1,15 @@
-"""The defaults that depend on the model: its dropout, its pretraining window and its learning rate."""
+"""The defaults that depend on the model: its dropout, its pretraining window and objective, and its learning rate."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from isotron.configs.architecture import Stack
+from isotron.configs.architecture import BertOptions, Stack
 from isotron.configs.bert_tasks import EmbedOptions, TextData
 from isotron.configs.data import BertData, CorpusData, FineTuningData, GPTPretrainingData, SpanCorruptionData
 from isotron.configs.job import BAD_CONFIG
 from isotron.configs.model import ModelConfig, sharing_problems
 from isotron.configs.vision import NevaData
+from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.source import Source
 from isotron.errors import raise_problems
 from isotron.losses import Objective
@@ -60,9 +61,12 @@ def with_model_defaults(config: ModelConfig, objective: Objective, source: Sourc
         width = max(stack.hidden_size for stack in source.architecture.stacks().values()) if source else None
         rate = _rates(config, objective, source is not None).choose(config.peft.lora is not None, width)
         changes["optim"] = replace(config.optim, lr=rate)
-    if "seq_length" in left:
-        assert isinstance(config.data, CorpusData)
-        changes["data"] = replace(config.data, seq_length=_window(config, source))
+    data: dict[str, Any] = {"seq_length": _window(config, source)} if "seq_length" in left else {}
+    if "whole_word_masking" in left:
+        data["whole_word_masking"] = _has_megatrons_objective(source)
+    changes["data"] = replace(config.data, **data)
+    if "bert_binary_head" in left:
+        changes["options"] = BertOptions(bert_binary_head=_has_megatrons_objective(source))
     if source is None and not config.options.names_pretrained_parts and config.architecture.get("moe_router_topk") == 1:
         # After a softmax over one chosen expert its weight is always 1, and the loss could not teach the router.
         changes["architecture"] = {"moe_router_pre_softmax": True, **config.architecture}
@@ -88,6 +92,11 @@ def _rates(config: ModelConfig, objective: Objective, is_restored: bool) -> Rate
     if getattr(config.options, "reward_head", None):
         return REWARDS
     return PREFERENCES if objective.needs_reference or objective.pairs else FINE_TUNING
+
+
+def _has_megatrons_objective(source: Source[Any] | None) -> bool:
+    """Tell whether a BERT is pretrained on whole words and sentence order. Hugging Face's never learnt the order."""
+    return source is None or (source.architecture.bert_binary_head and not isinstance(source, HuggingFaceSource))
 
 
 def _window(config: ModelConfig, source: Source[Any] | None) -> int:

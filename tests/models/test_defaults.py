@@ -11,7 +11,7 @@ from isotron.configs.job import parse_job
 from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.models.base import spec_of
 from isotron.models.data_module import DataModule
-from tests.support.runs import take_steps, write_jsonl
+from tests.support.runs import bare_model, take_steps, write_jsonl
 
 RESTORED = "model.restore_from_path=model"
 LORA = "model.peft.peft_scheme=lora"
@@ -57,6 +57,21 @@ def test_encoders_take_their_own_dropout_and_new_ones_the_usual():
         0.3,
     )
     assert dropout_of(spec_for("bert_pretrain")) == dropout_of(spec_for("t5_pretrain")) == (0.1, 0.1)
+
+
+def test_a_bert_goes_on_with_the_objective_that_it_had():
+    def objective(*keys, **model):
+        spec = spec_for("bert_pretrain", *keys, **model)
+        return spec.architecture.bert_binary_head, spec.config.data.whole_word_masking
+
+    bare_model("bert_pretrain").save_to("ours")
+    assert objective() == objective("model.restore_from_path=ours") == (True, True)
+    theirs = {
+        "config": transformers.BertConfig(hidden_size=16, **TINY),
+        "with_weights": transformers.AutoModelForPreTraining,
+    }
+    assert objective(**theirs) == (False, False)
+    assert objective("model.bert_binary_head=true", **theirs) == (True, False)
 
 
 def test_keys_that_are_set_win_over_the_model():
