@@ -47,7 +47,8 @@ def bert(setup: Setup) -> None:
     prefix = str(setup.scratch / "corpus")
     tokenizer = load_tokenizer(setup.bert)
     corpus = preprocess([setup.data], "output", prefix, tokenizer, append_eod=False, split_sentences=True)
-    race = Race(setup, "bert_pretrain", setup.bert, f"model.data.data_prefix={{train:'{corpus.prefix}'}}")
+    keys = ["model.bert_binary_head=true", "model.data.whole_word_masking=true", "model.data.seq_length=128"]
+    race = Race(setup, "bert_pretrain", setup.bert, f"model.data.data_prefix={{train:'{corpus.prefix}'}}", *keys)
     race.add("Trainer", "hugging_face.train", (1, 4, 16), kind="bert", model=setup.bert)
     race.run()
 

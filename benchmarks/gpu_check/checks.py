@@ -67,6 +67,7 @@ def kernels(folder: str) -> None:
             attempt(f"tiled attention, {name}, {precision}", partial(_tiled_attention, name, precision))
     for recipe in ("gpt_pretrain", "gpt_kto", *MODELS[1:]):
         attempt(f"waits in a step of {recipe}", partial(_waits, recipe))
+    attempt("waits in a step with dropout", partial(_waits, "gpt_pretrain", *DROPOUT))
     if torch.cuda.get_device_capability()[0] in (9, 10):  # Elsewhere there is no grouped matmul.
         attempt("waits in a step with experts", partial(_waits, "gpt_pretrain", *SHAPES["experts"]))
 

@@ -35,7 +35,7 @@ class TrainerConfig(Section):
     precision: Literal[32, "32", "32-true", "bf16", "bf16-mixed", 16, "16", "16-mixed"] | None = None
     max_steps: Limit = None
     max_epochs: Limit = None
-    default_epochs: Count = 1
+    default_epochs: Count = 3
     val_check_interval: Count | Share = 100
     validate_at_start: bool = True
     limit_val_batches: NonNegativeInt | Share = 1.0

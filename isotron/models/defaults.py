@@ -82,7 +82,9 @@ def with_model_defaults(config: ModelConfig, objective: Objective, source: Sourc
 def _rates(config: ModelConfig, objective: Objective, is_restored: bool) -> Rates:
     data = config.data
     if isinstance(data, CorpusData):
-        return FINE_TUNING if is_restored else NEW_WEIGHTS
+        if not is_restored:
+            return NEW_WEIGHTS
+        return SEQ2SEQ if isinstance(data, SpanCorruptionData) else FINE_TUNING
     if isinstance(data, TextData):
         return EMBEDDINGS if isinstance(config.options, EmbedOptions) else LABELS
     if isinstance(data, NevaData):

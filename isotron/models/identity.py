@@ -160,7 +160,10 @@ def require_same_run(
     if objective and not other_objective:
         advice.append("To continue with this objective, set exp_manager.resume_on_changed_objective=true.")
     if data and not other_data:
-        advice.append("To continue on the new samples, set exp_manager.resume_on_changed_data=true.")
+        advice.append(
+            "To continue on the new samples, set exp_manager.resume_on_changed_data=true. "
+            "A finished run also needs a higher trainer.max_steps."
+        )
     undo = "Otherwise undo" if advice and not fixed else "Undo"
     advice.append(f"{undo} the change, or start a new run in another exp_manager.explicit_log_dir.")
     changes = [describe_change(key, stored, current) for key in refused]

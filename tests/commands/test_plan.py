@@ -85,7 +85,8 @@ def test_it_counts_the_parameters_of_the_built_model(recipe):
     ids=["llama", "bert", "t5", "flan-t5", "mixtral", "qwen3-moe", "mt5"],
 )
 def test_a_config_is_enough_to_count_a_model(recipe, config, count):
-    assert plan_of(recipe, config_alone(config)).weights.total == count
+    heads = ["model.bert_binary_head=true"] if recipe == "bert_pretrain" else []
+    assert plan_of(recipe, config_alone(config), *heads).weights.total == count
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -232,7 +233,7 @@ def test_a_pasted_layout_is_accepted_and_trains_the_same_run(recipe, own):
     assert len(plan.fitting) > 3
     for choice in plan.fitting[::3]:
         pasted = job_of(recipe, *job, *choice.overrides)
-        assert pasted.model == choice.config
+        assert replace(pasted.model, left_to_model=()) == choice.config
         assert 4 % pasted.model.ranks_per_replica == 0
         assert job_id(pasted) == job_id(plan.job)
 
@@ -269,7 +270,10 @@ def test_each_way_to_save_memory_lowers_its_own_part():
     assert plain["reference weights"] == plain["weights"]
     sharded = plan_of("gpt_dpo", *job, DISTRIBUTED).own.peak.parts
     assert 2 * sharded["Adam's moments"] == plain["Adam's moments"]
-    assert plan_of("gpt_dpo", *job, LORA).own.peak.parts["reference weights"] < plain["weights"] / 4
+    assert (
+        plan_of("gpt_dpo", *job, LORA, "model.peft.lora_tuning.adapter_dim=8").own.peak.parts["reference weights"]
+        < plain["weights"] / 4
+    )
     recomputed = plan.layouts.choice(replace(plan.own.config, activations_checkpoint_granularity="full")).peak
     assert recomputed.parts["activations"] < plain["activations"] / 4
 

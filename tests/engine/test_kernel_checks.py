@@ -36,7 +36,7 @@ IN_TRITON = {
     "expert dispatch",
 }
 TINY_SFT = ["model.num_layers=1", "model.global_batch_size=1"]
-TINY = [*TINY_SFT, "model.data.seq_length=16", KERNELS_OWN_DRAW]
+TINY = [*TINY_SFT, "model.data.seq_length=16", *KERNELS_OWN_DRAW]
 
 
 @pytest.fixture(scope="module")

@@ -220,7 +220,7 @@ def test_the_kernels_are_told_of_a_sliding_window(tmp_path, transformer_engine):
 def test_dropout_and_heads_of_256_channels_take_one_call_for_a_layer():
     shape = ["model.num_layers=1", "model.kv_channels=256", "model.num_query_groups=2", "model.window_size=9"]
     sizes = ["model.micro_batch_size=8", "model.data.seq_length=16"]
-    outcome = second_step("gpt_pretrain", BF16, *shape, *sizes, KERNELS_OWN_DRAW)
+    outcome = second_step("gpt_pretrain", BF16, *shape, *sizes, *KERNELS_OWN_DRAW)
     outcome.check_clean()
     assert outcome.flash_calls == 1
 

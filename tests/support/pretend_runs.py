@@ -14,7 +14,7 @@ from tests.support.pretend_transformer_engine import pretend_transformer_engine
 from tests.support.runs import bare_model
 
 GPU, BF16 = "trainer.accelerator=gpu", "trainer.precision=bf16"
-KERNELS_OWN_DRAW = "model.exact_attention_dropout=false"
+KERNELS_OWN_DRAW = ["model.hidden_dropout=0.1", "model.attention_dropout=0.1", "model.exact_attention_dropout=false"]
 MOST_WAITS = 2
 
 

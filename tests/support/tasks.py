@@ -126,6 +126,7 @@ class Bert(Task):
                 corpus.add(byte_tokenizer().texts_to_ids(sentences))
         self.data = [f"model.data.data_prefix={{train:{prefix},validation:{prefix}}}", "model.data.seq_length=80"]
         self.data += ["model.data.short_seq_prob=0", "model.data.masked_lm_prob=0.4"]
+        self.data += ["model.bert_binary_head=true", "model.data.whole_word_masking=true"]
 
     def losses(self, model, split):
         """The masks are random, so the samples are Isotron's. Their own tests are elsewhere."""

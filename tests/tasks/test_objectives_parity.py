@@ -4,6 +4,7 @@ import math
 from datetime import timedelta
 from functools import cache, partial
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -282,12 +283,15 @@ def test_a_pair_never_loses_its_prompt_silently(field):
 
 
 def test_an_objective_with_other_settings_never_resumes_the_earlier_run():
-    def fit(beta):
-        cfg = isotron.load_recipe("gpt_dpo", [*QUIET, "trainer.max_steps=1", "trainer.limit_val_batches=0"])
+    def fit(beta, *keys):
+        cfg = isotron.load_recipe("gpt_dpo", [*QUIET, "trainer.max_steps=1", "trainer.limit_val_batches=0", *keys])
         cfg.model.objective = None
         trainer = isotron.build_trainer(cfg)
         trainer.fit(MegatronGPTModel(cfg.model, trainer, objective=DPO(beta)))
 
     fit(0.1)
+    (first,) = Path("isotron_experiments").glob("gpt_dpo-*")
     with pytest.raises(IsotronError, match=r"DPO\.beta was 0\.1 and is now 0\.5"):
-        fit(0.5)
+        fit(0.5, f"exp_manager.explicit_log_dir={first}")
+    fit(0.5)
+    assert len(list(Path("isotron_experiments").glob("gpt_dpo-*/model"))) == 2

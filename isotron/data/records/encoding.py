@@ -94,6 +94,11 @@ class Encoder(ABC):
     def sample(self, row: Encoded) -> Sample:
         return next_token_sample(row.origin, row.ids[0], row.supervised[0])
 
+    def notes_on_tokens(self, row: Encoded) -> Iterator[Note]:
+        """Yield what the user should know of a record, and what only its tokens show."""
+        if _SIDES in row.fields:
+            yield notes.SEVERAL_SEQUENCES
+
     def label_text(self, row: Encoded) -> str | None:
         """For `isotron check-data`, where the tokens do not show what is to be learnt."""
         return None
@@ -140,8 +145,7 @@ class Encoder(ABC):
                 try:
                     self._pieces.require_enough(sequences, tokens)
                     row = self._fit(record.origin, tokens, fields)
-                    if _SIDES in row.fields:
-                        record.notes.add(notes.SEVERAL_SEQUENCES)
+                    record.notes.update(self.notes_on_tokens(row))
                     counts = self.sample(row).counts()
                     yield replace(row, targets=counts.num_targets, notes=sorted(record.notes), counts=counts)
                 except BadRecordError as problem:

@@ -30,6 +30,10 @@ RENDERED_PROMPT = Note("with a prompt that is a rendered chat, whose markers are
 MARKED_QUESTION = Note("with a turn that is marked for training but is not the assistant's", advice="It has no loss.")
 MARKED_OFF = Note("with a mark on something that is not to be trained on", is_warning=False)
 NO_CLASS = Note("with a negative number in a ClassLabel, which is read as no label and masked")
+UNKNOWN_IN_ANSWER = Note(
+    "with characters in the answer that the model's vocabulary lacks",
+    advice="They are trained as its unknown token, so it can never write them. Choose a model that has them.",
+)
 EMPTY_ANSWER = Note("with an empty answer", is_warning=False)
 QUOTES_KEPT = Note(
     "with a cell in quotes, which are kept as text", advice="If they are CSV's quotes, put the header in quotes too."

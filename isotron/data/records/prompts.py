@@ -1,7 +1,8 @@
 """Records as a prompt and an answer that carries the loss. The fine-tuning tasks build on these encoders."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,19 @@ class TemplateEncoder(Encoder):
 
     def formatted(self, record: Record) -> Formatted:
         return self.formats.single(record)
+
+    def notes_on_tokens(self, row: Encoded) -> Iterator[notes.Note]:
+        yield from super().notes_on_tokens(row)
+        unknown = self._unknown_id
+        if unknown is not None and any(unknown in ids[mask] for ids, mask in zip(row.ids, row.supervised, strict=True)):
+            yield notes.UNKNOWN_IN_ANSWER
+
+    @cached_property
+    def _unknown_id(self) -> int | None:
+        """None where the token has another role too, as in tokenizers of bytes, which know every character."""
+        backend = self.tokenizer.backend
+        roles = (backend.eos_token_id, backend.bos_token_id, backend.pad_token_id)
+        return None if backend.unk_token_id in roles else backend.unk_token_id
 
     def _reviewed(self, record: Record, sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
         """Also mask a record whose text would have a class that the datasets library marks as missing."""

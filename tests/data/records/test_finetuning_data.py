@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import tokenizers
+import transformers
 
 from isotron import IsotronError
 from isotron.configs.architecture import GPTArchitecture
@@ -163,3 +164,15 @@ def test_built_in_data_is_not_validated_on_once_a_file_is_named():
     write_jsonl("rows.jsonl", [SHORT])
     train("gpt_sft", "run", "model.data.train_ds.file_names=rows.jsonl")
     assert "val_loss" not in json.dumps(Path("run/metrics.jsonl").read_text())
+
+
+def test_answers_that_the_vocabulary_cannot_spell_are_counted(caplog):
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "</s>": 1, "<unk>": 2, "a": 3}, "<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    roles = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **roles).save_pretrained("tokenizer")
+    rows = write_jsonl("rows.jsonl", [{"input": "{", "output": "a"}, {"input": "a", "output": "{"}])
+    model = bare_model("t5_sft", f"model.data.train_ds.file_names={rows}", "model.tokenizer.type=tokenizer")
+    model._runtime.data.prepare("fit")
+    assert "1 of 2 samples with characters in the answer that the model's vocabulary lacks" in caplog.text
+    assert "lacks (rows.jsonl:2)" in caplog.text

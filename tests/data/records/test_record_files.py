@@ -204,7 +204,7 @@ def test_globs_and_blends():
 def test_overlong_rows_are_dropped_or_refused_with_a_count(caplog):
     limit, path = "model.data.train_ds.max_seq_length=16", write_jsonl("rows.jsonl", ROWS)
     assert samples(path, limit, "model.data.train_ds.on_overlong=drop") == samples(path)[2:]
-    assert "2 of 3 records were dropped as longer than max_seq_length (rows.jsonl:1, rows.jsonl:2)" in caplog.text
+    assert "2 of 3 records were dropped as longer than max_seq_length, 16 (rows.jsonl:1, rows.jsonl:2)" in caplog.text
     with pytest.raises(IsotronError, match=r"2 of 3 records are longer than max_seq_length, 16 \(rows.jsonl:1, "):
         samples(path, limit, "model.data.train_ds.on_overlong=error")
 
@@ -273,7 +273,7 @@ def test_check_data_shows_what_is_supervised(capsys, monkeypatch):
         "2 samples",
         "33 tokens, of which 6 (18.2%) are supervised",
         "1 truncated\n    rows.jsonl:2",
-        "1 fully masked, answer cut off by max_seq_length\n    rows.jsonl:2",
+        "1 fully masked, no answer is left within max_seq_length, 20\n    rows.jsonl:2",
         "up to      16          1  ##",
         r"[red]a\x1b[[ [/b]<|eos|>]]",
     ):
