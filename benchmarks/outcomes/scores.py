@@ -80,7 +80,8 @@ def span_loss(folder: str, rows: Rows, base: str) -> float:
 
 def masked_loss(folder: str, rows: Rows, base: str) -> float:
     network, tokenizer = _open(transformers.AutoModelForMaskedLM, folder, base)
-    masking = transformers.DataCollatorForLanguageModeling(tokenizer, seed=1)
+    masking = transformers.DataCollatorForLanguageModeling(tokenizer)
+    torch.manual_seed(1)  # The collator refuses a seed of its own in a worker process.
     batches = [masking([tokenizer(row["text"], truncation=True)]) for row in rows * _DRAWS]
     return _per_token(_labelled(network, {name: value[0].tolist() for name, value in each.items()}) for each in batches)
 

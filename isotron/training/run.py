@@ -241,6 +241,10 @@ class Run(Callback):
     def _require_same_config(self, runtime: Runtime) -> None:
         ours, theirs = (flatten(asdict(config), "model") for config in (self._job.model, runtime.spec.given_config))
         differing = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)}
+        if "model.left_to_model" in differing:  # It is no key of the user's, so name those that it stands for.
+            differing.remove("model.left_to_model")
+            left = set(self._job.model.left_to_model) ^ set(runtime.spec.given_config.left_to_model)
+            differing |= {key for key in ours if key.rpartition(".")[2] in left}
         if self._job.model.restore_from_path is None:
             differing.discard("model.restore_from_path")
         if differing:

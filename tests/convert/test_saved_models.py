@@ -51,7 +51,7 @@ def test_saving_never_replaces_another_folder(folder):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda text: text.replace("format_version: 1", "format_version: 5"), "needs a newer Isotron"),
+        (lambda text: text.replace("format_version: 1", "format_version: 6"), "needs a newer Isotron"),
         (lambda text: text.replace("kind: gpt", "kind: !!python/object/apply:os.getcwd []"), "is not the config"),
         (lambda text: text + "  _target_: os.getcwd\n", "_target_ is not a known key"),
         (lambda text: text.replace("ffn_hidden_size: 48", "ffn_hidden_size: 64"), "do not belong together"),

@@ -56,7 +56,9 @@ def test_within_half_a_gibibyte():
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_huge_text_keeps_the_tokens_that_a_long_one_would(side):
     records = [{"input": "Start" + "." * length + "end", "output": "y"} for length in (5000, 2**20)]
-    dataset = dataset_of(records, f"model.data.train_ds.truncation_method={side}")
+    dataset = dataset_of(
+        records, f"model.data.train_ds.truncation_method={side}", "model.data.train_ds.truncation_field=auto"
+    )
     assert dataset.table[0].ids[0].tolist() == dataset.table[1].ids[0].tolist()
     assert len(dataset.scan_report.truncated) == 2
 

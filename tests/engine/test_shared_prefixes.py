@@ -225,7 +225,11 @@ def test_the_log_gives_the_share_saved_and_dropout_turns_it_off(tmp_path, rows):
 @pytest.mark.parametrize(
     ("recipe", "overrides", "cause"),
     [
-        ("gpt_pretrain", [], "model.hidden_dropout and model.attention_dropout to 0"),
+        (
+            "gpt_pretrain",
+            ["model.hidden_dropout=0.1", "model.attention_dropout=0.1"],
+            "model.hidden_dropout and model.attention_dropout to 0",
+        ),
         ("gpt_dpo", ["model.peft={peft_scheme:lora,lora_tuning:{adapter_dropout:0.1}}"], "adapter_dropout to 0"),
         ("bert_pretrain", [], "is for GPT"),
         ("t5_sft", [], "is for GPT"),

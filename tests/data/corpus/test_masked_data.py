@@ -81,7 +81,13 @@ def test_sentence_order_needs_sentences_and_can_be_switched_off():
     assert logged("run", "reduced_train_loss") == logged("run", "reduced_lm_train_loss") != {}
     assert MegatronBertModel.restore_from("run/model")._spec.architecture.bert_binary_head is False
 
-    train("bert_pretrain", "more", "model.restore_from_path=run/model", "trainer.max_steps=1")
+    train(
+        "bert_pretrain",
+        "more",
+        "model.restore_from_path=run/model",
+        "trainer.max_steps=1",
+        "model.bert_binary_head=true",
+    )
     parts = [logged("more", f"reduced_{term}_train_loss")[1] for term in ("lm", "sop")]
     assert logged("more", "reduced_train_loss")[1] == pytest.approx(sum(parts))
     assert parts[1] == pytest.approx(np.log(2), abs=0.05)
