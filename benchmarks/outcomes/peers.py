@@ -13,8 +13,6 @@ from benchmarks.harness import device
 from benchmarks.outcomes.data import read_jsonl
 from benchmarks.outcomes.scores import corrupt_spans
 
-LORA_RATE = 1e-4
-"""What TRL's guide to SFT recommends for adapters."""
 _BLOCK_SIZE = 1024
 """The default of transformers' run_clm.py for GPT-2."""
 _ENCODER_BLOCK_SIZE = 512
@@ -25,10 +23,12 @@ def sft(model: str, rows: str, out: str) -> None:
 
 
 def sft_with_lora(model: str, rows: str, out: str) -> None:
+    """Train with the settings of the quick start in TRL's guide to peft."""
     import peft
 
-    config = trl.SFTConfig(**_arguments(out), learning_rate=LORA_RATE)
-    trainer = trl.SFTTrainer(model, config, train_dataset=_dataset(rows), peft_config=peft.LoraConfig())
+    config = trl.SFTConfig(**_arguments(out), learning_rate=2e-4)
+    adapters = peft.LoraConfig(r=32, lora_alpha=16, lora_dropout=0.05, task_type="CAUSAL_LM")
+    trainer = trl.SFTTrainer(model, config, train_dataset=_dataset(rows), peft_config=adapters)
     trainer.train()
     trainer.model.merge_and_unload().save_pretrained(out)
     trainer.processing_class.save_pretrained(out)
