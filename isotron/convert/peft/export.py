@@ -120,7 +120,7 @@ def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTenso
     is_neva = isinstance(model.architecture, NevaArchitecture)
     translation = translate(model.language if is_neva else model)
     own = source.own_tensors
-    tensors = {}
+    tensors: dict[str, LazyTensor] = {}
     adapted = set()
     others = set()
     parameters: list[str] = []
