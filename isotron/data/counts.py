@@ -20,9 +20,9 @@ class Counts(NamedTuple):
     mask_runs: Sequence[int] | None = None
     """The main term's mask, as `run_lengths` gives it. None if only building the sample would tell."""
     sides: Sequence[int] | None = None
-    """As in `Sample`."""
+    """The same values as `Sample.sides`."""
     repeated: Sequence[int] | None = None
-    """Where it has `sides`: how many tokens each segment starts with that the segment before it starts with too."""
+    """The length of the prefix that each segment shares with the one before it. Only samples with `sides` have it."""
 
     @property
     def num_tokens(self) -> int:

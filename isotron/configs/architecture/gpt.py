@@ -218,7 +218,10 @@ class GPTArchitecture(Stack, Architecture):
 class GPTOptions(Options):
     reward_head: bool | None = None
     reward_position: Literal["auto", RewardPosition] | None = None
-    """With auto or null, a restored reward model keeps its own. A new head gets end_of_text only with auto."""
+    """The token at which the reward is read. With auto or null, a restored reward model keeps its own position.
+
+    A new head gets end_of_text with auto, and end_of_answer with null.
+    """
 
     def problems(self) -> Iterator[str]:
         if self.reward_position not in (None, "auto") and not self.reward_head:

@@ -19,7 +19,7 @@ Label = str | None | list[str | None]
 USUAL_MARKS = frozenset(
     {"-1", "-100", "nan", "null", "none", "na", "n/a", "<na>", "#n/a", "\\n", "-", "?", "unlabeled", "unlabelled"}
 )
-"""What files have in place of a missing label, folded. Databases write a backslash and N."""
+"""The values that stand for a missing label, as `folded` spells them. Database dumps write a backslash and N."""
 
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _DECORATED_NUMBER = re.compile(r"\+[0-9]+|[-+]?[0-9]+\.[0-9]*([eE][-+]?[0-9]+)?")

@@ -37,7 +37,7 @@ _LABELS = (
     *("score", "scores", "similarity", "similarity_score", "relevance_score"),
 )
 _NO_LABEL = {"", *USUAL_MARKS} - {"-1", "-100"}
-"""Those two numbers are scores where the user has set a threshold."""
+"""The marks for a missing label, without -1 and -100, which are scores if the user has set a threshold."""
 _USUAL_THRESHOLD = 0.5
 _LOW_SCORE = Note(
     f"with a score below {_USUAL_THRESHOLD}, which makes its document a wrong one",

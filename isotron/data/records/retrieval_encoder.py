@@ -39,7 +39,7 @@ class _Texts(NamedTuple):
     query: str
     documents: list[str]
     verdict: Literal["right", "wrong", "unlabelled"] | None
-    """What the labels say of the first document. None is a right document in a record without labels."""
+    """The label of the first document. It is None if the record has no labels, which makes the document right."""
 
 
 class RetrievalEncoder(TextEncoder):
