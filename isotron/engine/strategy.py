@@ -8,7 +8,7 @@ import os
 import pickle
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -67,6 +67,8 @@ class MegatronStrategy(DDPStrategy):
         self.resumes_from: Path | None = None
         """The checkpoint that a new network should take its weights from, which saves reading them twice."""
         self.has_weights_of: Path | None = None
+        self.cleanup = ExitStack()
+        """Closed when a stage ends, even if it fails. Lightning skips a model's own `teardown` after an error."""
         self._write: CheckpointWrite | None = None
 
     @property
@@ -134,7 +136,8 @@ class MegatronStrategy(DDPStrategy):
             _count_logged_steps_from_one(trainer)
 
     def teardown(self) -> None:
-        """Lightning would move the weights to the host, out of the buffers that they are views of."""
+        """Run the stage's cleanup. Unlike Lightning, leave the weights on the device, in their buffers."""
+        self.cleanup.close()
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         return batch  # The engine moves each micro-batch, once it is cut.

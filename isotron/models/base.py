@@ -148,6 +148,7 @@ class MegatronModel(LightningModule):
         data.prepare(stage)
         runtime.choose_budget(stage)
         self._prefetcher = Prefetcher(lambda batch: runtime.engine.split(batch))
+        runtime.strategy.cleanup.callback(self._stop_prefetching)
         if stage != "test":
             self.trainer.limit_val_batches = 1.0 if data.evaluation("validation") else 0
         if stage == "fit":
@@ -275,9 +276,6 @@ class MegatronModel(LightningModule):
         self._runtime.strategy.tokenizer = self.tokenizer
 
     def teardown(self, stage: str) -> None:
-        if self._prefetcher is not None:
-            self._prefetcher.close()
-            self._prefetcher = None
         self._runtime.data.monitor.close()
 
     @classmethod
@@ -312,6 +310,11 @@ class MegatronModel(LightningModule):
     def _prefetched(self, loader: Loader) -> Loader | PrefetchedLoader:
         """Only while the trainer runs."""
         return loader if self._prefetcher is None else PrefetchedLoader(loader, self._prefetcher)
+
+    def _stop_prefetching(self) -> None:
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+            self._prefetcher = None
 
     def _forward_backward(self, batch: GlobalBatch) -> tuple[GlobalBatch, LossAccumulator]:
         """Make one attempt at a step's gradient. The batch comes back as it was cut for this attempt."""

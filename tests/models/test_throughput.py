@@ -22,6 +22,10 @@ from tests.support.tasks import TASKS
 SHORT = ["trainer.limit_val_batches=0", "model.num_layers=1"]
 
 
+def prefetch_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("isotron-prefetch")]
+
+
 def test_the_next_batch_and_its_pictures_are_made_during_this_step(tmp_path, monkeypatch):
     task, load, loaded = TASKS["neva"](tmp_path), PictureChatEncoder._load, []
 
@@ -39,7 +43,24 @@ def test_the_next_batch_and_its_pictures_are_made_during_this_step(tmp_path, mon
     model = bare_model(task.recipe, *task.overrides, "trainer.max_steps=2", SHORT[0], callbacks=[Patient()])
     model.trainer.fit(model)
     assert [on_main_thread for _, on_main_thread in loaded] == [False] * 3 * 5
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("isotron-prefetch")]
+    assert not prefetch_threads()
+
+
+@pytest.mark.parametrize("stage", ["fit", "validate"])
+def test_a_run_that_fails_leaves_no_thread_reading_its_data(stage):
+    class Failing(Callback):
+        def on_train_batch_end(self, *args):
+            assert len(prefetch_threads()) == 1
+            raise ZeroDivisionError
+
+        on_validation_batch_end = on_train_batch_end
+
+    model = bare_model("gpt_sft", "trainer.validate_at_start=false", "model.num_layers=1", callbacks=[Failing()])
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            getattr(model.trainer, stage)(model)
+        assert not prefetch_threads()
+        assert len(next(iter(model.train_dataloader())).samples) == 8
 
 
 def test_a_batch_that_cannot_be_made_stops_the_run_at_its_own_step(monkeypatch):
