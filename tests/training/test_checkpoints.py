@@ -11,10 +11,20 @@ import isotron
 from isotron import IsotronError
 from isotron.configs.job import parse_job
 from isotron.configs.trainer import CheckpointConfig
+from isotron.models import MegatronGPTModel
 from isotron.training.callbacks.checkpoints import prune
 from isotron.training.run_folder import RunFolder
 from tests.support.resuming import KEEP_ALL, At, assert_same_run, crash, steps_kept
-from tests.support.runs import UNEVEN_ROWS, bare_model, logged, write_jsonl
+from tests.support.runs import UNEVEN_ROWS, bare_model, final_weights, logged, write_jsonl
+
+SAVING = "exp_manager.checkpoint_callback_params"
+
+
+class Earliness(Callback):
+    """Logs a score that falls with every step."""
+
+    def on_train_batch_end(self, trainer, model, *args):
+        model.log("earliness", -float(trainer.global_step))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +154,10 @@ def test_a_failed_write_is_explained_and_leaves_the_last_checkpoint_whole(run):
     ("config", "data", "kept"),
     [
         ({}, "aaaaa", [2, 5]),
-        ({}, "aabbb", [3, 5]),  # Scores on other validation data do not compete.
+        ({}, "aabbb", [2, 3, 5]),  # Scores on other validation data do not compete.
+        ({}, "abcab", [2, 3, 4, 5]),
+        ({}, "aaaab", [2, 5]),
+        ({"save_top_k": 0}, "aabbb", [5]),
         ({"save_top_k": 2, "save_last_k": 2}, "aaaaa", [2, 3, 4, 5]),
         ({"save_top_k": 0}, "aaaaa", [5]),
         ({"mode": "max"}, "aaaaa", [1, 5]),
@@ -161,6 +174,39 @@ def test_the_best_and_the_latest_are_kept(config, data, kept):
         )
     prune(Path("run/checkpoints"), CheckpointConfig(**config))
     assert steps_kept("run") == kept
+
+
+@pytest.mark.parametrize("change", ["trainer.limit_val_batches=1", "model.data.validation_ds.file_names=fewer.jsonl"])
+def test_a_run_that_is_extended_on_other_validation_data_keeps_its_earlier_best(run, change):
+    write_jsonl("fewer.jsonl", UNEVEN_ROWS[:3])
+    earliest_is_best = [f"{SAVING}.monitor=earliness", f"{SAVING}.mode=max", f"{SAVING}.save_best_model=true"]
+    run("run", *earliest_is_best, callbacks=[Earliness()])
+    best = final_weights("run")
+    run("run", *earliest_is_best, "trainer.max_steps=14", change, callbacks=[Earliness()])
+    assert steps_kept("run") == [2, 10, 14]
+    MegatronGPTModel.restore_from("run/checkpoints/step-00000002").save_to("earlier/model")
+    assert final_weights("earlier") == best
+
+
+def test_a_run_that_is_extended_without_validation_keeps_its_best(run):
+    run("run", f"{SAVING}.mode=max")
+    run("run", f"{SAVING}.mode=max", "trainer.max_steps=14", "trainer.limit_val_batches=0")
+    assert steps_kept("run") == [2, 14]
+
+
+@pytest.mark.parametrize("validation", [1.0, 0])
+def test_a_mistyped_monitor_costs_no_checkpoint(run, validation):
+    settings = [f"{SAVING}.mode=max", f"trainer.limit_val_batches={validation}"]
+    run("run", *settings, f"{SAVING}.monitor=earliness", callbacks=[Earliness()])
+    with pytest.raises(IsotronError, match="'earlyness', which is not a metric"):
+        run("run", *settings, f"{SAVING}.monitor=earlyness", "trainer.max_steps=14", callbacks=[Earliness()])
+    assert steps_kept("run") == [2, 9, 10]
+
+
+def test_checkpoints_from_before_a_new_monitor_are_kept(run):
+    run("run", f"{SAVING}.mode=max")
+    run("run", f"{SAVING}.mode=max", f"{SAVING}.monitor=earliness", "trainer.max_steps=14", callbacks=[Earliness()])
+    assert steps_kept("run") == [2, 9, 10, 14]
 
 
 def test_the_last_checkpoint_is_the_last_step_even_when_the_best_is_earlier(run):

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -52,19 +53,27 @@ def with_damaged_manifest(folder: Path) -> list[Path]:
     return damaged
 
 
-def best_first(folder: Path, config: CheckpointConfig) -> list[Path]:
-    """It goes by what is on disk, so a resumed run ranks the earlier ones too."""
+def _manifests(folder: Path) -> dict[Path, Manifest]:
+    """Read the manifests that are whole, the newest first."""
     manifests = {}
     for path in list_checkpoints(folder):
         with suppress(DamagedCheckpointError):
             manifests[path] = Manifest.read(path)
-    scored_on = next((manifest.scored_on for manifest in manifests.values()), None)
-    scores = {
-        path: manifest.metrics[config.monitor]
-        for path, manifest in manifests.items()
-        if not math.isnan(manifest.metrics.get(config.monitor, math.nan)) and manifest.scored_on == scored_on
-    }
-    return sorted(scores, key=scores.__getitem__, reverse=config.mode == "max")
+    return manifests
+
+
+def _rankings(manifests: Mapping[Path, Manifest], config: CheckpointConfig) -> list[list[Path]]:
+    """Rank the checkpoints of each validation set apart, starting with the set of the newest checkpoint."""
+    scores: dict[str, dict[Path, float]] = {manifest.scored_on: {} for manifest in manifests.values()}
+    for path, manifest in manifests.items():
+        if not math.isnan(score := manifest.metrics.get(config.monitor, math.nan)):
+            scores[manifest.scored_on][path] = score
+    return [sorted(each, key=each.__getitem__, reverse=config.mode == "max") for each in scores.values()]
+
+
+def best_first(folder: Path, config: CheckpointConfig) -> list[Path]:
+    """Rank the checkpoints on disk that were scored on the current validation data."""
+    return next(iter(_rankings(_manifests(folder), config)), [])
 
 
 def final_model_ranking(trainer: Trainer, config: CheckpointConfig) -> CheckpointConfig | None:
@@ -77,15 +86,25 @@ def final_model_ranking(trainer: Trainer, config: CheckpointConfig) -> Checkpoin
     return None
 
 
-def prune(folder: Path, config: CheckpointConfig, final_ranking: CheckpointConfig | None = None) -> None:
-    """Keep the latest, the best, and the one for the final model. One whose score cannot be read may be the best."""
+def prune(
+    folder: Path, config: CheckpointConfig, final_ranking: CheckpointConfig | None = None, resumed_step: int = 0
+) -> None:
+    """Delete the checkpoints that are neither among the latest nor possibly the best.
+
+    Scores on different validation data cannot be compared, so each validation set keeps its own best. A checkpoint up
+    to `resumed_step` that was validated without today's monitor may be the best too, as may one that is damaged.
+    """
     set_aside(with_damaged_manifest(folder))
-    checkpoints = list_checkpoints(folder)
-    for path in set(checkpoints) - {
-        *checkpoints[: config.save_last_k],
-        *best_first(folder, config)[: config.save_top_k],
-        *(best_first(folder, final_ranking)[:1] if final_ranking else ()),
-    }:
+    manifests = _manifests(folder)
+    kept = set(list(manifests)[: config.save_last_k])
+    wanted = [(config, config.save_top_k), *([(final_ranking, 1)] if final_ranking else [])]
+    for ranked_by, top_k in wanted:
+        kept.update(path for ranking in _rankings(manifests, ranked_by) for path in ranking[:top_k])
+        for path, manifest in manifests.items():
+            lacks_score = "val_loss" in manifest.metrics and ranked_by.monitor not in manifest.metrics
+            if lacks_score and manifest.global_step <= resumed_step and top_k != 0:
+                kept.add(path)
+    for path in manifests.keys() - kept:
         atomic.retire(path)
 
 
@@ -101,12 +120,12 @@ class Checkpointing(Callback):
     def __init__(self, config: CheckpointConfig, folder: Callable[[], Path]) -> None:
         self._config = config
         self._folder = folder
-        self._saved_step = 0
+        self._resumed_step = self._saved_step = 0
         self._metric_names: set[str] = set()
         self._before_step: dict[str, Tensor] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saved_step = trainer.global_step
+        self._resumed_step = self._saved_step = trainer.global_step
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         self._before_step = dict(trainer.callback_metrics)
@@ -138,7 +157,10 @@ class Checkpointing(Callback):
         runtime.strategy.latest_metrics.update(self._metrics_of_callbacks(trainer, runtime.strategy.recorded_names))
         folder = self._folder()
         ranking = final_model_ranking(trainer, self._config)
-        options = InBackground(lambda: prune(folder, self._config, ranking), _others_may_change_weights(trainer))
+        # A mistyped monitor ranks nothing, and must not cost the run its best checkpoint.
+        may_prune = self._config.monitor in {CheckpointConfig.monitor, *self._known_metrics(trainer)}
+        pruning = partial(prune, folder, self._config, ranking, self._resumed_step)
+        options = InBackground(pruning if may_prune else lambda: None, _others_may_change_weights(trainer))
         path = folder / f"step-{trainer.global_step:08d}"
         trainer.save_checkpoint(path, weights_only=False, storage_options=options)
         self._saved_step = trainer.global_step
@@ -151,9 +173,12 @@ class Checkpointing(Callback):
         values = {name: torch.as_tensor(value) for name, value in fresh.items() if name not in ours}
         return {name: value.item() for name, value in values.items() if value.numel() == 1}
 
+    def _known_metrics(self, trainer: Trainer) -> set[str]:
+        return self._metric_names | trainer.callback_metrics.keys()
+
     def _require_monitored(self, trainer: Trainer) -> None:
         monitor = self._config.monitor
-        known = self._metric_names | trainer.callback_metrics.keys()
+        known = self._known_metrics(trainer)
         if monitor not in known:
             self._save(trainer)
             raise IsotronError(
@@ -166,7 +191,8 @@ class BestStepOnly(Checkpointing):
     """In a run without checkpoints, saves the best step for early stopping to go back to, and nothing else."""
 
     def __init__(self, config: CheckpointConfig, folder: Callable[[], Path]) -> None:
-        super().__init__(replace(config, save_top_k=0, save_last_k=1), folder)
+        monitor = config.monitor if config.save_best_model else CheckpointConfig.monitor
+        super().__init__(replace(config, monitor=monitor, save_top_k=0, save_last_k=1), folder)
         self._best = math.inf
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
