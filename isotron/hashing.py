@@ -1,6 +1,7 @@
 """The SHA-256 of a large file, computed by one process and remembered for the others."""
 
 import hashlib
+import logging
 import os
 import time
 import zlib
@@ -10,18 +11,25 @@ from pathlib import Path
 from filelock import FileLock
 
 _SMALL_BYTES = 2**16
+_ANNOUNCED_BYTES = 2**33
 
 
 def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "isotron"
 
 
-def file_digest(path: Path) -> str:
-    """Ranks take turns, and all but the first find it in the cache. Any write to the file makes it count as new."""
+def file_digest(path: Path, is_remembered_beside: bool = False) -> str:
+    """Hash a file. Ranks take turns, and all but the first find the digest in the cache, until the file is written to.
+
+    With `is_remembered_beside`, the digest goes into the file's own folder if it can, where other machines find it.
+    """
     status = path.stat()
     if status.st_size > _SMALL_BYTES:
+        if is_remembered_beside:
+            with suppress(OSError):
+                return _remembered(path, status, path.with_name(f".{path.name}.sha256"))
         with suppress(OSError, RuntimeError):  # With no cache to write to, each process hashes for itself.
-            return _remembered(path, status)
+            return _remembered(path, status, _cache_entry(path))
     return _computed(path)
 
 
@@ -37,15 +45,18 @@ def outlast_tick(status: os.stat_result) -> None:
         time.sleep(min(left, tick))
 
 
-def _remembered(path: Path, status: os.stat_result) -> str:
+def _cache_entry(path: Path) -> Path:
     folder = cache_home().expanduser() / "digests"
     folder.mkdir(parents=True, exist_ok=True)
-    entry = folder / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
+    return folder / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
+
+
+def _remembered(path: Path, status: os.stat_result, entry: Path) -> str:
     version = file_version(status)
+    if digest := _stored(entry, version):  # Reading needs no lock, which a read-only folder could not give.
+        return digest
     with FileLock(entry.with_suffix(".lock")):
-        stored = entry.read_text("latin-1") if entry.exists() else ""
-        digest = stored[:64]
-        if stored == _line(digest, version):
+        if digest := _stored(entry, version):
             return digest
         outlast_tick(status)
         digest = _computed(path)
@@ -53,10 +64,17 @@ def _remembered(path: Path, status: os.stat_result) -> str:
         return digest
 
 
+def _stored(entry: Path, version: str) -> str | None:
+    line = entry.read_text("latin-1") if entry.exists() else ""
+    return line[:64] if line == _line(line[:64], version) else None
+
+
 def _line(digest: str, version: str) -> str:
     return f"{digest} {version} {zlib.crc32(digest.encode())}\n"
 
 
 def _computed(path: Path) -> str:
+    if (size := path.stat().st_size) > _ANNOUNCED_BYTES:
+        logging.getLogger("isotron").info(f"Hashing {path} ({size / 2**30:,.0f} GiB), to notice later if it changes.")
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -230,5 +230,5 @@ class Mixture:
     """What the metrics call each set."""
     shuffle: bool = True
     drop_last: bool = False
-    contents: Mapping[str, str] = field(default_factory=dict)
-    """Digests of what the sets' fingerprints leave out, each under the words that an error should use."""
+    contents: Mapping[str, Callable[[], str]] = field(default_factory=dict)
+    """Functions that hash what the sets' fingerprints leave out, each under the words that an error should use."""

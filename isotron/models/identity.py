@@ -127,7 +127,7 @@ def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> Identity:
         "model.data (blend weights)": training_data.weights,
         _FILES: [each.name for each in training_data.datasets],
         _SAMPLES: [each.fingerprint()[:16] for each in training_data.datasets],
-        **{f"model.data ({what})": digest[:16] for what, digest in training_data.contents.items()},
+        **{f"model.data ({what})": digest()[:16] for what, digest in training_data.contents.items()},
     }
     return json.loads(json.dumps(identity))  # Tuples become lists, as they will once stored.
 

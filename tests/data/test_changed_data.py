@@ -11,7 +11,6 @@ import pytest
 from PIL import Image
 
 from isotron import IsotronError, hashing
-from isotron.data.corpus import windows
 from isotron.data.corpus.indexed import write_corpus
 from isotron.data.records import cache
 from isotron.data.records.dataset import RecordDataset, encode_file
@@ -40,6 +39,10 @@ def read_rows():
         return seen
 
     return read
+
+
+def digests(spec):
+    return {what: digest() for what, digest in spec.load_split("train").contents.items()}
 
 
 def the_entry():
@@ -120,11 +123,11 @@ def test_a_picture_that_breaks_after_its_check_is_named(pictures):
 
 def test_a_damaged_record_of_the_pictures_is_not_believed(pictures):
     spec = bare_model("neva_sft", *pictures)._spec
-    expected = spec.load_split("train").contents
+    expected = digests(spec)
     (entry,) = Path("cache").glob("*.pictures")
     for position in range(0, 170, 9):
         flip_bit(entry, position, bit=position % 8)
-        assert spec.load_split("train").contents == expected
+        assert digests(spec) == expected
 
 
 def test_ranks_that_start_together_look_at_the_pictures_once(pictures, monkeypatch):
@@ -139,12 +142,12 @@ def test_ranks_that_start_together_look_at_the_pictures_once(pictures, monkeypat
     monkeypatch.setattr(ImageFolder, "checked_digest", lambda *args: decoded.append(args[1]) or checked_digest(*args))
     for start in (1, 2):
         with ThreadPoolExecutor(4) as pool:
-            first, *others = pool.map(lambda _: spec.load_split("train").contents, range(4))
+            first, *others = pool.map(lambda _: digests(spec), range(4))
         assert others == [first] * 3
         assert (len(looks), sorted(decoded)) == (start, ["a.bmp", "b.bmp"])
 
 
-def test_one_changed_token_of_a_large_corpus_stops_a_resume(monkeypatch):
+def test_one_changed_token_of_a_large_corpus_stops_a_resume():
     with write_corpus("corpus", 258) as writer:
         for document in np.random.RandomState(0).randint(0, 256, (300, 8000)):
             writer.add([document.tolist()])
@@ -157,7 +160,27 @@ def test_one_changed_token_of_a_large_corpus_stops_a_resume(monkeypatch):
     flip_bit(Path("corpus.bin"), 2 * 5000)  # Between two of the fingerprint's excerpts.
     with pytest.raises(IsotronError, match=r"model.data \(the content of its .bin files\) was"):
         data().require_same_run(stored, "here")
+    del stored["model.data (the content of its .bin files)"]  # Isotron 0.1 stored none for a large corpus.
+    data().require_same_run(stored, "here")
 
-    monkeypatch.setattr(windows, "MAX_HASHED_BYTES", Path("corpus.bin").stat().st_size - 1)
-    del stored["model.data (the content of its .bin files)"]
-    assert data().identity == stored
+
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_a_corpus_is_hashed_once_and_only_to_be_trained_on(monkeypatch, is_writable):
+    with write_corpus("corpus", 258) as writer:
+        for document in np.random.RandomState(0).randint(0, 256, (100, 1000)):
+            writer.add([document.tolist()])
+    if not is_writable:
+        Path(".corpus.bin.sha256").mkdir()  # File modes would not stop root.
+    hashed = []
+    file_digest = hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda file, kind: hashed.append(file.name) or file_digest(file, kind))
+    identities = []
+    for machine in range(2):
+        if is_writable:
+            monkeypatch.setenv("XDG_CACHE_HOME", str(Path(f"cache-{machine}").absolute()))
+        data = bare_model("gpt_pretrain", "model.data.data_prefix=corpus")._runtime.data
+        data.prepare("fit")
+        assert hashed == ["corpus.bin"] * machine
+        identities.append(data.identity)
+    assert hashed == ["corpus.bin"]
+    assert identities[0] == identities[1]

@@ -11,6 +11,7 @@ import numpy as np
 from isotron.atomic import written_aside
 from isotron.data.records.record import require_file
 from isotron.errors import IsotronError
+from isotron.hashing import file_digest
 from isotron.quiet import quietly
 
 with quietly():
@@ -80,6 +81,11 @@ class IndexedCorpus(Corpus):
         dataset = IndexedDataset(str(path))
         mapped = np.asarray(np.memmap(tokens, dataset.index.dtype, "r"))  # A plain array is much faster to slice.
         super().__init__(prefix, mapped, dataset.sequence_lengths, dataset.document_indices)
+
+
+def tokens_digest(path: Path) -> str:
+    """Hash a `.bin` file. It may take long, so the digest is remembered beside it for every machine and container."""
+    return file_digest(path, is_remembered_beside=True)
 
 
 def _require_whole(index: Path, tokens: Path) -> None:

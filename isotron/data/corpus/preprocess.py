@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
 
-from isotron.data.corpus.indexed import write_corpus
+from isotron.data.corpus.indexed import IndexedCorpus, tokens_digest, write_corpus
+from isotron.data.corpus.tokenizer_record import record_tokenizer
 from isotron.data.grouping import in_batches
 from isotron.data.records.readers import TABLE_SUFFIXES, read_records
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of, open_text, suffix_of
@@ -63,6 +64,9 @@ def preprocess(
                     empty += 1
         if not corpus.num_documents:
             raise IsotronError(f"There is no text in {', '.join(map(str, paths))}.")
+    written = IndexedCorpus(str(Path(prefix).absolute()), "--output-prefix")
+    record_tokenizer(written, tokenizer)
+    tokens_digest(written.path)  # Now, so that no GPU has to wait for it.
     return Written(prefix, corpus.num_documents, corpus.num_tokens, empty)
 
 

@@ -1,8 +1,9 @@
 """Pretraining samples: windows over a corpus's documents, laid end to end."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -10,15 +11,12 @@ import numpy as np
 from isotron.configs.data import BertData, CorpusData, GPTPretrainingData, Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
-from isotron.data.corpus.indexed import Corpus, IndexedCorpus, MemoryCorpus
+from isotron.data.corpus.indexed import Corpus, IndexedCorpus, MemoryCorpus, tokens_digest
+from isotron.data.corpus.tokenizer_record import require_same_tokenizer
 from isotron.data.counts import Counts, run_lengths
 from isotron.data.samples import LANGUAGE_MODELLING, NO_LABEL, CountedDataset, Dataset, Mixture, Sample
 from isotron.errors import IsotronError
-from isotron.hashing import file_digest
 from isotron.seeding import derive_seed
-
-MAX_HASHED_BYTES = 2**33
-"""Of a run's training corpora together. Hashing more would hold up its first start for too long."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +148,8 @@ def load_corpora(
         return Mixture([])
 
     corpora = [IndexedCorpus(name, "model.data.data_prefix") for name in blend.prefixes] if blend else []
+    for each in corpora:
+        require_same_tokenizer(each, context.tokenizer)
     chosen: Sequence[Corpus] = corpora or [_built_in_corpus(context, append_eod=not isinstance(config, BertData))]
     sets = []
     for corpus in chosen:
@@ -167,16 +167,15 @@ def load_corpora(
                 f"{corpus.name} has {corpus.num_documents} documents, and the {split} split's {len(documents)} "
                 "make no sample. Give that split more, or 0, in model.data.splits_string."
             )
-    contents = _contents(corpora) if split == "train" else {}
+    contents = {"the content of its .bin files": partial(_digest, corpora)} if corpora else {}
     return Mixture(sets, weights=blend.weights if blend else None, contents=contents)
 
 
-def _contents(corpora: Sequence[IndexedCorpus]) -> dict[str, str]:
-    """A corpus's fingerprint has only excerpts of its tokens."""
-    if not corpora or sum(corpus.tokens.nbytes for corpus in corpora) > MAX_HASHED_BYTES:
-        return {}
-    digests = [file_digest(corpus.path) for corpus in corpora]
-    return {"the content of its .bin files": f"{derive_seed(0, *digests):016x}"}
+def _digest(corpora: Sequence[IndexedCorpus]) -> str:
+    """Hash every token of the corpora, whose fingerprints have only excerpts."""
+    with ThreadPoolExecutor() as pool:
+        digests = pool.map(tokens_digest, [corpus.path for corpus in corpora])
+        return f"{derive_seed(0, *digests):016x}"
 
 
 def _built_in_corpus(context: DataContext, append_eod: bool) -> Corpus:
