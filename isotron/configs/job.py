@@ -17,6 +17,7 @@ from isotron.configs.migration import migrate
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
 from isotron.configs.nemo.translation import recipe_of, translate
 from isotron.configs.predictions import prediction_configs
+from isotron.configs.secrets import without_secrets
 from isotron.configs.section import Positive, Section, keys_of, parse_section, plain
 from isotron.configs.trainer import ExperimentConfig, TrainerConfig
 from isotron.configs.vision import NevaArchitecture, NevaData, NevaOptions
@@ -76,6 +77,8 @@ class Job(RunConfig):
     model: ModelConfig
     values: dict[str, Any]
     """The resolved config, as the user would write it."""
+    public_values: dict[str, Any]
+    """The same without its secrets, for whatever is saved, logged or listed."""
     note: str | None = None
     """On the keys of NeMo's that were left out of it."""
     sweep: Sweep | None = None
@@ -112,7 +115,7 @@ def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
     for split, predicting in prediction_configs(model.data).items():
         unused += predicting.idle_keys(f"model.data.{split}_ds")
     note = f"These NeMo keys have no effect on the result: {', '.join(unused)}." if unused else None
-    return Job(**vars(run), model=model, values=values, note=note)
+    return Job(**vars(run), model=model, values=values, public_values=without_secrets(values, config), note=note)
 
 
 def _metric_problems(manager: ExperimentConfig, model: ModelConfig) -> Iterator[str]:

@@ -24,6 +24,7 @@ from isotron.training.stored_run import (
     escaped,
     model_dependent_values,
     stored_job,
+    unescaped,
 )
 
 _LOGS = (CONFIG_FILE, METRICS_FILE)
@@ -103,13 +104,14 @@ class RunFolder:
     def changed_keys(self) -> list[str]:
         """Since the config was last written here."""
         stored = stored_job(self.path)
-        before = flatten(escaped(stored.values)) if stored else {}
+        before = flatten(stored.public_values) if stored else {}
         before.pop("config_version", None)
-        return [key for key, value in flatten(self._stored_values()).items() if before.get(key, value) != value]
+        now = flatten(unescaped(self._stored_values()))
+        return [key for key, value in now.items() if before.get(key, value) != value]
 
     def _stored_values(self) -> dict[str, Any]:
         """Leave out the permission to resume on a change, which should not extend to the next change."""
-        values = escaped({"config_version": self._job.config_version} | self._job.values)
+        values = escaped({"config_version": self._job.config_version} | self._job.public_values)
         for key in ("resume_on_changed_data", "resume_on_changed_objective"):
             if key in (values.get("exp_manager") or {}):
                 values["exp_manager"][key] = False

@@ -22,7 +22,7 @@ from isotron.training.stored_run import (
 )
 
 _INSIDE_A_RUN = ("checkpoints", "model", "wandb")
-# The first three only name the folder, and a tracker's arguments may hold a password.
+# They only say where a run's files and metrics go.
 _NOT_COMPARED = ("exp_dir", "name", "explicit_log_dir", "wandb_logger_kwargs", "mlflow_logger_kwargs")
 
 
@@ -112,5 +112,6 @@ def _settings(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
     del model["left_to_model"]  # Those keys hold placeholders, and `chosen` has their values.
     model |= model.pop("architecture") | model.pop("options")
     manager = {key: value for key, value in asdict(job.exp_manager).items() if key not in _NOT_COMPARED}
-    groups = {"model": model, "trainer": asdict(job.trainer), "exp_manager": manager}
+    trainer = asdict(job.trainer) | {"callbacks": (job.public_values.get("trainer") or {}).get("callbacks")}
+    groups = {"model": model, "trainer": trainer, "exp_manager": manager}
     return flatten({"recipe": job.recipe, "split": job.split, **groups}) | chosen

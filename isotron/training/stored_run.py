@@ -11,6 +11,7 @@ import yaml
 from isotron.configs.data import CorpusData
 from isotron.configs.job import Job, parse_job
 from isotron.configs.model import ModelConfig
+from isotron.configs.secrets import FromEnvironment
 from isotron.configs.section import flatten
 from isotron.errors import IsotronError
 
@@ -41,7 +42,7 @@ def read_chosen(folder: Path) -> dict[str, Any]:
 def stored_job(folder: Path) -> Job | None:
     with suppress(OSError, TypeError, ValueError, yaml.YAMLError, IsotronError):
         text = (folder / CONFIG_FILE).read_text("utf-8")
-        return parse_job(dict(_unescaped(yaml.safe_load(text))))
+        return parse_job(dict(unescaped(yaml.safe_load(text))))
     return None
 
 
@@ -72,13 +73,15 @@ def escaped(value: Any) -> Any:
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [escaped(item) for item in value]
+    if isinstance(value, FromEnvironment):
+        return str(value)
     return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
-def _unescaped(value: Any) -> Any:
-    """It is read as plain YAML, because a resolver is code. Isotron wrote it resolved."""
+def unescaped(value: Any) -> Any:
+    """Undo `escaped`. A run's config is read as plain YAML, because a resolver is code."""
     if isinstance(value, dict):
-        return {key: _unescaped(item) for key, item in value.items()}
+        return {key: unescaped(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_unescaped(item) for item in value]
+        return [unescaped(item) for item in value]
     return value.replace(r"\${", "${") if isinstance(value, str) else value

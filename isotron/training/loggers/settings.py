@@ -9,14 +9,16 @@ from lightning.pytorch.loggers import Logger, MLFlowLogger
 from isotron.configs.job import Job
 from isotron.configs.section import flatten
 from isotron.errors import IsotronError
+from isotron.training.stored_run import escaped, unescaped
 
 
 def log_settings(loggers: Iterable[Logger], job: Job, chosen: dict[str, Any]) -> None:
     """Log the settings under their dotted keys, with the `chosen` values of those that were left to the model.
 
-    The trackers' own arguments are left out, because they may hold a password.
+    The trackers' own arguments are left out, since they say only where the metrics go.
     """
-    settings = {key: value for key, value in flatten(job.values).items() if "_logger_kwargs" not in key} | chosen
+    values = flatten(unescaped(escaped(job.public_values)))  # As `isotron runs` reads them, in plain types.
+    settings = {key: value for key, value in values.items() if "_logger_kwargs" not in key} | chosen
     for logger in loggers:
         try:
             logger.log_hyperparams(_new_to_mlflow(logger, settings) if isinstance(logger, MLFlowLogger) else settings)
