@@ -54,6 +54,10 @@ class Base:
         is_local = not self.path.startswith(HUB_SCHEME)
         return asdict(replace(self, relative_path=os.path.relpath(self.path, folder.resolve())) if is_local else self)
 
+    def spare_beside(self, place: Path) -> Path:
+        """Give the folder in which these weights outlast a run that deletes or replaces them at `place`."""
+        return place.parent / f"base-{self.fingerprint[:12]}"
+
 
 @dataclass(frozen=True)
 class RandomStart:

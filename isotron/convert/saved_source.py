@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from isotron.convert.checkpoint.chunks import open_chunks
@@ -62,7 +63,9 @@ class SavedSource(Source[A]):
     def _find(self, recorded: Base, kind: str, key: str) -> Source[Any] | str:
         """Open a recorded model beside this one or where it was, or else say why that fails."""
         problem = "it does not exist"
-        for name in [*([str(self.path / recorded.relative_path)] if recorded.relative_path else []), recorded.path]:
+        places = [*([str(self.path / recorded.relative_path)] if recorded.relative_path else []), recorded.path]
+        spares = [recorded.spare_beside(Path(place)) for place in places]
+        for name in [*places, *(str(spare) for spare in spares if spare.is_dir())]:
             try:
                 source = self._open_other(name, kind, key)
             except IsotronError as error:

@@ -36,6 +36,7 @@ from isotron.training.loggers.trackers import check_trackers, open_trackers
 from isotron.training.resuming import allowed_changes, claim, prepare_data, resume
 from isotron.training.run_folder import RunFolder
 from isotron.training.run_search import similar_runs, training_folder
+from isotron.training.spare_bases import keep_spares
 from isotron.training.stored_run import model_dependent_values
 
 logger = logging.getLogger("isotron")
@@ -115,6 +116,8 @@ class Run(Callback):
         self._opened = folder
         if stage == "fit":
             self._start_or_resume(trainer, runtime)
+            bases = runtime.spec.description.bases.values()
+            on_first_rank(lambda: keep_spares(bases), world)
         else:
             on_first_rank(folder.claim, world)
         runtime.budgeting.remember_in(folder.path, world)
@@ -190,6 +193,7 @@ class Run(Callback):
         folder = self.folder
         data = runtime.data
         world = runtime.strategy.waiting
+        identity = data.identity  # Every rank hashes the data now, while no collective can time out.
         on_first_rank(lambda: claim(folder, runtime), world)
         state = resume(folder, trainer, runtime)
         self._resumed_step = state["global_step"] if state else 0
@@ -207,7 +211,7 @@ class Run(Callback):
         for change in changes:
             runtime.warn(change if self.had_nothing_to_do else f"{change} The run continues with that change.")
         if changes or not self.had_nothing_to_do:
-            on_first_rank(lambda: folder.write_identity(data.identity), world)
+            on_first_rank(lambda: folder.write_identity(identity), world)
         on_first_rank(lambda: atomic.remove(folder.best_step), world)
 
     def _start_afresh(self, trainer: Trainer, runtime: Runtime) -> None:
