@@ -5,7 +5,8 @@ import logging
 import os
 import time
 import zlib
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -21,16 +22,31 @@ def cache_home() -> Path:
 def file_digest(path: Path, is_remembered_beside: bool = False) -> str:
     """Hash a file. Ranks take turns, and all but the first find the digest in the cache, until the file is written to.
 
-    With `is_remembered_beside`, the digest goes into the file's own folder if it can, where other machines find it.
+    With `is_remembered_beside`, the digest also goes into the file's own folder, where other machines find it.
     """
     status = path.stat()
-    if status.st_size > _SMALL_BYTES:
-        if is_remembered_beside:
+    if status.st_size <= _SMALL_BYTES:
+        return _computed(path)
+    version = file_version(status)
+    versions = {}
+    if is_remembered_beside:  # Machines may give one file different inode numbers, so that part is left out.
+        versions[path.with_name(f".{path.name}.sha256")] = version.partition(" ")[2]
+    with suppress(OSError, RuntimeError):
+        versions[_cache_entry(path)] = version
+    if digest := _remembered(versions):
+        return digest
+    with ExitStack() as locks:
+        for entry in versions:
+            with suppress(OSError):  # With no folder to write to, each process hashes for itself.
+                locks.enter_context(FileLock(entry.with_suffix(".lock")))
+        if digest := _remembered(versions):
+            return digest
+        outlast_tick(status)
+        digest = _computed(path)
+        for entry, version in versions.items():
             with suppress(OSError):
-                return _remembered(path, status, path.with_name(f".{path.name}.sha256"))
-        with suppress(OSError, RuntimeError):  # With no cache to write to, each process hashes for itself.
-            return _remembered(path, status, _cache_entry(path))
-    return _computed(path)
+                entry.write_text(_line(digest, version))
+        return digest
 
 
 def file_version(status: os.stat_result) -> str:
@@ -51,22 +67,14 @@ def _cache_entry(path: Path) -> Path:
     return folder / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
 
 
-def _remembered(path: Path, status: os.stat_result, entry: Path) -> str:
-    version = file_version(status)
-    if digest := _stored(entry, version):  # Reading needs no lock, which a read-only folder could not give.
-        return digest
-    with FileLock(entry.with_suffix(".lock")):
-        if digest := _stored(entry, version):
-            return digest
-        outlast_tick(status)
-        digest = _computed(path)
-        entry.write_text(_line(digest, version))
-        return digest
-
-
-def _stored(entry: Path, version: str) -> str | None:
-    line = entry.read_text("latin-1") if entry.exists() else ""
-    return line[:64] if line == _line(line[:64], version) else None
+def _remembered(versions: Mapping[Path, str]) -> str | None:
+    """Give the digest from the first entry that is whole, and that is for the file's present version."""
+    for entry, version in versions.items():
+        with suppress(OSError):
+            line = entry.read_text("latin-1")
+            if line == _line(line[:64], version):
+                return line[:64]
+    return None
 
 
 def _line(digest: str, version: str) -> str:

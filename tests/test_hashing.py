@@ -60,6 +60,21 @@ def test_a_damaged_memory_is_not_believed(large):
         assert file_digest(large) == sha256(large)
 
 
+def test_a_stale_digest_beside_a_file_that_cannot_be_replaced_costs_one_hash(large, hashed, monkeypatch):
+    file_digest(large, is_remembered_beside=True)
+    flip_bit(large, 0)
+    write_text = Path.write_text
+
+    def only_in_the_cache(path, text):
+        if path.parent == large.parent:
+            raise PermissionError
+        write_text(path, text)
+
+    monkeypatch.setattr(Path, "write_text", only_in_the_cache)
+    assert {file_digest(large, is_remembered_beside=True) for _ in range(3)} == {sha256(large)}
+    assert hashed == [large] * 2
+
+
 def test_it_works_without_a_cache(large, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(large))  # No folder can be made in a file.
     assert file_digest(large) == sha256(large)

@@ -78,7 +78,7 @@ class Job(RunConfig):
     values: dict[str, Any]
     """The resolved config, as the user would write it."""
     public_values: dict[str, Any]
-    """The same without its secrets, for whatever is saved, logged or listed."""
+    """The resolved config without its secrets, to be saved, logged or listed."""
     note: str | None = None
     """On the keys of NeMo's that were left out of it."""
     sweep: Sweep | None = None

@@ -1,79 +1,114 @@
 """Takes the secrets out of the arguments of trackers and callbacks, before a config is saved, logged or listed."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-_ARGUMENT_GROUPS = {"exp_manager": ("wandb_logger_kwargs", "mlflow_logger_kwargs"), "trainer": ("callbacks",)}
-_VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
-_REFERENCE = re.compile(r"\$\{oc\.env:\w+\}")
-_TOKENIZERS_OWN = "".join(f"(?<!{name}_)" for name in ("bos", "eos", "pad", "unk", "sep", "cls", "mask", "stop"))
-_SECRET_NAME = re.compile(
-    rf"(passw(or)?d|secret|(api|access|private|secret)_?key|{_TOKENIZERS_OWN}token|credentials?|authorization"
-    r"|webhook(_?url)?|signature|(?<![a-z])(auth|pwd|sig))$"
+from isotron.configs.section import nemo_resolvers
+
+ARGUMENT_GROUPS = (
+    ("exp_manager", "wandb_logger_kwargs"),
+    ("exp_manager", "mlflow_logger_kwargs"),
+    ("trainer", "callbacks"),
 )
-_URL_USER = re.compile(r"://[^/\s]*[^/\s:]@")
+STAND_IN = re.compile(r"\$\{oc\.env:(ISOTRON_\w+)\}")
+"""What is saved in place of a secret that was written out."""
+
+# An interpolation may give a secret if it reads the environment or another of these arguments.
+_PRIVATE = r"\s*(?:oc\.env\b|\.|trainer\.callbacks\b|exp_manager\.\w+_logger_kwargs\b)"
+_PRIVATE_INTERPOLATION = re.compile(rf"(?<!\\)\$\{{{_PRIVATE}")
+_OTHER_INTERPOLATION = re.compile(rf"(?<!\\)\$\{{(?!{_PRIVATE})[^${{}}]*\}}")
+_SECRET_NAME = re.compile(
+    r"(passw(or)?d|secret|(api|access|private|secret)_?key|credential|authorization|webhook(_?url)?|signature"
+    r"|(?<![a-z])(auth|pwd|sig))s?$"
+)
+_ACCESS_TOKEN = re.compile(r"[^<\[]{8,}")  # A token of a vocabulary is short, or in brackets.
+_URL_USER = re.compile(r"://([^/\s]+|[^/\s]*:(?!\d+/)\S*)@")
 _URL_PARAMETER = re.compile(r"[?&;]([\w-]+)=[^&;]")
+_UNKNOWN = object()
+"""Stands for the written form of an item whose whole group is a private interpolation."""
 
 
-class FromEnvironment(str):
-    """Text in OmegaConf's syntax, with `${oc.env:NAME}` in place of a secret."""
+class Unresolved(str):
+    """Text in OmegaConf's syntax, which has an interpolation in place of a secret."""
 
     __slots__ = ()
 
 
 def without_secrets(values: Mapping[str, Any], config: Mapping[Any, Any]) -> dict[str, Any]:
-    """Copy the resolved `values` of `config`, with references to the environment in place of secrets.
+    """Copy the resolved `values` of `config`, with interpolations in place of secrets.
 
-    What came from the environment refers to its own variable again. A secret that was written out, as its key or a
-    URL shows, refers to a variable that is named after its key.
+    An argument that reads the environment stays as it was written. A secret that was written out, as its key or a URL
+    shows, is replaced by a variable that is named after its key.
     """
     unresolved = OmegaConf.to_container(config) if isinstance(config, DictConfig) else {}
-    shared = dict(values)
-    for section, groups in _ARGUMENT_GROUPS.items():
-        given = values.get(section) or {}
-        for group in given.keys() & groups:
+    public = dict(values)
+    for section, group in ARGUMENT_GROUPS:
+        if group in (values.get(section) or {}):
             written = _child(_child(unresolved, section), group)
-            shared[section] = {**shared[section], group: _hidden(given[group], written, (group,))}
-    return shared
+            public[section] = {**public[section], group: _hidden(values[section][group], written, (group,), config)}
+    return public
 
 
-def _hidden(value: Any, written: Any, path: tuple[str, ...]) -> Any:
+def _hidden(value: Any, written: Any, path: tuple[str, ...], config: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _hidden(item, _child(written, key), (*path, str(key))) for key, item in value.items()}
+        return {key: _hidden(item, _child(written, key), (*path, str(key)), config) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_hidden(item, _child(written, index), (*path, str(index))) for index, item in enumerate(value)]
-    if not isinstance(value, str) or not value:
+        return [_hidden(item, _child(written, i), (*path, str(i)), config) for i, item in enumerate(value)]
+    if value in (None, "") or isinstance(value, bool) or path[-1] == "_target_":
         return value
-    text = _with_references(value, _VARIABLE.findall(str(written)))
-    if _is_secret(_REFERENCE.sub("", text), path, is_written_out=not _REFERENCE.search(text)):
-        variable = re.sub(r"\W", "_", "_".join(("isotron", *path)), flags=re.ASCII).upper()
-        return FromEnvironment(f"${{oc.env:{variable}}}")
-    return text
+    keys = path[2:] if path[0] == "callbacks" else path[1:]  # A callback's own name says nothing.
+    if _is_private(written):
+        text = _with_others_resolved(written, config)
+        # The text itself may hold a secret too: as a variable's default, or in the rest of a URL.
+        spelt_out = re.sub(r"(?<=://)[^/@]*\$\{[^@]*\}@|\$\{.*?\}+", "", text)
+        if not _has_secret_in_url(spelt_out) and not (str(value) in text and _is_secret(keys, value)):
+            return Unresolved(text)
+    elif written is not _UNKNOWN and not _is_secret(keys, value):
+        return value
+    variable = re.sub(r"\W", "_", "_".join(("isotron", *path)), flags=re.ASCII).upper()
+    stand_in = f"${{oc.env:{variable}}}"
+    return Unresolved(stand_in if isinstance(value, str) else f"${{oc.decode:{stand_in}}}")
 
 
 def _child(written: Any, key: Any) -> Any:
-    """Give an item of an unresolved group. A group that is one interpolation stands for each of its items."""
+    """Give an item of a group, as it was written."""
     if isinstance(written, dict):
         return written.get(key)
-    return written[key] if isinstance(written, list) else written
+    if isinstance(written, list):
+        return written[key]
+    return _UNKNOWN if written is _UNKNOWN or _is_private(written) else None
 
 
-def _with_references(value: str, variables: list[str]) -> str:
-    """Put the variables' names back where their values stand."""
-    names = {os.environ[name]: name for name in variables if os.environ.get(name) and os.environ[name] in value}
-    if not names:
-        return value
-    parts = re.split(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})", value)
-    texts = (f"${{oc.env:{names[part]}}}" if part in names else part.replace("${", r"\${") for part in parts)
-    return FromEnvironment("".join(texts))
+def _is_private(written: Any) -> bool:
+    return isinstance(written, str) and bool(_PRIVATE_INTERPOLATION.search(written))
 
 
-def _is_secret(text: str, path: tuple[str, ...], is_written_out: bool) -> bool:
-    """Tell whether the part of a value that does not come from the environment holds a secret."""
-    key = next(name for name in reversed(path) if not name.isdecimal())
-    names = [*([key] if is_written_out else []), *(_URL_PARAMETER.findall(text) if "://" in text else [])]
-    return bool(_URL_USER.search(text)) or any(_SECRET_NAME.search(name.lower().replace("-", "_")) for name in names)
+def _with_others_resolved(written: str, config: DictConfig) -> str:
+    """Resolve the interpolations that hold no secret, since a saved config may lack what they refer to."""
+
+    def resolved(match: re.Match[str]) -> str:
+        return str(OmegaConf.create({"value": match[0]}, parent=config).value).replace("${", r"\${")
+
+    with nemo_resolvers():
+        return _OTHER_INTERPOLATION.sub(resolved, written)
+
+
+def _is_secret(keys: tuple[str, ...], value: Any) -> bool:
+    names = [_plain_name(key) for key in keys]
+    text = value if isinstance(value, str) else ""
+    if names and names[-1].endswith("token") and _ACCESS_TOKEN.fullmatch(text):
+        return True
+    return any(map(_SECRET_NAME.search, names)) or _has_secret_in_url(text)
+
+
+def _has_secret_in_url(text: str) -> bool:
+    names = map(_plain_name, _URL_PARAMETER.findall(text) if "://" in text else ())
+    has_secret_parameter = any(_SECRET_NAME.search(name) or name.endswith(("token", "key")) for name in names)
+    return has_secret_parameter or bool(_URL_USER.search(text))
+
+
+def _plain_name(name: str) -> str:
+    return name.lower().replace("-", "_")

@@ -23,6 +23,9 @@ FORMAT_VERSION = 5
 CONFIG_FILE = "model_config.yaml"
 WEIGHTS_FILE = "model_weights.safetensors"
 GENERATION_FILE = "generation_config.json"
+HOW_TO_RESUME_ON_A_SPARE = (
+    "To resume adapters, name that folder in model.restore_from_path, and their run in exp_manager.explicit_log_dir."
+)
 _ANY_WEIGHTS_FILE = re.compile(r"model_weights(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"),
@@ -54,9 +57,10 @@ class Base:
         is_local = not self.path.startswith(HUB_SCHEME)
         return asdict(replace(self, relative_path=os.path.relpath(self.path, folder.resolve())) if is_local else self)
 
-    def spare_beside(self, place: Path) -> Path:
-        """Give the folder in which these weights outlast a run that deletes or replaces them at `place`."""
-        return place.parent / f"base-{self.fingerprint[:12]}"
+
+def spare_folder(base: Path, fingerprint: str) -> Path:
+    """Give the folder that keeps a copy of a base, in case the base's own run deletes or replaces it."""
+    return base.parent / f"base-{fingerprint[:12]}"
 
 
 @dataclass(frozen=True)

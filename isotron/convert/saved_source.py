@@ -8,7 +8,7 @@ from typing import Any
 from isotron.convert.checkpoint.chunks import open_chunks
 from isotron.convert.checkpoint.manifest import Manifest, checksums
 from isotron.convert.peft.source import PeftSource, model_beside
-from isotron.convert.saved_model import CONFIG_FILE, PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description
+from isotron.convert.saved_model import CONFIG_FILE, PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description, spare_folder
 from isotron.convert.stored import A, Location, Opener, Source, Weights, fingerprint_of, without_padding
 from isotron.convert.tensors import StoredTensors, open_tensors
 from isotron.errors import IsotronError
@@ -64,7 +64,7 @@ class SavedSource(Source[A]):
         """Open a recorded model beside this one or where it was, or else say why that fails."""
         problem = "it does not exist"
         places = [*([str(self.path / recorded.relative_path)] if recorded.relative_path else []), recorded.path]
-        spares = [recorded.spare_beside(Path(place)) for place in places]
+        spares = [spare_folder(Path(place), recorded.fingerprint) for place in places]
         for name in [*places, *(str(spare) for spare in spares if spare.is_dir())]:
             try:
                 source = self._open_other(name, kind, key)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any
 
 from isotron.configs.architecture import TANH_FORMS
@@ -11,6 +12,7 @@ from isotron.configs.job import Job
 from isotron.configs.layout import Layout
 from isotron.configs.model import MEAN_GROUP_SIZE, ModelConfig
 from isotron.configs.section import flatten
+from isotron.convert.saved_model import HOW_TO_RESUME_ON_A_SPARE, spare_folder
 from isotron.data.samples import Mixture
 from isotron.errors import first_few, raise_problems
 from isotron.models.objective_identity import Digests, is_same_code
@@ -26,6 +28,8 @@ _VALIDATION_KEYS = (
 )
 _FIXED_KEYS = ("restore_from_path", "peft", "loss", "seed", "global_batch_size")
 """These must be equal on resuming. Data and architecture are compared by content, and the optimizer may change."""
+_START = "model.restore_from_path"
+_START_WEIGHTS = "model.restore_from_path (its weights)"
 _OBJECTIVE = "model.objective"
 _OBJECTIVE_CODE = "model.objective (its code)"
 _SAMPLES = "model.data (the training samples)"
@@ -113,7 +117,7 @@ def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> Identity:
         **flatten({name: keys[name] for name in _FIXED_KEYS}, "model"),
         **flatten(keys["options"], "model"),
         **flatten(spec.architecture.stored_keys(), "model"),
-        "model.restore_from_path (its weights)": spec.source and spec.source.fingerprint,
+        _START_WEIGHTS: spec.source and spec.source.fingerprint,
         "model.peft.restore_from_path (its weights)": spec.adapters and spec.adapters.fingerprint,
         "model.reference_path (its weights)": spec.reference and spec.reference.fingerprint,
         # Adapters leave the weights of NeVA's parts to those.
@@ -135,7 +139,8 @@ def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> Identity:
 def changed_entries(stored: Identity, current: Identity) -> list[str]:
     """Only the stored entries count, so that a later release can add some."""
     stored = _ADDED_SINCE_0_1 | stored if _SAMPLES in stored else stored
-    return [key for key in stored if key not in _NOT_COMPARED and not _is_same(key, stored[key], current.get(key))]
+    skipped = (*_NOT_COMPARED, *([_START] if _START_WEIGHTS in stored else []))  # Equal weights may lie anywhere.
+    return [key for key in stored if key not in skipped and not _is_same(key, stored[key], current.get(key))]
 
 
 def changed_data(stored: Identity, current: Identity) -> list[str]:
@@ -157,6 +162,10 @@ def require_same_run(
     if not refused:
         return
     advice = list(_activation_advice(fixed, stored, current))
+    if _START_WEIGHTS in fixed and stored[_START_WEIGHTS]:
+        spare = spare_folder(Path(stored[_START]).expanduser(), stored[_START_WEIGHTS])
+        if spare.is_dir():
+            advice.append(f"The weights that it began with are kept in {spare}. {HOW_TO_RESUME_ON_A_SPARE}")
     if objective and not other_objective:
         advice.append("To continue with this objective, set exp_manager.resume_on_changed_objective=true.")
     if data and not other_data:

@@ -124,6 +124,8 @@ class Run(Callback):
         has_work = stage != "fit" or not self.had_nothing_to_do
         if has_work:
             on_first_rank(lambda: folder.write_config(runtime.config), world)
+            if variables := on_first_rank(folder.missing_variables, world):
+                runtime.warn(f"config.yaml leaves out secrets. To run that file, set {', '.join(variables)}.")
         if stage == "fit":
             # Only once the folder is marked as this run's, or a kill would leave logs that pass for a stranger's.
             on_first_rank(lambda: forget_after(folder.path, self._resumed_step or -1), world)

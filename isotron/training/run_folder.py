@@ -1,6 +1,7 @@
 """Where a run lives, and the claim that keeps other runs out of it."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from filelock import FileLock, Timeout
 from isotron.atomic import written_aside
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
-from isotron.configs.section import flatten
+from isotron.configs.secrets import ARGUMENT_GROUPS, STAND_IN
 from isotron.errors import IsotronError
 from isotron.models.identity import Identity, job_id, training_id
 from isotron.training.run_search import IDENTITY_FILE, TRAINING_ID_FILE, new_folder, training_folder, training_marker
@@ -21,13 +22,14 @@ from isotron.training.stored_run import (
     JOB_FILE,
     METRICS_FILE,
     SCORED_FILE,
+    changed_settings,
     escaped,
     model_dependent_values,
     stored_job,
-    unescaped,
 )
 
 _LOGS = (CONFIG_FILE, METRICS_FILE)
+_PERMISSIONS = ("resume_on_changed_data", "resume_on_changed_objective")
 _LOCK_PATIENCE_SECONDS = 3  # The ranks of a run that was just killed need a moment to go.
 
 
@@ -102,19 +104,29 @@ class RunFolder:
             draft.write_text(json.dumps(identity))
 
     def changed_keys(self) -> list[str]:
-        """Since the config was last written here."""
+        """List the keys that have changed since the config was last written here."""
         stored = stored_job(self.path)
-        before = flatten(stored.public_values) if stored else {}
-        before.pop("config_version", None)
-        now = flatten(unescaped(self._stored_values()))
-        return [key for key, value in now.items() if before.get(key, value) != value]
+        changed = changed_settings(self._job, stored) if stored else []
+        return [key for key in changed if key.rpartition(".")[2] not in (*_PERMISSIONS, "config_version")]
+
+    def missing_variables(self) -> list[str]:
+        """List the variables that config.yaml has in place of secrets, and that the environment lacks."""
+        text = (self.path / CONFIG_FILE).read_text("utf-8")
+        return [name for name in STAND_IN.findall(text) if name not in os.environ]
 
     def _stored_values(self) -> dict[str, Any]:
-        """Leave out the permission to resume on a change, which should not extend to the next change."""
-        values = escaped({"config_version": self._job.config_version} | self._job.public_values)
-        for key in ("resume_on_changed_data", "resume_on_changed_objective"):
+        """Leave out secrets, and the permission to resume on a change, which should not extend to the next change."""
+        job = self._job
+        values = escaped({"config_version": job.config_version} | job.public_values)
+        for key in _PERMISSIONS:
             if key in (values.get("exp_manager") or {}):
                 values["exp_manager"][key] = False
+        # Secrets that the file already has stay in it. It may be the config that this job runs, and their only copy.
+        before = stored.values if (stored := stored_job(self.path)) else {}
+        for section, group in ARGUMENT_GROUPS:
+            arguments = (job.values.get(section) or {}).get(group)
+            if arguments and arguments == (before.get(section) or {}).get(group):
+                values[section][group] = escaped(arguments)
         return values
 
     def _trains_the_same(self) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.configs.job import Job
+from isotron.configs.secrets import STAND_IN
 from isotron.configs.section import flatten
 from isotron.models.identity import (
     Identity,
@@ -20,7 +21,14 @@ from isotron.models.identity import (
     short_hash,
     training_id,
 )
-from isotron.training.stored_run import CONFIG_FILE, DEFAULT_ROOT, is_from_0_1, stored_job
+from isotron.training.stored_run import (
+    CONFIG_FILE,
+    DEFAULT_ROOT,
+    changed_settings,
+    is_from_0_1,
+    public_settings,
+    stored_job,
+)
 
 TRAINING_ID_FILE = ".training"
 """It saves parsing the config of each other run in the same root."""
@@ -104,11 +112,19 @@ def resuming_command(folder: Path) -> str:
 
 def _runs_in(folders: Iterable[Path], job: Job, own: Path) -> Iterator[tuple[Path, Job]]:
     """Read the config of each run that has the job's values for the swept keys, starting with the job's own folder."""
-    swept = _swept(job, flatten(job.values))
     for folder in sorted(folders, key=lambda folder: folder != own):
         theirs = stored_job(folder)
-        if theirs and _may_take_up(job, theirs, folder) and _swept(job, flatten(theirs.values)) == swept:
+        if theirs and _may_take_up(job, theirs, folder) and _has_swept_values(job, theirs, folder == own):
             yield folder, theirs
+
+
+def _has_swept_values(job: Job, theirs: Job, is_own_folder: bool) -> bool:
+    stored, swept, public = _swept(job, flatten(theirs.values)), _swept(job, flatten(job.values)), public_settings(job)
+    # The stand-in for a secret is the same for any value, so only the folder can tell that it was this job's.
+    saved_as = {key: value for key, value in public.items() if is_own_folder or not STAND_IN.search(str(value))}
+    return stored.keys() == swept.keys() and all(
+        stored[key] in (value, saved_as.get(key, value)) for key, value in swept.items()
+    )
 
 
 def _reading_differently(job: Job, own: Path) -> dict[Path, Job]:
@@ -131,13 +147,11 @@ def _reading_differently(job: Job, own: Path) -> dict[Path, Job]:
 def _nearest(runs: dict[Path, Job], job: Job, objective: Identity | None) -> Path | None:
     """Choose the run whose config differs least. One with another objective comes last, if it may be chosen at all."""
     manager = job.exp_manager
-    values = flatten(job.values)
     distances = {}
     for folder, theirs in runs.items():
-        other = flatten(theirs.values)
         is_other_loss = manager.explicit_log_dir is None and _has_another_objective(folder, objective)
         if manager.resume_on_changed_objective or not is_other_loss:
-            distances[folder] = is_other_loss, sum(other.get(key, value) != value for key, value in values.items())
+            distances[folder] = is_other_loss, len(changed_settings(job, theirs))
     return min(distances, key=distances.__getitem__, default=None)
 
 

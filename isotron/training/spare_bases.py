@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from isotron.convert.checkpoint.manifest import is_checkpoint
-from isotron.convert.saved_model import Base
+from isotron.convert.saved_model import Base, spare_folder
 from isotron.training.stored_run import CONFIG_FILE
 
 logger = logging.getLogger("isotron")
@@ -18,7 +18,7 @@ def keep_spares(bases: Iterable[Base]) -> None:
     """Give each base in a run folder a second name there, which no run deletes."""
     for base in bases:
         folder = Path(base.path)
-        spare = base.spare_beside(folder)
+        spare = spare_folder(folder, base.fingerprint)
         if not _belongs_to_a_run(folder) or spare.exists():
             continue
         try:
@@ -30,7 +30,7 @@ def keep_spares(bases: Iterable[Base]) -> None:
                     f"{spare}: {error.strerror or error}. To be safe, train on a copy of it."
                 )
         else:
-            logger.info(f"The adapters' base is kept as {spare}, in case its run goes on.")
+            logger.info(f"The adapters' base is kept as {spare}, in case its own run continues and deletes it.")
 
 
 def _belongs_to_a_run(folder: Path) -> bool:

@@ -11,7 +11,7 @@ import yaml
 from isotron.configs.data import CorpusData
 from isotron.configs.job import Job, parse_job
 from isotron.configs.model import ModelConfig
-from isotron.configs.secrets import FromEnvironment
+from isotron.configs.secrets import Unresolved
 from isotron.configs.section import flatten
 from isotron.errors import IsotronError
 
@@ -42,8 +42,19 @@ def read_chosen(folder: Path) -> dict[str, Any]:
 def stored_job(folder: Path) -> Job | None:
     with suppress(OSError, TypeError, ValueError, yaml.YAMLError, IsotronError):
         text = (folder / CONFIG_FILE).read_text("utf-8")
-        return parse_job(dict(unescaped(yaml.safe_load(text))))
+        return parse_job(dict(_unescaped(yaml.safe_load(text))))
     return None
+
+
+def public_settings(job: Job) -> dict[str, Any]:
+    """Give a job's values under dotted keys, without its secrets, as they will be read from its run folder."""
+    return flatten(_unescaped(escaped(job.public_values)))
+
+
+def changed_settings(job: Job, stored: Job) -> list[str]:
+    """List the keys to which a run's own config gives another value. Secrets that it lacks cannot be compared."""
+    before, public = flatten(stored.values), public_settings(job)
+    return [key for key, value in flatten(job.values).items() if before.get(key, value) not in (value, public[key])]
 
 
 def is_from_0_1(stored: Job) -> bool:
@@ -73,15 +84,15 @@ def escaped(value: Any) -> Any:
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [escaped(item) for item in value]
-    if isinstance(value, FromEnvironment):
+    if isinstance(value, Unresolved):
         return str(value)
     return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
-def unescaped(value: Any) -> Any:
+def _unescaped(value: Any) -> Any:
     """Undo `escaped`. A run's config is read as plain YAML, because a resolver is code."""
     if isinstance(value, dict):
-        return {key: unescaped(item) for key, item in value.items()}
+        return {key: _unescaped(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [unescaped(item) for item in value]
+        return [_unescaped(item) for item in value]
     return value.replace(r"\${", "${") if isinstance(value, str) else value

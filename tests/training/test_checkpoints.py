@@ -209,6 +209,18 @@ def test_checkpoints_from_before_a_new_monitor_are_kept(run):
     assert steps_kept("run") == [2, 9, 10, 14]
 
 
+def test_checkpoints_without_a_score_do_not_pile_up_over_restarts(run):
+    class Sometimes(Earliness):
+        def on_train_batch_end(self, trainer, *args):
+            if trainer.global_step % 4:
+                super().on_train_batch_end(trainer, *args)
+
+    for steps in (4, 8, 12):
+        settings = [f"{SAVING}.mode=max", f"{SAVING}.monitor=earliness", f"trainer.max_steps={steps}"]
+        run("run", *settings, callbacks=[Sometimes()])
+    assert steps_kept("run") == [2, 12]
+
+
 def test_the_last_checkpoint_is_the_last_step_even_when_the_best_is_earlier(run):
     run("run", "exp_manager.checkpoint_callback_params.mode=max")
     assert steps_kept("run") == [2, 9]

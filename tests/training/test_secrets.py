@@ -1,5 +1,6 @@
 """Secrets among the arguments of trackers and callbacks reach their owner, and no file or listing."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import isotron
 from isotron.commands.main import main
 from isotron.configs.job import parse_job
 from isotron.training.stored_run import escaped
+from tests.support.runs import QUIET, logged
 
 SECRET = "s3cr3t-9f2c"
 NOTIFIER = "trainer.callbacks.notify"
@@ -26,9 +28,13 @@ def saved_and_read_again(key, value):
     cfg = isotron.load_recipe("gpt_sft", [f"++{NOTIFIER}._target_=any.Class"])
     OmegaConf.update(cfg, key, value, force_add=True)
     job = parse_job(cfg)
-    assert OmegaConf.select(OmegaConf.create(escaped(job.values)), key) == OmegaConf.select(cfg, key)
     text = yaml.safe_dump(escaped(job.public_values))
-    return text, lambda: OmegaConf.select(OmegaConf.create(text), key), OmegaConf.select(cfg, key)
+    return text, lambda: resolved(OmegaConf.create(text), key), resolved(cfg, key)
+
+
+def resolved(cfg, key):
+    value = OmegaConf.select(cfg, key)
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
 @pytest.mark.parametrize(
@@ -39,19 +45,51 @@ def saved_and_read_again(key, value):
         (f"{NOTIFIER}.anything", "${oc.env:MINE,none}"),
         (f"{NOTIFIER}.headers", ["a", {"Authorization": "Bearer ${oc.env:MINE}"}]),
         (f"{NOTIFIER}.template", r"\${step} ${oc.env:MINE} ${oc.env:UNSET,b} ${recipe}"),
+        (f"{NOTIFIER}.login", {"token": "${oc.env:MINE}", "header": "Bearer ${.token}"}),
+        (f"{NOTIFIER}.url", "https://127.0.0.1/log?token=${oc.env:MINE}"),
+        (f"{NOTIFIER}.anything", "${oc.decode:${oc.env:MINE}}"),
     ],
 )
 def test_what_came_from_the_environment_is_saved_by_name(monkeypatch, key, value):
     monkeypatch.setenv("MINE", SECRET)
     text, read_again, given = saved_and_read_again(key, value)
-    assert SECRET in str(OmegaConf.to_container(given, resolve=True) if OmegaConf.is_config(given) else given)
+    assert SECRET in str(given)
     assert SECRET not in text
+    assert "ISOTRON_" not in text
     assert read_again() == given
+
+
+def test_a_variable_keeps_its_default_and_its_place(monkeypatch):
+    monkeypatch.setenv("MINE", "0")
+    _, read_again, given = saved_and_read_again(f"{NOTIFIER}.name", "${recipe}-2020-${oc.env:MINE,none}")
+    assert given == "gpt_sft-2020-0"
+    monkeypatch.delenv("MINE")
+    assert read_again() == "gpt_sft-2020-none"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"token": SECRET, "header": "Bearer ${.token}"},
+        {"credentials": {"user": "me", "key": SECRET}},
+        {"api_keys": [SECRET]},
+        {"api_key": f"${{oc.env:UNSET,{SECRET}}}"},
+        "${oc.decode:${oc.env:MINE}}",
+    ],
+)
+def test_a_secret_in_a_group_is_not_saved(monkeypatch, arguments):
+    monkeypatch.setenv("MINE", f"{{room: {SECRET}}}")
+    text, _, given = saved_and_read_again(f"{NOTIFIER}.login", arguments)
+    assert SECRET in str(given)
+    assert SECRET not in text
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
+        ("password", 918273645),
+        ("url", f"https://127.0.0.1/log?key={SECRET}"),
+        ("url", f"https://me:a/{SECRET}@127.0.0.1"),
         *((name, SECRET) for name in ("api_key", "apiKey", "token", "slack_token", "password", "webhook_url")),
         ("url", f"postgresql://me:{SECRET}@127.0.0.1/runs"),
         ("url", f"https://{SECRET}@127.0.0.1"),
@@ -63,7 +101,8 @@ def test_a_secret_that_is_written_out_is_saved_as_a_variable(monkeypatch, name, 
     monkeypatch.setenv("HOST", "127.0.0.1")
     text, read_again, given = saved_and_read_again(f"{NOTIFIER}.{name}", value)
     assert SECRET not in text
-    monkeypatch.setenv(f"ISOTRON_CALLBACKS_NOTIFY_{name.upper()}", given)
+    assert str(value) not in text
+    monkeypatch.setenv(f"ISOTRON_CALLBACKS_NOTIFY_{name.upper()}", str(given))
     assert read_again() == given
 
 
@@ -76,7 +115,10 @@ def test_a_secret_that_is_written_out_is_saved_as_a_variable(monkeypatch, name, 
         ("author", "me@example.org"),
         ("url", "https://127.0.0.1:5000/a@b?run=1"),
         ("template", r"\${oc.env:HOME}"),
-        ("token", 5),
+        ("start_token", 50256),
+        ("image_token", "IMG"),
+        ("end_token", "<|endoftext|>"),
+        ("key", "val_loss"),
     ],
 )
 def test_other_arguments_are_saved_as_they_are(name, value):
@@ -97,6 +139,7 @@ def test_no_file_of_a_run_and_no_listing_has_a_secret(run, monkeypatch, capsys, 
     for steps in (1, 2):
         model = run("runs/mine", *settings, f"trainer.max_steps={steps}")
     assert "Changes to trainer.max_steps apply" in caplog.text
+    assert re.search("To run that file, set .*ISOTRON_CALLBACKS_NOTIFY_TOKEN", caplog.text)
     assert model.trainer.callbacks[0].arguments == {"room": f"{SECRET}-a", "token": f"{SECRET}-b"}
     assert not [path for path in Path("runs").rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
@@ -106,3 +149,22 @@ def test_no_file_of_a_run_and_no_listing_has_a_secret(run, monkeypatch, capsys, 
     listing = capsys.readouterr().out
     assert "${oc.env:MINE}" in listing
     assert SECRET not in listing + caplog.text
+
+
+def test_a_config_that_has_its_secret_keeps_it_when_it_is_run(run):
+    run("mine", "trainer.max_steps=1", f"++{NOTIFIER}._target_={__name__}.Notifier", f"++{NOTIFIER}.token={SECRET}")
+    config = Path("mine/config.yaml")  # Isotron 0.1 wrote such values out.
+    config.write_text(config.read_text().replace("${oc.env:ISOTRON_CALLBACKS_NOTIFY_TOKEN}", SECRET))
+    for steps in (2, 3):
+        main(["train", "--config-path", "mine", "--config-name", "config", f"trainer.max_steps={steps}"])
+    assert list(logged("mine", "lr")) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("values", ["'${oc.env:MINE}-a','${oc.env:MINE}-b'", f"{SECRET}-a,{SECRET}-b"])
+def test_each_job_of_a_sweep_over_secrets_resumes_its_own_run(monkeypatch, values):
+    monkeypatch.setenv("MINE", SECRET)
+    settings = [*QUIET, "model.num_layers=1", "trainer.limit_val_batches=0", "exp_manager.exp_dir=runs"]
+    swept = f"++exp_manager.wandb_logger_kwargs.settings.api_key={values}"
+    for steps in (1, 2):
+        main(["train", "--config-name", "gpt_sft", "-m", *settings, swept, f"trainer.max_steps={steps}"])
+        assert [list(logged(folder, "lr"))[-1] for folder in Path("runs").iterdir()] == [steps, steps]

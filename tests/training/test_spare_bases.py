@@ -2,15 +2,19 @@
 
 import errno
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
+from isotron import IsotronError
 from isotron.models import MegatronGPTModel
+from tests.support.resuming import assert_same_run, crash
 from tests.support.runs import UNEVEN_ROWS, on_rows, train
 
 LORA = ["model.peft.peft_scheme=lora", "model.optim.lr=0.05", "trainer.max_steps=2"]
+LONGER = ["trainer.max_steps=4", "trainer.val_check_interval=2"]
 ONLY_THE_LAST = "exp_manager.checkpoint_callback_params.save_top_k=0"
 BASES = ["base/model", "base/checkpoints/step-00000009"]
 
@@ -47,6 +51,27 @@ def test_adapters_open_after_the_run_of_their_base_has_gone_on(run, monkeypatch,
     further = [*LORA, "model.peft.restore_from_path=moved/adapters/model"]
     assert train("gpt_sft", "further", *on_rows("rows.jsonl"), *further).global_step == 2
     assert scores("further/model") != expected
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_adapters_resume_on_the_kept_base_that_the_error_names(run, base):
+    def adapt(folder, *overrides, **options):
+        return train("gpt_sft", folder, *on_rows("rows.jsonl"), *LORA, *LONGER, *overrides, **options)
+
+    run("base", ONLY_THE_LAST)
+    adapt("whole", f"model.restore_from_path={base}")
+    crash(adapt, "broken", 3, f"model.restore_from_path={base}")
+    adapt("further-whole", "model.peft.restore_from_path=whole/model")
+    crash(adapt, "further-broken", 3, "model.peft.restore_from_path=whole/model")
+    run("base", ONLY_THE_LAST, "trainer.max_steps=12")
+
+    with pytest.raises(IsotronError, match=r"kept in \S*base-") as refusal:
+        adapt("broken", f"model.restore_from_path={base}")
+    spare = re.search(r"kept in (\S*base-\w+)", str(refusal.value))[1]
+    adapt("broken", f"model.restore_from_path={spare}")
+    assert_same_run("broken", "whole")
+    adapt("further-broken", "model.peft.restore_from_path=whole/model")
+    assert_same_run("further-broken", "further-whole")
 
 
 def test_a_base_is_kept_once_and_only_in_a_run_folder(run):

@@ -37,7 +37,7 @@ def require_same_tokenizer(corpus: IndexedCorpus, tokenizer: Tokenizer) -> None:
         name, digest = record["tokenizer"], record["corpus"]
         tokens = {int(token_id): token for token_id, token in record["tokens"].items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise IsotronError(f"{path} is damaged or unreadable. Copy it again, or delete it to go unchecked.") from error
+        raise IsotronError(f"{path} cannot be read. Copy it again, or delete it to skip the check.") from error
     if digest != _excerpts_digest(corpus):  # Another program has written a new pair under this prefix.
         return
     for token_id, token in tokens.items():
@@ -47,7 +47,8 @@ def require_same_tokenizer(corpus: IndexedCorpus, tokenizer: Tokenizer) -> None:
             raise IsotronError(
                 f"{corpus.name} was written with {origin}. Its id {token_id} stands for {token!r}, which this run's "
                 f"tokenizer {'does not have' if ours is None else f'reads as {ours!r}'}. "
-                "Name the corpus's tokenizer in model.tokenizer.type, or run isotron preprocess with the model's."
+                "Name the corpus's tokenizer in model.tokenizer.type, or run isotron preprocess with the model's. "
+                f"If you renamed tokens on purpose, delete {path}."
             )
 
 

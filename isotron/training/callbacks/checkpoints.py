@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -91,8 +91,8 @@ def prune(
 ) -> None:
     """Delete the checkpoints that are neither among the latest nor possibly the best.
 
-    Scores on different validation data cannot be compared, so each validation set keeps its own best. A checkpoint up
-    to `resumed_step` that was validated without today's monitor may be the best too, as may one that is damaged.
+    Scores on different validation data cannot be compared, so each validation set keeps its own best. A checkpoint from
+    before the monitor was changed may be the best too, as may one that is damaged.
     """
     set_aside(with_damaged_manifest(folder))
     manifests = _manifests(folder)
@@ -100,12 +100,19 @@ def prune(
     wanted = [(config, config.save_top_k), *([(final_ranking, 1)] if final_ranking else [])]
     for ranked_by, top_k in wanted:
         kept.update(path for ranking in _rankings(manifests, ranked_by) for path in ranking[:top_k])
-        for path, manifest in manifests.items():
-            lacks_score = "val_loss" in manifest.metrics and ranked_by.monitor not in manifest.metrics
-            if lacks_score and manifest.global_step <= resumed_step and top_k != 0:
-                kept.add(path)
+        if top_k != 0:
+            kept.update(_validated_before(ranked_by.monitor, manifests, resumed_step))
     for path in manifests.keys() - kept:
         atomic.retire(path)
+
+
+def _validated_before(monitor: str, manifests: Mapping[Path, Manifest], resumed_step: int) -> Iterator[Path]:
+    """Find the validated checkpoints that earlier starts wrote before any checkpoint had the metric `monitor`."""
+    for path, manifest in reversed(list(manifests.items())):
+        if monitor in manifest.metrics or manifest.global_step > resumed_step:
+            return
+        if "val_loss" in manifest.metrics:
+            yield path
 
 
 def _others_may_change_weights(trainer: Trainer) -> bool:

@@ -7,9 +7,8 @@ from typing import Any
 from lightning.pytorch.loggers import Logger, MLFlowLogger
 
 from isotron.configs.job import Job
-from isotron.configs.section import flatten
 from isotron.errors import IsotronError
-from isotron.training.stored_run import escaped, unescaped
+from isotron.training.stored_run import public_settings
 
 
 def log_settings(loggers: Iterable[Logger], job: Job, chosen: dict[str, Any]) -> None:
@@ -17,8 +16,7 @@ def log_settings(loggers: Iterable[Logger], job: Job, chosen: dict[str, Any]) ->
 
     The trackers' own arguments are left out, since they say only where the metrics go.
     """
-    values = flatten(unescaped(escaped(job.public_values)))  # As `isotron runs` reads them, in plain types.
-    settings = {key: value for key, value in values.items() if "_logger_kwargs" not in key} | chosen
+    settings = {key: value for key, value in public_settings(job).items() if "_logger_kwargs" not in key} | chosen
     for logger in loggers:
         try:
             logger.log_hyperparams(_new_to_mlflow(logger, settings) if isinstance(logger, MLFlowLogger) else settings)

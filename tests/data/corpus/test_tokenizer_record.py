@@ -61,5 +61,5 @@ def test_the_record_does_not_hold_for_a_pair_that_another_program_wrote_in_its_p
 @pytest.mark.parametrize("text", ["", "[]", '{"tokenizer": "", "corpus": "", "tokens": 1}'])
 def test_a_damaged_record_is_named(text):
     Path("v1.0_text_document.tokens.json").write_text(text)
-    with pytest.raises(IsotronError, match=r"v1.0_text_document.tokens.json is damaged"):
+    with pytest.raises(IsotronError, match=r"v1.0_text_document.tokens.json cannot be read"):
         first_tokens(WORDS)
