@@ -22,13 +22,13 @@ from isotron.commands.console import output
 from isotron.commands.failures import explained_failures
 from isotron.commands.launch.submitit_jobs import explained_job_failures, is_elsewhere, join_local_tasks, sweep_folder
 from isotron.commands.main import collect_garbage_rarely
-from isotron.commands.process_state import arguments_set, environment_set
 from isotron.commands.recipe_help import RECIPE_FOLDER, help_text
 from isotron.configs.compose import allow_unknown_key, explain_hydra_error
 from isotron.configs.job import RECIPES, Job, Sweep, parse_job
 from isotron.configs.section import flatten, nemo_resolvers
 from isotron.engine.compat.environment import configure_cuda
 from isotron.errors import IsotronError
+from isotron.process_state import arguments_set, environment_set
 from isotron.progress import console
 
 
@@ -113,12 +113,18 @@ def sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return options, overrides
 
 
+def job_overrides() -> list[str]:
+    """Give the running job's overrides with their interpolations unresolved, since one may stand for a secret."""
+    overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
+    return overrides
+
+
 def _job_of(cfg: DictConfig, is_planned: bool) -> Job:
     job = parse_job(cfg, is_planned=is_planned)
     state = HydraConfig.get()
     if state.mode != RunMode.MULTIRUN:
         return job
-    overrides = [override.removeprefix("++").replace("\\:", ":") for override in state.overrides.task]
+    overrides = [override.removeprefix("++").replace("\\:", ":") for override in job_overrides()]
     output.print(f"Job {state.job.num}: {' '.join(overrides)}")
     manager = cfg.get("exp_manager")
     if (
@@ -134,7 +140,7 @@ def _swept_keys(state: Any, job: Job) -> tuple[str, ...]:
     """A job sees only its own values. The sweep's are in the file that Hydra writes before it launches any."""
     path = Path(state.sweep.dir) / "multirun.yaml"
     given = yaml.safe_load(path.read_text())["hydra"]["overrides"]["task"] if path.exists() else None
-    overrides = OverridesParser.create().parse_overrides(list(given or state.overrides.task))
+    overrides = OverridesParser.create().parse_overrides(given or job_overrides())
     swept = [each.key_or_group for each in overrides if given is None or each.is_sweep_override()]
     swept += [key.lstrip("+") for key in state.sweeper.get("params") or ()]
     keys = list(flatten(job.values))

@@ -54,9 +54,11 @@ class SavedSource(Source[A]):
         if not isinstance(found, str) and found.fingerprint == self.fingerprint:
             found = "It is a copy of these adapters."
         if isinstance(found, str):
+            spare = spare_folder(Path(base.path), base.fingerprint).name
             raise IsotronError(
                 f"{self.name} holds only adapters for the model {base.path}. {found}\n"
-                f"Put that model back, or give its new place as {key} in {self.path / CONFIG_FILE}."
+                f"Put that model back, or give its new place as {key} in {self.path / CONFIG_FILE}. "
+                f"If it was in a run folder, that run keeps it as {spare}."
             )
         return found
 

@@ -235,7 +235,7 @@ class Run(Callback):
     def _start_logging(self, trainer: Trainer, stage: str) -> None:
         """On the first rank alone, which is the only one that talks to a tracker."""
         goes_on = self._resumed_step > 0 if stage == "fit" else self.folder.is_training
-        trackers = open_trackers(self._job.exp_manager, self.folder.path, goes_on)
+        trackers = open_trackers(self._job, self.folder.path, goes_on)
         self._loggers += trackers
         trainer.loggers = [*trainer.loggers, *trackers]
         log_settings(trainer.loggers, self._job, model_dependent_values(runtime_of(trainer.lightning_module).config))

@@ -1,6 +1,7 @@
 """Secrets among the arguments of trackers and callbacks reach their owner, and no file or listing."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -168,3 +169,14 @@ def test_each_job_of_a_sweep_over_secrets_resumes_its_own_run(monkeypatch, value
     for steps in (1, 2):
         main(["train", "--config-name", "gpt_sft", "-m", *settings, swept, f"trainer.max_steps={steps}"])
         assert [list(logged(folder, "lr"))[-1] for folder in Path("runs").iterdir()] == [steps, steps]
+
+
+@pytest.mark.parametrize("sweep", [[], ["-m", "model.seed=1,2"]])
+def test_a_plan_hands_a_variable_on_by_name(monkeypatch, capsys, sweep):
+    monkeypatch.setenv("MINE", SECRET)
+    key = "exp_manager.wandb_logger_kwargs.settings.api_key"
+    main(["plan", "--config-name", "gpt_sft", f"{key}=${{oc.env:MINE}}", *sweep])
+    printed = capsys.readouterr()
+    assert SECRET not in printed.out + printed.err
+    given = shlex.split(next(line for line in printed.out.splitlines() if line.startswith(f"  '{key}")).rstrip("\\&"))
+    assert OmegaConf.select(isotron.load_recipe("gpt_sft", given), key) == SECRET

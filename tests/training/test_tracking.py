@@ -54,6 +54,16 @@ def as_dict(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
+@pytest.mark.parametrize(("key", "is_recorded"), [("password", False), ("colour", True)])
+def test_wandb_records_the_command_line_unless_it_may_have_a_secret(monkeypatch, key, is_recorded):
+    monkeypatch.delenv("WANDB_X_DISABLE_META")
+    arguments = [*SHORT, *WANDB, f"++exp_manager.mlflow_logger_kwargs.tags.{key}=ultramarine"]
+    monkeypatch.setattr(sys, "argv", ["isotron", *arguments])
+    train("gpt_sft", "run", *arguments)
+    files = [path for path in Path("run/wandb").rglob("*") if path.is_file()]
+    assert any(b"ultramarine" in path.read_bytes() for path in files) == is_recorded
+
+
 def test_wandb_gets_settings_and_metrics_and_a_resumed_run_keeps_its_id():
     train("gpt_sft", "run", *SHORT, *WANDB)
     train("gpt_sft", "run", *SHORT, *WANDB, "trainer.max_steps=3")

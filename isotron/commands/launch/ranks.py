@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from isotron.commands.failures import explained_failures
-from isotron.commands.process_state import environment_set
 from isotron.errors import IsotronError
+from isotron.process_state import environment_set
 
 _GRACE_SECONDS = 2  # For the other ranks to say why they failed too.
 

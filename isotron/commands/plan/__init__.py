@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
-from hydra.core.hydra_config import HydraConfig
-
 from isotron.commands.console import configure_console
-from isotron.commands.hydra_app import run_app, sort_arguments
+from isotron.commands.hydra_app import job_overrides, run_app, sort_arguments
 from isotron.configs.compose import allow_unknown_key
 from isotron.configs.job import Job
 from isotron.errors import IsotronError
@@ -34,7 +32,7 @@ def _plan(options: list[str], job: Job) -> None:
 
 def _training_overrides() -> list[str]:
     """This job's, which in a sweep have one value each."""
-    overrides = [each for each in HydraConfig.get().overrides.task if _key(each) != "plan_file"]
+    overrides = [each for each in job_overrides() if _key(each) != "plan_file"]
     return [each[2:] if allow_unknown_key(each[2:]) == each else each for each in overrides]
 
 

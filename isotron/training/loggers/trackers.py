@@ -3,6 +3,7 @@
 import inspect
 import os
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -12,8 +13,11 @@ from typing import Any
 from lightning.pytorch.loggers import Logger, MLFlowLogger, WandbLogger
 
 from isotron.atomic import written_aside
+from isotron.configs.job import Job
+from isotron.configs.secrets import STAND_IN
 from isotron.configs.trainer import ExperimentConfig
 from isotron.errors import IsotronError, did_you_mean
+from isotron.process_state import arguments_set
 
 _DEFAULT_PROJECT = "isotron"
 
@@ -29,13 +33,15 @@ def check_trackers(config: ExperimentConfig) -> None:
             raise IsotronError(f"{key} is not a known key.{did_you_mean(unknown[0], known)}")
 
 
-def open_trackers(config: ExperimentConfig, folder: Path, goes_on: bool) -> list[Logger]:
+def open_trackers(job: Job, folder: Path, goes_on: bool) -> list[Logger]:
     """On the first rank alone. `goes_on` is whether the folder's earlier metrics still count."""
+    # wandb records the command line, which is where a secret that was written out may come from.
+    command_line = sys.argv[:1] if STAND_IN.search(str(job.public_values)) else sys.argv
     loggers = []
-    for name, arguments in config.trackers().items():
+    for name, arguments in job.exp_manager.trackers().items():
         id_file = folder / f".{name}-run"
         earlier = id_file.read_text("latin-1") if goes_on and id_file.is_file() else None
-        with _explained(name):
+        with _explained(name), arguments_set(command_line):
             logger = (_open_wandb if name == "wandb" else _open_mlflow)(arguments, folder, earlier)
         loggers.append(logger)
         with written_aside(id_file) as draft:
