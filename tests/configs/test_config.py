@@ -25,7 +25,8 @@ def test_a_recipe_has_every_key_of_its_schema(name):
 
 def test_leaving_a_key_out_gives_the_recipes_default():
     from_recipe, from_nothing = parse_job(load_recipe("gpt_sft")), parse_job({"recipe": "gpt_sft"})
-    assert asdict(from_recipe) | {"values": None} == asdict(from_nothing) | {"values": None}
+    as_written = dict.fromkeys(["values", "public_values"])
+    assert asdict(from_recipe) | as_written == asdict(from_nothing) | as_written
 
 
 def test_all_problems_are_reported_together():
