@@ -352,6 +352,7 @@ class Engine:
         if not self.config.is_data_parallel_only:
             return [own] if own else []
         if own:
+            mcore.forget_failed_pass(self.chunks)
             self._reserve.release()
             free_memory(self.device)
             if balancing:

@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from isotron import IsotronError
 from isotron.commands.launch.ranks import run_on_ranks
@@ -159,6 +160,32 @@ def test_a_real_allocation_failure_is_survived_with_the_same_gradient(tmp_path, 
     unlimited, limited = results[0][0]
     assert relative_error(limited.gradient, unlimited.gradient) < reference.TOLERANCE
     reference.expected_step(source, WIDE_ROWS).check(limited)
+
+
+@pytest.mark.parametrize("part", ["self_attention", "mlp"])
+@pytest.mark.parametrize("kind", ["gpt_sft", "bert_embed", "experts"])
+def test_a_pass_that_fails_inside_a_layer_leaves_no_activations_behind(tasks, kind, part):
+    activations, failures, were_freed = [], [], []
+
+    def before_first_layer(module, inputs):
+        if torch.is_grad_enabled():
+            if failures and not were_freed:
+                were_freed.append(activations[-1].expired())
+            activations.append(StorageWeakRef(inputs[0].untyped_storage()))
+
+    def fail_once(*_):
+        if torch.is_grad_enabled() and not failures:
+            failures.append(part)
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    class Failing(Callback):
+        def on_fit_start(self, trainer, model):
+            layers = [each for each in model.modules() if isinstance(each, mcore.TransformerLayer)]
+            layers[0].self_attention.linear_proj.register_forward_pre_hook(before_first_layer)
+            getattr(layers[-1], part).register_forward_hook(fail_once)
+
+    steps_with(Failing(), tasks[kind].recipe, *tasks[kind].overrides, *CHOSEN, steps=1)
+    assert were_freed == [True]
 
 
 @pytest.mark.parametrize("name", ON_TWO_RANKS)

@@ -95,6 +95,14 @@ def gradients_for_norm(optimizer: Any) -> list[Any]:
     return optimizer.get_grads_for_grad_norm() if is_newer else optimizer.get_main_grads_for_grad_norm()
 
 
+def forget_failed_pass(network: Any) -> None:
+    """Drop the inputs that newer versions keep on a layer during its forward pass, with all their activations."""
+    for layer in network.modules():
+        for name in ("attn_norm_manager", "mlp_norm_manager"):
+            if hasattr(layer, name):
+                setattr(layer, name, None)
+
+
 def is_linear(layer: object) -> bool:
     is_embedding = isinstance(layer, tensor_parallel.VocabParallelEmbedding)
     return splits_inputs(layer) or (splits_outputs(layer) and not is_embedding)
