@@ -14,7 +14,7 @@ ARGUMENT_GROUPS = (
     ("trainer", "callbacks"),
 )
 STAND_IN = re.compile(r"\$\{oc\.env:(ISOTRON_\w+)\}")
-"""What is saved in place of a secret that was written out."""
+"""Matches the `${oc.env:ISOTRON_...}` reference that replaces a literal secret, and captures the variable's name."""
 
 # An interpolation may give a secret if it reads the environment or another of these arguments.
 _PRIVATE = r"\s*(?:oc\.env\b|\.|trainer\.callbacks\b|exp_manager\.\w+_logger_kwargs\b)"
@@ -28,7 +28,7 @@ _ACCESS_TOKEN = re.compile(r"[^<\[]{8,}")  # A token of a vocabulary is short, o
 _URL_USER = re.compile(r"://([^/\s]+|[^/\s]*:(?!\d+/)\S*)@")
 _URL_PARAMETER = re.compile(r"[?&;]([\w-]+)=[^&;]")
 _UNKNOWN = object()
-"""Stands for the written form of an item whose whole group is a private interpolation."""
+"""Marks an item that has no unresolved text of its own, because one interpolation gives its whole group."""
 
 
 class Unresolved(str):
@@ -74,7 +74,7 @@ def _hidden(value: Any, written: Any, path: tuple[str, ...], config: Any) -> Any
 
 
 def _child(written: Any, key: Any) -> Any:
-    """Give an item of a group, as it was written."""
+    """Return the unresolved form of an item in a dict or a list."""
     if isinstance(written, dict):
         return written.get(key)
     if isinstance(written, list):

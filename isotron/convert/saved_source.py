@@ -58,7 +58,7 @@ class SavedSource(Source[A]):
             raise IsotronError(
                 f"{self.name} holds only adapters for the model {base.path}. {found}\n"
                 f"Put that model back, or give its new place as {key} in {self.path / CONFIG_FILE}. "
-                f"If it was in a run folder, that run keeps it as {spare}."
+                f"If it was in a run folder, that run may have kept it as {spare}."
             )
         return found
 

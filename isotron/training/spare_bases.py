@@ -1,4 +1,4 @@
-"""Keeps the base of adapters that lies in a run folder, where that run may prune or replace it."""
+"""Keeps a copy of the adapters' base model if it belongs to another run, which may prune or replace it."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ logger = logging.getLogger("isotron")
 
 
 def keep_spares(bases: Iterable[Base]) -> None:
-    """Give each base in a run folder a second name there, which no run deletes."""
+    """Hard-link or copy each base that is in a run folder to a `base-*` folder beside it, which no run deletes."""
     for base in bases:
         folder = Path(base.path)
         spare = spare_folder(folder, base.fingerprint)
