@@ -1,5 +1,6 @@
 """Files and folders that are written aside and appear whole or not at all."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -23,12 +24,17 @@ def remove(path: Path) -> None:
 def publish(draft: Path, path: Path) -> None:
     """Put `draft` on disk for good, then give it the name `path`. What was there goes last."""
     for written in (*draft.rglob("*"), draft):
-        _flush(written)
+        if not written.is_symlink():
+            _flush(written)
     replaced = path.with_name(f".{path.name}.replaced")
-    if path.is_dir():  # A rename cannot replace a folder.
+    if path.is_dir() and draft.is_dir():  # A rename cannot replace a folder, and a file never should.
         remove(replaced)
         path.rename(replaced)
-    draft.replace(path)
+    try:
+        draft.replace(path)
+    finally:
+        if replaced.exists() and not path.exists():
+            replaced.rename(path)
     _flush(path.parent)
     remove(replaced)
 
@@ -62,5 +68,8 @@ def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some mounted shares cannot flush a folder.
+            raise
     finally:
         os.close(descriptor)

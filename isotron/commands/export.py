@@ -15,11 +15,11 @@ def main(arguments: Sequence[str]) -> None:
     if options.dtype and options.format == "isotron":
         raise IsotronError("--dtype is for a Hugging Face or peft folder. Isotron's own format is always float32.")
     configure_console()
-    import torch
-
-    from isotron.convert.hf.export import Exported, require_free, write_hugging_face
+    from isotron.convert.folders import require_free
+    from isotron.convert.hf.export import Exported, write_hugging_face
     from isotron.convert.peft.export import write_peft
     from isotron.convert.peft.settings import BASE_FOLDER
+    from isotron.convert.precision import Precision
     from isotron.convert.saved_model import write_saved_model
     from isotron.models.stored import open_stored, stored_weights
 
@@ -30,15 +30,15 @@ def main(arguments: Sequence[str]) -> None:
     if options.format == "peft" and spec.source.lora is None:
         raise IsotronError(f"{options.source} has no LoRA adapters, which --format peft is for.")
     weights = stored_weights(spec, merged=options.format != "peft")
-    model = Exported(spec.kind, spec.architecture, weights, spec.tokenizer, spec.generation_defaults)
-    dtype = getattr(torch, options.dtype or "float32")
+    precision = Precision(options.dtype or "float32")
+    model = Exported(spec.kind, spec.architecture, weights, spec.tokenizer, spec.generation_defaults, precision)
     if options.format == "isotron":
         description = replace(spec.description, reference=spec.source.description.reference)
         write_saved_model(folder, description, weights, spec.tokenizer.backend)
     elif options.format == "peft":
-        write_peft(folder, spec.source, model, dtype)
+        write_peft(folder, spec.source, model, options.dtype or "float32")
     else:
-        write_hugging_face(folder, model, dtype)
+        write_hugging_face(folder, model)
     output.print(f"Wrote {folder}")
     if (folder / BASE_FOLDER).exists():
         output.print(f"transformers cannot open the adapters' base as it is, so that is in {folder / BASE_FOLDER}")

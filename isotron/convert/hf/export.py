@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from isotron.atomic import written_aside
 from isotron.configs.architecture import BertArchitecture, EncoderDecoderArchitecture, GPTArchitecture
 from isotron.configs.architecture.comparison import differences
 from isotron.configs.section import parse_section
 from isotron.configs.vision import NevaArchitecture
+from isotron.convert.folders import model_folder
 from isotron.convert.hf.architectures import FAMILIES
 from isotron.convert.hf.architectures.shared import bert_like
 from isotron.convert.hf.bert_export import as_in_transformers, exported_tokenizer
@@ -20,18 +18,15 @@ from isotron.convert.hf.llava_export import as_llava
 from isotron.convert.hf.reward_export import reward_tokenizer, with_padding_row
 from isotron.convert.hf.sentence_transformers import cross_encoder_config, write_modules
 from isotron.convert.hf.tables import Family, Fields, TensorRule
+from isotron.convert.hf.tokenizer_export import save_tokenizer
 from isotron.convert.lazy import LazyTensor
+from isotron.convert.precision import Precision, rounded
 from isotron.convert.saved_model import GENERATION_FILE
-from isotron.convert.tensors import read_json, write_tensors
+from isotron.convert.tensors import write_tensors
 from isotron.data.records.record import BadRecordError
 from isotron.data.text.chat.masks import Chat
 from isotron.data.text.tokenizer import Tokenizer, stop_ids
 from isotron.errors import IsotronError
-
-
-def require_free(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise IsotronError(f"{folder} exists, so it is left alone. Remove it, or choose another path.")
 
 
 @dataclass(frozen=True)
@@ -43,6 +38,7 @@ class Exported:
     weights: dict[str, LazyTensor]
     tokenizer: Tokenizer
     generation_defaults: Mapping[str, Any]
+    precision: Precision
 
     @property
     def language(self) -> "Exported":
@@ -105,14 +101,12 @@ class Translation:
         return tensors
 
 
-def write_hugging_face(folder: Path, model: Exported, dtype: torch.dtype) -> None:
-    require_free(folder)
-    with written_aside(folder.resolve()) as draft:
-        draft.mkdir()
-        write_files(draft, model, dtype)
+def write_hugging_face(folder: Path, model: Exported) -> None:
+    with model_folder(folder) as draft:
+        write_files(draft, model)
 
 
-def write_files(folder: Path, model: Exported, dtype: torch.dtype) -> None:
+def write_files(folder: Path, model: Exported) -> None:
     is_neva = isinstance(model.architecture, NevaArchitecture)
     translation = translate(model.language if is_neva else model)
     config = translation.config
@@ -126,26 +120,15 @@ def write_files(folder: Path, model: Exported, dtype: torch.dtype) -> None:
     if isinstance(model.architecture, BertArchitecture) and model.architecture.head:
         config |= cross_encoder_config(model.architecture.head)
         write_modules(folder, model.architecture)
-    config["dtype"] = str(dtype).removeprefix("torch.")
+    config["dtype"] = dtype = model.precision.dtype
+    exact = set(model.precision.float32_weights)
+    dtypes = {source: "float32" for name, rule in translation.rules.items() if name in exact for source in rule.sources}
+    tensors = {name: rounded(name, tensor, dtypes.get(name, dtype)) for name, tensor in tensors.items()}
+    write_tensors(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    write_tensors({name: tensor.to(dtype) for name, tensor in tensors.items()}, folder / "model.safetensors")
     save_tokenizer(processor, folder)
     if config["architectures"][0].endswith(("CausalLM", "LMHeadModel", "Generation")):
         (folder / GENERATION_FILE).write_text(json.dumps(model.generation_config(), indent=2))
-
-
-def save_tokenizer(processor: Any, folder: Path) -> None:
-    """A tokenizer, or a processor that has one. Its config gets the spellings that transformers 4 and 5 both read."""
-    processor.save_pretrained(folder)
-    path = folder / "tokenizer_config.json"
-    config = read_json(path)
-    if isinstance(config.get("extra_special_tokens"), list):  # In transformers 4 this key holds a mapping.
-        config["additional_special_tokens"] = config.pop("extra_special_tokens")
-    if (folder / "tokenizer.json").exists():  # Any other class would put its own steps in place of the file's.
-        config["tokenizer_class"] = "PreTrainedTokenizerFast"
-    # transformers 4 would add token types, which most models refuse.
-    config["model_input_names"] = getattr(processor, "tokenizer", processor).model_input_names
-    path.write_text(json.dumps(config, indent=2, ensure_ascii=False), encoding="utf-8")
 
 
 def translate(model: Exported) -> Translation:

@@ -7,32 +7,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from isotron.atomic import written_aside
 from isotron.configs.architecture import BertArchitecture
 from isotron.configs.peft import TOKEN_ROWS, is_adapter
 from isotron.configs.vision import NevaArchitecture
-from isotron.convert.hf.export import Exported, require_free, save_tokenizer, translate, write_files
-from isotron.convert.hf.sentence_transformers import write_modules
+from isotron.convert.folders import model_folder
+from isotron.convert.hf.export import Exported, translate, write_files
+from isotron.convert.hf.sentence_transformers import MODULES_FILE, write_modules
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.hf.tables import TensorRule
+from isotron.convert.hf.tokenizer_export import save_tokenizer
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.peft import encoders, experts
 from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX
 from isotron.convert.peft.token_rows import ROWS_SUFFIX
+from isotron.convert.precision import rounded
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE
 from isotron.convert.stored import Source, has_vocabulary_rows
-from isotron.convert.tensors import write_file
+from isotron.convert.tensors import index_of, open_tensors, read_json, write_file
 from isotron.data.text.tokenizer import HUB_SCHEME
 
 _TASK_TYPES = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM"}
 _TRAINED_WHOLE = ("reward_head.", "projector.")
 
 
-def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: torch.dtype) -> None:
-    """`model` has the weights without the adapters. It is written too, unless transformers can open the base."""
-    require_free(folder)
+def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: str) -> None:
+    """Write the adapters in `dtype`. `model` is their base, which is written too unless transformers can open it."""
     lora = source.lora
     assert lora is not None
     base = _usable_base(source)
@@ -74,19 +73,33 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: torch.
         adapters |= {module + ROWS_SUFFIX: values for module, values in rows.items()}
     if model.kind == "neva":  # It has no task type, so AutoPeftModel is told the class.
         config["auto_mapping"] = {"base_model_class": "LlavaForConditionalGeneration", "parent_library": "transformers"}
-    with written_aside(folder.resolve()) as draft:
-        draft.mkdir()
-        (draft / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
-        tensors = {PREFIX + name: tensor.to(dtype) for name, tensor in (adapters | whole).items()}
+    with model_folder(folder) as draft:
+        tensors = {PREFIX + name: rounded(name, tensor, dtype) for name, tensor in (adapters | whole).items()}
         write_file(tensors, draft / ADAPTER_WEIGHTS)
         if isinstance(model.architecture, BertArchitecture):
             write_modules(draft, model.architecture)
         elif model.architecture.predicts_tokens:
             (draft / GENERATION_FILE).write_text(json.dumps(model.generation_config(), indent=2))
-        save_tokenizer(model.tokenizer_backend(), draft)
         if base is None:
             (draft / BASE_FOLDER).mkdir()
-            write_files(draft / BASE_FOLDER, model, dtype)
+            write_files(draft / BASE_FOLDER, model)
+            if not (draft / MODULES_FILE).exists():  # sentence-transformers would look for other weights here.
+                _point_to_base(draft)
+        save_tokenizer(model.tokenizer_backend(), draft)
+        (draft / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+
+
+def _point_to_base(folder: Path) -> None:
+    """Let transformers find the base inside the folder, wherever that is moved. peft knows only the base's full path.
+
+    The index has a name that no other tool looks for, so none takes the base alone for the trained model.
+    """
+    base = folder / BASE_FOLDER
+    files = {name: f"{BASE_FOLDER}/{path.name}" for path in base.glob("*.safetensors") for name in open_tensors(path)}
+    index = index_of(folder / f"{BASE_FOLDER}.safetensors")
+    index.write_text(json.dumps({"metadata": {}, "weight_map": files}, indent=2, sort_keys=True))
+    config = read_json(base / "config.json") | {"transformers_weights": index.name}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def _task_type(model: Exported) -> str | None:

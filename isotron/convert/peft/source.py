@@ -19,7 +19,7 @@ from isotron.convert.lazy import LazyTensor, stacked_columns, stacked_rows
 from isotron.convert.neighbours import locate_neighbour
 from isotron.convert.notices import warn_once
 from isotron.convert.peft import encoders, experts
-from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, PeftSettings
+from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX, PeftSettings
 from isotron.convert.peft.token_rows import ROWS_SUFFIX, TrainedRows, as_updates, read_rows
 from isotron.convert.saved_model import WHOLE, Description
 from isotron.convert.stored import A, Location, Opener, Source, fingerprint_of
@@ -99,6 +99,11 @@ class PeftSource(Source[A]):
         """Open the model that the adapters name. One beside them may have them merged in, so that comes second."""
         key = "base_model_name_or_path"
         recorded = str(self._settings.values.get(key) or "")
+        own = self.path / BASE_FOLDER
+        if recorded.endswith(f"/{BASE_FOLDER}") and (own / "config.json").exists():
+            # The folder may have been moved, and another export may be in its old place.
+            self.location.with_files(f"{BASE_FOLDER}/*")
+            return open_other(str(own), None, key)
         names_itself = os.path.realpath(recorded) == os.path.realpath(self.path) or (
             self.location.lasting_name.startswith(f"{HUB_SCHEME}{recorded}@")
         )

@@ -14,6 +14,17 @@ from isotron.data.text.tokenizer_files import from_files
 from isotron.errors import IsotronError
 
 HUB_SCHEME = "hf://"
+VOCABULARY_FILES = (
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+)
+"""Beside tokenizer.json, transformers neither needs nor saves these. Other tools, such as llama.cpp, read them."""
+SOURCE_CLASS = "source_tokenizer_class"
+"""The key of a saved tokenizer_config.json that remembers the class for an export."""
 _SENTINEL = "<extra_id_{}>"
 _STOP_IDS = "further_stop_ids"
 _PROMPT_TEMPLATE = "prompt_template"
@@ -135,7 +146,9 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
 
     name = str(source).removeprefix(HUB_SCHEME)
     try:
-        backend = _with_own_files(_verbatim(AutoTokenizer.from_pretrained(name, trust_remote_code=False), name), name)
+        automatic = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        backend = _verbatim(automatic, name)
+        _remember_source(backend, type(automatic), name)
     except Exception as error:  # Each file format has its own parser, and each parser its own errors.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise IsotronError(
@@ -146,6 +159,11 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
         # Given a config.json and no vocabulary, transformers makes up an empty tokenizer.
         raise IsotronError(f"{source} has no tokenizer files. Name a tokenizer in model.tokenizer.type.")
     return Tokenizer(backend)
+
+
+def save_vocabulary(backend: Any, folder: Path) -> None:
+    """Write the vocabulary files that the tokenizer came with, which `save_pretrained` leaves out."""
+    _write_files(getattr(backend, "own_files", {}), str(folder))
 
 
 def _verbatim(backend: Any, name: str) -> Any:
@@ -173,19 +191,19 @@ def _verbatim(backend: Any, name: str) -> Any:
     return verbatim
 
 
-def _with_own_files(backend: Any, name: str) -> Any:
-    """Make a tokenizer that is written in Python save the very files that it was read from.
-
-    BERTweet's writes its merges in a form that it then misreads, and others copy files that may be gone by then.
-    """
+def _remember_source(backend: Any, own_class: Any, name: str) -> None:
+    """Keep the tokenizer's class and vocabulary files, since its folder may be gone when the model is saved."""
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
     from transformers.utils import cached_file
 
-    if not backend.is_fast:
-        names = backend.vocab_files_names.values()
-        paths = {each: cached_file(name, each, _raise_exceptions_for_missing_entries=False) for each in names}
-        backend.own_files = {each: Path(path).read_bytes() for each, path in paths.items() if path}
+    names = VOCABULARY_FILES if backend.is_fast else backend.vocab_files_names.values()
+    paths = {each: cached_file(name, each, _raise_exceptions_for_missing_entries=False) for each in names}
+    backend.own_files = {each: Path(path).read_bytes() for each, path in paths.items() if path}
+    if backend.is_fast:
+        declared = get_tokenizer_config(name).get("tokenizer_class")
+        backend.init_kwargs.setdefault(SOURCE_CLASS, declared or own_class.__name__)
+    else:  # BERTweet's class writes its merges in a form that it then misreads, and others copy from the folder.
         backend.save_vocabulary = partial(_write_files, backend.own_files)
-    return backend
 
 
 def _write_files(files: Mapping[str, bytes], save_directory: str, filename_prefix: None = None) -> tuple[str, ...]:

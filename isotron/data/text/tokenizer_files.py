@@ -15,9 +15,13 @@ def from_files(config: TokenizerConfig) -> Any:
     for key, path in paths.items():
         require_file(path, f"model.tokenizer.{key}")
     try:
-        return _sentencepiece(paths["model"]) if config.model else _megatron(str(config.type), paths)
+        backend = _sentencepiece(paths["model"]) if config.model else _megatron(str(config.type), paths)
     except Exception as error:  # Each file format has its own parser, and each parser its own errors.
         raise IsotronError(f"Cannot load a tokenizer from {' and '.join(map(str, paths.values()))}: {error}") from error
+    vocabulary = "vocab.json" if config.type == "GPT2BPETokenizer" else "vocab.txt"
+    names = {"model": "tokenizer.model", "vocab_file": vocabulary, "merge_file": "merges.txt"}
+    backend.own_files = {names[key]: path.read_bytes() for key, path in paths.items()}
+    return backend
 
 
 def _megatron(kind: str, paths: dict[str, Path]) -> Any:

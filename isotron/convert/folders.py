@@ -1,0 +1,129 @@
+"""Writes a model's folder so that it opens only once it is whole, even where the folder itself cannot be renamed."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from isotron import atomic
+from isotron.convert.precision import PRECISION_FILE
+from isotron.data.text.tokenizer import VOCABULARY_FILES
+from isotron.errors import IsotronError
+
+WHOLE_COPY = ".isotron-whole"
+"""Holds the new model while its files take their places in a folder that is filled in place."""
+_CONFIGS = ("model_config.yaml", "adapter_config.json", "config.json")
+"""A folder passes for a model once it has one of these, so they come last, in this order."""
+_SAVED_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", *VOCABULARY_FILES),
+    *("chat_template.jinja", "additional_chat_templates", "generation_config.json", PRECISION_FILE),
+)
+_SAVED_WEIGHTS = re.compile(r"model_weights(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def is_free(folder: Path) -> bool:
+    """Tell whether a folder is missing or empty. A volume's lost+found and an abandoned draft do not count."""
+    ignored = {"lost+found", _inner_draft(folder).name}
+    with _reporting(folder):
+        return not folder.exists() or (folder.is_dir() and all(path.name in ignored for path in folder.iterdir()))
+
+
+def require_free(folder: Path) -> None:
+    finish_interrupted(folder)
+    if not is_free(folder):
+        raise IsotronError(f"{folder} exists, so it is left alone. Remove it, or choose another path.")
+
+
+def finish_interrupted(folder: Path) -> None:
+    """Complete a write that was killed while it put its files in place."""
+    with _reporting(folder):
+        if (folder / WHOLE_COPY).is_dir():
+            _fill(folder)
+
+
+@contextmanager
+def model_folder(folder: Path, *, replaces: bool = False) -> Iterator[Path]:
+    """Yield an empty draft, which becomes `folder` if the block succeeds.
+
+    With `replaces`, the folder may hold a saved model. Whatever the user has added to that stays.
+    """
+    folder = folder.resolve()
+    if not replaces:
+        require_free(folder)
+    with _reporting(folder):
+        is_in_place = folder.exists() and (is_free(folder) or not _can_be_renamed(folder))
+        draft = _inner_draft(folder) if is_in_place else atomic.draft_of(folder)
+        try:
+            atomic.remove(draft)
+            draft.mkdir(parents=True)
+            yield draft
+            if not replaces:  # Something may have been put there meanwhile.
+                require_free(folder)
+            if is_in_place:
+                atomic.publish(draft, folder / WHOLE_COPY)
+                _fill(folder)
+            else:
+                for path in folder.glob("*"):
+                    if not _is_saved_file(path) and not (draft / path.name).exists():
+                        _link_or_copy(path, draft / path.name)
+                atomic.publish(draft, folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _can_be_renamed(folder: Path) -> bool:
+    """Try to move something out of the folder, which fails at any kind of mount and under a read-only parent."""
+    if Path.cwd().is_relative_to(folder):
+        return False
+    inside, beside = _inner_draft(folder), atomic.draft_of(folder)
+    atomic.remove(inside)
+    inside.mkdir()
+    with suppress(OSError):
+        atomic.remove(beside)
+        inside.rename(beside)
+    return not inside.exists()
+
+
+def _fill(folder: Path) -> None:
+    """Replace the folder's model by its `WHOLE_COPY`, which stays whole until the end. This can be repeated."""
+    whole = folder / WHOLE_COPY
+    names = {path.name for path in whole.iterdir()}
+    configs = [name for name in _CONFIGS if name in names]
+    for path in [*(folder / name for name in reversed(configs)), *filter(_is_saved_file, folder.iterdir())]:
+        atomic.remove(path)
+    draft = _inner_draft(folder)
+    for name in [*sorted(names - set(configs)), *configs]:
+        atomic.remove(draft)
+        _link_or_copy(whole / name, draft)
+        atomic.publish(draft, folder / name)
+    atomic.remove(whole.rename(draft))
+
+
+def _link_or_copy(source: str | Path, target: str | Path) -> None:
+    if Path(source).is_dir() and not Path(source).is_symlink():
+        shutil.copytree(source, target, symlinks=True, copy_function=_link_or_copy)
+        return
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:  # The file system has no hard links, or the file is another user's.
+        shutil.copyfile(source, target, follow_symlinks=False)
+        with suppress(OSError):
+            shutil.copystat(source, target, follow_symlinks=False)
+
+
+def _is_saved_file(path: Path) -> bool:
+    return path.name in _SAVED_FILES or _SAVED_WEIGHTS.fullmatch(path.name) is not None
+
+
+def _inner_draft(folder: Path) -> Path:
+    return atomic.draft_of(folder / "isotron")
+
+
+@contextmanager
+def _reporting(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise IsotronError(f"Cannot write {folder}: {error.strerror or error}.") from error
