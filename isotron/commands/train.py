@@ -14,6 +14,7 @@ from isotron.configs.job import Job
 from isotron.configs.predictions import prediction_configs
 from isotron.errors import IsotronError
 from isotron.training.stored_run import logged_names, read_metrics
+from isotron.training.validation_history import comparable
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -69,7 +70,7 @@ def _summarise(job: Job, run: "Run", trainer: "Trainer", elapsed: timedelta) -> 
     else:
         reason = reason_for_stopping(trainer) or "a callback asked for it"
         output.print(f"Stopped early at step {trainer.global_step} of {trainer.max_steps} after {elapsed}: {reason}.")
-    rows = read_metrics(run.folder.path)
+    rows = comparable(run.folder.path, read_metrics(run.folder.path))
     task_metrics = prediction_configs(job.model.data)["validation"].main_values(logged_names(rows))
     for name in ("reduced_train_loss", "val_loss", *task_metrics):
         if values_logged := [row[name] for row in rows if name in row]:

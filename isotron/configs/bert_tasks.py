@@ -1,6 +1,5 @@
 """The keys of BERT's recipes for classifying, tagging and embedding."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,7 +9,6 @@ from isotron.configs.architecture.bert import Pooling, ProblemType, Similarity
 from isotron.configs.data import SPLITS, Formatting, Names, RecordData
 from isotron.configs.section import Count, Positive
 
-HIGHER_IS_BETTER = re.compile(r"val_(accuracy|f1|precision|recall|mrr|pearson|spearman)(_.+)?")
 _PROMPT_KEYS = ("prompt_template", "add_bos", "add_eos", "truncation_field")
 
 

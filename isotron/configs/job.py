@@ -1,6 +1,6 @@
 """A whole config, checked once, with all of its problems reported together."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from isotron.configs.architecture import (
     GPTArchitecture,
     GPTOptions,
 )
-from isotron.configs.bert_tasks import HIGHER_IS_BETTER, ClassifyOptions, EmbedOptions, TagOptions, TextData
+from isotron.configs.bert_tasks import ClassifyOptions, EmbedOptions, TagOptions, TextData
 from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, PromptData, SpanCorruptionData
 from isotron.configs.migration import migrate
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
@@ -109,22 +109,12 @@ def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
     model = parse_model(values.get("model"), RECIPES[name].schema, problems)
     if run.plan_file and not is_planned:
         problems.append("plan_file is for `isotron plan` alone. Leave it out.")
-    problems += [*run.trainer.problems(), *run.exp_manager.problems(), *_metric_problems(run.exp_manager, model)]
+    problems += [*run.trainer.problems(), *run.exp_manager.problems()]
+    for split, predicting in prediction_configs(model.data).items():
+        problems += predicting.metric_problems(f"model.data.{split}_ds")
     raise_problems(BAD_CONFIG, problems)
     unused = [*translation.without_effect, *run.exp_manager.idle_keys()]
     for split, predicting in prediction_configs(model.data).items():
         unused += predicting.idle_keys(f"model.data.{split}_ds")
     note = f"These NeMo keys have no effect on the result: {', '.join(unused)}." if unused else None
     return Job(**vars(run), model=model, values=values, public_values=without_secrets(values, config), note=note)
-
-
-def _metric_problems(manager: ExperimentConfig, model: ModelConfig) -> Iterator[str]:
-    configs = prediction_configs(model.data)
-    for split, predicting in configs.items():
-        yield from predicting.metric_problems(f"model.data.{split}_ds")
-    for name in ("checkpoint_callback", "early_stopping_callback"):
-        params = getattr(manager, f"{name}_params")
-        is_score = configs["validation"].is_built_in_value(params.monitor)
-        is_score |= isinstance(model.data, TextData) and bool(HIGHER_IS_BETTER.fullmatch(params.monitor))
-        if is_score and params.mode == "min" and getattr(manager, f"create_{name}"):
-            yield f"A higher {params.monitor} is better, so exp_manager.{name}_params.mode should be max."

@@ -3,6 +3,8 @@
 import copy
 from typing import Any
 
+from isotron.configs.directions import known_mode
+
 _WINDOW_OF_0_1 = 128
 
 
@@ -15,6 +17,10 @@ def migrate(values: dict[str, Any]) -> dict[str, Any]:
     model = values["model"]
     data = _group(model, "data")
     _group(values, "trainer").setdefault("default_epochs", 1)
+    for name in ("checkpoint_callback_params", "early_stopping_callback_params"):
+        params = _group(values, "exp_manager").get(name)
+        if isinstance(params, dict) and params.get("mode") == "min" and known_mode(str(params.get("monitor"))):
+            params["mode"] = None  # It was the default for every metric.
     if str(values.get("recipe")) in ("gpt_pretrain", "bert_pretrain", "t5_pretrain"):
         if data.get("seq_length") is None and model.get("encoder_seq_length") is None:
             data["seq_length"] = _WINDOW_OF_0_1

@@ -1,6 +1,5 @@
 """The keys of `validation_ds` and `test_ds` that ask for generated answers, and for metrics of them."""
 
-import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Annotated
@@ -15,7 +14,7 @@ BUILT_IN_METRICS = {
     "rouge": ("rouge", "rouge2", "rougeL"),
     "token_f1": ("token_f1",),
 }
-"""With the names of their values. For all of them, higher is better."""
+"""With the names of their values."""
 _SPARE_TOKENS = 128
 
 
@@ -54,11 +53,6 @@ class PredictionConfig(Section):
             names = [name] if name in logged else [each for each in logged if each.startswith(f"{name}_")]
             found |= dict.fromkeys(names, metric)
         return found
-
-    def is_built_in_value(self, logged_name: str) -> bool:
-        """Whether `logged_name` is a built-in metric's, such as `val_rouge` or, for one file, `val_rouge_news`."""
-        values = [value for name in self.metric_names for value in BUILT_IN_METRICS.get(name, ())]
-        return any(re.fullmatch(rf"(val|test)_{value}(_.+)?", logged_name) for value in values)
 
     def idle_keys(self, prefix: str) -> Iterator[str]:
         if self.tokens_to_generate is not None and not self.generates:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from isotron.configs.directions import Mode, known_mode
 from isotron.configs.section import Count, NonNegative, NonNegativeInt, Positive, Section, Share
 
 _TRACKERS = ("wandb", "mlflow")
@@ -78,18 +79,25 @@ class TrainerConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckpointConfig(Section):
+class MonitorConfig(Section):
     monitor: str = "val_loss"
-    mode: Literal["min", "max"] = "min"
+    mode: Mode | None = None
+
+    @property
+    def direction(self) -> Mode:
+        """The mode that is set, or else the metric's own. A run does not start if it has neither."""
+        return self.mode or known_mode(self.monitor, of_one_file=True) or "min"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig(MonitorConfig):
     save_top_k: Keep = 1
     save_last_k: Limit = 1
     save_best_model: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class EarlyStoppingConfig(Section):
-    monitor: str = "val_loss"
-    mode: Literal["min", "max"] = "min"
+class EarlyStoppingConfig(MonitorConfig):
     min_delta: NonNegative = 0.001
     patience: Count = 10
     strict: bool = True

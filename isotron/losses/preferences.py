@@ -85,6 +85,14 @@ class BradleyTerry(Objective):
         return -logsigmoid(chosen - rejected), _pair_metrics(chosen, rejected)
 
 
+_PAIR_METRICS = ("rewards_chosen", "rewards_rejected", "rewards_margin", "accuracy")
+METRIC_NAMES = {
+    DPO: (*_PAIR_METRICS, "logps_chosen", "logps_rejected"),
+    KTO: ("rewards_chosen", "rewards_rejected", "kl"),
+    BradleyTerry: _PAIR_METRICS,
+}
+
+
 def _pair_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
     margins = chosen - rejected
     return {"rewards_chosen": chosen, "rewards_rejected": rejected, "rewards_margin": margins, "accuracy": margins > 0}

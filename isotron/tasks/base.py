@@ -24,6 +24,7 @@ from isotron.engine.nn.heads import Head
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 from isotron.losses import Objective
+from isotron.losses.preferences import METRIC_NAMES
 
 
 class Task(ABC):
@@ -130,3 +131,15 @@ class Task(ABC):
             "tokens": main.tokens,
             "masked_samples": main.masked_samples,
         }
+
+    def training_metric_names(self, architecture: Any) -> list[str]:
+        """List the names that `training_metrics` will give, so that a monitor can be checked before training."""
+        return [*(f"train_{name}" for name in self._objective_metrics), "reduced_train_loss"]
+
+    def validation_metric_names(self, architecture: Any) -> list[str]:
+        """List the names that `validation_metrics` will give. The data has been read by then."""
+        return [*self._objective_metrics, "loss", "token_loss", "samples", "tokens", "masked_samples"]
+
+    @property
+    def _objective_metrics(self) -> Sequence[str]:
+        return next((names for kind, names in METRIC_NAMES.items() if isinstance(self.objective, kind)), ())

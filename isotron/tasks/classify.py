@@ -261,6 +261,12 @@ class ClassifyTask(LabelledTask):
     def built_in_records(self, split: Split) -> Iterable[Record]:
         return builtin.topics(split)
 
+    def score_names(self) -> list[str]:
+        problem_type = problem_type_of(self.chosen_head)
+        if problem_type == REGRESSION:
+            return ["pearson", "spearman"]
+        return ["accuracy", "f1"] if problem_type == ONE_LABEL else ["accuracy", "f1", "f1_micro"]
+
     def scores(self, outputs: list[Tensor]) -> dict[str, float]:
         from torchmetrics.functional import classification
 

@@ -129,6 +129,9 @@ class EmbedTask(TextTask):
         totals = accumulator.totals(accumulator.reduce().tolist())[EMBEDDING]
         return {EMBEDDING: replace(totals, outputs=embedded.by_sample())}
 
+    def score_names(self) -> list[str]:
+        return [*(f"recall_at_{cutoff}" for cutoff in self.options.recall_at), "mrr"]
+
     def scores(self, outputs: list[Embedded]) -> dict[str, float]:
         return retrieval_scores(outputs, self.options.recall_at, self.chosen_head.similarity_fn_name)
 

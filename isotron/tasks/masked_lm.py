@@ -12,7 +12,7 @@ from isotron.data.context import DataContext
 from isotron.data.corpus.sentence_pairs import SentencePairDataset, WordMasking
 from isotron.data.corpus.windows import DocumentRange, load_corpora
 from isotron.data.records.record import Record, as_text, errors_at
-from isotron.data.samples import LANGUAGE_MODELLING, Mixture, Sample
+from isotron.data.samples import LANGUAGE_MODELLING, SENTENCE_ORDER, Mixture, Sample
 from isotron.engine.loss_accumulator import TermTotals
 from isotron.errors import IsotronError
 from isotron.seeding import derive_seed
@@ -87,6 +87,14 @@ class MaskedLMTask(Task):
             metrics[f"{name}_accuracy"] = term.accuracy
         return metrics
 
+    def training_metric_names(self, architecture: BertArchitecture) -> list[str]:
+        forms = ("reduced_{}_train_loss", "train_{}_accuracy")
+        return [*super().training_metric_names(architecture), *_for_each_term(forms, architecture)]
+
+    def validation_metric_names(self, architecture: BertArchitecture) -> list[str]:
+        forms = ("{}_loss", "{}_accuracy")
+        return [*super().validation_metric_names(architecture), *_for_each_term(forms, architecture)]
+
     def _require_word_head(self, context: DataContext) -> None:
         if not context.architecture.predicts_tokens:
             raise IsotronError(
@@ -110,6 +118,11 @@ class MaskedLMTask(Task):
     @property
     def _lacks_sentence_head(self) -> bool:
         return self.restored is not None and not self.restored.bert_binary_head
+
+
+def _for_each_term(forms: Sequence[str], architecture: BertArchitecture) -> list[str]:
+    terms = [LANGUAGE_MODELLING, SENTENCE_ORDER] if architecture.bert_binary_head else [LANGUAGE_MODELLING]
+    return [form.format(term) for term in terms for form in forms]
 
 
 def encode_text(text: Any, origin: str, context: DataContext) -> np.ndarray:

@@ -171,6 +171,9 @@ class RewardTask(FineTuningTask):
         del metrics["token_loss"]
         return metrics
 
+    def validation_metric_names(self, architecture: GPTArchitecture) -> list[str]:
+        return [name for name in super().validation_metric_names(architecture) if name != "token_loss"]
+
     @property
     def _options(self) -> GPTOptions:
         return self.config.options if isinstance(self.config.options, GPTOptions) else GPTOptions()

@@ -166,6 +166,10 @@ class TagTask(LabelledTask):
     def built_in_records(self, split: Split) -> Iterable[Record]:
         return builtin.entities(split)
 
+    def score_names(self) -> list[str]:
+        has_entities = entity_tags(self.chosen_head.labels) is not None
+        return ["accuracy", "f1", "precision", "recall"] if has_entities else ["accuracy", "f1"]
+
     def scores(self, outputs: list[Tensor]) -> dict[str, float]:
         """Compute the accuracy by word, and entity F1. Tags that mark no entities get a macro F1 by word."""
         from torchmetrics.functional.classification import multiclass_f1_score

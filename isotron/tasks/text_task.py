@@ -50,6 +50,10 @@ class TextTask(Task):
     def scores(self, outputs: list[Any]) -> dict[str, float]:
         """Compute the metrics of a whole set from what `evaluate` kept of each sample."""
 
+    @abstractmethod
+    def score_names(self) -> list[str]:
+        """List the names that `scores` will give."""
+
     def keeps_pooler(self, architecture: BertArchitecture) -> bool:
         return False
 
@@ -140,3 +144,7 @@ class TextTask(Task):
         metrics = super().validation_metrics(totals)
         del metrics["token_loss"]
         return metrics | self.scores(list(term.outputs))
+
+    def validation_metric_names(self, architecture: Any) -> list[str]:
+        names = [*super().validation_metric_names(architecture), *self.score_names()]
+        return [name for name in names if name != "token_loss"]

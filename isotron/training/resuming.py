@@ -16,7 +16,7 @@ from isotron.engine.parallel.groups import on_first_rank
 from isotron.errors import IsotronError, raise_problems
 from isotron.models.identity import Identity, changed_data, changed_objective, describe_change, trained_keys
 from isotron.models.runtime import Runtime
-from isotron.training.callbacks.checkpoints import list_checkpoints, set_aside, with_damaged_manifest
+from isotron.training.retention import list_checkpoints, set_aside, with_damaged_manifest
 from isotron.training.run_folder import RunFolder
 from isotron.training.run_search import latest_identity, resuming_command
 from isotron.training.stored_run import is_from_0_1, stored_job

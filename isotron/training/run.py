@@ -23,10 +23,11 @@ from isotron.errors import IsotronError, first_few
 from isotron.models.base import MegatronModel, runtime_of
 from isotron.models.data_module import DataOffset
 from isotron.models.runtime import Runtime
-from isotron.training.callbacks.checkpoints import BestStepOnly, Checkpointing, best_first, final_model_ranking
+from isotron.training.callbacks.checkpoints import BestStepOnly, Checkpointing, final_model_ranking
 from isotron.training.callbacks.configured import configured_callbacks
 from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping, forget_scores, has_stopped_early
 from isotron.training.callbacks.interruption import Interruption
+from isotron.training.callbacks.monitors import RequireMonitored, check_monitors
 from isotron.training.callbacks.sample_losses import SampleLosses
 from isotron.training.callbacks.task_metrics import TaskMetrics
 from isotron.training.loggers.metrics_file import MetricsFile, forget_after
@@ -34,10 +35,12 @@ from isotron.training.loggers.settings import log_settings
 from isotron.training.loggers.tensorboard import TensorBoardFile
 from isotron.training.loggers.trackers import check_trackers, open_trackers
 from isotron.training.resuming import allowed_changes, claim, prepare_data, resume
+from isotron.training.retention import PINNED_FILE, best_first, pin_if_changed
 from isotron.training.run_folder import RunFolder
 from isotron.training.run_search import similar_runs, training_folder
 from isotron.training.spare_bases import keep_spares
-from isotron.training.stored_run import model_dependent_values
+from isotron.training.stored_run import model_dependent_values, stored_job
+from isotron.training.validation_history import record_validation_data
 
 logger = logging.getLogger("isotron")
 
@@ -72,9 +75,7 @@ class Run(Callback):
         saving = Checkpointing(manager.checkpoint_callback_params, lambda: self.folder.checkpoints)
         best_only = BestStepOnly(manager.checkpoint_callback_params, lambda: self.folder.best_step)
         listing = SampleLosses(lambda: self.folder.path)
-        stopping = ConfiguredEarlyStopping(
-            **vars(manager.early_stopping_callback_params), check_on_train_epoch_end=False
-        )
+        stopping = ConfiguredEarlyStopping(manager.early_stopping_callback_params)
         optional = {
             self.task_metrics: self.task_metrics.is_wanted,
             stopping: manager.create_early_stopping_callback,
@@ -83,7 +84,7 @@ class Run(Callback):
             best_only: not manager.create_checkpoint_callback,
         }
         chosen = [callback for callback, is_on in optional.items() if is_on]
-        return [*configured_callbacks(self._job.trainer), self, self.interruption, *chosen]
+        return [*configured_callbacks(self._job.trainer), self, self.interruption, *chosen, RequireMonitored(manager)]
 
     @property
     def folder(self) -> RunFolder:
@@ -95,7 +96,7 @@ class Run(Callback):
         runtime = runtime_of(model)
         path = training_folder(self._job, runtime.data.objective_identity) if stage == "fit" else None
         folder = RunFolder(self._job, stage, path)
-        prepare_data(folder, runtime, stage)
+        self._check_data(folder, runtime, model.trainer, stage)
         try:
             claim(folder, runtime)
         finally:
@@ -112,7 +113,7 @@ class Run(Callback):
             folder = RunFolder(self._job, stage, path)
         else:
             folder = self._opened or RunFolder(self._job, stage)
-        prepare_data(folder, runtime, stage)  # Bad data should leave no folder behind.
+        self._check_data(folder, runtime, trainer, stage)  # Bad data should leave no folder behind.
         self._opened = folder
         if stage == "fit":
             self._start_or_resume(trainer, runtime)
@@ -191,6 +192,11 @@ class Run(Callback):
                 logger.warning(str(error))
         self.teardown(trainer, pl_module, "")
 
+    def _check_data(self, folder: RunFolder, runtime: Runtime, trainer: Trainer, stage: str) -> None:
+        prepare_data(folder, runtime, stage)
+        if stage == "fit":
+            check_monitors(self._job.exp_manager, runtime, trainer)
+
     def _start_or_resume(self, trainer: Trainer, runtime: Runtime) -> None:
         folder = self.folder
         data = runtime.data
@@ -214,7 +220,20 @@ class Run(Callback):
             runtime.warn(change if self.had_nothing_to_do else f"{change} The run continues with that change.")
         if changes or not self.had_nothing_to_do:
             on_first_rank(lambda: folder.write_identity(identity), world)
+        if state is not None and not self.had_nothing_to_do:
+            on_first_rank(lambda: self._keep_earlier_results(state, runtime), world)
         on_first_rank(lambda: atomic.remove(folder.best_step), world)
+
+    def _keep_earlier_results(self, state: dict[str, Any], runtime: Runtime) -> None:
+        """Keep new settings and new validation data from deleting or outranking what the run has so far."""
+        folder = self.folder
+        stored = stored_job(folder.path)
+        if pinned := stored and pin_if_changed(folder.checkpoints, stored.exp_manager, self._job.exp_manager):
+            names = first_few([path.name for path in pinned])
+            logger.info(f"The earlier settings kept {names}. {folder.checkpoints / PINNED_FILE} now protects those.")
+        validation = runtime.data.evaluation("validation")
+        now = validation.fingerprint if validation else ""
+        record_validation_data(folder.path, state["global_step"], state["scored_on"], now)
 
     def _start_afresh(self, trainer: Trainer, runtime: Runtime) -> None:
         if trainer.global_step:  # It has run before, with another objective.

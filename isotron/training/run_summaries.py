@@ -20,6 +20,7 @@ from isotron.training.stored_run import (
     read_metrics,
     stored_job,
 )
+from isotron.training.validation_history import comparable
 
 _INSIDE_A_RUN = ("checkpoints", "model", "wandb")
 # They only say where a run's files and metrics go.
@@ -77,7 +78,7 @@ def differing_keys(runs: Sequence[RunSummary]) -> list[str]:
 
 
 def _summary(folder: Path, job: Job) -> RunSummary:
-    rows = read_metrics(folder)
+    rows = comparable(folder, read_metrics(folder))
     best = {}
     for name, mode in _modes(job, rows).items():
         scores = [Best(row[name], row["global_step"], mode) for row in rows if isinstance(row.get(name), int | float)]
@@ -101,9 +102,8 @@ def _modes(job: Job, rows: Sequence[dict[str, Any]]) -> dict[str, str]:
         for name, metric in predicting.main_values(logged_names(rows), prefix).items():
             modes[name] = "max" if metric in BUILT_IN_METRICS else "last"
     manager = job.exp_manager
-    if manager.create_early_stopping_callback:
-        modes[manager.early_stopping_callback_params.monitor] = manager.early_stopping_callback_params.mode
-    return modes | {manager.checkpoint_callback_params.monitor: manager.checkpoint_callback_params.mode}
+    stopping = [manager.early_stopping_callback_params] if manager.create_early_stopping_callback else []
+    return modes | {each.monitor: each.direction for each in (*stopping, manager.checkpoint_callback_params)}
 
 
 def _settings(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
@@ -112,6 +112,8 @@ def _settings(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
     del model["left_to_model"]  # Those keys hold placeholders, and `chosen` has their values.
     model |= model.pop("architecture") | model.pop("options")
     manager = {key: value for key, value in asdict(job.exp_manager).items() if key not in _NOT_COMPARED}
+    for key in ("checkpoint_callback_params", "early_stopping_callback_params"):
+        manager[key]["mode"] = getattr(job.exp_manager, key).direction
     trainer = asdict(job.trainer) | {"callbacks": (job.public_values.get("trainer") or {}).get("callbacks")}
     groups = {"model": model, "trainer": trainer, "exp_manager": manager}
     return flatten({"recipe": job.recipe, "split": job.split, **groups}) | chosen

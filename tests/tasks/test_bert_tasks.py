@@ -206,7 +206,6 @@ def test_a_bad_record_names_its_row(recipe, row, message):
     [
         ("bert_classify", "model.data.train_ds.add_eos=false", "add_eos is for prompts"),
         ("bert_classify", "model.labels=[a,a]", "name each label once"),
-        ("bert_classify", "exp_manager.checkpoint_callback_params.monitor=val_f1", "mode should be max"),
         ("bert_tag", "model.data.validation_ds.metric.name=rouge", "BERT generates no text"),
         ("bert_embed", "model.loss.reduction=per_token", "must be per_sample"),
     ],

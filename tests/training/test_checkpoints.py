@@ -12,7 +12,7 @@ from isotron import IsotronError
 from isotron.configs.job import parse_job
 from isotron.configs.trainer import CheckpointConfig
 from isotron.models import MegatronGPTModel
-from isotron.training.callbacks.checkpoints import prune
+from isotron.training.retention import prune
 from isotron.training.run_folder import RunFolder
 from tests.support.resuming import KEEP_ALL, At, assert_same_run, crash, steps_kept
 from tests.support.runs import UNEVEN_ROWS, bare_model, final_weights, logged, write_jsonl
@@ -161,6 +161,7 @@ def test_a_failed_write_is_explained_and_leaves_the_last_checkpoint_whole(run):
         ({"save_top_k": 2, "save_last_k": 2}, "aaaaa", [2, 3, 4, 5]),
         ({"save_top_k": 0}, "aaaaa", [5]),
         ({"mode": "max"}, "aaaaa", [1, 5]),
+        ({"monitor": "val_los"}, "aaaaa", [1, 2, 3, 4, 5]),
         ({"save_top_k": None}, "aaaaa", [1, 2, 3, 4, 5]),
     ],
 )
@@ -189,24 +190,34 @@ def test_a_run_that_is_extended_on_other_validation_data_keeps_its_earlier_best(
 
 
 def test_a_run_that_is_extended_without_validation_keeps_its_best(run):
-    run("run", f"{SAVING}.mode=max")
-    run("run", f"{SAVING}.mode=max", "trainer.max_steps=14", "trainer.limit_val_batches=0")
-    assert steps_kept("run") == [2, 14]
+    run("run", "trainer.max_steps=5")
+    run("run", "trainer.limit_val_batches=0")
+    losses = logged("run", "val_loss")
+    assert steps_kept("run") == [min(losses, key=losses.get), 9]
 
 
 @pytest.mark.parametrize("validation", [1.0, 0])
-def test_a_mistyped_monitor_costs_no_checkpoint(run, validation):
+def test_a_mistyped_monitor_of_the_users_own_costs_no_checkpoint(run, validation):
     settings = [f"{SAVING}.mode=max", f"trainer.limit_val_batches={validation}"]
     run("run", *settings, f"{SAVING}.monitor=earliness", callbacks=[Earliness()])
-    with pytest.raises(IsotronError, match="'earlyness', which is not a metric"):
+    with pytest.raises(IsotronError, match=r"'earlyness', which is not a metric.*Did you mean earliness"):
         run("run", *settings, f"{SAVING}.monitor=earlyness", "trainer.max_steps=14", callbacks=[Earliness()])
     assert steps_kept("run") == [2, 9, 10]
 
 
-def test_checkpoints_from_before_a_new_monitor_are_kept(run):
-    run("run", f"{SAVING}.mode=max")
-    run("run", f"{SAVING}.mode=max", f"{SAVING}.monitor=earliness", "trainer.max_steps=14", callbacks=[Earliness()])
-    assert steps_kept("run") == [2, 9, 10, 14]
+@pytest.mark.parametrize(
+    ("before", "after", "kept"),
+    [
+        ([f"{SAVING}.monitor=earliness", f"{SAVING}.mode=max"], [], [2, 8]),
+        ([KEEP_ALL], [], [2, 4, 5, 8]),
+        ([], [f"{SAVING}.save_top_k=2"], [6, 8]),
+    ],
+)
+def test_what_earlier_settings_kept_stays(run, before, after, kept):
+    run("run", *before, "trainer.max_steps=5", callbacks=[Earliness()])
+    for steps in (6, 8):
+        run("run", *after, f"trainer.max_steps={steps}")
+    assert steps_kept("run") == kept
 
 
 def test_checkpoints_without_a_score_do_not_pile_up_over_restarts(run):
@@ -222,7 +233,7 @@ def test_checkpoints_without_a_score_do_not_pile_up_over_restarts(run):
 
 
 def test_the_last_checkpoint_is_the_last_step_even_when_the_best_is_earlier(run):
-    run("run", "exp_manager.checkpoint_callback_params.mode=max")
+    run("run", f"{SAVING}.monitor=earliness", f"{SAVING}.mode=max", callbacks=[Earliness()])
     assert steps_kept("run") == [2, 9]
 
 

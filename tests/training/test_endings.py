@@ -80,13 +80,14 @@ def test_the_model_is_the_best_step_by_the_stopping_monitor(run):
 
 def test_the_summary_says_why_it_stopped_and_which_step_it_kept(capsys):
     job = [*QUIET, *nine_steps(), "exp_manager.explicit_log_dir=run", "exp_manager.create_early_stopping_callback=true"]
-    job += [f"{STOPPING}.mode=max", f"{STOPPING}.patience=2"]
+    job += [f"{STOPPING}.monitor=closeness", f"{STOPPING}.mode=max", f"{STOPPING}.patience=2"]
+    job.append(f"+trainer.callbacks.closeness._target_={__name__}.Closeness")
     main(["train", "-cn", "gpt_sft", *job])
     summary = capsys.readouterr().out
-    assert "Stopped early at step 6 of 9" in summary
-    assert "val_loss did not improve by more than 0.001 in the last 2 validations" in summary
-    best = logged("run", "val_loss")[2]
-    assert f"step 2, with the best val_loss: {best:.4f}" in summary
+    assert "Stopped early at step 8 of 9" in summary
+    assert "closeness did not improve by more than 0.001 in the last 2 validations" in summary
+    best = logged("run", "val_loss")[4]
+    assert "step 4, with the best closeness: " in summary
     assert validate("gpt_sft", *nine_steps(), "model.restore_from_path=run/model")["val_loss"] == best
     main(["train", "-cn", "gpt_sft", *job])
-    assert "Its model, of step 2, is run/model" in capsys.readouterr().out
+    assert "Its model, of step 4, is run/model" in capsys.readouterr().out

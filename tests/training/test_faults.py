@@ -49,7 +49,7 @@ def test_early_stopping_starts_afresh_on_other_validation_data(run):
 
 
 def test_a_damaged_best_checkpoint_is_kept_aside_and_its_model_stays(run, caplog):
-    settings = [f"exp_manager.checkpoint_callback_params.{key}" for key in ("save_best_model=true", "mode=max")]
+    settings = ["exp_manager.checkpoint_callback_params={save_best_model:true,monitor:lr,mode:max}"]
     run("run", *settings, "trainer.max_steps=4")
     best = final_weights("run")
     path = Path("run/checkpoints/step-00000002/checkpoint.json")
@@ -227,7 +227,7 @@ def test_a_callbacks_metric_is_logged_at_its_step_and_keeps_the_best_checkpoint(
     def log(self, trainer, model, *args):
         model.log("distance", float(abs(trainer.global_step - 4)))
 
-    monitor = "exp_manager.checkpoint_callback_params.monitor=distance"
+    monitor = "exp_manager.checkpoint_callback_params={monitor:distance,mode:min}"
     run("run", monitor, callbacks=[type("Measure", (Callback,), {hook: log})()])
     assert steps_kept("run") == [4, 9]
     assert all(value == abs(step - 4) for step, value in logged("run", "distance").items())

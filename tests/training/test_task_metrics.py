@@ -201,7 +201,7 @@ def test_a_model_that_learns_its_answers_reaches_one_and_the_best_is_kept(is_cha
     settings = [f"model.data.{split}_ds.file_names=rows.jsonl" for split in ("train", "validation")]
     settings += [f"model.data.chat={is_chat}", f"{SET}.metric.name=[exact_string_match,token_f1]"]
     settings += ["model.num_layers=1", "model.optim.lr=0.01", "trainer.max_steps=90", "trainer.val_check_interval=45"]
-    saving = "exp_manager.checkpoint_callback_params={monitor:validation_exact_string_match,mode:max}"
+    saving = "exp_manager.checkpoint_callback_params={monitor:validation_exact_string_match}"
     settings += [saving, f"{SET}.write_predictions_to_file=true", "exp_manager.explicit_log_dir=run"]
     main(["train", "-cn", "gpt_sft", *QUIET, *settings])
 
@@ -332,7 +332,6 @@ def loss(predictions, labels):
         ("gpt_sft", ["operator.sub"], "operator.sub raised TypeError"),
         ("gpt_sft", ["operator.add"], "should give a number or a dict of numbers"),
         ("gpt_sft", [f"{__name__}.loss"], "would be logged in place of loss"),
-        ("gpt_sft", ["rouge", "exp_manager.checkpoint_callback_params.monitor=val_rougeL"], "mode should be max"),
         ("gpt_sft", ["rouge", "model.data.answer_only_loss=false"], "only model.data.answer_only_loss=true"),
         ("gpt_kto", ["rouge"], "some of KTO's completions are bad"),
         ("gpt_reward", ["rouge"], "a model with a reward_head generates no text"),

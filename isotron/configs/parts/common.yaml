@@ -44,14 +44,14 @@ exp_manager:
   create_checkpoint_callback: true
   checkpoint_callback_params:
     monitor: val_loss
-    mode: min
+    mode: null # min or max, for a metric of your own
     save_top_k: 1
     save_last_k: 1
     save_best_model: null # whether model/ is the best step in place of the last; null is so with early stopping
   create_early_stopping_callback: false
   early_stopping_callback_params:
     monitor: val_loss
-    mode: min
+    mode: null
     min_delta: 0.001
     patience: 10
     strict: true

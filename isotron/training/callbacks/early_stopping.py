@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
+from isotron.configs.trainer import EarlyStoppingConfig
 from isotron.models.base import runtime_of
 
 _OTHER_REASONS = {
@@ -19,6 +20,11 @@ _OTHER_REASONS = {
 
 class ConfiguredEarlyStopping(EarlyStopping):
     _is_comparable = True
+
+    def __init__(self, config: EarlyStoppingConfig) -> None:
+        # Isotron checks the monitor itself, and only after the step is saved.
+        settings = vars(config) | {"mode": config.direction, "strict": False}
+        super().__init__(**settings, check_on_train_epoch_end=False)
 
     @property
     def state_key(self) -> str:

@@ -1,0 +1,149 @@
+"""Checks the metrics that checkpoints and early stopping monitor, as early as each can be checked."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+
+from isotron.configs.directions import known_mode
+from isotron.configs.predictions import BUILT_IN_METRICS, prediction_configs
+from isotron.configs.trainer import CheckpointConfig, EarlyStoppingConfig, ExperimentConfig, MonitorConfig
+from isotron.errors import did_you_mean, raise_problems
+from isotron.models.base import runtime_of
+from isotron.models.runtime import Runtime
+from isotron.training.callbacks.checkpoints import has_users_hooks
+from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping
+
+_SAVING = "exp_manager.checkpoint_callback_params"
+_STOPPING = "exp_manager.early_stopping_callback_params"
+_BAD_MONITOR = "The run cannot tell which step is best"
+_STEP_METRICS = ("reduced_train_loss", "grad_norm", "lr", "consumed_samples", "tokens_per_second")
+
+
+def check_monitors(manager: ExperimentConfig, runtime: Runtime, trainer: Trainer) -> None:
+    """Refuse what can be known to be wrong once the data is read, before the weights load."""
+    problems = []
+    if runtime.data.evaluation("validation") is None:
+        needs = {
+            f"{_SAVING}.save_best_model": manager.checkpoint_callback_params.save_best_model
+            and _is_of_validation(manager.checkpoint_callback_params.monitor),
+            "exp_manager.create_early_stopping_callback": manager.create_early_stopping_callback,
+        }
+        problems = [f"{key} needs validation. {_how_to_validate(runtime)}" for key, is_on in needs.items() if is_on]
+    for key, config in _monitors(manager, runtime, trainer).items() if not problems else ():
+        problems += _problems(key, config, runtime, trainer)
+    raise_problems(_BAD_MONITOR, problems)
+
+
+class RequireMonitored(Callback):
+    """Checks that a monitored metric of the user's own is logged, once a step and a validation have had their turn."""
+
+    def __init__(self, manager: ExperimentConfig) -> None:
+        self._manager = manager
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._logged: set[str] = set()
+        self._is_validated = not trainer.enable_validation
+        self._has_stepped = False
+        self._monitors = _monitors(self._manager, runtime_of(pl_module), trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        self._has_stepped = True
+        self._check(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit":
+            self._is_validated = True
+            self._check(trainer)
+
+    def _check(self, trainer: Trainer) -> None:
+        self._logged.update(trainer.callback_metrics)
+        problems = [
+            _unknown(key, config.monitor, self._logged)
+            for key, config in self._monitors.items()
+            if self._is_validated and config.monitor not in self._logged and getattr(config, "strict", True)
+            # A callback may log under any name from any hook.
+            if self._has_stepped or (_is_of_validation(config.monitor) and not has_users_hooks(trainer))
+        ]
+        raise_problems(_BAD_MONITOR, problems)
+
+
+def _monitors(manager: ExperimentConfig, runtime: Runtime, trainer: Trainer) -> dict[str, MonitorConfig]:
+    """Return the monitors that are in use, by the key that their settings are under."""
+    monitors: dict[str, MonitorConfig] = {}
+    saving = manager.checkpoint_callback_params
+    # The default is excused in a run without validation, which just keeps its latest checkpoints.
+    is_idle = saving.monitor == CheckpointConfig.monitor and runtime.data.evaluation("validation") is None
+    if manager.create_checkpoint_callback and not is_idle:
+        monitors[_SAVING] = saving
+    for callback in trainer.early_stopping_callbacks:
+        if isinstance(callback, ConfiguredEarlyStopping):
+            monitors[_STOPPING] = manager.early_stopping_callback_params
+        elif type(callback) is EarlyStopping:
+            mode: Any = callback.mode
+            monitors["EarlyStopping"] = EarlyStoppingConfig(monitor=callback.monitor, mode=mode, strict=callback.strict)
+    return monitors
+
+
+def _problems(key: str, config: MonitorConfig, runtime: Runtime, trainer: Trainer) -> Iterator[str]:
+    monitor = config.monitor
+    ours = built_in_metrics(runtime)
+    # Those that only some machines and models have, such as `peak_memory_gib`, are checked after the first step.
+    is_conditional = known_mode(monitor) is not None and not monitor.startswith(("train_", "val_", "test_", "reduced_"))
+    is_ours = monitor in ours or is_conditional
+    mode = known_mode(monitor, of_one_file=is_ours)
+    if is_ours and mode and config.mode not in (None, mode):
+        better = "higher" if mode == "max" else "lower"
+        yield f"A {better} {monitor} is better, so {key}.mode should be {mode}, not {config.mode}."
+    elif not is_ours and not _may_be_users(monitor, runtime, trainer):
+        if _is_of_validation(monitor) and runtime.data.evaluation("validation") is None:
+            yield f"{key}.monitor is {monitor!r}, which needs validation. {_how_to_validate(runtime)}"
+        elif getattr(config, "strict", True):
+            yield _unknown(key, monitor, ours)
+    elif not (mode or config.mode):
+        yield (
+            f"{key}.monitor is {monitor!r}, and Isotron does not know whether a higher value of that is better. "
+            f"Set {key}.mode to max or min.{'' if is_ours else did_you_mean(monitor, ours)}"
+        )
+
+
+def built_in_metrics(runtime: Runtime) -> list[str]:
+    """List the metrics that this run logs on any machine."""
+    task, architecture = runtime.spec.task, runtime.spec.architecture
+    names = [*_STEP_METRICS, *task.training_metric_names(architecture)]
+    if validation := runtime.data.evaluation("validation"):
+        generated = prediction_configs(runtime.config.data)["validation"].metric_names
+        scores = [*task.validation_metric_names(architecture), "dropped_samples"]
+        scores += [value for name in generated for value in BUILT_IN_METRICS.get(name, ())]
+        suffixes = ["", *(f"_{name}" for name in validation.dropped if len(validation.dropped) > 1)]
+        names += [f"val_{name}{suffix}" for suffix in suffixes for name in scores]
+    return names
+
+
+def _may_be_users(monitor: str, runtime: Runtime, trainer: Trainer) -> bool:
+    """Tell whether a callback, an objective or a metric function of the user's could log `monitor`."""
+    if has_users_hooks(trainer):
+        return True
+    prefixes = []
+    is_validated = runtime.data.evaluation("validation") is not None
+    if not type(runtime.spec.objective).__module__.startswith("isotron."):
+        prefixes += ["train_", "val_"] if is_validated else ["train_"]
+    for name in prediction_configs(runtime.config.data)["validation"].metric_names if is_validated else ():
+        if name not in BUILT_IN_METRICS:
+            prefixes.append(f"val_{name.rpartition('.')[2]}")
+    return monitor.startswith(tuple(prefixes))
+
+
+def _is_of_validation(monitor: str) -> bool:
+    return monitor.startswith("val_")
+
+
+def _unknown(key: str, monitor: str, names: Collection[str]) -> str:
+    return f"{key}.monitor is {monitor!r}, which is not a metric of this run.{did_you_mean(monitor, names)}"
+
+
+def _how_to_validate(runtime: Runtime) -> str:
+    if runtime.strategy.config.limit_val_batches == 0:
+        return "Raise trainer.limit_val_batches above 0, or leave that key out."
+    return f"Set {runtime.config.data.keys_for('validation')}, or leave that key out."

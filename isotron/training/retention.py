@@ -1,0 +1,121 @@
+"""Lists and ranks a run's checkpoints, and deletes those that nobody can want."""
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from isotron import atomic
+from isotron.configs.trainer import CheckpointConfig, ExperimentConfig, MonitorConfig
+from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
+
+PINNED_FILE = "pinned.txt"
+"""It lists the checkpoints that are never deleted, one name to a line."""
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The newest first."""
+    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def set_aside(damaged: list[Path]) -> None:
+    """Keep damaged checkpoints for inspection, under names that nothing loads or deletes."""
+    for checkpoint in damaged:
+        names = (checkpoint.with_name(f"damaged-{number}-{checkpoint.name}") for number in count(1))
+        checkpoint.rename(next(name for name in names if not name.exists()))
+
+
+def with_damaged_manifest(folder: Path) -> list[Path]:
+    damaged = []
+    for path in list_checkpoints(folder):
+        try:
+            Manifest.read(path)
+        except DamagedCheckpointError:
+            damaged.append(path)
+    return damaged
+
+
+def _manifests(folder: Path) -> dict[Path, Manifest]:
+    """Read the manifests that are whole, the newest first."""
+    manifests = {}
+    for path in list_checkpoints(folder):
+        with suppress(DamagedCheckpointError):
+            manifests[path] = Manifest.read(path)
+    return manifests
+
+
+def _rankings(manifests: Mapping[Path, Manifest], config: MonitorConfig) -> list[list[Path]]:
+    """Rank the checkpoints of each validation set apart, starting with the set of the newest checkpoint."""
+    scores: dict[str, dict[Path, float]] = {manifest.scored_on: {} for manifest in manifests.values()}
+    for path, manifest in manifests.items():
+        if not math.isnan(score := manifest.metrics.get(config.monitor, math.nan)):
+            scores[manifest.scored_on][path] = score
+    return [sorted(each, key=each.__getitem__, reverse=config.direction == "max") for each in scores.values()]
+
+
+def best_first(folder: Path, config: MonitorConfig) -> list[Path]:
+    """Rank the checkpoints on disk that were scored on the current validation data."""
+    return next(iter(_rankings(_manifests(folder), config)), [])
+
+
+def prune(folder: Path, config: CheckpointConfig, final_ranking: MonitorConfig | None = None) -> None:
+    """Delete the checkpoints that are not among the latest, the best or the pinned ones.
+
+    A damaged checkpoint may be the best, so it is kept. So are all of them while the monitor ranks none, as when it is
+    mistyped. The exception is a run without validation data that has the default monitor.
+    """
+    set_aside(with_damaged_manifest(folder))
+    manifests = _manifests(folder)
+    monitors = {each.monitor for each in (config, final_ranking) if each} - {CheckpointConfig.monitor}
+    if monitors <= {name for manifest in manifests.values() for name in manifest.metrics}:
+        pinned = _pinned(folder)
+        for path in manifests.keys() - _wanted(manifests, config, final_ranking):
+            if path.name not in pinned:
+                atomic.retire(path)
+
+
+def pin_if_changed(folder: Path, before: ExperimentConfig, now: ExperimentConfig) -> list[Path]:
+    """Pin the checkpoints that a run kept on purpose, if its new settings might delete them. Return those."""
+    old, new = before.checkpoint_callback_params, now.checkpoint_callback_params
+    stopping = before.early_stopping_callback_params if before.create_early_stopping_callback else None
+    is_ranked_alike = _order(old) == _order(new) and (
+        stopping is None
+        or (now.create_early_stopping_callback and _order(stopping) == _order(now.early_stopping_callback_params))
+    )
+    if is_ranked_alike and _at_least(new.save_top_k, old.save_top_k) and _at_least(new.save_last_k, old.save_last_k):
+        return []
+    # A single latest checkpoint is only there to resume from.
+    wanted = _wanted(_manifests(folder), replace(old, save_last_k=0) if old.save_last_k == 1 else old, stopping)
+    pinned = _pinned(folder)
+    if added := sorted(path for path in wanted if path.name not in pinned):
+        with atomic.written_aside(folder / PINNED_FILE) as draft:
+            draft.write_text("".join(f"{name}\n" for name in [*pinned, *(path.name for path in added)]), "utf-8")
+    return added
+
+
+def _at_least(number: int | None, other: int | None) -> bool:
+    """Compare two numbers of checkpoints, of which None means all."""
+    return number is None or (other is not None and number >= other)
+
+
+def _order(config: MonitorConfig) -> tuple[str, str]:
+    return config.monitor, config.direction
+
+
+def _pinned(folder: Path) -> list[str]:
+    path = folder / PINNED_FILE
+    return re.findall(r"step-\d+", path.read_text("latin-1")) if path.exists() else []
+
+
+def _wanted(
+    manifests: Mapping[Path, Manifest], config: CheckpointConfig, final_ranking: MonitorConfig | None
+) -> set[Path]:
+    """Scores on different validation data cannot be compared, so each validation set has its own best."""
+    wanted = set(list(manifests)[: config.save_last_k])
+    for ranked_by, top_k in [(config, config.save_top_k), *([(final_ranking, 1)] if final_ranking else [])]:
+        wanted.update(path for ranking in _rankings(manifests, ranked_by) for path in ranking[:top_k])
+    return wanted
