@@ -22,9 +22,14 @@ class ConfiguredEarlyStopping(EarlyStopping):
     _is_comparable = True
 
     def __init__(self, config: EarlyStoppingConfig) -> None:
-        # Isotron checks the monitor itself, and only after the step is saved.
-        settings = vars(config) | {"mode": config.direction, "strict": False}
-        super().__init__(**settings, check_on_train_epoch_end=False)
+        super().__init__(
+            monitor=config.monitor,
+            mode=config.direction,
+            min_delta=config.min_delta,
+            patience=config.patience,
+            strict=False,  # `RequireMonitored` checks the monitor, after the step is saved.
+            check_on_train_epoch_end=False,
+        )
 
     @property
     def state_key(self) -> str:

@@ -99,7 +99,7 @@ def _problems(key: str, config: MonitorConfig, runtime: Runtime, trainer: Traine
     elif not is_ours and not _may_be_users(monitor, runtime, trainer):
         if _is_of_validation(monitor) and runtime.data.evaluation("validation") is None:
             yield f"{key}.monitor is {monitor!r}, which needs validation. {_how_to_validate(runtime)}"
-        elif getattr(config, "strict", True):
+        else:
             yield _unknown(key, monitor, ours)
     elif not (mode or config.mode):
         yield (
