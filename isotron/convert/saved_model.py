@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -11,11 +9,12 @@ from typing import Any
 
 import yaml
 
-from isotron.atomic import written_aside
 from isotron.configs.architecture import format_needed
+from isotron.convert.folders import finish_interrupted, is_free, model_folder
 from isotron.convert.lazy import LazyTensor
+from isotron.convert.precision import Precision
 from isotron.convert.tensors import index_of, is_sharded, open_tensors, write_tensors
-from isotron.data.text.tokenizer import HUB_SCHEME
+from isotron.data.text.tokenizer import HUB_SCHEME, save_vocabulary
 from isotron.errors import IsotronError
 
 FORMAT_VERSION = 5
@@ -25,11 +24,6 @@ WEIGHTS_FILE = "model_weights.safetensors"
 GENERATION_FILE = "generation_config.json"
 HOW_TO_RESUME_ON_A_SPARE = (
     "To resume adapters, name that folder in model.restore_from_path, and their run in exp_manager.explicit_log_dir."
-)
-_ANY_WEIGHTS_FILE = re.compile(r"model_weights(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"),
-    *("merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates"),
 )
 
 # What a base can be to the model that rests on it. NeVA's parts have the names of their keys under `mm_cfg`.
@@ -87,6 +81,8 @@ class Description:
     """To be written. They get a file of their own, as in a Hugging Face folder."""
     reference: Base | RandomStart | None = None
     """The model that an objective such as DPO compared it with in training. Only validation needs it."""
+    precision: Precision = field(default_factory=Precision)
+    """The dtype of the model that it started from, for its export. It gets a file of its own."""
 
     @classmethod
     def read(cls, folder: Path) -> "Description":
@@ -99,6 +95,7 @@ class Description:
             architecture = dict(values.pop("architecture"))
             if reference := values.get("reference"):
                 values["reference"] = RandomStart(**reference) if "seed" in reference else Base(**reference)
+            values["precision"] = Precision.read(folder)
             return cls(architecture=architecture, bases={key: Base(**b) for key, b in bases.items() if b}, **values)
         except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:
             raise IsotronError(
@@ -110,10 +107,11 @@ class Description:
     def base_fingerprints(self) -> dict[str, str]:
         return {part: base.fingerprint for part, base in self.bases.items()}
 
-    def write(self, folder: Path, tokenizer: Any, version: int = 1) -> None:
-        parts = {part: base.seen_from(folder) for part, base in self.bases.items()}
+    def write(self, folder: Path, tokenizer: Any, version: int = 1, place: Path | None = None) -> None:
+        """Write all but the weights. `place` is where `folder` will be, unless that is beside it."""
+        parts = {part: base.seen_from(place or folder) for part, base in self.bases.items()}
         base = parts.pop(WHOLE, None)
-        reference = self.reference and self.reference.seen_from(folder)
+        reference = self.reference and self.reference.seen_from(place or folder)
         has_keys_of_5 = reference or (self.lora or {}).get("trainable_tokens")
         version = max(version, 5 if has_keys_of_5 else 3 if parts else 1, format_needed(self.architecture))
         values = {"format_version": version, "kind": self.kind, "architecture": self.architecture}
@@ -122,6 +120,8 @@ class Description:
         (folder / CONFIG_FILE).write_text(yaml.safe_dump(values, sort_keys=False))
         if self.generation_defaults:
             (folder / GENERATION_FILE).write_text(json.dumps(self.generation_defaults, indent=2))
+        self.precision.write(folder)
+        save_vocabulary(tokenizer, folder)
         try:
             tokenizer.save_pretrained(folder)
         except Exception as error:  # tokenizers reports a failed write as a plain Exception.
@@ -131,21 +131,17 @@ class Description:
 def write_saved_model(
     folder: Path, description: Description, weights: Mapping[str, LazyTensor], tokenizer: Any
 ) -> None:
+    finish_interrupted(folder)
     is_model = _is_model(folder)
-    if folder.exists() and not is_model and (folder.is_file() or any(folder.iterdir())):
+    if not is_model and not is_free(folder):
         raise IsotronError(f"{folder} exists and is not a saved model, so it is left alone. Choose another path.")
     if description.bases and is_model and not _may_replace(Description.read(folder), description):
         raise IsotronError(
             f"{folder} may be the model that these adapters belong to, so it is left alone. Choose another path."
         )
-    with written_aside(folder.resolve()) as draft:
-        draft.mkdir()
-        description.write(draft, tokenizer, 2 if is_sharded(weights) else 1)
+    with model_folder(folder, replaces=is_model) as draft:
+        description.write(draft, tokenizer, 2 if is_sharded(weights) else 1, folder)
         write_tensors(weights, draft / WEIGHTS_FILE)
-        for path in folder.glob("*"):  # What the user has added to an earlier save stays.
-            is_ours = path.name in (*_TOKENIZER_FILES, GENERATION_FILE) or _ANY_WEIGHTS_FILE.fullmatch(path.name)
-            if not (draft / path.name).exists() and not is_ours:
-                (shutil.copytree if path.is_dir() else shutil.copy2)(path, draft / path.name)
 
 
 def has_weights(folder: Path, weights: Mapping[str, LazyTensor]) -> bool:

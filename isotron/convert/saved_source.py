@@ -8,6 +8,7 @@ from typing import Any
 from isotron.convert.checkpoint.chunks import open_chunks
 from isotron.convert.checkpoint.manifest import Manifest, checksums
 from isotron.convert.peft.source import PeftSource, model_beside
+from isotron.convert.precision import Precision
 from isotron.convert.saved_model import CONFIG_FILE, PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description, spare_folder
 from isotron.convert.stored import A, Location, Opener, Source, Weights, fingerprint_of, without_padding
 from isotron.convert.tensors import StoredTensors, open_tensors
@@ -37,6 +38,10 @@ class SavedSource(Source[A]):
     @property
     def has_bases(self) -> bool:
         return bool(self.description.bases)  # They need not be where they were, if the caller names them.
+
+    @property
+    def precision(self) -> Precision:
+        return self.description.precision
 
     def open_reference(self, reference: Base) -> Source[Any]:
         """Open the model that it was trained against."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.convert.checkpoint.manifest import is_checkpoint
+from isotron.convert.folders import WHOLE_COPY
 from isotron.convert.hf.sentence_transformers import MODULES_FILE
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.nemo.archive import is_archive
@@ -65,6 +66,8 @@ def _open_kind(
 
 
 def _why_not(name: str, path: Path, key: str) -> str:
+    if (path / WHOLE_COPY).exists():
+        return f"it was not written to the end. The whole model is {Path(name) / WHOLE_COPY}."
     if (path / MODULES_FILE).exists():
         return f"it has no config.json beside its {MODULES_FILE}. Save it again with a recent sentence-transformers."
     if name.startswith(HUB_SCHEME):

@@ -21,6 +21,7 @@ from isotron.configs.section import Section
 from isotron.configs.vision import NevaArchitecture, VisionArchitecture
 from isotron.convert.adapters import Adapter, merged, with_token_rows
 from isotron.convert.lazy import LazyTensor
+from isotron.convert.precision import Precision
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE, Base, Description, part_of
 from isotron.convert.tensors import StoredTensors, read_json
 from isotron.data.text.tokenizer import Tokenizer, load_tokenizer
@@ -101,6 +102,11 @@ class Source(ABC, Generic[A]):
         """As in transformers' generation_config.json."""
         path = self.path / GENERATION_FILE
         return read_json(path) if path.is_file() else {}
+
+    @property
+    def precision(self) -> Precision:
+        """The dtype that its weights came in, or else its base's."""
+        return next(iter(self.bases.values())).precision if self.bases else Precision.of(self.own_tensors)
 
     @property
     def dropout(self) -> dict[str, float]:

@@ -15,6 +15,7 @@ from isotron.configs.objective import build_objective
 from isotron.configs.peft import is_adapter
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.nemo.source import NemoSource
+from isotron.convert.precision import Precision
 from isotron.convert.saved_model import WHOLE, Base, Description, RandomStart
 from isotron.convert.saved_source import CheckpointSource
 from isotron.convert.source import Source, open_source
@@ -243,7 +244,9 @@ class ModelSpec(Generic[A]):
         bases = {part: base.as_base() for part, base in self.bases.items()} if lora else {}
         settings = lora.stored_keys() if lora else None
         architecture = self.architecture.stored_keys()
-        return Description(self.kind, architecture, settings, bases, self.generation_defaults, self._reference_record())
+        reference = self._reference_record()
+        precision = start.precision if (start := self.source or self.source_of(WORD_EMBEDDINGS)) else Precision()
+        return Description(self.kind, architecture, settings, bases, self.generation_defaults, reference, precision)
 
     def _reference_record(self) -> Base | RandomStart | None:
         """Name the model that training compares with, for a later validation of the saved model."""
