@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator
 
+from isotron.configs.limits import Positions, SpanLength
 from isotron.configs.predictions import PredictionConfig
 from isotron.configs.section import Count, Positive, Probability, Section, Share
 
@@ -238,7 +239,7 @@ class CorpusData(DataConfig):
 
     data_prefix: Any = None
     splits_string: str | None = None
-    seq_length: Count = 128
+    seq_length: Positions = 128
 
     @property
     def is_built_in(self) -> bool:
@@ -307,8 +308,8 @@ class BertData(MaskedCorpusData):
 @dataclass(frozen=True, kw_only=True)
 class SpanCorruptionData(MaskedCorpusData):
     shuffle_documents: bool = True
-    seq_length_dec: Count = 128
-    max_ngram_size: Count = 10
+    seq_length_dec: Positions = 128
+    max_ngram_size: SpanLength = 10
     geometric_dist: bool = True
     respect_document_boundaries: bool = False
 

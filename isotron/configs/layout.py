@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from isotron.configs.architecture import Architecture
+from isotron.configs.limits import Layers, Ranks, Width
 from isotron.configs.section import Count, Section
 
 _CountOrAuto = Annotated[Count | None, BeforeValidator(lambda value: None if value == "auto" else value)]
@@ -20,19 +21,19 @@ class Layout(Section):
     micro_batch_size: _CountOrAuto = None
     micro_batch_tokens: _CountOrAuto = None
     """With neither of these two, the job chooses a number of tokens."""
-    tensor_model_parallel_size: Count = 1
-    pipeline_model_parallel_size: Count = 1
-    virtual_pipeline_model_parallel_size: Count | None = None
+    tensor_model_parallel_size: Ranks = 1
+    pipeline_model_parallel_size: Layers = 1
+    virtual_pipeline_model_parallel_size: Layers | None = None
     num_layers_in_first_pipeline_stage: Count | None = None
     num_layers_in_last_pipeline_stage: Count | None = None
-    context_parallel_size: Count = 1
-    expert_model_parallel_size: Count = 1
+    context_parallel_size: Ranks = 1
+    expert_model_parallel_size: Ranks = 1
     """Shares the experts out among so many of the ranks that would otherwise hold the same weights."""
     sequence_parallel: bool = False
     activations_checkpoint_granularity: Literal["auto", "full", "selective"] | None = "auto"
     activations_checkpoint_method: Literal["uniform", "block"] | None = None
     activations_checkpoint_num_layers: Count | None = None
-    make_vocab_size_divisible_by: Count = 128
+    make_vocab_size_divisible_by: Width = 128
     transformer_engine: bool | None = None
 
     @property

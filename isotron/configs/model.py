@@ -8,6 +8,7 @@ from isotron.configs.architecture import Architecture, GPTArchitecture, Options
 from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import BertData, CorpusData, DataConfig, GPTPretrainingData
 from isotron.configs.layout import Layout
+from isotron.configs.limits import BatchSize, Sentinels
 from isotron.configs.peft import PeftConfig
 from isotron.configs.section import (
     Count,
@@ -47,7 +48,7 @@ class TokenizerConfig(Section):
     model: str | None = None
     vocab_file: str | None = None
     merge_file: str | None = None
-    num_sentinel_tokens: NonNegativeInt | None = None
+    num_sentinel_tokens: Sentinels | None = None
 
     def problems(self) -> Iterator[str]:
         given = {key for key in ("type", "model", "vocab_file", "merge_file") if getattr(self, key)}
@@ -116,7 +117,7 @@ class OptimizerConfig(Section):
 @dataclass(frozen=True, kw_only=True)
 class Settings(Layout):
     restore_from_path: str | None = None
-    global_batch_size: Count = 8
+    global_batch_size: BatchSize = 8
     seed: NonNegativeInt = 1234
     init_method_std: Positive = 0.02
     hidden_dropout: Probability = 0.0

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from isotron.configs.architecture import Architecture
+from isotron.configs.limits import Width
 from isotron.configs.section import Count, NonNegativeInt, Positive, Probability, Section
 
 Target = Literal["attention_qkv", "attention_dense", "mlp_fc1", "mlp_fc2", "attention", "mlp", "all"]
@@ -38,7 +39,7 @@ def target_of(module: str) -> Target | None:
 class LoraConfig(Section):
     """The adapters of a model, with every key decided."""
 
-    adapter_dim: Count = 32
+    adapter_dim: Width = 32
     alpha: Positive | None = None
     adapter_dropout: Probability = 0.0
     target_modules: tuple[Target, ...] = ("all",)
@@ -88,7 +89,7 @@ class LoraConfig(Section):
 class LoraTuning(Section):
     """The keys under `model.peft.lora_tuning`. A null takes the restored adapters' value, or else the default."""
 
-    adapter_dim: Count | None = None
+    adapter_dim: Width | None = None
     alpha: Positive | None = None
     adapter_dropout: Probability = 0.0
     target_modules: tuple[Target, ...] | None = None

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from isotron.configs.architecture import DERIVED, GPTArchitecture, Options
 from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, ChatReading, DataConfig, Overlong, Split
+from isotron.configs.limits import Heads, ImageSide, Layers, MLPWidth, Width
 from isotron.configs.predictions import PredictionConfig
 from isotron.configs.section import Count, NonNegativeInt, Positive, Probability, Section
 
@@ -27,11 +28,11 @@ class VisionArchitecture(Section):
     """A transformers tower, under its config's names, and how pictures are prepared for it. The default is tiny."""
 
     model_type: Literal["siglip_vision_model", "clip_vision_model"] = "siglip_vision_model"
-    hidden_size: Count = 32
-    intermediate_size: Count = 64
-    num_hidden_layers: Count = 2
-    num_attention_heads: Count = 2
-    image_size: Count = 32
+    hidden_size: Width = 32
+    intermediate_size: MLPWidth = 64
+    num_hidden_layers: Layers = 2
+    num_attention_heads: Heads = 2
+    image_size: ImageSide = 32
     patch_size: Count = 16
     hidden_act: str = "gelu_pytorch_tanh"
     layer_norm_eps: Positive = 1e-6

@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from isotron.configs.files import read_json_value
 from isotron.convert.lazy import Box, LazyTensor
 from isotron.errors import IsotronError
 
@@ -141,7 +142,7 @@ def _blocks(tensors: Iterable[LazyTensor]) -> Iterable[Tensor]:
 
 def read_json(path: Path) -> dict:
     try:
-        values = json.loads(path.read_text(encoding="utf-8"))
+        values = read_json_value(path)
     except (OSError, ValueError) as error:
         raise IsotronError(f"Cannot read {path}: {error}") from error
     if not isinstance(values, dict):

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Literal
 
 from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
+from isotron.configs.limits import Vocabulary
 from isotron.configs.section import Count, NonNegativeInt, Section
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
@@ -84,7 +85,7 @@ class BertHead(Section):
 class BertArchitecture(Stack, Architecture):
     share_embeddings_and_output_weights: bool = True
     transformer_block_type: Literal["pre_ln", "post_ln"] = "pre_ln"
-    num_tokentypes: Count = 2
+    num_tokentypes: Vocabulary = 2
     lm_head_activation: Literal["gelu"] | None = None
     """Of the masked-word head, if it is not the stack's. NeMo's has the exact GELU, whatever the stack has."""
     bert_binary_head: bool = field(default=True, metadata=DERIVED)

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar, Literal
 
-from isotron.configs.section import Count, Positive, Section
+from isotron.configs.limits import Heads, Layers, MLPWidth, Positions, Vocabulary, Width
+from isotron.configs.section import Positive, Section
 
 Activation = Literal["gelu", "gelu-tanh", "relu", "squared-relu", "silu", "geglu", "geglu-tanh", "reglu", "swiglu"]
 
@@ -26,12 +27,12 @@ class Options(Section):
 class Stack(Section):
     """A stack of transformer layers. The defaults make a tiny one; 0 stands for a derived size."""
 
-    num_layers: Count = 4
-    hidden_size: Count = 64
-    ffn_hidden_size: Count = 0
-    num_attention_heads: Count = 4
-    num_query_groups: Count = 0
-    kv_channels: Count = 0
+    num_layers: Layers = 4
+    hidden_size: Width = 64
+    ffn_hidden_size: MLPWidth = 0
+    num_attention_heads: Heads = 4
+    num_query_groups: Heads = 0
+    kv_channels: Width = 0
     normalization: Literal["layernorm", "rmsnorm"] = "layernorm"
     layernorm_epsilon: Positive = 1e-5
     activation: Activation = "gelu"
@@ -68,8 +69,8 @@ class Stack(Section):
 class Architecture(Section):
     """What every network has. By default the tokenizer gives `vocab_size`."""
 
-    vocab_size: Count = 0
-    max_position_embeddings: Count = 1024
+    vocab_size: Vocabulary = 0
+    max_position_embeddings: Positions = 1024
 
     has_a_stack_per_stage: ClassVar[bool] = False
     later_keys: ClassVar[Mapping[str, int]] = {}

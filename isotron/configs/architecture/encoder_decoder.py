@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from isotron.configs.architecture.common import DERIVED, Architecture, Stack
-from isotron.configs.section import Count, NonNegativeInt
+from isotron.configs.limits import Positions, Width
+from isotron.configs.section import NonNegativeInt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,8 +14,8 @@ class EncoderDecoderStack(Stack):
     normalization: Literal["layernorm", "rmsnorm"] = "rmsnorm"
     bias: bool = False
     position_embedding_type: Literal["learned_absolute", "relative"] = "relative"
-    relative_attention_num_buckets: Count = 32
-    relative_attention_max_distance: Count = 128
+    relative_attention_num_buckets: Width = 32
+    relative_attention_max_distance: Positions = 128
     normalize_attention_scores: bool = True
 
     def stack_problems(self, prefix: str) -> Iterator[str]:

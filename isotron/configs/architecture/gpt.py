@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
 from isotron.configs.architecture.rope import ORIGINAL_LENGTH, rope_scaling_problems
+from isotron.configs.limits import MAX_EXPERTS_IN_ALL_LAYERS, Experts, MLPWidth, Positions
 from isotron.configs.section import Count, Positive, Share
 
 Pattern = Count | tuple[Literal[0, 1], ...] | None
@@ -55,7 +56,7 @@ class GPTArchitecture(Stack, Architecture):
     rotary_base: Positive = 10000.0
     rotary_percentage: Share = 1.0
     rope_scaling: dict[str, Any] | None = None
-    window_size: Count | None = None
+    window_size: Positions | None = None
 
     window_attn_skip_freq: Pattern = None
     """Marks the layers that have the window."""
@@ -77,14 +78,14 @@ class GPTArchitecture(Stack, Architecture):
     logits_scaling: Positive = 1.0
     """Divides the logits."""
 
-    num_moe_experts: Count | None = None
+    num_moe_experts: Experts | None = None
     moe_layer_freq: Pattern = None
     """Marks the layers that have experts."""
     moe_router_topk: Count = 2
     moe_router_pre_softmax: bool = False
     """The chosen experts keep the probabilities that they have among all, which then add up to less than 1."""
-    moe_ffn_hidden_size: Count | None = None
-    moe_shared_expert_intermediate_size: Count | None = None
+    moe_ffn_hidden_size: MLPWidth | None = None
+    moe_shared_expert_intermediate_size: MLPWidth | None = None
     moe_shared_expert_gate: bool = False
 
     reward_head: bool = field(default=False, metadata=DERIVED)
@@ -200,6 +201,11 @@ class GPTArchitecture(Stack, Architecture):
         if self.num_moe_experts is None:
             yield from self._set_without(_EXPERT_KEYS, "model.num_moe_experts of 2 or more")
             return
+        if (total := self.num_layers * self.num_moe_experts) > MAX_EXPERTS_IN_ALL_LAYERS:
+            yield (
+                f"model.num_layers x model.num_moe_experts is {total:,}, "
+                f"but the limit is {MAX_EXPERTS_IN_ALL_LAYERS:,}."
+            )
         if self.moe_router_topk > self.num_moe_experts:
             yield (
                 f"model.moe_router_topk ({self.moe_router_topk}) is above "

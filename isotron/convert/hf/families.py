@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from isotron.configs.limits import check_hugging_face_counts
 from isotron.configs.section import Section
 from isotron.convert.hf.architectures import FAMILIES
 from isotron.convert.hf.sentence_transformers import with_modules
@@ -24,6 +25,7 @@ def transformers_config(folder: Path) -> Any:
     model_type = str(values.get("model_type"))
     if model_type not in FAMILIES:
         raise IsotronError(f"{path} has model_type {model_type!r}. Isotron imports {', '.join(FAMILIES)}.")
+    check_hugging_face_counts(values, path)
     try:
         return transformers.CONFIG_MAPPING[model_type].from_dict(FAMILIES[model_type].respell(values))
     except Exception as error:  # transformers' validators raise errors of many kinds.

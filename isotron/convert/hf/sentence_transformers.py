@@ -12,6 +12,7 @@ from tokenizers.processors import TemplateProcessing
 
 from isotron.configs.architecture import BertArchitecture, BertHead
 from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT, Activation, Pooling, Similarity
+from isotron.configs.files import read_json_value
 from isotron.convert.hf.architectures.shared.bert_like import WITHOUT_WORD_HEAD
 from isotron.convert.notices import warn_once
 from isotron.convert.tensors import read_json
@@ -240,7 +241,7 @@ class _Folder:
         if not path.exists():
             return []
         try:
-            listed = json.loads(path.read_text(encoding="utf-8"))
+            listed = read_json_value(path)
             return [(_class_name(module["type"]), str(module["path"])) for module in listed]
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise IsotronError(f"{path} should hold a JSON list of modules, each with a type and a path.") from error

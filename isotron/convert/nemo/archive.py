@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from isotron.configs.files import parse_yaml, read_bounded, require_size
 from isotron.convert.nemo.gzip_index import GzipIndex
 from isotron.convert.saved_model import CONFIG_FILE
 from isotron.errors import IsotronError
@@ -81,7 +82,7 @@ def is_archive(path: Path) -> bool:
     if path.is_file():
         return path.suffix in (".nemo", ".tar", ".tgz", ".gz")
     with suppress(OSError, ValueError):
-        text = (path / CONFIG_FILE).read_text("utf-8")
+        text = read_bounded(path / CONFIG_FILE).decode()
         return not re.search("^format_version:", text, re.M) and bool(re.search("^(target|nemo_version):", text, re.M))
     return False
 
@@ -102,12 +103,14 @@ class Archive:
 
     def mapping(self, name: str) -> dict[str, Any]:
         """From a file of YAML, or of JSON."""
+        file = self[name]
+        require_size(file.size, file.name)
         try:
-            values = yaml.safe_load(self[name].read())
-        except yaml.YAMLError as error:
-            raise IsotronError(f"{self[name].name} is not plain YAML or JSON: {error}") from error
+            values = parse_yaml(file.read(), file.name)
+        except (yaml.YAMLError, ValueError) as error:
+            raise IsotronError(f"{file.name} is not plain YAML or JSON: {error}") from error
         if not isinstance(values, dict):
-            raise IsotronError(f"{self[name].name} should hold a group of keys.")
+            raise IsotronError(f"{file.name} should hold a group of keys.")
         return values
 
     def artifact(self, cited: str, key: str) -> Member:
@@ -117,6 +120,7 @@ class Archive:
         name = file_name if file_name in self.members else next(with_hash, None)
         if name is None:
             raise IsotronError(f"{key} is {cited!r}, which is not in {self.path}. Files outside it are not read.")
+        require_size(self.members[name].size, self.members[name].name)
         return self.members[name]
 
     def digests(self) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from isotron.configs.limits import require_at_most
 from isotron.configs.nemo.activation import TANH_FORMS
 from isotron.errors import IsotronError
 
@@ -44,10 +45,11 @@ class Keys:
             self.problems.append(f"{self.prefix}{key} is missing.")
         return self.get(key)
 
-    def count(self, key: str, default: int) -> int:
+    def count(self, key: str, default: int, limit: int) -> int:
         value = self.get(key, default)
         if type(value) is not int or value < default:
             raise IsotronError(f"The archive's {self.prefix}{key} is {value!r}, but should be {default} or more.")
+        require_at_most(value, limit, f"The archive's {self.prefix}{key}")
         return value
 
     def group(self, key: str) -> "Keys":

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.configs.data import ChatMarkers
+from isotron.configs.limits import MAX_SENTINELS
 from isotron.configs.model import TokenizerConfig
 from isotron.configs.section import parse_section
 from isotron.convert.neighbours import locate_neighbour
@@ -123,7 +124,7 @@ def _from_artifacts(archive: Archive, keys: Keys, files: Sequence[str], **settin
 
 def _add_t5_tokens(backend: Any, config: NemoConfig) -> None:
     keys = config.group("tokenizer")
-    sentinels = [f"<extra_id_{i}>" for i in range(keys.count("num_sentinel_tokens", 0))]
+    sentinels = [f"<extra_id_{i}>" for i in range(keys.count("num_sentinel_tokens", 0, MAX_SENTINELS))]
     modes = [f"<extra_id_{mode}>" for mode in "rsx" if config.group("data").get("dataset_type") == "ul2"]
     if keys.get("library") != "sentencepiece":
         _add(backend, [*sentinels, *modes])

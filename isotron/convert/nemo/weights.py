@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from isotron.configs.architecture import Stack
+from isotron.configs.limits import MAX_LAYERS, MAX_RANKS, require_at_most
 from isotron.convert.hf.tables import TensorRule
 from isotron.convert.lazy import LazyTensor, stacked_columns, stacked_rows
 from isotron.convert.nemo.archive import Archive
@@ -55,8 +56,8 @@ def _stages(archive: Archive, config: NemoConfig, stacks: Mapping[str, Stack]) -
     if _RANK_FILE in archive.members:
         yield [_renamed(read_state_dict(archive[_RANK_FILE]), config, {})]
         return
-    tensor_size = config.count("tensor_model_parallel_size", 1)
-    num_stages = config.count("pipeline_model_parallel_size", 1)
+    tensor_size = config.count("tensor_model_parallel_size", 1, MAX_RANKS)
+    num_stages = config.count("pipeline_model_parallel_size", 1, MAX_LAYERS)
     if tensor_size == num_stages == 1:
         raise IsotronError(f"{archive.path} has no {_RANK_FILE} and no folder {DISTRIBUTED}.")
     if num_stages > 1 and config.get("virtual_pipeline_model_parallel_size", 1) != 1:
@@ -74,7 +75,7 @@ def _first_layers(config: NemoConfig, stacks: Mapping[str, Stack], stage: int, n
     """Of each stack that the stage has a part of."""
     stages = dict.fromkeys(stacks, range(num_stages))
     if len(stacks) > 1 and num_stages > 1:
-        split = config.count("pipeline_model_parallel_split_rank", 1)
+        split = config.count("pipeline_model_parallel_split_rank", 1, MAX_LAYERS)
         stages = {"encoder": range(split), "decoder": range(split, num_stages)}
     return {
         name: stack.num_layers // len(stages[name]) * stages[name].index(stage)
@@ -91,6 +92,7 @@ def _renamed(tensors: Tensors, config: NemoConfig, first_layers: Mapping[str, in
         if (layer := _LAYER.fullmatch(name)) is None:
             result[name] = tensor
         elif layer["number"] is None:  # All layers, along a leading axis.
+            require_at_most(tensor.shape[0], MAX_LAYERS, f"The number of layers in the archive's {key}")
             result |= {f"{layer['stack']}.layers.{i}.{layer['rest']}": tensor.at(i) for i in range(tensor.shape[0])}
         else:
             number = first_layers.get(layer["stack"], 0) + int(layer["number"])

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from isotron.configs.architecture import BertArchitecture, BertHead, parse_architecture
+from isotron.configs.limits import MAX_LABELS, require_at_most
 from isotron.convert.hf.architectures.shared.bert_like import WITHOUT_WORD_HEAD, label_head_of
 from isotron.convert.hf.sentence_transformers import MODULES_FILE, as_embedding_model
 from isotron.convert.hf.source import HuggingFaceSource
@@ -62,6 +63,7 @@ def with_head(
 
 def _label_head(adapters: Location, task: str, size: int, base_head: BertHead | None) -> dict[str, Any]:
     """Some trainers put the model's config.json beside its adapters, and ours a base. Either has the names."""
+    require_at_most(size, MAX_LABELS, f"The number of labels in {adapters.name}")
     paths = [folder / "config.json" for folder in (adapters.path, adapters.path / BASE_FOLDER)]
     config = next((read_json(path) for path in paths if path.exists()), {})
     names = config.get("id2label")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from isotron.configs.architecture import GPTArchitecture, Layer
+from isotron.configs.limits import MAX_EXPERTS, require_at_most
 from isotron.convert.hf.architectures.shared import llama_like
 from isotron.convert.hf.tables import Fields, TensorRule, module_rules
 from isotron.convert.lazy import LazyTensor
@@ -46,6 +47,7 @@ class ExpertNames:
         if projections is None or len(tensor.shape) != 3 or tensor.shape[1] % len(projections):
             return {name: tensor}
         count = tensor.shape[0]
+        require_at_most(count, MAX_EXPERTS, f"The number of experts in {name}")
         sources = [f"{module}.{index}.{each}.weight" for index in range(count) for each in projections]
         return dict(zip(sources, TensorRule(sources, experts=count).split(tensor), strict=True))
 
