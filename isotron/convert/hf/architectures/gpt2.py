@@ -38,6 +38,7 @@ def _config(architecture: GPTArchitecture) -> dict[str, Any]:
     return {
         **heads.config(architecture, "GPT2", "LMHeadModel"),
         **under_their_names(architecture, _NAMES),
+        "n_ctx": architecture.max_position_embeddings,  # llama.cpp's converter reads this older name.
         "n_inner": architecture.ffn_hidden_size,
         "activation_function": their_activation(architecture.activation),
     }

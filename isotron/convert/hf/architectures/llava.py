@@ -3,11 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from isotron.configs.vision import NevaArchitecture
-from isotron.convert.hf.architectures import llama, mistral, qwen2, qwen3, vision
+from isotron.convert.hf.architectures import gpt2, llama, mistral, qwen2, qwen3, vision
 from isotron.convert.hf.tables import Family, Fields, TensorRule, module_rules
 
-LANGUAGE_MODELS = {"llama": llama.FAMILY, "mistral": mistral.FAMILY, "qwen2": qwen2.FAMILY, "qwen3": qwen3.FAMILY}
+LANGUAGE_MODELS = {
+    "gpt2": gpt2.FAMILY,
+    "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+}
 
 
 def _architecture(fields: Fields) -> dict[str, Any]:
@@ -26,17 +34,33 @@ def _architecture(fields: Fields) -> dict[str, Any]:
     return fields.part("text_config", language.architecture, language.inert_fields) | {
         "share_embeddings_and_output_weights": fields["tie_word_embeddings"],
         "vision": vision.tower_of_pair(fields) | features,
-        "projector": "mlp2x_gelu",
+        "projector": "linear" if _has_linear_projector(fields) else "mlp2x_gelu",
         "image_aspect_ratio": "pad" if vision.image_processor(fields).get("do_pad") else "square",
     }
 
 
+def _has_linear_projector(fields: Fields) -> bool:
+    """Recognise the form in which one is exported: two layers and no activation, where the second changes nothing."""
+    if fields["projector_hidden_act"] != "linear":
+        fields.require("projector_hidden_act", fields["projector_hidden_act"] == "gelu", "'gelu'")
+        return False
+    stored = FAMILY.as_in_rules(fields.tensors())
+    weight, bias = (stored.get(f"multi_modal_projector.linear_2.{kind}") for kind in ("weight", "bias"))
+    is_identity = weight is not None and torch.equal(weight.whole().float(), torch.eye(weight.shape[0]))
+    is_linear = is_identity and bias is not None and not bias.whole().any()
+    fields.require("projector_hidden_act", is_linear, "'gelu', unless linear_2 is the identity")
+    return True
+
+
 def _rules(architecture: NevaArchitecture) -> dict[str, TensorRule]:
+    language = llama.FAMILY if architecture.position_embedding_type == "rope" else gpt2.FAMILY
     rules = {
-        name: replace(rule, sources=[f"language_model.{source}" for source in rule.sources])
-        for name, rule in llama.FAMILY.rules(architecture).items()
+        name: replace(
+            rule, sources=[f"language_model.{each.replace('transformer.', 'model.')}" for each in rule.sources]
+        )
+        for name, rule in language.rules(architecture).items()
     }
-    for i in (1, 2):
+    for i in (1,) if architecture.projector == "linear" else (1, 2):
         rules |= module_rules(f"projector.linear_fc{i}", f"multi_modal_projector.linear_{i}", bias=True)
     return rules | vision.tower_rules(architecture.vision, "vision_tower.vision_model")
 
@@ -53,6 +77,6 @@ FAMILY = Family(
         r"^vision_tower\.(?!vision_model\.)": "vision_tower.vision_model.",
     },
     inert_fields=frozenset({"image_token_index", "image_seq_length", "ignore_index", "vocab_size"}),
-    inert_tensors=r".*(position_ids|rotary_emb\.inv_freq)",
+    inert_tensors=r".*(position_ids|rotary_emb\.inv_freq)|multi_modal_projector\.linear_2\.\w+",
     tied_tensors={"language_model.lm_head.weight": "language_model.model.embed_tokens.weight"},
 )
