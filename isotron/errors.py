@@ -1,8 +1,11 @@
 """The error raised for a mistake that the user can fix."""
 
 import difflib
+import logging
 import re
 from collections.abc import Iterable, Sequence
+
+from isotron.redaction import redacted
 
 # Control characters, Unicode's line separators, and the marks that turn the direction of writing.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -18,7 +21,10 @@ class IsotronError(Exception):
     """A problem with a config, a file or a run. The message names the cause and the fix."""
 
     def __str__(self) -> str:
-        return printable_lines(super().__str__())
+        return safe_message(super().__str__())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -34,6 +40,29 @@ def printable(name: object) -> str:
 
 def printable_lines(message: str) -> str:
     return "\n".join(map(printable, message.split("\n")))
+
+
+def printable_text(text: str) -> str:
+    """Escape the control characters of a model's answer, but keep its lines and tabs."""
+    return "\t".join(map(printable_lines, text.replace("\r\n", "\n").split("\t")))
+
+
+def printable_json(line: str) -> str:
+    """Escape the control characters that `json.dumps` leaves in. The line still reads as the same values."""
+    return _CONTROLS.sub(lambda control: f"\\u{ord(control[0]):04x}", line)
+
+
+def safe_message(message: str) -> str:
+    """Take secrets and control characters out of a message."""
+    return printable_lines(redacted(message))
+
+
+def _make_safe(record: logging.LogRecord) -> bool:
+    record.msg, record.args = safe_message(record.getMessage()), None
+    return True
+
+
+logging.getLogger("isotron").addFilter(_make_safe)
 
 
 def raise_problems(heading: str, problems: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from isotron.configs.generation import parse_generation
 from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
-from isotron.errors import IsotronError, first_few
+from isotron.errors import IsotronError, first_few, printable_json
 from isotron.models.base import runtime_of
 from isotron.models.generation import FinishReason, Generation
 from isotron.models.record_prompts import RecordPrompts, picture_question
@@ -34,7 +34,7 @@ class Answer:
             row["cut"] = self.finish_reason
         if self.record:
             row["record"] = as_json(self.record.fields, "the record")
-        return json.dumps(row, ensure_ascii=False)
+        return printable_json(json.dumps(row, ensure_ascii=False))
 
 
 def warn_of_cuts(answers: Sequence[Answer]) -> None:

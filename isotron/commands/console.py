@@ -4,6 +4,7 @@ import logging
 import os
 import warnings
 
+from isotron.process_state import redact_output
 from isotron.progress import PlainConsole, console
 
 output = PlainConsole()
@@ -17,6 +18,7 @@ class _Handler(logging.Handler):
 
 def configure_console() -> None:
     """Show Isotron's messages, and of the libraries' only the errors."""
+    redact_output()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
     if not output.is_terminal:

@@ -7,8 +7,9 @@ from functools import partial
 from os.path import commonprefix
 
 from isotron.commands.answering import Answer, warn_of_cuts
-from isotron.errors import IsotronError, printable_lines
+from isotron.errors import IsotronError, printable_text
 from isotron.models.generation import streamed_to
+from isotron.process_state import print_exactly
 from isotron.progress import console
 
 Messages = list[dict[str, str]]
@@ -52,7 +53,7 @@ def shown_as_it_is_made(answer: Callable[[], Answer], question: str = "", as_jso
     except KeyboardInterrupt:
         reply = Answer(question, screen.text)
     reply = replace(reply, text=reply.text.strip())
-    print(reply.as_json() if as_json else "", flush=True)
+    print_exactly(reply.as_json() if as_json else "")
     warn_of_cuts([reply])
     return reply.text
 
@@ -68,4 +69,4 @@ class _Screen:
         new = text[len(commonprefix([self.text, text])) :]  # noqa: RUF071
         self.text = text
         if not self._is_silent:
-            print("\t".join(map(printable_lines, new.split("\t"))), end="", flush=True)
+            print_exactly(printable_text(new), end="")

@@ -3,9 +3,12 @@
 import argparse
 import io
 import json
+import os
 import re
+import stat
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,8 @@ from isotron.commands.main import COMMANDS
 from isotron.configs.generation import parse_generation
 from isotron.data.records.readers.json_records import read_json_records
 from isotron.data.records.record import BadRecords, Record
-from isotron.errors import IsotronError, printable
+from isotron.errors import IsotronError, printable, printable_text
+from isotron.process_state import print_exactly
 
 _RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
 """How JSONL and a JSON array of records start."""
@@ -50,9 +54,17 @@ def main(arguments: Sequence[str]) -> None:
             shown_as_it_is_made(lambda: answerer.answer(prompts)[0])
             return
         answers = answerer.answer(prompts)
+    shown = str if _goes_to_a_file() else printable_text
     for answer in answers:
-        print(answer.as_json() if as_json else answer.text)
+        print_exactly(answer.as_json() if as_json else shown(answer.text))
     warn_of_cuts(answers)
+
+
+def _goes_to_a_file() -> bool:
+    """Tell whether standard output is a file. A pipe, as to `tee` or through `ssh`, may well end at a terminal."""
+    with suppress(OSError):
+        return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
+    return False
 
 
 def _piped_prompts(as_text: bool) -> list[str] | list[Record]:

@@ -20,16 +20,19 @@ from omegaconf import DictConfig, OmegaConf
 from isotron.allocator import keep_freed_memory
 from isotron.commands.console import output
 from isotron.commands.failures import explained_failures
+from isotron.commands.hydra_guards import guarded_configs, without_typed_secrets
 from isotron.commands.launch.submitit_jobs import explained_job_failures, is_elsewhere, join_local_tasks, sweep_folder
 from isotron.commands.main import collect_garbage_rarely
 from isotron.commands.recipe_help import RECIPE_FOLDER, help_text
 from isotron.configs.compose import allow_unknown_key, explain_hydra_error
 from isotron.configs.job import RECIPES, Job, Sweep, parse_job
+from isotron.configs.saved_config import fill_unset
 from isotron.configs.section import flatten, nemo_resolvers
 from isotron.engine.compat.environment import configure_cuda
 from isotron.errors import IsotronError
-from isotron.process_state import arguments_set, environment_set
+from isotron.process_state import arguments_set, environment_set, redact_output
 from isotron.progress import console
+from isotron.training.stored_run import CONFIG_FILE
 
 
 def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) -> None:
@@ -51,7 +54,13 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) 
         # submitit pickles this function with all that it names, so it names nothing that holds a lock.
         _run_job(command, cfg, run)
 
-    with tempfile.TemporaryDirectory() as scratch, sweep_folder(scratch) as sweep_dir:
+    # Without that variable, Hydra prints every error its own way and exits.
+    with (
+        environment_set(HYDRA_FULL_ERROR="1"),
+        tempfile.TemporaryDirectory() as scratch,
+        sweep_folder(scratch) as sweep_dir,
+    ):
+        overrides = list(map(without_typed_secrets, overrides))
         defaults = [
             f"hydra.run.dir='{scratch}'",
             f"hydra.sweep.dir='{sweep_dir}'",
@@ -63,8 +72,7 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) 
         given = {override.partition("=")[0] for override in overrides}
         overrides = [default for default in defaults if default.partition("=")[0] not in given] + overrides
         argv = [f"isotron {command}", *overrides, *options]
-        # Without that variable, Hydra prints every error its own way and exits.
-        with arguments_set(argv), environment_set(HYDRA_FULL_ERROR="1"), nemo_resolvers(), explained_job_failures():
+        with arguments_set(argv), guarded_configs(), nemo_resolvers(), explained_job_failures():
             try:
                 app()
             except HydraException as error:
@@ -77,6 +85,7 @@ def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None]) -> None:
     state = HydraConfig.get()
     has_own_process = state.mode == RunMode.MULTIRUN and is_elsewhere(state.launcher._target_)
     if has_own_process:
+        redact_output()
         collect_garbage_rarely()
         keep_freed_memory()
         join_local_tasks()
@@ -120,8 +129,11 @@ def job_overrides() -> list[str]:
 
 
 def _job_of(cfg: DictConfig, is_planned: bool) -> Job:
-    job = parse_job(cfg, is_planned=is_planned)
     state = HydraConfig.get()
+    for source in state.runtime.config_sources:
+        if source.schema == "file" and state.job.config_name in ("config", CONFIG_FILE):
+            fill_unset(cfg, Path(source.path))
+    job = parse_job(cfg, is_planned=is_planned)
     if state.mode != RunMode.MULTIRUN:
         return job
     overrides = [override.removeprefix("++").replace("\\:", ":") for override in job_overrides()]

@@ -9,6 +9,8 @@ from importlib.metadata import version
 
 from isotron.allocator import keep_freed_memory
 from isotron.errors import IsotronError, did_you_mean
+from isotron.process_state import redact_output
+from isotron.redaction import conceal_arguments, conceal_environment
 
 COMMANDS = {
     "train": "Train a recipe. Run the same command again to resume.",
@@ -39,6 +41,9 @@ def main(
 ) -> None:
     """A launcher names its recipe, and the file that NeMo's script of its name would read from `--config-path`."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    conceal_environment()
+    conceal_arguments(rest)
+    redact_output()
     try:
         if command in ("-h", "--help"):
             print(_USAGE.format(commands="\n".join(f"  {name:12}{text}" for name, text in COMMANDS.items())))

@@ -14,7 +14,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from isotron.configs.job import RECIPES
+from isotron.configs.saved_config import fill_unset
 from isotron.errors import IsotronError, did_you_mean
+from isotron.redaction import conceal_arguments
 
 _RECIPE_MODULE = "isotron.configs"
 _KEYS_THAT_NEMO_LACKS = ("device_memory_gib", "plan_file")
@@ -27,6 +29,7 @@ def load_recipe(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     """
     path = None if name in RECIPES else _config_file(os.fspath(name))
     overrides = [allow_unknown_key(override) for override in overrides]
+    conceal_arguments(overrides)
     state = GlobalHydra.instance()
     hosts_hydra = state.hydra  # The caller may be a Hydra app itself.
     state.clear()
@@ -59,7 +62,9 @@ def _compose_file(path: Path, overrides: list[str]) -> DictConfig:
             warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")  # As in NeMo's T5 file.
             own = OmegaConf.select(OmegaConf.load(path), "hydra.searchpath", default=[])
             search_path = json.dumps([*own, f"pkg://{_RECIPE_MODULE}"], ensure_ascii=False)
-            return compose(path.name, [f"hydra.searchpath={search_path}", *overrides])
+            config = compose(path.name, [f"hydra.searchpath={search_path}", *overrides])
+            fill_unset(config, path.parent)
+            return config
     except RecursionError:
         raise IsotronError(f"{path} is among its own defaults. Give it a name that no recipe has.") from None
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:

@@ -17,7 +17,7 @@ from isotron.configs.migration import migrate
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
 from isotron.configs.nemo.translation import recipe_of, translate
 from isotron.configs.predictions import prediction_configs
-from isotron.configs.secrets import without_secrets
+from isotron.configs.saved_config import SavedConfig, saved_config
 from isotron.configs.section import Positive, Section, keys_of, parse_section, plain
 from isotron.configs.trainer import ExperimentConfig, TrainerConfig
 from isotron.configs.vision import NevaArchitecture, NevaData, NevaOptions
@@ -77,11 +77,15 @@ class Job(RunConfig):
     model: ModelConfig
     values: dict[str, Any]
     """The resolved config, as the user would write it."""
-    public_values: dict[str, Any]
-    """The resolved config without its secrets, to be saved, logged or listed."""
+    saved: SavedConfig
+    """The config without its secrets, to be saved, logged or listed."""
     note: str | None = None
     """On the keys of NeMo's that were left out of it."""
     sweep: Sweep | None = None
+
+    @property
+    def public_values(self) -> dict[str, Any]:
+        return self.saved.public
 
 
 def parse_model_alone(values: Mapping[str, Any], recipe: str) -> ModelConfig:
@@ -112,9 +116,11 @@ def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
     problems += [*run.trainer.problems(), *run.exp_manager.problems()]
     for split, predicting in prediction_configs(model.data).items():
         problems += predicting.metric_problems(f"model.data.{split}_ds")
+    saved = saved_config(values, config)
+    problems += saved.problems() if run.config_version > 1 else ()  # The runs of Isotron 0.1 must still open.
     raise_problems(BAD_CONFIG, problems)
     unused = [*translation.without_effect, *run.exp_manager.idle_keys()]
     for split, predicting in prediction_configs(model.data).items():
         unused += predicting.idle_keys(f"model.data.{split}_ds")
     note = f"These NeMo keys have no effect on the result: {', '.join(unused)}." if unused else None
-    return Job(**vars(run), model=model, values=values, public_values=without_secrets(values, config), note=note)
+    return Job(**vars(run), model=model, values=values, saved=saved, note=note)

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hydra.errors import HydraException
-from hydra.utils import instantiate
 from torch import nn
 
+from isotron.configs.targets import build_target
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy, Objective
 
@@ -31,11 +30,7 @@ def build_objective(configured: Mapping[str, Any] | None, given: Objective | Non
     return objective
 
 
-def _instantiate(configured: Mapping[str, Any]) -> Any:
+def _instantiate(configured: Mapping[str, Any]) -> Objective:
     if "_target_" not in configured:
         raise IsotronError("model.objective needs a _target_, such as isotron.losses.DPO.")
-    try:
-        return instantiate(dict(configured), _convert_="all")
-    except HydraException as error:
-        reason = str(error.__cause__ or error).splitlines()[0].rstrip(":")
-        raise IsotronError(f"model.objective cannot be built from {configured['_target_']}: {reason}") from error
+    return build_target("model.objective", configured, Objective, (nn.Module,))

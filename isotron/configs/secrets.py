@@ -1,114 +1,161 @@
-"""Takes the secrets out of the arguments of trackers and callbacks, before a config is saved, logged or listed."""
+"""Finds the secrets in an unresolved config, and puts environment variables in place of those that were typed out."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from isotron.redaction import conceal, conceal_credentials, conceal_environment, is_secret, url_credentials
 
-from isotron.configs.section import nemo_resolvers
+Keys = tuple[str, ...]
 
-ARGUMENT_GROUPS = (
-    ("exp_manager", "wandb_logger_kwargs"),
-    ("exp_manager", "mlflow_logger_kwargs"),
-    ("trainer", "callbacks"),
+STAND_IN = re.compile(r"\$\{oc\.env:(ISOTRON_SECRET_\w+)\}")
+"""Matches the interpolation that replaces a secret that was typed out, and captures the variable's name."""
+OBJECTIVE = ("model", "objective")
+
+_ARGUMENT_GROUPS = (
+    *(("exp_manager", "wandb_logger_kwargs"), ("exp_manager", "mlflow_logger_kwargs")),
+    *(("trainer", "callbacks"), OBJECTIVE),
 )
-STAND_IN = re.compile(r"\$\{oc\.env:(ISOTRON_\w+)\}")
-"""Matches the `${oc.env:ISOTRON_...}` reference that replaces a literal secret, and captures the variable's name."""
-
-# An interpolation may give a secret if it reads the environment or another of these arguments.
-_PRIVATE = r"\s*(?:oc\.env\b|\.|trainer\.callbacks\b|exp_manager\.\w+_logger_kwargs\b)"
-_PRIVATE_INTERPOLATION = re.compile(rf"(?<!\\)\$\{{{_PRIVATE}")
-_OTHER_INTERPOLATION = re.compile(rf"(?<!\\)\$\{{(?!{_PRIVATE})[^${{}}]*\}}")
-_SECRET_NAME = re.compile(
-    r"(passw(or)?d|secret|(api|access|private|secret)_?key|credential|authorization|webhook(_?url)?|signature"
-    r"|(?<![a-z])(auth|pwd|sig))s?$"
-)
-_ACCESS_TOKEN = re.compile(r"[^<\[]{8,}")  # A token of a vocabulary is short, or in brackets.
-_URL_USER = re.compile(r"://([^/\s]+|[^/\s]*:(?!\d+/)\S*)@")
-_URL_PARAMETER = re.compile(r"[?&;]([\w-]+)=[^&;]")
-_UNKNOWN = object()
-"""Marks an item that has no unresolved text of its own, because one interpolation gives its whole group."""
+_VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w*)""")
+_DEFAULT = re.compile(r"""\$\{\s*oc\.env\s*:\s*(\w+)\s*,\s*(['"]?)([^${}]{6,}?)\2\s*\}""")
+_INNERMOST = re.compile(r"\$\{[^{}]*\}")
+_SETTING = re.compile(r"(?i)[-+]?\d*\.?\d{1,7}(e[-+]?\d+)?|true|false|null")
 
 
-class Unresolved(str):
-    """Text in OmegaConf's syntax, which has an interpolation in place of a secret."""
-
-    __slots__ = ()
-
-
-def without_secrets(values: Mapping[str, Any], config: Mapping[Any, Any]) -> dict[str, Any]:
-    """Copy the resolved `values` of `config`, with interpolations in place of secrets.
-
-    An argument that reads the environment stays as it was written. A secret that was written out, as its key or a URL
-    shows, is replaced by a variable that is named after its key.
-    """
-    unresolved = OmegaConf.to_container(config) if isinstance(config, DictConfig) else {}
-    public = dict(values)
-    for section, group in ARGUMENT_GROUPS:
-        if group in (values.get(section) or {}):
-            written = _child(_child(unresolved, section), group)
-            public[section] = {**public[section], group: _hidden(values[section][group], written, (group,), config)}
-    return public
+def leaves(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Yield each value that is neither a group nor a list, with the keys that lead to it."""
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, (*keys, str(key)))
+    else:
+        yield keys, value
 
 
-def _hidden(value: Any, written: Any, path: tuple[str, ...], config: Any) -> Any:
+def mapped(change: Callable[[Keys, Any], Any], value: Any, keys: Keys = ()) -> Any:
+    """Copy nested values, with `change` applied to each of their `leaves`."""
     if isinstance(value, Mapping):
-        return {key: _hidden(item, _child(written, key), (*path, str(key)), config) for key, item in value.items()}
+        return {key: mapped(change, item, (*keys, str(key))) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_hidden(item, _child(written, i), (*path, str(i)), config) for i, item in enumerate(value)]
-    if value in (None, "") or isinstance(value, bool) or path[-1] == "_target_":
-        return value
-    keys = path[2:] if path[0] == "callbacks" else path[1:]  # A callback's own name says nothing.
-    if _is_private(written):
-        text = _with_others_resolved(written, config)
-        # The text itself may hold a secret too: as a variable's default, or in the rest of a URL.
-        spelt_out = re.sub(r"(?<=://)[^/@]*\$\{[^@]*\}@|\$\{.*?\}+", "", text)
-        if not _has_secret_in_url(spelt_out) and not (str(value) in text and _is_secret(keys, value)):
-            return Unresolved(text)
-    elif written is not _UNKNOWN and not _is_secret(keys, value):
-        return value
-    variable = re.sub(r"\W", "_", "_".join(("isotron", *path)), flags=re.ASCII).upper()
-    stand_in = f"${{oc.env:{variable}}}"
-    return Unresolved(stand_in if isinstance(value, str) else f"${{oc.decode:{stand_in}}}")
+        return [mapped(change, item, (*keys, str(i))) for i, item in enumerate(value)]
+    return change(keys, value)
 
 
-def _child(written: Any, key: Any) -> Any:
-    """Return the unresolved form of an item in a dict or a list."""
-    if isinstance(written, dict):
-        return written.get(key)
-    if isinstance(written, list):
-        return written[key]
-    return _UNKNOWN if written is _UNKNOWN or _is_private(written) else None
+def escaped(value: Any) -> Any:
+    """Write a resolved value so that OmegaConf reads it as it is. Only backslashes before a `${` are special."""
+    is_text = isinstance(value, str) and "${" in value
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value) if is_text else value
 
 
-def _is_private(written: Any) -> bool:
-    return isinstance(written, str) and bool(_PRIVATE_INTERPOLATION.search(written))
+def unescaped(value: Any) -> Any:
+    """Undo `escaped`, without resolving anything."""
+    is_text = isinstance(value, str) and "${" in value
+    return re.sub(r"(?<!\\)(\\+)\$\{", lambda match: "\\" * (len(match[1]) // 2) + "${", value) if is_text else value
 
 
-def _with_others_resolved(written: str, config: DictConfig) -> str:
-    """Resolve the interpolations that hold no secret, since a saved config may lack what they refer to."""
-
-    def resolved(match: re.Match[str]) -> str:
-        return str(OmegaConf.create({"value": match[0]}, parent=config).value).replace("${", r"\${")
-
-    with nemo_resolvers():
-        return _OTHER_INTERPOLATION.sub(resolved, written)
+def variables_in(written: Any) -> list[str]:
+    """List the environment variables that an unresolved value reads."""
+    return _VARIABLE.findall(_without_escapes(written)) if isinstance(written, str) else []
 
 
-def _is_secret(keys: tuple[str, ...], value: Any) -> bool:
-    names = [_plain_name(key) for key in keys]
-    text = value if isinstance(value, str) else ""
-    if names and names[-1].endswith("token") and _ACCESS_TOKEN.fullmatch(text):
+def with_stand_ins(keys: Keys, written: Any, suffix: str = "") -> tuple[Any, dict[str, str]]:
+    """Replace the secrets that are typed out in an unresolved value. Also return the variables that must hold them."""
+    name = re.sub(r"\W", "_", "_".join(("isotron_secret", *(keys[1:] or keys))), flags=re.ASCII).upper() + suffix
+    if not isinstance(written, str):
+        is_password = is_secret(_names(keys), written)
+        return (f"${{oc.decode:${{oc.env:{name}}}}}", {name: str(written)}) if is_password else (written, {})
+    variables = {}
+    for number, (start, end) in reversed(list(enumerate(_typed_secrets(keys, written), start=1))):
+        variable = name if number == 1 else f"{name}_PART{number}"
+        variables[variable] = unescaped(written[start:end])
+        written = f"{written[:start]}${{oc.env:{variable}}}{written[end:]}"
+    return written, variables
+
+
+def reads_a_secret(keys: Keys, written: Any, has_free_arguments: bool = True) -> bool:
+    """Tell whether what an unresolved value takes from the environment must be left out of all files.
+
+    Any argument of a callback or a tracker may be a secret, and so may the text that a user's objective is given.
+    """
+    variables = variables_in(written) if keys[-1] != "_target_" else []
+    if any(_is_certain(keys, written, name) for name in variables):
         return True
-    return any(map(_SECRET_NAME.search, names)) or _has_secret_in_url(text)
+    if keys[:2] == OBJECTIVE:
+        return has_free_arguments and any(_may_be_secret(os.environ.get(name, "")) for name in variables)
+    return bool(variables) and keys[:2] in _ARGUMENT_GROUPS
 
 
-def _has_secret_in_url(text: str) -> bool:
-    names = map(_plain_name, _URL_PARAMETER.findall(text) if "://" in text else ())
-    has_secret_parameter = any(_SECRET_NAME.search(name) or name.endswith(("token", "key")) for name in names)
-    return has_secret_parameter or bool(_URL_USER.search(text))
+def conceal_secrets(written: Any) -> None:
+    """Keep the secrets of an unresolved config, and of the environment, out of all messages."""
+    conceal_environment()
+    possible, settings = [], []
+    for keys, value in leaves(written):
+        for secret in with_stand_ins(keys, value)[1].values():
+            conceal(secret)
+        conceal_credentials(value if isinstance(value, str) and _may_have_url(keys, value) else "")
+        is_argument = keys[:2] in _ARGUMENT_GROUPS
+        settings += [] if is_argument else [str(value)]
+        for name in filter(os.environ.__contains__, variables_in(value)):
+            if not _is_certain(keys, value, name):
+                (possible if is_argument else settings).append(os.environ[name])
+            elif not url_credentials(os.environ[name]) or is_secret(_names(keys), os.environ[name]):
+                conceal(os.environ[name])
+    for text in possible:  # A project's name stays readable if the run folder is named after it too.
+        if _may_be_secret(text) and not any(text in setting for setting in settings):
+            conceal(text, is_certain=False)
 
 
-def _plain_name(name: str) -> str:
-    return name.lower().replace("-", "_")
+def _typed_secrets(keys: Keys, written: str) -> list[tuple[int, int]]:
+    if keys[-1:] == ("_target_",) or written == "???":
+        return []
+    # A stored run's config is not resolved, so its stand-ins arrive here escaped.
+    is_literal = "${" not in _without_escapes(written) and "${oc." not in written
+    if is_literal and is_secret(_names(keys), written):
+        return [(0, len(written))]
+    spans = []
+    for default in _DEFAULT.finditer(_without_escapes(written)):
+        if is_secret(_names(keys), default[3]) or is_secret([default[1]], default[3]):
+            spans.append(default.span(3))
+        elif _may_have_url(keys, default[3]):
+            spans += [(default.start(3) + start, default.start(3) + end) for start, end in url_credentials(default[3])]
+    literal = written if is_literal else _without_interpolations(written)
+    for start, end in url_credentials(literal) if _may_have_url(keys, literal) else ():
+        first = start + literal[start:end].find(":") + 1 if "\0" in literal[start:end] else start  # The password alone.
+        spans += [(first, end)] if first < end and "\0" not in literal[first:end] else []
+    return sorted(spans)
+
+
+def _is_certain(keys: Keys, written: str, variable: str) -> bool:
+    """Tell whether the key, the variable's name or its place in a URL shows that it holds a secret."""
+    value = os.environ.get(variable, "")
+    if variable in STAND_IN.findall(written) or is_secret(_names(keys), value) or is_secret([variable], value):
+        return True
+    literal = _without_interpolations(written)
+    in_url = "".join(written[start:end] for start, end in url_credentials(literal) if _may_have_url(keys, literal))
+    return variable in variables_in(in_url) or (_may_have_url(keys, value) and bool(url_credentials(value)))
+
+
+def _may_be_secret(text: str) -> bool:
+    return bool(text) and not _SETTING.fullmatch(text) and not os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+
+
+def _may_have_url(keys: Keys, text: str) -> bool:
+    """Tell whether to look for credentials in `text`. A URL that a prompt template mentions is text to train on."""
+    return "://" in text and (keys[:2] in _ARGUMENT_GROUPS or re.fullmatch(r"[\w+.-]+://[^\s{}]+", text) is not None)
+
+
+def _names(keys: Keys) -> Keys:
+    """Leave out a callback's own name, which says nothing of its arguments."""
+    return keys[3:] if keys[:2] == ("trainer", "callbacks") else keys
+
+
+def _without_escapes(written: str) -> str:
+    """Blank out each escaped backslash and `${`, and keep all positions."""
+    return re.sub(r"\\\\|\\\$\{", lambda match: "_" * len(match[0]), written)
+
+
+def _without_interpolations(written: str) -> str:
+    """Put a NUL in place of each character of an interpolation."""
+    while (blanked := _INNERMOST.sub(lambda match: "\0" * len(match[0]), written)) != written:
+        written = blanked
+    return written

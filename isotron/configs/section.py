@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
+from isotron.configs.secrets import conceal_secrets, escaped, mapped
 from isotron.errors import IsotronError, did_you_mean
 
 Count = Annotated[int, Field(strict=True, ge=1)]
@@ -106,9 +107,11 @@ def nemo_resolvers() -> Iterator[None]:
 
 
 def plain(config: Mapping[Any, Any]) -> dict[str, Any]:
-    """`config` as ordinary dicts and lists, with its interpolations resolved."""
+    """`config` as ordinary dicts and lists, with its interpolations resolved. Its secrets are concealed first."""
     if not isinstance(config, DictConfig):
+        conceal_secrets(mapped(lambda _, value: escaped(value), config))
         return dict(config)
+    conceal_secrets(OmegaConf.to_container(config._get_root()))
     try:
         with nemo_resolvers():
             resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from isotron.data.samples import Mixture
 from isotron.errors import first_few, raise_problems
 from isotron.models.objective_identity import Digests, is_same_code
 from isotron.models.spec import ModelSpec
+from isotron.redaction import masked
 
 _SPEED_KEYS = {
     "data": ("packed_sequence", "share_prefixes", "on_empty_mask", "index_mapping_dir"),
@@ -52,6 +53,7 @@ def trained_keys(config: ModelConfig) -> dict[str, Any]:
     for layout_key in fields(Layout):
         del keys[layout_key.name]
     del keys["megatron_legacy"]  # It can only repeat what an archive says.
+    keys["objective"] = masked(keys["objective"])  # A secret may be rotated.
     keys["options"].pop("recall_at", None)  # It only chooses what validation reports.
     for group, names in _SPEED_KEYS.items():
         for name in names:
@@ -96,7 +98,8 @@ def short_hash(values: Any) -> str:
 
 def _changed_keys(job: Job) -> dict[str, Any]:
     """Only what differs from the defaults, so that a release that adds a key still finds the folder."""
-    return _changes(trained_keys(job.model), _defaults(job))
+    objective = (job.public_values.get("model") or {}).get("objective")  # As a stored run knows it.
+    return _changes(trained_keys(replace(job.model, objective=objective)), _defaults(job))
 
 
 def _defaults(job: Job) -> dict[str, Any]:
@@ -107,7 +110,7 @@ def _defaults(job: Job) -> dict[str, Any]:
 def objective_identity(spec: ModelSpec[Any], code: Digests | None) -> Identity:
     """The entries of a run's identity that its config cannot tell. Isotron's own objectives have no `code`."""
     name = type(spec.objective).__name__
-    return {_OBJECTIVE: name, _OBJECTIVE_CODE: code, **flatten(spec.given_objective_settings, name)}
+    return {_OBJECTIVE: name, _OBJECTIVE_CODE: code, **flatten(masked(spec.given_objective_settings), name)}
 
 
 def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> Identity:
@@ -209,7 +212,7 @@ def _is_same(key: str, before: Any, now: Any) -> bool:
         return is_same_code(before, now)
     if key == "model.peft.peft_scheme":
         return (before or "none") == (now or "none")
-    return before == now
+    return masked(before, key) == masked(now, key)  # Isotron 0.1 stored an objective's secrets.
 
 
 def _activation_advice(changed: list[str], stored: Identity, current: Mapping[str, Any]) -> Iterator[str]:

@@ -27,6 +27,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from isotron.losses import Objective
+from isotron.redaction import HIDDEN, is_secret, masked
 
 Digests = dict[str, str | None]
 
@@ -73,7 +74,7 @@ class _Describer:
         if isinstance(value, np.generic | PurePath):
             return str(value)
         if value is None or isinstance(value, Enum | str | bytes | Number | range | slice | torch.dtype):
-            return repr(value)
+            return repr(masked(value))
         if any(value is each for each in self._open):
             return "a cycle"
         self._open.append(value)
@@ -200,7 +201,8 @@ def _wrapped_by(value: Any) -> Any:
 
 
 def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name not in names}
+    """Leave out `names`, and hide what is named as a secret, so that a token can be rotated."""
+    return {name: HIDDEN if is_secret([name], value) else value for name, value in values.items() if name not in names}
 
 
 @lru_cache(maxsize=1024)

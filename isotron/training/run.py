@@ -39,7 +39,7 @@ from isotron.training.retention import PINNED_FILE, best_first, pin_if_changed
 from isotron.training.run_folder import RunFolder
 from isotron.training.run_search import similar_runs, training_folder
 from isotron.training.spare_bases import keep_spares
-from isotron.training.stored_run import model_dependent_values, stored_job
+from isotron.training.stored_run import model_dependent_values, stand_ins, stored_job
 from isotron.training.validation_history import record_validation_data
 
 logger = logging.getLogger("isotron")
@@ -125,7 +125,7 @@ class Run(Callback):
         has_work = stage != "fit" or not self.had_nothing_to_do
         if has_work:
             on_first_rank(lambda: folder.write_config(runtime.config), world)
-            if variables := on_first_rank(folder.missing_variables, world):
+            if variables := on_first_rank(lambda: stand_ins(folder.path), world):
                 runtime.warn(f"config.yaml leaves out secrets. To run that file, set {', '.join(variables)}.")
         if stage == "fit":
             # Only once the folder is marked as this run's, or a kill would leave logs that pass for a stranger's.

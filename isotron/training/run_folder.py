@@ -1,18 +1,14 @@
 """Where a run lives, and the claim that keeps other runs out of it."""
 
 import json
-import os
 import tempfile
 from pathlib import Path
-from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from isotron.atomic import written_aside
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
-from isotron.configs.secrets import ARGUMENT_GROUPS, STAND_IN
 from isotron.errors import IsotronError
 from isotron.models.identity import Identity, job_id, training_id
 from isotron.training.run_search import IDENTITY_FILE, TRAINING_ID_FILE, new_folder, training_folder, training_marker
@@ -23,9 +19,9 @@ from isotron.training.stored_run import (
     METRICS_FILE,
     SCORED_FILE,
     changed_settings,
-    escaped,
     model_dependent_values,
     stored_job,
+    write_job,
 )
 
 _LOGS = (CONFIG_FILE, METRICS_FILE)
@@ -96,8 +92,8 @@ class RunFolder:
                 draft.write_text(training_marker(self._job))
         with written_aside(self.path / CHOSEN_FILE) as draft:
             draft.write_text(json.dumps(model_dependent_values(resolved)))
-        with written_aside(self.path / CONFIG_FILE) as draft:
-            draft.write_text(yaml.safe_dump(self._stored_values(), sort_keys=False, allow_unicode=True), "utf-8")
+        # The permission to resume on one change should not extend to the next.
+        write_job(self.path, self._job, switched_off=_PERMISSIONS)
 
     def write_identity(self, identity: Identity) -> None:
         with written_aside(self.path / IDENTITY_FILE) as draft:
@@ -108,26 +104,6 @@ class RunFolder:
         stored = stored_job(self.path)
         changed = changed_settings(self._job, stored) if stored else []
         return [key for key in changed if key.rpartition(".")[2] not in (*_PERMISSIONS, "config_version")]
-
-    def missing_variables(self) -> list[str]:
-        """List the variables that config.yaml has in place of secrets, and that the environment lacks."""
-        text = (self.path / CONFIG_FILE).read_text("utf-8")
-        return [name for name in STAND_IN.findall(text) if name not in os.environ]
-
-    def _stored_values(self) -> dict[str, Any]:
-        """Leave out secrets, and the permission to resume on a change, which should not extend to the next change."""
-        job = self._job
-        values = escaped({"config_version": job.config_version} | job.public_values)
-        for key in _PERMISSIONS:
-            if key in (values.get("exp_manager") or {}):
-                values["exp_manager"][key] = False
-        # Secrets that the file already has stay in it. It may be the config that this job runs, and their only copy.
-        before = stored.values if (stored := stored_job(self.path)) else {}
-        for section, group in ARGUMENT_GROUPS:
-            arguments = (job.values.get(section) or {}).get(group)
-            if arguments and arguments == (before.get(section) or {}).get(group):
-                values[section][group] = escaped(arguments)
-        return values
 
     def _trains_the_same(self) -> bool:
         stored = stored_job(self.path)

@@ -110,6 +110,7 @@ def _settings(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
     """With the defaults filled in, so that it makes no difference whether a config spells one out."""
     model = asdict(job.model)
     del model["left_to_model"]  # Those keys hold placeholders, and `chosen` has their values.
+    model["objective"] = (job.public_values.get("model") or {}).get("objective")
     model |= model.pop("architecture") | model.pop("options")
     manager = {key: value for key, value in asdict(job.exp_manager).items() if key not in _NOT_COMPARED}
     for key in ("checkpoint_callback_params", "early_stopping_callback_params"):

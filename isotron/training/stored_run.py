@@ -1,6 +1,7 @@
 """Reads what a run left in its folder. It needs no torch, so that `isotron runs` answers at once."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -8,10 +9,12 @@ from typing import Any
 
 import yaml
 
+from isotron.atomic import written_aside
 from isotron.configs.data import CorpusData
 from isotron.configs.job import Job, parse_job
 from isotron.configs.model import ModelConfig
-from isotron.configs.secrets import Unresolved
+from isotron.configs.saved_config import ENVIRONMENT_FILE, read_environment, restored
+from isotron.configs.secrets import STAND_IN, escaped, leaves, mapped, variables_in
 from isotron.configs.section import flatten
 from isotron.errors import IsotronError
 
@@ -40,21 +43,58 @@ def read_chosen(folder: Path) -> dict[str, Any]:
 
 
 def stored_job(folder: Path) -> Job | None:
+    """Read a run's config as plain YAML. What it took from the environment has the value that it had in the run."""
     with suppress(OSError, TypeError, ValueError, yaml.YAMLError, IsotronError):
-        text = (folder / CONFIG_FILE).read_text("utf-8")
-        return parse_job(dict(_unescaped(yaml.safe_load(text))))
+        written = _read_config(folder)
+        environment = read_environment(folder)
+        with suppress(IsotronError):
+            return parse_job(dict(restored(written, environment)))
+        # A copy may lack the hidden files. The keys that it then has no value for get their defaults.
+        return parse_job(dict(restored(_without_unknown(written, environment), environment)))
     return None
+
+
+def write_job(folder: Path, job: Job, switched_off: Iterable[str] = ()) -> None:
+    """Write a run's config, with the `switched_off` keys of `exp_manager` set to false."""
+    before: dict[tuple[str, ...], Any] = {}
+    with suppress(OSError, ValueError, yaml.YAMLError, IsotronError):
+        before = dict(leaves(_read_config(folder)))
+    given = dict(leaves(job.values))
+
+    def kept(keys: tuple[str, ...], text: Any) -> Any:
+        """Leave a secret that the file already has. The job may be run from this file, which is its only copy."""
+        is_there = STAND_IN.search(str(text)) and keys in given and before.get(keys) == escaped(given[keys])
+        return before[keys] if is_there else text
+
+    values = mapped(kept, {"config_version": job.config_version} | job.saved.written)
+    for key in switched_off:
+        if key in (values.get("exp_manager") or {}):
+            values["exp_manager"][key] = False
+    if job.saved.environment:  # First, and with the earlier entries, so that it fits whichever config a kill leaves.
+        with written_aside(folder / ENVIRONMENT_FILE) as draft:
+            draft.write_text(json.dumps(read_environment(folder) | job.saved.environment))
+    with written_aside(folder / CONFIG_FILE) as draft:
+        draft.write_text(yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True), "utf-8")
+
+
+def stand_ins(folder: Path) -> list[str]:
+    """List the variables that a run's config has in place of secrets that were typed out."""
+    return list(dict.fromkeys(STAND_IN.findall((folder / CONFIG_FILE).read_text("utf-8"))))
 
 
 def public_settings(job: Job) -> dict[str, Any]:
     """Give a job's values under dotted keys, without its secrets, as they will be read from its run folder."""
-    return flatten(_unescaped(escaped(job.public_values)))
+    return flatten(job.public_values)
 
 
 def changed_settings(job: Job, stored: Job) -> list[str]:
     """List the keys to which a run's own config gives another value. Secrets that it lacks cannot be compared."""
     before, public = flatten(stored.values), public_settings(job)
-    return [key for key, value in flatten(job.values).items() if before.get(key, value) not in (value, public[key])]
+    return [
+        key
+        for key, value in flatten(job.values).items()
+        if before.get(key, value) not in (value, public.get(key, value))
+    ]
 
 
 def is_from_0_1(stored: Job) -> bool:
@@ -78,21 +118,22 @@ def logged_names(rows: Iterable[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row))
 
 
-def escaped(value: Any) -> Any:
-    """The config is resolved, so a `${` that is left in it is text. It must stay text when read again."""
-    if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [escaped(item) for item in value]
-    if isinstance(value, Unresolved):
-        return str(value)
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+def _read_config(folder: Path) -> Any:
+    return yaml.safe_load((folder / CONFIG_FILE).read_text("utf-8"))
 
 
-def _unescaped(value: Any) -> Any:
-    """Undo `escaped`. A run's config is read as plain YAML, because a resolver is code."""
-    if isinstance(value, dict):
-        return {key: _unescaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_unescaped(item) for item in value]
-    return value.replace(r"\${", "${") if isinstance(value, str) else value
+def _without_unknown(written: Any, environment: Mapping[str, Any]) -> Any:
+    if not isinstance(written, dict):
+        return written
+    known = {key: item for key, item in written.items() if not variables_in(item) or item in environment}
+    return {key: _without_unknown(item, environment) for key, item in known.items()}
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Quote text that OmegaConf would take for a number, such as 1e3, or that has unusual line breaks."""
+        needs_quotes = not text.isprintable() or re.fullmatch(r"[-+]?[\d_.]+[eE][-+]?\d+", text)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style='"' if needs_quotes else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

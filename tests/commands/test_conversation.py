@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -97,6 +98,20 @@ def say(monkeypatch):
 def test_a_models_control_characters_are_not_obeyed(talk, say):
     say("a\x1b[2J\tb\nc<|eos|>")
     assert talk("Hi\n") == ">>> a\\x1b[2J\tb\nc\n>>> "
+
+
+def test_only_a_file_and_json_get_a_models_exact_text(talk, say, monkeypatch):
+    text = "a\x1b[2J\x9b\u202e\rb\tc"
+    say(f"{text}<|eos|>" * 3)
+    options = ["Hi", "--max-length", "30"]
+    assert talk("", *options) == "a\\x1b[2J\\x9b\\u202e\\rb\tc\n"
+    line = talk("", *options, "--json").strip()
+    assert line.isprintable()
+    assert json.loads(line)["completion"] == text
+    with Path("answers.txt").open("w", encoding="utf-8") as file, monkeypatch.context() as patched:
+        patched.setattr(sys, "stdout", file)
+        talk("", *options)
+    assert Path("answers.txt").read_bytes().decode() == f"{text}\n"
 
 
 def test_nothing_is_shown_that_a_later_token_takes_back(llama, say):

@@ -25,7 +25,7 @@ def test_a_recipe_has_every_key_of_its_schema(name):
 
 def test_leaving_a_key_out_gives_the_recipes_default():
     from_recipe, from_nothing = parse_job(load_recipe("gpt_sft")), parse_job({"recipe": "gpt_sft"})
-    as_written = dict.fromkeys(["values", "public_values"])
+    as_written = dict.fromkeys(["values", "saved"])
     assert asdict(from_recipe) | as_written == asdict(from_nothing) | as_written
 
 

@@ -37,8 +37,11 @@ def from_the_manual():
     return module
 
 
-def clipped(**settings):
-    return from_the_manual().ClippedPolicyGradient(**settings)
+def __getattr__(name):
+    """Give the manual's objective to a `_target_` that names it here."""
+    if name != "ClippedPolicyGradient":
+        raise AttributeError(name)
+    return from_the_manual().ClippedPolicyGradient
 
 
 def log_probs(model, prompt, completion):
@@ -143,7 +146,7 @@ class Labels(ObjectiveTask):
 
 
 class Rollouts(ObjectiveTask):
-    recipe, extra = "gpt_sft", ("model.objective={_target_:tests.support.objectives.clipped,clip:0.2}",)
+    recipe, extra = "gpt_sft", ("model.objective={_target_:tests.support.objectives.ClippedPolicyGradient,clip:0.2}",)
 
     def row(self, number, row):
         with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Secrets among the arguments of trackers and callbacks reach their owner, and no file or listing."""
+"""The secrets in a config reach their owner, and no file or listing."""
 
 import re
 import shlex
@@ -12,7 +12,6 @@ from omegaconf import OmegaConf
 import isotron
 from isotron.commands.main import main
 from isotron.configs.job import parse_job
-from isotron.training.stored_run import escaped
 from tests.support.runs import QUIET, logged
 
 SECRET = "s3cr3t-9f2c"
@@ -29,7 +28,7 @@ def saved_and_read_again(key, value):
     cfg = isotron.load_recipe("gpt_sft", [f"++{NOTIFIER}._target_=any.Class"])
     OmegaConf.update(cfg, key, value, force_add=True)
     job = parse_job(cfg)
-    text = yaml.safe_dump(escaped(job.public_values))
+    text = yaml.safe_dump(job.saved.written)
     return text, lambda: resolved(OmegaConf.create(text), key), resolved(cfg, key)
 
 
@@ -89,27 +88,45 @@ def test_a_secret_in_a_group_is_not_saved(monkeypatch, arguments):
     ("name", "value"),
     [
         ("password", 918273645),
-        ("url", f"https://127.0.0.1/log?key={SECRET}"),
-        ("url", f"https://me:a/{SECRET}@127.0.0.1"),
         *((name, SECRET) for name in ("api_key", "apiKey", "token", "slack_token", "password", "webhook_url")),
-        ("url", f"postgresql://me:{SECRET}@127.0.0.1/runs"),
-        ("url", f"https://{SECRET}@127.0.0.1"),
-        ("url", f"https://127.0.0.1/log?run=1&access_token={SECRET}"),
-        ("url", f"https://me:{SECRET}@${{oc.env:HOST}}"),
     ],
 )
 def test_a_secret_that_is_written_out_is_saved_as_a_variable(monkeypatch, name, value):
-    monkeypatch.setenv("HOST", "127.0.0.1")
     text, read_again, given = saved_and_read_again(f"{NOTIFIER}.{name}", value)
     assert SECRET not in text
     assert str(value) not in text
-    monkeypatch.setenv(f"ISOTRON_CALLBACKS_NOTIFY_{name.upper()}", str(given))
+    monkeypatch.setenv(f"ISOTRON_SECRET_CALLBACKS_NOTIFY_{name.upper()}", str(given))
+    assert read_again() == given
+
+
+@pytest.mark.parametrize(
+    ("url", "credentials"),
+    [
+        ("https://127.0.0.1/log?key=%s", SECRET),
+        ("https://127.0.0.1/log?run=1&access_token=%s&b=2", SECRET),
+        ("https://127.0.0.1/a?X-Amz-Signature=%s", SECRET),
+        ("https://%s@127.0.0.1", f"me:a/{SECRET}"),
+        ("https://%s@127.0.0.1", SECRET),
+        ("postgresql://%s@127.0.0.1/runs", f"me@home:{SECRET}"),
+        ("https://%s@${oc.env:HOST}", f"me:{SECRET}"),
+        ("https://${oc.env:HOST}:%s@127.0.0.1", SECRET),
+        ("${oc.env:UNSET,https://%s@127.0.0.1}", f"me:{SECRET}"),
+    ],
+)
+def test_a_url_is_saved_with_a_variable_for_its_credentials(monkeypatch, url, credentials):
+    monkeypatch.setenv("HOST", "localhost")
+    text, read_again, given = saved_and_read_again(f"{NOTIFIER}.url", url % credentials)
+    assert url % "${oc.env:ISOTRON_SECRET_CALLBACKS_NOTIFY_URL}" in text
+    monkeypatch.setenv("ISOTRON_SECRET_CALLBACKS_NOTIFY_URL", credentials)
     assert read_again() == given
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
+        ("think_token", "/no_think"),
+        ("model", "hf://gpt2@main"),
+        ("sig", 0.5),
         ("eos_token", "</s>"),
         ("tokenizer", "gpt2"),
         ("max_tokens", "many"),
@@ -140,12 +157,12 @@ def test_no_file_of_a_run_and_no_listing_has_a_secret(run, monkeypatch, capsys, 
     for steps in (1, 2):
         model = run("runs/mine", *settings, f"trainer.max_steps={steps}")
     assert "Changes to trainer.max_steps apply" in caplog.text
-    assert re.search("To run that file, set .*ISOTRON_CALLBACKS_NOTIFY_TOKEN", caplog.text)
+    assert re.search("To run that file, set .*ISOTRON_SECRET_CALLBACKS_NOTIFY_TOKEN", caplog.text)
     assert model.trainer.callbacks[0].arguments == {"room": f"{SECRET}-a", "token": f"{SECRET}-b"}
     assert not [path for path in Path("runs").rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
     config = Path("runs/mine/config.yaml")  # Isotron 0.1 wrote such values out.
-    config.write_text(config.read_text().replace("${oc.env:ISOTRON_CALLBACKS_NOTIFY_TOKEN}", SECRET))
+    config.write_text(config.read_text().replace("${oc.env:ISOTRON_SECRET_CALLBACKS_NOTIFY_TOKEN}", SECRET))
     main(["runs", "runs", "--json"])
     listing = capsys.readouterr().out
     assert "${oc.env:MINE}" in listing
@@ -155,7 +172,7 @@ def test_no_file_of_a_run_and_no_listing_has_a_secret(run, monkeypatch, capsys, 
 def test_a_config_that_has_its_secret_keeps_it_when_it_is_run(run):
     run("mine", "trainer.max_steps=1", f"++{NOTIFIER}._target_={__name__}.Notifier", f"++{NOTIFIER}.token={SECRET}")
     config = Path("mine/config.yaml")  # Isotron 0.1 wrote such values out.
-    config.write_text(config.read_text().replace("${oc.env:ISOTRON_CALLBACKS_NOTIFY_TOKEN}", SECRET))
+    config.write_text(config.read_text().replace("${oc.env:ISOTRON_SECRET_CALLBACKS_NOTIFY_TOKEN}", SECRET))
     for steps in (2, 3):
         main(["train", "--config-path", "mine", "--config-name", "config", f"trainer.max_steps={steps}"])
     assert list(logged("mine", "lr")) == [1, 2, 3]

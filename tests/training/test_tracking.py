@@ -140,7 +140,7 @@ def test_callbacks_come_from_the_config(form):
         (["trainer.callbacks=[EarlyStopping]"], r"trainer.callbacks.0 is 'EarlyStopping', but should be a group"),
         (["trainer.callbacks=[{_target_:nowhere.Mine}]"], "cannot be built from nowhere.Mine.*PYTHONPATH"),
         ([f"trainer.callbacks.a={{_target_:{__name__}.Marks}}"], "trainer.callbacks.a cannot be built.*'text'"),
-        (["trainer.callbacks=[{_target_:builtins.dict}]"], "is a dict, but should be a lightning.pytorch.Callback"),
+        (["trainer.callbacks=[{_target_:builtins.dict}]"], "should name a class that derives from Callback"),
         ([*WANDB, "exp_manager.wandb_logger_kwargs.entiy=a"], "entiy is not a known key. Did you mean entity"),
         ([*WANDB, "exp_manager.wandb_logger_kwargs.project=a/b"], "Cannot start wandb: .*a/b"),
         ([*MLFLOW, "exp_manager.mlflow_logger_kwargs.log_model=true"], "log_model is for uploading checkpoints"),

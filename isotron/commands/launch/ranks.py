@@ -17,6 +17,7 @@ from typing import Any
 from isotron.commands.failures import explained_failures
 from isotron.errors import IsotronError
 from isotron.process_state import environment_set
+from isotron.redaction import conceal, known_secrets
 
 _GRACE_SECONDS = 2  # For the other ranks to say why they failed too.
 
@@ -48,10 +49,11 @@ def run_on_ranks(function: Callable[..., None], count: int, *arguments: Any) -> 
     with tempfile.TemporaryDirectory(prefix="isotron-") as scratch:
         folder = Path(scratch)
         ranks = []
+        secrets = known_secrets()
         shared = {RENDEZVOUS_FILE: str(folder / "store"), "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         for rank in range(count):
             environment = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank), "NODE_RANK": "0"}
-            ranks.append(context.Process(target=_be_a_rank, args=(folder, environment, function, arguments)))
+            ranks.append(context.Process(target=_be_a_rank, args=(folder, environment, secrets, function, arguments)))
             ranks[-1].start()
         asked_to_stop = threading.Event()
         if failed := _supervise(ranks, asked_to_stop):
@@ -104,7 +106,9 @@ def _explain(failed: dict[int, int], folder: Path) -> str:
     return f"Rank {rank} exited with code {code}, so all ranks were stopped."
 
 
-def _be_a_rank(folder: Path, environment: dict[str, str], function: Callable[..., None], arguments: Any) -> None:
+def _be_a_rank(
+    folder: Path, environment: dict[str, str], secrets: dict[str, bool], function: Callable[..., None], arguments: Any
+) -> None:
     def leave_with_the_supervisor() -> None:
         supervisor = multiprocessing.parent_process()
         assert supervisor is not None
@@ -114,6 +118,8 @@ def _be_a_rank(folder: Path, environment: dict[str, str], function: Callable[...
     threading.Thread(target=leave_with_the_supervisor, daemon=True).start()
     os.environ.clear()
     os.environ.update(environment)
+    for secret, is_certain in secrets.items():
+        conceal(secret, is_certain)
     try:
         with explained_failures():
             function(*arguments)

@@ -15,6 +15,7 @@ from isotron.planning.budgets import describe
 from isotron.planning.layouts import Choice
 from isotron.planning.machine import gib
 from isotron.planning.timing import duration
+from isotron.process_state import print_exactly
 
 _NOTABLY_FASTER = 0.9
 
@@ -163,4 +164,4 @@ def _uneven_stages(config: ModelConfig, architecture: Architecture) -> str:
 def _print_script(plan: Plan, layout: str, arguments: Sequence[str], choice: Choice) -> None:
     output.print(f"\nAn sbatch script for {layout}. Submit it from this folder:\n")
     # Not through the console, which would change the tabs in an override.
-    print(sbatch_script(plan, arguments, choice), end="", flush=True)
+    print_exactly(sbatch_script(plan, arguments, choice), end="")

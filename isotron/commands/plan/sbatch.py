@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from isotron.commands.plan.planner import Plan
+from isotron.configs.secrets import STAND_IN
 from isotron.configs.trainer import TrainerConfig
 from isotron.planning.layouts import Choice
 from isotron.planning.machine import MIB, gib
@@ -17,6 +18,7 @@ _LEAST_NOTICE_SECONDS = 600
 _MOST_NOTICE_SECONDS = 3600
 _MOST_SECONDS_BETWEEN_CHECKPOINTS = 1800
 
+_CHECK = '\n: "${{{0}:?This script leaves out a secret. Export it before sbatch.}}"\n'
 _SCRIPT = """#!/bin/bash
 #SBATCH --job-name={name}
 #SBATCH --nodes={nodes}
@@ -27,7 +29,7 @@ _SCRIPT = """#!/bin/bash
 #SBATCH --signal=B:USR1@{notice}
 #SBATCH --requeue
 #SBATCH --open-mode=append
-
+{checks}
 # {minutes} minutes before the time limit, have the ranks save and exit.
 # When preempted, they get SIGTERM, and unless the partition has a GraceTime, only about 30 s to save {checkpoint}.
 # If that is too short, the run goes on from the checkpoint before. One is written every {interval}.
@@ -68,6 +70,7 @@ def sbatch_script(plan: Plan, arguments: Sequence[str], choice: Choice) -> str:
     saving = 2 * choice.step_seconds + stored / (cluster.num_nodes * _SLOW_WRITE_RATE)
     notice = min(max(60 * math.ceil(saving / 60), _LEAST_NOTICE_SECONDS), _MOST_NOTICE_SECONDS)
     return _SCRIPT.format(
+        checks="".join(map(_CHECK.format, dict.fromkeys(STAND_IN.findall(" ".join(arguments))))),
         notice=notice,
         minutes=notice // 60,
         checkpoint=gib(stored),

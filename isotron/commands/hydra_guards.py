@@ -1,0 +1,89 @@
+"""Keeps secrets away from Hydra, which prints and stores what it is given, and checks the classes that it would build.
+
+A secret that was typed out moves into an environment variable of the command, which its ranks and jobs inherit.
+"""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from hydra.plugins.plugin import Plugin
+from omegaconf import DictConfig, OmegaConf
+
+from isotron.configs.saved_config import set_leaf
+from isotron.configs.secrets import Keys, conceal_secrets, leaves, mapped, with_stand_ins
+from isotron.configs.targets import find_class
+
+_HYDRAS_KINDS = (Plugin, Callback, logging.Handler, logging.Formatter, logging.Filter)
+_CLASS_KEYS = ("_target_", "class", "()")  # The last two are those of `logging.config`.
+
+
+def without_typed_secrets(override: str) -> str:
+    """Move the secrets of an override into the environment. Each value of a sweep gets variables of its own."""
+    parser = OverridesParser.create()
+    key = override.partition("=")[0]
+    try:
+        parsed = parser.parse_override(override)
+        choices = list(parsed.sweep_string_iterator()) if parsed.is_choice_sweep() else None
+    except HydraException:  # Hydra reports it.
+        return override
+    if parsed.is_sweep_override() and choices is None:
+        return override
+    keys = tuple(parsed.key_or_group.split("."))
+    given = [parser.parse_override(f"{key}={each}").value() for each in choices] if choices else [parsed.value()]
+    moved = [_moved(keys, value, f"_{i}" if choices else "") for i, value in enumerate(given)]
+    return override if moved == given else f"{key}={','.join(map(_as_override, moved))}"
+
+
+@contextmanager
+def guarded_configs() -> Iterator[None]:
+    """Look at each config as soon as Hydra has composed it. Hydra has no hook that comes before it acts on one."""
+    load = ConfigLoaderImpl.load_configuration
+
+    def load_and_guard(*arguments: Any, **options: Any) -> DictConfig:
+        config = load(*arguments, **options)
+        written = OmegaConf.to_container(config)
+        conceal_secrets(written)
+        for keys, value in leaves(written):
+            if keys[0] == "hydra" and keys[-1] in _CLASS_KEYS:
+                _check_class(config, keys, value)
+            elif keys[:2] != ("hydra", "overrides") and (moved := _moved(keys, value)) is not value:
+                set_leaf(config, keys, moved)
+        return config
+
+    with patch.object(ConfigLoaderImpl, "load_configuration", load_and_guard):
+        yield
+
+
+def _moved(keys: Keys, value: Any, suffix: str = "") -> Any:
+    def move(keys: Keys, item: Any) -> Any:
+        text, variables = with_stand_ins(keys, item, suffix)
+        os.environ.update(variables)
+        return text
+
+    return mapped(move, value, keys)
+
+
+def _as_override(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_as_override(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_as_override, value)) + "]"
+    if isinstance(value, str):
+        return QuotedString(value, Quote.double).with_quotes()
+    return "null" if value is None else str(value)
+
+
+def _check_class(config: DictConfig, keys: Keys, target: Any) -> None:
+    """A plugin may also be given the classes of the library that it is named after, as Optuna's sweeper is."""
+    plugin = str(OmegaConf.select(config, f"hydra.{keys[1]}._target_")) if len(keys) > 3 else ""
+    is_of_plugin = plugin.startswith(f"hydra_plugins.hydra_{str(target).partition('.')[0]}_")
+    find_class(".".join(keys[:-1]), target, (object,) if is_of_plugin else _HYDRAS_KINDS)

@@ -1,0 +1,122 @@
+"""Recognizes secrets, remembers those that this process has seen, and takes them out of text."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+from urllib.parse import quote, unquote
+
+HIDDEN = "<hidden>"
+
+_PASSWORD_NAME = re.compile(r"(passw(or)?d|passphrase|secret|_pwd)s?$")
+_SECRET_NAME = re.compile(
+    r"((api|access|private|secret|license)_?key|credential|authorization|webhook(_?url)?|(?<![a-z])(auth|cookie))s?$"
+)
+# A token of a vocabulary is short, or in brackets, or is named after its place in a text.
+_ACCESS_TOKEN = re.compile(r"[^<\[]{8,}")
+_VOCABULARY_NAME = re.compile(
+    r"(?<![a-z])([be]o[st]|pad|unk|sep|cls|mask|start|end|stop|think|answer|image|special)_(\w+_)?token$"
+)
+_URL_USER = re.compile(r"(?:(?<!hf)://(?=[^/\s]*@)|://(?=[^/\s:]*:(?!\d+/)))([^/\s]{1,4096}|\S{1,4096})@")
+_URL_PARAMETER = re.compile(r"""[?&;]([\w-]+)=([^&;#\s'"]+)""")
+_SHORTEST = 6
+"""A shorter secret would also match parts of ordinary words and numbers."""
+_SHORTEST_WORD = 12
+
+_known: dict[str, bool] = {}
+"""Each spelling of each secret, and whether it is certain to be one."""
+
+
+def is_secret(names: Sequence[str], value: Any) -> bool:
+    """Tell whether the keys that lead to `value`, or the name of its variable, show it to be a secret."""
+    names = [name.lower().replace("-", "_") for name in names]
+    if not names or value == "" or isinstance(value, bool) or not isinstance(value, str | int):
+        return False
+    if isinstance(value, int):
+        return bool(_PASSWORD_NAME.search(names[-1]))
+    if names[-1].endswith("token") and _ACCESS_TOKEN.fullmatch(value) and not _VOCABULARY_NAME.search(names[-1]):
+        return True
+    return any(_PASSWORD_NAME.search(name) or _SECRET_NAME.search(name) for name in names)
+
+
+def url_credentials(text: str) -> list[tuple[int, int]]:
+    """Find where the URLs in `text` have a user and password, or a parameter such as `token`."""
+    spans = [match.span(1) for match in _URL_USER.finditer(text)]
+    for url in re.finditer(r"[/?]\S*", text):  # An HTTP client's errors quote a path without its host.
+        for match in _URL_PARAMETER.finditer(text, *url.span()):
+            is_secret_name = is_secret([match[1]], "any text") or re.search(r"(?i)(key|sig|signature|pwd)$", match[1])
+            if is_secret_name and not any(start <= match.start(2) < end for start, end in spans):
+                spans.append(match.span(2))
+    return sorted(spans)
+
+
+def conceal(secret: str, is_certain: bool = True) -> None:
+    """Keep `secret` out of all messages from now on. The path of an existing file is no secret."""
+    if not os.path.exists(os.path.expanduser(secret)):  # noqa: PTH110, PTH111  pathlib raises on odd text.
+        for spelling in _spellings(secret):
+            _known[spelling] = is_certain or _known.get(spelling, False)
+
+
+def conceal_credentials(text: str) -> None:
+    """Conceal the credentials of the URLs in `text`, since a library may quote them apart from their URL."""
+    for start, end in url_credentials(text):
+        if "${" not in text[start:end]:
+            conceal(text[start:end])
+            conceal(text[start:end].partition(":")[2])
+
+
+def conceal_arguments(arguments: Iterable[str]) -> None:
+    """Conceal what follows a telling name on a command line. This needs no parser, whose errors would quote it."""
+    for argument in arguments:
+        conceal_credentials(argument if " " not in argument else "")
+        key, _, value = argument.partition("=")
+        nested = re.findall(r"""[{,]\s*([\w-]+)\s*:\s*['"]?([^,{}'"]+)""", value)
+        for name, text in [(key.rpartition(".")[2], value.strip("'\"")), *nested]:
+            if is_secret([name], text) and not re.search(r"\$(\{|$)|^\{", text):  # An interpolation, or a group.
+                conceal(text)
+
+
+def conceal_environment() -> None:
+    """Conceal the variables that libraries read by themselves, such as HF_TOKEN and WANDB_API_KEY."""
+    for name, value in os.environ.items():
+        if is_secret([name], value):
+            conceal(value)
+        elif "://" in value:
+            conceal_credentials(value)
+
+
+def known_secrets() -> dict[str, bool]:
+    """Give what another process needs, to hide the same with `conceal`."""
+    return dict(_known)
+
+
+def redacted(text: str, only_certain: bool = False) -> str:
+    """Replace the concealed secrets in `text`, and the credentials of any URL."""
+    for secret, is_certain in sorted(_known.copy().items(), key=lambda item: -len(item[0])):
+        if is_certain or not only_certain:
+            text = text.replace(secret, HIDDEN)
+    for start, end in reversed(url_credentials(text) if "@" in text or "=" in text else []):
+        if "${" not in text[start:end]:
+            text = text[:start] + HIDDEN + text[end:]
+    return text
+
+
+def masked(value: Any, *names: str) -> Any:
+    """Copy `value`, which is stored under `names`, so that it is the same whatever its secrets are."""
+    if isinstance(value, dict):
+        return {key: masked(item, *names, str(key)) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [masked(item, *names) for item in value]
+    if is_secret(names, value):
+        return HIDDEN
+    return redacted(value, only_certain=True) if type(value) is str else value
+
+
+def _spellings(secret: str) -> Iterator[str]:
+    """Yield the forms in which messages quote a secret: as Python, JSON, YAML or a URL, or one word or line of it."""
+    if len(secret) >= _SHORTEST:
+        quoted = repr(secret)[1:-1], json.dumps(secret)[1:-1], secret.replace("'", "''")
+        yield from (secret, *quoted, quote(secret, safe="", errors="replace"))
+        yield from (each for each in (unquote(secret),) if len(each) >= _SHORTEST)
+        yield from (word for word in secret.split() if len(word) >= _SHORTEST_WORD)
