@@ -25,6 +25,7 @@ from isotron.engine.held_tensors import held_tensors
 from isotron.engine.optimizer import MOMENTS, MegatronAdamW
 from isotron.engine.parallel.groups import all_gather_objects, all_reduce, gather_objects, on_first_rank
 from isotron.engine.parallel.shards import WeightSource
+from isotron.engine.parallel.watchdog import Watchdog
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 
@@ -46,6 +47,7 @@ class CheckpointWrite:
         manifest: Manifest,
         write_the_rest: Callable[[Path], None],
         afterwards: Callable[[], None],
+        watchdog: Watchdog,
     ) -> None:
         """The two functions are called on rank 0: with the draft, and once it is published."""
         self._folder = folder
@@ -53,6 +55,7 @@ class CheckpointWrite:
         self._manifest = manifest
         self._write_the_rest = write_the_rest
         self._afterwards = afterwards
+        self._on_disk = watchdog.on_disk
         self._group = engine.groups.background
         self._waiting = engine.groups.waiting
         self._has_waited = False
@@ -88,9 +91,9 @@ class CheckpointWrite:
     def _run(self) -> None:
         try:
             try:
-                on_first_rank(self._start_draft, self._group)
+                on_first_rank(self._on_disk(self._start_draft), self._group)
                 written = gather_objects(self._write_own_file(), self._group)
-                on_first_rank(lambda: self._publish(written), self._group)
+                on_first_rank(lambda: self._on_disk(self._publish)(written), self._group)
             except OSError as error:
                 raise IsotronError(
                     f"Cannot write the checkpoint {self._folder}: {_reason(error, self._folder)}\n"
@@ -117,12 +120,13 @@ class CheckpointWrite:
     def _write_own_file(self) -> tuple[list[Chunk], Checksum] | OSError:
         """An error is returned, so that it reaches the other ranks."""
         try:
-            with (self._draft / chunk_file(self._group.rank())).open("wb") as file:
+            with self._on_disk(open)(self._draft / chunk_file(self._group.rank()), "wb") as file:
+                vars(file).update(write=self._on_disk(file.write), flush=self._on_disk(file.flush))
                 written = write_chunks(self._tensors, file)
                 self._tensors = {}
                 self._tensors_are_free.set()
                 file.flush()
-                os.fsync(file.fileno())
+                self._on_disk(os.fsync)(file.fileno())
         except OSError as error:
             return error
         return written
@@ -147,6 +151,16 @@ class CheckpointWrite:
         replace(self._manifest, files=files).write(self._draft)
         atomic.publish(self._draft, self._folder)
         self._afterwards()
+
+
+def finish_replacing(folder: Path) -> None:
+    """Mend a folder of checkpoints after a kill that came while one was being replaced by another of the same step."""
+    for old in list(folder.glob(".step-*.replaced")):
+        path = old.with_name(old.stem.removeprefix("."))
+        if path.exists():
+            atomic.remove(old)
+        else:
+            old.rename(path)
 
 
 def check_checkpoint(folder: Path, group: ProcessGroup) -> Manifest:

@@ -31,6 +31,7 @@ from isotron.engine.checkpoint import CheckpointWrite, check_checkpoint, load_mo
 from isotron.engine.optimizer import MegatronAdamW
 from isotron.engine.parallel.cluster import RENDEZVOUS_FILE, Cluster
 from isotron.engine.parallel.groups import all_reduce, on_loopback, waiting_group
+from isotron.engine.parallel.watchdog import Watchdog
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 
@@ -69,6 +70,7 @@ class MegatronStrategy(DDPStrategy):
         self.has_weights_of: Path | None = None
         self.cleanup = ExitStack()
         """Closed when a stage ends, even if it fails. Lightning skips a model's own `teardown` after an error."""
+        self.watchdog = Watchdog(self.timeout)
         self._write: CheckpointWrite | None = None
 
     @property
@@ -89,6 +91,19 @@ class MegatronStrategy(DDPStrategy):
         """Lightning's, and users', are there to wait for a rank that reads or writes files."""
         if self.has_other_ranks:
             dist.all_reduce(torch.zeros(1), group=self.waiting)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Watch for stalled ranks during one stage of the trainer."""
+        self.watchdog = Watchdog(self.timeout)
+        with self.watchdog.watching():
+            yield
+            self.barrier()  # A rank that left earlier would seem to have stalled.
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self.has_other_ranks:
+            self.watchdog.start(self.waiting)
 
     def _configure_launcher(self) -> None:
         if self.cluster.must_start_ranks:  # Only from the user's own script, which Lightning then runs again.
@@ -213,7 +228,7 @@ class MegatronStrategy(DDPStrategy):
         options = storage_options if isinstance(storage_options, InBackground) else InBackground(lambda: None)
         self.finish_saving()
         self._write = CheckpointWrite(
-            Path(filepath), self.engine, self._optimizer, manifest, write_the_rest, options.afterwards
+            Path(filepath), self.engine, self._optimizer, manifest, write_the_rest, options.afterwards, self.watchdog
         )
         self._optimizer.before_update = self._write.wait_for_tensors
         if options is not storage_options:  # Whoever calls `trainer.save_checkpoint` expects the files on return.

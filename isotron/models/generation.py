@@ -27,6 +27,7 @@ FinishReason = Literal["stop", "length", "repetition"]
 LOOP_LENGTH = 512
 """Without a limit, an answer is given up once this many tokens in a row have only repeated the text before them."""
 _LOOP_CHECK_INTERVAL = 32
+_GIVING_UP_INTERVAL = 8  # Tokens. Asking costs a collective if the model is split.
 
 _listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 """It is no argument, since the models' `generate` methods have NeMo's signatures."""
@@ -64,8 +65,15 @@ class _Answer:
 
 class Generation:
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, architecture: Architecture, config: GenerationConfig
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        architecture: Architecture,
+        config: GenerationConfig,
+        gives_up: Callable[[], bool] | None = None,
     ) -> None:
+        """Once `gives_up` returns true on one of the ranks that decode together, answers end where they stand."""
+        self._gives_up = gives_up
         self._engine = engine
         self._tokenizer = tokenizer
         self._architecture = architecture
@@ -80,8 +88,16 @@ class Generation:
         answers = [_Answer(each, torch.Generator().manual_seed(derive_seed(seed, i))) for i, each in enumerate(prompts)]
         by_length = sorted(answers, key=lambda answer: len(answer.prompt.sample.tokens))
         for start in range(0, 0 if config.max_length == 0 else len(answers), config.batch_size):
+            if self._has_given_up():
+                break
             self._decode(by_length[start : start + config.batch_size])
         return self._results(answers)
+
+    def _has_given_up(self) -> bool:
+        if self._gives_up is None:
+            return False
+        together = self._engine.groups.expert_model
+        return self._gives_up() if together.size() == 1 else any(all_gather_objects(self._gives_up(), together))
 
     def _seed(self) -> int:
         """The ranks that a model is split over must draw alike."""
@@ -101,7 +117,7 @@ class Generation:
                 if show := _listener.get():
                     show(self._settled_text(answers[0]))
                 going = [row for row, answer in enumerate(answers) if answer.finish_reason is None]
-                if not going:
+                if not going or (len(answers[0].ids) % _GIVING_UP_INTERVAL == 0 and self._has_given_up()):
                     return
                 if len(going) < len(answers):
                     decoder.keep(going)

@@ -40,11 +40,16 @@ def prompts_at_once(runtime: Runtime) -> int:
 
 
 def predict(
-    runtime: Runtime, samples: Sequence[Sample], references: ReferenceAnswers, max_new_tokens: Callable[[int], int]
+    runtime: Runtime,
+    samples: Sequence[Sample],
+    references: ReferenceAnswers,
+    max_new_tokens: Callable[[int], int],
+    gives_up: Callable[[], bool] | None = None,
 ) -> list[Prediction]:
     """Answer each sample's prompt greedily. `max_new_tokens` gives the limit for a label of so many tokens.
 
-    The ranks that together hold one copy of the weights call it with the same samples.
+    The ranks that together hold one copy of the weights call it with the same samples. Once `gives_up` returns true
+    on any of them, the answers are left unfinished.
     """
     spec = runtime.spec
     tokenizer = spec.tokenizer
@@ -62,7 +67,7 @@ def predict(
         prompts.append(Prompt(prompt, text, end_markers, max_new_tokens(length)))
         labels.append(label)
     config = GenerationConfig(batch_size=prompts_at_once(runtime))
-    results = Generation(runtime.engine, tokenizer, architecture, config).run(prompts)
+    results = Generation(runtime.engine, tokenizer, architecture, config, gives_up).run(prompts)
     answers = zip(prompts, results["completions"], labels, results["finish_reasons"], strict=True)
     return [
         Prediction(prompt.sample.origin, prompt.text, answer.strip(), label, _has_prompt(prompt.sample), why != "stop")

@@ -15,9 +15,10 @@ from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.predictions import prediction_configs
 from isotron.configs.section import flatten
-from isotron.engine.checkpoint import check_checkpoint, load_weights
+from isotron.engine.checkpoint import check_checkpoint, finish_replacing, load_weights
 from isotron.engine.parallel.groups import on_first_rank
 from isotron.engine.parallel.shards import WORD_EMBEDDINGS
+from isotron.engine.parallel.watchdog import is_lost_contact
 from isotron.engine.strategy import MegatronStrategy, set_counters
 from isotron.errors import IsotronError, first_few
 from isotron.models.base import MegatronModel, runtime_of
@@ -26,16 +27,17 @@ from isotron.models.runtime import Runtime
 from isotron.training.callbacks.checkpoints import BestStepOnly, Checkpointing, final_model_ranking
 from isotron.training.callbacks.configured import configured_callbacks
 from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping, forget_scores, has_stopped_early
-from isotron.training.callbacks.interruption import Interruption
+from isotron.training.callbacks.interruption import Interruption, owes_validation
 from isotron.training.callbacks.monitors import RequireMonitored, check_monitors
 from isotron.training.callbacks.sample_losses import SampleLosses
+from isotron.training.callbacks.stop_checkpoint import StopCheckpoint
 from isotron.training.callbacks.task_metrics import TaskMetrics
 from isotron.training.loggers.metrics_file import MetricsFile, forget_after
 from isotron.training.loggers.settings import log_settings
 from isotron.training.loggers.tensorboard import TensorBoardFile
 from isotron.training.loggers.trackers import check_trackers, open_trackers
 from isotron.training.resuming import allowed_changes, claim, prepare_data, resume
-from isotron.training.retention import PINNED_FILE, best_first, pin_if_changed
+from isotron.training.retention import PINNED_FILE, best_first, list_checkpoints, pin_if_changed
 from isotron.training.run_folder import RunFolder
 from isotron.training.run_search import similar_runs, training_folder
 from isotron.training.spare_bases import keep_spares
@@ -63,11 +65,11 @@ class Run(Callback):
         self._loggers: list[Logger] = []
         self._opened: RunFolder | None = None
         self._resumed_step = self._last_step = 0
+        self.interruption = Interruption(job.exp_manager.max_time_per_run)
         self.task_metrics = TaskMetrics(prediction_configs(job.model.data), lambda: self.folder.path)
         self.had_nothing_to_do = False
         self.had_stopped_early = False
         self.kept: KeptStep | None = None
-        self.interruption = Interruption(job.exp_manager.max_time_per_run)
 
     def callbacks(self) -> list[Callback]:
         """The config's own, then itself and its helpers."""
@@ -82,6 +84,7 @@ class Run(Callback):
             listing: self._job.write_sample_losses,
             saving: manager.create_checkpoint_callback,
             best_only: not manager.create_checkpoint_callback,
+            StopCheckpoint(self.interruption, lambda: self.folder.checkpoints): not manager.create_checkpoint_callback,
         }
         chosen = [callback for callback, is_on in optional.items() if is_on]
         return [*configured_callbacks(self._job.trainer), self, self.interruption, *chosen, RequireMonitored(manager)]
@@ -189,7 +192,8 @@ class Run(Callback):
             try:  # The checkpoint that is under way is from before this.
                 trainer.strategy.finish_saving()
             except (IsotronError, RuntimeError) as error:
-                logger.warning(str(error))
+                if not is_lost_contact(error):  # The watchdog explains that.
+                    logger.warning(str(error))
         self.teardown(trainer, pl_module, "")
 
     def _check_data(self, folder: RunFolder, runtime: Runtime, trainer: Trainer, stage: str) -> None:
@@ -203,12 +207,13 @@ class Run(Callback):
         world = runtime.strategy.waiting
         identity = data.identity  # Every rank hashes the data now, while no collective can time out.
         on_first_rank(lambda: claim(folder, runtime), world)
+        on_first_rank(lambda: finish_replacing(folder.checkpoints), world)
         state = resume(folder, trainer, runtime)
         self._resumed_step = state["global_step"] if state else 0
         self.had_stopped_early = trainer.should_stop = state is not None and has_stopped_early(trainer, state)
         self._last_step = data.total_steps(data.offset_after(state) if state else DataOffset())
-        self.had_nothing_to_do = self._resumed_step >= self._last_step or self.had_stopped_early
-        self.interruption.happened = False
+        must_validate = state is not None and owes_validation(state) and data.evaluation("validation") is not None
+        self.had_nothing_to_do = (self._resumed_step >= self._last_step or self.had_stopped_early) and not must_validate
         self.kept = None
         changes = allowed_changes(state, runtime) if state else []
         if state is None:
@@ -222,7 +227,17 @@ class Run(Callback):
             on_first_rank(lambda: folder.write_identity(identity), world)
         if state is not None and not self.had_nothing_to_do:
             on_first_rank(lambda: self._keep_earlier_results(state, runtime), world)
-        on_first_rank(lambda: atomic.remove(folder.best_step), world)
+        on_first_rank(self._carry_over_best_step, world)
+
+    def _carry_over_best_step(self) -> None:
+        """Keep the best step that a run without checkpoints had reached when it was stopped, if that run goes on."""
+        folder = self.folder
+        if not self._resumed_step:
+            atomic.remove(folder.best_step)
+        elif self._job.exp_manager.create_checkpoint_callback:
+            for best in list_checkpoints(folder.best_step):
+                if not (folder.checkpoints / best.name).exists():
+                    best.rename(folder.checkpoints / best.name)
 
     def _keep_earlier_results(self, state: dict[str, Any], runtime: Runtime) -> None:
         """Keep new settings and new validation data from deleting or outranking what the run has so far."""

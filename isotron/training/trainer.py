@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 
 from isotron.configs.job import Job, parse_job
 from isotron.convert.checkpoint.manifest import Manifest, is_checkpoint
@@ -15,11 +17,31 @@ from isotron.engine.compat.environment import configure_cuda
 from isotron.engine.strategy import MegatronStrategy
 from isotron.models.base import runtime_of
 from isotron.quiet import quietly
+from isotron.training.callbacks.interruption import Interruption
 from isotron.training.callbacks.progress import RunProgress
+from isotron.training.loops import InterruptibleFitLoop
 from isotron.training.run import Run
 
 
+class _SignalsOutsideTraining(_SignalConnector):
+    """Leaves training to `Interruption`. Lightning's handler would start a collective in the middle of another."""
+
+    def register_signal_handlers(self) -> None:
+        if self.trainer.state.fn != "fit":
+            super().register_signal_handlers()
+        else:
+            self.received_sigterm = False
+
+
 class _Trainer(Trainer):
+    def __init__(self, *, strategy: MegatronStrategy, callbacks: list[Callback], **settings: Any) -> None:
+        super().__init__(strategy=strategy, callbacks=callbacks, **settings)
+        self._watched = strategy.watched
+        self._interruption = next((each for each in callbacks if isinstance(each, Interruption)), None)
+        if self._interruption is not None:
+            self.fit_loop = InterruptibleFitLoop(self, self._interruption)
+            self._signal_connector = _SignalsOutsideTraining(self)
+
     def fit(
         self,
         model: LightningModule,
@@ -30,10 +52,19 @@ class _Trainer(Trainer):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """Take the labels of `ckpt_path` first, since Lightning would open it only once the data is read."""
-        if ckpt_path is not None and is_checkpoint(folder := Path(ckpt_path)):
-            runtime_of(model).take_labels_from(Manifest.read(folder).identity)
-        super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, *args, **kwargs)
+        with self._interruption.catching_signals(self) if self._interruption else nullcontext(), self._watched():
+            # Lightning would open `ckpt_path` only once the data is read, which is too late for its labels.
+            if ckpt_path is not None and is_checkpoint(folder := Path(ckpt_path)):
+                runtime_of(model).take_labels_from(Manifest.read(folder).identity)
+            super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, *args, **kwargs)
+
+    def validate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._watched():
+            return super().validate(*args, **kwargs)
+
+    def test(self, *args: Any, **kwargs: Any) -> Any:
+        with self._watched():
+            return super().test(*args, **kwargs)
 
 
 def build_trainer(

@@ -120,7 +120,7 @@ class SlowFirstRank(Callback):
 class Straggler(Callback):
     def on_train_batch_start(self, trainer, *args):
         if trainer.is_global_zero:
-            time.sleep(7)
+            time.sleep(600)
 
 
 def with_a_short_timeout(folder, callback):
@@ -139,5 +139,5 @@ def with_a_short_timeout(folder, callback):
 def test_the_timeout_ends_a_step_that_hangs_but_no_wait_for_rank_0():
     run_on_ranks(with_a_short_timeout, 2, "patient", SlowFirstRank())
     assert Path("patient/model").exists()
-    with pytest.raises(IsotronError, match="Timed out waiting 6000ms"):
+    with pytest.raises(IsotronError, match=r"^Rank 0 \(host .*\) kept the others waiting for too long"):
         run_on_ranks(with_a_short_timeout, 2, "hung", Straggler())

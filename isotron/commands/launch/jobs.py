@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,8 +13,10 @@ from isotron import models
 from isotron.commands.launch.ranks import run_on_ranks
 from isotron.configs.job import RECIPES, Job
 from isotron.engine.parallel.cluster import Cluster
+from isotron.errors import IsotronError
 from isotron.models.base import MegatronModel
 from isotron.training.run import Run
+from isotron.training.signals import handled
 from isotron.training.trainer import bare_trainer
 
 
@@ -31,6 +34,12 @@ def open_run(job: Job) -> tuple[Run, MegatronModel]:
 
 
 def launch(job: Job, stage: str, on_each_rank: Callable[[Job], None]) -> None:
+    """Run a stage on the job's ranks. Outside the trainer, a signal finds nothing of a training run to save."""
+    with handled((signal.SIGTERM, signal.SIGINT) if stage == "fit" else (), lambda *_: sys.exit()):
+        _launch(job, stage, on_each_rank)
+
+
+def _launch(job: Job, stage: str, on_each_rank: Callable[[Job], None]) -> None:
     cluster = Cluster.resolve(job.trainer)
     if not cluster.must_start_ranks:
         on_each_rank(job)
@@ -39,6 +48,8 @@ def launch(job: Job, stage: str, on_each_rank: Callable[[Job], None]) -> None:
         Run.preflight(*open_run(job), stage)
     gc.collect()  # This process only waits from here on, and need not keep the data.
     if run_on_ranks(on_each_rank, cluster.world_size, job):
+        if stage != "fit":
+            raise IsotronError("A signal came before there was a result.")
         sys.exit()  # Or a sweep would go on to its next job.
 
 

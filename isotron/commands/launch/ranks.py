@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -18,8 +19,10 @@ from isotron.commands.failures import explained_failures
 from isotron.errors import IsotronError
 from isotron.process_state import environment_set
 from isotron.redaction import conceal, known_secrets
+from isotron.training.signals import handled
 
 _GRACE_SECONDS = 2  # For the other ranks to say why they failed too.
+_SECONDS_TO_FOLLOW = 30  # After a signal. Ranks leave the trainer together, so once one has exited, all is saved.
 
 
 def warm_up() -> None:
@@ -54,7 +57,6 @@ def run_on_ranks(function: Callable[..., None], count: int, *arguments: Any) -> 
         for rank in range(count):
             environment = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank), "NODE_RANK": "0"}
             ranks.append(context.Process(target=_be_a_rank, args=(folder, environment, secrets, function, arguments)))
-            ranks[-1].start()
         asked_to_stop = threading.Event()
         if failed := _supervise(ranks, asked_to_stop):
             raise IsotronError(_explain(failed, folder))
@@ -62,32 +64,43 @@ def run_on_ranks(function: Callable[..., None], count: int, *arguments: Any) -> 
 
 
 def _supervise(ranks: list[BaseProcess], asked_to_stop: threading.Event) -> dict[int, int]:
-    """Wait for the ranks. Returns the exit codes of those that failed by themselves, the earliest first."""
+    """Start the ranks and wait. Returns the exit codes of those that failed by themselves, the earliest first."""
+    started: list[BaseProcess] = []
 
     def ask_to_stop(number: int, frame: object) -> None:
         asked_to_stop.set()
         for process in ranks:
             process.terminate()
-        signal.signal(number, signal.default_int_handler)  # A second signal stops without waiting for a checkpoint.
+        if number == signal.SIGINT:  # A second Ctrl-C does not wait for a checkpoint. SIGTERM often comes twice.
+            signal.signal(number, signal.default_int_handler)
 
-    handlers = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGTERM, signal.SIGINT)}
-    failed: dict[int, int] = {}
-    deadline = float("inf")
     try:
-        while True:
-            codes = [process.exitcode for process in ranks]
-            failed |= {rank: code for rank, code in enumerate(codes) if code}
-            if failed:
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-            if None not in codes or time.monotonic() > deadline:
-                return failed
-            time.sleep(0.05)
-    finally:
         for process in ranks:
+            process.start()
+            started.append(process)
+        with handled((signal.SIGTERM, signal.SIGINT), ask_to_stop):
+            return _wait_for(ranks, asked_to_stop)
+    finally:
+        for process in started:
             process.kill()
             process.join()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+
+
+def _wait_for(ranks: list[BaseProcess], asked_to_stop: threading.Event) -> dict[int, int]:
+    failed: dict[int, int] = {}
+    deadline = float("inf")
+    while True:
+        codes = [process.exitcode for process in ranks]
+        # SIGTERM ends a rank only before or after its trainer runs, when there is nothing to lose.
+        clean = (0, -signal.SIGTERM) if asked_to_stop.is_set() else (0,)
+        failed |= {rank: code for rank, code in enumerate(codes) if code is not None and code not in clean}
+        if failed:
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        elif asked_to_stop.is_set() and any(code in clean for code in codes):
+            deadline = min(deadline, time.monotonic() + _SECONDS_TO_FOLLOW)
+        if None not in codes or time.monotonic() > deadline:
+            return failed
+        time.sleep(0.05)
 
 
 def _explain(failed: dict[int, int], folder: Path) -> str:
@@ -102,6 +115,8 @@ def _explain(failed: dict[int, int], folder: Path) -> str:
         rank_name = crashes[0].name.removeprefix("crash-")
         report = crashes[0].read_text("utf-8")
         return f"Rank {rank_name} failed, so all were stopped.\n{report}"
+    if verdicts := sorted(folder.glob("stall-*")):
+        return verdicts[0].read_text("utf-8")
     rank, code = next(iter(failed.items()))
     return f"Rank {rank} exited with code {code}, so all ranks were stopped."
 
@@ -116,15 +131,22 @@ def _be_a_rank(
         os._exit(1)
 
     threading.Thread(target=leave_with_the_supervisor, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor gets a Ctrl-C too, and passes it on as SIGTERM.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGINT})
     os.environ.clear()
     os.environ.update(environment)
     for secret, is_certain in secrets.items():
         conceal(secret, is_certain)
+    from isotron.engine.parallel.watchdog import Watchdog
+
+    def report(kind: str, text: str) -> None:
+        (folder / f"{kind}-{os.environ['RANK']}").write_text(text, "utf-8", "backslashreplace")
+
+    Watchdog.supervisor = partial(report, "stall")
     try:
         with explained_failures():
             function(*arguments)
     except Exception as error:
         is_mistake = isinstance(error, IsotronError)
-        report = folder / f"{'mistake' if is_mistake else 'crash'}-{os.environ['RANK']}"
-        report.write_text(str(error) if is_mistake else traceback.format_exc(), "utf-8", "backslashreplace")
+        report(*(("mistake", str(error)) if is_mistake else ("crash", traceback.format_exc())))
         os._exit(1)  # A clean exit would wait for the other ranks.

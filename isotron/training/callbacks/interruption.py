@@ -1,43 +1,130 @@
-"""Ends a run early, at a step that all ranks agree on, so that it can be saved and resumed."""
+"""Ends a run early, at a point that all ranks agree on, so that it can be saved and resumed."""
 
+import logging
+import math
+import os
 import signal
 import threading
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from isotron.engine.parallel.groups import all_reduce
+from isotron.engine.parallel.watchdog import is_lost_contact
 from isotron.engine.strategy import MegatronStrategy
-from isotron.training.callbacks.checkpoints import is_validation_step
+from isotron.training import signals
+
+_OWES_VALIDATION = "owes_validation"
+_SECONDS_TO_LEAVE = 5
+
+
+class AbandonedValidationError(Exception):
+    """Raised on all ranks together, to leave a validation before it has logged anything."""
 
 
 class Interruption(Callback):
-    """On SIGTERM, on a first Ctrl-C, or once `max_seconds` have passed since the trainer was built."""
+    """Stops a run on SIGTERM, on a first Ctrl-C, or once `max_seconds` have passed since the trainer was built.
+
+    Until training starts there is nothing to save, and a signal exits at once. From then on a signal is only noted.
+    """
 
     def __init__(self, max_seconds: float | None) -> None:
-        self._deadline = time.monotonic() + (float("inf") if max_seconds is None else max_seconds)
-        self.was_signalled = False
+        self._deadline = time.monotonic() + (math.inf if max_seconds is None else max_seconds)
+        self._signals: set[int] = set()
+        self._is_starting = True
+        self._is_training = self._has_stepped = False
         self.happened = False
+        """Whether the run was stopped before its end."""
+        self.owes_validation = False
+        """Whether the current step is due a validation that a stop has put off until the run resumes."""
 
-    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.on_train_start(trainer, pl_module)
+    @property
+    def was_signalled(self) -> bool:
+        return bool(self._signals)
+
+    def is_wanted(self) -> bool:
+        """Tell whether this rank wants training to stop. Time runs out only after a step, so each start gains one."""
+        return self._is_training and (self.was_signalled or (self._has_stepped and time.monotonic() >= self._deadline))
+
+    @contextmanager
+    def catching_signals(self, trainer: Trainer) -> Iterator[None]:
+        """Catch signals for the whole of `trainer.fit`."""
+        strategy = trainer.strategy
+        assert isinstance(strategy, MegatronStrategy)
+        self._signals.clear()
+        self._is_starting = True
+        self._has_stepped = self.happened = self.owes_validation = False
+        requeue = signals.requeue_signal()
+        numbers = {signal.SIGTERM, signal.SIGINT, *([requeue] if requeue else [])}
+
+        def notice(ended: threading.Event) -> None:
+            strategy.watchdog.hurry()
+            for child in getattr(strategy.launcher, "procs", ()):  # The ranks that Lightning started for a script.
+                child.terminate()
+            if self._is_starting and not ended.wait(_SECONDS_TO_LEAVE) and not self._has_stepped:
+                os._exit(0)  # This rank waits for others that have left.
+
+        listening = signals.noticed_at_once(numbers, notice) if strategy.cluster.world_size > 1 else nullcontext()
+        try:
+            with signals.handled(numbers, self._on_signal), listening:
+                yield
+        except BaseException as error:
+            has_nothing_to_save = self._is_starting or (not self._has_stepped and is_lost_contact(error))
+            if not (self.was_signalled and has_nothing_to_save):
+                raise
+            if strategy.is_global_zero:
+                logging.getLogger("isotron").info("Stopped before training began. Run the same command to go on.")
+            raise SystemExit(0) from None
+        finally:
+            self._is_training = False
+            if requeue in self._signals and (self.happened or self._is_starting):
+                signal.raise_signal(requeue)  # Now that the run is saved, submitit may requeue the job and exit.
+
+    def stop_if_wanted(self, trainer: Trainer) -> bool:
+        """Stop the run if any rank wants to, and tell whether it is stopping. All ranks call this together."""
+        assert isinstance(trainer.strategy, MegatronStrategy)
+        if not self.happened and all_reduce(torch.tensor(int(self.is_wanted())), trainer.strategy.waiting):
+            self.happened = trainer.should_stop = True
+        return self.happened
+
+    def abandon_if_wanted(self, trainer: Trainer) -> None:
+        """Leave the validation of a training run if any rank wants to stop. All ranks call this together."""
+        if self._is_training and self.stop_if_wanted(trainer):
+            raise AbandonedValidationError
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # In place of Lightning's handler, which starts a collective in the middle of whatever is running.
-        # Lightning puts the host's handlers back afterwards.
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self._on_signal)
-            signal.signal(signal.SIGINT, self._on_signal)
+        if self.was_signalled:  # Something caught the handler's exception.
+            raise SystemExit(0)
+        self._is_starting, self._is_training = False, True
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         assert isinstance(trainer.strategy, MegatronStrategy)
-        wanted = trainer.strategy.any_rank(self.was_signalled or time.monotonic() >= self._deadline)
-        if wanted and not trainer.should_stop:
+        self._has_stepped = True
+        if trainer.strategy.any_rank(self.is_wanted()) and not trainer.should_stop:
             self.happened = trainer.should_stop = True
-            if not is_validation_step(trainer):
-                trainer.limit_val_batches = 0  # Lightning validates on stopping, and there may be no time.
+
+    def on_validation_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self.abandon_if_wanted(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_OWES_VALIDATION] = self.owes_validation
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.owes_validation = trainer.state.fn == "fit" and trainer.enable_validation and owes_validation(checkpoint)
 
     def _on_signal(self, number: int, frame: object) -> None:
-        self.was_signalled = True
+        is_first = not self._signals
+        self._signals.add(number)
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+        if is_first and self._is_starting:
+            raise SystemExit(0)
+
+
+def owes_validation(checkpoint: Mapping[str, Any]) -> bool:
+    """Tell whether the run stopped at this checkpoint before the step's validation was done."""
+    return checkpoint.get(_OWES_VALIDATION, False)
