@@ -62,8 +62,7 @@ def _summarise(job: Job, run: "Run", trainer: "Trainer", elapsed: timedelta) -> 
         output.print(f"Its model{kept} is {run.folder.model}")
         return
     if run.interruption.happened:
-        saved = "Run the same command to resume" if run.folder.checkpoints.exists() else "Checkpoints are off"
-        output.print(f"Stopped at step {trainer.global_step} of {trainer.max_steps}. {saved}.")
+        output.print(f"Stopped at step {trainer.global_step} of {trainer.max_steps}. Run the same command to resume.")
         return
     if trainer.global_step >= trainer.max_steps:
         output.print(f"Finished at step {trainer.global_step} after {elapsed}.")

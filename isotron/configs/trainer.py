@@ -141,5 +141,3 @@ class ExperimentConfig(Section):
         saving = self.checkpoint_callback_params
         if saving.save_best_model and (saving.save_top_k == 0 or not self.create_checkpoint_callback):
             yield "exp_manager.checkpoint_callback_params.save_best_model needs checkpoints, and save_top_k above 0."
-        if self.max_time_per_run is not None and not self.create_checkpoint_callback:
-            yield "exp_manager.max_time_per_run needs create_checkpoint_callback, or stopping would lose the run."

@@ -32,7 +32,7 @@ from isotron.training.callbacks.monitors import RequireMonitored, check_monitors
 from isotron.training.callbacks.sample_losses import SampleLosses
 from isotron.training.callbacks.stop_checkpoint import StopCheckpoint
 from isotron.training.callbacks.task_metrics import TaskMetrics
-from isotron.training.loggers.metrics_file import MetricsFile, forget_after
+from isotron.training.loggers.metrics_file import MetricsFile, forget_after, forget_validation
 from isotron.training.loggers.settings import log_settings
 from isotron.training.loggers.tensorboard import TensorBoardFile
 from isotron.training.loggers.trackers import check_trackers, open_trackers
@@ -66,7 +66,7 @@ class Run(Callback):
         self._opened: RunFolder | None = None
         self._resumed_step = self._last_step = 0
         self.interruption = Interruption(job.exp_manager.max_time_per_run)
-        self.task_metrics = TaskMetrics(prediction_configs(job.model.data), lambda: self.folder.path)
+        self.task_metrics = TaskMetrics(prediction_configs(job.model.data), lambda: self.folder.path, self.interruption)
         self.had_nothing_to_do = False
         self.had_stopped_early = False
         self.kept: KeptStep | None = None
@@ -213,6 +213,8 @@ class Run(Callback):
         self.had_stopped_early = trainer.should_stop = state is not None and has_stopped_early(trainer, state)
         self._last_step = data.total_steps(data.offset_after(state) if state else DataOffset())
         must_validate = state is not None and owes_validation(state) and data.evaluation("validation") is not None
+        if must_validate:
+            on_first_rank(lambda: forget_validation(folder.path, self._resumed_step), world)
         self.had_nothing_to_do = (self._resumed_step >= self._last_step or self.had_stopped_early) and not must_validate
         self.kept = None
         changes = allowed_changes(state, runtime) if state else []

@@ -1,7 +1,7 @@
 """Decides when a run writes a checkpoint."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,9 +13,11 @@ from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 from torch import Tensor
 
 from isotron.configs.trainer import CheckpointConfig
+from isotron.convert.checkpoint.manifest import Manifest
+from isotron.engine.parallel.groups import on_first_rank
 from isotron.engine.strategy import InBackground
 from isotron.models.base import runtime_of
-from isotron.training.retention import prune
+from isotron.training.retention import best_first, prune
 
 _HARMLESS = (EarlyStopping, ProgressBar)
 
@@ -62,6 +64,7 @@ class Checkpointing(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._saved_step = -1  # A stop may have saved this step without its scores.
             self._save(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -101,12 +104,20 @@ class BestStepOnly(Checkpointing):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._best = math.inf
+        if ranking := final_model_ranking(trainer, self._config):  # A run that was stopped has a best step already.
+            world = runtime_of(pl_module).strategy.waiting
+            for best in on_first_rank(lambda: best_first(self._folder(), ranking)[:1], world):
+                self._best = _cost(Manifest.read(best).metrics, ranking)
 
     def _save(self, trainer: Trainer) -> None:
         if (ranking := final_model_ranking(trainer, self._config)) is None:
             return
-        sign = 1 if ranking.direction == "min" else -1
-        score = sign * float(trainer.callback_metrics.get(ranking.monitor, math.nan))
+        score = _cost(trainer.callback_metrics, ranking)
         if runtime_of(trainer.lightning_module).strategy.any_rank(score < self._best):
             self._best = score
             super()._save(trainer)
+
+
+def _cost(metrics: Mapping[str, Any], ranking: CheckpointConfig) -> float:
+    """Return the monitored metric, with the sign that makes a lower value better."""
+    return (1 if ranking.direction == "min" else -1) * float(metrics.get(ranking.monitor, math.nan))

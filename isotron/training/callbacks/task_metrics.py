@@ -18,6 +18,7 @@ from isotron.models.predictions import Prediction, predict, prompts_at_once
 from isotron.models.reference_answers import ReferenceAnswers
 from isotron.models.runtime import Runtime
 from isotron.tasks.text_metrics import TextMetric
+from isotron.training.callbacks.interruption import Interruption
 from isotron.training.predictions_file import predictions_path, write_predictions
 from isotron.training.sample_rows import of_all_ranks, samples_to_answer
 
@@ -28,7 +29,10 @@ _DECODING_BATCHES_HELD = 4
 
 
 class TaskMetrics(Callback):
-    def __init__(self, configs: Mapping[str, PredictionConfig], folder: Callable[[], Path]) -> None:
+    def __init__(
+        self, configs: Mapping[str, PredictionConfig], folder: Callable[[], Path], interruption: Interruption
+    ) -> None:
+        self._interruption = interruption
         self._configs = configs
         self._folder = folder
         self._metrics = {
@@ -79,6 +83,7 @@ class TaskMetrics(Callback):
             return
         runtime = runtime_of(pl_module)
         self._answer_waiting(runtime)
+        self._interruption.abandon_if_wanted(trainer)  # A stop may have cut the answers short.
         answered = sorted(of_all_ranks(self._answered, runtime.engine).items())
         by_dataset = {name: [each for place, each in answered if place[0] == name] for name in self._datasets}
         # On one rank and in the files' order, so that the value cannot depend on the layout.
@@ -94,7 +99,8 @@ class TaskMetrics(Callback):
         if self._waiting:
             dataset = self._datasets[next(iter(self._waiting))[0]]
             references = self._references(dataset, runtime.spec.tokenizer)
-            predictions = predict(runtime, list(self._waiting.values()), references, self._config.max_new_tokens)
+            samples, limit = list(self._waiting.values()), self._config.max_new_tokens
+            predictions = predict(runtime, samples, references, limit, self._interruption.is_wanted)
             self._answered.update(zip(self._waiting, predictions, strict=True))
             self._waiting = {}
 

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,18 @@ class MetricsFile(Logger):
 
 def forget_after(folder: Path, step: int) -> None:
     """Drop the steps that a resumed run is about to take again."""
-    kept = [row for row in read_metrics(folder) if row["global_step"] <= step]
+    _rewrite(folder, [row for row in read_metrics(folder) if row["global_step"] <= step])
+
+
+def forget_validation(folder: Path, step: int) -> None:
+    """Drop the scores of a step that is about to be validated again, because a kill came before they were saved."""
+
+    def is_earlier(row: dict[str, Any]) -> bool:
+        return row["global_step"] < step or not any(name.startswith("val_") for name in row)
+
+    _rewrite(folder, list(takewhile(is_earlier, read_metrics(folder))))
+
+
+def _rewrite(folder: Path, kept: list[dict[str, Any]]) -> None:
     with written_aside(folder / METRICS_FILE) as draft:
         draft.write_text("".join(json.dumps(row) + "\n" for row in kept))
