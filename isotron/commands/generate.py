@@ -15,6 +15,7 @@ from typing import Any
 from isotron.commands.console import configure_console
 from isotron.commands.failures import explained_failures
 from isotron.commands.main import COMMANDS
+from isotron.configs.files import read_json_value
 from isotron.configs.generation import parse_generation
 from isotron.data.records.readers.json_records import read_json_records
 from isotron.data.records.record import BadRecords, Record
@@ -87,7 +88,7 @@ def _piped_prompts(as_text: bool) -> list[str] | list[Record]:
 
 def _json_file(name: str) -> Any:
     try:
-        return json.loads(Path(name).expanduser().read_bytes())
+        return read_json_value(Path(name).expanduser())
     except (OSError, ValueError) as error:
         raise argparse.ArgumentTypeError(f"cannot read {printable(name)} as JSON: {error}") from error
 

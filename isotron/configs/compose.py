@@ -13,6 +13,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from isotron.configs.files import bounded_omegaconf
 from isotron.configs.job import RECIPES
 from isotron.configs.saved_config import fill_unset
 from isotron.errors import IsotronError, did_you_mean
@@ -22,6 +23,7 @@ _RECIPE_MODULE = "isotron.configs"
 _KEYS_THAT_NEMO_LACKS = ("device_memory_gib", "plan_file")
 
 
+@bounded_omegaconf()
 def load_recipe(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> DictConfig:
     """The config of a recipe or of a YAML file, with Hydra overrides such as `model.micro_batch_size=2`.
 

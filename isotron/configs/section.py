@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
+from isotron.configs.files import bounded_omegaconf, multiply
 from isotron.configs.secrets import conceal_secrets, escaped, mapped
 from isotron.errors import IsotronError, did_you_mean
 
@@ -94,13 +95,17 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 @contextmanager
 def nemo_resolvers() -> Iterator[None]:
-    """NeMo's files cannot be resolved without them. They are gone afterwards, unless the host has its own."""
-    operations = {"multiply": operator.mul, "sum": operator.add}
+    """NeMo's files cannot be resolved without them. They are gone afterwards, unless the host has its own.
+
+    The limits on configs apply meanwhile.
+    """
+    operations = {"multiply": multiply, "sum": operator.add}
     missing = [name for name in operations if not OmegaConf.has_resolver(name)]
     for name in missing:
         OmegaConf.register_new_resolver(name, operations[name])
     try:
-        yield
+        with bounded_omegaconf():
+            yield
     finally:
         for name in missing:
             OmegaConf.clear_resolver(name)

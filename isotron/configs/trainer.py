@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from isotron.configs.directions import Mode, known_mode
+from isotron.configs.limits import Devices, Ranks
 from isotron.configs.section import Count, NonNegative, NonNegativeInt, Positive, Section, Share
 
 _TRACKERS = ("wandb", "mlflow")
@@ -30,8 +31,8 @@ def _seconds(value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerConfig(Section):
-    devices: Count | None = None
-    num_nodes: Count | None = None
+    devices: Devices | None = None
+    num_nodes: Ranks | None = None
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
     precision: Literal[32, "32", "32-true", "bf16", "bf16-mixed", 16, "16", "16-mixed"] | None = None
     max_steps: Limit = None

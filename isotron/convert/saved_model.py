@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from isotron.configs.architecture import format_needed
+from isotron.configs.files import read_yaml
 from isotron.convert.folders import finish_interrupted, is_free, model_folder
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.precision import Precision
@@ -88,7 +89,7 @@ class Description:
     def read(cls, folder: Path) -> "Description":
         path = folder / CONFIG_FILE
         try:
-            values = dict(yaml.safe_load(path.read_text(encoding="utf-8")))
+            values = dict(read_yaml(path))
             if (version := values.pop("format_version")) > FORMAT_VERSION:
                 raise IsotronError(f"{folder} has model format {version}, which needs a newer Isotron.")
             bases = {WHOLE: values.pop("base", None), **values.pop("parts", {})}

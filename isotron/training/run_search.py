@@ -1,6 +1,5 @@
 """Which folder a job belongs in. A run that is there already is found by what it trains, whatever its folder's name."""
 
-import json
 import re
 import shlex
 from collections.abc import Iterable, Iterator
@@ -9,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from isotron.configs.files import read_json_value
 from isotron.configs.job import Job
 from isotron.configs.secrets import STAND_IN
 from isotron.configs.section import flatten
@@ -44,7 +44,7 @@ def training_marker(job: Job) -> str:
 
 def latest_identity(folder: Path) -> Identity:
     with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / IDENTITY_FILE).read_bytes()))
+        return dict(read_json_value(folder / IDENTITY_FILE))
     return {}
 
 

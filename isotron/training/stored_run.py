@@ -11,6 +11,7 @@ import yaml
 
 from isotron.atomic import written_aside
 from isotron.configs.data import CorpusData
+from isotron.configs.files import read_json_value, read_yaml
 from isotron.configs.job import Job, parse_job
 from isotron.configs.model import ModelConfig
 from isotron.configs.saved_config import ENVIRONMENT_FILE, read_environment, restored
@@ -38,7 +39,7 @@ def model_dependent_values(config: ModelConfig) -> dict[str, Any]:
 
 def read_chosen(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / CHOSEN_FILE).read_bytes()))
+        return dict(read_json_value(folder / CHOSEN_FILE))
     return {}
 
 
@@ -119,7 +120,7 @@ def logged_names(rows: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def _read_config(folder: Path) -> Any:
-    return yaml.safe_load((folder / CONFIG_FILE).read_text("utf-8"))
+    return read_yaml(folder / CONFIG_FILE)
 
 
 def _without_unknown(written: Any, environment: Mapping[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from isotron.configs.files import read_json_value
 from isotron.errors import IsotronError
 
 FORMAT_VERSION = 2
@@ -40,7 +41,7 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
-            values = json.loads((folder / MANIFEST).read_text("utf-8"))
+            values = read_json_value(folder / MANIFEST)
             version = values["format_version"]
             if version != 1 and values.pop(_OWN_CHECKSUM) != _crc_of(values):
                 raise DamagedCheckpointError(f"{folder} is damaged: {MANIFEST} fails its checksum.")

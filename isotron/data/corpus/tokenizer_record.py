@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from isotron.atomic import written_aside
+from isotron.configs.files import read_json_value
 from isotron.data.corpus.indexed import IndexedCorpus
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, printable
@@ -33,7 +34,7 @@ def require_same_tokenizer(corpus: IndexedCorpus, tokenizer: Tokenizer) -> None:
     if not path.exists():
         return
     try:
-        record = json.loads(path.read_bytes())
+        record = read_json_value(path)
         name, digest = record["tokenizer"], record["corpus"]
         tokens = {int(token_id): token for token_id, token in record["tokens"].items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -9,6 +9,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
+from isotron.configs.files import check_tokenizer_settings
 from isotron.configs.model import MEGATRON_TOKENIZERS, TokenizerConfig
 from isotron.data.text.tokenizer_files import from_files
 from isotron.errors import IsotronError
@@ -145,6 +146,7 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
     from transformers import AutoTokenizer
 
     name = str(source).removeprefix(HUB_SCHEME)
+    check_tokenizer_settings(name)
     try:
         automatic = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         backend = _verbatim(automatic, name)
