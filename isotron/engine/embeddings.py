@@ -101,7 +101,9 @@ class EmbeddedBatch:
 
     def _not_negatives(self, row: int, document_keys: np.ndarray) -> np.ndarray:
         """Mark the documents that are right for that query, or are the query's own text."""
-        return np.isin(document_keys, self._right[row]) | (document_keys == self._keys[row][0])
+        right = self._right[row]  # It is sorted, and may be far longer than the batch.
+        is_right = right.take(right.searchsorted(document_keys), mode="clip") == document_keys
+        return is_right | (document_keys == self._keys[row][0])
 
     def _normalized(self, embeddings: Tensor) -> Tensor:
         """Normalize as the served model does. A cosine does that by itself."""

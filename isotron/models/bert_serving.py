@@ -81,9 +81,10 @@ def tag(runtime: Runtime, texts: Iterable[str | Sequence[str]]) -> list[list[dic
             samples.append(_sample(encoder, f"Text {number}", tokens, None))
             firsts.append(starts)
 
-    best = (row.softmax(0).max(0) for logits in _head_logits(runtime, samples, firsts) for row in logits)
+    by_sample = _head_logits(runtime, samples, firsts, lambda logits: torch.stack(logits.softmax(1).max(1), 1))
+    best = (row for rows in by_sample for row in rows.tolist())
     for word, (prob, output) in zip((word for words in results for word in words), best, strict=True):
-        word |= {"tag": encoder.head.labels[int(output)], "probability": float(prob)}
+        word |= {"tag": encoder.head.labels[int(output)], "probability": prob}
     return results
 
 
@@ -137,11 +138,16 @@ def hidden_states(runtime: Runtime, samples: Sequence[Sample]) -> Iterator[Tenso
         yield from hidden.split([sample.num_tokens for sample in batch])
 
 
-def _head_logits(runtime: Runtime, samples: Sequence[Sample], positions: Sequence[list[int]]) -> list[Tensor]:
-    """For each sample, `[its positions, labels]`, on the host."""
+def _head_logits(
+    runtime: Runtime,
+    samples: Sequence[Sample],
+    positions: Sequence[list[int]],
+    reduce: Callable[[Tensor], Tensor] = lambda logits: logits,
+) -> list[Tensor]:
+    """Compute each sample's `[positions, labels]`, and return what `reduce` keeps of them, on the host."""
     states = zip(hidden_states(runtime, samples), positions, strict=True)
     with runtime.engine.inference() as network:
-        return [network.task_head(network.head_input(hidden[own])).cpu() for hidden, own in states]
+        return [reduce(network.task_head(network.head_input(hidden[own]))).cpu() for hidden, own in states]
 
 
 def _encoder(runtime: Runtime, name: str) -> Any:

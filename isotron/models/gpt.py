@@ -8,7 +8,7 @@ from torch import Tensor
 from isotron.configs.architecture import GPTArchitecture
 from isotron.configs.data import ChatReading, names_a_corpus
 from isotron.configs.generation import parse_generation
-from isotron.data.records.record import Record, as_text, errors_at
+from isotron.data.records.record import as_text, errors_at
 from isotron.data.records.unused import refuse_pictures
 from isotron.data.text.chat.masks import Chat
 from isotron.data.text.special_tokens import SpecialTokens
@@ -20,6 +20,7 @@ from isotron.models.generation import Generation, Prompt
 from isotron.models.inputs import (
     as_list,
     conversation_to_answer,
+    given_record,
     padded_samples,
     prompt_sample,
     review_prompt,
@@ -93,7 +94,7 @@ class MegatronGPTModel(MegatronModel):
             if templated := templated_prompt(given, self._spec.data_context):
                 return Prompt(prompt_sample(templated[0], self.tokenizer, add_bos), templated[1])
             if isinstance(given, list | Mapping):
-                record = Record(f"Prompt {number}", given if isinstance(given, Mapping) else {"messages": given})
+                record = given_record(f"Prompt {number}", given if isinstance(given, Mapping) else {"messages": given})
                 record = record.without(self._spec.data_context.reading.ignored_fields or ())
                 conversation = conversation_to_answer(record)
                 refuse_pictures(conversation)

@@ -11,7 +11,7 @@ from torch import Tensor
 from isotron.configs.architecture import Architecture
 from isotron.data.records.messages import conversation_field, in_context, read_conversation, turns_of
 from isotron.data.records.notes import MARKED_QUESTION
-from isotron.data.records.record import BadRecordError, Record
+from isotron.data.records.record import BadRecordError, Record, errors_at, within_limits
 from isotron.data.samples import FILLER, Sample
 from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.tokenizer import Tokenizer, adds_bos, special_token
@@ -59,7 +59,13 @@ def as_records(inputs: Any) -> list[Record]:
     records = as_list(inputs, "records")
     if not all(isinstance(record, Mapping) for record in records):
         raise IsotronError("Each record should be a dict of fields, as on a line of a data file.")
-    return [Record(f"records[{i}]", record) for i, record in enumerate(records)]
+    return [given_record(f"records[{i}]", record) for i, record in enumerate(records)]
+
+
+def given_record(origin: str, fields: Mapping[str, Any]) -> Record:
+    """Make a record of a caller's dict, which has the limits of a file's records."""
+    with errors_at(origin):
+        return Record(origin, within_limits(fields))
 
 
 def conversation_to_answer(record: Record) -> Conversation:

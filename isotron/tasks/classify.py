@@ -42,7 +42,8 @@ from isotron.data.records.verdicts import yes_as_one
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
 from isotron.engine.nn.output_layer import Scores
-from isotron.errors import IsotronError
+from isotron.errors import IsotronError, first_few
+from isotron.tasks.label_metrics import label_bits, many_label_scores, one_label_scores, regression_scores
 from isotron.tasks.labelled_task import LabelHead, LabelledTask
 
 CLASS = "class"
@@ -60,6 +61,7 @@ _TEXT_FIELDS = [
     *(("prompt", "response"), ("prompt", "completion")),
 ]
 _LABEL_FIELDS = ("label", "labels", "score")
+_LABELS_SHOWN = 30
 
 
 def problem_type_of(head: BertHead) -> ProblemType:
@@ -110,7 +112,9 @@ class ClassEncoder(TextEncoder):
     ) -> None:
         super().__init__(data, split, context, configured, sorted(marks))
         self._index = LabelIndex(self.head.labels, configured, marks)
-        self._order = [self.head.labels.index(name) for name in configured or self.head.labels]
+        places = {name: place for place, name in enumerate(configured or ())}
+        self._places = [places.get(name, output) for output, name in enumerate(self.head.labels)]
+        """For each output, its place in a record's vector."""
         self._problem_type = problem_type_of(self.head)
         self._text_fields = [pair for pair in _TEXT_FIELDS if plain_name(self.label_key or "") not in pair]
 
@@ -160,12 +164,14 @@ class ClassEncoder(TextEncoder):
         if is_vector and self.head.vector_labels is not False:
             rest = iter(numbers)
             values = [None if name is None else next(rest) for name in names]
-            return [values[self._order.index(output)] for output in range(size)]
+            return [values[place] for place in self._places]
         if is_regression or (self.head.vector_labels and (numbers or not names)) or len(set(given)) < len(given):
             wanted = f"{size} number{'s' * (size > 1)}" + ("" if is_regression else " from 0 to 1, or names")
             raise BadRecordError(f"its label is {', '.join(given)[:40] or 'empty'}, but the model takes {wanted}.")
-        chosen = {self._index.output_of(name, record) for name in given}
-        return [float(output in chosen) for output in range(size)]
+        vector: list[float | None] = [0.0] * size
+        for name in given:
+            vector[self._index.output_of(name, record)] = 1.0
+        return vector
 
     def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
         (texts,) = sequences
@@ -191,8 +197,11 @@ class ClassEncoder(TextEncoder):
         label = row.fields["label"]
         if not isinstance(label, list):
             return "no label" if label is None else self.head.labels[label]
-        values = ("no label" if value is None else f"{value:g}" for value in label)
-        return ", ".join(f"{name}: {value}" for name, value in zip(self.head.labels, values, strict=True))
+        pairs = list(zip(self.head.labels, label, strict=True))
+        if len(pairs) > _LABELS_SHOWN:
+            pairs.sort(key=lambda pair: not pair[1])
+        texts = [f"{name}: {'no label' if value is None else format(value, 'g')}" for name, value in pairs]
+        return first_few(texts, _LABELS_SHOWN)
 
 
 class ClassifyTask(LabelledTask):
@@ -267,33 +276,15 @@ class ClassifyTask(LabelledTask):
             return ["pearson", "spearman"]
         return ["accuracy", "f1"] if problem_type == ONE_LABEL else ["accuracy", "f1", "f1_micro"]
 
-    def scores(self, outputs: list[Tensor]) -> dict[str, float]:
-        from torchmetrics.functional import classification
+    def kept_for_scores(self, outputs: Tensor) -> Any:
+        return label_bits(outputs) if problem_type_of(self.chosen_head) == MANY_LABELS else outputs
 
-        predicted, wanted = torch.cat(outputs).unbind(1)
+    def scores(self, outputs: list[Any]) -> dict[str, float]:
         problem_type = problem_type_of(self.chosen_head)
         size = len(self.chosen_head.labels)
-        if problem_type == ONE_LABEL:
-            f1 = classification.multiclass_f1_score(predicted, wanted, size, average="macro")
-            return {"accuracy": float((predicted == wanted).double().mean()), "f1": float(f1)}
+        if problem_type == MANY_LABELS:
+            return many_label_scores(outputs, size)
+        predicted, wanted = torch.cat(outputs).unbind(1)
         if problem_type == REGRESSION:
-            by_output = [_correlations(predicted[:, output], wanted[:, output]) for output in range(size)]
-            return {name: sum(each[name] for each in by_output) / size for name in ("pearson", "spearman")}
-        chosen, right = ((predicted > 0) & ~wanted.isnan()).long(), (wanted > 0.5).long()
-        by_label = [classification.binary_f1_score(chosen[:, output], right[:, output]) for output in range(size)]
-        occurs = (chosen | right).any(0)
-        return {
-            "accuracy": float((chosen == right).all(1).double().mean()),
-            "f1": float(torch.stack(by_label)[occurs].mean()) if occurs.any() else 0.0,
-            "f1_micro": float(classification.binary_f1_score(chosen.flatten(), right.flatten())),
-        }
-
-
-def _correlations(predicted: Tensor, wanted: Tensor) -> dict[str, float]:
-    """Correlate one output with its labels, over the rows that have one. Where a side is constant, both are 0."""
-    from torchmetrics.functional.regression import pearson_corrcoef, spearman_corrcoef
-
-    pair = [side[~wanted.isnan()].double() for side in (predicted, wanted)]
-    has_spread = all(len(side.unique()) > 1 for side in pair)
-    correlations = {"pearson": pearson_corrcoef, "spearman": spearman_corrcoef}
-    return {name: float(each(*pair)) if has_spread else 0.0 for name, each in correlations.items()}
+            return regression_scores(predicted, wanted)
+        return one_label_scores(predicted, wanted, size)

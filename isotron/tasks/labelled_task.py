@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from isotron.configs.architecture import BertArchitecture, BertHead
 from isotron.configs.data import SPLITS, Split
@@ -14,6 +16,7 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.context import DataContext
 from isotron.data.records.labels import USUAL_MARKS, Label, are_placeholders, folded
+from isotron.data.records.limits import MAX_LABELS, too_many
 from isotron.data.records.record import Record
 from isotron.data.records.seen_labels import SeenLabels, scan_labels
 from isotron.data.samples import Mixture
@@ -24,6 +27,8 @@ from isotron.engine.nn.output_layer import Scores
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError, first_few
 from isotron.tasks.text_task import TextTask
+
+_LOGITS_AT_ONCE = 2**24
 
 
 class LabelHead(Head):
@@ -41,10 +46,18 @@ class LabelHead(Head):
 
     def score(self, hidden: Tensor, targets: Targets) -> Scores:
         """Compute the cross-entropy at each target. The outputs for the metrics are the prediction and the label."""
-        logits = self(hidden)
-        predicted = logits.argmax(1)
-        losses = nn.functional.cross_entropy(logits, targets.labels, reduction="none")
+        rows = max(_LOGITS_AT_ONCE // len(self.weight), 1)
+        if len(hidden) <= rows:
+            losses, predicted = self._losses(hidden, targets.labels)
+        else:  # Many words with many labels. Each piece's logits are computed again for its gradient.
+            pieces = zip(hidden.split(rows), targets.labels.split(rows), strict=True)
+            results = [checkpoint(self._losses, *piece, use_reentrant=False) for piece in pieces]
+            losses, predicted = map(torch.cat, zip(*results, strict=True))
         return Scores(-losses, predicted == targets.labels, torch.stack([predicted, targets.labels], 1))
+
+    def _losses(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self(hidden)
+        return nn.functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(1)
 
 
 class LabelledTask(TextTask):
@@ -141,6 +154,9 @@ class LabelledTask(TextTask):
     def labels_in_data(self) -> tuple[str, ...]:
         """Return the classes for a new head. If merging and masking leave too few, loading the data says so."""
         labels = self.seen_labels.classes
+        if len(labels) > MAX_LABELS:
+            files = first_few(self.data.train_ds.file_names or ())
+            raise IsotronError(f"The training data ({files}) {too_many('different labels', MAX_LABELS)}")
         if len(labels) > 1:
             return labels
         if len(self._scanned.counts) < 2:
@@ -192,4 +208,11 @@ class LabelledTask(TextTask):
         yield f"{reason}, so a new one starts from random weights, for {kind}the labels {first_few(head.labels, 10)}."
 
     def evaluate(self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor]) -> dict[str, TermTotals]:
-        return evaluate_with_outputs(engine, batch, self.objective, fields)
+        totals = evaluate_with_outputs(engine, batch, self.objective, fields)
+        return {
+            term: replace(each, outputs=list(map(self.kept_for_scores, each.outputs))) for term, each in totals.items()
+        }
+
+    def kept_for_scores(self, outputs: Tensor) -> Any:
+        """Reduce the head's outputs for one sample to what `scores` needs, since a whole set's are held at once."""
+        return outputs

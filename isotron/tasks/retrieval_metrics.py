@@ -42,8 +42,11 @@ def _ranks(scores: Tensor, right: list[int], own_text: int | None) -> Tensor:
     """
     is_wrong = torch.ones(len(scores), dtype=torch.bool)
     is_wrong[right if own_text is None else [*right, own_text]] = False
-    best_first = scores[right].sort(descending=True).values
-    return ((scores >= best_first[:, None]) & is_wrong).sum(1) + torch.arange(1, len(right) + 1)
+    scores = scores.nan_to_num(-torch.inf)
+    worst_first = scores[right].sort().values
+    # Count the wrong documents by how many of the right ones they outrank.
+    outranking = torch.searchsorted(worst_first, scores[is_wrong], right=True).bincount(minlength=len(right) + 1)
+    return outranking[1:].flip(0).cumsum(0) + torch.arange(1, len(right) + 1)
 
 
 def _mean(values: Sequence[float]) -> float:

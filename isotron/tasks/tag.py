@@ -16,11 +16,13 @@ from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.records.encoding import Encoded
 from isotron.data.records.labels import USUAL_MARKS, Label, LabelIndex, as_label, folded, is_whole_number
-from isotron.data.records.record import BadRecordError, Record, as_list, as_text
+from isotron.data.records.limits import MAX_WORDS
+from isotron.data.records.record import BadRecordError, Record, as_list, as_text, require_at_most
 from isotron.data.records.texts import TextEncoder, field_among, is_supervised
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
 from isotron.tasks.entities import entity_scores, entity_tags
+from isotron.tasks.label_metrics import one_label_scores
 from isotron.tasks.labelled_task import LabelledTask
 
 TAG = "tag"
@@ -124,6 +126,7 @@ def word_pieces(words: Any, what: str) -> list[Piece]:
     """Make a piece of each word, with a space before it, by which a byte-level tokenizer knows that a word starts."""
     if not isinstance(words, list):
         raise BadRecordError(f"{what} should be a list of words.")
+    require_at_most(len(words), "words", MAX_WORDS, what)
     texts = [as_text(word, f"a word in {what}") for word in words]
     if not "".join(texts).strip():
         raise BadRecordError(f"{what} is empty.")
@@ -172,12 +175,10 @@ class TagTask(LabelledTask):
 
     def scores(self, outputs: list[Tensor]) -> dict[str, float]:
         """Compute the accuracy by word, and entity F1. Tags that mark no entities get a macro F1 by word."""
-        from torchmetrics.functional.classification import multiclass_f1_score
-
         labels = self.chosen_head.labels
         predicted, wanted = torch.cat(outputs).unbind(1)
-        accuracy = float((predicted == wanted).double().mean())
+        by_word = one_label_scores(predicted, wanted, len(labels))
         if (tags := entity_tags(labels)) is None:
-            return {"accuracy": accuracy, "f1": float(multiclass_f1_score(predicted, wanted, len(labels), "macro"))}
+            return by_word
         sides = [[[tags[output] for output in rows[:, side].tolist()] for rows in outputs] for side in (0, 1)]
-        return {"accuracy": accuracy, **entity_scores(*sides)}
+        return by_word | entity_scores(*sides)

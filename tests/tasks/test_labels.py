@@ -277,7 +277,7 @@ def test_gaps_in_a_vector_add_nothing_to_the_gradient_or_the_metrics(tmp_path):
     job.expected_step().check(step)
     task = bare_model(job.recipe, *job.overrides)._spec.task
     outputs = [torch.tensor([[[1.0, 1, -1], [1, torch.nan, 0]]]), torch.tensor([[[-1.0, 1, 1], [0, 1, torch.nan]]])]
-    assert task.scores(outputs) == {"accuracy": 1, "f1": 1, "f1_micro": 1}
+    assert task.scores(list(map(task.kept_for_scores, outputs))) == {"accuracy": 1, "f1": 1, "f1_micro": 1}
 
 
 # A reranker's data.

@@ -32,6 +32,8 @@ logger = logging.getLogger("isotron")
 
 _MOST_NOTES = 200
 """A file whose rows each have a field of their own would have a note for each."""
+_LONGEST_PLAIN_FIELDS = 4096
+"""Longer ones are compressed. A row with a few of many labels has a zero for each of the others."""
 _SCHEMA = pa.schema(
     {
         "location": pa.string(),  # The origin without the file's name, which is not part of the content.
@@ -160,7 +162,7 @@ class TokenTable:
         fields = self._cell("fields", index)
         if zlib.crc32(fields) != self._cell("fields_crc", index):
             raise self._damaged(index)
-        return fields
+        return fields if fields.startswith(b"{") else zlib.decompress(fields)
 
     def _damaged(self, index: int) -> IsotronError:
         """It is not built again here, since the other ranks would wait for that in the middle of a step."""
@@ -202,14 +204,20 @@ def _outline_crc(table: pa.Table) -> str:
 def _write(sink: Any, name: str, rows: Iterable[Encoded]) -> None:
     with pa.ipc.new_file(sink, _SCHEMA) as writer:
         # Large batches, because opening the file touches some pages of each.
-        for batch in in_batches((_columns(name, row) for row in rows), 2**16, lambda row: row["tokens"]):
+        for batch in in_batches((_columns(name, row) for row in rows), 2**16, _row_size):
             writer.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
+
+
+def _row_size(row: dict[str, Any]) -> int:
+    """Roughly, in tokens."""
+    return row["tokens"] + (len(row["fields"]) + len(row["notes"])) // _ID_BYTES
 
 
 def _columns(name: str, row: Encoded) -> dict[str, Any]:
     ids = [each.tobytes() for each in row.ids]
     supervised = [each.tobytes() for each in row.supervised]
     fields = json.dumps(row.fields).encode()
+    stored_fields = zlib.compress(fields, 1) if len(fields) > _LONGEST_PLAIN_FIELDS else fields
     repeated = [0] + [
         min(common_length(before, own), int(np.append(mask, True).argmax()))
         for before, own, mask in zip(row.ids, row.ids[1:], row.supervised[1:], strict=False)
@@ -219,7 +227,7 @@ def _columns(name: str, row: Encoded) -> dict[str, Any]:
         "ids": [each[length * _ID_BYTES :] for each, length in zip(ids, repeated, strict=True)],
         "supervised": [each[length:] for each, length in zip(supervised, repeated, strict=True)],
         "repeated": repeated,
-        "fields": fields,
+        "fields": stored_fields,
         "notes": json.dumps(row.notes),
         "counts": json.dumps(row.counts, separators=(",", ":")),
         "length": max(map(len, row.ids)),
@@ -228,7 +236,7 @@ def _columns(name: str, row: Encoded) -> dict[str, Any]:
         "excess": row.excess,
         "highest_id": max(int(each.max(initial=0)) for each in row.ids),
         "digest": _row_digest(ids, supervised, fields),
-        "fields_crc": zlib.crc32(fields),
+        "fields_crc": zlib.crc32(stored_fields),
     }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from isotron.data.records.loss_marks import take_details, take_switch
-from isotron.data.records.record import BadRecordError, as_json, as_text, given_keys
+from isotron.data.records.record import BadRecordError, as_json, as_text, given_keys, require_at_most
 from isotron.data.records.tools import read_calls
 from isotron.data.text.chat.conversation import PLACEHOLDER
 from isotron.data.text.piece import Span
@@ -33,7 +33,9 @@ class Content:
 
     def add(self, value: Any, kind: str, what: str) -> None:
         """`kind` says what plain text in `value` is: content or reasoning."""
-        for part in value if isinstance(value, list | tuple) else [value]:
+        parts = value if isinstance(value, list | tuple) else [value]
+        require_at_most(len(parts), "parts", what=what)
+        for part in parts:
             if isinstance(part, Mapping):
                 self._add_part(given_keys(part), kind, f"a part of {what}")
             else:

@@ -15,9 +15,9 @@ from isotron.data.context import DataContext
 from isotron.data.counts import Counts
 from isotron.data.grouping import in_batches
 from isotron.data.records import notes
+from isotron.data.records.limits import MAX_RECORD_CHARACTERS, TOO_LARGE
 from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.notes import Note
-from isotron.data.records.readers.text import MAX_RECORD_CHARACTERS, TOO_LARGE
 from isotron.data.records.record import BadRecordError, BadRecords, ClassNumber, Record, as_numbers
 from isotron.data.records.unused import review_unused
 from isotron.data.records.verdicts import yes_as_one
@@ -30,6 +30,8 @@ _OBJECTIVE_FIELDS = "numbers"
 """Their key among a record's kept fields. It is part of a run's identity, so it cannot change."""
 _SIDES = "sides"
 """The key of `Encoded.sides`. Only a record with a chat of several sequences has it."""
+
+_LaidOut = tuple[Record, Sequence[Sequence[Piece]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ class Encoder(ABC):
 
     def encode(self, records: Iterable[Record], bad: BadRecords) -> Iterator[Encoded]:
         laid_out = self._laid_out(records, bad)
-        for batch in in_batches(laid_out, size_of=lambda item: _characters(item[1]), max_total_size=TOKENIZED_AT_ONCE):
+        for batch in in_batches(laid_out, size_of=_held_size, max_total_size=TOKENIZED_AT_ONCE):
             texts = [piece for _, sequences, _ in batch for pieces in sequences for piece in pieces if piece.text]
             tokenized = self._pieces.tokenize(texts)
             for record, sequences, fields in batch:
@@ -151,9 +153,7 @@ class Encoder(ABC):
                 except BadRecordError as problem:
                     bad.add(record.origin, problem)
 
-    def _laid_out(
-        self, records: Iterable[Record], bad: BadRecords
-    ) -> Iterator[tuple[Record, Sequence[Sequence[Piece]], dict[str, Any]]]:
+    def _laid_out(self, records: Iterable[Record], bad: BadRecords) -> Iterator[_LaidOut]:
         ignored = self.context.reading.ignored_fields
         for whole in records:
             try:
@@ -163,7 +163,9 @@ class Encoder(ABC):
                     if _characters([each for each in sequences if not _is_branch(each)]) > 2 * MAX_RECORD_CHARACTERS:
                         raise BadRecordError(f"it {TOO_LARGE}")
                     fields = self.kept_fields(record)
-                    yield record, self._reviewed(record, sequences), fields
+                    reviewed = self._reviewed(record, sequences)
+                    # Many wait for the tokenizer at once, and their other fields may be far larger than their texts.
+                    yield Record(record.origin, {}, record.notes), reviewed, fields
             except BadRecordError as problem:
                 bad.add(whole.origin, problem)
 
@@ -293,6 +295,12 @@ def _needed_sequences(masks: Sequence[np.ndarray], sides: Sequence[int]) -> list
     supervised = [index for index, mask in enumerate(masks) if mask.any()]
     lasts = {side: index for index, side in enumerate(sides)}
     return sorted([*supervised, *(lasts[side] for side in set(sides) - {sides[index] for index in supervised})])
+
+
+def _held_size(item: _LaidOut) -> int:
+    record, sequences, fields = item
+    listed = sum(len(value) for value in fields.values() if isinstance(value, list))
+    return _characters(sequences) + len(record.notes) + listed
 
 
 def _characters(sequences: Sequence[Sequence[Piece]]) -> int:

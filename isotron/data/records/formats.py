@@ -18,7 +18,15 @@ from isotron.data.records.messages import (
     system_of,
     turns_of,
 )
-from isotron.data.records.record import BadRecordError, Record, as_list, as_text, given_keys, plain_name
+from isotron.data.records.record import (
+    BadRecordError,
+    Record,
+    as_list,
+    as_text,
+    given_keys,
+    plain_name,
+    require_at_most,
+)
 from isotron.data.text.chat.conversation import Conversation, Turn, unsupervised
 from isotron.data.text.piece import Piece
 from isotron.data.text.template import Template
@@ -78,8 +86,8 @@ class RecordFormats:
         if remembered and self.goes_by_fields:
             self._remembered = Template(remembered, "the model's prompt_template", self._is_trimmed)
             texts = list(dict.fromkeys([*texts, *self._remembered.field_names]))
-        others = ["query", "response", "text"] if self.goes_by_fields else []
-        self.field_names: Sequence[str] = [*texts, *others, "messages", "conversations"]
+        others = ["query", "question", "response", "text", "segments"] if self.goes_by_fields else []
+        self.field_names: Sequence[str] = [*texts, *others, *CONVERSATION_FIELDS]
         if unknown := sorted(self._trimmed_names() - {"auto", *map(plain_name, texts)}):
             raise IsotronError(f"{key}.truncation_field names {unknown[0]!r}, but the fields are {', '.join(texts)}.")
 
@@ -222,6 +230,7 @@ def _segments(record: Record) -> list[Piece]:
     segments = as_list(record.get("segments"), "the field 'segments'")
     if not isinstance(segments, list) or not all(isinstance(each, Mapping) for each in segments):
         raise BadRecordError("the field 'segments' should be a list of objects, each with a text and a label.")
+    require_at_most(len(segments), "segments")
     pieces = []
     for number, segment in enumerate(map(given_keys, segments), start=1):
         what = f"segment {number}"

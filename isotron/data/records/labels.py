@@ -8,9 +8,18 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from isotron.data.records.limits import MAX_LABEL_CHARACTERS
 from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.notes import Note
-from isotron.data.records.record import BadRecordError, ClassNumber, Record, as_list, as_numbers, as_text
+from isotron.data.records.record import (
+    BadRecordError,
+    ClassNumber,
+    Record,
+    as_list,
+    as_numbers,
+    as_text,
+    require_at_most,
+)
 from isotron.errors import did_you_mean, first_few
 
 Label = str | None | list[str | None]
@@ -23,8 +32,10 @@ USUAL_MARKS = frozenset(
 
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _DECORATED_NUMBER = re.compile(r"\+[0-9]+|[-+]?[0-9]+\.[0-9]*([eE][-+]?[0-9]+)?")
-_UNQUOTED_LIST = re.compile(r"\[[^\[\]]*,[^\[\]]*\]")
+_UNQUOTED_LIST = re.compile(r"\[[^\[\],]*+,[^\[\]]*+\]")
 _SHORTEST_ABBREVIATION = 3
+_MOST_ABBREVIATED_LABELS = 100
+_MOST_SUGGESTIONS = 20
 
 NO_LABEL_GIVEN = Note("with a gap in place of a label", advice="What has no label is neither trained on nor scored.")
 OTHER_SPELLING = Note(
@@ -53,7 +64,9 @@ def _as_name(value: Any, what: str) -> str | None:
     if value is None or value != value:  # NaN.
         return None
     if not isinstance(value, ClassNumber):
-        return as_text(value, what).strip() or None
+        text = as_text(value, what).strip()
+        require_at_most(len(text), "characters in a label", MAX_LABEL_CHARACTERS, what)
+        return text or None
     if value < 0:  # The datasets library's own mark for a missing label.
         return None
     name = ClassName(as_text(value, what))
@@ -111,7 +124,9 @@ class LabelIndex:
         self._numbered = {}
         if not any(map(is_whole_number, spellings)):
             self._numbered = {str(number): self._outputs[name] for number, name in enumerate(configured or labels)}
-        self._by_class_number: dict[tuple[str, ...], list[int | None]] = {}
+        self._class_names: tuple[str, ...] = ()
+        self._by_class_number: list[int | None] = []
+        self._suggestions: dict[str, str] = {}
         self._note = None
         if configured is None and not are_placeholders(labels):
             order = first_few([f"{number} is {name}" for number, name in enumerate(labels)])
@@ -141,7 +156,7 @@ class LabelIndex:
             return output
         if is_marked_off(record):  # Its label is never used.
             return 0
-        advice = did_you_mean(name, self._labels) or " For other labels, set model.labels or model.new_head=true."
+        advice = self._suggestion(name) or " For other labels, set model.labels or model.new_head=true."
         if isinstance(name, ClassName):
             advice = (
                 f" The data set has {first_few(name.number.names, 10)}. If they are the same classes, give the model's "
@@ -152,14 +167,20 @@ class LabelIndex:
             + advice
         )
 
+    def _suggestion(self, name: str) -> str:
+        """Search the labels for the first few unknown names only, since every row may have another."""
+        if name not in self._suggestions and len(self._suggestions) < _MOST_SUGGESTIONS:
+            self._suggestions[name] = did_you_mean(name, self._labels)
+        return self._suggestions.get(name, "")
+
     def _named(self, name: str) -> int | None:
         return self._outputs[name] if name in self._outputs else self._by_folded.get(folded(name))
 
     def _class_outputs(self, names: tuple[str, ...]) -> list[int | None]:
         """Return the output of each class of a `ClassLabel` whose names are not all the head's."""
-        if names not in self._by_class_number:
-            self._by_class_number[names] = self._matched(names)
-        return self._by_class_number[names]
+        if names is not self._class_names:  # A file's rows share one tuple, which would be slow to hash for each.
+            self._class_names, self._by_class_number = names, self._matched(names)
+        return self._by_class_number
 
     def _matched(self, names: tuple[str, ...]) -> list[int | None]:
         by_name = list(map(self._named, names))
@@ -170,8 +191,10 @@ class LabelIndex:
         agrees = all(own in (None, output) for own, output in zip(by_name, in_order, strict=True))
         if are_placeholders(self._labels) or (len(self._configured or ()) == len(names) and agrees):
             return in_order
+        if not len(names) == len(self._labels) <= _MOST_ABBREVIATED_LABELS:
+            return by_name
         spelt_out = [self._abbreviated(name) if own is None else own for name, own in zip(names, by_name, strict=True)]
-        return spelt_out if len(set(spelt_out) - {None}) == len(names) == len(self._labels) else by_name
+        return spelt_out if len(set(spelt_out) - {None}) == len(names) else by_name
 
     def _abbreviated(self, name: str) -> int | None:
         """Find the one output whose name starts with `name` or is the start of it, as with neg and NEGATIVE."""

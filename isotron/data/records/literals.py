@@ -8,12 +8,13 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_MAX_NESTING = 100
+from isotron.data.records.limits import MAX_NESTING, MAX_VALUES, TOO_DEEP, too_many
+
 _TOKEN = re.compile(
     r"""\s*+(?:
         (?P<dtype>(?:dtype|shape)=(?:'[^']*'|\([^)]*\)|[\w.]+))
         | u?(?P<string>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")
-        | (?P<number>[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?+)(?![\w.+-])
+        | (?P<number>[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]+)?+)(?![\w.+-])
         | (?P<call>(?:np\.\w+|numpy\.\w+|array|list|set)\()
         | (?P<constant>(?i:(?:np\.)?(?:true|false|nan)_?|none|null|<NA>))(?!\w)
         | (?P<symbol>\.\.\.|\S)
@@ -27,12 +28,16 @@ class ShortenedError(ValueError):
     """NumPy has printed `...` in place of the middle of a long array."""
 
 
+class LimitError(ValueError):
+    """The value is too deep or too large. The message says so, without a subject."""
+
+
 def parse_literal(text: str, number: Callable[[str], Any]) -> Any:
     """Return the value that `text` spells, or raise ValueError. Tuples, sets and arrays become lists, and NaN None.
 
     `number` makes a number's value from its text.
     """
-    tokens = (match for match in _TOKEN.finditer(text.strip()) if not match["dtype"])
+    tokens = _tokens(text)
     try:
         value = _value(next(tokens), tokens, number, 0)
     except StopIteration as error:
@@ -40,6 +45,16 @@ def parse_literal(text: str, number: Callable[[str], Any]) -> Any:
     if next(tokens, None):
         raise ValueError("there is more after the closing bracket")
     return value
+
+
+def _tokens(text: str) -> Iterator[re.Match[str]]:
+    values = 0
+    for match in _TOKEN.finditer(text.strip()):
+        values += match["symbol"] not in (",", ":", "]", ")", "}")
+        if values > MAX_VALUES:
+            raise LimitError(too_many("values", MAX_VALUES))
+        if not match["dtype"]:
+            yield match
 
 
 def _value(token: re.Match[str], rest: Iterator[re.Match[str]], number: Callable[[str], Any], depth: int) -> Any:
@@ -53,8 +68,10 @@ def _value(token: re.Match[str], rest: Iterator[re.Match[str]], number: Callable
     if name := token["constant"]:
         return {"true": True, "false": False}.get(name.lower().removeprefix("np.").rstrip("_"))
     closer = ")" if token["call"] else _CLOSERS.get(token["symbol"])
-    if closer is None or depth >= _MAX_NESTING:
+    if closer is None:
         raise ValueError(f"{token[0].strip()!r} is unexpected")
+    if depth >= MAX_NESTING:
+        raise LimitError(TOO_DEEP)
 
     items: list[Any] = []
     colons = []

@@ -7,9 +7,18 @@ from typing import Any
 
 from isotron.configs.data import template_kwargs_problem
 from isotron.data.records.content import Content
-from isotron.data.records.literals import parse_literal
+from isotron.data.records.literals import LimitError, parse_literal
 from isotron.data.records.readers.json_records import decode_json
-from isotron.data.records.record import BadRecordError, Cell, Number, Record, as_json, as_text
+from isotron.data.records.record import (
+    BadRecordError,
+    Cell,
+    Record,
+    as_json,
+    as_text,
+    require_at_most,
+    shared_number,
+    within_limits,
+)
 from isotron.data.records.tools import read_tools
 from isotron.data.records.turns import read_turns
 from isotron.data.text.chat.conversation import SYSTEM_ROLES, Conversation, Turn
@@ -20,7 +29,7 @@ TOOL_FIELDS = ("tools", "functions")
 _TEMPLATE_SWITCHES = ("enable_thinking", "reasoning_effort")
 _OLD_PICTURE = re.compile(r"<img>[^<>\s]+\.(jpe?g|png|webp)</img>", re.IGNORECASE)
 """As ms-swift's earlier files have it."""
-_TURNS = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|content|from|value|human)\1""")
+_TURNS = re.compile(r"""\s*+\[?\s*+\{\s*+(["'])(role|content|from|value|human)\1""")
 
 
 def conversation_field(record: Record) -> str | None:
@@ -93,6 +102,7 @@ def history_of(record: Record) -> list[Turn]:
         return read_turns(history, "history", record.notes)
     if not isinstance(history, list) or not all(isinstance(each, list | tuple) and len(each) == 2 for each in history):
         raise BadRecordError("the field 'history' should be a list of pairs, each a question and its answer.")
+    require_at_most(2 * len(history), "turns", what="the field 'history'")
     return [
         Turn(role, as_text(text, "a text in the field 'history'"), supervised=role == "assistant")
         for pair in history
@@ -117,9 +127,12 @@ def _template_kwargs(record: Record) -> dict[str, Any]:
 def _from_cell(text: str, what: str) -> Any:
     """Read JSON, or a list as Python and NumPy print it, which is how pandas and datasets write it into a table."""
     try:
-        return decode_json(text)
+        value = decode_json(text)
     except BadRecordError:
         try:
-            return parse_literal(text, Number)
+            value = parse_literal(text, shared_number)
+        except LimitError as error:
+            raise BadRecordError(f"{what} {error}") from error
         except ValueError as error:
             raise BadRecordError(f"{what} is neither JSON nor a Python list.") from error
+    return within_limits(value, what)

@@ -38,6 +38,7 @@ EMPTY_ANSWER = Note("with an empty answer", is_warning=False)
 QUOTES_KEPT = Note(
     "with a cell in quotes, which are kept as text", advice="If they are CSV's quotes, put the header in quotes too."
 )
+MORE_UNUSED = Note("with more unused fields than are listed", is_warning=False)
 LIKE_THE_HEADER = Note("with the header's words for cells", advice="Such a row is used like any other.")
 
 

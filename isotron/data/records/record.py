@@ -12,7 +12,8 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from isotron.data.records.literals import ShortenedError, parse_literal
+from isotron.data.records.limits import MAX_ITEMS, size_problem, too_many
+from isotron.data.records.literals import LimitError, ShortenedError, parse_literal
 from isotron.data.records.notes import Note
 from isotron.errors import IsotronError, did_you_mean, first_few, printable
 
@@ -20,6 +21,8 @@ PROBLEMS_SHOWN = 5
 _TRUTH = {"true": "1", "false": "0"}
 _LIST_START = re.compile(r"""\s*(\[|\(\s*['")]|\([^,()]*,|\{\s*[^\s}]|array\(|set\()""")
 _TEXTS_START = re.compile(r"""\s*((array\()?\[\s*(['"{\]]|np\.str_)|\(\s*['"].*['"]\s*,)""")
+_THREE_BRACKETS = re.compile(r"(\s*+[\[{]){3}")
+"""No list of texts or of passages starts so."""
 _LIST_OF_STRINGS = re.compile(r"""\s*\[\s*['"].*['"]\s*\]\s*""", re.DOTALL)
 
 
@@ -36,8 +39,26 @@ def errors_at(origin: str) -> Iterator[None]:
         raise IsotronError(f"{origin}: {problem}") from problem
 
 
+def require_at_most(count: int, things: str, limit: int = MAX_ITEMS, what: str = "it") -> None:
+    if count > limit:
+        raise BadRecordError(f"{what} {too_many(things, limit)}")
+
+
+def within_limits(value: Any, what: str = "it") -> Any:
+    """Return a parsed value, unless it is too deep or too large to go through safely."""
+    if problem := size_problem(value):
+        raise BadRecordError(f"{what} {problem}")
+    return value
+
+
 class Number(str):
     """A number as it was written, so that 1.50 is trained on as 1.50."""
+
+    __slots__ = ()
+
+
+shared_number = lru_cache(maxsize=2**15)(Number)
+"""Makes one object for a number that occurs many times, so that a long list takes little more than its pointers."""
 
 
 class RepeatedKeys(dict[str, Any]):
@@ -46,6 +67,8 @@ class RepeatedKeys(dict[str, Any]):
 
 class Cell(str):
     """Text from a table, which has no other way to hold a list."""
+
+    __slots__ = ()
 
 
 class ClassNumber(int):
@@ -131,9 +154,14 @@ def as_list(value: Any, what: str) -> Any:
         return list(value) if isinstance(value, tuple) else value
     if value.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
-            return json.loads(value, parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
+            items = json.loads(value, parse_int=shared_number, parse_float=shared_number, parse_constant=lambda _: None)
+            return within_limits(items, what)
     try:
-        items = parse_literal(value, Number)
+        items = parse_literal(value, shared_number)
+    except LimitError as error:
+        if value.rstrip().endswith(("]", ")", "}")):
+            raise BadRecordError(f"{what} {error}") from error
+        return value
     except ShortenedError as error:
         raise BadRecordError(
             f"{what} is a list that NumPy shortened with '...', so the file lacks some of its items. "
@@ -148,9 +176,11 @@ def as_list(value: Any, what: str) -> Any:
 
 def as_texts(value: Any, what: str) -> list[Any]:
     """Return the items of a field that holds one text or a list of them. A cell such as `[1]` is one text."""
-    if isinstance(value, Cell) and _TEXTS_START.match(value):
+    if isinstance(value, Cell) and _TEXTS_START.match(value) and not _THREE_BRACKETS.match(value):
         value = as_list(value, what)
-    return list(value) if isinstance(value, list | tuple) else [value]
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    require_at_most(len(items), "items", what=what)
+    return items
 
 
 def as_numbers(value: Any, what: str) -> float | list[float]:

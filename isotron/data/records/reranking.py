@@ -1,11 +1,11 @@
 """Turns a query with several documents into a labelled pair for each document, which is what a reranker reads."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from isotron.configs.bert_tasks import TextData
 from isotron.data.records.record import BadRecordError, Record, as_list, as_texts
-from isotron.data.records.retrieval import SearchReader, negative_fields
+from isotron.data.records.retrieval import SearchReader, negative_fields, require_few_copies
 
 _QUERIES = ("query", "anchor", "question")
 _DOCUMENT_LISTS = ("documents", "docs", "passages")
@@ -51,9 +51,10 @@ def _listed(record: Record, documents: str, labels: str) -> list[tuple[Any, Any]
     return list(zip(texts, values, strict=True))
 
 
-def _records(record: Record, query: Any, pairs: Iterable[tuple[Any, Any]], label_key: str) -> list[JudgedPair]:
+def _records(record: Record, query: Any, pairs: Sequence[tuple[Any, Any]], label_key: str) -> list[JudgedPair]:
     """Make the records. Each keeps the fields that were not read, such as a mark that switches the loss off."""
     rest = record.without([*record.used, "text", "text_pair", label_key]).fields
+    require_few_copies(len(pairs), len(rest))
     return [
         JudgedPair(record.origin, {**rest, "text": query, "text_pair": text, label_key: label}, set(record.notes))
         for text, label in pairs

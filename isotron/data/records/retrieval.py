@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from isotron.data.records.labels import USUAL_MARKS, folded
+from isotron.data.records.limits import MAX_COPIES, MAX_LABEL_CHARACTERS
 from isotron.data.records.literals import parse_literal
 from isotron.data.records.notes import Note
 from isotron.data.records.record import (
@@ -19,6 +20,7 @@ from isotron.data.records.record import (
     as_text,
     as_texts,
     plain_name,
+    require_at_most,
 )
 from isotron.data.records.texts import PARTNER_FIELDS
 from isotron.data.records.verdicts import as_score
@@ -73,6 +75,7 @@ class SearchReader:
         documents = _passages(record, document_name)
         negatives = negative_fields(record)
         search.wrong = [text for name in negatives if _is_given(record, name) for text, _ in _passages(record, name)]
+        require_at_most(len(documents) + len(search.wrong), "documents")
 
         label_name, labels = self._labels(record, [passage for _, passage in documents], bool(negatives))
         search.has_labels = labels is not None
@@ -109,7 +112,7 @@ class SearchReader:
 
     def _is_right(self, label: Any, name: str, record: Record) -> bool | None:
         """Return None for a mark that means "no label"."""
-        if folded(str(label)) in _NO_LABEL or (isinstance(label, ClassNumber) and label < 0):
+        if folded(str(label)[:MAX_LABEL_CHARACTERS]) in _NO_LABEL or (isinstance(label, ClassNumber) and label < 0):
             return None
         if isinstance(label, ClassNumber) and self.min_positive_score is None and label < len(label.names):
             label = label.names[label]
@@ -134,6 +137,15 @@ class SearchReader:
         return score >= _USUAL_THRESHOLD
 
 
+def require_few_copies(num_samples: int, num_shared: int) -> None:
+    """Refuse a record whose samples would repeat too much. Each has its own copy of the shared negatives and fields."""
+    if (num_samples - 1) * num_shared > MAX_COPIES:
+        raise BadRecordError(
+            f"it makes {num_samples:,} samples that each repeat {num_shared:,} negatives and fields, "
+            f"but {MAX_COPIES:,} repeats in all are the limit. Give it fewer documents."
+        )
+
+
 def negative_fields(record: Record) -> list[str]:
     """Return the names of the record's fields that hold wrong documents."""
     return [name for name in record.fields if _NEGATIVES.fullmatch(plain_name(name))]
@@ -152,6 +164,7 @@ def _items(value: Any, name: str) -> list[Any]:
             columns = parse_literal(value, Number)
     if not isinstance(columns, Mapping) or not any(isinstance(columns.get(key), list) for key in _PASSAGE_TEXTS):
         return as_texts(value, f"the field {name!r}")
+    require_at_most(max(len(each) for each in columns.values() if isinstance(each, list)), "documents")
     try:
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     except (TypeError, ValueError) as error:

@@ -14,9 +14,10 @@ from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import Split
 from isotron.data.context import DataContext
 from isotron.data.records.encoding import Encoded
+from isotron.data.records.limits import MAX_ITEMS, too_many
 from isotron.data.records.notes import Note
 from isotron.data.records.record import BadRecords, Record
-from isotron.data.records.retrieval import FIELD_NAMES, SearchReader
+from isotron.data.records.retrieval import FIELD_NAMES, SearchReader, require_few_copies
 from isotron.data.records.right_documents import text_key
 from isotron.data.records.texts import TextEncoder, is_supervised, text_piece
 from isotron.data.samples import NO_LABEL, Sample
@@ -72,7 +73,9 @@ class RetrievalEncoder(TextEncoder):
         search = self._reader.read(record)
         query = search.query
         verdict: Literal["right"] | None = "right" if search.has_labels else None
-        samples = [_Texts(query, [each, *search.wrong], verdict) for each in dict.fromkeys(search.right)]
+        right = dict.fromkeys(search.right)
+        require_few_copies(len(right), len(search.wrong) + len(record.fields))
+        samples = [_Texts(query, [each, *search.wrong], verdict) for each in right]
         if not samples and (search.wrong or not search.unlabelled):
             samples.append(_Texts(query, search.wrong, "wrong"))
         if search.unlabelled:
@@ -173,6 +176,9 @@ class RetrievalEncoder(TextEncoder):
                 elif not is_wrong:
                     share = wrong_rows.get(query, [])[served[query] :: right_rows[query]]
                     served[query] += 1
+                    if len(share) > MAX_ITEMS:
+                        problem = too_many("rows with a wrong document for each with a right one", MAX_ITEMS)
+                        raise IsotronError(f"{row.origin}: its query {problem}")
                     yield self._with_negatives(row, list(map(read, share))) if share else row
                 elif not right_rows[query]:
                     masks = [np.zeros_like(mask) for mask in row.supervised]

@@ -22,14 +22,18 @@ from isotron.data.records.labels import (
     is_whole_number,
     normalized,
 )
+from isotron.data.records.limits import MAX_LABELS, too_many
 from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records
 from isotron.data.records.record import BadRecordError, BadRecords, Record, plain_name
+from isotron.errors import IsotronError
 
 LabelReader = Callable[[Record], Iterable[tuple[str, Label]]]
 """Gives the label of each of a record's samples, after the name of the field that holds it."""
 
 _NUMBER_WITH_COMMA = re.compile(r"-?[0-9]+(, ?[0-9]+)+")
+_FRACTION = re.compile(r"-?[0-9]*+\.0*+[1-9][0-9]*+([eE]-[0-9]++)?")
+_MOST_FRACTIONS = 256
 _FEW_CLASSES = 10
 _LEAST_ROWS_OF_A_CLASS = 20
 _LEAST_SHARE_OF_A_CLASS = 0.1
@@ -38,7 +42,7 @@ _LEAST_SHARE_OF_A_CLASS = 0.1
 @dataclass(frozen=True)
 class SeenLabels:
     counts: Mapping[str, int]
-    """How often each spelling occurs, as a label or as an item of one."""
+    """How often each spelling occurs, as a label or as an item of one. Of a long vector's fractions, two count."""
     lengths: Sequence[int]
     """The lengths of the labels that are lists."""
     declared: Sequence[str]
@@ -48,8 +52,11 @@ class SeenLabels:
 
     @classmethod
     def merged(cls, parts: Sequence["SeenLabels"]) -> "SeenLabels":
+        counts: Counter[str] = Counter()
+        for part in parts:
+            counts.update(part.counts)
         return cls(
-            dict(sum((Counter(part.counts) for part in parts), Counter())),
+            dict(counts),
             sorted({length for part in parts for length in part.lengths}),
             list(dict.fromkeys(name for part in parts for name in part.declared)),
             sorted({name for part in parts for name in part.fields}),
@@ -191,7 +198,9 @@ def _of_records(records: Iterable[Record], read: LabelReader, bad: BadRecords) -
             continue
         for field, label in labels:
             names = [name for name in (label if isinstance(label, list) else [label]) if name is not None]
-            counts.update(map(str, names))
+            counts.update(map(str, _without_inner_fractions(names)))
+            if len(counts) > MAX_LABELS and not all(map(_is_number_or_mark, names)):
+                raise IsotronError(f"{record.origin}: up to here, the file {too_many('different labels', MAX_LABELS)}")
             fields.add(plain_name(field))
             if names and isinstance(names[0], ClassName):
                 declared = names[0].number.names
@@ -200,3 +209,15 @@ def _of_records(records: Iterable[Record], read: LabelReader, bad: BadRecords) -
     if not counts:  # Otherwise the full reading reports them, together with all else that is wrong.
         bad.raise_any()
     return SeenLabels(dict(counts), sorted(lengths), list(dict.fromkeys(declared)), sorted(fields))
+
+
+def _without_inner_fractions(names: list[str]) -> list[str]:
+    """Keep only the lowest and the highest of a long vector's fractions. They are no classes, and they never repeat."""
+    fractions = set(filter(_FRACTION.fullmatch, names)) if len(names) > _MOST_FRACTIONS else set()
+    if len(fractions) <= _MOST_FRACTIONS:
+        return names
+    return [min(fractions, key=float), max(fractions, key=float), *(name for name in names if name not in fractions)]
+
+
+def _is_number_or_mark(name: str) -> bool:
+    return bool(as_floats([name])) or folded(name) in USUAL_MARKS

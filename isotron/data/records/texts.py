@@ -47,6 +47,7 @@ class TextEncoder(Encoder):
         max_length = context.length_limit(files.max_seq_length or own_limit, key)
         keys = [data.text_key, data.text_pair_key, self.label_key, files.truncation_method]
         super().__init__(context, max_length, files, [], *keys, astuple(self.head), *settings)
+        self.field_names = [*self.field_names, *filter(None, [data.text_key, data.text_pair_key, self.label_key])]
         self.frames = {count: Frame(context.tokenizer, count) for count in (1, 2)}
         if max_length < self.frames[2].num_tokens + 2:
             raise IsotronError(f"{key} is {max_length}, which leaves no room beside the special tokens.")

@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-from isotron.data.records.literals import parse_literal
+from isotron.data.records.limits import TOO_DEEP
+from isotron.data.records.literals import LimitError, parse_literal
 from isotron.data.records.loss_marks import take_switch
-from isotron.data.records.record import BadRecordError, Number, as_json, as_text
+from isotron.data.records.record import BadRecordError, Number, as_json, as_text, require_at_most, within_limits
 
 
 def read_tools(value: Any, what: str) -> list[dict[str, Any]]:
     try:
-        return [_tool(each, what) for each in _objects(_from_python(value), what)]
+        return [_tool(each, what) for each in _objects(_from_python(value, what), what)]
     except BadRecordError as error:
         raise BadRecordError(f"{error} To train without it, name it in model.data.ignored_fields.") from error
 
@@ -21,14 +21,18 @@ def read_calls(value: Any, what: str) -> list[dict[str, Any]]:
     return [_call(each, what) for each in _objects(value, what)]
 
 
-def _from_python(value: Any) -> Any:
+def _from_python(value: Any, what: str) -> Any:
     """Parse text that is no JSON but a list as Python prints it, which is how pandas writes tools into a table."""
     if isinstance(value, str):
         try:
             json.loads(value)
         except (ValueError, RecursionError):
-            with suppress(ValueError):  # The error will be JSON's.
+            try:
                 return parse_literal(value, Number)
+            except LimitError as error:
+                raise BadRecordError(f"{what} {error}") from error
+            except ValueError:  # The error will be JSON's.
+                pass
     return value
 
 
@@ -76,6 +80,7 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
     if isinstance(value, str):
         value = _decoded(value, what) if value.strip() else None
     items = [] if value is None else value if isinstance(value, list) else [value]
+    require_at_most(len(items), "tools or calls", what=what)
     items = [_decoded(each, what) if isinstance(each, str) else each for each in items]
     if not all(isinstance(each, dict) for each in items):
         raise BadRecordError(f"{what} should be a list of JSON objects.")
@@ -84,8 +89,10 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
 
 def _decoded(text: str, what: str) -> Any:
     try:
-        return as_json(json.loads(text), what)
-    except (ValueError, RecursionError) as error:
+        return as_json(within_limits(json.loads(text), f"the JSON in {what}"), what)
+    except RecursionError as error:
+        raise BadRecordError(f"the JSON in {what} {TOO_DEEP}") from error
+    except ValueError as error:
         raise BadRecordError(f"cannot read {what} as JSON: {error}.") from error
 
 

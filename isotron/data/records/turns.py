@@ -7,7 +7,7 @@ from typing import Any
 from isotron.data.records import notes
 from isotron.data.records.content import Content, as_reply
 from isotron.data.records.loss_marks import take_details, take_switch
-from isotron.data.records.record import BadRecordError, as_json, as_text, given_keys, plain_name
+from isotron.data.records.record import BadRecordError, as_json, as_text, given_keys, plain_name, require_at_most
 from isotron.data.records.tools import read_calls
 from isotron.data.text.chat.conversation import Turn
 
@@ -30,10 +30,12 @@ def read_turns(value: Any, name: str, found: set[notes.Note], masked: str | None
     """`masked` is NeMo's way to name the user. Every other speaker is then an assistant."""
     if not isinstance(value, list | tuple) or not value or not all(isinstance(each, Mapping) for each in value):
         raise BadRecordError(f"the field {name!r} should be a list of turns, each with a role and a content.")
+    require_at_most(len(value), "turns", what=f"the field {name!r}")
     turns: list[Turn] = []
     for number, given in enumerate(value, start=1):
         for keys in _speakers_of(given_keys(given)):
             _append(turns, keys, f"turn {number}", found, masked)
+        require_at_most(len(turns), "turns", what=f"the field {name!r}")  # Each of a tool's results is one too.
     if masked and not any(turn.role == "user" for turn in turns):
         raise BadRecordError(f"the field 'mask' is {masked!r}, but nobody of that name speaks.")
     return turns
@@ -156,4 +158,5 @@ def _joined(before: Turn, call: Turn, switch: bool | None, what: str) -> Turn:
         raise BadRecordError(f"{what} goes on from the turn before it, but only one of them is to be trained on.")
     if call.texts:
         raise BadRecordError(f"{what} goes on from the turn before it, so it cannot start with reasoning.")
+    require_at_most(len(before.tool_calls) + len(call.tool_calls), "calls", what=what)
     return replace(before, tool_calls=[*before.tool_calls, *call.tool_calls])

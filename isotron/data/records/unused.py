@@ -23,6 +23,7 @@ _OTHERS = {
     *("chosen", "rejected", "rejected_response", "rejected_messages", "rejected_tools", "label", "kto_tag", "margin"),
     *("weight", "chat_template_kwargs", "documents"),
 }
+_MOST_FIELDS_LISTED = 100
 _REMEDY = "To train without it, name it in model.data.ignored_fields."
 
 _Severity = Literal["error", "warning", "listed"]
@@ -30,13 +31,15 @@ _Severity = Literal["error", "warning", "listed"]
 
 def review_unused(record: Record, sample_text: str, are_fields_chosen: bool) -> None:
     """`are_fields_chosen` says that the user's own template names the fields, and so may leave some out on purpose."""
-    for key in record.fields:
-        if key in record.used or not record.has(key):
-            continue
+    unused = (key for key in record.fields if key not in record.used and record.has(key))
+    for number, key in enumerate(unused):
         severity = _severity(record, key, sample_text, are_fields_chosen)
         if severity == "error":
             raise BadRecordError(f"{_why(record, key)} {_REMEDY}")
-        record.notes.add(notes.unused(key[:60], is_warning=severity == "warning"))
+        if severity == "warning" or number < _MOST_FIELDS_LISTED:
+            record.notes.add(notes.unused(key[:60], is_warning=severity == "warning"))
+        else:
+            record.notes.add(notes.MORE_UNUSED)
 
 
 def _severity(record: Record, key: str, sample_text: str, are_fields_chosen: bool) -> _Severity:
@@ -79,9 +82,19 @@ def _is_repeated(record: Record, key: str, sample_text: str) -> bool:
     """Many public files have the question twice, or a whole chat beside its parts."""
     value = record.fields[key]
     texts = list(_texts(value))
-    if texts and all(text.strip() in sample_text for text in texts):
+    if texts and _are_all_in(texts, sample_text):
         return True
     return isinstance(value, list) and any(value == record.fields[used] for used in record.used)
+
+
+def _are_all_in(texts: list[str], sample_text: str) -> bool:
+    """Search on from each text to the next, so that the turns of a long chat take one pass."""
+    start = 0
+    for text in dict.fromkeys(map(str.strip, texts)):
+        if (found := sample_text.find(text, start)) < 0 and (found := sample_text.find(text)) < 0:
+            return False
+        start = found
+    return True
 
 
 def _texts(value: Any) -> Iterator[str]:

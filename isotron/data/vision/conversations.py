@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from isotron.data.records.record import BadRecordError, Record, as_texts
+from isotron.data.records.record import BadRecordError, Record, as_texts, require_at_most
 from isotron.data.text.chat.conversation import PLACEHOLDER, Conversation
 
 
@@ -15,6 +15,7 @@ def with_pictures(conversation: Conversation, record: Record) -> tuple[Conversat
     if any(PLACEHOLDER in (turn.content or "") for turn in turns if turn.role not in ("user", "tool")):
         raise BadRecordError(f"only the user's turns may have {PLACEHOLDER}, and the tools'.")
     places = sum((turn.content or "").count(PLACEHOLDER) for turn in turns)
+    require_at_most(places, "pictures")
     if listed and not places:  # As in TRL and ms-swift, they then open the first question.
         first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
         turns[first] = replace(turns[first], content=f"{PLACEHOLDER}\n" * len(listed) + (turns[first].content or ""))

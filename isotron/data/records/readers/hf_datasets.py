@@ -7,7 +7,7 @@ from typing import Any
 
 from isotron.data.records.readers.hub import HubName, hub_error
 from isotron.data.records.readers.parquet import arrow_rows, class_names
-from isotron.data.records.record import Cell
+from isotron.data.records.record import BadRecordError, Cell, errors_at, within_limits
 from isotron.errors import IsotronError, printable
 from isotron.progress import progress_of
 
@@ -62,16 +62,25 @@ def dataset_rows(name: str, dataset: Any) -> Iterator[dict[str, Any]]:
     is_table = dataset.info.builder_name == "csv"
     in_json = [column for column, feature in features.items() if "Json(" in repr(feature)]
     rows_at_once = _BYTES_AT_ONCE * len(dataset) // max(dataset.data.nbytes, 1)
-    done = 0
+    tables = dataset.with_format("arrow").iter(min(max(rows_at_once, 1), 1024))
+    rows = arrow_rows(name, (batch for table in tables for batch in table.to_batches()), classes)
     with progress_of(f"Reading {name}", len(dataset)) as report:
-        for table in dataset.with_format("arrow").iter(min(max(rows_at_once, 1), 1024)):
-            for batch in table.to_batches():
-                for row in arrow_rows(batch, classes):
-                    if is_table:  # The library leaves the lists in a table's cells as text.
-                        row |= {column: Cell(value) for column, value in row.items() if isinstance(value, str)}
-                    yield row | {column: features.decode_column([row[column]], column)[0] for column in in_json}
-            done += len(table)
-            report(done)
+        for done, row in enumerate(rows):
+            if is_table:  # The library leaves the lists in a table's cells as text.
+                row |= {column: Cell(value) for column, value in row.items() if isinstance(value, str)}
+            with errors_at(f"{name}:{done + 1}"):
+                row |= {column: _decoded(features, column, row[column]) for column in in_json}
+            yield row
+            if done % 1024 == 0:
+                report(done)
+
+
+def _decoded(features: Any, column: str, value: Any) -> Any:
+    what = f"the field {column!r}"
+    try:
+        return within_limits(features.decode_column([value], column)[0], what)
+    except (ValueError, RecursionError) as error:
+        raise BadRecordError(f"cannot read {what} as JSON: {error}.") from error
 
 
 def _library(name: str, key: str) -> Any:

@@ -6,13 +6,20 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any, TextIO
 
-from isotron.data.records.readers.text import MAX_RECORD_CHARACTERS, NOT_UNICODE, TOO_LARGE, is_undecoded, lines_of
-from isotron.data.records.record import BadRecordError, BadRecords, Number, Record, RepeatedKeys
+from isotron.data.records.limits import (
+    MAX_FIELDS,
+    MAX_NESTING,
+    MAX_RECORD_CHARACTERS,
+    MAX_VALUES,
+    TOO_DEEP,
+    TOO_LARGE,
+    size_problem,
+    too_many,
+)
+from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of
+from isotron.data.records.record import BadRecordError, BadRecords, Record, RepeatedKeys, shared_number
 from isotron.errors import IsotronError
 
-MAX_NESTING = 100
-
-_TOO_DEEP = f"it is nested more than {MAX_NESTING} deep, which is the limit."
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
@@ -26,7 +33,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(
-    parse_int=Number, parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_object
+    parse_int=shared_number, parse_float=shared_number, parse_constant=lambda _: None, object_pairs_hook=_object
 )
 
 
@@ -36,7 +43,7 @@ def decode_json(text: str) -> Any:
     except json.JSONDecodeError as error:
         raise BadRecordError(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}).") from error
     except RecursionError as error:
-        raise BadRecordError(_TOO_DEEP) from error
+        raise BadRecordError(f"it {TOO_DEEP}") from error
 
 
 def read_json_records(file: TextIO, path: str, bad: BadRecords) -> Iterator[Record]:
@@ -50,8 +57,10 @@ def read_json_records(file: TextIO, path: str, bad: BadRecords) -> Iterator[Reco
             bad.add(origin, "a record must be one JSON object, in braces.")
         elif isinstance(value, RepeatedKeys):
             bad.add(origin, "it has a field twice, with different values.")
-        elif text.count("[") + text.count("{") > MAX_NESTING and _is_too_deep(value):
-            bad.add(origin, _TOO_DEEP)
+        elif len(value) > MAX_FIELDS:
+            bad.add(origin, f"it {too_many('fields', MAX_FIELDS)}")
+        elif _may_be_too_large(text) and (problem := size_problem(value)):
+            bad.add(origin, f"it {problem}")
         else:
             yield Record(origin, value)
 
@@ -154,7 +163,7 @@ class _Window:
                     self._move_to(error.pos)
                     raise BadRecordError(f"not valid JSON ({error.msg.removesuffix(' at')}).") from error
             except RecursionError as error:
-                raise BadRecordError(_TOO_DEEP) from error
+                raise BadRecordError(f"it {TOO_DEEP}") from error
             else:
                 text = self._text[self._position : end]
                 self._move_to(end)
@@ -172,9 +181,5 @@ class _Window:
         return bool(more)
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
-        level = [child for child in children if isinstance(child, dict | list)]
-    return bool(level)
+def _may_be_too_large(text: str) -> bool:
+    return len(text) > MAX_VALUES or text.count("[") + text.count("{") > MAX_NESTING

@@ -1,34 +1,62 @@
 """Parquet, and the rows of Arrow tables."""
 
 import json
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
+from isotron.data.records.limits import (
+    EXPANDS_TOO_FAR,
+    MAX_FIELDS,
+    MAX_NESTING,
+    MAX_ROW_BYTES,
+    MAX_VALUES,
+    TOO_DEEP,
+    expands_too_far,
+    too_many,
+)
 from isotron.data.records.record import ClassNumber, Record
 from isotron.errors import IsotronError, printable
 from isotron.progress import reading
 
 _BYTES_AT_ONCE = 2**26
+_ROWS_AT_ONCE = 32
+"""Few, because a long text that all rows share is stored once, so the file does not tell how large they are."""
+_LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
     """Its rows count as lines."""
+    name = printable(path)
     try:
         with reading(path) as file:
             table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            # Rows may hold whole pictures.
-            rows_at_once = _BYTES_AT_ONCE * table.metadata.num_rows // path.stat().st_size
-            batches = table.iter_batches(min(max(rows_at_once, 1), 1024))
-            classes = class_names(_features(table.schema_arrow))
-            for number, row in enumerate(chain.from_iterable(arrow_rows(each, classes) for each in batches), start=1):
-                yield Record(f"{printable(path)}:{number}", row)
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise IsotronError(f"Cannot read {printable(path)} as Parquet: {error}") from error
+            size = _expanded_size(table.metadata, name, path.stat().st_size)
+            rows_at_once = _BYTES_AT_ONCE * table.metadata.num_rows // size  # Rows may hold whole pictures.
+            batches = table.iter_batches(min(max(rows_at_once, 1), _ROWS_AT_ONCE), use_threads=False)
+            rows = arrow_rows(name, batches, class_names(_features(table.schema_arrow)))
+            for number, row in enumerate(rows, start=1):
+                yield Record(f"{name}:{number}", row)
+    except (OSError, ValueError, RecursionError, pa.ArrowException) as error:
+        raise IsotronError(f"Cannot read {name} as Parquet: {error}") from error
+
+
+def _expanded_size(metadata: Any, name: str, stored: int) -> int:
+    """Estimate the bytes in the rows from the file's footer, and refuse the file if they are out of all proportion."""
+    if metadata.num_columns > MAX_FIELDS:
+        raise IsotronError(f"{name}:1: it {too_many('columns', MAX_FIELDS)}")
+    size = 0
+    first_row = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        columns = map(group.column, range(group.num_columns))
+        size += sum(max(column.total_uncompressed_size, column.num_values) for column in columns)
+        if expands_too_far(size, stored):
+            raise IsotronError(f"{name}:{first_row}: {EXPANDS_TOO_FAR} If that is meant, write it as JSONL.")
+        first_row += group.num_rows
+    return max(size, stored)
 
 
 def _features(schema: Any) -> Mapping[str, Any]:
@@ -47,8 +75,46 @@ def class_names(features: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
     return classes
 
 
-def arrow_rows(batch: Any, classes: Mapping[str, tuple[str, ...]]) -> list[dict[str, Any]]:
-    """Convert a batch to Python values. The numbers in the columns of `classes` carry their names with them."""
+def arrow_rows(name: str, batches: Iterable[Any], classes: Mapping[str, tuple[str, ...]]) -> Iterator[dict[str, Any]]:
+    """Convert rows to Python values. The numbers in the columns of `classes` carry their names with them."""
+    done = 0
+    for batch in batches:
+        if not _size_problem(batch):
+            yield from _python_rows(batch, classes)
+            done += len(batch)
+            continue
+        for index in range(len(batch)):  # Each row alone may be within the limits.
+            done += 1
+            if problem := _size_problem(row := batch.slice(index, 1)):
+                raise IsotronError(f"{name}:{done}: it {problem}")
+            yield from _python_rows(row, classes)
+
+
+def _size_problem(batch: Any) -> str | None:
+    """Say which of a record's limits the rows are past together, before they take any room as Python objects."""
+    if batch.num_columns > MAX_FIELDS:
+        return too_many("columns", MAX_FIELDS)
+    level = batch.columns
+    count = 0
+    for _ in range(MAX_NESTING):
+        count += sum(map(len, level))
+        if count > MAX_VALUES:
+            return too_many("values", MAX_VALUES)
+        if not (level := [child for array in level for child in _children(array)]):
+            return too_many("bytes", MAX_ROW_BYTES) if batch.nbytes > MAX_ROW_BYTES else None
+    return TOO_DEEP
+
+
+def _children(array: Any) -> list[Any]:
+    if isinstance(array, pa.MapArray):
+        start, stop = array.offsets[0].as_py(), array.offsets[-1].as_py()
+        return [array.values[start:stop]]
+    if isinstance(array, pa.ExtensionArray):
+        return _children(array.storage)
+    return [array.flatten()] if isinstance(array, _LISTS) else array.flatten() if pa.types.is_struct(array.type) else []
+
+
+def _python_rows(batch: Any, classes: Mapping[str, tuple[str, ...]]) -> list[dict[str, Any]]:
     # fp32 goes by way of text, or 0.1 would become 0.10000000149011612.
     columns = [each.cast("string").cast("double") if each.type == pa.float32() else each for each in batch.columns]
     rows = pa.RecordBatch.from_arrays(columns, batch.schema.names).to_pylist()

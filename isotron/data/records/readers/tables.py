@@ -2,20 +2,25 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, Literal, TextIO
 
 from isotron.data.records import notes
-from isotron.data.records.readers.text import MAX_RECORD_CHARACTERS, NOT_UNICODE, is_undecoded, lines_of
+from isotron.data.records.limits import MAX_FIELDS, MAX_RECORD_CHARACTERS, TOO_LARGE, too_many
+from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of
 from isotron.data.records.record import BadRecords, Cell, Record, plain_name
 from isotron.errors import IsotronError
 
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 _LONGEST_NAME = 200
+_EXCEL_DELIMITER = re.compile(r'"?sep=(.)', re.IGNORECASE)
+_QUOTING_ADVICE = 'A cell with a quote must be in quotes itself, with "" for each of its own.'
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 _Quoting = Literal["csv", "plain", "either"]
@@ -27,6 +32,17 @@ class _Header:
     delimiter: str
     names: list[str]
     is_quoted: bool = False
+    is_spaced: bool = False
+    """Whether a space follows each delimiter."""
+
+    @cached_property
+    def width(self) -> int:
+        """The number of columns up to the last one with a name. Spreadsheets write empty ones after it."""
+        return max((number for number, name in enumerate(self.names, start=1) if name), default=0)
+
+    @cached_property
+    def num_named(self) -> int:
+        return sum(map(bool, self.names))
 
 
 def read_delimited(file: TextIO, path: str, bad: BadRecords, field_names: Collection[str]) -> Iterator[Record]:
@@ -35,14 +51,15 @@ def read_delimited(file: TextIO, path: str, bad: BadRecords, field_names: Collec
         return (line for _, line in islice(lines_of(file, path), number, None))
 
     with _long_cells():
-        if (header := _find_header(list(islice(lines_after(0), _LINES_ABOVE_HEADER + 1)), field_names)) is None:
+        if (header := _find_header(islice(lines_after(0), _LINES_ABOVE_HEADER + 1), field_names)) is None:
             return
-        names = [name.strip() for name in header.names]
-        if twice := [name for name in names if name and names.count(name) > 1]:
-            raise IsotronError(f"{path}:{header.line}: two columns are called {twice[0]!r}.")
+        if len(header.names) > MAX_FIELDS:
+            raise IsotronError(f"{path}:{header.line}: the header {too_many('columns', MAX_FIELDS)}")
+        if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:
+            raise IsotronError(f"{path}:{header.line}: two columns are called {twice[0][:_LONGEST_NAME]!r}.")
         quoting = _tsv_quoting(header, lines_after(header.line))
         rows = _rows(lines_after(header.line), header, quoting != "csv", path, bad)
-        records = _records(rows, names, header.delimiter, path, bad)
+        records = _records(rows, header, path, bad)
         yield from map(_noting_quotes, records) if quoting == "either" else records
 
 
@@ -73,27 +90,39 @@ def _rows(
     lines: Iterable[str], header: _Header, is_plain: bool, path: str, bad: BadRecords
 ) -> Iterator[tuple[int, list[str]]]:
     """Each with the number of its first line."""
-    is_spaced = len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:])
+
+    def measured() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            size += len(line)
+            if size > MAX_RECORD_CHARACTERS:
+                raise IsotronError(f"{path}:{number} {TOO_LARGE} {_QUOTING_ADVICE}")
+            yield line
+
     quoting: Any = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
-    rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=is_spaced, strict=True, quoting=quoting)
+    rows = csv.reader(
+        measured(), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True, quoting=quoting
+    )
     while True:
         number = header.line + rows.line_num + 1
+        size = 0
         try:
             cells = next(rows)
         except StopIteration:
             return
         except csv.Error as error:
-            advice = 'A cell with a quote must be in quotes itself, with "" for each of its own.'
-            bad.add(f"{path}:{number}", f"{error}. {advice}")
+            bad.add(f"{path}:{number}", f"{error}. {_QUOTING_ADVICE}")
             continue
-        if "".join(cells).strip():
+        if len(cells) > MAX_FIELDS:
+            bad.add(f"{path}:{number}", f"it {too_many('cells', MAX_FIELDS)}")
+        elif "".join(cells).strip():
             yield number, cells
 
 
-def _records(
-    rows: Iterable[tuple[int, list[str]]], names: list[str], delimiter: str, path: str, bad: BadRecords
-) -> Iterator[Record]:
+def _records(rows: Iterable[tuple[int, list[str]]], header: _Header, path: str, bad: BadRecords) -> Iterator[Record]:
+    names = header.names
     plain_names = list(map(plain_name, names))
+    sorted_names = sorted(plain_names)
     held: Record | None = None  # Until the next row is known, since a skipped one is noted on its neighbour.
     skipped: set[notes.Note] = set()
     for number, cells in rows:
@@ -102,9 +131,9 @@ def _records(
         spelt = list(map(plain_name, stripped))
         if stripped == names:  # Two files were joined here.
             skipped.add(notes.repeated_header(number))
-        elif spelt != plain_names and sorted(spelt) == sorted(plain_names):
+        elif spelt != plain_names and sorted(spelt) == sorted_names:
             bad.add(origin, "it is the header again, in another order. Keep the two tables in two files.")
-        elif problem := _problem(cells, names, delimiter):
+        elif problem := _problem(cells, header):
             bad.add(origin, problem)
         else:
             if held:
@@ -117,12 +146,13 @@ def _records(
         yield held
 
 
-def _problem(cells: list[str], names: list[str], delimiter: str) -> str | None:
+def _problem(cells: list[str], header: _Header) -> str | None:
+    names, delimiter = header.names, header.delimiter
     if any(map(is_undecoded, cells)):
         return NOT_UNICODE
-    if any(names[len(cells) :]) or any(cells[len(names) :]) or (not names[-1] and any(cells[len(names) - 1 :])):
+    if len(cells) < header.width or any(cells[len(names) if names[-1] else len(names) - 1 :]):
         advice = f"A cell with a {delimiter!r} or a line break must be in quotes."
-        return f"it has {len(cells)} cells, but the header names {sum(map(bool, names))}. {advice}"
+        return f"it has {len(cells)} cells, but the header names {header.num_named}. {advice}"
     lines = delimiter.join(cells).split("\n")
     if delimiter == "\t" and len(lines) > 1 and all(line.count("\t") == len(names) - 1 for line in lines):
         return (
@@ -131,27 +161,32 @@ def _problem(cells: list[str], names: list[str], delimiter: str) -> str | None:
     return None
 
 
-def _find_header(top: list[str], field_names: Collection[str]) -> _Header | None:
-    """The line, and its delimiter, that has the most of `field_names`. Failing that, the first line."""
+def _find_header(top: Iterable[str], field_names: Collection[str]) -> _Header | None:
+    """Find the line, and its delimiter, that has the most of `field_names`.
+
+    If none has any, it is the first that has several names, so that the error lists those and not a title.
+    """
     wanted = set(map(plain_name, field_names))
-    candidates = []
+
+    def merit(header: _Header) -> tuple[int, bool, int, int]:
+        found = len(wanted.intersection(map(plain_name, header.names)))
+        return found, bool(wanted) and not found and header.num_named > 1, -header.line, len(header.names)
+
+    return max(_possible_headers(top), key=merit, default=None)
+
+
+def _possible_headers(top: Iterable[str]) -> Iterator[_Header]:
+    delimiters = _DELIMITERS
     for number, line in enumerate(top, start=1):
-        for delimiter in _DELIMITERS if line.strip(_DELIMITERS + " \n") else "":
-            with suppress(csv.Error):
-                candidates.append(_Header(number, delimiter, next(csv.reader([line], delimiter=delimiter))))
-
-    def merit(header: _Header) -> tuple[int, int, int]:
-        return (
-            len(wanted.intersection(plain_name(name.strip(' "')) for name in header.names)),
-            -header.line,
-            len(header.names),
-        )
-
-    best = max(candidates, key=merit, default=None)
-    if best is None:
-        return None
-    names = [name.replace('"', "").removeprefix("\ufeff") for name in best.names]
-    return _Header(best.line, best.delimiter, names, '"' in top[best.line - 1])
+        if number == 1 and (declared := _EXCEL_DELIMITER.match(line)):
+            delimiters = "".join(dict.fromkeys(declared[1] + _DELIMITERS))
+            continue
+        for delimiter in delimiters if line.strip(delimiters + " \n") else "":
+            with suppress(csv.Error, ValueError):
+                cells = next(csv.reader([line], delimiter=delimiter))[: MAX_FIELDS + 1]
+                names = [cell.replace('"', "").removeprefix("\ufeff").strip() for cell in cells]
+                is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+                yield _Header(number, delimiter, names, '"' in line, is_spaced)
 
 
 @contextmanager

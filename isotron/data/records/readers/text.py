@@ -10,11 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from isotron.data.records.limits import EXPANDS_TOO_FAR, MAX_RECORD_CHARACTERS, TOO_LARGE, expands_too_far
 from isotron.errors import IsotronError, printable
 from isotron.progress import reading
 
-MAX_RECORD_CHARACTERS = 2**24
-TOO_LARGE = f"has more than {MAX_RECORD_CHARACTERS:,} characters, which is the limit for a record."
 NOT_UNICODE = (
     "it is not UTF-8 text, or has a NUL byte. If the file has another encoding, name it in model.data.encoding "
     "(for isotron preprocess, --encoding)."
@@ -57,6 +56,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     try:
         with reading(path) as raw:
             stream: Any = gzip.open(raw) if first_bytes(path).startswith(b"\x1f\x8b") else raw  # noqa: SIM115
+            if stream is not raw:
+                _require_usual_expansion(stream, path)
             start = stream.read(64)
             stream.seek(0)
             if kind := next((kind for magic, kind in _OTHER_FORMATS.items() if start.startswith(magic)), None):
@@ -66,6 +67,17 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
             yield io.TextIOWrapper(stream, encoding or _encoding(start), "surrogateescape")
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise IsotronError(f"Cannot read {printable(path)}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _require_usual_expansion(stream: gzip.GzipFile, path: Path) -> None:
+    """Go through a gzipped file once without parsing it, which takes a small part of the time that its records do."""
+    stored = path.stat().st_size
+    line = 1
+    while block := stream.read(2**20):
+        line += block.count(b"\n")
+        if expands_too_far(stream.tell(), stored):
+            raise IsotronError(f"{printable(path)}:{line}: {EXPANDS_TOO_FAR} If that is meant, decompress it first.")
+    stream.seek(0)
 
 
 def lines_of(file: TextIO, path: Path | str) -> Iterator[tuple[int, str]]:
