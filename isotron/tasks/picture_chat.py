@@ -19,6 +19,7 @@ from isotron.data.records.cache import TokenTable
 from isotron.data.records.dataset import RecordDataset, encode_file, encode_records
 from isotron.data.records.encoding import Encoded, Encoder
 from isotron.data.records.formats import as_conversation
+from isotron.data.records.messages import CONVERSATION_FIELDS
 from isotron.data.records.record import BadRecordError, Record, errors_at
 from isotron.data.samples import IMAGE_TOKEN, Mixture, Sample, joined_sample, next_token_sample
 from isotron.data.text.chat.built_in import llava_source
@@ -37,7 +38,7 @@ from isotron.tasks.base import Task
 
 
 class PictureChatEncoder(Encoder):
-    field_names = ("image", "images", "conversations", "messages", "query", "response")
+    field_names = ("image", "images", *CONVERSATION_FIELDS, "query", "response")
 
     def __init__(self, config: NevaData, context: DataContext, images: ImageFolder) -> None:
         architecture = context.architecture

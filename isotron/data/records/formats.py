@@ -48,6 +48,7 @@ ALPACA: dict[str | None, str] = {
 _INPUT_OUTPUT = "{input} {output}"
 _COMPLETION_FIELDS = ("prompt", "completion", "chosen", "rejected")
 _TEXT_FIELDS = ("instruction", "input", "output", *_COMPLETION_FIELDS)
+_OTHER_FIELDS = ("query", "question", "response", "text", "segments", "chosen_response", "chosen_messages")
 _ANSWER_FIELDS = ("output", "completion", "response")
 _PROMPT_FIELDS = ("prompt", *CONVERSATION_FIELDS, "instruction", "query", "question", "input")
 _PROMPT_FIELDS_BY_ANSWER = {
@@ -86,7 +87,7 @@ class RecordFormats:
         if remembered and self.goes_by_fields:
             self._remembered = Template(remembered, "the model's prompt_template", self._is_trimmed)
             texts = list(dict.fromkeys([*texts, *self._remembered.field_names]))
-        others = ["query", "question", "response", "text", "segments"] if self.goes_by_fields else []
+        others = _OTHER_FIELDS if self.goes_by_fields else ()
         self.field_names: Sequence[str] = [*texts, *others, *CONVERSATION_FIELDS]
         if unknown := sorted(self._trimmed_names() - {"auto", *map(plain_name, texts)}):
             raise IsotronError(f"{key}.truncation_field names {unknown[0]!r}, but the fields are {', '.join(texts)}.")
