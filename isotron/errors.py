@@ -3,9 +3,13 @@
 import difflib
 import logging
 import re
+from bisect import bisect
 from collections.abc import Iterable, Sequence
 
 from isotron.redaction import redacted
+
+_LONGEST_TYPO = 300
+_NEIGHBOURS = 2000
 
 # Control characters, Unicode's line separators, and the marks that turn the direction of writing.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -73,7 +77,11 @@ def raise_problems(heading: str, problems: Sequence[str]) -> None:
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no choice is close to `word`."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    if len(word) > _LONGEST_TYPO:
+        return ""
+    ordered = sorted(choices)  # Of a huge set, only the word's neighbours in sorted order are compared.
+    place = bisect(ordered, word)
+    nearest = difflib.get_close_matches(word, ordered[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS], n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
