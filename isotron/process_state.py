@@ -37,12 +37,13 @@ def environment_set(**values: str) -> Iterator[None]:
 def redact_output() -> None:
     """Take secrets out of all that this process prints from now on, whichever library prints it.
 
-    The streams stay the same objects, because logging handlers hold on to them.
+    The streams stay the same objects, because logging handlers hold on to them. A second call also covers a
+    library that has wrapped them since.
     """
     streams: list[Any] = [sys.stdout, sys.stderr]
     for stream in streams:
-        if hasattr(stream, "__dict__") and not hasattr(stream, "write_exactly"):
-            stream.write_exactly = stream.write
+        if hasattr(stream, "__dict__") and getattr(stream.write, "func", None) is not _write_redacted:
+            vars(stream).setdefault("write_exactly", stream.write)
             stream.write = partial(_write_redacted, stream.write)
     sys.excepthook = _print_traceback
 

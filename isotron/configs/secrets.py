@@ -20,7 +20,7 @@ _ARGUMENT_GROUPS = (
 _VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w*)""")
 _DEFAULT = re.compile(r"""\$\{\s*oc\.env\s*:\s*(\w+)\s*,\s*(['"]?)([^${}]{6,}?)\2\s*\}""")
 _INNERMOST = re.compile(r"\$\{[^{}]*\}")
-_SETTING = re.compile(r"(?i)[-+]?\d*\.?\d{1,7}(e[-+]?\d+)?|true|false|null")
+_SETTING = re.compile(r"(?i)[-+]?(\d{1,10}|\d*\.\d+)(e[-+]?\d+)?|true|false|null")
 
 
 def leaves(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:

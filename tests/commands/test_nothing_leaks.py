@@ -141,13 +141,30 @@ def test_an_address_outside_a_config_is_quoted_without_its_credentials(run):
         run(*(each.replace("%s", f"https://me:{MADE_UP}-path@127.0.0.1/a") for each in arguments), fails=True)
 
 
-def test_ranks_that_fail_show_no_secret():
-    result = command("train", *JOB, "trainer.devices=2", "trainer.callbacks.notify.fails=true")
+def test_a_record_is_quoted_without_credentials_and_control_codes(run):
+    odd = "\x1b[2J\x9b\u202e\r"
+    turns = [{"from": "human", "value": f"<image>{odd}"}, {"from": "gpt", "value": odd}]
+    write_jsonl("a.jsonl", [{"image": f"https://me:{MADE_UP}@127.0.0.1/{odd}.png", "conversations": turns}])
+    write_jsonl("b.jsonl", [{"input": odd, "output": odd, odd: odd}, {odd: odd}])
+    printed = run("check-data", "--config-name", "neva_sft", "model.data.data_path=a.jsonl", fails=True)
+    assert "https://<hidden>@127.0.0.1" in printed
+    write_jsonl("c.jsonl", [{"input": odd, "output": odd}])
+    printed += run("check-data", *JOB, "model.data.train_ds.file_names=[b.jsonl,c.jsonl]", fails=True)
+    assert "[[\\x1b[2J" in printed.replace("[[ ", "[[")
+    assert printed.replace("\n", "").isprintable()
+
+
+def test_ranks_that_fail_show_no_secret_and_give_wandb_none(tmp_path):
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_X_DISABLE_STATS": "true"}
+    offline |= {f"WANDB_{name}_DIR": str(tmp_path / "wandb") for name in ("CONFIG", "CACHE", "DATA")}
+    failing = ["trainer.devices=2", "trainer.callbacks.notify.fails=true", "exp_manager.create_wandb_logger=true"]
+    result = command("train", *JOB, *failing, env=os.environ | offline)
     printed = result.stdout + result.stderr
     assert result.returncode == 1
     assert "ConnectionError: No answer to {'room': '<hidden>'" in printed
     assert printed.count("UserWarning: Retrying {'room': '<hidden>'") == 2
     assert MADE_UP not in printed
+    assert any(b"Notifying" in path.read_bytes() for path in Path("runs").rglob("*.wandb"))
     assert not files_with_secrets()
 
 

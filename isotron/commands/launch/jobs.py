@@ -15,6 +15,7 @@ from isotron.configs.job import RECIPES, Job
 from isotron.engine.parallel.cluster import Cluster
 from isotron.errors import IsotronError
 from isotron.models.base import MegatronModel
+from isotron.process_state import redact_output
 from isotron.training.run import Run
 from isotron.training.signals import handled
 from isotron.training.trainer import bare_trainer
@@ -30,6 +31,7 @@ def build_model(job: Job, trainer: Trainer) -> MegatronModel:
 
 def open_run(job: Job) -> tuple[Run, MegatronModel]:
     run = Run(job)
+    redact_output()  # Again, because wandb has now been imported, and it uploads what is printed.
     return run, build_model(job, bare_trainer(job, run.callbacks()))
 
 
