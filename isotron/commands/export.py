@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> None:
     if options.format == "peft" and spec.source.lora is None:
         raise IsotronError(f"{options.source} has no LoRA adapters, which --format peft is for.")
     weights = stored_weights(spec, merged=options.format != "peft")
-    precision = Precision(options.dtype or "float32")
+    precision = Precision(options.dtype) if options.dtype else spec.source.precision
     model = Exported(spec.kind, spec.architecture, weights, spec.tokenizer, spec.generation_defaults, precision)
     if options.format == "isotron":
         description = replace(spec.description, reference=spec.source.description.reference)
@@ -40,15 +40,19 @@ def main(arguments: Sequence[str]) -> None:
     else:
         write_hugging_face(folder, model)
     output.print(f"Wrote {folder}")
-    if (folder / BASE_FOLDER).exists():
+    has_base = options.format == "peft" and (folder / BASE_FOLDER).exists()
+    if has_base:
         output.print(f"transformers cannot open the adapters' base as it is, so that is in {folder / BASE_FOLDER}")
+    has_whole_weights = has_base or options.format == "huggingface"
+    if has_whole_weights and not options.dtype and precision.dtype != "float32":
+        output.print(f"The weights are in {precision.dtype}, as the source's were. --dtype float32 rounds nothing.")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="isotron export", description=COMMANDS["export"])
     add = parser.add_argument
     add("source", help="a saved model, a checkpoint, a .nemo archive, a Hugging Face or peft folder, or hf://org/name")
-    add("output", type=Path, help="a new folder")
+    add("output", type=Path, help="a new or empty folder")
     add(
         "--format",
         choices=["huggingface", "isotron", "peft"],
@@ -58,6 +62,6 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="of a Hugging Face or peft folder; by default float32",
+        help="by default the dtype that the model came in, and float32 for adapters and for new models",
     )
     return parser

@@ -45,6 +45,8 @@ def main(arguments: Sequence[str]) -> None:
         )
         skipped = f", leaving out {written.empty_documents:,} empty ones" if written.empty_documents else ""
         output.print(f"Wrote {written.tokens:,} tokens in {written.documents:,} documents{skipped}.")
+        if earlier := written.earlier_prefix:
+            output.print(f"A different corpus had that name. It is now {earlier}, which you can delete.")
         output.print(f"Train on them with model.data.data_prefix={written.prefix}")
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from isotron.configs.architecture import BertHead, parse_architecture
 from isotron.configs.trainer import TrainerConfig
 from isotron.convert.lazy import LazyTensor, assembled
 from isotron.convert.saved_model import has_weights, write_saved_model
+from isotron.convert.source import Source
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.lazy_samples import LazySamples
 from isotron.data.grouping import in_batches
@@ -168,6 +170,8 @@ class Runtime:
 
     def save(self, folder: Path) -> None:
         """All ranks call it together."""
+        if (source := self.spec.source) and _rests_on(source, folder):
+            raise IsotronError(f"{folder} is the base of {source.name}, so it is left alone. Choose another path.")
         description = self.spec.description
         tokenizer = self.spec.tokenizer.backend
         self._with_whole_weights(lambda weights: write_saved_model(folder, description, weights, tokenizer))
@@ -267,3 +271,10 @@ class Runtime:
                 pieces = shard.unrounded(engine.loaded_from(shard.name, shard.whole_shape))
             whole[shard.name] = assembled(shard.whole_shape, pieces)
         return lambda name, shape: whole[name]
+
+
+def _rests_on(source: Source[Any], folder: Path) -> bool:
+    """Tell whether stored adapters need the model in `folder`, directly or through other adapters."""
+    with suppress(IsotronError):  # A base that is gone cannot be overwritten.
+        return any(base.path.resolve() == folder.resolve() or _rests_on(base, folder) for base in source.bases.values())
+    return False

@@ -1,9 +1,11 @@
 """A tokenized corpus in Megatron's `.bin/.idx` format, read and written by megatron-core."""
 
+import filecmp
 import hashlib
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -120,6 +122,8 @@ class CorpusWriter:
     def __init__(self, builder: IndexedDatasetBuilder) -> None:
         self._builder = builder
         self.num_documents = self.num_tokens = 0
+        self.earlier_prefix: str | None = None
+        """Where the different corpus that had this prefix is kept."""
 
     def add(self, document: Document) -> None:
         lengths = [len(sequence) for sequence in document]
@@ -130,9 +134,23 @@ class CorpusWriter:
 
 @contextmanager
 def write_corpus(prefix: str, vocab_size: int) -> Iterator[CorpusWriter]:
-    """An earlier pair at `prefix` is replaced only if the block succeeds."""
+    """Write a pair. If the block succeeds, a different pair at `prefix` is renamed, and never deleted."""
     with written_aside(Path(f"{prefix}.idx")) as index, written_aside(Path(f"{prefix}.bin")) as tokens:
         builder = IndexedDatasetBuilder(str(tokens), dtype=DType.optimal_dtype(vocab_size))
+        writer = CorpusWriter(builder)
         with builder.data_file:
-            yield CorpusWriter(builder)
+            yield writer
         builder.finalize(str(index))
+        pairs = [(index, Path(f"{prefix}.idx")), (tokens, Path(f"{prefix}.bin"))]
+        if any(old.exists() and not filecmp.cmp(new, old, shallow=False) for new, old in pairs):
+            writer.earlier_prefix = _set_aside(prefix)
+
+
+def _set_aside(prefix: str) -> str:
+    """Give a corpus a prefix that is free. Its index goes first, so that it never describes the new tokens."""
+    endings = [each for each in (".idx", ".bin", ".tokens.json") if Path(prefix + each).exists()]
+    names = (f"{prefix}_old{number}" for number in count(1))
+    free = next(name for name in names if not any(Path(name + each).exists() for each in endings))
+    for ending in endings:
+        Path(prefix + ending).rename(free + ending)
+    return free

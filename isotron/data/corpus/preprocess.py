@@ -35,6 +35,7 @@ class Written:
     documents: int
     tokens: int
     empty_documents: int
+    earlier_prefix: str | None
 
 
 def preprocess(
@@ -67,7 +68,7 @@ def preprocess(
     written = IndexedCorpus(str(Path(prefix).absolute()), "--output-prefix")
     record_tokenizer(written, tokenizer)
     tokens_digest(written.path)  # Now, so that no GPU has to wait for it.
-    return Written(prefix, corpus.num_documents, corpus.num_tokens, empty)
+    return Written(prefix, corpus.num_documents, corpus.num_tokens, empty, corpus.earlier_prefix)
 
 
 def _documents(path: Path, field_name: str, encoding: str | None) -> Iterator[str]:
