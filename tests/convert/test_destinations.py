@@ -10,6 +10,8 @@ import peft
 import pytest
 import torch
 import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 
 from isotron import IsotronError
@@ -50,6 +52,7 @@ def make_volume(monkeypatch, kind):
             return errno.EPERM
         if kind in ("mount point", "bucket") and name != "mkdir":
             return errno.EBUSY if volume in paths else errno.EXDEV if len(set(inside)) > 1 else None
+        return None
 
     def guarded(name, original):
         def call(*arguments, **options):
@@ -148,7 +151,7 @@ def test_a_kill_at_any_step_of_filling_a_folder_leaves_a_whole_model_or_none(has
             assert visible in (old, expected)
         elif visible:
             assert files_of(left / folders.WHOLE_COPY) == new
-            with pytest.raises(IsotronError, match="not written to the end. The whole model is"):
+            with pytest.raises(IsotronError, match=r"not written to the end\. The whole model is"):
                 restore_any(str(left))
         folders.finish_interrupted(left)
         outcomes.append({name: content for name, content in files_of(left).items() if name[0] != "."})
@@ -165,7 +168,7 @@ def test_a_failure_keeps_what_was_there(stored, monkeypatch):
         raise OSError(errno.EIO, "Input/output error")
 
     monkeypatch.setattr(os, "replace", fail)
-    with pytest.raises(IsotronError, match="Cannot write .*out: Input/output error"):
+    with pytest.raises(IsotronError, match=r"Cannot write .*out: Input/output error"):
         model.save_to("out")
     assert files_of("out") == before == files_of(stored[0] / "base")
     assert [path.name for path in Path().iterdir()] == ["out"]
@@ -226,6 +229,16 @@ def test_an_export_has_no_path_of_this_machine_and_opens_after_a_move(recipe, ll
         reference.assert_close(model(IDS[:1])[:, -1:], theirs.double()(IDS[:1]).logits)
     else:
         reference.assert_close(ours(IDS), theirs.double()(IDS).logits)
+    if recipe == "neva_sft":  # It has GPT-2's layers and a linear projector.
+        prompt = [{"prompt": "<image>\nWhat?", "image": Image.linear_gradient("L").convert("RGB")}]
+        before, after = (each.generate(prompt, {"max_length": 1, "all_probs": True})[0] for each in (model, ours))
+        logits = [each["full_logprob"][0][-1][:258].log_softmax(0) for each in (before, after)]
+        reference.assert_close(*logits)
+        weights = load_file(f"{moved}/model.safetensors")
+        weights["multi_modal_projector.linear_2.bias"] += 1
+        save_file(weights, f"{moved}/model.safetensors")
+        with pytest.raises(IsotronError, match="unless linear_2 is the identity"):
+            restore_any(moved)
 
 
 @pytest.mark.parametrize(

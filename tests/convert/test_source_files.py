@@ -47,7 +47,7 @@ def dtypes_in(path):
 def save_with_sentencepiece(model_type, class_name):
     """Make `source` as such models are published: in bf16, with both forms of the vocabulary and an added token."""
     Path("pieces").mkdir()
-    Path("pieces/tokenizer.model").write_bytes(sentencepiece_model(model_type="bpe"))
+    Path("pieces/tokenizer.model").write_bytes(sentencepiece_model())
     roles = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<unk>", "mask_token": None}
     tokenizer = getattr(transformers, class_name).from_pretrained("pieces", add_bos_token=True, **roles)
     tokenizer.add_tokens(["<|end|>"], special_tokens=True)
@@ -103,7 +103,7 @@ def test_what_a_run_changes_in_the_tokenizer_is_in_each_of_its_files():
 
 @pytest.mark.parametrize(("model_type", "expected"), [("phi3", "GPT2Tokenizer"), ("gpt2", "PreTrainedTokenizerFast")])
 def test_the_class_is_kept_unless_transformers_would_then_give_other_tokens(model_type, expected):
-    """As in Phi-4, this tokenizer.json has a step that GPT2Tokenizer lacks. For a Phi, transformers follows the file."""
+    """As in Phi-4, this tokenizer.json has a step that GPT2Tokenizer lacks. transformers keeps it for a Phi."""
     (families.save if model_type == "phi3" else reference.save_tiny_model)(model_type, "source")
     shutil.copy(FIXTURES / "format-1-samples/base/tokenizer.json", "source")
     edit("source/tokenizer_config.json", tokenizer_class="GPT2Tokenizer", unk_token="<|eos|>")
@@ -173,6 +173,6 @@ def test_a_weight_beyond_fp16s_range_is_refused(llama):
 
 
 def test_a_model_that_the_release_saved_is_exported_in_fp32_with_the_plain_class():
-    main(["export", str(FIXTURES / "format-1/gpt"), "out"])
+    main(["export", str(FIXTURES / "format-4/classifier"), "out"])
     assert dtypes_in(f"out/{WEIGHTS}") == {torch.float32}
     assert read("out/tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"

@@ -23,11 +23,10 @@ def as_llava(
 ) -> tuple[dict[str, Any], dict[str, LazyTensor], Any]:
     """The config, the tensors and the processor, from those of the language model alone."""
     vision = architecture.vision
-    supported = ["gpt2", *LANGUAGE_MODELS]
-    if (model_type := language_config["model_type"]) not in supported:
+    if (model_type := language_config["model_type"]) not in LANGUAGE_MODELS:
         raise IsotronError(
             f"This NeVA's language model is a {model_type}, but Isotron exports a LLaVA only with "
-            f"{', '.join(supported)}. `--format isotron` can hold it."
+            f"{', '.join(LANGUAGE_MODELS)}. `--format isotron` can hold it."
         )
     if vision.class_token_length > 1:
         raise IsotronError(

@@ -120,6 +120,8 @@ def _usable_base(source: Source[Any]) -> HuggingFaceSource[Any] | None:
         return None  # The GPT is only a part of that folder, where its modules have other names.
     if base.family.kind == "bert" and base.architecture != source.architecture:
         return None  # Only a base's config can tell transformers the class and the labels.
+    if isinstance(base.architecture, NevaArchitecture) and base.architecture.projector == "linear":
+        return None  # peft saves a projector whole, and that base's has a second layer.
     has_same_weights = all(is_adapter(name) or name.startswith(_TRAINED_WHOLE) for name in source.own_tensors)
     has_same_tower = getattr(base.architecture, "vision", None) == getattr(source.architecture, "vision", None)
     return base if has_same_weights and has_same_tower else None

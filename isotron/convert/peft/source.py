@@ -218,8 +218,9 @@ class PeftSource(Source[A]):
             else:
                 replaced[name] = rule.combine([self._changed(name, rule, source) for source in rule.sources])
         unused -= self._tied_copies(architecture, replaced)
-        # Such as those of a tower that the base leaves out.
-        unused = {name for name in unused if not re.fullmatch(self._base.family.inert_tensors, name)}
+        # Such as those of a tower that the base leaves out. A projector's second layer is inert only until it changes.
+        inert = {name for name in unused if re.fullmatch(self._base.family.inert_tensors, name)}
+        unused -= {name for name in inert if not name.startswith("multi_modal_projector.linear_2")}
         if unused:
             raise IsotronError(
                 f"{self.name} changes weights that {self._base.name} does not have: {first_few(sorted(unused))}."
