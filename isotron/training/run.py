@@ -37,7 +37,7 @@ from isotron.training.loggers.settings import log_settings
 from isotron.training.loggers.tensorboard import TensorBoardFile
 from isotron.training.loggers.trackers import check_trackers, open_trackers
 from isotron.training.resuming import allowed_changes, claim, prepare_data, resume
-from isotron.training.retention import PINNED_FILE, best_first, list_checkpoints, pin_if_changed
+from isotron.training.retention import PINNED_FILE, best_first, keep_earlier_model, list_checkpoints, pin_if_changed
 from isotron.training.run_folder import RunFolder
 from isotron.training.run_search import similar_runs, training_folder
 from isotron.training.spare_bases import keep_spares
@@ -178,9 +178,7 @@ class Run(Callback):
                 self.kept = KeptStep(manifest.global_step, ranking.monitor, manifest.metrics[ranking.monitor])
                 if trainer.is_global_zero and self.kept.step != trainer.global_step:
                     logger.info(f"Restored the weights of step {self.kept.step}, the best by {ranking.monitor}.")
-        # Even with no step left, since a kill may have come just before this.
-        if not (self.had_nothing_to_do and runtime.is_saved_in(self.folder.model)):
-            pl_module.save_to(self.folder.model)
+        self._save_model(pl_module, runtime)
         on_first_rank(lambda: atomic.remove(self.folder.best_step), runtime.strategy.waiting)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -250,7 +248,7 @@ class Run(Callback):
             logger.info(f"The earlier settings kept {names}. {folder.checkpoints / PINNED_FILE} now protects those.")
         validation = runtime.data.evaluation("validation")
         now = validation.fingerprint if validation else ""
-        record_validation_data(folder.path, state["global_step"], state["scored_on"], now)
+        record_validation_data(folder.path, state["global_step"] - owes_validation(state), state["scored_on"], now)
 
     def _start_afresh(self, trainer: Trainer, runtime: Runtime) -> None:
         if trainer.global_step:  # It has run before, with another objective.
@@ -275,6 +273,19 @@ class Run(Callback):
         self._loggers += trackers
         trainer.loggers = [*trainer.loggers, *trackers]
         log_settings(trainer.loggers, self._job, model_dependent_values(runtime_of(trainer.lightning_module).config))
+
+    def _save_model(self, model: MegatronModel, runtime: Runtime) -> None:
+        """Write the final model, and keep the one that it replaces."""
+        folder, world = self.folder.model, runtime.strategy.waiting
+        has_model = on_first_rank(folder.exists, world)
+        is_same = has_model and runtime.is_saved_in(folder)
+        if has_model and not is_same:
+            earlier = on_first_rank(lambda: keep_earlier_model(folder), world)
+            if runtime.strategy.is_global_zero:
+                logger.info(f"The run's earlier model is kept as {earlier}.")
+        # Even with no step left, since a kill may have come just before this.
+        if not (self.had_nothing_to_do and is_same):
+            model.save_to(folder)
 
     def _may_have_lost_its_best(self) -> bool:
         """The model that is there is then better than any that the checkpoints could give."""

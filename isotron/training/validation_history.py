@@ -12,12 +12,12 @@ _HISTORY_FILE = ".validated"
 """For each change of the data, it has the first step that the new data scored, and that data's fingerprint."""
 
 
-def record_validation_data(folder: Path, resumed_step: int, before: str, now: str) -> None:
-    """Note the fingerprints of the validation data up to `resumed_step` and after it. An empty one means no data."""
+def record_validation_data(folder: Path, last_scored: int, before: str, now: str) -> None:
+    """Note the fingerprints of the validation data up to `last_scored` and after it. An empty one means no data."""
     stored = _history(folder)
-    history = {first: data for first, data in stored.items() if first <= resumed_step} or {0: before}
+    history = {first: data for first, data in stored.items() if first <= last_scored} or {0: before}
     if now and now != history[max(history)]:
-        history[resumed_step + 1] = now
+        history[last_scored + 1] = now
     if history != stored:
         with written_aside(folder / _HISTORY_FILE) as draft:
             draft.write_text(json.dumps(history))

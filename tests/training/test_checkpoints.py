@@ -11,7 +11,6 @@ import isotron
 from isotron import IsotronError
 from isotron.configs.job import parse_job
 from isotron.configs.trainer import CheckpointConfig
-from isotron.models import MegatronGPTModel
 from isotron.training.retention import prune
 from isotron.training.run_folder import RunFolder
 from tests.support.resuming import KEEP_ALL, At, assert_same_run, crash, steps_kept
@@ -185,8 +184,7 @@ def test_a_run_that_is_extended_on_other_validation_data_keeps_its_earlier_best(
     best = final_weights("run")
     run("run", *earliest_is_best, "trainer.max_steps=14", change, callbacks=[Earliness()])
     assert steps_kept("run") == [2, 10, 14]
-    MegatronGPTModel.restore_from("run/checkpoints/step-00000002").save_to("earlier/model")
-    assert final_weights("earlier") == best
+    assert Path("run/earlier-model-1/model_weights.safetensors").read_bytes() == best != final_weights("run")
 
 
 def test_a_run_that_is_extended_without_validation_keeps_its_best(run):
