@@ -26,6 +26,7 @@ from isotron.commands.main import collect_garbage_rarely
 from isotron.commands.recipe_help import RECIPE_FOLDER, help_text
 from isotron.configs.compose import allow_unknown_key, explain_hydra_error
 from isotron.configs.job import RECIPES, Job, Sweep, parse_job
+from isotron.configs.paths import note_run_folder
 from isotron.configs.saved_config import fill_unset
 from isotron.configs.section import flatten, nemo_resolvers
 from isotron.engine.compat.environment import configure_cuda
@@ -133,6 +134,7 @@ def _job_of(cfg: DictConfig, is_planned: bool) -> Job:
     for source in state.runtime.config_sources:
         if source.schema == "file" and state.job.config_name in ("config", CONFIG_FILE):
             fill_unset(cfg, Path(source.path))
+            note_run_folder(cfg, Path(source.path, CONFIG_FILE), job_overrides())
     job = parse_job(cfg, is_planned=is_planned)
     if state.mode != RunMode.MULTIRUN:
         return job

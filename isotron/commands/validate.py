@@ -26,7 +26,7 @@ def validate(job: Job) -> None:
     from isotron.models.base import runtime_of
     from isotron.training.callbacks.sample_losses import FILE_NAME
 
-    run, model = open_run(job)
+    run, model = open_run(job, "validate")
     trainer = model.trainer
     (trainer.test if job.split == "test" else trainer.validate)(model, verbose=False)
     if trainer.is_global_zero:

@@ -15,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from isotron.configs.files import bounded_omegaconf
 from isotron.configs.job import RECIPES
+from isotron.configs.paths import note_run_folder
 from isotron.configs.saved_config import fill_unset
 from isotron.errors import IsotronError, did_you_mean
 from isotron.redaction import conceal_arguments
@@ -37,7 +38,9 @@ def load_recipe(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     state.clear()
     try:
         if path is not None:
-            return _compose_file(path, overrides)
+            config = _compose_file(path, overrides)
+            note_run_folder(config, path, overrides)
+            return config
         with initialize_config_module(_RECIPE_MODULE, version_base="1.3"):
             return compose(str(name), overrides)
     except HydraException as error:

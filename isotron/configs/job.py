@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from isotron.configs.architecture import (
@@ -16,6 +17,7 @@ from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, P
 from isotron.configs.migration import migrate
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
 from isotron.configs.nemo.translation import recipe_of, translate
+from isotron.configs.paths import RUN_FOLDER
 from isotron.configs.predictions import prediction_configs
 from isotron.configs.saved_config import SavedConfig, saved_config
 from isotron.configs.section import Positive, Section, keys_of, parse_section, plain
@@ -82,6 +84,8 @@ class Job(RunConfig):
     note: str | None = None
     """On the keys of NeMo's that were left out of it."""
     sweep: Sweep | None = None
+    run_folder: Path | None = None
+    """Where the config was read from, if it is a run's own."""
 
     @property
     def public_values(self) -> dict[str, Any]:
@@ -99,6 +103,7 @@ def parse_model_alone(values: Mapping[str, Any], recipe: str) -> ModelConfig:
 
 def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
     values = migrate(plain(config))
+    folder = Path(values.pop(RUN_FOLDER)) if RUN_FOLDER in values else None
     name = values.get("recipe") or recipe_of(values)
     if not isinstance(name, str) or name not in RECIPES:
         raise IsotronError(
@@ -123,4 +128,4 @@ def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
     for split, predicting in prediction_configs(model.data).items():
         unused += predicting.idle_keys(f"model.data.{split}_ds")
     note = f"These NeMo keys have no effect on the result: {', '.join(unused)}." if unused else None
-    return Job(**vars(run), model=model, values=values, saved=saved, note=note)
+    return Job(**vars(run), model=model, values=values, saved=saved, note=note, run_folder=folder)

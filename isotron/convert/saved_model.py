@@ -23,9 +23,6 @@ FORMAT_VERSION = 5
 CONFIG_FILE = "model_config.yaml"
 WEIGHTS_FILE = "model_weights.safetensors"
 GENERATION_FILE = "generation_config.json"
-HOW_TO_RESUME_ON_A_SPARE = (
-    "To resume adapters, name that folder in model.restore_from_path, and their run in exp_manager.explicit_log_dir."
-)
 
 # What a base can be to the model that rests on it. NeVA's parts have the names of their keys under `mm_cfg`.
 WHOLE = "model"
@@ -52,10 +49,9 @@ class Base:
         is_local = not self.path.startswith(HUB_SCHEME)
         return asdict(replace(self, relative_path=os.path.relpath(self.path, folder.resolve())) if is_local else self)
 
-
-def spare_folder(base: Path, fingerprint: str) -> Path:
-    """Give the folder that keeps a copy of a base, in case the base's own run deletes or replaces it."""
-    return base.parent / f"base-{fingerprint[:12]}"
+    def places_from(self, folder: Path) -> list[str]:
+        """List where it is if it has moved together with the model in `folder`, and where it was."""
+        return [*([str(folder / self.relative_path)] if self.relative_path else []), self.path]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Opens Isotron's own saved models and checkpoints."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from isotron.convert.checkpoint.chunks import open_chunks
 from isotron.convert.checkpoint.manifest import Manifest, checksums
 from isotron.convert.peft.source import PeftSource, model_beside
 from isotron.convert.precision import Precision
-from isotron.convert.saved_model import CONFIG_FILE, PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description, spare_folder
+from isotron.convert.saved_model import CONFIG_FILE, PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description
+from isotron.convert.spares import keep_spare, spare_folder
 from isotron.convert.stored import A, Location, Opener, Source, Weights, fingerprint_of, without_padding
 from isotron.convert.tensors import StoredTensors, open_tensors
 from isotron.errors import IsotronError
@@ -59,18 +61,18 @@ class SavedSource(Source[A]):
         if not isinstance(found, str) and found.fingerprint == self.fingerprint:
             found = "It is a copy of these adapters."
         if isinstance(found, str):
-            spare = spare_folder(Path(base.path), base.fingerprint).name
             raise IsotronError(
                 f"{self.name} holds only adapters for the model {base.path}. {found}\n"
-                f"Put that model back, or give its new place as {key} in {self.path / CONFIG_FILE}. "
-                f"If it was in a run folder, that run may have kept it as {spare}."
+                f"Put that model back, or give its new place as {key} in {self.path / CONFIG_FILE}."
             )
+        with suppress(OSError):  # Isotron 0.1 kept no spare when it trained the adapters.
+            keep_spare(Path(found.location.lasting_name), base.fingerprint, may_copy=False)
         return found
 
     def _find(self, recorded: Base, kind: str, key: str) -> Source[Any] | str:
         """Open a recorded model beside this one or where it was, or else say why that fails."""
         problem = "it does not exist"
-        places = [*([str(self.path / recorded.relative_path)] if recorded.relative_path else []), recorded.path]
+        places = recorded.places_from(self.path)
         spares = [spare_folder(Path(place), recorded.fingerprint) for place in places]
         for name in [*places, *(str(spare) for spare in spares if spare.is_dir())]:
             try:

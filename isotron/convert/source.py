@@ -13,7 +13,7 @@ from isotron.convert.nemo.archive import is_archive
 from isotron.convert.nemo.source import NemoSource
 from isotron.convert.peft.settings import ADAPTER_CONFIG
 from isotron.convert.peft.source import PeftSource
-from isotron.convert.saved_model import CONFIG_FILE, HOW_TO_RESUME_ON_A_SPARE
+from isotron.convert.saved_model import CONFIG_FILE
 from isotron.convert.saved_source import CheckpointSource, SavedSource
 from isotron.convert.stored import A, Location, Source, has_vocabulary_rows, without_padding
 from isotron.data.text.tokenizer import HUB_SCHEME
@@ -74,7 +74,7 @@ def _why_not(name: str, path: Path, key: str) -> str:
         return f"no model is there. For an archive, name its file too: {HUB_SCHEME}org/name/file.nemo."
     if not path.exists() and path.name.startswith("step-") and (spares := sorted(path.parent.glob("base-*"))):
         kept = " or ".join(map(str, spares))
-        return f"it does not exist ({key}), but may be kept in {kept}. {HOW_TO_RESUME_ON_A_SPARE}"
+        return f"it does not exist ({key}), but may be kept in {kept}. Name that folder instead."
     if not path.exists():
         could_be_on_hub = len(Path(name).parts) == 2 and not Path(name).is_absolute() and path.suffix != ".nemo"
         return f"it does not exist ({key})." + f" For the Hugging Face Hub, write {HUB_SCHEME}{name}." * could_be_on_hub

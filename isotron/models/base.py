@@ -32,6 +32,7 @@ from isotron.errors import IsotronError, first_few
 from isotron.losses import CrossEntropy, Objective
 from isotron.models.data_module import DataOffset
 from isotron.models.evaluation import Evaluation
+from isotron.models.found_inputs import finder_of
 from isotron.models.runtime import Runtime
 from isotron.models.spec import ModelSpec
 from isotron.models.throughput import Throughput
@@ -51,7 +52,7 @@ class MegatronModel(LightningModule):
         super().__init__()
         self.automatic_optimization = False  # megatron-core's schedule runs the backward pass.
         self.cfg = cfg
-        self._spec = self._spec_class(self._checked_config(plain(cfg), trainer), objective)
+        self._spec = self._spec_class(self._checked_config(plain(cfg), trainer), objective, finder=finder_of(trainer))
         self._runtime = Runtime(self._spec)
         self._prefetcher: Prefetcher | None = None
         self._schedule = Schedule(self._spec.config.optim, 1)

@@ -30,6 +30,7 @@ class DataModule:
         self, spec: ModelSpec[Any], limits: TrainerConfig, warn: Callable[[str], None], steps_done: Callable[[], int]
     ) -> None:
         self._spec = spec
+        self.given_config = spec.given_config
         self._limits = limits
         self._steps_done = steps_done
         self.monitor = MaskMonitor(spec.config.data.on_empty_mask, warn)

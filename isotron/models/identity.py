@@ -4,15 +4,16 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields, replace
-from pathlib import Path
 from typing import Any
 
 from isotron.configs.architecture import TANH_FORMS
+from isotron.configs.data import CorpusData
 from isotron.configs.job import Job
 from isotron.configs.layout import Layout
 from isotron.configs.model import MEAN_GROUP_SIZE, ModelConfig
+from isotron.configs.paths import START, TRAINED_KEY, WEIGHTS_KEY, place_of
 from isotron.configs.section import flatten
-from isotron.convert.saved_model import HOW_TO_RESUME_ON_A_SPARE, spare_folder
+from isotron.convert.saved_model import WHOLE
 from isotron.data.samples import Mixture
 from isotron.errors import first_few, raise_problems
 from isotron.models.objective_identity import Digests, is_same_code
@@ -29,12 +30,11 @@ _VALIDATION_KEYS = (
 )
 _FIXED_KEYS = ("restore_from_path", "peft", "loss", "seed", "global_batch_size")
 """These must be equal on resuming. Data and architecture are compared by content, and the optimizer may change."""
-_START = "model.restore_from_path"
-_START_WEIGHTS = "model.restore_from_path (its weights)"
 _OBJECTIVE = "model.objective"
 _OBJECTIVE_CODE = "model.objective (its code)"
 _SAMPLES = "model.data (the training samples)"
 _FILES = "model.data (the training files)"
+_CONTENT = "model.data (the content of"
 _LABEL_KEYS = ("labels", "no_label")
 """They say how a file's labels are read. The head and the samples show what has come of that."""
 _NOT_COMPARED = (
@@ -69,11 +69,11 @@ def job_id(job: Job) -> str:
 
 
 def training_id(job: Job) -> str:
-    """Equal for jobs that train the same weights, however they validate them."""
-    keys = _changed_keys(job)
+    """Equal for jobs that train the same weights from the same files, however they name those and validate."""
+    keys = without_paths(_changed_keys(job))
     data = {key: value for key, value in keys.pop("data", {}).items() if key not in _VALIDATION_KEYS}
-    if isinstance(data.get("data_prefix"), dict):
-        data["data_prefix"] = {"train": data["data_prefix"].get("train")}
+    if isinstance(corpus := job.model.data, CorpusData) and (blend := corpus.blend("train")):
+        data["data_prefix"] = [blend.weights, isinstance(corpus.data_prefix, Mapping)]
     # Validation has a say in these two: what is held out of training, and a new model's positions.
     data["held_out"] = getattr(job.model.data, "held_out_fraction", None)
     data["positions"] = None if job.model.restore_from_path else job.model.data.sequence_length
@@ -82,14 +82,31 @@ def training_id(job: Job) -> str:
 
 
 def id_without_data(job: Job) -> str:
-    keys = {key: value for key, value in _changed_keys(job).items() if key != "data"}
+    keys = {key: value for key, value in without_paths(_changed_keys(job)).items() if key != "data"}
     keys["options"] = {key: value for key, value in keys.get("options", {}).items() if key not in _LABEL_KEYS}
     return short_hash([job.recipe, keys, str(job.trainer.precision).partition("-")[0], job.trainer.gradient_clip_val])
 
 
 def defaults_id(job: Job) -> str:
     """A `training_id` holds only as long as this stays the same, since it leaves out the keys at their defaults."""
-    return short_hash(_defaults(job))
+    return short_hash([_defaults(job), TRAINED_KEY.pattern])
+
+
+def without_paths(keys: Mapping[str, Any], prefix: str = "model") -> dict[str, Any]:
+    """Keep of each path in `trained_keys` only whether it is set."""
+    masked = {}
+    for name, value in keys.items():
+        key = f"{prefix}.{name}".removesuffix(".options")
+        if isinstance(value, Mapping):
+            masked[name] = without_paths(value, key)
+        else:
+            masked[name] = True if value is not None and TRAINED_KEY.fullmatch(key) else value
+    return masked
+
+
+def weights_entry(key: str) -> str:
+    """Name the entry of an identity that has the fingerprint of the weights under `key`."""
+    return f"{key} (its weights)"
 
 
 def short_hash(values: Any) -> str:
@@ -116,19 +133,17 @@ def objective_identity(spec: ModelSpec[Any], code: Digests | None) -> Identity:
 def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> Identity:
     """What a checkpoint stores and a resumed run must repeat, under the names that an error should use."""
     keys = trained_keys(spec.network_config)
+    parts = {f"model.mm_cfg.{part}.from_pretrained": base for part, base in spec.bases.items() if part != WHOLE}
+    sources = {
+        START: spec.source,
+        "model.peft.restore_from_path": spec.adapters,
+        "model.reference_path": spec.reference,
+    }
     identity = {
         **flatten({name: keys[name] for name in _FIXED_KEYS}, "model"),
         **flatten(keys["options"], "model"),
         **flatten(spec.architecture.stored_keys(), "model"),
-        _START_WEIGHTS: spec.source and spec.source.fingerprint,
-        "model.peft.restore_from_path (its weights)": spec.adapters and spec.adapters.fingerprint,
-        "model.reference_path (its weights)": spec.reference and spec.reference.fingerprint,
-        # Adapters leave the weights of NeVA's parts to those.
-        **{
-            f"model.mm_cfg.{part}.from_pretrained (its weights)": base.fingerprint
-            for part, base in spec.description.bases.items()
-            if spec.source is None
-        },
+        **{weights_entry(key): source and source.fingerprint for key, source in (sources | parts).items()},
         "model.data (shuffle)": training_data.shuffle,
         "model.data (drop_last)": training_data.drop_last,
         "model.data (blend weights)": training_data.weights,
@@ -136,14 +151,18 @@ def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> Identity:
         _SAMPLES: [each.fingerprint()[:16] for each in training_data.datasets],
         **{f"model.data ({what})": digest()[:16] for what, digest in training_data.contents.items()},
     }
+    if spec.names_a_tokenizer:
+        identity["model.data (the tokenizer's vocabulary)"] = short_hash(spec.tokenizer.backend.get_vocab())
+    identity |= spec.found.identity
     return json.loads(json.dumps(identity))  # Tuples become lists, as they will once stored.
 
 
 def changed_entries(stored: Identity, current: Identity) -> list[str]:
     """Only the stored entries count, so that a later release can add some."""
     stored = _ADDED_SINCE_0_1 | stored if _SAMPLES in stored else stored
-    skipped = (*_NOT_COMPARED, *([_START] if _START_WEIGHTS in stored else []))  # Equal weights may lie anywhere.
-    return [key for key in stored if key not in skipped and not _is_same(key, stored[key], current.get(key))]
+    compared = [key for key in stored if key not in _NOT_COMPARED]
+    compared = [key for key in compared if weights_entry(key) not in stored]  # Equal weights may lie anywhere.
+    return [key for key in compared if not _is_same(key, stored[key], current.get(key))]
 
 
 def changed_data(stored: Identity, current: Identity) -> list[str]:
@@ -165,10 +184,6 @@ def require_same_run(
     if not refused:
         return
     advice = list(_activation_advice(fixed, stored, current))
-    if _START_WEIGHTS in fixed and stored[_START_WEIGHTS]:
-        spare = spare_folder(Path(stored[_START]).expanduser(), stored[_START_WEIGHTS])
-        if spare.is_dir():
-            advice.append(f"The weights that it began with are kept in {spare}. {HOW_TO_RESUME_ON_A_SPARE}")
     if objective and not other_objective:
         advice.append("To continue with this objective, set exp_manager.resume_on_changed_objective=true.")
     if data and not other_data:
@@ -178,16 +193,20 @@ def require_same_run(
         )
     undo = "Otherwise undo" if advice and not fixed else "Undo"
     advice.append(f"{undo} the change, or start a new run in another exp_manager.explicit_log_dir.")
-    changes = [describe_change(key, stored, current) for key in refused]
-    raise_problems(f"Cannot resume from {checkpoint}", [*changes, *advice])
+    raise_problems(f"Cannot resume from {checkpoint}", [*describe_changes(refused, stored, current), *advice])
 
 
-def describe_change(key: str, stored: Identity, current: Identity) -> str:
+def describe_changes(keys: list[str], stored: Identity, current: Identity) -> list[str]:
+    """Give a sentence for each change. Changed samples name their files, so those are not named again."""
+    return [_described(key, stored, current) for key in keys if not (key.startswith(_CONTENT) and _SAMPLES in keys)]
+
+
+def _described(key: str, stored: Identity, current: Identity) -> str:
     if key == _OBJECTIVE_CODE:
         return f"{key} was changed, or a value that it reads."
     if key == _SAMPLES:
         return f"{key} was changed, by an edit, a setting or a newer Isotron: {_changed_files(stored, current)}."
-    if key.startswith("model.data (the content of"):
+    if key.startswith(_CONTENT):
         return (
             f"{key} was changed, in {'' if len(current[_FILES]) == 1 else 'some of '}{first_few(current[_FILES], 20)}."
         )
@@ -212,6 +231,8 @@ def _is_same(key: str, before: Any, now: Any) -> bool:
         return is_same_code(before, now)
     if key == "model.peft.peft_scheme":
         return (before or "none") == (now or "none")
+    if WEIGHTS_KEY.fullmatch(key) and before and now:  # Isotron 0.1 stored no fingerprints of NeVA's parts.
+        return place_of(before) == place_of(now)
     return masked(before, key) == masked(now, key)  # Isotron 0.1 stored an objective's secrets.
 
 

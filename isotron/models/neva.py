@@ -1,6 +1,5 @@
 """NeVA: a GPT that sees pictures through a vision tower and a projector."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -14,6 +13,7 @@ from torch import Tensor
 from isotron.configs.architecture import GPTArchitecture, conflicts
 from isotron.configs.generation import parse_generation
 from isotron.configs.job import BAD_CONFIG
+from isotron.configs.paths import is_on_hub
 from isotron.configs.vision import MultimodalConfig, NevaArchitecture, NevaData, NevaOptions, VisionArchitecture
 from isotron.convert.saved_model import LANGUAGE, TOWER, part_of
 from isotron.convert.source import Source, open_source
@@ -100,8 +100,8 @@ class NevaSpec(ModelSpec[NevaArchitecture]):
     def _tower(self) -> Source[VisionArchitecture] | None:
         name = self._parts.vision_encoder.from_pretrained
         key = "model.mm_cfg.vision_encoder.from_pretrained"
-        if name and re.fullmatch(r"\w[\w-]*/\w[\w.-]*", name) and not Path(name).parent.exists():
-            name = HUB_SCHEME + name  # NeMo's files name Hub models without a scheme.
+        if name and is_on_hub(key, name):
+            name = HUB_SCHEME + name.removeprefix(HUB_SCHEME)
         return open_source(name, "vision", VisionArchitecture, key) if name else None
 
 

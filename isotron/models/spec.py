@@ -12,12 +12,13 @@ from isotron.configs.data import RecordData, RecordReading, Split
 from isotron.configs.job import BAD_CONFIG
 from isotron.configs.model import ModelConfig
 from isotron.configs.objective import build_objective
+from isotron.configs.paths import place_of
 from isotron.configs.peft import is_adapter
+from isotron.configs.vision import NevaOptions
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.nemo.source import NemoSource
 from isotron.convert.precision import Precision
 from isotron.convert.saved_model import WHOLE, Base, Description, RandomStart
-from isotron.convert.saved_source import CheckpointSource
 from isotron.convert.source import Source, open_source
 from isotron.data.context import DataContext
 from isotron.data.samples import Mixture, Sample
@@ -44,6 +45,7 @@ from isotron.models.adapters import (
     with_tuning,
 )
 from isotron.models.defaults import with_model_defaults
+from isotron.models.found_inputs import FoundInputs, InputFinder
 from isotron.models.inputs import as_records
 from isotron.models.reference import as_it_started, open_reference, recorded_reference
 from isotron.models.tokenizer_fit import require_fitting_tokenizer
@@ -61,7 +63,11 @@ class ModelSpec(Generic[A]):
     architecture_class: type[A]
 
     def __init__(
-        self, config: ModelConfig, objective: Objective | None = None, source: Source[A] | None = None
+        self,
+        config: ModelConfig,
+        objective: Objective | None = None,
+        source: Source[A] | None = None,
+        finder: InputFinder | None = None,
     ) -> None:
         """`source` stands in for `config.restore_from_path`, if that is open already."""
         self.given_config = config
@@ -72,9 +78,10 @@ class ModelSpec(Generic[A]):
             name: value for name, value in attributes.items() if isinstance(value, str | int | float)
         }
         self.objective = build_objective(config.objective, objective, config.loss.reduction)
+        self.found = finder.find_inputs(config, self._needs_start) if finder else FoundInputs(config)
+        config, source = self.found.config, source or self.found.checkpoint
         adapters_path = config.peft.restore_from_path
-        names_a_base = config.restore_from_path not in (None, adapters_path) or config.options.names_pretrained_parts
-        if source is None and adapters_path and not names_a_base:
+        if source is None and adapters_path and not _names_a_base(config, adapters_path):
             config, source = with_recorded_bases(config, self.kind, self.architecture_class)
         elif source is None and config.restore_from_path is not None:
             source = open_source(config.restore_from_path, self.kind, self.architecture_class)
@@ -109,7 +116,7 @@ class ModelSpec(Generic[A]):
         if self.architecture.has_task_head and self.task.head is None:
             raise IsotronError(f"{config.restore_from_path} has a head that none of this Isotron's tasks knows.")
 
-        if self._names_a_tokenizer and (pretrained := self.source_of(WORD_EMBEDDINGS)):
+        if self.names_a_tokenizer and (pretrained := self.source_of(WORD_EMBEDDINGS)):
             require_fitting_tokenizer(self.tokenizer, config.tokenizer, self.adapters or pretrained)
         self.generation_defaults = self._read_generation_defaults()
         """For transformers, once it is exported. They are read now, while the source's files are there."""
@@ -149,18 +156,25 @@ class ModelSpec(Generic[A]):
         yield from self.config.expert_warnings(self.architecture)
         if self.config.megatron_legacy and not isinstance(self.source, NemoSource):
             yield "model.megatron_legacy gives the order of an archive's weights, and this model is from no archive."
-        for base in self.bases.values() if self.config.peft.lora else ():
-            if isinstance(base, CheckpointSource):
-                yield (
-                    f"The saved adapters will need {base.name}, a checkpoint that its run may delete. "
-                    "`isotron export --format isotron` makes a model of it that lasts."
-                )
+
+    @property
+    def needed_sources(self) -> list[Source[Any]]:
+        """List the stored models that a run reads even when it resumes from a checkpoint."""
+        starts = self.bases.values() if self._needs_start else ()
+        return [source for source in (*starts, self.adapters, self.reference) if source]
+
+    @property
+    def _needs_start(self) -> bool:
+        """Tell whether the starting weights are a base, the reference, or the exact values of NeVA's frozen parts."""
+        config = self.given_config
+        is_reference = has_first_pass(self.objective) and config.reference_path is None
+        return bool(config.peft.lora) or is_reference or isinstance(config.options, NevaOptions)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         named = self.config.tokenizer
         source = self.source_of(WORD_EMBEDDINGS)
-        if source is not None and not self._names_a_tokenizer:
+        if source is not None and not self.names_a_tokenizer:
             tokenizer = with_special_tokens((self.adapters or source).tokenizer(), {}, named.num_sentinel_tokens or 0)
             add_stop_ids(tokenizer, source.stop_ids)
         else:
@@ -176,7 +190,7 @@ class ModelSpec(Generic[A]):
         return tokenizer
 
     @property
-    def _names_a_tokenizer(self) -> bool:
+    def names_a_tokenizer(self) -> bool:
         return self.config.tokenizer.library is not None or self.config.tokenizer.type is not None
 
     def _read_generation_defaults(self) -> dict[str, Any]:
@@ -186,7 +200,7 @@ class ModelSpec(Generic[A]):
         return {
             key: value
             for key, value in (defaults or {}).items()
-            if not (self._names_a_tokenizer and key.endswith(_KEYS_WITH_IDS))
+            if not (self.names_a_tokenizer and key.endswith(_KEYS_WITH_IDS))
         }
 
     @cached_property
@@ -305,6 +319,11 @@ class ModelSpec(Generic[A]):
         is_restored = self.source_of(name) is not None and not is_adapter(name)
         is_replaced = self.adapters is not None and name in self.adapters.own_tensors
         return self.config.peft.lora is not None and is_restored and not is_replaced
+
+
+def _names_a_base(config: ModelConfig, adapters_path: str) -> bool:
+    start = config.restore_from_path or adapters_path
+    return place_of(start) != place_of(adapters_path) or config.options.names_pretrained_parts
 
 
 def _merged(defaults: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,12 +14,21 @@ from isotron.configs.section import flatten
 from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
 from isotron.engine.parallel.groups import on_first_rank
 from isotron.errors import IsotronError, raise_problems
-from isotron.models.identity import Identity, changed_data, changed_objective, describe_change, trained_keys
+from isotron.models.identity import (
+    Identity,
+    changed_data,
+    changed_objective,
+    describe_changes,
+    trained_keys,
+    without_paths,
+)
 from isotron.models.runtime import Runtime
+from isotron.training.earlier_run import EarlierRun, latest_identity, record_inputs
 from isotron.training.retention import list_checkpoints, set_aside, with_damaged_manifest
 from isotron.training.run_folder import RunFolder
-from isotron.training.run_search import latest_identity, resuming_command
-from isotron.training.stored_run import is_from_0_1, stored_job
+from isotron.training.run_search import RunSearch, resuming_command
+from isotron.training.spare_bases import keep_spares, unkept_bases
+from isotron.training.stored_run import JOB_FILE, is_from_0_1, stored_job
 
 logger = logging.getLogger("isotron")
 
@@ -52,6 +61,8 @@ def claim(folder: RunFolder, runtime: Runtime) -> None:
     folder.require_usable(has_checkpoints=bool(checkpoints))
     if checkpoints:
         _require_settings_of_0_1(folder.path, runtime)
+    else:
+        _require_fresh_start(folder.path, runtime)
     for checkpoint in checkpoints:
         with suppress(DamagedCheckpointError):
             _require_same_run(folder, runtime, Manifest.read(checkpoint).identity, checkpoint)
@@ -89,7 +100,34 @@ def allowed_changes(state: dict[str, Any], runtime: Runtime) -> list[str]:
     """Describe how the data and the objective differ from those of the checkpoint that the run resumes from."""
     stored, data = state["identity"], runtime.data
     keys = [*changed_data(stored, data.identity), *changed_objective(stored, data.identity)]
-    return [describe_change(key, stored, data.identity) for key in keys]
+    return describe_changes(keys, stored, data.identity)
+
+
+def secure_inputs(folder: Path, runtime: Runtime, has_work: bool) -> None:
+    """Before a run trains, record where its files are, and keep the weights that it or others cannot do without."""
+    spec = runtime.spec
+    for note in spec.found.notes:
+        runtime.warn(note)
+    keep_spares(source.as_base() for source in spec.needed_sources)
+    if list_checkpoints(folder / "checkpoints"):
+        keep_spares(unkept_bases(folder))
+    if has_work:
+        record_inputs(folder, spec.given_config, spec.found.places)
+
+
+def _require_fresh_start(folder: Path, runtime: Runtime) -> None:
+    """Refuse to start over in a run on other files, or from weights that only stand in for another run's."""
+    spec = runtime.spec
+    search = RunSearch(runtime.strategy.job, spec.given_config, runtime.data)
+    if (folder / JOB_FILE).exists() and (run := EarlierRun(folder)).inputs and not search.has_inputs_of(run):
+        raise IsotronError(
+            f"{folder} holds a run of another config. Name another folder in exp_manager.explicit_log_dir."
+        )
+    if spec.found.only_for:
+        raise IsotronError(
+            f"This is a new run, but the model was built on the earlier weights of the one in {spec.found.only_for}. "
+            "To start from the weights that the config names, give this run another exp_manager.name."
+        )
 
 
 def _require_same_run(folder: RunFolder, runtime: Runtime, stored: Identity, checkpoint: Path) -> None:
@@ -130,6 +168,6 @@ def _require_settings_of_0_1(folder: Path, runtime: Runtime) -> None:
 
 
 def _settings(config: ModelConfig) -> dict[str, Any]:
-    keys = trained_keys(config)
+    keys = without_paths(trained_keys(config))
     keys |= keys.pop("options")
     return flatten({key: keys[key] for key in keys if key not in ("data", "architecture", "left_to_model")}, "model")

@@ -23,6 +23,7 @@ from isotron.engine.strategy import MegatronStrategy, set_counters
 from isotron.errors import IsotronError, first_few
 from isotron.models.base import MegatronModel, runtime_of
 from isotron.models.data_module import DataOffset
+from isotron.models.found_inputs import FoundInputs
 from isotron.models.runtime import Runtime
 from isotron.training.callbacks.checkpoints import BestStepOnly, Checkpointing, final_model_ranking
 from isotron.training.callbacks.configured import configured_callbacks
@@ -36,11 +37,11 @@ from isotron.training.loggers.metrics_file import MetricsFile, forget_after, for
 from isotron.training.loggers.settings import log_settings
 from isotron.training.loggers.tensorboard import TensorBoardFile
 from isotron.training.loggers.trackers import check_trackers, open_trackers
-from isotron.training.resuming import allowed_changes, claim, prepare_data, resume
+from isotron.training.lost_inputs import find_inputs
+from isotron.training.resuming import allowed_changes, claim, prepare_data, resume, secure_inputs
 from isotron.training.retention import PINNED_FILE, best_first, keep_earlier_model, list_checkpoints, pin_if_changed
 from isotron.training.run_folder import RunFolder
-from isotron.training.run_search import similar_runs, training_folder
-from isotron.training.spare_bases import keep_spares
+from isotron.training.run_search import RunSearch, training_folder
 from isotron.training.stored_run import model_dependent_values, stand_ins, stored_job
 from isotron.training.validation_history import record_validation_data
 
@@ -59,9 +60,10 @@ class KeptStep:
 
 
 class Run(Callback):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, may_train: bool = True) -> None:
         check_trackers(job.exp_manager)
         self._job = job
+        self._may_train = may_train
         self._loggers: list[Logger] = []
         self._opened: RunFolder | None = None
         self._resumed_step = self._last_step = 0
@@ -94,10 +96,14 @@ class Run(Callback):
         assert self._opened is not None
         return self._opened
 
+    def find_inputs(self, config: ModelConfig, needs_start: bool) -> FoundInputs:
+        """Tell a model that is being built where the files of the run that it will resume are now."""
+        return find_inputs(self._job, config, needs_start) if self._may_train else FoundInputs(config)
+
     def preflight(self, model: MegatronModel, stage: str) -> None:
         """Everything that can be checked before the ranks start."""
         runtime = runtime_of(model)
-        path = training_folder(self._job, runtime.data.objective_identity) if stage == "fit" else None
+        path = training_folder(self._job, runtime.data) if stage == "fit" else None
         folder = RunFolder(self._job, stage, path)
         self._check_data(folder, runtime, model.trainer, stage)
         try:
@@ -112,7 +118,7 @@ class Run(Callback):
         world = runtime.strategy.waiting
         if stage == "fit":
             runtime.data.forget_objective()  # It may have been edited since this model was last trained.
-            path = on_first_rank(lambda: training_folder(self._job, runtime.data.objective_identity), world)
+            path = on_first_rank(lambda: training_folder(self._job, runtime.data), world)
             folder = RunFolder(self._job, stage, path)
         else:
             folder = self._opened or RunFolder(self._job, stage)
@@ -120,8 +126,7 @@ class Run(Callback):
         self._opened = folder
         if stage == "fit":
             self._start_or_resume(trainer, runtime)
-            bases = runtime.spec.description.bases.values()
-            on_first_rank(lambda: keep_spares(bases), world)
+            on_first_rank(lambda: secure_inputs(folder.path, runtime, not self.had_nothing_to_do), world)
         else:
             on_first_rank(folder.claim, world)
         runtime.budgeting.remember_in(folder.path, world)
@@ -256,7 +261,8 @@ class Run(Callback):
             trainer.num_sanity_val_steps = float("inf") if self._job.trainer.validate_at_start else 0
             forget_scores(trainer)
         if trainer.is_global_zero and self._job.sweep is None:
-            for notice in list(similar_runs(self._job, runtime.data.objective_identity))[-_SIMILAR_RUNS_SHOWN:]:
+            search = RunSearch(self._job, runtime.spec.given_config, runtime.data)
+            for notice in list(search.similar_runs())[-_SIMILAR_RUNS_SHOWN:]:
                 runtime.warn(notice)
 
     def _file_loggers(self, stage: str) -> list[Logger]:

@@ -9,9 +9,11 @@ from filelock import FileLock, Timeout
 from isotron.atomic import written_aside
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
+from isotron.configs.paths import TRAINED_KEY
 from isotron.errors import IsotronError
 from isotron.models.identity import Identity, job_id, training_id
-from isotron.training.run_search import IDENTITY_FILE, TRAINING_ID_FILE, new_folder, training_folder, training_marker
+from isotron.training.earlier_run import IDENTITY_FILE, TRAINING_ID_FILE, training_marker
+from isotron.training.run_search import new_folder, training_folder
 from isotron.training.stored_run import (
     CHOSEN_FILE,
     CONFIG_FILE,
@@ -103,6 +105,7 @@ class RunFolder:
         """List the keys that have changed since the config was last written here."""
         stored = stored_job(self.path)
         changed = changed_settings(self._job, stored) if stored else []
+        changed = [key for key in changed if not TRAINED_KEY.fullmatch(key)]  # Files are compared by their content.
         return [key for key in changed if key.rpartition(".")[2] not in (*_PERMISSIONS, "config_version")]
 
     def _trains_the_same(self) -> bool:

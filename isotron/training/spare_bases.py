@@ -1,53 +1,43 @@
-"""Keeps a copy of the adapters' base model if it belongs to another run, which may prune or replace it."""
+"""Keeps the weights that one run or its adapters need from another, which may prune or replace them."""
 
 import logging
-import os
-import shutil
-import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from isotron.convert.checkpoint.manifest import is_checkpoint
-from isotron.convert.saved_model import Base, spare_folder
-from isotron.training.stored_run import CONFIG_FILE
+from isotron.configs.paths import place_of
+from isotron.convert.saved_model import CONFIG_FILE, Base, Description
+from isotron.convert.source import open_any
+from isotron.convert.spares import keep_spare, run_of, spare_folder
+from isotron.errors import IsotronError
+from isotron.training.earlier_run import INPUTS_FILE
 
 logger = logging.getLogger("isotron")
 
 
 def keep_spares(bases: Iterable[Base]) -> None:
-    """Hard-link or copy each base that is in a run folder to a `base-*` folder beside it, which no run deletes."""
     for base in bases:
-        folder = Path(base.path)
-        spare = spare_folder(folder, base.fingerprint)
-        if not _belongs_to_a_run(folder) or spare.exists():
-            continue
         try:
-            _link_folder(folder, spare)
+            if spare := keep_spare(Path(base.path), base.fingerprint):
+                logger.info(f"{base.path} is kept as {spare}, in case its own run continues and deletes it.")
         except OSError as error:
-            if not spare.exists():  # Another job of a sweep may have been first.
-                logger.warning(
-                    f"The adapters will need {folder}, which its run may delete or replace. It cannot be kept as "
-                    f"{spare}: {error.strerror or error}. To be safe, train on a copy of it."
-                )
-        else:
-            logger.info(f"The adapters' base is kept as {spare}, in case its own run continues and deletes it.")
+            logger.warning(
+                f"{base.path} will be needed, and its run may delete or replace it. It cannot be kept as "
+                f"{spare_folder(Path(base.path), base.fingerprint)}: {error.strerror or error}. "
+                "To be safe, train on a copy of it."
+            )
 
 
-def _belongs_to_a_run(folder: Path) -> bool:
-    if is_checkpoint(folder):
-        return folder.name.startswith("step-") and (folder.parent.parent / CONFIG_FILE).exists()
-    return folder.name == "model" and (folder.parent / CONFIG_FILE).exists()
-
-
-def _link_folder(folder: Path, spare: Path) -> None:
-    """Make `spare` appear whole, with hard links to the files of `folder`."""
-    with tempfile.TemporaryDirectory(prefix=".base-", dir=spare.parent) as scratch:
-        draft = shutil.copytree(folder, Path(scratch, spare.name), copy_function=_link_or_copy)
-        draft.rename(spare)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # The file system has no hard links, or the file is another user's.
-        shutil.copy2(source, target)
+def unkept_bases(folder: Path) -> Iterator[Base]:
+    """Find the weights in a run folder on which Isotron 0.1, which kept no spares, trained adapters beside it."""
+    folder = Path(place_of(folder))
+    for other in folder.parent.glob("*/"):
+        with suppress(OSError, IsotronError):  # Anything may lie beside a run.
+            if (other / INPUTS_FILE).exists():
+                continue
+            for config in [*other.glob(f"model/{CONFIG_FILE}"), *other.glob(f"checkpoints/step-*/{CONFIG_FILE}")][:1]:
+                for base in Description.read(config.parent).bases.values():
+                    for place in map(place_of, base.places_from(config.parent)):
+                        is_ours = run_of(Path(place)) == folder and Path(place).exists()
+                        if is_ours and open_any(place, "base.path").fingerprint == base.fingerprint:
+                            yield Base(place, base.fingerprint)

@@ -204,12 +204,6 @@ def test_a_base_that_the_hub_lacks_is_found_beside_the_adapters(bases):
     reference.assert_close(our_logits(restore_any("moved/adapter")), expected)
 
 
-def test_adapters_on_a_checkpoint_warn_that_it_may_not_last():
-    train("gpt_sft", "run", "trainer.max_steps=1", "trainer.limit_val_batches=0")
-    model = bare_model("gpt_sft", "model.restore_from_path=run/checkpoints/step-00000001", *LORA)
-    assert "a checkpoint that its run may delete" in " ".join(model._spec.warnings())
-
-
 @pytest.mark.download
 def test_an_adapter_of_smollm2_gives_the_same_logits_in_both_directions():
     name = "HuggingFaceTB/SmolLM2-135M"

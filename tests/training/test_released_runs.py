@@ -117,8 +117,9 @@ def test_a_named_folder_is_not_continued_with_a_default_that_differs():
 def test_a_job_of_an_old_sweep_is_found_below_the_folder_that_its_config_names():
     copy_of("format-1-fusion")
     job = FUSION_RUN.rename("runs/3")
-    cfg = isotron.load_recipe(job / "config.yaml", ["exp_manager.explicit_log_dir=runs"])
-    assert training_folder(parse_job(cfg)) == job
+    config = job / "config.yaml"
+    config.write_text(config.read_text().replace("explicit_log_dir: null", "explicit_log_dir: runs"))
+    assert training_folder(parse_job(isotron.load_recipe(config))).samefile(job)
 
 
 def test_a_null_window_in_an_old_config_is_still_128_tokens():

@@ -1,17 +1,20 @@
-"""Adapters outlast the run that holds their base."""
+"""Adapters and runs outlast the run that holds the weights that they began with."""
 
 import errno
 import os
-import re
 import shutil
 from pathlib import Path
 
 import pytest
 
+import isotron
 from isotron import IsotronError
+from isotron.convert.saved_model import Description
+from isotron.losses import CrossEntropy
 from isotron.models import MegatronGPTModel
-from tests.support.resuming import assert_same_run, crash
-from tests.support.runs import UNEVEN_ROWS, on_rows, train
+from tests.support.damage import flip_bit
+from tests.support.resuming import KEEP_ALL, At, CrashError, crash
+from tests.support.runs import QUIET, UNEVEN_ROWS, final_weights, on_rows, train, write_jsonl
 
 LORA = ["model.peft.peft_scheme=lora", "model.optim.lr=0.05", "trainer.max_steps=2"]
 LONGER = ["trainer.max_steps=4", "trainer.val_check_interval=2"]
@@ -53,25 +56,98 @@ def test_adapters_open_after_the_run_of_their_base_has_gone_on(run, monkeypatch,
     assert scores("further/model") != expected
 
 
-@pytest.mark.parametrize("base", BASES)
-def test_adapters_resume_on_the_kept_base_that_the_error_names(run, base):
-    def adapt(folder, *overrides, **options):
-        return train("gpt_sft", folder, *on_rows("rows.jsonl"), *LORA, *LONGER, *overrides, **options)
+def in_runs(recipe, *overrides, **options):
+    """Train with the plain command, which names no folder."""
+    return train(recipe, "null", "exp_manager.exp_dir=runs", *LONGER, *overrides, **options)
 
+
+def test_runs_resume_by_themselves_after_the_run_of_their_weights_has_gone_on(run, caplog):
     run("base", ONLY_THE_LAST)
-    adapt("whole", f"model.restore_from_path={base}")
-    crash(adapt, "broken", 3, f"model.restore_from_path={base}")
-    adapt("further-whole", "model.peft.restore_from_path=whole/model")
-    crash(adapt, "further-broken", 3, "model.peft.restore_from_path=whole/model")
-    run("base", ONLY_THE_LAST, "trainer.max_steps=12")
+    shutil.copytree("base", "other-base")  # Of this one, no spare is kept.
+    train_adapters(BASES[0])
+    rows = on_rows("rows.jsonl")
+    pairs = write_jsonl("pairs.jsonl", [{"prompt": "A", "chosen": "b" * i, "rejected": "c"} for i in (1, 2)])
+    dpo = ["gpt_dpo", f"model.data.train_ds.file_names={pairs}", "model.global_batch_size=2", "model.optim.lr=0.01"]
+    jobs = {
+        "on-model": ["gpt_sft", *rows, *LORA[:2], f"model.restore_from_path={BASES[0]}"],
+        "on-checkpoint": ["gpt_sft", *rows, *LORA[:2], f"model.restore_from_path={BASES[1]}"],
+        "further": ["gpt_sft", *rows, *LORA[:2], "model.peft.restore_from_path=adapters/model"],
+        "dpo": [*dpo, f"model.restore_from_path={BASES[0]}"],
+        "reference": [*dpo, f"model.restore_from_path=other-{BASES[0]}", f"model.reference_path={BASES[1]}"],
+        "full": ["gpt_sft", *rows, f"model.restore_from_path=other-{BASES[1]}"],
+    }
+    for name, job in jobs.items():
+        with pytest.raises(CrashError):
+            in_runs(*job, f"exp_manager.name={name}", callbacks=[At(3)])
+    shutil.copytree("runs", "whole")
+    for name, job in jobs.items():
+        in_runs(*job, f"exp_manager.name={name}", "exp_manager.exp_dir=whole")
+    assert not list(Path("other-base").rglob("base-*"))
+    for base in ("base", "other-base"):
+        run(base, ONLY_THE_LAST, "trainer.max_steps=12")
+    train("gpt_sft", "adapters", *rows, *LORA, f"model.restore_from_path={BASES[0]}", "trainer.max_steps=3")
 
-    with pytest.raises(IsotronError, match=r"kept in \S*base-") as refusal:
-        adapt("broken", f"model.restore_from_path={base}")
-    spare = re.search(r"kept in (\S*base-\w+)", str(refusal.value))[1]
-    adapt("broken", f"model.restore_from_path={spare}")
-    assert_same_run("broken", "whole")
-    adapt("further-broken", "model.peft.restore_from_path=whole/model")
-    assert_same_run("further-broken", "further-whole")
+    for name, job in jobs.items():
+        caplog.clear()
+        in_runs(*job, f"exp_manager.name={name}", callbacks=[At(0)])  # A run that started over would crash.
+        (folder,) = Path("runs").glob(f"{name}-*")
+        assert final_weights(folder) == final_weights(Path("whole", folder.name))
+        assert ("own checkpoint" if name == "full" else "The run keeps the weights that it began with") in caplog.text
+        assert ("To train on the new weights instead" in caplog.text) == (name not in ("on-checkpoint", "full"))
+
+    in_runs(*jobs["on-model"], "exp_manager.name=anew", "trainer.max_steps=1")
+    assert [Description.read(path).bases["model"].path for path in Path("runs").glob("anew-*/model")] == [
+        str(Path(BASES[0]).resolve())
+    ]
+
+
+@pytest.mark.parametrize("way", ["opened", "beside"])
+def test_adapters_for_which_no_spare_was_kept_get_one(run, way):
+    run("base")
+    folder = Path("adapters" if way == "beside" else "far/away")
+    train_adapters("base/model", folder)
+    expected = scores(folder / "model")
+    shutil.rmtree(next(Path("base").glob("base-*")))  # Isotron 0.1 left neither of these.
+    (folder / ".inputs").unlink()
+    if way == "opened":
+        scores(folder / "model")
+    run("base", "trainer.max_steps=10")
+    assert scores(folder / "model") == expected
+
+
+def test_a_fine_tune_resumes_without_its_start_even_if_its_newest_checkpoint_is_damaged():
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1" / "bert", "start")
+    texts = write_jsonl("texts.jsonl", [{"text": f"Text {i}", "label": "ab"[i % 2]} for i in range(4)])
+    data = [f"model.data.train_ds.file_names={texts}", "model.global_batch_size=2", "trainer.val_check_interval=1"]
+
+    def classify(folder, *overrides, **options):
+        job = [*data, "model.restore_from_path=start", "trainer.max_steps=4", KEEP_ALL]
+        return train("bert_classify", folder, *job, *overrides, **options)
+
+    crash(classify, "broken", 3)
+    classify(shutil.copytree("broken", "whole"))
+    shutil.rmtree("start")
+    flip_bit(next(Path("broken/checkpoints/step-00000003").glob("*.distcp")), 500)
+    classify("broken")
+    assert final_weights("broken") == final_weights("whole")
+    assert classify("broken", "trainer.max_steps=5", callbacks=[At(3)]).global_step == 5
+
+
+def test_no_new_run_starts_from_the_weights_that_stand_in_for_an_old_ones(run):
+    def fine_tune(objective):
+        keys = [*QUIET, *on_rows("rows.jsonl"), "model.restore_from_path=base/model", "trainer.max_steps=1"]
+        cfg = isotron.load_recipe("gpt_sft", keys)
+        trainer = isotron.build_trainer(cfg)
+        trainer.fit(MegatronGPTModel(cfg.model, trainer, objective=objective))
+
+    class Another(CrossEntropy):
+        pass
+
+    run("base")
+    fine_tune(CrossEntropy())
+    run("base", "trainer.max_steps=10")
+    with pytest.raises(IsotronError, match=r"give this run another exp_manager\.name"):
+        fine_tune(Another())
 
 
 def test_a_base_is_kept_once_and_only_in_a_run_folder(run):

@@ -29,8 +29,8 @@ def build_model(job: Job, trainer: Trainer) -> MegatronModel:
     return model_class(job)(job.values["model"], trainer)
 
 
-def open_run(job: Job) -> tuple[Run, MegatronModel]:
-    run = Run(job)
+def open_run(job: Job, stage: str = "fit") -> tuple[Run, MegatronModel]:
+    run = Run(job, may_train=stage == "fit")
     redact_output()  # Again, because wandb has now been imported, and it uploads what is printed.
     return run, build_model(job, bare_trainer(job, run.callbacks()))
 
@@ -47,7 +47,7 @@ def _launch(job: Job, stage: str, on_each_rank: Callable[[Job], None]) -> None:
         on_each_rank(job)
         return
     with muted():  # Rank 0 will give the warnings.
-        Run.preflight(*open_run(job), stage)
+        Run.preflight(*open_run(job, stage), stage)
     gc.collect()  # This process only waits from here on, and need not keep the data.
     if run_on_ranks(on_each_rank, cluster.world_size, job):
         if stage != "fit":

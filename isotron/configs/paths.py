@@ -1,0 +1,76 @@
+"""The keys under `model` that name files. One file has many names, so no run is known by their text."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, open_dict
+
+from isotron.configs.data import Blend
+from isotron.configs.model import ModelConfig
+from isotron.configs.section import flatten
+
+RUN_FOLDER = "run_folder"
+"""A run's own config.yaml gets this key as it is read, for the folder that it was read from. It is never saved."""
+FOLDER_KEYS = ("exp_dir", "name", "explicit_log_dir")
+"""The keys under `exp_manager` that say where a run goes."""
+START = "model.restore_from_path"
+WEIGHTS_KEY = re.compile(r"model\.((peft\.)?restore_from_path|reference_path|mm_cfg\.\w+\.from_pretrained)")
+SAMPLES_KEY = re.compile(r"model\.data\.(train_ds\.file_names|data_prefix(\.train)?|data_path)")
+TRAINED_KEY = re.compile(
+    rf"{WEIGHTS_KEY.pattern}|{SAMPLES_KEY.pattern}"
+    r"|model\.data\.(image_folder|chat_template)|model\.tokenizer\.(type|model|vocab_file|merge_file)"
+)
+"""Matches the keys of all files that have a say in the trained weights."""
+_PATH_KEY = re.compile(rf"{TRAINED_KEY.pattern}|model\.data\.(\w+_ds\.file_names|data_prefix\.\w+|\w+_data_path)")
+
+
+def paths_of(config: ModelConfig) -> dict[str, list[str]]:
+    """List the names under each key that has any, with those of validation and test data."""
+    values = asdict(config)
+    paths = {}
+    for key, value in flatten(values | values.pop("options"), "model").items():
+        if value and _PATH_KEY.fullmatch(key):
+            names = value if isinstance(value, list) else [value]
+            paths[key] = Blend.parse(value).prefixes if "data_prefix" in key else names
+    return paths
+
+
+def with_paths(config: ModelConfig, new_names: Mapping[str, str]) -> ModelConfig:
+    """Replace the names that `new_names` has, under whichever keys they stand."""
+
+    def renamed(value: Any, key: str) -> Any:
+        if is_dataclass(value) and not isinstance(value, type):
+            prefix = key.removesuffix(".options")
+            children = {each.name: getattr(value, each.name) for each in fields(value)}
+            return replace(value, **{name: renamed(child, f"{prefix}.{name}") for name, child in children.items()})
+        if not _PATH_KEY.fullmatch(key):
+            return value
+        if isinstance(value, Mapping):
+            return {split: renamed(each, key) for split, each in value.items()}
+        return [renamed(each, key) for each in value] if isinstance(value, list) else new_names.get(value, value)
+
+    return renamed(config, "model")
+
+
+def place_of(name: str | Path) -> str:
+    """Give the one spelling of a path: absolute, and without `~`, `..` or links. A name on the Hub stays as it is."""
+    return str(name) if "://" in str(name) else os.path.realpath(os.path.expanduser(name))  # noqa: PTH111
+
+
+def is_on_hub(key: str, name: str) -> bool:
+    """Tell a name on the Hugging Face Hub from a path. NeMo's files name a vision tower there without a scheme."""
+    is_bare_name = re.fullmatch(r"\w[\w-]*/\w[\w.-]*", name) and not Path(name).parent.exists()
+    return "://" in name or bool(is_bare_name and key.endswith("vision_encoder.from_pretrained"))
+
+
+def note_run_folder(config: DictConfig, file: Path, overrides: Iterable[str]) -> None:
+    """If `file` is a run's own config, and no override sends the job elsewhere, note where that run is now."""
+    is_a_runs = file.name == "config.yaml" and any(file.with_name(name).exists() for name in (".job", "checkpoints"))
+    keys = {override.lstrip("+").partition("=")[0] for override in overrides}
+    if is_a_runs and not any(f"exp_manager.{key}" in keys for key in FOLDER_KEYS):
+        with open_dict(config):
+            config[RUN_FOLDER] = str(file.parent)

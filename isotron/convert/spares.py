@@ -1,0 +1,45 @@
+"""Spare copies of weights that lie in a run folder, whose run may prune or replace them while others need them."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+_RUN_CONFIG = "config.yaml"
+
+
+def spare_folder(weights: Path, fingerprint: str) -> Path:
+    return weights.parent / f"base-{fingerprint[:12]}"
+
+
+def run_of(weights: Path) -> Path | None:
+    """Give the run folder of which `weights` is the model or a checkpoint, if there is one."""
+    if weights.name == "model":
+        folder = weights.parent
+    elif weights.name.startswith("step-"):
+        folder = weights.parent.parent
+    else:
+        return None
+    return folder if os.path.isfile(folder / _RUN_CONFIG) else None  # noqa: PTH113
+
+
+def keep_spare(weights: Path, fingerprint: str, may_copy: bool = True) -> Path | None:
+    """Hard-link a run's weights to a folder beside them that no run deletes. Return it if this call made it."""
+    spare = spare_folder(weights, fingerprint)
+    if run_of(weights) is None or spare.exists():
+        return None
+    try:
+        with tempfile.TemporaryDirectory(prefix=".base-", dir=spare.parent) as scratch:
+            link = _link_or_copy if may_copy else os.link
+            return shutil.copytree(weights, Path(scratch, spare.name), copy_function=link).rename(spare)
+    except OSError:
+        if spare.exists():  # Another process was first.
+            return None
+        raise
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # The file system has no hard links, or the file is another user's.
+        shutil.copy2(source, target)
