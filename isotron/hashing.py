@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from isotron.errors import IsotronError
+from isotron.locks import in_turn
 
 _SMALL_BYTES = 2**16
 _ANNOUNCED_BYTES = 2**33
@@ -37,8 +38,8 @@ def file_digest(path: Path, is_remembered_beside: bool = False) -> str:
         return digest
     with ExitStack() as locks:
         for entry in versions:
-            with suppress(OSError):  # With no folder to write to, each process hashes for itself.
-                locks.enter_context(FileLock(entry.with_suffix(".lock")))
+            with suppress(IsotronError):  # With no folder to write to, each process hashes for itself.
+                locks.enter_context(in_turn(entry.with_suffix(".lock")))
         if digest := _remembered(versions):
             return digest
         outlast_tick(status)

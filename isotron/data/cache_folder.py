@@ -4,15 +4,14 @@ import hashlib
 import json
 import os
 import tempfile
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
-
-from filelock import BaseFileLock, FileLock
 
 import isotron
 from isotron.errors import IsotronError
 from isotron.hashing import cache_home
+from isotron.locks import in_turn
 
 
 def cache_path(folder: str | None, key: object) -> Path:
@@ -21,9 +20,9 @@ def cache_path(folder: str | None, key: object) -> Path:
     return _writable_folder(folder) / name
 
 
-def locked(entry: Path) -> BaseFileLock:
+def locked(entry: Path) -> AbstractContextManager[None]:
     """Nobody else builds the entry while this is held."""
-    return FileLock(entry.with_suffix(".lock"))
+    return in_turn(entry.with_suffix(".lock"))
 
 
 def _writable_folder(configured: str | None) -> Path:

@@ -1,12 +1,12 @@
 """The life of a run in its folder: claim it, resume, log, and leave the final model there."""
 
 import logging
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import Logger
 from lightning.pytorch.trainer.states import TrainerFn
 
 from isotron import atomic
@@ -33,16 +33,14 @@ from isotron.training.callbacks.monitors import RequireMonitored, check_monitors
 from isotron.training.callbacks.sample_losses import SampleLosses
 from isotron.training.callbacks.stop_checkpoint import StopCheckpoint
 from isotron.training.callbacks.task_metrics import TaskMetrics
-from isotron.training.loggers.metrics_file import MetricsFile, forget_after, forget_validation
-from isotron.training.loggers.settings import log_settings
-from isotron.training.loggers.tensorboard import TensorBoardFile
-from isotron.training.loggers.trackers import check_trackers, open_trackers
+from isotron.training.loggers.metrics_file import forget_after, forget_validation
+from isotron.training.loggers.run_loggers import RunLoggers
 from isotron.training.lost_inputs import find_inputs
 from isotron.training.resuming import allowed_changes, claim, prepare_data, resume, secure_inputs
 from isotron.training.retention import PINNED_FILE, best_first, keep_earlier_model, list_checkpoints, pin_if_changed
-from isotron.training.run_folder import RunFolder
+from isotron.training.run_folder import FinishedRunError, RunFolder
 from isotron.training.run_search import RunSearch, training_folder
-from isotron.training.stored_run import model_dependent_values, stand_ins, stored_job
+from isotron.training.stored_run import stand_ins, stored_job
 from isotron.training.validation_history import record_validation_data
 
 logger = logging.getLogger("isotron")
@@ -61,10 +59,9 @@ class KeptStep:
 
 class Run(Callback):
     def __init__(self, job: Job, may_train: bool = True) -> None:
-        check_trackers(job.exp_manager)
         self._job = job
         self._may_train = may_train
-        self._loggers: list[Logger] = []
+        self.loggers = RunLoggers(job, lambda: self.interruption.was_signalled or self.interruption.happened)
         self._opened: RunFolder | None = None
         self._resumed_step = self._last_step = 0
         self.interruption = Interruption(job.exp_manager.max_time_per_run)
@@ -107,7 +104,7 @@ class Run(Callback):
         folder = RunFolder(self._job, stage, path)
         self._check_data(folder, runtime, model.trainer, stage)
         try:
-            claim(folder, runtime)
+            self._claim(folder, runtime, model.trainer)
         finally:
             folder.release()
 
@@ -139,11 +136,13 @@ class Run(Callback):
             # Only once the folder is marked as this run's, or a kill would leave logs that pass for a stranger's.
             on_first_rank(lambda: forget_after(folder.path, self._resumed_step or -1), world)
 
-        others = [each for each in trainer.loggers if each not in self._loggers]
-        self._loggers = self._file_loggers(stage)
-        trainer.loggers = [*others, *self._loggers]
+        self.loggers.add_files(trainer, folder.path, self._resumed_step if stage == "fit" else None)
         if has_work:
-            on_first_rank(lambda: self._start_logging(trainer, stage), world)
+            goes_on = self._resumed_step > 0 if stage == "fit" else folder.is_training
+            last_step = self._resumed_step if stage == "fit" else math.inf
+            on_first_rank(lambda: self.loggers.start(trainer, folder.path, last_step if goes_on else None), world)
+        else:
+            on_first_rank(lambda: self.loggers.send_backlog(trainer, folder.path), world)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         runtime = runtime_of(pl_module)
@@ -157,6 +156,9 @@ class Run(Callback):
                 f"ckpt_path is at step {trainer.global_step}, but {self.folder.path} is at step {self._resumed_step}. "
                 "To branch off, name another folder in exp_manager.explicit_log_dir."
             )
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        self.folder.require_claim()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
@@ -187,8 +189,7 @@ class Run(Callback):
         on_first_rank(lambda: atomic.remove(self.folder.best_step), runtime.strategy.waiting)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._opened is not None:
-            self._opened.release()
+        self._end("success")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if not isinstance(exception, KeyboardInterrupt) and isinstance(trainer.strategy, MegatronStrategy):
@@ -197,7 +198,22 @@ class Run(Callback):
             except (IsotronError, RuntimeError) as error:
                 if not is_lost_contact(error):  # The watchdog explains that.
                     logger.warning(str(error))
-        self.teardown(trainer, pl_module, "")
+        self._end("failed")
+
+    def _end(self, status: str) -> None:
+        try:
+            self.loggers.end(status)
+        finally:
+            if self._opened is not None:
+                self._opened.release()
+
+    def _claim(self, folder: RunFolder, runtime: Runtime, trainer: Trainer) -> None:
+        try:
+            claim(folder, runtime)
+        except FinishedRunError:
+            self.loggers.send_backlog(trainer, folder.path)
+            self.loggers.end("success")
+            raise
 
     def _check_data(self, folder: RunFolder, runtime: Runtime, trainer: Trainer, stage: str) -> None:
         prepare_data(folder, runtime, stage)
@@ -209,7 +225,7 @@ class Run(Callback):
         data = runtime.data
         world = runtime.strategy.waiting
         identity = data.identity  # Every rank hashes the data now, while no collective can time out.
-        on_first_rank(lambda: claim(folder, runtime), world)
+        on_first_rank(lambda: self._claim(folder, runtime, trainer), world)
         on_first_rank(lambda: finish_replacing(folder.checkpoints), world)
         state = resume(folder, trainer, runtime)
         self._resumed_step = state["global_step"] if state else 0
@@ -264,21 +280,6 @@ class Run(Callback):
             search = RunSearch(self._job, runtime.spec.given_config, runtime.data)
             for notice in list(search.similar_runs())[-_SIMILAR_RUNS_SHOWN:]:
                 runtime.warn(notice)
-
-    def _file_loggers(self, stage: str) -> list[Logger]:
-        path = self.folder.path
-        if not self._job.exp_manager.create_tensorboard_logger:
-            return [MetricsFile(path)]
-        step = self._resumed_step if stage == "fit" else None
-        return [MetricsFile(path), TensorBoardFile(path, purge_step=step and step + 1)]
-
-    def _start_logging(self, trainer: Trainer, stage: str) -> None:
-        """On the first rank alone, which is the only one that talks to a tracker."""
-        goes_on = self._resumed_step > 0 if stage == "fit" else self.folder.is_training
-        trackers = open_trackers(self._job, self.folder.path, goes_on)
-        self._loggers += trackers
-        trainer.loggers = [*trainer.loggers, *trackers]
-        log_settings(trainer.loggers, self._job, model_dependent_values(runtime_of(trainer.lightning_module).config))
 
     def _save_model(self, model: MegatronModel, runtime: Runtime) -> None:
         """Write the final model, and keep the one that it replaces."""

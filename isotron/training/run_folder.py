@@ -4,8 +4,9 @@ import json
 import tempfile
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, Timeout
 
+from isotron import locks
 from isotron.atomic import written_aside
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
@@ -31,6 +32,10 @@ _PERMISSIONS = ("resume_on_changed_data", "resume_on_changed_objective")
 _LOCK_PATIENCE_SECONDS = 3  # The ranks of a run that was just killed need a moment to go.
 
 
+class FinishedRunError(IsotronError):
+    """The folder holds this very run, which is finished and has no checkpoint."""
+
+
 class RunFolder:
     def __init__(self, job: Job, stage: str, path: Path | None = None) -> None:
         """`path` is the folder of a training run that has been looked for already."""
@@ -39,7 +44,7 @@ class RunFolder:
         self.path = path or (training_folder(job) if self.is_training else new_folder(job, stage))
         if not self.is_training and job.exp_manager.explicit_log_dir is not None and self._has_logs_of_others():
             self.path /= stage
-        self._lock = FileLock(self.path / ".lock", thread_local=False)
+        self._lock: BaseFileLock | None = None
 
     @property
     def checkpoints(self) -> Path:
@@ -57,14 +62,20 @@ class RunFolder:
     def claim(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
+            self._lock = self._lock or locks.acquire(self.path / ".lock", _LOCK_PATIENCE_SECONDS)
         except Timeout:
             raise IsotronError(f"Another run is using {self.path}. {_ELSEWHERE}") from None
         except OSError as error:
             raise IsotronError(f"Cannot create the run folder {self.path}: {error.strerror}. {_ELSEWHERE}") from error
 
     def release(self) -> None:
-        self._lock.release(force=True)
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
+    def require_claim(self) -> None:
+        if self._lock is not None and locks.was_taken_over(self._lock):
+            raise IsotronError(f"Another run took over {self.path} while this one was suspended, so this one stops.")
 
     def require_usable(self, has_checkpoints: bool) -> None:
         """A run may go on from its checkpoints, or start again if it never got as far as one. Nothing else."""
@@ -80,7 +91,8 @@ class RunFolder:
         elif not self._job.exp_manager.resume_if_exists:
             raise IsotronError(f"{self.path} holds a run, and exp_manager.resume_if_exists is false. {_ELSEWHERE}")
         elif not has_checkpoints and self.model.exists():
-            raise IsotronError(f"{self.path} holds a finished run with no checkpoint to go on from. {_ELSEWHERE}")
+            kind = FinishedRunError if self._trains_the_same() else IsotronError
+            raise kind(f"{self.path} holds a finished run with no checkpoint to go on from. {_ELSEWHERE}")
         elif not has_checkpoints and marker.read_text() != job_id(self._job) and not self._trains_the_same():
             raise IsotronError(f"{self.path} holds a run of another config. {_ELSEWHERE}")
 

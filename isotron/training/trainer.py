@@ -66,6 +66,13 @@ class _Trainer(Trainer):
         with self._watched():
             return super().test(*args, **kwargs)
 
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        """Divert the loggers first, since Lightning opens them before it calls any callback."""
+        for callback in self.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, Run):
+                callback.loggers.take_over(self)
+        return super()._run(*args, **kwargs)
+
 
 def build_trainer(
     cfg: Mapping[Any, Any], *, callbacks: Iterable[Callback] = (), loggers: Iterable[Logger] = ()

@@ -24,7 +24,7 @@ from isotron.commands.main import main
 from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest, checksums
 from isotron.convert.checkpoint.pickles import read_metadata
 from isotron.engine import checkpoint
-from tests.support.resuming import KEEP_ALL, At, assert_same_run, crash, steps_kept
+from tests.support.resuming import KEEP_ALL, At, CrashError, assert_same_run, crash, steps_kept
 from tests.support.runs import final_weights, logged, train
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -126,18 +126,23 @@ def test_what_a_power_cut_leaves_in_the_log_does_not_block_the_resume(run):
     assert_same_run("broken", "whole")
 
 
-def test_tensorboard_has_each_step_once_and_meets_a_full_disk_with_a_message(run, capfd):
+def test_tensorboard_has_each_step_once_and_a_full_disk_costs_no_step(run, capfd, caplog):
     def fill_the_disk():
         (events,) = Path("run").glob("events.out.*")
-        resource.setrlimit(resource.RLIMIT_FSIZE, (events.stat().st_size, limits[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (events.stat().st_size + 7, limits[1]))  # A record is cut short.
+
+    def free_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
-        with pytest.raises(IsotronError, match=r"Cannot write run/events.out.*: File too large"):
-            run("run", "trainer.val_check_interval=6", callbacks=[At(5, fill_the_disk)])
+        with pytest.raises(CrashError):
+            run("run", "trainer.val_check_interval=6", callbacks=[At(2, fill_the_disk), At(4, free_the_disk), At(8)])
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        free_the_disk()
+    assert caplog.text.count("Cannot write run/events.out.") == 1
     assert "Traceback" not in capfd.readouterr().err
+    assert steps_kept("run") == [6]
     run("run")
     scalars = EventAccumulator("run").Reload().Scalars("reduced_train_loss")
     assert {each.step: each.value for each in scalars} == pytest.approx(logged("run", "reduced_train_loss"))

@@ -11,14 +11,14 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from isotron.atomic import written_aside
-from isotron.errors import IsotronError
+from isotron.training.loggers.log_file import LogFile
 from isotron.training.stored_run import METRICS_FILE, read_metrics
 
 
 class MetricsFile(Logger):
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._path = folder / METRICS_FILE
+        self._file = LogFile(folder / METRICS_FILE)
 
     @property
     def name(self) -> str:
@@ -30,18 +30,17 @@ class MetricsFile(Logger):
 
     @property
     def save_dir(self) -> str:
-        return str(self._path.parent)
+        return str(self._file.path.parent)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         # Lightning hands counts over as floats.
         row = {name: int(value) if float(value).is_integer() else float(value) for name, value in metrics.items()}
         row = {name: value for name, value in row.items() if math.isfinite(value)}  # JSON has no infinity.
-        try:
-            with self._path.open("a") as file:
-                file.write(json.dumps({"global_step": step, **row}) + "\n")
-        except OSError as error:
-            raise IsotronError(f"Cannot write {self._path}: {error.strerror}.") from error
+        self._file.append(json.dumps({"global_step": step, **row}).encode() + b"\n")
+
+    def finalize(self, status: str) -> None:
+        self._file.flush()
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """They are in config.yaml."""

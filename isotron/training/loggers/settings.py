@@ -1,29 +1,23 @@
 """Hands a run's settings to its loggers, whoever made them."""
 
-import logging
-from collections.abc import Iterable
 from typing import Any
 
 from lightning.pytorch.loggers import Logger, MLFlowLogger
 
 from isotron.configs.job import Job
-from isotron.errors import IsotronError
 from isotron.training.stored_run import public_settings
 
 
-def log_settings(loggers: Iterable[Logger], job: Job, chosen: dict[str, Any]) -> None:
-    """Log the settings under their dotted keys, with the `chosen` values of those that were left to the model.
+def settings_of(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
+    """Give the settings under their dotted keys, with the `chosen` values of those that were left to the model.
 
     The trackers' own arguments are left out, since they say only where the metrics go.
     """
-    settings = {key: value for key, value in public_settings(job).items() if "_logger_kwargs" not in key} | chosen
-    for logger in loggers:
-        try:
-            logger.log_hyperparams(_new_to_mlflow(logger, settings) if isinstance(logger, MLFlowLogger) else settings)
-        except IsotronError:
-            raise
-        except Exception as error:  # A logger may refuse a value for any reason, and its metrics are still of use.
-            logging.getLogger("isotron").warning(f"{type(logger).__name__} did not take the run's settings: {error}")
+    return {key: value for key, value in public_settings(job).items() if "_logger_kwargs" not in key} | chosen
+
+
+def log_settings(logger: Logger, settings: dict[str, Any]) -> None:
+    logger.log_hyperparams(_new_to_mlflow(logger, settings) if isinstance(logger, MLFlowLogger) else dict(settings))
 
 
 def _new_to_mlflow(logger: MLFlowLogger, settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Lightning's TensorBoard logger, writing at once. TensorBoard's own thread would meet a full disk with a traceback."""
 
+import io
 import os
 import socket
 import time
@@ -14,7 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import hparams
 from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 
-from isotron.errors import IsotronError
+from isotron.training.loggers.log_file import LogFile
 
 
 class TensorBoardFile(TensorBoardLogger):
@@ -28,12 +29,6 @@ class TensorBoardFile(TensorBoardLogger):
         if getattr(rank_zero_only, "rank", 0) == 0 and self._experiment is None:
             self._experiment = _SummaryWriter(self.log_dir, purge_step=self._purge_step)
         return super().experiment
-
-    def log_metrics(self, metrics: Any, step: int | None = None) -> None:
-        try:
-            super().log_metrics(metrics, step)
-        except ValueError as error:  # Lightning blames any failure on the value.
-            raise error.__cause__ if isinstance(error.__cause__, IsotronError) else error from None
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
@@ -63,22 +58,18 @@ class _SummaryWriter(SummaryWriter):
         return self.file_writer
 
 
-class _EventFile:
+class _EventFile(LogFile):
     def __init__(self, folder: Path) -> None:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # Files are read in the order of their names.
-        self._path = folder / f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}.{os.getpid()}"
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}.{os.getpid()}"
+        super().__init__(folder / name)
 
     def get_logdir(self) -> str:
-        return str(self._path.parent)
+        return str(self.path.parent)
 
     def add_event(self, event: Any) -> None:
-        try:
-            with self._path.open("ab") as file:
-                RecordWriter(file).write(event.SerializeToString())
-        except OSError as error:
-            raise IsotronError(f"Cannot write {self._path}: {error.strerror}.") from error
+        RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
+        self.append(record.getvalue())
 
-    def flush(self) -> None:
-        """Nothing is held back."""
-
-    close = flush
+    def close(self) -> None:
+        self.flush()

@@ -4,11 +4,13 @@ import inspect
 import os
 import secrets
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from importlib.util import find_spec
+from itertools import dropwhile
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch.loggers import Logger, MLFlowLogger, WandbLogger
 
@@ -18,8 +20,12 @@ from isotron.configs.secrets import STAND_IN
 from isotron.configs.trainer import ExperimentConfig
 from isotron.errors import IsotronError, did_you_mean
 from isotron.process_state import arguments_set
+from isotron.redaction import url_credentials
+from isotron.training.loggers.outages import is_missing
+from isotron.training.loggers.spool import Row
 
 _DEFAULT_PROJECT = "isotron"
+WANDB_FINISH_SECONDS = 10.0
 
 
 def check_trackers(config: ExperimentConfig) -> None:
@@ -33,74 +39,178 @@ def check_trackers(config: ExperimentConfig) -> None:
             raise IsotronError(f"{key} is not a known key.{did_you_mean(unknown[0], known)}")
 
 
-def open_trackers(job: Job, folder: Path, goes_on: bool) -> list[Logger]:
-    """On the first rank alone. `goes_on` is whether the folder's earlier metrics still count."""
-    # wandb records the command line, which is where a secret that was written out may come from.
-    command_line = sys.argv[:1] if STAND_IN.search(str(job.public_values)) else sys.argv
-    loggers = []
+def make_trackers(job: Job, folder: Path, goes_on: bool, only: Collection[str] | None = None) -> list[Logger]:
+    """Make the config's trackers, without connecting. `goes_on` is whether the folder's earlier metrics still count."""
+    loggers: list[Logger] = []
     for name, arguments in job.exp_manager.trackers().items():
+        if only is not None and name not in only:
+            continue
         id_file = folder / f".{name}-run"
-        earlier = id_file.read_text("latin-1") if goes_on and id_file.is_file() else None
-        with _explained(name), arguments_set(command_line):
-            logger = (_open_wandb if name == "wandb" else _open_mlflow)(arguments, folder, earlier)
-        loggers.append(logger)
-        with written_aside(id_file) as draft:
-            draft.write_text(str(logger.version))
+        if not goes_on:
+            id_file.unlink(missing_ok=True)
+        # wandb records the command line, which is where a secret that was written out may come from.
+        command_line = sys.argv[:1] if STAND_IN.search(str(job.public_values)) else sys.argv
+        loggers.append(
+            _WandbRun(arguments, id_file, command_line) if name == "wandb" else _MLflowRun(arguments, id_file)
+        )
     return loggers
 
 
-class _WandbRun(WandbLogger):
+class Tracker:
+    """What an outbox knows of the config's loggers. Like any of Lightning's, each opens when `experiment` is read."""
+
+    service: str
+    advice: str
+    is_worth_waiting_for = False
+    """Whether opening waits only for this machine, or for the user."""
+    confirms_only_at_the_end = False
+    """Whether a row that the library has taken may still be lost, until `finalize` returns."""
+
+    def missing(self, rows: list[Row]) -> list[Row]:
+        """Leave out of an earlier process's unconfirmed rows those that did arrive."""
+        return rows
+
+    def let_go(self) -> None:
+        """Free what the library holds for the whole process, if the run could not be finalized."""
+
+
+class _WandbRun(Tracker, WandbLogger):
+    service = "wandb"
+    advice = "Check exp_manager.wandb_logger_kwargs. With offline=true it needs no account."
+    _opening = threading.Lock()
+    _latest_run: ClassVar[Any] = None
+
+    def __init__(self, arguments: Mapping[str, Any], id_file: Path, command_line: list[str]) -> None:
+        folder = id_file.parent
+        defaults = {
+            "project": os.environ.get("WANDB_PROJECT", _DEFAULT_PROJECT),
+            "name": os.environ.get("WANDB_NAME", folder.resolve().name),
+            "id": os.environ.get("WANDB_RUN_ID", _read_id(id_file) or secrets.token_hex(6)),
+            "save_dir": os.environ.get("WANDB_DIR", folder),
+        }
+        options: dict[str, Any] = defaults | dict(arguments)
+        if options.pop("offline", False):  # For this, Lightning would set a variable of the whole process.
+            options["mode"] = "offline"
+        if "dir" in options:  # Lightning prefers save_dir.
+            options["save_dir"] = options.pop("dir")
+        # Left to itself, wandb waits for its server for ever, both in `finish` and as the process exits.
+        patience = os.environ.get("WANDB_FINISH_TIMEOUT", WANDB_FINISH_SECONDS)
+        options["settings"] = {"finish_timeout": patience, **options.get("settings", {}), "finish_timeout_raises": True}
+        super().__init__(**options)
+        _write_id(id_file, self.version)
+        self.is_worth_waiting_for = not _logs_in_unattended(options)
+        self._command_line = command_line
+        self._is_ours = self._has_failed_to_finish = False
+
+    @property
+    def experiment(self) -> Any:
+        import wandb
+
+        if self._experiment is None:
+            with self._opening, arguments_set(self._command_line):
+                if wandb.run is not None and wandb.run is _WandbRun._latest_run:
+                    raise TimeoutError("the run of the job before has yet to finish")
+                self._is_ours = wandb.run is None  # Lightning logs into a caller's run, which is not ours to end.
+                try:
+                    run: Any = super().experiment
+                except Exception:
+                    wandb.teardown()  # Or its service would refuse the next try, since the run's id is in use.
+                    raise
+                if self._is_ours:
+                    _WandbRun._latest_run = run
+                    self.confirms_only_at_the_end = not (run.offline or run.disabled)
+        return self._experiment
+
+    def missing(self, rows: list[Row]) -> list[Row]:
+        with suppress(Exception):  # To send a row twice does no harm.
+            last_step = self.experiment.summary["trainer/global_step"]  # A resumed run starts with the server's.
+            return list(dropwhile(lambda row: (row.step or 0) < last_step, rows))
+        return rows
+
     def finalize(self, status: str) -> None:
-        """Lightning leaves the run open, and the next job of a sweep would log into it."""
-        super().finalize(status)
-        self.experiment.finish(exit_code=int(status == "failed"))
+        """Finish the run. Lightning leaves it open, and the next job of a sweep would log into it."""
+        import wandb
+
+        if self._is_ours and self._experiment is not None and not self._has_failed_to_finish:
+            try:
+                self._experiment.finish(exit_code=int(status == "failed"))
+            except Exception:  # A second call would return at once, as if all were well.
+                self._has_failed_to_finish = True
+                if wandb.run is self._experiment:  # Its service has crashed. The next job must not wait for this run.
+                    wandb.run = None
+        if self._has_failed_to_finish:
+            raise TimeoutError("its upload did not finish")
+
+    def let_go(self) -> None:
+        with suppress(TimeoutError):
+            self.finalize("failed")
 
 
-def _open_wandb(arguments: Mapping[str, Any], folder: Path, earlier: str | None) -> Logger:
-    import wandb
+def _logs_in_unattended(options: Mapping[str, Any]) -> bool:
+    """Tell whether wandb will call a server with a key that it has. Otherwise it works offline, or asks for one."""
+    from requests.utils import get_netrc_auth
 
-    defaults = {
-        "project": os.environ.get("WANDB_PROJECT", _DEFAULT_PROJECT),
-        "name": os.environ.get("WANDB_NAME", folder.resolve().name),
-        "id": os.environ.get("WANDB_RUN_ID", earlier or secrets.token_hex(6)),
-        "save_dir": os.environ.get("WANDB_DIR", folder),
-    }
-    options: dict[str, Any] = defaults | dict(arguments)
-    if options.pop("offline", False):  # For this, Lightning would set a variable of the whole process.
-        options["mode"] = "offline"
-    if "dir" in options:  # Lightning prefers save_dir.
-        options["save_dir"] = options.pop("dir")
-    is_callers_run = wandb.run is not None  # Lightning logs into that one, and it is not ours to end.
-    logger = (WandbLogger if is_callers_run else _WandbRun)(**options)
-    _ = logger.experiment
-    return logger
+    def setting(name: str) -> Any:
+        return options.get(name) or options["settings"].get(name) or os.environ.get(f"WANDB_{name.upper()}")
+
+    has_key = setting("api_key") or setting("identity_token_file")
+    has_key = has_key or get_netrc_auth(setting("base_url") or "https://api.wandb.ai")
+    return bool(has_key) and setting("mode") not in ("offline", "dryrun", "disabled")
 
 
-def _open_mlflow(arguments: Mapping[str, Any], folder: Path, earlier: str | None) -> Logger:
-    from mlflow.exceptions import MlflowException
+class _MLflowRun(Tracker, MLFlowLogger):
+    service = "mlflow"
+    advice = "Check exp_manager.mlflow_logger_kwargs, and MLflow's variables in the environment."
 
-    # Lightning's default is a store of plain files, which MLflow has retired.
-    database = Path(arguments.get("save_dir", "."), "mlflow.db").expanduser().absolute()
-    from_environment = None if "save_dir" in arguments else os.environ.get("MLFLOW_TRACKING_URI")
-    defaults = {
-        "experiment_name": os.environ.get("MLFLOW_EXPERIMENT_NAME", _DEFAULT_PROJECT),
-        "run_name": folder.resolve().name,
-        "tracking_uri": from_environment or f"sqlite:///{database}",
-    }
-    options: dict[str, Any] = defaults | dict(arguments)
-    options["tags"] = {key: str(value) for key, value in options.get("tags", {}).items()}
-    if earlier:
-        resumed: dict[str, Any] = {"run_id": earlier, **options}
-        with suppress(MlflowException):  # That run was deleted, or is on another server.
-            return _running(MLFlowLogger(**resumed))
-    return _running(MLFlowLogger(**options))
+    def __init__(self, arguments: Mapping[str, Any], id_file: Path) -> None:
+        """Leave Lightning's own `__init__` to `experiment`, because it connects to a database."""
+        import mlflow.tracking  # noqa: F401  The seconds that this takes are not the server's.
+
+        # Lightning's default is a store of plain files, which MLflow has retired.
+        database = Path(arguments.get("save_dir", "."), "mlflow.db").expanduser().absolute()
+        from_environment = None if "save_dir" in arguments else os.environ.get("MLFLOW_TRACKING_URI")
+        defaults = {
+            "experiment_name": os.environ.get("MLFLOW_EXPERIMENT_NAME", _DEFAULT_PROJECT),
+            "run_name": id_file.parent.resolve().name,
+            "tracking_uri": from_environment or f"sqlite:///{database}",
+        }
+        self._options: dict[str, Any] = defaults | dict(arguments)
+        self._options["tags"] = {key: str(value) for key, value in self._options.get("tags", {}).items()}
+        self._id_file = id_file
+        self._tracking_uri = str(self._options["tracking_uri"])
+        self._run_id = self._experiment_id = None
+        self._initialized = self._is_running = False
+        self.is_worth_waiting_for = self._tracking_uri.startswith(("sqlite:", "file:"))
+        if url_credentials(self._tracking_uri):  # MLflow would print them, in its link to the run.
+            os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
+
+    @property
+    def experiment(self) -> Any:
+        if not self._is_running:
+            earlier = _read_id(self._id_file)
+            try:
+                self._join_run(earlier)
+            except Exception as error:
+                if earlier is None or not is_missing(error):
+                    raise
+                self._join_run(None)  # That run was deleted, or is on another server.
+            self._is_running = True
+        return self._mlflow_client
+
+    def _join_run(self, run_id: str | None) -> None:
+        super().__init__(**{"run_id": run_id, **self._options})
+        client = super().experiment
+        _write_id(self._id_file, self._run_id)
+        client.update_run(self._run_id, status="RUNNING")
 
 
-def _running(logger: MLFlowLogger) -> MLFlowLogger:
-    run_id = logger.run_id
-    assert run_id is not None
-    logger.experiment.update_run(run_id, status="RUNNING")
-    return logger
+def _read_id(path: Path) -> str | None:
+    return path.read_text("latin-1") if path.is_file() else None
+
+
+def _write_id(path: Path, run_id: object) -> None:
+    with written_aside(path) as draft:
+        draft.write_text(str(run_id))
 
 
 def _known_arguments(name: str) -> set[str]:
@@ -109,13 +219,3 @@ def _known_arguments(name: str) -> set[str]:
     import wandb
 
     return {*inspect.signature(WandbLogger).parameters, *inspect.signature(wandb.init).parameters} - {"kwargs"}
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # A tracker's errors, its client's and its database's share no base.
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        advice = " With offline=true it needs no account." if name == "wandb" else ""
-        raise IsotronError(f"Cannot start {name}: {reason}\nCheck exp_manager.{name}_logger_kwargs.{advice}") from error

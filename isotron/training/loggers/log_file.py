@@ -1,0 +1,28 @@
+"""A file that only grows, and whose failure never ends a run."""
+
+import logging
+from pathlib import Path
+
+
+class LogFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._unwritten = bytearray()
+        self._has_warned = False
+
+    def append(self, data: bytes) -> None:
+        """Write `data` now. What the file system refuses stays in memory, and goes first at the next call."""
+        self._unwritten += data
+        try:
+            while self._unwritten:
+                with self.path.open("ab", buffering=0) as file:
+                    del self._unwritten[: file.write(self._unwritten)]
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                logging.getLogger("isotron").warning(
+                    f"Cannot write {self.path}: {error.strerror}. Training goes on, and keeps trying to write it."
+                )
+
+    def flush(self) -> None:
+        self.append(b"")
