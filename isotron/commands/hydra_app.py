@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from isotron.allocator import keep_freed_memory
 from isotron.commands.console import output
 from isotron.commands.failures import explained_failures
-from isotron.commands.hydra_guards import guarded_configs, without_typed_secrets
+from isotron.commands.hydra_guards import guard_config, guarded_configs, without_typed_secrets
 from isotron.commands.launch.submitit_jobs import explained_job_failures, is_elsewhere, join_local_tasks, sweep_folder
 from isotron.commands.main import collect_garbage_rarely
 from isotron.commands.recipe_help import RECIPE_FOLDER, help_text
@@ -30,9 +31,10 @@ from isotron.configs.paths import note_run_folder
 from isotron.configs.saved_config import fill_unset
 from isotron.configs.section import flatten, nemo_resolvers
 from isotron.engine.compat.environment import configure_cuda
-from isotron.errors import IsotronError
+from isotron.errors import IsotronError, printable_text
 from isotron.process_state import arguments_set, environment_set, redact_output
 from isotron.progress import console
+from isotron.redaction import redacted
 from isotron.training.stored_run import CONFIG_FILE
 
 
@@ -87,6 +89,7 @@ def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None]) -> None:
     has_own_process = state.mode == RunMode.MULTIRUN and is_elsewhere(state.launcher._target_)
     if has_own_process:
         redact_output()
+        guard_config(cfg)  # Hydra has composed it anew in this process, and submitit will store it.
         collect_garbage_rarely()
         keep_freed_memory()
         join_local_tasks()
@@ -101,7 +104,13 @@ def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None]) -> None:
         if not has_own_process:
             sys.exit(f"Error: {error}")  # Hydra would hold it back until the end of a sweep.
         console.print(f"Error: {error}")  # For the job's log. Hydra hands it on to the command.
-        raise
+        raise IsotronError(str(error)) from None  # submitit stores an error's arguments, and these have no secret.
+    except Exception:
+        if not has_own_process:
+            raise
+        report = printable_text(redacted(traceback.format_exc()))
+        print(report, file=sys.stderr)
+        raise IsotronError(f"A job of the sweep failed.\n{report}") from None
 
 
 def sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -45,22 +45,27 @@ def without_typed_secrets(override: str) -> str:
 
 @contextmanager
 def guarded_configs() -> Iterator[None]:
-    """Look at each config as soon as Hydra has composed it. Hydra has no hook that comes before it acts on one."""
+    """Guard each config as soon as Hydra has composed it. Hydra has no hook that comes before it acts on one."""
     load = ConfigLoaderImpl.load_configuration
 
     def load_and_guard(*arguments: Any, **options: Any) -> DictConfig:
         config = load(*arguments, **options)
-        written = OmegaConf.to_container(config)
-        conceal_secrets(written)
-        for keys, value in leaves(written):
-            if keys[0] == "hydra" and keys[-1] in _CLASS_KEYS:
-                _check_class(config, keys, value)
-            elif keys[:2] != ("hydra", "overrides") and (moved := _moved(keys, value)) is not value:
-                set_leaf(config, keys, moved)
+        guard_config(config)
         return config
 
     with patch.object(ConfigLoaderImpl, "load_configuration", load_and_guard):
         yield
+
+
+def guard_config(config: DictConfig) -> None:
+    """Move the secrets that a config has typed out into the environment, and check the classes under `hydra`."""
+    written = OmegaConf.to_container(config)
+    conceal_secrets(written)
+    for keys, value in leaves(written):
+        if keys[0] == "hydra" and keys[-1] in _CLASS_KEYS:
+            _check_class(config, keys, value)
+        elif keys[:2] != ("hydra", "overrides") and (moved := _moved(keys, value)) is not value:
+            set_leaf(config, keys, moved)
 
 
 def _moved(keys: Keys, value: Any, suffix: str = "") -> Any:

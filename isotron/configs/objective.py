@@ -33,4 +33,4 @@ def build_objective(configured: Mapping[str, Any] | None, given: Objective | Non
 def _instantiate(configured: Mapping[str, Any]) -> Objective:
     if "_target_" not in configured:
         raise IsotronError("model.objective needs a _target_, such as isotron.losses.DPO.")
-    return build_target("model.objective", configured, Objective, (nn.Module,))
+    return build_target("model.objective", configured, Objective, (nn.Module,))  # type: ignore[type-abstract]

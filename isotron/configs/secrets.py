@@ -88,7 +88,8 @@ def reads_a_secret(keys: Keys, written: Any, has_free_arguments: bool = True) ->
 def conceal_secrets(written: Any) -> None:
     """Keep the secrets of an unresolved config, and of the environment, out of all messages."""
     conceal_environment()
-    possible, settings = [], []
+    possible: list[str] = []
+    settings: list[str] = []
     for keys, value in leaves(written):
         for secret in with_stand_ins(keys, value)[1].values():
             conceal(secret)

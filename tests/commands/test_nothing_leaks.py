@@ -168,6 +168,15 @@ def test_ranks_that_fail_show_no_secret_and_give_wandb_none(tmp_path):
     assert not files_with_secrets()
 
 
+def test_submitit_stores_no_secret_with_a_job_that_fails():
+    mistake = f"trainer.callbacks.other={{api_key: {MADE_UP}-untargeted, room: '${{oc.env:ROOM}}'}}"
+    result = command("train", *JOB, mistake, "--multirun", "hydra/launcher=submitit_local")
+    assert "should be a group of keys" in result.stderr
+    assert MADE_UP not in result.stdout + result.stderr
+    assert list(Path("multirun").rglob("*_result.pkl"))
+    assert not files_with_secrets()
+
+
 def test_a_traceback_has_no_secret_and_no_control_code():
     script = "from isotron.commands.main import main; import os; main(['--version'])\n"
     script += "raise OSError(os.environ['HF_TOKEN'] + chr(27))"
