@@ -26,6 +26,7 @@ from tests.support.runs import bare_model, validate, write_jsonl
 from tests.support.shown import TAGS, assistant, user
 
 CHAT = [user("q"), assistant("a")]
+PREPROCESS = ["--output-prefix", "corpus", "--tokenizer-library", "byte-level"]
 DEEP = "is nested more than 100 deep, which is the limit"
 
 
@@ -150,6 +151,10 @@ CASES = {
     "a row of many lines": (
         lambda: counted(table("ab", "xy", [("x" * 2**20 + "\n") * 9] * 2)),
         "rows.csv:3 has more than 16,777,216 characters",
+    ),
+    "a document of many lines": (
+        lambda: main(["preprocess", "--input", text_file("a.txt", ("x" * 2**20 + "\n") * 17), *PREPROCESS]),
+        "a.txt:16: the document has more than 16,777,216 characters",
     ),
     # Nesting.
     "brackets in a text": (

@@ -1,5 +1,6 @@
 """Tokenizes text or JSONL into the `.bin/.idx` files that pretraining reads."""
 
+import io
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from isotron.data.corpus.indexed import IndexedCorpus, tokens_digest, write_corpus
 from isotron.data.corpus.tokenizer_record import record_tokenizer
 from isotron.data.grouping import in_batches
+from isotron.data.records.limits import MAX_RECORD_CHARACTERS, TOO_LARGE
 from isotron.data.records.readers import TABLE_SUFFIXES, read_records
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of, open_text, suffix_of
 from isotron.data.records.record import BadRecordError, BadRecords
@@ -83,18 +85,23 @@ def _documents(path: Path, field_name: str, encoding: str | None) -> Iterator[st
                 bad.add(record.origin, problem)
         bad.raise_any()
     elif suffix_of(path) in _TEXT_SUFFIXES:
-        runs = groupby(_lines(path, encoding), lambda line: bool(line.strip()))
-        yield from ("\n".join(run) for has_text, run in runs if has_text)
+        yield from _paragraphs(path, encoding)
     else:
         raise IsotronError(f"Cannot tell what {path} holds. End its name in .jsonl for records or .txt for text.")
 
 
-def _lines(path: Path, encoding: str | None) -> Iterator[str]:
+def _paragraphs(path: Path, encoding: str | None) -> Iterator[str]:
     with open_text(path, encoding) as file:
-        for number, line in lines_of(file, path):
-            if is_undecoded(line):
-                raise IsotronError(f"{path}:{number}: {NOT_UNICODE}")
-            yield line.removesuffix("\n")
+        for has_text, run in groupby(lines_of(file, path), lambda numbered: bool(numbered[1].strip())):
+            text = io.StringIO()
+            for number, line in run if has_text else ():
+                if is_undecoded(line):
+                    raise IsotronError(f"{path}:{number}: {NOT_UNICODE}")
+                text.write(line)
+                if text.tell() > MAX_RECORD_CHARACTERS:
+                    raise IsotronError(f"{path}:{number}: the document {TOO_LARGE} Separate documents by blank lines.")
+            if has_text:
+                yield text.getvalue().removesuffix("\n")
 
 
 def _sentences(text: str) -> list[str]:
