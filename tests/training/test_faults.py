@@ -244,8 +244,9 @@ def test_an_interrupted_step_does_not_get_a_callbacks_earlier_score(run):
         def on_validation_epoch_end(self, trainer, model):
             model.log("score", 1.0)
 
-    for steps in (1, 2):
+    for _ in range(3):  # The third start validates step 2, and then takes step 3.
         run("run", KEEP_ALL, "exp_manager.max_time_per_run=00:00:00:00", callbacks=[Measure()])
+    for steps in (1, 2, 3):
         assert ("score" in Manifest.read(Path(f"run/checkpoints/step-{steps:08d}")).metrics) == (steps == 2)
 
 

@@ -177,7 +177,8 @@ class Watchdog:
         return [] if has_other_host or self._rank == 0 else [0]
 
     def _explain(self, ranks: Sequence[int], fault: str) -> str:
-        cause = f"{self._names(ranks)} {fault}" if ranks else "The ranks lost contact with each other"
+        unknown = f"The ranks lost contact with each other, or with their store on {self._processes[0].host}"
+        cause = f"{self._names(ranks)} {fault}" if ranks else unknown
         return (
             f"{cause}, so the job was ended. Run the same command to resume from the last whole checkpoint. "
             "If that was no fault, raise trainer.distributed_timeout_minutes."

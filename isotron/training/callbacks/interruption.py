@@ -10,10 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from isotron.engine.parallel.groups import all_reduce
 from isotron.engine.parallel.watchdog import is_lost_contact
 from isotron.engine.strategy import MegatronStrategy
 from isotron.training import signals
@@ -87,14 +85,14 @@ class Interruption(Callback):
     def stop_if_wanted(self, trainer: Trainer) -> bool:
         """Stop the run if any rank wants to, and tell whether it is stopping. All ranks call this together."""
         assert isinstance(trainer.strategy, MegatronStrategy)
-        if not self.happened and all_reduce(torch.tensor(int(self.is_wanted())), trainer.strategy.waiting):
+        if not self.happened and trainer.strategy.any_rank(self.is_wanted()):
             self.happened = trainer.should_stop = True
         return self.happened
 
     def abandon_if_wanted(self, trainer: Trainer) -> None:
         """Leave the validation of a training run if any rank wants to stop. All ranks call this together."""
-        if self._is_training and self.stop_if_wanted(trainer):
-            raise AbandonedValidationError
+        trainer.strategy.barrier()  # It has no timeout, and one rank may generate for much longer than another.
+        self.on_validation_batch_start(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.was_signalled:  # Something caught the handler's exception.
@@ -108,7 +106,8 @@ class Interruption(Callback):
             self.happened = trainer.should_stop = True
 
     def on_validation_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        self.abandon_if_wanted(trainer)
+        if self._is_training and self.stop_if_wanted(trainer):
+            raise AbandonedValidationError
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[_OWES_VALIDATION] = self.owes_validation
