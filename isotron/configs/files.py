@@ -158,9 +158,11 @@ class _Expansion:
                 self.groups.add(id(group))
                 self.written += len(content)
 
-    def check(self) -> None:
+    def check(self, node: Any) -> None:
         if excess := _excess(self.written, self.values, self.characters):
-            raise _ExpansionError(f"its interpolations expand past {excess}.")
+            error = _ExpansionError(f"interpolations expand the config past {excess}.")
+            error.full_key = node._get_full_key(None)
+            raise error
 
 
 _expansion: ContextVar[_Expansion | None] = ContextVar("expansion", default=None)
@@ -177,7 +179,7 @@ def _measured(method: Callable[..., Any]) -> Callable[..., Any]:
             result = method(node, *arguments, **options)
             if method.__name__ not in ("_to_content", "resolve_parse_tree"):
                 expansion.add_result(result)
-            expansion.check()
+            expansion.check(node)
             return result
         finally:
             _expansion.reset(outer)
@@ -206,7 +208,7 @@ def bounded_omegaconf() -> Iterator[None]:
         try:
             yield
         except _ExpansionError as error:
-            raise IsotronError(f"{error.full_key or 'The config'} is refused: {str(error).splitlines()[0]}") from error
+            raise IsotronError(f"At {error.full_key or 'its top'}, {str(error).splitlines()[0]}") from error
 
 
 def multiply(left: float, right: float) -> float:

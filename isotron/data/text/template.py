@@ -6,7 +6,7 @@ from collections.abc import Callable
 from isotron.data.records.record import BadRecordError, Record, as_numbers
 from isotron.data.text.piece import Piece
 
-_PLACEHOLDER = re.compile(r"( *)\{ *([\w#][\w ./#%?!()'-]*?) *\}")
+_PLACEHOLDER = re.compile(r"((?<! ) *+)\{ *+([\w#][\w ./#%?!()'-]*+)\}")
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", "\\\\": "\\"}
 
 
@@ -55,7 +55,7 @@ def _parse(template: str) -> list[tuple[str, str | None]]:
     parts: list[tuple[str, str | None]] = []
     done = 0
     for placeholder in _PLACEHOLDER.finditer(template):
-        parts += [(template[done : placeholder.start()], None), (placeholder[1], placeholder[2])]
+        parts += [(template[done : placeholder.start()], None), (placeholder[1], placeholder[2].rstrip(" "))]
         done = placeholder.end()
     parts.append((template[done:], None))
     return [(text, name) for text, name in parts if text or name]

@@ -40,7 +40,7 @@ def write_bos(tokenizer: Tokenizer) -> None:
     def with_bos(source: str) -> str:
         source = source.replace(_BOS_LINE, "")
         with suppress(BadRecordError):  # Each record will report why the template fails.
-            text = ChatTemplate(tokenizer, source, "", {}).render(Conversation([QUESTION]))
+            text = ChatTemplate(tokenizer, source, "the tokenizer's chat template", {}).render(Conversation([QUESTION]))
             if tokenizer.backend.bos_token and adds_bos(tokenizer) and tokenizer.backend.bos_token not in text:
                 return _BOS_LINE + source
         return source

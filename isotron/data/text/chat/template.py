@@ -11,14 +11,17 @@ from itertools import product
 from typing import Any
 
 from isotron.data.records.record import BadRecordError
+from isotron.data.text.chat import sandbox
 from isotron.data.text.chat.conversation import Conversation, Turn
 from isotron.data.text.tokenizer import Tokenizer
+from isotron.errors import IsotronError
 
 TAG = re.compile(r"<[^<>\s]{1,48}>|\[/?[A-Z_]{2,32}\]")
 """Such as <|im_end|>, </think> or [INST]. They need not be tokens of the tokenizer."""
 PROBE = "isotronprobe"
 """A word that no template has, for trying one out."""
 QUESTION = Turn("user", "?")
+_SHORT_CHAT = 10_000
 
 # Some templates print today's date, and a run must see the same samples tomorrow. transformers hands a template
 # only plain data, so a macro hides its `strftime_now`.
@@ -102,10 +105,15 @@ class ChatTemplate:
         return no_contents[1], False
 
     def _apply(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        try:  # transformers runs the template in Jinja's sandbox.
-            return self.tokenizer.backend.apply_chat_template(
-                messages, chat_template=self._source, tokenize=False, **self.kwargs, **options
-            )
+        try:
+            return sandbox.render(self.tokenizer.backend, self._source, messages, dict(**self.kwargs, **options))
+        except sandbox.TemplateLimitError as error:
+            if error.input_size > _SHORT_CHAT:
+                raise BadRecordError(f"{self.name} {error} to render it.") from error
+            # The template is at fault, and every other record would take as long to fail.
+            raise IsotronError(
+                f"Cannot use {self.name}: it {error}. Correct it, or name another in model.data.chat_template."
+            ) from error
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRecordError(f"{self.name} refuses it: {error}") from error
 
