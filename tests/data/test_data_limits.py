@@ -9,6 +9,7 @@ import random
 import re
 import traceback
 from contextlib import redirect_stdout
+from difflib import SequenceMatcher
 from functools import partial, reduce
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from isotron import IsotronError
 from isotron.commands.main import main
 from isotron.data.records.readers import read_records
 from isotron.data.records.record import BadRecords
+from isotron.errors import did_you_mean
 from isotron.models.inputs import as_records
 from tests.support.capped import run_capped
 from tests.support.runs import bare_model, validate, write_jsonl
@@ -272,3 +274,41 @@ def outcomes(tmp_path_factory):
 def test_under_a_cap_of_two_gibibytes(outcomes, name):
     assert not outcomes[name].startswith("It crashed"), outcomes[name]
     assert re.search(CASES[name][1], outcomes[name], re.DOTALL), outcomes[name][:1000]
+
+
+@pytest.mark.parametrize(
+    ("limit", "case", "message"),
+    [
+        (
+            "data.records.seen_labels.MAX_LABELS",
+            lambda: classify(table(["text", "label"], *(["a", name] for name in "abcdefghijkl"))),
+            "rows.csv:12: up to here, the file has more than 10 different labels",
+        ),
+        (
+            "tasks.labelled_task.MAX_LABELS",
+            lambda: classify(table(["text", "label"], *(["a", number] for number in range(11)))),
+            r"\(rows.csv\) has more than 10 different labels",
+        ),
+        (
+            "data.records.retrieval_encoder.MAX_ITEMS",
+            lambda: embed(table(["query", "doc", "label"], *(["q", number, number == 0] for number in range(12)))),
+            "rows.csv:2: its query has more than 10 rows with a wrong document",
+        ),
+        (
+            "data.records.readers.parquet.MAX_ROW_BYTES",
+            lambda: counted(parquet({"text": [*"abcdefghijkl", "x" * 11]})),
+            "rows.parquet:13: it has more than 10 bytes",
+        ),
+    ],
+)
+def test_limits_that_take_long_to_reach(monkeypatch, limit, case, message):
+    monkeypatch.setattr(f"isotron.{limit}", 10)
+    assert re.search(message, outcome(case))
+
+
+def test_a_suggestion_compares_few_of_a_huge_set(monkeypatch):
+    compared, set_seq1 = [], SequenceMatcher.set_seq1
+    monkeypatch.setattr(SequenceMatcher, "set_seq1", lambda self, text: compared.append(text) or set_seq1(self, text))
+    assert did_you_mean("51234_", map(str, range(100_000))) == " Did you mean 51234?"
+    assert did_you_mean("ab" * 5000, ["ba" * 5000]) == ""
+    assert len(compared) < 5000
