@@ -35,7 +35,7 @@ _DECORATED_NUMBER = re.compile(r"\+[0-9]+|[-+]?[0-9]+\.[0-9]*([eE][-+]?[0-9]+)?"
 _UNQUOTED_LIST = re.compile(r"\[[^\[\],]*+,[^\[\]]*+\]")
 _SHORTEST_ABBREVIATION = 3
 _MOST_ABBREVIATED_LABELS = 100
-_MOST_SUGGESTIONS = 20
+_MOST_SUGGESTIONS = 5
 
 NO_LABEL_GIVEN = Note("with a gap in place of a label", advice="What has no label is neither trained on nor scored.")
 OTHER_SPELLING = Note(

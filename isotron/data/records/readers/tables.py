@@ -90,6 +90,7 @@ def _rows(
     lines: Iterable[str], header: _Header, is_plain: bool, path: str, bad: BadRecords
 ) -> Iterator[tuple[int, list[str]]]:
     """Each with the number of its first line."""
+    number = size = 0
 
     def measured() -> Iterator[str]:
         nonlocal size
