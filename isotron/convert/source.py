@@ -18,6 +18,7 @@ from isotron.convert.saved_source import CheckpointSource, SavedSource
 from isotron.convert.stored import A, Location, Source, has_vocabulary_rows, without_padding
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError
+from isotron.hub import cached_in_an_outage
 
 __all__ = ["Source", "has_vocabulary_rows", "open_any", "open_source", "without_padding"]
 
@@ -107,7 +108,8 @@ def _download(name: str, patterns: list[str]) -> Path:
 
     repository, _, revision = name.removeprefix(HUB_SCHEME).partition("@")
     try:
-        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+        with cached_in_an_outage(repository):
+            return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
     except Exception as error:  # The Hub's errors, its HTTP client's and the file system's share no base.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise IsotronError(

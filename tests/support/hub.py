@@ -1,15 +1,19 @@
-"""A stand-in for the Hugging Face Hub's data sets, on this machine, which the real libraries talk to."""
+"""A stand-in for the Hugging Face Hub, on this machine, which the real libraries talk to."""
 
 import hashlib
 import json
 import re
+import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-_API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?")
-_FILE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
+import datasets
+import huggingface_hub
+
+_API = re.compile(r"/api/(?:datasets|models)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?")
+_FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
 
 
 def _sha(content):
@@ -21,6 +25,11 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
+        self.server.requests += 1
+        if self.server.outage == "hangs":
+            return self.server.is_gone.wait()
+        if self.server.outage:
+            return self._send(self.server.outage, b"", {})
         address = urlsplit(self.path)
         route = _API.fullmatch(address.path) or _FILE.fullmatch(address.path)
         revisions = self.server.repositories.get(route[1]) if route else None
@@ -76,12 +85,47 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def hub_with(repositories):
-    """They map a name to its revisions, and a revision to its files' contents."""
+    """They map a name to its revisions, and a revision to its files' contents.
+
+    Set the server's `outage` to an HTTP status that then answers every request, or to "hangs".
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories, server.fetched = repositories, set()
+        server.outage, server.requests, server.is_gone = None, 0, threading.Event()
         server.address = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:
+            server.is_gone.set()
             server.shutdown()
+
+
+@contextmanager
+def as_the_only_hub(repositories, monkeypatch, tmp_path):
+    """Point the libraries at `hub_with(repositories)`. They read their variables only once, on import."""
+    resolve = socket.getaddrinfo
+
+    def only_here(host, *arguments, **options):
+        assert host == "127.0.0.1"
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_here)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # It keeps the address that it was made with.
+    with hub_with(repositories) as server:
+        address = server.address
+        for_hub = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for_datasets = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": False, "HF_DATASETS_CACHE": tmp_path / "datasets"}
+        for_datasets |= {"DOWNLOADED_DATASETS_PATH": tmp_path / "downloads"}
+        for_datasets |= {"HF_UPDATE_DOWNLOAD_COUNTS": False, "USE_PARQUET_EXPORT": False}  # Other hosts serve these.
+        for module, values in ((huggingface_hub.constants, for_hub), (datasets.config, for_datasets)):
+            for name, value in values.items():
+                monkeypatch.setattr(module, name, value)
+        yield server

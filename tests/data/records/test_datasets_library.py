@@ -1,7 +1,6 @@
 """`file_names` on the Hub, and in folders that the datasets library saved."""
 
 import json
-import socket
 import sys
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 from pyarrow import parquet
 
 from isotron import IsotronError
-from tests.support.hub import hub_with
+from tests.support.hub import as_the_only_hub
 from tests.support.runs import bare_model, logged, train, write_jsonl
 from tests.support.shown import as_shown, assistant, dataset_of, user
 
@@ -63,30 +62,7 @@ REPOSITORIES = {
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """The libraries read their variables once, on import."""
-    resolve = socket.getaddrinfo
-
-    def only_here(host, *arguments, **options):
-        assert host == "127.0.0.1"
-        return resolve(host, *arguments, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", only_here)
-    with hub_with(REPOSITORIES) as server:
-        address = server.address
-        for_hub = {
-            "ENDPOINT": address,
-            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }
-        for_datasets = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": False, "HF_DATASETS_CACHE": tmp_path / "datasets"}
-        for_datasets |= {"DOWNLOADED_DATASETS_PATH": tmp_path / "downloads"}
-        for_datasets |= {"HF_UPDATE_DOWNLOAD_COUNTS": False, "USE_PARQUET_EXPORT": False}  # Other hosts serve these.
-        for module, values in ((huggingface_hub.constants, for_hub), (datasets.config, for_datasets)):
-            for name, value in values.items():
-                monkeypatch.setattr(module, name, value)
+    with as_the_only_hub(REPOSITORIES, monkeypatch, tmp_path) as server:
         yield server
 
 
