@@ -90,7 +90,7 @@ def train_with_isotron(job: Job, rows: Path, out: Path) -> None:
     if job.has_lora:
         keys.append("model.peft.peft_scheme=lora")
     _isotron("train", "--config-name", job.recipe, *keys)
-    _isotron("export", str(run / "model"), str(out))
+    _isotron("export", str(run / "model"), str(out), "--dtype=float32")
 
 
 def _isotron(*arguments: str) -> None:

@@ -21,6 +21,7 @@ def main(arguments: Sequence[str]) -> None:
     from isotron.convert.peft.settings import BASE_FOLDER
     from isotron.convert.precision import Precision
     from isotron.convert.saved_model import write_saved_model
+    from isotron.convert.saved_source import SavedSource
     from isotron.models.stored import open_stored, stored_weights
 
     folder = options.output.expanduser()
@@ -45,7 +46,11 @@ def main(arguments: Sequence[str]) -> None:
         output.print(f"transformers cannot open the adapters' base as it is, so that is in {folder / BASE_FOLDER}")
     has_whole_weights = has_base or options.format == "huggingface"
     if has_whole_weights and not options.dtype and precision.dtype != "float32":
-        output.print(f"The weights are in {precision.dtype}, as the source's were. --dtype float32 rounds nothing.")
+        output.print(f"The weights are in {precision.dtype}, as the source's were.")
+        if isinstance(spec.source, SavedSource) or spec.source.lora:
+            output.print(
+                "Rounding can undo a short run at a low learning rate. To keep all of it, use --dtype float32."
+            )
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -153,7 +153,7 @@ def test_adapters_are_merged_in_fp32_and_rounded_once(llama, capsys):
     expected = {name: each.bfloat16() for name, each in load_file(f"exact/{WEIGHTS}").items()}
     for source in ("ours", "adapter"):
         main(["export", source, f"of-{source}"])
-        assert "The weights are in bfloat16" in capsys.readouterr().out
+        assert "bfloat16, as the source's were.\nRounding can undo" in capsys.readouterr().out
         torch.testing.assert_close(load_file(f"of-{source}/{WEIGHTS}"), expected, rtol=0, atol=0)
 
 
