@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from isotron.convert.notices import warn_once
 from isotron.data.text.tokenizer import HUB_SCHEME
+from isotron.hub import cached_in_an_outage
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -30,7 +31,7 @@ def locate_neighbour(recorded: str, of: Path, revision: str | None = None) -> st
 def _is_on_hub(name: str, revision: str | None) -> bool:
     from huggingface_hub import snapshot_download
 
-    with suppress(Exception):  # The Hub's errors and its HTTP client's share no base.
+    with suppress(Exception), cached_in_an_outage(name):  # The Hub's errors and its HTTP client's share no base.
         return bool(snapshot_download(name, revision=revision, allow_patterns=["config.json"]))
     return False
 

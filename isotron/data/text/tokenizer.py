@@ -13,6 +13,7 @@ from isotron.configs.files import check_tokenizer_settings
 from isotron.configs.model import MEGATRON_TOKENIZERS, TokenizerConfig
 from isotron.data.text.tokenizer_files import from_files
 from isotron.errors import IsotronError
+from isotron.hub import cached_in_an_outage
 
 HUB_SCHEME = "hf://"
 VOCABULARY_FILES = (
@@ -143,9 +144,14 @@ def configured_tokenizer(config: TokenizerConfig) -> Tokenizer:
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
     """From a folder or the Hugging Face Hub. Code that comes with a tokenizer is never run."""
+    name = str(source).removeprefix(HUB_SCHEME)
+    with cached_in_an_outage(name):
+        return _load_tokenizer(source, name)
+
+
+def _load_tokenizer(source: str | Path, name: str) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    name = str(source).removeprefix(HUB_SCHEME)
     check_tokenizer_settings(name)
     try:
         automatic = AutoTokenizer.from_pretrained(name, trust_remote_code=False)

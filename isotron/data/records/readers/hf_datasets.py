@@ -9,6 +9,7 @@ from isotron.data.records.readers.hub import HubName, hub_error
 from isotron.data.records.readers.parquet import arrow_rows, class_names
 from isotron.data.records.record import BadRecordError, Cell, errors_at, within_limits
 from isotron.errors import IsotronError, printable
+from isotron.hub import cached_in_an_outage
 from isotron.progress import progress_of
 
 _BYTES_AT_ONCE = 2**26
@@ -23,13 +24,14 @@ def from_hub(name: str, parts: HubName, default_split: str, key: str) -> tuple[s
     name = name if parts.split else f"{name.rstrip('/')}:{default_split}"
     datasets = _library(name, key)
     try:
-        return name, datasets.load_dataset(
-            f"hf://datasets/{parts.repository}",
-            parts.subset,
-            split=parts.split or default_split,
-            revision=parts.revision,
-            keep_in_memory=False,
-        )
+        with cached_in_an_outage(parts.repository, "dataset"):
+            return name, datasets.load_dataset(
+                f"hf://datasets/{parts.repository}",
+                parts.subset,
+                split=parts.split or default_split,
+                revision=parts.revision,
+                keep_in_memory=False,
+            )
     except Exception as error:  # Each file format has its own builder, and each builder its own errors.
         if isinstance(error, ValueError) and any(word in str(error).lower() for word in ("split", "config")):
             reason = " ".join(str(error).partition("Example of usage")[0].split())

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError, printable
+from isotron.hub import cached_in_an_outage
 
 _NAME = re.compile(
     r"hf://datasets/(?P<repository>[\w.-]+/[\w.-]+)"
@@ -48,9 +49,10 @@ def hub_files(name: str, key: str) -> list[str] | None:
     # In the library's patterns a star crosses folders, so the glob below has the last word.
     wanted = [parts.pattern.replace("**/", "*"), glob.escape(parts.pattern)]
     try:
-        folder = snapshot_download(
-            parts.repository, repo_type="dataset", revision=parts.revision, allow_patterns=wanted
-        )
+        with cached_in_an_outage(parts.repository, "dataset"):
+            folder = snapshot_download(
+                parts.repository, repo_type="dataset", revision=parts.revision, allow_patterns=wanted
+            )
     except Exception as error:  # The Hub's errors, its HTTP client's and the file system's share no base.
         raise hub_error(name, key, error) from error
     if (exact := Path(folder, parts.pattern)).is_file():
