@@ -1,15 +1,15 @@
 """The error raised for a mistake that the user can fix."""
 
 import difflib
+import heapq
 import logging
 import re
-from bisect import bisect
 from collections.abc import Iterable, Sequence
 
 from isotron.redaction import redacted
 
 _LONGEST_TYPO = 300
-_NEIGHBOURS = 2000
+_MOST_COMPARED = 1000
 
 # Control characters, Unicode's line separators, and the marks that turn the direction of writing.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -79,9 +79,14 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no choice is close to `word`."""
     if len(word) > _LONGEST_TYPO:
         return ""
-    ordered = sorted(choices)  # Of a huge set, only the word's neighbours in sorted order are compared.
-    place = bisect(ordered, word)
-    nearest = difflib.get_close_matches(word, ordered[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS], n=1)
+    matcher = difflib.SequenceMatcher(b=word)
+
+    def shared_letters(choice: str) -> float:
+        matcher.set_seq1(choice)
+        return matcher.quick_ratio()
+
+    # The full comparison takes quadratic time, so of a huge set only the likeliest get it.
+    nearest = difflib.get_close_matches(word, heapq.nlargest(_MOST_COMPARED, choices, shared_letters), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

@@ -307,8 +307,8 @@ def test_limits_that_take_long_to_reach(monkeypatch, limit, case, message):
 
 
 def test_a_suggestion_compares_few_of_a_huge_set(monkeypatch):
-    compared, set_seq1 = [], SequenceMatcher.set_seq1
-    monkeypatch.setattr(SequenceMatcher, "set_seq1", lambda self, text: compared.append(text) or set_seq1(self, text))
-    assert did_you_mean("51234_", map(str, range(100_000))) == " Did you mean 51234?"
+    compared, ratio = [], SequenceMatcher.ratio
+    monkeypatch.setattr(SequenceMatcher, "ratio", lambda self: compared.append(self.a) or ratio(self))
+    assert did_you_mean("lass 21234", (f"class {number}" for number in range(30_000))) == " Did you mean class 21234?"
     assert did_you_mean("ab" * 5000, ["ba" * 5000]) == ""
-    assert len(compared) < 5000
+    assert len(compared) <= 1000
