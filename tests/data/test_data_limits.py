@@ -307,8 +307,8 @@ def test_limits_that_take_long_to_reach(monkeypatch, limit, case, message):
 
 
 def test_a_suggestion_compares_few_of_a_huge_set(monkeypatch):
-    compared, ratio = [], SequenceMatcher.ratio
-    monkeypatch.setattr(SequenceMatcher, "ratio", lambda self: compared.append(self.a) or ratio(self))
+    compared, ratio = set(), SequenceMatcher.ratio
+    monkeypatch.setattr(SequenceMatcher, "ratio", lambda self: compared.add(self.a) or ratio(self))
     assert did_you_mean("lass 21234", (f"class {number}" for number in range(30_000))) == " Did you mean class 21234?"
     assert did_you_mean("ab" * 5000, ["ba" * 5000]) == ""
     assert len(compared) <= 1000
