@@ -146,7 +146,9 @@ def test_adapters_find_their_base_or_say_what_became_of_it(llama):
     shutil.move("here", "there")
     restored = MegatronGPTModel.restore_from("there/adapters")
     torch.testing.assert_close(restored(TOKENS), model(TOKENS))
-    restored.save_to("there/base")
+    restored.save_to("merged")
+    shutil.rmtree("there/base")
+    shutil.move("merged", "there/base")
     with pytest.raises(IsotronError, match="holds only adapters"):
         MegatronGPTModel.restore_from("there/adapters")
 
