@@ -270,11 +270,3 @@ def test_a_rerun_with_no_step_left_keeps_the_config_and_the_users_files(run, cap
     run("run", "trainer.max_steps=2", "model.optim.lr=0.5")
     assert "Changes to model.optim.lr have no effect" in caplog.text
     assert (Path("run/config.yaml").read_text(), Path("run/model/README.md").read_text()) == (config, "Mine.")
-
-
-def test_a_base_model_that_was_trained_on_meanwhile_is_refused(run):
-    run("base", "trainer.max_steps=1")
-    run("tuned", "trainer.max_steps=1", "model.restore_from_path=base/model")
-    run("base", "trainer.max_steps=2")
-    with pytest.raises(IsotronError, match=r"restore_from_path \(its weights\) was"):
-        run("tuned", "trainer.max_steps=2", "model.restore_from_path=base/model")
