@@ -133,6 +133,16 @@ def test_a_fine_tune_resumes_without_its_start_even_if_its_newest_checkpoint_is_
     assert classify("broken", "trainer.max_steps=5", callbacks=[At(3)]).global_step == 5
 
 
+def test_a_fine_tune_whose_start_was_trained_on_meanwhile_goes_on_and_says_so(run, caplog):
+    run("base", "trainer.max_steps=1")
+    run("tuned", "trainer.max_steps=1", "model.restore_from_path=base/model")
+    run("base", "trainer.max_steps=2")
+    assert run("tuned", "trainer.max_steps=2", "model.restore_from_path=base/model", callbacks=[At(0)]).global_step == 2
+    assert "base/model has other weights now. The run resumes from its own checkpoint" in caplog.text
+    with pytest.raises(IsotronError, match=r"restore_from_path \(its weights\) was"):
+        run("tuned", "trainer.max_steps=3", "model.restore_from_path=base/checkpoints/step-00000002")
+
+
 def test_no_new_run_starts_from_the_weights_that_stand_in_for_an_old_ones(run):
     def fine_tune(objective):
         keys = [*QUIET, *on_rows("rows.jsonl"), "model.restore_from_path=base/model", "trainer.max_steps=1"]
