@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import psutil
 import torch.distributed as dist
@@ -90,8 +90,8 @@ class Watchdog:
         self._rank = group.rank()
         self._thread_id = threading.get_ident()
         # A connection of its own, since the training thread blocks the group's while it waits there.
-        own = dist.distributed_c10d._get_default_store()
-        self._store = dist.PrefixStore("watchdog", own.clone())
+        own: Any = dist.distributed_c10d._get_default_store()
+        self._store: Any = dist.PrefixStore("watchdog", own.clone())
         self._store.multi_set([str(self._rank), _VERDICT], ["", ""])
         self._processes: list[_Process] = all_gather_objects(_Process.of(os.getpid()), group)
         self._heard = range(group.size()) if self._rank == 0 else [0, self._rank]
