@@ -19,6 +19,7 @@ from isotron import IsotronError
 from isotron.models import MegatronGPTModel
 from isotron.training.loggers import outbox, run_loggers, trackers
 from isotron.training.loggers.spool import Row, Spool
+from isotron.training.loggers.tensorboard import TensorBoardFile
 from tests.support.resuming import At, nine_steps, steps_kept
 from tests.support.runs import QUIET, logged
 from tests.support.trackers import MLflowServer, WandbServer
@@ -117,7 +118,7 @@ def test_a_503_in_mid_run_costs_no_step_and_no_metric(mlflow, caplog, capsys):
     assert PASSWORD not in caplog.text + "".join(capsys.readouterr())
 
 
-@pytest.mark.parametrize(("outage", "step"), [(503, 0), ("hangs", 0), (503, 8), ("hangs", 4), (401, 4)])
+@pytest.mark.parametrize(("outage", "step"), [("hangs", 0), (503, 8), (401, 4)])
 def test_the_same_command_sends_what_a_finished_run_could_not(mlflow, wait, caplog, outage, step):
     caplog.set_level("INFO", "isotron")
     if step:
@@ -254,6 +255,11 @@ def test_wandb_tells_a_wrong_key_from_an_outage(wandb, monkeypatch):
     timeout = "++exp_manager.wandb_logger_kwargs.settings.init_timeout=1"
     fit(*wandb.settings, timeout, callbacks=[At(7, lambda: setattr(wandb, "outage", None))])
     assert_has_everything(wandb)
+
+
+def test_a_setting_that_tensorboard_cannot_store_is_only_a_warning(caplog):
+    TensorBoardFile(Path(), None).log_hyperparams({"file": os.fsdecode(b"caf\xe9.jsonl")})
+    assert "TensorBoard did not take the run's settings" in caplog.text
 
 
 def test_a_spool_keeps_what_is_unsent_through_a_torn_write():

@@ -1,6 +1,7 @@
 """Lightning's TensorBoard logger, writing at once. TensorBoard's own thread would meet a full disk with a traceback."""
 
 import io
+import logging
 import os
 import socket
 import time
@@ -34,7 +35,12 @@ class TensorBoardFile(TensorBoardLogger):
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning would write them only together with a made-up value of some metric."""
         values = {key: value if isinstance(value, int | float) else str(value) for key, value in params.items()}
-        for summary in hparams(values, dict.fromkeys(("val_loss", "reduced_train_loss"))):
+        try:
+            summaries = hparams(values, dict.fromkeys(("val_loss", "reduced_train_loss")))
+        except (ValueError, OverflowError) as error:  # Such as a file name that is not UTF-8.
+            logging.getLogger("isotron").warning(f"TensorBoard did not take the run's settings: {error}")
+            return
+        for summary in summaries:
             self.experiment._get_file_writer().add_summary(summary)
 
     def save(self) -> None:
