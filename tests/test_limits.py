@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from isotron.convert.peft.settings import PeftSettings
+from isotron.errors import IsotronError
 from tests.convert.nemo_files import write_archive
 from tests.convert.nemo_models import all_ranks, t5_state
 from tests.convert.test_nemo_models import T5, T5_STACK, tiny_t5
@@ -35,6 +37,10 @@ def test_a_template_cannot_take_all_time_or_memory(errors):
 @pytest.mark.parametrize("template", ["loops", "doubling"])
 def test_a_command_refuses_such_a_template(errors, command, template):
     assert "the tokenizer's chat template: it needs more than the limit of" in errors[f"command {command} {template}"]
+
+
+def test_a_micro_batch_size_far_above_the_batch_costs_nothing(errors):
+    assert errors["micro_batch_tokens"] == "no error"
 
 
 def test_each_count_in_a_config_has_a_limit(errors):
@@ -81,3 +87,10 @@ def test_each_count_in_a_stored_model_has_a_limit(errors, case, message):
 )
 def test_a_config_file_cannot_expand_or_nest_without_limit(errors, case, message):
     assert re.search(message, errors[case])
+
+
+def test_a_pattern_in_an_adapters_config_cannot_backtrack_for_ever(monkeypatch):
+    monkeypatch.setattr("isotron.convert.peft.settings._PATTERN_SECONDS", 0.05)
+    settings = PeftSettings({"lora_alpha": 1, "alpha_pattern": {"(.|[^#])*[#!]": 2}})
+    with pytest.raises(IsotronError, match="alpha_pattern takes more than the limit"):
+        settings.scale("model.layers.10.self_attn.q_proj", 8)

@@ -80,7 +80,8 @@ class BudgetChooser:
 
     def is_sure_to_fit(self, config: ModelConfig, budget: Budget) -> bool:
         """Tell whether even the largest micro-batch that the data could give fits with room to spare."""
-        return self._fits(config, max(self._needed_tokens(config), budget.tokens or 0), budget.recomputed_layers)
+        chosen = 0 if config.micro_batch_tokens else budget.tokens or 0  # The user's may be far above a whole batch.
+        return self._fits(config, max(self._needed_tokens(config), chosen), budget.recomputed_layers)
 
     def _needed_tokens(self, config: ModelConfig) -> int:
         """Bound the largest micro-batch that the keys in `config` and the longest sample make unavoidable."""

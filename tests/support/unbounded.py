@@ -45,6 +45,10 @@ TEMPLATES = [
     _repeated("[1]", "ns.x + ns.x"),
     _repeated("3", "ns.x * ns.x"),
     *(_repeated("1", "(ns.x, ns.x)", f"{{{{ {use} }}}}") for use in ("ns.x", "ns.x | tojson", "{ns.x: 1} | length")),
+    *(
+        _repeated("1", "(ns.x, ns.x)", f"{{{{ ns.x | {use} }}}}")
+        for use in ("replace(1, 2)", "format", "tojson(indent=1)")
+    ),
     _repeated("1", "(ns.x, ns.x)", "{{ messages[0][ns.x] }}"),
     *(_often(body) for body in ("{{ big }}", "{{ 'c' in big }}", "{% set x = big[1:] %}", "{{ big.count('c') }}")),
     _often("x" * 100_000),
@@ -143,6 +147,8 @@ def _count_errors(llama, saved, archive):
     for recipe, keys in KEYS.items():
         error = error_of(_parse, recipe, *(f"{key}={BILLION}" for key in keys))
         yield from ((f"key {key}", error) for key in keys)
+    settings = ["trainer.max_steps=1", "trainer.limit_val_batches=0", f"model.micro_batch_tokens={BILLION**2}"]
+    yield "micro_batch_tokens", error_of(main, ["train", "-cn", "gpt_sft", "trainer.accelerator=cpu", *settings])
     yield "all experts", error_of(_parse, "gpt_pretrain", "model.num_layers=1000", "model.num_moe_experts=1000")
     for key, values in {
         "n_layer": {"model_type": "gpt2", "n_layer": BILLION},

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import regex
+
 from isotron.convert.tensors import read_json
 from isotron.errors import IsotronError, raise_problems
 
@@ -26,6 +28,7 @@ _UNDERSTOOD = {
 }
 _PARAMETERS = re.compile(r"(.*\.)?(gate_up_proj|down_proj|gate\.weight)")
 """The `target_parameters` that are understood: the experts' and their router's."""
+_PATTERN_SECONDS = 10
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -63,8 +66,16 @@ class PeftSettings:
         """Compute the scale of the module, or the targeted parameter, with that name in transformers."""
         patterns = self.values.get("alpha_pattern") or {}
         try:
-            own = [alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)]
-        except re.error as error:
+            own = [
+                alpha
+                for pattern, alpha in patterns.items()
+                if regex.fullmatch(rf"(.*\.)?({pattern})", module, timeout=_PATTERN_SECONDS)
+            ]
+        except TimeoutError as error:
+            raise IsotronError(
+                f"A key of the adapters' alpha_pattern takes more than the limit of {_PATTERN_SECONDS} s to match."
+            ) from error
+        except regex.error as error:
             raise IsotronError(f"A key of the adapters' alpha_pattern is no regular expression: {error}.") from error
         alpha = own[0] if own else self.values["lora_alpha"]
         return alpha / (math.sqrt(rank) if self.values.get("use_rslora") else rank)

@@ -3,8 +3,12 @@
 import re
 from collections.abc import Callable
 
+from isotron.configs.limits import require_at_most
 from isotron.data.records.record import BadRecordError, Record, as_numbers
 from isotron.data.text.piece import Piece
+
+MAX_PLACEHOLDERS = 1000
+MAX_FILLED_CHARACTERS = 2**27
 
 _PLACEHOLDER = re.compile(r"((?<! ) *+)\{ *+([\w#][\w ./#%?!()'-]*+)\}")
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", "\\\\": "\\"}
@@ -15,6 +19,7 @@ class Template:
         """`is_trimmed` is asked of each field's name, and is told whether that is the label."""
         self._key = key
         self._parts = _parse(text)
+        require_at_most(sum(bool(name) for _, name in self._parts), MAX_PLACEHOLDERS, f"The number of fields in {key}")
         self.field_names = list(dict.fromkeys(name for _, name in self._parts if name))
         self.label = self._parts[-1][1] if self._parts else None
         self._trimmed = {name for name in self.field_names if is_trimmed(name, name == self.label)}
@@ -22,6 +27,7 @@ class Template:
     def fill(self, record: Record, label: str | None = None, keeps_indentation: bool = True) -> list[Piece]:
         """The last piece is the answer. `label` names another field to take it from."""
         pieces: list[Piece] = []
+        size = 0
         for number, (text, name) in enumerate(self._parts, start=1):
             is_answer = number == len(self._parts)
             ids = []
@@ -38,6 +44,9 @@ class Template:
                 )
                 # Its own spaces then stand in for those before its placeholder.
                 text = value if is_indented or not value else text + value.lstrip(" ")
+            size += len(text) + len(ids)
+            if size > MAX_FILLED_CHARACTERS:
+                raise BadRecordError(f"it fills {self._key} past the limit of {MAX_FILLED_CHARACTERS:,} characters.")
             piece = Piece(text, ids, is_answer, trimmable=name in self._trimmed, is_input=bool(name) and not is_answer)
             pieces.append(piece._replace(continues=is_indented and bool(pieces)))
         return pieces

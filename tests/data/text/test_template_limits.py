@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from isotron.data.records.record import BadRecordError
+from isotron.data.records.record import BadRecordError, Record
 from isotron.data.text.chat import sandbox
 from isotron.data.text.chat.conversation import Conversation, Turn
 from isotron.data.text.chat.template import QUESTION, ChatTemplate
@@ -91,3 +91,13 @@ def test_a_prompt_template_is_parsed_in_one_pass(start):
     """With backtracking, each of these would take hours."""
     template = Template(start + "{ first name } {answer:>999999999} {answer}", "key", lambda *_: False)
     assert template.field_names == ["first name", "answer"]
+
+
+def test_a_prompt_template_cannot_repeat_a_field_without_limit(monkeypatch):
+    with pytest.raises(IsotronError, match="fields in key is 1,001, but the limit is 1,000"):
+        Template("{a}" * 1001, "key", lambda *_: False)
+    monkeypatch.setattr("isotron.data.text.template.MAX_FILLED_CHARACTERS", 100)
+    template = Template("{a}" * 10, "key", lambda *_: False)
+    assert len(template.fill(Record("here", {"a": "x" * 10}))) == 10
+    with pytest.raises(BadRecordError, match="fills key past the limit of 100 characters"):
+        template.fill(Record("here", {"a": "x" * 11}))

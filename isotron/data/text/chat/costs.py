@@ -11,6 +11,7 @@ from types import MappingProxyType
 from typing import Any
 
 CHARACTERS_PER_STEP = 16
+CALL_STEPS = 8
 
 # These take no longer for a large subject than for a small one.
 _IGNORING_SIZE = {"length", "default", "d", "first", "last", "get", "keys", "values", "items", "startswith", "endswith"}
@@ -56,25 +57,26 @@ class Costs:
             return steps + of_copying(sequence) * _largest([times])
         return steps
 
-    def of_call(self, name: str, subject: Any, arguments: list[Any], is_filter: bool) -> float:
-        """Count the steps of a filter, a test or a method. `subject` is the value that it is applied to."""
+    def of_call(self, name: str, subject: Any, arguments: list[Any], is_filter: bool) -> Iterator[float]:
+        """Count the steps of a filter, a test or a method that is applied to `subject`.
+
+        The steps to read its inputs come first. They must be spent before the rest is asked for, which reads them.
+        """
         given = sum(map(self.of_reading, arguments))
-        if name in _IGNORING_SIZE:
-            return given
-        own = 0 if name in _PASSING_ITEMS_ON else self.of_reading(subject)
-        steps = own + given
+        own = 0 if name in _IGNORING_SIZE or name in _PASSING_ITEMS_ON else self.of_reading(subject)
+        yield CALL_STEPS + own + given
         if name in _ITEM_BY_ITEM:
             if not is_filter and arguments:  # As in `", ".join(items)`.
                 subject, given = arguments[0], own
-            return steps + _length(subject) * (1 + given) + (_largest(arguments) if name in ("batch", "slice") else 0)
-        if name in _QUADRATIC:
-            return steps + steps**2
-        if name in _SEARCHING:
-            return steps + own * given / CHARACTERS_PER_STEP
-        if name in ("format", "format_map"):
-            fields = _percent_fields(subject) if is_filter else _brace_fields(subject)
-            return self._of_format(fields, subject, arguments)
-        return steps + _GROWTH[name](subject, arguments) / CHARACTERS_PER_STEP if name in _GROWTH else steps
+            yield _length(subject) * (1 + given) + (_largest(arguments) if name in ("batch", "slice") else 0)
+        elif name in _QUADRATIC:
+            yield (own + given) ** 2
+        elif name in _SEARCHING:
+            yield own * given / CHARACTERS_PER_STEP
+        elif name in ("format", "format_map"):
+            yield self._of_format(_percent_fields(subject) if is_filter else _brace_fields(subject), subject, arguments)
+        elif name in _GROWTH:
+            yield _GROWTH[name](subject, arguments) / CHARACTERS_PER_STEP
 
     def _of_format(self, fields: list[str], text: Any, values: Any) -> float:
         """`fields` are the format specs. A width that is taken from a value could be anything."""

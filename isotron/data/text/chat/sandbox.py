@@ -13,7 +13,7 @@ from jinja2 import Environment, Template, nodes
 from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.visitor import NodeTransformer
 
-from isotron.data.text.chat.costs import CHARACTERS_PER_STEP, Costs, measurable, of_copying
+from isotron.data.text.chat.costs import CALL_STEPS, CHARACTERS_PER_STEP, Costs, measurable, of_copying
 
 MAX_SOURCE_CHARACTERS = 250_000
 BASE_STEPS = 2_000_000
@@ -25,7 +25,6 @@ OUTPUT_PER_CHARACTER = 16
 STEPS_PER_PAIR_OF_TURNS = 40
 MAX_PAIRED_TURNS = 2000
 
-_CALL_STEPS = 8
 _STAND_IN = "{{ raise_exception('Isotron cannot limit templates with this version of transformers.') }}"
 _OPERATORS = {"*": operator.mul, "**": operator.pow, "%": operator.mod}
 _TYPE_TESTS = {"defined", "undefined", "none", "true", "false", "boolean", "number", "string", "mapping", "iterable"}
@@ -125,7 +124,7 @@ def _environment() -> Environment:
 
 
 def _attribute(look_up: Callable[[Any, str], Any], value: Any, name: str) -> Any:
-    """Read `message.role` without first failing to find an attribute. That wins back much of the time for counting."""
+    """Read `message.role` without first failing to find an attribute. That wins back some of the time for counting."""
     if type(value) is dict and name in value and name not in _DICT_ATTRIBUTES:
         return value[name]
     return look_up(value, name)
@@ -170,7 +169,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _call(call: Callable[..., Any], context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
     if isinstance(function, Macro | LoopContext):  # Their bodies count themselves.
-        _meter.get().spend(_CALL_STEPS + len(arguments) + len(options))
+        _meter.get().spend(CALL_STEPS + len(arguments) + len(options))
         return call(context, function, *arguments, **options)
     name = getattr(function, "__name__", "dict")
     if name == "get" and len(arguments) == 1 and type(function.__self__) is dict and options.keys() <= _JINJAS_OWN:
@@ -188,7 +187,8 @@ def _charge(name: str, subject: Any, arguments: list[Any], options: dict[str, An
     if options:  # The old and the new text of `replace` go first, as they do by position.
         keys = sorted(options, key=lambda key: (key != "old", key != "new"))
         arguments = [*arguments, *map(options.get, keys)]
-    meter.spend(_CALL_STEPS + meter.of_call(name, subject, arguments, is_filter))
+    for steps in meter.of_call(name, subject, arguments, is_filter):
+        meter.spend(steps)
 
 
 class _Metering(NodeTransformer):
