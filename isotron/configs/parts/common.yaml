@@ -25,7 +25,7 @@ trainer:
   log_every_n_steps: 1
   gradient_clip_val: 1.0
   enable_progress_bar: true
-  distributed_timeout_minutes: 30 # for a step's collectives; waiting for files has no limit
+  distributed_timeout_minutes: 30 # for a step's collectives and for a stalled rank; a busy one has no limit
   callbacks: null # Lightning callbacks, in a list or by name: each a _target_ and its arguments
 
 exp_manager:
