@@ -92,7 +92,8 @@ class Watchdog:
         # A connection of its own, since the training thread blocks the group's while it waits there.
         own: Any = dist.distributed_c10d._get_default_store()
         self._store: Any = dist.PrefixStore("watchdog", own.clone())
-        self._store.multi_set([str(self._rank), _VERDICT], ["", ""])
+        for key in (str(self._rank), _VERDICT):
+            self._store.set(key, "")
         self._processes: list[_Process] = all_gather_objects(_Process.of(os.getpid()), group)
         self._heard = range(group.size()) if self._rank == 0 else [0, self._rank]
         for target in (self._judge, self._beat):
