@@ -11,7 +11,7 @@ from isotron.convert.checkpoint.manifest import Manifest, checksums
 from isotron.convert.peft.source import PeftSource, model_beside
 from isotron.convert.precision import Precision
 from isotron.convert.saved_model import CONFIG_FILE, PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description
-from isotron.convert.spares import keep_spare, spare_folder
+from isotron.convert.spares import keep_spare, kept_copies
 from isotron.convert.stored import A, Location, Opener, Source, Weights, fingerprint_of, without_padding
 from isotron.convert.tensors import StoredTensors, open_tensors
 from isotron.errors import IsotronError
@@ -73,8 +73,8 @@ class SavedSource(Source[A]):
         """Open a recorded model beside this one or where it was, or else say why that fails."""
         problem = "it does not exist"
         places = recorded.places_from(self.path)
-        spares = [spare_folder(Path(place), recorded.fingerprint) for place in places]
-        for name in [*places, *(str(spare) for spare in spares if spare.is_dir())]:
+        copies = [str(copy) for place in places for copy in kept_copies(Path(place), recorded.fingerprint)]
+        for name in [*places, *copies]:
             try:
                 source = self._open_other(name, kind, key)
             except IsotronError as error:

@@ -6,15 +6,23 @@ import tempfile
 from pathlib import Path
 
 _RUN_CONFIG = "config.yaml"
+_EARLIER_MODEL = "earlier-model-"
 
 
 def spare_folder(weights: Path, fingerprint: str) -> Path:
     return weights.parent / f"base-{fingerprint[:12]}"
 
 
+def kept_copies(weights: Path, fingerprint: str) -> list[Path]:
+    """List the folders that may have what `weights` once had: its spare, or else the earlier models of its run."""
+    if os.path.isdir(spare := spare_folder(weights, fingerprint)):  # noqa: PTH112
+        return [spare]
+    return sorted(weights.parent.glob(f"{_EARLIER_MODEL}*")) if weights.name == "model" and run_of(weights) else []
+
+
 def run_of(weights: Path) -> Path | None:
-    """Give the run folder of which `weights` is the model or a checkpoint, if there is one."""
-    if weights.name == "model":
+    """Give the run folder of which `weights` is a model or a checkpoint, if there is one."""
+    if weights.name == "model" or weights.name.startswith(_EARLIER_MODEL):
         folder = weights.parent
     elif weights.name.startswith("step-"):
         folder = weights.parent.parent

@@ -94,14 +94,14 @@ def defaults_id(job: Job) -> str:
 
 def without_paths(keys: Mapping[str, Any], prefix: str = "model") -> dict[str, Any]:
     """Keep of each path in `trained_keys` only whether it is set."""
-    masked = {}
+    result: dict[str, Any] = {}
     for name, value in keys.items():
         key = f"{prefix}.{name}".removesuffix(".options")
         if isinstance(value, Mapping):
-            masked[name] = without_paths(value, key)
+            result[name] = without_paths(value, key)
         else:
-            masked[name] = True if value is not None and TRAINED_KEY.fullmatch(key) else value
-    return masked
+            result[name] = True if value is not None and TRAINED_KEY.fullmatch(key) else value
+    return result
 
 
 def weights_entry(key: str) -> str:

@@ -10,7 +10,7 @@ from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.paths import START, WEIGHTS_KEY, is_on_hub, paths_of, place_of, with_paths
 from isotron.convert.source import Source, open_any
-from isotron.convert.spares import run_of, spare_folder
+from isotron.convert.spares import kept_copies, run_of
 from isotron.errors import IsotronError
 from isotron.models.found_inputs import FoundInputs
 from isotron.models.identity import weights_entry
@@ -55,12 +55,13 @@ def _with_weights(
     is_replaced = _exists(name)
     state = "has other weights now" if is_replaced else "is no longer there"
     advice = f" {_FOR_A_NEW_RUN}" if is_replaced else ""
+    is_needed = needs_start or key != START
     for place in dict.fromkeys([place_of(name), *recorded.places]):
-        for stand_in in (place, str(spare_folder(Path(place), fingerprint))):
+        for stand_in in (place, *map(str, kept_copies(Path(place), fingerprint) if is_needed else ())):
             if _exists(stand_in) and _has_fingerprint(stand_in, fingerprint):
                 note = f"{name} {state}. The run keeps the weights that it began with, which are in {stand_in}.{advice}"
                 return replace(_renamed(found, name, stand_in, place, note), only_for=run.folder)
-    if key == START and not needs_start and (checkpoint := _whole_checkpoint(run)):
+    if not is_needed and (checkpoint := _whole_checkpoint(run)):
         config = replace(_with_dropout_of(run, found.config), restore_from_path=checkpoint.name)
         note = f"{name} {state}. The run resumes from its own checkpoint, which has all that it needs.{advice}"
         start = {entry: run.identity[entry] for entry in (START, weights_entry(START))}

@@ -101,17 +101,18 @@ def test_runs_resume_by_themselves_after_the_run_of_their_weights_has_gone_on(ru
     ]
 
 
-@pytest.mark.parametrize("way", ["opened", "beside"])
-def test_adapters_for_which_no_spare_was_kept_get_one(run, way):
-    run("base")
+@pytest.mark.parametrize(("way", "base"), [("opened", BASES[1]), ("beside", BASES[1]), ("untouched", BASES[0])])
+def test_adapters_for_which_no_spare_was_kept_still_open(run, way, base):
+    run("base", ONLY_THE_LAST)
     folder = Path("adapters" if way == "beside" else "far/away")
-    train_adapters("base/model", folder)
+    train_adapters(base, folder)
     expected = scores(folder / "model")
-    shutil.rmtree(next(Path("base").glob("base-*")))  # Isotron 0.1 left neither of these.
+    shutil.rmtree(next(Path("base").rglob("base-*")))  # Isotron 0.1 left neither of these.
     (folder / ".inputs").unlink()
     if way == "opened":
         scores(folder / "model")
-    run("base", "trainer.max_steps=10")
+    run("base", ONLY_THE_LAST, "trainer.max_steps=12")
+    assert not Path(BASES[1]).exists()
     assert scores(folder / "model") == expected
 
 
