@@ -21,7 +21,6 @@ def main(arguments: Sequence[str]) -> None:
     from isotron.convert.peft.settings import BASE_FOLDER
     from isotron.convert.precision import Precision
     from isotron.convert.saved_model import write_saved_model
-    from isotron.convert.saved_source import SavedSource
     from isotron.models.stored import open_stored, stored_weights
 
     folder = options.output.expanduser()
@@ -33,6 +32,7 @@ def main(arguments: Sequence[str]) -> None:
     weights = stored_weights(spec, merged=options.format != "peft")
     precision = Precision(options.dtype) if options.dtype else spec.source.precision
     model = Exported(spec.kind, spec.architecture, weights, spec.tokenizer, spec.generation_defaults, precision)
+    model = replace(model, rounds_stochastically=not options.dtype)
     if options.format == "isotron":
         description = replace(spec.description, reference=spec.source.description.reference)
         write_saved_model(folder, description, weights, spec.tokenizer.backend)
@@ -47,10 +47,6 @@ def main(arguments: Sequence[str]) -> None:
     has_whole_weights = has_base or options.format == "huggingface"
     if has_whole_weights and not options.dtype and precision.dtype != "float32":
         output.print(f"The weights are in {precision.dtype}, as the source's were.")
-        if isinstance(spec.source, SavedSource) or spec.source.lora:
-            output.print(
-                "Rounding can undo a short run at a low learning rate. To keep all of it, use --dtype float32."
-            )
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -12,9 +12,12 @@ from torch import Tensor
 from isotron.convert.lazy import Box, LazyTensor
 from isotron.convert.tensors import read_json
 from isotron.errors import IsotronError
+from isotron.seeding import derive_seed
 
 PRECISION_FILE = "source_dtype.json"
 DTYPES = ("float32", "bfloat16", "float16")
+_FLOAT32_NOISE = 2**-10
+"""A weight that is off by less than this share of a gap was not trained, but only converted between two layouts."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Precision:
             (folder / PRECISION_FILE).write_text(json.dumps(asdict(self), indent=2))
 
 
-def rounded(name: str, tensor: LazyTensor, dtype: str) -> LazyTensor:
+def rounded(name: str, tensor: LazyTensor, dtype: str, stochastic: bool = False) -> LazyTensor:
     """Convert a weight to `dtype`. Reading it fails at a value that would become infinite."""
     target = getattr(torch, dtype)
 
@@ -61,9 +64,24 @@ def rounded(name: str, tensor: LazyTensor, dtype: str) -> LazyTensor:
                 f"{name} has the value {too_large[0]:g}, but {dtype} ends at {torch.finfo(target).max:g}. "
                 "Export with --dtype float32" + " or --dtype bfloat16" * (dtype == "float16") + "."
             )
-        return result
+        if not stochastic:
+            return result
+        return _rounded_stochastically(block, result, derive_seed(0, name, *(side.start for side in box)))
 
     return tensor if tensor.dtype == target else replace(tensor, dtype=target, read=read)
+
+
+def _rounded_stochastically(exact: Tensor, nearest: Tensor, seed: int) -> Tensor:
+    """Round to either neighbour, with the probabilities that make the result unbiased.
+
+    Training starts from weights that the dtype holds exactly, and may move them by less than half the gap between two
+    of its numbers. Rounding to the nearest would then undo the training.
+    """
+    error = exact - nearest
+    other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign_(error))
+    chance = error.div_(other - nearest)
+    draws = torch.empty_like(chance).uniform_(generator=torch.Generator().manual_seed(seed))
+    return torch.where(draws.clamp_(min=_FLOAT32_NOISE) < chance, other, nearest)
 
 
 def _name(dtype: torch.dtype) -> str:

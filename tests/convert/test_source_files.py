@@ -152,9 +152,29 @@ def test_adapters_are_merged_in_fp32_and_rounded_once(llama, capsys):
     assert dtypes_in("adapter/adapter_model.safetensors") == {torch.float32}
     expected = {name: each.bfloat16() for name, each in load_file(f"exact/{WEIGHTS}").items()}
     for source in ("ours", "adapter"):
+        main(["export", source, f"nearest-{source}", "--dtype", "bfloat16"])
+        torch.testing.assert_close(load_file(f"nearest-{source}/{WEIGHTS}"), expected, rtol=0, atol=0)
         main(["export", source, f"of-{source}"])
-        assert "bfloat16, as the source's were.\nRounding can undo" in capsys.readouterr().out
-        torch.testing.assert_close(load_file(f"of-{source}/{WEIGHTS}"), expected, rtol=0, atol=0)
+        assert "bfloat16, as the source's were." in capsys.readouterr().out
+    torch.testing.assert_close(load_file(f"of-adapter/{WEIGHTS}"), load_file(f"of-ours/{WEIGHTS}"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_training_that_is_finer_than_the_sources_dtype_survives_the_export(llama, dtype):
+    def flat(folder):
+        return torch.cat([weight.flatten() for _, weight in sorted(load_file(f"{folder}/{WEIGHTS}").items())]).double()
+
+    stored_as(shutil.copytree(llama, "source"), dtype)
+    MegatronGPTModel.restore_from("source").save_to("saved")
+    growth = torch.finfo(dtype).eps / 5  # Rounding to the nearest would undo all of it.
+    weights = load_file("saved/model_weights.safetensors")
+    save_file({name: weight * (1 + growth) for name, weight in weights.items()}, "saved/model_weights.safetensors")
+    for output in ("out", "again"):
+        main(["export", "saved", output])
+    before, after = flat("source"), flat("out")
+    assert after.equal(flat("again"))
+    assert ((after == before) | (after == before.to(dtype).nextafter(2 * after.to(dtype)))).all()
+    assert (after.abs().sum() / before.abs().sum() - 1) / growth == pytest.approx(1, abs=0.05)
 
 
 def test_a_weight_beyond_fp16s_range_is_refused(llama):

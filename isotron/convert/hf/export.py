@@ -39,6 +39,7 @@ class Exported:
     tokenizer: Tokenizer
     generation_defaults: Mapping[str, Any]
     precision: Precision
+    rounds_stochastically: bool = False
 
     @property
     def language(self) -> "Exported":
@@ -123,7 +124,10 @@ def write_files(folder: Path, model: Exported) -> None:
     config["dtype"] = dtype = model.precision.dtype
     exact = set(model.precision.float32_weights)
     dtypes = {source: "float32" for name, rule in translation.rules.items() if name in exact for source in rule.sources}
-    tensors = {name: rounded(name, tensor, dtypes.get(name, dtype)) for name, tensor in tensors.items()}
+    tensors = {
+        name: rounded(name, tensor, dtypes.get(name, dtype), model.rounds_stochastically)
+        for name, tensor in tensors.items()
+    }
     write_tensors(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     save_tokenizer(processor, folder)
