@@ -1,6 +1,5 @@
 """The two forms in which a config leaves the process: one to run again, and one to log, list and compare."""
 
-import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from isotron.configs.files import read_json_value
 from isotron.configs.secrets import (
     OBJECTIVE,
     STAND_IN,
@@ -85,7 +85,7 @@ def saved_config(values: dict[str, Any], config: Mapping[Any, Any]) -> SavedConf
 
 def read_environment(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / ENVIRONMENT_FILE).read_bytes()))
+        return dict(read_json_value(folder / ENVIRONMENT_FILE))
     return {}
 
 

@@ -12,11 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 from isotron.configs.architecture import BertArchitecture, BertHead
 from isotron.configs.data import SPLITS, Split
+from isotron.configs.limits import MAX_LABELS
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.context import DataContext
 from isotron.data.records.labels import USUAL_MARKS, Label, are_placeholders, folded
-from isotron.data.records.limits import MAX_LABELS, too_many
+from isotron.data.records.limits import too_many
 from isotron.data.records.record import Record
 from isotron.data.records.seen_labels import SeenLabels, scan_labels
 from isotron.data.samples import Mixture

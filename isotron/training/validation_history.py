@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.atomic import written_aside
+from isotron.configs.files import read_json_value
 
 _HISTORY_FILE = ".validated"
 """For each change of the data, it has the first step that the new data scored, and that data's fingerprint."""
@@ -40,5 +41,5 @@ def comparable(folder: Path, rows: Iterable[dict[str, Any]]) -> list[dict[str, A
 
 def _history(folder: Path) -> dict[int, str]:
     with suppress(OSError, ValueError, AttributeError):
-        return {int(first): data for first, data in json.loads((folder / _HISTORY_FILE).read_bytes()).items()}
+        return {int(first): data for first, data in read_json_value(folder / _HISTORY_FILE).items()}
     return {}

@@ -195,8 +195,12 @@ def test_sigterm_is_never_a_success(rows, monkeypatch, name):
 
 
 def test_an_impossible_size_and_broken_yaml_are_explained():
-    with pytest.raises(SystemExit, match=r"Out of memory.*model.hidden_size"):
+    with pytest.raises(SystemExit, match=r"model.hidden_size is 1000000000000, but .* 262144"):
         main(["train", *SFT, "model.hidden_size=1000000000000"])
+    with pytest.MonkeyPatch.context() as changes:
+        changes.setattr("isotron.commands.hydra_app.configure_cuda", lambda _: bytes(2**62))
+        with pytest.raises(SystemExit, match=r"Out of memory.*model.hidden_size"):
+            main(["train", *SFT])
     Path("broken.yaml").write_text("a: [")
     with pytest.raises(SystemExit, match="not valid YAML"):
         main(["train", "--config-path", ".", "--config-name", "broken"])

@@ -15,7 +15,6 @@ MAX_ITEMS = 10_000
 MAX_WORDS = 250_000
 MAX_COPIES = 250_000
 """How many documents and fields the samples that are made of one record may repeat in all."""
-MAX_LABELS = 1_000_000
 MAX_LABEL_CHARACTERS = 1_000
 MAX_EXPANSION = 500
 """How many times its own size a compressed file may hold, if that is more than `ANY_EXPANSION_UP_TO` bytes."""

@@ -11,6 +11,7 @@ from functools import cached_property
 from isotron.atomic import written_aside
 from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import Split
+from isotron.configs.limits import MAX_LABELS
 from isotron.data.cache_folder import cache_path, locked
 from isotron.data.records.labels import (
     USUAL_MARKS,
@@ -22,7 +23,7 @@ from isotron.data.records.labels import (
     is_whole_number,
     normalized,
 )
-from isotron.data.records.limits import MAX_LABELS, too_many
+from isotron.data.records.limits import too_many
 from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records
 from isotron.data.records.record import BadRecordError, BadRecords, Record, plain_name

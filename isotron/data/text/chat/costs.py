@@ -25,7 +25,7 @@ _QUADRATIC = {"wordwrap", "urlize", "striptags", "pprint", "sum", "encode", "dec
 _SEARCHING = {"trim", "strip", "lstrip", "rstrip", "rfind", "rindex", "rsplit", "rpartition"}
 _PADDING = {"center", "ljust", "rjust", "zfill", "to_bytes"}
 _FLAT = (str, int, bytes, range)
-_GROUPS = (dict, list, tuple, set, MappingView, MappingProxyType)
+_GROUPS: tuple[type[Any], ...] = (dict, list, tuple, set, MappingView, MappingProxyType)
 
 
 class Costs:
@@ -41,7 +41,7 @@ class Costs:
         if not isinstance(value, _GROUPS):
             return self.of_reading(value.__self__) if hasattr(type(value), "__self__") else 0
         if id(value) not in self._measured:
-            items = [*value, *value.values()] if isinstance(value, dict | MappingProxyType) else value
+            items: Any = [*value, *value.values()] if isinstance(value, dict | MappingProxyType) else value
             self._measured[id(value)] = (len(items) + sum(map(self.of_reading, items)), value)
         return self._measured[id(value)][0]
 

@@ -207,8 +207,9 @@ class _Metering(NodeTransformer):
             name = "<copied>" if isinstance(node, nodes.Add) else "<read>"
             node.left, node.right = _counted(name, node.left), _counted(name, node.right)
         elif isinstance(node, nodes.Compare) and not _is_cheap(node):
-            for holder in (node, *node.ops):
-                holder.expr = _counted("<read>", holder.expr)
+            node.expr = _counted("<read>", node.expr)
+            for operand in node.ops:
+                operand.expr = _counted("<read>", operand.expr)
         elif isinstance(node, nodes.Pair):
             node.key = _counted("<read>", node.key)
         elif isinstance(node, nodes.Getitem):
