@@ -13,13 +13,21 @@ _PASSWORD_NAME = re.compile(r"(passw(or)?d|passphrase|secret|_pwd)s?$")
 _SECRET_NAME = re.compile(
     r"((api|access|private|secret|license)_?key|credential|authorization|webhook(_?url)?|(?<![a-z])(auth|cookie))s?$"
 )
-# A token of a vocabulary is short, or in brackets, or is named after its place in a text.
+# A token of a vocabulary is short, or in brackets, or is one word, or is named after its place in a text.
 _ACCESS_TOKEN = re.compile(r"[^<\[]{8,}")
+_ACCESS_TOKEN_NAME = re.compile(r"^token$|(api|access|auth|bearer|bot|hf|hub|refresh|secret|session)_?token$")
+# Under a name such as `openai_key`, a long run of letters and digits is a secret. A field's name has no such run.
+_RANDOM_RUN = re.compile(r"(?<![^\W_])(?=[A-Za-z]*+\d)(?=\d*+[A-Za-z])[A-Za-z\d]{20}")
+_WORD = re.compile(r"\W*[^\W\d_]{1,15}\W*")
 _VOCABULARY_NAME = re.compile(
     r"(?<![a-z])([be]o[st]|pad|unk|sep|cls|mask|start|end|stop|think|answer|image|special)_(\w+_)?token$"
 )
-_URL_USER = re.compile(r"(?:(?<!hf)://(?=[^/\s]*@)|://(?=[^/\s:]*:(?!\d+/)))([^/\s]{1,4096}|\S{1,4096})@")
-_URL_PARAMETER = re.compile(r"""[?&;]([\w-]+)=([^&;#\s'"]+)""")
+# With these schemes, a name that has no password after it is a repository's, an account's or a container's.
+_NOT_AFTER_NAMING_SCHEME = "".join(f"(?<!{each})" for each in ("hf", "ssh", "sftp", "abfs", "abfss", "wasb", "wasbs"))
+_URL_USER = re.compile(
+    "(?:" + _NOT_AFTER_NAMING_SCHEME + r"://(?=[^/\s]*@)|://(?=[^/\s:]*:(?!\d+/)))([^/\s]{1,4096}|\S{1,4096})@"
+)
+_URL_PARAMETER = re.compile(r"""[?&;]([\w-]+)=([^&;#\s'"\\]+)""")
 _SHORTEST = 6
 """A shorter secret would also match parts of ordinary words and numbers."""
 _SHORTEST_WORD = 12
@@ -35,9 +43,14 @@ def is_secret(names: Sequence[str], value: Any) -> bool:
         return False
     if isinstance(value, int):
         return bool(_PASSWORD_NAME.search(names[-1]))
-    if names[-1].endswith("token") and _ACCESS_TOKEN.fullmatch(value) and not _VOCABULARY_NAME.search(names[-1]):
+    if _is_access_token(names[-1], value) or (names[-1].endswith("key") and _RANDOM_RUN.search(value)):
         return True
     return any(_PASSWORD_NAME.search(name) or _SECRET_NAME.search(name) for name in names)
+
+
+def is_word(text: str) -> bool:
+    """Tell whether `text` is one word, such as a user's name or `### Response:`, which no service issues as a key."""
+    return _WORD.fullmatch(text) is not None
 
 
 def url_credentials(text: str) -> list[tuple[int, int]]:
@@ -61,7 +74,8 @@ def conceal(secret: str, is_certain: bool = True) -> None:
 def conceal_credentials(text: str) -> None:
     """Conceal the credentials of the URLs in `text`, since a library may quote them apart from their URL."""
     for start, end in url_credentials(text):
-        if "${" not in text[start:end]:
+        is_users_name = text[end : end + 1] == "@" and is_word(text[start:end]) and ":" not in text[start:end]
+        if "${" not in text[start:end] and not is_users_name:  # The name is in the paths of that user's files too.
             conceal(text[start:end])
             conceal(text[start:end].partition(":")[2])
 
@@ -94,8 +108,10 @@ def known_secrets() -> dict[str, bool]:
 def redacted(text: str, only_certain: bool = False) -> str:
     """Replace the concealed secrets in `text`, and the credentials of any URL."""
     for secret, is_certain in sorted(_known.copy().items(), key=lambda item: -len(item[0])):
-        if is_certain or not only_certain:
-            text = text.replace(secret, HIDDEN)
+        if secret in text and (is_certain or not only_certain):
+            # Digits inside a longer number, such as a loss, are there by chance.
+            pattern = rf"(?<!\d)(?<!\d\.){secret}(?!\.?\d)" if secret.isdecimal() else re.escape(secret)
+            text = re.sub(pattern, HIDDEN, text)
     for start, end in reversed(url_credentials(text) if "@" in text or "=" in text else []):
         if "${" not in text[start:end]:
             text = text[:start] + HIDDEN + text[end:]
@@ -111,6 +127,12 @@ def masked(value: Any, *names: str) -> Any:
     if is_secret(names, value):
         return HIDDEN
     return redacted(value, only_certain=True) if type(value) is str else value
+
+
+def _is_access_token(name: str, value: str) -> bool:
+    if not name.endswith("token") or _VOCABULARY_NAME.search(name) or not _ACCESS_TOKEN.fullmatch(value):
+        return False
+    return not is_word(value) or _ACCESS_TOKEN_NAME.search(name) is not None
 
 
 def _spellings(secret: str) -> Iterator[str]:

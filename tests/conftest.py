@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from isotron import redaction
 from isotron.commands.main import collect_garbage_rarely
 
 pytest.register_assert_rewrite("tests.support")
@@ -43,6 +44,12 @@ def _with_plain_logging():
     logger = logging.getLogger("isotron")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def _without_earlier_secrets():
+    """A process remembers its secrets, and would hide them in the messages that later tests look for."""
+    redaction._known.clear()
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from isotron.redaction import conceal, conceal_credentials, conceal_environment, is_secret, url_credentials
+from isotron.redaction import conceal, conceal_credentials, conceal_environment, is_secret, is_word, url_credentials
 
 Keys = tuple[str, ...]
 
@@ -101,8 +101,8 @@ def conceal_secrets(written: Any) -> None:
                 (possible if is_argument else settings).append(os.environ[name])
             elif not url_credentials(os.environ[name]) or is_secret(_names(keys), os.environ[name]):
                 conceal(os.environ[name])
-    for text in possible:  # A project's name stays readable if the run folder is named after it too.
-        if _may_be_secret(text) and not any(text in setting for setting in settings):
+    for text in possible:  # A word stays readable, and so does a project's name if the run folder is named after it.
+        if _may_be_secret(text) and not is_word(text) and not any(text in setting for setting in settings):
             conceal(text, is_certain=False)
 
 

@@ -67,7 +67,6 @@ class Judged(CrossEntropy):
 
 @pytest.fixture(autouse=True)
 def planted(monkeypatch):
-    monkeypatch.setattr(redaction, "_known", {})
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("PYTHONPATH", str(Path(isotron.__file__).parent.parent), prepend=os.pathsep)
