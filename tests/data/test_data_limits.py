@@ -154,9 +154,9 @@ CASES = {
         lambda: counted(table("ab", "xy", [("x" * 2**20 + "\n") * 9] * 2)),
         "rows.csv:3 has more than 16,777,216 characters",
     ),
-    "a document of many lines": (
-        lambda: main(["preprocess", "--input", text_file("a.txt", ("x" * 2**20 + "\n") * 17), *PREPROCESS]),
-        "a.txt:16: the document has more than 16,777,216 characters",
+    "a corpus in one line": (
+        lambda: main(["preprocess", "--input", text_file("a.txt", "a\n", "x" * 2**24, "x"), *PREPROCESS]),
+        "a.txt:2 has more than 16,777,216 characters",
     ),
     # Nesting.
     "brackets in a text": (

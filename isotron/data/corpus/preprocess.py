@@ -5,13 +5,13 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 from isotron.data.corpus.indexed import IndexedCorpus, tokens_digest, write_corpus
 from isotron.data.corpus.tokenizer_record import record_tokenizer
 from isotron.data.grouping import in_batches
-from isotron.data.records.limits import MAX_RECORD_CHARACTERS, TOO_LARGE
+from isotron.data.records.limits import MAX_RECORD_CHARACTERS
 from isotron.data.records.readers import TABLE_SUFFIXES, read_records
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of, open_text, suffix_of
 from isotron.data.records.record import BadRecordError, BadRecords
@@ -20,6 +20,7 @@ from isotron.errors import IsotronError
 
 _RECORD_SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", *TABLE_SUFFIXES)
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
+_SPLIT_CHARACTERS = 2**16
 # After a line, after a CJK full stop, or between a stop and a capital unless the stop ends an initial or a title.
 _SENTENCE_BORDER = re.compile(
     r"""(?<=\S) (?=[ \t]*\n)
@@ -91,17 +92,31 @@ def _documents(path: Path, field_name: str, encoding: str | None) -> Iterator[st
 
 
 def _paragraphs(path: Path, encoding: str | None) -> Iterator[str]:
+    """Yield each run of lines between blank ones. A run that is too long for one document becomes many."""
+    for has_text, run in groupby(_lines(path, encoding), lambda line: bool(line.strip())):
+        if not has_text:
+            continue
+        text = io.StringIO()
+        while text.tell() <= MAX_RECORD_CHARACTERS and (line := next(run, None)):
+            text.write(line)
+        if text.tell() <= MAX_RECORD_CHARACTERS:
+            yield text.getvalue().removesuffix("\n")
+            continue
+        logging.getLogger("isotron").warning(
+            f"{path} has more than {MAX_RECORD_CHARACTERS:,} characters without a blank line, which separates "
+            f"documents. That text is split between lines into documents of about {_SPLIT_CHARACTERS:,} characters."
+        )
+        text.seek(0)
+        for lines in in_batches(chain(text, run), _SPLIT_CHARACTERS, len, _SPLIT_CHARACTERS):
+            yield "".join(lines).removesuffix("\n")
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[str]:
     with open_text(path, encoding) as file:
-        for has_text, run in groupby(lines_of(file, path), lambda numbered: bool(numbered[1].strip())):
-            text = io.StringIO()
-            for number, line in run if has_text else ():
-                if is_undecoded(line):
-                    raise IsotronError(f"{path}:{number}: {NOT_UNICODE}")
-                text.write(line)
-                if text.tell() > MAX_RECORD_CHARACTERS:
-                    raise IsotronError(f"{path}:{number}: the document {TOO_LARGE} Separate documents by blank lines.")
-            if has_text:
-                yield text.getvalue().removesuffix("\n")
+        for number, line in lines_of(file, path):
+            if is_undecoded(line):
+                raise IsotronError(f"{path}:{number}: {NOT_UNICODE}")
+            yield line
 
 
 def _sentences(text: str) -> list[str]:

@@ -170,6 +170,19 @@ def test_preprocess_writes_what_megatron_core_and_pretraining_read(capsys):
     assert validate("gpt_pretrain", "model.data.data_prefix={validation:out/c_text_document}")["val_tokens"] == 22
 
 
+def test_text_that_is_too_long_for_one_document_is_split_between_lines(monkeypatch, capsys):
+    monkeypatch.setattr("isotron.data.corpus.preprocess.MAX_RECORD_CHARACTERS", 20)
+    monkeypatch.setattr("isotron.data.corpus.preprocess._SPLIT_CHARACTERS", 8)
+    lines = [f"No{number}" for number in range(9)]
+    Path("a.txt").write_text("\n".join([*lines[:5], "", *lines, "", "End"]))
+    main([*PREPROCESS, "a.txt", "--output-prefix", "c"])
+    assert "a.txt has more than 20 characters without a blank line" in capsys.readouterr().err
+
+    dataset = IndexedDataset("c_text_document")
+    documents = [byte_tokenizer().ids_to_text(dataset[i].tolist()).split("\n") for i in range(len(dataset))]
+    assert documents == [lines[:5], *(lines[start : start + 2] for start in range(0, 9, 2)), ["End"]]
+
+
 def test_a_failed_preprocess_leaves_the_earlier_files():
     corpus("c_text_document", DOCUMENTS)
     Path("a.jsonl").write_text('{"text": "fine"}\n{"txt": "wrong"}\n')
