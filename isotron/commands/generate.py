@@ -17,8 +17,9 @@ from isotron.commands.failures import explained_failures
 from isotron.commands.main import COMMANDS
 from isotron.configs.files import read_json_value
 from isotron.configs.generation import parse_generation
+from isotron.data.records.limits import TOO_DEEP
 from isotron.data.records.readers.json_records import read_json_records
-from isotron.data.records.record import BadRecords, Record
+from isotron.data.records.record import BadRecordError, BadRecords, Record, within_limits
 from isotron.errors import IsotronError, printable, printable_text
 from isotron.process_state import print_exactly
 
@@ -93,6 +94,17 @@ def _json_file(name: str) -> Any:
         raise argparse.ArgumentTypeError(f"cannot read {printable(name)} as JSON: {error}") from error
 
 
+def _json_text(text: str) -> Any:
+    try:
+        return within_limits(json.loads(text))
+    except RecursionError:
+        raise argparse.ArgumentTypeError(f"it {TOO_DEEP}") from None
+    except BadRecordError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"cannot read it as JSON: {error}") from error
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="isotron generate", description=COMMANDS["generate"])
     add = parser.add_argument
@@ -102,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--prompt-template", help="lay out piped records as in training, such as 'Q: {question} A: {answer}'")
     add("--chat", action="store_true", help="make each prompt a user's turn; with no prompt, hold a conversation")
     add("--tools", type=_json_file, help="a JSON file with the tools that the model may call; implies --chat")
-    add("--chat-template-kwargs", type=json.loads, help="such as '{\"enable_thinking\": false}'; implies --chat")
+    add("--chat-template-kwargs", type=_json_text, help="such as '{\"enable_thinking\": false}'; implies --chat")
     add("--image", action="append", default=[], help="a picture for NeVA; may be repeated")
     add("--json", action="store_true", help="print a JSON object for each prompt")
     add("--device", help="such as cuda; by default the CPU")

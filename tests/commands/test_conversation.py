@@ -132,3 +132,16 @@ def test_neva_talks_about_its_picture(talk, tmp_path):
 def test_a_model_without_a_template_is_refused_before_the_first_turn(talk, llama):
     with pytest.raises(SystemExit, match="no chat template"):
         talk("", model=llama)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        pytest.param("{a: 1}", "cannot read it as JSON", id="no JSON"),
+        *(pytest.param("[" * n + "]" * n, "nested more than 100 deep", id=f"{n} deep") for n in (101, 50_000)),
+    ],
+)
+def test_template_arguments_that_cannot_be_read_are_refused(capsys, text, message):
+    with pytest.raises(SystemExit):
+        main(["generate", "model", "Hi", "--chat-template-kwargs", text])
+    assert message in capsys.readouterr().err
