@@ -63,6 +63,7 @@ class PredictionConfig(Section):
     def metric_problems(self, prefix: str) -> Iterator[str]:
         for name in self.metric_names:
             is_function = "." in name and all(part.isidentifier() for part in name.split("."))
+            is_function &= ".__main__" not in name  # Importing a package's __main__ would run its program.
             if name not in BUILT_IN_METRICS and not is_function:
                 yield (
                     f"{prefix}.metric.name is {name!r}, but should be loss, {', '.join(BUILT_IN_METRICS)}, "

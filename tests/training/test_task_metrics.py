@@ -13,10 +13,12 @@ import isotron
 from isotron import IsotronError
 from isotron.commands.launch.jobs import build_model
 from isotron.commands.main import main
+from isotron.configs.compose import load_recipe
 from isotron.configs.job import parse_job
 from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.models.generation import Generation
 from isotron.tasks.text_metrics import TextMetric
+from isotron.training.stored_run import write_job
 from tests.support import reference
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, SP, TP2, run_cases
 from tests.support.runs import QUIET, UNEVEN_ROWS, final_weights, logged, on_rows, train, write_jsonl
@@ -222,6 +224,17 @@ def falling(predictions, labels):
     return -abs(len(calls) - 3)
 
 
+def test_a_function_of_the_users_is_not_called_by_commands_that_score_nothing():
+    settings = [f"{SET}.metric.name={__name__}.falling", "model.num_layers=1"]
+    Path("runs/a").mkdir(parents=True)
+    write_job(Path("runs/a"), parse_job(load_recipe("gpt_sft", settings)))
+    Path("runs/a/.job").touch()
+    main(["runs", "runs"])
+    for name in ("plan", "check-data"):
+        main([name, "--config-path", "runs/a", "--config-name", "config"])
+    assert not Path("calls").exists()
+
+
 def test_a_function_of_the_users_chooses_the_best_checkpoint():
     settings = [f"{SET}.metric.name={__name__}.falling", f"{SET}.tokens_to_generate=1", "trainer.limit_val_batches=1"]
     nemos_name = f"validation_{__name__}.falling"
@@ -328,6 +341,7 @@ def loss(predictions, labels):
     [
         ("gpt_sft", ["rogue"], "metric.name is 'rogue', but should be loss, .*Did you mean rouge"),
         ("gpt_sft", ["nowhere.f1"], "cannot import nowhere.f1.*PYTHONPATH"),
+        ("gpt_sft", ["nowhere.__main__.f1"], "but should be loss"),
         ("gpt_sft", ["math.pi"], "should be a function"),
         ("gpt_sft", ["operator.sub"], "operator.sub raised TypeError"),
         ("gpt_sft", ["operator.add"], "should give a number or a dict of numbers"),
