@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from isotron.errors import IsotronError
@@ -19,6 +19,19 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Copy a file or a folder, with hard links where that is possible. A symbolic link stays one."""
+    if Path(source).is_dir() and not Path(source).is_symlink():
+        shutil.copytree(source, target, symlinks=True, copy_function=link_or_copy)
+        return
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:  # The file system has no hard links, or the file is another user's.
+        shutil.copyfile(source, target, follow_symlinks=False)
+        with suppress(OSError):
+            shutil.copystat(source, target, follow_symlinks=False)
 
 
 def publish(draft: Path, path: Path) -> None:

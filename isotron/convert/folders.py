@@ -1,6 +1,5 @@
 """Writes a model's folder so that it opens only once it is whole, even where the folder itself cannot be renamed."""
 
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -67,7 +66,7 @@ def model_folder(folder: Path, *, replaces: bool = False) -> Iterator[Path]:
             else:
                 for path in folder.glob("*"):
                     if not _is_saved_file(path) and not (draft / path.name).exists():
-                        _link_or_copy(path, draft / path.name)
+                        atomic.link_or_copy(path, draft / path.name)
                 atomic.publish(draft, folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -77,7 +76,7 @@ def link_model(source: Path, folder: Path) -> None:
     """Make `folder` a copy of the model in `source`, with hard links where the file system has them."""
     with model_folder(folder) as draft:
         for path in source.iterdir():
-            _link_or_copy(path, draft / path.name)
+            atomic.link_or_copy(path, draft / path.name)
 
 
 def _can_be_renamed(folder: Path) -> bool:
@@ -103,21 +102,9 @@ def _fill(folder: Path) -> None:
     draft = _inner_draft(folder)
     for name in [*sorted(names - set(configs)), *configs]:
         atomic.remove(draft)
-        _link_or_copy(whole / name, draft)
+        atomic.link_or_copy(whole / name, draft)
         atomic.publish(draft, folder / name)
     atomic.remove(whole.rename(draft))
-
-
-def _link_or_copy(source: str | Path, target: str | Path) -> None:
-    if Path(source).is_dir() and not Path(source).is_symlink():
-        shutil.copytree(source, target, symlinks=True, copy_function=_link_or_copy)
-        return
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except OSError:  # The file system has no hard links, or the file is another user's.
-        shutil.copyfile(source, target, follow_symlinks=False)
-        with suppress(OSError):
-            shutil.copystat(source, target, follow_symlinks=False)
 
 
 def _is_saved_file(path: Path) -> bool:

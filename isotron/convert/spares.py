@@ -5,6 +5,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from isotron.atomic import link_or_copy
+
 _RUN_CONFIG = "config.yaml"
 _EARLIER_MODEL = "earlier-model-"
 
@@ -38,16 +40,9 @@ def keep_spare(weights: Path, fingerprint: str, may_copy: bool = True) -> Path |
         return None
     try:
         with tempfile.TemporaryDirectory(prefix=".base-", dir=spare.parent) as scratch:
-            link = _link_or_copy if may_copy else os.link
+            link = link_or_copy if may_copy else os.link
             return shutil.copytree(weights, Path(scratch, spare.name), copy_function=link).rename(spare)
     except OSError:
         if spare.exists():  # Another process was first.
             return None
         raise
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # The file system has no hard links, or the file is another user's.
-        shutil.copy2(source, target)
