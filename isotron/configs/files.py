@@ -59,7 +59,9 @@ def check_tokenizer_settings(name: str) -> None:
     for file in ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"):
         with suppress(OSError, ValueError):  # transformers reports a file that is damaged, or needed and missing.
             if path := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
-                check_hugging_face_counts(read_json_value(Path(path)), path)
+                values = read_json_value(Path(path))
+                if file.endswith("config.json"):  # The keys of added_tokens.json are tokens, and its numbers are ids.
+                    check_hugging_face_counts(values, path)
 
 
 def require_size(size: int, name: str) -> None:

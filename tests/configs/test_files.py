@@ -59,6 +59,14 @@ def test_the_allowance_for_interpolations_grows_with_the_config(monkeypatch):
         assert all(config.shards == "/data/shards" for _ in range(30))  # Each request has its own allowance.
 
 
+def test_only_a_tokenizers_settings_are_taken_for_counts(tmp_path):
+    (tmp_path / "added_tokens.json").write_text('{"num_layers": 32001}')
+    files.check_tokenizer_settings(str(tmp_path))
+    (tmp_path / "added_tokens.json").rename(tmp_path / "config.json")
+    with pytest.raises(IsotronError, match="32,001, but the limit is 1,024"):
+        files.check_tokenizer_settings(str(tmp_path))
+
+
 def test_omegaconf_is_left_as_it_was():
     before = dict(vars(Container))
     with pytest.raises(IsotronError, match="32 levels"), bounded_omegaconf(), bounded_omegaconf():
