@@ -39,17 +39,22 @@ def publish(draft: Path, path: Path) -> None:
     for written in (*draft.rglob("*"), draft):
         if not written.is_symlink():
             _flush(written)
-    replaced = path.with_name(f".{path.name}.replaced")
+    replaced = _replaced_of(path)
     if path.is_dir() and draft.is_dir():  # A rename cannot replace a folder, and a file never should.
         remove(replaced)
         path.rename(replaced)
     try:
         draft.replace(path)
     finally:
-        if replaced.exists() and not path.exists():
-            replaced.rename(path)
+        put_back(path)
     _flush(path.parent)
     remove(replaced)
+
+
+def put_back(path: Path) -> None:
+    """Restore a folder that `publish` had moved aside when it failed or was killed."""
+    if _replaced_of(path).exists() and not path.exists():
+        _replaced_of(path).rename(path)
 
 
 def retire(path: Path) -> None:
@@ -75,6 +80,10 @@ def written_aside(path: Path) -> Iterator[Path]:
     finally:
         if draft.exists():
             remove(draft)
+
+
+def _replaced_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.replaced")
 
 
 def _flush(path: Path) -> None:

@@ -28,6 +28,7 @@ _URL_USER = re.compile(
     "(?:" + _NOT_AFTER_NAMING_SCHEME + r"://(?=[^/\s]*@)|://(?=[^/\s:]*:(?!\d+/)))([^/\s]{1,4096}|\S{1,4096})@"
 )
 _URL_PARAMETER = re.compile(r"""[?&;]([\w-]+)=([^&;#\s'"\\]+)""")
+_WEBHOOK = re.compile(r"https?://\S{0,200}hook\S{0,200}/[\w-]{20}")  # Its path is its password.
 _SHORTEST = 6
 """A shorter secret would also match parts of ordinary words and numbers."""
 _SHORTEST_WORD = 12
@@ -37,13 +38,15 @@ _known: dict[str, bool] = {}
 
 
 def is_secret(names: Sequence[str], value: Any) -> bool:
-    """Tell whether the keys that lead to `value`, or the name of its variable, show it to be a secret."""
+    """Tell whether the keys that lead to `value`, the name of its variable, or its form show it to be a secret."""
     names = [name.lower().replace("-", "_") for name in names]
     if not names or value == "" or isinstance(value, bool) or not isinstance(value, str | int):
         return False
     if isinstance(value, int):
         return bool(_PASSWORD_NAME.search(names[-1]))
-    if _is_access_token(names[-1], value) or (names[-1].endswith("key") and _RANDOM_RUN.search(value)):
+    if _is_access_token(names[-1], value) or _WEBHOOK.match(value):
+        return True
+    if names[-1].endswith("key") and _RANDOM_RUN.search(value):
         return True
     return any(_PASSWORD_NAME.search(name) or _SECRET_NAME.search(name) for name in names)
 

@@ -36,6 +36,7 @@ def test_a_variable_leaves_ordinary_text_alone(monkeypatch, variable, value, tex
         ("SLACK_TOKEN", "abcdefghijklmnopqrst", "abcdefghijklmnopqrst"),
         ("JUDGE_KEY", "sk-madeup0123456789abcdef", "sk-madeup0123456789abcdef"),
         ("DOCKER_HOST", "ssh://me:madeup@127.0.0.1", "madeup"),
+        ("URL", *2 * ["https://127.0.0.1/api/webhooks/12/madeupmadeupmadeupmadeup"]),
         ("CACHE", "redis://:madeup@127.0.0.1", "madeup"),
         ("REMOTE", "https://made-up-1@127.0.0.1/a.git", "made-up-1"),
         ("REMOTE", "https://127.0.0.1/a?key=madeup", "madeup"),

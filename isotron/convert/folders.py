@@ -36,8 +36,9 @@ def require_free(folder: Path) -> None:
 
 
 def finish_interrupted(folder: Path) -> None:
-    """Complete a write that was killed while it put its files in place."""
+    """Complete or undo a write that was killed while it put its files in place."""
     with _reporting(folder):
+        atomic.put_back(folder.resolve())
         if (folder / WHOLE_COPY).is_dir():
             _fill(folder)
 

@@ -174,3 +174,12 @@ def test_generating_never_touches_the_random_state_that_other_threads_share(llam
     model.network[0].decoder.register_forward_hook(lambda *_: states.append(torch.get_rng_state()))
     model.generate(["Hi"], {"max_length": 1})
     assert torch.equal(states[0], torch.get_rng_state())
+
+
+def test_a_kill_between_the_two_renames_of_a_save_loses_none_of_the_users_files(llama):
+    model = MegatronGPTModel.restore_from(llama)
+    model.save_to("saved")
+    Path("saved/notes.txt").write_text("Mine.")
+    Path("saved").rename(".saved.replaced")
+    model.save_to("saved")
+    assert Path("saved/notes.txt").read_text() == "Mine."
