@@ -8,8 +8,10 @@ import socket
 import sys
 import threading
 import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -84,6 +86,14 @@ def test_a_stalled_rank_is_named_and_ends_the_job(place, stall, fault):
         run_on_ranks(train_and_stall, 2, nine_steps(), 1, place, stall)
     assert str(failure.value).startswith(f"{blame(1)} {fault}")
     assert steps_kept("run") == [2]
+
+
+def test_the_heartbeat_outlives_an_instruction_that_has_no_line(monkeypatch):
+    """Python 3.11 often switches threads at such a jump, at the end of a loop."""
+    dog = watchdog.Watchdog(timedelta(minutes=30))
+    dog._thread_id = 1
+    monkeypatch.setattr(sys, "_current_frames", lambda: {1: SimpleNamespace(f_code=hang.__code__, f_lineno=None)})
+    assert dog._activity() == "working"
 
 
 def as_slurm_task(variables, work):

@@ -142,7 +142,8 @@ class Watchdog:
         if self._has_failed:
             return _FAILED
         frame = sys._current_frames()[self._thread_id]
-        return _WAITING if ".wait()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno) else _WORKING
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)  # Some jumps have no line number.
+        return _WAITING if ".wait()" in line else _WORKING
 
     def _judge(self) -> None:
         """Count missed beats, and not seconds, so that a job that is suspended as a whole loses nothing."""
