@@ -110,6 +110,16 @@ def test_early_stopping_on_a_metric_that_no_callback_logs_ends_with_a_checkpoint
     assert steps_kept("run") == [2]
 
 
+def test_a_callback_need_not_log_its_metric_in_the_validation_at_the_start(run):
+    class AfterTheStart(Callback):
+        def on_validation_epoch_end(self, trainer, model):
+            if not trainer.sanity_checking:
+                model.log("mine", float(trainer.global_step))
+
+    run("run", f"{SAVING}={{monitor:mine,mode:min}}", "trainer.max_steps=4", callbacks=[AfterTheStart()])
+    assert steps_kept("run") == [2, 4]
+
+
 def test_a_config_of_0_1_gets_the_direction_of_its_metric():
     def direction(monitor):
         manager = {"checkpoint_callback_params": {"monitor": monitor, "mode": "min"}}

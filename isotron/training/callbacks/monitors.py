@@ -53,7 +53,8 @@ class RequireMonitored(Callback):
         self._check(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit":
+        # Many callbacks skip the validation at the start, which Lightning calls a sanity check.
+        if trainer.state.fn == "fit" and not (trainer.sanity_checking and has_users_hooks(trainer)):
             self._is_validated = True
             self._check(trainer)
 
