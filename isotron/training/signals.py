@@ -7,6 +7,9 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
+_handlers: list[Callable[[int, object], None]] = []
+"""The handlers that `handled` has installed."""
+
 
 def requeue_signal() -> signal.Signals | None:
     """Return the signal on which submitit requeues this job, if the process is one of submitit's."""
@@ -20,6 +23,7 @@ def handled(numbers: Collection[int], handler: Callable[[int, object], None]) ->
     """Install `handler` for the block. Only the main thread can, so on another thread this does nothing."""
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.getsignal(number) for number in numbers if is_main}
+    _handlers.append(handler)
     try:
         for number in before:
             signal.signal(number, handler)
@@ -27,6 +31,7 @@ def handled(numbers: Collection[int], handler: Callable[[int, object], None]) ->
     finally:
         for number, earlier in before.items():
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+        _handlers.remove(handler)
 
 
 @contextmanager
@@ -57,3 +62,13 @@ def noticed_at_once(numbers: Collection[int], notice: Callable[[threading.Event]
         finally:
             signal.set_wakeup_fd(before)
             ended.set()
+
+
+def _reset_in_forked_worker() -> None:
+    """Let SIGTERM end a worker, as its pool expects, and keep that signal from reaching the parent's listener."""
+    if signal.getsignal(signal.SIGTERM) in _handlers:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_reset_in_forked_worker)
