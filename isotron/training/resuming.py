@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 from isotron.configs.model import ModelConfig
 from isotron.configs.section import flatten
 from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
+from isotron.engine.checkpoint import finish_replacing
 from isotron.engine.parallel.groups import on_first_rank
 from isotron.errors import IsotronError, raise_problems
 from isotron.models.identity import (
@@ -57,6 +58,7 @@ def claim(folder: RunFolder, runtime: Runtime) -> None:
     folder.claim()
     if not folder.is_training:
         return
+    finish_replacing(folder.checkpoints)
     checkpoints = list_checkpoints(folder.checkpoints)
     folder.require_usable(has_checkpoints=bool(checkpoints))
     if checkpoints:

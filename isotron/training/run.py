@@ -15,7 +15,7 @@ from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.predictions import prediction_configs
 from isotron.configs.section import flatten
-from isotron.engine.checkpoint import check_checkpoint, finish_replacing, load_weights
+from isotron.engine.checkpoint import check_checkpoint, load_weights
 from isotron.engine.parallel.groups import on_first_rank
 from isotron.engine.parallel.shards import WORD_EMBEDDINGS
 from isotron.engine.parallel.watchdog import is_lost_contact
@@ -40,7 +40,7 @@ from isotron.training.resuming import allowed_changes, claim, prepare_data, resu
 from isotron.training.retention import PINNED_FILE, best_first, keep_earlier_model, list_checkpoints, pin_if_changed
 from isotron.training.run_folder import FinishedRunError, RunFolder
 from isotron.training.run_search import RunSearch, training_folder
-from isotron.training.stored_run import stand_ins, stored_job
+from isotron.training.stored_run import stand_ins, started_job
 from isotron.training.validation_history import record_validation_data
 
 logger = logging.getLogger("isotron")
@@ -226,7 +226,6 @@ class Run(Callback):
         world = runtime.strategy.waiting
         identity = data.identity  # Every rank hashes the data now, while no collective can time out.
         on_first_rank(lambda: self._claim(folder, runtime, trainer), world)
-        on_first_rank(lambda: finish_replacing(folder.checkpoints), world)
         state = resume(folder, trainer, runtime)
         self._resumed_step = state["global_step"] if state else 0
         self.had_stopped_early = trainer.should_stop = state is not None and has_stopped_early(trainer, state)
@@ -263,7 +262,7 @@ class Run(Callback):
     def _keep_earlier_results(self, state: dict[str, Any], runtime: Runtime) -> None:
         """Keep new settings and new validation data from deleting or outranking what the run has so far."""
         folder = self.folder
-        stored = stored_job(folder.path)
+        stored = started_job(folder.path)
         if pinned := stored and pin_if_changed(folder.checkpoints, stored.exp_manager, self._job.exp_manager):
             names = first_few([path.name for path in pinned])
             logger.info(f"The earlier settings kept {names}. {folder.checkpoints / PINNED_FILE} now protects those.")

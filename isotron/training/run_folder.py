@@ -21,9 +21,10 @@ from isotron.training.stored_run import (
     JOB_FILE,
     METRICS_FILE,
     SCORED_FILE,
+    STARTED_FILE,
     changed_settings,
     model_dependent_values,
-    stored_job,
+    started_job,
     write_job,
 )
 
@@ -82,7 +83,7 @@ class RunFolder:
         marker = self.path / JOB_FILE
         if (self.path / SCORED_FILE).exists():  # The logs of an earlier `isotron validate` move to a subfolder.
             aside = Path(tempfile.mkdtemp(prefix="scored-", dir=self.path))
-            for pattern in (*_LOGS, "events.out.*", CHOSEN_FILE, SCORED_FILE):
+            for pattern in (*_LOGS, "events.out.*", CHOSEN_FILE, STARTED_FILE, SCORED_FILE):
                 for path in list(self.path.glob(pattern)):
                     path.rename(aside / path.name)
         if not marker.exists() and not has_checkpoints:
@@ -114,14 +115,14 @@ class RunFolder:
             draft.write_text(json.dumps(identity))
 
     def changed_keys(self) -> list[str]:
-        """List the keys that have changed since the config was last written here."""
-        stored = stored_job(self.path)
+        """List the keys that have changed since the run was last started."""
+        stored = started_job(self.path)
         changed = changed_settings(self._job, stored) if stored else []
         changed = [key for key in changed if not TRAINED_KEY.fullmatch(key)]  # Files are compared by their content.
         return [key for key in changed if key.rpartition(".")[2] not in (*_PERMISSIONS, "config_version")]
 
     def _trains_the_same(self) -> bool:
-        stored = stored_job(self.path)
+        stored = started_job(self.path)
         return stored is not None and training_id(stored) == training_id(self._job)
 
     def _has_logs_of_others(self) -> bool:

@@ -35,7 +35,7 @@ from isotron.training.stored_run import (
     changed_settings,
     is_from_0_1,
     public_settings,
-    stored_job,
+    started_job,
 )
 
 _SUFFIX = r"(-[0-9a-f]{6})?"
@@ -229,7 +229,7 @@ class RunSearch:
 
 def _home(job: Job) -> Path | None:
     """Give the run folder whose own config.yaml a lone job runs, unless the job has been sent elsewhere since."""
-    if job.run_folder is None or job.sweep is not None or (stored := stored_job(job.run_folder)) is None:
+    if job.run_folder is None or job.sweep is not None or (stored := started_job(job.run_folder)) is None:
         return None
     is_sent_elsewhere = any(getattr(job.exp_manager, key) != getattr(stored.exp_manager, key) for key in FOLDER_KEYS)
     return None if is_sent_elsewhere else job.run_folder

@@ -28,6 +28,8 @@ SCORED_FILE = ".scored"
 """It marks the folder of an `isotron validate`."""
 CHOSEN_FILE = ".chosen"
 """The values of the keys that the config leaves to the model, such as the learning rate."""
+STARTED_FILE = ".started"
+"""The config with which the run was last started. A user may have edited config.yaml since, to run that."""
 
 
 def model_dependent_values(config: ModelConfig) -> dict[str, Any]:
@@ -43,10 +45,10 @@ def read_chosen(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def stored_job(folder: Path) -> Job | None:
+def stored_job(folder: Path, name: str = CONFIG_FILE) -> Job | None:
     """Read a run's config as plain YAML. What it took from the environment has the value that it had in the run."""
     with suppress(OSError, TypeError, ValueError, yaml.YAMLError, IsotronError):
-        written = _read_config(folder)
+        written = read_yaml(folder / name)
         environment = read_environment(folder)
         with suppress(IsotronError):
             return parse_job(dict(restored(written, environment)))
@@ -55,11 +57,16 @@ def stored_job(folder: Path) -> Job | None:
     return None
 
 
+def started_job(folder: Path) -> Job | None:
+    """Read the config with which a run was last started. A run of Isotron 0.1 has only its config.yaml."""
+    return stored_job(folder, STARTED_FILE) or stored_job(folder)
+
+
 def write_job(folder: Path, job: Job, switched_off: Iterable[str] = ()) -> None:
     """Write a run's config, with the `switched_off` keys of `exp_manager` set to false."""
     before: dict[tuple[str, ...], Any] = {}
     with suppress(OSError, ValueError, yaml.YAMLError, IsotronError):
-        before = dict(leaves(_read_config(folder)))
+        before = dict(leaves(read_yaml(folder / CONFIG_FILE)))
     given = dict(leaves(job.values))
 
     def kept(keys: tuple[str, ...], text: Any) -> Any:
@@ -67,15 +74,16 @@ def write_job(folder: Path, job: Job, switched_off: Iterable[str] = ()) -> None:
         is_there = STAND_IN.search(str(text)) and keys in given and before.get(keys) == escaped(given[keys])
         return before[keys] if is_there else text
 
-    values = mapped(kept, {"config_version": job.config_version} | job.saved.written)
+    started = {"config_version": job.config_version} | job.saved.written
+    values = mapped(kept, started)
     for key in switched_off:
         if key in (values.get("exp_manager") or {}):
             values["exp_manager"][key] = False
     if job.saved.environment:  # First, and with the earlier entries, so that it fits whichever config a kill leaves.
         with written_aside(folder / ENVIRONMENT_FILE) as draft:
             draft.write_text(json.dumps(read_environment(folder) | job.saved.environment))
-    with written_aside(folder / CONFIG_FILE) as draft:
-        draft.write_text(yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True), "utf-8")
+    _write_yaml(folder / CONFIG_FILE, values)
+    _write_yaml(folder / STARTED_FILE, started)
 
 
 def stand_ins(folder: Path) -> list[str]:
@@ -119,8 +127,9 @@ def logged_names(rows: Iterable[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row))
 
 
-def _read_config(folder: Path) -> Any:
-    return read_yaml(folder / CONFIG_FILE)
+def _write_yaml(path: Path, values: Any) -> None:
+    with written_aside(path) as draft:
+        draft.write_text(yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True), "utf-8")
 
 
 def _without_unknown(written: Any, environment: Mapping[str, Any]) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from omegaconf import OmegaConf
 from PIL import Image
 
 import isotron
@@ -15,7 +16,7 @@ from isotron.data.corpus.indexed import write_corpus
 from isotron.models import MegatronGPTModel
 from isotron.training import earlier_run
 from isotron.training.run_search import training_folder
-from tests.support.resuming import At
+from tests.support.resuming import KEEP_ALL, At, steps_kept
 from tests.support.runs import QUIET, UNEVEN_ROWS, logged, train, write_jsonl
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -147,6 +148,20 @@ def test_a_run_that_is_moved_alone_resumes_in_its_new_place(place, monkeypatch):
     assert list(logged(moved, "lr")) == [1, 2, 3]
     assert list(Path().iterdir()) == [Path("away")]
     assert "run_folder" not in (moved / "config.yaml").read_text()
+
+
+def test_an_edit_of_a_runs_own_config_counts_as_an_override_does(run, capsys):
+    def edited(*changes):
+        OmegaConf.save(OmegaConf.merge(OmegaConf.load(config), OmegaConf.from_dotlist(changes)), config)
+        from_own_config("run")
+
+    config = Path("run/config.yaml")
+    run("run", "trainer.max_steps=4", KEEP_ALL)
+    edited("trainer.max_steps=5", KEEP_ALL.replace("-1", "1"))
+    assert steps_kept("run") == [2, 4, 5]
+    assert "Changes to trainer.max_steps" in "".join(capsys.readouterr())
+    edited("trainer.max_steps=6", "exp_manager.explicit_log_dir=other")
+    assert (steps_kept("run")[-1], steps_kept("other")[-1]) == (5, 6)
 
 
 def test_a_whole_tree_with_absolute_paths_is_moved(run):

@@ -1,5 +1,7 @@
 """A signal at any instant leaves a whole checkpoint or a whole model, and the resumed run ends as an unbroken one."""
 
+import os
+import shutil
 import signal
 from contextlib import contextmanager
 from itertools import count
@@ -18,6 +20,7 @@ from isotron.engine.step import Engine
 from isotron.models import runtime
 from isotron.models.base import MegatronModel
 from isotron.models.data_module import DataModule
+from isotron.training import signals
 from isotron.training.run import Run
 from tests.support.resuming import CrashError, assert_same_run, nine_steps, steps_kept
 from tests.support.runs import QUIET, logged
@@ -170,6 +173,7 @@ def test_a_kill_while_a_stopped_step_is_saved_with_its_scores_loses_nothing(run)
         run("broken", *job)
     with patch.object(checkpoint, "write_chunks", side_effect=CrashError), pytest.raises(CrashError):
         run("broken", *job)
+    shutil.copytree("whole/model", "broken/model")  # As in a run that was extended.
     Path("broken/checkpoints/step-00000002").rename("broken/checkpoints/.step-00000002.replaced")
     with patch.object(Engine, "forward_backward", side_effect=AssertionError("A step was taken again.")):
         run("broken", *job)
@@ -185,6 +189,19 @@ def test_a_second_ctrl_c_stops_at_once(run):
     with pytest.raises(SystemExit, match=r"^1$"):
         run("run", callbacks=[Twice()])
     assert not steps_kept("run")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_can_be_terminated_and_its_signals_are_not_the_runs():
+    """A user's metric or callback may start a pool of workers, and a pool ends its workers with SIGTERM."""
+    numbers = [signal.SIGTERM]
+    with signals.handled(numbers, lambda *_: None), signals.noticed_at_once(numbers, lambda _: None):
+        if (worker := os.fork()) == 0:
+            if signal.set_wakeup_fd(-1) == -1:
+                signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        status = os.waitpid(worker, 0)[1]
+    assert os.waitstatus_to_exitcode(status) == -signal.SIGTERM
 
 
 def test_submitit_requeues_only_once_the_run_is_saved(run, monkeypatch):
