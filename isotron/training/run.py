@@ -5,19 +5,16 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from isotron import atomic
-from isotron.configs.data import CorpusData
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.predictions import prediction_configs
 from isotron.configs.section import flatten
 from isotron.engine.checkpoint import check_checkpoint, load_weights
 from isotron.engine.parallel.groups import on_first_rank
-from isotron.engine.parallel.shards import WORD_EMBEDDINGS
 from isotron.engine.parallel.watchdog import is_lost_contact
 from isotron.engine.strategy import MegatronStrategy, set_counters
 from isotron.errors import IsotronError, first_few
@@ -36,6 +33,7 @@ from isotron.training.callbacks.task_metrics import TaskMetrics
 from isotron.training.loggers.metrics_file import forget_after, forget_validation
 from isotron.training.loggers.run_loggers import RunLoggers
 from isotron.training.lost_inputs import find_inputs
+from isotron.training.reports import introduce, warn_of_skipped_steps
 from isotron.training.resuming import allowed_changes, claim, prepare_data, resume, secure_inputs
 from isotron.training.retention import PINNED_FILE, best_first, keep_earlier_model, list_checkpoints, pin_if_changed
 from isotron.training.run_folder import FinishedRunError, RunFolder
@@ -146,7 +144,7 @@ class Run(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         runtime = runtime_of(pl_module)
-        self._introduce(trainer, runtime)
+        introduce(trainer, runtime, self.folder.path, None if self.had_nothing_to_do else self._last_step)
         if trainer.early_stopping_callbacks and runtime.data.evaluation("validation") is None:
             runtime.warn("Nothing is validated, so early stopping has no effect.")
 
@@ -162,7 +160,7 @@ class Run(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
-            self._introduce(trainer, runtime_of(pl_module))
+            introduce(trainer, runtime_of(pl_module), self.folder.path)
 
     on_test_start = on_validation_start
 
@@ -172,7 +170,7 @@ class Run(Callback):
         assert isinstance(pl_module, MegatronModel)
         runtime = runtime_of(pl_module)
         runtime.require_sound_weights()
-        _report_skipped_steps(trainer, runtime)
+        warn_of_skipped_steps(trainer, runtime)
         manager = self._job.exp_manager
         if ranking := final_model_ranking(trainer, manager.checkpoint_callback_params):
             world = runtime.strategy.waiting
@@ -311,57 +309,3 @@ class Run(Callback):
                 f"The model and the trainer come from configs that differ in {first_few(sorted(differing))}. "
                 "Give both one cfg: Model(cfg.model, trainer) or Model.restore_from(path, cfg.model, trainer=trainer)."
             )
-
-    def _introduce(self, trainer: Trainer, runtime: Runtime) -> None:
-        if not runtime.strategy.is_global_zero:
-            return
-        config = runtime.config
-        cluster = runtime.strategy.cluster
-        sizes: dict[str, Any] = {
-            "data": cluster.data_ranks(config),
-            "tensor": config.tensor_model_parallel_size,
-            "pipeline": config.pipeline_model_parallel_size,
-            "context": config.context_parallel_size,
-        }
-        layout = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "one rank"
-        stacks = runtime.spec.architecture.stacks().values()
-        depth = ", ".join(f"{stack.num_layers} layers of {stack.hidden_size}" for stack in stacks)
-        source = runtime.spec.source_of(WORD_EMBEDDINGS)
-        origin = f"from {source.name}" if source else "with random weights"
-        logger.info(f"Model: {runtime.spec.kind}, {depth}, {origin}")
-        precision = str(cluster.dtype).removeprefix("torch.")
-        backend = runtime.engine.backend
-        logger.info(f"Running on {cluster.accelerator} in {precision}, {layout}, with {backend}")
-        for note in [*runtime.budgeting.notes(runtime.engine, trainer.state.fn == "fit"), *backend.notes(config)]:
-            logger.info(note)
-        if adapters := runtime.spec.adapter_note():
-            logger.info(adapters)
-        if trainer.state.fn == "fit" and not self.had_nothing_to_do:
-            logger.info(_describe_training(runtime.config, self._last_step))
-        logger.info(f"Run folder: {self.folder.path}")
-
-
-def _describe_training(config: ModelConfig, steps: int) -> str:
-    """Say what the keys that may be left to the model have come to."""
-    parts = [f"Training for {steps:,} steps of {config.global_batch_size:,} samples"]
-    parts.append(f"at a peak learning rate of {config.optim.lr:g}")
-    if config.hidden_dropout != config.attention_dropout:
-        parts.append(f"with dropout {config.hidden_dropout:g} and attention dropout {config.attention_dropout:g}")
-    elif config.hidden_dropout:
-        parts.append(f"with dropout {config.hidden_dropout:g}")
-    if isinstance(config.data, CorpusData):
-        parts.append(f"on windows of {config.data.seq_length:,} tokens")
-    return ", ".join(parts)
-
-
-def _report_skipped_steps(trainer: Trainer, runtime: Runtime) -> None:
-    assert runtime.optimizer is not None
-    steps = trainer.global_step
-    if (skipped := steps - runtime.optimizer.updates) > 0:
-        cause = "had no supervised token"
-        if runtime.engine.dtype == torch.float16:
-            cause = "overflowed fp16 (lower model.native_amp_init_scale) or " + cause
-        if skipped == steps:
-            runtime.warn(f"All {steps} steps were skipped, so no weight has changed. Each {cause}.")
-        else:
-            runtime.warn(f"{skipped} of {steps} steps were skipped. Each {cause}.")

@@ -1,0 +1,71 @@
+"""What a run tells its user as it starts and as it ends."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from isotron.configs.data import CorpusData
+from isotron.configs.model import ModelConfig
+from isotron.engine.parallel.shards import WORD_EMBEDDINGS
+from isotron.models.runtime import Runtime
+
+logger = logging.getLogger("isotron")
+
+
+def introduce(trainer: Trainer, runtime: Runtime, folder: Path, last_step: int | None = None) -> None:
+    """Describe the model and where it runs, and with `last_step` the training that lies ahead."""
+    if not runtime.strategy.is_global_zero:
+        return
+    config = runtime.config
+    cluster = runtime.strategy.cluster
+    sizes: dict[str, Any] = {
+        "data": cluster.data_ranks(config),
+        "tensor": config.tensor_model_parallel_size,
+        "pipeline": config.pipeline_model_parallel_size,
+        "context": config.context_parallel_size,
+    }
+    layout = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "one rank"
+    stacks = runtime.spec.architecture.stacks().values()
+    depth = ", ".join(f"{stack.num_layers} layers of {stack.hidden_size}" for stack in stacks)
+    source = runtime.spec.source_of(WORD_EMBEDDINGS)
+    origin = f"from {source.name}" if source else "with random weights"
+    logger.info(f"Model: {runtime.spec.kind}, {depth}, {origin}")
+    precision = str(cluster.dtype).removeprefix("torch.")
+    backend = runtime.engine.backend
+    logger.info(f"Running on {cluster.accelerator} in {precision}, {layout}, with {backend}")
+    for note in [*runtime.budgeting.notes(runtime.engine, trainer.state.fn == "fit"), *backend.notes(config)]:
+        logger.info(note)
+    if adapters := runtime.spec.adapter_note():
+        logger.info(adapters)
+    if last_step is not None:
+        logger.info(_describe_training(runtime.config, last_step))
+    logger.info(f"Run folder: {folder}")
+
+
+def _describe_training(config: ModelConfig, steps: int) -> str:
+    """Say what the keys that may be left to the model have come to."""
+    parts = [f"Training for {steps:,} steps of {config.global_batch_size:,} samples"]
+    parts.append(f"at a peak learning rate of {config.optim.lr:g}")
+    if config.hidden_dropout != config.attention_dropout:
+        parts.append(f"with dropout {config.hidden_dropout:g} and attention dropout {config.attention_dropout:g}")
+    elif config.hidden_dropout:
+        parts.append(f"with dropout {config.hidden_dropout:g}")
+    if isinstance(config.data, CorpusData):
+        parts.append(f"on windows of {config.data.seq_length:,} tokens")
+    return ", ".join(parts)
+
+
+def warn_of_skipped_steps(trainer: Trainer, runtime: Runtime) -> None:
+    assert runtime.optimizer is not None
+    steps = trainer.global_step
+    if (skipped := steps - runtime.optimizer.updates) > 0:
+        cause = "had no supervised token"
+        if runtime.engine.dtype == torch.float16:
+            cause = "overflowed fp16 (lower model.native_amp_init_scale) or " + cause
+        if skipped == steps:
+            runtime.warn(f"All {steps} steps were skipped, so no weight has changed. Each {cause}.")
+        else:
+            runtime.warn(f"{skipped} of {steps} steps were skipped. Each {cause}.")
