@@ -62,6 +62,8 @@ class MegatronModel(LightningModule):
         else:
             self.trainer = trainer
             self._runtime.check_trainer()
+            for note in self._spec.found.notes:  # Now, since the model may be scored or saved without a `fit`.
+                self._runtime.warn(note)
 
     @classmethod
     def restore_from(

@@ -108,8 +108,6 @@ def allowed_changes(state: dict[str, Any], runtime: Runtime) -> list[str]:
 def secure_inputs(folder: Path, runtime: Runtime, has_work: bool) -> None:
     """Before a run trains, record where its files are, and keep the weights that it or others cannot do without."""
     spec = runtime.spec
-    for note in spec.found.notes:
-        runtime.warn(note)
     keep_spares(source.as_base() for source in spec.needed_sources)
     if list_checkpoints(folder / "checkpoints"):
         keep_spares(unkept_bases(folder))

@@ -144,6 +144,16 @@ def test_a_fine_tune_whose_start_was_trained_on_meanwhile_goes_on_and_says_so(ru
         run("tuned", "trainer.max_steps=3", "model.restore_from_path=base/checkpoints/step-00000002")
 
 
+def test_a_model_that_is_built_on_other_weights_than_it_names_says_so_before_any_use(run, caplog):
+    job = ["trainer.max_steps=1", "model.restore_from_path=base/model"]
+    run("base", "trainer.max_steps=1")
+    run("tuned", *job)
+    run("base", "trainer.max_steps=2")
+    cfg = isotron.load_recipe("gpt_sft", [*QUIET, *job, "exp_manager.explicit_log_dir=tuned"])
+    MegatronGPTModel(cfg.model, isotron.build_trainer(cfg))
+    assert "base/model has other weights now" in caplog.text
+
+
 def test_no_new_run_starts_from_the_weights_that_stand_in_for_an_old_ones(run):
     def fine_tune(objective):
         keys = [*QUIET, *on_rows("rows.jsonl"), "model.restore_from_path=base/model", "trainer.max_steps=1"]
