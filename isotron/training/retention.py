@@ -63,6 +63,11 @@ def best_first(folder: Path, config: MonitorConfig) -> list[Path]:
     return next(iter(_rankings(_manifests(folder), config)), [])
 
 
+def best_of_each_validation_set(folder: Path, config: MonitorConfig) -> list[Path]:
+    """List the best checkpoint on each version of the validation data, starting with the latest version."""
+    return [ranking[0] for ranking in _rankings(_manifests(folder), config) if ranking]
+
+
 def prune(folder: Path, config: CheckpointConfig, final_ranking: MonitorConfig | None = None) -> None:
     """Delete the checkpoints that are not among the latest, the best or the pinned ones.
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -13,7 +13,6 @@ from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.predictions import prediction_configs
 from isotron.configs.section import flatten
-from isotron.engine.checkpoint import check_checkpoint, load_weights
 from isotron.engine.parallel.groups import on_first_rank
 from isotron.engine.parallel.watchdog import is_lost_contact
 from isotron.engine.strategy import MegatronStrategy, set_counters
@@ -22,6 +21,7 @@ from isotron.models.base import MegatronModel, runtime_of
 from isotron.models.data_module import DataOffset
 from isotron.models.found_inputs import FoundInputs
 from isotron.models.runtime import Runtime
+from isotron.training.best_step import KeptStep, restore_best_step
 from isotron.training.callbacks.checkpoints import BestStepOnly, Checkpointing, final_model_ranking
 from isotron.training.callbacks.configured import configured_callbacks
 from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping, forget_scores, has_stopped_early
@@ -35,7 +35,7 @@ from isotron.training.loggers.run_loggers import RunLoggers
 from isotron.training.lost_inputs import find_inputs
 from isotron.training.reports import introduce, warn_of_skipped_steps
 from isotron.training.resuming import allowed_changes, claim, prepare_data, resume, secure_inputs
-from isotron.training.retention import PINNED_FILE, best_first, keep_earlier_model, list_checkpoints, pin_if_changed
+from isotron.training.retention import PINNED_FILE, keep_earlier_model, list_checkpoints, pin_if_changed
 from isotron.training.run_folder import FinishedRunError, RunFolder
 from isotron.training.run_search import RunSearch, training_folder
 from isotron.training.stored_run import stand_ins, started_job
@@ -44,15 +44,6 @@ from isotron.training.validation_history import record_validation_data
 logger = logging.getLogger("isotron")
 
 _SIMILAR_RUNS_SHOWN = 3
-
-
-@dataclass(frozen=True)
-class KeptStep:
-    """The best step of a run, where that is what its model holds."""
-
-    step: int
-    monitor: str
-    value: float
 
 
 class Run(Callback):
@@ -177,12 +168,9 @@ class Run(Callback):
             if self.had_nothing_to_do and on_first_rank(self._may_have_lost_its_best, world):
                 return
             saved = self.folder.checkpoints if manager.create_checkpoint_callback else self.folder.best_step
-            for best in on_first_rank(lambda: best_first(saved, ranking)[:1], world):
-                manifest = check_checkpoint(best, world)
-                load_weights(best, runtime.engine, runtime.optimizer)
-                self.kept = KeptStep(manifest.global_step, ranking.monitor, manifest.metrics[ranking.monitor])
-                if trainer.is_global_zero and self.kept.step != trainer.global_step:
-                    logger.info(f"Restored the weights of step {self.kept.step}, the best by {ranking.monitor}.")
+            self.kept = restore_best_step(runtime, saved, ranking, lambda: self.interruption.was_signalled)
+            if trainer.is_global_zero and self.kept and self.kept.step != trainer.global_step:
+                logger.info(f"Restored the weights of step {self.kept.step}, the best by {ranking.monitor}.")
         self._save_model(pl_module, runtime)
         on_first_rank(lambda: atomic.remove(self.folder.best_step), runtime.strategy.waiting)
 
@@ -237,7 +225,7 @@ class Run(Callback):
         if state is None:
             self._start_afresh(trainer, runtime)
         elif changed := folder.changed_keys():
-            effect = "have no effect, as no step is left" if self.had_nothing_to_do else "apply from here on"
+            effect = "have no effect on training, which is over" if self.had_nothing_to_do else "apply from here on"
             runtime.warn(f"Changes to {first_few(changed, 10)} {effect}.")
         for change in changes:
             runtime.warn(change if self.had_nothing_to_do else f"{change} The run continues with that change.")

@@ -13,8 +13,8 @@ from isotron.configs.job import parse_job
 from isotron.configs.trainer import CheckpointConfig
 from isotron.training.retention import prune
 from isotron.training.run_folder import RunFolder
-from tests.support.resuming import KEEP_ALL, At, assert_same_run, crash, steps_kept
-from tests.support.runs import UNEVEN_ROWS, bare_model, final_weights, logged, write_jsonl
+from tests.support.resuming import KEEP_ALL, At, assert_same_run, crash, nine_steps, steps_kept
+from tests.support.runs import UNEVEN_ROWS, bare_model, final_weights, logged, validate, write_jsonl
 
 SAVING = "exp_manager.checkpoint_callback_params"
 
@@ -185,6 +185,19 @@ def test_a_run_that_is_extended_on_other_validation_data_keeps_its_earlier_best(
     run("run", *earliest_is_best, "trainer.max_steps=14", change, callbacks=[Earliness()])
     assert steps_kept("run") == [2, 10, 14]
     assert Path("run/earlier-model-1/model_weights.safetensors").read_bytes() == best != final_weights("run")
+
+
+@pytest.mark.parametrize("earlier_is_better", [True, False])
+def test_the_earlier_best_competes_for_the_model_on_the_new_validation_data(run, earlier_is_better):
+    def loss_of(folder):
+        return validate("gpt_sft", *nine_steps(), change, f"model.restore_from_path={folder}")["val_loss"]
+
+    change, best = "trainer.limit_val_batches=1", f"{SAVING}.save_best_model=true"
+    run("run", best, "trainer.max_steps=4")
+    run("run", best, "trainer.max_steps=8", change, f"model.optim.lr={3 if earlier_is_better else 0.01}")
+    earlier, later = loss_of("run/checkpoints/step-00000004"), logged("run", "val_loss")
+    assert (earlier < min(later[6], later[8])) == earlier_is_better
+    assert loss_of("run/model") == min(earlier, later[6], later[8])
 
 
 def test_a_run_that_is_extended_without_validation_keeps_its_best(run):

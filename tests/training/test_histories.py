@@ -99,6 +99,10 @@ class History:
     def checkpoints(self):
         return {int(path.name[5:]): path for path in self.run.glob("checkpoints/step-*")}
 
+    def best_steps(self):
+        """One for each version of the validation data."""
+        return {data: step for step, (data, _) in sorted(self.scores.items(), key=lambda item: -item[1][1])}.values()
+
     def train(self, *overrides):
         settings = [*self.settings, *VALIDATION[self.validation], f"trainer.max_steps={self.steps}"]
         settings.append(f"{SAVING}.save_best_model={self.keeps_best and self.validation != 'none'}")
@@ -107,9 +111,9 @@ class History:
     def extend(self):
         self.steps += self.random.randint(1, 5)
         assert self.train() == self.steps == max(self.checkpoints())
-        current = {step: score for step, (data, score) in self.scores.items() if data == self.validation}
         is_best = self.keeps_best and self.validation != "none"
-        assert opened(self.run / "model") == self.weights[min(current, key=current.get) if is_best else self.steps]
+        steps = self.best_steps() if is_best else [self.steps]
+        assert opened(self.run / "model") in [self.weights[step] for step in steps]
 
     def change_validation(self):
         self.validation = self.random.choice([name for name in VALIDATION if name != self.validation])
@@ -153,8 +157,7 @@ class History:
         assert max(checkpoints) >= self.saved_step
         self.saved_step = self.latest_step = max(checkpoints)
         self.scores = {step: score for step, score in self.scores.items() if step <= self.saved_step}
-        best = {data: step for step, (data, _) in sorted(self.scores.items(), key=lambda item: -item[1][1])}
-        for step in {self.saved_step, *best.values()}:
+        for step in {self.saved_step, *self.best_steps()}:
             assert opened(checkpoints[step]) == self.weights[step]
         models = {opened(path) for path in [*self.run.glob("model"), *self.run.glob("earlier-model-*")]}
         assert self.models <= models
