@@ -15,6 +15,7 @@ from isotron.training.stored_run import (
     JOB_FILE,
     METRICS_FILE,
     SCORED_FILE,
+    is_same_setting,
     logged_names,
     read_chosen,
     read_metrics,
@@ -63,16 +64,18 @@ def find_runs(root: Path, warn: Callable[[str], None]) -> list[RunSummary]:
 
 
 def differing_keys(runs: Sequence[RunSummary]) -> list[str]:
-    """Not those that one recipe merely lacks, nor those that validation and test inherit from training."""
+    """Not those that a recipe or a run without adapters lacks, nor those that validation and test inherit."""
     differing = []
     for key in dict.fromkeys(key for run in runs for key in run.settings):
         recipes = {run.settings["recipe"] for run in runs if key in run.settings}
         settings = [run.settings for run in runs if run.settings["recipe"] in recipes]
+        if key.startswith("model.peft.lora_tuning."):
+            settings = [each for each in settings if key in each]
         inherited = key.replace(".validation_ds.", ".train_ds.").replace(".test_ds.", ".train_ds.")
         is_inherited = inherited != key and not key.endswith(".file_names")
         if is_inherited and all(inherited in each and each.get(key) == each[inherited] for each in settings):
             continue
-        if any(each.get(key) != settings[0].get(key) for each in settings):
+        if not all(is_same_setting(key, each.get(key), settings[0].get(key)) for each in settings):
             differing.append(key)
     return differing
 
@@ -110,6 +113,11 @@ def _settings(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
     """With the defaults filled in, so that it makes no difference whether a config spells one out."""
     model = asdict(job.model)
     del model["left_to_model"]  # Those keys hold placeholders, and `chosen` has their values.
+    if job.model.peft.lora is None:
+        del model["peft"]["lora_tuning"]
+    elif not job.model.peft.restore_from_path:  # Otherwise, a null stands for the restored adapters' value.
+        lora = job.model.peft.lora_tuning.filled_for(job.model.architecture)
+        model["peft"]["lora_tuning"] |= {"adapter_dim": lora.adapter_dim, "target_modules": lora.target_modules}
     model["objective"] = (job.public_values.get("model") or {}).get("objective")
     model |= model.pop("architecture") | model.pop("options")
     manager = {key: value for key, value in asdict(job.exp_manager).items() if key not in _NOT_COMPARED}

@@ -30,6 +30,7 @@ CHOSEN_FILE = ".chosen"
 """The values of the keys that the config leaves to the model, such as the learning rate."""
 STARTED_FILE = ".started"
 """The config with which the run was last started. A user may have edited config.yaml since, to run that."""
+_COUNTS_OR_SHARES = ("trainer.val_check_interval", "trainer.limit_val_batches", "trainer.limit_test_batches")
 
 
 def model_dependent_values(config: ModelConfig) -> dict[str, Any]:
@@ -96,13 +97,18 @@ def public_settings(job: Job) -> dict[str, Any]:
     return flatten(job.public_values)
 
 
+def is_same_setting(key: str, one: Any, other: Any) -> bool:
+    """Compare two values of a key. Where it takes a count or a share, 1 is not 1.0."""
+    return bool(one == other) and (key not in _COUNTS_OR_SHARES or type(one) is type(other))
+
+
 def changed_settings(job: Job, stored: Job) -> list[str]:
     """List the keys to which a run's own config gives another value. Secrets that it lacks cannot be compared."""
     before, public = flatten(stored.values), public_settings(job)
     return [
         key
         for key, value in flatten(job.values).items()
-        if before.get(key, value) not in (value, public.get(key, value))
+        if not any(is_same_setting(key, before.get(key, value), now) for now in (value, public.get(key, value)))
     ]
 
 

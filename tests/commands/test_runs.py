@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from isotron import load_recipe
 from isotron.commands.main import main
+from isotron.configs.job import parse_job
+from isotron.training.stored_run import JOB_FILE, write_job
 from tests.support.runs import logged, train, write_jsonl
 
 
@@ -69,3 +72,26 @@ def test_text_stays_text_and_a_damaged_run_is_named(capsys):
 def test_nothing_to_list_is_an_error(arguments, message):
     with pytest.raises(SystemExit, match=message):
         main(["runs", *arguments])
+
+
+def _differing(capsys, **runs):
+    for name, overrides in runs.items():
+        Path(name).mkdir()
+        Path(name, JOB_FILE).touch()
+        write_job(Path(name), parse_job(load_recipe("gpt_sft", overrides)))
+    main(["runs", ".", "--json"])
+    return [json.loads(line)["settings"] for line in capsys.readouterr().out.splitlines()]
+
+
+def test_a_count_of_1_differs_from_a_share_of_1(capsys):
+    settings = _differing(capsys, a=["trainer.limit_val_batches=1"], b=[])
+    assert [repr(each["trainer.limit_val_batches"]) for each in settings] == ["1", "1.0"]
+
+
+def test_only_runs_with_adapters_have_lora_settings(capsys):
+    scheme, rank = "model.peft.peft_scheme", "model.peft.lora_tuning.adapter_dim"
+    assert _differing(capsys, a=[], b=[f"{scheme}=lora"], c=[f"{scheme}=lora", f"{rank}=8"]) == [
+        {scheme: "none"},
+        {scheme: "lora", rank: 32},
+        {scheme: "lora", rank: 8},
+    ]
