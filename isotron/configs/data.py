@@ -203,6 +203,13 @@ class FineTuningData(PromptData, ChatReading):
     chat_prompt_tokens: ChatMarkers = ChatMarkers()
     chat_template: str | None = None
 
+    @property
+    def chat_template_name(self) -> str:
+        """What an error calls the chat template."""
+        if self.chat:
+            return "the template of model.data.chat=true"
+        return f"the chat template {self.chat_template}" if self.chat_template else "the tokenizer's chat template"
+
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         yield from ChatReading.problems(self)

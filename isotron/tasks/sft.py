@@ -50,7 +50,7 @@ class FineTuningTask(Task):
             set_adds_bos(tokenizer, bool(data.train_ds.add_bos))
         set_template_arguments(tokenizer, data.chat_template_kwargs)
         if data.train_ds.file_names and self.head is None:  # A reward model reads its template's tokens as they are.
-            write_bos(tokenizer)
+            write_bos(tokenizer, data.chat_template_name)
 
     def training_encoder(self, split: Split, context: DataContext) -> Encoder:
         return self.encoder(self.data, split, context)

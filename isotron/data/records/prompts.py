@@ -70,7 +70,7 @@ class PromptEncoder(TemplateEncoder):
     def __init__(self, config: FineTuningData, split: Split, context: DataContext) -> None:
         super().__init__(config, split, context, config.answer_only_loss, config.chat, config.chat_template_kwargs)
         self._answer_only = config.answer_only_loss
-        name = "the template of model.data.chat=true" if config.chat else "the tokenizer's chat template"
+        name = config.chat_template_name
         self.chat = Chat(context.tokenizer, None, name, config.chat_template_kwargs, self.special_tokens)
 
     def sequences(self, record: Record) -> list[Sequence[Piece]]:

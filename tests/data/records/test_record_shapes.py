@@ -110,7 +110,7 @@ def test_nemos_markers():
         ({"messages": MESSAGES}, None, "has no chat template"),
         ({"messages": MESSAGES}, "{% for m in messages %}{{ m.content }} {% endfor %}", "puts no end marker"),
         ({"messages": MESSAGES}, CHATML.replace("{{ m.content | trim }}", "{{ m.content * 2 }}"), "cannot tell where"),
-        ({"messages": MESSAGES}, "{{ messages.__class__.__mro__ }}", "chat template refuses it"),
+        ({"messages": MESSAGES}, "{{ messages.__class__.__mro__ }}", "chat template chat.jinja refuses it"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, CHATML, "turn 1 has the role 'narrator'"),
         ({"instruction": "a", "output": "b", "history": ["c", "d"]}, None, "'history' should be a list of pairs"),
     ],

@@ -1,9 +1,11 @@
 """Templates render within limits, and otherwise exactly as transformers renders them."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from isotron.commands.main import main
 from isotron.data.records.record import BadRecordError, Record
 from isotron.data.text.chat import sandbox
 from isotron.data.text.chat.conversation import Conversation, Turn
@@ -11,6 +13,7 @@ from isotron.data.text.chat.template import QUESTION, ChatTemplate
 from isotron.data.text.template import Template
 from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.errors import IsotronError
+from tests.support.runs import write_jsonl
 
 MESSAGES = [
     {"role": "user", "content": " Héllo,\n<b>world</b> ", "items": 3, "meta": {"b": [1, 2.5], "a": None}},
@@ -70,6 +73,19 @@ def test_a_limit_stops_the_command_for_a_short_chat_and_only_the_record_for_a_lo
         template.render(Conversation([Turn("user", "!!")]))
     with pytest.raises(BadRecordError, match=r"mine\.jinja needs more than the limit of [\d,]+ steps"):
         template.render(Conversation([Turn("user", "!" * 20_000)]))
+
+
+@pytest.mark.parametrize("split", ["train", "validation"])
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [("{{ 'a' * 10**9 }}", "needs more than"), ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recurses")],
+)
+def test_a_runaway_template_is_blamed_by_its_files_name(source, reason, split):
+    Path("mine.jinja").write_text(source)
+    write_jsonl("a.jsonl", [{"messages": [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]}])
+    data = ["model.data.chat_template=mine.jinja", f"model.data.{split}_ds.file_names=[a.jsonl]"]
+    with pytest.raises(SystemExit, match=rf"Cannot use the chat template mine\.jinja: it {reason}"):
+        main(["check-data", "-cn", "gpt_sft", *data])
 
 
 def test_threads_have_their_own_template_and_count(tokenizer, monkeypatch):

@@ -34,13 +34,13 @@ def replace_template(tokenizer: Tokenizer, source: str) -> None:
     tokenizer.backend.chat_template = _with_lines(source, lines)
 
 
-def write_bos(tokenizer: Tokenizer) -> None:
+def write_bos(tokenizer: Tokenizer, name: str) -> None:
     """Make the template start with BOS if the tokenizer does, because `apply_chat_template` adds no token itself."""
 
     def with_bos(source: str) -> str:
         source = source.replace(_BOS_LINE, "")
         with suppress(BadRecordError):  # Each record will report why the template fails.
-            text = ChatTemplate(tokenizer, source, "the tokenizer's chat template", {}).render(Conversation([QUESTION]))
+            text = ChatTemplate(tokenizer, source, name, {}).render(Conversation([QUESTION]))
             if tokenizer.backend.bos_token and adds_bos(tokenizer) and tokenizer.backend.bos_token not in text:
                 return _BOS_LINE + source
         return source

@@ -111,11 +111,17 @@ class ChatTemplate:
             if error.input_size > _SHORT_CHAT:
                 raise BadRecordError(f"{self.name} {error} to render it.") from error
             # The template is at fault, and every other record would take as long to fail.
-            raise IsotronError(
-                f"Cannot use {self.name}: it {error}. Correct it, or name another in model.data.chat_template."
-            ) from error
+            raise self._unusable(str(error)) from error
         except Exception as error:  # A template is a program, and can fail in any way.
+            values = [value for each in (*messages, self.kwargs, options) for value in each.values()]
+            if isinstance(error, RecursionError) and not any(isinstance(value, Mapping | list) for value in values):
+                raise self._unusable("recurses too deeply") from error  # The chat has no nesting to blame.
             raise BadRecordError(f"{self.name} refuses it: {error}") from error
+
+    def _unusable(self, reason: str) -> IsotronError:
+        return IsotronError(
+            f"Cannot use {self.name}: it {reason}. Correct it, or name another in model.data.chat_template."
+        )
 
 
 def _with_json_text(call: Mapping[str, Any]) -> dict[str, Any]:
