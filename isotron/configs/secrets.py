@@ -5,7 +5,15 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from isotron.redaction import conceal, conceal_credentials, conceal_environment, is_secret, is_word, url_credentials
+from isotron.redaction import (
+    HIDDEN,
+    conceal,
+    conceal_credentials,
+    conceal_environment,
+    is_secret,
+    is_word,
+    url_credentials,
+)
 
 Keys = tuple[str, ...]
 
@@ -18,6 +26,7 @@ _ARGUMENT_GROUPS = (
     *(("trainer", "callbacks"), OBJECTIVE),
 )
 _VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w*)""")
+_NO_DEFAULT = re.compile(_VARIABLE.pattern + r"""['"]?\s*\}""")
 _DEFAULT = re.compile(r"""\$\{\s*oc\.env\s*:\s*(\w+)\s*,\s*(['"]?)([^${}]{6,}?)\2\s*\}""")
 _INNERMOST = re.compile(r"\$\{[^{}]*\}")
 _SETTING = re.compile(r"(?i)[-+]?(\d{1,10}|\d*\.\d+)(e[-+]?\d+)?|true|false|null")
@@ -56,6 +65,18 @@ def unescaped(value: Any) -> Any:
 def variables_in(written: Any) -> list[str]:
     """List the environment variables that an unresolved value reads."""
     return _VARIABLE.findall(_without_escapes(written)) if isinstance(written, str) else []
+
+
+def unset_variables(written: Any) -> list[str]:
+    """Describe each value of an unresolved config that needs variables which are not set, as it is written."""
+    lines = []
+    for keys, value in leaves(written):
+        needed = _NO_DEFAULT.findall(_without_escapes(value)) if isinstance(value, str) else []
+        if names := [name for name in dict.fromkeys(needed) if name not in os.environ]:
+            for start, end in reversed(_typed_secrets(keys, value)):
+                value = value[:start] + HIDDEN + value[end:]
+            lines.append(f"{' and '.join(names)}, for {'.'.join(keys)}: {value}")
+    return lines
 
 
 def with_stand_ins(keys: Keys, written: Any, suffix: str = "") -> tuple[Any, dict[str, str]]:

@@ -13,8 +13,8 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from isotron.configs.files import bounded_omegaconf, multiply
-from isotron.configs.secrets import conceal_secrets, escaped, mapped
-from isotron.errors import IsotronError, did_you_mean
+from isotron.configs.secrets import conceal_secrets, escaped, mapped, unset_variables
+from isotron.errors import IsotronError, did_you_mean, raise_problems
 
 Count = Annotated[int, Field(strict=True, ge=1)]
 NonNegativeInt = Annotated[int, Field(strict=True, ge=0)]
@@ -116,11 +116,15 @@ def plain(config: Mapping[Any, Any]) -> dict[str, Any]:
     if not isinstance(config, DictConfig):
         conceal_secrets(mapped(lambda _, value: escaped(value), config))
         return dict(config)
-    conceal_secrets(OmegaConf.to_container(config._get_root()))
+    written = OmegaConf.to_container(config._get_root())
+    conceal_secrets(written)
     try:
         with nemo_resolvers():
             resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
+        if "Environment variable" in str(error):
+            heading = "Set these environment variables. Each takes the place of its ${oc.env:...} in the config"
+            raise_problems(heading, unset_variables(written))
         raise IsotronError(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from error
     return resolved
 

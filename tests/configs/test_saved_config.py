@@ -18,7 +18,7 @@ from isotron.configs.job import parse_job
 from isotron.configs.secrets import escaped
 from isotron.configs.section import plain
 from isotron.models import MegatronGPTModel
-from isotron.training.stored_run import stored_job, write_job
+from isotron.training.stored_run import changed_settings, stored_job, write_job
 from tests.support.runs import QUIET, UNEVEN_ROWS, logged, write_jsonl
 
 PIECES = ["\\", "$", "{", "}", "${", "${oc.env:HOME}", "${recipe}", "a", " ", "'", '"', "\n", "\x85", "1e3", "é", ","]
@@ -117,3 +117,32 @@ def test_a_run_with_settings_from_the_environment_is_listed_and_resumed_without_
 
     (runs[0.002] / ".environment").unlink()  # As in a copy without the hidden files.
     assert stored_job(runs[0.002]).trainer.max_steps == 2
+
+
+def test_a_count_of_1_is_a_change_from_a_share_of_1(tmp_path):
+    def job(*overrides):
+        return parse_job(isotron.load_recipe("gpt_sft", overrides))
+
+    write_job(tmp_path, job())
+    assert changed_settings(job(), stored_job(tmp_path)) == []
+    counted = job("trainer.limit_val_batches=1", "trainer.gradient_clip_val=1")
+    assert changed_settings(counted, stored_job(tmp_path)) == ["trainer.limit_val_batches"]
+
+
+def test_all_unset_variables_are_named_with_their_places(tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "made-up-token")
+    mine = {"_target_": "any.Class", "token": "${oc.env:MY_TOKEN}", "room": "${oc.env:UNSET,a}"}
+    mine["url"] = "https://me:made-up@127.0.0.1/a?token=made-up-too"
+    write_job(tmp_path, parse_job(OmegaConf.create({"recipe": "gpt_sft", "trainer": {"callbacks": {"n": mine}}})))
+    monkeypatch.delenv("MY_TOKEN")
+    saved = OmegaConf.load(tmp_path / "config.yaml")
+    saved.trainer.callbacks.n.proxy = "https://${oc.env:UNSET}:abc@127.0.0.1"
+    with pytest.raises(isotron.IsotronError, match="Set these environment variables") as error:
+        parse_job(saved)
+    url = "ISOTRON_SECRET_CALLBACKS_N_URL"
+    assert str(error.value).splitlines()[1:] == [
+        "  MY_TOKEN, for trainer.callbacks.n.token: ${oc.env:MY_TOKEN}",
+        f"  {url} and {url}_PART2, for trainer.callbacks.n.url: "
+        f"https://${{oc.env:{url}}}@127.0.0.1/a?token=${{oc.env:{url}_PART2}}",
+        "  UNSET, for trainer.callbacks.n.proxy: https://${oc.env:UNSET}:<hidden>@127.0.0.1",
+    ]
