@@ -113,10 +113,9 @@ def _settings(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
     """With the defaults filled in, so that it makes no difference whether a config spells one out."""
     model = asdict(job.model)
     del model["left_to_model"]  # Those keys hold placeholders, and `chosen` has their values.
-    if job.model.peft.lora is None:
+    if (lora := job.model.peft.lora) is None:
         del model["peft"]["lora_tuning"]
     elif not job.model.peft.restore_from_path:  # Otherwise, a null stands for the restored adapters' value.
-        lora = job.model.peft.lora_tuning.filled_for(job.model.architecture)
         model["peft"]["lora_tuning"] |= {"adapter_dim": lora.adapter_dim, "target_modules": lora.target_modules}
     model["objective"] = (job.public_values.get("model") or {}).get("objective")
     model |= model.pop("architecture") | model.pop("options")
