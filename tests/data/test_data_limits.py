@@ -29,6 +29,7 @@ from tests.support.shown import TAGS, assistant, user
 
 CHAT = [user("q"), assistant("a")]
 PREPROCESS = ["--output-prefix", "corpus", "--tokenizer-library", "byte-level"]
+LABELLED = "text,label\nGood,yes\nBad,no\n"
 DEEP = "is nested more than 100 deep, which is the limit"
 
 
@@ -143,6 +144,8 @@ def nested(depth):
 CASES = {
     # Columns and fields.
     "60,000 columns": (lambda: classify(wide(60_000)), r"2 samples.*2 with more unused fields than are listed"),
+    "a title above the header": (lambda: classify(text_file("rows.csv", "Reviews, May\n", LABELLED)), "2 samples"),
+    "sep= above the header": (lambda: classify(text_file("rows.csv", "sep=,\n", LABELLED)), "2 samples"),
     "too many columns": (lambda: classify(wide(100_001)), "rows.csv:1: the header has more than 100,000 columns"),
     "too many cells": (lambda: counted(table("ab", "x" * 100_001)), "rows.csv:2: it has more than 100,000 cells"),
     "empty columns": (lambda: counted(table(["a", "b", *[""] * 99_000], *["xy"] * 20_000)), "20000 records"),
