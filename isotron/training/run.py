@@ -270,7 +270,8 @@ class Run(Callback):
         """Write the final model, and keep the one that it replaces."""
         folder, world = self.folder.model, runtime.strategy.waiting
         has_model = on_first_rank(folder.exists, world)
-        is_same = has_model and runtime.is_saved_in(folder)
+        is_from_before = (self.kept.step if self.kept else model.global_step) <= self._resumed_step
+        is_same = has_model and is_from_before and runtime.is_saved_in(folder)
         if has_model and not is_same:
             earlier = on_first_rank(lambda: keep_earlier_model(folder), world)
             if runtime.strategy.is_global_zero:
