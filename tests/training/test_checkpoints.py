@@ -1,3 +1,4 @@
+import gc
 import json
 import resource
 import shutil
@@ -144,6 +145,7 @@ def test_a_failed_write_is_explained_and_leaves_the_last_checkpoint_whole(run):
             run("broken", callbacks=[fill_the_disk])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    gc.collect()  # What the error's traceback held must be safe to free.
     assert [path.name for path in Path("broken/checkpoints").iterdir()] == ["step-00000002"]
     run("broken")
     assert_same_run("broken", "whole")

@@ -58,11 +58,13 @@ def write_chunks(tensors: Mapping[str, HeldTensor], file: BinaryIO) -> tuple[lis
             for box in tensor.blocks():
                 block = tensor.read(box).to("cpu", torch.float32, memory_format=torch.contiguous_format, copy=True)
                 torch.save(block, saved := io.BytesIO())
-                length = file.write(saved.getbuffer())
+                # Python 3.12 crashes if it collects a `getbuffer` view in a cycle, such as a failed write's traceback.
+                content = saved.getvalue()
+                length = file.write(content)
                 place = dcp.ChunkStorageMetadata(torch.Size(side.start for side in shifted(box, offsets)), block.shape)
                 chunks.append(Chunk(key, shape, place, _StorageInfo(Path(file.name).name, size, length)))
                 size += length
-                crc = zlib.crc32(saved.getbuffer(), crc)
+                crc = zlib.crc32(content, crc)
     return chunks, [size, crc]
 
 
