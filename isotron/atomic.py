@@ -71,15 +71,23 @@ def written_aside(path: Path) -> Iterator[Path]:
         raise IsotronError(f"Writing {path} would replace the working directory. Name a folder inside it.")
     draft = draft_of(path)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        remove(draft)
-        yield draft
-        publish(draft, path)
-    except OSError as error:
-        raise IsotronError(f"Cannot write {path}: {error.strerror or error}.") from error
+        with explained_errors(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            remove(draft)
+            yield draft
+            publish(draft, path)
     finally:
         if draft.exists():
             remove(draft)
+
+
+@contextmanager
+def explained_errors(path: Path) -> Iterator[None]:
+    """Report a failed file operation in the block as a failure to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise IsotronError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def _replaced_of(path: Path) -> Path:

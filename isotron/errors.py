@@ -69,6 +69,11 @@ def _make_safe(record: logging.LogRecord) -> bool:
 logging.getLogger("isotron").addFilter(_make_safe)
 
 
+def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message, or the name of its class if it has no message."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def raise_problems(heading: str, problems: Sequence[str]) -> None:
     """Report all of `problems` in one error, if there are any."""
     if problems:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from hydra._internal.utils import _locate
 
-from isotron.errors import IsotronError
+from isotron.errors import IsotronError, first_line
 
 T = TypeVar("T")
 
@@ -87,4 +87,4 @@ def _classes_in(annotation: Any) -> Iterator[type]:
 
 
 def _reason(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(":.")
+    return first_line(error).rstrip(":.")

@@ -25,7 +25,7 @@ _SAVED_WEIGHTS = re.compile(r"model_weights(-\d+-of-\d+)?\.safetensors(\.index\.
 def is_free(folder: Path) -> bool:
     """Tell whether a folder is missing or empty. A volume's lost+found and an abandoned draft do not count."""
     ignored = {"lost+found", _inner_draft(folder).name}
-    with _reporting(folder):
+    with atomic.explained_errors(folder):
         return not folder.exists() or (folder.is_dir() and all(path.name in ignored for path in folder.iterdir()))
 
 
@@ -37,7 +37,7 @@ def require_free(folder: Path) -> None:
 
 def finish_interrupted(folder: Path) -> None:
     """Complete or undo a write that was killed while it put its files in place."""
-    with _reporting(folder):
+    with atomic.explained_errors(folder):
         atomic.put_back(folder.resolve())
         if (folder / WHOLE_COPY).is_dir():
             _fill(folder)
@@ -52,7 +52,7 @@ def model_folder(folder: Path, *, replaces: bool = False) -> Iterator[Path]:
     folder = folder.resolve()
     if not replaces:
         require_free(folder)
-    with _reporting(folder):
+    with atomic.explained_errors(folder):
         is_in_place = folder.exists() and (is_free(folder) or not _can_be_renamed(folder))
         draft = _inner_draft(folder) if is_in_place else atomic.draft_of(folder)
         try:
@@ -114,11 +114,3 @@ def _is_saved_file(path: Path) -> bool:
 
 def _inner_draft(folder: Path) -> Path:
     return atomic.draft_of(folder / "isotron")
-
-
-@contextmanager
-def _reporting(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise IsotronError(f"Cannot write {folder}: {error.strerror or error}.") from error

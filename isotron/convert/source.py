@@ -17,7 +17,7 @@ from isotron.convert.saved_model import CONFIG_FILE
 from isotron.convert.saved_source import CheckpointSource, SavedSource
 from isotron.convert.stored import A, Location, Source, has_vocabulary_rows, without_padding
 from isotron.data.text.tokenizer import HUB_SCHEME
-from isotron.errors import IsotronError
+from isotron.errors import IsotronError, first_line
 from isotron.hub import cached_in_an_outage
 
 __all__ = ["Source", "has_vocabulary_rows", "open_any", "open_source", "without_padding"]
@@ -111,7 +111,7 @@ def _download(name: str, patterns: list[str]) -> Path:
         with cached_in_an_outage(repository):
             return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
     except Exception as error:  # The Hub's errors, its HTTP client's and the file system's share no base.
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        reason = first_line(error)
         raise IsotronError(
             f"Cannot download {name}: {reason}\nCheck the name and the connection. A gated model needs `hf auth login`."
         ) from error

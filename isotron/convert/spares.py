@@ -3,9 +3,11 @@
 import os
 import shutil
 import tempfile
+from itertools import count
 from pathlib import Path
 
 from isotron.atomic import link_or_copy
+from isotron.convert.folders import link_model
 
 _RUN_CONFIG = "config.yaml"
 _EARLIER_MODEL = "earlier-model-"
@@ -46,3 +48,11 @@ def keep_spare(weights: Path, fingerprint: str, may_copy: bool = True) -> Path |
         if spare.exists():  # Another process was first.
             return None
         raise
+
+
+def keep_earlier_model(model: Path) -> Path:
+    """Keep a run's finished model beside it, under the next free number, before another takes its place."""
+    names = (model.with_name(f"{_EARLIER_MODEL}{number}") for number in count(1))
+    earlier = next(name for name in names if not name.exists())
+    link_model(model, earlier)
+    return earlier

@@ -156,11 +156,8 @@ class CheckpointWrite:
 def finish_replacing(folder: Path) -> None:
     """Mend a folder of checkpoints after a kill that came while one was being replaced by another of the same step."""
     for old in list(folder.glob(".step-*.replaced")):
-        path = old.with_name(old.stem.removeprefix("."))
-        if path.exists():
-            atomic.remove(old)
-        else:
-            old.rename(path)
+        atomic.put_back(old.with_name(old.stem.removeprefix(".")))
+        atomic.remove(old)
 
 
 def check_checkpoint(folder: Path, group: ProcessGroup) -> Manifest:

@@ -24,7 +24,7 @@ from isotron.data.batching.transfer import read_together
 from isotron.data.samples import main_term
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.engine.learning_rate import Schedule
-from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
+from isotron.engine.loss_accumulator import LossAccumulator
 from isotron.engine.optimizer import MegatronAdamW
 from isotron.engine.parallel.groups import Groups
 from isotron.engine.strategy import MegatronStrategy
@@ -246,7 +246,7 @@ class MegatronModel(LightningModule):
         self._evaluation = Evaluation(self._spec.task, prefix, self._evaluation_loader.dropped)
 
     def validation_step(self, batch: GlobalBatch, batch_idx: int) -> dict[str, Any]:
-        totals = self._runtime.run(_own(batch), self._evaluate)
+        totals = self._runtime.evaluate(_own(batch))
         _require_finite({"the loss": sum(term.loss for term in totals.values())}, "Scoring stopped", batch)
         self._runtime.untried_since = None
         self._evaluation.add(batch.dataset_name, totals)
@@ -269,12 +269,11 @@ class MegatronModel(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         data = self._runtime.data
-        validation = data.evaluation("validation")
         checkpoint["identity"] = data.identity
         checkpoint["steps_per_epoch"] = len(data.training)
         checkpoint["data_offset"] = asdict(data.offset)
         checkpoint["lr_schedule"] = self._schedule.state(self.global_step)
-        checkpoint["scored_on"] = validation.fingerprint if validation else ""
+        checkpoint["scored_on"] = data.validation_fingerprint
         self._runtime.strategy.description = self._spec.description
         self._runtime.strategy.tokenizer = self.tokenizer
 
@@ -326,9 +325,6 @@ class MegatronModel(LightningModule):
         runtime.optimizer.zero_grad()
         fields = runtime.first_pass.fields(batch)
         return batch, self._spec.task.forward_backward(runtime.engine, batch, fields, self.global_step)
-
-    def _evaluate(self, batch: GlobalBatch) -> dict[str, TermTotals]:
-        return self._spec.task.evaluate(self._runtime.engine, batch, self._runtime.first_pass.fields(batch))
 
 
 def runtime_of(module: LightningModule) -> Runtime:

@@ -67,6 +67,12 @@ class DataModule:
             )
         return self._evaluation[split]
 
+    @property
+    def validation_fingerprint(self) -> str:
+        """Identify the samples that validation scores. It is empty if there are none."""
+        validation = self.evaluation("validation")
+        return validation.fingerprint if validation else ""
+
     def next_batch(self) -> int:
         return self._steps_done() + self.offset.batches
 

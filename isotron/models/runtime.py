@@ -24,6 +24,7 @@ from isotron.engine.checkpoint import checkpoint_weights
 from isotron.engine.compat.backend import Backend, dropout_warnings
 from isotron.engine.first_pass import FirstPass
 from isotron.engine.held_tensors import held_tensors, with_whole_tensors
+from isotron.engine.loss_accumulator import TermTotals
 from isotron.engine.optimizer import MegatronAdamW
 from isotron.engine.parallel.groups import Groups
 from isotron.engine.parallel.shards import WeightSource
@@ -135,6 +136,10 @@ class Runtime:
         """Call `attempt` with the batch cut for the budget, and again with a smaller one if memory runs out."""
         step = self.trainer.global_step if self.trainer else 0
         return self.budgeting.run(self.engine, batch, step, attempt)
+
+    def evaluate(self, batch: GlobalBatch) -> dict[str, TermTotals]:
+        """Score a batch of validation or test data. All ranks call this together."""
+        return self.run(batch, lambda cut: self.spec.task.evaluate(self.engine, cut, self.first_pass.fields(cut)))
 
     def build_alone(self, device: torch.device = _CPU, dtype: torch.dtype = torch.float32) -> Engine:
         if not self.config.is_data_parallel_only:

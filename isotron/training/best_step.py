@@ -7,9 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from isotron.configs.trainer import MonitorConfig
-from isotron.data.batching.global_batch import GlobalBatch
 from isotron.engine.checkpoint import check_checkpoint, load_weights
-from isotron.engine.loss_accumulator import TermTotals
 from isotron.engine.parallel.groups import on_first_rank
 from isotron.models.evaluation import Evaluation
 from isotron.models.runtime import Runtime
@@ -35,8 +33,7 @@ def restore_best_step(
     The best step on earlier validation data is scored again on the current data, so that it can compete.
     """
     world, monitor = runtime.strategy.waiting, ranking.monitor
-    validation = runtime.data.evaluation("validation")
-    current = validation.fingerprint if validation else ""
+    current = runtime.data.validation_fingerprint
     stored: dict[Path, KeptStep] = {}
     scores: dict[Path, KeptStep] = {}
     for path in on_first_rank(lambda: best_of_each_validation_set(folder, ranking), world):
@@ -65,13 +62,10 @@ def _score_again(runtime: Runtime, checkpoint: Path, monitor: str, must_hurry: C
     if validation is None or not monitor.startswith(names):
         return math.nan
 
-    def evaluate(batch: GlobalBatch) -> dict[str, TermTotals]:
-        return task.evaluate(runtime.engine, batch, runtime.first_pass.fields(batch))
-
     load_weights(checkpoint, runtime.engine, runtime.optimizer)
     evaluation = Evaluation(task, "val", validation.dropped)
     for batch in map(validation.batch, validation.indices()):
         if runtime.strategy.any_rank(must_hurry()):
             return math.nan
-        evaluation.add(batch.dataset_name, runtime.run(batch, evaluate))
+        evaluation.add(batch.dataset_name, runtime.evaluate(batch))
     return evaluation.metrics().get(monitor, math.nan)

@@ -11,7 +11,6 @@ from pathlib import Path
 from isotron import atomic
 from isotron.configs.trainer import CheckpointConfig, ExperimentConfig, MonitorConfig
 from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
-from isotron.convert.folders import link_model
 
 PINNED_FILE = "pinned.txt"
 """It lists the checkpoints that are never deleted, one name to a line."""
@@ -101,14 +100,6 @@ def pin_if_changed(folder: Path, before: ExperimentConfig, now: ExperimentConfig
         with atomic.written_aside(folder / PINNED_FILE) as draft:
             draft.write_text("".join(f"{name}\n" for name in [*pinned, *(path.name for path in added)]), "utf-8")
     return added
-
-
-def keep_earlier_model(model: Path) -> Path:
-    """Keep a run's finished model beside it, under the next free number, before another takes its place."""
-    names = (model.with_name(f"earlier-model-{number}") for number in count(1))
-    earlier = next(name for name in names if not name.exists())
-    link_model(model, earlier)
-    return earlier
 
 
 def _at_least(number: int | None, other: int | None) -> bool:

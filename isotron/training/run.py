@@ -13,6 +13,7 @@ from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.predictions import prediction_configs
 from isotron.configs.section import flatten
+from isotron.convert.spares import keep_earlier_model
 from isotron.engine.parallel.groups import on_first_rank
 from isotron.engine.parallel.watchdog import is_lost_contact
 from isotron.engine.strategy import MegatronStrategy, set_counters
@@ -35,7 +36,7 @@ from isotron.training.loggers.run_loggers import RunLoggers
 from isotron.training.lost_inputs import find_inputs
 from isotron.training.reports import introduce, warn_of_skipped_steps
 from isotron.training.resuming import allowed_changes, claim, prepare_data, resume, secure_inputs
-from isotron.training.retention import PINNED_FILE, keep_earlier_model, list_checkpoints, pin_if_changed
+from isotron.training.retention import PINNED_FILE, list_checkpoints, pin_if_changed
 from isotron.training.run_folder import FinishedRunError, RunFolder
 from isotron.training.run_search import RunSearch, training_folder
 from isotron.training.stored_run import stand_ins, started_job
@@ -252,8 +253,7 @@ class Run(Callback):
         if pinned := stored and pin_if_changed(folder.checkpoints, stored.exp_manager, self._job.exp_manager):
             names = first_few([path.name for path in pinned])
             logger.info(f"The earlier settings kept {names}. {folder.checkpoints / PINNED_FILE} now protects those.")
-        validation = runtime.data.evaluation("validation")
-        now = validation.fingerprint if validation else ""
+        now = runtime.data.validation_fingerprint
         record_validation_data(folder.path, state["global_step"] - owes_validation(state), state["scored_on"], now)
 
     def _start_afresh(self, trainer: Trainer, runtime: Runtime) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from isotron.configs.files import check_tokenizer_settings
 from isotron.configs.model import MEGATRON_TOKENIZERS, TokenizerConfig
 from isotron.data.text.tokenizer_files import from_files
-from isotron.errors import IsotronError
+from isotron.errors import IsotronError, first_line
 from isotron.hub import cached_in_an_outage
 
 HUB_SCHEME = "hf://"
@@ -158,7 +158,7 @@ def _load_tokenizer(source: str | Path, name: str) -> Tokenizer:
         backend = _verbatim(automatic, name)
         _remember_source(backend, type(automatic), name)
     except Exception as error:  # Each file format has its own parser, and each parser its own errors.
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        reason = first_line(error)
         raise IsotronError(
             f"Cannot load a tokenizer from {source}: {reason}\n"
             "Name a Hugging Face tokenizer or its folder in model.tokenizer.type."

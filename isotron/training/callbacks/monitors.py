@@ -18,7 +18,7 @@ from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping
 _SAVING = "exp_manager.checkpoint_callback_params"
 _STOPPING = "exp_manager.early_stopping_callback_params"
 _BAD_MONITOR = "The run cannot tell which step is best"
-_STEP_METRICS = ("reduced_train_loss", "grad_norm", "lr", "consumed_samples", "tokens_per_second")
+_STEP_METRICS = ("grad_norm", "lr", "consumed_samples", "tokens_per_second")
 
 
 def check_monitors(manager: ExperimentConfig, runtime: Runtime, trainer: Trainer) -> None:

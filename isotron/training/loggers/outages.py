@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from http import HTTPStatus
 
+from isotron.errors import first_line
 from isotron.redaction import redacted
 
 _OUTAGE = re.compile(
@@ -35,8 +36,7 @@ def is_missing(error: BaseException) -> bool:
 
 def reason_of(error: BaseException) -> str:
     """Give the first line of an error, without the credentials that its URLs may have."""
-    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
-    return redacted(line)[:400].rstrip(".")
+    return redacted(first_line(error))[:400].rstrip(".")
 
 
 def _http_status(error: BaseException) -> int | None:
