@@ -205,7 +205,7 @@ class FineTuningData(PromptData, ChatReading):
 
     @property
     def chat_template_name(self) -> str:
-        """What an error calls the chat template."""
+        """The phrase by which error messages refer to the chat template."""
         if self.chat:
             return "the template of model.data.chat=true"
         return f"the chat template {self.chat_template}" if self.chat_template else "the tokenizer's chat template"

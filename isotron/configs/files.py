@@ -142,7 +142,7 @@ class _ExpansionError(InterpolationResolutionError):
 
 @dataclass
 class _Expansion:
-    """What one request to OmegaConf has produced so far, through all the calls that it led to."""
+    """Counts the values and characters that resolving one config has produced so far."""
 
     written: int = 0
     values: int = 0

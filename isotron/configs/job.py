@@ -85,7 +85,7 @@ class Job(RunConfig):
     """On the keys of NeMo's that were left out of it."""
     sweep: Sweep | None = None
     run_folder: Path | None = None
-    """Where the config was read from, if it is a run's own."""
+    """The run folder whose config.yaml this job was read from, if any."""
 
     @property
     def public_values(self) -> dict[str, Any]:

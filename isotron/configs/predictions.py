@@ -14,7 +14,7 @@ BUILT_IN_METRICS = {
     "rouge": ("rouge", "rouge2", "rougeL"),
     "token_f1": ("token_f1",),
 }
-"""With the names of their values."""
+"""Maps each built-in metric to the names of the values that it logs."""
 _SPARE_TOKENS = 128
 
 

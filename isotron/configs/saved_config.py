@@ -27,7 +27,7 @@ from isotron.configs.section import nemo_resolvers
 from isotron.redaction import HIDDEN, masked
 
 ENVIRONMENT_FILE = ".environment"
-"""In a run folder, what each interpolation in `config.yaml` came to, unless it is a secret."""
+"""The file in a run folder that records the values of the environment interpolations that hold no secret."""
 
 # The first two choices step over escapes. The last is an innermost interpolation that does not read the environment.
 _REFERENCE = re.compile(r"\\\\|\\\$\{|\$\{\s*(?!\s|oc\.env\b)([^${}]*?)\s*\}")
@@ -36,7 +36,7 @@ _REFERENCE = re.compile(r"\\\\|\\\$\{|\$\{\s*(?!\s|oc\.env\b)([^${}]*?)\s*\}")
 @dataclass(frozen=True)
 class SavedConfig:
     written: dict[str, Any]
-    """For `config.yaml`. What reads the environment is as the user wrote it, and a secret is a variable too."""
+    """The content of `config.yaml`. Environment interpolations stay unresolved, and variables replace secrets."""
     public: dict[str, Any]
     """The resolved values. One that has a secret is its unresolved text instead."""
     environment: dict[str, Any]
@@ -90,7 +90,7 @@ def read_environment(folder: Path) -> dict[str, Any]:
 
 
 def fill_unset(config: DictConfig, folder: Path) -> None:
-    """Where a run's own config needs a variable that is not set here, give it the value that the run had."""
+    """Replace each interpolation of an unset variable by the value that the run in `folder` recorded for it."""
     environment = read_environment(folder)
     for keys, text in leaves(OmegaConf.to_container(config)) if environment else ():
         if variables_in(text) and text in environment and HIDDEN not in str(environment[text]):

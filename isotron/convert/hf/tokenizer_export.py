@@ -9,7 +9,7 @@ from isotron.convert.tensors import read_json
 from isotron.data.text.tokenizer import SOURCE_CLASS, save_vocabulary
 
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
-"""It uses tokenizer.json as it is. transformers 4 does not know its newer name, TokenizersBackend."""
+"""The class that follows tokenizer.json exactly. transformers 4 does not know its newer name, TokenizersBackend."""
 _NOT_EXPORTED = ("auto_map", "is_local", "local_files_only", SOURCE_CLASS)
 _TEXTS = (
     "Hello, World! It's 12345.67, and THEY'RE (naïve) ... aren't they?",

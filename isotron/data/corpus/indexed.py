@@ -123,7 +123,7 @@ class CorpusWriter:
         self._builder = builder
         self.num_documents = self.num_tokens = 0
         self.earlier_prefix: str | None = None
-        """Where the different corpus that had this prefix is kept."""
+        """The new prefix of an earlier corpus that was renamed to make room for this one."""
 
     def add(self, document: Document) -> None:
         lengths = [len(sequence) for sequence in document]

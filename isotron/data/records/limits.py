@@ -5,7 +5,7 @@ from typing import Any
 
 MAX_RECORD_CHARACTERS = 2**24
 MAX_ROW_BYTES = 2**27
-"""For a row of Parquet or Arrow, which may hold whole pictures."""
+"""The size limit for a row of Parquet or Arrow, which may hold whole pictures."""
 MAX_FIELDS = 100_000
 MAX_NESTING = 100
 MAX_VALUES = 2_000_000
