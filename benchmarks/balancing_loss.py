@@ -14,9 +14,9 @@ from benchmarks.ours import open_model
 from isotron.commands.console import configure_console
 from isotron.commands.launch.jobs import muted
 from isotron.data.text.tokenizer import byte_tokenizer
-from isotron.engine.compat import mcore
-from isotron.engine.compat.adapter import megatron_on
-from isotron.engine.parallel.groups import Groups
+from isotron.parallel import mcore
+from isotron.parallel.groups import Groups
+from isotron.parallel.patches import megatron_on
 from isotron.training.callbacks.probe import GradientProbe
 
 SAMPLES = 16

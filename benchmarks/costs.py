@@ -15,13 +15,13 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.grouping import Grouper
 from isotron.data.batching.micro_batches import unweighted_batch
 from isotron.data.samples import Sample
-from isotron.engine.compat import mcore
-from isotron.engine.compat.adapter import megatron_on
-from isotron.engine.nn.attention.core import CoreAttention
-from isotron.engine.nn.attention.masks import causal_mask
-from isotron.engine.nn.output_layer import score
-from isotron.engine.parallel.groups import Groups
 from isotron.losses import CrossEntropy
+from isotron.nn.attention.core import CoreAttention
+from isotron.nn.attention.masks import causal_mask
+from isotron.nn.output_layer import score
+from isotron.parallel import mcore
+from isotron.parallel.groups import Groups
+from isotron.parallel.patches import megatron_on
 
 # SmolLM2-135M's.
 VOCABULARY = 49152

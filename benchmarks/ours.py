@@ -9,7 +9,7 @@ import isotron
 from benchmarks.harness import now, peak_memory, timed_seconds
 from isotron.commands.launch.jobs import build_model
 from isotron.configs.job import parse_job
-from isotron.engine.nn import cpu_kernels
+from isotron.nn import cpu_kernels
 from isotron.training.trainer import bare_trainer
 
 

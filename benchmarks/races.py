@@ -12,7 +12,7 @@ from benchmarks.harness import Contender, Setup, as_source, compete, device, pri
 from benchmarks.workload import GLOBAL_BATCH, Workload, matrix_rate, short_rows
 from isotron.data.corpus.preprocess import preprocess
 from isotron.data.text.tokenizer import load_tokenizer
-from isotron.engine.nn import cpu_kernels
+from isotron.nn import cpu_kernels
 
 ROUTES_TO_ONEDNN = device() == "cpu" and cpu_kernels._PREFERS_ONEDNN
 

@@ -14,8 +14,9 @@ from benchmarks.harness import device, now, timed_seconds
 from benchmarks.hugging_face import padded
 from isotron.configs.architecture import GPTArchitecture
 from isotron.convert.source import open_source
-from isotron.engine.compat import adapter, mcore
-from isotron.engine.parallel.groups import on_loopback
+from isotron.parallel import mcore
+from isotron.parallel import patches as adapter
+from isotron.parallel.groups import on_loopback
 
 
 def train(

@@ -11,7 +11,25 @@ import isotron
 from tests.support.tasks import TASKS
 
 # Each may import only from those before it.
-LAYERS = ["losses", "configs", "data", "convert", "engine", "tasks", "planning", "models", "training", "commands"]
+LAYERS = [
+    "losses",
+    "configs",
+    "data",
+    "convert",
+    "parallel",
+    "nn",
+    "optim",
+    "engine",
+    "generation",
+    "checkpoint",
+    "tasks",
+    "planning",
+    "specs",
+    "runs",
+    "training",
+    "models",
+    "commands",
+]
 
 # With no __main__ guard, as in a notebook.
 HOST = """

@@ -6,8 +6,8 @@ import pytest
 
 import isotron
 from isotron.configs.job import parse_job
-from isotron.models.identity import training_id
 from isotron.redaction import conceal_environment, is_secret, redacted
+from isotron.runs.identity import training_id
 
 
 @pytest.mark.parametrize(

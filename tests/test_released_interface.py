@@ -10,7 +10,7 @@ import isotron
 from isotron.configs.job import parse_job
 from isotron.losses import BradleyTerry
 from isotron.models import MegatronBertModel, MegatronGPTModel
-from isotron.training.run_search import training_folder
+from isotron.runs.search import training_folder
 from tests.support.released import ONE_STEP, public_names, run_one_step, values_without_dropout
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures" / "interface-0bb358b.json").read_text())

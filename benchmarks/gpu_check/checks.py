@@ -14,9 +14,9 @@ from lightning.pytorch import Callback
 from benchmarks import plan_accuracy
 from benchmarks.gpu_check.report import attempt
 from benchmarks.harness import device
-from isotron.engine.compat import mcore
-from isotron.engine.nn.kernels import tiled_attention
 from isotron.models import MegatronGPTModel, MegatronT5Model
+from isotron.nn.kernels import tiled_attention
+from isotron.parallel import mcore
 from isotron.training.callbacks.probe import relative_error
 from tests.support import attention, balancing, families, reference
 from tests.support import dropout as with_masks

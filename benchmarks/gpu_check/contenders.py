@@ -19,7 +19,7 @@ from benchmarks.harness import device, peak_memory, reset_peak_memory
 from benchmarks.workload import for_transformers
 from isotron.data.corpus.indexed import write_corpus
 from isotron.data.text.tokenizer import byte_tokenizer
-from isotron.engine.matrix_rate import measure_matrix_rate, training_flops
+from isotron.engine.flops import measure_matrix_rate, training_flops
 
 
 def prepare(**arguments: Any) -> None:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from isotron.configs.generation import parse_generation
 from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
 from isotron.errors import IsotronError, first_few, printable_json
+from isotron.generation.sampling import FinishReason, Generation
 from isotron.models.base import runtime_of
-from isotron.models.generation import FinishReason, Generation
 from isotron.models.record_prompts import RecordPrompts, picture_question
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from os.path import commonprefix
 
 from isotron.commands.answering import Answer, warn_of_cuts
 from isotron.errors import IsotronError, printable_text
-from isotron.models.generation import streamed_to
+from isotron.generation.sampling import streamed_to
 from isotron.process_state import print_exactly
 from isotron.progress import console
 

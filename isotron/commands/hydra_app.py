@@ -30,12 +30,12 @@ from isotron.configs.job import RECIPES, Job, Sweep, parse_job
 from isotron.configs.paths import note_run_folder
 from isotron.configs.saved_config import fill_unset
 from isotron.configs.section import flatten, nemo_resolvers
-from isotron.engine.compat.environment import configure_cuda
 from isotron.errors import IsotronError, printable_text
+from isotron.parallel.environment import configure_cuda
 from isotron.process_state import arguments_set, environment_set, redact_output
 from isotron.progress import console
 from isotron.redaction import redacted
-from isotron.training.stored_run import CONFIG_FILE
+from isotron.runs.stored_run import CONFIG_FILE
 
 
 def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) -> None:

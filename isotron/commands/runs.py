@@ -12,8 +12,8 @@ from isotron.commands.console import output
 from isotron.commands.main import COMMANDS
 from isotron.errors import IsotronError, printable
 from isotron.progress import console
-from isotron.training.run_summaries import Best, RunSummary, differing_keys, find_runs
-from isotron.training.stored_run import DEFAULT_ROOT
+from isotron.runs.stored_run import DEFAULT_ROOT
+from isotron.runs.summaries import Best, RunSummary, differing_keys, find_runs
 
 _ABSENT = "-"
 

@@ -10,8 +10,8 @@ from isotron.configs.model import Settings
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
-from isotron.engine.parallel.groups import Groups, all_reduce
 from isotron.losses.balancing import balancing_loss
+from isotron.parallel.groups import Groups, all_reduce
 
 
 class Balancing:

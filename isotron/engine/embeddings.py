@@ -19,14 +19,14 @@ from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
 from isotron.data.records.right_documents import RightDocuments, text_key
 from isotron.data.samples import main_term
-from isotron.engine.compat import mcore
-from isotron.engine.compat.kernel_settings import without_tf32
 from isotron.engine.loss_accumulator import LossAccumulator
-from isotron.engine.nn.output_layer import Scores
-from isotron.engine.parallel.groups import all_reduce
 from isotron.engine.step import Engine
 from isotron.losses import CrossEntropy
 from isotron.losses.contrastive import in_batch_losses, pooled, similarities
+from isotron.nn.kernel_settings import without_tf32
+from isotron.nn.output_layer import Scores
+from isotron.parallel import mcore
+from isotron.parallel.groups import all_reduce
 
 SCORES_AT_ONCE = 2**22
 

@@ -13,13 +13,13 @@ from isotron.data.batching.lazy_samples import Exchanged, LazySamples
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
 from isotron.data.samples import main_term
-from isotron.engine.nn.output_layer import Scores
-from isotron.engine.parallel.groups import all_reduce
-from isotron.engine.parallel.shards import Shard, WeightSource
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 from isotron.losses import Objective, TokenBatch
 from isotron.losses.objective import has_first_pass
+from isotron.nn.output_layer import Scores
+from isotron.parallel.groups import all_reduce
+from isotron.parallel.shards import Shard, WeightSource
 
 
 class _Unscored(TokenBatch):

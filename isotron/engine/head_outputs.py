@@ -10,10 +10,10 @@ from torch import Tensor
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
-from isotron.engine.nn.output_layer import Scores
-from isotron.engine.parallel.groups import all_gather_objects
 from isotron.engine.step import Engine
 from isotron.losses import Objective
+from isotron.nn.output_layer import Scores
+from isotron.parallel.groups import all_gather_objects
 
 
 def evaluate_with_outputs(

@@ -12,11 +12,11 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
 from isotron.engine.balancing import Balancing
-from isotron.engine.compat import mcore
-from isotron.engine.nn.output_layer import Scores
-from isotron.engine.parallel.groups import Groups, all_gather_objects, all_reduce
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy, Objective, TokenBatch, weighted_loss
+from isotron.nn.output_layer import Scores
+from isotron.parallel import mcore
+from isotron.parallel.groups import Groups, all_gather_objects, all_reduce
 
 # The columns of a term's sums. From the last on, there is one for each sample.
 _LOSS, _TOKEN_LOSS, _CORRECT, _FIRST_SAMPLE = range(4)

@@ -19,26 +19,26 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch, Splitter, unweighted_batch
 from isotron.data.samples import Sample, main_term
 from isotron.engine.balancing import Balancing
-from isotron.engine.compat import mcore
-from isotron.engine.compat.adapter import cuda_tensor_methods, environment_left_alone, megatron_on
-from isotron.engine.compat.backend import Backend
-from isotron.engine.compat.kernel_settings import kernels_on
-from isotron.engine.kernel_checks import check_kernels
 from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
-from isotron.engine.nn.dropout import DropoutSites
-from isotron.engine.nn.layers import Stage
-from isotron.engine.nn.lora import add_adapters
-from isotron.engine.nn.output_layer import Scores
-from isotron.engine.nn.router import Routing, connect_routers
 from isotron.engine.out_of_memory import Failure, MicroBatchOutOfMemoryError, free_memory
-from isotron.engine.parallel.data_parallel import DataParallel
-from isotron.engine.parallel.groups import Groups, all_gather_objects, all_reduce
-from isotron.engine.parallel.pipeline import Communicator, TensorShape
-from isotron.engine.parallel.randomness import borrowed_rng, kernel_rng
-from isotron.engine.parallel.shards import Shard, WeightSource, find_shards, gather_whole
-from isotron.engine.recompute import recomputing
 from isotron.errors import IsotronError, is_out_of_memory
 from isotron.losses import Objective
+from isotron.nn.backend import Backend
+from isotron.nn.dropout import DropoutSites
+from isotron.nn.kernel_checks import check_kernels
+from isotron.nn.kernel_settings import kernels_on
+from isotron.nn.layers import Stage
+from isotron.nn.lora import add_adapters
+from isotron.nn.output_layer import Scores
+from isotron.nn.recompute import recomputing
+from isotron.nn.router import Routing, connect_routers
+from isotron.parallel import mcore
+from isotron.parallel.data_parallel import DataParallel
+from isotron.parallel.groups import Groups, all_gather_objects, all_reduce
+from isotron.parallel.patches import cuda_tensor_methods, environment_left_alone, megatron_on
+from isotron.parallel.pipeline import Communicator, TensorShape
+from isotron.parallel.randomness import borrowed_rng, kernel_rng
+from isotron.parallel.shards import Shard, WeightSource, find_shards, gather_whole
 from isotron.quiet import quietly
 from isotron.seeding import derive_seed
 

@@ -8,11 +8,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from isotron.configs.model import ModelConfig
-from isotron.engine.compat.backend import Backend
-from isotron.engine.nn.layers import Stage
-from isotron.engine.parallel.groups import Groups
-from isotron.engine.parallel.shards import Shard, find_shards
 from isotron.engine.step import build_chunks
+from isotron.nn.backend import Backend
+from isotron.nn.layers import Stage
+from isotron.parallel.groups import Groups
+from isotron.parallel.shards import Shard, find_shards
 
 
 def shards_without_storage(

@@ -23,19 +23,19 @@ from isotron.data.batching.prefetch import PrefetchedLoader, Prefetcher
 from isotron.data.batching.transfer import read_together
 from isotron.data.samples import main_term
 from isotron.data.text.tokenizer import Tokenizer
-from isotron.engine.learning_rate import Schedule
 from isotron.engine.loss_accumulator import LossAccumulator
-from isotron.engine.optimizer import MegatronAdamW
-from isotron.engine.parallel.groups import Groups
-from isotron.engine.strategy import MegatronStrategy
 from isotron.errors import IsotronError, first_few
 from isotron.losses import CrossEntropy, Objective
-from isotron.models.data_module import DataOffset
-from isotron.models.evaluation import Evaluation
-from isotron.models.found_inputs import finder_of
-from isotron.models.runtime import Runtime
-from isotron.models.spec import ModelSpec
-from isotron.models.throughput import Throughput
+from isotron.optim.adamw import MegatronAdamW
+from isotron.optim.schedules import Schedule
+from isotron.parallel.groups import Groups
+from isotron.runs.data_module import DataOffset
+from isotron.specs.base import ModelSpec
+from isotron.specs.found_inputs import finder_of
+from isotron.training.evaluation import Evaluation
+from isotron.training.runtime import Runtime
+from isotron.training.strategy import MegatronStrategy
+from isotron.training.throughput import Throughput
 
 _placement = ContextVar("placement", default=(torch.device("cpu"), torch.float32))
 """Where `restore_from` wants the network built. It is no argument, since subclasses have their own constructors."""

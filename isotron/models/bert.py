@@ -10,14 +10,14 @@ from torch import Tensor
 from isotron.configs.architecture import BertArchitecture, BertHead
 from isotron.configs.architecture.bert import Pooling
 from isotron.data.samples import Sample
-from isotron.engine.networks.bert import BertNetwork
-from isotron.engine.nn.layers import Stage
 from isotron.errors import IsotronError
 from isotron.losses.contrastive import similarities
 from isotron.models import bert_serving as serving
 from isotron.models.base import MegatronModel
-from isotron.models.inputs import as_list, padded_samples
-from isotron.models.spec import ModelSpec
+from isotron.nn.layers import Stage
+from isotron.nn.networks.bert import BertNetwork
+from isotron.specs.base import ModelSpec
+from isotron.specs.inputs import as_list, padded_samples
 from isotron.tasks.embed import EmbedTask
 from isotron.tasks.masked_lm import encode_text
 

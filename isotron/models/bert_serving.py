@@ -21,11 +21,11 @@ from isotron.data.samples import Sample
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError, first_few
 from isotron.losses.contrastive import pooled
-from isotron.models.inputs import as_list
-from isotron.models.runtime import Runtime
+from isotron.specs.inputs import as_list
 from isotron.tasks.classify import ONE_LABEL, REGRESSION, problem_type_of
 from isotron.tasks.tag import word_pieces
 from isotron.tasks.text_task import TextTask
+from isotron.training.runtime import Runtime
 
 _TOKENS_AT_ONCE = 4096
 

@@ -13,13 +13,13 @@ from isotron.configs.generation import parse_generation
 from isotron.data.records.record import as_text, errors_at
 from isotron.data.samples import FILLER
 from isotron.data.text.piece import Piece
-from isotron.engine.networks.encoder_decoder import EncoderDecoderNetwork
-from isotron.engine.nn.layers import Stage
+from isotron.generation.sampling import Generation, Prompt
 from isotron.models.base import MegatronModel
-from isotron.models.generation import Generation, Prompt
-from isotron.models.inputs import as_list, padded_samples, prompt_sample
-from isotron.models.spec import ModelSpec
 from isotron.models.templated_prompts import prompt_tokens, templated_prompt
+from isotron.nn.layers import Stage
+from isotron.nn.networks.encoder_decoder import EncoderDecoderNetwork
+from isotron.specs.base import ModelSpec
+from isotron.specs.inputs import as_list, padded_samples, prompt_sample
 
 
 class EncoderDecoderSpec(ModelSpec[EncoderDecoderArchitecture]):

@@ -12,12 +12,14 @@ from isotron.data.records.record import as_text, errors_at
 from isotron.data.records.unused import refuse_pictures
 from isotron.data.text.chat.masks import Chat
 from isotron.data.text.special_tokens import SpecialTokens
-from isotron.engine.networks.gpt import GPTNetwork
-from isotron.engine.nn.layers import Stage
 from isotron.errors import IsotronError
+from isotron.generation.sampling import Generation, Prompt
 from isotron.models.base import MegatronModel
-from isotron.models.generation import Generation, Prompt
-from isotron.models.inputs import (
+from isotron.models.templated_prompts import templated_prompt
+from isotron.nn.layers import Stage
+from isotron.nn.networks.gpt import GPTNetwork
+from isotron.specs.base import ModelSpec
+from isotron.specs.inputs import (
     as_list,
     conversation_to_answer,
     given_record,
@@ -26,8 +28,6 @@ from isotron.models.inputs import (
     review_prompt,
     token_rows,
 )
-from isotron.models.spec import ModelSpec
-from isotron.models.templated_prompts import templated_prompt
 from isotron.tasks.reward import LastReward, RewardTask
 
 

@@ -22,13 +22,13 @@ from isotron.data.samples import IMAGE_TOKEN
 from isotron.data.text.piece import Piece
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.data.vision.images import as_rgb, picture_name
-from isotron.engine.networks.neva import NevaNetwork
-from isotron.engine.nn.layers import Stage
 from isotron.errors import IsotronError, raise_problems
+from isotron.generation.sampling import Generation, Prompt
 from isotron.models.base import MegatronModel
-from isotron.models.generation import Generation, Prompt
-from isotron.models.inputs import as_records, conversation_to_answer, padded_samples, prompt_sample, review_prompt
-from isotron.models.spec import ModelSpec
+from isotron.nn.layers import Stage
+from isotron.nn.networks.neva import NevaNetwork
+from isotron.specs.base import ModelSpec
+from isotron.specs.inputs import as_records, conversation_to_answer, padded_samples, prompt_sample, review_prompt
 from isotron.tasks.picture_chat import PictureChatEncoder, trains_language
 
 

@@ -24,10 +24,10 @@ from isotron.data.records.unused import refuse_pictures
 from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError
-from isotron.models.generation import Prompt
-from isotron.models.inputs import prompt_sample
-from isotron.models.spec import ModelSpec
+from isotron.generation.sampling import Prompt
 from isotron.models.templated_prompts import prompt_tokens
+from isotron.specs.base import ModelSpec
+from isotron.specs.inputs import prompt_sample
 
 _ANSWERS = ("output", "completion", "response")
 _CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")

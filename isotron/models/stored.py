@@ -12,7 +12,7 @@ from isotron.engine.without_storage import shards_without_storage
 from isotron.errors import IsotronError
 from isotron.models import MegatronBertModel, MegatronGPTModel, MegatronNevaModel, MegatronT5Model
 from isotron.models.base import MegatronModel, spec_class_of
-from isotron.models.spec import ModelSpec
+from isotron.specs.base import ModelSpec
 
 _KEY = "the model's path"
 _CLASSES: dict[str, type[MegatronModel]] = {

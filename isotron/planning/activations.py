@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from isotron.configs.architecture import GPTArchitecture, Stack
 from isotron.configs.model import ModelConfig
-from isotron.engine.nn.attention.fused import MAX_TILED_CHANNELS
-from isotron.engine.nn.attention.in_products import TILE_SCORES
-from isotron.engine.nn.attention.plain import MOST_KEPT_SCORES
+from isotron.nn.attention.fused import MAX_TILED_CHANNELS
+from isotron.nn.attention.matmul import TILE_SCORES
+from isotron.nn.attention.plain import MOST_KEPT_SCORES
 from isotron.planning.workload import Blocks
 
 FP32 = 4

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from isotron.configs.architecture import Architecture
 from isotron.configs.model import ModelConfig
 from isotron.data.batching.budget import Budget
-from isotron.engine.parallel.cluster import Cluster
+from isotron.parallel.cluster import Cluster
 from isotron.planning.machine import Capacity
 from isotron.planning.memory import MemoryModel
 from isotron.planning.timing import Rates, TimeModel

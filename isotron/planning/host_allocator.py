@@ -11,7 +11,7 @@ import torch
 
 from isotron.allocator import MMAP_THRESHOLD
 from isotron.configs.architecture import Architecture, GPTArchitecture
-from isotron.engine.nn.cpu_kernels import _HAS_ONEDNN, _ONEDNN_FROM, _PREFERS_ONEDNN
+from isotron.nn.cpu_kernels import _HAS_ONEDNN, _ONEDNN_FROM, _PREFERS_ONEDNN
 from isotron.planning.activations import Footprint, Tensors, total
 from isotron.planning.machine import MIB
 from isotron.planning.workload import Load

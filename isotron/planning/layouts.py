@@ -8,7 +8,7 @@ from typing import Any
 from isotron.configs.layout import Layout
 from isotron.configs.model import ModelConfig
 from isotron.data.batching.budget import Budget
-from isotron.engine.parallel.cluster import Cluster
+from isotron.parallel.cluster import Cluster
 from isotron.planning.budgets import BudgetChooser
 from isotron.planning.memory import MemoryModel, Peak
 from isotron.planning.timing import TimeModel

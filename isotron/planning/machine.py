@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from isotron.configs.layout import Layout
-from isotron.engine.parallel.cluster import Cluster
+from isotron.parallel.cluster import Cluster
 
 MIB = 2**20
 GIB = 2**30

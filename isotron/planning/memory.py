@@ -11,8 +11,8 @@ from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture
 from isotron.data.batching.budget import Budget
 from isotron.engine.embeddings import SCORES_AT_ONCE
-from isotron.engine.nn.output_layer import KEPT_BYTES, TILES
-from isotron.engine.parallel.cluster import Cluster
+from isotron.nn.output_layer import KEPT_BYTES, TILES
+from isotron.parallel.cluster import Cluster
 from isotron.planning import host_allocator
 from isotron.planning.activations import FP32, Attended, Footprint, Layer, Tensors, one_after_another, repeated, total
 from isotron.planning.machine import MIB, idle_rank_bytes

@@ -10,8 +10,8 @@ from isotron.configs.architecture import GPTArchitecture, Stack
 from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture
 from isotron.data.batching.budget import Budget
-from isotron.engine.matrix_rate import attention_width, causal_pairs, layer_weights, tower_flops
-from isotron.engine.parallel.cluster import Cluster
+from isotron.engine.flops import attention_width, causal_pairs, layer_weights, tower_flops
+from isotron.parallel.cluster import Cluster
 from isotron.planning.machine import GIB, Capacity
 from isotron.planning.weights import Spec, Weights
 from isotron.planning.workload import Blocks, Workload

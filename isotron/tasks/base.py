@@ -20,11 +20,11 @@ from isotron.data.records.record import Record
 from isotron.data.samples import Mixture, Sample, main_term
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
-from isotron.engine.nn.heads import Head
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 from isotron.losses import Objective
 from isotron.losses.preferences import METRIC_NAMES
+from isotron.nn.heads import Head
 
 
 class Task(ABC):

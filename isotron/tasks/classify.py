@@ -41,8 +41,8 @@ from isotron.data.records.texts import (
 from isotron.data.records.verdicts import yes_as_one
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
-from isotron.engine.nn.output_layer import Scores
 from isotron.errors import IsotronError, first_few
+from isotron.nn.output_layer import Scores
 from isotron.tasks.label_metrics import label_bits, many_label_scores, one_label_scores, regression_scores
 from isotron.tasks.labelled_task import LabelHead, LabelledTask
 

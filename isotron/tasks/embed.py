@@ -22,10 +22,10 @@ from isotron.data.records.texts import TextEncoder
 from isotron.data.samples import Dataset, Mixture
 from isotron.engine.embeddings import Embedded, EmbeddedBatch
 from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
-from isotron.engine.nn.heads import Head
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy
+from isotron.nn.heads import Head
 from isotron.tasks.retrieval_metrics import retrieval_scores
 from isotron.tasks.text_task import TextTask
 

@@ -23,10 +23,10 @@ from isotron.data.records.seen_labels import SeenLabels, scan_labels
 from isotron.data.samples import Mixture
 from isotron.engine.head_outputs import evaluate_with_outputs
 from isotron.engine.loss_accumulator import TermTotals
-from isotron.engine.nn.heads import Head
-from isotron.engine.nn.output_layer import Scores
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError, first_few
+from isotron.nn.heads import Head
+from isotron.nn.output_layer import Scores
 from isotron.tasks.text_task import TextTask
 
 _LOGITS_AT_ONCE = 2**24

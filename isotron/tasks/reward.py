@@ -23,9 +23,9 @@ from isotron.data.text.chat.conversation import Conversation, unsupervised
 from isotron.data.text.chat.turn_marks import NoEndMarkerError
 from isotron.data.text.piece import Piece
 from isotron.engine.loss_accumulator import TermTotals
-from isotron.engine.nn.heads import Head
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy, Objective, TokenBatch
+from isotron.nn.heads import Head
 from isotron.tasks.preference import PairEncoder
 from isotron.tasks.sft import FineTuningTask
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from isotron.checkpoint.retention import best_of_each_validation_set
+from isotron.checkpoint.save_load import check_checkpoint, load_weights
 from isotron.configs.trainer import MonitorConfig
-from isotron.engine.checkpoint import check_checkpoint, load_weights
-from isotron.engine.parallel.groups import on_first_rank
-from isotron.models.evaluation import Evaluation
-from isotron.models.runtime import Runtime
-from isotron.training.retention import best_of_each_validation_set
+from isotron.parallel.groups import on_first_rank
+from isotron.training.evaluation import Evaluation
+from isotron.training.runtime import Runtime
 
 logger = logging.getLogger("isotron")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from isotron.models.predictions import Prediction
+from isotron.training.predictions import Prediction
 from isotron.training.sample_rows import place_of, write_rows
 
 

@@ -9,8 +9,8 @@ from lightning.pytorch import Trainer
 
 from isotron.configs.data import CorpusData
 from isotron.configs.model import ModelConfig
-from isotron.engine.parallel.shards import WORD_EMBEDDINGS
-from isotron.models.runtime import Runtime
+from isotron.parallel.shards import WORD_EMBEDDINGS
+from isotron.training.runtime import Runtime
 
 logger = logging.getLogger("isotron")
 

@@ -9,13 +9,16 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from isotron.checkpoint.retention import list_checkpoints, set_aside, with_damaged_manifest
+from isotron.checkpoint.save_load import finish_replacing
 from isotron.configs.model import ModelConfig
 from isotron.configs.section import flatten
 from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
-from isotron.engine.checkpoint import finish_replacing
-from isotron.engine.parallel.groups import on_first_rank
 from isotron.errors import IsotronError, raise_problems
-from isotron.models.identity import (
+from isotron.parallel.groups import on_first_rank
+from isotron.runs.earlier_run import EarlierRun, latest_identity, record_inputs
+from isotron.runs.folder import RunFolder
+from isotron.runs.identity import (
     Identity,
     changed_data,
     changed_objective,
@@ -23,13 +26,10 @@ from isotron.models.identity import (
     trained_keys,
     without_paths,
 )
-from isotron.models.runtime import Runtime
-from isotron.training.earlier_run import EarlierRun, latest_identity, record_inputs
-from isotron.training.retention import list_checkpoints, set_aside, with_damaged_manifest
-from isotron.training.run_folder import RunFolder
-from isotron.training.run_search import RunSearch, resuming_command
-from isotron.training.spare_bases import keep_spares, unkept_bases
-from isotron.training.stored_run import JOB_FILE, is_from_0_1, stored_job
+from isotron.runs.search import RunSearch, resuming_command
+from isotron.runs.spare_bases import keep_spares, unkept_bases
+from isotron.runs.stored_run import JOB_FILE, is_from_0_1, stored_job
+from isotron.training.runtime import Runtime
 
 logger = logging.getLogger("isotron")
 

@@ -9,19 +9,23 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from isotron import atomic
+from isotron.checkpoint.retention import PINNED_FILE, list_checkpoints, pin_if_changed
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.predictions import prediction_configs
 from isotron.configs.section import flatten
 from isotron.convert.spares import keep_earlier_model
-from isotron.engine.parallel.groups import on_first_rank
-from isotron.engine.parallel.watchdog import is_lost_contact
-from isotron.engine.strategy import MegatronStrategy, set_counters
 from isotron.errors import IsotronError, first_few
 from isotron.models.base import MegatronModel, runtime_of
-from isotron.models.data_module import DataOffset
-from isotron.models.found_inputs import FoundInputs
-from isotron.models.runtime import Runtime
+from isotron.parallel.groups import on_first_rank
+from isotron.parallel.watchdog import is_lost_contact
+from isotron.runs.data_module import DataOffset
+from isotron.runs.folder import FinishedRunError, RunFolder
+from isotron.runs.lost_inputs import find_inputs
+from isotron.runs.search import RunSearch, training_folder
+from isotron.runs.stored_run import stand_ins, started_job
+from isotron.runs.validation_history import record_validation_data
+from isotron.specs.found_inputs import FoundInputs
 from isotron.training.best_step import KeptStep, restore_best_step
 from isotron.training.callbacks.checkpoints import BestStepOnly, Checkpointing, final_model_ranking
 from isotron.training.callbacks.configured import configured_callbacks
@@ -33,14 +37,10 @@ from isotron.training.callbacks.stop_checkpoint import StopCheckpoint
 from isotron.training.callbacks.task_metrics import TaskMetrics
 from isotron.training.loggers.metrics_file import forget_after, forget_validation
 from isotron.training.loggers.run_loggers import RunLoggers
-from isotron.training.lost_inputs import find_inputs
 from isotron.training.reports import introduce, warn_of_skipped_steps
 from isotron.training.resuming import allowed_changes, claim, prepare_data, resume, secure_inputs
-from isotron.training.retention import PINNED_FILE, list_checkpoints, pin_if_changed
-from isotron.training.run_folder import FinishedRunError, RunFolder
-from isotron.training.run_search import RunSearch, training_folder
-from isotron.training.stored_run import stand_ins, started_job
-from isotron.training.validation_history import record_validation_data
+from isotron.training.runtime import Runtime
+from isotron.training.strategy import MegatronStrategy, set_counters
 
 logger = logging.getLogger("isotron")
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from isotron.atomic import written_aside
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.engine.parallel.groups import gather_objects
 from isotron.engine.step import Engine
+from isotron.parallel.groups import gather_objects
 
 K = TypeVar("K")
 T = TypeVar("T")

@@ -13,14 +13,14 @@ from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnect
 
 from isotron.configs.job import Job, parse_job
 from isotron.convert.checkpoint.manifest import Manifest, is_checkpoint
-from isotron.engine.compat.environment import configure_cuda
-from isotron.engine.strategy import MegatronStrategy
 from isotron.models.base import runtime_of
+from isotron.parallel.environment import configure_cuda
 from isotron.quiet import quietly
 from isotron.training.callbacks.interruption import Interruption
 from isotron.training.callbacks.progress import RunProgress
 from isotron.training.loops import InterruptibleFitLoop
 from isotron.training.run import Run
+from isotron.training.strategy import MegatronStrategy
 
 
 class _SignalsOutsideTraining(_SignalConnector):

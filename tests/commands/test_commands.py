@@ -13,9 +13,9 @@ from isotron.commands.recipe_help import COMMON_KEYS
 from isotron.configs.job import RECIPES, parse_job
 from isotron.configs.section import flatten
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.engine.compat.environment import configure_cuda
-from isotron.engine.nn import cpu_kernels, kernels
-from isotron.engine.parallel.cluster import Cluster
+from isotron.nn import cpu_kernels, kernels
+from isotron.parallel.cluster import Cluster
+from isotron.parallel.environment import configure_cuda
 from tests.support.runs import QUIET, UNEVEN_ROWS, command, logged, on_rows, write_jsonl
 
 SFT = ["--config-name", "gpt_sft"]

@@ -11,9 +11,9 @@ import torch
 
 from isotron.commands.main import main
 from isotron.data.text.tokenizer import byte_tokenizer
-from isotron.engine.decoding import Decoder
+from isotron.generation.decoding import Decoder
+from isotron.generation.sampling import Generation, streamed_to
 from isotron.models import MegatronGPTModel
-from isotron.models.generation import Generation, streamed_to
 from tests.support import reference
 from tests.support.shown import TAGS, assistant, user
 from tests.support.tasks import Neva

@@ -10,8 +10,8 @@ import torch
 from isotron.commands.main import main
 from isotron.data.samples import NO_LABEL
 from isotron.data.text.tokenizer import byte_tokenizer
+from isotron.generation.sampling import Generation
 from isotron.models import MegatronGPTModel, MegatronNevaModel, MegatronT5Model
-from isotron.models.generation import Generation
 from tests.support import reference
 from tests.support.runs import bare_model
 from tests.support.shown import TAGS, assistant, user

@@ -21,7 +21,7 @@ from isotron.data.batching.micro_batches import Splitter
 from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.errors import IsotronError
 from isotron.models.base import spec_of
-from isotron.models.identity import job_id
+from isotron.runs.identity import job_id
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, TP2
 from tests.support.runs import UNEVEN_ROWS, bare_model, on_rows, write_jsonl
 

@@ -9,7 +9,7 @@ import pytest
 from isotron import load_recipe
 from isotron.commands.main import main
 from isotron.configs.job import parse_job
-from isotron.training.stored_run import JOB_FILE, write_job
+from isotron.runs.stored_run import JOB_FILE, write_job
 from tests.support.runs import logged, train, write_jsonl
 
 

@@ -12,8 +12,8 @@ import torch
 import isotron
 from isotron.configs.job import parse_job
 from isotron.configs.trainer import TrainerConfig
-from isotron.engine.parallel.cluster import Cluster
 from isotron.errors import IsotronError
+from isotron.parallel.cluster import Cluster
 from isotron.training.trainer import bare_trainer
 from tests.support.runs import QUIET, command, logged, train
 
@@ -52,7 +52,7 @@ def test_only_what_srun_started_is_one_of_several_ranks(slurm, name, variables, 
 
 def test_a_command_in_the_shell_of_srun_pty_is_alone_but_the_tasks_that_it_starts_are_not():
     environment = os.environ | ALLOCATION | TASK | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(os.getpid())}
-    ask = "from isotron.engine.parallel.slurm import launched_tasks; print(launched_tasks())"
+    ask = "from isotron.parallel.slurm import launched_tasks; print(launched_tasks())"
 
     def tasks(code):
         options = {"env": environment, "capture_output": True, "text": True, "start_new_session": True}

@@ -7,7 +7,7 @@ from isotron import IsotronError, load_recipe
 from isotron.configs.job import RECIPES, RunConfig, parse_job
 from isotron.configs.model import OptimizerConfig, ScheduleConfig, Settings
 from isotron.configs.section import keys_of
-from isotron.engine.learning_rate import learning_rate
+from isotron.optim.schedules import learning_rate
 from tests.support.runs import bare_model
 
 STAGES, LAST_STAGE = "model.pipeline_model_parallel_size", "model.num_layers_in_last_pipeline_stage"

@@ -18,7 +18,7 @@ from isotron.configs.job import parse_job
 from isotron.configs.secrets import escaped
 from isotron.configs.section import plain
 from isotron.models import MegatronGPTModel
-from isotron.training.stored_run import changed_settings, stored_job, write_job
+from isotron.runs.stored_run import changed_settings, stored_job, write_job
 from tests.support.runs import QUIET, UNEVEN_ROWS, logged, write_jsonl
 
 PIECES = ["\\", "$", "{", "}", "${", "${oc.env:HOME}", "${recipe}", "a", " ", "'", '"', "\n", "\x85", "1e3", "é", ","]

@@ -23,9 +23,9 @@ from isotron.configs.model import Settings
 from isotron.convert import lazy, tensors
 from isotron.convert.checkpoint import chunks
 from isotron.convert.lazy import LazyTensor, shape_of
-from isotron.engine.parallel.shards import Shard
-from isotron.engine.random_weights import random_weights
 from isotron.models import MegatronGPTModel
+from isotron.nn.initial_weights import random_weights
+from isotron.parallel.shards import Shard
 from isotron.seeding import derive_seed
 from tests.support import reference
 from tests.support.ranks import DISTRIBUTED, PP2, TP2, run_cases

@@ -22,7 +22,7 @@ from isotron.commands.main import main
 from isotron.data.records.readers import read_records
 from isotron.data.records.record import BadRecords
 from isotron.errors import did_you_mean
-from isotron.models.inputs import as_records
+from isotron.specs.inputs import as_records
 from tests.support.capped import run_capped
 from tests.support.runs import bare_model, validate, write_jsonl
 from tests.support.shown import TAGS, assistant, user

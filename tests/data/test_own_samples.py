@@ -25,7 +25,7 @@ from isotron.data.corpus.windows import WindowDataset
 from isotron.data.counts import mask_of, run_lengths
 from isotron.data.records.dataset import RecordDataset
 from isotron.data.samples import NO_LABEL, Dataset, Sample, main_term
-from isotron.engine.matrix_rate import training_flops
+from isotron.engine.flops import training_flops
 from isotron.training.callbacks.sample_losses import SampleLosses
 from tests.support.ranks import run_cases
 from tests.support.runs import UNEVEN_ROWS, bare_model, on_rows, train, write_jsonl

@@ -11,9 +11,9 @@ from torch.nn import functional
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import Splitter
 from isotron.data.samples import next_token_sample
-from isotron.engine.nn.attention.in_pieces import attention_in_pieces
-from isotron.engine.nn.attention.masks import Blocks, causal_mask
-from isotron.engine.nn.last_layer import _narrowed
+from isotron.nn.attention.masks import Blocks, causal_mask
+from isotron.nn.attention.packed_cpu import attention_in_pieces
+from isotron.nn.last_layer import _narrowed
 from isotron.training.callbacks.probe import GradientProbe
 from tests.support import reference
 from tests.support.recipes import RECIPE_TASKS

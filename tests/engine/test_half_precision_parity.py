@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from isotron.engine.compat import mcore
+from isotron.parallel import mcore
 from tests.support.ranks import CP2, PP2, SP, TP2, run_cases
 from tests.support.runs import ON_GPU, take_steps
 from tests.support.tasks import TASKS

@@ -22,9 +22,9 @@ from isotron.data.batching.budget import Budget
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import Splitter
 from isotron.data.samples import next_token_sample
-from isotron.engine.compat import mcore
 from isotron.engine.out_of_memory import Failure
 from isotron.models import MegatronGPTModel
+from isotron.parallel import mcore
 from isotron.planning.budgets import BudgetChooser
 from isotron.training.callbacks.probe import GradientProbe, relative_error
 from tests.support import balancing, reference

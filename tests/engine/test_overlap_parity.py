@@ -11,7 +11,7 @@ from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketG
 
 import isotron
 from isotron.configs.job import parse_job
-from isotron.models.identity import job_id
+from isotron.runs.identity import job_id
 from isotron.training.callbacks.probe import GradientProbe, relative_error
 from tests.support import reference
 from tests.support.objectives import OBJECTIVE_TASKS

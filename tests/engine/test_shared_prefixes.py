@@ -11,9 +11,9 @@ from isotron.commands.main import main
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import Splitter
 from isotron.data.samples import Sample, next_token_sample
-from isotron.engine.nn.attention import core, masks
-from isotron.engine.nn.attention.masks import Blocks, causal_mask, in_sight, in_sight_from_last
-from isotron.engine.nn.attention.plain import plain_attention
+from isotron.nn.attention import core, masks
+from isotron.nn.attention.masks import Blocks, causal_mask, in_sight, in_sight_from_last
+from isotron.nn.attention.plain import plain_attention
 from tests.support import reference
 from tests.support.objectives import OBJECTIVE_TASKS
 from tests.support.runs import (

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from isotron import IsotronError
 from isotron.data.batching.grouping import fill_evenly
-from isotron.engine.nn import cpu_kernels
+from isotron.nn import cpu_kernels
 from tests.support import reference
 from tests.support.runs import UNEVEN_ROWS, final_weights, logged, on_rows, take_steps, train, write_jsonl
 

@@ -19,13 +19,13 @@ from isotron.commands.main import main
 from isotron.commands.plan.planner import make_plan
 from isotron.configs.job import RECIPES, parse_job
 from isotron.data.batching.budget import Budget
-from isotron.engine.compat import mcore
 from isotron.engine.step import Engine
 from isotron.models import MegatronGPTModel
-from isotron.models.budgeting import Budgeting
-from isotron.models.identity import job_id
+from isotron.parallel import mcore
 from isotron.planning.budgets import BudgetChooser
 from isotron.planning.machine import GIB
+from isotron.runs.identity import job_id
+from isotron.training.budgeting import Budgeting
 from isotron.training.callbacks.probe import relative_error
 from tests.support import balancing, reference
 from tests.support.pretend_gpu import pretend_gpu

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from isotron.engine.nn.attention.masks import Blocks
-from isotron.engine.nn.attention.scoring import Bias, Scoring
-from isotron.engine.nn.dropout import Mask
+from isotron.nn.attention.masks import Blocks
+from isotron.nn.attention.scoring import Bias, Scoring
+from isotron.nn.dropout import Mask
 from tests.support import dropout
 from tests.support.runs import ON_GPU
 

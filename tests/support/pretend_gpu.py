@@ -22,14 +22,14 @@ from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from isotron.engine import matrix_rate
-from isotron.engine.compat import mcore
-from isotron.engine.kernel_checks import selection
-from isotron.engine.nn import kernels
-from isotron.engine.nn.attention import core as attention
-from isotron.engine.nn.attention import masks as attention_masks
-from isotron.engine.nn.attention import plain as plain_attention
-from isotron.engine.strategy import MegatronStrategy
+from isotron.engine import flops as matrix_rate
+from isotron.nn import kernels
+from isotron.nn.attention import core as attention
+from isotron.nn.attention import masks as attention_masks
+from isotron.nn.attention import plain as plain_attention
+from isotron.nn.kernel_checks import selection
+from isotron.parallel import mcore
+from isotron.training.strategy import MegatronStrategy
 from tests.support import pretend_kernels
 from tests.support.pretend_triton import HAS_TRITON, interpreter, stand_ins
 
@@ -367,4 +367,4 @@ def _replacements(capability):
     yield MegatronStrategy, {"root_device": _CUDA}
     if HAS_TRITON:
         # The interpreter's time follows the number of programs. The kernels' own tests keep the size.
-        yield import_module("isotron.engine.nn.triton_kernels"), {"_BLOCK_ELEMENTS": 2**16}
+        yield import_module("isotron.nn.triton_kernels"), {"_BLOCK_ELEMENTS": 2**16}

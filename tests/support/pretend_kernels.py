@@ -2,7 +2,7 @@
 
 import torch
 
-from isotron.engine.nn import cpu_kernels
+from isotron.nn import cpu_kernels
 
 FLASH_DTYPES = [torch.bfloat16, torch.float16]
 calls = []

@@ -11,8 +11,8 @@ from unittest.mock import patch
 
 import torch
 
-from isotron.engine.compat import mcore
-from isotron.engine.nn import layers
+from isotron.nn import layers
+from isotron.parallel import mcore
 from tests.support.pretend_gpu import as_a_kernel
 from tests.support.pretend_kernels import attend_by_sequence
 

@@ -14,7 +14,7 @@ import pytest
 import isotron
 from isotron.commands.launch.jobs import build_model
 from isotron.configs.job import parse_job
-from isotron.engine.nn import output_layer
+from isotron.nn import output_layer
 from isotron.training.callbacks.probe import GradientProbe
 from isotron.training.trainer import bare_trainer
 

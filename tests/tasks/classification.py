@@ -10,9 +10,9 @@ from isotron.data.records.encoding import Encoder
 from isotron.data.records.record import BadRecordError
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
-from isotron.engine.nn.heads import Head
-from isotron.engine.nn.output_layer import Scores
 from isotron.losses import CrossEntropy
+from isotron.nn.heads import Head
+from isotron.nn.output_layer import Scores
 from isotron.tasks.sft import FineTuningTask
 
 

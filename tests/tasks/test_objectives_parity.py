@@ -13,11 +13,11 @@ import torch.distributed as dist
 import isotron
 from isotron import IsotronError
 from isotron.configs.layout import Layout
-from isotron.engine.compat import mcore
-from isotron.engine.compat.adapter import megatron_on
-from isotron.engine.parallel.groups import Groups
 from isotron.losses import DPO, Objective, undo_megatron_averaging
 from isotron.models import MegatronGPTModel
+from isotron.parallel import mcore
+from isotron.parallel.groups import Groups
+from isotron.parallel.patches import megatron_on
 from tests.support import reference
 from tests.support.objectives import OBJECTIVE_TASKS, ROWS, encode
 from tests.support.ranks import CP2, DISTRIBUTED, PP2, SP, TP2, run_cases

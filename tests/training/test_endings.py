@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 from isotron.commands.main import main
 from isotron.configs.model import OptimizerConfig, ScheduleConfig
-from isotron.engine.learning_rate import Schedule, learning_rate
+from isotron.optim.schedules import Schedule, learning_rate
 from tests.support.resuming import assert_same_run, crash, nine_steps
 from tests.support.runs import QUIET, final_weights, logged, validate
 

@@ -20,10 +20,10 @@ from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from isotron import IsotronError
+from isotron.checkpoint import save_load as checkpoint
 from isotron.commands.main import main
 from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest, checksums
 from isotron.convert.checkpoint.pickles import read_metadata
-from isotron.engine import checkpoint
 from tests.support.resuming import KEEP_ALL, At, CrashError, assert_same_run, crash, steps_kept
 from tests.support.runs import final_weights, logged, train
 

@@ -12,10 +12,10 @@ import pytest
 from lightning.pytorch import Callback
 
 from isotron import IsotronError, atomic
+from isotron.checkpoint import save_load as checkpoint
 from isotron.commands.launch.ranks import run_on_ranks
-from isotron.engine import checkpoint
-from isotron.models import runtime
 from isotron.training import run as run_module
+from isotron.training import runtime
 from tests.support.ranks import DISTRIBUTED
 from tests.support.resuming import CrashError, assert_same_run, nine_steps, runner, steps_kept
 from tests.support.runs import only_on_cpu, train

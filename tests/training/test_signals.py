@@ -11,16 +11,15 @@ from unittest.mock import patch
 import pytest
 from lightning.pytorch import Callback
 
+from isotron.checkpoint import save_load as checkpoint
 from isotron.commands.launch import jobs
 from isotron.commands.main import main
 from isotron.convert.checkpoint.manifest import Manifest
-from isotron.engine import checkpoint
-from isotron.engine.decoding import Decoder
 from isotron.engine.step import Engine
-from isotron.models import runtime
+from isotron.generation.decoding import Decoder
 from isotron.models.base import MegatronModel
-from isotron.models.data_module import DataModule
-from isotron.training import signals
+from isotron.runs.data_module import DataModule
+from isotron.training import runtime, signals
 from isotron.training.run import Run
 from tests.support.resuming import CrashError, assert_same_run, nine_steps, steps_kept
 from tests.support.runs import QUIET, logged

@@ -18,13 +18,13 @@ import pytest
 from lightning.pytorch import Callback
 
 from isotron import IsotronError
+from isotron.checkpoint import save_load as checkpoint
 from isotron.commands.launch.ranks import run_on_ranks, warm_up
-from isotron.engine import checkpoint
-from isotron.engine.decoding import Decoder
-from isotron.engine.parallel import watchdog
 from isotron.engine.step import Engine
+from isotron.generation.decoding import Decoder
 from isotron.models.base import MegatronModel
-from isotron.models.data_module import DataModule
+from isotron.parallel import watchdog
+from isotron.runs.data_module import DataModule
 from tests.support.ranks import TP2, run_cases
 from tests.support.resuming import assert_same_run, nine_steps, steps_kept
 from tests.support.runs import logged, only_on_cpu, train

@@ -16,9 +16,9 @@ from isotron.commands.main import main
 from isotron.configs.compose import load_recipe
 from isotron.configs.job import parse_job
 from isotron.data.text.tokenizer import byte_tokenizer
-from isotron.models.generation import Generation
+from isotron.generation.sampling import Generation
+from isotron.runs.stored_run import write_job
 from isotron.tasks.text_metrics import TextMetric
-from isotron.training.stored_run import write_job
 from tests.support import reference
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, SP, TP2, run_cases
 from tests.support.runs import QUIET, UNEVEN_ROWS, final_weights, logged, on_rows, train, write_jsonl

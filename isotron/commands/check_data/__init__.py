@@ -21,7 +21,7 @@ def _check(job: Job) -> None:
     from isotron.commands.launch.jobs import model_class
     from isotron.data.records.dataset import BadFilesError
     from isotron.models.base import spec_of
-    from isotron.models.data_module import DataModule
+    from isotron.runs.data_module import DataModule
 
     spec = spec_of(model_class(job), job)
     spec.data_context = replace(spec.data_context, problems_shown=sys.maxsize)

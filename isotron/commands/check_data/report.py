@@ -17,13 +17,13 @@ from isotron.data.records.dataset import RecordDataset
 from isotron.data.records.notes import EMPTY_ANSWER, Note
 from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Sample, main_term
 from isotron.data.text.tokenizer import Tokenizer
-from isotron.engine.parallel.cluster import Cluster
 from isotron.errors import first_few, printable
-from isotron.models.spec import ModelSpec
+from isotron.parallel.cluster import Cluster
 from isotron.planning.budgets import BudgetChooser
 from isotron.planning.machine import Capacity
 from isotron.planning.weights import Weights
 from isotron.planning.workload import Workload
+from isotron.specs.base import ModelSpec
 
 _SAMPLES_SHOWN = 3
 _SAMPLES_MEASURED = 2000

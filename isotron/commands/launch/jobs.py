@@ -12,9 +12,9 @@ from lightning.pytorch import Trainer
 from isotron import models
 from isotron.commands.launch.ranks import run_on_ranks
 from isotron.configs.job import RECIPES, Job
-from isotron.engine.parallel.cluster import Cluster
 from isotron.errors import IsotronError
 from isotron.models.base import MegatronModel
+from isotron.parallel.cluster import Cluster
 from isotron.process_state import redact_output
 from isotron.training.run import Run
 from isotron.training.signals import handled

@@ -43,7 +43,7 @@ def run_on_ranks(function: Callable[..., None], count: int, *arguments: Any) -> 
     """Call a module-level function in each of `count` new processes. Says whether a signal came meanwhile."""
     import torch
 
-    from isotron.engine.parallel.cluster import RENDEZVOUS_FILE
+    from isotron.parallel.cluster import RENDEZVOUS_FILE
 
     can_fork = not torch.cuda.is_available()  # The imports touch CUDA, which does not survive a fork.
     if can_fork:
@@ -137,7 +137,7 @@ def _be_a_rank(
     os.environ.update(environment)
     for secret, is_certain in secrets.items():
         conceal(secret, is_certain)
-    from isotron.engine.parallel.watchdog import Watchdog
+    from isotron.parallel.watchdog import Watchdog
 
     def report(kind: str, text: str) -> None:
         (folder / f"{kind}-{os.environ['RANK']}").write_text(text, "utf-8", "backslashreplace")

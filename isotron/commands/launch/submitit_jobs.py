@@ -37,7 +37,7 @@ def join_local_tasks() -> None:
     tasks = environ.get("SUBMITIT_LOCAL_NTASKS", "1")
     if tasks == "1":
         return
-    from isotron.engine.parallel.cluster import RENDEZVOUS_FILE
+    from isotron.parallel.cluster import RENDEZVOUS_FILE
 
     rank = environ["SUBMITIT_LOCAL_GLOBALID"]
     job = environ["SUBMITIT_LOCAL_JOB_ID"]

@@ -6,16 +6,16 @@ from typing import Any
 from isotron.commands.launch.jobs import model_class
 from isotron.commands.plan.stand_ins import assumed_sample, without_weights
 from isotron.configs.job import Job
-from isotron.engine.parallel.cluster import Cluster
 from isotron.errors import IsotronError
 from isotron.models.base import spec_of
-from isotron.models.data_module import DataModule
-from isotron.models.spec import ModelSpec
+from isotron.parallel.cluster import Cluster
 from isotron.planning.budgets import BudgetChooser
 from isotron.planning.layouts import Choice, Layouts
 from isotron.planning.machine import Capacity
 from isotron.planning.weights import Weights
 from isotron.planning.workload import Workload
+from isotron.runs.data_module import DataModule
+from isotron.specs.base import ModelSpec
 
 _MOST_LAYOUTS = 8
 

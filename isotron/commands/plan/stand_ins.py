@@ -14,8 +14,8 @@ from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, BertData, CorpusData, R
 from isotron.configs.job import Job
 from isotron.configs.vision import NevaData
 from isotron.convert.tensors import read_json
-from isotron.models.spec import ModelSpec
 from isotron.planning.workload import SampleSize
+from isotron.specs.base import ModelSpec
 from isotron.tasks.classify import ClassifyTask
 from isotron.tasks.embed import EmbedTask
 

@@ -23,9 +23,9 @@ from isotron.commands.verify.cases import Case, candidate_cases, own_case
 from isotron.configs.job import Job, parse_job
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.grouping import Grouper
-from isotron.engine.parallel.cluster import Cluster
 from isotron.errors import IsotronError
 from isotron.models.base import runtime_of
+from isotron.parallel.cluster import Cluster
 from isotron.training.callbacks.probe import GradientProbe, StepResult, relative_error
 from isotron.training.trainer import bare_trainer
 

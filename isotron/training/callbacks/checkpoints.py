@@ -12,12 +12,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 from torch import Tensor
 
+from isotron.checkpoint.retention import best_first, prune
 from isotron.configs.trainer import CheckpointConfig
 from isotron.convert.checkpoint.manifest import Manifest
-from isotron.engine.parallel.groups import on_first_rank
-from isotron.engine.strategy import InBackground
 from isotron.models.base import runtime_of
-from isotron.training.retention import best_first, prune
+from isotron.parallel.groups import on_first_rank
+from isotron.training.strategy import InBackground
 
 _HARMLESS = (EarlyStopping, ProgressBar)
 

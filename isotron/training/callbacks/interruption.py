@@ -12,9 +12,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from isotron.engine.parallel.watchdog import is_lost_contact
-from isotron.engine.strategy import MegatronStrategy
+from isotron.parallel.watchdog import is_lost_contact
 from isotron.training import signals
+from isotron.training.strategy import MegatronStrategy
 
 _OWES_VALIDATION = "owes_validation"
 _SECONDS_TO_LEAVE = 5

@@ -11,9 +11,9 @@ from isotron.configs.predictions import BUILT_IN_METRICS, prediction_configs
 from isotron.configs.trainer import CheckpointConfig, EarlyStoppingConfig, ExperimentConfig, MonitorConfig
 from isotron.errors import did_you_mean, raise_problems
 from isotron.models.base import runtime_of
-from isotron.models.runtime import Runtime
 from isotron.training.callbacks.checkpoints import has_users_hooks
 from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping
+from isotron.training.runtime import Runtime
 
 _SAVING = "exp_manager.checkpoint_callback_params"
 _STOPPING = "exp_manager.early_stopping_callback_params"

@@ -7,8 +7,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from isotron.engine.optimizer import MegatronAdamW
 from isotron.models.base import runtime_of
+from isotron.optim.adamw import MegatronAdamW
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from isotron.configs.predictions import PredictionConfig
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.records.metadata import metadata_by_origin
 from isotron.data.samples import Dataset, Sample
-from isotron.engine.parallel.groups import on_first_rank
 from isotron.errors import first_few
 from isotron.models.base import runtime_of
-from isotron.models.predictions import Prediction, predict, prompts_at_once
-from isotron.models.reference_answers import ReferenceAnswers
-from isotron.models.runtime import Runtime
+from isotron.parallel.groups import on_first_rank
 from isotron.tasks.text_metrics import TextMetric
 from isotron.training.callbacks.interruption import Interruption
+from isotron.training.predictions import Prediction, predict, prompts_at_once
 from isotron.training.predictions_file import predictions_path, write_predictions
+from isotron.training.reference_answers import ReferenceAnswers
+from isotron.training.runtime import Runtime
 from isotron.training.sample_rows import of_all_ranks, samples_to_answer
 
 _Place = tuple[str, int, int]

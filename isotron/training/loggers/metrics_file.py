@@ -11,8 +11,8 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from isotron.atomic import written_aside
+from isotron.runs.stored_run import METRICS_FILE, read_metrics
 from isotron.training.loggers.log_file import LogFile
-from isotron.training.stored_run import METRICS_FILE, read_metrics
 
 
 class MetricsFile(Logger):

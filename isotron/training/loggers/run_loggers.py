@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import Logger
 
 from isotron.configs.job import Job
 from isotron.errors import IsotronError
+from isotron.runs.stored_run import read_chosen, stored_job
 from isotron.training.loggers.diversion import divert
 from isotron.training.loggers.metrics_file import MetricsFile
 from isotron.training.loggers.outages import reason_of
@@ -20,7 +21,6 @@ from isotron.training.loggers.settings import log_settings, settings_of
 from isotron.training.loggers.spool import Spool
 from isotron.training.loggers.tensorboard import TensorBoardFile
 from isotron.training.loggers.trackers import Tracker, check_trackers, make_trackers
-from isotron.training.stored_run import read_chosen, stored_job
 
 ENDING_SECONDS = 60.0
 """The longest that a run waits at its end for services that are still taking its metrics."""

@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger, MLFlowLogger
 
 from isotron.configs.job import Job
-from isotron.training.stored_run import public_settings
+from isotron.runs.stored_run import public_settings
 
 
 def settings_of(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:

@@ -93,7 +93,7 @@ def test_t5_keeps_its_sentinels_and_generates_from_the_source_that_it_trains_on(
     dataset = bare_model("t5_sft", f"model.data.train_ds.file_names={rows}")._spec.load_split("train").datasets[0]
     ids = dataset.sample(0, None).source.tolist()
     assert added(dataset.encoder.tokenizer, ids) == "<extra_id_0>$"
-    monkeypatch.setattr("isotron.models.generation.Generation.run", lambda self, prompts: prompts)
+    monkeypatch.setattr("isotron.generation.sampling.Generation.run", lambda self, prompts: prompts)
     (prompt,) = MegatronT5Model({}).generate([source])
     assert prompt.sample.source.tolist() == ids
 

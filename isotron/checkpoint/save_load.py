@@ -1,0 +1,212 @@
+"""Saves and loads training checkpoints. All ranks call these together.
+
+Each parameter is stored as `weight.NAME`, `exp_avg.NAME` and `exp_avg_sq.NAME`, in fp32 and under its global
+name. Nothing of the layout, the precision or the kind of optimizer is stored, so any may change on resuming.
+"""
+
+import errno
+import os
+import shutil
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch.distributed import ProcessGroup
+
+from isotron import atomic
+from isotron.checkpoint.held_tensors import held_tensors
+from isotron.convert.checkpoint.chunks import Chunk, HeldTensor, chunk_file, open_chunks, write_chunks, write_metadata
+from isotron.convert.checkpoint.manifest import Checksum, Manifest, checksums
+from isotron.convert.lazy import LazyTensor, Piece
+from isotron.convert.source import without_padding
+from isotron.engine.step import Engine
+from isotron.errors import IsotronError
+from isotron.optim.adamw import MOMENTS, MegatronAdamW
+from isotron.parallel.groups import all_gather_objects, all_reduce, gather_objects, on_first_rank
+from isotron.parallel.shards import WeightSource
+from isotron.parallel.watchdog import Watchdog
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class CheckpointWrite:
+    """One checkpoint on its way to disk, on a thread of its own. If it fails, what was on disk before is untouched.
+
+    From a GPU the tensors are first copied to the host. On a CPU there is no room for a copy, so they are written
+    from where they are, and must not change before `wait_for_tensors` returns.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        engine: Engine,
+        optimizer: MegatronAdamW,
+        manifest: Manifest,
+        write_the_rest: Callable[[Path], None],
+        afterwards: Callable[[], None],
+        watchdog: Watchdog,
+    ) -> None:
+        """The two functions are called on rank 0: with the draft, and once it is published."""
+        self._folder = folder
+        self._draft = atomic.draft_of(folder)
+        self._manifest = manifest
+        self._write_the_rest = write_the_rest
+        self._afterwards = afterwards
+        self._on_disk = watchdog.on_disk
+        self._group = engine.groups.background
+        self._waiting = engine.groups.waiting
+        self._has_waited = False
+        self._has_failed = False
+        self._error: BaseException | None = None
+        self._tensors_are_free = threading.Event()
+        self._tensors = {
+            f"{kind}.{name}": tensor
+            for kind in ("weight", *MOMENTS)
+            for name, tensor in held_tensors(engine, optimizer, kind).items()
+        }
+        if engine.device.type != "cpu":
+            self._tensors = {key: _on_host(tensor) for key, tensor in self._tensors.items()}
+            self._tensors_are_free.set()
+        self._thread = threading.Thread(target=self._run, name="isotron-checkpoint", daemon=True)
+        self._thread.start()
+
+    def wait_for_tensors(self) -> None:
+        """On all ranks, so that none goes on alone to a collective that has a timeout, or stops alone."""
+        if self._has_waited:
+            return
+        self._has_waited = True
+        self._tensors_are_free.wait()
+        if all_reduce(torch.tensor(int(self._has_failed)), self._waiting):
+            self.finish()
+
+    def finish(self) -> None:
+        self._thread.join()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _run(self) -> None:
+        try:
+            try:
+                on_first_rank(self._on_disk(self._start_draft), self._group)
+                written = gather_objects(self._write_own_file(), self._group)
+                on_first_rank(lambda: self._on_disk(self._publish)(written), self._group)
+            except OSError as error:
+                raise IsotronError(
+                    f"Cannot write the checkpoint {self._folder}: {_reason(error, self._folder)}\n"
+                    "Earlier checkpoints are untouched. Mend that, then run the same command to resume."
+                ) from error
+        except BaseException as error:
+            if isinstance(error, RuntimeError):  # As gloo reports a rank that has gone.
+                error.add_note(f"It happened while {self._folder} was written. Earlier checkpoints are untouched.")
+            self._error = error
+            self._has_failed = True
+            if self._group.rank() == 0:
+                with suppress(OSError):
+                    atomic.remove(self._draft)
+        finally:
+            self._tensors = {}
+            self._tensors_are_free.set()
+
+    def _start_draft(self) -> None:
+        for stale in self._draft.parent.glob(atomic.draft_of(Path("step-*")).name):  # As a kill leaves them.
+            atomic.remove(stale)
+        atomic.remove(self._draft)
+        self._draft.mkdir(parents=True)
+
+    def _write_own_file(self) -> tuple[list[Chunk], Checksum] | OSError:
+        """An error is returned, so that it reaches the other ranks."""
+        try:
+            with self._on_disk(open)(self._draft / chunk_file(self._group.rank()), "wb") as file:
+                vars(file).update(write=self._on_disk(file.write), flush=self._on_disk(file.flush))
+                written = write_chunks(self._tensors, file)
+                self._tensors = {}
+                self._tensors_are_free.set()
+                file.flush()
+                self._on_disk(os.fsync)(file.fileno())
+        except OSError as error:
+            return error
+        return written
+
+    def _publish(self, by_rank: list[tuple[list[Chunk], Checksum] | OSError]) -> None:
+        chunks = []
+        files = {}
+        for rank, written in enumerate(by_rank):
+            if isinstance(written, OSError):
+                raise written
+            chunks += written[0]
+            files[chunk_file(rank)] = written[1]
+        try:
+            write_metadata(chunks, self._draft)
+            self._write_the_rest(self._draft)
+        except OSError:
+            raise
+        except Exception as error:  # torch and tokenizers report a failed write in their own ways.
+            raise OSError(str(error)) from error
+        names = {str(path.relative_to(self._draft)) for path in self._draft.rglob("*") if path.is_file()}
+        files |= checksums(self._draft, sorted(names - files.keys()))
+        replace(self._manifest, files=files).write(self._draft)
+        atomic.publish(self._draft, self._folder)
+        self._afterwards()
+
+
+def finish_replacing(folder: Path) -> None:
+    """Mend a folder of checkpoints after a kill that came while one was being replaced by another of the same step."""
+    for old in list(folder.glob(".step-*.replaced")):
+        atomic.put_back(old.with_name(old.stem.removeprefix(".")))
+        atomic.remove(old)
+
+
+def check_checkpoint(folder: Path, group: ProcessGroup) -> Manifest:
+    """Compare every file with the manifest. The ranks share the reading."""
+    manifest = Manifest.read(folder)
+    own = checksums(folder, sorted(manifest.files)[group.rank() :: group.size()])
+    for share in all_gather_objects(own, group):
+        manifest.require_match(folder, share)
+    return manifest
+
+
+def checkpoint_weights(folder: Path) -> WeightSource:
+    weights = open_chunks(folder, "weight")
+    return lambda name, shape: without_padding(name, weights[name], shape)
+
+
+@torch.no_grad()
+def load_weights(folder: Path, engine: Engine, optimizer: MegatronAdamW | None) -> None:
+    """Into a network that is already running. A new one is built from `checkpoint_weights`."""
+    engine.wait_for_weights()
+    source = checkpoint_weights(folder)
+    for shard in engine.stored_shards:
+        whole = source(shard.name, shard.whole_shape)
+        shard.fill(whole)
+        if optimizer and shard.parameter.dtype != torch.float32:
+            optimizer.write(shard, "weight", whole)
+
+
+def load_moments(folder: Path, engine: Engine, optimizer: MegatronAdamW) -> None:
+    for kind in MOMENTS:
+        moments = open_chunks(folder, kind)
+        for shard in engine.shards:
+            if shard.is_trained:
+                optimizer.write(shard, kind, without_padding(shard.name, moments[shard.name], shard.whole_shape))
+    optimizer.set_updates(Manifest.read(folder).optimizer_updates)
+
+
+def _on_host(held: HeldTensor) -> HeldTensor:
+    pieces = []
+    for offsets, tensor in held.pieces:
+        copy = torch.empty(tensor.shape, dtype=torch.float32)
+        tensor.copy_to(copy)
+        pieces.append(Piece(offsets, LazyTensor.of(copy)))
+    return HeldTensor(held.shape, pieces)
+
+
+def _reason(error: OSError, folder: Path) -> str:
+    text = error.strerror or str(error)
+    if error.errno in _NO_ROOM:
+        text += ", as from a full disk or a quota"
+    free = shutil.disk_usage(next(parent for parent in folder.absolute().parents if parent.exists())).free
+    return f"{text}. The disk has {free / 2**20:,.0f} MiB free."

@@ -1,5 +1,0 @@
-"""Compares each fused kernel that a job will use with the plain code, on a tiny input, before anything relies on it."""
-
-from isotron.engine.kernel_checks.selection import check_kernels
-
-__all__ = ["check_kernels"]

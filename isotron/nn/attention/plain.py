@@ -1,0 +1,106 @@
+"""Attention where no variable-length kernel applies: one call for padded rows, or one for each block of a row."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from isotron.nn import cpu_kernels
+from isotron.nn.attention.masks import Blocks, in_sight, in_sight_from_last
+from isotron.nn.attention.scoring import Bias
+
+MOST_KEPT_SCORES = 512**2
+"""The most scores per head that the unfused code may keep for the backward pass."""
+_MOST_MASKED_KEYS = 512
+"""Above it, the causal kernel skips enough to pay for dummy queries at a short prefix, in place of a mask."""
+
+
+def plain_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    blocks: Blocks,
+    dropout: float,
+    scale: float | None,
+    bias: Bias | None = None,
+) -> Tensor:
+    """From `[rows, length, heads, channels]` to the same. `dropout` is torch's own draw."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        return _attend(*heads_first, mask=mask, is_causal=blocks.is_causal, bias=bias, dropout=dropout, scale=scale)
+
+    if len(query) > 1 or len(blocks.table) == 1:
+        used = blocks.keys_in_use
+        return attend(query, key[:, :used], value[:, :used], blocks.dense)
+
+    outputs = []
+    for queries, keys, values in blocks.each(query, key, value):
+        count = queries.shape[1]
+        if first := blocks.first_in_window(count, keys.shape[1]):
+            keys = keys[:, first:]
+            values = values[:, first:]
+        length = keys.shape[1]
+        earlier = length - count
+        has_window = length > (blocks.window or length)
+        if not blocks.is_causal or (not has_window and count in (1, length)):
+            output = attend(queries, keys, values, None)
+        elif not has_window and earlier < count and length > _MOST_MASKED_KEYS:
+            output = attend(pad(queries, (0, 0, 0, 0, earlier, 0)), keys, values, None)[:, earlier:]
+        elif queries.is_cpu and bias is None and count * length > MOST_KEPT_SCORES:
+            sight = in_sight_from_last(count, length, blocks.window, queries.device, _kernel_dtype(queries))
+            output = attend(queries.flip(1), keys, values, sight).flip(1)
+        else:
+            output = attend(queries, keys, values, blocks.sight(count, length, _kernel_dtype(queries)))
+        outputs.append(output)
+    return torch.cat(outputs, dim=1)
+
+
+def _kernel_dtype(query: Tensor) -> torch.dtype:
+    """On the CPU, the backward pass of torch's fused kernel is slow in half precision."""
+    return torch.promote_types(query.dtype, torch.float32) if query.is_cpu and query.requires_grad else query.dtype
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Tensor | None,
+    is_causal: bool,
+    bias: Bias | None,
+    dropout: float,
+    scale: float | None,
+) -> Tensor:
+    """From `[rows, heads, length, channels]` to `[rows, length, heads, channels]`."""
+    queries = query.shape[2]
+    keys = key.shape[2]
+    dtype = query.dtype
+    # A single query is the last position, so it needs no causal mask.
+    is_causal = is_causal and mask is None and queries > 1
+    # On the CPU, torch's fused kernel is slow in half precision, and has no bias that learns.
+    in_products = query.is_cpu and queries * keys <= MOST_KEPT_SCORES and (dtype != torch.float32 or bias)
+    if is_causal and (bias or in_products):
+        mask = in_sight(queries, keys, None, query.device, dtype)
+        is_causal = False
+    if mask is not None and mask.dtype == torch.bool and (bias or in_products):
+        mask = torch.where(mask, 0, -torch.inf).to(dtype)
+    if bias is not None:
+        added = bias.dense(queries, keys, dtype)
+        mask = added if mask is None else added + mask
+    if in_products and not dropout:
+        probs = cpu_kernels.attention_probs(query, key, mask, scale)
+        return cpu_kernels.attended_values(probs, value).transpose(1, 2)
+    query, key, value = (tensor.to(_kernel_dtype(query)) for tensor in (query, key, value))
+    if mask is not None and mask.dtype != torch.bool:
+        mask = mask.to(query.dtype)
+    rows, heads, _, channels = query.shape
+    if queries == 1 and bias is None:  # A group's heads take the place of queries, so that its keys are read once.
+        query = query.reshape(rows, key.shape[1], -1, channels)
+    if query.is_cuda and (group_size := query.shape[1] // key.shape[1]) > 1:
+        # The memory-efficient kernel has no grouped queries, and the one that has keeps all of the scores.
+        key = key.repeat_interleave(group_size, 1)
+        value = value.repeat_interleave(group_size, 1)
+    output = scaled_dot_product_attention(
+        query, key, value, mask, dropout, is_causal=is_causal, scale=scale, enable_gqa=query.is_cpu
+    )
+    return output.to(dtype).reshape(rows, heads, queries, channels).transpose(1, 2)

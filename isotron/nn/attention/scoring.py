@@ -1,0 +1,51 @@
+"""What attention does to its scores, apart from masking them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from isotron.nn.dropout import Mask
+
+
+class Bias:
+    """A bias that depends on how far a key is from its query. A block's last query stands at its last key."""
+
+    def __init__(self, by_distance: Callable[[], Tensor], is_shared: bool = False) -> None:
+        """`by_distance` computes `[heads, 2 * reach + 1]`, from -reach to reach. Farther keys take the outer entries.
+
+        With `is_shared`, each form is computed once for all layers. Recomputed layers each need a graph of their own.
+        """
+        self.by_distance = cache(by_distance) if is_shared else by_distance
+        self._dense: dict[tuple[int, int, torch.dtype], Tensor] | None = {} if is_shared else None
+
+    def dense(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor:
+        """Return the bias of one block, `[1, heads, queries, keys]`."""
+        known = {} if self._dense is None else self._dense
+        if (queries, keys, dtype) not in known:
+            table = self.by_distance()
+            reach = table.shape[1] // 2
+            distances = torch.arange(1 - keys, queries, device=table.device).clamp(-reach, reach)
+            # Every row is the same run of distances, shifted by one. CUDA's fused kernels need it contiguous.
+            rows = table[:, distances + reach].to(dtype).unfold(1, keys, 1).flip(1)
+            known[queries, keys, dtype] = rows[None].contiguous()
+        return known[queries, keys, dtype]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The steps from the matmul of queries and keys to the weights of the values, in their order."""
+
+    scale: float | None = None
+    """By default, the inverse square root of a head's channels."""
+    cap: float | None = None
+    """Scores become `cap * tanh(scores / cap)`."""
+    bias: Bias | None = None
+    sinks: Tensor | None = None
+    """For each head, one more logit in the softmax, which has no value."""
+    dropout: "Mask | None" = None
+    """For `[heads, queries]`, with all rows end to end. A channel is a key's position in its block."""

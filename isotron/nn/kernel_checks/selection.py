@@ -1,0 +1,165 @@
+"""Which kernels a job has a use for, and what becomes of those that fail."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from isotron.configs.architecture import Architecture, BertArchitecture, GPTArchitecture
+from isotron.configs.model import ModelConfig, prefix_sharing
+from isotron.nn import kernels
+from isotron.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS
+from isotron.nn.backend import Backend
+from isotron.nn.kernel_checks import attention, torch_and_triton, transformer_engine
+from isotron.nn.kernel_checks.trial import TOLERANCES, MismatchError, Trial
+from isotron.parallel.groups import Groups, all_gather_objects
+from isotron.parallel.randomness import borrowed_rng
+
+logger = logging.getLogger("isotron.kernels")  # A logger of its own, because `isotron verify` mutes the main one.
+
+Check = Callable[[Trial], None]
+_CHECKS: dict[kernels.Kernel, Check] = {**attention.CHECKS, **torch_and_triton.CHECKS}
+
+
+def check_kernels(
+    backend: Backend,
+    config: ModelConfig,
+    architecture: Architecture,
+    groups: Groups,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Backend:
+    """Trusts the kernels that pass on every rank, and warns of the others. All ranks call it together."""
+    if device.type != "cuda" or dtype not in TOLERANCES:
+        return backend
+    trials = []
+    for prefix, stack in architecture.stacks().items():
+        is_causal = isinstance(stack, GPTArchitecture) or prefix == "model.decoder"
+        trials.append(Trial(stack, is_causal, architecture.vocab_size, config, groups, device, dtype))
+    no_flash = _why_no_flash_attention(architecture, device, dtype)
+    has_bias = any(trial.has_bias for trial in trials)
+
+    if backend.transformer_engine and not _passes("Transformer Engine's layers", transformer_engine.layers, trials):
+        backend = Backend()
+    if backend.transformer_engine_attention:
+        is_ring = _suits_a_ring(config, architecture)
+        # Without a ring, context ranks attend to gathered keys, which only torch's kernel is given.
+        applies = not no_flash and not has_bias and (is_ring or config.context_parallel_size == 1)
+        check = partial(transformer_engine.attention, is_ring=is_ring)
+        passes = applies and _passes("Transformer Engine's attention", check, trials, stand_in="torch's")
+        backend = replace(backend, transformer_engine_attention=passes, has_ring=passes and is_ring)
+
+    in_use = _kernels_in_use(config, architecture, backend, device, dtype, has_flash=not no_flash)
+    fused = [kernel for kernel in in_use if _trust_if_it_passes(kernel, trials)]
+
+    # Our own attention kernel takes seconds to compile, so only a job that has a use for it checks it.
+    flash_gap = no_flash or _what_flash_attention_lacks(config, has_bias)
+    if not flash_gap and kernels.attention not in fused and not backend.transformer_engine_attention:
+        flash_gap = "failed its check"
+    no_tiles = _exceeded_limit(architecture, device, MAX_TILED_CHANNELS)
+    if not no_tiles and (flash_gap or prefix_sharing(config, architecture)):
+        if _trust_if_it_passes(kernels.tiled_attention, trials):
+            fused.append(kernels.tiled_attention)
+        else:
+            no_tiles = "failed its check"
+    return replace(
+        backend,
+        fused_kernels=tuple(kernel.name for kernel in fused),
+        unfused_attention=flash_gap and no_tiles and f"flash attention {flash_gap}, and the tiled kernel {no_tiles}",
+        loops_over_padded_rows=any(trial.has_cap or trial.has_exact_dropout for trial in trials),
+    )
+
+
+def _trust_if_it_passes(kernel: kernels.Kernel, trials: list[Trial]) -> bool:
+    setting = trials[0].device, trials[0].dtype
+    kernel.trusted.discard(setting)
+    stand_in = "the tiled kernel or the plain code" if kernel is kernels.attention else "the plain code"
+    if _passes(f"the fused {kernel.name}", _CHECKS[kernel], trials, stand_in):
+        kernel.trusted.add(setting)
+    return setting in kernel.trusted
+
+
+def _kernels_in_use(
+    config: ModelConfig,
+    architecture: Architecture,
+    backend: Backend,
+    device: torch.device,
+    dtype: torch.dtype,
+    has_flash: bool,
+) -> list[kernels.Kernel]:
+    stacks = architecture.stacks().values()
+    predicts_tokens = architecture.predicts_tokens
+    has_own_norms = not backend.transformer_engine or getattr(architecture, "layernorm_zero_centered_gamma", False)
+    is_used = {
+        kernels.attention: has_flash,
+        kernels.attention_over_cache: has_flash and predicts_tokens and not isinstance(architecture, BertArchitecture),
+        kernels.rms_norm: has_own_norms and any(each.normalization == "rmsnorm" for each in stacks),
+        kernels.rotate: isinstance(architecture, GPTArchitecture) and not architecture.has_learned_positions,
+        kernels.swiglu: any(stack.activation == "swiglu" for stack in stacks),
+        kernels.dropout: bool(config.dropout_keys),
+        kernels.add_product: dtype != torch.float32,
+        kernels.grouped_product: architecture.has_experts and _has_grouped_products(device, dtype),
+        kernels.sum_rows: architecture.has_experts,
+        kernels.tile_statistics: predicts_tokens,
+        kernels.tile_gradient: predicts_tokens,
+    }
+    return [kernel for kernel in is_used if is_used[kernel]]
+
+
+def _passes(name: str, check: Check, trials: list[Trial], stand_in: str = "the plain code") -> bool:
+    groups = trials[0].groups
+    problem = None
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), borrowed_rng(trials[0].device):
+            for trial in trials:
+                trial.generator.manual_seed(0)
+                check(trial)
+    except MismatchError as mismatch:
+        problem = str(mismatch)
+    except Exception as error:  # Whatever a kernel, its compiler or its library may raise.
+        problem = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    problem = next(filter(None, all_gather_objects(problem, groups.host)), None)
+    if problem and groups.world.rank() == 0:
+        logger.warning(f"The check of {name} failed, so {stand_in} stands in. {problem}")
+    return problem is None
+
+
+def _why_no_flash_attention(architecture: Architecture, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Say why no call of this job can use flash attention, if none can."""
+    if dtype == torch.float32:
+        return "has no fp32"
+    if getattr(architecture, "attn_logit_softcapping", None):
+        return "cannot cap the scores"
+    return _exceeded_limit(architecture, device, MAX_CHANNELS)
+
+
+def _what_flash_attention_lacks(config: ModelConfig, has_bias: bool) -> str | None:
+    """Say why some calls cannot. Cross-attention has no bias, and validation has no dropout."""
+    if config.attention_dropout and config.exact_attention_dropout:
+        return "has no exact dropout"
+    return "takes no relative bias" if has_bias else None
+
+
+def _exceeded_limit(architecture: Architecture, device: torch.device, max_channels: int) -> str | None:
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "needs an Ampere GPU or a newer one"
+    if any(stack.kv_channels > max_channels for stack in architecture.stacks().values()):
+        return f"takes heads of at most {max_channels} channels"
+    return None
+
+
+def _has_grouped_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Elsewhere torch's function loops over the experts, as the plain code does, but waits for the device first."""
+    return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def _suits_a_ring(config: ModelConfig, architecture: Architecture) -> bool:
+    """Transformer Engine's has no sliding window, and only causal attention is blind to its padding."""
+    is_plain_gpt = isinstance(architecture, GPTArchitecture) and architecture.window_size is None
+    # These two attend to gathered keys.
+    has_exact_dropout = config.attention_dropout > 0 and config.exact_attention_dropout
+    if has_exact_dropout or config.data.share_prefixes is True:
+        return False
+    return config.context_parallel_size > 1 and config.data.packed_sequence is not False and is_plain_gpt

@@ -1,0 +1,54 @@
+"""The settings of torch's libraries while a network runs. The host program gets its own back afterwards."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from isotron.parallel.patches import megatron_on
+
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which builds a plan for each new shape. Uneven samples make most shapes new."""
+
+
+@contextmanager
+def kernels_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    with megatron_on(device), ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))  # Triton launches on the current device.
+            stack.enter_context(sdpa_kernel(_ATTENTION_BACKENDS))
+            stack.enter_context(without_tf32())  # In half precision too, for the routers and the losses.
+            if dtype == torch.float32:  # cuDNN would round a vision tower's convolution to TF32.
+                stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+                torch.backends.cudnn.enabled = False
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Have cuBLAS multiply fp32 matrices in fp32.
+
+    NVIDIA's containers set TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, which despite its name only chooses torch's initial
+    setting. torch has an older switch and a newer one, and raises where it finds them at odds, so both are set.
+    """
+    backends: Any = torch.backends
+    switches = [backends.cuda.matmul, backends.mkldnn.matmul]
+    precisions = [switch.fp32_precision for switch in switches]
+    if precisions[0] != "tf32":
+        yield
+        return
+    try:
+        older = torch.get_float32_matmul_precision()
+    except RuntimeError:  # The host program has set only the newer one.
+        older = "highest"
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = "none"  # It then follows `torch.backends.fp32_precision` again, if it did.
+            if switch.fp32_precision != precision:
+                switch.fp32_precision = precision

@@ -1,0 +1,80 @@
+"""Low-rank adapters beside megatron-core's linear layers, split over tensor ranks as those layers are."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.functional import linear
+
+from isotron.configs.peft import LoraConfig
+from isotron.nn.dropout import Dropout
+from isotron.nn.experts import GroupedLinear
+from isotron.nn.heads import Head
+from isotron.nn.token_rows import add_token_rows
+from isotron.parallel import mcore
+
+
+def add_adapters(chunk: nn.Module, config: LoraConfig, group: ProcessGroup) -> None:
+    """Freezes the language model's own weights. A projector, a tower or a task's head stays as it is."""
+    heads = [f"{module.name}." for module in chunk.children() if isinstance(module, Head)]
+    for name, parameter in chunk.named_parameters():
+        if not name.startswith(("projector.", "vision_tower.", *heads)):
+            parameter.requires_grad_(False)
+    for layer in chunk.modules():
+        if isinstance(layer, mcore.TransformerLayer) and config.adapts_layer(layer.layer_number):
+            for name, module in layer.named_modules():
+                if name in config.module_names and isinstance(module, GroupedLinear):
+                    module.add_adapters(config)
+                elif name in config.module_names:
+                    _adapt(module, name, config, group)
+    if config.trainable_tokens:
+        add_token_rows(chunk, config.trainable_tokens, group)
+
+
+def _adapt(module: Any, name: str, config: LoraConfig, group: ProcessGroup) -> None:
+    outputs, inputs = module.weight.shape
+    module.lora_a = nn.Parameter(torch.empty(config.adapter_dim, inputs))
+    module.lora_b = nn.Parameter(torch.empty(outputs, config.adapter_dim))
+    # The matrix that every rank holds whole sees only that rank's part of a split sequence.
+    whole = module.lora_a if mcore.splits_outputs(module) else module.lora_b
+    whole.sequence_parallel = module.config.sequence_parallel
+    module.adapter_dropout = Dropout(
+        config.adapter_dropout,
+        splits_sequence=module.config.sequence_parallel and not mcore.splits_outputs(module),
+        of_source=name == "cross_attention.linear_kv",
+    )
+    module.is_gated = name.endswith("linear_fc1") and module.config.gated_linear_unit
+    module.register_forward_hook(partial(_add_update, config, group))
+
+
+def _add_update(
+    config: LoraConfig, group: ProcessGroup, module: Any, inputs: tuple[Tensor], result: tuple[Tensor, Any]
+) -> Any:
+    """Ranks exchange the narrow tensor between the two matrices."""
+    ranks = mcore.tensor_parallel
+    splits_sequence = module.config.sequence_parallel
+    narrow = linear(inputs[0], module.lora_a) * config.scale
+    if mcore.splits_outputs(module):
+        exchange = (
+            ranks.gather_from_sequence_parallel_region
+            if splits_sequence
+            else ranks.copy_to_tensor_model_parallel_region
+        )
+    elif splits_sequence:
+        exchange = ranks.reduce_scatter_to_sequence_parallel_region
+    else:
+        exchange = ranks.reduce_from_tensor_model_parallel_region
+    update = linear(exchange(narrow, group=group), module.lora_b)
+    return result[0] + _dropped(module, update, group), result[1]
+
+
+def _dropped(module: Any, update: Tensor, group: ProcessGroup) -> Tensor:
+    dropout = module.adapter_dropout
+    if not dropout.is_active or not mcore.splits_outputs(module):
+        return dropout(update)
+    # A rank has its share of the gates, and then its share of the values.
+    parts = update.chunk(2 if module.is_gated else 1, -1)
+    width = parts[0].shape[-1]
+    return torch.cat([dropout(part, (i * group.size() + group.rank()) * width) for i, part in enumerate(parts)], -1)

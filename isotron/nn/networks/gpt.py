@@ -1,0 +1,124 @@
+"""megatron-core's `GPTModel`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotron.configs.architecture import GPTArchitecture
+from isotron.data.batching.micro_batches import MicroBatch
+from isotron.nn.attention.masks import causal_mask
+from isotron.nn.cpu_kernels import soft_capped
+from isotron.nn.decoder_layers import decoder_spec
+from isotron.nn.heads import Head
+from isotron.nn.last_layer import LastLayer
+from isotron.nn.layers import Stage, hidden_dropout, transformer_config
+from isotron.nn.networks.common import Network, without_dropout
+from isotron.nn.output_layer import Scores, at_targets, full_logits, score
+from isotron.nn.token_rows import output_token_rows
+from isotron.parallel import mcore
+
+
+class GPTNetwork(Network, mcore.GPTModel):
+    def __init__(self, architecture: GPTArchitecture, stage: Stage, head: type[Head] | None = None) -> None:
+        is_tied = architecture.share_embeddings_and_output_weights and head is None
+        config = transformer_config(
+            architecture,
+            stage,
+            add_qkv_bias=architecture.qkv_bias,
+            # megatron-core sums these norms' gradients over the tensor ranks, which suits only those of one head.
+            qk_layernorm=architecture.qk_layernorm and not architecture.qk_layernorm_across_heads,
+            layernorm_zero_centered_gamma=architecture.layernorm_zero_centered_gamma,
+        )
+        super().__init__(
+            config,
+            decoder_spec(architecture, config, stage),
+            vocab_size=stage.padded(architecture.vocab_size),
+            max_sequence_length=architecture.max_position_embeddings,
+            pre_process=stage.is_first,
+            post_process=stage.is_last,
+            share_embeddings_and_output_weights=is_tied,
+            position_embedding_type="learned_absolute" if architecture.has_learned_positions else "none",
+            pg_collection=stage.groups.for_megatron(),
+            vp_stage=stage.virtual_index,
+        )
+        self._architecture = architecture
+        self.window_size = architecture.window_size if architecture.window_attn_skip_freq is None else None
+        self.exchanges_tokens = stage.groups.expert.size() > 1
+        if self.pre_process:
+            if architecture.embedding_multiplier != 1:
+                self.embedding.word_embeddings.register_forward_hook(self._scale_embeddings)
+            without_dropout(self.embedding)
+            self.embedding_dropout = hidden_dropout(config)
+        self._last_layer = LastLayer(self.decoder, is_causal=True) if self.post_process else None
+        self._head_name = None if head is None else head.name
+        if self.post_process and head is not None:
+            del self.output_layer
+            self.add_module(head.name, head(architecture))
+
+    def forward(self, batch: MicroBatch) -> Tensor | dict[str, Scores]:
+        hidden = self._decode_rows(batch, for_targets=bool(batch.targets))
+        if self._last_layer is None:
+            return hidden
+        if not batch.targets:  # A first pass, which is for the routers alone.
+            return {}
+        ((term, targets),) = batch.targets.items()
+        hidden = at_targets(self._whole_sequence(hidden), self._last_layer.located(targets))
+        if self._head is not None:
+            return {term: self._head.score(hidden, targets)}
+        cap = self._architecture.final_logit_softcapping
+        token_rows = output_token_rows(self)
+        return {term: score(self._scaled(hidden), targets, *self._output_layer, cap=cap, token_rows=token_rows)}
+
+    def logits(self, batch: MicroBatch) -> Tensor:
+        hidden = self._whole_sequence(self._decode_rows(batch))
+        return self.word_logits(hidden) if self._head is None else self._head(hidden)
+
+    def word_logits(self, hidden: Tensor) -> Tensor:
+        logits = full_logits(self._scaled(hidden), *self._output_layer, token_rows=output_token_rows(self))
+        return soft_capped(logits, self._architecture.final_logit_softcapping)
+
+    def prefill(self, batch: MicroBatch, mask: Tensor) -> tuple[Tensor, None]:
+        return self._whole_sequence(self._decode(self.embed(batch), batch.rows.positions, mask)), None
+
+    def decode_step(self, tokens: Tensor, positions: Tensor, mask: Tensor, context: None) -> Tensor:
+        return self._whole_sequence(self._decode(self.embedding(tokens, positions), positions, mask))
+
+    def embed(self, batch: MicroBatch) -> Tensor:
+        return self.embedding(batch.rows.tokens, batch.rows.positions)
+
+    def _decode(
+        self, embedded: Tensor | None, positions: Tensor, mask: Tensor, scored: MicroBatch | None = None
+    ) -> Tensor:
+        """Run the layers. For a `scored` batch, the last one may leave out the positions that have no target."""
+        if self._last_layer:
+            self._last_layer.narrow(scored, mask)
+        return self.decoder(
+            hidden_states=None if embedded is None else self._block_input(embedded, self.embedding_dropout),
+            attention_mask=mask,
+            rotary_pos_emb=positions.view_as(positions),  # A new object, so that its angles end with this pass.
+        )
+
+    def _decode_rows(self, batch: MicroBatch, for_targets: bool = False) -> Tensor:
+        mask = causal_mask(batch.rows)
+        embedded = self.embed(batch) if self.pre_process else None
+        return self._decode(embedded, batch.rows.positions, mask, batch if for_targets else None)
+
+    def _scale_embeddings(self, module: Any, inputs: Any, embedded: Tensor) -> Tensor:
+        """By the multiplier as the model's precision rounds it, which is how Gemma was trained."""
+        return embedded * float(torch.tensor(self._architecture.embedding_multiplier, dtype=embedded.dtype))
+
+    def _scaled(self, hidden: Tensor) -> Tensor:
+        """Dividing the logits comes to dividing these, which are far fewer."""
+        divisor = self._architecture.logits_scaling
+        return hidden if divisor == 1 else hidden / divisor
+
+    @property
+    def _head(self) -> Head | None:
+        return None if self._head_name is None else getattr(self, self._head_name)
+
+    @property
+    def _output_layer(self) -> tuple[Tensor, int, Any]:
+        tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        return weight, self._architecture.vocab_size, self.tp_group

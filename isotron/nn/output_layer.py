@@ -1,0 +1,222 @@
+"""The output layer and cross-entropy, at supervised positions only and a tile at a time.
+
+Logits are the largest tensor of a training step. Here a fixed amount of them is kept for the backward pass, which
+computes the other tiles again. The vocabulary may be split over tensor ranks, and its padding takes no probability.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from isotron.data.batching.micro_batches import Targets
+from isotron.nn import kernels
+from isotron.nn.cpu_kernels import product, soft_capped
+from isotron.nn.token_rows import TokenRows
+from isotron.parallel import mcore
+from isotron.parallel.groups import all_gather
+
+TILES = {"cpu": (512, 4096), "cuda": (4096, 16384)}
+"""The positions and the vocabulary rows of a tile. On the CPU it should stay in the cache."""
+KEPT_BYTES = {"cpu": 2**27, "cuda": 2**29}
+"""Of logits. A tile that is kept saves a quarter of its products."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """For each supervised position of one term: its label's fp32 log-probability, and whether none was higher."""
+
+    values: Tensor
+    correct: Tensor
+    outputs: Tensor | None = None
+    """A row for each position, of whatever a head's metrics need from the whole set."""
+
+    def spread(self, targets: Targets) -> "Scores":
+        """Gives every sample the scores that it shares with others."""
+        return self if targets.copies is None else Scores(self.values[targets.copies], self.correct[targets.copies])
+
+
+def full_logits(
+    hidden: Tensor,
+    weight: Tensor,
+    vocab_size: int,
+    group: ProcessGroup,
+    bias: Tensor | None = None,
+    token_rows: TokenRows | None = None,
+) -> Tensor:
+    flat = _shared_by(group, hidden).flatten(0, -2)
+    logits = product(flat, weight)
+    if token_rows is not None:
+        columns = _TrainedColumns(token_rows, group.rank() * len(weight), len(weight))
+        logits = logits.index_add(1, columns.within(slice(0, len(weight)))[1], columns.updates(flat))
+    logits = logits.unflatten(0, hidden.shape[:-1])
+    logits = logits if bias is None else logits + bias
+    return mcore.tensor_parallel.gather_from_tensor_model_parallel_region(logits, group)[..., :vocab_size]
+
+
+def score(
+    hidden: Tensor,
+    targets: Targets,
+    weight: Tensor,
+    vocab_size: int,
+    group: ProcessGroup,
+    bias: Tensor | None = None,
+    cap: float | None = None,
+    token_rows: TokenRows | None = None,
+) -> Scores:
+    """`hidden` is `[targets, hidden]`, and `weight` is this rank's rows of the padded vocabulary."""
+    hidden = _shared_by(group, hidden)
+    room = KEPT_BYTES.get(hidden.device.type, KEPT_BYTES["cuda"]) if torch.is_grad_enabled() else 0
+    trained = None if token_rows is None else _TrainedColumns(token_rows, group.rank() * len(weight), len(weight))
+    updates = None if trained is None else trained.updates(hidden)
+    losses, correct = _ChunkedCrossEntropy.apply(
+        hidden, weight, bias, updates, trained, targets.labels, vocab_size, group, room, cap
+    )
+    return Scores(-losses, correct)
+
+
+def at_targets(hidden: Tensor, targets: Targets) -> Tensor:
+    return hidden.flatten(0, 1).index_select(0, targets.index)
+
+
+def _shared_by(group: ProcessGroup, hidden: Tensor) -> Tensor:
+    """Sums the ranks' gradients. Put it right before the product: 0.16 skips a gradient that is not contiguous."""
+    return mcore.tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group)
+
+
+class _TrainedColumns:
+    """The columns of this tensor rank's logits whose tokens have trained rows in an otherwise frozen weight."""
+
+    def __init__(self, token_rows: TokenRows, first_id: int, num_rows: int) -> None:
+        self._token_rows = token_rows
+        self._first_id = first_id
+        self._own = token_rows.between(first_id, first_id + num_rows)
+
+    def updates(self, hidden: Tensor) -> Tensor:
+        """Compute what is added to these columns, `[positions, columns]`."""
+        return self._token_rows.logit_updates(hidden, self._own)
+
+    def within(self, rows: slice) -> tuple[slice, Tensor]:
+        """Locate the columns that lie in a tile: among the updates, and in the tile."""
+        start = self._first_id + rows.start
+        found = self._token_rows.between(start, self._first_id + rows.stop)
+        return slice(found.start - self._own.start, found.stop - self._own.start), self._token_rows.ids[found] - start
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        updates: Tensor | None,
+        trained: _TrainedColumns | None,
+        labels: Tensor,
+        vocab_size: int,
+        group: ProcessGroup,
+        room: int,
+        cap: float | None,
+    ) -> tuple[Tensor, Tensor]:
+        labels = labels - group.rank() * len(weight)
+        position_runs = ctx.position_runs = _position_runs(hidden)
+        row_runs = ctx.row_runs = vocabulary_runs(vocab_size, len(weight), group.rank(), hidden.device)
+        by_tile = hidden.new_zeros(max(len(row_runs), 1), len(hidden), 3, dtype=torch.float32)
+        by_tile[..., 1] = torch.finfo(torch.float32).min  # Not -inf, which would make NaN on a rank of padding alone.
+        ctx.kept = {}
+        ctx.cap = cap
+        located = {rows.start: trained.within(rows) for rows in row_runs} if trained else {}
+        ctx.updated = {start: place for start, place in located.items() if len(place[1])}
+        for number, rows in enumerate(row_runs):
+            columns = labels - rows.start
+            for positions in position_runs:
+                logits = _tile(ctx, hidden, weight, bias, updates, positions, rows)
+                if logits.nbytes <= room:
+                    room -= logits.nbytes
+                    ctx.kept[rows.start, positions.start] = logits.clone()
+                by_tile[number, positions] = kernels.tile_statistics(logits, columns[positions])
+        statistics = _merged(torch.stack(all_gather(_merged(by_tile), group)))
+
+        ctx.save_for_backward(hidden, weight, bias, updates, labels, statistics)
+        ctx.buffer = getattr(weight, "main_grad", None)
+        of_label, highest, mass = statistics.T
+        correct = of_label >= highest
+        ctx.mark_non_differentiable(correct)
+        return mass.log() + (highest - of_label), correct
+
+    @staticmethod
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, updates, labels, statistics = ctx.saved_tensors
+        loss_grad = output_grads[0]
+        buffer = ctx.buffer
+        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
+        if buffer is None and ctx.needs_input_grad[1]:  # Otherwise tiles go straight into DDP's buffer.
+            buffer = torch.zeros_like(weight, dtype=torch.float32)
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        updates_grad = None if updates is None else torch.zeros_like(updates)
+        for rows in ctx.row_runs:
+            columns = labels - rows.start
+            for positions in ctx.position_runs:
+                logits = ctx.kept.pop((rows.start, positions.start), None)  # Its gradient overwrites it.
+                if logits is None:
+                    logits = _tile(ctx, hidden, weight, bias, updates, positions, rows)
+                slope = None if ctx.cap is None else 1 - (logits.float() / ctx.cap).square_()
+                grad = kernels.tile_gradient(logits, columns[positions], statistics[positions], loss_grad[positions])
+                if slope is not None:
+                    grad.mul_(slope)
+                if bias_grad is not None:
+                    bias_grad[rows] += grad.sum(0, dtype=torch.float32)
+                if updates_grad is not None and rows.start in ctx.updated:
+                    among_updates, in_tile = ctx.updated[rows.start]
+                    updates_grad[positions, among_updates] = grad.index_select(1, in_tile)
+                kernels.add_product(grad, weight[rows].T, hidden_grad[positions])
+                if buffer is not None:
+                    kernels.add_product(grad.T, hidden[positions].T, buffer[rows])
+        return (
+            hidden_grad.to(hidden.dtype),
+            buffer if ctx.buffer is None else None,
+            bias_grad,
+            updates_grad,
+            *[None] * 6,
+        )
+
+
+def vocabulary_runs(vocab_size: int, rows_per_rank: int, rank: int, device: torch.device) -> list[slice]:
+    """Cut a tensor rank's rows, without the padding, into tiles."""
+    _, width = TILES.get(device.type, TILES["cuda"])
+    real_rows = max(min(vocab_size - rank * rows_per_rank, rows_per_rank), 0)
+    edges = {*range(0, real_rows, width), real_rows}
+    if device.type == "cuda":  # cuBLAS's fast kernels need rows of a multiple of 16 bytes, so the rest goes apart.
+        edges.add(real_rows - real_rows % 8)
+    return [slice(start, stop) for start, stop in pairwise(sorted(edges))]
+
+
+def _position_runs(hidden: Tensor) -> list[slice]:
+    height, _ = TILES.get(hidden.device.type, TILES["cuda"])
+    return [slice(start, start + height) for start in range(0, len(hidden), height)]
+
+
+def _tile(
+    ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, updates: Tensor | None, positions: slice, rows: slice
+) -> Tensor:
+    """Compute a tile of logits as the softmax sees them: with the trained rows' updates, and then capped."""
+    logits = _logits(hidden[positions], weight, bias, rows)
+    if updates is not None and rows.start in ctx.updated:
+        among_updates, in_tile = ctx.updated[rows.start]
+        logits.index_add_(1, in_tile, updates[positions, among_updates])
+    return soft_capped(logits, ctx.cap)
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:
+    logits = product(hidden, weight[rows])
+    return logits if bias is None else logits.add_(bias[rows])
+
+
+def _merged(statistics: Tensor) -> Tensor:
+    """From those of each part of the vocabulary, `[parts, positions, 3]`, to those of all the parts together."""
+    of_label, highest, mass = statistics.unbind(2)
+    overall_highest = highest.amax(0)
+    return torch.stack([of_label.sum(0), overall_highest, (mass * (highest - overall_highest).exp()).sum(0)], dim=1)

@@ -1,0 +1,195 @@
+"""The process groups of a layout. They are passed explicitly: megatron-core's `parallel_state` stays empty."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from isotron.configs.layout import Layout
+from isotron.errors import IsotronError
+from isotron.parallel import mcore
+
+T = TypeVar("T")
+
+_NO_TIMEOUT = timedelta(days=20)
+"""As good as none. A rank that dies is noticed at once all the same, because its connections close."""
+
+
+@dataclass(frozen=True)
+class Groups:
+    tensor: ProcessGroup
+    context: ProcessGroup
+    data: ProcessGroup
+    pipeline: ProcessGroup
+    replicas: ProcessGroup
+    """Data and context ranks: those that hold the same weights."""
+    model: ProcessGroup
+    """Tensor and pipeline ranks: those that together hold one copy of the weights."""
+    expert: ProcessGroup
+    """Those of `replicas` that share the experts out."""
+    expert_replicas: ProcessGroup
+    """Those of `replicas` that hold the same experts."""
+    expert_model: ProcessGroup
+    """Tensor, expert and pipeline ranks: those that together hold one copy of the experts."""
+    embedding: ProcessGroup | None
+    """The first and the last stage, on those ranks, if they differ."""
+    world: ProcessGroup
+    host: ProcessGroup
+    """All ranks, over gloo, for flags and objects. Over NCCL, they would make the host wait for the device."""
+    waiting: ProcessGroup
+    """Like `host`, but with no timeout: for waiting while a rank reads or writes files."""
+    background: ProcessGroup
+    """Like `waiting`, for the thread that writes a checkpoint."""
+
+    @classmethod
+    def alone(cls) -> "Groups":
+        """For a model outside a Trainer. The group has no back end, and torch.distributed never hears of it."""
+        group = ProcessGroup(dist.HashStore(), 0, 1)
+        groups: dict[str, Any] = {field.name: group for field in fields(cls)}
+        groups["embedding"] = None
+        return cls(**groups)
+
+    @classmethod
+    def of(cls, layout: Layout, all_ranks_are_local: bool, timeout: timedelta) -> "Groups":
+        """Every rank must call this together."""
+        sizes = (layout.pipeline_model_parallel_size, -1, layout.context_parallel_size)
+        # Megatron's order: tensor ranks are neighbours, because they talk the most.
+        grid = torch.arange(dist.get_world_size()).view(*sizes, layout.tensor_model_parallel_size)
+        pipeline, data, context, tensor = range(4)
+        world = dist.group.WORLD
+        assert world is not None
+
+        def along(*axes: int, ranks: torch.Tensor = grid) -> Any:
+            members = ranks.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
+            with on_loopback(all_ranks_are_local):
+                return _own_group(world, axes, tuple(map(tuple, members.flatten(0, -2).tolist())), timeout)
+
+        # Experts are shared out among neighbouring replicas, be they data or context ranks.
+        by_expert = grid.view(len(grid), -1, layout.expert_model_parallel_size, layout.tensor_model_parallel_size)
+        expert_replica, expert = data, context
+        is_split = layout.expert_model_parallel_size > 1
+        return cls(
+            tensor=along(tensor),
+            context=along(context),
+            data=along(data),
+            pipeline=along(pipeline),
+            replicas=along(data, context),
+            model=along(pipeline, tensor),
+            expert=along(expert, ranks=by_expert) if is_split else _single_rank(world),
+            expert_replicas=along(expert_replica, ranks=by_expert) if is_split else along(data, context),
+            expert_model=along(pipeline, expert, tensor, ranks=by_expert) if is_split else along(pipeline, tensor),
+            embedding=along(pipeline, ranks=grid[[0, -1]]) if len(grid) > 1 else None,
+            world=world,
+            host=_host_group(world, all_ranks_are_local, timeout, "host"),
+            waiting=waiting_group(all_ranks_are_local),
+            background=_host_group(world, all_ranks_are_local, _NO_TIMEOUT, "background"),
+        )
+
+    def for_megatron(self) -> Any:
+        return mcore.ProcessGroupCollection(
+            tp=self.tensor,
+            cp=self.context,
+            dp=self.data,
+            pp=self.pipeline,
+            dp_cp=self.replicas,
+            mp=self.model,
+            embd=self.embedding,
+            pos_embd=None,
+            intra_dist_opt=self.world,
+            ep=self.expert,
+            expt_tp=self.tensor,
+            expt_dp=self.expert_replicas,
+            tp_ep_pp=self.expert_model,
+        )
+
+
+@cache
+def _own_group(
+    world: ProcessGroup, axes: tuple[int, ...], teams: tuple[tuple[int, ...], ...], timeout: timedelta
+) -> Any:
+    """Create a group for each team, once for each `world`, and return this rank's."""
+    return dist.new_subgroups_by_enumeration([list(team) for team in teams], timeout)[0]
+
+
+@cache
+def _single_rank(world: ProcessGroup) -> ProcessGroup:
+    """The same object for each `world`, so that equal layouts have equal groups."""
+    return Groups.alone().expert
+
+
+def waiting_group(all_ranks_are_local: bool) -> ProcessGroup:
+    """`Groups.waiting`, before there is a layout. Every rank must first call this together."""
+    assert dist.group.WORLD is not None
+    return _host_group(dist.group.WORLD, all_ranks_are_local, _NO_TIMEOUT, "waiting")
+
+
+@cache
+def _host_group(world: ProcessGroup, all_ranks_are_local: bool, timeout: timedelta, purpose: str) -> Any:
+    with on_loopback(all_ranks_are_local):
+        return dist.new_group(backend="gloo", timeout=timeout, group_desc=purpose) if world.size() > 1 else world
+
+
+@contextmanager
+def on_loopback(all_ranks_are_local: bool) -> Iterator[None]:
+    """Keeps new gloo groups from listening on the network when they have no need to."""
+    if not all_ranks_are_local or "GLOO_SOCKET_IFNAME" in os.environ:
+        yield
+        return
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    try:
+        yield
+    finally:
+        del os.environ["GLOO_SOCKET_IFNAME"]
+
+
+def all_reduce(tensor: torch.Tensor, *groups: ProcessGroup, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
+    for group in groups:
+        if group.size() > 1:
+            dist.all_reduce(tensor, op, group)
+    return tensor
+
+
+def all_gather(tensor: torch.Tensor, group: ProcessGroup) -> list[torch.Tensor]:
+    if group.size() == 1:
+        return [tensor]
+    pieces = [torch.empty_like(tensor) for _ in range(group.size())]
+    dist.all_gather(pieces, tensor.contiguous(), group)
+    return pieces
+
+
+def all_gather_objects(value: Any, group: ProcessGroup) -> list[Any]:
+    values = [value] * group.size()
+    if group.size() > 1:
+        dist.all_gather_object(values, value, group)
+    return values
+
+
+def gather_objects(value: Any, group: ProcessGroup) -> list[Any]:
+    """Only rank 0 gets them."""
+    values = [value] * group.size()
+    if group.size() > 1:
+        dist.gather_object(value, values if group.rank() == 0 else None, group=group, group_dst=0)
+    return values if group.rank() == 0 else []
+
+
+def on_first_rank(action: Callable[[], T], group: ProcessGroup) -> T:
+    """Rank 0 acts. Every rank gets its result or its error, so that none is left waiting."""
+    outcome: list[Any] = [None]
+    if group.rank() == 0:
+        try:
+            outcome[0] = action()
+        except (IsotronError, OSError) as error:
+            outcome[0] = error
+    if group.size() > 1:
+        dist.broadcast_object_list(outcome, group=group, group_src=0)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]

@@ -1,0 +1,153 @@
+"""The adapters of a run: those that it trains further, their shape, and the tokens whose rows they train."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from isotron.configs.architecture import Architecture
+from isotron.configs.job import BAD_CONFIG
+from isotron.configs.model import ModelConfig
+from isotron.configs.peft import LoraConfig, LoraTuning
+from isotron.configs.vision import NevaOptions
+from isotron.convert.saved_model import WHOLE
+from isotron.convert.source import Source, open_source
+from isotron.data.text.tokenizer import Tokenizer, stop_ids
+from isotron.errors import IsotronError, did_you_mean, raise_problems
+from isotron.parallel.shards import WORD_EMBEDDINGS
+from isotron.specs.untrained_tokens import unlearnt_tokens
+
+A = TypeVar("A", bound=Architecture)
+
+_KEY = "model.peft.restore_from_path"
+_TUNING = "model.peft.lora_tuning"
+_OUTPUT_LAYER = "output_layer.weight"
+
+
+def with_recorded_bases(config: ModelConfig, kind: str, schema: type[A]) -> tuple[ModelConfig, Source[A] | None]:
+    """Name the base that the adapters record, for a config that names only them. Returns a whole base, opened."""
+    assert config.peft.restore_from_path is not None
+    bases = dict(_open(config.peft.restore_from_path, kind, schema, None).bases)
+    if base := bases.get(WHOLE):
+        return replace(config, restore_from_path=base.location.lasting_name), base
+    assert isinstance(config.options, NevaOptions)
+    parts = config.options.mm_cfg
+    named: dict[str, Any] = {
+        part: replace(getattr(parts, part), from_pretrained=source.location.lasting_name)
+        for part, source in bases.items()
+    }
+    return replace(config, options=replace(config.options, mm_cfg=replace(parts, **named))), None
+
+
+def open_adapters(name: str, bases: Mapping[str, Source[Any]], kind: str, schema: type[A]) -> Source[A]:
+    """Open the adapters that the run trains further, and check that `bases` are the models that they belong to."""
+    adapters = _open(name, kind, schema, bases)
+    problems = []
+    for part, recorded in adapters.description.bases.items():  # Only our own saves know their bases' weights.
+        if part not in bases:
+            base_key = "model.restore_from_path" if part == WHOLE else f"model.mm_cfg.{part}.from_pretrained"
+            problems.append(f"They were trained on {recorded.path}. Name that in {base_key}.")
+        elif recorded.fingerprint != bases[part].fingerprint:
+            problems.append(f"They were trained on {recorded.path}, and {bases[part].name} has other weights.")
+    raise_problems(f"Cannot go on with the adapters in {adapters.name}", problems)
+    return adapters
+
+
+def _open(name: str, kind: str, schema: type[A], bases: Mapping[str, Source[Any]] | None) -> Source[A]:
+    adapters = open_source(name, kind, schema, _KEY, bases)
+    if adapters.lora is None or not adapters.has_bases:
+        raise IsotronError(f"{_KEY}: {adapters.name} is a whole model, not a save of adapters.")
+    return adapters
+
+
+def with_keys_of_adapters(base: A, adapted: A) -> A:
+    """Give the base's architecture what its adapters change: a vocabulary that has grown, and a reward head."""
+    keys = ["vocab_size"]
+    if getattr(adapted, "reward_head", False):
+        keys += ["reward_head", "reward_position", "reward_pad_token_id"]
+    return replace(base, **{key: getattr(adapted, key) for key in keys})
+
+
+def with_tuning(config: ModelConfig, **changes: Any) -> ModelConfig:
+    """Change keys under `model.peft.lora_tuning`."""
+    return replace(config, peft=replace(config.peft, lora_tuning=replace(config.peft.lora_tuning, **changes)))
+
+
+def with_shape(config: ModelConfig, architecture: Architecture, adapters: Source[Any] | None) -> ModelConfig:
+    """Fill in the keys of the adapters' shape that are null, from the restored adapters or else by default."""
+    given = config.peft.lora_tuning
+    if adapters is None:
+        lora = given.filled_for(architecture)
+        return with_tuning(config, adapter_dim=lora.adapter_dim, target_modules=lora.target_modules)
+    saved = adapters.lora
+    assert saved is not None
+    keys = ("adapter_dim", "target_modules", "layer_selection", "trainable_tokens")
+    changes = {key: getattr(saved, key) for key in keys if getattr(given, key) is None}
+    if given.alpha is None and saved.scale != 1:
+        changes["alpha"] = saved.alpha
+    depth = max(stack.num_layers for stack in adapters.architecture.stacks().values())
+    problems = [
+        f"They have {key} {_shown(saved, key)}, but {_TUNING} gives {_shown(given, key)}. Leave that key null."
+        for key in _contradicted(given, saved, depth)
+    ]
+    raise_problems(f"Cannot go on with the adapters in {adapters.name}", problems)
+    return with_tuning(config, **changes)
+
+
+def _contradicted(given: LoraTuning, saved: LoraConfig, depth: int) -> list[str]:
+    """List the keys that the user has set to something other than what the saved adapters have."""
+    lora = given.filled()
+    agrees = {
+        "adapter_dim": lora.adapter_dim == saved.adapter_dim,
+        "alpha": math.isclose(given.alpha or 0, saved.alpha or saved.adapter_dim),
+        "target_modules": lora.module_names == saved.module_names,
+        "layer_selection": all(lora.adapts_layer(each) == saved.adapts_layer(each) for each in range(1, depth + 1)),
+        "trainable_tokens": lora.trainable_tokens == saved.trainable_tokens,
+    }
+    return [key for key, is_same in agrees.items() if getattr(given, key) is not None and not is_same]
+
+
+def _shown(settings: LoraTuning | LoraConfig, key: str) -> str:
+    value = getattr(settings, key)
+    if value is None:
+        return str(settings.adapter_dim) if key == "alpha" else "null"
+    return f"[{', '.join(map(str, value))}]" if isinstance(value, tuple) else str(value)
+
+
+def named_token_ids(tokens: Sequence[int | str], tokenizer: Tokenizer) -> tuple[int, ...]:
+    """Look up the tokens of `trainable_tokens` that are given as text."""
+    vocabulary = tokenizer.backend.get_vocab()
+    problems = [
+        f"{_TUNING}.trainable_tokens has {token!r}, which is not a token of the vocabulary."
+        + did_you_mean(token, tokenizer.backend.get_added_vocab())
+        for token in tokens
+        if isinstance(token, str) and token not in vocabulary
+    ]
+    raise_problems(BAD_CONFIG, problems)
+    return tuple(vocabulary[token] if isinstance(token, str) else token for token in tokens)
+
+
+def default_token_ids(
+    base: Source[Any], architecture: Architecture, tokenizer: Tokenizer, uses_sentinels: bool
+) -> tuple[int, ...]:
+    """Choose the tokenizer's added tokens, special or not, that the base never learnt."""
+    backend = tokenizer.backend
+    unused = set(() if uses_sentinels else tokenizer.sentinel_ids)
+    if backend.pad_token is not None and _only_pads(tokenizer):
+        unused.add(backend.pad_token_id)
+    candidates = {*backend.added_tokens_decoder, *backend.all_special_ids} - unused
+    width = next(iter(architecture.stacks().values())).hidden_size
+    shape = torch.Size([architecture.vocab_size, width])
+    weights = base.weights()
+    matrices = [weights(WORD_EMBEDDINGS, shape)]
+    if architecture.predicts_tokens and base.has_tensor(_OUTPUT_LAYER):
+        matrices.append(weights(_OUTPUT_LAYER, shape))
+    return unlearnt_tokens((each for each in candidates if each < matrices[0].shape[0]), matrices)
+
+
+def _only_pads(tokenizer: Tokenizer) -> bool:
+    """Tell whether the padding token has no other use. Many tokenizers pad with EOS or with a chat's end marker."""
+    backend = tokenizer.backend
+    return backend.pad_token_id not in stop_ids(tokenizer) and backend.pad_token not in str(backend.chat_template or "")
