@@ -12,6 +12,9 @@ from tests.support.tasks import TASKS
 
 # Each may import only from those before it.
 LAYERS = [
+    *("losses", "configs", "data", "convert", "parallel", "nn", "optim", "engine", "generation", "checkpoint"),
+    *("tasks", "planning", "specs", "runs", "training", "models", "commands"),
+]
     "losses",
     "configs",
     "data",
