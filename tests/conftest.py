@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -26,10 +27,23 @@ def pytest_configure(config):
         os.environ["HF_HUB_OFFLINE"] = "1"
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Each `gc.collect()` would otherwise go over all that has been imported.
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _with_a_scratch_cache(tmp_path_factory):
     os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _with_our_fork_server(_with_a_scratch_cache):
+    """Start the server before Isotron's launcher starts one that preloads less. A run of a few tests may need none."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        from tests.support.processes import start_fork_server
+
+        start_fork_server()
 
 
 @pytest.fixture(autouse=True)

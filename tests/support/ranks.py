@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from isotron.commands.launch.ranks import run_on_ranks
+from tests.support.processes import start_fork_server
 from tests.support.runs import ON_GPU
 
 
@@ -34,6 +35,7 @@ def run_cases(ranks, cases):
     """`cases` maps names to calls without arguments, such as partials of module-level functions."""
     if ON_GPU and ranks > torch.cuda.device_count():
         pytest.skip(f"It needs {ranks} GPUs.")
+    start_fork_server()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "cases").write_bytes(pickle.dumps(cases))
         run_on_ranks(_on_each_rank, ranks, folder)

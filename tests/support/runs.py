@@ -17,6 +17,7 @@ from isotron.configs.job import parse_job
 from isotron.nn import output_layer
 from isotron.training.callbacks.probe import GradientProbe
 from isotron.training.trainer import bare_trainer
+from tests.support.composing import load_recipe
 
 ISOTRON = [sys.executable, "-m", "isotron"]
 ON_GPU = bool(os.environ.get("ISOTRON_TEST_GPU"))
@@ -76,7 +77,7 @@ def on_rows(path, batch_size=None):
 
 def bare_model(recipe, *overrides, callbacks=()):
     """A model under a trainer that has no run folder."""
-    job = parse_job(isotron.load_recipe(recipe, [*QUIET, *overrides]))
+    job = parse_job(load_recipe(recipe, [*QUIET, *overrides]))
     return build_model(job, bare_trainer(job, callbacks))
 
 
@@ -98,7 +99,7 @@ def validate(recipe, *overrides):
 
 def train(recipe, folder, *overrides, callbacks=()):
     """A whole run in `folder`, through the public interface."""
-    cfg = isotron.load_recipe(recipe, [*QUIET, f"exp_manager.explicit_log_dir={folder}", *overrides])
+    cfg = load_recipe(recipe, [*QUIET, f"exp_manager.explicit_log_dir={folder}", *overrides])
     trainer = isotron.build_trainer(cfg, callbacks=callbacks)
     model = build_model(parse_job(cfg), trainer)
     trainer.fit(model)
