@@ -21,11 +21,12 @@ def main(arguments: Sequence[str]) -> None:
     from isotron.convert.peft.settings import BASE_FOLDER
     from isotron.convert.precision import Precision
     from isotron.convert.saved_model import write_saved_model
-    from isotron.models.stored import open_stored, stored_weights
+    from isotron.models.stored import stored_weights
+    from isotron.specs.kinds import stored_spec
 
     folder = options.output.expanduser()
     require_free(folder)
-    spec = open_stored(options.source)
+    spec = stored_spec(options.source)
     assert spec.source is not None
     if options.format == "peft" and spec.source.lora is None:
         raise IsotronError(f"{options.source} has no LoRA adapters, which --format peft is for.")

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from isotron.configs.job import RECIPES, Job, parse_model_alone
+from isotron.configs.job import RECIPES, parse_model_alone
 from isotron.configs.migration import migrate
 from isotron.configs.model import ModelConfig
 from isotron.configs.section import plain
@@ -332,15 +332,6 @@ def runtime_of(module: LightningModule) -> Runtime:
     if not isinstance(module, MegatronModel):
         raise IsotronError(f"A Trainer from isotron.build_trainer runs Isotron's models, not {type(module).__name__}.")
     return module._runtime
-
-
-def spec_class_of(model_class: type[MegatronModel]) -> type[ModelSpec[Any]]:
-    return model_class._spec_class
-
-
-def spec_of(model_class: type[MegatronModel], job: Job) -> ModelSpec[Any]:
-    """All that a job's model is before it has weights."""
-    return model_class._spec_class(job.model)
 
 
 def _own(batch: object) -> GlobalBatch:

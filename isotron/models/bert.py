@@ -1,42 +1,23 @@
 """BERT: masked words and sentence order, and classifying, tagging and embedding."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from isotron.configs.architecture import BertArchitecture, BertHead
+from isotron.configs.architecture import BertHead
 from isotron.configs.architecture.bert import Pooling
 from isotron.data.samples import Sample
 from isotron.errors import IsotronError
 from isotron.losses.contrastive import similarities
 from isotron.models import bert_serving as serving
 from isotron.models.base import MegatronModel
-from isotron.nn.layers import Stage
-from isotron.nn.networks.bert import BertNetwork
-from isotron.specs.base import ModelSpec
 from isotron.specs.inputs import as_list, padded_samples
+from isotron.specs.kinds import BertSpec
 from isotron.tasks.embed import EmbedTask
 from isotron.tasks.masked_lm import encode_text
-
-
-class BertSpec(ModelSpec[BertArchitecture]):
-    kind = "bert"
-    architecture_class = BertArchitecture
-
-    @classmethod
-    def recipe_for(cls, values: Mapping[str, Any]) -> str:
-        task = values.get("task")
-        return f"bert_{task}" if task in ("classify", "tag", "embed") else "bert_pretrain"
-
-    def build_chunk(self, stage: Stage) -> BertNetwork:
-        return BertNetwork(self.architecture, stage, self.task.head)
-
-    def restored_architecture(self) -> BertArchitecture | None:
-        """Adapters bring their head, and its labels."""
-        return self.adapters.architecture if self.adapters else super().restored_architecture()
 
 
 class MegatronBertModel(MegatronModel):

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from isotron.configs.architecture import EncoderDecoderArchitecture
-from isotron.configs.data import names_a_corpus
 from isotron.configs.generation import parse_generation
 from isotron.data.records.record import as_text, errors_at
 from isotron.data.samples import FILLER
@@ -16,25 +14,8 @@ from isotron.data.text.piece import Piece
 from isotron.generation.sampling import Generation, Prompt
 from isotron.models.base import MegatronModel
 from isotron.models.templated_prompts import prompt_tokens, templated_prompt
-from isotron.nn.layers import Stage
-from isotron.nn.networks.encoder_decoder import EncoderDecoderNetwork
-from isotron.specs.base import ModelSpec
 from isotron.specs.inputs import as_list, padded_samples, prompt_sample
-
-
-class EncoderDecoderSpec(ModelSpec[EncoderDecoderArchitecture]):
-    kind = "t5"
-    architecture_class = EncoderDecoderArchitecture
-
-    @classmethod
-    def recipe_for(cls, values: Mapping[str, Any]) -> str:
-        return "t5_pretrain" if names_a_corpus(values) else "t5_sft"
-
-    def default_architecture(self) -> dict[str, Any]:
-        return super().default_architecture() | {"decoder_start_token_id": self.tokenizer.backend.pad_token_id}
-
-    def build_chunk(self, stage: Stage) -> EncoderDecoderNetwork:
-        return EncoderDecoderNetwork(self.architecture, stage)
+from isotron.specs.kinds import EncoderDecoderSpec
 
 
 class MegatronLMEncoderDecoderModel(MegatronModel):

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from isotron.configs.architecture import GPTArchitecture
-from isotron.configs.data import ChatReading, names_a_corpus
+from isotron.configs.data import ChatReading
 from isotron.configs.generation import parse_generation
 from isotron.data.records.record import as_text, errors_at
 from isotron.data.records.unused import refuse_pictures
@@ -16,9 +15,6 @@ from isotron.errors import IsotronError
 from isotron.generation.sampling import Generation, Prompt
 from isotron.models.base import MegatronModel
 from isotron.models.templated_prompts import templated_prompt
-from isotron.nn.layers import Stage
-from isotron.nn.networks.gpt import GPTNetwork
-from isotron.specs.base import ModelSpec
 from isotron.specs.inputs import (
     as_list,
     conversation_to_answer,
@@ -28,19 +24,8 @@ from isotron.specs.inputs import (
     review_prompt,
     token_rows,
 )
+from isotron.specs.kinds import GPTSpec
 from isotron.tasks.reward import LastReward, RewardTask
-
-
-class GPTSpec(ModelSpec[GPTArchitecture]):
-    kind = "gpt"
-    architecture_class = GPTArchitecture
-
-    @classmethod
-    def recipe_for(cls, values: Mapping[str, Any]) -> str:
-        return "gpt_pretrain" if names_a_corpus(values) else "gpt_sft"
-
-    def build_chunk(self, stage: Stage) -> GPTNetwork:
-        return GPTNetwork(self.architecture, stage, self.task.head)
 
 
 class MegatronGPTModel(MegatronModel):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import nn
@@ -33,7 +33,6 @@ from isotron.errors import IsotronError, first_few, printable, raise_problems
 from isotron.losses import Objective
 from isotron.losses.objective import has_first_pass
 from isotron.nn.initial_weights import random_weights
-from isotron.nn.layers import Stage
 from isotron.parallel.shards import WORD_EMBEDDINGS, WeightSource
 from isotron.specs.adapters import (
     default_token_ids,
@@ -50,6 +49,9 @@ from isotron.specs.inputs import as_records
 from isotron.specs.reference import as_it_started, open_reference, recorded_reference
 from isotron.specs.tokenizer_fit import require_fitting_tokenizer
 from isotron.tasks import choose_task
+
+if TYPE_CHECKING:
+    from isotron.nn.layers import Stage
 
 A = TypeVar("A", bound=Architecture)
 
@@ -127,7 +129,7 @@ class ModelSpec(Generic[A]):
         """For a model that is built outside a job: a recipe that has these `model` keys."""
         raise NotImplementedError
 
-    def build_chunk(self, stage: Stage) -> nn.Module:
+    def build_chunk(self, stage: "Stage") -> nn.Module:
         raise NotImplementedError
 
     def restored_architecture(self) -> A | None:

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from lightning.pytorch import Trainer
-
 from isotron.configs.model import ModelConfig
 from isotron.convert.source import Source
 
@@ -32,5 +30,5 @@ class InputFinder(Protocol):
         """`needs_start` says whether the model reads its starting weights even when it resumes."""
 
 
-def finder_of(trainer: Trainer | None) -> InputFinder | None:
+def finder_of(trainer: object) -> InputFinder | None:
     return next((each for each in getattr(trainer, "callbacks", ()) if isinstance(each, InputFinder)), None)

@@ -13,15 +13,14 @@ import transformers
 
 import isotron
 from benchmarks.plan_accuracy import TOLERANCE, compare
-from isotron.commands.launch.jobs import model_class
 from isotron.commands.main import main
 from isotron.commands.plan.planner import make_plan
 from isotron.configs.job import RECIPES, parse_job
 from isotron.data.batching.micro_batches import Splitter
 from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.errors import IsotronError
-from isotron.models.base import spec_of
 from isotron.runs.identity import job_id
+from isotron.specs.kinds import job_spec
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, TP2
 from tests.support.runs import UNEVEN_ROWS, bare_model, on_rows, write_jsonl
 
@@ -235,7 +234,7 @@ def test_a_pasted_layout_is_accepted_and_trains_the_same_run(recipe, own):
     assert len(plan.fitting) > 3
     for choice in plan.fitting[::3]:
         pasted = job_of(recipe, *job, *choice.overrides)
-        assert spec_of(model_class(pasted), pasted).config == choice.config
+        assert job_spec(pasted).config == choice.config
         assert 4 % pasted.model.ranks_per_replica == 0
         assert job_id(pasted) == job_id(plan.job)
 

@@ -6,11 +6,10 @@ import transformers
 
 import isotron
 from isotron import IsotronError
-from isotron.commands.launch.jobs import model_class
 from isotron.configs.job import parse_job
 from isotron.data.text.tokenizer import byte_tokenizer
-from isotron.models.base import spec_of
 from isotron.runs.data_module import DataModule
+from isotron.specs.kinds import job_spec
 from tests.support.runs import bare_model, take_steps, write_jsonl
 
 RESTORED = "model.restore_from_path=model"
@@ -29,7 +28,7 @@ def spec_for(recipe, *overrides, config=None, with_weights=None):
         (with_weights.from_config(config) if with_weights else config).save_pretrained("model")
         byte_tokenizer().backend.save_pretrained("model")
     job = parse_job(isotron.load_recipe(recipe, [*([RESTORED] if config else []), *overrides]))
-    return spec_of(model_class(job), job)
+    return job_spec(job)
 
 
 def dropout_of(spec):

@@ -18,12 +18,11 @@ def main(arguments: Sequence[str]) -> None:
 def _check(job: Job) -> None:
     configure_console()
     from isotron.commands.check_data.report import print_report, print_sharing
-    from isotron.commands.launch.jobs import model_class
     from isotron.data.records.dataset import BadFilesError
-    from isotron.models.base import spec_of
     from isotron.runs.data_module import DataModule
+    from isotron.specs.kinds import job_spec
 
-    spec = spec_of(model_class(job), job)
+    spec = job_spec(job)
     spec.data_context = replace(spec.data_context, problems_shown=sys.maxsize)
     if job.model.data.is_built_in:
         output.print("No data file is named, so this is the built-in data.\n")

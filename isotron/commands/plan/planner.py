@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from isotron.commands.launch.jobs import model_class
 from isotron.commands.plan.stand_ins import assumed_sample, without_weights
 from isotron.configs.job import Job
 from isotron.errors import IsotronError
-from isotron.models.base import spec_of
 from isotron.parallel.cluster import Cluster
 from isotron.planning.budgets import BudgetChooser
 from isotron.planning.layouts import Choice, Layouts
@@ -16,6 +14,7 @@ from isotron.planning.weights import Weights
 from isotron.planning.workload import Workload
 from isotron.runs.data_module import DataModule
 from isotron.specs.base import ModelSpec
+from isotron.specs.kinds import job_spec
 
 _MOST_LAYOUTS = 8
 
@@ -58,7 +57,7 @@ def make_plan(job: Job) -> Plan:
     if problem := cluster.fit_problem(job.model):
         raise IsotronError(problem)
     with without_weights(job) as openable:
-        spec = spec_of(model_class(job), openable)
+        spec = job_spec(openable)
         sample, run, steps_per_epoch = _workloads(job, spec)
     capacity = Capacity.of(cluster, job.device_memory_gib)
     layouts = Layouts(BudgetChooser.of(spec, Weights(spec), sample, cluster, capacity, trains=True), run)
