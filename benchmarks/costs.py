@@ -13,7 +13,7 @@ from benchmarks.ours import open_model
 from benchmarks.workload import GLOBAL_BATCH
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.grouping import Grouper
-from isotron.data.batching.micro_batches import unweighted_batch
+from isotron.data.batching.splitter import unweighted_batch
 from isotron.data.samples import Sample
 from isotron.losses import CrossEntropy
 from isotron.nn.attention.core import CoreAttention

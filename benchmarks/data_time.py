@@ -17,7 +17,7 @@ from benchmarks.ours import open_model
 from isotron.commands.main import collect_garbage_rarely
 from isotron.configs.model import prefix_sharing
 from isotron.data.batching.loaders import Loader
-from isotron.data.batching.micro_batches import Splitter
+from isotron.data.batching.splitter import Splitter
 from isotron.data.corpus.indexed import write_corpus
 
 BATCH_SIZE = 512

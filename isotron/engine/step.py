@@ -16,7 +16,8 @@ from isotron.configs.model import ModelConfig, prefix_sharing
 from isotron.convert.lazy import LazyTensor, assembled
 from isotron.data.batching.budget import Budget
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.micro_batches import MicroBatch, Splitter, unweighted_batch
+from isotron.data.batching.micro_batches import MicroBatch
+from isotron.data.batching.splitter import Splitter, unweighted_batch
 from isotron.data.samples import Sample, main_term
 from isotron.engine.balancing import Balancing
 from isotron.engine.loss_accumulator import LossAccumulator, TermTotals

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from isotron.data.batching.micro_batches import MicroBatch, unweighted_batch
+from isotron.data.batching.micro_batches import MicroBatch
+from isotron.data.batching.splitter import unweighted_batch
 from isotron.data.batching.transfer import to_device
 from isotron.data.samples import FILLER, Sample
 from isotron.engine.step import Engine

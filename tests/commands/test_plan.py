@@ -16,7 +16,7 @@ from benchmarks.plan_accuracy import TOLERANCE, compare
 from isotron.commands.main import main
 from isotron.commands.plan.planner import make_plan
 from isotron.configs.job import RECIPES, parse_job
-from isotron.data.batching.micro_batches import Splitter
+from isotron.data.batching.splitter import Splitter
 from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.errors import IsotronError
 from isotron.runs.identity import job_id

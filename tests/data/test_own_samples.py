@@ -16,8 +16,8 @@ from lightning.pytorch import Callback
 from isotron.configs.job import RECIPES
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.lazy_samples import Exchanged, LazySample, LazySamples, draw
-from isotron.data.batching.micro_batches import Splitter
 from isotron.data.batching.order import blend_at
+from isotron.data.batching.splitter import Splitter
 from isotron.data.corpus.indexed import write_corpus
 from isotron.data.corpus.sentence_pairs import SentencePairDataset
 from isotron.data.corpus.span_corruption import SpanCorruptionDataset

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from torch.nn import functional
 
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.micro_batches import Splitter
+from isotron.data.batching.splitter import Splitter
 from isotron.data.samples import next_token_sample
 from isotron.nn.attention.masks import Blocks, causal_mask
 from isotron.nn.attention.packed_cpu import attention_in_pieces

@@ -20,7 +20,7 @@ from isotron import IsotronError
 from isotron.commands.launch.ranks import run_on_ranks
 from isotron.data.batching.budget import Budget
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.micro_batches import Splitter
+from isotron.data.batching.splitter import Splitter
 from isotron.data.samples import next_token_sample
 from isotron.engine.out_of_memory import Failure
 from isotron.models import MegatronGPTModel

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from isotron import IsotronError
 from isotron.commands.main import main
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.micro_batches import Splitter
+from isotron.data.batching.splitter import Splitter
 from isotron.data.samples import Sample, next_token_sample
 from isotron.nn.attention import core, masks
 from isotron.nn.attention.masks import Blocks, causal_mask, in_sight, in_sight_from_last

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.micro_batches import Splitter
+from isotron.data.batching.splitter import Splitter
 from isotron.data.samples import next_token_sample
 from isotron.nn import kernels
 from isotron.nn.attention.masks import Blocks, causal_mask

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.micro_batches import Splitter
+from isotron.data.batching.splitter import Splitter
 from isotron.data.samples import FILLER, Sample
 from isotron.nn import kernels
 from isotron.nn.attention.masks import Blocks, bidirectional_mask, causal_mask

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,15 +10,13 @@ from torch import Tensor
 
 from isotron.data.batching.budget import Budget
 from isotron.data.batching.lazy_samples import LazySample, LazySamples
+from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
 from isotron.data.counts import Counts
 from isotron.data.samples import Dataset, Sample
 from isotron.errors import IsotronError
 from isotron.losses import TokenBatch
 from isotron.losses.weights import group_of_sample, token_weights
-
-if TYPE_CHECKING:
-    from isotron.data.batching.micro_batches import MicroBatch
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class GlobalBatch:
     """The set that each sample is from, if a loader drew it."""
     is_for_evaluation: bool = False
     """Whether it is known to run without dropout."""
-    micro_batches: "Sequence[MicroBatch] | None" = None
+    micro_batches: Sequence[MicroBatch] | None = None
     """This rank's, if they were cut ahead of the step."""
     shared_lengths: Sequence[int] | None = None
     """Once it is cut: the prefixes, on all ranks, that are not run again. None where sharing is off."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from isotron.data.batching.micro_batches import context_columns
+from isotron.data.batching.splitter import context_columns
 from isotron.data.batching.transfer import to_device
 from isotron.nn import kernels
 from isotron.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS, TransformerEngineAttention

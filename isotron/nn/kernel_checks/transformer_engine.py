@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from isotron.data.batching.micro_batches import context_columns
+from isotron.data.batching.splitter import context_columns
 from isotron.nn import cpu_kernels
 from isotron.nn.attention.fused import TransformerEngineAttention
 from isotron.nn.attention.plain import plain_attention
