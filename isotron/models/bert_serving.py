@@ -14,7 +14,7 @@ from torch import Tensor
 from isotron.configs.architecture import BertHead
 from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT
 from isotron.data.batching.splitter import unweighted_batch
-from isotron.data.grouping import in_batches
+from isotron.data.chunking import in_batches
 from isotron.data.records.record import errors_at
 from isotron.data.records.texts import TextEncoder, text_piece
 from isotron.data.samples import Sample

@@ -16,7 +16,7 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.grouping import Grouper
 from isotron.data.batching.loaders import Loader
 from isotron.data.batching.prefixes import in_prefix_order
-from isotron.data.counts import Counts
+from isotron.data.samples import Counts
 from isotron.errors import IsotronError
 from isotron.planning.weights import Spec
 

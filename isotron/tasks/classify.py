@@ -26,10 +26,11 @@ from isotron.data.records.labels import (
     as_label,
     folded,
     is_marked_off,
+    yes_as_one,
 )
 from isotron.data.records.notes import Note
 from isotron.data.records.record import BadRecordError, Record, plain_name
-from isotron.data.records.reranking import JudgedPair, judged_pairs
+from isotron.data.records.retrieval import JudgedPair, judged_pairs
 from isotron.data.records.texts import (
     PARTNER_FIELDS,
     TextEncoder,
@@ -38,7 +39,6 @@ from isotron.data.records.texts import (
     paired_fields,
     text_piece,
 )
-from isotron.data.records.verdicts import yes_as_one
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError, first_few

@@ -20,7 +20,7 @@ from isotron.convert.saved_model import has_weights, write_saved_model
 from isotron.convert.source import Source
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.lazy_samples import LazySamples
-from isotron.data.grouping import in_batches
+from isotron.data.chunking import in_batches
 from isotron.data.samples import Sample, main_term
 from isotron.engine.first_pass import FirstPass
 from isotron.engine.loss_accumulator import TermTotals

@@ -10,7 +10,7 @@ from PIL import Image
 
 from isotron import IsotronError
 from isotron.configs.vision import VisionArchitecture
-from isotron.data.vision.pixels import Pixels
+from isotron.data.vision.images import Pixels
 from tests.support.runs import write_jsonl
 from tests.support.shown import assistant, dataset_of, user
 

@@ -16,15 +16,14 @@ from lightning.pytorch import Callback
 from isotron.configs.job import RECIPES
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.lazy_samples import Exchanged, LazySample, LazySamples, draw
-from isotron.data.batching.order import blend_at
+from isotron.data.batching.loaders import blend_at
 from isotron.data.batching.splitter import Splitter
 from isotron.data.corpus.indexed import write_corpus
 from isotron.data.corpus.sentence_pairs import SentencePairDataset
 from isotron.data.corpus.span_corruption import SpanCorruptionDataset
 from isotron.data.corpus.windows import WindowDataset
-from isotron.data.counts import mask_of, run_lengths
 from isotron.data.records.dataset import RecordDataset
-from isotron.data.samples import NO_LABEL, Dataset, Sample, main_term
+from isotron.data.samples import NO_LABEL, Dataset, Sample, main_term, mask_of, run_lengths
 from isotron.engine.flops import training_flops
 from isotron.training.callbacks.sample_losses import SampleLosses
 from tests.support.ranks import run_cases

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from isotron import IsotronError
-from isotron.data.records.metadata import metadata_by_origin
+from isotron.data.records.dataset import metadata_by_origin
 from isotron.engine.embeddings import Embedded
 from isotron.tasks.retrieval_metrics import retrieval_scores
 from tests.support import bert_tasks, reference

@@ -9,9 +9,19 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
-from isotron.configs.nemo.activation import apply_fusion
-from isotron.configs.nemo.keys import FOR_ALL, FOR_ONE_KIND, IGNORED_IF, WITH_EXPERTS
-from isotron.configs.nemo.rules import NO_EFFECT, KeyRule, Only, Renamed, Respelled, SameAs
+from isotron.configs.architecture import TANH_FORMS
+from isotron.configs.nemo.keys import (
+    FOR_ALL,
+    FOR_ONE_KIND,
+    IGNORED_IF,
+    NO_EFFECT,
+    WITH_EXPERTS,
+    KeyRule,
+    Only,
+    Renamed,
+    Respelled,
+    SameAs,
+)
 from isotron.configs.peft import NEMO_TUNING
 from isotron.configs.section import flatten
 
@@ -134,3 +144,28 @@ def _drop_empty_groups(values: dict[str, Any], path: list[str]) -> None:
         _drop_empty_groups(group, path[1:])
         if not group:
             del values[path[0]]
+
+
+def apply_fusion(values: dict[str, Any], recipe: str) -> None:
+    """Takes each such key out of the config where it decides. Those that stay have no effect."""
+    model = values.get("model")
+    if not isinstance(model, dict) or _is_pretrained(values):  # A pretrained model brings its activation.
+        return
+    is_bert = recipe.startswith("bert")
+    key = "bias_gelu_fusion" if is_bert and not model.get("mcore_bert") else "bias_activation_fusion"
+    for stack in _stacks(model, recipe):
+        activation = str(stack.get("activation") or "gelu").removeprefix("fast-")
+        if activation in TANH_FORMS and isinstance(stack.get(key), bool) and stack.pop(key):
+            stack["activation"] = TANH_FORMS[activation]
+            if is_bert and model.get("lm_head_activation") is None:
+                model["lm_head_activation"] = "gelu"  # NeMo never fuses the head's.
+
+
+def _stacks(model: dict[str, Any], recipe: str) -> Iterator[dict[str, Any]]:
+    stacks = [model.get("encoder"), model.get("decoder")] if recipe.startswith("t5") else [model]
+    return (stack for stack in stacks if isinstance(stack, dict))
+
+
+def _is_pretrained(values: dict[str, Any]) -> bool:
+    keys = flatten(values)
+    return any(map(keys.get, ("restore_from_path", "model.restore_from_path", "model.mm_cfg.llm.from_pretrained")))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from isotron.configs.limits import require_at_most
-from isotron.configs.nemo.activation import TANH_FORMS
+from isotron.configs.nemo.translation import TANH_FORMS
 from isotron.errors import IsotronError
 
 _KINDS = {

@@ -12,8 +12,7 @@ from isotron.data.batching.budget import Budget
 from isotron.data.batching.lazy_samples import LazySample, LazySamples
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
-from isotron.data.counts import Counts
-from isotron.data.samples import Dataset, Sample
+from isotron.data.samples import Counts, Dataset, Sample
 from isotron.errors import IsotronError
 from isotron.losses import TokenBatch
 from isotron.losses.weights import group_of_sample, token_weights

@@ -7,8 +7,17 @@ from typing import overload
 
 import numpy as np
 
-from isotron.data.counts import Counts, mask_of, run_lengths
-from isotron.data.samples import NO_LABEL, CountedDataset, Dataset, Sample, main_term, with_completion_of
+from isotron.data.samples import (
+    NO_LABEL,
+    CountedDataset,
+    Counts,
+    Dataset,
+    Sample,
+    main_term,
+    mask_of,
+    run_lengths,
+    with_completion_of,
+)
 
 
 class LazySample(ABC):

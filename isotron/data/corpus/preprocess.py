@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from pathlib import Path
 
-from isotron.data.corpus.indexed import IndexedCorpus, tokens_digest, write_corpus
-from isotron.data.corpus.tokenizer_record import record_tokenizer
-from isotron.data.grouping import in_batches
+from isotron.data.chunking import in_batches
+from isotron.data.corpus.indexed import IndexedCorpus, record_tokenizer, tokens_digest, write_corpus
 from isotron.data.records.limits import MAX_RECORD_CHARACTERS
 from isotron.data.records.readers import TABLE_SUFFIXES, read_records
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of, open_text, suffix_of

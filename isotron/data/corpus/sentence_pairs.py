@@ -6,8 +6,7 @@ from isotron.configs.data import BertData
 from isotron.data.context import DataContext
 from isotron.data.corpus.corruption import Vocabulary, choose_spans, masking_budget, sample_rng
 from isotron.data.corpus.windows import DocumentRange
-from isotron.data.counts import Counts
-from isotron.data.samples import LANGUAGE_MODELLING, NO_LABEL, SENTENCE_ORDER, CountedDataset, Sample
+from isotron.data.samples import LANGUAGE_MODELLING, NO_LABEL, SENTENCE_ORDER, CountedDataset, Counts, Sample
 from isotron.errors import IsotronError
 from isotron.seeding import derive_seed
 

@@ -6,8 +6,7 @@ from isotron.configs.data import SpanCorruptionData
 from isotron.data.context import DataContext
 from isotron.data.corpus.corruption import Vocabulary, choose_spans, sample_rng
 from isotron.data.corpus.windows import DocumentRange, TokenStream
-from isotron.data.counts import Counts
-from isotron.data.samples import LANGUAGE_MODELLING, CountedDataset, Sample, source_target_sample
+from isotron.data.samples import LANGUAGE_MODELLING, CountedDataset, Counts, Sample, source_target_sample
 from isotron.errors import IsotronError
 
 

@@ -11,10 +11,17 @@ import numpy as np
 from isotron.configs.data import BertData, CorpusData, GPTPretrainingData, Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
-from isotron.data.corpus.indexed import Corpus, IndexedCorpus, MemoryCorpus, tokens_digest
-from isotron.data.corpus.tokenizer_record import require_same_tokenizer
-from isotron.data.counts import Counts, run_lengths
-from isotron.data.samples import LANGUAGE_MODELLING, NO_LABEL, CountedDataset, Dataset, Mixture, Sample
+from isotron.data.corpus.indexed import Corpus, IndexedCorpus, MemoryCorpus, require_same_tokenizer, tokens_digest
+from isotron.data.samples import (
+    LANGUAGE_MODELLING,
+    NO_LABEL,
+    CountedDataset,
+    Counts,
+    Dataset,
+    Mixture,
+    Sample,
+    run_lengths,
+)
 from isotron.errors import IsotronError
 from isotron.seeding import derive_seed
 

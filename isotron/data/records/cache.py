@@ -19,12 +19,11 @@ import pyarrow as pa
 
 from isotron.atomic import written_aside
 from isotron.data.cache_folder import cache_path, locked
-from isotron.data.counts import Counts
-from isotron.data.grouping import in_batches
+from isotron.data.chunking import in_batches
 from isotron.data.records.encoding import Encoded
 from isotron.data.records.notes import Note
 from isotron.data.records.readers.sources import RecordSource
-from isotron.data.samples import common_length
+from isotron.data.samples import Counts, common_length
 from isotron.errors import IsotronError
 from isotron.hashing import file_digest
 

@@ -1,19 +1,20 @@
 """The samples of a file of records, which is read and checked in full before anything is trained."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from isotron.configs.data import EvaluationFiles, RecordData, Split
 from isotron.data.context import DataContext
-from isotron.data.counts import Counts
 from isotron.data.records.cache import TokenTable
 from isotron.data.records.encoding import Encoded, Encoder
 from isotron.data.records.readers.sources import matching_names, open_records
-from isotron.data.records.record import BadRecords, Record
-from isotron.data.samples import CountedDataset, Dataset, Mixture, Sample, ScanReport
+from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
+from isotron.data.samples import CountedDataset, Counts, Dataset, Mixture, Sample, ScanReport
 from isotron.errors import IsotronError, first_few
 
 
@@ -160,3 +161,28 @@ def load_records(
     if names is not None and len(names) != len(datasets):
         raise IsotronError(f"model.data.{split}_ds.names has {len(names)} names, but {len(datasets)} files match.")
     return Mixture(datasets, weights, names, train.shuffle, train.drop_last)
+
+
+def metadata_by_origin(dataset: Dataset, origins: Collection[str]) -> dict[str, dict[str, Any]]:
+    """It reads the file again, as far as the last of `origins`."""
+    if not isinstance(dataset, RecordDataset) or (source := dataset.table.source) is None:
+        return {}
+    encoder = dataset.encoder
+    context = encoder.context
+    metadata: dict[str, dict[str, Any]] = {}
+    for record in source.records(BadRecords(), encoder.field_names, context.reading.encoding):
+        if record.origin not in origins:
+            continue
+        read = record.without(context.reading.ignored_fields or ())
+        fields = metadata[record.origin] = {}
+        with suppress(BadRecordError):  # The file has changed since the run began.
+            for each in encoder.expanded(read):
+                encoder.sequences(each)
+                read.used.update(each.used)
+        for key in record.fields:
+            with suppress(BadRecordError, ValueError):  # JSON cannot hold a picture's bytes, nor NaN.
+                if key not in read.used:
+                    fields[key] = json.loads(json.dumps(as_json(record.fields[key], key), allow_nan=False))
+        if len(metadata) == len(origins):
+            break
+    return metadata

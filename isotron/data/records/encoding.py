@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 
 from isotron.configs.data import RecordReading, Truncation
+from isotron.data.chunking import in_batches
 from isotron.data.context import DataContext
-from isotron.data.counts import Counts
-from isotron.data.grouping import in_batches
 from isotron.data.records import notes
+from isotron.data.records.labels import yes_as_one
 from isotron.data.records.limits import MAX_RECORD_CHARACTERS, TOO_LARGE
 from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.notes import Note
 from isotron.data.records.record import BadRecordError, BadRecords, ClassNumber, Record, as_numbers
 from isotron.data.records.unused import review_unused
-from isotron.data.records.verdicts import yes_as_one
-from isotron.data.samples import IMAGE_TOKEN, Sample, next_token_sample
+from isotron.data.samples import IMAGE_TOKEN, Counts, Sample, next_token_sample
 from isotron.data.text.piece import Piece
 from isotron.data.text.piece_tokenizer import TOKENIZED_AT_ONCE, PieceTokenizer
 from isotron.data.text.special_tokens import SpecialTokens

@@ -18,6 +18,7 @@ from isotron.data.records.record import (
     as_list,
     as_numbers,
     as_text,
+    plain_name,
     require_at_most,
 )
 from isotron.errors import did_you_mean, first_few
@@ -42,6 +43,12 @@ OTHER_SPELLING = Note(
     "with a label that differs from its class only in letter case or Unicode form",
     advice="It is read as that class. To keep two spellings apart, name both in model.labels.",
 )
+_YES = {
+    *("yes", "positive", "pos", "good", "right", "correct", "desirable", "chosen"),
+    *("relevant", "related", "match", "duplicate", "similar", "equivalent", "paraphrase", "entailment"),
+}
+_NO = {"no", "negative", "neg", "bad", "wrong", "rejected", "different", "neutral", "contradiction"}
+_NEGATION = re.compile(r"^(not|non|no|un|in|ir|dis|mis)_?")
 
 
 class ClassName(str):
@@ -210,3 +217,24 @@ class LabelIndex:
 def is_marked_off(record: Record) -> bool:
     """Tell whether the record is marked as not to be trained on, without counting that field as read."""
     return is_switched_off(replace(record, used=set()))
+
+
+def as_score(label: object) -> float | None:
+    """Return a label's number, 1 for a word that means yes, and 0 for one that means no. Anything else gives None."""
+    try:
+        number = as_numbers(label, "")
+    except BadRecordError:
+        word = plain_name(str(label))
+        if word in _YES:
+            return 1.0
+        return 0.0 if word in _NO or _NEGATION.sub("", word) in _YES else None
+    return None if isinstance(number, list) else number
+
+
+def yes_as_one(label: ClassNumber) -> int:
+    """Return a class's number, but turned round where the names of two classes put yes before no, as QNLI's do."""
+    if len(label.names) != 2 or label not in (0, 1):
+        return int(label)
+    first, second = map(as_score, label.names)
+    is_reversed = (first, second) in ((1, 0), (1, None), (None, 0))
+    return 1 - label if is_reversed else int(label)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from isotron.configs.data import template_kwargs_problem
-from isotron.data.records.content import Content
 from isotron.data.records.literals import LimitError, parse_literal
 from isotron.data.records.readers.json_records import decode_json
 from isotron.data.records.record import (
@@ -20,7 +19,7 @@ from isotron.data.records.record import (
     within_limits,
 )
 from isotron.data.records.tools import read_tools
-from isotron.data.records.turns import read_turns
+from isotron.data.records.turns import Content, read_turns
 from isotron.data.text.chat.conversation import SYSTEM_ROLES, Conversation, Turn
 
 CONVERSATION_FIELDS = ("messages", "conversations", "conversation")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isotron.data.grouping import in_batches
+from isotron.data.chunking import in_batches
 from isotron.data.records.record import BadRecordError
 from isotron.data.text.piece import Piece, Span
 from isotron.data.text.special_tokens import SpecialTokens

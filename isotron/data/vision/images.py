@@ -7,12 +7,17 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps
 
-from isotron.data.records.record import BadRecordError, as_text
+from isotron.configs.vision import VisionArchitecture
+from isotron.data.records.record import BadRecordError, Record, as_text, as_texts, require_at_most
+from isotron.data.text.chat.conversation import PLACEHOLDER, Conversation
 from isotron.errors import printable
 
 MAX_PIXELS = 2**26
@@ -20,6 +25,32 @@ MAX_PIXELS = 2**26
 _SMALL = 2**22
 _INLINE = re.compile(r"data:[\w/+.-]*;base64,")
 _one_large_picture = threading.Lock()
+_LARGEST_CANVAS = 2**25
+"""In pixels. Padding or enlarging a long, thin picture would need many times its own memory."""
+
+
+def with_pictures(conversation: Conversation, record: Record) -> tuple[Conversation, list[Any]]:
+    """The pictures, in order, are those of its content parts and of the record's `images` or `image`."""
+    name = next(filter(record.has, ("images", "image")), None)
+    listed = as_texts(record.get(name), f"the field {name!r}") if name else []
+    turns = list(conversation.turns)
+    if any(PLACEHOLDER in (turn.content or "") for turn in turns if turn.role not in ("user", "tool")):
+        raise BadRecordError(f"only the user's turns may have {PLACEHOLDER}, and the tools'.")
+    places = sum((turn.content or "").count(PLACEHOLDER) for turn in turns)
+    require_at_most(places, "pictures")
+    if listed and not places:  # As in TRL and ms-swift, they then open the first question.
+        first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
+        turns[first] = replace(turns[first], content=f"{PLACEHOLDER}\n" * len(listed) + (turns[first].content or ""))
+        return conversation.with_turns(turns), listed
+
+    in_parts = [picture for turn in turns for picture in turn.images]
+    own = [picture for picture in in_parts if picture is not None]
+    if own and len(in_parts) != places:
+        raise BadRecordError(f"it has pictures in its content parts, and {PLACEHOLDER} in its text too.")
+    if len(own) + len(listed) != places:
+        raise BadRecordError(f"it has {len(own) + len(listed)} images, but {PLACEHOLDER} {places} times.")
+    rest = iter(listed)
+    return conversation, [next(rest) if picture is None else picture for picture in in_parts] if own else listed
 
 
 def picture_name(value: Any) -> str:
@@ -90,3 +121,47 @@ class ImageFolder:
 def as_rgb(image: Image.Image) -> Image.Image:
     """Upright, as a viewer shows it."""
     return ImageOps.exif_transpose(image).convert("RGB")
+
+
+class Pixels:
+    def __init__(self, vision: VisionArchitecture, aspect_ratio: str) -> None:
+        self._vision = vision
+        self._pads = aspect_ratio == "pad"
+
+    def __call__(self, image: Image.Image) -> np.ndarray:
+        """`[3, size, size]`, normalised."""
+        if self._pads:
+            image = self._padded(image)
+        return self.processor(self._resized(image), return_tensors="np")["pixel_values"][0]
+
+    def _padded(self, image: Image.Image) -> Image.Image:
+        if max(image.size) ** 2 > _LARGEST_CANVAS:
+            scale = self._vision.image_size / max(image.size)
+            width, height = (max(round(length * scale), 1) for length in image.size)
+            image = image.resize((width, height), self._vision.resample)
+        grey = tuple(int(255 * mean) for mean in self._vision.image_mean)
+        return ImageOps.pad(image, (max(image.size),) * 2, color=grey)
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        """As the processor would, but before it has made its several copies of the whole picture."""
+        side = self._vision.image_size
+        if not self._vision.center_crop:
+            return image.resize((side, side), self._vision.resample)
+        shortest = min(image.size)
+        width, height = (int(side * length / shortest) for length in image.size)
+        if width * height <= _LARGEST_CANVAS:
+            return image.resize((width, height), self._vision.resample)
+        left, top = ((length - shortest) / 2 for length in image.size)
+        return image.resize((side, side), self._vision.resample, box=(left, top, left + shortest, top + shortest))
+
+    @cached_property
+    def processor(self) -> Any:
+        import transformers
+
+        vision = self._vision
+        side = self._vision.image_size
+        square = {"height": side, "width": side}
+        options = {"image_mean": vision.image_mean, "image_std": vision.image_std, "resample": vision.resample}
+        if vision.center_crop:
+            return transformers.CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=square, **options)
+        return transformers.SiglipImageProcessorPil(size=square, **options)

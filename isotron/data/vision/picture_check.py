@@ -14,8 +14,8 @@ from PIL import Image
 
 from isotron.atomic import written_aside
 from isotron.data.cache_folder import cache_path, locked
+from isotron.data.chunking import in_batches
 from isotron.data.context import DataContext
-from isotron.data.grouping import in_batches
 from isotron.data.records.record import BadRecordError, BadRecords
 from isotron.data.vision.images import ImageFolder, short_name
 from isotron.hashing import file_version, outlast_tick

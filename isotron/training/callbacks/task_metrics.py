@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from isotron.configs.predictions import PredictionConfig
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.records.metadata import metadata_by_origin
+from isotron.data.records.dataset import metadata_by_origin
 from isotron.data.samples import Dataset, Sample
 from isotron.errors import first_few
 from isotron.models.base import runtime_of

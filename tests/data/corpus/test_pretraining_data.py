@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from isotron import IsotronError
 from isotron.commands.main import main
-from isotron.data.batching.order import blend_at
+from isotron.data.batching.loaders import blend_at
 from isotron.data.corpus.indexed import IndexedCorpus, IndexedDataset, IndexedDatasetBuilder, write_corpus
 from isotron.data.text.tokenizer import byte_tokenizer
 from tests.support import reference

@@ -5,18 +5,24 @@ system text and the tools to the latest question. No single text then has every 
 becomes several sequences that start alike.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from isotron.data.records.record import BadRecordError
 from isotron.data.text.chat.anchors import Anchored, Rendering, locate
 from isotron.data.text.chat.answers import AnswerFinder
 from isotron.data.text.chat.conversation import Conversation, Turn, unsupervised
 from isotron.data.text.chat.omissions import Omissions
-from isotron.data.text.chat.reasoning import CLOSING, OPENING, split_reasoning, with_reasoning
 from isotron.data.text.chat.template import ChatTemplate
 from isotron.data.text.chat.turn_marks import TurnMarks, split_prefill
 from isotron.data.text.piece import Piece
+
+OPENING = "<think>"
+CLOSING = "</think>"
+_INLINE = re.compile(rf"(?:\s*{OPENING})?(.*{CLOSING}\s*)", re.DOTALL)
+_EMPTY = re.compile(rf"(?:\s*{OPENING})?\s*{CLOSING}\s*")
 
 
 class ServedChat:
@@ -218,3 +224,36 @@ class ServedChat:
 
     def _omissions(self, conversation: Conversation, anchored: Anchored, rendering: Rendering) -> Omissions:
         return Omissions(conversation, self._template, anchored, rendering, self._is_built_in)
+
+
+def split_reasoning(turn: Turn) -> tuple[Piece, Turn]:
+    """Return the reasoning, and the turn without it. Reasoning from the content keeps its closing tag."""
+    content = Piece(turn.content or "", excluded=turn.excluded.get("content", ()))
+    if turn.reasoning or not (inline := _INLINE.match(content.text)):
+        reasoning = Piece(turn.reasoning or "", excluded=turn.excluded.get("reasoning", ()))
+        return reasoning, replace(turn, reasoning=None, excluded={"content": content.excluded})
+    rest = content.excerpt(inline.end(), len(content.text))
+    return content.excerpt(*inline.span(1)), replace(turn, content=rest.text, excluded={"content": rest.excluded})
+
+
+def with_reasoning(answer: Piece, reasoning: Piece, prefill: str) -> Piece:
+    """Insert `reasoning` at the start of the supervised text of `answer`, whose generation prompt ends in `prefill`."""
+    (start, stop), *later_spans = answer.spans
+    prompt = split_prefill(answer.text[:start])[0]
+    if empty := _EMPTY.match(answer.text, start, stop):  # The template has written empty reasoning of its own.
+        start = empty.end()
+    if not reasoning.text.rstrip().endswith(CLOSING):
+        line_break = "\n" if "\n" in prefill or not prefill else ""
+        reasoning = reasoning._replace(text=reasoning.text + line_break + CLOSING + 2 * line_break).after(line_break)
+
+    if prefill.rstrip().endswith(OPENING):
+        prompt += prefill
+        if prefill != prefill.rstrip():
+            reasoning = reasoning.excerpt(len(reasoning.text) - len(reasoning.text.lstrip()), len(reasoning.text))
+    else:
+        reasoning = reasoning.after(OPENING)
+    reasoning = reasoning.after(prompt)
+    shift = len(reasoning.text) - start
+    rest = answer.excerpt(start, len(answer.text)).after(reasoning.text)
+    spans = [(len(prompt), stop + shift), *((first + shift, end + shift) for first, end in later_spans)]
+    return rest._replace(spans=spans, excluded=[*reasoning.excluded, *rest.excluded])
