@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from isotron.convert.checkpoint.chunks import HeldTensor
 from isotron.convert.lazy import Box, LazyTensor, Piece, assembled, shape_of
 from isotron.engine.step import Engine
-from isotron.optim.adamw import MegatronAdamW
+from isotron.optim.megatron import MegatronOptimizer
 from isotron.parallel.groups import gather_objects, on_first_rank
 
 T = TypeVar("T")
@@ -22,22 +22,24 @@ _REQUEST_LENGTH = 17
 _DONE = -1
 
 
-def held_tensors(engine: Engine, optimizer: MegatronAdamW | None, kind: str) -> dict[str, HeldTensor]:
+def held_tensors(engine: Engine, optimizer: MegatronOptimizer | None, kind: str) -> dict[str, HeldTensor]:
     """This rank's share of the fp32 tensors of one `kind`, weight or moment, that a save stores. Nothing is copied."""
     engine.wait_for_weights()
     groups = engine.groups
     held = {}
+    with_state = set(optimizer.shards_by_state.get(kind, ())) if optimizer else set()
     for number, shard in enumerate(shard for shard in engine.stored_shards if not shard.is_copy):
         is_optimized = optimizer is not None and shard.is_trained
         is_spread = is_optimized and engine.config.optim.is_distributed
         # Replicas take turns, which spreads the writing over them.
         replicas = shard.replicas(groups)
         is_my_turn = is_spread or number % replicas.size() == replicas.rank()
-        if not is_my_turn or (shard.dim is None and groups.tensor.rank() > 0):
+        is_duplicate = not is_my_turn or (shard.dim is None and groups.tensor.rank() > 0)
+        if is_duplicate or (kind != "weight" and shard not in with_state):
             continue
         if optimizer is not None and is_optimized:
             held[shard.name] = HeldTensor(shard.whole_shape, optimizer.pieces(shard, kind))
-        elif kind == "weight":
+        else:
             exact = engine.loaded_from(shard.name, shard.whole_shape)
             held[shard.name] = HeldTensor(shard.whole_shape, shard.unrounded(exact))
     return held

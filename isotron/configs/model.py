@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator
 
 from isotron.configs.architecture import Architecture, GPTArchitecture, Options
 from isotron.configs.bert_tasks import TextData
@@ -29,6 +31,13 @@ MEGATRON_TOKENIZERS = {
     "BertWordPieceCase": "google-bert/bert-base-cased",
 }
 """With the Hugging Face tokenizer that stands in if no file is named."""
+OPTIMIZERS = {
+    "auto": "isotron.optim.adamw:AdamW",
+    "fused_adam": "isotron.optim.adamw:AdamW",
+    "adamw": "isotron.optim.adamw:AdamW",
+    "distributed_fused_adam": "isotron.optim.adamw:AdamW",
+}
+"""The class for each value of `model.optim.name`. A name that starts with `distributed_` shards the state."""
 PRETRAINING_BALANCING_COEFF = 0.01
 """What a null `moe_aux_loss_coeff` stands for in pretraining. It is the Switch Transformer's."""
 MEAN_GROUP_SIZE = 4
@@ -85,9 +94,22 @@ class ScheduleConfig(Section):
             yield "model.optim.sched.min_lr must be 0 with WarmupPolicy, which does not decay."
 
 
+def optimizer_name(name: str, sharded: bool) -> str:
+    """Name the same optimizer with sharded state, if it has that form, or with replicated state."""
+    replicated = "fused_adam" if name in ("auto", "adamw") else name.removeprefix("distributed_")
+    return f"distributed_{replicated}" if sharded and f"distributed_{replicated}" in OPTIMIZERS else replicated
+
+
+def _require_optimizer(name: str) -> str:
+    if name not in OPTIMIZERS:
+        *others, last = map(repr, OPTIMIZERS)
+        raise ValueError(f"{', '.join(others)} or {last}")
+    return name
+
+
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Section):
-    name: Literal["auto", "fused_adam", "adamw", "distributed_fused_adam"] = "auto"
+    name: Annotated[str, AfterValidator(_require_optimizer)] = "auto"
     lr: NonNegative = 1e-4
     weight_decay: NonNegative = 0.01
     betas: tuple[Probability, Probability] = (0.9, 0.98)
@@ -99,13 +121,11 @@ class OptimizerConfig(Section):
 
     @property
     def is_distributed(self) -> bool:
-        return self.name == "distributed_fused_adam"
+        return self.name.startswith("distributed_")
 
     def on_replicas(self, replicas: int) -> "OptimizerConfig":
         """Resolve `auto`, which shards the optimizer's state wherever several ranks hold the same weights."""
-        if self.name != "auto":
-            return self
-        return replace(self, name="distributed_fused_adam" if replicas > 1 else "fused_adam")
+        return replace(self, name=optimizer_name("auto", sharded=replicas > 1)) if self.name == "auto" else self
 
     def problems(self) -> Iterator[str]:
         if self.sched is not None:

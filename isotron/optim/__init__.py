@@ -1,1 +1,1 @@
-"""Optimizers and learning-rate schedules."""
+"""Optimizers and learning-rate schedules. base.py says how to add an optimizer."""

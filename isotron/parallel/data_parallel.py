@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from isotron.configs.model import OptimizerConfig
 from isotron.parallel import mcore
@@ -60,6 +60,9 @@ class DataParallel(mcore.DistributedDataParallel):
             raise
         finally:
             self._is_in_step = self.is_reducing = False
+
+    def scale_loss_with(self, scale: Callable[[Tensor], Tensor]) -> None:
+        self.config.grad_scale_func = scale
 
     def finish_grad_sync(self, *args: Any, **kwargs: Any) -> None:
         self.is_reducing = True

@@ -65,6 +65,29 @@ def cuda_tensor_methods(device: torch.device) -> AbstractContextManager[Any]:
     return _CudaTensorMethods() if device.type == "cpu" else nullcontext()
 
 
+def take_over_optimizers(parts: list[Any]) -> Any:
+    """Switch off the update and the loss scaler in each part of a chained optimizer. Return the scaler, if any.
+
+    With its scaler, megatron-core would wait for the device to look for overflows. The gradient norm shows them too.
+    """
+    scaler = getattr(parts[0], "grad_scaler", None)
+    for part in parts:
+        part.grad_scaler = None
+        if part.optimizer:
+            part.optimizer.step = lambda: None
+    return scaler
+
+
+def sharded_master_weight(parts: list[Any], parameter: torch.Tensor) -> tuple[torch.Tensor, int] | None:
+    """Find this rank's range of a parameter in the distributed optimizer: its fp32 copy, and where it starts."""
+    for part in parts:
+        if part.optimizer and parameter in part.model_param_group_index_map:
+            group, position = part.model_param_group_index_map[parameter]
+            start = part._get_model_param_range_map(parameter)["param"].start
+            return part.param_groups[group]["params"][position], start
+    return None
+
+
 class _CudaTensorMethods(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.cuda:
