@@ -24,7 +24,7 @@ from isotron.convert.lazy import LazyTensor, Piece
 from isotron.convert.source import without_padding
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
-from isotron.optim.adamw import MOMENTS, MegatronAdamW
+from isotron.optim.megatron import MegatronOptimizer
 from isotron.parallel.groups import all_gather_objects, all_reduce, gather_objects, on_first_rank
 from isotron.parallel.shards import WeightSource
 from isotron.parallel.watchdog import Watchdog
@@ -43,7 +43,7 @@ class CheckpointWrite:
         self,
         folder: Path,
         engine: Engine,
-        optimizer: MegatronAdamW,
+        optimizer: MegatronOptimizer,
         manifest: Manifest,
         write_the_rest: Callable[[Path], None],
         afterwards: Callable[[], None],
@@ -64,7 +64,7 @@ class CheckpointWrite:
         self._tensors_are_free = threading.Event()
         self._tensors = {
             f"{kind}.{name}": tensor
-            for kind in ("weight", *MOMENTS)
+            for kind in ("weight", *optimizer.shards_by_state)
             for name, tensor in held_tensors(engine, optimizer, kind).items()
         }
         if engine.device.type != "cpu":
@@ -175,7 +175,7 @@ def checkpoint_weights(folder: Path) -> WeightSource:
 
 
 @torch.no_grad()
-def load_weights(folder: Path, engine: Engine, optimizer: MegatronAdamW | None) -> None:
+def load_weights(folder: Path, engine: Engine, optimizer: MegatronOptimizer | None) -> None:
     """Into a network that is already running. A new one is built from `checkpoint_weights`."""
     engine.wait_for_weights()
     source = checkpoint_weights(folder)
@@ -186,12 +186,11 @@ def load_weights(folder: Path, engine: Engine, optimizer: MegatronAdamW | None) 
             optimizer.write(shard, "weight", whole)
 
 
-def load_moments(folder: Path, engine: Engine, optimizer: MegatronAdamW) -> None:
-    for kind in MOMENTS:
+def load_moments(folder: Path, engine: Engine, optimizer: MegatronOptimizer) -> None:
+    for kind, shards in optimizer.shards_by_state.items():
         moments = open_chunks(folder, kind)
-        for shard in engine.shards:
-            if shard.is_trained:
-                optimizer.write(shard, kind, without_padding(shard.name, moments[shard.name], shard.whole_shape))
+        for shard in shards:
+            optimizer.write(shard, kind, without_padding(shard.name, moments[shard.name], shard.whole_shape))
     optimizer.set_updates(Manifest.read(folder).optimizer_updates)
 
 

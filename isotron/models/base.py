@@ -26,7 +26,7 @@ from isotron.data.text.tokenizer import Tokenizer
 from isotron.engine.loss_accumulator import LossAccumulator
 from isotron.errors import IsotronError, first_few
 from isotron.losses import CrossEntropy, Objective
-from isotron.optim.adamw import MegatronAdamW
+from isotron.optim.megatron import MegatronOptimizer
 from isotron.optim.schedules import Schedule
 from isotron.parallel.groups import Groups
 from isotron.runs.data_module import DataOffset
@@ -168,11 +168,13 @@ class MegatronModel(LightningModule):
         strategy.engine.budget = self._runtime.budgeting.at(self.global_step)
         strategy.barrier()  # Some ranks take longer to read their weights.
 
-    def configure_optimizers(self) -> MegatronAdamW:
+    def configure_optimizers(self) -> MegatronOptimizer:
         runtime = self._runtime
         if runtime.optimizer is None:
-            runtime.optimizer = MegatronAdamW(runtime.engine)
-        runtime.optimizer.max_grad_norm = runtime.strategy.config.gradient_clip_val
+            engine = runtime.engine
+            runtime.optimizer = MegatronOptimizer(
+                engine.config, engine.with_gradient_buffers(), engine.shards, engine.groups, engine.take_exact
+            )
         return runtime.optimizer
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -220,7 +222,8 @@ class MegatronModel(LightningModule):
         checked = ["reduced_train_loss"] if can_lower_scale else ["reduced_train_loss", "grad_norm"]
         _require_finite({key: metrics[key] for key in checked}, f"Step {step + 1} was not taken", batch)
         lightning_optimizer: Any = self.optimizers()  # Its `step` is what advances `global_step`.
-        lightning_optimizer.step(skip=batch.is_empty)
+        runtime.strategy.wait_for_saved_tensors()
+        lightning_optimizer.step(skip=batch.is_empty, max_grad_norm=runtime.strategy.config.gradient_clip_val)
         if not batch.is_empty and not optimizer.overflowed:
             runtime.untried_since = batch
 

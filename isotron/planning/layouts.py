@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from isotron.configs.layout import Layout
-from isotron.configs.model import ModelConfig
+from isotron.configs.model import ModelConfig, optimizer_name
 from isotron.data.batching.budget import Budget
 from isotron.parallel.cluster import Cluster
 from isotron.planning.budgets import BudgetChooser
@@ -147,8 +147,8 @@ class Layouts:
             }
             if not cluster.fit_problem(Layout(**keys)):
                 config = replace(own, **defaults | keys)
-                is_sharded = cluster.replicas(config) > 1
-                yield replace(config, optim=replace(own.optim, name="distributed_fused_adam")) if is_sharded else config
+                sharded = replace(own.optim, name=optimizer_name(own.optim.name, sharded=True))
+                yield replace(config, optim=sharded) if cluster.replicas(config) > 1 else config
 
     def _pipelines(self, split: ModelConfig) -> Iterator[ModelConfig]:
         """Give the ways to spread the layers over the stages of `split`, the simplest first."""

@@ -130,12 +130,16 @@ class MemoryModel:
         trained = share.trained if self.trains else 0
         scattered = sum(size / ranks for size, ranks in self._gradient_buffers(config, share))
         owned = scattered if self._is_sharded(config) else trained
+        state: float = share.optimizer_state if self.trains else 0
+        if self._is_sharded(config):  # Fewer ranks hold each expert, so its state is cut into fewer parts.
+            state += (config.expert_model_parallel_size - 1) * share.optimizer_state_of_experts
+            state /= self.cluster.replicas(config)
         compared = share.trained if self.spec.objective.needs_reference else 0
         return {
             "weights": share.total * self._element,
             "gradients": trained * FP32,
             "fp32 master weights": owned * FP32 if self._element < FP32 else 0,
-            "Adam's moments": 2 * owned * FP32,
+            "optimizer state": state * FP32,
             "reference weights": (share.total if config.reference_path else compared) * self._element,
         }
 

@@ -13,6 +13,7 @@ from isotron.configs.model import ModelConfig
 from isotron.engine.without_storage import shards_without_storage
 from isotron.losses import Objective
 from isotron.nn.layers import Stage
+from isotron.optim.base import choose_optimizer
 from isotron.parallel.shards import WORD_EMBEDDINGS
 from isotron.tasks.base import Task
 
@@ -36,6 +37,8 @@ class Weight:
     name: str
     size: int
     is_trained: bool
+    states: int
+    """How many tensors of its size the optimizer keeps."""
     is_split: bool
     is_experts: bool
     """Whether it has a matrix for each routed expert."""
@@ -61,6 +64,8 @@ class Share:
     trained: int
     trained_experts: int
     """The part of `trained` that is in routed experts."""
+    optimizer_state: int
+    optimizer_state_of_experts: int
     largest_trained_matrix: int
     """Of the layers, apart from routed experts."""
     largest_trained_experts: int
@@ -119,6 +124,8 @@ class Weights:
             total=sum(size for _, size in sizes),
             trained=sum(size for _, size in trained),
             trained_experts=sum(experts),
+            optimizer_state=sum(weight.states * size for weight, size in trained),
+            optimizer_state_of_experts=sum(weight.states * size for weight, size in trained if weight.is_experts),
             largest_trained_matrix=max(matrices, default=0),
             largest_trained_experts=max(experts, default=0),
         )
@@ -145,6 +152,7 @@ class Weights:
 
 def _list_weights(spec: Spec) -> list[Weight]:
     unsplit = replace(spec.config, **vars(Layout()))
+    optimizer = choose_optimizer(spec.config.optim)
     weights = []
     for shard in shards_without_storage(spec.build_chunk, unsplit, spec.architecture.vocab_size):
         in_layer = _LAYER.match(shard.name)
@@ -153,6 +161,7 @@ def _list_weights(spec: Spec) -> list[Weight]:
                 name=shard.name,
                 size=shard.whole_shape.numel(),
                 is_trained=shard.is_trained,
+                states=len(optimizer.state_names(shard.name, shard.whole_shape)) if shard.is_trained else 0,
                 is_split=shard.dim is not None,
                 is_experts=shard.experts is not None,
                 vocabulary_rows=shard.whole_shape[0] if shard.is_padded else None,

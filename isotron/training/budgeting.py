@@ -19,6 +19,7 @@ from isotron.data.batching.loaders import Loader
 from isotron.engine.out_of_memory import Failure, MicroBatchOutOfMemoryError
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError, printable
+from isotron.optim.base import choose_optimizer
 from isotron.parallel.cluster import Cluster
 from isotron.parallel.groups import Groups, all_gather_objects, on_first_rank
 from isotron.planning.budgets import BudgetChooser, describe
@@ -115,7 +116,8 @@ class Budgeting:
                 f"on it takes {self._describe(lowered)}. Delete {self._file} to try the larger budget again."
             )
         if trains and engine.config.optim.is_distributed and (ranks := engine.groups.replicas.size()) > 1:
-            yield f"Optimizer: AdamW, with its state sharded over {ranks} ranks"
+            name = type(choose_optimizer(engine.config.optim)).__name__
+            yield f"Optimizer: {name}, with its state sharded over {ranks} ranks"
 
     @cached_property
     def _weights(self) -> Weights:

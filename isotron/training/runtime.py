@@ -29,7 +29,7 @@ from isotron.errors import IsotronError
 from isotron.losses import Objective
 from isotron.losses.weights import MICRO_BATCH_MEAN_WARNING
 from isotron.nn.backend import Backend, dropout_warnings
-from isotron.optim.adamw import MegatronAdamW
+from isotron.optim.megatron import MegatronOptimizer
 from isotron.parallel.groups import Groups
 from isotron.parallel.shards import WeightSource
 from isotron.runs.data_module import DataModule
@@ -56,7 +56,7 @@ class Runtime:
         self.trainer: Trainer | None = None
         self.network = nn.ModuleList()
         """The engine's chunks, once it is built. The model registers this list, and so has their parameters."""
-        self.optimizer: MegatronAdamW | None = None
+        self.optimizer: MegatronOptimizer | None = None
         self.untried_since: GlobalBatch | None = None
         """The batch of the latest update, until a forward pass has shown that the weights still work."""
         self.budgeting = Budgeting(spec)

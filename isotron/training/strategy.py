@@ -30,7 +30,7 @@ from isotron.convert.saved_model import Description
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
-from isotron.optim.adamw import MegatronAdamW
+from isotron.optim.megatron import MegatronOptimizer
 from isotron.parallel.cluster import RENDEZVOUS_FILE, Cluster
 from isotron.parallel.groups import all_reduce, on_loopback, waiting_group
 from isotron.parallel.watchdog import Watchdog
@@ -212,7 +212,7 @@ class MegatronStrategy(DDPStrategy):
         state = {key: value for key, value in checkpoint.items() if key != "loops"}
         is_current = self.latest_metrics.get("global_step") == state["global_step"]
         state["metrics"] = dict(self.latest_metrics) if is_current else {}
-        state["loss_scaler"] = self._optimizer.scaler_state
+        state["loss_scaler"] = self._optimizer.scaler_state()
         torch.save(state, serialised := io.BytesIO())  # Now, before the callbacks' states move on.
         if self._write is None and self.is_global_zero:
             self._warn_if_unreadable(serialised)
@@ -230,7 +230,6 @@ class MegatronStrategy(DDPStrategy):
         self._write = CheckpointWrite(
             Path(filepath), self.engine, self._optimizer, manifest, write_the_rest, options.afterwards, self.watchdog
         )
-        self._optimizer.before_update = self._write.wait_for_tensors
         if options is not storage_options:  # Whoever calls `trainer.save_checkpoint` expects the files on return.
             self.finish_saving()
         elif options.weights_may_change:
@@ -249,6 +248,11 @@ class MegatronStrategy(DDPStrategy):
         module: Any = self.lightning_module
         names = {type(each).__module__ for each in [module, *module.trainer.callbacks]}
         return {name for name in names if not name.startswith(("isotron.", "lightning."))}
+
+    def wait_for_saved_tensors(self) -> None:
+        """Wait until the checkpoint that is being written has read the weights and the optimizer's state."""
+        if self._write is not None:
+            self._write.wait_for_tensors()
 
     def finish_saving(self) -> None:
         """Waits for the checkpoint that is being written, if there is one, and raises its error."""
@@ -277,7 +281,7 @@ class MegatronStrategy(DDPStrategy):
         self.latest_metrics = dict(checkpoint["metrics"])
         if optimizer:
             load_moments(folder, self.engine, optimizer)
-            optimizer.scaler_state = checkpoint["loss_scaler"]
+            optimizer.load_scaler_state(checkpoint["loss_scaler"])
             set_counters(trainer, checkpoint["global_step"], checkpoint["epoch"])
             trainer.num_sanity_val_steps = 0
         self.barrier()
@@ -287,8 +291,8 @@ class MegatronStrategy(DDPStrategy):
             atomic.retire(Path(filepath))
 
     @property
-    def _optimizer(self) -> MegatronAdamW | None:
-        return next((each for each in self.optimizers if isinstance(each, MegatronAdamW)), None)
+    def _optimizer(self) -> MegatronOptimizer | None:
+        return next((each for each in self.optimizers if isinstance(each, MegatronOptimizer)), None)
 
 
 def _count_logged_steps_from_one(trainer: Trainer) -> None:

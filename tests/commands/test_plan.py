@@ -250,7 +250,7 @@ def test_experts_are_shared_out_in_the_layouts_for_mixtral():
     dense = weights.total - experts
     parts = plan.layouts.choice(replace(plan.own.config, expert_model_parallel_size=8)).peak.parts
     assert parts["weights"] == 2 * (dense + experts // 8)
-    assert parts["Adam's moments"] == 8 * weights.total // 16
+    assert parts["optimizer state"] == 8 * weights.total // 16
 
 
 def test_each_stage_has_the_activations_of_its_own_layers():
@@ -270,7 +270,7 @@ def test_each_way_to_save_memory_lowers_its_own_part():
     plain = plan.own.peak.parts
     assert plain["reference weights"] == plain["weights"]
     sharded = plan_of("gpt_dpo", *job, DISTRIBUTED).own.peak.parts
-    assert 2 * sharded["Adam's moments"] == plain["Adam's moments"]
+    assert 2 * sharded["optimizer state"] == plain["optimizer state"]
     assert (
         plan_of("gpt_dpo", *job, LORA, "model.peft.lora_tuning.adapter_dim=8").own.peak.parts["reference weights"]
         < plain["weights"] / 4

@@ -12,7 +12,6 @@ from isotron.planning.machine import MIB, gib
 from isotron.planning.timing import duration
 
 _HOST_MEMORY_MARGIN = 1.25
-_CHECKPOINT_BYTES_PER_PARAMETER = 12  # The weight and Adam's two moments, in fp32.
 _SLOW_WRITE_RATE = 2e8  # Bytes a second, for each node.
 _LEAST_NOTICE_SECONDS = 600
 _MOST_NOTICE_SECONDS = 3600
@@ -66,7 +65,7 @@ def sbatch_script(plan: Plan, arguments: Sequence[str], choice: Choice) -> str:
     if interval > most_steps and job.trainer.val_check_interval == TrainerConfig.val_check_interval:
         interval = most_steps
         resuming.append(f"trainer.val_check_interval={interval}")
-    stored = plan.weights.trained * _CHECKPOINT_BYTES_PER_PARAMETER
+    stored = 4 * (plan.weights.trained + sum(each.states * each.size for each in plan.weights.all))  # In fp32.
     saving = 2 * choice.step_seconds + stored / (cluster.num_nodes * _SLOW_WRITE_RATE)
     notice = min(max(60 * math.ceil(saving / 60), _LEAST_NOTICE_SECONDS), _MOST_NOTICE_SECONDS)
     return _SCRIPT.format(

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from isotron.configs.architecture import Architecture
 from isotron.configs.job import Job
 from isotron.configs.layout import Layout
-from isotron.configs.model import prefix_sharing
+from isotron.configs.model import optimizer_name, prefix_sharing
 
 _MICRO_BATCH_SIZE = 4
 """For a job that sets none. A fixed size gives each layout several micro-batches to get right."""
@@ -58,7 +58,8 @@ class Case:
         model.update(vars(self.settings), exact_attention_dropout=True)
         packing = "auto" if self.packed else False
         model.setdefault("data", {}).update(packed_sequence=packing, share_prefixes=self.share_prefixes)
-        model.setdefault("optim", {})["name"] = "distributed_fused_adam" if self.distributed_optimizer else "fused_adam"
+        optim = model.setdefault("optim", {})
+        optim["name"] = optimizer_name(optim.get("name", "auto"), sharded=self.distributed_optimizer)
         values.setdefault("trainer", {}).update(
             devices=None,
             num_nodes=None,

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from isotron.models.base import runtime_of
-from isotron.optim.adamw import MegatronAdamW
+from isotron.optim.megatron import MegatronOptimizer
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class GradientProbe(Callback):
         self._gradient: dict[str, Tensor] = {}
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        assert isinstance(optimizer, MegatronAdamW)
+        assert isinstance(optimizer, MegatronOptimizer)
         engine = runtime_of(pl_module).engine
         trained = [shard for shard in engine.shards if shard.is_trained]
         self._gradient = engine.gather(trained, lambda shard: optimizer.read(shard, "grad"))
