@@ -4,9 +4,8 @@ The batch is embedded without gradients, and the loss is differentiated by those
 runs again, with the same dropout, and goes back from its own part of that gradient.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,24 +20,13 @@ from isotron.data.records.right_documents import RightDocuments, text_key
 from isotron.data.samples import main_term
 from isotron.engine.loss_accumulator import LossAccumulator
 from isotron.engine.step import Engine
+from isotron.engine.totals import Embedded
 from isotron.losses import CrossEntropy
 from isotron.losses.contrastive import in_batch_losses, pooled, similarities
+from isotron.nn.heads import Scores
 from isotron.nn.kernel_settings import without_tf32
-from isotron.nn.output_layer import Scores
 from isotron.parallel import mcore
 from isotron.parallel.groups import all_reduce
-
-SCORES_AT_ONCE = 2**22
-
-
-class Embedded(NamedTuple):
-    """One sample's query, document and negatives."""
-
-    keys: Sequence[int]
-    """Equal texts have equal keys."""
-    right: np.ndarray
-    """The keys of all of the query's right documents, in this row or any other."""
-    vectors: Tensor
 
 
 class EmbeddedBatch:
@@ -57,7 +45,7 @@ class EmbeddedBatch:
         self._right = [right_documents.of(query, own) for query, own, *_ in self._keys]
         self._starts = np.cumsum([0, *map(len, self._lengths)])
         self.embeddings = torch.zeros(self._starts[-1], engine.hidden_size, device=engine.device)
-        run = engine.forward_only if step is None else partial(engine.rehearse, step=step)
+        run = engine.forward_only if step is None else partial(engine.forward_with_dropout, step=step)
         run(batch, self._keep)
         all_reduce(self.embeddings, engine.groups.data, engine.groups.pipeline)
 
@@ -67,7 +55,7 @@ class EmbeddedBatch:
         return [Embedded(*each) for each in zip(self._keys, self._right, vectors, strict=True)]
 
     @without_tf32()
-    def losses(self, scale: float) -> LossAccumulator:
+    def losses(self, scale: float, scores_at_once: int) -> LossAccumulator:
         """Compute each query's loss. With a step, also leave the gradient of their mean in the engine's buffers."""
         engine = self._engine
         replicas = engine.groups.replicas
@@ -86,7 +74,7 @@ class EmbeddedBatch:
         # On a GPU, the backward pass of Manhattan distances holds a whole vector for each score.
         row_size = len(documents) * (engine.hidden_size if similarity == "manhattan" else 1)
         document_keys = np.array([key for keys in self._keys for key in keys[1:]], np.int64)
-        for rows in own.split(max(SCORES_AT_ONCE // max(row_size, 1), 1)) if len(own) else ():
+        for rows in own.split(max(scores_at_once // max(row_size, 1), 1)) if len(own) else ():
             own_queries, own_positives = (to_device(each[rows], engine.device) for each in (queries, positives))
             vectors = self._normalized(embeddings)
             logits = scale * similarities(vectors[own_queries], vectors[documents], similarity)

@@ -10,15 +10,11 @@ from torch import Tensor
 
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.lazy_samples import Exchanged, LazySamples
-from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
-from isotron.data.samples import main_term
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 from isotron.losses import Objective, TokenBatch
 from isotron.losses.objective import has_first_pass
-from isotron.nn.output_layer import Scores
-from isotron.parallel.groups import all_reduce
 from isotron.parallel.shards import Shard, WeightSource
 
 
@@ -58,7 +54,6 @@ class FirstPass:
     def _score(
         self, batch: GlobalBatch, *, reference: bool = False, completions: Sequence[int] | None = None
     ) -> TokenBatch:
-        engine = self._engine
         samples = batch.lazy
         if completions is not None:
             if self._objective.pairs:
@@ -68,17 +63,8 @@ class FirstPass:
             pairs = zip(samples, completions, strict=True)
             mixed = LazySamples([Exchanged(own, samples[i], self._max_length) for own, i in pairs])
             batch = GlobalBatch.weighted(mixed, "per_sample", 1)
-        whole = batch.unscored(engine.device)
-
-        def keep(micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
-            batch_positions = micro_batch.batch_positions.flatten()[main_term(micro_batch.targets).whole_index]
-            whole.scores[0, batch_positions] = main_term(output).values
-            return whole.scores.new_zeros(())
-
         with self._as_reference() if reference else nullcontext():
-            engine.forward_only(batch, keep)
-        all_reduce(whole.scores, engine.groups.replicas, engine.groups.pipeline)
-        return whole
+            return self._engine.score(batch)
 
     @cached_property
     def _reference_weights(self) -> dict[Shard, Tensor]:

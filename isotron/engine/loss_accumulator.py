@@ -1,77 +1,25 @@
 """Hands each micro-batch's scores to the objective, weighs the terms that come back, and keeps the global sums."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
+from isotron.data.samples import main_term
 from isotron.engine.balancing import Balancing
+from isotron.engine.totals import Mean, TermTotals, pooled_means
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy, Objective, TokenBatch, weighted_loss
-from isotron.nn.output_layer import Scores
+from isotron.nn.heads import Scores
 from isotron.parallel import mcore
 from isotron.parallel.groups import Groups, all_gather_objects, all_reduce
 
 # The columns of a term's sums. From the last on, there is one for each sample.
 _LOSS, _TOKEN_LOSS, _CORRECT, _FIRST_SAMPLE = range(4)
-
-Mean = tuple[float, float]
-"""A sum and a count."""
-
-
-@dataclass(frozen=True)
-class TermTotals:
-    """One term of the loss, over all ranks and micro-batches."""
-
-    loss: float
-    divisor: int
-    """How many samples, tokens or groups `loss` averages."""
-    samples: int
-    """Those with a supervised token."""
-    masked_samples: int
-    token_loss_sum: float
-    tokens: int
-    correct: float
-    by_sample: list[float]
-    """Each sample's own loss: its term, or the mean of its tokens' terms."""
-    metrics: Mapping[str, Mean]
-    outputs: Sequence[Any] = ()
-    """For metrics of a whole set: what the task keeps of each sample that has a supervised token."""
-
-    @classmethod
-    def pooled(cls, batches: Sequence["TermTotals"]) -> "TermTotals":
-        """As if the batches had been one. Each loss is a mean, which its divisor turns back into a sum."""
-        divisor = sum(batch.divisor for batch in batches)
-        return cls(
-            loss=sum(batch.loss * batch.divisor for batch in batches) / max(divisor, 1),
-            divisor=divisor,
-            samples=sum(batch.samples for batch in batches),
-            masked_samples=sum(batch.masked_samples for batch in batches),
-            token_loss_sum=sum(batch.token_loss_sum for batch in batches),
-            tokens=sum(batch.tokens for batch in batches),
-            correct=sum(batch.correct for batch in batches),
-            by_sample=[loss for batch in batches for loss in batch.by_sample],
-            metrics=_pooled_means(batch.metrics for batch in batches),
-            outputs=[output for batch in batches for output in batch.outputs],
-        )
-
-    @property
-    def token_loss(self) -> float:
-        return self.token_loss_sum / max(self.tokens, 1)
-
-    @property
-    def accuracy(self) -> float:
-        return self.correct / max(self.tokens, 1)
-
-    @property
-    def metric_means(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self.metrics.items() if count}
 
 
 class _Fields(dict[str, Tensor]):
@@ -91,7 +39,11 @@ class LossAccumulator:
         fields: Mapping[str, Tensor],
         groups: Groups,
         device: torch.device,
+        balancing: Balancing | None = None,
+        keeps_outputs: bool = False,
     ) -> None:
+        self.balancing = balancing
+        """The routers' statistics, in a training step of a model with experts."""
         self._batch = batch
         self._fields = fields
         self._groups = groups
@@ -102,11 +54,13 @@ class LossAccumulator:
             len(batch.terms), _FIRST_SAMPLE + len(batch.samples), dtype=torch.float64, device=device
         )
         self._metrics: dict[str, Tensor] = {}
-        self.balancing: Balancing | None = None
-        """Of a training step, if the model has experts."""
+        self._outputs: list[tuple[Tensor, Tensor]] | None = [] if keeps_outputs else None
+        """For each micro-batch, its supervised positions in the global batch and the head's outputs there."""
 
     def add(self, micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
         """The micro-batch's share of the loss."""
+        if self._outputs is not None and (outputs := output[self._main_term].outputs) is not None:
+            self._outputs.append((target_positions(micro_batch), outputs))
         shares = [self._add_term(row, term, micro_batch, output[term]) for row, term in enumerate(self._objectives)]
         return torch.stack(shares).sum()
 
@@ -141,6 +95,7 @@ class LossAccumulator:
                 correct=correct,
                 by_sample=by_sample,
                 metrics=metrics if term == self._main_term else {},
+                outputs=self._outputs_by_sample() if term == self._main_term else (),
             )
         return totals
 
@@ -197,15 +152,23 @@ class LossAccumulator:
             return {}
         pairs = zip(numbers[::2], numbers[1::2], strict=True)
         own = dict(zip(self._metrics, pairs, strict=True)) if self._groups.tensor.rank() == 0 else {}
-        return _pooled_means(all_gather_objects(own, self._groups.host))
+        return pooled_means(all_gather_objects(own, self._groups.host))
+
+    def _outputs_by_sample(self) -> list[Tensor]:
+        """Gather the head's outputs for each sample that is not masked, in the batch's order."""
+        if self._outputs is None:
+            return []
+        kept = self._outputs if self._groups.tensor.rank() == 0 else []
+        own = [(positions.cpu().numpy(), outputs.cpu().numpy()) for positions, outputs in kept]
+        parts = [part for of_rank in all_gather_objects(own, self._groups.host) for part in of_rank]
+        positions, outputs = (np.concatenate(column) for column in zip(*parts, strict=True))
+        lengths = main_term(self._batch.terms).supervised.tolist()
+        return [rows for rows in torch.from_numpy(outputs[positions.argsort()]).split(lengths) if len(rows)]
 
 
-def _pooled_means(parts: Iterable[Mapping[str, Mean]]) -> dict[str, Mean]:
-    pooled: dict[str, Mean] = defaultdict(lambda: (0, 0))
-    for metrics in parts:
-        for name, (total, count) in metrics.items():
-            pooled[name] = (pooled[name][0] + total, pooled[name][1] + count)
-    return dict(pooled)
+def target_positions(micro_batch: MicroBatch) -> Tensor:
+    """Locate this rank's supervised positions in the global batch, as if that were packed into one row."""
+    return micro_batch.batch_positions.flatten()[main_term(micro_batch.targets).whole_index]
 
 
 def _call(objective: Objective, batch: TokenBatch) -> tuple[Tensor, Mapping[str, Tensor]]:

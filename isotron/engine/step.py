@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,17 +20,18 @@ from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.splitter import Splitter, unweighted_batch
 from isotron.data.samples import Sample, main_term
 from isotron.engine.balancing import Balancing
-from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
+from isotron.engine.loss_accumulator import LossAccumulator, target_positions
 from isotron.engine.out_of_memory import Failure, MicroBatchOutOfMemoryError, free_memory
+from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError, is_out_of_memory
-from isotron.losses import Objective
+from isotron.losses import Objective, TokenBatch
 from isotron.nn.backend import Backend
 from isotron.nn.dropout import DropoutSites
+from isotron.nn.heads import Scores
 from isotron.nn.kernel_checks import check_kernels
 from isotron.nn.kernel_settings import kernels_on
 from isotron.nn.layers import Stage
 from isotron.nn.lora import add_adapters
-from isotron.nn.output_layer import Scores
 from isotron.nn.recompute import recomputing
 from isotron.nn.router import Routing, connect_routers
 from isotron.parallel import mcore
@@ -50,6 +51,17 @@ OnScores = Callable[[MicroBatch, Mapping[str, Scores]], Tensor]
 """Called on the last stage for each micro-batch. Gives the loss to run backward from."""
 
 
+class FrozenModel(Protocol):
+    """The parts of a `ModelSpec` that an engine is built from."""
+
+    config: ModelConfig
+    architecture: Any
+
+    def build_chunk(self, stage: Stage) -> nn.Module: ...
+
+    def initial_weights(self) -> WeightSource: ...
+
+
 class Engine:
     """This rank's chunks of a network, and the means to run them."""
 
@@ -65,7 +77,9 @@ class Engine:
         self.config = config = replace(config, optim=config.optim.on_replicas(groups.replicas.size()))
         self.groups = groups
         self.budget = Budget(_UNPLANNED_TOKENS if config.chooses_micro_batches else config.micro_batch_tokens)
-        self._architecture = architecture
+        self.frozen: dict[str, Engine] = {}
+        """The task's frozen models, by the names in `Task.frozen_models`."""
+        self.architecture = architecture
         self._reserve = AddressReserve()
         with kernels_on(device, dtype):
             installed = Backend.choose(config, device.type, dtype)
@@ -135,6 +149,23 @@ class Engine:
                 shard.fill(whole)
         self._resumed = resumed
 
+    def load_frozen(self, models: Mapping[str, FrozenModel]) -> None:
+        """Build and load the frozen models on this engine's ranks, unless that is done. All ranks call it together."""
+        for name in sorted(models.keys() - self.frozen.keys()):
+            model = models[name]
+            engine = Engine(model.build_chunk, model.config, model.architecture, self.groups, self.device, self.dtype)
+            if engine.backend.has_ring != self.backend.has_ring:  # They could not run the same micro-batches.
+                raise IsotronError(f"{name} needs model.transformer_engine=false under context parallelism.")
+            engine.chunks.requires_grad_(False).eval()
+            engine.load(model.initial_weights(), is_in_base=lambda _: True)
+            engine.set_budget(self.budget)
+            self.frozen[name] = engine
+
+    def set_budget(self, budget: Budget) -> None:
+        self.budget = budget
+        for engine in self.frozen.values():
+            engine.set_budget(budget)
+
     def take_exact(self, shard: Shard) -> LazyTensor:
         """What a trained weight was loaded from, for its fp32 master. What `load` kept of it is then let go."""
         if (local := self._exact.pop(shard, None)) is not None:
@@ -176,24 +207,27 @@ class Engine:
         self, batch: GlobalBatch, objective: Objective, fields: Mapping[str, Tensor], step: int
     ) -> LossAccumulator:
         """Leaves the gradient of the batch's loss in the buffers, and does not wait for the device."""
-        accumulator = LossAccumulator(batch, objective, fields, self.groups, self.device)
-        accumulator.balancing = self.backward_from(batch, accumulator.add, step)
+        batch = self._cut(batch, is_training=True)
+        self.with_gradient_buffers()
+        balancing = self._balancing(batch, self._dropout_seed(step))
+        accumulator = LossAccumulator(batch, objective, fields, self.groups, self.device, balancing)
+        self.backward_from(batch, accumulator.add, step, balancing)
         return accumulator
 
-    def backward_from(self, batch: GlobalBatch, on_scores: OnScores, step: int) -> Balancing | None:
+    def backward_from(
+        self, batch: GlobalBatch, on_scores: OnScores, step: int, balancing: Balancing | None = None
+    ) -> None:
         """A training step's passes, for whatever loss `on_scores` gives."""
         seed = self._dropout_seed(step)
         batch = self._cut(batch, is_training=True)
         chunks = self.with_gradient_buffers()
-        with self._running(), recomputing(self.chunks, self.budget.layers_to_recompute(batch.heaviest_micro_batch)):
-            balancing = self._balancing(batch, seed)
-            with kernel_rng(seed, self.groups, self.device), ExitStack() as steps:
-                for chunk in chunks:
-                    steps.enter_context(chunk.training_step())
-                self._run_schedule(batch, on_scores, seed, balancing)
-        return balancing
+        with self._running(), kernel_rng(seed, self.groups, self.device), ExitStack() as steps:
+            steps.enter_context(recomputing(self.chunks, self.budget.layers_to_recompute(batch.heaviest_micro_batch)))
+            for chunk in chunks:
+                steps.enter_context(chunk.training_step())
+            self._run_schedule(batch, on_scores, seed, balancing)
 
-    def rehearse(self, batch: GlobalBatch, on_scores: OnScores, step: int) -> None:
+    def forward_with_dropout(self, batch: GlobalBatch, on_scores: OnScores, step: int) -> None:
         """That step's forward pass, with its dropout and without gradients."""
         seed = self._dropout_seed(step)
         with torch.no_grad(), self._running(), kernel_rng(seed, self.groups, self.device):
@@ -204,7 +238,7 @@ class Engine:
 
     def _balancing(self, batch: GlobalBatch, seed: int) -> Balancing | None:
         """For a model with experts. A first pass, with the step's own dropout, counts what the routers choose."""
-        architecture = self._architecture
+        architecture = self.architecture
         if not isinstance(architecture, GPTArchitecture) or not architecture.has_experts:
             return None
         micro_batches = batch.micro_batches or ()
@@ -212,15 +246,29 @@ class Engine:
         balancing = Balancing(batch, micro_batches, self.config, architecture, self.groups, self.device, scale_loss)
         if balancing.needs_first_pass:
             unscored = replace(batch, micro_batches=[replace(each, targets={}) for each in micro_batches])
-            with torch.no_grad(), kernel_rng(seed, self.groups, self.device):
+            with torch.no_grad(), self._running(), kernel_rng(seed, self.groups, self.device):
                 self._run_schedule(unscored, lambda *_: torch.zeros((), device=self.device), seed, balancing)
             balancing.end_first_pass()
         return balancing
 
-    def evaluate(self, batch: GlobalBatch, objective: Objective, fields: Mapping[str, Tensor]) -> dict[str, TermTotals]:
-        accumulator = LossAccumulator(batch, objective, fields, self.groups, self.device)
+    def evaluate(
+        self, batch: GlobalBatch, objective: Objective, fields: Mapping[str, Tensor], keeps_outputs: bool = False
+    ) -> dict[str, TermTotals]:
+        accumulator = LossAccumulator(batch, objective, fields, self.groups, self.device, keeps_outputs=keeps_outputs)
         self.forward_only(batch, accumulator.add)
         return accumulator.totals(accumulator.reduce().tolist())
+
+    def score(self, batch: GlobalBatch) -> TokenBatch:
+        """Score every supervised token, without gradients or dropout. Every rank gets the whole batch's scores."""
+        whole = batch.unscored(self.device)
+
+        def keep(micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
+            whole.scores[0, target_positions(micro_batch)] = main_term(output).values
+            return whole.scores.new_zeros(())
+
+        self.forward_only(batch, keep)
+        all_reduce(whole.scores, self.groups.replicas, self.groups.pipeline)
+        return whole
 
     def forward_only(self, batch: GlobalBatch, on_scores: OnScores) -> None:
         with self._evaluating():
@@ -269,7 +317,7 @@ class Engine:
         dtype = self.dtype
         with kernels_on(device, dtype):
             if self._checked_for != (device, dtype):  # The user has moved or cast the model.
-                check_kernels(Backend(), self.config, self._architecture, Groups.alone(), device, dtype)
+                check_kernels(Backend(), self.config, self.architecture, Groups.alone(), device, dtype)
                 self._checked_for = device, dtype
             try:
                 yield
@@ -342,7 +390,7 @@ class Engine:
     def _failure(self, in_flight: Iterable[MicroBatch], batch: GlobalBatch) -> Failure:
         in_training = torch.is_grad_enabled()
         recomputed = self.budget.layers_to_recompute(batch.heaviest_micro_batch)
-        has_more = self.config.chooses_recompute and recomputed < self.config.most_layers_in_a_chunk(self._architecture)
+        has_more = self.config.chooses_recompute and recomputed < self.config.most_layers_in_a_chunk(self.architecture)
         return Failure.among(in_flight, batch, in_training, can_recompute=in_training and has_more)
 
     def _failures_of_all_ranks(self, own: Failure | None, balancing: Balancing | None) -> list[Failure]:

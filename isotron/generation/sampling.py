@@ -52,6 +52,8 @@ class Prompt:
     """A conversation's own. It may have several, such as one for a tool call and one for an answer."""
     max_length: int | None = None
     """A limit for this prompt alone, in place of the config's. It is no error if the model has fewer positions left."""
+    seed: int | None = None
+    """A seed for this prompt alone, which makes its answer independent of the rank and of its place in the list."""
 
 
 @dataclass
@@ -85,7 +87,8 @@ class Generation:
         for number, prompt in enumerate(prompts):
             self._require_room(prompt, number)
         seed = self._seed()
-        answers = [_Answer(each, torch.Generator().manual_seed(derive_seed(seed, i))) for i, each in enumerate(prompts)]
+        seeds = [derive_seed(seed, i) if each.seed is None else each.seed for i, each in enumerate(prompts)]
+        answers = [_Answer(each, torch.Generator().manual_seed(own)) for each, own in zip(prompts, seeds, strict=True)]
         by_length = sorted(answers, key=lambda answer: len(answer.prompt.sample.tokens))
         for start in range(0, 0 if config.max_length == 0 else len(answers), config.batch_size):
             if self._has_given_up():

@@ -1,5 +1,6 @@
-"""What a task may put on top of a GPT or a BERT, in place of the output layer that predicts tokens."""
+"""The scores that a network returns, and the heads that a task may put in place of its output layer."""
 
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -7,22 +8,37 @@ from torch import Tensor, nn
 
 from isotron.configs.architecture import Architecture
 from isotron.data.batching.micro_batches import Targets
-from isotron.nn.output_layer import Scores
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A network's result for one term of the loss. Each tensor has an entry for every supervised position."""
+
+    values: Tensor
+    """The label's log-probability, in fp32."""
+    correct: Tensor
+    """True where no other label is more probable."""
+    outputs: Tensor | None = None
+    """The head's outputs that whole-set metrics need, such as its predictions."""
+
+    def spread(self, targets: Targets) -> "Scores":
+        """Copy the scores of a shared prefix to every sample that has it."""
+        return self if targets.copies is None else Scores(self.values[targets.copies], self.correct[targets.copies])
 
 
 class Head(nn.Module):
-    """Each tensor rank holds it whole, and LoRA trains it whole."""
+    """A task's output layer on a GPT or a BERT. It is replicated on all tensor ranks, and LoRA trains it in full."""
 
     name: ClassVar[str]
-    """What its weights' names start with."""
+    """The prefix of its weights' names."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """The outputs for hidden states `[..., hidden]`, in fp32. Calling the model gives these."""
+        """Compute fp32 outputs from hidden states `[..., hidden]`. Calling the model returns these."""
         raise NotImplementedError
 
     def score(self, hidden: Tensor, targets: Targets) -> Scores:
-        """What the objective finds in `batch.scores`, from the hidden states at the supervised positions."""
+        """Compute the objective's `batch.scores` from the hidden states at the supervised positions."""
         return Scores(self(hidden), torch.zeros_like(targets.labels))

@@ -1,9 +1,11 @@
 """A task says how a record becomes a sample, which head it needs, what it checks and what it reports."""
 
+from __future__ import annotations
+
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor
 
@@ -19,12 +21,15 @@ from isotron.data.records.encoding import Encoder
 from isotron.data.records.record import Record
 from isotron.data.samples import Mixture, Sample, main_term
 from isotron.data.text.tokenizer import Tokenizer
-from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
-from isotron.engine.step import Engine
+from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError
 from isotron.losses import Objective
 from isotron.losses.preferences import METRIC_NAMES
 from isotron.nn.heads import Head
+
+if TYPE_CHECKING:  # Importing a task must not import megatron-core, which takes seconds.
+    from isotron.engine.loss_accumulator import LossAccumulator
+    from isotron.engine.step import Engine
 
 
 class Task(ABC):
@@ -39,6 +44,8 @@ class Task(ABC):
     sentinels: ClassVar[int] = 0
     main_metrics: ClassVar[Sequence[str]] = ()
     """Those of `validation_metrics` that a run prints beside the loss."""
+    extra_forward_passes: ClassVar[int] = 0
+    """The forward passes that `forward_backward` runs before the ordinary one, for the estimate of a step's time."""
 
     def __init__(self, config: ModelConfig, objective: Objective, restored: Architecture | None) -> None:
         """`restored` is the architecture of the model that the run starts from, if there is one."""
@@ -82,6 +89,18 @@ class Task(ABC):
             return False
         return self.restored.predicts_tokens and weight_name.startswith(f"{self.head.name}.")
 
+    def with_resumed_head(self, keys: Mapping[str, Any]) -> Self:
+        """Return the task for resuming a checkpoint whose `model.head` has `keys`, or this one if they don't matter."""
+        return self
+
+    def frozen_models(self) -> Mapping[str, str]:
+        """Name further models that the task runs but never trains, such as a teacher, as `{config key: path}`.
+
+        Each must be of the task's `kind`, and may have any shape. A run builds it at its own layout, as
+        `engine.frozen[key]`, and counts it in its memory and its identity. It is never saved.
+        """
+        return {}
+
     # Encoding.
 
     def configure_tokenizer(self, tokenizer: Tokenizer) -> None:  # noqa: B027
@@ -104,15 +123,38 @@ class Task(ABC):
         MaskMonitor("warn", logging.getLogger("isotron").warning).review(dataset)
         return [dataset.sample(index, None) for index in range(len(dataset))]
 
-    # A global batch. All ranks call these together.
+    # One global batch, in the order of the calls. All ranks make each call together.
+
+    def make_batch(self, engine: Engine, batch: GlobalBatch, step: int | None) -> GlobalBatch:
+        """Turn the loader's batch into the one to learn from, for instance by generating answers to its prompts.
+
+        It is called once a step, even if the step is retried for lack of memory. `step` is None in validation.
+        Every rank must return the same batch, and randomness must depend only on the seed, the step and the sample.
+        """
+        return batch
+
+    def extra_fields(self, engine: Engine, batch: GlobalBatch) -> Mapping[str, Tensor]:
+        """Compute further `TokenBatch.fields` for the objective, such as a frozen model's `score(batch).log_probs`."""
+        return {}
 
     def forward_backward(
         self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor], step: int
     ) -> LossAccumulator:
-        return engine.forward_backward(batch, self.objective, fields, step)
+        return engine.forward_backward(batch, self.objective, {**fields, **self.extra_fields(engine, batch)}, step)
 
     def evaluate(self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor]) -> dict[str, TermTotals]:
-        return engine.evaluate(batch, self.objective, fields)
+        return engine.evaluate(batch, self.objective, {**fields, **self.extra_fields(engine, batch)})
+
+    # Planning.
+
+    def longest_sample(self, length: int) -> tuple[int, int]:
+        """Count the sequences and the supervised positions of a sample whose sequences have `length` tokens."""
+        sequences = 2 if self.objective.pairs else 1
+        return sequences, sequences * length
+
+    def batch_memory(self, sequences: int, width: int) -> dict[str, float]:
+        """Estimate, by name, the bytes that a rank holds for a whole batch of `sequences`, at hidden size `width`."""
+        return {}
 
     # Metrics. `totals` has an entry for each term of the loss.
 

@@ -42,7 +42,7 @@ from isotron.data.records.texts import (
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError, first_few
-from isotron.nn.output_layer import Scores
+from isotron.nn.heads import Scores
 from isotron.tasks.label_metrics import label_bits, many_label_scores, one_label_scores, regression_scores
 from isotron.tasks.labelled_task import LabelHead, LabelledTask
 
@@ -260,6 +260,9 @@ class ClassifyTask(LabelledTask):
             return self.labels_in_data()
         size = max(self.seen_labels.lengths, default=1)
         return ("score",) if size == 1 else tuple(f"LABEL_{number}" for number in range(size))
+
+    def longest_sample(self, length: int) -> tuple[int, int]:
+        return 1, 1
 
     def keeps_pooler(self, architecture: BertArchitecture) -> bool:
         return True

@@ -1,11 +1,13 @@
 """Trains a BERT to embed a query near its document, and far from the wrong documents of the global batch."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from torch import Tensor
+from torch import Tensor, float32
 
 from isotron.configs.architecture import BertArchitecture, BertHead
 from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT
@@ -20,15 +22,19 @@ from isotron.data.records.retrieval_encoder import EMBEDDING, RetrievalEncoder
 from isotron.data.records.right_documents import RightDocuments
 from isotron.data.records.texts import TextEncoder
 from isotron.data.samples import Dataset, Mixture
-from isotron.engine.embeddings import Embedded, EmbeddedBatch
-from isotron.engine.loss_accumulator import LossAccumulator, TermTotals
-from isotron.engine.step import Engine
+from isotron.engine.totals import Embedded, TermTotals
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy
 from isotron.nn.heads import Head
 from isotron.tasks.retrieval_metrics import retrieval_scores
 from isotron.tasks.text_task import TextTask
 
+if TYPE_CHECKING:
+    from isotron.engine.embeddings import EmbeddedBatch
+    from isotron.engine.loss_accumulator import LossAccumulator
+    from isotron.engine.step import Engine
+
+SCORES_AT_ONCE = 2**22
 _UNIT_VECTOR_SCALE = 20.0
 
 
@@ -46,6 +52,7 @@ class EmbedTask(TextTask):
     options_class = EmbedOptions
     head = StatesHead
     main_metrics = ("recall_at_1", "mrr")
+    extra_forward_passes = 1
 
     def choose_head(self) -> BertHead:
         head = self.restored_head or BertHead(task="embed", normalize=True)
@@ -118,14 +125,22 @@ class EmbedTask(TextTask):
     def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> TextEncoder:
         raise IsotronError("A query's loss depends on the rest of its batch, so a record has no score. Use embed.")
 
+    def longest_sample(self, length: int) -> tuple[int, int]:
+        return 2, 2 * length
+
+    def batch_memory(self, sequences: int, width: int) -> dict[str, float]:
+        """Count the embeddings with their gradient and the loss's copies, and one tile of scores with its own."""
+        scores = min(self.config.global_batch_size * sequences, SCORES_AT_ONCE)
+        return {"the global batch's embeddings": (6 * sequences * width + 3 * scores) * float32.itemsize}
+
     def forward_backward(
         self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor], step: int
     ) -> LossAccumulator:
-        return self._embedded(engine, batch, step).losses(self.similarity_scale)
+        return self._embedded(engine, batch, step).losses(self.similarity_scale, SCORES_AT_ONCE)
 
     def evaluate(self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor]) -> dict[str, TermTotals]:
         embedded = self._embedded(engine, batch, None)
-        accumulator = embedded.losses(self.similarity_scale)
+        accumulator = embedded.losses(self.similarity_scale, SCORES_AT_ONCE)
         totals = accumulator.totals(accumulator.reduce().tolist())[EMBEDDING]
         return {EMBEDDING: replace(totals, outputs=embedded.by_sample())}
 
@@ -136,4 +151,6 @@ class EmbedTask(TextTask):
         return retrieval_scores(outputs, self.options.recall_at, self.chosen_head.similarity_fn_name)
 
     def _embedded(self, engine: Engine, batch: GlobalBatch, step: int | None) -> EmbeddedBatch:
+        from isotron.engine.embeddings import EmbeddedBatch  # It imports megatron-core.
+
         return EmbeddedBatch(engine, batch, self.chosen_head, self._right_documents[batch.datasets[0]], step)

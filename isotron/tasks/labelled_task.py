@@ -1,16 +1,18 @@
 """What classifying and tagging share: a linear head with an output for each label."""
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from isotron.configs.architecture import BertArchitecture, BertHead
+from isotron.configs.architecture import BertArchitecture, BertHead, parse_architecture
 from isotron.configs.data import SPLITS, Split
 from isotron.configs.limits import MAX_LABELS
 from isotron.data.batching.global_batch import GlobalBatch
@@ -21,13 +23,13 @@ from isotron.data.records.limits import too_many
 from isotron.data.records.record import Record
 from isotron.data.records.seen_labels import SeenLabels, scan_labels
 from isotron.data.samples import Mixture
-from isotron.engine.head_outputs import evaluate_with_outputs
-from isotron.engine.loss_accumulator import TermTotals
-from isotron.engine.step import Engine
+from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError, first_few
-from isotron.nn.heads import Head
-from isotron.nn.output_layer import Scores
+from isotron.nn.heads import Head, Scores
 from isotron.tasks.text_task import TextTask
+
+if TYPE_CHECKING:
+    from isotron.engine.step import Engine
 
 _LOGITS_AT_ONCE = 2**24
 
@@ -65,20 +67,23 @@ class LabelledTask(TextTask):
     head = LabelHead
     field_names: ClassVar[Sequence[str]]
     """The fields that a record may be asked for."""
-    _resumed_head: BertHead | None = None
+
+    def __init__(self, *args: Any, resumed_head: BertHead | None = None) -> None:
+        super().__init__(*args)
+        self._resumed_head = resumed_head
 
     @abstractmethod
     def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
         """Yield the label of each of the record's samples, after the name of its field. `key` is `label_key`."""
 
-    def resume_with(self, head: BertHead) -> None:
-        """Keep the head of the run that is being resumed, whatever labels the files would give a new one now."""
+    def with_resumed_head(self, keys: Mapping[str, Any]) -> Self:
+        """Keep the resumed run's labels. The files may have been edited since, or be read differently today."""
+        head = parse_architecture(BertHead, keys, "The checkpoint's head cannot be built")
         has_its_labels = self.options.labels is None or tuple(self.options.labels) == head.labels
         has_its_type = getattr(self.options, "problem_type", None) in (None, head.problem_type)
-        if head.task == self.name and has_its_labels and has_its_type:
-            self._resumed_head = head
-            for cached in ("chosen_head", "no_label_marks", "seen_labels"):
-                vars(self).pop(cached, None)
+        if head == self._resumed_head or not (head.task == self.name and has_its_labels and has_its_type):
+            return self
+        return type(self)(self.config, self.objective, self.restored, resumed_head=head)
 
     def choose_head(self) -> BertHead:
         return self._resumed_head or self.head_for_data()
@@ -209,7 +214,8 @@ class LabelledTask(TextTask):
         yield f"{reason}, so a new one starts from random weights, for {kind}the labels {first_few(head.labels, 10)}."
 
     def evaluate(self, engine: Engine, batch: GlobalBatch, fields: Mapping[str, Tensor]) -> dict[str, TermTotals]:
-        totals = evaluate_with_outputs(engine, batch, self.objective, fields)
+        fields = {**fields, **self.extra_fields(engine, batch)}
+        totals = engine.evaluate(batch, self.objective, fields, keeps_outputs=True)
         return {
             term: replace(each, outputs=list(map(self.kept_for_scores, each.outputs))) for term, each in totals.items()
         }

@@ -13,7 +13,7 @@ from isotron.data.corpus.sentence_pairs import SentencePairDataset, WordMasking
 from isotron.data.corpus.windows import DocumentRange, load_corpora
 from isotron.data.records.record import Record, as_text, errors_at
 from isotron.data.samples import LANGUAGE_MODELLING, SENTENCE_ORDER, Mixture, Sample
-from isotron.engine.loss_accumulator import TermTotals
+from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError
 from isotron.seeding import derive_seed
 from isotron.tasks.base import Task

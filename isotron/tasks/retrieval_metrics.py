@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotron.engine.embeddings import Embedded
+from isotron.engine.totals import Embedded
 from isotron.losses.contrastive import similarities
 
 _SCORES_AT_ONCE = 2**24

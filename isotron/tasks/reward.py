@@ -22,7 +22,7 @@ from isotron.data.samples import NO_LABEL, Mixture, Sample
 from isotron.data.text.chat.conversation import Conversation, unsupervised
 from isotron.data.text.chat.turn_marks import NoEndMarkerError
 from isotron.data.text.piece import Piece
-from isotron.engine.loss_accumulator import TermTotals
+from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy, Objective, TokenBatch
 from isotron.nn.heads import Head

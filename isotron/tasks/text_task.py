@@ -17,7 +17,7 @@ from isotron.data.records.texts import TextEncoder
 from isotron.data.samples import Mixture
 from isotron.data.text.frame import add_frame
 from isotron.data.text.tokenizer import Tokenizer
-from isotron.engine.loss_accumulator import TermTotals
+from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError
 from isotron.tasks.base import Task
 

@@ -11,8 +11,7 @@ from isotron.data.records.record import BadRecordError
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
 from isotron.losses import CrossEntropy
-from isotron.nn.heads import Head
-from isotron.nn.output_layer import Scores
+from isotron.nn.heads import Head, Scores
 from isotron.tasks.sft import FineTuningTask
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torchmetrics import functional
 
-from isotron.engine.embeddings import Embedded
+from isotron.engine.totals import Embedded
 from isotron.tasks import label_metrics, labelled_task
 from isotron.tasks.retrieval_metrics import _ranks, retrieval_scores
 from tests.support.runs import take_steps

@@ -3,7 +3,6 @@
 import itertools
 import random
 import unicodedata
-from dataclasses import replace
 from pathlib import Path
 
 import datasets
@@ -20,6 +19,7 @@ from seqscore.scoring import score_label_sequences
 from torch.nn import functional
 
 from isotron import IsotronError
+from isotron.configs.section import flatten
 from isotron.models import MegatronBertModel
 from isotron.tasks.entities import entity_scores, entity_tags
 from tests.support import bert_tasks, reference
@@ -136,11 +136,13 @@ def test_a_class_label_names_unnamed_outputs_and_gives_a_reranker_its_number(job
     assert spec.source_of("classifier.weight") is spec.source
 
 
+def resumed(spec, labels):
+    return spec.with_resumed_head(flatten(spec.architecture.stored_keys(), "model") | {"model.head.labels": labels})
+
+
 def test_a_resumed_run_keeps_the_head_that_numbered_its_classes():
     spec = spec_of("bert_classify", stored("parquet", "label", ["b", "a"], [1, 0]))
-    spec.task.resume_with(replace(spec.architecture.head, labels=("0", "1")))
-    spec.architecture = spec.task.with_head(spec.architecture)
-    assert labels_of(spec) == ["1", "0"]
+    assert labels_of(resumed(spec, ["0", "1"])) == ["1", "0"]
 
 
 # Lists in tables.
@@ -234,10 +236,7 @@ def test_a_common_minus_one_beside_zero_and_one_is_not_guessed(overrides):
 def test_a_resumed_run_keeps_a_class_that_a_new_run_would_refuse(labels, message):
     with pytest.raises(IsotronError, match=message):
         labels_of(classifier(labels))
-    spec = classifier(labels)
-    spec.task.resume_with(replace(spec.architecture.head, labels=tuple(map(str, sorted(set(labels))))))
-    spec.architecture = spec.task.with_head(spec.architecture)
-    assert labels_of(spec) == list(map(str, labels))
+    assert labels_of(resumed(classifier(labels), list(map(str, sorted(set(labels)))))) == list(map(str, labels))
 
 
 def test_rows_without_a_label_are_counted_and_not_scored(jobs, caplog):

@@ -1,0 +1,79 @@
+"""The results of a global batch, from which a task computes its metrics."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+Mean = tuple[float, float]
+"""A sum and a count."""
+
+
+@dataclass(frozen=True)
+class TermTotals:
+    """One term of the loss, over all ranks and micro-batches."""
+
+    loss: float
+    divisor: int
+    """How many samples, tokens or groups `loss` averages."""
+    samples: int
+    """Those with a supervised token."""
+    masked_samples: int
+    token_loss_sum: float
+    tokens: int
+    correct: float
+    by_sample: list[float]
+    """Each sample's own loss: its term, or the mean of its tokens' terms."""
+    metrics: Mapping[str, Mean]
+    outputs: Sequence[Any] = ()
+    """For metrics of a whole set: what the task keeps of each sample that has a supervised token."""
+
+    @classmethod
+    def pooled(cls, batches: Sequence["TermTotals"]) -> "TermTotals":
+        """As if the batches had been one. Each loss is a mean, which its divisor turns back into a sum."""
+        divisor = sum(batch.divisor for batch in batches)
+        return cls(
+            loss=sum(batch.loss * batch.divisor for batch in batches) / max(divisor, 1),
+            divisor=divisor,
+            samples=sum(batch.samples for batch in batches),
+            masked_samples=sum(batch.masked_samples for batch in batches),
+            token_loss_sum=sum(batch.token_loss_sum for batch in batches),
+            tokens=sum(batch.tokens for batch in batches),
+            correct=sum(batch.correct for batch in batches),
+            by_sample=[loss for batch in batches for loss in batch.by_sample],
+            metrics=pooled_means(batch.metrics for batch in batches),
+            outputs=[output for batch in batches for output in batch.outputs],
+        )
+
+    @property
+    def token_loss(self) -> float:
+        return self.token_loss_sum / max(self.tokens, 1)
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / max(self.tokens, 1)
+
+    @property
+    def metric_means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.metrics.items() if count}
+
+
+class Embedded(NamedTuple):
+    """One sample's query, document and negatives."""
+
+    keys: Sequence[int]
+    """Equal texts have equal keys."""
+    right: np.ndarray
+    """The keys of all of the query's right documents, in this row or any other."""
+    vectors: Tensor
+
+
+def pooled_means(parts: Iterable[Mapping[str, Mean]]) -> dict[str, Mean]:
+    pooled: dict[str, Mean] = defaultdict(lambda: (0, 0))
+    for metrics in parts:
+        for name, (total, count) in metrics.items():
+            pooled[name] = (pooled[name][0] + total, pooled[name][1] + count)
+    return dict(pooled)
