@@ -52,8 +52,8 @@ class MegatronModel(LightningModule):
         super().__init__()
         self.automatic_optimization = False  # megatron-core's schedule runs the backward pass.
         self.cfg = cfg
-        self._spec = self._spec_class(self._checked_config(plain(cfg), trainer), objective, finder=finder_of(trainer))
-        self._runtime = Runtime(self._spec)
+        spec = self._spec_class(self._checked_config(plain(cfg), trainer), objective, finder=finder_of(trainer))
+        self._runtime = Runtime(spec)
         self._prefetcher: Prefetcher | None = None
         self._schedule = Schedule(self._spec.config.optim, 1)
         self.network = self._runtime.network
@@ -112,6 +112,10 @@ class MegatronModel(LightningModule):
         return self._runtime.evaluate_each(self._spec.samples_to_score(records, prompt_template), CrossEntropy())
 
     @property
+    def _spec(self) -> ModelSpec[Any]:
+        return self._runtime.spec
+
+    @property
     def tokenizer(self) -> Tokenizer:
         return self._spec.tokenizer
 
@@ -165,7 +169,8 @@ class MegatronModel(LightningModule):
         groups = Groups.of(self._spec.config, strategy.cluster.is_one_machine, strategy.timeout)
         will_train = self.trainer.state.fn == "fit"
         strategy.engine = self._runtime.build(groups, strategy.root_device, strategy.cluster.dtype, will_train)
-        strategy.engine.budget = self._runtime.budgeting.at(self.global_step)
+        strategy.engine.load_frozen(self._spec.frozen_models)
+        strategy.engine.set_budget(self._runtime.budgeting.at(self.global_step))
         strategy.barrier()  # Some ranks take longer to read their weights.
 
     def configure_optimizers(self) -> MegatronOptimizer:
@@ -206,7 +211,8 @@ class MegatronModel(LightningModule):
         rate = self._schedule.rate(step)
         optimizer.set_learning_rate(rate)
 
-        batch, accumulator = runtime.run(_own(batch), self._forward_backward)
+        batch = self._spec.task.make_batch(runtime.engine, _own(batch), step)
+        batch, accumulator = runtime.run(batch, self._forward_backward)
         balancing = accumulator.balancing
         routing_sums = [balancing.reduce()] if balancing else []
         # The step's one wait for the device.
@@ -249,11 +255,12 @@ class MegatronModel(LightningModule):
         self._evaluation = Evaluation(self._spec.task, prefix, self._evaluation_loader.dropped)
 
     def validation_step(self, batch: GlobalBatch, batch_idx: int) -> dict[str, Any]:
-        totals = self._runtime.evaluate(_own(batch))
+        made = self._spec.task.make_batch(self._runtime.engine, _own(batch), None)
+        totals = self._runtime.evaluate(made)
         _require_finite({"the loss": sum(term.loss for term in totals.values())}, "Scoring stopped", batch)
         self._runtime.untried_since = None
         self._evaluation.add(batch.dataset_name, totals)
-        return {"sample_losses": main_term(totals).by_sample}
+        return {"batch": made, "sample_losses": main_term(totals).by_sample}
 
     def on_validation_epoch_end(self) -> None:
         self._runtime.strategy.record(self._evaluation.metrics(), to_loggers=True)

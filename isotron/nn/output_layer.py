@@ -4,7 +4,6 @@ Logits are the largest tensor of a training step. Here a fixed amount of them is
 computes the other tiles again. The vocabulary may be split over tensor ranks, and its padding takes no probability.
 """
 
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.distributed import ProcessGroup
 from isotron.data.batching.micro_batches import Targets
 from isotron.nn import kernels
 from isotron.nn.cpu_kernels import product, soft_capped
+from isotron.nn.heads import Scores
 from isotron.nn.token_rows import TokenRows
 from isotron.parallel import mcore
 from isotron.parallel.groups import all_gather
@@ -23,20 +23,6 @@ TILES = {"cpu": (512, 4096), "cuda": (4096, 16384)}
 """The positions and the vocabulary rows of a tile. On the CPU it should stay in the cache."""
 KEPT_BYTES = {"cpu": 2**27, "cuda": 2**29}
 """Of logits. A tile that is kept saves a quarter of its products."""
-
-
-@dataclass(frozen=True)
-class Scores:
-    """For each supervised position of one term: its label's fp32 log-probability, and whether none was higher."""
-
-    values: Tensor
-    correct: Tensor
-    outputs: Tensor | None = None
-    """A row for each position, of whatever a head's metrics need from the whole set."""
-
-    def spread(self, targets: Targets) -> "Scores":
-        """Gives every sample the scores that it shares with others."""
-        return self if targets.copies is None else Scores(self.values[targets.copies], self.correct[targets.copies])
 
 
 def full_logits(

@@ -10,7 +10,6 @@ from isotron.configs.architecture import GPTArchitecture, Stack
 from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture
 from isotron.data.batching.budget import Budget
-from isotron.engine.embeddings import SCORES_AT_ONCE
 from isotron.nn.output_layer import KEPT_BYTES, TILES
 from isotron.parallel.cluster import Cluster
 from isotron.planning import host_allocator
@@ -18,7 +17,6 @@ from isotron.planning.activations import FP32, Attended, Footprint, Layer, Tenso
 from isotron.planning.machine import MIB, idle_rank_bytes
 from isotron.planning.weights import Share, Spec, Weights
 from isotron.planning.workload import Load, MicroBatchSize, Workload
-from isotron.tasks.embed import EmbedTask
 
 _CUBLAS_WORKSPACES = 64 * MIB  # One for the forward pass's thread, and one for the backward pass's.
 
@@ -103,8 +101,7 @@ class MemoryModel:
         parts = self._state(config, share)
         parts["activations"] = total(step.kept)
         parts["working space"] = total(step.working)
-        if isinstance(self.spec.task, EmbedTask):
-            parts["the global batch's embeddings"] = self._embeddings()
+        parts |= self.spec.task.batch_memory(self.workload.segments_per_step, self._width)
         if not self._on_cpu:
             parts["working space"] += _CUBLAS_WORKSPACES
         else:
@@ -118,12 +115,6 @@ class MemoryModel:
             )
             parts["Python, libraries and data"] = self.idle_bytes
         return Peak(stage, {name: int(size) for name, size in parts.items() if size})
-
-    def _embeddings(self) -> float:
-        """With their gradient and the copies that the loss makes, and a tile of scores with its own."""
-        texts = self.workload.segments_per_step
-        scores = min(self.spec.config.global_batch_size * texts, SCORES_AT_ONCE)
-        return (6 * texts * self._width + 3 * scores) * FP32
 
     def _state(self, config: ModelConfig, share: Share) -> dict[str, float]:
         """Size what lasts from step to step."""
@@ -141,6 +132,7 @@ class MemoryModel:
             "fp32 master weights": owned * FP32 if self._element < FP32 else 0,
             "optimizer state": state * FP32,
             "reference weights": (share.total if config.reference_path else compared) * self._element,
+            "frozen models": share.frozen * self._element,
         }
 
     def _is_sharded(self, config: ModelConfig) -> bool:

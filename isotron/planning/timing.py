@@ -15,7 +15,6 @@ from isotron.parallel.cluster import Cluster
 from isotron.planning.machine import GIB, Capacity
 from isotron.planning.weights import Spec, Weights
 from isotron.planning.workload import Blocks, Workload
-from isotron.tasks.embed import EmbedTask
 
 _FP32 = 4
 _OPTIMIZER_TRAFFIC = 48
@@ -140,7 +139,7 @@ class TimeModel:
         needs_counts = architecture.has_experts and config.balancing_coeff > 0 and not config.balances_each_sample
         forward_passes = 1 + self.spec.objective.needs_reference
         if self.trains:
-            forward_passes += isinstance(self.spec.task, EmbedTask) + (needs_counts and has_several_micro_batches)
+            forward_passes += self.spec.task.extra_forward_passes + (needs_counts and has_several_micro_batches)
 
         layers = np.zeros(stages)
         per_token = np.zeros(stages)

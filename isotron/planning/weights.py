@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Protocol
@@ -28,6 +29,9 @@ class Spec(Protocol):
     architecture: Any
     objective: Objective
     task: Task
+
+    @property
+    def frozen_models(self) -> Mapping[str, "Spec"]: ...
 
     def build_chunk(self, stage: Stage) -> nn.Module: ...
 
@@ -69,11 +73,14 @@ class Share:
     largest_trained_matrix: int
     """Of the layers, apart from routed experts."""
     largest_trained_experts: int
+    frozen: int
+    """The parameters of the task's frozen models, which `total` leaves out."""
 
 
 class Weights:
     def __init__(self, spec: Spec) -> None:
         self._architecture = spec.architecture
+        self._frozen = list(map(Weights, spec.frozen_models.values()))
         self.all = _list_weights(spec)
         self.total = sum(weight.size for weight in self.all)
         self.trained = sum(weight.size for weight in self.all if weight.is_trained)
@@ -120,6 +127,7 @@ class Weights:
         trained = [(weight, size) for weight, size in sizes if weight.is_trained]
         experts = [size for weight, size in trained if weight.is_experts]
         matrices = [size for weight, size in trained if weight.layer is not None and not weight.is_experts]
+        even = replace(layout, num_layers_in_first_pipeline_stage=None, num_layers_in_last_pipeline_stage=None)
         return Share(
             total=sum(size for _, size in sizes),
             trained=sum(size for _, size in trained),
@@ -128,6 +136,7 @@ class Weights:
             optimizer_state_of_experts=sum(weight.states * size for weight, size in trained if weight.is_experts),
             largest_trained_matrix=max(matrices, default=0),
             largest_trained_experts=max(experts, default=0),
+            frozen=sum(each.share(even, stage).total for each in self._frozen),
         )
 
     def _held_by(self, layout: Layout, stage: int) -> list[Weight]:

@@ -138,6 +138,7 @@ def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> Identity:
         START: spec.source,
         "model.peft.restore_from_path": spec.adapters,
         "model.reference_path": spec.reference,
+        **{key: model.source for key, model in spec.frozen_models.items()},
     }
     identity = {
         **flatten({name: keys[name] for name in _FIXED_KEYS}, "model"),

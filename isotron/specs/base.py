@@ -1,15 +1,18 @@
 """A model before it has any weights: its checked config, its task, its architecture and its tokenizer."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
+from dataclasses import fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from torch import nn
 
 from isotron.configs.architecture import Architecture, conflicts, parse_architecture
 from isotron.configs.data import RecordData, RecordReading, Split
-from isotron.configs.job import BAD_CONFIG
+from isotron.configs.job import BAD_CONFIG, parse_model_alone
+from isotron.configs.layout import Layout
 from isotron.configs.model import ModelConfig
 from isotron.configs.objective import build_objective
 from isotron.configs.paths import place_of
@@ -163,7 +166,35 @@ class ModelSpec(Generic[A]):
     def needed_sources(self) -> list[Source[Any]]:
         """List the stored models that a run reads even when it resumes from a checkpoint."""
         starts = self.bases.values() if self._needs_start else ()
-        return [source for source in (*starts, self.adapters, self.reference) if source]
+        frozen = [model.source for model in self.frozen_models.values()]
+        return [source for source in (*starts, self.adapters, self.reference, *frozen) if source]
+
+    @cached_property
+    def frozen_models(self) -> dict[str, Self]:
+        """The task's frozen models, by their config keys. They are opened on first use."""
+        return {key: self._open_frozen(key, path) for key, path in self.task.frozen_models().items()}
+
+    def _open_frozen(self, key: str, path: str) -> Self:
+        source = open_source(path, self.kind, self.architecture_class, key)
+        # Uneven stages and recompute count the trained model's layers, so a frozen model does not take those keys.
+        names = [each.name for each in fields(Layout) if not each.name.startswith(("num_layers_", "activations_"))]
+        config = parse_model_alone({"restore_from_path": path}, self.recipe_for({}))
+        data = replace(config.data, packed_sequence=self.config.data.packed_sequence)
+        config = replace(config, data=data, **{name: getattr(self.config, name) for name in names})
+        raise_problems(f"{key}: {path} cannot be split as the model is", list(config.fit_problems(source.architecture)))
+        return type(self)(config, source=source)
+
+    def with_resumed_head(self, identity: Mapping[str, Any]) -> Self:
+        """Return the spec for resuming the run with that identity, or this one if its task ignores the stored head."""
+        prefix = "model.head."
+        keys = {key.removeprefix(prefix): value for key, value in identity.items() if key.startswith(prefix)}
+        if not keys or (task := self.task.with_resumed_head(keys)) is self.task:
+            return self
+        spec = copy(self)
+        spec.task, spec.architecture = task, task.with_head(self.architecture)
+        for derived in ("data_context", "description"):
+            vars(spec).pop(derived, None)
+        return spec
 
     @property
     def _needs_start(self) -> bool:

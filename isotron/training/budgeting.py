@@ -82,7 +82,7 @@ class Budgeting:
 
     def run(self, engine: Engine, batch: GlobalBatch, step: int, attempt: Callable[[GlobalBatch], T]) -> T:
         """All ranks call it together. `attempt` must have no lasting effect when it runs out of memory."""
-        engine.budget = self.at(step)
+        engine.set_budget(self.at(step))
         is_first_rank = engine.groups.world.rank() == 0
         survived: list[Failure] = []
         while True:
@@ -91,7 +91,7 @@ class Budgeting:
                 break
             except MicroBatchOutOfMemoryError as error:
                 failures = error.failures
-            engine.budget = self._after(failures, engine.budget)
+            engine.set_budget(self._after(failures, engine.budget))
             survived += failures
             problem = f"Out of memory with a micro-batch of {max(each.tokens for each in failures):,} tokens"
             if not self._config.is_data_parallel_only:

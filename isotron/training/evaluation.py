@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from isotron.engine.loss_accumulator import TermTotals
+from isotron.engine.totals import TermTotals
 from isotron.tasks.base import Task
 
 

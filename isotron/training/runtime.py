@@ -13,7 +13,6 @@ from torch import nn
 
 from isotron.checkpoint.held_tensors import held_tensors, with_whole_tensors
 from isotron.checkpoint.save_load import checkpoint_weights
-from isotron.configs.architecture import BertHead, parse_architecture
 from isotron.configs.trainer import TrainerConfig
 from isotron.convert.lazy import LazyTensor, assembled
 from isotron.convert.saved_model import has_weights, write_saved_model
@@ -23,8 +22,8 @@ from isotron.data.batching.lazy_samples import LazySamples
 from isotron.data.chunking import in_batches
 from isotron.data.samples import Sample, main_term
 from isotron.engine.first_pass import FirstPass
-from isotron.engine.loss_accumulator import TermTotals
 from isotron.engine.step import Engine
+from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError
 from isotron.losses import Objective
 from isotron.losses.weights import MICRO_BATCH_MEAN_WARNING
@@ -35,7 +34,6 @@ from isotron.parallel.shards import WeightSource
 from isotron.runs.data_module import DataModule
 from isotron.runs.identity import Identity
 from isotron.specs.base import ModelSpec
-from isotron.tasks.labelled_task import LabelledTask
 from isotron.training.budgeting import Budgeting
 from isotron.training.strategy import MegatronStrategy
 
@@ -101,20 +99,14 @@ class Runtime:
 
         A new head's labels follow from the data, which may have been edited since, or be read differently today.
         """
-        spec = self.spec
-        prefix = "model.head."
-        keys = {key.removeprefix(prefix): value for key, value in identity.items() if key.startswith(prefix)}
-        if not keys or not isinstance(spec.task, LabelledTask):
+        before = self.spec
+        self.spec = before.with_resumed_head(identity)
+        if self.spec is not before:
+            self._data = None
+        if self.spec.architecture == before.architecture:
             return False
-        before = spec.architecture
-        spec.task.resume_with(parse_architecture(BertHead, keys, "The checkpoint's head cannot be built"))
-        spec.architecture = spec.task.with_head(before)
-        if spec.architecture == before:
-            return False
-        for cached in ("data_context", "description"):
-            vars(spec).pop(cached, None)
-        self._data = self._engine = None
-        self.budgeting = Budgeting(spec)
+        self._engine = None
+        self.budgeting = Budgeting(self.spec)
         return True
 
     def check_trainer(self) -> None:

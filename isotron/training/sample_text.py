@@ -21,7 +21,7 @@ def text_of(ids: np.ndarray, tokenizer: Tokenizer, after: np.ndarray | None = No
     return text.removeprefix(tokenizer.ids_to_text(lead))
 
 
-def sample_texts(sample: Sample, dataset: Dataset, index: int, tokenizer: Tokenizer) -> dict[str, Any]:
+def sample_texts(sample: Sample, dataset: Dataset | None, index: int, tokenizer: Tokenizer) -> dict[str, Any]:
     """`text` is what the model reads and predicts. An encoder's `source` and a pair's `rejected` side stand apart."""
     if isinstance(dataset, RecordDataset) and isinstance(dataset.encoder, TextEncoder):
         return dataset.encoder.texts(dataset.table[dataset.rows[index]])

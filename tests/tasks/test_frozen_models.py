@@ -20,7 +20,7 @@ from isotron.planning.weights import Weights
 from isotron.seeding import derive_seed
 from tests.support import reference
 from tests.support.ranks import CP2, PP2, SP, TP2, run_cases
-from tests.support.runs import bare_model, final_weights, on_rows, take_steps, train, validate, write_jsonl
+from tests.support.runs import QUIET, bare_model, final_weights, on_rows, take_steps, train, validate, write_jsonl
 from tests.tasks.distillation import ANSWERS, DistillationTask
 
 SEED = 7
@@ -143,7 +143,16 @@ def test_a_run_resumes_exactly_saves_no_teacher_and_refuses_another(job, llama, 
 
 
 def test_sample_losses_has_a_row_for_each_answer(job):
-    main(["validate", "--config-name=gpt_sft", *job, "trainer.accelerator=cpu", "exp_manager.explicit_log_dir=scored"])
+    main(
+        [
+            "validate",
+            "--config-name=gpt_sft",
+            *job,
+            *QUIET,
+            "write_sample_losses=true",
+            "exp_manager.explicit_log_dir=scored",
+        ]
+    )
     rows = [json.loads(line) for line in Path("scored/sample_losses.jsonl").read_text().splitlines()]
     assert sorted(row["line"] for row in rows) == [1, 1, 2, 2, 3, 3]
     assert all(row["text"].startswith(ROWS[row["line"] - 1]["input"][:-1]) for row in rows)

@@ -16,8 +16,6 @@ from isotron.configs.vision import NevaData
 from isotron.convert.tensors import read_json
 from isotron.planning.workload import SampleSize
 from isotron.specs.base import ModelSpec
-from isotron.tasks.classify import ClassifyTask
-from isotron.tasks.embed import EmbedTask
 
 
 def assumed_sample(spec: ModelSpec[Any]) -> SampleSize | None:
@@ -39,11 +37,11 @@ def assumed_sample(spec: ModelSpec[Any]) -> SampleSize | None:
         share = data.masked_lm_prob if isinstance(data, BertData) else 1
         return SampleSize((data.seq_length,), targets=round(share * data.seq_length))
     length = length or min(DEFAULT_MAX_SEQ_LENGTH, architecture.max_position_embeddings)
-    sequences = 2 if spec.objective.pairs or isinstance(spec.task, EmbedTask) else 1
+    sequences, targets = spec.task.longest_sample(length)
     return SampleSize(
         segments=(length,) * sequences,
         source=length if architecture.has_a_stack_per_stage else 0,
-        targets=1 if isinstance(spec.task, ClassifyTask) else sequences * length,
+        targets=targets,
         pictures=int(isinstance(data, NevaData)),
     )
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +19,6 @@ from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, printable
 from isotron.hashing import file_digest
 from isotron.quiet import quietly
-
-with quietly():
-    from megatron.core.datasets.indexed_dataset import DType, IndexedDataset, IndexedDatasetBuilder
 
 Document = Sequence[Sequence[int]]
 """One sequence of tokens, or one for each sentence."""
@@ -84,7 +82,7 @@ class IndexedCorpus(Corpus):
         require_file(tokens, key)
         _require_whole(index, tokens)
         self.path = tokens
-        dataset = IndexedDataset(str(path))
+        dataset = _megatron().IndexedDataset(str(path))
         mapped = np.asarray(np.memmap(tokens, dataset.index.dtype, "r"))  # A plain array is much faster to slice.
         super().__init__(prefix, mapped, dataset.sequence_lengths, dataset.document_indices)
 
@@ -92,6 +90,13 @@ class IndexedCorpus(Corpus):
 def tokens_digest(path: Path) -> str:
     """Hash a `.bin` file. It may take long, so the digest is remembered beside it for every machine and container."""
     return file_digest(path, is_remembered_beside=True)
+
+
+def _megatron() -> Any:
+    """Import megatron-core's reader and writer on first use, because that takes seconds."""
+    with quietly():
+        from megatron.core.datasets import indexed_dataset
+    return indexed_dataset
 
 
 def _require_whole(index: Path, tokens: Path) -> None:
@@ -103,7 +108,7 @@ def _require_whole(index: Path, tokens: Path) -> None:
         tokens.open("rb").close()
         if (magic, version) != (b"MMIDIDX\0\0", 1):
             raise ValueError
-        token_size = DType.size(dtype_code)
+        token_size = _megatron().DType.size(dtype_code)
         lengths = np.memmap(index, np.int32, "r", header.size, sequences)
         offsets = np.memmap(index, np.int64, "r", header.size + 4 * sequences, sequences)
         documents = np.memmap(index, np.int64, "r", header.size + 12 * sequences, entries)
@@ -123,7 +128,7 @@ def _require_whole(index: Path, tokens: Path) -> None:
 
 
 class CorpusWriter:
-    def __init__(self, builder: IndexedDatasetBuilder) -> None:
+    def __init__(self, builder: Any) -> None:
         self._builder = builder
         self.num_documents = self.num_tokens = 0
         self.earlier_prefix: str | None = None
@@ -140,7 +145,7 @@ class CorpusWriter:
 def write_corpus(prefix: str, vocab_size: int) -> Iterator[CorpusWriter]:
     """Write a pair. If the block succeeds, a different pair at `prefix` is renamed, and never deleted."""
     with written_aside(Path(f"{prefix}.idx")) as index, written_aside(Path(f"{prefix}.bin")) as tokens:
-        builder = IndexedDatasetBuilder(str(tokens), dtype=DType.optimal_dtype(vocab_size))
+        builder = _megatron().IndexedDatasetBuilder(str(tokens), dtype=_megatron().DType.optimal_dtype(vocab_size))
         writer = CorpusWriter(builder)
         with builder.data_file:
             yield writer

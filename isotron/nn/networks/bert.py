@@ -11,12 +11,12 @@ from isotron.data.batching.micro_batches import MicroBatch, Targets
 from isotron.data.samples import LANGUAGE_MODELLING, SENTENCE_ORDER
 from isotron.nn.attention.masks import bidirectional_mask
 from isotron.nn.dropout import Dropout
-from isotron.nn.heads import Head
+from isotron.nn.heads import Head, Scores
 from isotron.nn.last_layer import LastLayer
 from isotron.nn.layers import Stage, block_spec, hidden_dropout, transformer_config
 from isotron.nn.networks.common import Network, without_dropout
 from isotron.nn.norms import Norm
-from isotron.nn.output_layer import Scores, at_targets, full_logits, score
+from isotron.nn.output_layer import at_targets, full_logits, score
 from isotron.parallel import mcore
 from isotron.parallel.patches import groups_by_default, rebound
 

@@ -8,9 +8,10 @@ from isotron.configs.architecture import EncoderDecoderArchitecture, EncoderDeco
 from isotron.data.batching.micro_batches import MicroBatch, Rows
 from isotron.nn.attention.masks import bidirectional_mask, causal_mask
 from isotron.nn.attention.scoring import Bias
+from isotron.nn.heads import Scores
 from isotron.nn.layers import Stage, block_spec, hidden_dropout, transformer_config
 from isotron.nn.networks.common import Network, without_dropout
-from isotron.nn.output_layer import Scores, at_targets, full_logits, score
+from isotron.nn.output_layer import at_targets, full_logits, score
 from isotron.nn.relative_bias import RelativeBias
 from isotron.nn.token_rows import output_token_rows
 from isotron.parallel import mcore

@@ -10,11 +10,11 @@ from isotron.data.batching.micro_batches import MicroBatch
 from isotron.nn.attention.masks import causal_mask
 from isotron.nn.cpu_kernels import soft_capped
 from isotron.nn.decoder_layers import decoder_spec
-from isotron.nn.heads import Head
+from isotron.nn.heads import Head, Scores
 from isotron.nn.last_layer import LastLayer
 from isotron.nn.layers import Stage, hidden_dropout, transformer_config
 from isotron.nn.networks.common import Network, without_dropout
-from isotron.nn.output_layer import Scores, at_targets, full_logits, score
+from isotron.nn.output_layer import at_targets, full_logits, score
 from isotron.nn.token_rows import output_token_rows
 from isotron.parallel import mcore
 

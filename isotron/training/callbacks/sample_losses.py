@@ -36,13 +36,15 @@ class SampleLosses(Callback):
         runtime = runtime_of(pl_module)
         first = self._scored[batch.dataset_name]  # Scoring goes through each set in order.
         self._scored[batch.dataset_name] += len(batch.samples)
+        batch = outputs["batch"]  # A task may have made its own, whose samples come from no dataset.
         for number in own_samples(batch, runtime.engine):
             sample = batch.samples[number]
+            dataset = batch.datasets[number] if batch.datasets else None
             self._rows[batch_idx, number] = {
                 **place_of(sample.origin),
                 "loss": outputs["sample_losses"][number],
                 "tokens": sample.num_targets,
-                **sample_texts(sample, batch.datasets[number], first + number, runtime.spec.tokenizer),
+                **sample_texts(sample, dataset, first + number, runtime.spec.tokenizer),
             }
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -7,11 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
 from isotron import IsotronError
 from isotron.commands.main import main
 from isotron.data.batching.loaders import blend_at
-from isotron.data.corpus.indexed import IndexedCorpus, IndexedDataset, IndexedDatasetBuilder, write_corpus
+from isotron.data.corpus.indexed import IndexedCorpus, write_corpus
 from isotron.data.text.tokenizer import byte_tokenizer
 from tests.support import reference
 from tests.support.runs import bare_model, take_steps, train, validate, write_jsonl
