@@ -1,1 +1,1 @@
-"""Everything that knows megatron-core, the device or the process groups."""
+"""Runs a global batch through a network, at any layout. `step.py` is the place to start."""

@@ -20,13 +20,13 @@ class Balancing:
     def __init__(
         self,
         batch: GlobalBatch,
-        micro_batches: Sequence[MicroBatch],
         config: Settings,
         architecture: GPTArchitecture,
         groups: Groups,
         device: torch.device,
         scale_loss: Callable[[Tensor], Tensor] | None,
     ) -> None:
+        micro_batches = batch.micro_batches or ()
         self._config = config
         self._groups = groups
         self._device = device

@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from isotron.configs.model import ModelConfig
-from isotron.engine.step import build_chunks
+from isotron.engine.local_model import build_chunks
 from isotron.nn.backend import Backend
 from isotron.nn.layers import Stage
 from isotron.parallel.groups import Groups
