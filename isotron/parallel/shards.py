@@ -19,7 +19,7 @@ from isotron.convert.source import has_vocabulary_rows
 from isotron.errors import IsotronError
 from isotron.nn.experts import GroupedLinear
 from isotron.nn.norms import NormAcrossHeads
-from isotron.nn.relative_bias import RelativeBias
+from isotron.nn.positions import RelativeBias
 from isotron.parallel import mcore
 from isotron.parallel.groups import Groups, all_gather, all_gather_objects
 

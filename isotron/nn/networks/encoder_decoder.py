@@ -12,7 +12,7 @@ from isotron.nn.heads import Scores
 from isotron.nn.layers import Stage, block_spec, hidden_dropout, transformer_config
 from isotron.nn.networks.common import Network, without_dropout
 from isotron.nn.output_layer import at_targets, full_logits, score
-from isotron.nn.relative_bias import RelativeBias
+from isotron.nn.positions import RelativeBias
 from isotron.nn.token_rows import output_token_rows
 from isotron.parallel import mcore
 from isotron.parallel.patches import groups_by_default

@@ -8,8 +8,8 @@ from torch import Tensor
 from isotron.configs.architecture import GPTArchitecture
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.nn.attention.masks import causal_mask
+from isotron.nn.blocks import decoder_spec
 from isotron.nn.cpu_kernels import soft_capped
-from isotron.nn.decoder_layers import decoder_spec
 from isotron.nn.heads import Head, Scores
 from isotron.nn.last_layer import LastLayer
 from isotron.nn.layers import Stage, hidden_dropout, transformer_config

@@ -11,7 +11,7 @@ from isotron.configs.architecture import GPTArchitecture, Layer
 from isotron.nn.experts import ExpertLayer
 from isotron.nn.layers import Stage, layer_parts, norm_class
 from isotron.nn.norms import NormAcrossHeads
-from isotron.nn.rotary import Rotary
+from isotron.nn.positions import Rotary
 from isotron.parallel import mcore
 
 

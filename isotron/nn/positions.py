@@ -1,12 +1,13 @@
-"""Rotary angles from each token's position. megatron-core's count columns, which packing makes wrong."""
+"""Position encodings that act inside attention: RoPE, and T5's relative bias."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from isotron.configs.architecture import GPTArchitecture
+from isotron.configs.architecture import EncoderDecoderStack, GPTArchitecture
 from isotron.data.batching.transfer import to_device
+from isotron.parallel import mcore
 
 
 class Rotary:
@@ -43,3 +44,20 @@ def _scaled(architecture: GPTArchitecture, scaling: dict[str, Any]) -> tuple[Ten
         rope_parameters={**scaling, "rope_theta": architecture.rotary_base},
     )
     return ROPE_INIT_FUNCTIONS[scaling["rope_type"]](config)
+
+
+class RelativeBias(nn.Module):
+    """Each tensor rank holds the columns of its own heads."""
+
+    def __init__(self, stack: EncoderDecoderStack, bidirectional: bool, tensor_size: int) -> None:
+        super().__init__()
+        self._reach = stack.relative_attention_max_distance
+        self._buckets = (bidirectional, stack.relative_attention_num_buckets, self._reach)
+        heads = stack.num_attention_heads // tensor_size
+        self.weight = nn.Parameter(torch.empty(stack.relative_attention_num_buckets, heads))
+
+    def forward(self) -> Tensor:
+        """Return the table that `Bias` takes. It is in fp32, so that a bucket's many gradients are added in fp32."""
+        distances = torch.arange(-self._reach, self._reach + 1, device=self.weight.device)
+        buckets = mcore.RelativePositionEmbedding._relative_position_bucket(None, distances, *self._buckets)
+        return self.weight.to(torch.promote_types(self.weight.dtype, torch.float32)).T[:, buckets]
