@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 
 MMAP_THRESHOLD = 2**25
-"""glibc maps a block of this many bytes on its own. It allows no higher threshold."""
+"""The size from which glibc maps a block on its own, outside the heap. It allows no higher threshold."""
 
 _MMAP_THRESHOLD_WHEN_SHORT = 2**17
 _RESERVE_BYTES = 2**27
@@ -19,7 +19,7 @@ _M_ARENA_MAX = -8
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing each step's memory back to the kernel, which would have to clear its pages again."""
+    """Stop glibc from returning each step's memory to the kernel, which would have to zero its pages again."""
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if _has_glibc() and not is_tuned:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
@@ -29,7 +29,7 @@ def keep_freed_memory() -> None:
 
 
 class AddressReserve:
-    """Address space that is set aside under `ulimit -v`, for after an allocation has failed.
+    """Address space that is reserved under `ulimit -v`, for use after an allocation has failed.
 
     The heap has then taken all that the limit allows, and seldom shrinks. New threads and oneDNN's compiled kernels
     cannot use the heap, so they would fail however small the next attempt is.
@@ -39,13 +39,13 @@ class AddressReserve:
         self._mapping: mmap.mmap | None = None
 
     def hold(self) -> None:
-        """Set the space aside, once, if the process has a limit."""
+        """Reserve the space, once, if the process has a limit."""
         if self._mapping is None and _has_glibc() and _has_address_limit():
             with suppress(OSError):
                 self._mapping = mmap.mmap(-1, _RESERVE_BYTES, prot=0)
 
     def release(self) -> None:
-        """Give the space up, and keep the heap from growing into it."""
+        """Release the space, and keep the heap from growing into it."""
         if self._mapping is not None:
             self._mapping.close()
             libc = ctypes.CDLL(None)

@@ -1,12 +1,14 @@
 """Builds a network with no storage behind its weights, to learn their names and shapes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from isotron.configs.layout import Layout
 from isotron.configs.model import ModelConfig
 from isotron.engine.local_model import build_chunks
 from isotron.nn.backend import Backend
@@ -18,7 +20,8 @@ from isotron.parallel.shards import Shard, find_shards
 def shards_without_storage(
     build_chunk: Callable[[Stage], nn.Module], config: ModelConfig, vocab_size: int
 ) -> list[Shard]:
-    """`config` must have the layout of one rank."""
+    """List the whole weights of the unsplit network, whatever the layout in `config`."""
+    config = replace(config, **vars(Layout()))
     groups = Groups.alone()
     with torch.device("meta"), _OnMeta():
         chunks = build_chunks(build_chunk, config, groups, torch.device("cpu"), torch.float32, Backend())
@@ -26,7 +29,7 @@ def shards_without_storage(
 
 
 class _OnMeta(TorchFunctionMode):
-    """megatron-core names the device of its weights, so a default device does not reach them."""
+    """Moves new tensors to the meta device. megatron-core names its weights' device, which overrides a default."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,7 +1,7 @@
-"""Runs a network one token at a time, with the keys and values of earlier tokens kept."""
+"""Runs a network one token at a time, with a cache in each token mixer."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,14 +17,17 @@ from isotron.data.batching.transfer import to_device
 from isotron.data.samples import FILLER, Sample
 from isotron.engine.step import Engine
 from isotron.generation.pipeline import as_one_network, whole_sequences
-from isotron.nn.attention.core import CoreAttention, KeyValueCache
 from isotron.nn.attention.masks import causal_mask, decoding_mask
+from isotron.nn.sublayer import Cache, TokenMixer
 
 
 class Decoder:
-    """`logits` are those of each row's next token. Prompts are padded on the left, so that all rows end together."""
+    """A batch that is being decoded, with the `logits` of each row's next token.
 
-    def __init__(self, network: Any, batch: MicroBatch, caches: Sequence[KeyValueCache], peers: ProcessGroup) -> None:
+    Prompts are padded on the left, so that all rows end together.
+    """
+
+    def __init__(self, network: Any, batch: MicroBatch, caches: Sequence[Cache], peers: ProcessGroup) -> None:
         self._peers = peers
         self._network = network
         self._caches = caches
@@ -45,7 +48,7 @@ class Decoder:
         self.logits = self._next_logits(hidden)
 
     def keep(self, rows: list[int]) -> None:
-        """Finished rows cost nothing from here on."""
+        """Drop all other rows, so that finished ones cost nothing from here on."""
         self._starts = self._starts[rows]
         if self._source_mask is not None:
             _, _, starts, stops = self._source_mask[rows].T
@@ -57,7 +60,7 @@ class Decoder:
 
     def _next_logits(self, hidden: Tensor) -> Tensor:
         logits = self._network.word_logits(hidden[:, -1]).float()
-        if self._peers.size() > 1:  # Ranks that share the experts out must end together, however they round.
+        if self._peers.size() > 1:  # Expert ranks must finish together, even if they round differently.
             logits = logits.contiguous()
             dist.broadcast(logits, group=self._peers, group_src=0)
         return logits
@@ -65,13 +68,13 @@ class Decoder:
 
 @contextmanager
 def decoding(engine: Engine, prompts: Sequence[Sample]) -> Iterator[Decoder]:
-    """The tensor, expert and pipeline ranks of one copy of the weights call it together. Others have no part in it."""
+    """Start decoding the prompts. The tensor, expert and pipeline ranks of one replica must call it together."""
     with _cached(engine) as (network, caches), torch.inference_mode():
         yield Decoder(network, _batch_of(prompts, engine), caches, engine.groups.expert)
 
 
 def all_logits(engine: Engine, sample: Sample) -> Tensor:
-    """`[positions, vocabulary]`, on the same ranks."""
+    """Compute the logits `[positions, vocabulary]` of one sample, on the same ranks as `decoding`."""
     with _cached(engine) as (network, _):
         batch = _batch_of([sample], engine)
         hidden, _ = network.prefill(batch, causal_mask(batch.rows))
@@ -79,21 +82,14 @@ def all_logits(engine: Engine, sample: Sample) -> Tensor:
 
 
 @contextmanager
-def _cached(engine: Engine) -> Iterator[tuple[Any, list[KeyValueCache]]]:
-    decoders: list[Any] = [
-        chunk.decoder for chunk in engine.chunks if chunk.decoder is not None
-    ]  # An encoder's stage has none.
-    attentions = [module for decoder in decoders for module in decoder.modules() if isinstance(module, CoreAttention)]
-    caches = [KeyValueCache() for _ in attentions]
+def _cached(engine: Engine) -> Iterator[tuple[Any, list[Cache]]]:
+    """Yield the network and its caches, with every token mixer of the decoder set to decode."""
+    # An encoder's stage has no decoder.
+    decoders: list[Any] = [chunk.decoder for chunk in engine.chunks if chunk.decoder is not None]
+    mixers = [module for decoder in decoders for module in decoder.modules() if isinstance(module, TokenMixer)]
     engine.wait_for_weights()
-    with engine._evaluating(), whole_sequences(engine):
-        try:
-            for attention, cache in zip(attentions, caches, strict=True):
-                attention.cache = cache
-            yield as_one_network(engine), caches
-        finally:
-            for attention in attentions:
-                attention.cache = None
+    with engine._evaluating(), whole_sequences(engine), ExitStack() as stack:
+        yield as_one_network(engine), [stack.enter_context(mixer.decoding()) for mixer in mixers]
 
 
 def _batch_of(prompts: Sequence[Sample], engine: Engine) -> MicroBatch:

@@ -1,4 +1,4 @@
-"""Lets a network decode whose layers lie on several pipeline stages, or that trains on split sequences."""
+"""Decoding under pipeline and sequence parallelism."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,10 +10,8 @@ from torch import Tensor
 
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.engine.step import Engine
-from isotron.nn.attention.core import CoreAttention
 from isotron.nn.attention.masks import bidirectional_mask
 from isotron.nn.networks.encoder_decoder import EncoderDecoderNetwork
-from isotron.parallel.groups import Groups
 from isotron.parallel.patches import rebound
 
 # megatron-core's and Transformer Engine's layers copy the config's setting into these.
@@ -22,7 +20,7 @@ _SEQUENCE_FLAGS = ("sequence_parallel", "reduce_scatter_embeddings")
 
 @contextmanager
 def whole_sequences(engine: Engine) -> Iterator[None]:
-    """One new token cannot be split. Neither kind of split changes a weight, so both can be off for a while."""
+    """Switch sequence parallelism off, because one new token cannot be split. No weight depends on it."""
     with ExitStack() as stack:
         if engine.config.sequence_parallel:
             modules = list(engine.chunks.modules())
@@ -30,16 +28,11 @@ def whole_sequences(engine: Engine) -> Iterator[None]:
             for owner in [*modules, *configs.values()]:
                 flags = [flag for flag in _SEQUENCE_FLAGS if vars(owner).get(flag)]
                 stack.enter_context(rebound(owner, **dict.fromkeys(flags, False)))
-        if engine.groups.context.size() > 1:
-            alone = Groups.alone().context
-            for module in engine.chunks.modules():
-                if isinstance(module, CoreAttention):
-                    stack.enter_context(rebound(module, _context_group=alone, _is_ring=False))
         yield
 
 
 def as_one_network(engine: Engine) -> Any:
-    """It has a network's `prefill`, `decode_step` and `word_logits`. All stages call them together."""
+    """Return an object with a network's `prefill`, `decode_step` and `word_logits`, which all stages call together."""
     if engine.groups.pipeline.size() == 1:
         return engine.chunks[0]
     has_encoder = isinstance(engine.chunks[0], EncoderDecoderNetwork)
@@ -47,7 +40,7 @@ def as_one_network(engine: Engine) -> Any:
 
 
 class _Stages:
-    """Only the last stage's hidden states mean anything. Every stage gets the logits, and so picks the same token."""
+    """A pipeline that decodes. The last stage computes the logits and broadcasts them, so all pick the same token."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -69,7 +62,7 @@ class _Stages:
         dist.send(hidden.contiguous(), group=self._group, group_dst=(self._group.rank() + 1) % self._group.size())
 
     def _receive(self, tokens: Tensor) -> Tensor:
-        """`[length, rows, hidden]`, for `tokens` of `[rows, length]`."""
+        """Receive the hidden states `[length, rows, hidden]` of `tokens`, which are `[rows, length]`."""
         hidden = self._hidden_for(tokens.T)
         dist.recv(hidden, group=self._group, group_src=(self._group.rank() - 1) % self._group.size())
         return hidden
@@ -87,7 +80,7 @@ class _DecoderStages(_Stages):
         return self._relay(lambda first: first.embedding(tokens, positions), positions, mask)
 
     def _relay(self, embed: Callable[[Any], Tensor], positions: Tensor, mask: Tensor) -> Tensor:
-        """With interleaving, the hidden states go round the stages once for each chunk."""
+        """Pass the hidden states through the stages. With interleaving, they go round once for each chunk."""
         for chunk in self._chunks:
             chunk.decoder.set_input_tensor(None if chunk.pre_process else self._receive(positions))
             hidden = chunk._decode(embed(chunk) if chunk.pre_process else None, positions, mask)

@@ -1,78 +1,130 @@
-"""A GPT's layers, each with its own window, RoPE and MLP."""
+"""Puts sublayers together into layers, and layers into megatron-core's `TransformerBlock`."""
 
-from copy import copy
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from isotron.configs.architecture import GPTArchitecture, Layer
+from isotron.configs.architecture import Architecture, EncoderDecoderArchitecture, GPTArchitecture, Layer, Stack
+from isotron.configs.layout import Layout
+from isotron.errors import IsotronError
+from isotron.nn.attention_layers import CrossAttention, GPTAttention, SelfAttention
+from isotron.nn.current import Current
 from isotron.nn.experts import ExpertLayer
-from isotron.nn.layers import Stage, layer_parts, norm_class
-from isotron.nn.norms import NormAcrossHeads
-from isotron.nn.positions import Rotary
+from isotron.nn.layers import Stage, hidden_dropout, norm_class
+from isotron.nn.mlp import MLP
+from isotron.nn.norms import Norm
+from isotron.nn.sublayer import FP32, BlockCounts, Flops, Footprint, Lengths, Sizes, Sublayer, TokenMixer
 from isotron.parallel import mcore
 
-
-def decoder_spec(architecture: GPTArchitecture, config: Any, stage: Stage) -> Any:
-    layers = architecture.layers
-    specs = [_layer_spec(architecture, layers[index], config, stage) for index in stage.layer_indices(len(layers))]
-    return mcore.TransformerBlockSubmodules(specs, norm_class(config, stage))
+TOKEN_MIXERS: dict[str, type[TokenMixer]] = {"attention": GPTAttention}
+"""The token mixers that a GPT's layers can have, by their names in `model.layer_types`."""
 
 
-def _layer_spec(architecture: GPTArchitecture, layer: Layer, config: Any, stage: Stage) -> Any:
-    parts = layer_parts(
-        config,
-        stage,
-        score_cap=architecture.attn_logit_softcapping,
-        residual_multiplier=architecture.residual_multiplier,
-    )
-    parts.self_attention.module = DecoderAttention
-    parts.self_attention.params |= {"architecture": architecture, "layer": layer}
-    if layer.has_experts:
-        parts.mlp = mcore.submodule_spec(ExpertLayer, architecture=architecture, stage=stage)
+def layers_of(stack: Stack) -> list[Layer]:
+    """Describe each layer of a stack. Only a GPT's layers can differ from each other."""
+    return stack.layers if isinstance(stack, GPTArchitecture) else [Layer(None, None, False, False)] * stack.num_layers
+
+
+def _sublayers(stack: Stack, layer: Layer, has_cross_attention: bool) -> list[type[Sublayer]]:
+    """List the classes of a layer's token mixer, its cross-attention if it has one, and its MLP."""
+    if layer.type not in TOKEN_MIXERS:
+        raise IsotronError(f"model.layer_types has {layer.type!r}, but the known types are: {', '.join(TOKEN_MIXERS)}.")
+    mixer = TOKEN_MIXERS[layer.type] if isinstance(stack, GPTArchitecture) else SelfAttention
+    return [mixer, *[CrossAttention] * has_cross_attention, ExpertLayer if layer.has_experts else MLP]
+
+
+def layout_problems(architecture: Architecture, layout: Layout) -> Iterator[str]:
+    """Report the kinds of layer that cannot run at this layout."""
+    if layout.context_parallel_size > 1 and isinstance(architecture, GPTArchitecture):
+        for layer in dict.fromkeys(architecture.layers):
+            if not all(kind.supports_context_parallelism for kind in _sublayers(architecture, layer, False)):
+                yield f"Layers of type {layer.type} (model.layer_types) need model.context_parallel_size=1."
+
+
+def block_spec(
+    stack: Stack,
+    config: Any,
+    stage: Stage,
+    *,
+    causal: bool = True,
+    cross_attention: bool = False,
+    post_norm: bool = False,
+) -> Any:
+    """Describe this stage's layers of `stack` to megatron-core."""
+    if isinstance(stack, Architecture) and (problem := next(layout_problems(stack, stage.settings), None)):
+        raise IsotronError(problem)
     norm = norm_class(config, stage)
-    if architecture.sublayer_norms != "output":
-        parts.input_layernorm = parts.pre_mlp_layernorm = norm
-    if architecture.sublayer_norms == "input":
-        return mcore.ModuleSpec(mcore.TransformerLayer, submodules=parts)
-    return mcore.ModuleSpec(OutputNormLayer, {"norm": norm}, parts)
+    norm_places = getattr(stack, "sublayer_norms", "input")
+    multiplier = getattr(stack, "residual_multiplier", 1)
+    dropout_add = mcore.ModuleSpec(DropoutAdd, {"stack_config": config, "multiplier": multiplier})
+
+    def layer_spec(layer: Layer) -> Any:
+        mixer, *cross, mlp = _sublayers(stack, layer, cross_attention)
+        arguments = {"stack": stack, "layer": layer, "stage": stage}
+        parts = mcore.TransformerLayerSubmodules(
+            self_attention=mcore.ModuleSpec(mixer, arguments | {"is_causal": causal}),
+            self_attn_bda=dropout_add,
+            mlp=mcore.submodule_spec(mlp, **arguments),
+            mlp_bda=dropout_add,
+        )
+        if cross:
+            parts.pre_cross_attn_layernorm = norm
+            parts.cross_attention = mcore.ModuleSpec(cross[0], arguments)
+            parts.cross_attn_bda = dropout_add
+        if post_norm:
+            return mcore.ModuleSpec(PostNormLayer, submodules=parts)
+        if norm_places != "output":
+            parts.input_layernorm = parts.pre_mlp_layernorm = norm
+        if norm_places == "input":
+            return mcore.ModuleSpec(mcore.TransformerLayer, submodules=parts)
+        return mcore.ModuleSpec(OutputNormLayer, {"norm": norm}, parts)
+
+    layers = layers_of(stack)
+    if config.pipeline_model_parallel_size > 1:  # It is 1 for an encoder or a decoder, which is whole on its stage.
+        layers = [layers[index] for index in stage.layer_indices(len(layers))]
+    return mcore.TransformerBlockSubmodules(list(map(layer_spec, layers)), None if post_norm else norm)
 
 
-class DecoderAttention(mcore.SelfAttention):
-    """It is given the tokens' positions as `rotary_pos_emb`, because the angles may differ between layers."""
+class DropoutAdd(nn.Module):
+    """Adds a sublayer's output to the residual. megatron-core calls the module to get the function `add`."""
 
-    def __init__(self, config: Any, architecture: GPTArchitecture, layer: Layer, **arguments: Any) -> None:
-        rotary = None if layer.rotary_base is None else Rotary(architecture, layer.rotary_base, layer.is_rope_scaled)
-        # To lengthen queries and keys alike comes to scaling their products.
-        gain = rotary.magnitude**2 if rotary else 1.0
-        is_partial = architecture.turned_channels < architecture.kv_channels
-        config = copy(config)
-        config.window_size = (layer.window_size - 1, 0) if layer.window_size else None
-        config.softmax_scale = (architecture.softmax_scale or config.kv_channels**-0.5) * (1 if is_partial else gain)
-        super().__init__(config, **arguments)
-        self._rotary = rotary
-        self._turned_channels = architecture.turned_channels
-        self._turned_gain = gain if is_partial else 1.0
-        if architecture.qk_layernorm_across_heads:
-            self.q_layernorm = NormAcrossHeads(config, config.num_attention_heads, self.pg_collection.tp)
-            self.k_layernorm = NormAcrossHeads(config, config.num_query_groups, self.pg_collection.tp)
+    columns: Current[Tensor | None] | None = None
+    """The positions at which the last layer's attention has run, if it skips any."""
 
-    def forward(self, *args: Any, rotary_pos_emb: Tensor, **kwargs: Any) -> Any:
-        angles = self._rotary.shared_angles(rotary_pos_emb) if self._rotary else None
-        return super().forward(*args, rotary_pos_emb=angles, **kwargs)
+    def __init__(self, stack_config: Any, multiplier: float, **_: Any) -> None:
+        super().__init__()
+        self._multiplier = multiplier
+        self.dropout = hidden_dropout(stack_config)
 
-    def get_query_key_value_tensors(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value = super().get_query_key_value_tensors(*args, **kwargs)
-        if self._turned_gain != 1:
-            turned, rest = query.tensor_split([self._turned_channels], -1)
-            query = torch.cat([turned * self._turned_gain, rest], -1)
-        return query, key, value
+    def forward(self, *_: Any) -> Callable[..., Tensor]:
+        return self.add
+
+    def add(self, output_and_bias: tuple[Tensor, Tensor | None], residual: Tensor, *_: Any) -> Tensor:
+        output, bias = output_and_bias
+        if self.columns and self.columns.value is not None:
+            residual = residual.index_select(0, self.columns.value)
+        return residual.add(self.dropout(output if bias is None else output + bias), alpha=self._multiplier)
+
+
+class PostNormLayer(mcore.TransformerLayer):
+    """A layer in the original transformer's order, which megatron-core lacks: add, then normalise."""
+
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.post_attention_layernorm: Any = Norm(config, config.hidden_size, config.layernorm_epsilon)
+        self.post_mlp_layernorm: Any = Norm(config, config.hidden_size, config.layernorm_epsilon)
+
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor, **_: Any) -> tuple[Tensor, None]:
+        attended = self.self_attention(hidden_states, attention_mask)
+        hidden = self.post_attention_layernorm(self.self_attn_bda.add(attended, hidden_states))
+        return self.post_mlp_layernorm(self.mlp_bda.add(self.mlp(hidden), hidden)), None
 
 
 class OutputNormLayer(mcore.TransformerLayer):
-    """Normalises what attention and the MLP give, before that is added to the residual."""
+    """A layer that normalises each sublayer's output before adding it to the residual."""
 
     def __init__(self, config: Any, norm: Any, **arguments: Any) -> None:
         super().__init__(config, **arguments)
@@ -86,3 +138,38 @@ class OutputNormLayer(mcore.TransformerLayer):
 def _normalised(norm: nn.Module, sublayer: nn.Module, inputs: Any, result: tuple[Tensor, Any]) -> tuple[Tensor, None]:
     output, bias = result
     return norm(output if bias is None else output + bias), None
+
+
+def lengths_by_stack(architecture: Architecture, lengths: Lengths) -> list[tuple[Stack, Lengths]]:
+    """Pair each stack with the sequences that it runs on. An encoder's are the keys of `lengths.cross_blocks`."""
+    if isinstance(architecture, EncoderDecoderArchitecture):
+        sources: BlockCounts = Counter()
+        for (_, keys), count in lengths.cross_blocks.items():
+            sources[keys, keys] += count
+        encoded = Lengths(sources, is_packed=lengths.is_packed, is_causal=False)
+        return [(architecture.encoder, encoded), (architecture.decoder, lengths)]
+    assert isinstance(architecture, Stack)
+    is_causal = isinstance(architecture, GPTArchitecture)
+    return [(architecture, Lengths(lengths.blocks, is_packed=lengths.is_packed, is_causal=is_causal))]
+
+
+def layer_footprint(sizes: Sizes) -> Footprint:
+    """Add up the memory of a layer's sublayers, and of the norms and residuals around them."""
+    stack = sizes.stack
+    kinds = _sublayers(stack, sizes.layer, bool(sizes.lengths.cross_blocks))
+    num_norms = len(kinds) * (2 if getattr(stack, "sublayer_norms", None) == "both" else 1)
+    # RMSNorm's backward pass is not fused on the CPU, and makes four fp32 tensors.
+    fp32_tensors = 4 if sizes.on_cpu and stack.normalization == "rmsnorm" else 1
+    norms = Footprint(num_norms * sizes.norm_copies * sizes.hidden, fp32_tensors * sizes.hidden / sizes.itemsize * FP32)
+    whole = Footprint.in_sequence([norms, *(kind.footprint(sizes) for kind in kinds)])
+    return Footprint(whole.saved, whole.working + 2 * sizes.hidden)  # The gradients of the residual and of a branch.
+
+
+def stack_flops(stack: Stack, lengths: Lengths) -> Flops:
+    """Add up the forward FLOPs of all sublayers of a stack."""
+    parts = [
+        (kind.flops(stack, layer, lengths), count)
+        for layer, count in Counter(layers_of(stack)).items()
+        for kind in _sublayers(stack, layer, bool(lengths.cross_blocks))
+    ]
+    return Flops(sum(each.matmul * count for each, count in parts), sum(each.mixing * count for each, count in parts))

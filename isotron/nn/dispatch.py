@@ -1,7 +1,7 @@
-"""Takes each token to its experts, and adds up what they return.
+"""Sends each token to its experts, and adds up what they return.
 
 megatron-core's dispatchers select tokens by a mask, which waits for the device, and keep tensors between calls.
-Here a sort does it. Every size is known in advance, except what other ranks send, and nothing outlives the call.
+This one sorts them. Every size is known in advance, except what other ranks send, and nothing outlives the call.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from isotron.nn.cpu_kernels import Runs
 from isotron.parallel import mcore
 
 RunExperts = Callable[[Tensor, Tensor, Runs], Tensor]
-"""Runs this rank's experts on rows that are sorted by expert, with a weight for each row."""
+"""A function that runs this rank's experts on rows that are sorted by expert, with a weight for each row."""
 
 
 def through_experts(
@@ -25,7 +25,7 @@ def through_experts(
 ) -> Tensor:
     """Return each token's weighted sum of its experts' outputs. `choices` and `weights` are `[tokens, top-k]`.
 
-    The ranks of `group` hold equal runs of the experts, and call this together.
+    The ranks of `group` each hold an equal range of the experts, and must call this together.
     """
     if group.size() > 1:
         run_experts = partial(_on_their_ranks, run_experts, group)
@@ -46,7 +46,7 @@ def _sorted_by_expert(
 
 
 def _on_their_ranks(run_experts: RunExperts, group: ProcessGroup, rows: Tensor, weights: Tensor, runs: Runs) -> Tensor:
-    """Send each expert's rows to its rank, and fetch the outputs. It waits once, for the sizes of that exchange."""
+    """Send each expert's rows to its rank, and fetch the outputs. It syncs the device once, for the sizes."""
     exchange = partial(mcore.tensor_parallel.all_to_all, group)
     to_send = runs.ends.diff(prepend=runs.ends.new_zeros(1))
     to_receive = exchange(to_send)

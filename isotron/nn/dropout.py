@@ -19,15 +19,15 @@ from isotron.seeding import derive_seed
 
 
 class Dropout(nn.Module):
-    """One site. `DropoutSites` gives it its name and its micro-batch."""
+    """One place in a network that drops values. `DropoutSites` gives it its name and its micro-batch."""
 
     name: str
     sites: "DropoutSites"
     columns: Current[Tensor | None] | None = None
-    """In a stack's last layer, the positions that it runs at."""
+    """The positions at which a stack's last layer runs, if this site is in that layer."""
 
     def __init__(self, prob: float, *, splits_sequence: bool = False, of_source: bool = False) -> None:
-        """`of_source` is for a site that sees the tokens of an encoder-decoder's source."""
+        """Set `of_source` if the site sees the tokens of an encoder-decoder's source."""
         super().__init__()
         self.prob = prob
         self.splits_sequence = splits_sequence
@@ -38,7 +38,7 @@ class Dropout(nn.Module):
         return self.training and self.prob > 0
 
     def forward(self, values: Tensor, first_channel: int = 0) -> Tensor:
-        """For `[length, rows, channels]`."""
+        """Apply dropout to `[length, rows, channels]`."""
         if not self.is_active:
             return values
         places = self._places().T
@@ -47,11 +47,11 @@ class Dropout(nn.Module):
         return self._mask(places).apply(values, first_channel)
 
     def at(self, index: Tensor, values: Tensor) -> Tensor:
-        """For `[positions, channels]`, where `index` says which of the flattened rows' positions those are."""
+        """Apply dropout to `[positions, channels]`. `index` locates those positions in the flattened rows."""
         return self._mask(self._places().flatten()[index]).apply(values) if self.is_active else values
 
     def for_heads(self, num_heads: int) -> "Mask":
-        """For attention, `[heads, queries]` with all rows end to end. A channel is a key's place in its segment."""
+        """Make attention's mask, `[heads, queries]` with all rows joined. A channel is a key's place in its segment."""
         places = self._places().flatten()
         first = self.sites.group.rank() * num_heads
         heads = torch.arange(first, first + num_heads, device=places.device)
@@ -69,7 +69,7 @@ class Dropout(nn.Module):
 
 @dataclass(frozen=True)
 class Mask:
-    """Stands for a mask that is never stored. Each entry of `places` names one vector of channels."""
+    """A mask that is generated when needed, and never stored. Each entry of `places` names one vector of channels."""
 
     places: Tensor
     seed: int
@@ -83,7 +83,7 @@ class Mask:
 
 
 class _Dropped(torch.autograd.Function):
-    """The backward pass draws the mask again."""
+    """Dropout whose backward pass generates the mask again."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, mask: Mask, first_channel: int) -> Tensor:
@@ -100,11 +100,11 @@ class _Draw:
     seed: int
     places: Tensor
     source_places: Tensor
-    """What an encoder reads: the source if there is one, else the same rows."""
+    """The places of an encoder's tokens: those of the source if there is one, else `places`."""
 
 
 class DropoutSites:
-    """All of a rank's sites, and the micro-batch that they now draw for."""
+    """All of a rank's dropout sites, and the micro-batch that they now make masks for."""
 
     def __init__(self, chunks: nn.ModuleList, tensor_group: ProcessGroup) -> None:
         self.group = tensor_group

@@ -3,43 +3,48 @@
 from copy import copy
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from isotron.configs.architecture import GPTArchitecture
+from isotron.configs.architecture import GPTArchitecture, Layer, Stack
 from isotron.configs.peft import LoraConfig
 from isotron.nn import kernels
 from isotron.nn.cpu_kernels import Runs
 from isotron.nn.dispatch import through_experts
-from isotron.nn.layers import Stage, mlp_parts
+from isotron.nn.initial_weights import Initializer, adapter_initializer, new_weight, normal, residual_normal
+from isotron.nn.layers import Stage
+from isotron.nn.mlp import declare_mlp_weights, mlp_flops, mlp_footprint, mlp_parts
 from isotron.nn.router import Router
+from isotron.nn.sublayer import FP32, Flops, Footprint, Lengths, Sizes, Sublayer
 from isotron.parallel import mcore
 from isotron.parallel.gradients import with_summed_gradient
 from isotron.parallel.groups import Groups
+from isotron.parallel.shards import Sharding, sharding_of
 
 
-class ExpertLayer(nn.Module):
-    """Takes the place of a layer's MLP. Tensor ranks each have a slice of every expert, and see all tokens."""
+class ExpertLayer(Sublayer):
+    """Takes the place of a layer's MLP. Tensor ranks each have a shard of every expert, and see all tokens."""
 
-    def __init__(self, config: Any, architecture: GPTArchitecture, stage: Stage, **_: Any) -> None:
+    can_skip_positions = False  # The router's losses count every token.
+
+    def __init__(self, config: Any, stack: GPTArchitecture, stage: Stage, **_: Any) -> None:
         super().__init__()
-        assert architecture.num_moe_experts is not None
         groups = self._groups = stage.groups
-        self._num_experts = architecture.num_moe_experts
+        self._num_experts, width, shared_width = _expert_sizes(stack)
         self.config = copy(config)
-        self.config.moe_ffn_hidden_size = architecture.moe_ffn_hidden_size
+        self.config.moe_ffn_hidden_size = width
         self.config.add_bias_linear = False
-        self.router = Router(architecture, groups.tensor)
+        self.router = Router(stack, groups.tensor)
         self.experts = Experts(self._num_experts // groups.expert.size(), self.config, groups)
         self.shared_experts = None
-        if architecture.moe_shared_expert_intermediate_size:
+        if shared_width:
             shared = copy(self.config)
-            shared.moe_shared_expert_intermediate_size = architecture.moe_shared_expert_intermediate_size
-            gate = architecture.moe_shared_expert_gate
+            shared.moe_shared_expert_intermediate_size = shared_width
+            gate = stack.moe_shared_expert_gate
             self.shared_experts = mcore.SharedExpertMLP(shared, mlp_parts(stage), gate, groups.for_megatron())
+            declare_mlp_weights(self.shared_experts)
 
     def set_layer_number(self, number: int) -> None:
-        """Take the layer's number, which megatron-core's layer gives its MLP."""
+        """Receive the layer's number from megatron-core."""
         self.router.set_layer_number(number)
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
@@ -62,17 +67,51 @@ class ExpertLayer(nn.Module):
             output = ranks.reduce_from_tensor_model_parallel_region(output.clone(), group)
         return (output if self.shared_experts is None else output + self.shared_experts(hidden)), None
 
+    @classmethod
+    def footprint(cls, sizes: Sizes) -> Footprint:
+        """Estimate the memory of a rank that receives as many tokens as it sends."""
+        stack = sizes.stack
+        assert isinstance(stack, GPTArchitecture)
+        num_experts, width, shared_width = _expert_sizes(stack)
+        hidden = sizes.tensor(stack.hidden_size)
+        router = (3 * sizes.tensor(num_experts) + (0 if sizes.is_frozen else hidden)) * FP32 / sizes.itemsize
+        expert = mlp_footprint(sizes, "mlp.experts", width)
+        # The router's weights multiply the activations, so those are saved once more.
+        saved = sizes.linear("mlp.experts.linear_fc1", hidden) + expert.saved + sizes.sharded(width)
+        topk = stack.moe_router_topk
+        parts = [Footprint(router + topk * saved, topk * (expert.working + 2 * hidden))]
+        if shared_width:
+            is_routers_input = sizes.itemsize == FP32 and not sizes.is_frozen and not sizes.settings.sequence_parallel
+            inputs = 0 if is_routers_input else sizes.first_linear("mlp.shared_experts.linear_fc1")
+            parts.append(Footprint(inputs + stack.moe_shared_expert_gate * sizes.hidden))
+            parts.append(mlp_footprint(sizes, "mlp.shared_experts", shared_width))
+        return Footprint.in_sequence(parts)
+
+    @classmethod
+    def flops(cls, stack: Stack, layer: Layer, lengths: Lengths) -> Flops:
+        assert isinstance(stack, GPTArchitecture)
+        num_experts, width, shared_width = _expert_sizes(stack)
+        router = 2 * stack.hidden_size * num_experts
+        return Flops((router + mlp_flops(stack, stack.moe_router_topk * width + shared_width)) * lengths.tokens)
+
+
+def _expert_sizes(stack: GPTArchitecture) -> tuple[int, int, int]:
+    """Return the number of routed experts, their width, and the shared expert's width or 0."""
+    return stack.num_moe_experts or 0, stack.moe_ffn_hidden_size or 0, stack.moe_shared_expert_intermediate_size or 0
+
 
 class Experts(nn.Module):
-    """This rank's experts, for tokens that are sorted by expert."""
+    """This rank's experts. They take tokens that are sorted by expert."""
 
     def __init__(self, count: int, config: Any, groups: Groups) -> None:
         super().__init__()
         self.config = config
         width = config.moe_ffn_hidden_size // groups.tensor.size()
         parts = 2 if config.gated_linear_unit else 1
-        self.linear_fc1 = GroupedLinear(config, (count, parts * width, config.hidden_size), groups, splits_outputs=True)
-        self.linear_fc2 = GroupedLinear(config, (count, config.hidden_size, width), groups, splits_outputs=False)
+        rows = Sharding(dim=1, parts=parts, experts=groups.expert)
+        columns = Sharding(dim=2, experts=groups.expert)
+        self.linear_fc1 = GroupedLinear(config, (count, parts * width, config.hidden_size), normal, rows, groups)
+        self.linear_fc2 = GroupedLinear(config, (count, config.hidden_size, width), residual_normal, columns, groups)
 
     def forward(self, hidden: Tensor, weights: Tensor, runs: Runs) -> Tensor:
         inner = self._activated(self.linear_fc1(hidden, runs))
@@ -91,25 +130,23 @@ class Experts(nn.Module):
 class GroupedLinear(nn.Module):
     """A matrix for each expert, `[experts, outputs, inputs]`, and perhaps an adapter for each."""
 
-    def __init__(self, config: Any, shape: tuple[int, int, int], groups: Groups, splits_outputs: bool) -> None:
+    def __init__(
+        self, config: Any, shape: tuple[int, int, int], init: Initializer, sharding: Sharding, groups: Groups
+    ) -> None:
         super().__init__()
-        self.config = config
-        self.groups = groups
-        self.splits_outputs = splits_outputs
-        self.weight = self._parameter(*shape)
+        self._dtype = config.params_dtype
+        self._groups = groups
+        self.weight = self._new_weight(shape, init, sharding)
         self._adapter_scale: float | None = None
 
     def add_adapters(self, config: LoraConfig) -> None:
         experts, outputs, inputs = self.weight.shape
-        self.lora_a = self._parameter(experts, config.adapter_dim, inputs)
-        self.lora_b = self._parameter(experts, outputs, config.adapter_dim)
+        rank = config.adapter_dim
+        split, unsplit = sharding_of(self, "weight"), Sharding(experts=self._groups.expert)
+        of_a, of_b = (unsplit, split) if split.dim == 1 else (split, unsplit)
+        self.lora_a = self._new_weight((experts, rank, inputs), adapter_initializer(config.column_init_method), of_a)
+        self.lora_b = self._new_weight((experts, outputs, rank), adapter_initializer(config.row_init_method), of_b)
         self._adapter_scale = config.scale
-
-    def split_dimension(self, name: str) -> int | None:
-        """Of that parameter, over the tensor ranks."""
-        if self.splits_outputs:
-            return None if name == "lora_a" else 1
-        return None if name == "lora_b" else 2
 
     def forward(self, inputs: Tensor, runs: Runs) -> Tensor:
         outputs = kernels.grouped_product(inputs, self.weight, runs)
@@ -120,10 +157,10 @@ class GroupedLinear(nn.Module):
 
     def _adapter(self, name: str) -> Tensor:
         matrix = getattr(self, name)
-        return with_summed_gradient(matrix, self.groups.tensor) if self.split_dimension(name) is None else matrix
+        return with_summed_gradient(matrix, self._groups.tensor) if sharding_of(self, name).dim is None else matrix
 
-    def _parameter(self, *shape: int) -> nn.Parameter:
-        parameter = nn.Parameter(torch.empty(shape, dtype=self.config.params_dtype))
+    def _new_weight(self, shape: tuple[int, int, int], init: Initializer, sharding: Sharding) -> nn.Parameter:
+        parameter = new_weight(shape, init, sharding, self._dtype)
         # False tells DDP and the optimizer that only the expert's own replicas hold it.
-        vars(parameter)["allreduce"] = self.groups.expert.size() == 1
+        vars(parameter)["allreduce"] = self._groups.expert.size() == 1
         return parameter

@@ -12,12 +12,14 @@ from isotron.configs.peft import LoraConfig
 from isotron.nn.dropout import Dropout
 from isotron.nn.experts import GroupedLinear
 from isotron.nn.heads import Head
+from isotron.nn.initial_weights import adapter_initializer, new_weight
 from isotron.nn.token_rows import add_token_rows
 from isotron.parallel import mcore
+from isotron.parallel.shards import WHOLE, sharding_of
 
 
 def add_adapters(chunk: nn.Module, config: LoraConfig, group: ProcessGroup) -> None:
-    """Freezes the language model's own weights. A projector, a tower or a task's head stays as it is."""
+    """Add adapters, and freeze the language model's weights. A projector, a tower or a task's head stays as it is."""
     heads = [f"{module.name}." for module in chunk.children() if isinstance(module, Head)]
     for name, parameter in chunk.named_parameters():
         if not name.startswith(("projector.", "vision_tower.", *heads)):
@@ -35,8 +37,10 @@ def add_adapters(chunk: nn.Module, config: LoraConfig, group: ProcessGroup) -> N
 
 def _adapt(module: Any, name: str, config: LoraConfig, group: ProcessGroup) -> None:
     outputs, inputs = module.weight.shape
-    module.lora_a = nn.Parameter(torch.empty(config.adapter_dim, inputs))
-    module.lora_b = nn.Parameter(torch.empty(outputs, config.adapter_dim))
+    sharding = sharding_of(module, "weight")
+    of_a, of_b = (WHOLE, sharding) if mcore.splits_outputs(module) else (sharding, WHOLE)
+    module.lora_a = new_weight((config.adapter_dim, inputs), adapter_initializer(config.column_init_method), of_a)
+    module.lora_b = new_weight((outputs, config.adapter_dim), adapter_initializer(config.row_init_method), of_b)
     # The matrix that every rank holds whole sees only that rank's part of a split sequence.
     whole = module.lora_a if mcore.splits_outputs(module) else module.lora_b
     whole.sequence_parallel = module.config.sequence_parallel
@@ -45,14 +49,13 @@ def _adapt(module: Any, name: str, config: LoraConfig, group: ProcessGroup) -> N
         splits_sequence=module.config.sequence_parallel and not mcore.splits_outputs(module),
         of_source=name == "cross_attention.linear_kv",
     )
-    module.is_gated = name.endswith("linear_fc1") and module.config.gated_linear_unit
     module.register_forward_hook(partial(_add_update, config, group))
 
 
 def _add_update(
     config: LoraConfig, group: ProcessGroup, module: Any, inputs: tuple[Tensor], result: tuple[Tensor, Any]
 ) -> Any:
-    """Ranks exchange the narrow tensor between the two matrices."""
+    """Add the adapter's output, as a forward hook. Ranks exchange only the narrow tensor between its two matrices."""
     ranks = mcore.tensor_parallel
     splits_sequence = module.config.sequence_parallel
     narrow = linear(inputs[0], module.lora_a) * config.scale
@@ -74,7 +77,7 @@ def _dropped(module: Any, update: Tensor, group: ProcessGroup) -> Tensor:
     dropout = module.adapter_dropout
     if not dropout.is_active or not mcore.splits_outputs(module):
         return dropout(update)
-    # A rank has its share of the gates, and then its share of the values.
-    parts = update.chunk(2 if module.is_gated else 1, -1)
+    # In a gated MLP, a rank has its shard of the gates, and then its shard of the values.
+    parts = update.chunk(sharding_of(module, "weight").parts, -1)
     width = parts[0].shape[-1]
     return torch.cat([dropout(part, (i * group.size() + group.rank()) * width) for i, part in enumerate(parts)], -1)

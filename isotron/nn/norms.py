@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from isotron.nn import kernels
+from isotron.nn.initial_weights import Initializer, constant, new_weight, set_initializer
 from isotron.parallel import mcore
 from isotron.parallel.gradients import with_summed_gradient
+from isotron.parallel.shards import Sharding
 
 
 class RMSNorm(nn.RMSNorm):
@@ -17,7 +19,7 @@ class RMSNorm(nn.RMSNorm):
 
 
 class ZeroCenteredRMSNorm(nn.RMSNorm):
-    """The gain, 1 + weight, is never formed: in half precision that would round most of the weight away."""
+    """An RMSNorm with a gain of 1 + weight. That sum is never formed, since half precision would lose most of it."""
 
     def forward(self, x: Tensor) -> Tensor:
         normal = kernels.rms_norm(x, torch.ones_like(self.weight), self.eps)
@@ -39,17 +41,18 @@ _NORMS: dict[tuple[str, bool], Any] = {
 
 
 class Norm:
-    """torch's norms, marked so that megatron-core sums their gradients under sequence parallelism."""
+    """Builds one of torch's norms, marked so that megatron-core sums its gradients under sequence parallelism."""
 
     def __new__(cls, config: Any, hidden_size: int, eps: float, **_: Any) -> Any:
         norm = _NORMS[config.normalization, config.layernorm_zero_centered_gamma](hidden_size, eps)
         for parameter in norm.parameters():
             vars(parameter)["sequence_parallel"] = config.sequence_parallel
+        set_initializer(norm.weight, _unit_gain(config))
         return norm
 
 
 class NormAcrossHeads(nn.Module):
-    """An RMSNorm over the channels of all heads, which the tensor ranks share out as they do the heads."""
+    """An RMSNorm over the channels of all heads, which the tensor ranks split along with the heads."""
 
     def __init__(self, config: Any, num_heads: int, group: ProcessGroup) -> None:
         super().__init__()
@@ -57,7 +60,7 @@ class NormAcrossHeads(nn.Module):
         self._eps = config.layernorm_epsilon
         self._is_zero_centered = config.layernorm_zero_centered_gamma
         self._group = group
-        self.weight = nn.Parameter(torch.empty(self._size // group.size()))
+        self.weight = new_weight([self._size // group.size()], _unit_gain(config), Sharding(dim=0))
 
     def forward(self, heads: Tensor) -> Tensor:
         wide = heads.flatten(2).float()
@@ -66,3 +69,7 @@ class NormAcrossHeads(nn.Module):
         scale = (with_summed_gradient(squares, self._group) / self._size + self._eps).rsqrt()
         gain = self.weight.float() + int(self._is_zero_centered)
         return (wide * scale * gain).to(heads.dtype).view(heads.shape)
+
+
+def _unit_gain(config: Any) -> Initializer:
+    return constant(0 if config.layernorm_zero_centered_gamma else 1)

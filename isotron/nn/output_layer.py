@@ -1,7 +1,7 @@
 """The output layer and cross-entropy, at supervised positions only and a tile at a time.
 
-Logits are the largest tensor of a training step. Here a fixed amount of them is kept for the backward pass, which
-computes the other tiles again. The vocabulary may be split over tensor ranks, and its padding takes no probability.
+Logits are the largest tensor of a training step. A fixed amount of them is cached for the backward pass, which
+recomputes the other tiles. The vocabulary may be split over tensor ranks, and its padding gets no probability.
 """
 
 from itertools import pairwise
@@ -15,14 +15,15 @@ from isotron.data.batching.micro_batches import Targets
 from isotron.nn import kernels
 from isotron.nn.cpu_kernels import product, soft_capped
 from isotron.nn.heads import Scores
+from isotron.nn.sublayer import FP32, Footprint
 from isotron.nn.token_rows import TokenRows
 from isotron.parallel import mcore
 from isotron.parallel.groups import all_gather
 
 TILES = {"cpu": (512, 4096), "cuda": (4096, 16384)}
-"""The positions and the vocabulary rows of a tile. On the CPU it should stay in the cache."""
+"""The positions and the vocabulary rows of a tile. On the CPU, a tile should fit the processor's cache."""
 KEPT_BYTES = {"cpu": 2**27, "cuda": 2**29}
-"""Of logits. A tile that is kept saves a quarter of its products."""
+"""The bytes of logits cached for the backward pass. A cached tile saves one of its four matmuls."""
 
 
 def full_logits(
@@ -53,7 +54,7 @@ def score(
     cap: float | None = None,
     token_rows: TokenRows | None = None,
 ) -> Scores:
-    """`hidden` is `[targets, hidden]`, and `weight` is this rank's rows of the padded vocabulary."""
+    """Score the targets. `hidden` is `[targets, hidden]`, and `weight` is this rank's rows of the padded vocabulary."""
     hidden = _shared_by(group, hidden)
     room = KEPT_BYTES.get(hidden.device.type, KEPT_BYTES["cuda"]) if torch.is_grad_enabled() else 0
     trained = None if token_rows is None else _TrainedColumns(token_rows, group.rank() * len(weight), len(weight))
@@ -64,12 +65,26 @@ def score(
     return Scores(-losses, correct)
 
 
+def output_footprint(
+    targets: float, hidden_size: int, own_rows: float, itemsize: int, device_type: str, trains: bool
+) -> Footprint:
+    """Estimate the memory of `score` on a rank that holds `own_rows` of the vocabulary."""
+    most_positions, most_rows = TILES[device_type]
+    rows = min(most_rows, own_rows)
+    tile = min(most_positions, targets) * rows
+    working = targets * hidden_size * FP32 + 2 * tile * itemsize
+    if device_type == "cpu":
+        working += tile * FP32 + 2 * rows * hidden_size * itemsize
+    cached = min(KEPT_BYTES[device_type], targets * own_rows * itemsize) if trains else 0
+    return Footprint(targets * hidden_size * itemsize + cached, working)
+
+
 def at_targets(hidden: Tensor, targets: Targets) -> Tensor:
     return hidden.flatten(0, 1).index_select(0, targets.index)
 
 
 def _shared_by(group: ProcessGroup, hidden: Tensor) -> Tensor:
-    """Sums the ranks' gradients. Put it right before the product: 0.16 skips a gradient that is not contiguous."""
+    """Sum the ranks' gradients. Call it right before the matmul: megatron-core 0.16 skips a non-contiguous gradient."""
     return mcore.tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group)
 
 
@@ -86,7 +101,7 @@ class _TrainedColumns:
         return self._token_rows.logit_updates(hidden, self._own)
 
     def within(self, rows: slice) -> tuple[slice, Tensor]:
-        """Locate the columns that lie in a tile: among the updates, and in the tile."""
+        """Locate the columns that fall in a tile, both among the updates and within the tile."""
         start = self._first_id + rows.start
         found = self._token_rows.between(start, self._first_id + rows.stop)
         return slice(found.start - self._own.start, found.stop - self._own.start), self._token_rows.ids[found] - start
@@ -175,7 +190,7 @@ def vocabulary_runs(vocab_size: int, rows_per_rank: int, rank: int, device: torc
     _, width = TILES.get(device.type, TILES["cuda"])
     real_rows = max(min(vocab_size - rank * rows_per_rank, rows_per_rank), 0)
     edges = {*range(0, real_rows, width), real_rows}
-    if device.type == "cuda":  # cuBLAS's fast kernels need rows of a multiple of 16 bytes, so the rest goes apart.
+    if device.type == "cuda":  # cuBLAS's fast kernels need rows of a multiple of 16 bytes, so the rest is a tile.
         edges.add(real_rows - real_rows % 8)
     return [slice(start, stop) for start, stop in pairwise(sorted(edges))]
 
@@ -202,7 +217,7 @@ def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) ->
 
 
 def _merged(statistics: Tensor) -> Tensor:
-    """From those of each part of the vocabulary, `[parts, positions, 3]`, to those of all the parts together."""
+    """Merge the softmax statistics of several parts of the vocabulary, `[parts, positions, 3]`."""
     of_label, highest, mass = statistics.unbind(2)
     overall_highest = highest.amax(0)
     return torch.stack([of_label.sum(0), overall_highest, (mass * (highest - overall_highest).exp()).sum(0)], dim=1)

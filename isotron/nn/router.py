@@ -12,16 +12,16 @@ from isotron.parallel.gradients import with_summed_gradient
 
 
 class Routing(Protocol):
-    """What a training step does with the routing of one micro-batch."""
+    """A training step's record of how one micro-batch is routed."""
 
     choices: dict[int, Tensor]
-    """By layer. A later pass repeats them, because rounding could otherwise flip a close call."""
+    """The chosen experts, by layer. A later pass reuses them, because rounding could otherwise flip a close call."""
 
     @property
     def is_first_pass(self) -> bool: ...
 
     def loss(self, layer: int, logits: Tensor, probs: Tensor, is_chosen: Tensor) -> Tensor | None:
-        """The micro-batch's share of the layer's weighted losses, if it has one."""
+        """Return the micro-batch's share of the layer's weighted losses, if it has one."""
 
 
 class Router(nn.Module):
@@ -40,12 +40,12 @@ class Router(nn.Module):
 
     @property
     def is_last_to_count(self) -> bool:
-        """Whether a first pass needs nothing after this router."""
+        """True in a first pass, if no later layer has a router. Nothing after this one needs to run then."""
         routing = self.routing.value
         return self._is_last and routing is not None and routing.is_first_pass
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each token's experts and their weights, both `[tokens, top-k]`. It computes in fp32 in any model."""
+        """Return each token's experts and their weights, both `[tokens, top-k]`. Routing is always in fp32."""
         weight = with_summed_gradient(self.weight.float(), self._group)
         logits = nn.functional.linear(hidden.flatten(0, -2).float(), weight)
         probs = logits.softmax(1)
@@ -71,7 +71,7 @@ class Router(nn.Module):
 
 
 def connect_routers(chunks: nn.ModuleList) -> Current[Routing | None]:
-    """Its value is None outside a training step."""
+    """Give all routers one holder of the current routing, and return it. Its value is None outside a training step."""
     routers = [module for module in chunks.modules() if isinstance(module, Router)]
     current: Current[Routing | None] = Current(None, chunks if routers else nn.ModuleList())
     for router in routers:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn import functional
 
+from isotron.nn.initial_weights import constant, new_weight
 from isotron.parallel.gradients import with_summed_gradient
 from isotron.parallel.groups import all_reduce
 
@@ -19,15 +20,15 @@ class TokenRows(nn.Module):
     ids: Tensor
 
     def __init__(self, ids: Sequence[int], hidden_size: int, group: ProcessGroup) -> None:
-        """`ids` are in rising order."""
+        """Create the update for `ids`, which must be sorted."""
         super().__init__()
-        self.update = nn.Parameter(torch.empty(len(ids), hidden_size))
+        self.update = new_weight((len(ids), hidden_size), constant(0))
         self.register_buffer("ids", torch.tensor(ids), persistent=False)
         self._ids_on_host = tuple(ids)
         self._group = group
 
     def between(self, start: int, stop: int) -> slice:
-        """Locate the rows of the update whose token ids lie in that range."""
+        """Locate the rows of the update whose token ids are in that range."""
         return slice(bisect_left(self._ids_on_host, start), bisect_left(self._ids_on_host, stop))
 
     def logit_updates(self, hidden: Tensor, own: slice) -> Tensor:
@@ -76,7 +77,7 @@ def sum_tied_gradients(chunks: Iterable[Any], stages: ProcessGroup | None) -> No
 
 
 def _vocabulary_layers(chunk: Any) -> list[Any]:
-    """List the embeddings and the output layer, as far as this chunk has them with a weight of their own."""
+    """List the embeddings and the output layer, if this chunk has them and they have a weight of their own."""
     layers = [chunk.embedding.word_embeddings] if hasattr(chunk, "embedding") else []
     if hasattr(chunk, "output_layer") and chunk.output_layer.weight is not None:
         layers.append(chunk.output_layer)

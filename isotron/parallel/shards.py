@@ -1,4 +1,4 @@
-"""Where each local parameter sits in the whole model.
+"""Maps each of a rank's parameters to its place in the whole model.
 
 A *whole* tensor has a global name, no vocabulary padding and no trace of the layout. Initial weights,
 imported weights and saved models all go through that form.
@@ -17,45 +17,69 @@ from torch.distributed import ProcessGroup
 from isotron.convert.lazy import Box, LazyTensor, Piece
 from isotron.convert.source import has_vocabulary_rows
 from isotron.errors import IsotronError
-from isotron.nn.experts import GroupedLinear
-from isotron.nn.norms import NormAcrossHeads
-from isotron.nn.positions import RelativeBias
 from isotron.parallel import mcore
 from isotron.parallel.groups import Groups, all_gather, all_gather_objects
 
 WeightSource = Callable[[str, torch.Size], LazyTensor]
-"""Gives the whole tensor of a name. It is told the shape that is expected."""
+"""A function from a weight's name and expected shape to the whole tensor."""
 
 WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
 
 
+@dataclass(frozen=True)
+class Sharding:
+    """The way in which ranks split a weight."""
+
+    dim: int | None = None
+    """The dimension that the tensor ranks split, if any."""
+    parts: int = 1
+    """The number of equal parts of that dimension that are split separately: two for a gated MLP's gate and value."""
+    experts: ProcessGroup | None = None
+    """The ranks that split the first dimension, if that counts experts."""
+
+
+WHOLE = Sharding()
+
+
+def set_sharding(parameter: Tensor, sharding: Sharding) -> None:
+    vars(parameter)["sharding"] = sharding
+
+
+def sharding_of(module: nn.Module, name: str) -> Sharding:
+    """Return the sharding that was set for a parameter. Without one, only megatron-core's parallel layers are split."""
+    if sharding := getattr(getattr(module, name), "sharding", None):
+        return sharding
+    if mcore.splits_outputs(module):
+        return Sharding(dim=0)
+    return Sharding(dim=1) if mcore.splits_inputs(module) and name == "weight" else WHOLE
+
+
 @dataclass(frozen=True, eq=False)
 class Shard:
+    """A rank's part of one weight. `dim`, `parts` and `experts` are its `Sharding`."""
+
     name: str
     parameter: nn.Parameter
     whole_shape: torch.Size
     group: ProcessGroup
     dim: int | None
-    """The dimension that is split over the tensor ranks."""
     parts: int
-    """How many equal parts of that dimension are each split: two for a gated MLP's gate and value."""
     is_padded: bool
-    """Whether its rows are the vocabulary, followed by padding."""
+    """True if its rows are the vocabulary, followed by padding."""
     is_copy: bool
-    """Whether it is the last stage's copy of tied embeddings, or of the update of their rows."""
+    """True for the last stage's copy of tied embeddings, or of the update of their rows."""
     experts: ProcessGroup | None = None
-    """If its first dimension counts experts, the ranks that share those out."""
 
     @property
     def is_trained(self) -> bool:
         return self.parameter.requires_grad
 
     def replicas(self, groups: Groups) -> ProcessGroup:
-        """The ranks that hold this same shard."""
+        """Return the ranks that hold this same shard."""
         return groups.replicas if self.experts is None else groups.expert_replicas
 
     def views(self, flat: Tensor, start: int = 0) -> list[tuple[tuple[int, ...], Tensor]]:
-        """Views of `flat`, each after its offsets in the whole tensor. Padding is left out.
+        """Cut `flat` into views, each paired with its offsets in the whole tensor. Padding is left out.
 
         `flat` holds the flattened parameter, or a tensor like it, from `start` on.
         """
@@ -78,7 +102,7 @@ class Shard:
         return [Piece(offsets, LazyTensor.of(view)) for offsets, view in self.views(flat, start)]
 
     def read_into(self, flat: Tensor, start: int, whole: LazyTensor) -> None:
-        """Reads of `whole` only what `flat` holds."""
+        """Fill `flat`, reading only the part of `whole` that it holds."""
         self.require_fit(whole)
         for offsets, view in self.views(flat, start):
             whole.part(offsets, view.shape).copy_to(view)
@@ -88,7 +112,7 @@ class Shard:
         self.read_into(flat.zero_() if self.is_padded else flat, 0, whole)
 
     def cut(self, whole: LazyTensor, dtype: torch.dtype | None = None) -> Tensor:
-        """A new tensor like the parameter."""
+        """Read this rank's part of `whole` into a new tensor that is shaped like the parameter."""
         local = torch.zeros(self.parameter.shape, dtype=dtype or self.parameter.dtype, device=self.parameter.device)
         self.read_into(local.view(-1), 0, whole)
         return local
@@ -101,14 +125,14 @@ class Shard:
             )
 
     def unrounded(self, exact: LazyTensor) -> list[Piece]:
-        """The parameter in fp32, with the digits that `exact` has wherever it has not changed since."""
+        """Return the parameter in fp32. Entries that still equal `exact` after rounding get its full precision."""
         flat = self.parameter.detach().reshape(-1)
         if flat.dtype in (torch.float32, exact.dtype):
             return [Piece(offsets, tensor.to(torch.float32)) for offsets, tensor in self.pieces(flat)]
-        return [Piece(at, _with_digits(view, exact.part(at, view.shape))) for at, view in self.views(flat)]
+        return [Piece(at, _at_full_precision(view, exact.part(at, view.shape))) for at, view in self.views(flat)]
 
     def _runs(self) -> list[tuple[int, int, int]]:
-        """Along the split dimension: where each part starts here and in the whole, and its length without padding."""
+        """List each part's local start, start in the whole, and unpadded length, along the split dimension."""
         if self.dim is None:
             return [(0, 0, len(self.parameter))]
         length = self.parameter.shape[self.dim] // self.parts
@@ -116,7 +140,7 @@ class Shard:
         return [(part * length, at, min(length, self.whole_shape[self.dim] - at)) for part, at in enumerate(starts)]
 
     def join(self, local: Tensor) -> Tensor:
-        """The inverse of `cut`, in memory. All tensor and expert ranks must call it together."""
+        """Gather the whole tensor in memory, undoing `cut`. All tensor and expert ranks must call it together."""
         if self.experts is not None:
             local = torch.cat(all_gather(local, self.experts))
         if self.dim is None:
@@ -132,39 +156,29 @@ def find_shards(chunks: Iterable[nn.Module], vocab_size: int, group: ProcessGrou
         modules = dict(chunk.named_modules())
         for local_name, parameter in chunk.named_parameters():
             path, _, attribute = local_name.rpartition(".")
-            dim = _split_dimension(modules[path], attribute)
-            # megatron-core sets these only when it draws the weights itself. The gradient norm relies on them.
+            sharding = sharding_of(modules[path], attribute)
+            dim, experts = sharding.dim, sharding.experts
+            # megatron-core sets these only when it initializes the weights itself. The gradient norm relies on them.
             vars(parameter).update(tensor_model_parallel=dim is not None, partition_dim=-1 if dim is None else dim)
 
             shape = list(parameter.shape)
             is_padded = has_vocabulary_rows(local_name)
             if dim is not None:
                 shape[dim] = vocab_size if is_padded else shape[dim] * group.size()
-            module = modules[path]
-            experts = module.groups.expert if isinstance(module, GroupedLinear) else None
             if experts is not None:
                 shape[0] *= experts.size()
-            is_gated = path.endswith(("mlp.linear_fc1", "experts.linear_fc1")) and module.config.gated_linear_unit
-            parts = 2 if is_gated else 1
             is_copy = getattr(parameter, "shared", False)
             name = _global_name(local_name, modules)
             if is_copy:
                 name = name.replace("output_layer", WORD_EMBEDDINGS.removesuffix(".weight"))
-            shards.append(Shard(name, parameter, torch.Size(shape), group, dim, parts, is_padded, is_copy, experts))
+            shards.append(
+                Shard(name, parameter, torch.Size(shape), group, dim, sharding.parts, is_padded, is_copy, experts)
+            )
     return shards
 
 
-def _split_dimension(module: nn.Module, attribute: str) -> int | None:
-    if isinstance(module, GroupedLinear):
-        return module.split_dimension(attribute)
-    if mcore.splits_outputs(module) or isinstance(module, NormAcrossHeads):
-        return None if attribute == "lora_a" else 0
-    splits_columns = mcore.splits_inputs(module) or isinstance(module, RelativeBias)
-    return 1 if splits_columns and attribute in ("weight", "lora_a") else None
-
-
 def _global_name(local_name: str, modules: dict[str, nn.Module]) -> str:
-    """Each pipeline stage numbers its layers from 0."""
+    """Put the layer's number in the whole model into a name. Each pipeline stage numbers its own layers from 0."""
     match = re.match(r"(.*layers\.)\d+", local_name)
     if match is None or not isinstance(layer := modules[match[0]], mcore.TransformerLayer):
         return local_name
@@ -172,7 +186,7 @@ def _global_name(local_name: str, modules: dict[str, nn.Module]) -> str:
 
 
 def _boxes_between(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
-    """The offsets and shapes that a flat range is made of, in order: a row's end, whole rows, and a row's start."""
+    """Cut a flat range into boxes, as offsets and shapes: the end of a row, whole rows, and the start of a row."""
     row = math.prod(shape[1:])
     while start < stop:
         index, within = divmod(start, row)
@@ -186,7 +200,7 @@ def _boxes_between(shape: Sequence[int], start: int, stop: int) -> Iterator[tupl
         start = index * row + end
 
 
-def _with_digits(rounded: Tensor, exact: LazyTensor) -> LazyTensor:
+def _at_full_precision(rounded: Tensor, exact: LazyTensor) -> LazyTensor:
     def read(box: Box) -> Tensor:
         own = rounded[box]
         try:
@@ -201,7 +215,7 @@ def _with_digits(rounded: Tensor, exact: LazyTensor) -> LazyTensor:
 def gather_whole(
     shards: Sequence[Shard], local_value: Callable[[Shard], Tensor], groups: Groups, device: torch.device
 ) -> dict[str, Tensor]:
-    """For comparing gradients: the whole fp32 tensors, in host memory on rank 0. All ranks must call it together."""
+    """Gather whole fp32 tensors on rank 0's host, to compare gradients. All ranks must call it together."""
     originals = [shard for shard in shards if not shard.is_copy]
     collects = groups.replicas.rank() == 0 and groups.tensor.rank() == 0
     whole = {}

@@ -1,6 +1,7 @@
-"""Core attention. Unlike megatron-core's own, it packs, takes a bias, and runs context-parallel."""
+"""Core attention, which unlike megatron-core's takes packed rows and a bias, and supports context parallelism."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -13,23 +14,24 @@ from isotron.data.batching.transfer import to_device
 from isotron.nn import kernels
 from isotron.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS, TransformerEngineAttention
 from isotron.nn.attention.masks import Blocks
-from isotron.nn.attention.matmul import attention_in_products
+from isotron.nn.attention.matmul import TILE_SCORES, attention_in_products
 from isotron.nn.attention.packed_cpu import attention_in_pieces, suits_pieces
-from isotron.nn.attention.plain import plain_attention
+from isotron.nn.attention.plain import MOST_KEPT_SCORES, plain_attention
 from isotron.nn.attention.scoring import Bias, Scoring
 from isotron.nn.dropout import Dropout
+from isotron.nn.sublayer import FP32, BlockCounts, Footprint, Sizes
 from isotron.parallel import mcore
 
 
 class KeyValueCache:
-    """One layer's keys and values so far. Its room doubles, so that a new token seldom copies the earlier ones."""
+    """One layer's keys and values so far. Its capacity doubles, so that a new token seldom causes a copy."""
 
     def __init__(self) -> None:
         self._buffers: list[Tensor] = []
         self._length = 0
 
     def extended_by(self, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Both buffers, `[rows, room, heads, channels]`. The mask says how much of the room is in use."""
+        """Append, and return both buffers as `[rows, capacity, heads, channels]`. The mask says how much is in use."""
         start = self._length
         self._length += key.shape[1]
         if not self._buffers:
@@ -57,7 +59,7 @@ class CoreAttention(nn.Module):
         score_cap: float | None = None,
         **arguments: Any,
     ) -> None:
-        """Without `exact_dropout`, a GPU's kernel draws its own mask."""
+        """Build the module. Without `exact_dropout`, a GPU kernel may generate its own dropout mask."""
         super().__init__()
         self._config = config
         self._scale = arguments["softmax_scale"]
@@ -70,6 +72,15 @@ class CoreAttention(nn.Module):
         self._window = config.window_size[0] + 1 if config.window_size else None
         self.kernel = TransformerEngineAttention(config, is_ring, **arguments) if with_transformer_engine else None
 
+    @contextmanager
+    def decoding(self) -> Iterator[KeyValueCache]:
+        """Cache keys and values until the context ends. Meanwhile every context rank has the whole sequence."""
+        self.cache = KeyValueCache()
+        try:
+            yield self.cache
+        finally:
+            self.cache = None
+
     def forward(
         self,
         query: Tensor,
@@ -79,8 +90,9 @@ class CoreAttention(nn.Module):
         attention_bias: Bias | None = None,
         **_: Any,
     ) -> Tensor:
-        """From `[length, rows, heads, channels]` to `[length, rows, heads * channels]`."""
-        if not self._is_ring:
+        """Map `[length, rows, heads, channels]` to `[length, rows, heads * channels]`."""
+        is_ring = self._is_ring and self.cache is None
+        if not self._is_ring and self.cache is None:
             key = self._from_all_context_ranks(key)
             value = self._from_all_context_ranks(value)
         query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
@@ -89,7 +101,7 @@ class CoreAttention(nn.Module):
         elif value.requires_grad and key.untyped_storage().data_ptr() != value.untyped_storage().data_ptr():
             # As a view, the values would keep the queries and keys from before RoPE alive.
             value = value.contiguous()
-        row_length = key.shape[1] * (self._context_group.size() if self._is_ring else 1)
+        row_length = key.shape[1] * (self._context_group.size() if is_ring else 1)
         blocks = Blocks.of(attention_mask, row_length, self._is_causal, self._window, query.device)
         return self._attend(query, key, value, blocks, attention_bias).flatten(2).transpose(0, 1).contiguous()
 
@@ -102,7 +114,7 @@ class CoreAttention(nn.Module):
             return kernels.tiled_attention(query, key, value, blocks, self._scoring(query, bias))
         if needs_own_scores:
             return attention_in_products(query, key, value, blocks, self._scoring(query, bias))
-        # Tensor ranks hold different heads, so they need different draws. Sequence parallelism has forked already.
+        # Tensor ranks hold different heads, so they need different masks. Sequence parallelism has forked already.
         needs_own_rng = self.dropout.is_active and not self._config.sequence_parallel
         with mcore.tensor_parallel.get_cuda_rng_tracker().fork() if needs_own_rng else nullcontext():
             return self._in_library(query, key, value, blocks, bias)
@@ -119,7 +131,7 @@ class CoreAttention(nn.Module):
         return Scoring(self._scale, self._score_cap, bias, dropout=mask)
 
     def _in_library(self, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, bias: Bias | None) -> Tensor:
-        """Attend with torch's or Transformer Engine's kernels, which draw their own dropout masks."""
+        """Attend with torch's or Transformer Engine's kernels, which generate their own dropout masks."""
         dropout_prob = self.dropout.prob if self.training else 0.0
         if bias is None and self.cache is None and suits_pieces(query, blocks):
             return attention_in_pieces(query, key, value, blocks, self._scale)
@@ -134,7 +146,7 @@ class CoreAttention(nn.Module):
         return kernels.attention(query, key, value, blocks, dropout_prob, self._scale)
 
     def _in_parts(self, query: Tensor, key: Tensor, value: Tensor, parts: list[Blocks]) -> Tensor:
-        """For many branches of a long prefix. The copies of its keys are not kept, and are made again going back."""
+        """Attend over many branches of a long prefix. The backward pass makes the copies of its keys again."""
         attend = plain_attention if query.shape[-1] > MAX_CHANNELS else kernels.attention
         queries = query.split([int(part.sizes[0].sum()) for part in parts], 1)
         outputs = [
@@ -154,6 +166,54 @@ class CoreAttention(nn.Module):
 @lru_cache(maxsize=1)  # Every layer asks for the same order.
 @torch.inference_mode(False)  # A tensor made in inference mode could not be reused in training.
 def _row_order(length: int, context_size: int, device: torch.device) -> Tensor:
-    """Puts the columns of all context ranks back in order."""
+    """Return the index that puts the gathered columns of all context ranks back in order."""
     columns = torch.cat([context_columns(length, rank, context_size) for rank in range(context_size)])
     return to_device(columns.argsort(), device)
+
+
+def core_footprint(
+    sizes: Sizes, blocks: BlockCounts, query: float, key: float, has_bias: bool, output_is_saved: bool
+) -> Footprint:
+    """Estimate the memory of the kernel that `CoreAttention` chooses. `query` and `key` are those tensors' bytes."""
+    settings = sizes.settings
+    is_capped = getattr(sizes.stack, "attn_logit_softcapping", None) is not None
+    has_own_dropout = settings.attention_dropout > 0 and (sizes.on_cpu or settings.exact_attention_dropout)
+    heads = sizes.stack.num_attention_heads / settings.tensor_model_parallel_size
+    is_rotated = sizes.layer.rotary_base is not None
+    is_grouped = sizes.stack.num_query_groups < sizes.stack.num_attention_heads
+    qkv = query + 2 * key
+    # Without RoPE, keys and values are views, which keep all of the projection's output alive.
+    keys_and_values = 2 * key if is_rotated else qkv
+
+    def of_blocks(queries: int, keys: int, count: int) -> Footprint:
+        share = count * queries / max(sizes.lengths.tokens, 1)
+        pairs = queries * keys / settings.context_parallel_size
+        is_short = pairs <= MOST_KEPT_SCORES
+        scores = pairs * heads * sizes.itemsize
+        if is_capped or has_own_dropout:  # Short blocks save their scores. Long ones have one tile at a time.
+            copies = (1 + (settings.attention_dropout > 0) + is_capped) * count * is_short
+            tile = TILE_SCORES["cpu" if sizes.on_cpu else "cuda"] * sizes.itemsize
+            saved = share * (query + keys_and_values) + copies * scores
+            return Footprint(saved, 5 * (scores if is_short else min(scores, tile)))
+        if not sizes.on_cpu:
+            return Footprint(4 * share * query + has_bias * count * scores)
+        per_call = scores if sizes.lengths.is_packed else count * scores  # Padded rows all take one call.
+        widening = FP32 / sizes.itemsize
+        if is_short and (has_bias or widening > 1):
+            return Footprint(share * (query + keys_and_values) + count * scores, 3 * per_call)
+        if has_bias:  # torch's math kernel works in fp32.
+            return Footprint(widening * (3 * share * query + count * scores), 2 * widening * per_call)
+        if widening > 1:
+            return Footprint(2 * widening * share * (query + key))
+        # A packed row's outputs are joined into the one tensor that the projection saves.
+        copies = (is_rotated or is_grouped) + (not (sizes.lengths.is_packed and output_is_saved))
+        return Footprint(share * (copies * query + keys_and_values))
+
+    if not sizes.on_cpu and sizes.stack.kv_channels <= MAX_TILED_CHANNELS:
+        # A fused kernel's output is the very tensor that the projection saves.
+        whole = Footprint(qkv + (0 if output_is_saved else query), qkv + 3 * query)
+    else:
+        parts = Footprint.in_sequence(of_blocks(*block, count) for block, count in blocks.items())
+        whole = Footprint(parts.saved, parts.working + 2 * qkv)
+    is_recomputed = settings.activations_checkpoint_granularity == "selective"
+    return Footprint(qkv, whole.saved + whole.working) if is_recomputed else whole

@@ -1,0 +1,140 @@
+"""Self-attention and cross-attention: megatron-core's projections around our `CoreAttention`."""
+
+from contextlib import AbstractContextManager
+from copy import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotron.configs.architecture import GPTArchitecture, Layer, Stack
+from isotron.nn.attention.core import CoreAttention, core_footprint
+from isotron.nn.initial_weights import residual_normal, set_initializer
+from isotron.nn.layers import Stage, linear_classes, norm_class
+from isotron.nn.norms import NormAcrossHeads
+from isotron.nn.positions import Rotary
+from isotron.nn.sublayer import FP32, Cache, Flops, Footprint, Lengths, Sizes, TokenMixer
+from isotron.parallel import mcore
+
+
+class SelfAttention(mcore.SelfAttention, TokenMixer):
+    can_skip_positions = True
+    supports_context_parallelism = True
+
+    def __init__(
+        self, config: Any, stack: Stack, layer: Layer, stage: Stage, is_causal: bool, **arguments: Any
+    ) -> None:
+        column, row = linear_classes(stage)
+        core = partial(
+            CoreAttention,
+            exact_dropout=stage.settings.exact_attention_dropout,
+            score_cap=getattr(stack, "attn_logit_softcapping", None),
+            with_transformer_engine=stage.backend.transformer_engine_attention,
+            is_ring=stage.backend.has_ring,
+        )
+        head_norm = norm_class(config, stage) if config.qk_layernorm else None
+        parts = mcore.SelfAttentionSubmodules(
+            linear_qkv=column, core_attention=core, linear_proj=row, q_layernorm=head_norm, k_layernorm=head_norm
+        )
+        mask_type = mcore.AttnMaskType.causal if is_causal else mcore.AttnMaskType.padding
+        super().__init__(config, parts, attn_mask_type=mask_type, **arguments)
+        set_initializer(self.linear_proj.weight, residual_normal)
+
+    def decoding(self) -> AbstractContextManager[Cache]:
+        return self.core_attention.decoding()
+
+    @classmethod
+    def footprint(cls, sizes: Sizes) -> Footprint:
+        stack = sizes.stack
+        query, key = map(sizes.sharded, _widths(stack))
+        projection = sizes.linear("self_attention.linear_proj", query)
+        saved = sizes.first_linear("self_attention.linear_qkv") + projection
+        if getattr(stack, "qk_layernorm_across_heads", False):  # That norm is plain fp32 code.
+            saved += (query + key) * FP32 / sizes.itemsize * (1 if sizes.is_frozen else 2)
+        elif getattr(stack, "qk_layernorm", False):
+            saved += (query + key) * sizes.norm_copies
+        has_bias = getattr(stack, "position_embedding_type", None) == "relative"
+        key *= sizes.settings.context_parallel_size  # Context ranks gather all keys and values.
+        core = core_footprint(sizes, sizes.lengths.blocks, query, key, has_bias, output_is_saved=projection > 0)
+        return Footprint(saved + core.saved, core.working)
+
+    @classmethod
+    def flops(cls, stack: Stack, layer: Layer, lengths: Lengths) -> Flops:
+        def pairs(queries: int, keys: int) -> int:
+            if not lengths.is_causal:
+                return queries * keys
+            return _causal_pairs(keys, layer.window_size) - _causal_pairs(keys - queries, layer.window_size)
+
+        query, key = _widths(stack)
+        all_pairs = sum(pairs(*block) * count for block, count in lengths.blocks.items())
+        return Flops(4 * stack.hidden_size * (query + key) * lengths.tokens, 4 * query * all_pairs)
+
+
+class GPTAttention(SelfAttention):
+    """Self-attention with a window and a RoPE that may differ from layer to layer."""
+
+    def __init__(self, config: Any, stack: GPTArchitecture, layer: Layer, **arguments: Any) -> None:
+        rotary = None if layer.rotary_base is None else Rotary(stack, layer.rotary_base, layer.is_rope_scaled)
+        # Scaling both queries and keys by the magnitude is the same as scaling the scores by its square.
+        gain = rotary.magnitude**2 if rotary else 1.0
+        is_partial = stack.turned_channels < stack.kv_channels
+        config = copy(config)
+        config.window_size = (layer.window_size - 1, 0) if layer.window_size else None
+        config.softmax_scale = (stack.softmax_scale or config.kv_channels**-0.5) * (1 if is_partial else gain)
+        super().__init__(config, stack, layer, **arguments)
+        self._rotary = rotary
+        self._rotated_channels = stack.turned_channels
+        self._rotated_gain = gain if is_partial else 1.0
+        if stack.qk_layernorm_across_heads:
+            self.q_layernorm = NormAcrossHeads(config, config.num_attention_heads, self.pg_collection.tp)
+            self.k_layernorm = NormAcrossHeads(config, config.num_query_groups, self.pg_collection.tp)
+
+    def forward(self, *args: Any, rotary_pos_emb: Tensor, **kwargs: Any) -> Any:
+        """Turn the positions, which arrive as `rotary_pos_emb`, into this layer's angles, and attend."""
+        angles = self._rotary.shared_angles(rotary_pos_emb) if self._rotary else None
+        return super().forward(*args, rotary_pos_emb=angles, **kwargs)
+
+    def get_query_key_value_tensors(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value = super().get_query_key_value_tensors(*args, **kwargs)
+        if self._rotated_gain != 1:
+            rotated, rest = query.tensor_split([self._rotated_channels], -1)
+            query = torch.cat([rotated * self._rotated_gain, rest], -1)
+        return query, key, value
+
+
+class CrossAttention(mcore.CrossAttention, TokenMixer):
+    def __init__(self, config: Any, stack: Stack, layer: Layer, stage: Stage, **arguments: Any) -> None:
+        column, row = linear_classes(stage)
+        core = partial(CoreAttention, exact_dropout=stage.settings.exact_attention_dropout)
+        super().__init__(config, mcore.CrossAttentionSubmodules(column, column, core, row), **arguments)
+        set_initializer(self.linear_proj.weight, residual_normal)
+
+    def decoding(self) -> AbstractContextManager[Cache]:
+        return self.core_attention.decoding()
+
+    @classmethod
+    def footprint(cls, sizes: Sizes) -> Footprint:
+        lengths = sizes.lengths
+        query, key = map(sizes.sharded, _widths(sizes.stack))
+        key *= lengths.source_tokens / max(lengths.tokens, 1)
+        projection = sizes.linear("cross_attention.linear_proj", query)
+        core = core_footprint(sizes, lengths.cross_blocks, query, key, has_bias=False, output_is_saved=projection > 0)
+        return Footprint(sizes.first_linear("cross_attention.linear_q") + projection + core.saved, core.working)
+
+    @classmethod
+    def flops(cls, stack: Stack, layer: Layer, lengths: Lengths) -> Flops:
+        width, _ = _widths(stack)
+        pairs = sum(queries * keys * count for (queries, keys), count in lengths.cross_blocks.items())
+        return Flops(4 * stack.hidden_size * width * (lengths.tokens + lengths.source_tokens), 4 * width * pairs)
+
+
+def _widths(stack: Stack) -> tuple[int, int]:
+    """Count the channels of all query heads, and of all key heads."""
+    return stack.num_attention_heads * stack.kv_channels, stack.num_query_groups * stack.kv_channels
+
+
+def _causal_pairs(length: int, window: int | None) -> int:
+    """Count the pairs of a query and a key that it sees, in one sequence."""
+    seen = min(length, window or length)
+    return seen * (seen + 1) // 2 + (length - seen) * seen
