@@ -15,7 +15,6 @@ from isotron.data.batching.micro_batches import MicroBatch, Targets
 from isotron.data.batching.transfer import to_device
 from isotron.nn.current import Current
 from isotron.nn.dropout import Dropout
-from isotron.nn.experts import ExpertLayer
 
 _MOST_KEPT = 0.9
 """If a larger share of the positions is needed, picking them out costs more than it saves."""
@@ -27,11 +26,13 @@ class LastLayer:
     def __init__(self, stack: Any, is_causal: bool) -> None:
         layer = stack.layers[-1]
         self._is_causal = is_causal
-        # Sequence parallelism spreads the positions evenly over ranks, and a router's losses count every token.
-        self._can_narrow = not stack.config.sequence_parallel and not isinstance(layer.mlp, ExpertLayer)
+        can_skip = layer.self_attention.can_skip_positions and layer.mlp.can_skip_positions
+        # Sequence parallelism spreads the positions evenly over ranks.
+        self._can_narrow = can_skip and not stack.config.sequence_parallel
         self._columns: Current[Tensor | None] = Current(None, nn.ModuleList([stack]))
         self._mask: Current[Tensor | None] = Current(None, nn.ModuleList([stack]))
-        layer.self_attention.core_attention.register_forward_pre_hook(self._pick_queries)
+        if self._can_narrow:
+            layer.self_attention.core_attention.register_forward_pre_hook(self._pick_queries)
         layer.self_attn_bda.columns = self._columns
         self._layer = layer
 

@@ -82,10 +82,10 @@ def has_transformer_engine() -> bool:
     return transformer_engine.HAVE_TE
 
 
-def submodule_spec(layer: Any, **arguments: Any) -> Any:
+def submodule_spec(layer: Any, /, **arguments: Any) -> Any:
     """For an MLP or experts. Newer versions take a builder in place of a spec."""
     if hasattr(MLP, "as_mlp_submodule"):
-        return partial(MLP.as_mlp_submodule if layer is MLP else layer, **arguments)
+        return partial(layer, **arguments)
     return ModuleSpec(layer, params=arguments)
 
 

@@ -32,6 +32,7 @@ from isotron.data.text.tokenizer import (
     set_prompt_template,
     with_special_tokens,
 )
+from isotron.engine.without_storage import shards_without_storage
 from isotron.errors import IsotronError, first_few, printable, raise_problems
 from isotron.losses import Objective
 from isotron.losses.objective import has_first_pass
@@ -329,7 +330,10 @@ class ModelSpec(Generic[A]):
 
     def _random_weights(self, config: ModelConfig) -> WeightSource:
         depth = max(stack.num_layers for stack in self.architecture.stacks().values())
-        return random_weights(config, depth, getattr(self.architecture, "layernorm_zero_centered_gamma", False))
+        size = self.architecture.vocab_size
+        return random_weights(
+            config, depth, lambda: shards_without_storage(self.build_chunk, self.network_config, size)
+        )
 
     def reference_weights(self, is_only_scored: bool = False) -> WeightSource | None:
         """Give the reference's weights, or None if they are the ones that the model starts from.

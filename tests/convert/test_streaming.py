@@ -19,14 +19,12 @@ from safetensors.torch import load_file, save_file
 
 from isotron import IsotronError
 from isotron.commands.main import main
-from isotron.configs.model import Settings
 from isotron.convert import lazy, tensors
 from isotron.convert.checkpoint import chunks
 from isotron.convert.lazy import LazyTensor, shape_of
 from isotron.models import MegatronGPTModel
-from isotron.nn.initial_weights import random_weights
+from isotron.nn.initial_weights import WeightInit
 from isotron.parallel.shards import Shard
-from isotron.seeding import derive_seed
 from tests.support import reference
 from tests.support.ranks import DISTRIBUTED, PP2, TP2, run_cases
 from tests.support.runs import train
@@ -61,9 +59,9 @@ def test_a_block_of_experts_is_smaller_than_one_of_them():
 @pytest.mark.parametrize("shape", [(3, 5), (61, 5), (100, 37), (3, 1000), (4, 3, 9, 9)])
 @pytest.mark.usefixtures("_small_blocks_and_shards")
 def test_a_weight_drawn_in_blocks_is_the_one_that_a_single_draw_gives(shape):
-    generator = torch.Generator().manual_seed(derive_seed(1234, "weights", "w"))
+    generator = torch.Generator().manual_seed(1234)
     expected = torch.randn(shape, generator=generator) * 0.02
-    drawn = random_weights(Settings(), 1)("w", torch.Size(shape))
+    drawn = WeightInit(torch.Size(shape), 1234, 0.02, 1).normal(0.02)
     for box in [*drawn.blocks(), *list(drawn.blocks())[::-2]]:
         assert torch.equal(drawn.read(box), expected[box])
 
@@ -74,7 +72,7 @@ def test_a_random_weight_does_not_keep_the_rows_that_were_read(rows):
         gc.collect()
         return sum(each.untyped_storage().nbytes() for each in gc.get_objects() if type(each) is torch.Tensor)
 
-    drawn = random_weights(Settings(), 1)("w", torch.Size([200, 50]))
+    drawn = WeightInit(torch.Size([200, 50]), 1234, 0.02, 1).normal(0.02)
     before = bytes_of_tensors()
     drawn.read((slice(0, rows), slice(0, 50)))
     assert bytes_of_tensors() - before <= 2 * 50 * 4

@@ -45,6 +45,8 @@ class Layer:
     """None where the layer has no RoPE."""
     is_rope_scaled: bool
     has_experts: bool
+    type: str = "attention"
+    """The name of its token mixer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,8 @@ class GPTArchitecture(Stack, Architecture):
     """Gives those layers a RoPE of their own, which is never scaled."""
     no_rope_freq: Pattern = None
     """Marks the layers without RoPE."""
+    layer_types: tuple[str, ...] | None = None
+    """The name of each layer's token mixer. None means attention in all."""
 
     qk_layernorm_across_heads: bool = False
     """One norm over all heads' channels, in place of one that each head goes through."""
@@ -98,7 +102,9 @@ class GPTArchitecture(Stack, Architecture):
     """What transformers called it, where the shape does not tell. An export keeps that."""
 
     later_keys: ClassVar[Mapping[str, int]] = (
-        {"head": 1} | dict.fromkeys(_FORMAT_4_KEYS, 4) | {"reward_position": 5, "reward_pad_token_id": 5}
+        {"head": 1}
+        | dict.fromkeys(_FORMAT_4_KEYS, 4)
+        | {"reward_position": 5, "reward_pad_token_id": 5, "layer_types": 5}
     )
 
     def __post_init__(self) -> None:
@@ -109,6 +115,8 @@ class GPTArchitecture(Stack, Architecture):
                 marks = [int(is_marked(index, marks)) for index in range(self.num_layers)]
             is_default = marks is None or list(marks) == [default] * self.num_layers
             object.__setattr__(self, key, None if is_default else tuple(marks))
+        types = tuple(self.layer_types or ())
+        object.__setattr__(self, "layer_types", None if types in ((), ("attention",) * self.num_layers) else types)
         if self.num_moe_experts and self.moe_ffn_hidden_size is None:
             object.__setattr__(self, "moe_ffn_hidden_size", self.ffn_hidden_size)
 
@@ -129,6 +137,7 @@ class GPTArchitecture(Stack, Architecture):
             rotary_base=(own_base or self.rotary_base) if has_rope else None,
             is_rope_scaled=has_rope and own_base is None and self.rope_scaling is not None,
             has_experts=self.has_experts and is_marked("moe_layer_freq"),
+            type=self.layer_types[index] if self.layer_types else Layer.type,
         )
 
     @property
@@ -181,6 +190,8 @@ class GPTArchitecture(Stack, Architecture):
             yield from self._set_without(["qk_layernorm_across_heads"], "model.qk_layernorm=true")
         elif self.normalization != "rmsnorm":
             yield from self._set_without(["qk_layernorm_across_heads"], "model.normalization=rmsnorm")
+        if self.layer_types and len(self.layer_types) != self.num_layers:
+            yield f"model.layer_types has {len(self.layer_types)} entries, but the model has {self.num_layers} layers."
         for key, (default, _) in LAYER_PATTERNS.items():
             marks = getattr(self, key)
             if marks is not None and len(marks) != self.num_layers:

@@ -19,6 +19,7 @@ softmax_scale: null # 1 / sqrt(kv_channels)
 window_attn_skip_freq: null # all have the window; N leaves it out of every Nth layer, and a 1 marks those that have it
 window_rotary_base: null # rotary_base; a base of their own for the layers with the window, never scaled
 no_rope_freq: null # all have RoPE; N leaves it out of every Nth layer, and a 1 marks those without
+layer_types: null # attention in every layer; a list names each layer's token mixer
 
 qk_layernorm_across_heads: null # false
 sublayer_norms: null # input; or output, or both

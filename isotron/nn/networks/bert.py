@@ -10,10 +10,11 @@ from isotron.configs.architecture import BertArchitecture
 from isotron.data.batching.micro_batches import MicroBatch, Targets
 from isotron.data.samples import LANGUAGE_MODELLING, SENTENCE_ORDER
 from isotron.nn.attention.masks import bidirectional_mask
+from isotron.nn.blocks import block_spec
 from isotron.nn.dropout import Dropout
 from isotron.nn.heads import Head, Scores
 from isotron.nn.last_layer import LastLayer
-from isotron.nn.layers import Stage, block_spec, hidden_dropout, transformer_config
+from isotron.nn.layers import Stage, hidden_dropout, transformer_config
 from isotron.nn.networks.common import Network, without_dropout
 from isotron.nn.norms import Norm
 from isotron.nn.output_layer import at_targets, full_logits, score
@@ -50,7 +51,7 @@ class BertNetwork(Network, mcore.BertModel):
             super().__init__(
                 config,
                 num_tokentypes=architecture.num_tokentypes,
-                transformer_layer_spec=block_spec(config, stage, causal=False, post_norm=post_norm),
+                transformer_layer_spec=block_spec(architecture, config, stage, causal=False, post_norm=post_norm),
                 vocab_size=stage.padded(architecture.vocab_size),
                 max_sequence_length=architecture.max_position_embeddings,
                 pre_process=stage.is_first,

@@ -8,8 +8,9 @@ from isotron.configs.architecture import EncoderDecoderArchitecture, EncoderDeco
 from isotron.data.batching.micro_batches import MicroBatch, Rows
 from isotron.nn.attention.masks import bidirectional_mask, causal_mask
 from isotron.nn.attention.scoring import Bias
+from isotron.nn.blocks import block_spec
 from isotron.nn.heads import Scores
-from isotron.nn.layers import Stage, block_spec, hidden_dropout, transformer_config
+from isotron.nn.layers import Stage, hidden_dropout, transformer_config
 from isotron.nn.networks.common import Network, without_dropout
 from isotron.nn.output_layer import at_targets, full_logits, score
 from isotron.nn.positions import RelativeBias
@@ -25,8 +26,8 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
             super().__init__(
                 decoder,
                 encoder,
-                block_spec(encoder, stage, causal=False),
-                block_spec(decoder, stage, cross_attention=True),
+                block_spec(architecture.encoder, encoder, stage, causal=False),
+                block_spec(architecture.decoder, decoder, stage, cross_attention=True),
                 vocab_size=stage.padded(architecture.vocab_size),
                 max_sequence_length=architecture.max_position_embeddings,
                 share_embeddings_and_output_weights=architecture.share_decoder_tokens_head_embeddings,

@@ -8,7 +8,7 @@ from torch import Tensor
 from isotron.configs.architecture import GPTArchitecture
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.nn.attention.masks import causal_mask
-from isotron.nn.blocks import decoder_spec
+from isotron.nn.blocks import block_spec
 from isotron.nn.cpu_kernels import soft_capped
 from isotron.nn.heads import Head, Scores
 from isotron.nn.last_layer import LastLayer
@@ -32,7 +32,7 @@ class GPTNetwork(Network, mcore.GPTModel):
         )
         super().__init__(
             config,
-            decoder_spec(architecture, config, stage),
+            block_spec(architecture, config, stage),
             vocab_size=stage.padded(architecture.vocab_size),
             max_sequence_length=architecture.max_position_embeddings,
             pre_process=stage.is_first,
