@@ -9,11 +9,11 @@ recipe: bert_classify
 
 model:
   task: classify
-  labels: null # their names, in order; null is the restored head's, else those in the training data
-  no_label: null # the values that mean "no label", beside null and empty; null is the usual ones, such as -1 and NaN
+  labels: null # the label names, in order; null takes them from the restored head, else from the training data
+  no_label: null # values that mean "no label", besides null and empty; null uses the usual ones, such as -1 and NaN
   new_head: false # true replaces a restored model's head
-  problem_type: null # single_label_classification, multi_label_classification or regression; null goes by the labels
+  problem_type: null # single_label_classification, multi_label_classification or regression; null infers it
   data:
-    special_tokens_as_text: false # [SEP] in a text is that token, as in transformers
-    text_key: null # text, or another usual name
-    text_pair_key: null # text_pair, likewise
+    special_tokens_as_text: false # [SEP] in a text becomes that token, as in transformers
+    text_key: null # the field with the text; null tries text and other usual names
+    text_pair_key: null # the field with a second text; null tries text_pair and other usual names

@@ -10,16 +10,16 @@ recipe: bert_embed
 model:
   task: embed
   pooling: null # mean, cls, max or lasttoken; null is the restored model's, else mean
-  normalize_embeddings: null # what model.embed and an export give; null is as in the restored model, else true
+  normalize_embeddings: null # for model.embed and exports; null is the restored model's, else true
   similarity_fn_name: null # cosine, dot, euclidean or manhattan; null is the restored model's, else cosine
-  similarity_scale: null # times the similarities; null is 20, or 1 for other similarities of vectors that are not normalized
-  prompts: {} # such as {query: "query: ", document: "passage: "}; each replaces the restored model's of that name
+  similarity_scale: null # multiplies similarities; null is 20, or 1 for non-cosine ones of unnormalized vectors
+  prompts: {} # such as {query: "query: ", document: "passage: "}; these override the restored model's by name
   default_prompt_name: null # the prompt that model.embed adds; null is the restored model's, and "" is none
-  include_prompt: null # whether the prompt's tokens are pooled; null is as in the restored model, else true
+  include_prompt: null # whether the prompt's tokens are pooled; null is the restored model's, else true
   min_positive_score: null # the lowest label or score of a right document; null is 0.5, for values from 0 to 1
   recall_at: [1, 5, 10]
   global_batch_size: 32
   data:
-    text_key: null # query or anchor
-    text_pair_key: null # pos_doc or positive
-    special_tokens_as_text: false # [SEP] in a text is that token, as in sentence-transformers
+    text_key: null # the query's field; null tries query and anchor
+    text_pair_key: null # the document's field; null tries pos_doc and positive
+    special_tokens_as_text: false # [SEP] in a text becomes that token, as in sentence-transformers

@@ -1,4 +1,4 @@
-"""The keys of BERT's recipes for classifying, tagging and embedding."""
+"""The config keys of BERT's recipes for classifying, tagging and embedding."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class LabelOptions(Options):
     labels: Names | None = None
     new_head: bool = False
     no_label: Names | None = None
-    """The values that mean that a row has no label. None is the usual ones."""
+    """The values that mean that a row has no label. None selects the usual ones."""
 
     def problems(self) -> Iterator[str]:
         if self.labels is not None and not 0 < len(self.labels) == len(set(self.labels)):
@@ -43,9 +43,9 @@ class EmbedOptions(Options):
     similarity_fn_name: Similarity | None = None
     similarity_scale: Positive | None = None
     prompts: dict[str, str] = field(default_factory=dict)
-    """Each replaces the restored model's prompt of the same name."""
+    """Prompts by name. Each replaces the restored model's prompt of the same name."""
     default_prompt_name: str | None = None
-    """None is the restored model's, and an empty name is no default."""
+    """The prompt that `embed` adds. None keeps the restored model's, and an empty name means no prompt."""
     include_prompt: bool | None = None
     min_positive_score: Positive | None = None
     recall_at: tuple[Count, ...] = (1, 5, 10)
@@ -53,12 +53,12 @@ class EmbedOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class TextData(RecordData):
-    """Records of texts that an encoder reads as they are, with no prompt around them."""
+    """Records of bare texts for an encoder, with no prompt template."""
 
     text_key: str | None = None
     text_pair_key: str | None = None
     special_tokens_as_text: bool = False
-    """An encoder has no turn to forge, and users write "title [SEP] abstract" on purpose."""
+    """Off by default: an encoder has no turns to forge, and users write "title [SEP] abstract" on purpose."""
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()

@@ -26,7 +26,7 @@ _KEYS_THAT_NEMO_LACKS = ("device_memory_gib", "plan_file")
 
 @bounded_omegaconf()
 def load_recipe(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> DictConfig:
-    """The config of a recipe or of a YAML file, with Hydra overrides such as `model.micro_batch_size=2`.
+    """Compose a recipe or a YAML file with Hydra overrides such as `model.micro_batch_size=2`.
 
     The file may be NeMo's, a run's `config.yaml`, or one that names a recipe in its `defaults`.
     """
@@ -34,7 +34,7 @@ def load_recipe(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     overrides = [allow_unknown_key(override) for override in overrides]
     conceal_arguments(overrides)
     state = GlobalHydra.instance()
-    hosts_hydra = state.hydra  # The caller may be a Hydra app itself.
+    callers_hydra = state.hydra  # The caller may be a Hydra app itself.
     state.clear()
     try:
         if path is not None:
@@ -46,7 +46,7 @@ def load_recipe(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     except HydraException as error:
         raise IsotronError(explain_hydra_error(error)) from error
     finally:
-        GlobalHydra.instance().hydra = hosts_hydra
+        GlobalHydra.instance().hydra = callers_hydra
 
 
 def _config_file(name: str) -> Path:
@@ -77,7 +77,7 @@ def _compose_file(path: Path, overrides: list[str]) -> DictConfig:
 
 
 def allow_unknown_key(override: str) -> str:
-    """Hydra stops at the first unknown key. Letting it through leaves it to the schema, which does better.
+    """Rewrite an override as `++key=`, so that the schema reports unknown keys. Hydra would stop at the first.
 
     Hydra also refuses `+key=` for a known key, which would break a command as soon as a recipe gains that key.
     """

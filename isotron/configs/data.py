@@ -39,16 +39,16 @@ class DataConfig(Section):
 
     @property
     def is_built_in(self) -> bool:
-        """Whether the user named no data at all."""
+        """True if the user named no data at all."""
         raise NotImplementedError
 
     @property
     def sequence_length(self) -> int:
-        """The positions that a new model needs for this data."""
+        """The number of positions that a new model needs for this data."""
         raise NotImplementedError
 
     def keys_for(self, split: Split) -> str:
-        """What the user sets to give `split` data."""
+        """Name the keys that give `split` its data, for error messages."""
         raise NotImplementedError
 
 
@@ -62,7 +62,7 @@ def text_codec(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class RecordReading(Section):
-    """How any file of records is read."""
+    """The settings for reading any file of records."""
 
     encoding: Annotated[str, AfterValidator(text_codec)] | None = None
     ignored_fields: Names | None = None
@@ -80,7 +80,7 @@ class ChatReading(RecordReading):
 
 def template_kwargs_problem(kwargs: Mapping[str, Any]) -> str | None:
     reserved = sorted(kwargs.keys() & _RESERVED_TEMPLATE_KWARGS)
-    return f"has {reserved[0]!r}, which is Isotron's to set and no argument of a template." if reserved else None
+    return f"has {reserved[0]!r}, which Isotron sets itself and is not a template argument." if reserved else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +92,7 @@ class Truncation(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Formatting(Truncation):
-    """How a record becomes tokens."""
+    """The settings that turn a record into tokens."""
 
     max_seq_length: Count | None = None
     prompt_template: str | None = None
@@ -136,7 +136,7 @@ class RecordData(DataConfig, RecordReading):
         return values | {name: {**inherited, **section} for name, section in sections.items()}
 
     def for_scoring(self, prompt_template: str | None, positions: int) -> Self:
-        """So that every record of the caller's gets a score, of as much of it as the model can see."""
+        """Return settings under which every record is scored, truncated to what the model can see."""
         files = self.validation_ds
         if prompt_template is not None:
             files = replace(files, prompt_template=prompt_template, label_key=None)
@@ -264,7 +264,7 @@ class CorpusData(DataConfig):
         return None if value is None else Blend.parse(value)
 
     def share(self, split: Split) -> tuple[float, float]:
-        """Where `split` starts and ends among each corpus's documents, from 0 to 1."""
+        """Return where `split` starts and ends among a corpus's documents, as fractions from 0 to 1."""
         if isinstance(self.data_prefix, Mapping):
             return 0, 1
         parts = [_number(part) for part in re.split("[,/]", self.splits_string or "900,50,50")]
@@ -331,7 +331,7 @@ class SpanCorruptionData(MaskedCorpusData):
 
 
 def names_a_corpus(model_keys: Mapping[str, Any]) -> bool:
-    """Tells a pretraining config from a fine-tuning one, for a model that is given `model` and no recipe."""
+    """Tell whether `model` keys that come without a recipe are for pretraining and not for fine-tuning."""
     data = model_keys.get("data")
     return isinstance(data, Mapping) and bool(data.keys() & {"data_prefix", "splits_string"})
 

@@ -1,4 +1,4 @@
-"""Reads YAML and JSON configs, and refuses those that are too large or too deep, or that expand too far."""
+"""Reads YAML and JSON configs, and rejects those that are too large or too deep, or that expand too far."""
 
 import json
 import re
@@ -21,7 +21,7 @@ from isotron.errors import IsotronError
 MAX_BYTES = 64 * 2**20
 MAX_YAML_VALUES = MAX_LABELS + 100_000  # A saved classifier lists its labels.
 MAX_DEPTH = 32
-# Aliases and interpolations may give this many values for each that is written, and the spare ones besides.
+# Aliases and interpolations may produce MAX_EXPANSION values for each written one, plus SPARE_VALUES.
 MAX_EXPANSION = 10
 SPARE_VALUES = 10_000
 
@@ -81,7 +81,7 @@ def _too_deep(name: str) -> IsotronError:
 
 
 def _excess(written: int, values: int, characters: int) -> str | None:
-    """Say which limit a config has passed by expanding, if any."""
+    """Describe the expansion limit that a config exceeds, if any."""
     if values > MAX_EXPANSION * written + SPARE_VALUES:
         return f"the limit of {MAX_EXPANSION} values for each that is written, plus {SPARE_VALUES:,}"
     return f"the limit of {MAX_BYTES // 2**20} MiB" if characters > MAX_BYTES else None
@@ -137,7 +137,7 @@ class _BoundedLoader(yaml.SafeLoader):
 
 
 class _ExpansionError(InterpolationResolutionError):
-    """OmegaConf lets this kind through, and adds the key to it."""
+    """An error type that OmegaConf propagates, after adding the key to it."""
 
 
 @dataclass
@@ -191,9 +191,9 @@ def _measured(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def bounded_omegaconf() -> Iterator[None]:
-    """Apply the limits to every file that OmegaConf or Hydra loads meanwhile, and to every interpolation.
+    """Apply the limits to every file that OmegaConf or Hydra loads in this block, and to every interpolation.
 
-    Neither library has a hook for this, so the few functions that do the work are wrapped for the while.
+    Neither library has a hook for this, so the few functions that do the work are wrapped until the block ends.
     """
     with ExitStack() as stack:
 
@@ -214,7 +214,7 @@ def bounded_omegaconf() -> Iterator[None]:
 
 
 def multiply(left: float, right: float) -> float:
-    """NeMo's `${multiply:a,b}`. It takes numbers only, since a text or a list would be repeated without limit."""
+    """Resolve NeMo's `${multiply:a,b}`. It takes only numbers, since a text or a list would repeat without limit."""
     if not all(isinstance(factor, int | float) and abs(factor) < 2**64 for factor in (left, right)):
         raise ValueError("multiply takes two numbers below 2**64.")
     return left * right

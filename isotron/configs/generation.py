@@ -7,14 +7,14 @@ from typing import Any
 from isotron.configs.section import Count, NonNegativeInt, Positive, Section, Share, as_mapping, parse_section, plain
 from isotron.errors import raise_problems
 
-# As NeMo's inference configs spell them.
+# The names that NeMo's inference configs use.
 _ALIASES = {"greedy": "use_greedy", "tokens_to_generate": "max_length", "min_tokens_to_generate": "min_length"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationConfig(Section):
     max_length: NonNegativeInt | None = None
-    """By default an answer goes on until it ends, uses up the model's positions, or is stuck in a loop."""
+    """The limit on new tokens. By default, generation stops at an end token, the last position or a repeating loop."""
     min_length: NonNegativeInt = 0
     use_greedy: bool = True
     temperature: Positive = 1.0

@@ -7,6 +7,6 @@ recipe: gpt_reward
 
 model:
   reward_head: true
-  reward_position: auto # end_of_text, unless a restored reward model has its own; or end_of_answer
+  reward_position: auto # end_of_text or end_of_answer; auto is a restored reward model's, else end_of_text
   objective:
     _target_: isotron.losses.BradleyTerry

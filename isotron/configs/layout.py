@@ -16,11 +16,11 @@ _CountOrAuto = Annotated[Count | None, BeforeValidator(lambda value: None if val
 
 @dataclass(frozen=True, kw_only=True)
 class Layout(Section):
-    """How the work is split. These keys change speed and memory, never what is trained."""
+    """The parallel layout and the micro-batch size. These keys change speed and memory, never what is trained."""
 
     micro_batch_size: _CountOrAuto = None
     micro_batch_tokens: _CountOrAuto = None
-    """With neither of these two, the job chooses a number of tokens."""
+    """The token limit for a micro-batch. If this and `micro_batch_size` are both None, the job chooses one."""
     tensor_model_parallel_size: Ranks = 1
     pipeline_model_parallel_size: Layers = 1
     virtual_pipeline_model_parallel_size: Layers | None = None
@@ -28,7 +28,7 @@ class Layout(Section):
     num_layers_in_last_pipeline_stage: Count | None = None
     context_parallel_size: Ranks = 1
     expert_model_parallel_size: Ranks = 1
-    """Shares the experts out among so many of the ranks that would otherwise hold the same weights."""
+    """The number of ranks that the experts are sharded over, among those that would otherwise be replicas."""
     sequence_parallel: bool = False
     activations_checkpoint_granularity: Literal["auto", "full", "selective"] | None = "auto"
     activations_checkpoint_method: Literal["uniform", "block"] | None = None
@@ -42,7 +42,7 @@ class Layout(Section):
 
     @property
     def fewest_ranks(self) -> int:
-        """Experts are shared out among the data and the context ranks."""
+        """The smallest world size for this layout. Experts are sharded over the data and context ranks."""
         replicas = math.lcm(self.context_parallel_size, self.expert_model_parallel_size)
         return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * replicas
 
@@ -106,7 +106,7 @@ class Layout(Section):
                 yield f"model.{key} needs model.activations_checkpoint_granularity=full."
 
     def fit_problems(self, architecture: Architecture) -> Iterator[str]:
-        """Why `architecture` cannot be cut this way."""
+        """Yield the reasons why `architecture` cannot be split this way."""
         tensor = self.tensor_model_parallel_size
         chunks = self.pipeline_model_parallel_size * self.chunks_per_rank
         if architecture.has_a_stack_per_stage:

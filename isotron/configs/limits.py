@@ -15,19 +15,19 @@ MAX_SENTINELS = 10_000
 MAX_LABELS = 1_000_000
 MAX_RANKS = 65_536
 
-_Whole = Annotated[int, Field(strict=True, ge=1)]
-Layers = Annotated[_Whole, Field(le=MAX_LAYERS)]
-Experts = Annotated[_Whole, Field(le=MAX_EXPERTS)]
-Heads = Annotated[_Whole, Field(le=4096)]
-Width = Annotated[_Whole, Field(le=2**18)]
-MLPWidth = Annotated[_Whole, Field(le=2**20)]
-Vocabulary = Annotated[_Whole, Field(le=2**24)]
-Positions = Annotated[_Whole, Field(le=2**27)]
-ImageSide = Annotated[_Whole, Field(le=4096)]
-SpanLength = Annotated[_Whole, Field(le=10_000)]
-BatchSize = Annotated[_Whole, Field(le=2**20)]
-Devices = Annotated[_Whole, Field(le=256)]
-Ranks = Annotated[_Whole, Field(le=MAX_RANKS)]
+_PositiveInt = Annotated[int, Field(strict=True, ge=1)]
+Layers = Annotated[_PositiveInt, Field(le=MAX_LAYERS)]
+Experts = Annotated[_PositiveInt, Field(le=MAX_EXPERTS)]
+Heads = Annotated[_PositiveInt, Field(le=4096)]
+Width = Annotated[_PositiveInt, Field(le=2**18)]
+MLPWidth = Annotated[_PositiveInt, Field(le=2**20)]
+Vocabulary = Annotated[_PositiveInt, Field(le=2**24)]
+Positions = Annotated[_PositiveInt, Field(le=2**27)]
+ImageSide = Annotated[_PositiveInt, Field(le=4096)]
+SpanLength = Annotated[_PositiveInt, Field(le=10_000)]
+BatchSize = Annotated[_PositiveInt, Field(le=2**20)]
+Devices = Annotated[_PositiveInt, Field(le=256)]
+Ranks = Annotated[_PositiveInt, Field(le=MAX_RANKS)]
 Sentinels = Annotated[int, Field(strict=True, ge=0, le=MAX_SENTINELS)]
 
 # transformers builds lists of these lengths while it reads a config, so our own schema would see them too late.
@@ -40,7 +40,7 @@ def require_at_most(count: float, limit: int, what: str) -> None:
 
 
 def check_hugging_face_counts(values: Any, file: object) -> None:
-    """Check the values of a config.json or a tokenizer_config.json before transformers is given them."""
+    """Check the values of a config.json or a tokenizer_config.json before transformers reads them."""
     for key, value in values.items() if isinstance(values, Mapping) else ():
         check_hugging_face_counts(value, file)
         for pattern, limit in _LISTED_FIELDS.items():

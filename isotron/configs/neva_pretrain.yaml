@@ -1,4 +1,4 @@
-# Teach a projector to show pictures to a language model. The tower and the language model stay as they are.
+# Train the projector between a frozen vision tower and a frozen language model.
 defaults:
   - parts/common
   - parts/neva

@@ -1,4 +1,4 @@
-"""The keys under `model` that name files. One file has many names, so no run is known by their text."""
+"""The keys under `model` that name files. A file can have many paths, so paths never identify a run."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from isotron.configs.model import ModelConfig
 from isotron.configs.section import flatten
 
 RUN_FOLDER = "run_folder"
-"""A run's own config.yaml gets this key as it is read, for the folder that it was read from. It is never saved."""
+"""The key that records which folder a run's own config.yaml was read from. It is never saved."""
 FOLDER_KEYS = ("exp_dir", "name", "explicit_log_dir")
 """The keys under `exp_manager` that say where a run goes."""
 START = "model.restore_from_path"
@@ -24,12 +24,12 @@ TRAINED_KEY = re.compile(
     rf"{WEIGHTS_KEY.pattern}|{SAMPLES_KEY.pattern}"
     r"|model\.data\.(image_folder|chat_template)|model\.tokenizer\.(type|model|vocab_file|merge_file)"
 )
-"""Matches the keys of all files that have a say in the trained weights."""
+"""Matches the keys of all files that affect the trained weights."""
 _PATH_KEY = re.compile(rf"{TRAINED_KEY.pattern}|model\.data\.(\w+_ds\.file_names|data_prefix\.\w+|\w+_data_path)")
 
 
 def paths_of(config: ModelConfig) -> dict[str, list[str]]:
-    """List the names under each key that has any, with those of validation and test data."""
+    """List the paths under each key that has any, including those of validation and test data."""
     values = asdict(config)
     paths = {}
     for key, value in flatten(values | values.pop("options"), "model").items():
@@ -40,7 +40,7 @@ def paths_of(config: ModelConfig) -> dict[str, list[str]]:
 
 
 def with_paths(config: ModelConfig, new_names: Mapping[str, str]) -> ModelConfig:
-    """Replace the names that `new_names` has, under whichever keys they stand."""
+    """Replace the paths that `new_names` lists, under whichever keys they appear."""
 
     def renamed(value: Any, key: str) -> Any:
         if is_dataclass(value) and not isinstance(value, type):
@@ -57,7 +57,7 @@ def with_paths(config: ModelConfig, new_names: Mapping[str, str]) -> ModelConfig
 
 
 def place_of(name: str | Path) -> str:
-    """Give the one spelling of a path: absolute, and without `~`, `..` or links. A name on the Hub stays as it is."""
+    """Return a canonical path: absolute, and without `~`, `..` or links. A Hub name is returned unchanged."""
     return str(name) if "://" in str(name) else os.path.realpath(os.path.expanduser(name))  # noqa: PTH111
 
 
@@ -69,8 +69,8 @@ def is_on_hub(key: str, name: str) -> bool:
 
 def note_run_folder(config: DictConfig, file: Path, overrides: Iterable[str]) -> None:
     """If `file` is a run's own config, and no override sends the job elsewhere, note where that run is now."""
-    is_a_runs = file.name == "config.yaml" and any(file.with_name(name).exists() for name in (".job", "checkpoints"))
+    is_in_run_folder = any(file.with_name(name).exists() for name in (".job", "checkpoints"))
     keys = {override.lstrip("+").partition("=")[0] for override in overrides}
-    if is_a_runs and not any(f"exp_manager.{key}" in keys for key in FOLDER_KEYS):
+    if file.name == "config.yaml" and is_in_run_folder and not any(f"exp_manager.{key}" in keys for key in FOLDER_KEYS):
         with open_dict(config):
             config[RUN_FOLDER] = str(file.parent)

@@ -1,4 +1,4 @@
-"""The keys of `validation_ds` and `test_ds` that ask for generated answers, and for metrics of them."""
+"""The keys of `validation_ds` and `test_ds` that ask for generated answers and their metrics."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -16,13 +16,12 @@ BUILT_IN_METRICS = {
 }
 """Maps each built-in metric to the names of the values that it logs."""
 _SPARE_TOKENS = 128
+_OneOrMore = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class MetricConfig(Section):
-    name: Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = (
-        "loss",
-    )
+    name: _OneOrMore = ("loss",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +33,7 @@ class PredictionConfig(Section):
 
     @property
     def metric_names(self) -> list[str]:
-        """Those that need answers. The loss is always reported."""
+        """The metrics that need generated answers. The loss is always reported."""
         return [name for name in self.metric.name if name != "loss"]
 
     @property
@@ -42,11 +41,11 @@ class PredictionConfig(Section):
         return bool(self.metric_names) or self.write_predictions_to_file
 
     def max_new_tokens(self, label_tokens: int) -> int:
-        """The limit for one sample's answer. The default follows that sample alone, so no split can change it."""
+        """Return the token limit for one answer. The default depends only on that sample, so no split changes it."""
         return self.tokens_to_generate or 2 * label_tokens + _SPARE_TOKENS
 
     def main_values(self, logged: Collection[str], prefix: str = "val") -> dict[str, str]:
-        """Each metric's main value among `logged`, and the metric. Of a function that gives a dict, all its values."""
+        """Map each metric's main name in `logged` to the metric. A function that returns a dict has several names."""
         found: dict[str, str] = {}
         for metric in self.metric_names:
             name = f"{prefix}_{metric.rpartition('.')[2]}"
@@ -72,5 +71,5 @@ class PredictionConfig(Section):
 
 
 def prediction_configs(data: object) -> dict[str, PredictionConfig]:
-    """By split. A corpus has no answers, and so none of these keys."""
+    """Return the prediction settings by split. A corpus has no answers, so it gets the defaults."""
     return {split: getattr(data, f"{split}_ds", PredictionConfig()) for split in ("validation", "test")}

@@ -1,4 +1,4 @@
-"""Finds the secrets in an unresolved config, and puts environment variables in place of those that were typed out."""
+"""Finds the secrets in an unresolved config, and replaces literal ones with environment variables."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from isotron.redaction import (
 Keys = tuple[str, ...]
 
 STAND_IN = re.compile(r"\$\{oc\.env:(ISOTRON_SECRET_\w+)\}")
-"""Matches the interpolation that replaces a secret that was typed out, and captures the variable's name."""
+"""Matches the interpolation that replaces a literal secret, and captures the variable's name."""
 OBJECTIVE = ("model", "objective")
 
 _ARGUMENT_GROUPS = (
@@ -51,7 +51,7 @@ def mapped(change: Callable[[Keys, Any], Any], value: Any, keys: Keys = ()) -> A
 
 
 def escaped(value: Any) -> Any:
-    """Write a resolved value so that OmegaConf reads it as it is. Only backslashes before a `${` are special."""
+    """Escape a resolved value so that OmegaConf reads it literally. Only backslashes before a `${` are special."""
     is_text = isinstance(value, str) and "${" in value
     return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value) if is_text else value
 
@@ -68,25 +68,25 @@ def variables_in(written: Any) -> list[str]:
 
 
 def unset_variables(written: Any) -> list[str]:
-    """Describe each value of an unresolved config that needs variables which are not set, as it is written."""
+    """Describe each value of an unresolved config that needs unset environment variables."""
     lines = []
     for keys, value in leaves(written):
         needed = _NO_DEFAULT.findall(_without_escapes(value)) if isinstance(value, str) else []
         if names := [name for name in dict.fromkeys(needed) if name not in os.environ]:
-            for start, end in reversed(_typed_secrets(keys, value)):
+            for start, end in reversed(_literal_secrets(keys, value)):
                 value = value[:start] + HIDDEN + value[end:]
             lines.append(f"{' and '.join(names)}, for {'.'.join(keys)}: {value}")
     return lines
 
 
 def with_stand_ins(keys: Keys, written: Any, suffix: str = "") -> tuple[Any, dict[str, str]]:
-    """Replace the secrets that are typed out in an unresolved value. Also return the variables that must hold them."""
+    """Replace the literal secrets in an unresolved value. Also return the variables that must hold them."""
     name = re.sub(r"\W", "_", "_".join(("isotron_secret", *(keys[1:] or keys))), flags=re.ASCII).upper() + suffix
     if not isinstance(written, str):
         is_password = is_secret(_names(keys), written)
         return (f"${{oc.decode:${{oc.env:{name}}}}}", {name: str(written)}) if is_password else (written, {})
     variables = {}
-    for number, (start, end) in reversed(list(enumerate(_typed_secrets(keys, written), start=1))):
+    for number, (start, end) in reversed(list(enumerate(_literal_secrets(keys, written), start=1))):
         variable = name if number == 1 else f"{name}_PART{number}"
         variables[variable] = unescaped(written[start:end])
         written = f"{written[:start]}${{oc.env:{variable}}}{written[end:]}"
@@ -127,7 +127,7 @@ def conceal_secrets(written: Any) -> None:
             conceal(text, is_certain=False)
 
 
-def _typed_secrets(keys: Keys, written: str) -> list[tuple[int, int]]:
+def _literal_secrets(keys: Keys, written: str) -> list[tuple[int, int]]:
     if keys[-1:] == ("_target_",) or written == "???":
         return []
     # A stored run's config is not resolved, so its stand-ins arrive here escaped.
@@ -167,7 +167,7 @@ def _may_have_url(keys: Keys, text: str) -> bool:
 
 
 def _names(keys: Keys) -> Keys:
-    """Leave out a callback's own name, which says nothing of its arguments."""
+    """Drop a callback's own name from its keys, since it says nothing about the arguments."""
     return keys[3:] if keys[:2] == ("trainer", "callbacks") else keys
 
 

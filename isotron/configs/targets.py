@@ -1,4 +1,4 @@
-"""Builds what a `_target_` names. Every class is checked to be of the right kind before any is called."""
+"""Builds what a `_target_` names, after checking that every class in it has the right base class."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -12,8 +12,8 @@ from isotron.errors import IsotronError, first_line
 
 T = TypeVar("T")
 
-_HYDRAS_KEYS = ("_target_", "_partial_", "_recursive_", "_convert_")
-_SAY_NOTHING = ("builtins", "typing", "types", "collections.abc")
+_HYDRA_KEYS = ("_target_", "_partial_", "_recursive_", "_convert_")
+_GENERIC_MODULES = ("builtins", "typing", "types", "collections.abc")
 """The modules of annotations that nearly any class satisfies, such as `object` and `Callable`."""
 
 
@@ -54,7 +54,7 @@ def _builder(key: str, value: Any, kinds: tuple[type, ...], nested_kinds: tuple[
         parts = {name: _builder(f"{key}.{name}", item, kinds, nested_kinds) for name, item in value.items()}
         return lambda: {name: part() for name, part in parts.items()}
     found = find_class(key, value["_target_"], kinds)
-    given = {name: item for name, item in value.items() if name not in _HYDRAS_KEYS}
+    given = {name: item for name, item in value.items() if name not in _HYDRA_KEYS}
     builders = {
         name: _builder(f"{key}.{name}", item, (*nested_kinds, *_annotated(found, name)), nested_kinds)
         for name, item in given.items()
@@ -80,7 +80,7 @@ def _annotated(owner: type, argument: str) -> tuple[type, ...]:
 
 def _classes_in(annotation: Any) -> Iterator[type]:
     origin = get_origin(annotation) or annotation
-    if isinstance(origin, type) and origin.__module__ not in _SAY_NOTHING and origin is not inspect.Parameter.empty:
+    if isinstance(origin, type) and origin.__module__ not in _GENERIC_MODULES and origin is not inspect.Parameter.empty:
         yield origin
     for inner in get_args(annotation):
         yield from _classes_in(inner)

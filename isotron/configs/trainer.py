@@ -17,7 +17,7 @@ _TRACKERS = ("wandb", "mlflow")
 Limit = Annotated[Count | None, BeforeValidator(lambda value: None if value == -1 else value)]
 Keep = Annotated[NonNegativeInt | None, BeforeValidator(lambda value: None if value == -1 else value)]
 
-_MOST_STEPS_WITH_REPEATS = 10_000
+_MAX_STEPS_WITH_REPEATS = 10_000
 """By default, data is repeated only while the run stays within this many steps."""
 
 
@@ -49,7 +49,7 @@ class TrainerConfig(Section):
     callbacks: list[Any] | dict[str, Any] | None = None
 
     def callback_entries(self) -> dict[str, Any]:
-        """By their keys. A named one that is null is switched off."""
+        """Return the callbacks by config key. A named callback that is null is switched off."""
         entries = self.callbacks.items() if isinstance(self.callbacks, dict) else enumerate(self.callbacks or ())
         return {f"trainer.callbacks.{name}": entry for name, entry in entries if entry is not None}
 
@@ -63,13 +63,13 @@ class TrainerConfig(Section):
         return self.max_epochs or (None if self.max_steps else self.default_epochs)
 
     def total_steps(self, steps_per_epoch: int, batches_ahead: int = 0) -> int:
-        """The run ends at whichever limit comes first, and after up to `default_epochs` if there is none.
+        """Return the run's length in steps: the first limit reached, or up to `default_epochs` if none is set.
 
-        `batches_ahead` is how far the position in the data is ahead of the step, as it can be once the data changed.
+        `batches_ahead` is how far the data position is ahead of the step, which can happen after the data changes.
         """
         epochs = self.epoch_limit
         if not (self.max_steps or self.max_epochs):
-            epochs = max(min(self.default_epochs, _MOST_STEPS_WITH_REPEATS // steps_per_epoch), 1)
+            epochs = max(min(self.default_epochs, _MAX_STEPS_WITH_REPEATS // steps_per_epoch), 1)
         limits = [self.max_steps, epochs and max(epochs * steps_per_epoch - batches_ahead, 1)]
         return min(filter(None, limits))
 
@@ -86,7 +86,7 @@ class MonitorConfig(Section):
 
     @property
     def direction(self) -> Mode:
-        """The mode that is set, or else the metric's own. A run does not start if it has neither."""
+        """The configured mode, or else the metric's known one. A run does not start if it has neither."""
         return self.mode or known_mode(self.monitor, of_one_file=True) or "min"
 
 
@@ -124,7 +124,7 @@ class ExperimentConfig(Section):
     early_stopping_callback_params: EarlyStoppingConfig = EarlyStoppingConfig()
 
     def trackers(self) -> dict[str, dict[str, Any]]:
-        """The arguments of each that is switched on, by its library's name."""
+        """Return the arguments of each enabled tracker, by library name."""
         return {name: self._arguments(name) for name in _TRACKERS if getattr(self, f"create_{name}_logger")}
 
     def idle_keys(self) -> list[str]:

@@ -1,1 +1,1 @@
-"""Files become records, records become samples, and samples become weighted batches."""
+"""The data pipeline: files become records, records become samples, and samples become weighted batches."""

@@ -1,4 +1,4 @@
-"""The folder in which runs and ranks share what one of them has worked out about the data."""
+"""The cache folder, where runs and ranks share tokenized data and other results of preprocessing."""
 
 import hashlib
 import json
@@ -15,29 +15,30 @@ from isotron.locks import in_turn
 
 
 def cache_path(folder: str | None, key: object) -> Path:
-    """Where the entry for `key` goes, without a suffix."""
+    """Return the path of the entry for `key`, without a suffix."""
     name = hashlib.sha256(json.dumps([_code_version(), key]).encode()).hexdigest()[:32]
     return _writable_folder(folder) / name
 
 
 def locked(entry: Path) -> AbstractContextManager[None]:
-    """Nobody else builds the entry while this is held."""
+    """Lock an entry, so that only one process builds it."""
     return in_turn(entry.with_suffix(".lock"))
 
 
 def _writable_folder(configured: str | None) -> Path:
-    usual = cache_home()
-    spare = Path(tempfile.gettempdir()) / f"isotron-cache-{os.getuid()}"
-    for folder in [Path(configured)] if configured else [usual, spare]:
+    default = cache_home()
+    fallback = Path(tempfile.gettempdir()) / f"isotron-cache-{os.getuid()}"
+    for folder in [Path(configured)] if configured else [default, fallback]:
         with suppress(OSError, RuntimeError):
-            folder.expanduser().mkdir(0o700 if folder is spare else 0o777, parents=True, exist_ok=True)
-            if os.access(folder.expanduser(), os.W_OK) and (folder is not spare or folder.stat().st_uid == os.getuid()):
+            folder.expanduser().mkdir(0o700 if folder is fallback else 0o777, parents=True, exist_ok=True)
+            is_trusted = folder is not fallback or folder.stat().st_uid == os.getuid()
+            if is_trusted and os.access(folder.expanduser(), os.W_OK):
                 return folder.expanduser()
-    raise IsotronError(f"Cannot write the token cache in {configured or usual}. Set model.data.index_mapping_dir.")
+    raise IsotronError(f"Cannot write the token cache in {configured or default}. Set model.data.index_mapping_dir.")
 
 
 @cache
 def _code_version() -> str:
-    """Of the source of the whole package, so that changed code never meets tokens from before."""
+    """Hash the source of the whole package, so that changed code never reads stale tokens."""
     sources = sorted(Path(isotron.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

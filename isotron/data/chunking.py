@@ -1,4 +1,4 @@
-"""Cuts a stream into lists, for work that is faster on many items at once."""
+"""Splits a stream into lists, for work that is faster on many items at once."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -9,7 +9,7 @@ T = TypeVar("T")
 def in_batches(
     items: Iterable[T], size: int = 1024, size_of: Callable[[T], int] = lambda _: 0, max_total_size: int = 2**22
 ) -> Iterator[list[T]]:
-    """Large items close a list early, which bounds the memory."""
+    """Yield lists of up to `size` items. A list ends early at `max_total_size`, which bounds memory use."""
     batch = []
     total_size = 0
     for item in items:

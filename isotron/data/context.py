@@ -1,4 +1,4 @@
-"""What a dataset needs to know about the model that it feeds."""
+"""The facts about a model and its objective that datasets need."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,11 +16,11 @@ class DataContext:
     seed: int
     architecture: Architecture
     fields: Sequence[str] = ()
-    """The record's fields that the objective reads."""
+    """The record fields that the objective reads."""
     binary_fields: Sequence[str] = ()
-    """Those of them that must be true or false."""
+    """The subset of `fields` that must be true or false."""
     spare_fields: Sequence[str] = ()
-    """Those that it would read, where it has no part. It is no mistake if a record has them."""
+    """The objective's fields, if the objective is not in use. A record may have them without a warning."""
     reading: RecordReading = RecordReading()
     cache_folder: str | None = None
     problems_shown: int = PROBLEMS_SHOWN
@@ -31,7 +31,7 @@ class DataContext:
 
     @property
     def positions(self) -> int:
-        """The architecture's limit. Where it has none, the length that it was made for."""
+        """The architecture's position limit or, if it has none, the length that it was designed for."""
         return self.architecture.position_limit or self.architecture.max_position_embeddings
 
     def without_fields(self) -> "DataContext":

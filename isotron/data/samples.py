@@ -1,4 +1,4 @@
-"""A sample, which is the unit that the loss counts, and the sets that hold samples."""
+"""Samples, which are the unit that the loss averages over, and the datasets that hold them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +12,9 @@ from isotron.data.records.notes import Note
 
 NO_LABEL = -100
 FILLER = -1
-"""The sample and the segment of a position that only pads."""
+"""The sample index and the segment of a padding position."""
 IMAGE_TOKEN = -200
-"""Stands at each position that one of a picture's features will take."""
+"""The placeholder at each position that an image feature will fill."""
 LANGUAGE_MODELLING = "lm"
 SENTENCE_ORDER = "sop"
 
@@ -22,18 +22,18 @@ T = TypeVar("T")
 
 
 class Counts(NamedTuple):
-    """Enough to weigh a sample and to give it to a rank."""
+    """A sample's sizes without its tokens, which is all that a rank needs to weight it and assign it to a rank."""
 
     positions: int
     supervised: Mapping[str, int]
-    """For each term of the loss."""
+    """The number of supervised positions for each loss term."""
     segments: Sequence[int]
-    """The positions in each."""
+    """The length of each segment."""
     source: int | None = None
-    """The tokens that an encoder reads."""
+    """The length of the encoder's input."""
     images: int = 0
     mask_runs: Sequence[int] | None = None
-    """The main term's mask, as `run_lengths` gives it. None if only building the sample would tell."""
+    """The main term's mask in `run_lengths` form, or None if it is unknown until the sample is built."""
     sides: Sequence[int] | None = None
     """The same values as `Sample.sides`."""
     repeated: Sequence[int] | None = None
@@ -45,7 +45,7 @@ class Counts(NamedTuple):
 
     @property
     def num_targets(self) -> int:
-        """The positions that carry the main term of the loss."""
+        """The number of positions that carry the main loss term."""
         return next(iter(self.supervised.values()))
 
     @property
@@ -58,7 +58,7 @@ class Counts(NamedTuple):
 
 
 def run_lengths(mask: np.ndarray) -> list[int]:
-    """How long it stays false, then true, then false and so on. Only the first can be 0."""
+    """Encode a mask as the lengths of its alternating false and true runs. Only the first length can be 0."""
     changes = (mask[1:] != mask[:-1]).nonzero()[0].tolist()
     ends = [*changes, len(mask) - 1]
     lengths = [end - before for before, end in zip([-1, *changes], ends, strict=True)]
@@ -70,7 +70,7 @@ def mask_of(runs: Sequence[int]) -> np.ndarray:
 
 
 def main_term(by_term: Mapping[str, T]) -> T:
-    """The first term of the loss is the objective's. Any others, such as BERT's second, are cross-entropies."""
+    """Return the first term's value, which is the objective's. Other terms, such as BERT's, are cross-entropies."""
     return next(iter(by_term.values()))
 
 
@@ -79,25 +79,25 @@ class Sample:
     """One record, or one pretraining window. Each array has an entry for every position."""
 
     origin: str
-    """Where the user can find it, such as `file:line`."""
+    """The location that messages show, such as `file:line`."""
     tokens: np.ndarray
     labels: Mapping[str, np.ndarray]
-    """For each term of the loss, what each position should predict, or `NO_LABEL`."""
+    """The label of each position, or `NO_LABEL`, for each loss term."""
     label_vector: np.ndarray | None = None
-    """What its supervised positions should give, where a class's number cannot say it."""
+    """The target of the supervised positions, if it is a vector and not a class index."""
     positions: np.ndarray | None = None
-    """By default 0, 1, 2, ..."""
+    """The position ids. The default is 0, 1, 2, ..."""
     segments: np.ndarray | None = None
-    """Rising from 0. Tokens attend only within their segment, which by default is the whole sample."""
+    """Segment ids, ascending from 0. Tokens attend only within their segment. The default is a single segment."""
     sides: Sequence[int] | None = None
-    """The sequence that an objective takes each segment for, where a chat has several. By default, its own number."""
+    """The `TokenBatch.sequence_index` of each segment, if a chat has several. The default is the segment's id."""
     token_types: np.ndarray | None = None
     source: np.ndarray | None = None
-    """The tokens that an encoder reads. Their number is their own."""
+    """The encoder's input tokens, whose length is independent of the other arrays."""
     images: Sequence[Callable[[], np.ndarray]] = ()
-    """Each gives a picture's pixels. Only the rank that needs them calls it."""
+    """Functions that each load an image's pixels. Only the rank that needs the images calls them."""
     fields: Mapping[str, float | np.ndarray] = field(default_factory=dict)
-    """For the objective: each a number, or an array with one for each supervised position."""
+    """The objective's fields: each is a number, or an array with a number for each supervised position."""
 
     @property
     def num_tokens(self) -> int:
@@ -116,7 +116,7 @@ class Sample:
         return np.arange(len(self.tokens)) if self.positions is None else self.positions
 
     def sequences(self) -> list[np.ndarray]:
-        """Each segment's tokens, with their positions folded in: equal ones give a causal model equal activations."""
+        """Return each segment's tokens combined with their positions, so that equal prefixes have equal activations."""
         boundaries = np.flatnonzero(np.diff(self.sequence_index)) + 1
         segments = zip(np.split(self.tokens, boundaries), np.split(self.position_ids, boundaries), strict=True)
         return [tokens + ((positions - np.arange(len(tokens))) << 32) for tokens, positions in segments]
@@ -126,10 +126,10 @@ class Sample:
         if self.segments is None:
             return self
         kept = self.segments == self.segments[self.side_index == 0].max()
-        is_picture = self.tokens == IMAGE_TOKEN
-        picture_length = int(is_picture.sum()) // len(self.images) if self.images else 1
-        first = int(is_picture[: kept.argmax()].sum()) // picture_length
-        images = self.images[first : first + int(is_picture[kept].sum()) // picture_length]
+        is_image = self.tokens == IMAGE_TOKEN
+        image_length = int(is_image.sum()) // len(self.images) if self.images else 1
+        first = int(is_image[: kept.argmax()].sum()) // image_length
+        images = self.images[first : first + int(is_image[kept].sum()) // image_length]
         labels = {term: labels[kept] for term, labels in self.labels.items()}
         return Sample(origin=self.origin, tokens=self.tokens[kept], labels=labels, images=images)
 
@@ -138,7 +138,7 @@ class Sample:
 
     @property
     def num_targets(self) -> int:
-        """The positions that carry the main term of the loss."""
+        """The number of positions that carry the main loss term."""
         return int(np.count_nonzero(main_term(self.labels) != NO_LABEL))
 
     @property
@@ -166,7 +166,7 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def next_token_sample(origin: str, ids: np.ndarray, supervised: np.ndarray) -> Sample:
-    """The sample that predicts the `supervised` ones of `ids`, each token from the ones before it."""
+    """Build a sample that predicts each `supervised` token of `ids` from the tokens before it."""
     if len(ids) < 2:  # Nothing can be predicted, but a sample needs a position.
         ids = np.zeros(2, np.int64)
         supervised = np.zeros(2, bool)
@@ -176,7 +176,7 @@ def next_token_sample(origin: str, ids: np.ndarray, supervised: np.ndarray) -> S
 
 
 def joined_sample(sequences: Sequence[Sample], sides: Sequence[int]) -> Sample:
-    """Make one sample of several sequences that do not see each other. Unless each side is supervised, none is."""
+    """Join sequences that do not attend to each other. If any side is fully masked, the whole sample is."""
     if len(sequences) == 1:
         return sequences[0]
     (term,) = sequences[0].labels
@@ -195,16 +195,16 @@ def joined_sample(sequences: Sequence[Sample], sides: Sequence[int]) -> Sample:
 
 
 def with_completion_of(sample: Sample, donor: Sample, max_length: int | None) -> Sample:
-    """`sample` up to its first supervised token, and `donor` from its own. A masked sample stays as it is."""
+    """Join the prompt of `sample` to the completion of `donor`. If either is fully masked, return `sample`."""
     if sample.is_masked or donor.is_masked:
         return sample
     term = next(iter(sample.labels))
     own = sample.labels[term]
-    theirs = donor.labels[term]
+    donor_labels = donor.labels[term]
     stop = int(np.argmax(own != NO_LABEL))
-    start = int(np.argmax(theirs != NO_LABEL))
+    start = int(np.argmax(donor_labels != NO_LABEL))
     tokens = np.append(sample.tokens[: stop + 1], donor.tokens[start + 1 :])[:max_length]
-    labels = np.append(own[:stop], theirs[start:])[:max_length]
+    labels = np.append(own[:stop], donor_labels[start:])[:max_length]
     return replace(sample, tokens=tokens, labels={term: labels}, fields={})
 
 
@@ -215,10 +215,10 @@ def source_target_sample(origin: str, source: np.ndarray, target: np.ndarray, de
 
 @dataclass(frozen=True)
 class ScanReport:
-    """What reading a set in full turned up, as the origins of the samples concerned."""
+    """The problems that a full scan of a dataset found, each with the origins of the affected samples."""
 
     masked: Mapping[str, Sequence[str]]
-    """By cause."""
+    """The fully masked samples, by cause."""
     truncated: Sequence[str]
     dropped: Sequence[str]
     notes: Mapping[Note, Sequence[str]] = field(default_factory=dict)
@@ -229,28 +229,28 @@ class Dataset(ABC):
 
     name: str
     scan_report: ScanReport | None = None
-    """None if the set is too large to scan. The loader then counts masked samples as it meets them."""
+    """The report, or None if the dataset is too large to scan. The loader then counts masked samples as it goes."""
     mask_cause = "no supervised token"
-    """Why a sample of a set that was not scanned may be fully masked."""
+    """The likely cause of a fully masked sample, if the dataset was not scanned."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def sample(self, index: int, epoch: int | None) -> Sample:
-        """The same sample whenever the arguments are the same. `epoch` is None in evaluation."""
+        """Build a sample, deterministically. `epoch` is None in evaluation."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Changes when the samples do."""
+        """Return a hash that changes when the samples do."""
 
     def longest(self, count: int) -> int:
-        """Give the index of the longest of the first `count` samples. Any will do if all have about one length."""
+        """Return the index of the longest of the first `count` samples, or any index if the lengths are similar."""
         return 0
 
 
 class CountedDataset(Dataset):
-    """A set that can say, for less than it costs to build a sample, what other ranks need to know of it."""
+    """A dataset that can describe a sample to other ranks more cheaply than it can build the sample."""
 
     @abstractmethod
     def counts(self, index: int, epoch: int | None) -> Counts: ...
@@ -262,20 +262,20 @@ class CountedDataset(Dataset):
         return {}
 
     def sequences(self, index: int, epoch: int | None) -> list[np.ndarray]:
-        """Enough like the sample's own to choose its micro-batch. What is then shared follows from the sample."""
+        """Return tokens that are close enough to choose a micro-batch. The built sample decides what is shared."""
         return self.sample(index, epoch).sequences()
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """The sets of one split, and how training draws from them."""
+    """The datasets of one split, and how training samples from them."""
 
     datasets: Sequence[Dataset]
     weights: Sequence[float] | None = None
-    """Without weights, an epoch has every sample once."""
+    """The sampling weight of each dataset. Without weights, an epoch has every sample once."""
     names: Sequence[str] | None = None
-    """What the metrics call each set."""
+    """The name of each dataset in metrics."""
     shuffle: bool = True
     drop_last: bool = False
     contents: Mapping[str, Callable[[], str]] = field(default_factory=dict)
-    """Functions that hash what the sets' fingerprints leave out, each under the words that an error should use."""
+    """Functions that hash what the fingerprints leave out, keyed by the description that errors use."""

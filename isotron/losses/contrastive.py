@@ -6,7 +6,7 @@ from torch.nn import functional
 
 
 def pooled(hidden: Tensor, lengths: Tensor, pooling: str) -> Tensor:
-    """From the states of texts that lie end to end, `[tokens, hidden]`, to `[texts, hidden]`."""
+    """Pool the hidden states of concatenated texts, `[tokens, hidden]`, into embeddings, `[texts, hidden]`."""
     ends = lengths.cumsum(0)
     if pooling in ("cls", "lasttoken"):
         return hidden[ends - lengths if pooling == "cls" else ends - 1]
@@ -29,6 +29,6 @@ def similarities(queries: Tensor, documents: Tensor, name: str) -> Tensor:
 
 
 def in_batch_losses(logits: Tensor, positives: Tensor, excluded: Tensor) -> Tensor:
-    """Compute each query's cross-entropy of finding its own document among those that are not `excluded` for it."""
+    """Compute each query's cross-entropy over the documents that are not `excluded` for it."""
     others = excluded.scatter(1, positives[:, None], False)
     return functional.cross_entropy(logits.masked_fill(others, -torch.inf), positives, reduction="none")

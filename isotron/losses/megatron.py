@@ -1,4 +1,4 @@
-"""For a training loop of your own around megatron-core's `forward_backward_func`."""
+"""Loss scaling for a custom training loop around megatron-core's `forward_backward_func`."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -16,7 +16,7 @@ def undo_megatron_averaging(
     context_parallel_size: int,
     replicated_over_cp: bool,
 ) -> Callable[P, tuple[Tensor, Any]]:
-    """Wraps a loss function that returns `(loss, report)`, so that the gradient is that of the losses' plain sum.
+    """Wrap a loss function that returns `(loss, report)`, so that the gradient is that of the losses' plain sum.
 
     The schedule multiplies such a loss by the context-parallel size and divides it by the number of micro-batches.
     Set `calculate_per_token_loss=True`, or DDP averages over ranks as well.
@@ -38,6 +38,6 @@ def undo_megatron_averaging(
         result = loss_fn(*args, **kwargs)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ValueError("The loss function should return (loss, report). Megatron scales no other form this way.")
-        return result[0] * scale, result[1]  # A new tensor, because the schedule scales it in place.
+        return result[0] * scale, result[1]  # Return a new tensor, because the schedule scales it in place.
 
     return scaled

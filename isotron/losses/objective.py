@@ -1,4 +1,4 @@
-"""What a model is trained to lower. An objective writes terms; weighing and adding them is the engine's work."""
+"""The interface for training objectives. An objective computes loss terms, and the engine weights and sums them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,27 +14,27 @@ Terms = Tensor | tuple[Tensor, Mapping[str, Tensor]]
 
 class Scorer(Protocol):
     def __call__(self, *, reference: bool = False, completions: Sequence[int] | None = None) -> TokenBatch:
-        """Runs the model over the global batch, without gradients or dropout.
+        """Run the model over the global batch, without gradients or dropout.
 
-        With `reference`, it has the weights that the run started from. With `completions`, sample `i` is its own
-        prompt followed by the completion of sample `completions[i]`.
+        With `reference`, use the weights that the run started from. With `completions`, sample `i` is its own prompt
+        followed by the completion of sample `completions[i]`.
         """
 
 
 class Objective(ABC):
     unit: Literal["token", "sample"] = "token"
-    """Whether there is a term for each token, `[rows, length]`, or for each sample, `[num_samples]`."""
+    """The unit of a term: one for each token, `[rows, length]`, or one for each sample, `[num_samples]`."""
     fields: Sequence[str] = ()
-    """The record's fields that it reads: each a number, or a list with a number for each supervised token."""
+    """The record fields to read. Each is a number, or a list with a number for each supervised token."""
     binary_fields: Sequence[str] = ()
-    """Those of `fields` that must be true or false."""
+    """The subset of `fields` that must be true or false."""
     pairs: bool = False
-    """Whether a record is a chosen and a rejected completion."""
+    """True if each record has a chosen and a rejected completion."""
     needs_reference: bool = False
-    """Whether it compares the model with a reference. `prepare` then gives its log-probs as `reference`."""
+    """True if the objective uses a reference model. `prepare` then adds its log-probs as the field `reference`."""
 
     def prepare(self, batch: TokenBatch, score: Scorer) -> Mapping[str, Tensor]:
-        """An optional first pass over the whole global batch, which has no scores yet. Returns further fields.
+        """Run an optional first pass over the global batch, which has no scores yet, and return extra fields.
 
         To override it and keep the reference, include what `super().prepare` returns.
         """
@@ -42,7 +42,7 @@ class Objective(ABC):
 
     @abstractmethod
     def __call__(self, batch: TokenBatch) -> Terms:
-        """A sample's terms must depend on that sample alone. What depends on others belongs in `prepare`.
+        """Compute the terms. Each must depend on its own sample alone; anything else belongs in `prepare`.
 
         Each metric is per token or per sample. It is averaged over those that are supervised and not NaN.
         """
@@ -53,7 +53,7 @@ def has_first_pass(objective: Objective) -> bool:
 
 
 class CrossEntropy(Objective):
-    """The supervised loss."""
+    """The standard supervised loss: each token's negative log-probability."""
 
     def __call__(self, batch: TokenBatch) -> Terms:
         return -batch.log_probs

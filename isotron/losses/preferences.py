@@ -29,8 +29,8 @@ class DPO(Objective):
         sides = (batch.sequence(0), batch.sequence(1))
         log_ratios = batch.log_probs - batch.fields["reference"]
         chosen, rejected = (self.beta * side.sum_per_sample(log_ratios) for side in sides)
-        of_chosen, of_rejected = (side.sum_per_sample(batch.log_probs) for side in sides)
-        metrics = _pair_metrics(chosen, rejected) | {"logps_chosen": of_chosen, "logps_rejected": of_rejected}
+        logps_chosen, logps_rejected = (side.sum_per_sample(batch.log_probs) for side in sides)
+        metrics = _pair_metrics(chosen, rejected) | {"logps_chosen": logps_chosen, "logps_rejected": logps_rejected}
         return -logsigmoid(chosen - rejected), metrics
 
 
@@ -75,7 +75,7 @@ class KTO(Objective):
 
 @dataclass
 class BradleyTerry(Objective):
-    """For a reward model: the chosen sequence's last token should score above the rejected one's."""
+    """The reward-model loss: the chosen sequence's last token should score above the rejected one's."""
 
     unit = "sample"
     pairs = True

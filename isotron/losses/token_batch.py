@@ -1,4 +1,4 @@
-"""The one batch type that objectives see. Padded and packed rows answer its questions alike."""
+"""The batch type that objectives see. Its methods work the same for padded and packed rows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ class TokenBatch:
     mask: Tensor
     """True at supervised tokens."""
     sample_index: Tensor
-    """Each token's sample, from 0, and -1 for filler. On the host, it spares `num_samples` a wait for the device."""
+    """Each token's sample index, or -1 for padding. Keep it on the host to avoid a sync in `num_samples`."""
     sequence_index: Tensor | None = None
     """Each token's sequence within its sample. In a preference pair, 0 is the chosen one and 1 the rejected."""
     fields: Mapping[str, Tensor] = field(default_factory=dict)
@@ -40,37 +40,37 @@ class TokenBatch:
 
     @property
     def valid(self) -> Tensor:
-        """Which samples have a supervised token."""
+        """A mask of the samples that have a supervised token."""
         return self.sum_per_sample(self.mask) > 0
 
     def sum_per_sample(self, values: Tensor) -> Tensor:
-        """Each sample's total over its supervised tokens, in fp32 or wider."""
+        """Sum `values` over each sample's supervised tokens, in fp32 or wider."""
         require_same_shape(values=values, mask=self.mask)
-        # Summed in fp64: a pair's margin is a small difference between totals in the hundreds.
+        # Sum in fp64, because a pair's margin is a small difference between totals in the hundreds.
         kept = torch.where(self.mask, values.double(), 0).flatten()
         sums = kept.new_zeros(self.num_samples + 1).index_add(0, self._slots.flatten(), kept)
         return sums[1:].to(torch.promote_types(values.dtype, torch.float32))
 
     def last_token(self, values: Tensor) -> Tensor:
-        """The value at each sample's last supervised token, or 0 if it has none."""
+        """Return the value at each sample's last supervised token, or 0 if it has none."""
         order = torch.arange(self.mask.numel(), device=self.mask.device).view_as(self.mask)
         last = order.new_full([self.num_samples + 1], -1)
         last.scatter_reduce_(0, self._slots.flatten(), torch.where(self.mask, order, -1).flatten(), "amax")
         return self.sum_per_sample(torch.where(order == last[self._slots], values, 0))
 
     def per_token(self, values: Tensor) -> Tensor:
-        """Gives each token its sample's value, and filler 0."""
+        """Give each token its sample's value, and padding 0."""
         if values.shape != (self.num_samples,):
             raise ValueError(f"The batch has {self.num_samples} samples, but values has shape {tuple(values.shape)}.")
         spread = torch.cat([values.new_zeros(1), values])[self._slots]
-        return torch.where(self.mask, spread, spread.detach())  # So that a NaN at a masked token never flows back.
+        return torch.where(self.mask, spread, spread.detach())  # This blocks NaN gradients from masked tokens.
 
     def sequence(self, index: int) -> "TokenBatch":
-        """The same samples, with only that sequence of each supervised."""
+        """Return the same samples with only sequence `index` of each supervised."""
         sequences = torch.zeros_like(self._slots) if self.sequence_index is None else self.sequence_index
         return replace(self, mask=self.mask & (sequences == index))
 
     @cached_property
     def _slots(self) -> Tensor:
-        """Slot 0 takes the filler."""
+        """Each token's sample index plus one, so that slot 0 collects the padding."""
         return self.sample_index.to(self.scores.device, torch.long, non_blocking=True).clamp(min=-1) + 1

@@ -1,4 +1,4 @@
-"""Each token's final weight in the loss, fixed before the batch is split.
+"""Computes each token's final weight in the loss, before the batch is split.
 
 All three reductions are one formula: gather the samples into groups, take the token mean inside each
 group, and average the groups that have a supervised token. They differ only in what a group is.
@@ -22,13 +22,13 @@ def loss_weights(
     sample_index: Tensor | None = None,
     micro_batch_size: int | None = None,
 ) -> Tensor:
-    """The fp32 weight of every token in a global batch. They add up to 1, or to 0 if all are masked.
+    """Compute the fp32 weight of every token in a global batch. The weights sum to 1, or to 0 if all are masked.
 
     Args:
         loss_mask: `[batch, sequence]`, non-zero at supervised tokens.
         reduction: `per_sample`, `per_token` or `micro_batch_mean`.
-        sample_index: for packed rows, each token's sample, and -1 for filler. By default a row is a sample.
-        micro_batch_size: the samples in a group of `micro_batch_mean`. The other reductions have no use for it.
+        sample_index: for packed rows, each token's sample, and -1 for padding. By default a row is a sample.
+        micro_batch_size: the number of samples in a group of `micro_batch_mean`. The other reductions ignore it.
     """
     supervised, sample_index = supervised_tokens(loss_mask, sample_index)
     groups = group_of_sample(sample_index, reduction, micro_batch_size)
@@ -39,7 +39,7 @@ def loss_weights(
 
 
 def supervised_tokens(loss_mask: Tensor, sample_index: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Which tokens count, and the sample of each, for padded and packed rows alike."""
+    """Return the mask of supervised tokens and each token's sample index, for padded or packed rows."""
     if sample_index is None:
         if loss_mask.ndim != 2:
             raise ValueError(
@@ -63,7 +63,7 @@ def group_of_sample(sample_index: Tensor, reduction: str, micro_batch_size: int 
 
 
 def token_weights(counts: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-    """For runs of `counts[i]` tokens in group `groups[i]`: one token's weight, and the valid groups' number."""
+    """Return the per-token weight of each run of `counts[i]` tokens in `groups[i]`, and the valid group count."""
     # Sorting gives each group a slot without asking the device how many groups there are.
     slots = torch.searchsorted(groups.sort().values, groups.contiguous())
     group_sizes = torch.zeros_like(counts).index_add_(0, slots, counts)

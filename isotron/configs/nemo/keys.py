@@ -1,6 +1,6 @@
-"""What becomes of each key of NeMo 1 that Isotron's schema does not have as it is. This table is the only list.
+"""The rule for each NeMo 1 key that Isotron's schema does not accept unchanged. This is the only such list.
 
-Patterns are as for files, with `{a,b}` for alternatives. The first that matches a key, or a whole group, decides.
+Patterns are globs, with `{a,b}` for alternatives. The first one that matches a key, or a whole group, applies.
 """
 
 import re
@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Only:
-    """Any other value would change the result, and is refused."""
+    """Accepts only the given values, because any other would change the result."""
 
     def __init__(self, *values: Any, advice: str = "") -> None:
         self.values = values
@@ -26,7 +26,7 @@ class Respelled:
 
 
 class MetricName(Respelled):
-    """NeMo logs `validation_NAME`. A user's `module.function` is logged without its module."""
+    """Translates a metric's name. NeMo logs `validation_NAME`, and Isotron drops a function's module from the name."""
 
     def respell(self, value: Any) -> Any:
         found = re.fullmatch(r"validation_(?:(loss|exact_string_match|rouge|token_f1)|.+\.(\w+))", str(value))
@@ -35,14 +35,14 @@ class MetricName(Respelled):
 
 @dataclass(frozen=True)
 class Renamed:
-    """A value that is null, or is respelt as None, sets nothing."""
+    """Moves a value to another key. A value that is null, or is respelled as None, sets nothing."""
 
     key: str
     spellings: Mapping[Any, Any] = field(default_factory=dict)
     wins: bool = False
-    """Over the key that it stands for, as it does in NeMo. Otherwise the two must agree."""
+    """True if this key overrides `key`, as it does in NeMo. Otherwise the two must agree."""
     must_agree: bool = False
-    """Even with a recipe, whose default it never contradicts."""
+    """True if the two must agree even when `key` has only a recipe's default, which this key never contradicts."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class SameAs:
 NO_EFFECT = None
 KeyRule = Only | Respelled | Renamed | SameAs | None
 Condition = Callable[[Mapping[str, Any]], bool]
-"""Is given the whole config, by dotted key."""
+"""A test of the whole config, flattened to dotted keys."""
 
 
 _STACKS = "model.{encoder,decoder}"
@@ -82,7 +82,7 @@ WITH_EXPERTS: dict[str, KeyRule] = {
     "model.moe_frequency": Only(1, advice="Use model.moe_layer_freq."),
     "model.moe_dropout": Only(0),
 }
-"""Where the config asks for experts. Otherwise these have no effect."""
+"""The rules for a config with experts. Without experts, these keys have no effect."""
 
 FOR_ONE_KIND: dict[str, dict[str, KeyRule]] = {
     "gpt_*": {
@@ -127,7 +127,7 @@ FOR_ONE_KIND: dict[str, dict[str, KeyRule]] = {
         "model.transformer_block_type": Only("pre_ln"),
         "model.{normalize_attention_scores,data.is_multimodal}": Only(True),
         "model.mm_cfg.vision_encoder.from_hf": Only(True, advice="Convert the tower to a Hugging Face folder."),
-        # The tower itself says these, and conv_template refers to the model type.
+        # The tower's own config sets these, and conv_template implies the model type.
         "model.mm_cfg.vision_encoder.{patch_dim,hidden_size,crop_size}": NO_EFFECT,
         "model.{data.image_token_len,data.lazy_preprocess,mm_cfg.llm.model_type}": NO_EFFECT,
         "model.mm_cfg.pretrain_mm_mlp_adapter": Only(None, advice="Name that run's model in model.restore_from_path."),
@@ -192,7 +192,7 @@ FOR_ALL: dict[str, KeyRule] = {
     "exp_manager.ema.*": NO_EFFECT,
     "exp_manager.checkpoint_callback_params.{filename,model_parallel_size,async_save,*_nemo,*_nemo_on_*}": NO_EFFECT,
     "exp_manager.early_stopping_callback_params.verbose": NO_EFFECT,
-    # Where a fusion changes the activation, activation.py has taken its key out before.
+    # If a fusion changes the activation, `apply_fusion` has already removed its key.
     "model.*{_fusion,persist_layer_norm,onnx_safe,megatron_timer*}": NO_EFFECT,
     f"{_ANY_STACK}.{{apply_query_key_layer_scaling,moe_frequency,moe_dropout,use_flash_attention}}": NO_EFFECT,
     "model.{mcore_*,megatron_amp_O2,precision,use_cpu_initialization,use_emha,gc_interval,nsys_profile}": NO_EFFECT,

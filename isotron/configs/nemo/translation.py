@@ -1,4 +1,4 @@
-"""Reads a NeMo 1 config as one of Isotron's, by the table in `nemo_keys`."""
+"""Translates a NeMo 1 config into an Isotron config, by the rules in `keys.py`."""
 
 import copy
 import json
@@ -30,15 +30,14 @@ _IN_EVERY_NEMO_FILE = ("adapter_dim", "adapter_dropout", "column_init_method", "
 
 
 def recipe_of(values: Mapping[str, Any]) -> str | None:
-    """NeMo's files name none, but each has keys that give it away."""
+    """Infer the recipe of a NeMo config, which names none, from its characteristic keys."""
     keys = flatten(values)
     if "model.mm_cfg.llm.freeze" in keys:
         return "neva_pretrain" if keys["model.mm_cfg.llm.freeze"] else "neva_sft"
     if "model.bert_binary_head" in keys:
         return "bert_pretrain"
-    is_t5 = "t5" in str(values.get("name")) or any(
-        key.endswith((".context_key", ".encoder.num_layers")) for key in keys
-    )
+    has_t5_key = any(key.endswith((".context_key", ".encoder.num_layers")) for key in keys)
+    is_t5 = has_t5_key or "t5" in str(values.get("name"))
     if "model.data.train_ds.file_names" in keys:
         return "t5_sft" if is_t5 else "gpt_sft"
     if any(key.startswith(("model.data.data_prefix", "model.data.splits_string")) for key in keys):
@@ -54,16 +53,17 @@ class Translation:
 
 
 def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> Translation:
-    """With `has_defaults`, Isotron's own keys come from a recipe, so that NeMo's name for one overrides it."""
+    """Apply the rules. `has_defaults` means that Isotron's keys are a recipe's defaults, which NeMo's override."""
     result = Translation(copy.deepcopy(dict(values)))
     apply_fusion(result.values, recipe)
     has_experts = flatten(values).get("model.num_moe_experts") not in (None, 0, 1)
     rules = [*(WITH_EXPERTS.items() if has_experts else ()), *_rules(recipe)]
     found = list(_keys_with_rules(result.values, "", rules))
     if any(rule is NO_EFFECT for *_, rule in found):  # Such a key shows that the config was written for NeMo.
-        idle = [each for key, holds in IGNORED_IF.items() if holds(flatten(values)) for each in _alternatives(key)]
-        found = list(_keys_with_rules(result.values, "", [*((key, NO_EFFECT) for key in idle), *rules]))
-    _keep_lora_meaning(result.values, any(rule is NO_EFFECT and key.startswith("model.") for key, *_, rule in found))
+        ignored = [each for key, holds in IGNORED_IF.items() if holds(flatten(values)) for each in _alternatives(key)]
+        found = list(_keys_with_rules(result.values, "", [*((key, NO_EFFECT) for key in ignored), *rules]))
+    has_nemo_keys = any(rule is NO_EFFECT and key.startswith("model.") for key, *_, rule in found)
+    _add_nemo_lora_defaults(result.values, has_nemo_keys)
     set_by: dict[str, str] = {}
     for key, group, name, rule in sorted(found, key=lambda each: isinstance(each[3], SameAs)):
         value = group.pop(name)
@@ -72,9 +72,8 @@ def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> Tra
         elif isinstance(rule, Only):
             if value not in rule.values:
                 allowed = " or ".join(map(json.dumps, rule.values))
-                result.problems.append(
-                    f"{key} is {value!r}, but Isotron supports only {allowed}. {rule.advice}".strip()
-                )
+                problem = f"{key} is {value!r}, but Isotron supports only {allowed}. {rule.advice}"
+                result.problems.append(problem.strip())
         elif isinstance(rule, SameAs):
             if value not in (None, flatten(result.values).get(rule.key, value), flatten(values).get(rule.key)):
                 result.problems.append(f"{key} is {value!r}, but must equal {rule.key}.")
@@ -83,9 +82,8 @@ def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> Tra
                 continue
             present = flatten(result.values).get(rule.key)
             other = set_by.get(rule.key, rule.key)
-            if present not in (None, value) and (
-                rule.must_agree or rule.key in set_by or not (has_defaults or rule.wins)
-            ):
+            may_override = (has_defaults or rule.wins) and not rule.must_agree and rule.key not in set_by
+            if present not in (None, value) and not may_override:
                 result.problems.append(f"{key} and {other} are one setting here, but they disagree.")
             _put(result.values, rule.key, value)
             set_by[rule.key] = key
@@ -96,11 +94,11 @@ def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> Tra
     return result
 
 
-def _keep_lora_meaning(values: dict[str, Any], has_nemos_keys: bool) -> None:
-    """Give the LoRA keys that a file of NeMo's leaves out NeMo's defaults. Our recipes leave none of them out."""
+def _add_nemo_lora_defaults(values: dict[str, Any], has_nemo_keys: bool) -> None:
+    """Fill in NeMo's defaults for the LoRA keys that a NeMo config omits. Isotron's recipes omit none."""
     keys = flatten(values)
     is_spelt_out = all(f"{_LORA}.{name}" in keys for name in _IN_EVERY_NEMO_FILE)
-    if keys.get("model.peft.peft_scheme") == "lora" and (has_nemos_keys or is_spelt_out):
+    if keys.get("model.peft.peft_scheme") == "lora" and (has_nemo_keys or is_spelt_out):
         for name in ("target_modules", "trainable_tokens"):
             # Restored adapters bring their own.
             if f"{_LORA}.{name}" not in keys and not keys.get("model.peft.restore_from_path"):
@@ -147,7 +145,7 @@ def _drop_empty_groups(values: dict[str, Any], path: list[str]) -> None:
 
 
 def apply_fusion(values: dict[str, Any], recipe: str) -> None:
-    """Takes each such key out of the config where it decides. Those that stay have no effect."""
+    """Replace a GELU fusion key with the tanh activation that NeMo's fused kernel computes."""
     model = values.get("model")
     if not isinstance(model, dict) or _is_pretrained(values):  # A pretrained model brings its activation.
         return

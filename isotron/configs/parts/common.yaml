@@ -6,9 +6,9 @@ defaults:
 
 config_version: 2 # how this file is read; a run's config.yaml from Isotron 0.1 has none
 split: validation # what `isotron validate` scores: validation or test
-write_sample_losses: false # whether it also writes each sample's loss
+write_sample_losses: false # true makes `isotron validate` also write each sample's loss
 plan_file: null # where `isotron plan` writes its figures, as JSON
-device_memory_gib: null # the memory that a job may use, of one GPU or one CPU rank; null is all of it
+device_memory_gib: null # the memory limit for each GPU or CPU rank; null is all of its memory
 
 trainer:
   devices: null # ranks on each node; null is what torchrun or Slurm started, else 1
@@ -17,15 +17,15 @@ trainer:
   precision: null # 32, bf16 or 16; null is bf16 where the hardware has it
   max_steps: null # the first limit reached ends the run; with neither, default_epochs
   max_epochs: null
-  default_epochs: 3 # fewer where that would pass 10,000 steps, but at least one
-  val_check_interval: 100 # steps, or a share of an epoch
+  default_epochs: 3 # reduced if the run would exceed 10,000 steps, but at least one
+  val_check_interval: 100 # steps, or a fraction of an epoch
   validate_at_start: true
-  limit_val_batches: 1.0 # global batches, or a share of the set
+  limit_val_batches: 1.0 # global batches, or a fraction of the dataset
   limit_test_batches: 1.0
   log_every_n_steps: 1
   gradient_clip_val: 1.0
   enable_progress_bar: true
-  distributed_timeout_minutes: 30 # for a step's collectives and for a stalled rank; a busy one has no limit
+  distributed_timeout_minutes: 30 # for a step's collectives and for a stalled rank; a busy rank has no limit
   callbacks: null # Lightning callbacks, in a list or by name: each a _target_ and its arguments
 
 exp_manager:
@@ -47,7 +47,7 @@ exp_manager:
     mode: null # min or max, for a metric of your own
     save_top_k: 1
     save_last_k: 1
-    save_best_model: null # whether model/ is the best step in place of the last; null is so with early stopping
+    save_best_model: null # true saves the best step as model/, not the last; null is true with early stopping
   create_early_stopping_callback: false
   early_stopping_callback_params:
     monitor: val_loss
@@ -58,13 +58,13 @@ exp_manager:
 
 model:
   restore_from_path: null # a saved model, a Hugging Face folder, or hf://org/name
-  megatron_legacy: false # true only repeats what a .nemo archive says of its weights
+  megatron_legacy: false # true must agree with the config in a .nemo archive
   global_batch_size: 8
   seed: 1234
   init_method_std: 0.02
   hidden_dropout: 0.0
   attention_dropout: 0.0
-  exact_attention_dropout: true # on a GPU, false takes flash attention's own draw, which follows the split
+  exact_attention_dropout: true # on a GPU, false uses flash attention's own dropout, which depends on the split
 
   # For a model with experts.
   moe_router_load_balancing_type: aux_loss # over the global batch; or seq_aux_loss, for each sample; or none
@@ -72,7 +72,7 @@ model:
   moe_z_loss_coeff: null
 
   # Speed and memory only.
-  micro_batch_size: null # with neither of these two, as many tokens as are fastest and fit
+  micro_batch_size: null # if this and the next key are null, the job picks the fastest token count that fits
   micro_batch_tokens: null # fill micro-batches up to this many tokens, in place of micro_batch_size
   tensor_model_parallel_size: 1
   pipeline_model_parallel_size: 1
@@ -86,7 +86,7 @@ model:
   activations_checkpoint_method: null # uniform or block
   activations_checkpoint_num_layers: null
   make_vocab_size_divisible_by: 128
-  transformer_engine: null # null is wherever it is installed and there is a GPU
+  transformer_engine: null # null uses it if it is installed and there is a GPU
 
   # Loss scaling, in fp16 only.
   native_amp_init_scale: 65536
@@ -108,16 +108,16 @@ model:
 
   optim:
     name: auto # distributed_fused_adam where several ranks hold the same weights, else fused_adam
-    lr: null # null suits the recipe, the model's width and LoRA
+    lr: null # null picks a rate for the recipe, the model's width and LoRA
     weight_decay: 0.01
     betas: [0.9, 0.98]
     eps: 1.0e-8
     overlap_grad_sync: null # reduce gradients during the backward pass; null is on for several GPUs
-    overlap_param_sync: null # likewise, gather the distributed optimizer's weights during the forward pass
-    bucket_cap_mb: null # how much of the fp32 gradient is reduced at a time; null is about 150
+    overlap_param_sync: null # gather the distributed optimizer's weights during the forward pass; same default
+    bucket_cap_mb: null # the size of each bucket of fp32 gradients to reduce; null is about 150
     sched:
       name: CosineAnnealing # or WarmupAnnealing, or WarmupPolicy
-      warmup_steps: null # with neither, 3% of the run
+      warmup_steps: null # if this and warmup_ratio are null, 3% of the run
       warmup_ratio: null
       constant_steps: 0
       max_steps: null # null is the run's length
@@ -126,6 +126,6 @@ model:
   data:
     validation_drop_last: false
     packed_sequence: auto
-    share_prefixes: auto # run a prefix that samples have in common once; auto is where that pays
+    share_prefixes: auto # run a prefix that samples have in common once; auto does so if it saves enough
     on_empty_mask: warn # or error
     index_mapping_dir: null # the token cache; null is ~/.cache/isotron

@@ -16,9 +16,9 @@ window_size: null
 softmax_scale: null # 1 / sqrt(kv_channels)
 
 # Layers that differ. A pattern is a period, or a list with a 0 or a 1 for each layer.
-window_attn_skip_freq: null # all have the window; N leaves it out of every Nth layer, and a 1 marks those that have it
-window_rotary_base: null # rotary_base; a base of their own for the layers with the window, never scaled
-no_rope_freq: null # all have RoPE; N leaves it out of every Nth layer, and a 1 marks those without
+window_attn_skip_freq: null # all layers use the window; N skips every Nth; in a list, 1 means a window
+window_rotary_base: null # rotary_base; the base for sliding-window layers, which is never scaled
+no_rope_freq: null # all layers use RoPE; N skips every Nth; in a list, 1 means no RoPE
 layer_types: null # attention in every layer; a list names each layer's token mixer
 
 qk_layernorm_across_heads: null # false
@@ -32,7 +32,7 @@ logits_scaling: null # 1.0; a divisor
 
 # Experts. docs/experts.md describes them.
 num_moe_experts: null
-moe_layer_freq: null # all have experts; N is the first layer and every Nth after, and a 1 marks those that have them
+moe_layer_freq: null # all layers have experts; N picks the first and every Nth after; in a list, 1 means experts
 moe_router_topk: null # 2
 moe_router_pre_softmax: null # false, or true with a topk of 1
 moe_ffn_hidden_size: null # ffn_hidden_size

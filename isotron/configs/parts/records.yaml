@@ -1,8 +1,8 @@
 # @package model.data
 
-encoding: null # of text files, such as latin-1; null is UTF-8, or UTF-16 or UTF-32
-ignored_fields: null # read each record as if it lacked these
-special_tokens_as_text: true # their names stay text in what users and tools wrote; false makes them tokens
+encoding: null # the encoding of text files, such as latin-1; null detects UTF-8, UTF-16 or UTF-32
+ignored_fields: null # fields to drop from each record
+special_tokens_as_text: true # keep special tokens' names as text in user and tool input; false makes them tokens
 
 train_ds:
   file_names: null # paths or globs; if none is named anywhere, built-in data
@@ -12,7 +12,7 @@ train_ds:
   max_seq_length: null # null is the model's own limit
   prompt_template: null # "{input} {output}", or another known shape if the record has its fields
   label_key: null # the template's last field
-  add_bos: null # only if the tokenizer itself would
+  add_bos: null # null adds BOS only if the tokenizer itself would
   add_eos: true
   on_overlong: truncate # or drop, or error
   truncation_field: null # the fields to trim, or auto for all but the label; null cuts the end of the row
@@ -31,7 +31,7 @@ validation_ds: &evaluation
   truncation_method: ${..train_ds.truncation_method}
   metric:
     name: loss # or exact_string_match, rouge, token_f1, module.function, or a list of them
-  tokens_to_generate: null # for those and for predictions; null is twice each label's tokens plus 128
+  tokens_to_generate: null # for metrics and predictions; null is twice each label's tokens plus 128
   write_predictions_to_file: false
   output_file_path_prefix: null # null is predictions, in the run's folder
 

@@ -1,4 +1,4 @@
-# null is the restored model's value, or else the one in the comment.
+# A null key takes the restored model's value, or else the default in its comment.
 num_layers: null # 4
 hidden_size: null # 64
 ffn_hidden_size: null # 4 x hidden_size

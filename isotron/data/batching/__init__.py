@@ -1,1 +1,1 @@
-"""From datasets to weighted global batches, and from those to a rank's micro-batches."""
+"""Loads weighted global batches from datasets, and splits them into each rank's micro-batches."""

@@ -1,4 +1,4 @@
-"""How much work one micro-batch may hold, and how that shrinks after a rank has run out of memory."""
+"""The size limit for a micro-batch, which shrinks when a rank runs out of memory."""
 
 from dataclasses import dataclass, replace
 
@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True)
 class Budget:
     tokens: int | None
-    """The most tokens in a micro-batch. A longer sample goes alone. None leaves it to `model.micro_batch_size`."""
+    """The token limit, which a single sample may exceed. If it is None, `model.micro_batch_size` applies."""
     recomputed_layers: int = 0
-    """How many layers of each pipeline chunk recompute their activations, in the steps that need it."""
+    """The number of layers in each pipeline chunk that recompute activations, in the steps that need it."""
     recompute_above: int = 0
     """A step needs recompute if one of its micro-batches has more tokens than this."""
 
@@ -21,7 +21,7 @@ class Budget:
         return replace(self, tokens=min(self.tokens or half, half))
 
     def recomputing(self, failed_tokens: int, layers: int) -> "Budget":
-        """Recompute `layers` layers in every step that comes near a single sample that did not fit."""
+        """Recompute `layers` layers in each step that has a sample near the size of one that did not fit alone."""
         half = max(failed_tokens // 2, 1)
         threshold = min(self.recompute_above, half) if self.recomputed_layers else half
         return Budget(self.tokens and min(self.tokens, half), layers, min(threshold, failed_tokens - 1))

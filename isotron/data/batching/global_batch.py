@@ -1,4 +1,4 @@
-"""Weights first, split afterwards: a global batch fixes each token's weight before it is cut up."""
+"""The global batch, which fixes each token's loss weight before the batch is split."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ from isotron.losses.weights import group_of_sample, token_weights
 
 @dataclass(frozen=True)
 class TermWeights:
-    """One term of the loss over a global batch. Both tensors have an entry for each sample."""
+    """The weights of one loss term over a global batch. Both tensors have an entry for each sample."""
 
     supervised: Tensor
     token_weight: Tensor
     divisor: int
-    """How many samples, tokens or groups the term averages. It lets several batches be pooled into one value."""
+    """The number of samples, tokens or groups that the term averages over. It is needed to pool batches."""
 
 
 @dataclass(frozen=True)
@@ -33,21 +33,21 @@ class GlobalBatch:
     """The samples of one optimizer step. Every rank has the counts of all of them, and so knows every divisor."""
 
     samples: Sequence[Sample]
-    """A loader's are built when they are read. What concerns the whole batch should use `counts` or `lazy`."""
+    """Samples from a loader are built on access. Use `counts` or `lazy` for batch-wide statistics."""
     terms: Mapping[str, TermWeights]
     dataset_name: str = ""
     datasets: Sequence[Dataset] = ()
-    """The set that each sample is from, if a loader drew it."""
+    """The dataset that each sample came from, if a loader made the batch."""
     is_for_evaluation: bool = False
-    """Whether it is known to run without dropout."""
+    """True if the batch is known to run without dropout."""
     micro_batches: Sequence[MicroBatch] | None = None
-    """This rank's, if they were cut ahead of the step."""
+    """This rank's micro-batches. This field and those below are set when the batch is split."""
     shared_lengths: Sequence[int] | None = None
-    """Once it is cut: the prefixes, on all ranks, that are not run again. None where sharing is off."""
+    """The lengths of the shared prefixes that the ranks do not run again, or None if sharing is off."""
     heaviest_micro_batch: int = 0
-    """Once it is cut: the most tokens that any rank runs at once."""
+    """The number of tokens in the largest micro-batch of any rank."""
     budget: Budget | None = None
-    """The budget that an engine cut it for."""
+    """The budget that the engine split the batch for."""
 
     @classmethod
     def weighted(
@@ -86,11 +86,11 @@ class GlobalBatch:
 
     @cached_property
     def starts(self) -> np.ndarray:
-        """Where each sample starts when all are packed into one row, and the end."""
+        """The offset of each sample when all are packed into one row, followed by the total length."""
         return np.cumsum([0, *(each.positions for each in self.counts)])
 
     def unscored(self, device: torch.device) -> TokenBatch:
-        """All samples in one packed row, with their records' fields."""
+        """Pack all samples into one row, with their records' fields and with scores of zero."""
         mask = torch.from_numpy(np.concatenate([each.mask for each in self.lazy]))[None]
         owners = torch.arange(len(self.samples)).repeat_interleave(torch.from_numpy(np.diff(self.starts)))[None]
         sequences = torch.from_numpy(np.concatenate([each.side_index for each in self.counts]))[None]

@@ -1,4 +1,4 @@
-"""Chooses which samples share a micro-batch. The loss does not care, so this is for speed alone."""
+"""Chooses which samples share a micro-batch. The choice affects speed and memory, never the loss."""
 
 import heapq
 import math
@@ -12,33 +12,33 @@ import numpy as np
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.prefixes import in_prefix_order
 
-LEAST_SAVING = 0.05
-"""The share of a batch's tokens from which sharing prefixes pays for gathering their keys."""
+MIN_SAVING = 0.05
+"""The fraction of a batch's tokens that prefix sharing must save to pay for gathering the shared keys."""
 
 
 @dataclass(frozen=True)
 class Grouping:
     by_rank: list[list[list[int]]]
-    """For each data rank, its micro-batches' samples. All have the same number of micro-batches, some perhaps empty."""
+    """Sample indices by data rank and micro-batch. All ranks have equally many micro-batches; some may be empty."""
     heaviest: int
-    """The tokens of the largest micro-batch, with its padding and with each shared prefix once."""
+    """The token count of the largest micro-batch, including padding and counting each shared prefix once."""
     shared_lengths: list[int] | None = None
-    """The prefixes that are not run again. None where sharing is off."""
+    """The lengths of the shared prefixes that are not run again, or None if sharing is off."""
 
 
 @dataclass(frozen=True)
-class _Load:
-    """What a grouping costs, where each micro-batch runs its prefixes once."""
+class _Cost:
+    """The cost of a grouping in which each micro-batch runs its shared prefixes once."""
 
     by_rank: list[list[list[int]]]
     shared_lengths: list[int]
     heaviest: int
-    """The tokens of a micro-batch, which decide the peak memory."""
+    """The token count of the largest micro-batch, which determines peak memory."""
     slowest_rank: int
-    """The tokens of a rank, which decide the step's time."""
+    """The token count of the busiest rank, which determines the step time."""
 
     @classmethod
-    def of(cls, by_rank: list[list[list[int]]], sequences: Sequence[Sequence[np.ndarray]]) -> "_Load":
+    def of(cls, by_rank: list[list[list[int]]], sequences: Sequence[Sequence[np.ndarray]]) -> "_Cost":
         shared_lengths = []
         tokens = np.zeros((len(by_rank), len(by_rank[0])), int)
         for rank, number in np.ndindex(tokens.shape):
@@ -51,64 +51,64 @@ class _Load:
 
 @dataclass(frozen=True, kw_only=True)
 class Grouper:
-    """Every rank comes to the same grouping, and builds no sample for it."""
+    """Groups samples without building them, so that every rank cheaply computes the same grouping."""
 
     packed: bool
     micro_batch_size: int | None = None
     micro_batch_tokens: int | None = None
-    """One of the two must be given, and this one wins."""
+    """This limit or `micro_batch_size` must be set. This one takes precedence."""
     share_prefixes: Literal["auto", True, False] = False
     data_size: int = 1
     count_multiple: int = 1
-    """What a rank's number of micro-batches must be a multiple of."""
+    """The number of micro-batches on a rank must be a multiple of this."""
 
     def group(self, batch: GlobalBatch) -> Grouping:
         lengths = [each.num_tokens for each in batch.counts]
         by_length = self.by_length(lengths)
-        heaviest_apart = max(self._tokens([lengths[i] for i in group]) for own in by_length for group in own)
+        unshared_peak = max(self._tokens([lengths[i] for i in group]) for own in by_length for group in own)
         if not self.share_prefixes:
-            return Grouping(by_length, heaviest_apart)
-        least = LEAST_SAVING * batch.num_tokens if self.share_prefixes == "auto" else 1
+            return Grouping(by_length, unshared_peak)
+        min_saving = MIN_SAVING * batch.num_tokens if self.share_prefixes == "auto" else 1
         sequences = [each.sequences() for each in batch.lazy]
-        # The two sides of a pair share their prompt wherever the pair goes.
+        # The two sides of a pair share their prompt in any grouping.
         own_lengths = [length - sum(_shared_lengths(own)) for length, own in zip(lengths, sequences, strict=True)]
         order, with_neighbour = in_prefix_order([own[0] for own in sequences])
-        apart = Grouping(by_length, heaviest_apart, [])
-        if sum(with_neighbour) + sum(lengths) - sum(own_lengths) < least:
-            return apart
+        unshared = Grouping(by_length, unshared_peak, [])
+        if sum(with_neighbour) + sum(lengths) - sum(own_lengths) < min_saving:
+            return unshared
 
-        # Neighbours share the most, but may be all the long samples. Balanced groups share what they happen to hold.
-        choices = [_Load.of(replace(self, packed=True).by_length(own_lengths), sequences)]
-        if sum(with_neighbour) >= least:
-            neighbours = _Load.of(self._in_order(order, own_lengths, with_neighbour), sequences)
-            if self.share_prefixes is True or neighbours.heaviest <= max(heaviest_apart, self.micro_batch_tokens or 0):
+        # Neighbours in prefix order share the most, but may put all long samples together. So try balanced groups too.
+        choices = [_Cost.of(replace(self, packed=True).by_length(own_lengths), sequences)]
+        if sum(with_neighbour) >= min_saving:
+            neighbours = _Cost.of(self._in_order(order, own_lengths, with_neighbour), sequences)
+            if self.share_prefixes is True or neighbours.heaviest <= max(unshared_peak, self.micro_batch_tokens or 0):
                 choices.insert(0, neighbours)
-        best = min(choices, key=lambda load: load.slowest_rank)
-        return (
-            Grouping(best.by_rank, best.heaviest, best.shared_lengths) if sum(best.shared_lengths) >= least else apart
-        )
+        best = min(choices, key=lambda cost: cost.slowest_rank)
+        if sum(best.shared_lengths) < min_saving:
+            return unshared
+        return Grouping(best.by_rank, best.heaviest, best.shared_lengths)
 
     def by_length(self, lengths: Sequence[int]) -> list[list[list[int]]]:
-        """Packed micro-batches get about equally many tokens. Padded ones get samples of like length."""
+        """Balance the token counts of packed micro-batches, or group samples of similar length for padded ones."""
         if self.micro_batch_tokens:
-            return self._dealt(fill_evenly(lengths, self.micro_batch_tokens, self._multiple, self.packed))
+            return self._by_rank(fill_evenly(lengths, self.micro_batch_tokens, self._multiple, self.packed))
         count = self._count(len(lengths))
         longest_first = sorted(range(len(lengths)), key=lambda i: -lengths[i])
         if self.packed:
-            return self._dealt(_balanced_by_size(longest_first, lengths, self._size, count))
-        return self._dealt(_in_equal_runs(longest_first, count))
+            return self._by_rank(_balanced_by_size(longest_first, lengths, self._size, count))
+        return self._by_rank(_in_equal_runs(longest_first, count))
 
     def _in_order(self, order: list[int], lengths: Sequence[int], shared: Sequence[int]) -> list[list[list[int]]]:
         if not self.micro_batch_tokens:
-            return self._dealt(_in_equal_runs(order, self._count(len(order))))
+            return self._by_rank(_in_equal_runs(order, self._count(len(order))))
         runs = fill_in_order([lengths[i] for i in order], shared, self.micro_batch_tokens, self._multiple)
-        return self._dealt([[order[i] for i in run] for run in runs])
+        return self._by_rank([[order[i] for i in run] for run in runs])
 
     def _count(self, samples: int) -> int:
-        """Of the micro-batches on all ranks."""
+        """Count the micro-batches on all ranks together."""
         return round_up(math.ceil(samples / self._size), self._multiple)
 
-    def _dealt(self, groups: list[list[int]]) -> list[list[list[int]]]:
+    def _by_rank(self, groups: list[list[int]]) -> list[list[list[int]]]:
         return [groups[rank :: self.data_size] for rank in range(self.data_size)]
 
     def _tokens(self, lengths: Sequence[int]) -> int:
@@ -137,7 +137,7 @@ def _in_equal_runs(order: Sequence[int], count: int) -> list[list[int]]:
 
 
 def _balanced_by_size(order: Sequence[int], lengths: Sequence[int], size: int, count: int) -> list[list[int]]:
-    """Each sample joins the lightest group that has fewer than `size`. The heaviest group decides the peak memory."""
+    """Add each sample to the lightest group with fewer than `size` samples, which keeps peak memory low."""
     groups: list[list[int]] = [[] for _ in range(count)]
     with_room = [(0, number) for number in range(count)]
     for index in order:
@@ -149,7 +149,7 @@ def _balanced_by_size(order: Sequence[int], lengths: Sequence[int], size: int, c
 
 
 def fill_in_order(lengths: Sequence[int], shared: Sequence[int], budget: int, multiple: int) -> list[list[int]]:
-    """As `fill_evenly`, but of neighbours. A sample costs `shared` tokens less when it follows the one before it."""
+    """Do as `fill_evenly`, but keep the order. Sample `i` costs `shared[i]` fewer tokens after sample `i - 1`."""
 
     def filled_to(limit: int) -> list[list[int]]:
         groups: list[list[int]] = []
@@ -163,16 +163,16 @@ def fill_in_order(lengths: Sequence[int], shared: Sequence[int], budget: int, mu
         return groups
 
     count = round_up(len(filled_to(budget)), multiple)
-    # The lowest limit that needs no more groups evens them out.
+    # Even out the groups by finding the lowest limit that needs no extra group.
     limits = range(min(max(lengths), budget), budget + 1)
     groups = filled_to(limits[bisect_left(limits, True, key=lambda limit: len(filled_to(limit)) <= count)])
     return groups + [[] for _ in range(count - len(groups))]
 
 
 def fill_evenly(lengths: Sequence[int], budget: int, multiple: int, packed: bool) -> list[list[int]]:
-    """Groups of at most `budget` tokens, padding included, in a number that `multiple` divides. Some may be empty.
+    """Make groups of at most `budget` tokens, including padding. Their number is a multiple of `multiple`.
 
-    A sample that is longer than the budget has a group to itself.
+    Some groups may be empty. A sample that is longer than the budget gets a group of its own.
     """
     longest_first = sorted(range(len(lengths)), key=lambda i: -lengths[i])
     if not packed:
@@ -185,7 +185,7 @@ def fill_evenly(lengths: Sequence[int], budget: int, multiple: int, packed: bool
 
 
 def _balanced(order: Sequence[int], lengths: Sequence[int], budget: int, count: int) -> list[list[int]] | None:
-    """Each sample joins the lightest group, so that no rank or pipeline stage waits long for another."""
+    """Add each sample to the lightest group, so that ranks and stages wait little. Return None if one overflows."""
     groups: list[tuple[int, list[int]]] = [(0, []) for _ in range(count)]
     for index in order:
         tokens, members = groups[0]
@@ -196,7 +196,7 @@ def _balanced(order: Sequence[int], lengths: Sequence[int], budget: int, count: 
 
 
 def _by_length(order: Sequence[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Samples of like length go together, which wastes the least on padding."""
+    """Group samples of similar length, which minimizes padding."""
     groups: list[list[int]] = []
     for index in order:
         if not groups or (len(groups[-1]) + 1) * lengths[groups[-1][0]] > budget:

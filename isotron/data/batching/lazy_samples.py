@@ -1,4 +1,4 @@
-"""Samples that are counted at once and built only when asked for, so that a rank builds just its own."""
+"""Lazy samples, whose counts are known up front and whose tokens are built only by the rank that needs them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,12 +47,12 @@ class LazySample(ABC):
 
     @property
     def mask(self) -> np.ndarray:
-        """The positions that carry the main term of the loss."""
+        """A mask of the positions that carry the main loss term."""
         runs = self.counts.mask_runs
         return main_term(self.sample.labels) != NO_LABEL if runs is None else mask_of(runs)
 
     def sequences(self) -> list[np.ndarray]:
-        """For finding the samples that start alike."""
+        """Return the token sequences in which to look for shared prefixes."""
         return self.sample.sequences()
 
 
@@ -65,7 +65,7 @@ class _Built(LazySample):
         return self._given
 
 
-class _Drawn(LazySample):
+class _Unbuilt(LazySample):
     def __init__(self, dataset: CountedDataset, index: int, epoch: int | None) -> None:
         self._dataset = dataset
         self._index = index
@@ -84,13 +84,13 @@ class _Drawn(LazySample):
         return self._dataset.fields(self._index)
 
     def sequences(self) -> list[np.ndarray]:
-        # A record's last token may be only a label.
+        # A record's last token may be only a label, and not an input.
         sequences = self._dataset.sequences(self._index, self._epoch)
         return [ids[:length] for ids, length in zip(sequences, self.counts.segments, strict=False)]
 
 
 class Exchanged(LazySample):
-    """One sample's prompt with another's completion. It has no fields."""
+    """One sample's prompt followed by another sample's completion, without fields."""
 
     def __init__(self, own: LazySample, donor: LazySample, max_length: int | None) -> None:
         self._own = own
@@ -98,7 +98,7 @@ class Exchanged(LazySample):
         self._max_length = max_length
         if own.is_masked or donor.is_masked:
             self.counts = own.counts
-        elif len(own.counts.segments) > 1:  # Its segments do not follow from the masks.
+        elif len(own.counts.segments) > 1:  # The masks alone do not determine its segments.
             self.counts = self.sample.counts()
         else:
             self.counts = self._counted()
@@ -121,8 +121,8 @@ class Exchanged(LazySample):
 
     def _counted(self) -> Counts:
         own = self._own.mask
-        theirs = self._donor.mask
-        mask = np.append(own[: own.argmax()], theirs[theirs.argmax() :])[: self._max_length]
+        donor_mask = self._donor.mask
+        mask = np.append(own[: own.argmax()], donor_mask[donor_mask.argmax() :])[: self._max_length]
         term = next(iter(self._own.counts.supervised))
         return self._own.counts._replace(
             positions=len(mask), supervised={term: int(mask.sum())}, segments=[len(mask)], mask_runs=run_lengths(mask)
@@ -130,14 +130,14 @@ class Exchanged(LazySample):
 
 
 def draw(dataset: Dataset, index: int, epoch: int | None) -> LazySample:
-    """A set that cannot count its samples builds each at once."""
+    """Return a lazy sample. If the dataset cannot count a sample without building it, build it now."""
     if isinstance(dataset, CountedDataset):
-        return _Drawn(dataset, index, epoch)
+        return _Unbuilt(dataset, index, epoch)
     return _Built(dataset.sample(index, epoch))
 
 
 class LazySamples(Sequence[Sample]):
-    """Reads like a list of samples, and builds those that are read."""
+    """A sequence of samples, each of which is built on first access."""
 
     def __init__(self, lazy: Sequence[LazySample]) -> None:
         self.lazy = lazy

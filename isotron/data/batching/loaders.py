@@ -1,4 +1,4 @@
-"""Global batches for training and for evaluation. They are the same on every rank and at every layout."""
+"""Loaders of training and evaluation batches, which are the same on every rank and in every parallel layout."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ from isotron.seeding import derive_seed
 
 
 class Loader(ABC):
-    """A batch is a function of its index, and making it has no other effect, so it can be made ahead of time."""
+    """A stateless loader. A batch depends only on its index and has no side effects, so it can be prefetched."""
 
     _monitor: MaskMonitor
 
@@ -35,18 +35,18 @@ class Loader(ABC):
 
     @abstractmethod
     def indices(self) -> range:
-        """Those of the batches that a pass would now give."""
+        """Return the indices of the batches that an iteration started now would yield."""
 
     @abstractmethod
     def longest_samples(self) -> list[LazySample]:
-        """Draw the longest sample of each set."""
+        """Return the longest sample of each dataset."""
 
     def __iter__(self) -> Iterator[GlobalBatch]:
         for index in self.indices():
             yield self.observed(self.batch(index))
 
     def observed(self, batch: GlobalBatch) -> GlobalBatch:
-        """Reports the masked samples of a batch that is about to be used."""
+        """Report the fully masked samples of a batch that is about to be used, and return the batch."""
         pairs = list(zip(batch.datasets, batch.lazy, strict=True))
         for dataset in dict.fromkeys(batch.datasets):
             self._monitor.observe(dataset, (sample for source, sample in pairs if source is dataset))
@@ -54,7 +54,7 @@ class Loader(ABC):
 
 
 class TrainingLoader(Loader):
-    """Keeps no position of its own: a batch is a function of its step, which `steps_done` supplies."""
+    """Loads training batches. It stores no position in the data, and gets the current step from `steps_done`."""
 
     def __init__(
         self, mixture: Mixture, config: ModelConfig, monitor: MaskMonitor, steps_done: Callable[[], int]
@@ -78,11 +78,11 @@ class TrainingLoader(Loader):
             monitor.review(dataset)
 
     def __len__(self) -> int:
-        """The steps in an epoch."""
+        """Return the number of steps in an epoch."""
         return math.ceil(self.samples_per_epoch / self._config.global_batch_size)
 
     def indices(self) -> range:
-        """The steps that are left of the current epoch."""
+        """Return the remaining steps of the current epoch."""
         first = self._steps_done()
         return range(first, (first // len(self) + 1) * len(self))
 
@@ -109,7 +109,7 @@ class TrainingLoader(Loader):
 
 
 class EvaluationLoader(Loader):
-    """One unshuffled pass over each set. The limit and drop_last apply to each, and only choose samples."""
+    """Makes one unshuffled pass over each dataset. The limit and drop_last select samples from each separately."""
 
     def __init__(self, mixture: Mixture, config: ModelConfig, monitor: MaskMonitor, limit: float) -> None:
         self._config = config
@@ -120,7 +120,7 @@ class EvaluationLoader(Loader):
         for name, dataset in self._datasets.items():
             self._scored[name], self.dropped[name] = self._choose(dataset, limit)
             scored = (draw(dataset, index, None) for index in range(self._scored[name]))
-            monitor.require_supervision(scored, f"what is scored of {dataset.name}", dataset)
+            monitor.require_supervision(scored, f"the evaluated part of {dataset.name}", dataset)
             monitor.review(dataset)
         size = config.global_batch_size
         self._starts = [(name, start) for name, count in self._scored.items() for start in range(0, count, size)]
@@ -147,12 +147,11 @@ class EvaluationLoader(Loader):
 
     @cached_property
     def fingerprint(self) -> str:
-        return (
-            f"{derive_seed(0, *((each.fingerprint(), self._scored[name]) for name, each in self._datasets.items())):x}"
-        )
+        parts = [(each.fingerprint(), self._scored[name]) for name, each in self._datasets.items()]
+        return f"{derive_seed(0, *parts):x}"
 
     def _choose(self, dataset: Dataset, limit: float) -> tuple[int, int]:
-        """How many of the set's first samples are scored, and how many more drop_last left out."""
+        """Return how many leading samples are scored, and how many more drop_last leaves out."""
         batch_size = self._config.global_batch_size
         allowed = limit * batch_size if isinstance(limit, int) else max(1, round(limit * len(dataset)))
         count = min(allowed, len(dataset))
@@ -171,6 +170,8 @@ def _distinct_names(mixture: Mixture) -> list[str]:
 
 
 class TrainingOrder:
+    """Maps each position in a run to a sample. The order depends on the seed, never on the run's length."""
+
     def __init__(self, mixture: Mixture, seed: int) -> None:
         self._mixture = mixture
         self._seed = seed
@@ -178,26 +179,26 @@ class TrainingOrder:
         self._permutation = lru_cache(maxsize=2 * len(mixture.datasets))(self._compute_permutation)
 
     def __len__(self) -> int:
-        """The samples in an epoch."""
+        """Return the number of samples in an epoch."""
         return int(self._starts[-1])
 
     def between(self, start: int, stop: int) -> list[tuple[Dataset, int, int]]:
-        """For each position: the set, the sample's index in it, and that set's epoch."""
-        sets = self._mixture.datasets
+        """Return the dataset, the sample's index in it and that dataset's epoch, for each position."""
+        datasets = self._mixture.datasets
         weights = self._mixture.weights
         positions = np.arange(start, stop)
         if weights is None:
             epochs, indices = self._shuffled(positions, len(self), "all")
             sources = np.searchsorted(self._starts, indices, "right") - 1
             indices -= self._starts[sources]
-        else:  # Each set goes through its own epochs, at the pace of its weight.
-            sources, drawn = blend_at(positions, np.array(weights) / sum(weights))
+        else:  # Each dataset runs through its own epochs, at a rate set by its weight.
+            sources, supplied = blend_at(positions, np.array(weights) / sum(weights))
             epochs = np.zeros_like(positions)
             indices = np.zeros_like(positions)
             for source in np.unique(sources).tolist():
                 own = sources == source
-                epochs[own], indices[own] = self._shuffled(drawn[own], len(sets[source]), source)
-        return list(zip([sets[source] for source in sources.tolist()], indices.tolist(), epochs.tolist(), strict=True))
+                epochs[own], indices[own] = self._shuffled(supplied[own], len(datasets[source]), source)
+        return list(zip([datasets[each] for each in sources.tolist()], indices.tolist(), epochs.tolist(), strict=True))
 
     def _shuffled(self, positions: np.ndarray, size: int, source: object) -> tuple[np.ndarray, np.ndarray]:
         epochs, indices = np.divmod(positions, size)
@@ -208,24 +209,24 @@ class TrainingOrder:
         return epochs, indices
 
     def _compute_permutation(self, size: int, source: object, epoch: int) -> np.ndarray:
-        # RandomState, because NumPy promises that its stream never changes. A resumed run relies on that.
+        # NumPy guarantees that RandomState's stream never changes, which resuming relies on.
         return np.random.RandomState(derive_seed(self._seed, "order", source, epoch) % 2**32).permutation(size)
 
 
 def blend_at(position: int | np.ndarray, shares: np.ndarray) -> tuple[Any, Any]:
-    """The source at each `position` of an even blend, and how many samples it has given before.
+    """Return the source at each `position` of an even blend, and how many samples it has supplied before.
 
-    A source's k-th sample falls due at time (k + 0.5) / share, and the blend is all samples in order of time.
-    That is never more than a sample per source from the shares, so the search can start just short of its goal.
+    A source's k-th sample is due at time (k + 0.5) / share, and the blend is all samples in order of time. The blend
+    never deviates from the shares by more than a sample per source, so the search can start just short of its goal.
     """
     positions = np.ravel(position)
     rows = np.arange(len(positions))
-    drawn = np.floor(np.maximum(positions - len(shares), 0)[:, None] * shares + 0.5).astype(np.int64)
+    supplied = np.floor(np.maximum(positions - len(shares), 0)[:, None] * shares + 0.5).astype(np.int64)
     while True:
-        sources = np.argmin((drawn + 0.5) / shares, axis=1)
-        is_short = drawn.sum(axis=1) < positions
+        sources = np.argmin((supplied + 0.5) / shares, axis=1)
+        is_short = supplied.sum(axis=1) < positions
         if not is_short.any():
             break
-        drawn[rows, sources] += is_short
-    before = drawn[rows, sources]
+        supplied[rows, sources] += is_short
+    before = supplied[rows, sources]
     return (sources, before) if np.ndim(position) else (int(sources[0]), int(before[0]))

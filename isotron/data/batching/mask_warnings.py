@@ -1,4 +1,4 @@
-"""Tells the user about samples that carry no loss, about truncated ones, and what else was noted."""
+"""Warns about fully masked, truncated and dropped samples, and reports the notes on a dataset's records."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
@@ -16,11 +16,11 @@ class MaskMonitor:
     def __init__(self, on_empty_mask: str, warn: Callable[[str], None]) -> None:
         self._is_strict = on_empty_mask == "error"
         self._warn = warn
-        self._met: dict[Dataset, dict[str, None]] = {}
+        self._masked_origins: dict[Dataset, dict[str, None]] = {}
         self._reported: dict[Dataset, int] = {}
 
     def review(self, dataset: Dataset) -> None:
-        """Sum up a set that was scanned in full."""
+        """Report the problems of a dataset that was scanned in full."""
         if (scan_report := dataset.scan_report) is None:
             return
         of_all = f"of {len(dataset):,} samples"
@@ -43,7 +43,7 @@ class MaskMonitor:
             self._report(f"{dataset.name}: {count:,} {of_all}", scan_report.masked)
 
     def require_supervision(self, samples: Iterable[LazySample], what: str, dataset: Dataset) -> None:
-        """Stop if none of `samples` has a supervised token. `dataset` is one that they come from."""
+        """Raise an error if none of `samples` has a supervised token. `dataset` is one of their datasets."""
         scan_report = dataset.scan_report
         origins = []
         for sample in islice(samples, None if scan_report else _PROBED_SAMPLES):
@@ -54,22 +54,22 @@ class MaskMonitor:
         raise IsotronError(f"Every sample of {what} has an all-zero loss mask ({first_few(origins)}): {cause}")
 
     def observe(self, dataset: Dataset, samples: Iterable[LazySample]) -> None:
-        """Count the masked samples of a set that was not scanned. Reports the first, then every tenfold."""
+        """Count the masked samples of an unscanned dataset. Report the first, and then each tenfold increase."""
         if dataset.scan_report is not None:
             return
-        met = self._met.setdefault(dataset, {})
-        met.update({sample.origin: None for sample in samples if sample.is_masked})
-        if met and len(met) >= 10 * self._reported.get(dataset, 0):
-            self._report_met(dataset)
+        masked = self._masked_origins.setdefault(dataset, {})
+        masked.update({sample.origin: None for sample in samples if sample.is_masked})
+        if masked and len(masked) >= 10 * self._reported.get(dataset, 0):
+            self._report_masked(dataset)
 
     def close(self) -> None:
-        """Give the final counts, where they have grown since the last report."""
-        for dataset, met in self._met.items():
-            if len(met) > self._reported.get(dataset, 0):
-                self._report_met(dataset)
+        """Report the final counts, if they have grown since the last report."""
+        for dataset, masked in self._masked_origins.items():
+            if len(masked) > self._reported.get(dataset, 0):
+                self._report_masked(dataset)
 
-    def _report_met(self, dataset: Dataset) -> None:
-        origins = list(self._met[dataset])
+    def _report_masked(self, dataset: Dataset) -> None:
+        origins = list(self._masked_origins[dataset])
         self._reported[dataset] = len(origins)
         self._report(f"{dataset.name}: so far {len(origins):,} samples", {dataset.mask_cause: origins})
 
@@ -77,5 +77,5 @@ class MaskMonitor:
         causes = "; ".join(f"{cause} ({first_few(origins)})" for cause, origins in origins_by_cause.items())
         summary = f"{subject} have an all-zero loss mask: {causes}."
         if self._is_strict:
-            raise IsotronError(f"{summary}\nMend them, or set model.data.on_empty_mask=warn to go on.")
+            raise IsotronError(f"{summary}\nFix them, or set model.data.on_empty_mask=warn to continue.")
         self._warn(f"{summary} None of their tokens adds to the loss.")

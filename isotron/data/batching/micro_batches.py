@@ -13,7 +13,7 @@ from isotron.data.samples import FILLER
 # These stay on the host, so that reading them never waits for the device.
 _ON_HOST = ("segments", "columns", "branches", "samples", "sample_index", "own_columns", "supervised_columns")
 PLACE_BITS = 54
-"""The bits of `Rows.places` that are in use: 22 for the sample's number, and 32 for the token's."""
+"""The number of bits used in `Rows.places`: 22 for the sample's index, and 32 for the token's."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class Rows:
     segments: Tensor
     columns: Tensor
     places: Tensor
-    """Each token's sample in the global batch and its place in that sample, in one number. No split changes it."""
+    """Each token's sample index in the global batch and offset in that sample, packed. No split changes it."""
     is_packed: bool
     is_ring: bool = False
     branches: Tensor | None = None
-    """Where the row holds shared prefixes once, as in `Forest`. It is whole too."""
+    """The `Forest.branches` of a row with shared prefixes. Context parallelism does not split it."""
     token_types: Tensor | None = None
     image_features: Tensor | None = None
-    """At a picture's positions, which of the micro-batch's image features goes there. Elsewhere -1."""
+    """The index of the micro-batch's image feature at each image position, and -1 elsewhere."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ class Targets:
     index: Tensor
     labels: Tensor
     whole_index: Tensor
-    """The same positions among whole samples: in rows that share no prefix, and that no context rank has cut."""
+    """The same positions as indices into rows of whole samples, before prefix sharing and context parallelism."""
     mask: Tensor
-    """In those rows, the supervised positions of all context ranks."""
+    """A mask over the rows of whole samples, with the supervised positions of all context ranks."""
     copies: Tensor | None = None
-    """Where samples share a position and its label, it is scored once. This gives each of `whole_index` its score."""
+    """The index of each `whole_index` entry's score. A position and label that samples share is scored once."""
     vectors: Tensor | None = None
-    """For each position, its sample's `label_vector`."""
+    """The `label_vector` of each position's sample."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,27 +61,27 @@ class MicroBatch:
     targets: Mapping[str, Targets]
     source: Rows | None
     pixels: Tensor | None
-    """`[pictures, 3, size, size]`, on the ranks that look at them."""
+    """The images, `[images, 3, size, size]`, on the ranks that run the vision tower."""
     samples: Tensor
-    """Its samples' numbers in the global batch. The rest is for each position of the rows of whole samples."""
+    """The samples' indices in the global batch. The next three fields are laid out as rows of whole samples."""
     sample_index: Tensor
     sequence_index: Tensor
     batch_positions: Tensor
-    """Where the position is when the global batch is packed into one row."""
+    """Each position's offset when the global batch is packed into one row."""
     supervised_columns: Tensor
-    """The targets' indices of all terms together, sorted."""
+    """The sorted union of the target indices of all loss terms."""
     own_columns: Tensor | None = None
-    """Where prefixes are shared: which of this rank's columns the position is, or -1."""
+    """Each position's column on this rank, or -1. It is set only if prefixes are shared."""
 
     @property
     def num_tokens(self) -> int:
-        """With padding and with each shared prefix once, over all context ranks."""
+        """The token count over all context ranks, including padding and counting each shared prefix once."""
         return sum(rows.segments.numel() for rows in (self.rows, self.source) if rows is not None)
 
     def real_tokens(self) -> tuple[Tensor, Tensor]:
-        """For each position of a sample that this rank runs: which of `samples` it is in, and which token runs it.
+        """Return the index into `samples` and the token index of each non-padding position that this rank runs.
 
-        Tokens are counted as in the hidden states, `[length, rows]`, flattened. A shared one is named once per sample.
+        Token indices refer to the flattened `[length, rows]` hidden states. A shared token appears once per sample.
         """
         if self.own_columns is not None:
             is_here = self.own_columns >= 0
@@ -91,15 +91,15 @@ class MicroBatch:
         return owners[tokens], tokens
 
     def to(self, device: torch.device) -> "MicroBatch":
-        return self._mapped(lambda tensor: to_device(tensor, device), leaving=_ON_HOST)
+        return self._mapped(lambda tensor: to_device(tensor, device), skip=_ON_HOST)
 
     def pinned(self) -> "MicroBatch":
-        """In memory that a GPU can copy from while the host goes on."""
+        """Copy the tensors to pinned memory, from which a GPU can copy asynchronously."""
         return self._mapped(lambda tensor: tensor.pin_memory())
 
-    def _mapped(self, function: Callable[[Tensor], Tensor], leaving: Sequence[str] = ()) -> "MicroBatch":
+    def _mapped(self, function: Callable[[Tensor], Tensor], skip: Sequence[str] = ()) -> "MicroBatch":
         def mapped(part: Any) -> Any:
-            names = [name for name, value in vars(part).items() if isinstance(value, Tensor) and name not in leaving]
+            names = [name for name, value in vars(part).items() if isinstance(value, Tensor) and name not in skip]
             return replace(part, **{name: function(getattr(part, name)) for name in names})
 
         targets = {term: mapped(targets) for term, targets in self.targets.items()}

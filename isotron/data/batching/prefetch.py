@@ -9,14 +9,14 @@ from isotron.data.batching.loaders import Loader
 
 
 class Prefetcher:
-    """One thread serves all of a model's loaders, so that no two ever read at once."""
+    """Loads batches ahead of time. One thread serves all of a model's loaders, so no two read at once."""
 
     def __init__(self, prepare: Callable[[GlobalBatch], GlobalBatch]) -> None:
         self._prepare = prepare
         self._thread = ThreadPoolExecutor(1, "isotron-prefetch")
         self._ahead: dict[Loader, tuple[int, Future[GlobalBatch]]] = {}
         self.asked_at = time.perf_counter()
-        """When the latest batch was asked for. What follows, up to its arrival, is time spent waiting for data."""
+        """The time of the latest request. The time from then until the batch arrives is spent waiting for data."""
 
     def get(self, loader: Loader, index: int) -> GlobalBatch:
         self.asked_at = time.perf_counter()
@@ -25,7 +25,7 @@ class Prefetcher:
             future = self._thread.submit(self._load, loader, index)
         if loader.has_batch(index + 1):
             self._ahead[loader] = index + 1, self._thread.submit(self._load, loader, index + 1)
-        # Errors and warnings come now, at their own step, and never for a batch that is not used.
+        # Errors and warnings surface here, at their own step, and never for an unused batch.
         return loader.observed(future.result())
 
     def close(self) -> None:

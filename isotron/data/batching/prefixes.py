@@ -13,7 +13,7 @@ from isotron.data.samples import Sample, common_length
 
 
 def in_prefix_order(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
-    """The order, and for each of its entries how many tokens it has in common with the one before."""
+    """Return the sorted order, and the length of the prefix that each entry shares with the one before it."""
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes())
     shared = [common_length(sequences[order[i - 1]], sequences[order[i]]) if i else 0 for i in range(len(order))]
     return order, shared
@@ -21,14 +21,14 @@ def in_prefix_order(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[in
 
 @dataclass(frozen=True)
 class Forest:
-    """Samples in one row, with each run of tokens once."""
+    """Samples packed into one row as prefix trees, so that each shared prefix appears once."""
 
     row: Sample
-    """Each tree is a segment."""
+    """The packed row, with one segment for each tree."""
     branches: np.ndarray
-    """`[branches, 2]`: each column that does not follow the token before it, and the column that it does follow."""
+    """The columns that do not continue the previous column, each with the one that it continues: `[branches, 2]`."""
     columns: np.ndarray
-    """For each of the samples' positions, counted end to end, its column in the row."""
+    """The column in the row for each position of the concatenated samples."""
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> "Forest":

@@ -1,4 +1,4 @@
-"""Cuts a global batch into one rank's micro-batches, padded or packed."""
+"""Splits a global batch into one rank's micro-batches, padded or packed."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,19 +20,19 @@ _DECODING_THREADS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Splitter(Grouper):
-    """Cuts out one rank's micro-batches."""
+    """Groups a batch's samples, and collates the groups that belong to this rank."""
 
     data_rank: int = 0
     context_rank: int = 0
     context_size: int = 1
     cuts_each_segment: bool = False
-    """Whether context ranks share each segment of a packed row, as ring attention needs, or the row as a whole."""
+    """True splits each segment of a packed row over context ranks, for ring attention. False splits the row."""
     length_multiple: int = 1
-    """What the length of a rank's rows must be a multiple of."""
+    """The length of a rank's rows must be a multiple of this."""
     loads_pictures: bool = True
 
     def cut(self, batch: GlobalBatch) -> GlobalBatch:
-        """Every rank gets the same number of micro-batches, of filler alone if need be."""
+        """Return the batch with this rank's micro-batches. Padding-only ones give all ranks the same number."""
         grouping = self.group(batch)
         shares = bool(grouping.shared_lengths)
         micro_batches = [self.collate(batch, group, shares) for group in grouping.by_rank[self.data_rank]]
@@ -84,7 +84,7 @@ class Splitter(Grouper):
         )
 
     def _shared_row(self, samples: Sequence[Sample], whole: "_Grid") -> tuple[Rows, Tensor]:
-        """The row, and for each position of the whole samples, which of this rank's columns it is, or -1."""
+        """Return the row with shared prefixes, and this rank's column (or -1) for each position of the samples."""
         forest = Forest.of(samples)
         packing = replace(self, packed=True)
         grid = packing._grid([forest.row])
@@ -103,7 +103,7 @@ class Splitter(Grouper):
         return Rows(
             tokens=tokens.clamp(min=0)[:, grid.columns],
             positions=grid.filled([each.position_ids for each in samples], 0)[:, grid.columns],
-            # Padding within a ring belongs to the segment before it, which under causal attention never sees it.
+            # Ring padding joins the segment before it, whose tokens never see it under causal attention.
             segments=segments.cummax(1).values if self.cuts_each_segment else segments,
             columns=grid.columns,
             places=grid.filled(places, 0)[:, grid.columns],
@@ -135,7 +135,7 @@ class Splitter(Grouper):
 @dataclass(frozen=True)
 class _Grid:
     index: np.ndarray
-    """`[rows, length]`: which of the samples' positions, counted end to end, goes where. -1 is padding."""
+    """Indices into the concatenated samples, `[rows, length]`, with -1 for padding."""
     columns: Tensor
 
     def filled(self, arrays: Sequence[np.ndarray], padding: int) -> Tensor:
@@ -143,7 +143,7 @@ class _Grid:
 
 
 def _segments(samples: Sequence[Sample]) -> list[np.ndarray]:
-    """Numbered on from one sample to the next."""
+    """Number the segments consecutively across the samples."""
     own = [sample.sequence_index for sample in samples]
     firsts = accumulate((each.max() + 1 for each in own), initial=0)
     return [np.where(each == FILLER, FILLER, first + each) for each, first in zip(own, firsts, strict=False)]
@@ -153,7 +153,7 @@ def _pixels(samples: Sequence[Sample]) -> Tensor | None:
     loaders = [load for sample in samples for load in sample.images]
     if not loaders:
         return None
-    with ThreadPoolExecutor(min(len(loaders), _DECODING_THREADS)) as pool:  # Decoding and resizing free the GIL.
+    with ThreadPoolExecutor(min(len(loaders), _DECODING_THREADS)) as pool:  # Pillow releases the GIL.
         return torch.from_numpy(np.stack(list(pool.map(lambda load: load(), loaders))))
 
 
@@ -165,7 +165,7 @@ def _targets(whole: Tensor, columns: Tensor) -> Targets:
 
 
 def _shared_targets(whole: Tensor, own_columns: Tensor) -> Targets:
-    """The last token of a shared prefix may have another label in each sample that goes on from it."""
+    """Build the targets of a row with shared prefixes. A prefix's last token may have a label for each sample."""
     mask = whole != NO_LABEL
     whole_index = torch.nonzero((mask & (own_columns >= 0)).flatten()).flatten()
     pairs = (own_columns.flatten()[whole_index] << 32) + whole.flatten()[whole_index]
@@ -174,12 +174,12 @@ def _shared_targets(whole: Tensor, own_columns: Tensor) -> Targets:
 
 
 def unweighted_batch(samples: Sequence[Sample], packed: bool = False) -> MicroBatch:
-    """For a network that is called directly, with no loss."""
+    """Collate samples for a direct call of the network, with no loss."""
     return Splitter(micro_batch_size=len(samples), packed=packed).collate(GlobalBatch(samples, {}), range(len(samples)))
 
 
 def context_columns(length: int, rank: int, size: int) -> Tensor:
-    """A context rank's columns: an early chunk and a late one, which evens out causal attention's cost."""
+    """Return a context rank's columns: an early chunk and a late one, which balances causal attention's cost."""
     if size == 1:
         return torch.arange(length)
     return torch.arange(length).view(2 * size, -1)[[rank, 2 * size - 1 - rank]].flatten()

@@ -1,1 +1,1 @@
-"""Megatron's .bin/.idx corpora, and the samples that GPT, BERT and T5 make of them."""
+"""Megatron's .bin/.idx corpora, and the pretraining samples that GPT, BERT and T5 build from them."""

@@ -1,4 +1,4 @@
-"""Chooses which tokens of a pretraining sample to hide."""
+"""Chooses which tokens of a pretraining sample to mask."""
 
 import threading
 from dataclasses import dataclass
@@ -8,20 +8,20 @@ import numpy as np
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.seeding import derive_seed
 
-_of_thread = threading.local()
+_thread_local = threading.local()
 
 
 def sample_rng(seed: int, first_document: int, index: int, epoch: int | None) -> np.random.RandomState:
-    """A sample's own stream, until this thread asks for another. NumPy promises that RandomState never changes."""
-    if not hasattr(_of_thread, "rng"):  # Making one takes many times as long as seeding it.
-        _of_thread.rng = np.random.RandomState()
-    _of_thread.rng.seed(derive_seed(seed, "masking", first_document, index, epoch) % 2**32)
-    return _of_thread.rng
+    """Return an RNG seeded for one sample, valid until this thread's next call. NumPy keeps RandomState stable."""
+    if not hasattr(_thread_local, "rng"):  # Creating an RNG is far slower than seeding one.
+        _thread_local.rng = np.random.RandomState()
+    _thread_local.rng.seed(derive_seed(seed, "masking", first_document, index, epoch) % 2**32)
+    return _thread_local.rng
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """For each token id: whether it is special, and whether it goes on with the word before it."""
+    """Flags for each token id: whether it is special, and whether it continues the previous word."""
 
     is_special: np.ndarray
     continues_word: np.ndarray
@@ -36,20 +36,20 @@ class Vocabulary:
         if whole_words:
             ids = backend.get_vocab()
             # WordPiece marks the rest of a word. SentencePiece and byte-level BPE mark the space before it.
-            marks_rest = sum(token.startswith("##") for token in ids) > sum(token[:1] in "▁Ġ" for token in ids)
+            marks_continuation = sum(token.startswith("##") for token in ids) > sum(token[:1] in "▁Ġ" for token in ids)
             for token, number in ids.items():
                 has_no_space = token[:1].isalnum() and token[:1] not in "ĠĊ"
-                continues_word[number] = token.startswith("##") if marks_rest else has_no_space
+                continues_word[number] = token.startswith("##") if marks_continuation else has_no_space
         return cls(is_special, continues_word)
 
     def words(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where each word starts, and where each stops. Special tokens are in none."""
+        """Return the start and stop offsets of the words. Special tokens belong to no word."""
         special = self.is_special.take(tokens)
-        is_border = np.ones(len(tokens) + 1, bool)
-        is_border[1:-1] = ~self.continues_word.take(tokens[1:]) | special[1:] | special[:-1]
-        borders = is_border.nonzero()[0]
-        is_word = ~special[borders[:-1]]
-        return borders[:-1][is_word], borders[1:][is_word]
+        is_boundary = np.ones(len(tokens) + 1, bool)
+        is_boundary[1:-1] = ~self.continues_word.take(tokens[1:]) | special[1:] | special[:-1]
+        boundaries = is_boundary.nonzero()[0]
+        is_word = ~special[boundaries[:-1]]
+        return boundaries[:-1][is_word], boundaries[1:][is_word]
 
 
 def masking_budget(maskable: int, masked_prob: float) -> int:
@@ -59,7 +59,7 @@ def masking_budget(maskable: int, masked_prob: float) -> int:
 def choose_spans(
     words: tuple[np.ndarray, np.ndarray], masked_prob: float, span_probs: np.ndarray, rng: np.random.RandomState
 ) -> list[tuple[int, int]]:
-    """Runs of whole words that together have `masked_prob` of the tokens, in random order.
+    """Choose spans of whole words that together cover `masked_prob` of the tokens, in random order.
 
     `span_probs[n]` is the probability of trying a run of n + 1 words.
     """
@@ -68,7 +68,7 @@ def choose_spans(
     stops = words[1].tolist()
     count = len(starts)
     order = rng.permutation(count).tolist()
-    # The very draws of `rng.choice`, without its checks.
+    # This gives the same values as `rng.choice`, without its slow checks.
     cumulative = span_probs.cumsum()
     lengths = (cumulative / cumulative[-1]).searchsorted(rng.random_sample(count), "right") + 1
     taken: set[int] = set()

@@ -1,4 +1,4 @@
-"""A tokenized corpus in Megatron's `.bin/.idx` format, read and written by megatron-core."""
+"""Reads and writes corpora in Megatron's `.bin/.idx` format, and records which tokenizer wrote each."""
 
 import filecmp
 import hashlib
@@ -6,6 +6,7 @@ import json
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,23 +22,23 @@ from isotron.hashing import file_digest
 from isotron.quiet import quietly
 
 Document = Sequence[Sequence[int]]
-"""One sequence of tokens, or one for each sentence."""
+"""A document's tokens, as one sequence or as one for each sentence."""
 _RECORDED_TOKENS = 1000
 
 
 class Corpus:
-    """One long run of tokens, cut into sequences, which are gathered into documents."""
+    """One long array of tokens, divided into sequences, which are grouped into documents."""
 
     def __init__(
         self, name: str, tokens: np.ndarray, sequence_lengths: np.ndarray, first_sequences: np.ndarray
     ) -> None:
         self.name = name
         self.tokens = tokens
-        """In the type that they are stored in, and perhaps memory-mapped."""
+        """The tokens in their stored dtype, possibly memory-mapped."""
         self.sequence_starts = np.concatenate([[0], np.cumsum(sequence_lengths, dtype=np.int64)])
         self.first_sequences = np.array(first_sequences)
         self.document_starts = self.sequence_starts[self.first_sequences]
-        """Like the two arrays above, it has one more entry, for the end."""
+        """The token offset of each document. This array and the two above have an extra entry for the end."""
 
     @property
     def num_documents(self) -> int:
@@ -50,15 +51,16 @@ class Corpus:
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.tokens[start:stop].astype(np.int64)
 
+    @cached_property
     def excerpts(self) -> np.ndarray:
-        """Tokens from all over the corpus: all of a small one, a million of a large one."""
+        """Evenly spaced excerpts: all tokens of a small corpus, or about a million of a large one."""
         stride = max(4096, self.num_tokens // 256)
         starts = range(0, self.num_tokens, stride)
         return np.concatenate([self.read(start, min(start + 4096, self.num_tokens)) for start in starts])
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for part in (self.sequence_starts, self.first_sequences, self.excerpts()):
+        for part in (self.sequence_starts, self.first_sequences, self.excerpts):
             digest.update(np.ascontiguousarray(part, np.int64).data)
         return digest.hexdigest()
 
@@ -75,12 +77,12 @@ class IndexedCorpus(Corpus):
     def __init__(self, prefix: str, key: str) -> None:
         path = Path(prefix).expanduser()
         if path.suffix in (".bin", ".idx") and path.is_file():
-            raise IsotronError(f"{key}: give the prefix without its ending, {path.with_suffix('')}.")
+            raise IsotronError(f"{key}: give the prefix without its suffix, {path.with_suffix('')}.")
         index = Path(f"{path}.idx")
         tokens = Path(f"{path}.bin")
         require_file(index, key)
         require_file(tokens, key)
-        _require_whole(index, tokens)
+        _require_intact(index, tokens)
         self.path = tokens
         dataset = _megatron().IndexedDataset(str(path))
         mapped = np.asarray(np.memmap(tokens, dataset.index.dtype, "r"))  # A plain array is much faster to slice.
@@ -88,7 +90,7 @@ class IndexedCorpus(Corpus):
 
 
 def tokens_digest(path: Path) -> str:
-    """Hash a `.bin` file. It may take long, so the digest is remembered beside it for every machine and container."""
+    """Hash a `.bin` file. That is slow, so the digest is cached beside it, where every machine can find it."""
     return file_digest(path, is_remembered_beside=True)
 
 
@@ -99,8 +101,8 @@ def _megatron() -> Any:
     return indexed_dataset
 
 
-def _require_whole(index: Path, tokens: Path) -> None:
-    """megatron-core meets a damaged pair with a bare assertion, or only when a read runs off its end."""
+def _require_intact(index: Path, tokens: Path) -> None:
+    """Validate a pair of files. megatron-core would fail with a bare assertion, or only on reading past the end."""
     header = struct.Struct("<9sQBQQ")
     try:
         with index.open("rb") as file:
@@ -143,7 +145,7 @@ class CorpusWriter:
 
 @contextmanager
 def write_corpus(prefix: str, vocab_size: int) -> Iterator[CorpusWriter]:
-    """Write a pair. If the block succeeds, a different pair at `prefix` is renamed, and never deleted."""
+    """Write a `.bin/.idx` pair. On success, a different pair at `prefix` is renamed and never deleted."""
     with written_aside(Path(f"{prefix}.idx")) as index, written_aside(Path(f"{prefix}.bin")) as tokens:
         builder = _megatron().IndexedDatasetBuilder(str(tokens), dtype=_megatron().DType.optimal_dtype(vocab_size))
         writer = CorpusWriter(builder)
@@ -156,31 +158,31 @@ def write_corpus(prefix: str, vocab_size: int) -> Iterator[CorpusWriter]:
 
 
 def _set_aside(prefix: str) -> str:
-    """Give a corpus a prefix that is free. Its index goes first, so that it never describes the new tokens."""
-    endings = [each for each in (".idx", ".bin", ".tokens.json") if Path(prefix + each).exists()]
+    """Rename a corpus to an unused prefix. The index moves first, so that it never describes the new tokens."""
+    suffixes = [each for each in (".idx", ".bin", ".tokens.json") if Path(prefix + each).exists()]
     names = (f"{prefix}_old{number}" for number in count(1))
-    free = next(name for name in names if not any(Path(name + each).exists() for each in endings))
-    for ending in endings:
+    free = next(name for name in names if not any(Path(name + each).exists() for each in suffixes))
+    for ending in suffixes:
         Path(prefix + ending).rename(free + ending)
     return free
 
 
 def record_tokenizer(corpus: IndexedCorpus, tokenizer: Tokenizer) -> None:
-    """Write down tokens that the corpus uses. A tokenizer that has only gained or renamed others will still fit."""
-    used = np.unique(corpus.excerpts())
+    """Save a sample of the corpus's tokens. A tokenizer that only adds or renames other tokens will still match."""
+    used = np.unique(corpus.excerpts)
     ids = used[np.linspace(0, len(used) - 1, min(len(used), _RECORDED_TOKENS)).astype(int)].tolist()
     record = {
         "tokenizer": tokenizer.backend.name_or_path,
         "corpus": _excerpts_digest(corpus),
         "tokens": dict(zip(ids, tokenizer.backend.convert_ids_to_tokens(ids), strict=True)),
     }
-    with written_aside(_record_of(corpus)) as draft:
+    with written_aside(_record_path(corpus)) as draft:
         draft.write_text(json.dumps(record))
 
 
 def require_same_tokenizer(corpus: IndexedCorpus, tokenizer: Tokenizer) -> None:
-    """Refuse a tokenizer that reads the corpus's ids as other tokens. A corpus without a record is taken on trust."""
-    path = _record_of(corpus)
+    """Reject a tokenizer that maps the corpus's ids to other tokens. Skip a corpus that has no tokenizer record."""
+    path = _record_path(corpus)
     if not path.exists():
         return
     try:
@@ -192,20 +194,20 @@ def require_same_tokenizer(corpus: IndexedCorpus, tokenizer: Tokenizer) -> None:
     if digest != _excerpts_digest(corpus):  # Another program has written a new pair under this prefix.
         return
     for token_id, token in tokens.items():
-        ours = tokenizer.backend.convert_ids_to_tokens(token_id) if 0 <= token_id < tokenizer.vocab_size else None
-        if ours != token:
+        actual = tokenizer.backend.convert_ids_to_tokens(token_id) if 0 <= token_id < tokenizer.vocab_size else None
+        if actual != token:
             origin = f"the tokenizer {printable(name)}" if name else "another tokenizer"
             raise IsotronError(
                 f"{corpus.name} was written with {origin}. Its id {token_id} stands for {token!r}, which this run's "
-                f"tokenizer {'does not have' if ours is None else f'reads as {ours!r}'}. "
+                f"tokenizer {'does not have' if actual is None else f'reads as {actual!r}'}. "
                 "Name the corpus's tokenizer in model.tokenizer.type, or run isotron preprocess with the model's. "
                 f"If you renamed tokens on purpose, delete {path}."
             )
 
 
-def _record_of(corpus: IndexedCorpus) -> Path:
+def _record_path(corpus: IndexedCorpus) -> Path:
     return corpus.path.with_suffix(".tokens.json")
 
 
 def _excerpts_digest(corpus: IndexedCorpus) -> str:
-    return hashlib.sha256(corpus.excerpts().data).hexdigest()
+    return hashlib.sha256(corpus.excerpts.data).hexdigest()

@@ -21,7 +21,7 @@ _RECORD_SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", *TABLE_SUFFIXES)
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
 _SPLIT_CHARACTERS = 2**16
 # After a line, after a CJK full stop, or between a stop and a capital unless the stop ends an initial or a title.
-_SENTENCE_BORDER = re.compile(
+_SENTENCE_BOUNDARY = re.compile(
     r"""(?<=\S) (?=[ \t]*\n)
     | (?<=[\u3002\uff01\uff1f]) (?![\u3002\u300d\u201d])
     | (?: (?<=[.!?]) | (?<=[.!?]["')\u201d]) )
@@ -69,7 +69,7 @@ def preprocess(
             raise IsotronError(f"There is no text in {', '.join(map(str, paths))}.")
     written = IndexedCorpus(str(Path(prefix).absolute()), "--output-prefix")
     record_tokenizer(written, tokenizer)
-    tokens_digest(written.path)  # Now, so that no GPU has to wait for it.
+    tokens_digest(written.path)  # Cache the digest now, so that no GPU has to wait for it.
     return Written(prefix, corpus.num_documents, corpus.num_tokens, empty, corpus.earlier_prefix)
 
 
@@ -91,7 +91,7 @@ def _documents(path: Path, field_name: str, encoding: str | None) -> Iterator[st
 
 
 def _paragraphs(path: Path, encoding: str | None) -> Iterator[str]:
-    """Yield each run of lines between blank ones. A run that is too long for one document becomes many."""
+    """Yield the paragraphs between blank lines. A paragraph that is too long becomes several documents."""
     for has_text, run in groupby(_lines(path, encoding), lambda line: bool(line.strip())):
         if not has_text:
             continue
@@ -119,5 +119,5 @@ def _lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def _sentences(text: str) -> list[str]:
-    """The first gets a space before it, as the others have. It would otherwise give away their order."""
-    return _SENTENCE_BORDER.split(text if text[:1].isspace() or not text else f" {text}")
+    """Split text into sentences. The first gets a leading space like the others, or it would reveal their order."""
+    return _SENTENCE_BOUNDARY.split(text if text[:1].isspace() or not text else f" {text}")

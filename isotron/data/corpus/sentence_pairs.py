@@ -1,4 +1,4 @@
-"""BERT's samples: neighbouring sentences with some words hidden, in two halves that may have been swapped."""
+"""BERT's pretraining samples: consecutive sentences with masked words, in two halves that may be swapped."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _ONE_WORD = np.ones(1)
 
 
 class WordMasking:
-    """Of the chosen tokens, 80% become the mask, 10% a random token, and 10% stay."""
+    """BERT's masking: 80% of the chosen tokens become [MASK], 10% become a random token, and 10% stay."""
 
     def __init__(self, config: BertData, context: DataContext) -> None:
         backend = context.tokenizer.backend
@@ -24,27 +24,26 @@ class WordMasking:
             raise IsotronError("BERT needs a tokenizer with a [CLS], a [SEP] and a [MASK] token.")
         context.require_in_vocabulary(0, max(special), "The tokenizer")
         self._vocabulary = Vocabulary.of(context.tokenizer, context.vocab_size, config.whole_word_masking)
-        self._ordinary = np.flatnonzero(
-            ~self._vocabulary.is_special[: min(context.tokenizer.vocab_size, context.vocab_size)]
-        )
+        usable = min(context.tokenizer.vocab_size, context.vocab_size)
+        self._ordinary = np.flatnonzero(~self._vocabulary.is_special[:usable])
 
     def __call__(self, tokens: np.ndarray, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
-        """The input and the labels."""
+        """Return the masked input and the labels."""
         chosen = np.zeros(len(tokens), bool)
         for start, stop in self.choose(tokens, rng):
             chosen[start:stop] = True
-        draws = rng.random_sample(len(tokens))
+        uniform = rng.random_sample(len(tokens))
         random_tokens = rng.choice(self._ordinary, len(tokens))
-        replacements = np.where(draws < 0.8, self._mask, random_tokens)
-        return np.where(chosen & (draws < 0.9), replacements, tokens), np.where(chosen, tokens, NO_LABEL)
+        replacements = np.where(uniform < 0.8, self._mask, random_tokens)
+        return np.where(chosen & (uniform < 0.9), replacements, tokens), np.where(chosen, tokens, NO_LABEL)
 
     def choose(self, tokens: np.ndarray, rng: np.random.RandomState) -> list[tuple[int, int]]:
         return choose_spans(self._vocabulary.words(tokens), self._mask_prob, _ONE_WORD, rng)
 
     def certain_count(self, text: np.ndarray) -> int | None:
-        """How many tokens are chosen whatever the draw, and wherever a separator goes. None if that depends.
+        """Return the number of masked tokens, or None if it depends on the RNG or on where a separator goes.
 
-        Every word is tried until the budget is spent, and a word of one token always fits. So enough of those spend it.
+        Every word is tried until the budget is spent, and one-token words always fit, so enough of them spend it all.
         """
         special = self._vocabulary.is_special.take(text)
         budget = masking_budget(len(text) - int(np.count_nonzero(special)), self._mask_prob)
@@ -54,7 +53,7 @@ class WordMasking:
 
 
 class SentencePairDataset(CountedDataset):
-    """Every token is in one sample of an epoch. A sample of a single sentence has no order to learn."""
+    """Covers every token once in an epoch. A sample with a single sentence has no sentence-order label."""
 
     mask_cause = "nothing but special tokens"
 
@@ -66,19 +65,19 @@ class SentencePairDataset(CountedDataset):
         self._config = config
         self._context = context
         self._with_order = with_order
-        self._opening = backend.cls_token_id
-        self._separator = backend.sep_token_id
+        self._cls = backend.cls_token_id
+        self._sep = backend.sep_token_id
         self._masking = WordMasking(config, context)
         first_sentences = corpus.first_sequences[documents.numbers.start : documents.numbers.stop + 1]
         if with_order and len(documents.numbers) and np.diff(first_sentences).max() < 2:
             raise IsotronError(
-                f"No document of {corpus.name} has two sentences, which the sentence-order loss needs, among this "
-                f"split's {len(documents.numbers)}. "
+                f"No document of {corpus.name} has two sentences, which the sentence-order loss needs "
+                f"(this split has {len(documents.numbers)} documents). "
                 "Run isotron preprocess with --split-sentences, or set model.bert_binary_head=false."
             )
         room = config.seq_length - (3 if with_order else 2)
         sentence_starts = corpus.sequence_starts[first_sentences[0] : first_sentences[-1] + 1]
-        self._borders = _with_long_ones_cut(np.unique(sentence_starts), room // 2 if with_order else room)
+        self._boundaries = _split_long_sentences(np.unique(sentence_starts), room // 2 if with_order else room)
         self._starts = self._group(np.unique(corpus.sequence_starts[first_sentences]), room)
 
     def __len__(self) -> int:
@@ -88,26 +87,26 @@ class SentencePairDataset(CountedDataset):
         rng = self._rng(index, epoch)
         halves, swapped = self._halves(*self._sentences(index), rng)
         tokens = self._joined(halves)
-        hidden, labels = self._masking(tokens, rng)
+        masked, labels = self._masking(tokens, rng)
         order = {SENTENCE_ORDER: np.append(swapped, np.full(len(tokens) - 1, NO_LABEL))} if self._with_order else {}
         return Sample(
             origin=self.origin(index),
-            tokens=hidden,
+            tokens=masked,
             labels={LANGUAGE_MODELLING: labels, **order},
             token_types=(np.arange(len(tokens)) > len(halves[0]) + 1).astype(np.int64),
         )
 
     def counts(self, index: int, epoch: int | None) -> Counts:
-        text, borders = self._sentences(index)
-        hidden = self._masking.certain_count(text)
-        if hidden is None:
+        text, boundaries = self._sentences(index)
+        masked = self._masking.certain_count(text)
+        if masked is None:
             rng = self._rng(index, epoch)
-            halves, _ = self._halves(text, borders, rng)
-            hidden = sum(stop - start for start, stop in self._masking.choose(self._joined(halves), rng))
-        has_halves = self._has_halves(borders)
+            halves, _ = self._halves(text, boundaries, rng)
+            masked = sum(stop - start for start, stop in self._masking.choose(self._joined(halves), rng))
+        has_halves = self._has_halves(boundaries)
         length = len(text) + (3 if has_halves else 2)
         order = {SENTENCE_ORDER: int(has_halves)} if self._with_order else {}
-        return Counts(length, {LANGUAGE_MODELLING: hidden, **order}, [length])
+        return Counts(length, {LANGUAGE_MODELLING: masked, **order}, [length])
 
     def origin(self, index: int) -> str:
         return f"{self.name} sample {index}"
@@ -121,33 +120,33 @@ class SentencePairDataset(CountedDataset):
         return sample_rng(self._context.seed, self._documents.numbers.start, index, epoch)
 
     def _sentences(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Their tokens, and their borders in the corpus."""
-        borders = self._borders[self._starts[index] : self._starts[index + 1] + 1]
-        text = self._documents.corpus.read(borders[0], borders[-1])
+        """Return the tokens of a sample's sentences, and the sentence boundaries in the corpus."""
+        boundaries = self._boundaries[self._starts[index] : self._starts[index + 1] + 1]
+        text = self._documents.corpus.read(boundaries[0], boundaries[-1])
         self._context.require_in_vocabulary(text.min(), text.max(), self.name)
-        return text, borders
+        return text, boundaries
 
-    def _has_halves(self, borders: np.ndarray) -> bool:
-        return self._with_order and len(borders) > 2
+    def _has_halves(self, boundaries: np.ndarray) -> bool:
+        return self._with_order and len(boundaries) > 2
 
     def _halves(
-        self, text: np.ndarray, borders: np.ndarray, rng: np.random.RandomState
+        self, text: np.ndarray, boundaries: np.ndarray, rng: np.random.RandomState
     ) -> tuple[list[np.ndarray], int]:
-        """With the label that says whether they were swapped."""
-        if not self._has_halves(borders):
+        """Split the text in two, and return the halves with a label that says whether they were swapped."""
+        if not self._has_halves(boundaries):
             return [text], NO_LABEL
         swapped = rng.randint(2)
-        cut = rng.choice(borders[1:-1]) - borders[0]
+        cut = rng.choice(boundaries[1:-1]) - boundaries[0]
         return [text[cut:], text[:cut]] if swapped else [text[:cut], text[cut:]], swapped
 
     def _joined(self, halves: list[np.ndarray]) -> np.ndarray:
-        return np.concatenate([[self._opening], *(np.append(half, self._separator) for half in halves)])
+        return np.concatenate([[self._cls], *(np.append(half, self._sep) for half in halves)])
 
     def _group(self, document_starts: np.ndarray, room: int) -> np.ndarray:
-        """The first sentence of each sample, and the end. All documents advance together, a sample at a time."""
-        borders = self._borders
+        """Return each sample's first sentence, then the end. Each iteration takes a sample from every document."""
+        boundaries = self._boundaries
         rng = np.random.RandomState(derive_seed(self._context.seed, "lengths") % 2**32)
-        limits = np.searchsorted(borders, document_starts)
+        limits = np.searchsorted(boundaries, document_starts)
         current = limits[:-1]
         ends = limits[1:]
         starts = [limits[-1:]]
@@ -155,7 +154,7 @@ class SentencePairDataset(CountedDataset):
             starts.append(current)
             is_short = rng.random_sample(len(current)) < self._config.short_seq_prob
             lengths = np.where(is_short, rng.randint(1, room + 1, len(current)), room)
-            fitting = np.searchsorted(borders, borders[current] + lengths, "right") - 1
+            fitting = np.searchsorted(boundaries, boundaries[current] + lengths, "right") - 1
             current = np.maximum(fitting, current + (2 if self._with_order else 1))
             unfinished = current < ends
             current = current[unfinished]
@@ -163,7 +162,8 @@ class SentencePairDataset(CountedDataset):
         return np.sort(np.concatenate(starts))
 
 
-def _with_long_ones_cut(borders: np.ndarray, longest: int) -> np.ndarray:
-    """So that nothing ever has to be truncated."""
-    too_long = np.flatnonzero(np.diff(borders) > longest)
-    return np.sort(np.concatenate([borders, *(np.arange(borders[i], borders[i + 1], longest)[1:] for i in too_long)]))
+def _split_long_sentences(boundaries: np.ndarray, longest: int) -> np.ndarray:
+    """Split sentences that are longer than `longest`, so that no sample needs truncation."""
+    too_long = np.flatnonzero(np.diff(boundaries) > longest)
+    cuts = [np.arange(boundaries[i], boundaries[i + 1], longest)[1:] for i in too_long]
+    return np.sort(np.concatenate([boundaries, *cuts]))

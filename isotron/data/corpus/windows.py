@@ -1,4 +1,4 @@
-"""Pretraining samples: windows over a corpus's documents, laid end to end."""
+"""GPT's pretraining samples: fixed-length windows over a corpus's concatenated documents."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -43,7 +43,7 @@ class DocumentRange:
 
 
 class TokenStream:
-    """A split's documents end to end, in an order that depends on the seed and the epoch alone."""
+    """A split's concatenated documents, in an order that depends only on the seed and the epoch."""
 
     def __init__(self, documents: DocumentRange, context: DataContext, shuffle: bool) -> None:
         self._documents = documents
@@ -52,27 +52,27 @@ class TokenStream:
         self._order = lru_cache(maxsize=2)(self._compute_order)  # A batch can span two epochs.
 
     def read(self, start: int, stop: int, epoch: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens from `start` to `stop`, and which of them is the last of its document."""
+        """Return the tokens from `start` to `stop`, and a mask of those that end a document."""
         tokens, is_last = self.as_stored(start, stop, epoch)
         self._context.require_in_vocabulary(tokens.min(), tokens.max(), self._documents.corpus.name)
         return tokens.astype(np.int64), is_last
 
     def as_stored(self, start: int, stop: int, epoch: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """As `read`, with the tokens unchecked and in the corpus's own type."""
+        """Do as `read`, but skip the vocabulary check and keep the stored dtype."""
         corpus = self._documents.corpus
         order, stream_starts = self._order(epoch if self._shuffle else None)
         stop = min(stop, stream_starts.item(-1))
-        pieces = []
+        parts = []
         is_last = np.zeros(stop - start, bool)
         i = int(stream_starts.searchsorted(start, "right")) - 1
         while (begin := stream_starts.item(i)) < stop:
             shift = corpus.document_starts.item(order.item(i)) - begin
             end = stream_starts.item(i + 1)
-            pieces.append(corpus.tokens[max(start, begin) + shift : min(stop, end) + shift])
+            parts.append(corpus.tokens[max(start, begin) + shift : min(stop, end) + shift])
             if end <= stop:
                 is_last[end - 1 - start] = True
             i += 1
-        return np.concatenate(pieces), is_last
+        return np.concatenate(parts), is_last
 
     def _compute_order(self, epoch: int | None) -> tuple[np.ndarray, np.ndarray]:
         order = np.arange(self._documents.numbers.start, self._documents.numbers.stop)
@@ -83,7 +83,7 @@ class TokenStream:
 
 
 class WindowDataset(CountedDataset):
-    """Neighbouring windows share a token, so that every token but the first is predicted once."""
+    """Windows that overlap by one token, so that every token but the first is predicted once."""
 
     mask_cause = "model.data.eod_mask_loss masks every token"
 
@@ -141,7 +141,7 @@ class WindowDataset(CountedDataset):
         return self._documents.fingerprint(config.seq_length, config.shuffle_documents, *resets)
 
     def _ends(self, tokens: np.ndarray, is_last: np.ndarray) -> np.ndarray:
-        """Some corpora join their documents before indexing, and then only the token marks the end."""
+        """Mark the document ends. In corpora that were joined before indexing, only the EOD token shows them."""
         return is_last | (tokens == self._eod)
 
 
@@ -158,9 +158,9 @@ def load_corpora(
     for each in corpora:
         require_same_tokenizer(each, context.tokenizer)
     chosen: Sequence[Corpus] = corpora or [_built_in_corpus(context, append_eod=not isinstance(config, BertData))]
-    sets = []
+    datasets = []
     for corpus in chosen:
-        excerpts = corpus.excerpts()
+        excerpts = corpus.excerpts
         context.require_in_vocabulary(excerpts.min(), excerpts.max(), corpus.name)
         if excerpts.max() >= context.tokenizer.vocab_size:
             raise IsotronError(
@@ -168,18 +168,18 @@ def load_corpora(
                 f"{context.tokenizer.vocab_size} entries. Name the corpus's tokenizer in model.tokenizer.type."
             )
         documents = range(round(begin * corpus.num_documents), round(end * corpus.num_documents))
-        sets.append(make_dataset(DocumentRange(corpus, documents)))
-        if not len(sets[-1]):
+        datasets.append(make_dataset(DocumentRange(corpus, documents)))
+        if not len(datasets[-1]):
             raise IsotronError(
                 f"{corpus.name} has {corpus.num_documents} documents, and the {split} split's {len(documents)} "
-                "make no sample. Give that split more, or 0, in model.data.splits_string."
+                "make no sample. Give that split a larger share, or 0, in model.data.splits_string."
             )
     contents = {"the content of its .bin files": partial(_digest, corpora)} if corpora else {}
-    return Mixture(sets, weights=blend.weights if blend else None, contents=contents)
+    return Mixture(datasets, weights=blend.weights if blend else None, contents=contents)
 
 
 def _digest(corpora: Sequence[IndexedCorpus]) -> str:
-    """Hash every token of the corpora, whose fingerprints have only excerpts."""
+    """Hash every token of the corpora, since their fingerprints cover only excerpts."""
     with ThreadPoolExecutor() as pool:
         digests = pool.map(tokens_digest, [corpus.path for corpus in corpora])
         return f"{derive_seed(0, *digests):016x}"

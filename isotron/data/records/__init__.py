@@ -1,1 +1,1 @@
-"""From a file of records to a dataset of samples, by way of the token cache."""
+"""Turns files of records into datasets of samples, through the token cache."""

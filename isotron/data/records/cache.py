@@ -1,7 +1,7 @@
-"""Tokenized records in an Arrow table, which a cache folder keeps and memory-maps.
+"""The token cache: tokenized records in memory-mapped Arrow files.
 
-An entry's name carries two checksums. That of the whole file is remembered until the file is written to, and so cannot
-see a disk's decay. For that there is the second, of all but the rows' bulk, and each row's own when it is read.
+A file's name has two checksums. The first covers the whole file, but is cached until the file is modified, so it misses
+disk corruption. The second covers all but the bulk columns, and each row's own checksum is verified on read.
 """
 
 import hashlib
@@ -29,28 +29,28 @@ from isotron.hashing import file_digest
 
 logger = logging.getLogger("isotron")
 
-_MOST_NOTES = 200
-"""A file whose rows each have a field of their own would have a note for each."""
-_LONGEST_PLAIN_FIELDS = 4096
-"""Longer ones are compressed. A row with a few of many labels has a zero for each of the others."""
+_MAX_NOTES = 200
+"""The limit on distinct notes, for a file in which every row has a differently named field."""
+_MAX_UNCOMPRESSED_BYTES = 4096
+"""The size above which fields are compressed. A multi-label row is mostly zeros."""
 _SCHEMA = pa.schema(
     {
         "location": pa.string(),  # The origin without the file's name, which is not part of the content.
         "ids": pa.list_(pa.large_binary()),
         "supervised": pa.list_(pa.large_binary()),
-        # A sequence's start is not stored if it is unsupervised and the one before has it too. This is its length.
+        # The length of each sequence's unsupervised prefix that the previous sequence shares. It is not stored again.
         "repeated": pa.list_(pa.int32()),
         "fields": pa.large_binary(),
         "notes": pa.large_string(),
         "counts": pa.large_string(),
-        # These say all that start-up needs, so that it reads no tokens.
+        # Start-up needs only the columns below, so it reads no tokens.
         "length": pa.int32(),
         "tokens": pa.int32(),
         "targets": pa.int32(),
         "excess": pa.int32(),
         "highest_id": pa.int32(),
         "digest": pa.uint64(),
-        "fields_crc": pa.uint32(),  # So that a row's fields can be read without its tokens.
+        "fields_crc": pa.uint32(),  # Lets fields be verified without reading the tokens.
     }
 )
 _ID_BYTES = np.dtype(np.int32).itemsize
@@ -58,6 +58,8 @@ _BULK = ("ids", "supervised", "fields")
 
 
 class TokenTable:
+    """The tokenized rows of one file, which are decoded on access."""
+
     def __init__(
         self, name: str, table: pa.Table, entry: Path | None = None, source: RecordSource | None = None
     ) -> None:
@@ -77,16 +79,16 @@ class TokenTable:
     def cached(
         cls, source: RecordSource, rows: Iterator[Encoded], settings: list[Any], folder: str | None
     ) -> "TokenTable":
-        """`rows` is read only if no earlier build had this content and these settings."""
+        """Open the cached table for this content and these settings, or build it from `rows` if there is none."""
         name = source.name
         version = source.version()
         stem = cache_path(folder, [*source.content(), settings])
         with locked(stem):
             for entry in list(stem.parent.glob(f"{stem.name}*.arrow")):
-                if (table := _open_if_whole(entry)) is not None:
+                if (table := _open_if_intact(entry)) is not None:
                     return cls(name, table, entry, source)
                 logger.warning(f"The token cache of {name} was damaged, and is built again.")
-                with suppress(OSError):  # If it cannot go, writing its successor will say why.
+                with suppress(OSError):  # If this fails, writing the replacement reports why.
                     entry.unlink()
             unnamed = stem.with_suffix(".arrow")
             with written_aside(unnamed) as draft:
@@ -96,7 +98,7 @@ class TokenTable:
                 with draft.open("rb") as file:
                     whole = hashlib.file_digest(file, "sha256").hexdigest()
             table = _mapped(unnamed)
-            entry = unnamed.replace(f"{stem}-{whole[:16]}-{_outline_crc(table)}.arrow")
+            entry = unnamed.replace(f"{stem}-{whole[:16]}-{_metadata_crc(table)}.arrow")
             return cls(name, table, entry, source)
 
     def __len__(self) -> int:
@@ -119,7 +121,7 @@ class TokenTable:
         )
 
     def ids(self, index: int) -> list[np.ndarray]:
-        """Unchecked: the rank that trains on the row checks it."""
+        """Return a row's tokens without verifying them. The rank that trains on the row verifies it."""
         return [np.frombuffer(each, np.int32) for each in self._ids_bytes(index)]
 
     def origin(self, index: int) -> str:
@@ -138,7 +140,7 @@ class TokenTable:
         return self._table[name].to_numpy()
 
     def rows_by_note(self) -> dict[Note, np.ndarray]:
-        """For each note, which rows have it."""
+        """Return a mask of the rows that have each note."""
         coded = self._table["notes"].combine_chunks().dictionary_encode()
         codes_by_note: dict[Note, list[int]] = {}
         for code, text in enumerate(coded.dictionary.to_pylist()):
@@ -146,7 +148,7 @@ class TokenTable:
                 codes_by_note.setdefault(Note(*values), []).append(code)
         warnings_first = sorted(codes_by_note.items(), key=lambda item: not item[0].is_warning)
         codes = coded.indices.to_numpy()
-        return {note: np.isin(codes, chosen) for note, chosen in islice(warnings_first, _MOST_NOTES)}
+        return {note: np.isin(codes, chosen) for note, chosen in islice(warnings_first, _MAX_NOTES)}
 
     def _cell(self, name: str, index: int) -> Any:
         return self._columns[name][index].as_py()
@@ -164,7 +166,7 @@ class TokenTable:
         return fields if fields.startswith(b"{") else zlib.decompress(fields)
 
     def _damaged(self, index: int) -> IsotronError:
-        """It is not built again here, since the other ranks would wait for that in the middle of a step."""
+        """Delete a damaged cache and return the error. Rebuilding it here would stall the other ranks mid-step."""
         if self._entry is not None:
             with suppress(OSError):
                 self._entry.unlink()
@@ -178,19 +180,19 @@ def _mapped(entry: Path) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(entry))).read_all()
 
 
-def _open_if_whole(entry: Path) -> pa.Table | None:
+def _open_if_intact(entry: Path) -> pa.Table | None:
     with suppress(OSError, ValueError, pa.ArrowException):
-        _, whole, outline = entry.stem.split("-")
+        _, whole, metadata_crc = entry.stem.split("-")
         if file_digest(entry)[:16] == whole:
             table = _mapped(entry)
             table.validate()
-            if table.schema == _SCHEMA and _outline_crc(table) == outline:
+            if table.schema == _SCHEMA and _metadata_crc(table) == metadata_crc:
                 return table
     return None
 
 
-def _outline_crc(table: pa.Table) -> str:
-    """Of all but the bulk's own bytes: some 100 bytes a row, which start-up mostly reads anyway."""
+def _metadata_crc(table: pa.Table) -> str:
+    """Checksum all but the bulk columns' data. That is about 100 bytes a row, which start-up mostly reads anyway."""
     crc = 0
     for name, column in zip(table.column_names, table.columns, strict=True):
         for chunk in column.chunks:
@@ -202,13 +204,13 @@ def _outline_crc(table: pa.Table) -> str:
 
 def _write(sink: Any, name: str, rows: Iterable[Encoded]) -> None:
     with pa.ipc.new_file(sink, _SCHEMA) as writer:
-        # Large batches, because opening the file touches some pages of each.
+        # Use large record batches, because opening the file touches some pages of each.
         for batch in in_batches((_columns(name, row) for row in rows), 2**16, _row_size):
             writer.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
 
 
 def _row_size(row: dict[str, Any]) -> int:
-    """Roughly, in tokens."""
+    """Estimate a row's size in tokens."""
     return row["tokens"] + (len(row["fields"]) + len(row["notes"])) // _ID_BYTES
 
 
@@ -216,7 +218,7 @@ def _columns(name: str, row: Encoded) -> dict[str, Any]:
     ids = [each.tobytes() for each in row.ids]
     supervised = [each.tobytes() for each in row.supervised]
     fields = json.dumps(row.fields).encode()
-    stored_fields = zlib.compress(fields, 1) if len(fields) > _LONGEST_PLAIN_FIELDS else fields
+    stored_fields = zlib.compress(fields, 1) if len(fields) > _MAX_UNCOMPRESSED_BYTES else fields
     repeated = [0] + [
         min(common_length(before, own), int(np.append(mask, True).argmax()))
         for before, own, mask in zip(row.ids, row.ids[1:], row.supervised[1:], strict=False)
@@ -240,5 +242,5 @@ def _columns(name: str, row: Encoded) -> dict[str, Any]:
 
 
 def _row_digest(ids: list[bytes], supervised: list[bytes], fields: bytes) -> int:
-    """It is part of a run's identity, so it cannot change."""
+    """Hash a row. The digest is part of a run's identity, so this function must not change."""
     return int.from_bytes(hashlib.sha256(b"|".join([*ids, *supervised, fields])).digest()[:8], "little")

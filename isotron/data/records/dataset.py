@@ -1,4 +1,4 @@
-"""The samples of a file of records, which is read and checked in full before anything is trained."""
+"""Datasets of record files, which are read and validated in full before training starts."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ class RecordDataset(CountedDataset):
         chosen: np.ndarray | None = None,
         note: str = "",
     ) -> None:
-        """`chosen` says which of the table's rows belong to it. By default all do."""
+        """Wrap the rows of `table` that the mask `chosen` selects, or all of its rows."""
         if not len(table):
             raise IsotronError(f"{table.name} has no records.")
         self.name = table.name + note
@@ -90,13 +90,13 @@ class RecordDataset(CountedDataset):
 
 class BadFilesError(IsotronError):
     def __init__(self, message: str, good: Sequence[Dataset] = ()) -> None:
-        """`good` has the split's other files, which could be read."""
+        """Keep the split's readable files in `good`."""
         super().__init__(message)
         self.good = good
 
 
 class _Origins(Sequence[str]):
-    """Looked up only when they are shown, because there may be millions."""
+    """The origins of some rows, which are looked up on access because there may be millions."""
 
     def __init__(self, table: TokenTable, chosen: np.ndarray) -> None:
         self._table = table
@@ -129,7 +129,7 @@ def _all_or_error(records: Iterable[Record], encoder: Encoder, bad: BadRecords) 
 def load_records(
     config: RecordData, split: Split, encoder: Encoder, context: DataContext, built_in: Iterable[Record]
 ) -> Mixture:
-    """The files that the config names for `split` or, if it names none at all, the `built_in` records."""
+    """Load the files that the config names for `split`, or the `built_in` records if it names no files at all."""
     files = config.files(split)
     key = config.keys_for(split)
     train = config.train_ds
@@ -154,7 +154,7 @@ def load_records(
     datasets = [each for group in groups for each in group]
     weights = None
     if split == "train" and train.concat_sampling_probabilities and len(datasets) > 1:
-        # A pattern's files share its probability by their sizes.
+        # The files that match a pattern share its probability in proportion to their sizes.
         shares = zip(train.concat_sampling_probabilities, groups, strict=True)
         weights = [share * len(each) / sum(map(len, group)) for share, group in shares for each in group]
     names = files.names if isinstance(files, EvaluationFiles) else None
@@ -164,7 +164,7 @@ def load_records(
 
 
 def metadata_by_origin(dataset: Dataset, origins: Collection[str]) -> dict[str, dict[str, Any]]:
-    """It reads the file again, as far as the last of `origins`."""
+    """Return the fields that samples do not use, such as ids. The cache lacks them, so this rereads the file."""
     if not isinstance(dataset, RecordDataset) or (source := dataset.table.source) is None:
         return {}
     encoder = dataset.encoder
@@ -180,7 +180,7 @@ def metadata_by_origin(dataset: Dataset, origins: Collection[str]) -> dict[str, 
                 encoder.sequences(each)
                 read.used.update(each.used)
         for key in record.fields:
-            with suppress(BadRecordError, ValueError):  # JSON cannot hold a picture's bytes, nor NaN.
+            with suppress(BadRecordError, ValueError):  # JSON cannot hold image bytes or NaN.
                 if key not in read.used:
                     fields[key] = json.loads(json.dumps(as_json(record.fields[key], key), allow_nan=False))
         if len(metadata) == len(origins):

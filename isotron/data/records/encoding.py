@@ -1,4 +1,4 @@
-"""From a record to tokens. A task's encoder lays out pieces of text; tokenizing, masking and trimming is shared."""
+"""Turns records into tokens. Each task formats the text, and tokenizing, masking and truncation are shared."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,51 +26,51 @@ from isotron.data.text.piece_tokenizer import TOKENIZED_AT_ONCE, PieceTokenizer
 from isotron.data.text.special_tokens import SpecialTokens
 
 _OBJECTIVE_FIELDS = "numbers"
-"""Their key among a record's kept fields. It is part of a run's identity, so it cannot change."""
+"""The key of the objective's fields among the kept ones. It is part of a run's identity, so it must not change."""
 _SIDES = "sides"
 """The key of `Encoded.sides`. Only a record with a chat of several sequences has it."""
 
-_LaidOut = tuple[Record, Sequence[Sequence[Piece]], dict[str, Any]]
+_FormattedRecord = tuple[Record, Sequence[Sequence[Piece]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """A record's tokens, as the cache keeps them."""
+    """A tokenized record, as the cache stores it."""
 
     origin: str
     ids: Sequence[np.ndarray]
     """One array for each sequence: two for a source and its target, or for a preference pair. A chat may have more."""
     supervised: Sequence[np.ndarray]
-    """Which of those tokens are to be predicted."""
+    """A mask of the tokens to predict, for each sequence."""
     excess: int = 0
-    """By how many tokens the record was too long."""
+    """The number of tokens by which the record exceeded the length limit."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     targets: int = 0
-    """How many positions of its sample carry a loss."""
+    """The number of positions in the sample that carry a loss."""
     notes: Sequence[Note] = ()
     counts: Counts | None = None
-    """Those of its sample, while it is on its way into the cache."""
+    """The sample's counts. They are set only until the row is written to the cache."""
 
     @property
     def sides(self) -> Sequence[int]:
-        """A number for each sequence, from 0. The sequences of one chat have the same number."""
+        """The side of each sequence, numbered from 0. All sequences of one chat are on the same side."""
         return self.fields.get(_SIDES, range(len(self.ids)))
 
 
 class Encoder(ABC):
-    """A subclass gives `sequences`, and may change `kept_fields` and `sample`."""
+    """Turns records into samples. A subclass defines `sequences`, and may override `kept_fields` and `sample`."""
 
     shares_prompt = False
-    """Whether a record's sequences start alike, and so must be trimmed alike."""
+    """True if a record's sequences share a prompt, which must then be truncated identically in each."""
     field_names: Sequence[str] = ()
-    """Those that it may ask a record for."""
+    """The names of the fields that this class may read from a record."""
     are_fields_chosen = False
-    """Whether the user said which fields to read, so that leaving out others is no mistake."""
+    """True if the user chose which fields to read, so that unused fields are not an error."""
 
     def __init__(
         self, context: DataContext, max_length: int, truncation: Truncation, bos: Sequence[int], *settings: Any
     ) -> None:
-        """`settings` is whatever else decides a subclass's tokens, as JSON values."""
+        """Take in `settings` any other JSON values that affect a subclass's tokens, for the cache key."""
         self.tokenizer = context.tokenizer
         self.max_length = max_length
         self.truncation = truncation
@@ -82,31 +82,31 @@ class Encoder(ABC):
 
     @abstractmethod
     def sequences(self, record: Record) -> Sequence[Sequence[Piece]]:
-        """Raises `BadRecordError` if the record does not have what it takes."""
+        """Format a record as sequences of text pieces, or raise `BadRecordError` if it is malformed."""
 
     def expanded(self, record: Record) -> Sequence[Record]:
-        """Return a record for each sample that `record` stands for. Most records stand for one."""
+        """Expand a record into one record for each of its samples. Most records make a single sample."""
         return [record]
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
-        """What else the sample needs of the record, as JSON values."""
+        """Return the other values that the sample needs from the record, as JSON values."""
         return {_OBJECTIVE_FIELDS: self._objective_fields(record)} if self.context.fields else {}
 
     def sample(self, row: Encoded) -> Sample:
         return next_token_sample(row.origin, row.ids[0], row.supervised[0])
 
     def notes_on_tokens(self, row: Encoded) -> Iterator[Note]:
-        """Yield what the user should know of a record, and what only its tokens show."""
+        """Yield the notes on a record that can be found only after tokenizing it."""
         if _SIDES in row.fields:
             yield notes.SEVERAL_SEQUENCES
 
     def label_text(self, row: Encoded) -> str | None:
-        """For `isotron check-data`, where the tokens do not show what is to be learnt."""
+        """Describe the label for `isotron check-data`, if the tokens do not show it."""
         return None
 
     @cached_property
     def settings(self) -> list[Any]:
-        """Equal settings make equal tokens of a file."""
+        """The cache key of this tokenization: equal settings give equal tokens for a file."""
         context = self.context
         return [
             type(self).__name__,
@@ -130,12 +130,12 @@ class Encoder(ABC):
         return fields
 
     def objective_field(self, record: Record, name: str) -> str:
-        """What the record calls the field that the objective calls `name`."""
+        """Return the record's name for the objective's field `name`."""
         return name
 
     def encode(self, records: Iterable[Record], bad: BadRecords) -> Iterator[Encoded]:
-        laid_out = self._laid_out(records, bad)
-        for batch in in_batches(laid_out, size_of=_held_size, max_total_size=TOKENIZED_AT_ONCE):
+        formatted = self._formatted_records(records, bad)
+        for batch in in_batches(formatted, size_of=_buffered_size, max_total_size=TOKENIZED_AT_ONCE):
             texts = [piece for _, sequences, _ in batch for pieces in sequences for piece in pieces if piece.text]
             tokenized = self._pieces.tokenize(texts)
             for record, sequences, fields in batch:
@@ -152,24 +152,24 @@ class Encoder(ABC):
                 except BadRecordError as problem:
                     bad.add(record.origin, problem)
 
-    def _laid_out(self, records: Iterable[Record], bad: BadRecords) -> Iterator[_LaidOut]:
+    def _formatted_records(self, records: Iterable[Record], bad: BadRecords) -> Iterator[_FormattedRecord]:
         ignored = self.context.reading.ignored_fields
         for whole in records:
             try:
                 for record in self.expanded(whole.without(ignored) if ignored else whole):
                     sequences = self.sequences(record)
-                    # Parquet has no lines to measure. A pair counts twice.
+                    # The readers cannot check this by line in Parquet. A pair may be twice as large.
                     if _characters([each for each in sequences if not _is_branch(each)]) > 2 * MAX_RECORD_CHARACTERS:
                         raise BadRecordError(f"it {TOO_LARGE}")
                     fields = self.kept_fields(record)
                     reviewed = self._reviewed(record, sequences)
-                    # Many wait for the tokenizer at once, and their other fields may be far larger than their texts.
+                    # Drop the fields, which may be far larger than the texts, since many records are queued.
                     yield Record(record.origin, {}, record.notes), reviewed, fields
             except BadRecordError as problem:
                 bad.add(whole.origin, problem)
 
     def _reviewed(self, record: Record, sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
-        """What holds for every task's records, once the task has read all that it wants of one."""
+        """Apply the checks that all tasks share, after the task has read the fields that it needs."""
         for name in self.context.spare_fields:
             record.get(self.objective_field(record, name))
         if is_switched_off(record):
@@ -181,9 +181,9 @@ class Encoder(ABC):
         return list(map(self._pieces.shortened, guarded))
 
     def is_too_long(self, prompt: str) -> bool:
-        """Tell whether `prompt` leaves no room for an answer. Fields with a value for each token need every answer."""
-        may_be = len(prompt) > self.max_length and not self.context.fields
-        return may_be and len(self.special_tokens.to_ids(prompt[: 32 * self.max_length])) > self.max_length
+        """Tell whether `prompt` leaves no room for an answer. Say no if objective fields need every answer."""
+        may_be_too_long = len(prompt) > self.max_length and not self.context.fields
+        return may_be_too_long and len(self.special_tokens.to_ids(prompt[: 32 * self.max_length])) > self.max_length
 
     def _objective_fields(self, record: Record) -> dict[str, float | list[float]]:
         names = self.context.fields
@@ -232,7 +232,7 @@ class Encoder(ABC):
         return Encoded(origin, [ids[index] for index in needed], [masks[index] > 0 for index in needed], excess, fields)
 
     def _numbered(self, sequences: list[list[Piece]], per_token: Mapping[str, list[float]]) -> list[list[Piece]]:
-        """Marks the supervised tokens 1, 2, 3 and on, so that their values can follow them through trimming."""
+        """Number the supervised tokens from 1, so that per-token values can be matched to them after truncation."""
         total = sum(sum(piece.mask) for pieces in sequences for piece in pieces)
         for name, values in per_token.items():
             if self.shares_prompt:
@@ -248,7 +248,7 @@ class Encoder(ABC):
         ]
 
     def _with_one_bos(self, pieces: list[Piece]) -> list[Piece]:
-        """A BOS in the text itself is replaced by ours, so that it is neither doubled nor trimmed."""
+        """Prepend BOS in place of any that the text starts with, so that it is neither doubled nor truncated."""
         pieces = [piece for piece in pieces if piece.ids]
         if self._bos and pieces and pieces[0].ids[:1] == self._bos:
             pieces[0] = pieces[0].only(slice(1, None))
@@ -258,7 +258,7 @@ class Encoder(ABC):
         return max(sum(len(piece.ids) for piece in pieces) - self.max_length, 0)
 
     def _trimmed(self, sequences: list[list[Piece]]) -> list[list[Piece]]:
-        """A shared prompt is trimmed as the longest sequence needs, and each rest only as its own does."""
+        """Truncate a shared prompt to suit the longest sequence, and the rest of each sequence separately."""
         differing = (i for i, pieces in enumerate(zip(*sequences, strict=False)) if pieces[0] != pieces[-1])
         shared = next(differing, 0) if self.shares_prompt else 0
         longest = max(sequences, key=self._excess)
@@ -266,7 +266,7 @@ class Encoder(ABC):
         return [prompt + self._trim(each[shared:], self._excess(prompt + each[shared:])) for each in sequences]
 
     def _trim(self, pieces: list[Piece], excess: int) -> list[Piece]:
-        """Take `excess` tokens evenly from the trimmable pieces. Longer ones make up for shorter ones."""
+        """Remove `excess` tokens evenly from the trimmable pieces. Longer pieces make up for shorter ones."""
         pieces = list(pieces)
         shortest_first = sorted((len(piece.ids), i) for i, piece in enumerate(pieces) if piece.trimmable)
         for done, (length, i) in enumerate(shortest_first):
@@ -290,13 +290,13 @@ def _sides(sequences: Sequence[Sequence[Piece]]) -> list[int]:
 
 
 def _needed_sequences(masks: Sequence[np.ndarray], sides: Sequence[int]) -> list[int]:
-    """Leave out those of a chat's sequences that have no supervised token left. Each side keeps at least one."""
+    """Select the sequences that still have a supervised token, and at least one for each side."""
     supervised = [index for index, mask in enumerate(masks) if mask.any()]
     lasts = {side: index for index, side in enumerate(sides)}
     return sorted([*supervised, *(lasts[side] for side in set(sides) - {sides[index] for index in supervised})])
 
 
-def _held_size(item: _LaidOut) -> int:
+def _buffered_size(item: _FormattedRecord) -> int:
     record, sequences, fields = item
     listed = sum(len(value) for value in fields.values() if isinstance(value, list))
     return _characters(sequences) + len(record.notes) + listed

@@ -1,4 +1,4 @@
-"""Lays a record out as a prompt and an answer: by the user's template or, without one, by its fields."""
+"""Formats a record as a prompt and an answer, with the user's template or else according to its fields."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -33,7 +33,7 @@ from isotron.data.text.template import Template
 from isotron.errors import IsotronError
 
 Formatted = list[Piece] | Conversation
-"""Pieces of which the last is the answer, or a conversation."""
+"""A conversation, or pieces of text of which the last is the answer."""
 
 INSTRUCTION = "\n\n### Instruction:\n"
 _RESPONSE = "\n\n### Response:\n"
@@ -44,7 +44,7 @@ ALPACA: dict[str | None, str] = {
     "input": f"{_WITH_INPUT}{_TASK}\n\n### Input:\n{{input}}{_RESPONSE}{{output}}",
     "context": f"{_WITH_INPUT}{_TASK}\n\n### Input:\n{{context}}{_RESPONSE}{{output}}",
 }
-"""By the field that has the task's input."""
+"""Alpaca's templates, keyed by the field that holds the task's input."""
 _INPUT_OUTPUT = "{input} {output}"
 _COMPLETION_FIELDS = ("prompt", "completion", "chosen", "rejected")
 _TEXT_FIELDS = ("instruction", "input", "output", *_COMPLETION_FIELDS)
@@ -58,6 +58,8 @@ _PROMPT_FIELDS_BY_ANSWER = {
 
 
 class RecordFormats:
+    """Chooses a record's format from its fields, unless the user's template sets one."""
+
     def __init__(
         self,
         formatting: Formatting,
@@ -67,7 +69,7 @@ class RecordFormats:
         can_chat: bool = False,
         remembered: str | None = None,
     ) -> None:
-        """`can_chat` says whether there is a chat template. `remembered` is the model's own prompt template."""
+        """Set up formatting. `can_chat` means that a chat template exists, and `remembered` is the model's template."""
         self.key = f"{key}.prompt_template"
         self.goes_by_fields = formatting.prompt_template is None
         self._trimmed = formatting.truncation_field
@@ -116,7 +118,7 @@ class RecordFormats:
         return self.template.fill(record)
 
     def remembered_for(self, record: Record) -> Template | None:
-        """The model's own template, if the record has texts for its inputs and no part of a prompt beside them."""
+        """Return the model's own template, if the record has text for its inputs and no other prompt fields."""
         if (template := self._remembered) is None:
             return None
         inputs = [name for name in template.field_names if name != template.label]
@@ -125,7 +127,7 @@ class RecordFormats:
         return template if has_inputs and not any(map(record.has, others)) else None
 
     def exchange(self, record: Record, prompt: str, answer: str) -> Formatted:
-        """Of the fields with those names. Texts get the layout that their names have always meant."""
+        """Format the fields `prompt` and `answer`. Plain texts get the conventional layout for those field names."""
         is_text = not any(isinstance(as_turns(record.peek(name)), list | tuple) for name in (prompt, answer))
         if is_text and prompt == "instruction" and not any(map(record.has, TOOL_FIELDS)):
             return self._alpaca(record, answer)
@@ -137,7 +139,7 @@ class RecordFormats:
         return _as_turns(record, prompt, answer)
 
     def joined(self, prompt: str, completion: str, name: str) -> list[Piece]:
-        """As in TRL, the two texts are joined as they are."""
+        """Join a prompt and its completion unchanged, as TRL does."""
         if (named := self._trimmed_names()) and not named & {"auto", *_COMPLETION_FIELDS}:
             raise BadRecordError(f"truncation_field is {self._trimmed!r}, but it has a prompt and a {name}.")
         return [
@@ -152,10 +154,10 @@ class RecordFormats:
             return _segments(record)
         if record.first_of("text") and not record.first_of("input", "instruction"):
             return [Piece(record.text("text", ""), supervised=True)]
-        return self.template.fill(record)  # It names the field that is missing.
+        return self.template.fill(record)  # This raises an error that names the missing field.
 
     def _alpaca(self, record: Record, answer: str) -> list[Piece]:
-        """A system text takes the place of the opening sentences, and a history repeats the headings."""
+        """Format an Alpaca record. A system prompt replaces the opening sentences, and history repeats the headings."""
         template = self.alpaca[next(filter(record.has, ("input", "context")), None)]
         opening, *rest = template.fill(record, label=answer)
         if system := system_of(record):
@@ -166,7 +168,7 @@ class RecordFormats:
                 turn.tool_calls or turn.reasoning or turn.images or (turn.supervised and any(turn.excluded.values()))
             )
             if turn.role not in ("user", "assistant") or has_parts:
-                raise BadRecordError("beside an instruction, a history can only have whole questions and answers.")
+                raise BadRecordError("the history of an instruction record can only have plain questions and answers.")
             if turn.role == "user":
                 earlier += [Piece(turn.content or "", is_input=True), Piece(_RESPONSE)]
             else:
@@ -175,7 +177,7 @@ class RecordFormats:
         return [opening, *(piece._replace(continues=True) for piece in [*earlier, *rest])]
 
     def _has_chat_fields(self, record: Record) -> bool:
-        """An empty system text counts if it can, so that all of a file's rows get one layout."""
+        """Tell whether the record is a chat. An empty system prompt counts if possible, so all rows get one format."""
         if any(map(record.has, (*SYSTEM_FIELDS, *TOOL_FIELDS, "history", "chat_template_kwargs"))):
             return True
         return self._can_chat and record.first_of(*SYSTEM_FIELDS) is not None
@@ -188,7 +190,7 @@ class RecordFormats:
 
 
 def as_conversation(record: Record) -> Conversation:
-    """Its own turns, or else a question and its answer as two."""
+    """Return the record's turns, or else its question and answer as two turns."""
     answer = record.first_of(*_ANSWER_FIELDS)
     if answer and not conversation_field(record) and (prompt := prompt_field(record, answer)):
         return _as_turns(record, prompt, answer)
@@ -210,13 +212,13 @@ def prompt_field(record: Record, answer: str) -> str | None:
 
 def question_turns(record: Record, name: str) -> list[Turn]:
     turns = turns_of(record, name, "user")
-    if name == "instruction" and record.has("input"):  # LLaMA-Factory and ms-swift join the two so.
+    if name == "instruction" and record.has("input"):  # As LLaMA-Factory and ms-swift join them.
         turns[-1] = replace(turns[-1], content=f"{turns[-1].content}\n{record.text('input', '')}")
     return turns
 
 
 def with_last_answer_only(formatted: Formatted) -> Formatted:
-    """For a judgement, which is of the last answer and says nothing of those before it."""
+    """Supervise only the last answer, since a judgement says nothing about the earlier ones."""
     if isinstance(formatted, Conversation):
         last = formatted.last_answer or 0
         return formatted.with_turns([*unsupervised(formatted.turns[:last]), *formatted.turns[last:]])
@@ -227,7 +229,7 @@ def with_last_answer_only(formatted: Formatted) -> Formatted:
 
 
 def _segments(record: Record) -> list[Piece]:
-    """axolotl's form without a template: texts, each with a label that says whether to train on it."""
+    """Read axolotl's template-free format: texts, each with a label that says whether to train on it."""
     segments = as_list(record.get("segments"), "the field 'segments'")
     if not isinstance(segments, list) or not all(isinstance(each, Mapping) for each in segments):
         raise BadRecordError("the field 'segments' should be a list of objects, each with a text and a label.")

@@ -1,4 +1,4 @@
-"""Reads the label of a classifier's or a tagger's record, and finds the output of the head that it stands for."""
+"""Reads the labels of records, and maps each to an output of the model's head."""
 
 import re
 import unicodedata
@@ -24,7 +24,7 @@ from isotron.data.records.record import (
 from isotron.errors import did_you_mean, first_few
 
 Label = str | None | list[str | None]
-"""None is a gap: null, NaN or an empty cell."""
+"""A label or a list of labels. None is a missing value: null, NaN or an empty cell."""
 
 USUAL_MARKS = frozenset(
     {"-1", "-100", "nan", "null", "none", "na", "n/a", "<na>", "#n/a", "\\n", "-", "?", "unlabeled", "unlabelled"}
@@ -34,9 +34,9 @@ USUAL_MARKS = frozenset(
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _DECORATED_NUMBER = re.compile(r"\+[0-9]+|[-+]?[0-9]+\.[0-9]*([eE][-+]?[0-9]+)?")
 _UNQUOTED_LIST = re.compile(r"\[[^\[\],]*+,[^\[\]]*+\]")
-_SHORTEST_ABBREVIATION = 3
-_MOST_ABBREVIATED_LABELS = 100
-_MOST_SUGGESTIONS = 5
+_MIN_ABBREVIATION_LENGTH = 3
+_MAX_ABBREVIATED_LABELS = 100
+_MAX_SUGGESTIONS = 5
 
 NO_LABEL_GIVEN = Note("with a gap in place of a label", advice="What has no label is neither trained on nor scored.")
 OTHER_SPELLING = Note(
@@ -52,7 +52,7 @@ _NEGATION = re.compile(r"^(not|non|no|un|in|ir|dis|mis)_?")
 
 
 class ClassName(str):
-    """A label that the file holds as a number, under the name that the data set's `ClassLabel` gives it."""
+    """A label that the file stores as a number, under the name that its `ClassLabel` gives it."""
 
     number: ClassNumber
 
@@ -90,7 +90,7 @@ def normalized(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def folded(name: str) -> str:
-    """Return what all spellings of one label have in common."""
+    """Return the canonical form that all spellings of a label share."""
     return " ".join(normalized(unicodedata.normalize("NFKC", name).casefold()).split())
 
 
@@ -121,7 +121,7 @@ class LabelIndex:
     """Maps the labels of records to the outputs of a head."""
 
     def __init__(self, labels: Sequence[str], configured: Sequence[str] | None, marks: Collection[str]) -> None:
-        """A number in place of a name counts in the order of `configured`. The folded `marks` mean "no label"."""
+        """Index `labels`. Numeric labels follow the order of `configured`, and the folded `marks` mean "no label"."""
         self._labels = labels
         self._configured = configured
         self._marks = frozenset(marks)
@@ -141,7 +141,7 @@ class LabelIndex:
             self._note = Note(f"with numbers for labels, which count as the model's do: {order}", advice=advice)
 
     def given(self, name: str | None, record: Record) -> str | None:
-        """Return `name`, or None if it stands for "no label", which is then noted on the record."""
+        """Return `name`, or add a note to the record and return None if it means "no label"."""
         if name is not None and folded(name) not in self._marks:
             return name
         if not is_marked_off(record):
@@ -175,8 +175,8 @@ class LabelIndex:
         )
 
     def _suggestion(self, name: str) -> str:
-        """Search the labels for the first few unknown names only, since every row may have another."""
-        if name not in self._suggestions and len(self._suggestions) < _MOST_SUGGESTIONS:
+        """Suggest a similar label, but only for the first few unknown names, since every row may have a new one."""
+        if name not in self._suggestions and len(self._suggestions) < _MAX_SUGGESTIONS:
             self._suggestions[name] = did_you_mean(name, self._labels)
         return self._suggestions.get(name, "")
 
@@ -185,7 +185,7 @@ class LabelIndex:
 
     def _class_outputs(self, names: tuple[str, ...]) -> list[int | None]:
         """Return the output of each class of a `ClassLabel` whose names are not all the head's."""
-        if names is not self._class_names:  # A file's rows share one tuple, which would be slow to hash for each.
+        if names is not self._class_names:  # Rows share one tuple, which is slow to hash for each row.
             self._class_names, self._by_class_number = names, self._matched(names)
         return self._by_class_number
 
@@ -198,7 +198,7 @@ class LabelIndex:
         agrees = all(own in (None, output) for own, output in zip(by_name, in_order, strict=True))
         if are_placeholders(self._labels) or (len(self._configured or ()) == len(names) and agrees):
             return in_order
-        if not len(names) == len(self._labels) <= _MOST_ABBREVIATED_LABELS:
+        if not len(names) == len(self._labels) <= _MAX_ABBREVIATED_LABELS:
             return by_name
         spelt_out = [self._abbreviated(name) if own is None else own for name, own in zip(names, by_name, strict=True)]
         return spelt_out if len(set(spelt_out) - {None}) == len(names) else by_name
@@ -209,7 +209,7 @@ class LabelIndex:
         found = [
             output
             for output, (short, long) in pairs.items()
-            if len(short) >= _SHORTEST_ABBREVIATION and long.startswith(short) and long[len(short) :].isalpha()
+            if len(short) >= _MIN_ABBREVIATION_LENGTH and long.startswith(short) and long[len(short) :].isalpha()
         ]
         return found[0] if len(found) == 1 else None
 
@@ -232,7 +232,7 @@ def as_score(label: object) -> float | None:
 
 
 def yes_as_one(label: ClassNumber) -> int:
-    """Return a class's number, but turned round where the names of two classes put yes before no, as QNLI's do."""
+    """Return a class's number, flipped if a two-class dataset lists yes before no, as QNLI does."""
     if len(label.names) != 2 or label not in (0, 1):
         return int(label)
     first, second = map(as_score, label.names)

@@ -5,19 +5,19 @@ from typing import Any
 
 MAX_RECORD_CHARACTERS = 2**24
 MAX_ROW_BYTES = 2**27
-"""The size limit for a row of Parquet or Arrow, which may hold whole pictures."""
+"""The size limit for a Parquet or Arrow row, which may hold whole images."""
 MAX_FIELDS = 100_000
 MAX_NESTING = 100
 MAX_VALUES = 2_000_000
-"""All texts, numbers, lists and objects in a record, at any depth."""
+"""The limit on the texts, numbers, lists and objects in a record, at any depth."""
 MAX_ITEMS = 10_000
-"""For each of a record's lists of turns, parts, tools, calls, segments, pictures or documents."""
+"""The limit on each of a record's lists of turns, parts, tools, calls, segments, images or documents."""
 MAX_WORDS = 250_000
 MAX_COPIES = 250_000
-"""How many documents and fields the samples that are made of one record may repeat in all."""
+"""The limit on the documents and fields that are repeated across the samples of one record."""
 MAX_LABEL_CHARACTERS = 1_000
 MAX_EXPANSION = 500
-"""How many times its own size a compressed file may hold, if that is more than `ANY_EXPANSION_UP_TO` bytes."""
+"""The highest compression ratio for a file that expands to more than `ANY_EXPANSION_UP_TO` bytes."""
 ANY_EXPANSION_UP_TO = 2**26
 
 _CONTAINERS = (list, tuple, Mapping)
@@ -36,7 +36,7 @@ def expands_too_far(expanded: int, stored: int) -> bool:
 
 
 def size_problem(value: Any) -> str | None:
-    """Say which limit a list or an object is past, if any. It does not recurse, so any depth is safe."""
+    """Describe the limit that a list or an object exceeds, if any. This does not recurse, so any depth is safe."""
     level: list[Any] = [[value]]
     count = -1
     for _ in range(MAX_NESTING + 1):

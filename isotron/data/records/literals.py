@@ -29,13 +29,13 @@ class ShortenedError(ValueError):
 
 
 class LimitError(ValueError):
-    """The value is too deep or too large. The message says so, without a subject."""
+    """The value is too deep or too large. The caller puts a subject before the message."""
 
 
 def parse_literal(text: str, number: Callable[[str], Any]) -> Any:
-    """Return the value that `text` spells, or raise ValueError. Tuples, sets and arrays become lists, and NaN None.
+    """Parse `text`, or raise ValueError. Tuples, sets and arrays become lists, and NaN becomes None.
 
-    `number` makes a number's value from its text.
+    `number` converts the text of each number.
     """
     tokens = _tokens(text)
     try:

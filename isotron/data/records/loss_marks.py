@@ -1,4 +1,4 @@
-"""The ways in which trainers' files say "do not train on this". Each is honoured or refused, and never ignored."""
+"""Reads the marks by which other trainers' files exclude text from the loss. Each is honoured or rejected."""
 
 import re
 from collections.abc import Mapping
@@ -12,15 +12,15 @@ _SWITCHES = (
     *("weight", "loss_weight", "sample_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"),
     *("train", "training", "trainable", "learn"),
 )
-"""0 or false switches the loss off."""
+"""Keys for which 0 or false switches the loss off."""
 _INVERTED = "masked"
-"""torchtune's, which says the opposite."""
+"""torchtune's key, for which true switches the loss off."""
 _DETAILS = ("train_detail", "training_detail")
 LOOKS_LIKE_A_MARK = re.compile(r"(^|_)(loss|train(ing|able)?|mask(s|ed)?|supervised?|ignored?)(_|$)|_weight$")
 
 
 def take_switch(keys: dict[str, Any], what: str) -> bool | None:
-    """Removes the marks from the `keys` of a turn, a part or a call. Returns whether to train on it, if they say."""
+    """Pop the marks from the `keys` of a turn, part or call. Return whether to train on it, or None if unmarked."""
     is_label_a_mark = str(keys.get("label")).lower() in ("0", "1", "true", "false")  # NeMo's labels are text.
     names = [*_SWITCHES, _INVERTED, *(["label"] if is_label_a_mark else [])]
     choices = []
@@ -36,7 +36,7 @@ def take_switch(keys: dict[str, Any], what: str) -> bool | None:
 
 
 def take_details(keys: dict[str, Any], text: str, what: str) -> list[Span]:
-    """Removes axolotl's ranges of characters from `keys`. Returns the parts of `text` that none of them trains on."""
+    """Pop axolotl's character ranges from `keys`, and return the spans of `text` that are not trained on."""
     ranges = [each for name in _DETAILS if name in keys for each in _ranges(keys.pop(name), f"the {name} of {what}")]
     if not ranges:
         return []
@@ -63,7 +63,7 @@ def _is_on(detail: Mapping[str, Any], what: str) -> bool:
 
 
 def is_switched_off(record: Record) -> bool:
-    """By a mark on the whole record that nothing else has read. Any value but 0 or 1 leaves the field unused."""
+    """Tell whether an unread field switches off the whole record. Values other than 0 and 1 leave it unused."""
     is_off = False
     for name in record.unused_among([*_SWITCHES, _INVERTED]):
         with suppress(BadRecordError):

@@ -1,4 +1,4 @@
-"""A record's conversation, with the fields that belong to it: a system text, a history, tools, template arguments."""
+"""Reads a record's conversation and its related fields: system prompt, history, tools and template arguments."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -26,19 +26,19 @@ CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
 SYSTEM_FIELDS = ("system", "system_prompt")
 TOOL_FIELDS = ("tools", "functions")
 _TEMPLATE_SWITCHES = ("enable_thinking", "reasoning_effort")
-_OLD_PICTURE = re.compile(r"<img>[^<>\s]+\.(jpe?g|png|webp)</img>", re.IGNORECASE)
-"""As ms-swift's earlier files have it."""
+_IMG_TAG = re.compile(r"<img>[^<>\s]+\.(jpe?g|png|webp)</img>", re.IGNORECASE)
+"""An image reference in ms-swift's older format."""
 _TURNS = re.compile(r"""\s*+\[?\s*+\{\s*+(["'])(role|content|from|value|human)\1""")
 
 
 def conversation_field(record: Record) -> str | None:
     name = record.first_of(*CONVERSATION_FIELDS)
-    # In the singular it may as well be a transcript, or a conversation's number.
+    # A field named "conversation" may also hold a transcript or an id.
     return None if name == "conversation" and not isinstance(as_turns(record.peek(name)), list) else name
 
 
 def as_turns(value: Any, is_expected: bool = False) -> Any:
-    """A table's cell may hold a conversation, and one turn stands for a list of one. Other values stay as they are."""
+    """Parse a conversation in a table cell, and wrap a single turn in a list. Return other values unchanged."""
     if isinstance(value, str if is_expected else Cell) and (start := _TURNS.match(value)):
         is_text = start[2] in ("content", "value", "human") and not value.lstrip().startswith("[")
         value = value if is_text else _from_cell(value, "a cell starts like a conversation, but")
@@ -46,7 +46,7 @@ def as_turns(value: Any, is_expected: bool = False) -> Any:
 
 
 def turns_of(record: Record, name: str, role: str) -> list[Turn]:
-    """A field that holds turns, or else the text of one turn with that `role`."""
+    """Read a field that holds turns, or else the text of one turn with that `role`."""
     value = as_turns(record.get(name), is_expected=name in CONVERSATION_FIELDS)
     if isinstance(value, list | tuple) or name in CONVERSATION_FIELDS:
         return read_turns(value, name, record.notes)
@@ -67,12 +67,12 @@ def read_conversation(record: Record) -> Conversation:
 
 
 def in_context(record: Record, turns: Sequence[Turn]) -> Conversation:
-    """`turns`, with all that the record's other fields add to them."""
+    """Build a conversation from `turns` and the record's system prompt, history, tools and template arguments."""
     turns = list(turns)
     opening = [turns.pop(0)] if turns[0].role in SYSTEM_ROLES else []
     if not opening and (system := system_of(record)):
         opening = [Turn("system", system)]
-    if any(turn.role == "user" and _OLD_PICTURE.search(turn.content or "") for turn in turns):
+    if any(turn.role == "user" and _IMG_TAG.search(turn.content or "") for turn in turns):
         raise BadRecordError("it names a picture between <img> tags. Write <image> there, and give it in images.")
     name = next(filter(record.has, TOOL_FIELDS), None)
     tools = read_tools(record.get(name), f"the field {name!r}") if name else []
@@ -91,7 +91,7 @@ def system_of(record: Record) -> str:
 
 
 def history_of(record: Record) -> list[Turn]:
-    """Earlier questions and answers. As in LLaMA-Factory and ms-swift, those answers are trained on too."""
+    """Read the earlier questions and answers. The answers are supervised, as in LLaMA-Factory and ms-swift."""
     if not record.has("history"):
         return []
     history = record.get("history")

@@ -1,13 +1,13 @@
-"""What a user should know of a record that is used all the same. They are counted for each file."""
+"""Notes on records that are usable but that the user should know about. They are counted for each file."""
 
 from typing import NamedTuple
 
 
 class Note(NamedTuple):
     text: str
-    """It follows a count of samples."""
+    """The text that follows a count of samples, as in "3 of 10 samples with an empty answer"."""
     is_warning: bool = True
-    """If not, only `isotron check-data` shows it."""
+    """False means that only `isotron check-data` shows the note."""
     advice: str = ""
 
 
@@ -57,5 +57,5 @@ def unread_argument(name: str) -> Note:
 
 
 def unused(field: str, is_warning: bool = False) -> Note:
-    advice = "Name it in model.data.ignored_fields if that is meant." if is_warning else ""
+    advice = "Name it in model.data.ignored_fields if that is intended." if is_warning else ""
     return Note(f"with an unused field: {field}", is_warning, advice)

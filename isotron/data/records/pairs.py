@@ -1,4 +1,4 @@
-"""A preference pair's two sides, as TRL, LLaMA-Factory, axolotl, ms-swift and OpenAI write them."""
+"""Reads preference pairs in the formats of TRL, LLaMA-Factory, axolotl, ms-swift and OpenAI."""
 
 from collections.abc import Mapping, Sequence
 from os.path import commonprefix
@@ -18,7 +18,7 @@ _SIDES = (
 
 
 def read_pair(record: Record, formats: RecordFormats) -> list[Formatted]:
-    """The chosen side, then the rejected one. Each has the prompt, which carries no loss."""
+    """Return the chosen side and the rejected side. Each includes the prompt, which carries no loss."""
     if not formats.goes_by_fields:
         if formats.template.label != "chosen":
             raise IsotronError(
@@ -29,7 +29,7 @@ def read_pair(record: Record, formats: RecordFormats) -> list[Formatted]:
     sides = next((names for names in _SIDES if record.first_of(names[0])), None)
     rejected = record.first_of("rejected_response", "rejected_messages")
     if sides is None and rejected:
-        return _beside_the_chosen(record, rejected)
+        return _read_swift_pair(record, rejected)
     sides = sides or _SIDES[0]
     values = [as_turns(record.require(side, "a preference pair")) for side in sides]
     prompt = prompt_field(record, sides[0])
@@ -43,7 +43,7 @@ def read_pair(record: Record, formats: RecordFormats) -> list[Formatted]:
 
 
 def _flattened(record: Record) -> Record:
-    """OpenAI's form has the messages and the tools inside `input`."""
+    """Lift the messages and the tools out of `input`, where OpenAI's format nests them."""
     nested = record.peek("input")
     if not isinstance(nested, Mapping) or "messages" not in nested:
         return record
@@ -51,8 +51,8 @@ def _flattened(record: Record) -> Record:
     return Record(record.origin, {**record.fields, "input": None, **nested}, record.notes, record.used)
 
 
-def _beside_the_chosen(record: Record, rejected: str) -> list[Formatted]:
-    """In ms-swift's form the record is the chosen side as it stands."""
+def _read_swift_pair(record: Record, rejected: str) -> list[Formatted]:
+    """Read ms-swift's format, in which the record itself is the chosen side."""
     if name := conversation_field(record):
         chosen = turns_of(record, name, "assistant")
     elif prompt := prompt_field(record, "response"):
@@ -61,15 +61,15 @@ def _beside_the_chosen(record: Record, rejected: str) -> list[Formatted]:
     else:
         raise BadRecordError(f"it has {rejected!r}, but no messages with the chosen answer.")
     other = turns_of(record, rejected, "assistant")
-    if rejected == "rejected_response":  # It takes the place of all that follows the last question.
+    if rejected == "rejected_response":  # It replaces everything after the last question.
         questions = [index for index, turn in enumerate(chosen) if turn.role == "user"]
         other = [*chosen[: max(questions, default=-1) + 1], *other]
     return _conversations(record, None, [chosen, other])
 
 
 def _conversations(record: Record, prompt_name: str | None, sides: Sequence[list[Turn]]) -> list[Formatted]:
-    """The prompt is what the two sides start with, if they repeat it."""
-    shared = _common_start(sides[0][:-1], sides[1][:-1])
+    """Build both conversations. If the two sides start with the same turns, those are the prompt."""
+    shared = _common_prefix(sides[0][:-1], sides[1][:-1])
     prompt: list[Turn] = []
     has_question = any(turn.role == "user" for turn in shared)
     if prompt_name and (not has_question or isinstance(as_turns(record.peek(prompt_name)), list)):
@@ -86,7 +86,7 @@ def _conversations(record: Record, prompt_name: str | None, sides: Sequence[list
 def with_implicit_prompt(record: Record, formats: RecordFormats, sides: Sequence[str]) -> list[Formatted]:
     texts = [record.text(side, "") for side in sides]
     prompt = commonprefix([text[:-1] for text in texts])  # noqa: RUF071
-    prompt = prompt[: max(prompt.rfind(" "), prompt.rfind("\n"), 0)] or prompt  # Not inside a word.
+    prompt = prompt[: max(prompt.rfind(" "), prompt.rfind("\n"), 0)] or prompt  # Never split inside a word.
     if not prompt:
         raise BadRecordError(f"it has no field 'prompt', and its two sides start differently. Set {formats.key}.")
     return [formats.joined(prompt, text[len(prompt) :], side) for side, text in zip(sides, texts, strict=True)]
@@ -98,6 +98,6 @@ def _judged(side: Formatted) -> Formatted:
     return with_last_answer_only(side)
 
 
-def _common_start(first: list[Turn], second: list[Turn]) -> list[Turn]:
+def _common_prefix(first: list[Turn], second: list[Turn]) -> list[Turn]:
     differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return first[: next(differing, min(len(first), len(second)))]

@@ -1,4 +1,4 @@
-"""Records as a prompt and an answer that carries the loss. The fine-tuning tasks build on these encoders."""
+"""Tokenizes records as a prompt and a supervised answer. The fine-tuning tasks build on these classes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
@@ -22,7 +22,7 @@ from isotron.data.text.tokenizer import adds_bos, prompt_template_of, special_to
 
 
 class TemplateEncoder(Encoder):
-    """Follows a split's `*_ds` keys."""
+    """Formats records according to a split's `*_ds` keys."""
 
     def __init__(self, config: RecordData, split: Split, context: DataContext, *settings: Any) -> None:
         files = config.files(split)
@@ -51,13 +51,13 @@ class TemplateEncoder(Encoder):
 
     @cached_property
     def _unknown_id(self) -> int | None:
-        """None where the token has another role too, as in tokenizers of bytes, which know every character."""
+        """The unknown token's id, or None if it has another role too, as in byte-level tokenizers."""
         backend = self.tokenizer.backend
         roles = (backend.eos_token_id, backend.bos_token_id, backend.pad_token_id)
         return None if backend.unk_token_id in roles else backend.unk_token_id
 
     def _reviewed(self, record: Record, sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
-        """Also mask a record whose text would have a class that the datasets library marks as missing."""
+        """Also mask a record whose text uses a `ClassLabel` value that the datasets library marks as missing."""
         if any(isinstance(value := record.peek(key), ClassNumber) and value < 0 for key in record.used):
             record.notes.add(notes.NO_CLASS)
             sequences = without_loss(sequences)
@@ -65,7 +65,7 @@ class TemplateEncoder(Encoder):
 
 
 class PromptEncoder(TemplateEncoder):
-    """For a decoder, which reads the prompt and the answer as one sequence."""
+    """Joins the prompt and the answer into one sequence, for a decoder-only model."""
 
     def __init__(self, config: FineTuningData, split: Split, context: DataContext) -> None:
         super().__init__(config, split, context, config.answer_only_loss, config.chat, config.chat_template_kwargs)
@@ -77,7 +77,7 @@ class PromptEncoder(TemplateEncoder):
         return self.sequences_of(self.formatted(record), record)
 
     def sequences_of(self, formatted: Formatted, record: Record) -> list[Sequence[Piece]]:
-        """Lay out one prompt and answer, or one chat, which may take several sequences."""
+        """Format a prompt and its answer, or a chat, which may need several sequences."""
         refuse_pictures(formatted)
         if isinstance(formatted, Conversation):
             sequences = [[piece] for piece in self.chat_pieces(formatted)]
@@ -88,7 +88,7 @@ class PromptEncoder(TemplateEncoder):
             return [*branches, last]
         if notes.MARKED_OFF in record.notes:
             raise BadRecordError("it marks what is not to be trained on, which needs model.data.answer_only_loss=true.")
-        # The last sequence has every prompt, so the others keep to their answers and no prompt counts twice.
+        # The last sequence has every prompt, so the others supervise only answers and no prompt counts twice.
         return [*branches, [piece._replace(supervised=True, spans=()) for piece in last]]
 
     def chat_pieces(self, conversation: Conversation) -> list[Piece]:

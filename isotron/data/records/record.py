@@ -1,4 +1,4 @@
-"""A record from one of the user's files, and what can be wrong with one."""
+"""A record from one of the user's files, the readers of its values, and its errors."""
 
 import json
 import math
@@ -27,12 +27,12 @@ _LIST_OF_STRINGS = re.compile(r"""\s*\[\s*['"].*['"]\s*\]\s*""", re.DOTALL)
 
 
 class BadRecordError(Exception):
-    """Whoever goes through the records adds the file and the line."""
+    """A problem with one record. The code that iterates over the records adds the file and the line."""
 
 
 @contextmanager
 def errors_at(origin: str) -> Iterator[None]:
-    """For a single record, whose problem is raised at once."""
+    """Turn a `BadRecordError` into an `IsotronError` that names `origin`."""
     try:
         yield
     except BadRecordError as problem:
@@ -45,28 +45,28 @@ def require_at_most(count: int, things: str, limit: int = MAX_ITEMS, what: str =
 
 
 def within_limits(value: Any, what: str = "it") -> Any:
-    """Return a parsed value, unless it is too deep or too large to go through safely."""
+    """Return a parsed value, or raise an error if it is too deep or too large to traverse safely."""
     if problem := size_problem(value):
         raise BadRecordError(f"{what} {problem}")
     return value
 
 
 class Number(str):
-    """A number as it was written, so that 1.50 is trained on as 1.50."""
+    """A number that keeps its spelling, so that 1.50 is trained on as 1.50."""
 
     __slots__ = ()
 
 
 shared_number = lru_cache(maxsize=2**15)(Number)
-"""Makes one object for a number that occurs many times, so that a long list takes little more than its pointers."""
+"""Interns numbers, so that a long list of repeated ones costs little more than its pointers."""
 
 
 class RepeatedKeys(dict[str, Any]):
-    """Has a key twice, with different values. Plain JSON parsing would keep the last and say nothing."""
+    """A JSON object that has a key twice with different values. Plain parsing would silently keep the last."""
 
 
 class Cell(str):
-    """Text from a table, which has no other way to hold a list."""
+    """The text of a table cell, which may spell a list."""
 
     __slots__ = ()
 
@@ -80,11 +80,13 @@ class ClassNumber(int):
 
 @dataclass(frozen=True)
 class Record:
+    """One row of a data file. Fields are looked up by normalized name, and reads are tracked."""
+
     origin: str
     fields: Mapping[str, Any]
     notes: set[Note] = field(default_factory=set)
     used: set[str] = field(default_factory=set)
-    """The keys that `get`, `require` or `text` has read. The other methods only look."""
+    """The keys that `get`, `require` or `text` has read. The other methods do not mark a key as used."""
 
     def get(self, name: str) -> Any:
         return None if self._key(name) is None else self.require(name, "")
@@ -108,14 +110,14 @@ class Record:
         return self._key(name) is not None
 
     def has(self, name: str) -> bool:
-        """Whether that field has anything in it."""
+        """Tell whether that field is present and not empty."""
         value = self.peek(name)
         if isinstance(value, str):
             return value not in ("", "[]")
         return value is not None and not (isinstance(value, list | tuple | Mapping) and not value)
 
     def first_of(self, *names: str) -> str | None:
-        """The first of those fields that is there and not null."""
+        """Return the first of those fields that is present and not null."""
         return next((name for name in names if self.peek(name) is not None), None)
 
     def unused_among(self, names: Iterable[str]) -> list[str]:
@@ -144,7 +146,7 @@ class Record:
 
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """Letter case, and the kind of gap between words, do not tell two fields apart."""
+    """Normalize a field name's letter case and word separators."""
     return "_".join(str(name).casefold().replace("-", " ").split())
 
 
@@ -218,7 +220,7 @@ def as_text(value: Any, what: str) -> str:
 
 
 def as_json(value: Any, what: str) -> Any:
-    """For what a chat template lays out as data. There a number is a number, and not the text that spelt it."""
+    """Convert a value to plain JSON data for a chat template. A `Number` becomes a real number again."""
     if isinstance(value, Number):
         try:
             return json.loads(value)
@@ -232,14 +234,14 @@ def as_json(value: Any, what: str) -> Any:
 
 
 def given_keys(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a turn or a part, under their plain names. Tables write null for a key that only other rows have."""
+    """Return a turn's or a part's values by normalized key, without the nulls that tables add for missing keys."""
     if isinstance(values, RepeatedKeys):
         raise BadRecordError("a turn or a part has a key twice, with different values.")
     return {plain_name(key): value for key, value in values.items() if value is not None}
 
 
 class BadRecords:
-    """Gathers the problems of a file's records, so that they are reported together."""
+    """Collects the errors in a file's records, so that they are reported together."""
 
     def __init__(self, shown: int = PROBLEMS_SHOWN) -> None:
         self._shown = shown

@@ -1,4 +1,4 @@
-"""Reads a query with its right and wrong documents, in the shapes that retrieval data sets have."""
+"""Reads a query with its right and wrong documents, for an embedding model or as pairs for a reranker."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -40,9 +40,9 @@ _LABELS = (
 )
 _NO_LABEL = {"", *USUAL_MARKS} - {"-1", "-100"}
 """The marks for a missing label, without -1 and -100, which are scores if the user has set a threshold."""
-_USUAL_THRESHOLD = 0.5
+_DEFAULT_THRESHOLD = 0.5
 _LOW_SCORE = Note(
-    f"with a score below {_USUAL_THRESHOLD}, which makes its document a wrong one",
+    f"with a score below {_DEFAULT_THRESHOLD}, which makes its document a wrong one",
     advice="Set model.min_positive_score to choose the threshold.",
 )
 
@@ -63,7 +63,7 @@ class Search:
 
 @dataclass(frozen=True)
 class SearchReader:
-    """Holds the user's choice of fields. A key that is None is found by its usual names."""
+    """Reads the fields that the user chose. If a key is None, the usual field names are tried."""
 
     query_key: str | None = None
     document_key: str | None = None
@@ -104,7 +104,7 @@ class SearchReader:
         value = as_list(record.peek(name), f"the field {name!r}")
         is_chosen = self.label_key is not None or self.min_positive_score is not None
         if has_negatives and not is_chosen and as_score(value) not in (0, 1):
-            return "", None  # Beside negatives, it is a teacher's margin or scores, and says nothing of what is right.
+            return "", None  # Beside negatives, this is a teacher's margin or score and not a relevance label.
         record.require(name, "bert_embed")
         labels = value if isinstance(value, list) else [value] * len(passages)
         if len(labels) != len(passages):
@@ -112,13 +112,13 @@ class SearchReader:
         return name, labels
 
     def _is_right(self, label: Any, name: str, record: Record) -> bool | None:
-        """Return None for a mark that means "no label"."""
+        """Tell whether a label marks a right document, or return None if it means "no label"."""
         if folded(str(label)[:MAX_LABEL_CHARACTERS]) in _NO_LABEL or (isinstance(label, ClassNumber) and label < 0):
             return None
         if isinstance(label, ClassNumber) and self.min_positive_score is None and label < len(label.names):
             label = label.names[label]
         score = as_score(label)
-        remedy = "If it says nothing of that, name it in model.data.ignored_fields."
+        remedy = "If it is not a relevance label, name it in model.data.ignored_fields."
         if score is None:
             raise BadRecordError(
                 f"its {name!r} is {str(label)[:40]!r}, but should be 1 for a right document and 0 for a wrong one. "
@@ -133,13 +133,13 @@ class SearchReader:
                 f"its {name!r} is {score:g}, on a scale that does not go from 0 to 1. "
                 f"Set model.min_positive_score to the lowest value that makes a document right. {remedy}"
             )
-        if 0 < score < _USUAL_THRESHOLD:
+        if 0 < score < _DEFAULT_THRESHOLD:
             record.notes.add(_LOW_SCORE)
-        return score >= _USUAL_THRESHOLD
+        return score >= _DEFAULT_THRESHOLD
 
 
 def require_few_copies(num_samples: int, num_shared: int) -> None:
-    """Refuse a record whose samples would repeat too much. Each has its own copy of the shared negatives and fields."""
+    """Reject a record whose samples would repeat too much, since each copies the shared negatives and fields."""
     if (num_samples - 1) * num_shared > MAX_COPIES:
         raise BadRecordError(
             f"it makes {num_samples:,} samples that each repeat {num_shared:,} negatives and fields, "
@@ -180,7 +180,7 @@ def _query(record: Record, name: str) -> str:
 
 
 def _passages(record: Record, name: str) -> list[tuple[str, Mapping[str, Any]]]:
-    """Return each document's text, with the other keys that it has. A title goes before the text."""
+    """Return each document's text with its other keys. A title is prepended to the text."""
     passages: list[tuple[str, Mapping[str, Any]]] = []
     for item in _items(record.require(name, "bert_embed"), name):
         if not isinstance(item, Mapping):
@@ -207,7 +207,7 @@ class JudgedPair(Record):
 
 
 def judged_pairs(record: Record, data: TextData, label_key: str | None) -> list[JudgedPair]:
-    """Return a pair for each of the record's documents, or nothing if it is an ordinary record."""
+    """Return a labelled pair for each of the record's documents, or nothing if it is an ordinary record."""
     query = data.text_key or record.first_of(*_QUERIES)
     if query is None:
         return []
@@ -221,7 +221,7 @@ def judged_pairs(record: Record, data: TextData, label_key: str | None) -> list[
     search = SearchReader(query, data.text_pair_key).read(record)
     if not search.has_labels and not negative_fields(record):
         return []
-    # As fractions in a field of scores, these give a new head one output.
+    # Fractions in a score field give a new head a single output.
     by_score = {"1.0": search.right, "0.0": search.wrong, None: search.unlabelled}
     pairs = [(text, score) for score, texts in by_score.items() for text in texts]
     if not pairs:
@@ -243,7 +243,7 @@ def _listed(record: Record, documents: str, labels: str) -> list[tuple[Any, Any]
 
 
 def _records(record: Record, query: Any, pairs: Sequence[tuple[Any, Any]], label_key: str) -> list[JudgedPair]:
-    """Make the records. Each keeps the fields that were not read, such as a mark that switches the loss off."""
+    """Build the pairs' records. Each keeps the unread fields, such as a mark that switches the loss off."""
     rest = record.without([*record.used, "text", "text_pair", label_key]).fields
     require_few_copies(len(pairs), len(rest))
     return [

@@ -1,4 +1,4 @@
-"""Turns retrieval records into samples, each of a query, one right document and any negatives."""
+"""Turns retrieval records into samples, each with a query, one right document and any negatives."""
 
 import pickle
 import tempfile
@@ -26,9 +26,9 @@ from isotron.errors import IsotronError
 
 EMBEDDING = "embedding"
 _TEXTS = "(the sample's texts)"
-"""The field in which `expanded` hands one sample's texts to `sequences`."""
+"""The field through which `expanded` passes one sample's texts to `sequences`."""
 _VERDICT = "verdict"
-"""A kept field of the rows that `_with_wrong_documents_moved` has to see. It never reaches the cache."""
+"""A temporary field on the rows that `_with_wrong_documents_moved` handles. It never reaches the cache."""
 
 _NO_LABEL = Note("with a document that has no label, and is not trained on")
 _NO_RIGHT_DOCUMENT = Note("with a query that has no right document in the file")
@@ -44,7 +44,7 @@ class _Texts(NamedTuple):
 
 
 class RetrievalEncoder(TextEncoder):
-    """Each text is a sequence of its own. The tokens that count as supervised are those that are pooled."""
+    """Tokenizes each text as a separate sequence, and marks the pooled tokens as supervised."""
 
     field_names = FIELD_NAMES
 
@@ -54,7 +54,7 @@ class RetrievalEncoder(TextEncoder):
         self._unpooled = [self.unpooled_tokens(each) for each in (self.head.query_prompt, self.head.document_prompt)]
 
     def unpooled_tokens(self, prompt: str) -> int:
-        """Count the first tokens of a prompted text that pooling leaves out, as sentence-transformers counts them."""
+        """Count the leading tokens of a prompted text that pooling skips, as sentence-transformers does."""
         length = len(self.tokenizer.text_to_ids(prompt))
         if length >= self.max_length - self.frames[1].num_tokens:
             raise IsotronError(
@@ -64,7 +64,7 @@ class RetrievalEncoder(TextEncoder):
         return self.frames[1].start + length if prompt and not self.head.include_prompt else 0
 
     def tokenized_with_prompt(self, text: Any, prompt: str) -> list[Piece]:
-        """Tokenize a text that comes with no record around it."""
+        """Tokenize a bare text, with a prompt before it."""
         piece = self._prompted(text_piece(text, "it"), prompt)
         return list(self._pieces.tokenize(self._pieces.shortened([piece])))
 
@@ -133,7 +133,7 @@ class RetrievalEncoder(TextEncoder):
         return f"the query, its document, and {len(row.ids) - 2} negative(s)" if row.targets else "not trained on"
 
     def _prompted(self, piece: Piece, prompt: str) -> Piece:
-        """Join the two before they are tokenized. A special token's name in the prompt is always that token."""
+        """Prepend the prompt before tokenizing. A special token's name in the prompt always becomes that token."""
         return piece._replace(text=prompt + self.special_tokens.guarded(piece.text, set()), is_input=False)
 
     def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
@@ -145,7 +145,7 @@ class RetrievalEncoder(TextEncoder):
         return Encoded(origin, ids, masks, max(excess for _, excess in cut), fields)
 
     def _with_wrong_documents_moved(self, first: Encoded, others: Iterator[Encoded]) -> Iterator[Encoded]:
-        """Deal the documents of rows labelled as wrong out to the right rows of their query, as negatives.
+        """Distribute the documents of rows labelled as wrong over the right rows of the same query, as negatives.
 
         A query's rows may be anywhere in the file, so all rows wait on disk until it has been read.
         """
@@ -166,7 +166,7 @@ class RetrievalEncoder(TextEncoder):
                     right_rows[text_key(row.ids[0])] += 1
                 pickle.dump(row, file)
 
-            served: Counter[int] = Counter()
+            assigned: Counter[int] = Counter()
             for row in map(read, offsets):
                 query = text_key(row.ids[0])
                 is_wrong = row.fields.get(_VERDICT) == "wrong"
@@ -174,8 +174,8 @@ class RetrievalEncoder(TextEncoder):
                 if not row.targets:
                     yield row
                 elif not is_wrong:
-                    share = wrong_rows.get(query, [])[served[query] :: right_rows[query]]
-                    served[query] += 1
+                    share = wrong_rows.get(query, [])[assigned[query] :: right_rows[query]]
+                    assigned[query] += 1
                     if len(share) > MAX_ITEMS:
                         problem = too_many("rows with a wrong document for each with a right one", MAX_ITEMS)
                         raise IsotronError(f"{row.origin}: its query {problem}")

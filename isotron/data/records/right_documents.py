@@ -21,12 +21,12 @@ class RightDocuments:
     """An index of the queries that have several right documents, by their keys."""
 
     def __init__(self, pairs: np.ndarray) -> None:
-        """`pairs` has a sorted row of queries and a row of their documents."""
+        """Wrap a `[2, pairs]` array of query keys, which are sorted, and document keys."""
         self._queries, self._documents = pairs
 
     @classmethod
     def cached(cls, datasets: Sequence[RecordDataset], cache_folder: str | None) -> "RightDocuments":
-        """Index the sets together, or load the index that another rank or run has made of the same samples."""
+        """Index the datasets together, or load the index that another rank or run built from the same samples."""
         key = ["right documents", [each.fingerprint() for each in datasets]]
         entry = cache_path(cache_folder, key).with_suffix(".npz")  # Unlike .npy, it has a checksum.
         with locked(entry):

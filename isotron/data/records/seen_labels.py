@@ -30,26 +30,26 @@ from isotron.data.records.record import BadRecordError, BadRecords, Record, plai
 from isotron.errors import IsotronError
 
 LabelReader = Callable[[Record], Iterable[tuple[str, Label]]]
-"""Gives the label of each of a record's samples, after the name of the field that holds it."""
+"""A function that yields the field name and the label of each of a record's samples."""
 
 _NUMBER_WITH_COMMA = re.compile(r"-?[0-9]+(, ?[0-9]+)+")
 _FRACTION = re.compile(r"-?[0-9]*+\.0*+[1-9][0-9]*+([eE]-[0-9]++)?")
-_MOST_FRACTIONS = 256
+_MAX_FRACTIONS = 256
 _FEW_CLASSES = 10
-_LEAST_ROWS_OF_A_CLASS = 20
-_LEAST_SHARE_OF_A_CLASS = 0.1
+_MIN_CLASS_ROWS = 20
+_MIN_CLASS_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class SeenLabels:
     counts: Mapping[str, int]
-    """How often each spelling occurs, as a label or as an item of one. Of a long vector's fractions, two count."""
+    """The count of each spelling, as a label or in a list. Only a long vector's extreme fractions are counted."""
     lengths: Sequence[int]
     """The lengths of the labels that are lists."""
     declared: Sequence[str]
     """The names in the files' `ClassLabel` features, in their order."""
     fields: Sequence[str]
-    """The plain names of the fields that held the labels."""
+    """The normalized names of the fields that held the labels."""
 
     @classmethod
     def merged(cls, parts: Sequence["SeenLabels"]) -> "SeenLabels":
@@ -88,16 +88,16 @@ class SeenLabels:
 
     @property
     def are_names(self) -> bool:
-        """Whether they are classes and not quantities. Where most are fractions, the few words are mistakes."""
+        """True if the labels are classes, not quantities. If most are fractions, the few words are mistakes."""
         numeric = [name for name in self.counts if as_floats([name]) and not name.isalpha()]  # Not true or false.
         fractions = [name for name in numeric if not is_whole_number(normalized(name))]
-        if not fractions and self._count_classes:
+        if not fractions and self._are_class_indices:
             return True
         return 2 * sum(not is_whole_number(name.removeprefix("+")) for name in numeric) < len(self.counts)
 
     @property
-    def _count_classes(self) -> bool:
-        """Whether whole numbers that are written as 1.0 number a few classes, unlike prices or a field of scores."""
+    def _are_class_indices(self) -> bool:
+        """True if whole numbers that are written like 1.0 index a few classes, unlike prices or scores."""
         if not (numbers := self.numbers) or self.fields == ["score"]:
             return False
         count_up = numbers[0] <= 1 and numbers[-1] - numbers[0] < 2 * len(numbers)
@@ -105,7 +105,7 @@ class SeenLabels:
 
     @property
     def numbers_with_commas(self) -> list[str]:
-        """Labels such as 4,5, which may be a fraction, two labels or a name. Empty where most labels are words."""
+        """Labels such as 4,5, which may be a fraction, two labels or a name. The list is empty if most are words."""
         with_commas = sorted(name for name in self.counts if _NUMBER_WITH_COMMA.fullmatch(name))
         numbers = [name for name in self.counts if as_floats([name])]
         return with_commas if 2 * (len(with_commas) + len(numbers)) > len(self.counts) else []
@@ -120,12 +120,12 @@ class SeenLabels:
 
     @property
     def are_vectors(self) -> bool:
-        """Whether they give a probability for each output. Lists of the labels 0 and 1 are short, and uneven."""
+        """True if each label has a probability for every output. Lists of the classes 0 and 1 are short and uneven."""
         could_list_two_labels = not self.has_fractions and len(self.lengths) > 1 and max(self.lengths) <= 2
         return self.are_probabilities and not could_list_two_labels
 
     def real_marks(self, is_regression: bool) -> set[str]:
-        """Return those of the usual marks for "no label" that the other labels show to be real labels here."""
+        """Return the usual "no label" marks that are real labels here, judging by the other labels."""
         others = self.without(USUAL_MARKS)
         numbers = others.numbers
         lowest = min(numbers, default=0)
@@ -150,27 +150,27 @@ class SeenLabels:
 
     @property
     def has_many_minus_ones(self) -> bool:
-        """Whether -1 is as common as a class would be."""
+        """True if -1 is as common as a class would be."""
         count = sum(count for name, count in self.counts.items() if folded(name) == "-1")
-        least = max(_LEAST_ROWS_OF_A_CLASS, _LEAST_SHARE_OF_A_CLASS * sum(self.counts.values()))
-        return count >= least and not self.lengths and not self.declared
+        minimum = max(_MIN_CLASS_ROWS, _MIN_CLASS_SHARE * sum(self.counts.values()))
+        return count >= minimum and not self.lengths and not self.declared
 
 
 def scan_labels(
     data: TextData, split: Split, read: LabelReader, field_names: Sequence[str], built_in: Iterable[Record]
 ) -> SeenLabels:
-    """Read the labels of all files of `split`. `field_names` are those that the task may ask a record for."""
+    """Read the labels in all files of `split`. `field_names` are the fields that the task may read."""
     key = data.keys_for(split)
     files = data.files(split)
     field_names = [*field_names, *filter(None, [data.text_key, data.text_pair_key, files.label_key])]
     names = [name for pattern in files.file_names or [] for name in matching_names(pattern, key)]
-    parts = [_of_source(open_records(name, key), data, read, field_names, files.label_key) for name in names]
+    parts = [_scan_source(open_records(name, key), data, read, field_names, files.label_key) for name in names]
     if data.is_built_in:
-        parts.append(_of_records(built_in, read, BadRecords()))
+        parts.append(_scan_records(built_in, read, BadRecords()))
     return SeenLabels.merged(parts)
 
 
-def _of_source(
+def _scan_source(
     source: RecordSource, data: TextData, read: LabelReader, field_names: Sequence[str], label_key: str | None
 ) -> SeenLabels:
     settings = [field_names, data.text_key, data.text_pair_key, label_key, data.encoding, data.ignored_fields]
@@ -180,13 +180,13 @@ def _of_source(
             return SeenLabels(**json.loads(entry.read_text()))
         bad = BadRecords()
         records = source.records(bad, field_names, data.encoding)
-        seen = _of_records((record.without(data.ignored_fields or ()) for record in records), read, bad)
+        seen = _scan_records((record.without(data.ignored_fields or ()) for record in records), read, bad)
         with written_aside(entry) as draft:
             draft.write_text(json.dumps(asdict(seen)))
     return seen
 
 
-def _of_records(records: Iterable[Record], read: LabelReader, bad: BadRecords) -> SeenLabels:
+def _scan_records(records: Iterable[Record], read: LabelReader, bad: BadRecords) -> SeenLabels:
     counts: Counter[str] = Counter()
     lengths: set[int] = set()
     declared: tuple[str, ...] = ()
@@ -207,15 +207,15 @@ def _of_records(records: Iterable[Record], read: LabelReader, bad: BadRecords) -
                 declared = names[0].number.names
             if isinstance(label, list) and not (label and set(map(folded, names)) <= {"-1", "-100"}):
                 lengths.add(len(label))
-    if not counts:  # Otherwise the full reading reports them, together with all else that is wrong.
+    if not counts:  # Otherwise tokenization reports them later, with all other errors.
         bad.raise_any()
     return SeenLabels(dict(counts), sorted(lengths), list(dict.fromkeys(declared)), sorted(fields))
 
 
 def _without_inner_fractions(names: list[str]) -> list[str]:
-    """Keep only the lowest and the highest of a long vector's fractions. They are no classes, and they never repeat."""
-    fractions = set(filter(_FRACTION.fullmatch, names)) if len(names) > _MOST_FRACTIONS else set()
-    if len(fractions) <= _MOST_FRACTIONS:
+    """Keep only the lowest and highest of a long vector's fractions, which are not classes and never repeat."""
+    fractions = set(filter(_FRACTION.fullmatch, names)) if len(names) > _MAX_FRACTIONS else set()
+    if len(fractions) <= _MAX_FRACTIONS:
         return names
     return [min(fractions, key=float), max(fractions, key=float), *(name for name in names if name not in fractions)]
 

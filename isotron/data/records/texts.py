@@ -1,4 +1,4 @@
-"""Records for an encoder, whose texts are read as they are, between the tokenizer's own special tokens."""
+"""Tokenizes records for BERT-style models, which read bare texts between the tokenizer's special tokens."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
@@ -25,13 +25,13 @@ PARTNER_FIELDS = {
     "text1": "text2",
     "sentence_a": "sentence_b",
 }
-"""The usual names of two texts that never stand alone."""
+"""The usual names of the two fields in a text pair."""
 
 
 class TextEncoder(Encoder):
-    """A subclass gives `sequences`, `_fit` and `sample`."""
+    """The base class for BERT's tasks. A subclass defines `sequences`, `_fit` and `sample`."""
 
-    are_fields_chosen = True  # No field has a chat's meaning here, so one that is left over is at most a warning.
+    are_fields_chosen = True  # There are no chat fields here, so an unused field is at most a warning.
 
     def __init__(self, data: TextData, split: Split, context: DataContext, *settings: Any) -> None:
         architecture = context.architecture
@@ -53,7 +53,7 @@ class TextEncoder(Encoder):
             raise IsotronError(f"{key} is {max_length}, which leaves no room beside the special tokens.")
 
     def texts(self, row: Encoded) -> dict[str, Any]:
-        """Return the row's text and its label, for the files that users read."""
+        """Return the row's text and label, for prediction files and reports."""
         text = self.tokenizer.ids_to_text(np.concatenate(row.ids).tolist())
         return {"text": text, "label": self.label_text(row)}
 
@@ -64,9 +64,9 @@ class TextEncoder(Encoder):
         return kept
 
     def _reviewed(self, record: Record, sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
-        """Also warn of unused fields that may be a second text or negatives under an unknown name, or a score."""
+        """Also warn about unused fields that look like a second text, negatives or a score."""
         reviewed = super()._reviewed(record, sequences)
-        record.notes.discard(notes.SPECIAL_TOKEN)  # An encoder has no turn that it could forge.
+        record.notes.discard(notes.SPECIAL_TOKEN)  # An encoder's input has no turns to forge.
         for key, value in record.fields.items():
             first = value[0] if isinstance(value, list) and value else value
             is_sentence = isinstance(first, str) and len(first.split(maxsplit=3)) > 3
@@ -76,20 +76,20 @@ class TextEncoder(Encoder):
         return reviewed
 
     def unused_note(self, key: str, num_texts: int) -> Note:
-        """Return the warning for an unused field, in a record of which `num_texts` texts were read."""
+        """Return the warning for an unused field, in a record from which `num_texts` texts were read."""
         return notes.unused(key[:60], is_warning=True)
 
     def tokenized(self, texts: Sequence[Piece]) -> list[Piece]:
-        """Tokenize texts that come with no record around them."""
+        """Tokenize bare texts that belong to no record."""
         guarded = [text._replace(text=self.special_tokens.guarded(text.text, set())) for text in texts]
         return list(self._pieces.tokenize(self._pieces.shortened(guarded)))
 
     def token_types(self, lengths: Sequence[int]) -> np.ndarray:
-        """Return the token types of one or two texts of so many tokens, with their special tokens."""
+        """Return the token types for one or two texts of these lengths, including the special tokens."""
         return np.minimum(self.frames[len(lengths)].token_types(lengths), self._num_types - 1)
 
     def truncated(self, texts: Sequence[Piece]) -> tuple[list[Sequence[int]], int]:
-        """Return what fits of one or two tokenized texts that share a frame, and how many tokens do not."""
+        """Truncate one or two tokenized texts that share a frame. Return their ids and the number of tokens removed."""
         if not all(text.ids for text in texts):
             raise BadRecordError("one of its texts has no character that the tokenizer keeps.")
         lengths = [len(text.ids) for text in texts]
@@ -115,13 +115,13 @@ def is_supervised(texts: Sequence[Piece]) -> bool:
 def field_among(record: Record, configured: str | None, usual: Sequence[str]) -> str:
     """Choose a field: the configured one, else the first usual one with a value, else one that is there but null.
 
-    The first usual name stands in if the record has none, so that the error asks for that.
+    If the record has none of them, return the first usual name, which the error will then ask for.
     """
     return configured or record.first_of(*usual) or next(filter(record.is_present, usual), usual[0])
 
 
 def paired_fields(record: Record, data: TextData, usual: Sequence[tuple[str, str]]) -> tuple[str, str | None]:
-    """Return the fields of the record's first text and of its second, if any. A usual pair goes before one text."""
+    """Return the fields of the record's first text and its second, if any. A usual pair wins over a single text."""
     seconds: Mapping[str, str] = {first: second for first, second in reversed(usual) if record.first_of(second)}
     firsts = [first for first, _ in usual]
     first = field_among(record, data.text_key, [*(name for name in firsts if name in seconds), *firsts])

@@ -1,4 +1,4 @@
-"""Tools and their calls, from any trainer's form into OpenAI's, which chat templates read."""
+"""Converts tools and tool calls from other trainers' formats to OpenAI's, which chat templates read."""
 
 import json
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def read_calls(value: Any, what: str) -> list[dict[str, Any]]:
 
 
 def _from_python(value: Any, what: str) -> Any:
-    """Parse text that is no JSON but a list as Python prints it, which is how pandas writes tools into a table."""
+    """Parse text that is a Python list and not JSON, which is how pandas writes tools into a table."""
     if isinstance(value, str):
         try:
             json.loads(value)
@@ -31,7 +31,7 @@ def _from_python(value: Any, what: str) -> Any:
                 return parse_literal(value, Number)
             except LimitError as error:
                 raise BadRecordError(f"{what} {error}") from error
-            except ValueError:  # The error will be JSON's.
+            except ValueError:  # The JSON parser reports the error later.
                 pass
     return value
 
@@ -75,7 +75,7 @@ def _function(entry: Mapping[str, Any], what: str) -> dict[str, Any]:
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
-    """One or a list. Files often hold them as JSON text, because Arrow wants every row to have one schema."""
+    """Read one object or a list of them. Files often store them as JSON text, because Arrow needs one schema."""
     value = as_json(value, what)
     if isinstance(value, str):
         value = _decoded(value, what) if value.strip() else None

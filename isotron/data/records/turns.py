@@ -1,4 +1,4 @@
-"""Reads a list of turns, as OpenAI, Anthropic, ShareGPT, LLaVA, NeMo and ms-swift write them."""
+"""Reads turns and their parts in the formats of OpenAI, Anthropic, ShareGPT, LLaVA, NeMo and other trainers."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from isotron.data.text.chat.conversation import PLACEHOLDER, Turn
 from isotron.data.text.piece import Span
 
 _CALL = "call"
-"""Not a role of its own: such a turn becomes a tool call of the assistant's."""
+"""A temporary role. Such a turn becomes a tool call by the assistant."""
 ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
@@ -34,19 +34,19 @@ _IMAGE_KEYS = ("image", "image_url", "url", "path", "value", "source")
 
 @dataclass
 class Content:
-    """All of one turn's parts, sorted by what they are."""
+    """The parts of one turn, sorted by kind."""
 
     is_trained: bool
-    """For a part that has no mark of its own."""
+    """The default for a part that has no mark of its own."""
     texts: dict[str, list[tuple[str, bool]]] = field(default_factory=dict)
-    """Under `content` and `reasoning`, each part's text and whether it is trained on."""
+    """Each part's text and whether it is trained on, under the keys `content` and `reasoning`."""
     images: list[Any] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     replies: list[dict[str, Any]] = field(default_factory=list)
-    """The tools' turns, which Anthropic's form has inside the user's."""
+    """The tool results, which Anthropic's format nests inside the user's turn."""
 
     def add(self, value: Any, kind: str, what: str) -> None:
-        """`kind` says what plain text in `value` is: content or reasoning."""
+        """Add a text or a list of parts. `kind` says whether plain text is content or reasoning."""
         parts = value if isinstance(value, list | tuple) else [value]
         require_at_most(len(parts), "parts", what=what)
         for part in parts:
@@ -95,12 +95,12 @@ class Content:
     def _add_text(self, kind: str, text: str, is_trained: bool) -> None:
         parts = self.texts.setdefault(kind, [])
         if self.images and parts and parts[-1][0] == PLACEHOLDER and not text.startswith("\n"):
-            parts.append(("\n", is_trained))  # As LLaVA's own files and templates have it.
+            parts.append(("\n", is_trained))  # This matches LLaVA's own files and templates.
         parts.append((text, is_trained))
 
 
 def read_turns(value: Any, name: str, found: set[notes.Note], masked: str | None = None) -> list[Turn]:
-    """`masked` is NeMo's way to name the user. Every other speaker is then an assistant."""
+    """Read a list of turns. `masked` names the user as NeMo does, and every other speaker is then an assistant."""
     if not isinstance(value, list | tuple) or not value or not all(isinstance(each, Mapping) for each in value):
         raise BadRecordError(f"the field {name!r} should be a list of turns, each with a role and a content.")
     require_at_most(len(value), "turns", what=f"the field {name!r}")
@@ -108,14 +108,14 @@ def read_turns(value: Any, name: str, found: set[notes.Note], masked: str | None
     for number, given in enumerate(value, start=1):
         for keys in _speakers_of(given_keys(given)):
             _append(turns, keys, f"turn {number}", found, masked)
-        require_at_most(len(turns), "turns", what=f"the field {name!r}")  # Each of a tool's results is one too.
+        require_at_most(len(turns), "turns", what=f"the field {name!r}")  # Each tool result is a turn too.
     if masked and not any(turn.role == "user" for turn in turns):
         raise BadRecordError(f"the field 'mask' is {masked!r}, but nobody of that name speaks.")
     return turns
 
 
 def _speakers_of(keys: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """ms-swift writes a question and its answer as one object, under their roles."""
+    """Yield the turns in one object. ms-swift puts a question and its answer in one, keyed by their roles."""
     if not keys.keys() & {"role", "from"}:  # XTuner has the same form under other names.
         keys = {{"input": "user", "output": "assistant"}.get(name, name): value for name, value in keys.items()}
     speakers = [name for name in keys if name in ROLES]
@@ -161,7 +161,7 @@ def _take_content(keys: dict[str, Any], role: str, is_trained: bool, what: str) 
     content = Content(is_trained)
     if (reasoning := _take_reasoning(keys, what)) is not None:
         content.add(reasoning, "reasoning", what)
-    if keys.get("refusal") and not keys.get("content"):  # OpenAI keeps that kind of answer apart.
+    if keys.get("refusal") and not keys.get("content"):  # OpenAI stores refusals separately.
         keys["content"] = keys.pop("refusal")
 
     value = keys.pop(next(filter(keys.__contains__, ("content", "value", "text")), ""), None)
@@ -180,7 +180,7 @@ def _take_content(keys: dict[str, Any], role: str, is_trained: bool, what: str) 
 
 
 def _take_reasoning(keys: dict[str, Any], what: str) -> Any:
-    """A boolean under one of those names is a switch of some template's, and no text."""
+    """Pop the reasoning text. A boolean under one of its keys is a template's switch, and is left alone."""
     names = [name for name in _REASONING_KEYS if name in keys and not isinstance(keys[name], bool)]
     values = [keys.pop(name) for name in names]
     texts = [value for value in values if value]
@@ -192,7 +192,7 @@ def _take_reasoning(keys: dict[str, Any], what: str) -> Any:
 
 
 def _turn(role: str, content: Content, keys: dict[str, Any], what: str) -> Turn:
-    """`keys` are those that are left once the role, the marks and the content are taken."""
+    """Build a turn. `keys` holds what is left after the role, the marks and the content were removed."""
     role = "assistant" if role == _CALL else role
     if role != "assistant" and (content.calls or content.text("reasoning")):
         raise BadRecordError(f"{what} has tool calls or reasoning, which only the assistant's turns can have.")
@@ -225,18 +225,18 @@ def _turn(role: str, content: Content, keys: dict[str, Any], what: str) -> Turn:
 
 
 def _joined(before: Turn, call: Turn, switch: bool | None, what: str) -> Turn:
-    """The calls that follow an answer, or one another, are one turn. A call without a mark follows the first."""
+    """Merge a call into the answer or call before it. An unmarked call inherits the first call's mark."""
     is_marked_apart = switch is not None or not before.tool_calls
     if is_marked_apart and call.supervised != before.supervised:
-        raise BadRecordError(f"{what} goes on from the turn before it, but only one of them is to be trained on.")
+        raise BadRecordError(f"{what} continues the turn before it, but only one of them is to be trained on.")
     if call.texts:
-        raise BadRecordError(f"{what} goes on from the turn before it, so it cannot start with reasoning.")
+        raise BadRecordError(f"{what} continues the turn before it, so it cannot start with reasoning.")
     require_at_most(len(before.tool_calls) + len(call.tool_calls), "calls", what=what)
     return replace(before, tool_calls=[*before.tool_calls, *call.tool_calls])
 
 
 def as_reply(value: Any, what: str) -> Any:
-    """A tool may return any JSON value. Templates take text, or parts."""
+    """Serialize a tool's JSON result as text, since templates take only text or parts."""
     items = value if isinstance(value, list) else [value]
     part_types = (*_TEXT_TYPES, *_IMAGE_TYPES)
     is_parts = bool(items) and all(isinstance(each, Mapping) and each.get("type") in part_types for each in items)

@@ -1,4 +1,4 @@
-"""The fields of a record that nothing has read. The more a field usually means, the louder that is said."""
+"""Reports a record's unused fields. The more likely a field is to matter, the more severe the report."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -12,8 +12,8 @@ from isotron.data.records.record import BadRecordError, Number, Record, plain_na
 from isotron.data.text.chat.conversation import Conversation
 
 _MASKS = {"labels", "completion_mask", "assistant_masks", "response_mask", "action_mask"}
-_PICTURES = {"image", "images"}
-_MEDIA = {*_PICTURES, "video", "videos", "audio", "audios", "rejected_images"}
+_IMAGES = {"image", "images"}
+_MEDIA = {*_IMAGES, "video", "videos", "audio", "audios", "rejected_images"}
 _PROMPTS = {
     *(*SYSTEM_FIELDS, *CONVERSATION_FIELDS, *TOOL_FIELDS, "history"),
     *("prompt", "instruction", "input", "question", "query", "context"),
@@ -23,20 +23,20 @@ _OTHERS = {
     *("chosen", "rejected", "rejected_response", "rejected_messages", "rejected_tools", "label", "kto_tag", "margin"),
     *("weight", "chat_template_kwargs", "documents"),
 }
-_MOST_FIELDS_LISTED = 100
+_MAX_FIELDS_LISTED = 100
 _REMEDY = "To train without it, name it in model.data.ignored_fields."
 
 _Severity = Literal["error", "warning", "listed"]
 
 
 def review_unused(record: Record, sample_text: str, are_fields_chosen: bool) -> None:
-    """`are_fields_chosen` says that the user's own template names the fields, and so may leave some out on purpose."""
+    """Report unused fields. If `are_fields_chosen`, the user's template may have left some out on purpose."""
     unused = (key for key in record.fields if key not in record.used and record.has(key))
     for number, key in enumerate(unused):
         severity = _severity(record, key, sample_text, are_fields_chosen)
         if severity == "error":
-            raise BadRecordError(f"{_why(record, key)} {_REMEDY}")
-        if severity == "warning" or number < _MOST_FIELDS_LISTED:
+            raise BadRecordError(f"{_error_message(record, key)} {_REMEDY}")
+        if severity == "warning" or number < _MAX_FIELDS_LISTED:
             record.notes.add(notes.unused(key[:60], is_warning=severity == "warning"))
         else:
             record.notes.add(notes.MORE_UNUSED)
@@ -54,32 +54,32 @@ def _severity(record: Record, key: str, sample_text: str, are_fields_chosen: boo
 
 
 def _is_mask(record: Record, key: str) -> bool:
-    """A list of marks, for turns or for tokens, or one mark that says something other than Isotron's do."""
+    """Tell whether a field is a per-turn or per-token mask, or a single mark that Isotron cannot interpret."""
     name = plain_name(key)
     value = record.fields[key]
-    if name == "labels":  # They are as often a text's classes.
+    if name == "labels":  # This field holds a text's classes just as often.
         return isinstance(value, list) and "-100" in map(str, value)
     looks_like_one = name in _MASKS or bool(LOOKS_LIKE_A_MARK.search(name))
     return looks_like_one and (isinstance(value, list | bool) or str(value).lower().startswith(("[", "no")))
 
 
 def refuse_pictures(formatted: Formatted) -> None:
-    """For the models that read none. Those in a record's own fields are found as any unused field is."""
+    """Reject images among content parts, for text-only models. Image fields are reported as unused fields."""
     if isinstance(formatted, Conversation) and any(turn.images for turn in formatted.turns):
         raise BadRecordError("it has a picture among its content parts, but only NeVA reads pictures.")
 
 
-def _why(record: Record, key: str) -> str:
+def _error_message(record: Record, key: str) -> str:
     name = plain_name(key)
     if _is_mask(record, key):
         return f"it has the mask {key!r}, which Isotron cannot honour. Mark turns or segments with train."
     if name in _MEDIA:
-        return f"it has {key!r}, but {'only NeVA reads pictures' if name in _PICTURES else 'no recipe reads those'}."
+        return f"it has {key!r}, but {'only NeVA reads pictures' if name in _IMAGES else 'no recipe reads those'}."
     return f"this shape of record has no place for {key!r}. Write it into the messages, or set a prompt_template."
 
 
 def _is_repeated(record: Record, key: str, sample_text: str) -> bool:
-    """Many public files have the question twice, or a whole chat beside its parts."""
+    """Tell whether a field repeats used text. Many public files have the question twice, or a chat and its parts."""
     value = record.fields[key]
     texts = list(_texts(value))
     if texts and _are_all_in(texts, sample_text):
@@ -88,7 +88,7 @@ def _is_repeated(record: Record, key: str, sample_text: str) -> bool:
 
 
 def _are_all_in(texts: list[str], sample_text: str) -> bool:
-    """Search on from each text to the next, so that the turns of a long chat take one pass."""
+    """Tell whether all texts occur. Each search starts at the last match, so a long chat takes one pass."""
     start = 0
     for text in dict.fromkeys(map(str.strip, texts)):
         if (found := sample_text.find(text, start)) < 0 and (found := sample_text.find(text)) < 0:
@@ -98,7 +98,7 @@ def _are_all_in(texts: list[str], sample_text: str) -> bool:
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Not numbers, which any text may happen to have."""
+    """Yield the texts in a value. Skip numbers, which any text may contain by chance."""
     if isinstance(value, Mapping):
         value = [item for key, item in value.items() if key not in ("role", "from", "type")]
     if isinstance(value, list):

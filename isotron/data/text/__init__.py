@@ -1,1 +1,1 @@
-"""Tokenizers, prompt templates, and chats with their templates."""
+"""Tokenizers, prompt templates and chat templates."""

@@ -1,4 +1,4 @@
-"""The special tokens that an encoder's tokenizer puts around one text or two, and the token types that go with them."""
+"""Adds the special tokens and the token types that a BERT-style tokenizer puts around one text or two."""
 
 from collections.abc import Sequence
 from itertools import count, groupby
@@ -10,7 +10,7 @@ from isotron.errors import IsotronError
 
 
 class Frame:
-    """The special tokens around one text or two. They are read off the tokenizer, since BERT's and RoBERTa's differ."""
+    """The special tokens around one text or two, found by probing the tokenizer, since BERT and RoBERTa differ."""
 
     def __init__(self, tokenizer: Tokenizer, num_texts: int) -> None:
         probe = tokenizer.backend(*["a"] * num_texts, return_token_type_ids=True, return_special_tokens_mask=True)
@@ -24,14 +24,14 @@ class Frame:
         if self._runs[0][0] is not None or next(numbers) != num_texts:
             raise IsotronError("The tokenizer has no [CLS] and [SEP]. Name the model's own in model.tokenizer.type.")
         self.start = len(self._runs[0][1])
-        """Where the first text begins."""
+        """The offset of the first text."""
         self.num_tokens = sum(len(run) for text, run in self._runs if text is None)
 
     def around(self, texts: Sequence[Sequence[int]]) -> list[int]:
         return [token for text, run in self._runs for token in (_ids(run) if text is None else texts[text])]
 
     def token_types(self, lengths: Sequence[int]) -> list[int]:
-        """For texts of so many tokens."""
+        """Return the token types for texts of these lengths."""
         types: list[int] = []
         for text, run in self._runs:
             own = [token_type for _, _, token_type in run]
@@ -44,7 +44,7 @@ def _ids(run: Sequence[tuple[object, int, int]]) -> list[int]:
 
 
 def add_frame(tokenizer: Tokenizer) -> None:
-    """Make a tokenizer that has [CLS] and [SEP] add them as BERT's does. It is then saved and exported so."""
+    """Make a tokenizer that has [CLS] and [SEP] add them as BERT's does. Saving and exporting keep the change."""
     backend = tokenizer.backend
     first, last = backend.cls_token, backend.sep_token
     if first is None or last is None or any(backend("a", return_special_tokens_mask=True)["special_tokens_mask"][:1]):
@@ -61,9 +61,9 @@ def add_frame(tokenizer: Tokenizer) -> None:
 
 
 def longest_first(lengths: Sequence[int], room: int, is_fast: bool = True) -> list[int]:
-    """Return how many tokens each of one or two texts keeps. The longer one gives way, as in transformers.
+    """Return how many tokens each of one or two texts keeps. The longer one is cut first, as in transformers.
 
-    Where both are cut, an odd token goes to the longer text in a fast tokenizer, and to the first in a Python one.
+    If both are cut, a leftover token goes to the longer text in a fast tokenizer, and to the first in a Python one.
     """
     if len(lengths) == 1 or sum(lengths) <= room:
         return [min(length, room) for length in lengths]

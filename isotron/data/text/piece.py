@@ -1,36 +1,36 @@
-"""The unit in which a record's text is tokenized, masked and trimmed."""
+"""A piece of text, which is the unit in which records are tokenized, masked and truncated."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 Span = tuple[int, int]
-"""Where some characters start and stop."""
+"""The start and stop offsets of some characters."""
 
 
 class Piece(NamedTuple):
-    """Text that is tokenized on its own, so that no token straddles its borders; or else ready `ids`."""
+    """Text that is tokenized separately, so that no token crosses its ends, or else `ids` that are given."""
 
     text: str = ""
     ids: Sequence[int] = ()
     supervised: bool = False
     spans: Sequence[Span] = ()
-    """Where only some of the text is supervised: the tokens that touch these are. They are in order."""
+    """The supervised spans in order, if not all text is supervised. A token that overlaps one is supervised."""
     excluded: Sequence[Span] = ()
-    """Within `spans`, no token that touches these is."""
+    """Exceptions within `spans`. A token that overlaps one is not supervised."""
     trimmable: bool = False
     continues: bool = False
-    """Whether it goes on from the text before it, and so must not get the space that SentencePiece starts with."""
+    """True if it continues the text before it, and so must not get SentencePiece's leading space."""
     is_input: bool = False
-    """Whether a user wrote it, and not the trainer's template or the model."""
+    """True if a user wrote it, and not the template or the model."""
     is_cut: bool = False
-    """Whether it is only as much of a huge text as could be kept."""
+    """True if it was cut from a huge text before tokenizing."""
     is_branch: bool = False
-    """Whether it opens a sequence that belongs with the next one, as an earlier part of the same chat."""
+    """True if it opens a sequence that is an earlier part of the same chat as the next sequence."""
     mask: Sequence[int] = ()
-    """Once it is tokenized: for each of `ids`, non-zero if that token is supervised."""
+    """The loss mask, set by tokenizing: non-zero for each supervised token of `ids`."""
 
     def tokenized(self, ids: Sequence[int], mask: Sequence[int] | None = None) -> "Piece":
-        """Without a `mask`, all of the tokens are supervised or none is."""
+        """Return the tokenized piece. Without a `mask`, `supervised` applies to all tokens."""
         mask = [self.supervised] * len(ids) if mask is None else mask
         return Piece(ids=list(ids), mask=mask, trimmable=self.trimmable, is_branch=self.is_branch)
 
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
         return self._replace(ids=self.ids[kept], mask=self.mask[kept])
 
     def after(self, text: str) -> "Piece":
-        """Put unsupervised `text` in front of it, before it is tokenized."""
+        """Prepend unsupervised `text` to a piece that is not yet tokenized."""
 
         def moved(spans: Sequence[Span]) -> list[Span]:
             return [(start + len(text), stop + len(text)) for start, stop in spans]
@@ -46,7 +46,7 @@ class Piece(NamedTuple):
         return self._replace(text=text + self.text, spans=moved(self.spans), excluded=moved(self.excluded))
 
     def excerpt(self, start: int, stop: int) -> "Piece":
-        """Of those characters, before it is tokenized."""
+        """Slice a piece that is not yet tokenized, and shift its spans to match."""
 
         def moved(spans: Sequence[Span]) -> list[Span]:
             return [(max(first, start) - start, end - start) for first, end in spans if first < stop and end > start]

@@ -1,4 +1,4 @@
-"""Tokenizes pieces of text with their masks, in memory that follows the length limit and not the text."""
+"""Tokenizes pieces of text with their masks, in memory that is bounded by the length limit and not the text."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -14,9 +14,9 @@ from isotron.data.text.special_tokens import SpecialTokens
 from isotron.data.text.tokenizer import Tokenizer
 
 TOKENIZED_AT_ONCE = 2**19
-"""In characters, each of which takes a tokenizer some 200 bytes."""
+"""The number of characters to tokenize at once. A tokenizer needs about 200 bytes for each."""
 _CHARACTERS_PER_TOKEN = 32
-"""More than any ordinary text has."""
+"""An upper bound for any ordinary text."""
 _LONG_PIECES = 4
 
 
@@ -26,28 +26,28 @@ class PieceTokenizer:
         self._special = special
         self._max_length = max_length
         self._trimmed_side = trimmed_side
-        self._longest = max(TOKENIZED_AT_ONCE, _CHARACTERS_PER_TOKEN * max_length)
-        # SentencePiece puts a space before a text. A line break in front takes that space, and is then cut off.
+        self._max_characters = max(TOKENIZED_AT_ONCE, _CHARACTERS_PER_TOKEN * max_length)
+        # SentencePiece prepends a space. A leading line break absorbs it, and is removed after tokenizing.
         self._line_break = tokenizer.text_to_ids("\n")
         self._adds_space = tokenizer.text_to_ids("\na") != self._line_break + tokenizer.text_to_ids("a")
 
     def shortened(self, pieces: list[Piece]) -> list[Piece]:
-        """Without the text that lies so far beyond the length limit that truncation must remove it."""
-        pieces = [self._cut(piece) if len(piece.text) > self._longest else piece for piece in pieces]
-        if sum(len(piece.text) for piece in pieces) > _LONG_PIECES * self._longest:
+        """Drop text that is so far beyond the length limit that truncation is sure to remove it."""
+        pieces = [self._cut(piece) if len(piece.text) > self._max_characters else piece for piece in pieces]
+        if sum(len(piece.text) for piece in pieces) > _LONG_PIECES * self._max_characters:
             raise BadRecordError(
-                f"its fields have more than {_LONG_PIECES * self._longest:,} characters together, "
+                f"its fields have more than {_LONG_PIECES * self._max_characters:,} characters together, "
                 f"which is the limit at max_seq_length {self._max_length}."
             )
         return pieces
 
     def require_enough(self, texts: Sequence[Sequence[Piece]], tokens: Sequence[Sequence[Piece]]) -> None:
-        """What `shortened` left must still be too long, or the rest would have counted."""
+        """Check that each text that `shortened` cut still exceeds the limit. Otherwise the cut lost needed tokens."""
         for before, after in zip(texts, tokens, strict=True):
             if any(text.is_cut and len(each.ids) <= self._max_length for text, each in zip(before, after, strict=True)):
                 raise BadRecordError(
-                    f"it has a text of more than {self._longest:,} characters in at most {self._max_length} tokens. "
-                    "That is the limit."
+                    f"it has a text of more than {self._max_characters:,} characters in at most "
+                    f"{self._max_length} tokens. That is the limit."
                 )
 
     def tokenize(self, pieces: Sequence[Piece]) -> Iterator[Piece]:
@@ -58,7 +58,7 @@ class PieceTokenizer:
             items = list(zip(batch, texts, after_branch, strict=True))
             usual = [item for item in items if not self._is_escaped(item[0])]
             whole = iter(self._tokenizer.texts_to_ids([text for piece, text, _ in usual if not piece.spans]))
-            fresh = [text for piece, text, goes_on in usual if piece.spans and not goes_on]
+            fresh = [text for piece, text, is_continued in usual if piece.spans and not is_continued]
             located = iter(self._tokenizer.texts_to_ids_and_offsets(fresh))
             for piece, text, _ in items:
                 if not piece.spans:
@@ -68,11 +68,11 @@ class PieceTokenizer:
                     yield piece.tokenized(ids if len(text) == len(piece.text) else self._after_line_break(piece, ids))
                     continue
                 if before is not None:
-                    tokens = self._going_on(before, text)
+                    tokens = self._reusing_prefix(before, text)
                 else:
                     tokens = self._located(text) if self._is_escaped(piece) else _Located.of(text, *next(located))
                 before = tokens if piece.is_branch else None
-                mask = _touching(tokens.offsets, piece.spans) & ~_touching(tokens.offsets, piece.excluded)
+                mask = _overlapping(tokens.offsets, piece.spans) & ~_overlapping(tokens.offsets, piece.excluded)
                 yield piece.tokenized(tokens.ids, mask.tolist())
 
     def _located(self, text: str) -> "_Located":
@@ -80,24 +80,24 @@ class PieceTokenizer:
             return _Located.of(text, *self._special.to_ids_and_offsets(text))
         return _Located.of(text, *self._tokenizer.texts_to_ids_and_offsets([text])[0])
 
-    def _going_on(self, before: "_Located", text: str) -> "_Located":
-        """Tokenize a chat's next sequence, but take the tokens of its start from the sequence before it.
+    def _reusing_prefix(self, before: "_Located", text: str) -> "_Located":
+        """Tokenize a chat's next sequence, reusing the tokens of the prefix that it shares with the previous one.
 
         A tokenizer splits a text at its added tokens first, so no token before one depends on what follows it.
         """
         common = bisect_left(range(len(text)), True, key=lambda at: not text.startswith(before.text[: at + 1]))
-        safe = min(common, len(before.text)) - max(map(len, self._borders.values()), default=0)
+        safe = min(common, len(before.text)) - max(map(len, self._boundary_tokens.values()), default=0)
         for index in range(np.searchsorted(before.offsets[:, 1], safe) - 1, 0, -1):
             start, stop = before.offsets[index]
-            if before.ids[index] in self._borders and text[start:stop].strip() == self._borders[before.ids[index]]:
+            if text[start:stop].strip() == self._boundary_tokens.get(before.ids[index]):
                 rest = self._located(text[start:])
                 offsets = np.concatenate([before.offsets[:index], rest.offsets + start])
                 return _Located(text, before.ids[:index] + rest.ids, offsets)
         return self._located(text)
 
     @cached_property
-    def _borders(self) -> dict[int, str]:
-        """Return the added tokens that are found in a text as it stands, whatever is around them."""
+    def _boundary_tokens(self) -> dict[int, str]:
+        """The added tokens that match raw text, whatever surrounds them."""
         tokens = self._tokenizer.backend.added_tokens_decoder.items()
         return {token_id: token.content for token_id, token in tokens if not token.normalized and not token.single_word}
 
@@ -109,12 +109,12 @@ class PieceTokenizer:
         return ids[length:] if ids[:length] == self._line_break else self._special.to_ids(piece.text)
 
     def _cut(self, piece: Piece) -> Piece:
-        start = len(piece.text) - self._longest if piece.trimmable and self._trimmed_side == "left" else 0
-        return piece.excerpt(start, start + self._longest)._replace(is_cut=True)
+        start = len(piece.text) - self._max_characters if piece.trimmable and self._trimmed_side == "left" else 0
+        return piece.excerpt(start, start + self._max_characters)._replace(is_cut=True)
 
 
 class _Located(NamedTuple):
-    """A text's tokens, with the characters at which each starts and stops."""
+    """A text's tokens, with the start and stop offset of each."""
 
     text: str
     ids: list[int]
@@ -125,8 +125,8 @@ class _Located(NamedTuple):
         return cls(text, ids, np.array(offsets, np.int64).reshape(-1, 2))
 
 
-def _touching(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
-    """For each token, whether it has a character of one of `spans`."""
+def _overlapping(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
+    """Return a mask of the tokens that overlap one of `spans`."""
     starts, stops = np.array(offsets, np.int64).reshape(-1, 2).T
     firsts, ends = np.array([span for span in spans if span[0] < span[1]], np.int64).reshape(-1, 2).T
     # Some tokenizers trim a token of spaces to an empty range at its end.

@@ -1,4 +1,4 @@
-"""Keeps a special token's name text in what users and tools wrote. As a token it could forge a turn."""
+"""Escapes special tokens' names in text from users and tools, where such a token could forge a turn."""
 
 import json
 import re
@@ -21,10 +21,10 @@ _ESCAPE = "\ufdd0"
 _SENTINEL = re.compile(r"<extra_id_\d+>")
 _ENDING = re.compile(r"^[<\[]/|end|stop|eo[stm]", re.IGNORECASE)
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
-"""Such as <|user|>. A template may put such a name together from a role, so that its source does not show it."""
+"""Matches names such as <|user|>, which a template may build from a role, so that its source lacks them."""
 
 
-def unescaped(text: str) -> str:
+def _without_escapes(text: str) -> str:
     return text.replace(_ESCAPE, "")
 
 
@@ -39,7 +39,7 @@ class SpecialTokens:
         self._as_text = as_text
 
     def guarded(self, text: str, found: set[notes.Note], is_meant: Callable[[str], bool] | None = None) -> str:
-        """Escape the special tokens' names in `text`, but for those that `is_meant` accepts. `found` gets a note."""
+        """Escape the special tokens' names in `text`, except those that `is_meant` accepts. Add a note to `found`."""
         if self._as_text and _ESCAPE in text:
             raise BadRecordError("it has the noncharacter U+FDD0, which is not text.")
         names = {name for name in set(self._names.findall(text)) if not (is_meant and is_meant(name))}
@@ -51,10 +51,10 @@ class SpecialTokens:
         return self._names.sub(lambda name: name[0][0] + _ESCAPE * (name[0] in names) + name[0][1:], text)
 
     def guarded_pieces(self, pieces: Sequence[Piece], found: set[notes.Note], adds_bos: bool) -> list[Piece]:
-        """Guard the fields of one sequence's prompt.
+        """Escape the user's fields in one sequence's prompt.
 
-        A field that opens the sequence is taken at its word if it is a chat that was rendered beforehand. So is a BOS
-        at its start, which would be put there anyway.
+        A field that opens the sequence stays unescaped if it is a chat that was already rendered. So does a leading
+        BOS, which would be added there anyway.
         """
         guarded = list(pieces)
         first = next((index for index, piece in enumerate(pieces) if piece.text or piece.ids), None)
@@ -70,7 +70,7 @@ class SpecialTokens:
         return guarded
 
     def is_special(self, name: str) -> bool:
-        """Tell whether the tokenizer itself calls that token special."""
+        """Tell whether the tokenizer marks that token as special."""
         return name in self._special_names
 
     def _is_rendered_chat(self, text: str) -> bool:
@@ -83,18 +83,18 @@ class SpecialTokens:
         return self._as_text and _ESCAPE in text
 
     def plain(self, text: str) -> str:
-        return unescaped(text) if self._as_text else text
+        return _without_escapes(text) if self._as_text else text
 
     def to_ids(self, text: str) -> list[int]:
-        """Of a text that `guarded` may have changed."""
+        """Tokenize a text that `guarded` may have escaped."""
         return self.to_ids_and_offsets(text)[0] if self.has_escapes(text) else self._tokenizer.text_to_ids(text)
 
     def field_to_ids(self, text: str) -> list[int]:
-        """Tokenize a field that `guarded` has changed. No name in it is meant, so a Python tokenizer can do it too."""
+        """Tokenize an escaped field. All special names in it are text, so a slow tokenizer can do this too."""
         backend = self._tokenizer.backend
         if backend.is_fast:
             return self.to_ids(text)
-        return backend(unescaped(text), add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        return backend(_without_escapes(text), add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
     def to_ids_and_offsets(self, text: str) -> tuple[list[int], Sequence[Span]]:
         encoded = self._unescaping.encode(text, add_special_tokens=False)
@@ -103,7 +103,7 @@ class SpecialTokens:
         for token_id, (start, stop) in zip(encoded.ids, encoded.offsets, strict=True):
             # A Unigram vocabulary has the special tokens among its own pieces, and would find them again.
             is_forged = token_id in self._guarded_ids and _ESCAPE in text[start:stop]
-            spelt = self._spelt_out(unescaped(text[start:stop])) if is_forged else [token_id]
+            spelt = self._spelt_out(_without_escapes(text[start:stop])) if is_forged else [token_id]
             ids += spelt
             offsets += [(start, stop)] * len(spelt)
         return ids, offsets
@@ -113,9 +113,9 @@ class SpecialTokens:
 
     @cached_property
     def _guarded_ids(self) -> dict[int, str]:
-        """Return the special tokens, and the added ones that a chat template writes, such as DeepSeek's markers.
+        """The special tokens, and the added ones that a chat template writes, such as DeepSeek's markers.
 
-        T5's sentinels and a picture's placeholder are there for users to write.
+        T5's sentinels and the image placeholder are left out, because users are meant to write them.
         """
         template = str(self._tokenizer.backend.chat_template)
         return {
@@ -136,12 +136,12 @@ class SpecialTokens:
 
     @cached_property
     def _markers(self) -> re.Pattern[str]:
-        """Return a pattern for those names and for the chat template's tags, which need not be tokens."""
+        """A pattern for the guarded names and the chat template's tags, which need not be tokens."""
         return _any_of([*self._guarded_ids.values(), *TAG.findall(str(self._tokenizer.backend.chat_template))])
 
     @cached_property
     def _ends(self) -> set[str]:
-        """Return the names of the tokens that end a text or a turn."""
+        """The names of the tokens that end a text or a turn."""
         backend = self._tokenizer.backend
         names = {name for name in self._guarded_ids.values() if _ENDING.search(name)}
         return names | {backend.eos_token}
@@ -157,7 +157,7 @@ class SpecialTokens:
         settings = json.loads(backend.backend_tokenizer.to_str())
         for token in settings["added_tokens"]:
             if token["id"] in self._guarded_ids:
-                token["normalized"] = False  # Or it would be looked for after the escape is gone.
+                token["normalized"] = False  # Otherwise it would be matched after the escape is removed.
         removal = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
         steps = [removal, settings["normalizer"]] if settings["normalizer"] else [removal]
         settings |= {"normalizer": {"type": "Sequence", "normalizers": steps}, "padding": None, "truncation": None}

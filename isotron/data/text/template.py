@@ -1,4 +1,4 @@
-"""A `prompt_template`, which lays a record's fields out as pieces of text."""
+"""Fills a `prompt_template` with a record's fields, giving pieces of text."""
 
 import re
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", "\\\\": "\\"}
 
 class Template:
     def __init__(self, text: str, key: str, is_trimmed: Callable[[str, bool], bool]) -> None:
-        """`is_trimmed` is asked of each field's name, and is told whether that is the label."""
+        """Parse a template. `is_trimmed(name, is_label)` says whether a field may be truncated."""
         self._key = key
         self._parts = _parse(text)
         require_at_most(sum(bool(name) for _, name in self._parts), MAX_PLACEHOLDERS, f"The number of fields in {key}")
@@ -25,7 +25,7 @@ class Template:
         self._trimmed = {name for name in self.field_names if is_trimmed(name, name == self.label)}
 
     def fill(self, record: Record, label: str | None = None, keeps_indentation: bool = True) -> list[Piece]:
-        """The last piece is the answer. `label` names another field to take it from."""
+        """Fill in the fields. The last piece is the answer, which is taken from the field `label` if that is given."""
         pieces: list[Piece] = []
         size = 0
         for number, (text, name) in enumerate(self._parts, start=1):
@@ -42,7 +42,7 @@ class Template:
                 is_indented = (
                     keeps_indentation and value.startswith(" ") and (is_answer or starts_a_line or "\n" in value)
                 )
-                # Its own spaces then stand in for those before its placeholder.
+                # An indented value's own spaces replace those before its placeholder.
                 text = value if is_indented or not value else text + value.lstrip(" ")
             size += len(text) + len(ids)
             if size > MAX_FILLED_CHARACTERS:
@@ -59,7 +59,7 @@ class Template:
 
 
 def _parse(template: str) -> list[tuple[str, str | None]]:
-    """Literal texts, and each field's name with the spaces that stood before its placeholder."""
+    """Split a template into literal texts and fields. A field's text is the spaces before its placeholder."""
     template = re.sub(r"\\[ntr\\]", lambda escape: _ESCAPES[escape[0]], template)
     parts: list[tuple[str, str | None]] = []
     done = 0

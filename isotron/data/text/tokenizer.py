@@ -1,4 +1,4 @@
-"""Tokenizers: Hugging Face's, and a built-in one that needs no files."""
+"""Loads and wraps Hugging Face tokenizers, and provides a byte-level one that needs no files."""
 
 import hashlib
 import json
@@ -24,16 +24,16 @@ VOCABULARY_FILES = (
     "merges.txt",
     "vocab.txt",
 )
-"""Beside tokenizer.json, transformers neither needs nor saves these. Other tools, such as llama.cpp, read them."""
+"""Files that transformers neither needs nor saves if there is a tokenizer.json. Tools like llama.cpp read them."""
 SOURCE_CLASS = "source_tokenizer_class"
-"""The key of a saved tokenizer_config.json that remembers the class for an export."""
+"""The key in a saved tokenizer_config.json that stores the original class, for exports."""
 _SENTINEL = "<extra_id_{}>"
 _STOP_IDS = "further_stop_ids"
 _PROMPT_TEMPLATE = "prompt_template"
 
 
 class Tokenizer:
-    """A transformers tokenizer, as `backend`, under NeMo's method names."""
+    """Wraps a transformers tokenizer, `backend`, with NeMo's method names."""
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
@@ -43,7 +43,7 @@ class Tokenizer:
         self.eos_id: int | None = backend.eos_token_id if backend.eos_token else backend.sep_token_id
 
     def text_to_ids(self, text: str) -> list[int]:
-        """The tokens of `text`, with no special tokens added."""
+        """Tokenize `text` without adding special tokens."""
         return self.texts_to_ids([text])[0]
 
     def texts_to_ids(self, texts: Sequence[str]) -> list[list[int]]:
@@ -53,7 +53,7 @@ class Tokenizer:
         return encoded["input_ids"]
 
     def texts_to_ids_and_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
-        """The tokens of each text, with the characters at which each starts and stops."""
+        """Tokenize each text, and return its tokens with their character offsets."""
         if not texts:
             return []
         encoded = self.backend(list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -87,7 +87,7 @@ def adds_bos(tokenizer: Tokenizer) -> bool:
 
 
 def set_adds_bos(tokenizer: Tokenizer, wanted: bool) -> None:
-    """In the tokenizer itself, so that a saved or exported model is prompted as it was trained."""
+    """Set whether the tokenizer itself adds BOS, so that a saved or exported model is prompted as it was trained."""
     if adds_bos(tokenizer) != wanted and tokenizer.backend.bos_token:
         adds_eos = tokenizer.backend("a")["input_ids"][-1:] == [tokenizer.eos_id]
         tokenizer.backend.add_eos_token = adds_eos
@@ -95,25 +95,25 @@ def set_adds_bos(tokenizer: Tokenizer, wanted: bool) -> None:
 
 
 def stop_ids(tokenizer: Tokenizer) -> list[int]:
-    """EOS, and the other tokens that its model ends an answer with."""
+    """Return EOS and the other tokens with which the model ends an answer."""
     ids = [tokenizer.eos_id, *tokenizer.backend.init_kwargs.get(_STOP_IDS, [])]
     return list(dict.fromkeys(each for each in ids if each is not None))
 
 
 def add_stop_ids(tokenizer: Tokenizer, ids: Sequence[int]) -> None:
-    """In the tokenizer itself, so that they are saved with it."""
+    """Store more stop tokens in the tokenizer, so that they are saved with it."""
     if extra := [each for each in dict.fromkeys([*stop_ids(tokenizer), *ids]) if each != tokenizer.eos_id]:
         tokenizer.backend.init_kwargs[_STOP_IDS] = extra
 
 
 def prompt_template_of(tokenizer: Tokenizer) -> str | None:
-    """The one that its model was last trained with."""
+    """Return the prompt template that the model was last trained with."""
     template = tokenizer.backend.init_kwargs.get(_PROMPT_TEMPLATE)
     return template if isinstance(template, str) else None
 
 
 def set_prompt_template(tokenizer: Tokenizer, template: str) -> None:
-    """In the tokenizer itself, so that it is saved with it, as a chat template is."""
+    """Store the prompt template in the tokenizer, so that it is saved like a chat template."""
     tokenizer.backend.init_kwargs[_PROMPT_TEMPLATE] = template
 
 
@@ -126,7 +126,7 @@ def special_token(wanted: bool, token_id: int | None, key: str) -> list[int]:
 
 
 def with_special_tokens(tokenizer: Tokenizer, by_role: Mapping[str, str], sentinels: int) -> Tokenizer:
-    """Adds those that the tokenizer lacks, after its own tokens."""
+    """Append the special tokens and sentinels that the tokenizer lacks to its vocabulary."""
     backend = tokenizer.backend
     missing = {role: token for role, token in by_role.items() if getattr(backend, role) is None}
     if not missing and not sentinels:
@@ -143,7 +143,7 @@ def configured_tokenizer(config: TokenizerConfig) -> Tokenizer:
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
-    """From a folder or the Hugging Face Hub. Code that comes with a tokenizer is never run."""
+    """Load a tokenizer from a folder or the Hugging Face Hub, without running any code that comes with it."""
     name = str(source).removeprefix(HUB_SCHEME)
     with cached_in_an_outage(name):
         return _load_tokenizer(source, name)
@@ -175,9 +175,9 @@ def save_vocabulary(backend: Any, folder: Path) -> None:
 
 
 def _verbatim(backend: Any, name: str) -> Any:
-    """transformers' classes take the vocabulary from tokenizer.json, and put their own steps in place of the file's.
+    """Reload a tokenizer with the generic class, which follows tokenizer.json exactly.
 
-    The plain class reads the whole file. What only the other class knew, such as GPT-2's EOS, is handed on.
+    Model-specific classes replace the file's steps with their own. Their defaults, such as GPT-2's EOS, carry over.
     """
     from transformers import PreTrainedTokenizerFast
     from transformers.utils import cached_file
@@ -221,7 +221,7 @@ def _write_files(files: Mapping[str, bytes], save_directory: str, filename_prefi
 
 
 def byte_tokenizer() -> Tokenizer:
-    """One token for each byte of UTF-8, then BOS and EOS."""
+    """Build a tokenizer with one token for each UTF-8 byte, followed by BOS and EOS."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 

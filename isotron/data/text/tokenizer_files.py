@@ -1,4 +1,4 @@
-"""transformers tokenizers from the bare files that Megatron and NeMo name: vocabularies and SentencePiece models."""
+"""Builds transformers tokenizers from the bare vocabularies and SentencePiece models that Megatron and NeMo use."""
 
 from pathlib import Path
 from typing import Any
@@ -39,10 +39,10 @@ def _sentencepiece(path: Path) -> Any:
     from transformers.convert_slow_tokenizer import import_protobuf
     from transformers.tokenization_utils_base import generate_merges
 
-    # A process can hold only one copy of the file format's definition, so take the one that transformers takes.
+    # A process can load only one copy of the protobuf definition, so use transformers' copy.
     proto = import_protobuf().ModelProto.FromString(path.read_bytes())
     trainer = proto.trainer_spec
-    cleaning = proto.normalizer_spec
+    spec = proto.normalizer_spec
     scores = [(each.piece, each.score) for each in proto.pieces]
     roles = {
         f"{role}_token": scores[i][0]
@@ -58,16 +58,16 @@ def _sentencepiece(path: Path) -> Any:
     else:
         raise ValueError("only unigram and BPE models are supported.")
 
-    steps: list[Any] = [normalizers.Precompiled(cleaning.precompiled_charsmap)] if cleaning.precompiled_charsmap else []
-    if cleaning.remove_extra_whitespaces:
-        outer = " +$" if cleaning.add_dummy_prefix else "^ +| +$"  # A leading space stands in for the prefix.
+    steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    if spec.remove_extra_whitespaces:
+        outer = " +$" if spec.add_dummy_prefix else "^ +| +$"  # A leading space stands in for the prefix.
         steps += [normalizers.Replace(Regex(outer), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     core.normalizer = normalizers.Sequence(steps)
     core.pre_tokenizer = pre_tokenizers.Metaspace(
-        prepend_scheme="first" if cleaning.add_dummy_prefix else "never", split=False
+        prepend_scheme="first" if spec.add_dummy_prefix else "never", split=False
     )
     spaces = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    core.decoder = decoders.Sequence([*spaces, decoders.Strip(left=int(cleaning.add_dummy_prefix))])
+    core.decoder = decoders.Sequence([*spaces, decoders.Strip(left=int(spec.add_dummy_prefix))])
     core.add_tokens(
         [AddedToken(each.piece, normalized=False) for each in proto.pieces if each.type == each.USER_DEFINED]
     )

@@ -1,1 +1,1 @@
-"""Pictures, and conversations about them."""
+"""Reads, checks and preprocesses the images in conversations."""

@@ -1,4 +1,4 @@
-"""Opens the pictures that records name, or hold."""
+"""Finds the images that a record names or holds, opens them, and preprocesses them for a vision tower."""
 
 import base64
 import hashlib
@@ -21,24 +21,24 @@ from isotron.data.text.chat.conversation import PLACEHOLDER, Conversation
 from isotron.errors import printable
 
 MAX_PIXELS = 2**26
-"""8192 x 8192, which takes 256 MiB. A larger JPEG is decoded at a smaller scale."""
-_SMALL = 2**22
+"""The pixel limit: 8192 x 8192, which takes 256 MiB. A larger JPEG is decoded at a smaller scale."""
+_SMALL_IMAGE_PIXELS = 2**22
 _INLINE = re.compile(r"data:[\w/+.-]*;base64,")
-_one_large_picture = threading.Lock()
-_LARGEST_CANVAS = 2**25
-"""In pixels. Padding or enlarging a long, thin picture would need many times its own memory."""
+_large_image_lock = threading.Lock()
+_MAX_CANVAS_PIXELS = 2**25
+"""The pixel limit for padding or enlarging, which would multiply the memory of a long, thin image."""
 
 
 def with_pictures(conversation: Conversation, record: Record) -> tuple[Conversation, list[Any]]:
-    """The pictures, in order, are those of its content parts and of the record's `images` or `image`."""
+    """Match images to placeholders. They come in order from content parts and the record's `images` or `image`."""
     name = next(filter(record.has, ("images", "image")), None)
     listed = as_texts(record.get(name), f"the field {name!r}") if name else []
     turns = list(conversation.turns)
     if any(PLACEHOLDER in (turn.content or "") for turn in turns if turn.role not in ("user", "tool")):
-        raise BadRecordError(f"only the user's turns may have {PLACEHOLDER}, and the tools'.")
+        raise BadRecordError(f"only the user's turns and tool results may have {PLACEHOLDER}.")
     places = sum((turn.content or "").count(PLACEHOLDER) for turn in turns)
     require_at_most(places, "pictures")
-    if listed and not places:  # As in TRL and ms-swift, they then open the first question.
+    if listed and not places:  # They then open the first question, as in TRL and ms-swift.
         first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
         turns[first] = replace(turns[first], content=f"{PLACEHOLDER}\n" * len(listed) + (turns[first].content or ""))
         return conversation.with_turns(turns), listed
@@ -54,7 +54,7 @@ def with_pictures(conversation: Conversation, record: Record) -> tuple[Conversat
 
 
 def picture_name(value: Any) -> str:
-    """A path, or a data URL for a picture that the record holds itself."""
+    """Return an image's path, or a data URL if the record holds the image itself."""
     if isinstance(value, Mapping):
         if isinstance(value.get("data"), str):  # Anthropic's form.
             return f"data:;base64,{value['data']}"
@@ -71,7 +71,7 @@ def picture_name(value: Any) -> str:
 
 
 def short_name(name: str) -> str:
-    """Equal for equal pictures."""
+    """Return a path unchanged, and replace a data URL with its hash."""
     return hashlib.sha256(name.encode()).hexdigest() if _INLINE.match(name) else name
 
 
@@ -85,10 +85,10 @@ class ImageFolder:
             return image if image.mode == "RGB" else image.convert("RGB")
 
     def checked_digest(self, name: str) -> bytes:
-        """Of its bytes. A file that was cut short still has a sound header, so it has to be decoded too."""
+        """Hash an image's bytes. Decode it too, because a truncated file still has a valid header."""
         with self._opened(name) as image:
             image.draft("RGB", (1, 1))
-            with _one_large_picture if image.width * image.height > _SMALL else nullcontext():
+            with _large_image_lock if image.width * image.height > _SMALL_IMAGE_PIXELS else nullcontext():
                 image.load()
                 image.close()
             with self._file(name) as file:
@@ -119,7 +119,7 @@ class ImageFolder:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """Upright, as a viewer shows it."""
+    """Convert an image to RGB, and rotate it upright as its EXIF data says."""
     return ImageOps.exif_transpose(image).convert("RGB")
 
 
@@ -129,13 +129,13 @@ class Pixels:
         self._pads = aspect_ratio == "pad"
 
     def __call__(self, image: Image.Image) -> np.ndarray:
-        """`[3, size, size]`, normalised."""
+        """Return the normalized pixels, `[3, size, size]`."""
         if self._pads:
             image = self._padded(image)
         return self.processor(self._resized(image), return_tensors="np")["pixel_values"][0]
 
     def _padded(self, image: Image.Image) -> Image.Image:
-        if max(image.size) ** 2 > _LARGEST_CANVAS:
+        if max(image.size) ** 2 > _MAX_CANVAS_PIXELS:
             scale = self._vision.image_size / max(image.size)
             width, height = (max(round(length * scale), 1) for length in image.size)
             image = image.resize((width, height), self._vision.resample)
@@ -143,13 +143,13 @@ class Pixels:
         return ImageOps.pad(image, (max(image.size),) * 2, color=grey)
 
     def _resized(self, image: Image.Image) -> Image.Image:
-        """As the processor would, but before it has made its several copies of the whole picture."""
+        """Resize as the processor would, but before it makes several copies of the full-size image."""
         side = self._vision.image_size
         if not self._vision.center_crop:
             return image.resize((side, side), self._vision.resample)
         shortest = min(image.size)
         width, height = (int(side * length / shortest) for length in image.size)
-        if width * height <= _LARGEST_CANVAS:
+        if width * height <= _MAX_CANVAS_PIXELS:
             return image.resize((width, height), self._vision.resample)
         left, top = ((length - shortest) / 2 for length in image.size)
         return image.resize((side, side), self._vision.resample, box=(left, top, left + shortest, top + shortest))

@@ -1,4 +1,4 @@
-"""Before training: one process decodes and hashes a set's pictures, and the others take its word."""
+"""Checks a dataset's images before training. One process decodes and hashes them, and the others reuse that."""
 
 import hashlib
 import uuid
@@ -22,24 +22,24 @@ from isotron.hashing import file_version, outlast_tick
 from isotron.progress import progress_of
 
 Pictures = Callable[[], Iterable[tuple[str, str]]]
-"""Gives each picture's name after its record's origin, and can be asked again."""
+"""A function that yields the record's origin and the name of each image. It may be called repeatedly."""
 
 
 class _Result(NamedTuple):
     check: str
-    """New each time that a process has looked at the files."""
+    """A random id that changes each time a process checks the files."""
     versions: str
     content: str
 
 
 def check_pictures(images: ImageFolder, pictures: Pictures, fingerprint: str, context: DataContext) -> str:
-    """Raises if one cannot be read, and else gives a digest of their content. `fingerprint` covers their names."""
+    """Hash the images' content, or raise an error if one is unreadable. `fingerprint` covers their names."""
     key = [str(images.folder.absolute()), fingerprint]
     entry = cache_path(context.cache_folder, key).with_suffix(".pictures")
     before_waiting = _read(entry)
     with locked(entry):
         stored = _read(entry)
-        if stored and stored != before_waiting:  # Another rank has looked while this one waited for it.
+        if stored and stored != before_waiting:  # Another rank ran the check while this one waited.
             return stored.content
         count, versions = _versions(images.folder, pictures())
         if stored and stored.versions == versions:
@@ -52,7 +52,7 @@ def check_pictures(images: ImageFolder, pictures: Pictures, fingerprint: str, co
 
 
 def _read(entry: Path) -> _Result | None:
-    """None if it is missing or damaged."""
+    """Read a cached result, or return None if it is missing or damaged."""
     with suppress(OSError, TypeError):
         text = entry.read_text("latin-1")
         result = _Result(*text.split()[:-1])
@@ -67,7 +67,7 @@ def _line(result: _Result) -> str:
 
 
 def _versions(folder: Path, pictures: Iterable[tuple[str, str]]) -> tuple[int, str]:
-    """How many there are, and a digest that any write to one of them changes."""
+    """Return the number of images, and a digest that changes if any of their files is modified."""
     digest = hashlib.sha256()
     count = 0
     newest = None
@@ -87,7 +87,7 @@ def _decode_and_hash(images: ImageFolder, pictures: Iterable[tuple[str, str]], c
     digest = hashlib.sha256()
     done = 0
     with ThreadPoolExecutor() as pool, progress_of("Checking pictures", count) as report, warnings.catch_warnings():
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # The error says it better.
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Isotron's own error is clearer.
         for batch in in_batches(pictures, 256, lambda picture: len(picture[1]), 2**26):
             report(done)
             for origin, future in [(origin, pool.submit(images.checked_digest, name)) for origin, name in batch]:

@@ -1,1 +1,1 @@
-"""Conversations, the templates that render them, and what the assistant produced in the result."""
+"""Renders conversations with chat templates, and finds the assistant's answers in the result."""

@@ -1,8 +1,8 @@
-"""Finds each turn's text in a rendered conversation, with one further rendering however long it is.
+"""Finds each turn's text in a rendered conversation, with one extra rendering however long the conversation is.
 
-Templates trim, rewrite, move and drop text, and a user may have typed anything, so searching for it would mislead.
-The conversation is rendered again with a numbered anchor at both ends of each text. If taking the anchors out gives
-the real rendering, then they did not disturb the template, and their places hold for it.
+Templates trim, rewrite, move and drop text, and a user may have typed anything, so searching for the text is
+unreliable. The conversation is rendered again with a numbered anchor at both ends of each text. If removing the anchors
+gives the real rendering, they did not affect the template, and their offsets are valid for it.
 """
 
 import re
@@ -15,18 +15,18 @@ from isotron.data.records.record import BadRecordError
 from isotron.data.text.chat.conversation import SYSTEM_ROLES, Conversation, Turn
 from isotron.data.text.chat.template import TAG, ChatTemplate
 
-# Digits, because no template escapes them or changes their case.
+# Anchors are digits, because no template escapes digits or changes their case.
 _PREFIX = "90417736528311"
-_MOST_TAGS = 10_000
+_MAX_TAGS = 10_000
 _ANCHOR = re.compile(_PREFIX + r"([0-9]{8})")
 
 
 class Anchor(NamedTuple):
     turn: int
     part: str
-    """content, reasoning or tool_calls."""
+    """The part of the turn: content, reasoning or tool_calls."""
     offset: int
-    """Where it stands in that text, or the number of the call."""
+    """The offset in that text, or the index of the tool call."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class _Style:
 
 
 _STYLES = (_Style(in_blanks=True), _Style(), _Style(at_ends=False), _Style(at_starts=False), _Style(in_system=False))
-"""The later ones are for a template that looks at how a text starts or ends, or at whether there is any."""
+"""The styles to try in order. Later ones suit templates that test a text's start, its end or its emptiness."""
 
 
 class Rendering(NamedTuple):
     text: str
     places: dict[Anchor, int]
-    """Where each anchor first appears, in the text's order. Those that the template dropped are missing."""
+    """The first offset of each anchor, in text order. Anchors that the template dropped are missing."""
     repeated: set[Anchor]
 
 
@@ -64,7 +64,7 @@ class Anchored:
         self._conversation = conversation.with_turns(turns)
 
     def render(self, indices: list[int] | None = None, add_generation_prompt: bool = False) -> Rendering:
-        """Of the turns with those `indices`, or of all."""
+        """Render the turns at `indices`, or all turns."""
         conversation = self._conversation
         if indices is not None:
             conversation = conversation.with_turns([conversation.turns[index] for index in indices])
@@ -101,10 +101,10 @@ class Anchored:
         return {**call, "function": {**call["function"], "name": name}}
 
     def _offsets(self, text: str) -> Iterator[int]:
-        """Inside the whitespace, which templates trim, of each stretch between the tags that they may split at."""
-        tags = list(islice((tag.span() for tag in TAG.finditer(text) if tag[0] in self._template.tags), _MOST_TAGS + 1))
-        if len(tags) > _MOST_TAGS:
-            raise BadRecordError(f"a turn has more than {_MOST_TAGS:,} of its template's tags, which is the limit.")
+        """Yield the ends of each stretch between template tags, inside the whitespace that templates may trim."""
+        tags = list(islice((tag.span() for tag in TAG.finditer(text) if tag[0] in self._template.tags), _MAX_TAGS + 1))
+        if len(tags) > _MAX_TAGS:
+            raise BadRecordError(f"a turn has more than {_MAX_TAGS:,} of its template's tags, which is the limit.")
         starts = [0, *(stop for _, stop in tags)]
         stops = [*(start for start, _ in tags), len(text)]
         for start, stop in zip(starts, stops, strict=True):
@@ -120,7 +120,7 @@ class Anchored:
 
 
 def locate(conversation: Conversation, template: ChatTemplate, as_prompt: bool = False) -> tuple[Anchored, Rendering]:
-    """The rendering's text is the template's own for `conversation`."""
+    """Render `conversation` exactly as the template does, and find the offsets of its turns."""
     text = template.render(conversation, as_prompt)
     for style in _STYLES:
         anchored = Anchored(conversation, template, style)

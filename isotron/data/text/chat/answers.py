@@ -1,6 +1,6 @@
-"""Where each answer lies in a rendered conversation: from the end of its generation prompt through its end marker.
+"""Finds each answer in a rendered conversation, from the end of its generation prompt through its end marker.
 
-Both borders are found by rendering a few turns around the answer, so that the cost follows the conversation's length.
+Both boundaries are found by rendering a few turns around the answer, so the cost is linear in the number of turns.
 """
 
 import re
@@ -16,6 +16,8 @@ from isotron.data.text.piece import Piece, Span
 
 
 class AnswerFinder:
+    """Finds the supervised spans in one rendering of a conversation."""
+
     def __init__(
         self, turns: Sequence[Turn], template: ChatTemplate, marks: TurnMarks, anchored: Anchored, rendering: Rendering
     ) -> None:
@@ -25,7 +27,7 @@ class AnswerFinder:
         self._anchored = anchored
         self._text, self._places, self._repeated = rendering
         self._open_until: int | None = None
-        """Where the latest answer stopped, if the template gave it no end because the next one goes on from there."""
+        """The end of the latest answer, if the template wrote no end marker because the next answer continues it."""
         self._in_order = list(self._places)
         self._positions = list(self._places.values())
 
@@ -41,7 +43,7 @@ class AnswerFinder:
                 self._open_until = None
 
     def _excluded(self) -> Iterator[Span]:
-        """The parts of supervised answers that the record marks as not to be trained on."""
+        """Yield the parts of supervised answers that the record excludes from the loss."""
         for index, turn in enumerate(self._turns):
             for part, ranges in turn.excluded.items() if turn.supervised else ():
                 anchors = self._kept(index, part)
@@ -60,7 +62,7 @@ class AnswerFinder:
                     yield start + shift, start + shift + len(excerpt)
 
     def _contexts(self) -> Iterator[tuple[int, list[int]]]:
-        """Each answer, with the turns that decide how it opens: the system text, the question and the latest call."""
+        """Yield each answer with the turns that affect its opening: system prompt, question and latest tool call."""
         system = [0] if self._turns[0].role in SYSTEM_ROLES else []
         question: list[int] = []
         since: list[int] = []
@@ -78,12 +80,12 @@ class AnswerFinder:
         turn = self._turns[index]
         anchors = self._kept(index)
         start = self._start_of(index, context, from_content)
-        # A function's name may head its reply too, but there is no telling which of two copies of a text is the answer.
+        # A function's name may recur in its reply. But if a text appears twice, the answer's copy is unknown.
         if start is None or any(each in self._repeated and each.part != "tool_calls" for each in anchors):
             raise self._unclear(index)
 
         # Gemma 4 puts the tools' replies between a turn's calls and its text.
-        limit = self._next_of_another(index, start)
+        limit = self._next_other_turn(index, start)
         later = [anchor for anchor in anchors if self._places[anchor] > limit]
         anchors = anchors[: len(anchors) - len(later)]
         if (later and not (anchors and turn.tool_calls)) or (anchors and self._places[anchors[0]] < start):
@@ -103,18 +105,18 @@ class AnswerFinder:
         if open_until is not None:
             header = self._marks.header
             return open_until + len(header) if self._is_at(open_until, header) else open_until
-        # The header is the turn's own, with a name or a number in it. Only plain text can still be placed.
+        # The header is specific to this turn, with a name or a number in it. Only plain text can still be located.
         is_plain = not self._turns[index].tool_calls and not self._kept(index, "reasoning")
         return self._content_start(anchors[0]) if anchors and is_plain else None
 
     def _after_prompt(self, index: int, context: list[int]) -> int | None:
-        """Where the generation prompt for that answer ends, as after ChatML's `assistant`. None if it is not there."""
+        """Find the end of that answer's generation prompt, such as ChatML's `assistant`, or return None."""
         try:
             prompt = self._anchored.render(context, add_generation_prompt=True)
         except BadRecordError:  # An answer with no question before it has no prompt, but it has the usual header.
             return self._after_header(index)
         last = next((anchor for anchor in reversed(prompt.places) if anchor in self._places), None)
-        if last is None and len(context) < index:  # With nothing to go by, only the whole beginning will do.
+        if last is None and len(context) < index:  # No anchor is left to align with, so render all earlier turns.
             return self._after_prompt(index, list(range(index)))
         position = self._places[last] if last else 0
         opening = prompt.text[prompt.places[last] if last else 0 :]
@@ -123,7 +125,7 @@ class AnswerFinder:
             return position + len(opening + self._marks.header)
         if self._is_at(position, opening):
             return position + len(opening)
-        # An answer that does not go on from the prefill has written its own.
+        # An answer that does not continue the prefill has written its own.
         for expected in (without_prefill + self._marks.earlier_prefill, without_prefill):
             if self._is_at(position, expected):
                 return position + len(expected)
@@ -134,7 +136,7 @@ class AnswerFinder:
     def _after_header(self, index: int) -> int | None:
         anchors = self._kept(index)
         found = self._text.rfind(self._marks.header, 0, self._content_start(anchors[0])) if anchors else -1
-        if found < 0 or not self._marks.header or self._next_of_another(index, found) < self._places[anchors[0]]:
+        if found < 0 or not self._marks.header or self._next_other_turn(index, found) < self._places[anchors[0]]:
             return None
         prefill = self._marks.prefill
         position = found + len(self._marks.header)
@@ -145,7 +147,7 @@ class AnswerFinder:
 
     def _end_of_text(self, index: int, position: int) -> int:
         marks = self._marks
-        limit = self._next_of_another(index, position)
+        limit = self._next_other_turn(index, position)
         if index == len(self._turns) - 1:
             if not marks.last_end:
                 return max(position, len(self._text.rstrip()))
@@ -157,13 +159,13 @@ class AnswerFinder:
         if end := pattern.search(self._text, position, limit):
             return end.end()
         later = (self._turns[each].role for each in range(index + 1, len(self._turns)))
-        if next((role for role in later if role != "tool"), None) == "assistant":  # The template makes one of the two.
+        if next((role for role in later if role != "tool"), None) == "assistant":  # The template merges them.
             self._open_until = position
             return position
         raise self._unclear(index)
 
     def _end_of_calls(self, index: int, context: list[int], anchors: list[Anchor], limit: int) -> int:
-        """Arguments can hold anything, so this goes by how the template ends the turn when nothing follows it."""
+        """Find the end of tool calls. Arguments can hold anything, so compare with a rendering that ends there."""
         marks = self._marks
         alone = self._anchored.render([*context, index])
         last = next((anchor for anchor in reversed(anchors) if anchor in alone.places), None)
@@ -183,13 +185,13 @@ class AnswerFinder:
         raise self._unclear(index)
 
     def _through_eos(self, end: int) -> int:
-        """Phi's templates end the last answer twice: with its end marker, and with EOS."""
+        """Extend `end` over a final EOS, which Phi's templates write after the last answer's end marker."""
         eos = self._template.tokenizer.backend.eos_token
         is_closing = eos and self._marks.footer.strip() == eos and self._text[end : end + 256].strip() == eos
         return self._text.rindex(eos) + len(eos) if is_closing else end
 
     def _content_start(self, first: Anchor) -> int:
-        """With the tags and the whitespace before its first anchor, as far as the template kept them."""
+        """Find the start of a text, including any tags and whitespace that the template kept before its anchor."""
         position = self._places[first]
         before = self._turns[first.turn].texts.get(first.part, "")[: first.offset]
         kept = next((each for each in (before, before.lstrip()) if self._text.endswith(each, 0, position)), "")
@@ -205,12 +207,12 @@ class AnswerFinder:
         return position + len(kept)
 
     def _kept(self, index: int, part: str | None = None) -> list[Anchor]:
-        """The turn's anchors that are in the text, in its order."""
+        """Return the turn's anchors that appear in the rendered text, in text order."""
         anchors = [each for each in self._anchored.by_turn[index] if each in self._places and part in (None, each.part)]
         return sorted(anchors, key=self._places.__getitem__)
 
-    def _next_of_another(self, index: int, position: int) -> int:
-        """Where the next text of any other turn starts."""
+    def _next_other_turn(self, index: int, position: int) -> int:
+        """Find where the next text of any other turn starts."""
         for number in range(bisect_right(self._positions, position), len(self._positions)):
             if self._in_order[number].turn != index:
                 return self._positions[number]

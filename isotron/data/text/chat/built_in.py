@@ -31,7 +31,7 @@ def _turns(user: str, assistant: str) -> str:
 
 
 LLAVA_TEMPLATES = {
-    # For captions: a turn with pictures is reduced to the pictures.
+    # This one is for captions: a turn with images is reduced to the images.
     "plain": _turns(
         "{{ '<image>' * turn.content.count('<image>') or turn.content + '\\n' }}", "{{ turn.content + '\\n' }}"
     ),
@@ -56,17 +56,17 @@ LLAVA_TEMPLATES = {
 
 
 def llava_source(tokenizer: Tokenizer, conv_template: str) -> str | None:
-    """None stands for the tokenizer's own template, which `auto` takes unless there is none or it ends no answer."""
+    """Return a built-in template, or None for the tokenizer's. `auto` prefers that one, if it ends its answers."""
     if conv_template != "auto":
         return LLAVA_TEMPLATES[conv_template]
     if tokenizer.backend.chat_template is None:
         return LLAVA_TEMPLATES["v1"]
     try:
         Chat(tokenizer).end_markers()
-    except NoEndMarkerError:  # As LLaVA-1.5's, which could not teach stopping.
+    except NoEndMarkerError:  # LLaVA-1.5's template is such a one, and could not teach the model to stop.
         return LLAVA_TEMPLATES["v1"]
     except BadRecordError:
-        pass  # It fails again for each record, with its reason.
+        pass  # Each record reports this error later.
     return None
 
 

@@ -1,4 +1,4 @@
-"""A conversation, whichever trainer's form it was written in."""
+"""The common form of a conversation, whichever trainer's format it was written in."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,32 +8,32 @@ from isotron.data.records.notes import Note
 from isotron.data.text.piece import Span
 
 PLACEHOLDER = "<image>"
-"""Where a picture stands in a turn's text."""
+"""The placeholder for an image in a turn's text."""
 SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
 class Turn:
     role: str
-    """system, developer, user, assistant or tool."""
+    """One of system, developer, user, assistant and tool."""
     content: str | None
-    """None only beside tool calls or reasoning."""
+    """The text. It can be None only if the turn has tool calls or reasoning."""
     supervised: bool = False
     reasoning: str | None = None
     tool_calls: Sequence[Mapping[str, Any]] = ()
-    """In OpenAI's form, with the arguments as a mapping."""
+    """The calls in OpenAI's format, with the arguments as a mapping."""
     excluded: Mapping[str, Sequence[Span]] = field(default_factory=dict)
-    """Under `content` and `reasoning`, the characters that the record marks as not to be trained on."""
+    """The character spans that the record excludes from the loss, under the keys `content` and `reasoning`."""
     images: Sequence[Any] = ()
-    """For each picture among its content parts, the picture, or None if that is in the record's own field."""
+    """The image of each image part, or None if that image is in the record's own field."""
     speaker: str | None = None
     """The name that NeMo's markers show, if it is not the role."""
     extras: Mapping[str, Any] = field(default_factory=dict)
-    """Its other keys, such as `name` and `tool_call_id`, for the templates that read them."""
+    """Other keys, such as `name` and `tool_call_id`, for the templates that read them."""
 
     @property
     def texts(self) -> dict[str, str]:
-        """Those of its two text attributes that it has."""
+        """The reasoning and the content by name, leaving out any that is None."""
         texts = {"reasoning": self.reasoning, "content": self.content}
         return {name: text for name, text in texts.items() if text is not None}
 
@@ -48,7 +48,7 @@ class Conversation:
     tools: Sequence[Mapping[str, Any]] = ()
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     notes: set[Note] = field(default_factory=set)
-    """Its record's, to which rendering adds."""
+    """The record's notes, to which rendering adds."""
 
     def with_turns(self, turns: Sequence[Turn]) -> Self:
         return replace(self, turns=turns)

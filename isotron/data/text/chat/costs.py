@@ -13,32 +13,32 @@ from typing import Any
 CHARACTERS_PER_STEP = 16
 CALL_STEPS = 8
 
-# These take no longer for a large subject than for a small one.
-_IGNORING_SIZE = {"length", "default", "d", "first", "last", "get", "keys", "values", "items", "startswith", "endswith"}
-# These go through a list without looking inside its items. The filters and tests that they call count their own work.
-_PASSING_ITEMS_ON = {"list", "reverse", "map", "select", "reject", "selectattr", "rejectattr"}
+# These take constant time, whatever the size of their subject.
+_CONSTANT_TIME = {"length", "default", "d", "first", "last", "get", "keys", "values", "items", "startswith", "endswith"}
+# These iterate without looking inside the items. The filters and tests that they call count their own work.
+_FORWARDING_ITEMS = {"list", "reverse", "map", "select", "reject", "selectattr", "rejectattr"}
 _READING_ITEMS = {"join", "sort", "unique", "min", "max", "groupby", "dict", "fromkeys", "urlencode"}
-# These have a loop in Python, even over the characters of a text.
-_ITEM_BY_ITEM = _PASSING_ITEMS_ON | _READING_ITEMS | {"batch", "slice", "title", "wordcount"}
+# These loop in Python, even over the characters of a text.
+_ITEM_BY_ITEM = _FORWARDING_ITEMS | _READING_ITEMS | {"batch", "slice", "title", "wordcount"}
 _QUADRATIC = {"wordwrap", "urlize", "striptags", "pprint", "sum", "encode", "decode"}
 # These may compare each character with the whole of their argument.
 _SEARCHING = {"trim", "strip", "lstrip", "rstrip", "rfind", "rindex", "rsplit", "rpartition"}
 _PADDING = {"center", "ljust", "rjust", "zfill", "to_bytes"}
 _FLAT = (str, int, bytes, range)
-_GROUPS: tuple[type[Any], ...] = (dict, list, tuple, set, MappingView, MappingProxyType)
+_CONTAINERS: tuple[type[Any], ...] = (dict, list, tuple, set, MappingView, MappingProxyType)
 
 
 class Costs:
     """Measures values during one rendering."""
 
     def __init__(self) -> None:
-        self._measured: dict[int, tuple[float, Any]] = {}  # Each value is kept, so that no other takes its id.
+        self._measured: dict[int, tuple[float, Any]] = {}  # Holding each value keeps its id from being reused.
 
     def of_reading(self, value: Any) -> float:
         """Count the steps to print or compare a value. A list that holds one list twice counts it twice."""
         if isinstance(value, _FLAT):
             return of_copying(value)
-        if not isinstance(value, _GROUPS):
+        if not isinstance(value, _CONTAINERS):
             return self.of_reading(value.__self__) if hasattr(type(value), "__self__") else 0
         if id(value) not in self._measured:
             items: Any = [*value, *value.values()] if isinstance(value, dict | MappingProxyType) else value
@@ -60,10 +60,10 @@ class Costs:
     def of_call(self, name: str, subject: Any, arguments: list[Any], is_filter: bool) -> Iterator[float]:
         """Count the steps of a filter, a test or a method that is applied to `subject`.
 
-        The steps to read its inputs come first. They must be spent before the rest is asked for, which reads them.
+        The cost of reading the inputs comes first. Spend it before asking for the rest, which reads the inputs.
         """
         given = sum(map(self.of_reading, arguments))
-        own = 0 if name in _IGNORING_SIZE or name in _PASSING_ITEMS_ON else self.of_reading(subject)
+        own = 0 if name in _CONSTANT_TIME or name in _FORWARDING_ITEMS else self.of_reading(subject)
         yield CALL_STEPS + own + given
         if name in _ITEM_BY_ITEM:
             if not is_filter and arguments:  # As in `", ".join(items)`.
@@ -79,7 +79,7 @@ class Costs:
             yield _GROWTH[name](subject, arguments) / CHARACTERS_PER_STEP
 
     def _of_format(self, fields: list[str], text: Any, values: Any) -> float:
-        """`fields` are the format specs. A width that is taken from a value could be anything."""
+        """Count the steps to format text with the specs in `fields`. A width taken from a value is unbounded."""
         if any("*" in field or "{" in field for field in fields):
             return math.inf
         widths = sum(float(number) for field in fields for number in re.findall(r"\d+", field))
@@ -102,7 +102,7 @@ def of_copying(value: Any) -> float:
 
 
 def _of_number(bits: int) -> float:
-    """Dividing a long number, or printing it, takes quadratic time."""
+    """Count the steps to divide or print a long integer, which takes quadratic time."""
     return (min(bits, 2**64) / 32) ** 2
 
 
@@ -111,7 +111,7 @@ def _length(value: Any) -> int:
 
 
 def _largest(arguments: list[Any]) -> int:
-    """Give the largest width among the arguments. A text stands for its length."""
+    """Return the largest width among the arguments, counting a text as its length."""
     return max((min(abs(each), 2**64) if isinstance(each, int) else _length(each) for each in arguments), default=0)
 
 
@@ -138,7 +138,7 @@ def _json_layout(value: Any, arguments: list[Any]) -> float:
     level, characters, depth = [value], 0, 0
     while width and level:
         depth += 1
-        groups = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, _GROUPS))
+        groups = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, _CONTAINERS))
         level = [item for group in groups for item in group]
         characters += len(level) * depth * width
     return characters
@@ -153,4 +153,4 @@ _GROWTH: dict[str, Callable[[Any, list[Any]], float]] = {
     "replace": _replaced,
     "tojson": _json_layout,
 }
-"""How many characters each may add to its subject."""
+"""Functions that bound the number of characters that each filter or method adds to its subject."""

@@ -1,4 +1,4 @@
-"""Writes into a tokenizer's chat template what training adds to it, so that every program serves the model alike.
+"""Writes training's settings into a tokenizer's chat template, so that every server prompts the model alike.
 
 A saved model and its exports keep the template. transformers, vLLM and others then need no arguments to render it as
 it was trained.
@@ -27,7 +27,7 @@ def set_template_arguments(tokenizer: Tokenizer, kwargs: Mapping[str, Any]) -> N
 
 
 def replace_template(tokenizer: Tokenizer, source: str) -> None:
-    """Give the tokenizer another template, which takes over the defaults of the arguments that it reads."""
+    """Replace the tokenizer's template, keeping the defaults of the arguments that the new one reads."""
     old = tokenizer.backend.chat_template
     texts = old.values() if isinstance(old, Mapping) else [old or ""]
     lines = {line[1]: line[0] for text in texts for line in _LINE.finditer(text) if line[0] != _BOS_LINE}

@@ -1,4 +1,4 @@
-"""A chat's text is what its template renders. All that the assistant produced is supervised, and nothing else."""
+"""Renders a chat with its template, and supervises exactly the text that the assistant produced."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -21,6 +21,8 @@ from isotron.data.text.tokenizer import Tokenizer
 
 
 class Chat:
+    """Renders conversations for training, with their answers marked, or as generation prompts."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -29,13 +31,13 @@ class Chat:
         kwargs: Mapping[str, Any] | None = None,
         special: SpecialTokens | None = None,
     ) -> None:
-        """`source` is a built-in template, by default the tokenizer's. A conversation's own `kwargs` win over these."""
+        """Use the template `source`, or else the tokenizer's. A conversation's own arguments override `kwargs`."""
         self.source = source
         self._tokenizer = tokenizer
         self._name = name
         self._template_kwargs = {name: value for name, value in (kwargs or {}).items() if value is not None}
         self._special_tokens = special or SpecialTokens(tokenizer, as_text=False)
-        # Bounded, because each record may have arguments of its own.
+        # The caches are bounded, because each record may have its own arguments.
         self._template = lru_cache(maxsize=32)(self._new_template)
         self._marks_of = lru_cache(maxsize=32)(partial(TurnMarks.of, may_end_in_whitespace=source is not None))
 
@@ -47,7 +49,7 @@ class Chat:
     ) -> list[Piece]:
         """Return the sequences in which each answer, with its end marker, follows the prompt that it is served with.
 
-        Most chats are one sequence. `is_too_long` tells a prompt whose answer the length limit would cut off.
+        Most chats are one sequence. `is_too_long` says whether a prompt leaves no room for its answer.
         `keeps_last_turns` keeps the turns after the last answer even where they need a sequence of their own.
         """
         if not any(turn.supervised for turn in conversation.turns):
@@ -71,7 +73,7 @@ class Chat:
         return finder.piece(from_content=self.source is not None)
 
     def prompt(self, conversation: Conversation) -> str:
-        """The text after which the assistant's next answer begins."""
+        """Render the generation prompt for the assistant's next answer."""
         template = self._template_for(conversation)
         conversation = self._prepared(conversation, template)
         anchored, rendering = locate(conversation, template, as_prompt=True)
@@ -85,7 +87,7 @@ class Chat:
         return (marks.stop,) if marks.call_end.strip() in marks.stop else (marks.stop, marks.call_end)
 
     def _prepared(self, conversation: Conversation, template: ChatTemplate) -> Conversation:
-        """Note what the template ignores, and keep special tokens' names text wherever the model did not write them."""
+        """Note what the template ignores, and escape special tokens' names in text that the model did not write."""
         review_arguments(conversation, template)
         if any(turn.supervised and turn.is_empty for turn in conversation.turns):
             conversation.notes.add(notes.EMPTY_ANSWER)
@@ -110,14 +112,14 @@ class Chat:
         prepared = replace(conversation, turns=turns, tools=tools)
         if spelt_escapes(template.render(prepared)) > spelt_escapes(template.render(conversation)):
             raise BadRecordError(
-                f"it has a special token's name that {template.name} rewrites, so it cannot stay text."
+                f"it has a special token's name that {template.name} rewrites, so it cannot be kept as text."
             )
         return prepared
 
     def _is_format_tag(self, template: ChatTemplate, name: str) -> bool:
-        """Tell a tag such as <think> or <tool_call>, which a system text names to show the model how to answer.
+        """Tell whether `name` is a tag such as <think>, which a system prompt uses to show the model how to answer.
 
-        The tokenizer does not call it special, and it separates no turns.
+        The tokenizer does not mark such a tag as special, and it separates no turns.
         """
         if self._special_tokens.is_special(name):
             return False
@@ -129,7 +131,7 @@ class Chat:
         return self._template(bool(conversation.tools), json.dumps(kwargs))
 
     def _new_template(self, has_tools: bool, kwargs_json: str) -> ChatTemplate:
-        """A tokenizer may have a second template for conversations with tools."""
+        """Build the template for these arguments. A tokenizer may have a second template for chats with tools."""
         backend = self._tokenizer.backend
         if self.source is None and backend.chat_template is None:
             raise BadRecordError(

@@ -1,4 +1,4 @@
-"""Checks what a template leaves out of a conversation. It may shorten earlier answers, since it serves them so too."""
+"""Checks what a template drops from a conversation. It may shorten earlier answers, as it does in serving."""
 
 from collections.abc import Iterable
 
@@ -16,9 +16,9 @@ def review_arguments(conversation: Conversation, template: ChatTemplate) -> None
         if not template.mentions("tool_calls"):
             raise BadRecordError(
                 f"it has tools, but {template.name} has no place for them. "
-                "Name one that has a place in model.data.chat_template."
+                "Set model.data.chat_template to a template that supports tools."
             )
-        conversation.notes.add(notes.TOOLS_NOT_SHOWN)  # DeepSeek's models read of their tools in the system text.
+        conversation.notes.add(notes.TOOLS_NOT_SHOWN)  # DeepSeek's models get their tools in the system prompt.
     for name in template.kwargs:
         if not template.mentions(name):
             conversation.notes.add(notes.unread_argument(name))
@@ -38,7 +38,7 @@ class Omissions:
         rendering: Rendering,
         is_built_in: bool,
     ) -> None:
-        """`is_built_in` allows for LLaVA's `plain` template, which reduces a question to its pictures on purpose."""
+        """Wrap a rendering. `is_built_in` allows for LLaVA's `plain`, which reduces a question to its images."""
         self._conversation = conversation
         self._template = template
         self._anchored = anchored
@@ -48,8 +48,7 @@ class Omissions:
     def review(self, indices: Iterable[int], are_answers_trained: bool = False, last: int | None = None) -> None:
         """Raise an error if one of those turns has lost what it needs.
 
-        Supervised answers need their reasoning if they are trained in this rendering,
-        and the `last` answer needs everything.
+        Answers that are trained in this rendering need their reasoning, and the `last` answer needs everything.
         """
         name = self._template.name
         for index in indices:

@@ -1,6 +1,6 @@
 """Renders a chat template as transformers does, but within limits on its work and on the text that it writes.
 
-Work is counted and not timed, so a template passes or fails alike on every machine, in any thread or process.
+Work is counted and not timed, so a template gives the same result on every machine, in any thread or process.
 """
 
 import operator
@@ -18,17 +18,17 @@ from isotron.data.text.chat.costs import CALL_STEPS, CHARACTERS_PER_STEP, Costs,
 MAX_SOURCE_CHARACTERS = 250_000
 BASE_STEPS = 2_000_000
 BASE_CHARACTERS = 1_000_000
-# A longer conversation is allowed more. Its size is its characters, and 16 for each key and value.
+# The limits grow with a conversation's size, which is its characters plus 16 for each key and value.
 STEPS_PER_CHARACTER = 32
 OUTPUT_PER_CHARACTER = 16
 # Some templates, such as Gemma 4's, look at every later turn from each turn.
 STEPS_PER_PAIR_OF_TURNS = 40
 MAX_PAIRED_TURNS = 2000
 
-_STAND_IN = "{{ raise_exception('Isotron cannot limit templates with this version of transformers.') }}"
+_STUB = "{{ raise_exception('Isotron cannot limit templates with this version of transformers.') }}"
 _OPERATORS = {"*": operator.mul, "**": operator.pow, "%": operator.mod}
 _TYPE_TESTS = {"defined", "undefined", "none", "true", "false", "boolean", "number", "string", "mapping", "iterable"}
-_JINJAS_OWN = {"_loop_vars", "_block_vars"}
+_JINJA_INTERNALS = {"_loop_vars", "_block_vars"}
 _DICT_ATTRIBUTES = set(dir(dict))
 _REPEATABLE = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)
 
@@ -42,20 +42,20 @@ class TemplateLimitError(Exception):
 def render(backend: Any, source: str, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
     """Do what the tokenizer's `apply_chat_template` does with `source`, within the limits.
 
-    transformers still prepares the variables. It hands them to a stand-in template, which renders ours with them.
+    transformers still prepares the variables. It passes them to a stub template, which renders ours with them.
     """
-    _stand_in().render = _render_current
+    _stub().render = _render_current
     current = _template.set(_compiled(source))
     try:
-        return backend.apply_chat_template(messages, chat_template=_STAND_IN, tokenize=False, **options)
+        return backend.apply_chat_template(messages, chat_template=_STUB, tokenize=False, **options)
     finally:
         _template.reset(current)
 
 
-def _stand_in() -> Any:
+def _stub() -> Any:
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    return _compile_jinja_template(_STAND_IN)  # transformers caches it, and so will use the same object.
+    return _compile_jinja_template(_STUB)  # transformers caches it, and so will use the same object.
 
 
 def _render_current(**variables: Any) -> str:
@@ -78,7 +78,7 @@ class _Meter(Costs):
 
     @cached_property
     def input_size(self) -> int:
-        """Most renderings end within the base limits, and never need this."""
+        """The size of the variables, computed lazily because most renderings stay within the base limits."""
         return int(self.of_reading(self._variables) * CHARACTERS_PER_STEP)
 
     @cached_property
@@ -94,7 +94,7 @@ class _Meter(Costs):
 
 _template: ContextVar[Template] = ContextVar("template")
 _meter: ContextVar[_Meter] = ContextVar("meter")
-"""It is unset while Jinja compiles, which keeps Jinja from computing a costly constant ahead of time."""
+"""The current meter. It is unset during compilation, which stops Jinja from folding a costly constant."""
 
 
 @lru_cache(maxsize=64)
@@ -107,8 +107,8 @@ def _compiled(source: str) -> Template:
 
 
 def _environment() -> Environment:
-    """Copy transformers' sandbox, and make all that a template can call count its work."""
-    theirs = _stand_in().environment
+    """Copy transformers' sandbox, and meter everything that a template can call."""
+    theirs = _stub().environment
     ours = theirs.overlay(optimized=False)
     ours.filters = {name: _metered(name, each) for name, each in theirs.filters.items()}
     ours.filters |= {"length": len, "count": len, "<steps>": _steps, "<read>": _read, "<copied>": _copied}
@@ -124,7 +124,7 @@ def _environment() -> Environment:
 
 
 def _attribute(look_up: Callable[[Any, str], Any], value: Any, name: str) -> Any:
-    """Read `message.role` without first failing to find an attribute. That wins back some of the time for counting."""
+    """Read `message.role` without a failed attribute lookup first, which offsets some of the cost of metering."""
     if type(value) is dict and name in value and name not in _DICT_ATTRIBUTES:
         return value[name]
     return look_up(value, name)
@@ -153,8 +153,8 @@ def _operate(symbol: str, left: Any, right: Any) -> Any:
 
 
 def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a filter or a test."""
-    first = int(hasattr(function, "jinja_pass_arg"))  # Jinja passes some its context before their subject.
+    """Wrap a filter or a test so that it counts its work."""
+    first = int(hasattr(function, "jinja_pass_arg"))  # Some filters get Jinja's context before their subject.
 
     @wraps(function)
     def metered(*arguments: Any, **options: Any) -> Any:
@@ -168,15 +168,15 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call(call: Callable[..., Any], context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
-    if isinstance(function, Macro | LoopContext):  # Their bodies count themselves.
+    if isinstance(function, Macro | LoopContext):  # Their bodies are metered already.
         _meter.get().spend(CALL_STEPS + len(arguments) + len(options))
         return call(context, function, *arguments, **options)
     name = getattr(function, "__name__", "dict")
-    if name == "get" and len(arguments) == 1 and type(function.__self__) is dict and options.keys() <= _JINJAS_OWN:
+    if name == "get" and len(arguments) == 1 and type(function.__self__) is dict and options.keys() <= _JINJA_INTERNALS:
         return function(_read(arguments[0]))  # It is by far the most common call.
     subject = getattr(getattr(function, "__wrapped__", function), "__self__", None)  # Jinja wraps `str.format`.
     rest = [each if type(each) is str else measurable(name, each) for each in arguments]
-    own = {key: value for key, value in options.items() if key not in _JINJAS_OWN}
+    own = {key: value for key, value in options.items() if key not in _JINJA_INTERNALS}
     _charge(name, subject, rest, own, is_filter=False)
     result = call(context, function, *rest, **options)
     return result if name == "get" else _copied(result)
@@ -224,19 +224,19 @@ def _filter(name: str, value: nodes.Expr, place: nodes.Node) -> nodes.Filter:
 
 
 def _counted(name: str, value: Any) -> Any:
-    """Literals are counted with the body that they stand in, and a sum with its operands."""
+    """Meter an expression, unless it is a literal (counted with its body) or a sum (counted with its operands)."""
     is_counted = isinstance(value, nodes.Const | nodes.TemplateData | nodes.Concat)
     return value if is_counted or (name == "<copied>" and isinstance(value, nodes.Add)) else _filter(name, value, value)
 
 
 def _is_cheap(comparison: nodes.Compare) -> bool:
-    """Tell a comparison with a literal, which ends where the literal does."""
+    """Tell whether this compares with a literal, whose length then bounds the work."""
     operand, *others = comparison.ops
     return not others and isinstance(operand.expr, nodes.Const) and operand.op not in ("in", "notin")
 
 
 def _static_steps(node: nodes.Node) -> int:
-    """Count the nodes and the literal text of one pass through a body, without the bodies that count themselves."""
+    """Count the nodes and literal text in one pass through a body, without nested bodies that meter themselves."""
     text = getattr(node, "data", getattr(node, "value", ""))
     steps = 1 + (len(text) // CHARACTERS_PER_STEP if isinstance(text, str) else 0)
     for child in node.iter_child_nodes():

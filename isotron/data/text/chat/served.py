@@ -1,7 +1,7 @@
-"""Lays a chat out so that each answer follows the very prompt that it would be generated from.
+"""Formats a chat so that each answer follows the exact prompt that it would be generated from.
 
 Many templates write a turn differently once others follow it. Qwen3's drops its reasoning, and Mistral's moves the
-system text and the tools to the latest question. No single text then has every answer in its own context, so the chat
+system prompt and tools to the latest question. No single text then has every answer in its own context, so the chat
 becomes several sequences that start alike.
 """
 
@@ -33,7 +33,7 @@ class ServedChat:
         marks_of: Callable[[ChatTemplate], TurnMarks],
         is_built_in: bool,
     ) -> None:
-        """`conversation` has at least one supervised answer."""
+        """Render `conversation`, which must have at least one supervised answer."""
         self._conversation = conversation
         self._turns = conversation.turns
         self._template = template
@@ -41,22 +41,21 @@ class ServedChat:
         self._anchored, self._whole = locate(conversation, template)
         self._marks = marks_of(template)
         self._roles = [*(turn.role for turn in self._turns), None]
-        """With None after the last turn, where index -1 finds it too."""
+        """The turns' roles, followed by None, which also serves as the role before the first turn."""
         self._answers = list(self._first_turns_of_answers())
 
     def pieces(self, is_too_long: Callable[[str], bool]) -> list[Piece]:
         """Return a piece for each sequence, in the chat's order. Each answer is supervised in exactly one of them."""
-        if all(map(self._is_served_by_the_whole, self._representative_answers())):
-            with suppress(BadRecordError):  # What the whole chat loses may be there when an answer is the last one.
+        if all(map(self._matches_whole_chat, self._representative_answers())):
+            with suppress(BadRecordError):  # A part that the whole chat loses may survive if its answer comes last.
                 return [self._closed(self._whole_piece(), self._turns[-1])]
 
         pieces: list[Piece] = []
         for piece in self._each_alone(is_too_long):
-            if pieces and self._goes_on_from(piece.text, pieces[-1].text):
+            if pieces and self._continues(piece.text, pieces[-1].text):
                 before = pieces.pop()
-                piece = piece._replace(
-                    spans=[*before.spans, *piece.spans], excluded=[*before.excluded, *piece.excluded]
-                )
+                excluded = [*before.excluded, *piece.excluded]
+                piece = piece._replace(spans=[*before.spans, *piece.spans], excluded=excluded)
             pieces.append(piece)
         return pieces
 
@@ -75,13 +74,12 @@ class ServedChat:
         for index in self._answers:
             turn = self._turns[index]
             parts = bool(turn.reasoning), bool(turn.content), "</" in (turn.content or ""), min(len(turn.tool_calls), 2)
-            by_kind.setdefault(
-                (self._roles[index - 1], self._roles[index + 1], index > last_question, parts), []
-            ).append(index)
+            kind = self._roles[index - 1], self._roles[index + 1], index > last_question, parts
+            by_kind.setdefault(kind, []).append(index)
         return sorted({index for indices in by_kind.values() for index in (indices[0], indices[-1])})
 
-    def _is_served_by_the_whole(self, index: int) -> bool:
-        """Tell whether the whole chat's text has that answer and its prompt as they are when nothing follows them."""
+    def _matches_whole_chat(self, index: int) -> bool:
+        """Tell whether the whole chat renders that answer and its prompt as it would if nothing followed them."""
         prompt = self._prompt(index)
         if prompt is not None and not self._whole.text.startswith(self._history(prompt)):
             return False
@@ -89,13 +87,11 @@ class ServedChat:
             own = self._up_to(index)
             if len(own.turns) == len(self._turns):
                 return True
-            return self._goes_on_from(
-                self._whole.text, self._template.render(own).rstrip() + self._closing(own.turns[-1])
-            )
+            return self._continues(self._whole.text, self._template.render(own).rstrip() + self._closing(own.turns[-1]))
         except BadRecordError:  # Some templates refuse a greeting that no question follows.
             return True
 
-    def _goes_on_from(self, text: str, earlier: str) -> bool:
+    def _continues(self, text: str, earlier: str) -> bool:
         return text.startswith(earlier.rstrip().removesuffix(self._marks.footer).rstrip())
 
     def _each_alone(self, is_too_long: Callable[[str], bool]) -> Iterator[Piece]:
@@ -125,7 +121,7 @@ class ServedChat:
             yield Piece(self._whole.text)
 
     def _alone(self, index: int) -> Piece:
-        """Return the generation prompt of that answer, followed by the answer as it is written in the last place."""
+        """Return that answer's generation prompt, followed by the answer as the template writes it when it is last."""
         own = self._up_to(index)
         anchored, rendering = locate(own, self._template)
         omissions = self._omissions(own, anchored, rendering)
@@ -163,14 +159,14 @@ class ServedChat:
         return piece.excerpt(piece_start, len(piece.text)).after(prompt.text[:prompt_stop])
 
     def _up_to(self, index: int) -> Conversation:
-        """Return the chat as far as that answer's end, with the turns before the answer unsupervised."""
+        """Return the chat up to the end of that answer, with the earlier turns unsupervised."""
         own = self._turns[index : self._last_turn_of(index) + 1]
         return self._conversation.with_turns([*unsupervised(self._turns[:index]), *own])
 
     def _last_turn_of(self, index: int) -> int:
         """Return the last turn that the template writes as a part of that answer, which is usually the answer's own.
 
-        Gemma 4 writes the tools' replies between a turn's calls and its text, and goes on with the next answer.
+        Gemma 4 writes the tools' replies between a turn's calls and its text, and continues with the next answer.
         """
         roles = self._roles
         while roles[index + 1] == "tool" and max(self._places(index), default=0) > min(
@@ -191,10 +187,8 @@ class ServedChat:
 
     def _places(self, index: int) -> list[int]:
         places = self._whole.places
-        anchors = [
-            each for each in self._anchored.by_turn[index] if each in places and each not in self._whole.repeated
-        ]
-        return [places[each] for each in anchors]
+        anchors = self._anchored.by_turn[index]
+        return [places[each] for each in anchors if each in places and each not in self._whole.repeated]
 
     def _prompt(self, index: int) -> str | None:
         """Return the generation prompt of that answer, or None if it has none, as a greeting may not."""

@@ -1,4 +1,4 @@
-"""Renders conversations with a Jinja chat template, and asks the template which forms it takes."""
+"""Renders conversations with a Jinja chat template, and probes the template for the message formats it accepts."""
 
 import json
 import re
@@ -17,14 +17,14 @@ from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError
 
 TAG = re.compile(r"<[^<>\s]{1,48}>|\[/?[A-Z_]{2,32}\]")
-"""Such as <|im_end|>, </think> or [INST]. They need not be tokens of the tokenizer."""
+"""Matches tags such as <|im_end|>, </think> or [INST], which need not be tokens of the tokenizer."""
 PROBE = "isotronprobe"
-"""A word that no template has, for trying one out."""
+"""A word that no template contains, for probing templates."""
 QUESTION = Turn("user", "?")
 _SHORT_CHAT = 10_000
 
-# Some templates print today's date, and a run must see the same samples tomorrow. transformers hands a template
-# only plain data, so a macro hides its `strftime_now`.
+# Some templates print today's date, but a run must see the same samples tomorrow. transformers passes a template
+# only plain data, so a macro shadows its `strftime_now`.
 _FIXED_TIME = datetime(2024, 7, 26)
 _TIME_CODES = ["%" + flag + letter for flag in ("-", "") for letter in string.ascii_letters]
 _FIXED_CLOCK = (
@@ -36,7 +36,7 @@ _FIXED_CLOCK = (
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: str, name: str, kwargs: Mapping[str, Any]) -> None:
-        """`name` is what an error calls it. `kwargs` are its arguments, such as enable_thinking."""
+        """Wrap `source`. Errors refer to it as `name`, and `kwargs` are its arguments, such as enable_thinking."""
         self.tokenizer = tokenizer
         self.name = name
         self.kwargs = kwargs
@@ -45,7 +45,7 @@ class ChatTemplate:
         self._source = _FIXED_CLOCK + source if self.mentions("strftime_now") else source
 
     def mentions(self, word: str) -> bool:
-        """A key or an argument that its source never names cannot have an effect."""
+        """Tell whether the source has `word`. A key or an argument that it never names can have no effect."""
         return word in self._words
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
@@ -58,7 +58,7 @@ class ChatTemplate:
         function = {"name": PROBE, "description": "?", "parameters": {"type": "object", "properties": {}}}
         with suppress(BadRecordError):
             return PROBE in self.render(Conversation([QUESTION], [{"type": "function", "function": function}]))
-        return True  # It fails on them, and so it reads them.
+        return True  # A template that fails on tools must read them.
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         role = "system" if turn.role == "developer" and not self.mentions("developer") else turn.role
@@ -80,14 +80,14 @@ class ChatTemplate:
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """Multimodal templates take a list of parts, and make nothing of a string."""
+        """True if the template needs content as a list of parts and ignores a string, as multimodal ones do."""
         with suppress(BadRecordError):
             return PROBE not in self._apply([{"role": "user", "content": PROBE, "speaker": "User"}])
         return False
 
     @cached_property
     def _call_form(self) -> tuple[dict[str, Any], bool]:
-        """What stands for a call's missing content, and whether its arguments must be JSON text."""
+        """The content keys for a tool call without text, and whether its arguments must be JSON text."""
         question = self._message(QUESTION)
         call = {"id": "123456789", "type": "function", "function": {"name": PROBE, "arguments": {"a": "b"}}}
         no_contents: list[dict[str, Any]] = [{}, {"content": self._content("")}, {"content": None}]
@@ -115,7 +115,7 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can fail in any way.
             values = [value for each in (*messages, self.kwargs, options) for value in each.values()]
             if isinstance(error, RecursionError) and not any(isinstance(value, Mapping | list) for value in values):
-                raise self._unusable("recurses too deeply") from error  # The chat has no nesting to blame.
+                raise self._unusable("recurses too deeply") from error  # The chat is flat, so it is not the cause.
             raise BadRecordError(f"{self.name} refuses it: {error}") from error
 
     def _unusable(self, reason: str) -> IsotronError:

@@ -1,4 +1,4 @@
-"""What a template writes before and after a plain answer, learnt from a made-up conversation."""
+"""Finds the text that a template writes before and after an answer, by rendering probe conversations."""
 
 import re
 from contextlib import suppress
@@ -11,26 +11,26 @@ from isotron.data.text.chat.template import PROBE, QUESTION, TAG, ChatTemplate
 PREFILL = re.compile(r"(?:[<\[][^<>\[\]\s]*(?:think|thought|reason|channel)[^<>\[\]\s]*[>\]]\w*\s*)+$", re.IGNORECASE)
 """The part of a generation prompt that opens the reasoning for the model, or closes it at once."""
 OPENING_TOKEN = re.compile(r"<\|\w+\|>")
-"""What ends an answer in GLM's templates: the token that opens the next turn."""
-_LONGEST_PREFILL = 256
+"""The token that opens the next turn, which is what ends an answer in GLM's templates."""
+_MAX_PREFILL_LENGTH = 256
 
 
 @dataclass(frozen=True)
 class TurnMarks:
     header: str
-    """What opens an answer. Some templates write it in places where their generation prompt lacks it."""
+    """The text that opens an answer. Some templates write it even where their generation prompt lacks it."""
     prefill: str
-    """What its generation prompt has after that."""
+    """The text that follows the header in a generation prompt."""
     earlier_prefill: str
-    """What an earlier question ends with in place of the prefill. No answer without a question before it has this."""
+    """The text that replaces the prefill after an earlier question. An answer without a question lacks it."""
     end: str
-    """What ends an answer that another turn follows."""
+    """The text that ends an answer if another turn follows."""
     last_end: str
-    """What ends an answer at the conversation's end. It is empty if only the next turn's opening ends one."""
+    """The text that ends the final answer. It is empty if only the next turn's opening ends an answer."""
     footer: str
-    """What follows that."""
+    """The text that follows `last_end`."""
     call_end: str
-    """What ends a turn of tool calls, such as <|observation|> or <|call|>. It is empty if there is no such marker."""
+    """The marker that ends a turn of tool calls, such as <|observation|> or <|call|>. It may be empty."""
     stop: str
     """The text at which the generation of a plain answer stops."""
 
@@ -54,7 +54,7 @@ class TurnMarks:
 
 def split_prefill(prompt: str) -> tuple[str, str]:
     """Return `prompt` without its prefill, and the prefill."""
-    prefill = PREFILL.search(prompt, max(len(prompt) - _LONGEST_PREFILL, 0))
+    prefill = PREFILL.search(prompt, max(len(prompt) - _MAX_PREFILL_LENGTH, 0))
     return (prompt[: prefill.start()], prefill[0]) if prefill else (prompt, "")
 
 
@@ -78,9 +78,8 @@ def _call_end(template: ChatTemplate, last_end: str, footer: str) -> str:
         alone = after_calls(1)
         if not last_end:
             answered = after_calls(1, Turn("tool", "!"))
-            return (
-                _leading_marker(template, answered.removeprefix(alone)) if alone and answered.startswith(alone) else ""
-            )
+            is_extended = alone and answered.startswith(alone)
+            return _leading_marker(template, answered.removeprefix(alone)) if is_extended else ""
     except BadRecordError:
         return ""
     tags = TAG.findall(alone)
@@ -125,11 +124,11 @@ def _ends(template: ChatTemplate, after: str, after_last: str) -> tuple[str, str
 
 
 class NoEndMarkerError(BadRecordError):
-    pass
+    """The template writes nothing that ends an answer."""
 
 
 def through_first_marker(template: ChatTemplate, text: str) -> str:
-    """`text` up to the end of its first added token or tag. Nothing if it has neither."""
+    """Return `text` through its first added token or tag, or an empty string if it has neither."""
     first = _first_marker(template, text)
     return text[: first.end()] if first else ""
 
