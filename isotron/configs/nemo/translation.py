@@ -46,15 +46,15 @@ def recipe_of(values: Mapping[str, Any]) -> str | None:
 
 
 @dataclass
-class Translation:
+class TranslatedConfig:
     values: dict[str, Any]
     without_effect: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
-def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> Translation:
+def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> TranslatedConfig:
     """Apply the rules. `has_defaults` means that Isotron's keys are a recipe's defaults, which NeMo's override."""
-    result = Translation(copy.deepcopy(dict(values)))
+    result = TranslatedConfig(copy.deepcopy(dict(values)))
     apply_fusion(result.values, recipe)
     has_experts = flatten(values).get("model.num_moe_experts") not in (None, 0, 1)
     rules = [*(WITH_EXPERTS.items() if has_experts else ()), *_rules(recipe)]

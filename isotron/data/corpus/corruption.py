@@ -20,14 +20,14 @@ def sample_rng(seed: int, first_document: int, index: int, epoch: int | None) ->
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class TokenKinds:
     """Flags for each token id: whether it is special, and whether it continues the previous word."""
 
     is_special: np.ndarray
     continues_word: np.ndarray
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, size: int, whole_words: bool) -> "Vocabulary":
+    def of(cls, tokenizer: Tokenizer, size: int, whole_words: bool) -> "TokenKinds":
         backend = tokenizer.backend
         size = max(size, tokenizer.vocab_size)
         is_special = np.zeros(size, bool)

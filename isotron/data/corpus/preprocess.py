@@ -32,7 +32,7 @@ _SENTENCE_BOUNDARY = re.compile(
 
 
 @dataclass(frozen=True)
-class Written:
+class CorpusSummary:
     prefix: str
     documents: int
     tokens: int
@@ -49,7 +49,7 @@ def preprocess(
     append_eod: bool,
     split_sentences: bool = False,
     encoding: str | None = None,
-) -> Written:
+) -> CorpusSummary:
     if append_eod and tokenizer.eos_id is None:
         raise IsotronError("--append-eod needs a tokenizer with an end-of-sequence token.")
     ending = [tokenizer.eos_id] if append_eod and tokenizer.eos_id is not None else []
@@ -70,7 +70,7 @@ def preprocess(
     written = IndexedCorpus(str(Path(prefix).absolute()), "--output-prefix")
     record_tokenizer(written, tokenizer)
     tokens_digest(written.path)  # Cache the digest now, so that no GPU has to wait for it.
-    return Written(prefix, corpus.num_documents, corpus.num_tokens, empty, corpus.earlier_prefix)
+    return CorpusSummary(prefix, corpus.num_documents, corpus.num_tokens, empty, corpus.earlier_prefix)
 
 
 def _documents(path: Path, field_name: str, encoding: str | None) -> Iterator[str]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from isotron.configs.data import BertData
 from isotron.data.context import DataContext
-from isotron.data.corpus.corruption import Vocabulary, choose_spans, masking_budget, sample_rng
+from isotron.data.corpus.corruption import TokenKinds, choose_spans, masking_budget, sample_rng
 from isotron.data.corpus.windows import DocumentRange
 from isotron.data.samples import LANGUAGE_MODELLING, NO_LABEL, SENTENCE_ORDER, CountedDataset, Counts, Sample
 from isotron.errors import IsotronError
@@ -23,9 +23,9 @@ class WordMasking:
         if None in (special := (backend.cls_token_id, backend.sep_token_id, self._mask)):
             raise IsotronError("BERT needs a tokenizer with a [CLS], a [SEP] and a [MASK] token.")
         context.require_in_vocabulary(0, max(special), "The tokenizer")
-        self._vocabulary = Vocabulary.of(context.tokenizer, context.vocab_size, config.whole_word_masking)
+        self._token_kinds = TokenKinds.of(context.tokenizer, context.vocab_size, config.whole_word_masking)
         usable = min(context.tokenizer.vocab_size, context.vocab_size)
-        self._ordinary = np.flatnonzero(~self._vocabulary.is_special[:usable])
+        self._ordinary = np.flatnonzero(~self._token_kinds.is_special[:usable])
 
     def __call__(self, tokens: np.ndarray, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
         """Return the masked input and the labels."""
@@ -38,16 +38,16 @@ class WordMasking:
         return np.where(chosen & (uniform < 0.9), replacements, tokens), np.where(chosen, tokens, NO_LABEL)
 
     def choose(self, tokens: np.ndarray, rng: np.random.RandomState) -> list[tuple[int, int]]:
-        return choose_spans(self._vocabulary.words(tokens), self._mask_prob, _ONE_WORD, rng)
+        return choose_spans(self._token_kinds.words(tokens), self._mask_prob, _ONE_WORD, rng)
 
     def certain_count(self, text: np.ndarray) -> int | None:
         """Return the number of masked tokens, or None if it depends on the RNG or on where a separator goes.
 
         Every word is tried until the budget is spent, and one-token words always fit, so enough of them spend it all.
         """
-        special = self._vocabulary.is_special.take(text)
+        special = self._token_kinds.is_special.take(text)
         budget = masking_budget(len(text) - int(np.count_nonzero(special)), self._mask_prob)
-        continues = self._vocabulary.continues_word.take(text)
+        continues = self._token_kinds.continues_word.take(text)
         cannot_be_alone = (special | continues)[:-1] | continues[1:]
         return budget if len(cannot_be_alone) - np.count_nonzero(cannot_be_alone) >= budget else None
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from isotron.configs.data import SpanCorruptionData
 from isotron.data.context import DataContext
-from isotron.data.corpus.corruption import Vocabulary, choose_spans, sample_rng
+from isotron.data.corpus.corruption import TokenKinds, choose_spans, sample_rng
 from isotron.data.corpus.windows import DocumentRange, TokenStream
 from isotron.data.samples import LANGUAGE_MODELLING, CountedDataset, Counts, Sample, source_target_sample
 from isotron.errors import IsotronError
@@ -30,7 +30,7 @@ class SpanCorruptionDataset(CountedDataset):
         context.length_limit(config.seq_length_dec, "model.data.seq_length_dec")
         per_document = config.respect_document_boundaries
         self._stream = TokenStream(documents, context, config.shuffle_documents and not per_document)
-        self._vocabulary = Vocabulary.of(context.tokenizer, context.vocab_size, config.whole_word_masking)
+        self._token_kinds = TokenKinds.of(context.tokenizer, context.vocab_size, config.whole_word_masking)
         lengths = np.arange(1, config.max_ngram_size + 1)
         probs = 0.8**lengths if config.geometric_dist else 1 / lengths
         self._span_probs = probs / probs.sum()
@@ -95,7 +95,7 @@ class SpanCorruptionDataset(CountedDataset):
 
     def _spans(self, tokens: np.ndarray, rng: np.random.RandomState) -> list[tuple[int, int]]:
         """Choose the spans to mask, skipping those that would overflow the target or run out of sentinels."""
-        spans = choose_spans(self._vocabulary.words(tokens), self._config.masked_lm_prob, self._span_probs, rng)
+        spans = choose_spans(self._token_kinds.words(tokens), self._config.masked_lm_prob, self._span_probs, rng)
         masked = []
         room = self._config.seq_length_dec - 1
         for start, stop in spans[: len(self._sentinels)]:

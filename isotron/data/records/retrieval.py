@@ -51,7 +51,7 @@ _DOCUMENT_LISTS = ("documents", "docs", "passages")
 
 
 @dataclass
-class Search:
+class QueryGroup:
     """One record's query and documents."""
 
     query: str
@@ -70,9 +70,9 @@ class SearchReader:
     label_key: str | None = None
     min_positive_score: float | None = None
 
-    def read(self, record: Record) -> Search:
+    def read(self, record: Record) -> QueryGroup:
         query_name, document_name = self._field_names(record)
-        search = Search(_query(record, query_name))
+        search = QueryGroup(_query(record, query_name))
         documents = _passages(record, document_name)
         negatives = negative_fields(record)
         search.wrong = [text for name in negatives if _is_given(record, name) for text, _ in _passages(record, name)]

@@ -21,7 +21,7 @@ from isotron.data.vision.images import ImageFolder, short_name
 from isotron.hashing import file_version, outlast_tick
 from isotron.progress import progress_of
 
-Pictures = Callable[[], Iterable[tuple[str, str]]]
+ImageNames = Callable[[], Iterable[tuple[str, str]]]
 """A function that yields the record's origin and the name of each image. It may be called repeatedly."""
 
 
@@ -32,7 +32,7 @@ class _Result(NamedTuple):
     content: str
 
 
-def check_pictures(images: ImageFolder, pictures: Pictures, fingerprint: str, context: DataContext) -> str:
+def check_pictures(images: ImageFolder, pictures: ImageNames, fingerprint: str, context: DataContext) -> str:
     """Hash the images' content, or raise an error if one is unreadable. `fingerprint` covers their names."""
     key = [str(images.folder.absolute()), fingerprint]
     entry = cache_path(context.cache_folder, key).with_suffix(".pictures")

@@ -8,7 +8,7 @@ import transformers
 
 from isotron import IsotronError
 from isotron.commands.main import main
-from isotron.data.corpus.corruption import Vocabulary
+from isotron.data.corpus.corruption import TokenKinds
 from isotron.data.corpus.indexed import IndexedCorpus
 from isotron.data.text.tokenizer import Tokenizer, byte_tokenizer
 from isotron.models import MegatronBertModel
@@ -69,7 +69,7 @@ def test_bert_masks_whole_words_by_sample_and_epoch():
 def test_wordpiece_words():
     names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "un", "##believ", "##able", "!"]
     tokenizer = Tokenizer(transformers.BertTokenizer({name: i for i, name in enumerate(names)}))
-    starts, stops = Vocabulary.of(tokenizer, len(names), whole_words=True).words(np.array([2, 5, 6, 7, 8, 3, 7]))
+    starts, stops = TokenKinds.of(tokenizer, len(names), whole_words=True).words(np.array([2, 5, 6, 7, 8, 3, 7]))
     assert list(zip(starts, stops, strict=True)) == [(1, 4), (4, 5), (6, 7)]
 
 
