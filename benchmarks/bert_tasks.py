@@ -176,7 +176,7 @@ def _overrides(setup: Setup, model: str, rows: Path, batch: int, steps: int) -> 
 
 def _is_bf16(overrides: Sequence[str]) -> bool:
     precision = [each for each in overrides if each.startswith("trainer.precision")]
-    return open_model("bert_embed", precision)._runtime.strategy.cluster.dtype == torch.bfloat16
+    return open_model("bert_embed", precision)._run.world.cluster.dtype == torch.bfloat16
 
 
 def _pairs(setup: Setup) -> list[dict[str, str]]:

@@ -36,7 +36,7 @@ def run(
     model = open_model(recipe, overrides, clock := Clock())
     (model.trainer.validate if scoring else model.trainer.fit)(model)
     runtime = model._runtime
-    metrics = runtime.strategy.latest_metrics
+    metrics = model._run.metrics.latest
     outcome = {
         "seconds": timed_seconds(clock.times),
         "peak": peak_memory(),

@@ -42,7 +42,7 @@ class Workload:
             if len(shape) == 3:  # A token passes only its chosen experts.
                 matrices[name] = model._spec.architecture.moe_router_topk * shape[1:].numel()
         flops = sum(2 * size * _positions_through(name, each) for name, size in matrices.items() for each in timed)
-        return cls(path, model._runtime.strategy.cluster.dtype, sum(sample.num_tokens for sample in timed), flops)
+        return cls(path, model._run.world.cluster.dtype, sum(sample.num_tokens for sample in timed), flops)
 
 
 def short_rows(setup: Setup, model: str) -> Path:

@@ -15,24 +15,6 @@ LAYERS = [
     *("losses", "configs", "data", "convert", "parallel", "nn", "optim", "engine", "generation", "checkpoint"),
     *("tasks", "planning", "specs", "runs", "training", "models", "commands"),
 ]
-    "losses",
-    "configs",
-    "data",
-    "convert",
-    "parallel",
-    "nn",
-    "optim",
-    "engine",
-    "generation",
-    "checkpoint",
-    "tasks",
-    "planning",
-    "specs",
-    "runs",
-    "training",
-    "models",
-    "commands",
-]
 
 # With no __main__ guard, as in a notebook.
 HOST = """

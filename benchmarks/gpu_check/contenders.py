@@ -52,7 +52,7 @@ def _prepare(race: str, folder: str, shape: dict[str, int], window: int, global_
     model = ours.open_model(recipe, overrides)
     rows = Path(folder, f"{race}.json")
     batches = [model._runtime.data.training.batch(step) for step in range(steps + 1)]
-    dtype = model._runtime.strategy.cluster.dtype
+    dtype = model._run.world.cluster.dtype
     rows.write_text(json.dumps([for_transformers(sample) for batch in batches for sample in batch.samples]))
     return {
         "recipe": recipe,

@@ -10,8 +10,8 @@ from isotron.configs.generation import parse_generation
 from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
 from isotron.errors import IsotronError, first_few, printable_json
 from isotron.generation.sampling import FinishReason, Generation
-from isotron.models.base import runtime_of
 from isotron.models.record_prompts import RecordPrompts, picture_question
+from isotron.training.runtime import runtime_of
 
 T = TypeVar("T")
 

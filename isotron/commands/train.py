@@ -52,10 +52,11 @@ def train(job: Job) -> None:
 
 def _summarise(job: Job, run: "Run", trainer: "Trainer", elapsed: timedelta) -> None:
     from isotron.training.callbacks.early_stopping import reason_for_stopping
+    from isotron.training.callbacks.task_metrics import predictions_files
 
-    if run.had_nothing_to_do:
+    if not run.start.has_work:
         state, key = ("is", "trainer.max_steps")
-        if run.had_stopped_early:
+        if run.start.stopped_early:
             state, key = ("stopped early", "exp_manager.early_stopping_callback_params.patience")
         output.print(f"Nothing to do: the run {state} at step {trainer.global_step}. Raise {key} to go on.")
         kept = f", of step {run.kept.step}," if run.kept else ""
@@ -76,7 +77,7 @@ def _summarise(job: Job, run: "Run", trainer: "Trainer", elapsed: timedelta) -> 
             output.print(f"  {name:18}  {values_logged[0]:.4f} -> {values_logged[-1]:.4f}")
     if speeds := [row["tokens_per_second"] for row in rows if "tokens_per_second" in row]:
         output.print(f"  {'tokens_per_second':18}  {median(speeds):,.0f} (median)")
-    for path in run.task_metrics.written:
+    for path in predictions_files(trainer):
         output.print(f"  {'predictions':18}  {path}")
     if kept_step := run.kept:
         output.print(f"  {'kept':18}  step {kept_step.step}, with the best {kept_step.monitor}: {kept_step.value:.4f}")

@@ -23,19 +23,19 @@ def _launch(job: Job) -> None:
 def validate(job: Job) -> None:
     configure_console()
     from isotron.commands.launch.jobs import open_run
-    from isotron.models.base import runtime_of
     from isotron.training.callbacks.sample_losses import FILE_NAME
+    from isotron.training.callbacks.task_metrics import predictions_files
 
     run, model = open_run(job, "validate")
     trainer = model.trainer
     (trainer.test if job.split == "test" else trainer.validate)(model, verbose=False)
     if trainer.is_global_zero:
-        metrics = dict(runtime_of(model).strategy.latest_metrics)
+        metrics = dict(run.metrics.latest)
         del metrics["global_step"]
         width = max(map(len, metrics))
         for name, value in metrics.items():
             output.print(f"{name:{width}}  {value if isinstance(value, int) else format(value, '.6f')}")
-        for path in run.task_metrics.written:
+        for path in predictions_files(trainer):
             output.print(f"Predictions: {path}")
         if job.write_sample_losses:
             output.print(f"Each sample's loss, the worst first: {run.folder.path / FILE_NAME}")

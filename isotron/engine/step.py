@@ -14,7 +14,7 @@ from isotron.configs.model import ModelConfig, prefix_sharing
 from isotron.data.batching.budget import Budget
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch
-from isotron.data.batching.splitter import Splitter, unweighted_batch
+from isotron.data.batching.splitter import Splitter
 from isotron.data.samples import main_term
 from isotron.engine.balancing import Balancing
 from isotron.engine.local_model import LocalModel

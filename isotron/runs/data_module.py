@@ -73,6 +73,9 @@ class DataModule:
         validation = self.evaluation("validation")
         return validation.fingerprint if validation else ""
 
+    def continue_at(self, offset: DataOffset) -> None:
+        self.offset = offset
+
     def next_batch(self) -> int:
         return self._steps_done() + self.offset.batches
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from isotron.configs.model import ModelConfig
 from isotron.convert.source import Source
@@ -24,11 +24,6 @@ class FoundInputs:
     """The entries of the run's identity that describe those lost weights."""
 
 
-@runtime_checkable
 class InputFinder(Protocol):
     def find_inputs(self, config: ModelConfig, needs_start: bool) -> FoundInputs:
         """`needs_start` says whether the model reads its starting weights even when it resumes."""
-
-
-def finder_of(trainer: object) -> InputFinder | None:
-    return next((each for each in getattr(trainer, "callbacks", ()) if isinstance(each, InputFinder)), None)

@@ -28,7 +28,7 @@ from isotron.planning.machine import GIB, Capacity, gib
 from isotron.planning.weights import Weights
 from isotron.planning.workload import Workload
 from isotron.specs.base import ModelSpec
-from isotron.training.strategy import MegatronStrategy
+from isotron.training.world import World
 
 logger = logging.getLogger("isotron")
 
@@ -41,25 +41,25 @@ class Budgeting:
     def __init__(self, spec: ModelSpec[Any]) -> None:
         self._spec = spec
         self._config = spec.config
-        self._job: tuple[MegatronStrategy, Loader] | None = None
-        """The trainer's strategy and the data that the budget was chosen for."""
+        self._job: tuple[World, Loader] | None = None
+        """The ranks and the data that the budget was chosen for."""
         self._chosen = Budget(spec.config.micro_batch_tokens)
         self._failures: list[tuple[int, Failure]] = []
         """Each with its step. It lowers the budget from that step on, so a resumed run splits every step as before."""
         self._setting: dict[str, Any] = {}
         self._file: Path | None = None
 
-    def choose_for_job(self, strategy: MegatronStrategy, loader: Loader, steps: int, trains: bool) -> None:
+    def choose_for_job(self, world: World, memory_gib: float | None, loader: Loader, steps: int, trains: bool) -> None:
         """All ranks call it together, once they have started. It raises if the job cannot fit."""
-        if self._job == (strategy, loader):
+        if self._job == (world, loader):
             return
-        cluster = strategy.cluster
-        group = strategy.waiting if strategy.has_other_ranks else Groups.alone().waiting
-        own = Capacity.of(cluster, strategy.job.device_memory_gib)
+        cluster = world.cluster
+        group = world.waiting if world.has_other_ranks else Groups.alone().waiting
+        own = Capacity.of(cluster, memory_gib)
         capacity = min(all_gather_objects(own, group), key=lambda each: each.total_bytes)
         self._chosen = on_first_rank(lambda: self._checked_choice(cluster, capacity, loader, steps, trains), group)
         self._capacity = capacity
-        self._job = strategy, loader
+        self._job = world, loader
         self._failures = []
         self._file = None
         self._setting = _setting(self._config, cluster, capacity, trains)

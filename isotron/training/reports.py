@@ -1,26 +1,25 @@
-"""What a run tells its user as it starts and as it ends."""
+"""The messages that a run prints when it starts and when it ends."""
 
 import logging
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 
 from isotron.configs.data import CorpusData
 from isotron.configs.model import ModelConfig
+from isotron.parallel.cluster import Cluster
 from isotron.parallel.shards import WORD_EMBEDDINGS
 from isotron.training.runtime import Runtime
 
 logger = logging.getLogger("isotron")
 
 
-def introduce(trainer: Trainer, runtime: Runtime, folder: Path, last_step: int | None = None) -> None:
-    """Describe the model and where it runs, and with `last_step` the training that lies ahead."""
-    if not runtime.strategy.is_global_zero:
+def introduce(runtime: Runtime, cluster: Cluster, folder: Path, last_step: int | None) -> None:
+    """Describe the model and the hardware, and with `last_step` the training that is about to start."""
+    trainer, config = runtime.trainer, runtime.config
+    if not trainer.is_global_zero:
         return
-    config = runtime.config
-    cluster = runtime.strategy.cluster
     sizes: dict[str, Any] = {
         "data": cluster.data_ranks(config),
         "tensor": config.tensor_model_parallel_size,
@@ -43,10 +42,12 @@ def introduce(trainer: Trainer, runtime: Runtime, folder: Path, last_step: int |
     if last_step is not None:
         logger.info(_describe_training(runtime.config, last_step))
     logger.info(f"Run folder: {folder}")
+    if trainer.state.fn == "fit" and trainer.early_stopping_callbacks and not runtime.data.evaluation("validation"):
+        logger.warning("Nothing is validated, so early stopping has no effect.")
 
 
 def _describe_training(config: ModelConfig, steps: int) -> str:
-    """Say what the keys that may be left to the model have come to."""
+    """Report the values of the settings whose defaults depend on the model."""
     parts = [f"Training for {steps:,} steps of {config.global_batch_size:,} samples"]
     parts.append(f"at a peak learning rate of {config.optim.lr:g}")
     if config.hidden_dropout != config.attention_dropout:
@@ -58,9 +59,9 @@ def _describe_training(config: ModelConfig, steps: int) -> str:
     return ", ".join(parts)
 
 
-def warn_of_skipped_steps(trainer: Trainer, runtime: Runtime) -> None:
+def warn_of_skipped_steps(runtime: Runtime) -> None:
     assert runtime.optimizer is not None
-    steps = trainer.global_step
+    steps = runtime.trainer.global_step
     if (skipped := steps - runtime.optimizer.updates) > 0:
         cause = "had no supervised token"
         if runtime.engine.dtype == torch.float16:

@@ -1,300 +1,365 @@
-"""The life of a run in its folder: claim it, resume, log, and leave the final model there."""
+"""A run from start to finish: prepare, resume, build, step, validate and save.
+
+Lightning runs the loop. The hooks of the model, the strategy and `RunHooks` only call the methods below, which stand in
+the order in which they are called. Every rank calls each of them.
+"""
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import asdict
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
+import torch
+from lightning.pytorch import Trainer
 
 from isotron import atomic
-from isotron.checkpoint.retention import PINNED_FILE, list_checkpoints, pin_if_changed
+from isotron.checkpoint.retention import prune
+from isotron.checkpoint.save_load import load_moments, load_weights
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
-from isotron.configs.predictions import prediction_configs
-from isotron.configs.section import flatten
-from isotron.convert.spares import keep_earlier_model
-from isotron.errors import IsotronError, first_few
-from isotron.models.base import MegatronModel, runtime_of
-from isotron.parallel.groups import on_first_rank
+from isotron.configs.trainer import CheckpointConfig
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.loaders import Loader
+from isotron.data.batching.prefetch import PrefetchedLoader, Prefetcher
+from isotron.data.batching.transfer import read_together
+from isotron.data.samples import main_term
+from isotron.engine.loss_accumulator import LossAccumulator
+from isotron.errors import IsotronError
+from isotron.optim.schedules import Schedule
+from isotron.parallel.groups import Groups
 from isotron.parallel.watchdog import is_lost_contact
 from isotron.runs.data_module import DataOffset
 from isotron.runs.folder import FinishedRunError, RunFolder
 from isotron.runs.lost_inputs import find_inputs
-from isotron.runs.search import RunSearch, training_folder
-from isotron.runs.stored_run import stand_ins, started_job
-from isotron.runs.validation_history import record_validation_data
+from isotron.runs.resuming import claim
+from isotron.runs.search import training_folder
 from isotron.specs.found_inputs import FoundInputs
-from isotron.training.best_step import KeptStep, restore_best_step
-from isotron.training.callbacks.checkpoints import BestStepOnly, Checkpointing, final_model_ranking
-from isotron.training.callbacks.configured import configured_callbacks
-from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping, forget_scores, has_stopped_early
-from isotron.training.callbacks.interruption import Interruption, owes_validation
-from isotron.training.callbacks.monitors import RequireMonitored, check_monitors
-from isotron.training.callbacks.sample_losses import SampleLosses
-from isotron.training.callbacks.stop_checkpoint import StopCheckpoint
-from isotron.training.callbacks.task_metrics import TaskMetrics
-from isotron.training.loggers.metrics_file import forget_after, forget_validation
+from isotron.training import checks, reports
+from isotron.training.callbacks.interruption import Interruption
+from isotron.training.callbacks.monitors import check_monitors, final_model_ranking, has_user_hooks
+from isotron.training.checkpointer import Checkpointer, InBackground
+from isotron.training.final_model import KeptStep, may_have_lost_best_step, restore_best_step, write_final_model
 from isotron.training.loggers.run_loggers import RunLoggers
-from isotron.training.reports import introduce, warn_of_skipped_steps
-from isotron.training.resuming import allowed_changes, claim, prepare_data, resume, secure_inputs
+from isotron.training.loops import set_counters, set_max_steps
+from isotron.training.metrics import Evaluation, MetricLog, Throughput
 from isotron.training.runtime import Runtime
-from isotron.training.strategy import MegatronStrategy, set_counters
-
-logger = logging.getLogger("isotron")
-
-_SIMILAR_RUNS_SHOWN = 3
+from isotron.training.start import Start, prepare_data, start_or_resume, write_config
+from isotron.training.world import World
 
 
-class Run(Callback):
-    def __init__(self, job: Job, may_train: bool = True) -> None:
-        self._job = job
-        self._may_train = may_train
-        self.loggers = RunLoggers(job, lambda: self.interruption.was_signalled or self.interruption.happened)
-        self._opened: RunFolder | None = None
-        self._resumed_step = self._last_step = 0
-        self.interruption = Interruption(job.exp_manager.max_time_per_run)
-        self.task_metrics = TaskMetrics(prediction_configs(job.model.data), lambda: self.folder.path, self.interruption)
-        self.had_nothing_to_do = False
-        self.had_stopped_early = False
+class Run:
+    """The work of one trainer. Each call of `fit`, `validate` or `test` is a stage, and starts with `begin`."""
+
+    trainer: Trainer
+    runtime: Runtime
+    stage: str = ""
+
+    def __init__(self, job: Job, may_resume: bool) -> None:
+        self.job = job
+        self.world = World(job.trainer)
+        self.metrics = MetricLog()
+        self.checkpointer = Checkpointer(self.world)
+        self.interruption = Interruption(job.exp_manager.max_time_per_run, self.world)
+        self.start = Start()
         self.kept: KeptStep | None = None
-
-    def callbacks(self) -> list[Callback]:
-        """The config's own, then itself and its helpers."""
-        manager = self._job.exp_manager
-        saving = Checkpointing(manager.checkpoint_callback_params, lambda: self.folder.checkpoints)
-        best_only = BestStepOnly(manager.checkpoint_callback_params, lambda: self.folder.best_step)
-        listing = SampleLosses(lambda: self.folder.path)
-        stopping = ConfiguredEarlyStopping(manager.early_stopping_callback_params)
-        optional = {
-            self.task_metrics: self.task_metrics.is_wanted,
-            stopping: manager.create_early_stopping_callback,
-            listing: self._job.write_sample_losses,
-            saving: manager.create_checkpoint_callback,
-            best_only: not manager.create_checkpoint_callback,
-            StopCheckpoint(self.interruption, lambda: self.folder.checkpoints): not manager.create_checkpoint_callback,
-        }
-        chosen = [callback for callback, is_on in optional.items() if is_on]
-        return [*configured_callbacks(self._job.trainer), self, self.interruption, *chosen, RequireMonitored(manager)]
+        """The best step, if the final model holds that one rather than the last."""
+        self._may_resume = may_resume
+        self._folder: RunFolder | None = None
+        self._prefetcher: Prefetcher | None = None
+        self._unchecked_update: GlobalBatch | None = None
+        """The batch of the latest update, until a forward pass has shown that the new weights work."""
 
     @property
     def folder(self) -> RunFolder:
-        assert self._opened is not None
-        return self._opened
+        assert self._folder is not None
+        return self._folder
+
+    @cached_property
+    def loggers(self) -> RunLoggers:
+        return RunLoggers(self.job, lambda: self.interruption.was_signalled or self.interruption.happened)
+
+    # 1. Prepare. Everything that can fail without weights fails here.
 
     def find_inputs(self, config: ModelConfig, needs_start: bool) -> FoundInputs:
-        """Tell a model that is being built where the files of the run that it will resume are now."""
-        return find_inputs(self._job, config, needs_start) if self._may_train else FoundInputs(config)
+        """Tell a model that is being constructed where the input files of the run that it will resume are now."""
+        return find_inputs(self.job, config, needs_start) if self._may_resume else FoundInputs(config)
 
-    def preflight(self, model: MegatronModel, stage: str) -> None:
-        """Everything that can be checked before the ranks start."""
-        runtime = runtime_of(model)
-        path = training_folder(self._job, runtime.data) if stage == "fit" else None
-        folder = RunFolder(self._job, stage, path)
-        self._check_data(folder, runtime, model.trainer, stage)
+    def begin(self, trainer: Trainer, runtime: Runtime, stage: str) -> None:
+        self.trainer, self.runtime, self.stage = trainer, runtime, stage
+        self.start, self._unchecked_update = Start(), None
+
+    def preflight(self) -> None:
+        """Check the data and the run folder in the launching process, so that a mistake starts no ranks."""
+        path = training_folder(self.job, self.runtime.data) if self.stage == "fit" else None
+        folder = RunFolder(self.job, self.stage, path)
+        self._check_data(folder)
         try:
-            self._claim(folder, runtime, model.trainer)
+            self._claim(folder)
         finally:
             folder.release()
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        runtime = runtime_of(pl_module)
-        stage = TrainerFn(stage).value
-        self._require_same_config(runtime)
-        world = runtime.strategy.waiting
-        if stage == "fit":
-            runtime.data.forget_objective()  # It may have been edited since this model was last trained.
-            path = on_first_rank(lambda: training_folder(self._job, runtime.data), world)
-            folder = RunFolder(self._job, stage, path)
-        else:
-            folder = self._opened or RunFolder(self._job, stage)
-        self._check_data(folder, runtime, trainer, stage)  # Bad data should leave no folder behind.
-        self._opened = folder
-        if stage == "fit":
-            self._start_or_resume(trainer, runtime)
-            on_first_rank(lambda: secure_inputs(folder.path, runtime, not self.had_nothing_to_do), world)
-        else:
-            on_first_rank(folder.claim, world)
-        runtime.budgeting.remember_in(folder.path, world)
-        has_work = stage != "fit" or not self.had_nothing_to_do
-        if has_work:
-            on_first_rank(lambda: folder.write_config(runtime.config), world)
-            if variables := on_first_rank(lambda: stand_ins(folder.path), world):
-                runtime.warn(f"config.yaml leaves out secrets. To run that file, set {', '.join(variables)}.")
-        if stage == "fit":
-            # Only once the folder is marked as this run's, or a kill would leave logs that pass for a stranger's.
-            on_first_rank(lambda: forget_after(folder.path, self._resumed_step or -1), world)
+    def _check_data(self, folder: RunFolder) -> None:
+        prepare_data(folder, self.runtime, self.stage)
+        self.runtime.choose_budget(self.world, self.stage)
+        if self.stage == "fit":
+            check_monitors(self.job.exp_manager, self.runtime, self.trainer)
 
-        self.loggers.add_files(trainer, folder.path, self._resumed_step if stage == "fit" else None)
-        if has_work:
-            goes_on = self._resumed_step > 0 if stage == "fit" else folder.is_training
-            last_step = self._resumed_step if stage == "fit" else math.inf
-            on_first_rank(lambda: self.loggers.start(trainer, folder.path, last_step if goes_on else None), world)
-        else:
-            on_first_rank(lambda: self.loggers.send_backlog(trainer, folder.path), world)
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        runtime = runtime_of(pl_module)
-        introduce(trainer, runtime, self.folder.path, None if self.had_nothing_to_do else self._last_step)
-        if trainer.early_stopping_callbacks and runtime.data.evaluation("validation") is None:
-            runtime.warn("Nothing is validated, so early stopping has no effect.")
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._resumed_step and trainer.global_step != self._resumed_step:
-            raise IsotronError(
-                f"ckpt_path is at step {trainer.global_step}, but {self.folder.path} is at step {self._resumed_step}. "
-                "To branch off, name another folder in exp_manager.explicit_log_dir."
-            )
-
-    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        self.folder.require_claim()
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit":
-            introduce(trainer, runtime_of(pl_module), self.folder.path)
-
-    on_test_start = on_validation_start
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.interruption.happened:
-            return
-        assert isinstance(pl_module, MegatronModel)
-        runtime = runtime_of(pl_module)
-        runtime.require_sound_weights()
-        warn_of_skipped_steps(trainer, runtime)
-        manager = self._job.exp_manager
-        if ranking := final_model_ranking(trainer, manager.checkpoint_callback_params):
-            world = runtime.strategy.waiting
-            if self.had_nothing_to_do and on_first_rank(self._may_have_lost_its_best, world):
-                return
-            saved = self.folder.checkpoints if manager.create_checkpoint_callback else self.folder.best_step
-            self.kept = restore_best_step(runtime, saved, ranking, lambda: self.interruption.was_signalled)
-            if trainer.is_global_zero and self.kept and self.kept.step != trainer.global_step:
-                logger.info(f"Restored the weights of step {self.kept.step}, the best by {ranking.monitor}.")
-        self._save_model(pl_module, runtime)
-        on_first_rank(lambda: atomic.remove(self.folder.best_step), runtime.strategy.waiting)
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._end("success")
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if not isinstance(exception, KeyboardInterrupt) and isinstance(trainer.strategy, MegatronStrategy):
-            try:  # The checkpoint that is under way is from before this.
-                trainer.strategy.finish_saving()
-            except (IsotronError, RuntimeError) as error:
-                if not is_lost_contact(error):  # The watchdog explains that.
-                    logger.warning(str(error))
-        self._end("failed")
-
-    def _end(self, status: str) -> None:
+    def _claim(self, folder: RunFolder) -> None:
         try:
-            self.loggers.end(status)
-        finally:
-            if self._opened is not None:
-                self._opened.release()
-
-    def _claim(self, folder: RunFolder, runtime: Runtime, trainer: Trainer) -> None:
-        try:
-            claim(folder, runtime)
+            claim(folder, self.job, self.runtime.spec, self.runtime.data)
         except FinishedRunError:
-            self.loggers.send_backlog(trainer, folder.path)
+            self.loggers.send_backlog(self.trainer, folder.path)
             self.loggers.end("success")
             raise
 
-    def _check_data(self, folder: RunFolder, runtime: Runtime, trainer: Trainer, stage: str) -> None:
-        prepare_data(folder, runtime, stage)
+    # 2. Resume. A trainer without a run folder, as in `isotron verify`, skips this.
+
+    def open_folder(self) -> None:
+        """Find and claim the run folder, find the checkpoint to resume from, and start the loggers."""
+        runtime, world = self.runtime, self.world
+        checks.require_same_config(self.job.model, runtime.spec.given_config)
+        if self.stage == "fit":
+            runtime.data.forget_objective()  # The user may have edited it since this model was last trained.
+            folder = RunFolder(self.job, "fit", world.on_first_rank(lambda: training_folder(self.job, runtime.data)))
+        else:
+            folder = self._folder or RunFolder(self.job, self.stage)
+        self._check_data(folder)  # Bad data must leave no folder behind.
+        self._folder = folder
+        if self.stage == "fit":
+            _ = runtime.data.identity  # Every rank hashes the data now, while no collective can time out.
+            world.on_first_rank(lambda: self._claim(folder))
+            self.start, self.kept = start_or_resume(self.job, folder, runtime, world), None
+        else:
+            world.on_first_rank(folder.claim)
+        runtime.budgeting.remember_in(folder.path, world.waiting)
+        write_config(folder, runtime, world, self.stage, self.start)
+        self._start_loggers(folder)
+
+    def _start_loggers(self, folder: RunFolder) -> None:
+        trainer, loggers, step = self.trainer, self.loggers, self.start.step
+        loggers.add_files(trainer, folder.path, step if self.stage == "fit" else None)
+        if not self.start.has_work:
+            self.world.on_first_rank(lambda: loggers.send_backlog(trainer, folder.path))
+            return
+        # Earlier metrics count up to the resumed step. A validation after a `fit` adds to all of that run's metrics.
+        kept_until = (step or None) if self.stage == "fit" else math.inf if folder.is_training else None
+        self.world.on_first_rank(lambda: loggers.start(trainer, folder.path, kept_until))
+
+    # 3. Build the loaders, the network and the optimizer, and restore the checkpoint into them.
+
+    def set_up_data(self) -> None:
+        runtime, trainer, stage = self.runtime, self.trainer, self.stage
+        checks.require_hardware(runtime.config, self.world.cluster)
+        runtime.data.prepare(stage)
+        runtime.choose_budget(self.world, stage)
+        self._prefetcher = Prefetcher(lambda batch: runtime.engine.split(batch))
+        if stage != "test":
+            trainer.limit_val_batches = 1.0 if runtime.data.evaluation("validation") else 0
         if stage == "fit":
-            check_monitors(self._job.exp_manager, runtime, trainer)
+            self._plan_steps(DataOffset())
+            trainer.val_check_interval = self.job.trainer.validation_interval(len(runtime.data.training))
+        for warning in checks.warnings(runtime, self.world.cluster, stage):
+            runtime.warn(warning)
 
-    def _start_or_resume(self, trainer: Trainer, runtime: Runtime) -> None:
-        folder = self.folder
-        data = runtime.data
-        world = runtime.strategy.waiting
-        identity = data.identity  # Every rank hashes the data now, while no collective can time out.
-        on_first_rank(lambda: self._claim(folder, runtime, trainer), world)
-        state = resume(folder, trainer, runtime)
-        self._resumed_step = state["global_step"] if state else 0
-        self.had_stopped_early = trainer.should_stop = state is not None and has_stopped_early(trainer, state)
-        self._last_step = data.total_steps(data.offset_after(state) if state else DataOffset())
-        must_validate = state is not None and owes_validation(state) and data.evaluation("validation") is not None
-        if must_validate:
-            on_first_rank(lambda: forget_validation(folder.path, self._resumed_step), world)
-        self.had_nothing_to_do = (self._resumed_step >= self._last_step or self.had_stopped_early) and not must_validate
-        self.kept = None
-        changes = allowed_changes(state, runtime) if state else []
-        if state is None:
-            self._start_afresh(trainer, runtime)
-        elif changed := folder.changed_keys():
-            effect = "have no effect on training, which is over" if self.had_nothing_to_do else "apply from here on"
-            runtime.warn(f"Changes to {first_few(changed, 10)} {effect}.")
-        for change in changes:
-            runtime.warn(change if self.had_nothing_to_do else f"{change} The run continues with that change.")
-        if changes or not self.had_nothing_to_do:
-            on_first_rank(lambda: folder.write_identity(identity), world)
-        if state is not None and not self.had_nothing_to_do:
-            on_first_rank(lambda: self._keep_earlier_results(state, runtime), world)
-        on_first_rank(self._carry_over_best_step, world)
+    def _plan_steps(self, offset: DataOffset) -> None:
+        self.runtime.data.continue_at(offset)
+        set_max_steps(self.trainer, self.runtime.data.total_steps(offset))
+        self._schedule = Schedule(self.runtime.config.optim, self.trainer.max_steps)
 
-    def _carry_over_best_step(self) -> None:
-        """Keep the best step that a run without checkpoints had reached when it was stopped, if that run goes on."""
-        folder = self.folder
-        if not self._resumed_step:
-            atomic.remove(folder.best_step)
-        elif self._job.exp_manager.create_checkpoint_callback:
-            for best in list_checkpoints(folder.best_step):
-                if not (folder.checkpoints / best.name).exists():
-                    best.rename(folder.checkpoints / best.name)
+    def prefetched(self, loader: Loader) -> Loader | PrefetchedLoader:
+        """Wrap a loader so that it splits the next batch during the current step, while a stage is running."""
+        return loader if self._prefetcher is None else PrefetchedLoader(loader, self._prefetcher)
 
-    def _keep_earlier_results(self, state: dict[str, Any], runtime: Runtime) -> None:
-        """Keep new settings and new validation data from deleting or outranking what the run has so far."""
-        folder = self.folder
-        stored = started_job(folder.path)
-        if pinned := stored and pin_if_changed(folder.checkpoints, stored.exp_manager, self._job.exp_manager):
-            names = first_few([path.name for path in pinned])
-            logger.info(f"The earlier settings kept {names}. {folder.checkpoints / PINNED_FILE} now protects those.")
-        now = runtime.data.validation_fingerprint
-        record_validation_data(folder.path, state["global_step"] - owes_validation(state), state["scored_on"], now)
+    def build_network(self) -> None:
+        """Build this rank's part of the network. A new one takes its weights straight from the checkpoint."""
+        cluster, device = self.world.cluster, self.trainer.strategy.root_device
+        groups = Groups.of(self.runtime.config, cluster.is_one_machine, self.world.timeout)
+        is_new = self.runtime.build(groups, device, cluster.dtype, self.stage == "fit", self.start.checkpoint)
+        self._built_from = self.start.checkpoint if is_new else None
+        self.runtime.engine.load_frozen(self.runtime.spec.frozen_models)
+        self.runtime.engine.set_budget(self.runtime.budgeting.at(self.trainer.global_step))
+        self.world.barrier()  # Some ranks take longer to read their weights.
 
-    def _start_afresh(self, trainer: Trainer, runtime: Runtime) -> None:
-        if trainer.global_step:  # It has run before, with another objective.
-            set_counters(trainer, 0, 0)
-            trainer.num_sanity_val_steps = float("inf") if self._job.trainer.validate_at_start else 0
-            forget_scores(trainer)
-        if trainer.is_global_zero and self._job.sweep is None:
-            search = RunSearch(self._job, runtime.spec.given_config, runtime.data)
-            for notice in list(search.similar_runs())[-_SIMILAR_RUNS_SHOWN:]:
-                runtime.warn(notice)
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        return self.runtime.build_optimizer()
 
-    def _save_model(self, model: MegatronModel, runtime: Runtime) -> None:
-        """Write the final model, and keep the one that it replaces."""
-        folder, world = self.folder.model, runtime.strategy.waiting
-        has_model = on_first_rank(folder.exists, world)
-        is_from_before = (self.kept.step if self.kept else model.global_step) <= self._resumed_step
-        is_same = has_model and is_from_before and runtime.is_saved_in(folder)
-        if has_model and not is_same:
-            earlier = on_first_rank(lambda: keep_earlier_model(folder), world)
-            if runtime.strategy.is_global_zero:
-                logger.info(f"The run's earlier model is kept as {earlier}.")
-        # Even with no step left, since a kill may have come just before this.
-        if not (self.had_nothing_to_do and is_same):
-            model.save_to(folder)
+    def introduce(self) -> None:
+        last_step = self.start.last_step if self.start.has_work else None
+        reports.introduce(self.runtime, self.world.cluster, self.folder.path, last_step)
 
-    def _may_have_lost_its_best(self) -> bool:
-        """The model that is there is then better than any that the checkpoints could give."""
-        return self.folder.model.exists() and any(self.folder.checkpoints.glob("damaged-*"))
+    def restore_position(self, checkpoint: dict[str, Any]) -> None:
+        """Continue the data and the learning-rate schedule from a checkpoint."""
+        if self.stage != "fit":
+            return
+        data, manager = self.runtime.data, self.job.exp_manager
+        if checkpoint["folder"] != self.start.checkpoint:  # The user's own `ckpt_path` has not been checked yet.
+            allowed = (manager.resume_on_changed_data, manager.resume_on_changed_objective)
+            data.require_same_run(checkpoint["identity"], checkpoint["folder"], *allowed)
+        step = checkpoint["global_step"]
+        self._plan_steps(data.offset_after(checkpoint))
+        self._schedule = self._schedule.resumed(step, checkpoint.get("lr_schedule"), checkpoint["metrics"].get("lr"))
+        checkpoint["epoch"] = (step + data.offset.batches) // len(data.training)
 
-    def _require_same_config(self, runtime: Runtime) -> None:
-        ours, theirs = (flatten(asdict(config), "model") for config in (self._job.model, runtime.spec.given_config))
-        differing = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)}
-        if "model.left_to_model" in differing:  # It is no key of the user's, so name those that it stands for.
-            differing.remove("model.left_to_model")
-            left = set(self._job.model.left_to_model) ^ set(runtime.spec.given_config.left_to_model)
-            differing |= {key for key in ours if key.rpartition(".")[2] in left}
-        if self._job.model.restore_from_path is None:
-            differing.discard("model.restore_from_path")
-        if differing:
+    def restore_tensors(self, checkpoint: Mapping[str, Any]) -> None:
+        """Load a checkpoint's weights, and for training the optimizer's state and Lightning's counters."""
+        engine, folder = self.runtime.engine, checkpoint["folder"]
+        optimizer = self.runtime.optimizer if self.stage == "fit" else None
+        if self._built_from != folder:
+            load_weights(folder, engine, optimizer)
+        self.metrics.restore(checkpoint["metrics"])
+        if optimizer:
+            load_moments(folder, engine, optimizer)
+            optimizer.load_scaler_state(checkpoint["loss_scaler"])
+            set_counters(self.trainer, checkpoint["global_step"], checkpoint["epoch"])
+            self.trainer.num_sanity_val_steps = 0
+        self.world.barrier()
+
+    # 4. Step.
+
+    def start_training(self) -> None:
+        if self.start.step not in (0, step := self.trainer.global_step):
             raise IsotronError(
-                f"The model and the trainer come from configs that differ in {first_few(sorted(differing))}. "
-                "Give both one cfg: Model(cfg.model, trainer) or Model.restore_from(path, cfg.model, trainer=trainer)."
+                f"ckpt_path is at step {step}, but {self.folder.path} is at step {self.start.step}. "
+                "To branch off, name another folder in exp_manager.explicit_log_dir."
             )
+        self.trainer.lightning_module.train()
+        self._throughput = Throughput(self.runtime)
+
+    def step(self, batch: GlobalBatch) -> float:
+        """Compute the gradient of one global batch, update the weights, and return the loss."""
+        runtime, trainer, optimizer = self.runtime, self.trainer, self.runtime.optimizer
+        assert optimizer is not None
+        step = trainer.global_step
+        rate = self._schedule.rate(step)
+        optimizer.set_learning_rate(rate)
+
+        batch = runtime.spec.task.make_batch(runtime.engine, checks.own_batch(batch), step)
+        batch, accumulator = runtime.within_budget(batch, self._forward_backward)
+        balancing = accumulator.balancing
+        sums = [accumulator.reduce(), optimizer.measure_gradient(), *([balancing.reduce()] if balancing else [])]
+        loss_sums, gradient_sums, *routing_sums = read_together(*sums)  # This is the step's only device sync.
+        metrics = runtime.spec.task.training_metrics(accumulator.totals(loss_sums))
+        metrics |= optimizer.review_gradient(gradient_sums, batch.is_empty)
+        metrics |= balancing.metrics(*routing_sums) if balancing else {}
+        checks.require_finite_step(metrics, optimizer.overflowed, step + 1, batch)
+
+        self.checkpointer.wait_for_tensors()
+        lightning_optimizer: Any = trainer.lightning_module.optimizers()  # Its `step` advances `global_step`.
+        lightning_optimizer.step(skip=batch.is_empty, max_grad_norm=self.job.trainer.gradient_clip_val)
+        if not batch.is_empty and not optimizer.overflowed:
+            self._unchecked_update = batch
+
+        self._log_step(batch, metrics | {"lr": rate})
+        return metrics["reduced_train_loss"]
+
+    def _forward_backward(self, batch: GlobalBatch) -> tuple[GlobalBatch, LossAccumulator]:
+        """Make one attempt at the gradient, and return the batch as it was split for this attempt."""
+        runtime = self.runtime
+        assert runtime.optimizer is not None
+        runtime.optimizer.zero_grad()
+        fields = runtime.first_pass.fields(batch)
+        return batch, runtime.spec.task.forward_backward(runtime.engine, batch, fields, self.trainer.global_step)
+
+    def _log_step(self, batch: GlobalBatch, metrics: dict[str, float]) -> None:
+        assert self._prefetcher is not None
+        trainer, step = self.trainer, self.trainer.global_step
+        metrics["consumed_samples"] = self.runtime.data.consumed_samples(step)
+        metrics |= self._throughput.add_step(batch, self._prefetcher.asked_at)
+        is_last = step == trainer.max_steps
+        trainer.should_stop |= is_last  # Stopping also makes Lightning validate, whatever the interval.
+        is_logged = is_last or step % self.job.trainer.log_every_n_steps == 0
+        self.metrics.record(trainer, metrics, to_loggers=is_logged)
+        if is_logged:
+            self._throughput.restart()
+
+    # 5. Validate, or test.
+
+    def start_evaluation(self) -> None:
+        prefix = "test" if self.trainer.testing else "val"
+        self._evaluation = Evaluation(self.runtime.spec.task, prefix, self.runtime.evaluation_loader.dropped)
+
+    def evaluate(self, batch: GlobalBatch) -> dict[str, Any]:
+        made = self.runtime.spec.task.make_batch(self.runtime.engine, checks.own_batch(batch), None)
+        totals = self.runtime.evaluate(made)
+        checks.require_finite("the loss", sum(term.loss for term in totals.values()), "Scoring stopped", batch)
+        self._unchecked_update = None
+        self._evaluation.add(batch.dataset_name, totals)
+        return {"batch": made, "sample_losses": main_term(totals).by_sample}
+
+    def end_evaluation(self) -> None:
+        self.metrics.record(self.trainer, self._evaluation.metrics(), to_loggers=True)
+
+    # 6. Save checkpoints, when the callbacks in `callbacks/checkpoints.py` ask for one, and then the final model.
+
+    def save_checkpoint(self, folder: Path, retention: CheckpointConfig | None) -> Path:
+        """Save the current step in `folder`. With `retention`, write in the background and then prune the folder."""
+        self._require_working_weights()
+        options = None
+        if retention is not None:
+            pruning = partial(prune, folder, retention, final_model_ranking(self.trainer, retention))
+            options = InBackground(pruning, weights_may_change=has_user_hooks(self.trainer))
+        path = folder / f"step-{self.trainer.global_step:08d}"
+        self.trainer.save_checkpoint(path, weights_only=False, storage_options=options)  # Calls the next two methods.
+        return path
+
+    def describe_position(self, checkpoint: dict[str, Any]) -> None:
+        """Add what `restore_position` needs to Lightning's checkpoint."""
+        if not self.stage or not self.trainer.optimizers or self.runtime.optimizer is None:
+            raise IsotronError("Only a model that has been trained has a checkpoint. Use save_to for its weights.")
+        data = self.runtime.data
+        checkpoint["identity"] = data.identity
+        checkpoint["steps_per_epoch"] = len(data.training)
+        checkpoint["data_offset"] = asdict(data.offset)
+        checkpoint["lr_schedule"] = self._schedule.state(self.trainer.global_step)
+        checkpoint["scored_on"] = data.validation_fingerprint
+
+    def write_checkpoint(self, checkpoint: dict[str, Any], path: Path, options: object) -> None:
+        assert self.runtime.optimizer is not None
+        state = {key: value for key, value in checkpoint.items() if key != "loops"}  # The step gives their counters.
+        state["metrics"] = self.metrics.at(state["global_step"])
+        state["loss_scaler"] = self.runtime.optimizer.scaler_state()
+        self.checkpointer.write(path, state, self.runtime, options if isinstance(options, InBackground) else None)
+
+    def save_final_model(self) -> None:
+        """Write the best step's weights or the last step's as the run's model, unless the run was interrupted."""
+        if self.interruption.happened:
+            return
+        runtime, world, folder, manager = self.runtime, self.world, self.folder, self.job.exp_manager
+        self._require_working_weights()
+        reports.warn_of_skipped_steps(runtime)
+        if ranking := final_model_ranking(self.trainer, manager.checkpoint_callback_params):
+            if not self.start.has_work and world.on_first_rank(lambda: may_have_lost_best_step(folder)):
+                return
+            saved = folder.checkpoints if manager.create_checkpoint_callback else folder.best_step
+            self.kept = restore_best_step(runtime, world, saved, ranking, lambda: self.interruption.was_signalled)
+        write_final_model(folder.model, runtime, world, self.start, self.kept)
+        world.on_first_rank(lambda: atomic.remove(folder.best_step))
+
+    def _require_working_weights(self) -> None:
+        if self._unchecked_update is not None:
+            checks.require_finite_outputs(self.runtime, self._unchecked_update)
+            self._unchecked_update = None
+
+    # 7. Clean up.
+
+    def stop_prefetching(self) -> None:
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+            self._prefetcher = None
+
+    def close_folder(self, error: BaseException | None = None) -> None:
+        """Flush the loggers and release the run folder. After an error, first finish the pending checkpoint."""
+        try:
+            if error is not None and not isinstance(error, KeyboardInterrupt):
+                self.checkpointer.finish()
+        except (IsotronError, RuntimeError) as failure:
+            if not is_lost_contact(failure):  # The watchdog reports that one.
+                logging.getLogger("isotron").warning(str(failure))
+        try:
+            self.loggers.end("success" if error is None else "failed")
+        finally:
+            if self._folder is not None:
+                self._folder.release()

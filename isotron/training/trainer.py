@@ -10,21 +10,31 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
 
 from isotron.configs.job import Job, parse_job
+from isotron.configs.predictions import prediction_configs
+from isotron.configs.targets import build_target
 from isotron.convert.checkpoint.manifest import Manifest, is_checkpoint
-from isotron.models.base import runtime_of
 from isotron.parallel.environment import configure_cuda
 from isotron.quiet import quietly
-from isotron.training.callbacks.interruption import Interruption
+from isotron.training.callbacks.checkpoints import BestStepOnly, Checkpointing, StopCheckpoint
+from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping
+from isotron.training.callbacks.monitors import RequireMonitored
 from isotron.training.callbacks.progress import RunProgress
-from isotron.training.loops import InterruptibleFitLoop
+from isotron.training.callbacks.run_hooks import RunHooks
+from isotron.training.callbacks.sample_losses import SampleLosses
+from isotron.training.callbacks.task_metrics import TaskMetrics
+from isotron.training.loggers.trackers import check_trackers
+from isotron.training.loops import InterruptibleFitLoop, adapt_training_loop
 from isotron.training.run import Run
-from isotron.training.strategy import MegatronStrategy
+from isotron.training.runtime import runtime_of
+from isotron.training.strategy import MegatronStrategy, run_of
 
 
 class _SignalsOutsideTraining(_SignalConnector):
-    """Leaves training to `Interruption`. Lightning's handler would start a collective in the middle of another."""
+    """Leaves signals during training to `Interruption`. Lightning's handler would start a collective inside another."""
 
     def register_signal_handlers(self) -> None:
         if self.trainer.state.fn != "fit":
@@ -34,13 +44,15 @@ class _SignalsOutsideTraining(_SignalConnector):
 
 
 class _Trainer(Trainer):
-    def __init__(self, *, strategy: MegatronStrategy, callbacks: list[Callback], **settings: Any) -> None:
-        super().__init__(strategy=strategy, callbacks=callbacks, **settings)
-        self._watched = strategy.watched
-        self._interruption = next((each for each in callbacks if isinstance(each, Interruption)), None)
-        if self._interruption is not None:
-            self.fit_loop = InterruptibleFitLoop(self, self._interruption)
+    """Starts each stage of its `Run`, and watches for signals and stalled ranks while the stage lasts."""
+
+    def __init__(self, run: Run, has_folder: bool, **settings: Any) -> None:
+        super().__init__(strategy=MegatronStrategy(run), **settings)
+        self._has_folder = has_folder
+        if has_folder:
+            self.fit_loop = InterruptibleFitLoop(self, run.interruption, run.metrics)
             self._signal_connector = _SignalsOutsideTraining(self)
+        adapt_training_loop(self)
 
     def fit(
         self,
@@ -52,32 +64,33 @@ class _Trainer(Trainer):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        with self._interruption.catching_signals(self) if self._interruption else nullcontext(), self._watched():
-            # Lightning would open `ckpt_path` only once the data is read, which is too late for its labels.
+        run = run_of(self)
+        with run.interruption.catching_signals(self) if self._has_folder else nullcontext(), run.world.watched():
+            # Lightning opens `ckpt_path` only after the data is read, which is too late for a classifier's labels.
             if ckpt_path is not None and is_checkpoint(folder := Path(ckpt_path)):
                 runtime_of(model).take_labels_from(Manifest.read(folder).identity)
             super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, *args, **kwargs)
 
     def validate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._watched():
+        with run_of(self).world.watched():
             return super().validate(*args, **kwargs)
 
     def test(self, *args: Any, **kwargs: Any) -> Any:
-        with self._watched():
+        with run_of(self).world.watched():
             return super().test(*args, **kwargs)
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        """Divert the loggers first, since Lightning opens them before it calls any callback."""
-        for callback in self.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, Run):
-                callback.loggers.take_over(self)
-        return super()._run(*args, **kwargs)
+    def _run(self, model: LightningModule, *args: Any, **kwargs: Any) -> Any:
+        run = run_of(self)
+        run.begin(self, runtime_of(model), TrainerFn(self.state.fn).value)
+        if self._has_folder:  # Lightning opens the loggers before it calls any callback.
+            run.loggers.take_over(self)
+        return super()._run(model, *args, **kwargs)
 
 
 def build_trainer(
     cfg: Mapping[Any, Any], *, callbacks: Iterable[Callback] = (), loggers: Iterable[Logger] = ()
 ) -> Trainer:
-    """A Trainer for a recipe's whole config, with its run folder, checkpoints and resuming.
+    """Build a Trainer for a recipe's whole config, with its run folder, checkpoints and resuming.
 
     `callbacks` and `loggers` are added to Isotron's own.
     """
@@ -85,28 +98,57 @@ def build_trainer(
     configure_cuda(job)
     if job.note:
         logging.getLogger("isotron").info(job.note)
-    return bare_trainer(job, [*callbacks, *Run(job).callbacks()], loggers)
+    return job_trainer(job, callbacks, loggers)
+
+
+def job_trainer(
+    job: Job, callbacks: Iterable[Callback] = (), loggers: Iterable[Logger] = (), may_resume: bool = True
+) -> Trainer:
+    """Build a Trainer with a run folder. `may_resume` is false for one that will only validate or test."""
+    check_trackers(job.exp_manager)
+    run = Run(job, may_resume)
+    return _trainer(run, True, [*callbacks, *_run_callbacks(run)], loggers)
 
 
 def bare_trainer(job: Job, callbacks: Iterable[Callback] = (), loggers: Iterable[Logger] = ()) -> Trainer:
-    """A Trainer that writes nothing of its own."""
-    config = job.trainer
-    strategy = MegatronStrategy(job)
+    """Build a Trainer that has no run folder and writes nothing of its own."""
+    return _trainer(Run(job, may_resume=False), False, callbacks, loggers)
+
+
+def _run_callbacks(run: Run) -> list[Callback]:
+    """List the config's callbacks and then Isotron's, in the order in which Lightning must call them."""
+    job, manager = run.job, run.job.exp_manager
+    entries = job.trainer.callback_entries()
+    callbacks = [build_target(key, entry, Callback, (nn.Module,)) for key, entry in entries.items()]
+    callbacks += [RunHooks(run), run.interruption]
+    if any(config.generates for config in prediction_configs(job.model.data).values()):
+        callbacks.append(TaskMetrics(run))
+    if manager.create_early_stopping_callback:
+        callbacks.append(ConfiguredEarlyStopping(manager.early_stopping_callback_params))
+    if job.write_sample_losses:
+        callbacks.append(SampleLosses(lambda: run.folder.path))
+    saving = [Checkpointing(run)] if manager.create_checkpoint_callback else [BestStepOnly(run), StopCheckpoint(run)]
+    return [*callbacks, *saving, RequireMonitored(manager)]
+
+
+def _trainer(run: Run, has_folder: bool, callbacks: Iterable[Callback], loggers: Iterable[Logger]) -> Trainer:
+    config, cluster = run.job.trainer, run.world.cluster
     callbacks = list(callbacks)
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if config.enable_progress_bar and not has_own_bar:
         callbacks.append(RunProgress())
-    with quietly():  # Lightning's greeting describes settings that the model is about to replace.
+    with quietly():  # Lightning's greeting describes settings that the run is about to replace.
         return _Trainer(
-            strategy=strategy,
-            accelerator=strategy.cluster.accelerator,
-            devices=strategy.cluster.devices,
-            num_nodes=strategy.cluster.num_nodes,
+            run,
+            has_folder,
+            accelerator=cluster.accelerator,
+            devices=cluster.devices,
+            num_nodes=cluster.num_nodes,
             callbacks=callbacks,
             logger=list(loggers) or False,
             log_every_n_steps=config.log_every_n_steps,
             num_sanity_val_steps=-1 if config.validate_at_start else 0,
-            # The model sets the run's length and the validation interval, once it knows the length of an epoch.
+            # The run sets its length and the validation interval, once it knows the length of an epoch.
             max_epochs=-1,
             check_val_every_n_epoch=None,
             val_check_interval=1,
@@ -114,6 +156,6 @@ def bare_trainer(job: Job, callbacks: Iterable[Callback] = (), loggers: Iterable
             enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
             enable_model_summary=False,
             enable_autolog_hparams=False,
-            use_distributed_sampler=False,  # Every rank loads the whole global batch, and cuts out its share.
+            use_distributed_sampler=False,  # Every rank loads the whole global batch, and takes its own share.
             inference_mode=False,  # megatron-core reuses buffers between validation and training.
         )

@@ -79,7 +79,7 @@ def test_a_damaged_checkpoint_is_skipped_with_the_reason(run, caplog, damage, re
 def test_with_no_whole_checkpoint_the_run_stops_and_keeps_its_log(run):
     crash(run, "run", 3)
     Path("run/checkpoints/step-00000002/.metadata").unlink()
-    with pytest.raises(IsotronError, match=r"No checkpoint .* is whole"):
+    with pytest.raises(IsotronError, match=r"Every checkpoint .* is damaged"):
         run("run")
     assert list(logged("run", "lr")) == [1, 2, 3]
 

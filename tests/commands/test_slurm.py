@@ -73,7 +73,7 @@ def test_a_task_takes_its_own_gpu_whether_or_not_it_sees_the_others(slurm, gpus,
     slurm(TASK | {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPUS_ON_NODE": str(gpus)}, gpus)
     overrides = ["trainer.accelerator=gpu", "trainer.precision=bf16", "trainer.devices=8", "trainer.num_nodes=2"]
     trainer = bare_trainer(parse_job(isotron.load_recipe("gpt_sft", overrides)))
-    assert (trainer.world_size, trainer.global_rank, trainer.strategy.cluster.world_size) == (16, 11, 16)
+    assert (trainer.world_size, trainer.global_rank, trainer.strategy.run.world.cluster.world_size) == (16, 11, 16)
     assert trainer.strategy.root_device == torch.device("cuda", index)
 
 

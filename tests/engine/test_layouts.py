@@ -83,7 +83,7 @@ def whole_run(folder, name, *overrides):
     ]
     settings += ["trainer.max_steps=6", "trainer.val_check_interval=3", "trainer.log_every_n_steps=2"]
     model = train("gpt_sft", folder / name, *on_rows(folder / "rows.jsonl", 3), *settings, *overrides)
-    return model._runtime.strategy.latest_metrics
+    return model._run.metrics.latest
 
 
 def dropping_last(folder, *layout):

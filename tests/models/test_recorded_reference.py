@@ -82,9 +82,9 @@ def test_further_training_compares_with_the_model_that_it_starts_from():
     assert take_steps("gpt_dpo", *data(), SAVED)[0].loss == pytest.approx(math.log(2))
     model = bare_model("gpt_dpo", *data(), SAVED, "trainer.max_steps=1", "model.optim.lr=0")
     model.trainer.validate(model, verbose=False)
-    assert model._runtime.strategy.latest_metrics["val_loss"] == expected
+    assert model._run.metrics.latest["val_loss"] == expected
     model.trainer.fit(model)
-    assert model._runtime.strategy.latest_metrics["val_loss"] == pytest.approx(math.log(2))
+    assert model._run.metrics.latest["val_loss"] == pytest.approx(math.log(2))
 
 
 def test_only_validation_needs_the_reference(base):

@@ -88,7 +88,7 @@ def one_step(folder, form, rows, *layout):
         callbacks=[probe],
     )
     model.trainer.fit(model)
-    return probe.steps[0], model._runtime.strategy.latest_metrics
+    return probe.steps[0], model._run.metrics.latest
 
 
 def whole_run(folder, name, *overrides):

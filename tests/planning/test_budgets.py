@@ -241,7 +241,7 @@ def budget_on_unlike_devices():
         size = SimpleNamespace(total_memory=(2.2, 79)[torch.distributed.get_rank() == 0] * GIB)
         torch.cuda.get_device_properties = lambda *_: size
         model = bare_model("gpt_sft", *CHOSEN, "trainer.accelerator=gpu")
-        model._runtime.choose_budget("fit")
+        model._runtime.choose_budget(model._run.world, "fit")
     return model._runtime.budgeting.at(0)
 
 

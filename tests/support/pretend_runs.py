@@ -80,7 +80,7 @@ def second_step(recipe, *overrides, transformer_engine=False, callbacks=(), **op
         loader.batch = lambda step: TrainingLoader.batch(loader, 0)
         model.trainer.fit(model)
         options = model._runtime.engine.with_gradient_buffers()[0].ddp_config
-        metrics, backend = model._runtime.strategy.latest_metrics, model._runtime.engine.backend
+        metrics, backend = model._run.metrics.latest, model._runtime.engine.backend
     return Outcome(
         probe.steps[-1],
         record.faults,

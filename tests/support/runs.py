@@ -94,7 +94,7 @@ def take_steps(recipe, *overrides, steps=1):
 def validate(recipe, *overrides):
     model = bare_model(recipe, *overrides)
     model.trainer.validate(model, verbose=False)
-    return model._runtime.strategy.latest_metrics
+    return model._run.metrics.latest
 
 
 def train(recipe, folder, *overrides, callbacks=()):

@@ -112,7 +112,7 @@ def test_a_flipped_bit_in_a_manifest_of_format_1_is_noticed():
     text = path.read_text()
     for key in ("global_step", "optimizer_updates"):
         path.write_text(text.replace(f'"{key}": 2', f'"{key}": 3'))
-        with pytest.raises(IsotronError, match=r"No checkpoint .* is whole"):
+        with pytest.raises(IsotronError, match=r"Every checkpoint .* is damaged"):
             train("gpt_sft", "run", *FORMAT_1_JOB)
 
 

@@ -14,15 +14,14 @@ from lightning.pytorch import Callback
 from isotron import IsotronError, atomic
 from isotron.checkpoint import save_load as checkpoint
 from isotron.commands.launch.ranks import run_on_ranks
-from isotron.training import run as run_module
-from isotron.training import runtime
+from isotron.training import runtime, start
 from tests.support.ranks import DISTRIBUTED
 from tests.support.resuming import CrashError, assert_same_run, nine_steps, runner, steps_kept
 from tests.support.runs import only_on_cpu, train
 
 KILLS = int(os.environ.get("ISOTRON_TEST_KILLS", 4))
 MOMENTS = {
-    "the start": (run_module, "forget_after"),
+    "the start": (start, "forget_after"),
     "a resume": (runtime, "checkpoint_weights"),
     "a step": (checkpoint.Engine, "forward_backward"),
     "a checkpoint's tensors": (checkpoint, "write_chunks"),

@@ -13,9 +13,9 @@ from isotron.configs.directions import known_mode
 from isotron.configs.job import RECIPES, parse_job
 from isotron.losses import CrossEntropy
 from isotron.models import MegatronGPTModel
-from isotron.models.base import runtime_of
 from isotron.runs.stored_run import logged_names, read_metrics
 from isotron.training.callbacks.monitors import built_in_metrics
+from isotron.training.runtime import runtime_of
 from tests.support.resuming import KEEP_ALL, steps_kept
 from tests.support.runs import UNEVEN_ROWS, final_weights, logged, train, write_jsonl
 

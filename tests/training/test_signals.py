@@ -103,7 +103,7 @@ def test_a_signal_in_the_last_saves_or_after_them_leaves_the_model(run):
         "checkpoint": ((checkpoint, "write_chunks"), []),
         "model": ((runtime, "write_saved_model"), []),
         "only-model": ((runtime, "write_saved_model", 0, signal.SIGINT), [NO_CHECKPOINTS]),
-        "teardown": ((Run, "teardown"), []),
+        "teardown": ((Run, "close_folder"), []),
     }
     for folder, (instant, settings) in instants.items():
         with signalled_in(*instant):

@@ -60,9 +60,9 @@ def train_and_stall(settings, victim, place, stall):
     class Stalling(Callback):
         def on_train_batch_start(self, trainer, *args):
             if trainer.global_step == 3:
-                trainer.strategy.finish_saving()
+                trainer.strategy.run.checkpointer.finish()
                 if stall is not stop_after_sigterm:
-                    trainer.strategy.watchdog._timeout = 4
+                    trainer.strategy.run.world.watchdog._timeout = 4
                 if int(rank) == victim:
                     setattr(*PLACES[place], lambda *_: stall())
 

@@ -17,8 +17,10 @@ from isotron.models.base import MegatronModel
 from isotron.parallel.cluster import Cluster
 from isotron.process_state import redact_output
 from isotron.training.run import Run
+from isotron.training.runtime import runtime_of
 from isotron.training.signals import handled
-from isotron.training.trainer import bare_trainer
+from isotron.training.strategy import run_of
+from isotron.training.trainer import job_trainer
 
 
 def model_class(job: Job) -> type[MegatronModel]:
@@ -30,9 +32,9 @@ def build_model(job: Job, trainer: Trainer) -> MegatronModel:
 
 
 def open_run(job: Job, stage: str = "fit") -> tuple[Run, MegatronModel]:
-    run = Run(job, may_train=stage == "fit")
+    trainer = job_trainer(job, may_resume=stage == "fit")
     redact_output()  # Again, because wandb has now been imported, and it uploads what is printed.
-    return run, build_model(job, bare_trainer(job, run.callbacks()))
+    return run_of(trainer), build_model(job, trainer)
 
 
 def launch(job: Job, stage: str, on_each_rank: Callable[[Job], None]) -> None:
@@ -47,12 +49,18 @@ def _launch(job: Job, stage: str, on_each_rank: Callable[[Job], None]) -> None:
         on_each_rank(job)
         return
     with muted():  # Rank 0 will give the warnings.
-        Run.preflight(*open_run(job, stage), stage)
+        _preflight(job, stage)
     gc.collect()  # This process only waits from here on, and need not keep the data.
     if run_on_ranks(on_each_rank, cluster.world_size, job):
         if stage != "fit":
             raise IsotronError("A signal came before there was a result.")
         sys.exit()  # Or a sweep would go on to its next job.
+
+
+def _preflight(job: Job, stage: str) -> None:
+    run, model = open_run(job, stage)
+    run.begin(model.trainer, runtime_of(model), stage)
+    run.preflight()
 
 
 @contextmanager

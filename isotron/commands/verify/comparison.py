@@ -24,9 +24,9 @@ from isotron.configs.job import Job, parse_job
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.grouping import Grouper
 from isotron.errors import IsotronError
-from isotron.models.base import runtime_of
 from isotron.parallel.cluster import Cluster
 from isotron.training.callbacks.probe import GradientProbe, StepResult, relative_error
+from isotron.training.runtime import runtime_of
 from isotron.training.trainer import bare_trainer
 
 LOSS_TOLERANCE = GRADIENT_TOLERANCE = 1e-5
@@ -54,7 +54,7 @@ def compare_splits(job: Job) -> None:
     if batch.is_empty:
         raise IsotronError("The first batch is fully masked, so it would prove nothing. Change model.seed.")
     architecture = runtime.spec.architecture
-    is_first_rank = runtime.strategy.is_global_zero
+    is_first_rank = runtime.trainer.is_global_zero
     if job.model.data.is_built_in and is_first_rank:
         logger.warning("No data file is named, so this run uses a small built-in data set.")
     if runtime.config.attention_dropout and not job.model.exact_attention_dropout and is_first_rank:

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from isotron.configs.trainer import EarlyStoppingConfig
-from isotron.models.base import runtime_of
+from isotron.training.runtime import runtime_of
 
 _OTHER_REASONS = {
     EarlyStoppingReason.STOPPING_THRESHOLD: "reached the stopping threshold",

@@ -14,7 +14,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from isotron.parallel.watchdog import is_lost_contact
 from isotron.training import signals
-from isotron.training.strategy import MegatronStrategy
+from isotron.training.runtime import runtime_of
+from isotron.training.world import World
 
 _OWES_VALIDATION = "owes_validation"
 _SECONDS_TO_LEAVE = 5
@@ -30,29 +31,29 @@ class Interruption(Callback):
     Until training starts there is nothing to save, and a signal exits at once. From then on a signal is only noted.
     """
 
-    def __init__(self, max_seconds: float | None) -> None:
+    def __init__(self, max_seconds: float | None, world: World) -> None:
+        self._world = world
         self._deadline = time.monotonic() + (math.inf if max_seconds is None else max_seconds)
         self._signals: set[int] = set()
         self._is_starting = True
         self._is_training = self._has_stepped = False
         self.happened = False
-        """Whether the run was stopped before its end."""
+        """True once the run has been told to stop before its end."""
         self.owes_validation = False
-        """Whether the current step is due a validation that a stop has put off until the run resumes."""
+        """True if the current step's validation has been postponed until the run resumes."""
 
     @property
     def was_signalled(self) -> bool:
         return bool(self._signals)
 
     def is_wanted(self) -> bool:
-        """Tell whether this rank wants training to stop. Time runs out only after a step, so each start gains one."""
+        """Tell whether this rank wants training to stop. The time limit always allows at least one step."""
         return self._is_training and (self.was_signalled or (self._has_stepped and time.monotonic() >= self._deadline))
 
     @contextmanager
     def catching_signals(self, trainer: Trainer) -> Iterator[None]:
         """Catch signals for the whole of `trainer.fit`."""
         strategy = trainer.strategy
-        assert isinstance(strategy, MegatronStrategy)
         self._signals.clear()
         self._is_starting = True
         self._has_stepped = self.happened = self.owes_validation = False
@@ -60,13 +61,13 @@ class Interruption(Callback):
         numbers = {signal.SIGTERM, signal.SIGINT, *([requeue] if requeue else [])}
 
         def notice(ended: threading.Event) -> None:
-            strategy.watchdog.hurry()
+            self._world.watchdog.hurry()
             for child in getattr(strategy.launcher, "procs", ()):  # The ranks that Lightning started for a script.
                 child.terminate()
             if self._is_starting and not ended.wait(_SECONDS_TO_LEAVE) and not self._has_stepped:
                 os._exit(0)  # This rank waits for others that have left.
 
-        listening = signals.noticed_at_once(numbers, notice) if strategy.cluster.world_size > 1 else nullcontext()
+        listening = signals.noticed_at_once(numbers, notice) if self._world.cluster.world_size > 1 else nullcontext()
         try:
             with signals.handled(numbers, self._on_signal), listening:
                 yield
@@ -84,8 +85,7 @@ class Interruption(Callback):
 
     def stop_if_wanted(self, trainer: Trainer) -> bool:
         """Stop the run if any rank wants to, and tell whether it is stopping. All ranks call this together."""
-        assert isinstance(trainer.strategy, MegatronStrategy)
-        if not self.happened and trainer.strategy.any_rank(self.is_wanted()):
+        if not self.happened and runtime_of(trainer.lightning_module).any_rank(self.is_wanted()):
             self.happened = trainer.should_stop = True
         return self.happened
 
@@ -94,15 +94,17 @@ class Interruption(Callback):
         trainer.strategy.barrier()  # It has no timeout, and one rank may generate for much longer than another.
         self.on_validation_batch_start(trainer)
 
+    def postpone_validation(self, is_postponed: bool) -> None:
+        self.owes_validation = is_postponed
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.was_signalled:  # Something caught the handler's exception.
             raise SystemExit(0)
         self._is_starting, self._is_training = False, True
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        assert isinstance(trainer.strategy, MegatronStrategy)
         self._has_stepped = True
-        if trainer.strategy.any_rank(self.is_wanted()) and not trainer.should_stop:
+        if runtime_of(trainer.lightning_module).any_rank(self.is_wanted()) and not trainer.should_stop:
             self.happened = trainer.should_stop = True
 
     def on_validation_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:

@@ -1,33 +1,49 @@
 """Checks the metrics that checkpoints and early stopping monitor, as early as each can be checked."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 
 from isotron.configs.directions import known_mode
 from isotron.configs.predictions import BUILT_IN_METRICS, prediction_configs
 from isotron.configs.trainer import CheckpointConfig, EarlyStoppingConfig, ExperimentConfig, MonitorConfig
 from isotron.errors import did_you_mean, raise_problems
-from isotron.models.base import runtime_of
-from isotron.training.callbacks.checkpoints import has_users_hooks
 from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping
-from isotron.training.runtime import Runtime
+from isotron.training.runtime import Runtime, runtime_of
 
 _SAVING = "exp_manager.checkpoint_callback_params"
 _STOPPING = "exp_manager.early_stopping_callback_params"
 _BAD_MONITOR = "The run cannot tell which step is best"
+_HARMLESS = (EarlyStopping, ProgressBar)
 _STEP_METRICS = ("grad_norm", "lr", "consumed_samples", "tokens_per_second")
 
 
+def final_model_ranking(trainer: Trainer, config: CheckpointConfig) -> CheckpointConfig | None:
+    """Return the metric whose best step becomes the run's model, or None if the last step does."""
+    if config.save_best_model:
+        return config
+    stopping = trainer.early_stopping_callback
+    if config.save_best_model is None and stopping is not None:
+        return replace(config, monitor=stopping.monitor, mode="max" if stopping.mode == "max" else "min")
+    return None
+
+
+def has_user_hooks(trainer: Trainer) -> bool:
+    """Tell whether the user has a callback or a model subclass, which may log metrics or change the weights."""
+    others = [each for each in [trainer.lightning_module, *trainer.callbacks] if not isinstance(each, _HARMLESS)]  # type: ignore[attr-defined]
+    return any(not type(each).__module__.startswith("isotron.") for each in others)
+
+
 def check_monitors(manager: ExperimentConfig, runtime: Runtime, trainer: Trainer) -> None:
-    """Refuse what can be known to be wrong once the data is read, before the weights load."""
+    """Refuse a monitor that is known to be wrong once the data is read, before the weights load."""
     problems = []
     if runtime.data.evaluation("validation") is None:
         needs = {
             f"{_SAVING}.save_best_model": manager.checkpoint_callback_params.save_best_model
-            and _is_of_validation(manager.checkpoint_callback_params.monitor),
+            and _needs_validation(manager.checkpoint_callback_params.monitor),
             "exp_manager.create_early_stopping_callback": manager.create_early_stopping_callback,
         }
         problems = [f"{key} needs validation. {_how_to_validate(runtime)}" for key, is_on in needs.items() if is_on]
@@ -37,7 +53,7 @@ def check_monitors(manager: ExperimentConfig, runtime: Runtime, trainer: Trainer
 
 
 class RequireMonitored(Callback):
-    """Checks that a monitored metric of the user's own is logged, once a step and a validation have had their turn."""
+    """Checks that a user-defined monitored metric has been logged, after the first step and the first validation."""
 
     def __init__(self, manager: ExperimentConfig) -> None:
         self._manager = manager
@@ -54,7 +70,7 @@ class RequireMonitored(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Many callbacks skip the validation at the start, which Lightning calls a sanity check.
-        if trainer.state.fn == "fit" and not (trainer.sanity_checking and has_users_hooks(trainer)):
+        if trainer.state.fn == "fit" and not (trainer.sanity_checking and has_user_hooks(trainer)):
             self._is_validated = True
             self._check(trainer)
 
@@ -65,16 +81,16 @@ class RequireMonitored(Callback):
             for key, config in self._monitors.items()
             if self._is_validated and config.monitor not in self._logged and getattr(config, "strict", True)
             # A callback may log under any name from any hook.
-            if self._has_stepped or (_is_of_validation(config.monitor) and not has_users_hooks(trainer))
+            if self._has_stepped or (_needs_validation(config.monitor) and not has_user_hooks(trainer))
         ]
         raise_problems(_BAD_MONITOR, problems)
 
 
 def _monitors(manager: ExperimentConfig, runtime: Runtime, trainer: Trainer) -> dict[str, MonitorConfig]:
-    """Return the monitors that are in use, by the key that their settings are under."""
+    """Return the monitors that are in use, by their config key."""
     monitors: dict[str, MonitorConfig] = {}
     saving = manager.checkpoint_callback_params
-    # The default is excused in a run without validation, which just keeps its latest checkpoints.
+    # A run without validation ignores the default monitor, and keeps its latest checkpoints.
     is_idle = saving.monitor == CheckpointConfig.monitor and runtime.data.evaluation("validation") is None
     if manager.create_checkpoint_callback and not is_idle:
         monitors[_SAVING] = saving
@@ -90,15 +106,15 @@ def _monitors(manager: ExperimentConfig, runtime: Runtime, trainer: Trainer) -> 
 def _problems(key: str, config: MonitorConfig, runtime: Runtime, trainer: Trainer) -> Iterator[str]:
     monitor = config.monitor
     ours = built_in_metrics(runtime)
-    # Those that only some machines and models have, such as `peak_memory_gib`, are checked after the first step.
+    # Metrics that only some machines and models have, such as `peak_memory_gib`, are checked after the first step.
     is_conditional = known_mode(monitor) is not None and not monitor.startswith(("train_", "val_", "test_", "reduced_"))
     is_ours = monitor in ours or is_conditional
     mode = known_mode(monitor, of_one_file=is_ours)
     if is_ours and mode and config.mode not in (None, mode):
         better = "higher" if mode == "max" else "lower"
         yield f"A {better} {monitor} is better, so {key}.mode should be {mode}, not {config.mode}."
-    elif not is_ours and not _may_be_users(monitor, runtime, trainer):
-        if _is_of_validation(monitor) and runtime.data.evaluation("validation") is None:
+    elif not is_ours and not _may_be_user_defined(monitor, runtime, trainer):
+        if _needs_validation(monitor) and runtime.data.evaluation("validation") is None:
             yield f"{key}.monitor is {monitor!r}, which needs validation. {_how_to_validate(runtime)}"
         else:
             yield _unknown(key, monitor, ours)
@@ -122,9 +138,9 @@ def built_in_metrics(runtime: Runtime) -> list[str]:
     return names
 
 
-def _may_be_users(monitor: str, runtime: Runtime, trainer: Trainer) -> bool:
-    """Tell whether a callback, an objective or a metric function of the user's could log `monitor`."""
-    if has_users_hooks(trainer):
+def _may_be_user_defined(monitor: str, runtime: Runtime, trainer: Trainer) -> bool:
+    """Tell whether a user-defined callback, objective or metric function could log `monitor`."""
+    if has_user_hooks(trainer):
         return True
     prefixes = []
     is_validated = runtime.data.evaluation("validation") is not None
@@ -136,7 +152,7 @@ def _may_be_users(monitor: str, runtime: Runtime, trainer: Trainer) -> bool:
     return monitor.startswith(tuple(prefixes))
 
 
-def _is_of_validation(monitor: str) -> bool:
+def _needs_validation(monitor: str) -> bool:
     return monitor.startswith("val_")
 
 
@@ -145,6 +161,6 @@ def _unknown(key: str, monitor: str, names: Collection[str]) -> str:
 
 
 def _how_to_validate(runtime: Runtime) -> str:
-    if runtime.strategy.config.limit_val_batches == 0:
+    if runtime.job.trainer.limit_val_batches == 0:
         return "Raise trainer.limit_val_batches above 0, or leave that key out."
     return f"Set {runtime.config.data.keys_for('validation')}, or leave that key out."

@@ -7,8 +7,9 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from isotron.models.base import runtime_of
 from isotron.optim.megatron import MegatronOptimizer
+from isotron.training.runtime import runtime_of
+from isotron.training.strategy import run_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class GradientProbe(Callback):
         self._gradient = engine.gather(trained, lambda shard: optimizer.read(shard, "grad"))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        metrics = runtime_of(pl_module).strategy.latest_metrics
+        metrics = run_of(trainer).metrics.latest
         self.steps.append(StepResult(metrics["reduced_train_loss"], metrics["grad_norm"], self._gradient))
 
 

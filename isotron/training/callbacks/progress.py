@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import ProgressBar
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 from isotron.configs.predictions import prediction_configs
-from isotron.models.base import runtime_of
 from isotron.progress import SECONDS_BETWEEN_LINES, console
+from isotron.training.runtime import runtime_of
 
 
 class RunProgress(ProgressBar):

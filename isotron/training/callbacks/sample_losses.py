@@ -8,8 +8,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.models.base import runtime_of
 from isotron.parallel.groups import on_first_rank
+from isotron.training.runtime import runtime_of
 from isotron.training.sample_rows import of_all_ranks, own_samples, place_of, write_rows
 from isotron.training.sample_text import sample_texts
 

@@ -1,25 +1,24 @@
 """Generates an answer for each scored sample, reports metrics of them, and writes them down."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from isotron.configs.predictions import PredictionConfig
+from isotron.configs.predictions import prediction_configs
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.records.dataset import metadata_by_origin
 from isotron.data.samples import Dataset, Sample
 from isotron.errors import first_few
-from isotron.models.base import runtime_of
 from isotron.parallel.groups import on_first_rank
 from isotron.tasks.text_metrics import TextMetric
-from isotron.training.callbacks.interruption import Interruption
 from isotron.training.predictions import Prediction, predict, prompts_at_once
 from isotron.training.predictions_file import predictions_path, write_predictions
 from isotron.training.reference_answers import ReferenceAnswers
-from isotron.training.runtime import Runtime
+from isotron.training.run import Run
+from isotron.training.runtime import Runtime, runtime_of
 from isotron.training.sample_rows import of_all_ranks, samples_to_answer
 
 _Place = tuple[str, int, int]
@@ -29,12 +28,9 @@ _DECODING_BATCHES_HELD = 4
 
 
 class TaskMetrics(Callback):
-    def __init__(
-        self, configs: Mapping[str, PredictionConfig], folder: Callable[[], Path], interruption: Interruption
-    ) -> None:
-        self._interruption = interruption
-        self._configs = configs
-        self._folder = folder
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._configs = configs = prediction_configs(run.job.model.data)
         self._metrics = {
             split: [TextMetric(name, f"model.data.{split}_ds.metric.name") for name in config.metric_names]
             for split, config in configs.items()
@@ -42,7 +38,6 @@ class TaskMetrics(Callback):
         self._warned: set[tuple[str, str]] = set()
         self._references = cache(ReferenceAnswers)
         self._metadata = cache(metadata_by_origin)  # A long run must not depend on its files staying where they are.
-        self.is_wanted = any(config.generates for config in configs.values())
         self.written: list[Path] = []
         """The latest files of predictions, on the first rank."""
 
@@ -83,12 +78,12 @@ class TaskMetrics(Callback):
             return
         runtime = runtime_of(pl_module)
         self._answer_waiting(runtime)
-        self._interruption.abandon_if_wanted(trainer)  # A stop may have cut the answers short.
+        self._run.interruption.abandon_if_wanted(trainer)  # A stop may have cut the answers short.
         answered = sorted(of_all_ranks(self._answered, runtime.engine).items())
         by_dataset = {name: [each for place, each in answered if place[0] == name] for name in self._datasets}
         # On one rank and in the files' order, so that the value cannot depend on the layout.
         if metrics := on_first_rank(lambda: self._report(by_dataset, runtime), runtime.engine.groups.waiting):
-            runtime.strategy.record(metrics, to_loggers=True)
+            self._run.metrics.record(trainer, metrics, to_loggers=True)
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_end = on_validation_batch_end
@@ -100,14 +95,14 @@ class TaskMetrics(Callback):
             dataset = self._datasets[next(iter(self._waiting))[0]]
             references = self._references(dataset, runtime.spec.tokenizer)
             samples, limit = list(self._waiting.values()), self._config.max_new_tokens
-            predictions = predict(runtime, samples, references, limit, self._interruption.is_wanted)
+            predictions = predict(runtime, samples, references, limit, self._run.interruption.is_wanted)
             self._answered.update(zip(self._waiting, predictions, strict=True))
             self._waiting = {}
 
     def _report(self, by_dataset: Mapping[str, Sequence[Prediction]], runtime: Runtime) -> dict[str, float]:
         """All sets together and, if there are several, each under its own name too."""
         if self._config.write_predictions_to_file:
-            prefix = self._config.output_file_path_prefix or self._folder() / "predictions"
+            prefix = self._config.output_file_path_prefix or self._run.folder.path / "predictions"
             self.written = [predictions_path(prefix, self._split, name) for name in by_dataset]
             for path, name in zip(self.written, by_dataset, strict=True):
                 origins = frozenset(each.origin for each in by_dataset[name])
@@ -145,3 +140,8 @@ class TaskMetrics(Callback):
         is_news = (self._split, cause) not in self._warned
         self._warned.add((self._split, cause))
         return is_news
+
+
+def predictions_files(trainer: Any) -> list[Path]:
+    """List the files of generated answers that the trainer's latest validation or test has written."""
+    return [path for each in trainer.callbacks if isinstance(each, TaskMetrics) for path in each.written]

@@ -20,7 +20,7 @@ from isotron.training.loggers.outbox import Outbox
 from isotron.training.loggers.settings import log_settings, settings_of
 from isotron.training.loggers.spool import Spool
 from isotron.training.loggers.tensorboard import TensorBoardFile
-from isotron.training.loggers.trackers import Tracker, check_trackers, make_trackers
+from isotron.training.loggers.trackers import Tracker, make_trackers
 
 ENDING_SECONDS = 60.0
 """The longest that a run waits at its end for services that are still taking its metrics."""
@@ -32,7 +32,6 @@ _SPOOL_PREFIX = ".unsent-"
 
 class RunLoggers:
     def __init__(self, job: Job, is_in_a_hurry: Callable[[], bool]) -> None:
-        check_trackers(job.exp_manager)
         self._job = job
         self._is_in_a_hurry = is_in_a_hurry
         self._own: list[Logger] = []

@@ -1,0 +1,160 @@
+"""Decides where training starts, from a run folder's checkpoints, and records that start in the folder."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from isotron import atomic
+from isotron.checkpoint.retention import PINNED_FILE, list_checkpoints, pin_if_changed, set_aside, with_damaged_manifest
+from isotron.configs.job import Job
+from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
+from isotron.errors import IsotronError, first_few
+from isotron.runs.data_module import DataOffset
+from isotron.runs.folder import RunFolder
+from isotron.runs.resuming import allowed_changes, require_resumable, secure_inputs
+from isotron.runs.search import RunSearch
+from isotron.runs.stored_run import stand_ins, started_job
+from isotron.runs.validation_history import record_validation_data
+from isotron.training.callbacks.early_stopping import forget_scores, has_stopped_early
+from isotron.training.callbacks.interruption import owes_validation
+from isotron.training.loggers.metrics_file import forget_after, forget_validation
+from isotron.training.loops import open_checkpoint, set_counters
+from isotron.training.runtime import Runtime
+from isotron.training.world import World
+
+_SIMILAR_RUNS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Start:
+    """The point at which training starts. The default stands for a stage that resumes nothing."""
+
+    checkpoint: Path | None = None
+    step: int = 0
+    last_step: int | None = None
+    stopped_early: bool = False
+    has_work: bool = True
+    """False if the run has no step left to take and no validation to make up."""
+
+
+def prepare_data(folder: RunFolder, runtime: Runtime, stage: str) -> None:
+    """Read the data. A classifier that resumes a run reads it with that run's labels."""
+    has_other_labels = False
+    for checkpoint in list_checkpoints(folder.checkpoints) if folder.is_training else ():
+        with suppress(DamagedCheckpointError):  # `_open_newest_checkpoint` reports it.
+            has_other_labels = runtime.take_labels_from(Manifest.read(checkpoint).identity)
+            break
+    try:
+        runtime.data.prepare(stage)
+    except IsotronError as error:
+        if not has_other_labels:
+            raise
+        raise IsotronError(
+            f"{error}\nThe run in {folder.path} keeps the labels that it began with. "
+            "For others, start a new run in another exp_manager.explicit_log_dir."
+        ) from error
+
+
+def start_or_resume(job: Job, folder: RunFolder, runtime: Runtime, world: World) -> Start:
+    """Resume from the newest undamaged checkpoint in a claimed folder, or else start from step 0."""
+    if state := _open_newest_checkpoint(job, folder, runtime, world):
+        start = _resume(state, job, folder, runtime, world)
+    else:
+        start = _start_afresh(job, folder, runtime, world)
+    world.on_first_rank(lambda: secure_inputs(folder.path, runtime.spec, start.has_work))
+    return start
+
+
+def write_config(folder: RunFolder, runtime: Runtime, world: World, stage: str, start: Start) -> None:
+    """Write config.yaml, and drop the logged metrics of the steps that training is about to repeat."""
+    if start.has_work:
+        world.on_first_rank(lambda: folder.write_config(runtime.config))
+        if variables := world.on_first_rank(lambda: stand_ins(folder.path)):
+            runtime.warn(f"config.yaml leaves out secrets. To run that file, set {', '.join(variables)}.")
+    if stage == "fit":  # The config comes first, or a kill would leave logs that look like another program's.
+        world.on_first_rank(lambda: forget_after(folder.path, start.step or -1))
+
+
+def _open_newest_checkpoint(job: Job, folder: RunFolder, runtime: Runtime, world: World) -> dict[str, Any] | None:
+    """Give Lightning the newest undamaged checkpoint and return its state. Damaged ones are renamed."""
+    damaged: list[Path] = []
+    for checkpoint in world.on_first_rank(lambda: list_checkpoints(folder.checkpoints)):
+        try:
+            state = open_checkpoint(runtime.trainer, checkpoint)
+        except DamagedCheckpointError as error:
+            runtime.warn(f"{error} It is skipped.")
+            damaged.append(checkpoint)
+            continue
+        world.on_first_rank(partial(require_resumable, folder, job, runtime.data, state["identity"], checkpoint))
+        world.on_first_rank(lambda: set_aside(damaged))
+        older = world.on_first_rank(lambda: with_damaged_manifest(folder.checkpoints))
+        for path in older:
+            runtime.warn(f"{path} is damaged, and is set aside. It no longer counts among the best.")
+        world.on_first_rank(partial(set_aside, older))
+        runtime.inform(f"Resuming from {checkpoint}.")
+        return state
+    if damaged:
+        raise IsotronError(f"Every checkpoint in {folder.checkpoints} is damaged. Remove them to start again.")
+    return None
+
+
+def _start_afresh(job: Job, folder: RunFolder, runtime: Runtime, world: World) -> Start:
+    trainer = runtime.trainer
+    trainer.should_stop = False
+    if trainer.global_step:  # The trainer has run before, with another objective.
+        set_counters(trainer, 0, 0)
+        trainer.num_sanity_val_steps = float("inf") if job.trainer.validate_at_start else 0
+        forget_scores(trainer)
+    if trainer.is_global_zero and job.sweep is None:
+        search = RunSearch(job, runtime.spec.given_config, runtime.data)
+        for notice in list(search.similar_runs())[-_SIMILAR_RUNS_SHOWN:]:
+            runtime.warn(notice)
+    last_step = runtime.data.total_steps(DataOffset())
+    if last_step:
+        world.on_first_rank(lambda: folder.write_identity(runtime.data.identity))
+    world.on_first_rank(lambda: atomic.remove(folder.best_step))
+    return Start(last_step=last_step, has_work=last_step > 0)
+
+
+def _resume(state: Mapping[str, Any], job: Job, folder: RunFolder, runtime: Runtime, world: World) -> Start:
+    data, step = runtime.data, state["global_step"]
+    stopped_early = runtime.trainer.should_stop = has_stopped_early(runtime.trainer, state)
+    last_step = data.total_steps(data.offset_after(state))
+    must_validate = owes_validation(state) and data.evaluation("validation") is not None
+    if must_validate:
+        world.on_first_rank(lambda: forget_validation(folder.path, step))
+    has_work = must_validate or (step < last_step and not stopped_early)
+
+    if changed := folder.changed_keys():
+        effect = "apply from here on" if has_work else "have no effect on training, which is over"
+        runtime.warn(f"Changes to {first_few(changed, 10)} {effect}.")
+    changes = allowed_changes(state["identity"], data)
+    for change in changes:
+        runtime.warn(f"{change} The run continues with that change." if has_work else change)
+    if changes or has_work:
+        world.on_first_rank(lambda: folder.write_identity(data.identity))
+    if has_work:
+        world.on_first_rank(lambda: _protect_earlier_results(state, job, folder, runtime))
+    if job.exp_manager.create_checkpoint_callback:
+        world.on_first_rank(lambda: _adopt_best_step(folder))
+    return Start(state["folder"], step, last_step, stopped_early, has_work)
+
+
+def _protect_earlier_results(state: Mapping[str, Any], job: Job, folder: RunFolder, runtime: Runtime) -> None:
+    """Keep new retention settings and new validation data from deleting or outranking the run's checkpoints."""
+    stored = started_job(folder.path)
+    if pinned := stored and pin_if_changed(folder.checkpoints, stored.exp_manager, job.exp_manager):
+        names = first_few([path.name for path in pinned])
+        runtime.inform(f"The earlier settings kept {names}. {folder.checkpoints / PINNED_FILE} now protects those.")
+    last_scored = state["global_step"] - owes_validation(state)
+    record_validation_data(folder.path, last_scored, state["scored_on"], runtime.data.validation_fingerprint)
+
+
+def _adopt_best_step(folder: RunFolder) -> None:
+    """Move the best step that the run saved while it had checkpoints turned off in among its checkpoints."""
+    for best in list_checkpoints(folder.best_step):
+        if not (folder.checkpoints / best.name).exists():
+            best.rename(folder.checkpoints / best.name)
