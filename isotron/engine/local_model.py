@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from isotron.configs.architecture import Architecture
 from isotron.configs.model import ModelConfig
 from isotron.convert.lazy import LazyTensor, assembled
-from isotron.data.batching.micro_batches import MicroBatch, unweighted_batch
+from isotron.data.batching.micro_batches import MicroBatch
+from isotron.data.batching.splitter import unweighted_batch
 from isotron.data.samples import Sample
 from isotron.errors import IsotronError
 from isotron.nn.backend import Backend

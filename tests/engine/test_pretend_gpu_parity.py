@@ -12,7 +12,7 @@ from lightning.pytorch import Callback
 from isotron.commands.main import main
 from isotron.configs.job import RECIPES
 from isotron.models import MegatronGPTModel, MegatronT5Model
-from isotron.nn import rotary
+from isotron.nn.attention_layers import rotary
 from tests.support import balancing, dropout, families, pretend_kernels, reference
 from tests.support.objectives import OBJECTIVE_TASKS
 from tests.support.pretend_gpu import pretend_gpu
