@@ -6,15 +6,13 @@ from isotron.losses import Objective
 from isotron.tasks.base import Task
 from isotron.tasks.classify import ClassifyTask
 from isotron.tasks.embed import EmbedTask
-from isotron.tasks.kto import KTOTask
 from isotron.tasks.masked_lm import MaskedLMTask
 from isotron.tasks.picture_chat import PictureChatTask
-from isotron.tasks.preference import PreferenceTask
+from isotron.tasks.preference import KTOTask, PreferenceTask
 from isotron.tasks.pretrain import PretrainingTask
 from isotron.tasks.reward import RewardTask
-from isotron.tasks.seq2seq import Seq2SeqTask
+from isotron.tasks.seq2seq import Seq2SeqTask, SpanCorruptionTask
 from isotron.tasks.sft import FineTuningTask
-from isotron.tasks.span_corruption import SpanCorruptionTask
 from isotron.tasks.tag import TagTask
 
 TASKS: list[type[Task]] = [

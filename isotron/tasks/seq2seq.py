@@ -1,4 +1,4 @@
-"""Fine-tunes an encoder-decoder on prompts and answers."""
+"""Fine-tunes an encoder-decoder on prompts and answers, or pretrains it to restore spans cut out of a corpus."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -6,9 +6,11 @@ from typing import ClassVar
 import numpy as np
 
 from isotron.configs.architecture import EncoderDecoderArchitecture
-from isotron.configs.data import RecordData, Split
+from isotron.configs.data import RecordData, SpanCorruptionData, Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
+from isotron.data.corpus.span_corruption import SpanCorruptionDataset
+from isotron.data.corpus.windows import load_corpora
 from isotron.data.records import notes
 from isotron.data.records.dataset import load_records
 from isotron.data.records.encoding import Encoded, Encoder
@@ -83,3 +85,14 @@ class Seq2SeqTask(Task):
 def decoder_start(context: DataContext) -> int:
     assert isinstance(context.architecture, EncoderDecoderArchitecture)
     return context.architecture.decoder_start_token_id
+
+
+class SpanCorruptionTask(Seq2SeqTask):
+    def applies(self) -> bool:
+        return isinstance(self.config.data, SpanCorruptionData)
+
+    def load_split(self, split: Split, context: DataContext) -> Mixture:
+        data = self.config.data
+        assert isinstance(data, SpanCorruptionData)
+        start = decoder_start(context)
+        return load_corpora(data, split, context, lambda each: SpanCorruptionDataset(each, data, context, start))

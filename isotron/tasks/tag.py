@@ -21,8 +21,7 @@ from isotron.data.records.record import BadRecordError, Record, as_list, as_text
 from isotron.data.records.texts import TextEncoder, field_among, is_supervised
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
-from isotron.tasks.entities import entity_scores, entity_tags
-from isotron.tasks.label_metrics import one_label_scores
+from isotron.tasks.label_metrics import entity_scores, entity_tags, one_label_scores
 from isotron.tasks.labelled_task import LabelledTask
 
 TAG = "tag"

@@ -10,7 +10,7 @@ import torch
 from isotron import IsotronError
 from isotron.data.records.dataset import metadata_by_origin
 from isotron.engine.totals import Embedded
-from isotron.tasks.retrieval_metrics import retrieval_scores
+from isotron.tasks.embed import retrieval_scores
 from tests.support import bert_tasks, reference
 from tests.support.runs import bare_model, take_steps, validate, write_jsonl
 

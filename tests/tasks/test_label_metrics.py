@@ -7,7 +7,7 @@ from torchmetrics import functional
 
 from isotron.engine.totals import Embedded
 from isotron.tasks import label_metrics, labelled_task
-from isotron.tasks.retrieval_metrics import _ranks, retrieval_scores
+from isotron.tasks.embed import _ranks, retrieval_scores
 from tests.support.runs import take_steps
 
 

@@ -21,7 +21,7 @@ from torch.nn import functional
 from isotron import IsotronError
 from isotron.configs.section import flatten
 from isotron.models import MegatronBertModel
-from isotron.tasks.entities import entity_scores, entity_tags
+from isotron.tasks.label_metrics import entity_scores, entity_tags
 from tests.support import bert_tasks, reference
 from tests.support.runs import bare_model, take_steps, validate, write_jsonl
 from tests.tasks.test_bert_tasks import MANY, NUMBER, ONE, samples_of, spec_on

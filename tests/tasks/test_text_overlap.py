@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchmetrics.functional.text import rouge_score, squad
 
-from isotron.tasks.text_overlap import exact_string_match, rouge, token_f1
+from isotron.tasks.text_metrics import exact_string_match, rouge, token_f1
 
 WORDS = [
     "The",
