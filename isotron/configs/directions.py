@@ -1,4 +1,4 @@
-"""Says of each of Isotron's metrics whether a lower or a higher value is better."""
+"""The direction in which each built-in metric improves. A monitor of any other metric must state its `mode`."""
 
 import re
 from typing import Literal
@@ -16,7 +16,7 @@ _PATTERNS: dict[Mode, str] = {
 
 
 def known_mode(metric: str, *, of_one_file: bool = False) -> Mode | None:
-    """Return None for a metric of the user's own, and for one that measures no quality, such as `lr`.
+    """Return "min" or "max", or None for a user's metric and for one that measures no quality, such as `lr`.
 
     With `of_one_file`, the name may end in that of a validation file, as in `val_loss_news`.
     """

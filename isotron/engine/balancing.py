@@ -1,36 +1,30 @@
 """The routers' losses and the experts' load, over the real tokens of a global batch's valid samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from isotron.configs.architecture import GPTArchitecture
-from isotron.configs.model import Settings
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
+from isotron.engine.local_model import LocalModel
 from isotron.losses.balancing import balancing_loss
-from isotron.parallel.groups import Groups, all_reduce
+from isotron.parallel.groups import all_reduce
 
 
 class Balancing:
-    """For one training step. Its sums stay on the device until what `reduce` gives is read."""
+    """The routers' sums for one training step. They stay on the device until the result of `reduce` is read."""
 
-    def __init__(
-        self,
-        batch: GlobalBatch,
-        config: Settings,
-        architecture: GPTArchitecture,
-        groups: Groups,
-        device: torch.device,
-        scale_loss: Callable[[Tensor], Tensor] | None,
-    ) -> None:
+    def __init__(self, model: LocalModel, batch: GlobalBatch) -> None:
+        config, architecture, device = model.config, model.architecture, model.device
+        assert isinstance(architecture, GPTArchitecture)
         micro_batches = batch.micro_batches or ()
         self._config = config
-        self._groups = groups
+        self._groups = model.groups
         self._device = device
-        self._scale_loss = scale_loss or (lambda loss: loss)
+        self._scale_loss = model.scheduled[0].config.grad_scale_func or (lambda loss: loss)
         self._topk = architecture.moe_router_topk
         self._expert_layers = [index for index, layer in enumerate(architecture.layers) if layer.has_experts]
         self._is_valid = torch.stack([term.supervised > 0 for term in batch.terms.values()]).any(0)
@@ -39,7 +33,7 @@ class Balancing:
         self._num_tokens = max(sum(counts.positions for counts in valid), 1)
 
         is_global = config.balancing_coeff > 0 and not config.balances_each_sample
-        # Where each rank has one micro-batch, a layer sees the whole batch at once, and the ranks add up there.
+        # With one micro-batch on each rank, the counts can be all-reduced inside each layer, without a first pass.
         self.needs_first_pass = is_global and len(micro_batches) > 1
         self._counts_in_layers = is_global and not self.needs_first_pass
         self._layers_counted = 0
@@ -51,18 +45,18 @@ class Balancing:
         self._sample_loss, self._z_loss = torch.zeros(2, dtype=torch.float64, device=device)
 
     def end_first_pass(self) -> None:
-        """All ranks call it together."""
+        """Sum the first pass's counts over the replicas. All ranks call this together."""
         all_reduce(self._first_counts, self._groups.replicas)
         self.is_first_pass = False
 
     def join_counting(self) -> None:
-        """After a pass that failed, take part in the sums that the other ranks make in the layers it never reached."""
+        """Join the other ranks' all-reduces in the layers that this rank's failed pass never reached."""
         if self._counts_in_layers:
             for _ in self._expert_layers[self._layers_counted :]:
                 all_reduce(torch.zeros(1, self._counts.shape[1], device=self._device), self._groups.replicas)
 
     def reduce(self) -> Tensor:
-        """All ranks call it together. It gives the values for `metrics`."""
+        """Compute the values that `metrics` names. All ranks call this together."""
         sums = [self._counts, self._prob_sums, self._sample_loss, self._z_loss]
         flat = all_reduce(torch.cat([each.flatten() for each in sums]), self._groups.replicas, self._groups.pipeline)
         counts, prob_sums = flat[:-2].view(2, *self._counts.shape)
@@ -77,7 +71,7 @@ class Balancing:
         return dict(zip(("moe_aux_loss", "moe_z_loss", "moe_max_load", "moe_min_load"), numbers, strict=True))
 
     def membership(self, micro_batch: MicroBatch) -> Tensor:
-        """`[sets that are balanced apart, this rank's tokens]`: how often each token counts in each set."""
+        """Count how often each token is in each balanced set (a sample, or the batch), as `[sets, tokens]`."""
         owners, tokens = micro_batch.real_tokens()
         is_each = self._config.balances_each_sample
         times = torch.zeros(len(micro_batch.samples) if is_each else 1, micro_batch.rows.tokens.numel())
@@ -89,7 +83,7 @@ class Balancing:
         self._first_counts[layer] += counts[0]
 
     def tally(self, layer: int, counts: Tensor, prob_sums: Tensor, z_loss: Tensor) -> Tensor | None:
-        """Once for each micro-batch and layer. Gives the counts of the whole sets, if the loss needs them."""
+        """Add one layer's sums for one micro-batch. Return the whole sets' counts, if the loss needs them."""
         self._counts[layer] += counts.sum(0)
         self._prob_sums[layer] += prob_sums.sum(0)
         self._z_loss += z_loss
@@ -119,7 +113,7 @@ class Balancing:
 
 
 class MicroBatchRouting:
-    """What the routers report to while one micro-batch runs: in the first pass, in the step and in recompute."""
+    """Receives the routers' outputs for one micro-batch: in the first pass, in the step and during recompute."""
 
     def __init__(self, step: Balancing, micro_batch: MicroBatch) -> None:
         self._step = step

@@ -1,7 +1,7 @@
 """Trains embeddings against all documents of a global batch, in the memory of one micro-batch.
 
-The batch is embedded without gradients, and the loss is differentiated by those embeddings. Each micro-batch then
-runs again, with the same dropout, and goes back from its own part of that gradient.
+This is GradCache. The batch is embedded without gradients, and the loss is differentiated with respect to the
+embeddings. Each micro-batch then runs again, with the same dropout, and backpropagates its part of that gradient.
 """
 
 from collections.abc import Mapping
@@ -30,12 +30,12 @@ from isotron.parallel.groups import all_reduce
 
 
 class EmbeddedBatch:
-    """A sample's segments are its query, its document and its negatives. A masked sample has no part at all."""
+    """A sample's segments are its query, its document and its negatives. Masked samples are left out."""
 
     def __init__(
         self, engine: Engine, batch: GlobalBatch, head: BertHead, right_documents: RightDocuments, step: int | None
     ) -> None:
-        """With a `step`, the embeddings have that step's dropout. All ranks call it together, and get them all."""
+        """Embed the whole batch on all ranks together, with the dropout of `step` unless that is None."""
         self._engine = engine
         self._batch = batch
         self._head = head
@@ -59,11 +59,11 @@ class EmbeddedBatch:
         """Compute each query's loss. With a step, also leave the gradient of their mean in the engine's buffers."""
         engine = self._engine
         replicas = engine.groups.replicas
-        accumulator = LossAccumulator(self._batch, CrossEntropy(), {}, engine.groups, engine.device)
+        accumulator = LossAccumulator(engine, self._batch, CrossEntropy(), {})
         valid = torch.tensor([number for number, lengths in enumerate(self._lengths) if lengths], dtype=torch.long)
         queries = torch.from_numpy(self._starts)[valid]
         documents = self._on_device(np.delete(np.arange(self._starts[-1]), queries.numpy()))
-        # A query's document follows it. Among the documents alone, it has moved up by the queries so far.
+        # A query's document follows it. Its index among the documents leaves out the queries so far.
         positives = queries - torch.arange(len(valid))
 
         is_training = self._step is not None
@@ -94,7 +94,7 @@ class EmbeddedBatch:
         return is_right | (document_keys == self._keys[row][0])
 
     def _normalized(self, embeddings: Tensor) -> Tensor:
-        """Normalize as the served model does. A cosine does that by itself."""
+        """Normalize as the served model does. Cosine similarity normalizes by itself."""
         is_needed = self._head.normalize and self._head.similarity_fn_name != "cosine"
         return torch.nn.functional.normalize(embeddings, dim=1) if is_needed else embeddings
 
@@ -111,7 +111,7 @@ class EmbeddedBatch:
         lengths = [length for number in micro_batch.samples.tolist() for length in self._lengths[number]]
         context = self._engine.groups.context
         if lengths and context.size() > 1:
-            # Every context rank gets whole texts. The gradient passes back unchanged, and each keeps its own tokens'.
+            # Every context rank gets whole texts. Each token's gradient returns to the rank that has it.
             targets = main_term(micro_batch.targets)
             places = targets.mask.flatten().cumsum(0)[targets.whole_index] - 1
             whole = hidden.new_zeros(sum(lengths), hidden.shape[1]).index_put((places,), hidden)

@@ -1,4 +1,4 @@
-"""Hands each micro-batch's scores to the objective, weighs the terms that come back, and keeps the global sums."""
+"""Calls the objective on each micro-batch's scores, weights its terms, and accumulates the global sums."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,14 +11,15 @@ from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
 from isotron.data.samples import main_term
 from isotron.engine.balancing import Balancing
-from isotron.engine.totals import Mean, TermTotals, pooled_means
+from isotron.engine.local_model import LocalModel
+from isotron.engine.totals import RESERVED_METRICS, Mean, TermTotals, pooled_means
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy, Objective, TokenBatch, weighted_loss
 from isotron.nn.heads import Scores
 from isotron.parallel import mcore
-from isotron.parallel.groups import Groups, all_gather_objects, all_reduce
+from isotron.parallel.groups import all_gather_objects, all_reduce
 
-# The columns of a term's sums. From the last on, there is one for each sample.
+# The columns of a term's sums. From `_FIRST_SAMPLE` on, there is one for each sample.
 _LOSS, _TOKEN_LOSS, _CORRECT, _FIRST_SAMPLE = range(4)
 
 
@@ -30,15 +31,14 @@ class _Fields(dict[str, Tensor]):
 
 
 class LossAccumulator:
-    """The sums of one global batch. They stay on the device until what `reduce` gives is read."""
+    """The sums of one global batch. They stay on the device until the result of `reduce` is read."""
 
     def __init__(
         self,
+        model: LocalModel,
         batch: GlobalBatch,
         objective: Objective,
         fields: Mapping[str, Tensor],
-        groups: Groups,
-        device: torch.device,
         balancing: Balancing | None = None,
         keeps_outputs: bool = False,
     ) -> None:
@@ -46,37 +46,36 @@ class LossAccumulator:
         """The routers' statistics, in a training step of a model with experts."""
         self._batch = batch
         self._fields = fields
-        self._groups = groups
-        self._device = device
+        self._groups = model.groups
+        self._device = model.device
         self._main_term, *others = batch.terms
         self._objectives = {self._main_term: objective} | dict.fromkeys(others, CrossEntropy())
-        self._sums = torch.zeros(
-            len(batch.terms), _FIRST_SAMPLE + len(batch.samples), dtype=torch.float64, device=device
-        )
+        shape = len(batch.terms), _FIRST_SAMPLE + len(batch.samples)
+        self._sums = torch.zeros(shape, dtype=torch.float64, device=model.device)
         self._metrics: dict[str, Tensor] = {}
         self._outputs: list[tuple[Tensor, Tensor]] | None = [] if keeps_outputs else None
         """For each micro-batch, its supervised positions in the global batch and the head's outputs there."""
 
     def add(self, micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
-        """The micro-batch's share of the loss."""
+        """Add a micro-batch to the sums, and return its share of the loss."""
         if self._outputs is not None and (outputs := output[self._main_term].outputs) is not None:
             self._outputs.append((target_positions(micro_batch), outputs))
         shares = [self._add_term(row, term, micro_batch, output[term]) for row, term in enumerate(self._objectives)]
         return torch.stack(shares).sum()
 
     def add_samples(self, samples: Tensor, losses: Tensor) -> None:
-        """For losses that were computed apart from the micro-batches. Each sample must be added by one replica."""
+        """Add losses that were computed outside the micro-batches. Exactly one replica must add each sample."""
         if self._groups.pipeline.rank() == 0:
             self._sums[0, _LOSS] += losses.sum() / max(self._batch.terms[self._main_term].divisor, 1)
             self._sums[0, _FIRST_SAMPLE:].index_add_(0, to_device(samples, self._device), losses.double())
 
     def reduce(self) -> Tensor:
-        """All ranks call it together. Only the last stage has sums, and its tensor ranks all hold the same ones."""
+        """Sum over replicas and stages, on all ranks together. Tensor ranks already hold the same sums."""
         sums = all_reduce(self._sums, self._groups.replicas, self._groups.pipeline)
         return torch.cat([sums.flatten(), *self._metrics.values()])
 
     def totals(self, numbers: Sequence[float]) -> dict[str, TermTotals]:
-        """From the numbers that `reduce` gave. All ranks call it together."""
+        """Build each term's totals from the result of `reduce`. All ranks call this together."""
         size = self._sums.numel()
         width = self._sums.shape[1]
         rows = [numbers[start : start + width] for start in range(0, size, width)]
@@ -102,7 +101,7 @@ class LossAccumulator:
     def _add_term(self, row: int, term: str, micro_batch: MicroBatch, scores: Scores) -> Tensor:
         batch = self._token_batch(micro_batch, term, scores)
         samples = micro_batch.samples
-        if not len(samples):  # Filler, which needs a backward pass all the same.
+        if not len(samples):  # A micro-batch of filler still needs a backward pass.
             return 0 * batch.scores.sum()
         losses, metrics = _call(self._objectives[term], batch)
         weights = self._batch.terms[term]
@@ -131,7 +130,7 @@ class LossAccumulator:
         targets = micro_batch.targets[term]
         batch_positions = micro_batch.batch_positions
         values = scores.values.new_zeros(batch_positions.numel()).index_put((targets.whole_index,), scores.values)
-        # Every context rank gets whole samples. The gradient passes back unchanged, and each keeps its own tokens'.
+        # Every context rank gets whole samples. Each token's gradient returns to the rank that has it.
         values = mcore.tensor_parallel.reduce_from_tensor_model_parallel_region(values, self._groups.context)
         fields = _Fields({name: self._share_of(field, micro_batch) for name, field in self._fields.items()})
         return TokenBatch(
@@ -147,7 +146,7 @@ class LossAccumulator:
         return to_device(values[to_device(samples, values.device)], self._device)
 
     def _all_metrics(self, numbers: Sequence[float]) -> dict[str, Mean]:
-        """Gathered as dicts, because a rank that never called the objective does not know their names."""
+        """Gather the objective's metrics as dicts, since a rank that never called it does not know their names."""
         if type(self._objectives[self._main_term]) is CrossEntropy:
             return {}
         pairs = zip(numbers[::2], numbers[1::2], strict=True)
@@ -186,7 +185,7 @@ def _call(objective: Objective, batch: TokenBatch) -> tuple[Tensor, Mapping[str,
     if not isinstance(metrics, Mapping):
         raise IsotronError(f"{name} should return its terms, alone or with a dict of metrics.")
     for key, values in metrics.items():
-        if key in ("loss", "token_loss", "samples", "tokens", "masked_samples", "dropped_samples"):
+        if key in RESERVED_METRICS:
             raise IsotronError(f"{name}'s metric {key} has the name of one of Isotron's own. Rename it.")
         if getattr(values, "shape", None) not in shapes.values():
             raise IsotronError(f"{name}'s metric {key} should have a value for each token or for each sample.")

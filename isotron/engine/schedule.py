@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,24 +21,20 @@ OnScores = Callable[[MicroBatch, Mapping[str, Scores]], Tensor]
 """A function that the last stage calls with each micro-batch's scores. It returns the loss to backpropagate."""
 
 
+@dataclass
 class Pass:
     """Runs forward, and also backward if gradients are enabled. `batch` must be split already."""
 
-    def __init__(
-        self,
-        model: LocalModel,
-        batch: GlobalBatch,
-        on_scores: OnScores,
-        dropout_seed: int | None,
-        balancing: Balancing | None,
-    ) -> None:
-        self.model = model
-        self.batch = batch
-        self.balancing = balancing
-        self._on_scores = on_scores
-        self._dropout_seed = dropout_seed
+    model: LocalModel
+    batch: GlobalBatch
+    on_scores: OnScores
+    dropout_seed: int | None
+    balancing: Balancing | None
+
+    def __post_init__(self) -> None:
         # A pipeline has at most two micro-batches in flight for each chunk of each other stage.
-        self.in_flight: deque[MicroBatch] = deque(maxlen=1 + 2 * (model.groups.pipeline.size() - 1) * len(model.chunks))
+        most = 1 + 2 * (self.model.groups.pipeline.size() - 1) * len(self.model.chunks)
+        self.in_flight: deque[MicroBatch] = deque(maxlen=most)
 
     def run(self) -> None:
         model = self.model
@@ -65,14 +62,14 @@ class Pass:
         batch, routing = next(micro_batches)
         self.in_flight.append(batch)
         batch = batch.to(self.model.device)
-        self.model.set_up_micro_batch(batch, self._dropout_seed, routing)
+        self.model.set_up_micro_batch(batch, self.dropout_seed, routing)
         output: Tensor | dict[str, Scores] = chunk(batch)
         if isinstance(output, Tensor):  # Hidden states for the next stage.
             return output, None
         scores = {term: output[term].spread(batch.targets[term]) for term in output}
         # megatron-core does not rescale a loss that comes with a token count, and nothing divides by the count.
         no_tokens = torch.zeros((), dtype=torch.int, device=self.model.device)
-        return self._on_scores(batch, scores), lambda loss: (loss, no_tokens, {})
+        return self.on_scores(batch, scores), lambda loss: (loss, no_tokens, {})
 
     def _shape_between_stages(self, batch: MicroBatch) -> TensorShape:
         model = self.model

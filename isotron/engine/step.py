@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from isotron.allocator import AddressReserve
-from isotron.configs.architecture import GPTArchitecture
 from isotron.configs.model import ModelConfig, prefix_sharing
 from isotron.data.batching.budget import Budget
 from isotron.data.batching.global_batch import GlobalBatch
@@ -104,7 +103,7 @@ class Engine(LocalModel):
         """Accumulate the gradient of the batch's loss in the gradient buffers, without waiting for the device."""
         batch = self._cut(batch, is_training=True)
         balancing = self._balancing(batch, step)
-        accumulator = LossAccumulator(batch, objective, fields, self.groups, self.device, balancing)
+        accumulator = LossAccumulator(self, batch, objective, fields, balancing)
         self.backward_from(batch, accumulator.add, step, balancing)
         return accumulator
 
@@ -135,7 +134,7 @@ class Engine(LocalModel):
     def evaluate(
         self, batch: GlobalBatch, objective: Objective, fields: Mapping[str, Tensor], keeps_outputs: bool = False
     ) -> dict[str, TermTotals]:
-        accumulator = LossAccumulator(batch, objective, fields, self.groups, self.device, keeps_outputs=keeps_outputs)
+        accumulator = LossAccumulator(self, batch, objective, fields, keeps_outputs=keeps_outputs)
         self.forward_only(batch, accumulator.add)
         return accumulator.totals(accumulator.reduce().tolist())
 
@@ -174,11 +173,9 @@ class Engine(LocalModel):
 
     def _balancing(self, batch: GlobalBatch, step: int) -> Balancing | None:
         """Prepare the routers' losses, if there are experts. That may take a first pass, to count their choices."""
-        architecture = self.architecture
-        if not isinstance(architecture, GPTArchitecture) or not architecture.has_experts:
+        if not self.architecture.has_experts:
             return None
-        scale_loss = self.scheduled[0].config.grad_scale_func
-        balancing = Balancing(batch, self.config, architecture, self.groups, self.device, scale_loss)
+        balancing = Balancing(self, batch)
         if balancing.needs_first_pass:
             unscored = replace(batch, micro_batches=[replace(each, targets={}) for each in batch.micro_batches or ()])
             self.forward_with_dropout(unscored, lambda *_: torch.zeros((), device=self.device), step, balancing)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+RESERVED_METRICS = ("loss", "token_loss", "samples", "tokens", "masked_samples", "dropped_samples")
 Mean = tuple[float, float]
 """A sum and a count."""
 
@@ -18,9 +19,9 @@ class TermTotals:
 
     loss: float
     divisor: int
-    """How many samples, tokens or groups `loss` averages."""
+    """The number of samples, tokens or groups that `loss` averages over."""
     samples: int
-    """Those with a supervised token."""
+    """The number of samples with a supervised token."""
     masked_samples: int
     token_loss_sum: float
     tokens: int
@@ -29,11 +30,11 @@ class TermTotals:
     """Each sample's own loss: its term, or the mean of its tokens' terms."""
     metrics: Mapping[str, Mean]
     outputs: Sequence[Any] = ()
-    """For metrics of a whole set: what the task keeps of each sample that has a supervised token."""
+    """The task's outputs for each sample that is not masked, from which it computes metrics of a whole set."""
 
     @classmethod
     def pooled(cls, batches: Sequence["TermTotals"]) -> "TermTotals":
-        """As if the batches had been one. Each loss is a mean, which its divisor turns back into a sum."""
+        """Combine batches as if they had been one. Each loss is a mean, so it is weighted by its divisor."""
         divisor = sum(batch.divisor for batch in batches)
         return cls(
             loss=sum(batch.loss * batch.divisor for batch in batches) / max(divisor, 1),

@@ -23,19 +23,19 @@ from isotron.parallel.groups import all_gather_objects
 from isotron.seeding import derive_seed
 
 FinishReason = Literal["stop", "length", "repetition"]
-"""Why an answer is over: the model ended it, it reached a limit, or it was stuck in a loop."""
+"""The reason why an answer ended: the model ended it, it reached a limit, or it was stuck in a loop."""
 LOOP_LENGTH = 512
-"""Without a limit, an answer is given up once this many tokens in a row have only repeated the text before them."""
+"""An answer without a length limit is stopped once this many tokens in a row have repeated earlier text."""
 _LOOP_CHECK_INTERVAL = 32
-_GIVING_UP_INTERVAL = 8  # Tokens. Asking costs a collective if the model is split.
+_GIVING_UP_INTERVAL = 8  # In tokens. Each check costs a collective if the model is sharded.
 
 _listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
-"""It is no argument, since the models' `generate` methods have NeMo's signatures."""
+"""The streaming callback. It cannot be an argument, since the models' `generate` methods have NeMo's signatures."""
 
 
 @contextmanager
 def streamed_to(show: Callable[[str], None]) -> Iterator[None]:
-    """While a single prompt is answered, `show` gets the answer so far after each token."""
+    """Call `show` with the answer so far after each token. This is meant for a single prompt."""
     token = _listener.set(show)
     try:
         yield
@@ -47,9 +47,9 @@ def streamed_to(show: Callable[[str], None]) -> Iterator[None]:
 class Prompt:
     sample: Sample
     text: str
-    """What `sentences` starts with."""
+    """The text that the result's `sentences` entry starts with."""
     end_marker: str | tuple[str, ...] | None = None
-    """A conversation's own. It may have several, such as one for a tool call and one for an answer."""
+    """The text that ends a chat turn. There may be several, such as one for a tool call and one for an answer."""
     max_length: int | None = None
     """A limit for this prompt alone, in place of the config's. It is no error if the model has fewer positions left."""
     seed: int | None = None
@@ -60,7 +60,7 @@ class Prompt:
 class _Answer:
     prompt: Prompt
     generator: torch.Generator
-    """Its own, so that a sampled answer does not depend on the others in its batch."""
+    """A generator for this answer alone, so that sampling does not depend on the rest of the batch."""
     ids: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
@@ -74,7 +74,7 @@ class Generation:
         config: GenerationConfig,
         gives_up: Callable[[], bool] | None = None,
     ) -> None:
-        """Once `gives_up` returns true on one of the ranks that decode together, answers end where they stand."""
+        """Decoding stops early once `gives_up` returns True on any of the ranks that decode together."""
         self._gives_up = gives_up
         self._engine = engine
         self._tokenizer = tokenizer
@@ -103,7 +103,7 @@ class Generation:
         return self._gives_up() if together.size() == 1 else any(all_gather_objects(self._gives_up(), together))
 
     def _seed(self) -> int:
-        """The ranks that a model is split over must draw alike."""
+        """Choose the seed, which must be the same on all ranks that share one copy of the model."""
         if self._config.seed is not None or self._config.use_greedy:
             return self._config.seed or 0
         groups = self._engine.groups
@@ -160,7 +160,7 @@ class Generation:
         return "repetition" if is_checked and _is_looping(ids) else None
 
     def _max_length(self, prompt: Prompt) -> int:
-        """The most new tokens. The cache grows with the answer, so a high limit costs nothing until it is used."""
+        """Return the limit on new tokens. The cache grows with the answer, so an unused limit costs nothing."""
         config = self._config
         if prompt.max_length is None and config.max_length is not None:
             return config.max_length
@@ -169,7 +169,7 @@ class Generation:
         return min(wanted, limit - len(prompt.sample.tokens)) if limit else wanted
 
     def _settled_text(self, answer: _Answer) -> str:
-        """What no later token can take back: not half a character, nor what may be the start of an end string."""
+        """Return the text that later tokens cannot change: no partial character, and no start of an end string."""
         text, end = self._text_and_end(answer)
         if answer.finish_reason:
             return text[:end]
@@ -182,11 +182,11 @@ class Generation:
         return [*self._config.end_strings, *filter(None, marker if isinstance(marker, tuple) else [marker])]
 
     def _text_and_end(self, answer: _Answer) -> tuple[str, int | None]:
-        """The answer without EOS, and where its first end string after `min_length` tokens starts."""
+        """Decode the answer without EOS, and find its first end string after `min_length` tokens."""
         decode = self._tokenizer.ids_to_text
         ids = answer.ids
         ids = ids[:-1] if ids and ids[-1] in self._stop_ids else ids
-        # Decoded after a token of the prompt, because a text's first token loses its leading space.
+        # Decode after a token of the prompt, because a text's first token loses its leading space.
         lead = [] if answer.prompt.sample.source is not None else _ids(answer)[: -len(answer.ids) or None][-1:]
         lead = [] if "\ufffd" in decode(lead) else lead
         text = decode(lead + ids).removeprefix(decode(lead))
@@ -214,7 +214,7 @@ class Generation:
         }
 
     def _log_probs(self, answer: _Answer) -> tuple[list[float], Tensor | None]:
-        """Of every token but the first, from the model as it is: before any penalty or temperature."""
+        """Compute the log-probability of every token but the first, before any penalty or temperature."""
         tokens = np.append(answer.prompt.sample.tokens, answer.ids).astype(np.int64)
         is_text = torch.from_numpy(tokens != IMAGE_TOKEN)
         is_text[is_text.int().argmax()] = False
@@ -250,6 +250,6 @@ def _is_looping(ids: list[int]) -> bool:
 
 
 def _ids(answer: _Answer) -> list[int]:
-    """The prompt's and the answer's, without the positions of pictures."""
+    """Return the tokens of the prompt and the answer, without the images' positions."""
     tokens = answer.prompt.sample.tokens
     return [*tokens[tokens != IMAGE_TOKEN].tolist(), *answer.ids]

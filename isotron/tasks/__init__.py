@@ -1,4 +1,4 @@
-"""What can be learnt. To add a task, write its file and list its class here."""
+"""The training tasks. To add one, write its file and list its class in `TASKS`."""
 
 from isotron.configs.architecture import Architecture
 from isotron.configs.model import ModelConfig
@@ -16,23 +16,15 @@ from isotron.tasks.sft import FineTuningTask
 from isotron.tasks.tag import TagTask
 
 TASKS: list[type[Task]] = [
-    RewardTask,
-    PretrainingTask,
-    KTOTask,
-    PreferenceTask,
-    FineTuningTask,
-    ClassifyTask,
-    TagTask,
-    EmbedTask,
-    MaskedLMTask,
-    SpanCorruptionTask,
-    Seq2SeqTask,
+    *(RewardTask, PretrainingTask, KTOTask, PreferenceTask, FineTuningTask),
+    *(ClassifyTask, TagTask, EmbedTask, MaskedLMTask),
+    *(SpanCorruptionTask, Seq2SeqTask),
     PictureChatTask,
 ]
-"""For each kind of model, the most particular first. The last of a kind applies to everything."""
+"""The tasks of each kind of model, with the most specific first. The last of a kind is its default."""
 
 
 def choose_task(kind: str, config: ModelConfig, objective: Objective, restored: Architecture | None) -> Task:
-    """By what is asked for and not by a recipe's name, since a model may be given an objective or restored alone."""
+    """Return the first task that applies. The recipe's name cannot decide, since a model may be built without one."""
     tasks = (task(config, objective, restored) for task in TASKS if task.kind == kind)
     return next(task for task in tasks if task.applies())

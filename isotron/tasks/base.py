@@ -1,22 +1,23 @@
-"""A task says how a record becomes a sample, which head it needs, what it checks and what it reports."""
+"""The base classes of tasks. A task defines its samples, its head, its batches, its checks and its metrics."""
 
 from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor
 
 from isotron.configs.architecture import Architecture
-from isotron.configs.data import CorpusData, Split
+from isotron.configs.data import CorpusData, RecordData, Split
 from isotron.configs.model import ModelConfig
 from isotron.configs.predictions import prediction_configs
+from isotron.data import builtin
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.mask_warnings import MaskMonitor
 from isotron.data.context import DataContext
-from isotron.data.records.dataset import RecordDataset, encode_records
+from isotron.data.records.dataset import RecordDataset, encode_records, load_records
 from isotron.data.records.encoding import Encoder
 from isotron.data.records.record import Record
 from isotron.data.samples import Mixture, Sample, main_term
@@ -33,17 +34,17 @@ if TYPE_CHECKING:  # Importing a task must not import megatron-core, which takes
 
 
 class Task(ABC):
-    """A subclass gives `kind` and `load_split`, and `scoring_encoder` for `model.score`. The rest has defaults."""
+    """A subclass must define `kind` and `load_split`, plus `scoring_encoder` to support `model.score`."""
 
     kind: ClassVar[str]
     """The kind of model that it trains: gpt, bert, t5 or neva."""
     head: ClassVar[type[Head] | None] = None
     reads_pairs: ClassVar[bool] = False
     special_tokens: ClassVar[Mapping[str, str]] = {}
-    """By role, for a new tokenizer that lacks them."""
+    """The tokens to add to a new tokenizer that lacks them, by role."""
     sentinels: ClassVar[int] = 0
     main_metrics: ClassVar[Sequence[str]] = ()
-    """Those of `validation_metrics` that a run prints beside the loss."""
+    """The validation metrics that a run prints beside the loss."""
     extra_forward_passes: ClassVar[int] = 0
     """The forward passes that `forward_backward` runs before the ordinary one, for the estimate of a step's time."""
 
@@ -59,7 +60,7 @@ class Task(ABC):
     # Checks.
 
     def problems(self) -> Iterator[str]:
-        """What is wrong with the config. They are reported together, before any data is read."""
+        """Yield the config's mistakes, which are reported together before any data is read."""
         objective = self.objective
         name = type(objective).__name__
         if isinstance(self.config.data, CorpusData) and (objective.fields or objective.pairs):
@@ -71,20 +72,20 @@ class Task(ABC):
                 yield f"model.data.{split}_ds asks for generated answers, but {reason}."
 
     def why_no_answers(self) -> str | None:
-        """None if a sample's last run of supervised tokens is an answer that the model should give."""
+        """Say why validation cannot generate answers, or return None if a sample's last supervised span is one."""
         return None if self.head is None else f"a model with a {self.head.name} generates no text"
 
     def warnings(self) -> Iterator[str]:
         return iter(())
 
-    # The head.
+    # The head and other models.
 
     def with_head(self, architecture: Any) -> Any:
-        """The architecture as this task needs it. A saved model stores the result."""
+        """Return the architecture with this task's head. A saved model stores the result."""
         return architecture
 
     def is_new(self, weight_name: str) -> bool:
-        """Whether the restored model lacks that weight, so that it starts from a random draw."""
+        """Return True if the restored model lacks the weight, which is then initialized randomly."""
         if self.head is None or self.restored is None:
             return False
         return self.restored.predicts_tokens and weight_name.startswith(f"{self.head.name}.")
@@ -101,16 +102,16 @@ class Task(ABC):
         """
         return {}
 
-    # Encoding.
+    # Samples.
 
     def configure_tokenizer(self, tokenizer: Tokenizer) -> None:  # noqa: B027
-        """Tell the tokenizer how the data is laid out, so that a saved model remembers."""
+        """Record the data's format in the tokenizer, so that a saved model uses the same one."""
 
     @abstractmethod
     def load_split(self, split: Split, context: DataContext) -> Mixture: ...
 
     def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
-        """For records that the caller hands to the model."""
+        """Build the formatter for records that are passed to `model.score`."""
         raise IsotronError(f"{type(self).__name__} cannot score records.")
 
     def samples_to_score(
@@ -163,25 +164,46 @@ class Task(ABC):
         return metrics | {"reduced_train_loss": sum(term.loss for term in totals.values())}
 
     def validation_metrics(self, totals: Mapping[str, TermTotals]) -> dict[str, float]:
-        """They are logged with `val_` or `test_` in front."""
+        """Compute the metrics of a whole set, which are logged with the prefix `val_` or `test_`."""
         main = main_term(totals)
         return {
             **main.metric_means,
             "loss": sum(term.loss for term in totals.values()),
-            "token_loss": main.token_loss,
+            **({"token_loss": main.token_loss} if self.head is None else {}),
             "samples": main.samples,
             "tokens": main.tokens,
             "masked_samples": main.masked_samples,
         }
 
     def training_metric_names(self, architecture: Any) -> list[str]:
-        """List the names that `training_metrics` will give, so that a monitor can be checked before training."""
+        """List the names that `training_metrics` will return, so that a monitor can be checked before training."""
         return [*(f"train_{name}" for name in self._objective_metrics), "reduced_train_loss"]
 
     def validation_metric_names(self, architecture: Any) -> list[str]:
-        """List the names that `validation_metrics` will give. The data has been read by then."""
-        return [*self._objective_metrics, "loss", "token_loss", "samples", "tokens", "masked_samples"]
+        """List the names that `validation_metrics` will return. The data has been read by then."""
+        losses = ["loss", "token_loss"] if self.head is None else ["loss"]
+        return [*self._objective_metrics, *losses, "samples", "tokens", "masked_samples"]
 
     @property
     def _objective_metrics(self) -> Sequence[str]:
         return next((names for kind, names in METRIC_NAMES.items() if isinstance(self.objective, kind)), ())
+
+
+class RecordTask(Task):
+    """A task that reads files of records, or built-in records if the config names no file."""
+
+    @property
+    @abstractmethod
+    def data(self) -> RecordData: ...
+
+    @abstractmethod
+    def training_encoder(self, split: Split, context: DataContext) -> Encoder: ...
+
+    def built_in_records(self, split: Split) -> Iterable[Record]:
+        return builtin.records(split)
+
+    def load_split(self, split: Split, context: DataContext) -> Mixture:
+        if not self.data.has_records(split):
+            return Mixture([])
+        encoder = self.training_encoder(split, context)
+        return load_records(self.data, split, encoder, context, self.built_in_records(split))

@@ -1,6 +1,6 @@
 """Trains a BERT to give a text, or a pair of texts, one label, several labels or a number."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeGuard
 
@@ -71,7 +71,7 @@ def problem_type_of(head: BertHead) -> ProblemType:
 
 class ClassHead(LabelHead):
     def score(self, hidden: Tensor, targets: Targets) -> Scores:
-        """Score each target. For a vector label that is minus the mean loss of the outputs whose value is not NaN."""
+        """Score each target. A vector label's score is the negative mean loss over its entries that are not NaN."""
         problem_type = problem_type_of(self.settings)
         if problem_type == ONE_LABEL:
             return super().score(hidden, targets)
@@ -85,7 +85,7 @@ class ClassHead(LabelHead):
 
 
 def _read_label(record: Record, key: str | None) -> tuple[str, Label]:
-    # A gap in the label's field must not make a label of some other field's score.
+    # If the label field is present but empty, a `score` field must not take its place.
     has_label = record.is_present("label") or record.is_present("labels")
     name = field_among(record, key, _LABEL_FIELDS[:2] if has_label else _LABEL_FIELDS)
     label = as_label(record.require(name, "bert_classify"), f"the field {name!r}")
@@ -102,19 +102,13 @@ def _is_yes_or_no(name: str | None) -> TypeGuard[ClassName]:
 class ClassEncoder(TextEncoder):
     field_names = (*(name for pair in _TEXT_FIELDS for name in pair), *_LABEL_FIELDS, "pos", "neg")
 
-    def __init__(
-        self,
-        data: TextData,
-        split: Split,
-        context: DataContext,
-        configured: Sequence[str] | None,
-        marks: Collection[str],
-    ) -> None:
+    def __init__(self, data: TextData, split: Split, context: DataContext, task: LabelledTask) -> None:
+        configured, marks = task.options.labels, task.no_label_marks
         super().__init__(data, split, context, configured, sorted(marks))
         self._index = LabelIndex(self.head.labels, configured, marks)
         places = {name: place for place, name in enumerate(configured or ())}
         self._places = [places.get(name, output) for output, name in enumerate(self.head.labels)]
-        """For each output, its place in a record's vector."""
+        """The index of each output in a record's label vector."""
         self._problem_type = problem_type_of(self.head)
         self._text_fields = [pair for pair in _TEXT_FIELDS if plain_name(self.label_key or "") not in pair]
 
@@ -141,7 +135,7 @@ class ClassEncoder(TextEncoder):
         names = [self._index.given(name, record) for name in (label if isinstance(label, list) else [label])]
         given = [name for name in names if name is not None]
         if names and not given:
-            # The label of a row that is switched off is never used, but it is part of the run's identity.
+            # The label of a row that is marked as not for training is never used, but it is part of the run's identity.
             return 0 if self._problem_type == ONE_LABEL and is_marked_off(record) else None
         if self._problem_type != ONE_LABEL:
             return self._vector(names, given, record)
@@ -228,7 +222,7 @@ class ClassifyTask(LabelledTask):
         labels = self.known_labels or self._new_labels(problem_type == REGRESSION or bool(vector_labels))
         if problem_type == ONE_LABEL and len(labels) == 1:
             raise IsotronError(f"One output cannot choose among labels. Set model.problem_type={MANY_LABELS}.")
-        # Training gives a score its own scale, to which an imported CrossEncoder's activation no longer applies.
+        # Training changes the scale of a score, so an imported CrossEncoder's activation no longer applies.
         trains_scores = self.data.train_ds.file_names and (len(labels) == 1 or problem_type == REGRESSION)
         head = replace(kept, labels=labels, problem_type=problem_type, vector_labels=vector_labels)
         return replace(head, activation=None) if trains_scores else head
@@ -251,7 +245,7 @@ class ClassifyTask(LabelledTask):
             return REGRESSION if seen.has_fractions and not seen.are_probabilities else MANY_LABELS
         if len(labels) > 1 if labels else seen.are_names:
             return ONE_LABEL
-        # One output. A reranker's is a probability, which its training data may give as a soft label too.
+        # There is one output. A reranker's is a probability, for which the data may also have soft labels.
         is_binary = seen.are_probabilities and not seen.has_fractions
         return MANY_LABELS if is_binary or (seen.are_probabilities and self.keeps_head) else REGRESSION
 
@@ -268,7 +262,7 @@ class ClassifyTask(LabelledTask):
         return True
 
     def encoder(self, data: TextData, split: Split, context: DataContext) -> ClassEncoder:
-        return ClassEncoder(data, split, context, self.options.labels, self.no_label_marks)
+        return ClassEncoder(data, split, context, self)
 
     def built_in_records(self, split: Split) -> Iterable[Record]:
         return builtin.topics(split)

@@ -43,7 +43,7 @@ _RANKED_AT_ONCE = 2**24
 
 
 class StatesHead(Head):
-    """It has no weights. Pooling needs whole texts, so that comes after the network."""
+    """Returns the hidden states unchanged. Pooling needs whole texts, so it happens after the network."""
 
     name = "embedder"
 
@@ -79,7 +79,7 @@ class EmbedTask(TextTask):
 
     @property
     def similarity_scale(self) -> float:
-        """The factor from similarities to logits. Vectors that are not normalized bring their own scale."""
+        """The factor from similarities to logits. Vectors that are not normalized need none."""
         head = self.chosen_head
         usual = _UNIT_VECTOR_SCALE if head.normalize or head.similarity_fn_name == "cosine" else 1.0
         return self.options.similarity_scale or usual
@@ -97,7 +97,7 @@ class EmbedTask(TextTask):
     def warnings(self) -> Iterator[str]:
         if self.restored is not None and self.restored_head is None:
             name = self.config.restore_from_path
-            yield f"{name} is no embedding model yet, so it becomes one, with {self.chosen_head.pooling} pooling."
+            yield f"{name} is not an embedding model yet, so it becomes one, with {self.chosen_head.pooling} pooling."
         if self.config.global_batch_size == 1:
             yield "With model.global_batch_size=1, a query has no negatives but those in its own row."
         head = self.chosen_head
@@ -161,7 +161,10 @@ class EmbedTask(TextTask):
 
 
 def retrieval_scores(samples: Sequence[Embedded], cutoffs: Sequence[int], similarity: str) -> dict[str, float]:
-    """Compute the metrics over distinct texts, since rounding would otherwise rank a text against its copies."""
+    """Compute recall and mean reciprocal rank, with each query searching all documents of the set.
+
+    Equal texts count once, since rounding would otherwise rank a text against its copies.
+    """
     queries: dict[int, Tensor] = {}
     documents: dict[int, Tensor] = {}
     relevant: dict[int, np.ndarray] = {}

@@ -22,13 +22,13 @@ def one_label_scores(predicted: Tensor, wanted: Tensor, num_labels: int) -> dict
 
 
 def label_bits(outputs: Tensor) -> np.ndarray:
-    """Pack `[1, 2, labels]`, a row's logits and its labels, into bits for the labels that are chosen and right."""
+    """Pack `[1, 2, labels]`, a row's logits and its labels, into bits for the predicted and the true labels."""
     logits, wanted = outputs[0].numpy()
     return np.packbits([(logits > 0) & ~np.isnan(wanted), wanted > 0.5], axis=1)
 
 
 def many_label_scores(rows: Sequence[np.ndarray], num_labels: int) -> dict[str, float]:
-    """Score the rows that `label_bits` made."""
+    """Compute multi-label metrics from the results of `label_bits`."""
     hits, occurrences = np.zeros((2, num_labels), np.int64)
     exact = 0
     for row in rows:
@@ -62,7 +62,7 @@ def _correlation(sides: list[Tensor]) -> float:
 
 
 def _ranks(values: Tensor) -> Tensor:
-    """Rank the values. Equal ones get the mean of their ranks."""
+    """Rank the values. Ties get the mean of their ranks."""
     _, inverse, counts = values.unique(return_inverse=True, return_counts=True)
     return (counts.cumsum(0) - (counts.double() - 1) / 2)[inverse]
 
@@ -75,7 +75,7 @@ class EntityTag(NamedTuple):
 
 
 def entity_tags(labels: Sequence[str]) -> list[EntityTag] | None:
-    """Return what each of a tagger's labels says of its word, or None if they mark no entities."""
+    """Parse a tagger's labels in any tagging scheme, or return None if they mark no entities."""
     inside = [label for label in labels if label.upper() != "O"]
     has_bare_scheme = bool({"B", "I"} & {label.upper() for label in inside}) and all(map(_BARE.fullmatch, inside))
     patterns = [_BARE] if has_bare_scheme else [_PREFIXED, _SUFFIXED]

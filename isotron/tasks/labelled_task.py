@@ -1,4 +1,4 @@
-"""What classifying and tagging share: a linear head with an output for each label."""
+"""The base class of classification and tagging, which have a linear head with an output for each label."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class LabelHead(Head):
         rows = max(_LOGITS_AT_ONCE // len(self.weight), 1)
         if len(hidden) <= rows:
             losses, predicted = self._losses(hidden, targets.labels)
-        else:  # Many words with many labels. Each piece's logits are computed again for its gradient.
+        else:  # The logits are too large to keep, so the backward pass recomputes them in pieces.
             pieces = zip(hidden.split(rows), targets.labels.split(rows), strict=True)
             results = [checkpoint(self._losses, *piece, use_reentrant=False) for piece in pieces]
             losses, predicted = map(torch.cat, zip(*results, strict=True))
@@ -66,7 +66,7 @@ class LabelHead(Head):
 class LabelledTask(TextTask):
     head = LabelHead
     field_names: ClassVar[Sequence[str]]
-    """The fields that a record may be asked for."""
+    """The fields that may be read from a record."""
 
     def __init__(self, *args: Any, resumed_head: BertHead | None = None) -> None:
         super().__init__(*args)
@@ -74,7 +74,7 @@ class LabelledTask(TextTask):
 
     @abstractmethod
     def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
-        """Yield the label of each of the record's samples, after the name of its field. `key` is `label_key`."""
+        """Yield the field name and the label of each of the record's samples. `key` is the config's `label_key`."""
 
     def with_resumed_head(self, keys: Mapping[str, Any]) -> Self:
         """Keep the resumed run's labels. The files may have been edited since, or be read differently today."""
@@ -90,11 +90,11 @@ class LabelledTask(TextTask):
 
     @abstractmethod
     def head_for_data(self) -> BertHead:
-        """Return the restored head with what the config changes, or a new one for the labels of the training data."""
+        """Return the restored head with the config's changes, or a new one for the labels of the training data."""
 
     @property
     def keeps_head(self) -> bool:
-        """Whether the restored head is trained on. `model.labels` may give its labels in the data's order."""
+        """True if training continues with the restored head. `model.labels` may list its labels in another order."""
         restored = self.restored_head
         configured = self.options.labels
         if restored is None or self.options.new_head:
@@ -108,7 +108,7 @@ class LabelledTask(TextTask):
 
     @property
     def known_labels(self) -> tuple[str, ...] | None:
-        """The head's labels, or None if the training data has to tell them."""
+        """The head's labels, or None if they must come from the training data."""
         if self._resumed_head:
             return self._resumed_head.labels
         names = self.options.labels
@@ -120,13 +120,13 @@ class LabelledTask(TextTask):
         return names and tuple(names)
 
     def _can_name_outputs(self, names: Sequence[str]) -> bool:
-        """Tell whether the restored head has as many outputs as there are `names`, and no names of its own."""
+        """Return True if the restored head has one output for each of `names`, and no names of its own."""
         labels = self.restored_head.labels if self.restored_head else ()
         return len(labels) == len(names) and are_placeholders(labels)
 
     @cached_property
     def _scanned(self) -> SeenLabels:
-        """The labels of the training data. Where the head's are known, any of the user's files will do."""
+        """The labels of the training data. If the head's labels are known, any split's files will do."""
         data = self.data
         are_known = self.keeps_head or self.options.labels
         splits = [split for split in SPLITS if data.files(split).file_names] if are_known else []
@@ -141,7 +141,7 @@ class LabelledTask(TextTask):
 
     @cached_property
     def no_label_marks(self) -> frozenset[str]:
-        """The values that mean "no label" in this run's files, folded."""
+        """The values that mean "no label" in this run's files, normalized by `folded`."""
         if self.options.no_label is not None:
             return frozenset(map(folded, self.options.no_label))
         seen = self._scanned
@@ -153,7 +153,7 @@ class LabelledTask(TextTask):
 
     @property
     def is_regression(self) -> bool:
-        """Whether the config or the kept head says that the labels are quantities."""
+        """True if the config or the kept head says that the labels are quantities."""
         head = self._resumed_head or self.kept_head
         return (getattr(self.options, "problem_type", None) or head.problem_type) == "regression"
 
@@ -170,7 +170,7 @@ class LabelledTask(TextTask):
         return tuple(sorted(self._scanned.counts))
 
     def load_split(self, split: Split, context: DataContext) -> Mixture:
-        # These checks wait until now, because a run that is resumed brings the head that settles them.
+        # These checks are not in `problems`, because a resumed run's head may settle them.
         if self.options.no_label is None and "-1" in self.no_label_marks and self._scanned.has_many_minus_ones:
             self._refuse_unclear_minus_one()
         head = self.chosen_head

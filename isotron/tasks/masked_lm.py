@@ -27,7 +27,7 @@ class MaskedLMTask(Task):
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         if self.config.peft.lora:
-            yield "model.peft.peft_scheme=lora is not for pretraining BERT, which trains it whole."
+            yield "model.peft.peft_scheme=lora is not for pretraining BERT, which trains all weights."
 
     def warnings(self) -> Iterator[str]:
         name = self.config.restore_from_path
@@ -60,7 +60,7 @@ class MaskedLMTask(Task):
     def samples_to_score(
         self, records: Sequence[Record], prompt_template: str | None, context: DataContext
     ) -> list[Sample]:
-        """Each record's `text`, with words hidden by a draw that depends on that text alone."""
+        """Mask words in each record's `text`. The choice depends only on the seed and on that text."""
         if prompt_template is not None:
             raise IsotronError("BERT scores each record's text field, and has no use for a prompt_template.")
         self._require_word_head(context)
@@ -83,8 +83,7 @@ class MaskedLMTask(Task):
     def validation_metrics(self, totals: Mapping[str, TermTotals]) -> dict[str, float]:
         metrics = super().validation_metrics(totals)
         for name, term in totals.items():
-            metrics[f"{name}_loss"] = term.loss
-            metrics[f"{name}_accuracy"] = term.accuracy
+            metrics |= {f"{name}_loss": term.loss, f"{name}_accuracy": term.accuracy}
         return metrics
 
     def training_metric_names(self, architecture: BertArchitecture) -> list[str]:
@@ -126,7 +125,7 @@ def _for_each_term(forms: Sequence[str], architecture: BertArchitecture) -> list
 
 
 def encode_text(text: Any, origin: str, context: DataContext) -> np.ndarray:
-    """One text between [CLS] and [SEP]."""
+    """Tokenize one text, and put it between [CLS] and [SEP]."""
     backend = context.tokenizer.backend
     with errors_at(origin):
         ids = [backend.cls_token_id, *context.tokenizer.text_to_ids(as_text(text, "it")), backend.sep_token_id]

@@ -1,4 +1,4 @@
-"""Trains NeVA on conversations about pictures."""
+"""Trains NeVA on conversations about images."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -58,13 +58,13 @@ class PictureChatEncoder(Encoder):
     def sequences(self, record: Record) -> list[Sequence[Piece]]:
         conversation, names = self._read(record)
         pieces = self.chat.pieces(conversation, self.is_too_long)
-        # A sequence that ends before the chat does has only the first of the pictures.
+        # A sequence that ends before the chat does has only the images up to that point.
         is_whole = len(pieces) == 1 and conversation.turns[-1].supervised
         counts = [len(names) if is_whole else min(piece.text.count(PLACEHOLDER), len(names)) for piece in pieces]
         return list(map(self.expand, pieces, counts))
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
-        """`subjects` decides whether the record is held out: its pictures or, without any, its text."""
+        """Keep the images' names, and the `subjects` (those names, or else the text) that decide the held-out split."""
         conversation, names = self._read(record)
         texts = (turn.content for turn in conversation.turns)
         subjects = list(map(short_name, names)) or [str(derive_seed(0, *texts))]
@@ -76,7 +76,7 @@ class PictureChatEncoder(Encoder):
         return with_pictures(conversation, record)
 
     def expand(self, whole: Piece, num_images: int) -> list[Piece]:
-        """Each placeholder gives way to a position for each of its picture's features."""
+        """Replace each image placeholder with a position for each of the image's features."""
         texts = whole.text.split(PLACEHOLDER)
         if len(texts) - 1 != num_images:
             raise BadRecordError(f"it has {num_images} images, but its chat has {PLACEHOLDER} {len(texts) - 1} times.")
@@ -95,14 +95,14 @@ class PictureChatEncoder(Encoder):
         loaders = [partial(self._load, row.origin, name) for name in row.fields["images"]]
         sequences = []
         for ids, supervised in zip(row.ids, row.supervised, strict=True):
-            if len(ids) and ids[-1] == IMAGE_TOKEN:  # The last token is only predicted, and a picture must stay whole.
+            if len(ids) and ids[-1] == IMAGE_TOKEN:  # The last token is only predicted, and an image must stay whole.
                 ids = np.append(ids, 0)
                 supervised = np.append(supervised, False)
             sequences.append(self.with_images(next_token_sample(row.origin, ids, supervised), loaders))
         return joined_sample(sequences, row.sides)
 
     def with_images(self, sample: Sample, loaders: Sequence[Callable[[], np.ndarray]]) -> Sample:
-        """Without those that truncation cut off."""
+        """Attach the images to the sample, except those that truncation removed."""
         return replace(sample, images=loaders[: int((sample.tokens == IMAGE_TOKEN).sum()) // self._image_length])
 
     def _load(self, origin: str, name: str) -> np.ndarray:
@@ -166,12 +166,12 @@ def trains_language(config: ModelConfig) -> bool:
 
 
 def _held_out(table: TokenTable, fraction: float) -> np.ndarray:
-    """By a hash of the pictures' names, so that no picture is on both sides, whatever the seed or the order."""
+    """Choose validation rows by a hash of their images' names, so that no seed or order puts an image in both sets."""
     subjects = [table.fields(row)["subjects"] for row in range(len(table))]
     leaders: dict[str, str] = {}
 
     def leader(name: str) -> str:
-        """Pictures that appear together go together, under the first of their names."""
+        """Find the name that stands for all images that are linked by appearing in one record."""
         while name in leaders:
             leaders[name] = name = leaders.get(leaders[name], leaders[name])
         return name

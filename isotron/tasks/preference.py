@@ -17,7 +17,7 @@ from isotron.tasks.sft import FineTuningTask
 
 
 class PairEncoder(PromptEncoder):
-    """A pair is one sample with two sides. The length limit is for each sequence, with its prompt."""
+    """A pair is one sample with two sides. The length limit applies to each side, including its prompt."""
 
     shares_prompt = True
 
@@ -46,7 +46,7 @@ class JudgedEncoder(PromptEncoder):
         return with_last_answer_only(super().formatted(record))
 
     def objective_field(self, record: Record, name: str) -> str:
-        """LLaMA-Factory's name for the label is kto_tag."""
+        """Accept `kto_tag`, which is LLaMA-Factory's name for the label."""
         return (record.first_of(name, "kto_tag") or name) if name == "label" else name
 
 

@@ -22,7 +22,6 @@ from isotron.data.samples import NO_LABEL, Mixture, Sample
 from isotron.data.text.chat.conversation import Conversation, unsupervised
 from isotron.data.text.chat.turn_marks import NoEndMarkerError
 from isotron.data.text.piece import Piece
-from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy, Objective, TokenBatch
 from isotron.nn.heads import Head
@@ -44,7 +43,7 @@ class RewardHead(Head):
 
 
 class LastReward(Objective):
-    """Not a loss, but what `model.reward` returns."""
+    """The reward at each sample's last token, which `model.reward` returns. It is not used as a loss."""
 
     unit = "sample"
 
@@ -53,7 +52,7 @@ class LastReward(Objective):
 
 
 class RewardEncoder(PromptEncoder):
-    """Lays a record out as one sequence, whose last supervised token is the one that the reward is read at.
+    """Formats a record as one sequence. The reward is read at its last supervised token.
 
     With `end_of_text`, the tokens and that position are those of transformers: a chat is `apply_chat_template`'s own
     tokens, a prompt and its answer are tokenized as one text, and the last token that is not padding is read.
@@ -87,7 +86,7 @@ class RewardEncoder(PromptEncoder):
         return [[*self._as_one_text(texts, record), eos]]
 
     def completion_sample(self, origin: str, ids: np.ndarray, supervised: np.ndarray) -> Sample:
-        """A reward model predicts nothing. It reads the supervised tokens themselves, the very last one too."""
+        """Build a sample whose labels are not shifted, since a reward model reads its tokens and predicts none."""
         if not len(ids):  # A sample needs a position.
             ids = np.zeros(1, int)
             supervised = np.zeros(1, bool)
@@ -99,12 +98,12 @@ class RewardEncoder(PromptEncoder):
         return Sample(origin=origin, tokens=tokens, labels={REWARD: np.where(supervised, tokens, NO_LABEL)})
 
     def sample_fields(self, kept: Mapping[str, Any], targets: int) -> dict[str, float | np.ndarray]:
-        """A list may have values to spare at its end, for tokens that were skipped as padding."""
+        """Return the objective's fields, without the values of trailing tokens that were skipped as padding."""
         fields = super().sample_fields(kept, sys.maxsize)
         return {name: value[:targets] if isinstance(value, np.ndarray) else value for name, value in fields.items()}
 
     def _whole_chat(self, conversation: Conversation) -> Piece:
-        """A reward model never has to stop, so its template need not mark where an answer ends."""
+        """Render a chat even if its template marks no end of an answer, since a reward model never generates."""
         try:
             return self.chat.piece(conversation)
         except NoEndMarkerError:
@@ -157,7 +156,7 @@ class RewardTask(FineTuningTask):
         return encoder(self.data, split, context)
 
     def load_split(self, split: Split, context: DataContext) -> Mixture:
-        # Not among `problems`: a reward model that is restored only to score has the default objective.
+        # This is not in `problems`, because a reward model that is restored only to score has the default objective.
         reads_log_probs = isinstance(self.objective, CrossEntropy) or self.objective.needs_reference
         if reads_log_probs or isinstance(self.config.data, CorpusData):
             raise IsotronError("A reward model predicts no tokens. Train and validate it with gpt_reward.")
@@ -165,14 +164,6 @@ class RewardTask(FineTuningTask):
 
     def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
         return RewardEncoder(self.data.for_scoring(prompt_template, context.positions), "validation", context)
-
-    def validation_metrics(self, totals: Mapping[str, TermTotals]) -> dict[str, float]:
-        metrics = super().validation_metrics(totals)
-        del metrics["token_loss"]
-        return metrics
-
-    def validation_metric_names(self, architecture: GPTArchitecture) -> list[str]:
-        return [name for name in super().validation_metric_names(architecture) if name != "token_loss"]
 
     @property
     def _options(self) -> GPTOptions:

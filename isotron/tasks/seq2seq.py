@@ -7,23 +7,21 @@ import numpy as np
 
 from isotron.configs.architecture import EncoderDecoderArchitecture
 from isotron.configs.data import RecordData, SpanCorruptionData, Split
-from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.corpus.span_corruption import SpanCorruptionDataset
 from isotron.data.corpus.windows import load_corpora
 from isotron.data.records import notes
-from isotron.data.records.dataset import load_records
 from isotron.data.records.encoding import Encoded, Encoder
 from isotron.data.records.prompts import TemplateEncoder
 from isotron.data.records.record import BadRecordError, Record
 from isotron.data.samples import Mixture, Sample, source_target_sample
 from isotron.data.text.piece import Piece
 from isotron.data.text.tokenizer import Tokenizer, set_adds_bos
-from isotron.tasks.base import Task
+from isotron.tasks.base import RecordTask
 
 
 class SourceTargetEncoder(TemplateEncoder):
-    """The prompt goes to the encoder and the answer to the decoder. The length limit is for each."""
+    """The prompt goes to the encoder and the answer to the decoder. The length limit applies to each."""
 
     def __init__(self, config: RecordData, split: Split, context: DataContext) -> None:
         super().__init__(config, split, context)
@@ -37,7 +35,7 @@ class SourceTargetEncoder(TemplateEncoder):
         *prompt, answer = formatted
         if (not prompt or record.has("segments")) and not self.are_fields_chosen:
             raise BadRecordError("it is one text, but an encoder-decoder model needs a source and a target.")
-        # One space only set the answer off from the prompt. More are its indentation.
+        # A single space only separates the answer from the prompt. Two or more are its indentation.
         is_indented = answer.text.startswith("  ")
         text = answer.text if is_indented else answer.text.lstrip(" ")
         if not text.strip() and not answer.ids:
@@ -46,7 +44,7 @@ class SourceTargetEncoder(TemplateEncoder):
 
     def sample(self, row: Encoded) -> Sample:
         source, target = row.ids
-        if self._closing:  # Even a source that was cut short ends as the encoder expects.
+        if self._closing:  # Even a truncated source must end with the EOS that the encoder expects.
             source = np.append(source[:-1], self._closing)
         return source_target_sample(row.origin, source, target[row.supervised[1]], self._decoder_start)
 
@@ -58,25 +56,22 @@ class SourceTargetEncoder(TemplateEncoder):
         return [source, target]
 
 
-class Seq2SeqTask(Task):
+class Seq2SeqTask(RecordTask):
     kind = "t5"
     special_tokens: ClassVar = {"pad_token": "<pad>"}
     sentinels = 100
 
     @property
     def data(self) -> RecordData:
-        """A model with a pretraining config scores records by the default keys."""
+        """The data config. A model with a pretraining config scores records with the defaults."""
         return self.config.data if isinstance(self.config.data, RecordData) else RecordData()
 
     def configure_tokenizer(self, tokenizer: Tokenizer) -> None:
         if self.data.train_ds.add_bos is not None:
             set_adds_bos(tokenizer, self.data.train_ds.add_bos)
 
-    def load_split(self, split: Split, context: DataContext) -> Mixture:
-        if not self.data.has_records(split):
-            return Mixture([])
-        encoder = SourceTargetEncoder(self.data, split, context)
-        return load_records(self.data, split, encoder, context, builtin.records(split))
+    def training_encoder(self, split: Split, context: DataContext) -> Encoder:
+        return SourceTargetEncoder(self.data, split, context)
 
     def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
         return SourceTargetEncoder(self.data.for_scoring(prompt_template, context.positions), "validation", context)

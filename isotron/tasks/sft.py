@@ -1,36 +1,28 @@
 """Fine-tunes a GPT on prompts and answers, or on chats."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from isotron.configs.data import FineTuningData, Split
-from isotron.data import builtin
 from isotron.data.context import DataContext
-from isotron.data.records.dataset import load_records
 from isotron.data.records.encoding import Encoder
 from isotron.data.records.prompts import PromptEncoder
-from isotron.data.records.record import Record
-from isotron.data.samples import Mixture
 from isotron.data.text.chat.built_in import nemo_template
 from isotron.data.text.chat.defaults import replace_template, set_template_arguments, write_bos
 from isotron.data.text.tokenizer import Tokenizer, set_adds_bos
 from isotron.errors import IsotronError
-from isotron.tasks.base import Task
+from isotron.tasks.base import RecordTask
 
 
-class FineTuningTask(Task):
-    """GPT's other tasks on records start from this one."""
+class FineTuningTask(RecordTask):
+    """Supervised fine-tuning, and the base class of GPT's other tasks on records."""
 
     kind = "gpt"
     encoder: type[PromptEncoder] = PromptEncoder
 
     @property
     def data(self) -> FineTuningData:
-        """A model with a pretraining config scores records by the default keys."""
+        """The data config. A model with a pretraining config scores records with the defaults."""
         return self.config.data if isinstance(self.config.data, FineTuningData) else FineTuningData()
-
-    def built_in_records(self, split: Split) -> Iterable[Record]:
-        return builtin.records(split)
 
     def why_no_answers(self) -> str | None:
         if not self.data.answer_only_loss:
@@ -54,12 +46,6 @@ class FineTuningTask(Task):
 
     def training_encoder(self, split: Split, context: DataContext) -> Encoder:
         return self.encoder(self.data, split, context)
-
-    def load_split(self, split: Split, context: DataContext) -> Mixture:
-        if not self.data.has_records(split):
-            return Mixture([])
-        encoder = self.training_encoder(split, context)
-        return load_records(self.data, split, encoder, context, self.built_in_records(split))
 
     def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
         return PromptEncoder(self.data.for_scoring(prompt_template, context.positions), "validation", context)

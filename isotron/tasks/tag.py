@@ -1,6 +1,6 @@
 """Trains a BERT to give each word a tag. Only a word's first piece is supervised."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -30,18 +30,12 @@ _TAG_FIELDS = ("tags", "ner_tags", "labels", "ner")
 
 
 class TagEncoder(TextEncoder):
-    """A row that is longer than the limit is one sample of several parts, each of which the model reads alone."""
+    """Formats tagged words. A row above the length limit becomes one sample of several independent segments."""
 
     field_names = (*_WORD_FIELDS, *_TAG_FIELDS)
 
-    def __init__(
-        self,
-        data: TextData,
-        split: Split,
-        context: DataContext,
-        configured: Sequence[str] | None,
-        marks: Collection[str],
-    ) -> None:
+    def __init__(self, data: TextData, split: Split, context: DataContext, task: LabelledTask) -> None:
+        configured, marks = task.options.labels, task.no_label_marks
         super().__init__(data, split, context, configured, sorted(marks), data.files(split).on_overlong)
         self._index = LabelIndex(self.head.labels, configured, marks)
         self._room = self.max_length - self.frames[1].num_tokens
@@ -97,7 +91,7 @@ class TagEncoder(TextEncoder):
         yield frame.around([tokens]), starts
 
     def word_ids(self, word: Piece) -> Sequence[int]:
-        """Return a word's tokens. One of which the tokenizer keeps nothing still needs a position for its tag."""
+        """Return a word's tokens, or the unknown token if it has none, because its tag needs a position."""
         return word.ids or [self.tokenizer.backend.unk_token_id or 0]
 
     def sample(self, row: Encoded) -> Sample:
@@ -122,7 +116,7 @@ def _read_tags(record: Record, key: str | None) -> tuple[str, Label]:
 
 
 def word_pieces(words: Any, what: str) -> list[Piece]:
-    """Make a piece of each word, with a space before it, by which a byte-level tokenizer knows that a word starts."""
+    """Make a piece of each word. The leading space tells a byte-level tokenizer that a word starts."""
     if not isinstance(words, list):
         raise BadRecordError(f"{what} should be a list of words.")
     require_at_most(len(words), "words", MAX_WORDS, what)
@@ -160,10 +154,10 @@ class TagTask(LabelledTask):
         if all(is_whole_number(tag.removeprefix("LABEL_")) for tag in self.chosen_head.labels):
             yield "The tags are numbers, so F1 is by word. For entity F1, give their names in model.labels."
         if self.data.train_ds.truncation_method == "left":
-            yield "truncation_method has no effect on bert_tag, which reads a long row in parts and cuts no word off."
+            yield "truncation_method has no effect on bert_tag, which splits a long row and drops no words."
 
     def encoder(self, data: TextData, split: Split, context: DataContext) -> TagEncoder:
-        return TagEncoder(data, split, context, self.options.labels, self.no_label_marks)
+        return TagEncoder(data, split, context, self)
 
     def built_in_records(self, split: Split) -> Iterable[Record]:
         return builtin.entities(split)
@@ -173,7 +167,7 @@ class TagTask(LabelledTask):
         return ["accuracy", "f1", "precision", "recall"] if has_entities else ["accuracy", "f1"]
 
     def scores(self, outputs: list[Tensor]) -> dict[str, float]:
-        """Compute the accuracy by word, and entity F1. Tags that mark no entities get a macro F1 by word."""
+        """Compute the accuracy by word, and entity F1. If the tags mark no entities, F1 is the macro F1 by word."""
         labels = self.chosen_head.labels
         predicted, wanted = torch.cat(outputs).unbind(1)
         by_word = one_label_scores(predicted, wanted, len(labels))

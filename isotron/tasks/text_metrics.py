@@ -11,9 +11,9 @@ from typing import Any
 
 import regex
 
+from isotron.engine.totals import RESERVED_METRICS
 from isotron.errors import IsotronError
 
-_TAKEN_NAMES = ("loss", "token_loss", "samples", "tokens", "masked_samples", "dropped_samples")
 # These scripts put no spaces between words, so each character counts as a word, together with its combining marks.
 # The line break class SA has Thai, Lao, Khmer, Myanmar and their relatives.
 _UNSPACED = r"[[\p{L}\p{Nl}]&&[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{scx=Yi}\p{Line_Break=SA}]]"
@@ -28,12 +28,12 @@ _SYMBOL = regex.compile(r"(?!\s)\X")
 
 
 def exact_string_match(answer: str, label: str) -> dict[str, float]:
-    """Whether the two are the same text, however their accents are encoded."""
+    """Score 1 if the two are the same text, however their accents are encoded."""
     return {"exact_string_match": float(unicodedata.normalize("NFC", answer) == unicodedata.normalize("NFC", label))}
 
 
 def rouge(answer: str, label: str) -> dict[str, float]:
-    """The F-measures of ROUGE-1, ROUGE-2 and ROUGE-L. As in NeMo, ROUGE-1 goes by the plain name."""
+    """Compute the F-measures of ROUGE-1, ROUGE-2 and ROUGE-L. As in NeMo, ROUGE-1 is called `rouge`."""
     words, expected = _split(answer, label, _ROUGE_WORD.findall)
     if min(len(words), len(expected)) < 2:  # There is no bigram to compare.
         rouge2 = float(words == expected)
@@ -44,7 +44,7 @@ def rouge(answer: str, label: str) -> dict[str, float]:
 
 
 def token_f1(answer: str, label: str) -> dict[str, float]:
-    """SQuAD's F1 of words, without case, punctuation or English articles."""
+    """Compute SQuAD's F1 of words, without case, punctuation or English articles."""
     # SQuAD removes only ASCII punctuation, and English scores should be comparable with published ones.
     punctuation = _ALL_PUNCTUATION if _NON_ASCII_LETTER.search(_folded(label)) else _ASCII_PUNCTUATION
 
@@ -77,7 +77,7 @@ def _f_measure(hits: int, found: int, expected: int) -> float:
 
 
 def _longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> int:
-    """Its length, by the bit-parallel algorithm. The usual table takes seconds for an answer of a few pages."""
+    """Compute the length with the bit-parallel algorithm. The usual table takes seconds for a long answer."""
     places: dict[str, int] = {}
     for index, word in enumerate(first):
         places[word] = places.get(word, 0) | 1 << index
@@ -94,7 +94,7 @@ _BUILT_IN = {"exact_string_match": exact_string_match, "rouge": rouge, "token_f1
 
 class TextMetric:
     def __init__(self, name: str, key: str) -> None:
-        """`name` is a built-in one's, or the dotted path of a function of the user's. `key` is where it was given."""
+        """`name` is a built-in metric or the dotted path of a user's function. `key` is its config key."""
         self._name = name
         self._key = key
         self._function: Callable[..., Any] = _BUILT_IN.get(name) or _imported(name, key)
@@ -105,7 +105,7 @@ class TextMetric:
             return {name: fmean(each[name] for each in scores) for name in scores[0]}
         try:
             result = self._function(list(predictions), list(labels))
-        except Exception as error:  # It runs on one rank, and the others must hear of it.
+        except Exception as error:  # This runs on one rank, which passes an IsotronError on to the others.
             raise IsotronError(f"{self._key}: {self._name} raised {type(error).__name__}: {error}") from error
         own_name = self._name.rpartition(".")[2]
         named = result if isinstance(result, Mapping) else {None: result}
@@ -114,7 +114,7 @@ class TextMetric:
         except (TypeError, ValueError, RuntimeError):
             message = f"{self._name} gave {result!r:.80}, but should give a number or a dict of numbers."
             raise IsotronError(f"{self._key}: {message}") from None
-        if taken := values.keys() & _TAKEN_NAMES:
+        if taken := values.keys() & RESERVED_METRICS:
             raise IsotronError(f"{self._key}: {self._name} would be logged in place of {min(taken)}. Rename it.")
         return values
 

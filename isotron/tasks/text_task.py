@@ -1,7 +1,7 @@
-"""What BERT's tasks on records share: classifying, tagging and embedding."""
+"""The base class of BERT's tasks on records: classification, tagging and embedding."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
@@ -11,26 +11,24 @@ from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import Split
 from isotron.configs.model import ModelConfig
 from isotron.data.context import DataContext
-from isotron.data.records.dataset import load_records
-from isotron.data.records.record import Record
 from isotron.data.records.texts import TextEncoder
-from isotron.data.samples import Mixture
+from isotron.data.samples import main_term
 from isotron.data.text.frame import add_frame
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError
-from isotron.tasks.base import Task
+from isotron.tasks.base import RecordTask
 
 BERT_TOKENS: Mapping[str, str] = {"cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
 
 
 def asks_for_pretraining(config: ModelConfig) -> bool:
-    """A model that is restored alone has pretraining's keys too, but none of them set."""
+    """Return True if a pretraining key is set. A model restored without a recipe has those keys, all unset."""
     options = config.options
     return isinstance(options, BertOptions) and (options.bert_binary_head is not None or not config.data.is_built_in)
 
 
-class TextTask(Task):
+class TextTask(RecordTask):
     kind = "bert"
     special_tokens: ClassVar = {**BERT_TOKENS, "pad_token": "[PAD]"}
     name: ClassVar[Literal["classify", "tag", "embed"]]
@@ -38,13 +36,10 @@ class TextTask(Task):
 
     @abstractmethod
     def choose_head(self) -> BertHead:
-        """Return the restored head with what the config changes, or a new one."""
+        """Return the restored head with the config's changes, or a new one."""
 
     @abstractmethod
     def encoder(self, data: TextData, split: Split, context: DataContext) -> TextEncoder: ...
-
-    @abstractmethod
-    def built_in_records(self, split: Split) -> Iterable[Record]: ...
 
     @abstractmethod
     def scores(self, outputs: list[Any]) -> dict[str, float]:
@@ -52,7 +47,7 @@ class TextTask(Task):
 
     @abstractmethod
     def score_names(self) -> list[str]:
-        """List the names that `scores` will give."""
+        """List the names that `scores` will return."""
 
     def keeps_pooler(self, architecture: BertArchitecture) -> bool:
         return False
@@ -78,7 +73,7 @@ class TextTask(Task):
 
     @cached_property
     def chosen_head(self) -> BertHead:
-        """The head of this run, which also records how training cuts its texts."""
+        """The head of this run, which also records how training truncates its texts."""
         head = self.choose_head()
         files = self.data.train_ds
         if not files.file_names and not files.max_seq_length:
@@ -100,7 +95,7 @@ class TextTask(Task):
                 yield f"model.{key} is for the masked-word head, which bert_{self.name} does not have."
 
     def why_no_answers(self) -> str | None:
-        return f"BERT generates no text. Its model.{self.name} gives the predictions"
+        return f"BERT generates no text. For predictions, call model.{self.name}"
 
     def with_head(self, architecture: BertArchitecture) -> BertArchitecture:
         return replace(
@@ -116,14 +111,11 @@ class TextTask(Task):
     def configure_tokenizer(self, tokenizer: Tokenizer) -> None:
         add_frame(tokenizer)
 
-    def load_split(self, split: Split, context: DataContext) -> Mixture:
-        if not self.data.has_records(split):
-            return Mixture([])
-        encoder = self.encoder(self.data, split, context)
-        return load_records(self.data, split, encoder, context, self.built_in_records(split))
+    def training_encoder(self, split: Split, context: DataContext) -> TextEncoder:
+        return self.encoder(self.data, split, context)
 
     def serving_encoder(self, context: DataContext) -> Any:
-        """Build the encoder for what a caller hands to the model, which is cut as in training and never dropped."""
+        """Build the formatter for inference, which truncates texts as training did and never drops one."""
         head = self.chosen_head
         files = replace(
             self.data.validation_ds,
@@ -140,11 +132,7 @@ class TextTask(Task):
         return self.serving_encoder(context)
 
     def validation_metrics(self, totals: Mapping[str, TermTotals]) -> dict[str, float]:
-        (term,) = totals.values()
-        metrics = super().validation_metrics(totals)
-        del metrics["token_loss"]
-        return metrics | self.scores(list(term.outputs))
+        return super().validation_metrics(totals) | self.scores(list(main_term(totals).outputs))
 
     def validation_metric_names(self, architecture: Any) -> list[str]:
-        names = [*super().validation_metric_names(architecture), *self.score_names()]
-        return [name for name in names if name != "token_loss"]
+        return [*super().validation_metric_names(architecture), *self.score_names()]
