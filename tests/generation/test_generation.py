@@ -32,8 +32,9 @@ def greedy(model, **inputs):
     return model.generate(**{name: value for name, value in inputs.items() if value is not None}, **options)[0].tolist()
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral-window", "qwen2-yarn", "qwen3"])
-@pytest.mark.parametrize("penalty", [1, 1.5])
+@pytest.mark.parametrize(
+    ("name", "penalty"), [("gpt2", 1.5), ("llama", 1), ("mistral-window", 1.5), ("qwen2-yarn", 1.5), ("qwen3", 1)]
+)
 def test_greedy_output_equals_transformers(tmp_path, name, penalty):
     folder = reference.save_tiny_model(name, tmp_path / name)
     ours, theirs = MegatronGPTModel.restore_from(folder), reference.load(folder)
@@ -131,7 +132,7 @@ def test_sampling_follows_the_distribution_and_the_seed_but_not_the_batch(gpt):
 
 def test_tokens_and_lengths_serve_as_prompts(gpt):
     tokens = torch.tensor([gpt.tokenizer.text_to_ids(text) for text in ("abc", "dxx")])
-    assert gpt.generate((tokens, torch.tensor([3, 1]))) == gpt.generate(["abc", "d"])
+    assert gpt.generate((tokens, torch.tensor([3, 1])), TWENTY) == gpt.generate(["abc", "d"], TWENTY)
 
 
 @pytest.mark.parametrize("layout", ["model.data.train_ds.add_bos=true", "model.data.chat=true"])

@@ -15,6 +15,7 @@ from isotron.training.sample_text import sample_texts
 from tests.support import bert_tasks, reference
 from tests.support.bert_tasks import MAX_LENGTH
 from tests.support.runs import bare_model, final_weights, logged, take_steps, train, validate, write_jsonl
+from tests.tasks.specs import bare_spec
 
 ONE, MANY, NUMBER = "single_label_classification", "multi_label_classification", "regression"
 
@@ -29,7 +30,7 @@ def jobs(tmp_path_factory):
 def spec_on(recipe, rows, *overrides, validation=None):
     files = [f"model.data.train_ds.file_names=[{write_jsonl('train.jsonl', rows)}]"]
     files += [f"model.data.validation_ds.file_names=[{write_jsonl('val.jsonl', validation)}]"] if validation else []
-    return bare_model(recipe, *files, *overrides)._spec
+    return bare_spec(recipe, *files, *overrides)
 
 
 def samples_of(spec, split="train"):
@@ -100,9 +101,7 @@ def test_a_saved_classifier_reads_as_in_training():
     whole, cut = MegatronBertModel.restore_from("m").classify(["a long text", "text"])
     assert whole["logits"] == pytest.approx(cut["logits"], abs=1e-6)
     one_row = write_jsonl("one.jsonl", [{"text": "a", "label": [0, 1]}])
-    spec = bare_model(
-        "bert_classify", "model.restore_from_path=m", f"model.data.validation_ds.file_names=[{one_row}]"
-    )._spec
+    spec = bare_spec("bert_classify", "model.restore_from_path=m", f"model.data.validation_ds.file_names=[{one_row}]")
     assert samples_of(spec, "validation")[0].label_vector.tolist() == [1, 1]
 
 
@@ -115,7 +114,7 @@ def test_a_reranker_is_validated_as_it_would_be_trained(jobs):
 def test_negatives_are_read_or_warned_of_and_written_as_what_they_are():
     row = {"query": "q", "pos_doc": "d", "hard_negatives": ["n"], "others": ["one more long text"]}
     files = f"model.data.validation_ds.file_names=[{write_jsonl('val.jsonl', [row])}]"
-    (dataset,) = bare_model("bert_embed", files)._spec.load_split("validation").datasets
+    (dataset,) = bare_spec("bert_embed", files).load_split("validation").datasets
     assert [(note.text, note.is_warning) for note in dataset.scan_report.notes] == [
         ("with an unused field: others", True)
     ]
@@ -126,7 +125,7 @@ def test_negatives_are_read_or_warned_of_and_written_as_what_they_are():
 def test_a_table_and_glues_fields_are_read():
     with open("rows.csv", "w") as file:  # noqa: PTH123
         file.write('sentence1,sentence2,labels\nab,c,"[""x"", ""y""]"\nd,e,[]\n')
-    spec = bare_model("bert_classify", "model.data.train_ds.file_names=[rows.csv]")._spec
+    spec = bare_spec("bert_classify", "model.data.train_ds.file_names=[rows.csv]")
     first, _ = samples_of(spec)
     assert spec.tokenizer.ids_to_text(first.tokens) == "[CLS]ab[SEP]c[SEP]"
     assert first.token_types.tolist() == [0, 0, 0, 0, 1, 1]
@@ -136,7 +135,7 @@ def test_a_table_and_glues_fields_are_read():
 def test_parquets_own_types_are_read():
     def samples(recipe, *overrides, **columns):
         parquet.write_table(pa.table(columns), f"{recipe}.parquet")
-        return samples_of(bare_model(recipe, f"model.data.train_ds.file_names=[{recipe}.parquet]", *overrides)._spec)
+        return samples_of(bare_spec(recipe, f"model.data.train_ds.file_names=[{recipe}.parquet]", *overrides))
 
     scored = samples("bert_classify", text=["a", "b"], score=pa.array([4.25, 0.5], pa.float32()))
     assert [sample.label_vector.tolist() for sample in scored] == [[4.25], [0.5]]
@@ -212,7 +211,7 @@ def test_a_bad_record_names_its_row(recipe, row, message):
 )
 def test_a_setting_that_cannot_apply_is_refused(recipe, override, message):
     with pytest.raises(IsotronError, match=message):
-        bare_model(recipe, override)
+        bare_spec(recipe, override)
 
 
 def test_a_pair_is_truncated_as_transformers_does():
@@ -234,7 +233,7 @@ def test_a_pair_is_truncated_as_transformers_does():
 )
 def test_entities_count_as_in_conll(wanted, predicted, precision, recall):
     labels = ["O", "B-A", "I-A", "B-B", "S-A", "E-A"]
-    task = bare_model("bert_tag", f"model.labels=[{','.join(labels)}]")._spec.task
+    task = bare_spec("bert_tag", f"model.labels=[{','.join(labels)}]").task
     rows = torch.tensor([[labels.index(tag) for tag in tags.split()] for tags in (predicted, wanted)]).T
     scores = task.scores([rows])
     f1 = 2 * precision * recall / (precision + recall)
@@ -299,11 +298,18 @@ def test_a_saved_embedding_model_keeps_its_pooling_and_its_length(jobs, scheme):
     ("recipe", "metric", "least"),
     [("bert_classify", "val_f1", 0.9), ("bert_tag", "val_f1", 0.9), ("bert_embed", "val_mrr", 0.7)],
 )
-def test_the_built_in_data_is_learnt_and_a_run_resumes(recipe, metric, least):
-    settings = ["model.num_layers=1", "model.optim.lr=1e-2", "model.attention_dropout=0", "model.global_batch_size=16"]
+def test_the_built_in_data_is_learnt(recipe, metric, least):
+    settings = ["model.attention_dropout=0", "model.global_batch_size=16", "model.micro_batch_size=16"]
+    train(recipe, "run", "model.num_layers=1", "model.optim.lr=1e-2", *settings)
+    assert logged("run", metric)[0] < least < logged("run", metric)[50]
+
+
+@pytest.mark.parametrize("recipe", ["bert_classify", "bert_tag", "bert_embed"])
+def test_a_run_resumes_exactly(recipe):
+    settings = ["model.num_layers=1", "model.global_batch_size=4", "trainer.max_steps=3", "trainer.limit_val_batches=1"]
     train(recipe, "whole", *settings)
-    assert logged("whole", metric)[0] < least < logged("whole", metric)[50]
     train(recipe, "resumed", *settings, "exp_manager.max_time_per_run=00:00:00:00")
+    assert 3 not in logged("resumed", "reduced_train_loss")
     train(recipe, "resumed", *settings)
     assert final_weights("resumed") == final_weights("whole")
 

@@ -13,11 +13,12 @@ from isotron.engine.totals import Embedded
 from isotron.tasks.embed import retrieval_scores
 from tests.support import bert_tasks, reference
 from tests.support.runs import bare_model, take_steps, validate, write_jsonl
+from tests.tasks.specs import bare_spec
 
 
 def dataset_of(rows, *overrides):
     path = rows if isinstance(rows, str) else write_jsonl("rows.jsonl", rows)
-    spec = bare_model("bert_embed", f"model.data.train_ds.file_names=[{path}]", *overrides)._spec
+    spec = bare_spec("bert_embed", f"model.data.train_ds.file_names=[{path}]", *overrides)
     (dataset,) = spec.load_split("train").datasets
     return dataset
 
@@ -128,7 +129,7 @@ def test_a_text_that_has_its_prompt_does_not_get_it_twice():
 
 
 def test_a_prompt_that_training_cannot_use_is_named():
-    spec = bare_model("bert_embed", 'model.prompts.anchor="Q: "')._spec
+    spec = bare_spec("bert_embed", 'model.prompts.anchor="Q: "')
     assert any("model.prompts.anchor is saved with the model, but not trained with" in each for each in spec.warnings())
     with pytest.raises(IsotronError, match=r"model\.default_prompt_name is 'web'"):
         bare_model("bert_embed", "model.default_prompt_name=web")

@@ -20,8 +20,9 @@ from isotron.planning.weights import Weights
 from isotron.seeding import derive_seed
 from tests.support import reference
 from tests.support.ranks import CP2, PP2, SP, TP2, run_cases
-from tests.support.runs import QUIET, bare_model, final_weights, on_rows, take_steps, train, validate, write_jsonl
+from tests.support.runs import QUIET, final_weights, on_rows, take_steps, train, validate, write_jsonl
 from tests.tasks.distillation import ANSWERS, DistillationTask
+from tests.tasks.specs import bare_spec
 
 SEED = 7
 ROWS = [
@@ -159,7 +160,7 @@ def test_sample_losses_has_a_row_for_each_answer(job):
 
 
 def test_the_plan_counts_the_teacher(job, teacher):
-    spec = bare_model("gpt_sft", *job, "model.make_vocab_size_divisible_by=1")._spec
+    spec = bare_spec("gpt_sft", *job, "model.make_vocab_size_divisible_by=1")
     assert Weights(spec).share(spec.config, 0).frozen == reference.load(teacher).num_parameters()
 
 
@@ -172,7 +173,7 @@ def test_the_plan_counts_the_teacher(job, teacher):
 )
 def test_a_teacher_that_cannot_be_used_is_named(job, keys, message):
     with pytest.raises(IsotronError, match=message):
-        _ = bare_model("gpt_sft", *job, *keys)._spec.frozen_models
+        _ = bare_spec("gpt_sft", *job, *keys).frozen_models
 
 
 def test_importing_the_tasks_imports_no_training_stack():

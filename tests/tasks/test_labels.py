@@ -24,6 +24,7 @@ from isotron.models import MegatronBertModel
 from isotron.tasks.label_metrics import entity_scores, entity_tags
 from tests.support import bert_tasks, reference
 from tests.support.runs import bare_model, take_steps, validate, write_jsonl
+from tests.tasks.specs import bare_spec
 from tests.tasks.test_bert_tasks import MANY, NUMBER, ONE, samples_of, spec_on
 
 MASKED = "masked"
@@ -35,7 +36,7 @@ def jobs(tmp_path_factory):
 
 
 def spec_of(recipe, path, *overrides):
-    return bare_model(recipe, f"model.data.train_ds.file_names=[{path}]", *overrides)._spec
+    return bare_spec(recipe, f"model.data.train_ds.file_names=[{path}]", *overrides)
 
 
 def classifier(labels, *overrides, field="label", **options):
@@ -274,7 +275,7 @@ def test_gaps_in_a_vector_add_nothing_to_the_gradient_or_the_metrics(tmp_path):
     job = WithGaps(tmp_path)
     (step,) = take_steps(job.recipe, *job.overrides)
     job.expected_step().check(step)
-    task = bare_model(job.recipe, *job.overrides)._spec.task
+    task = bare_spec(job.recipe, *job.overrides).task
     outputs = [torch.tensor([[[1.0, 1, -1], [1, torch.nan, 0]]]), torch.tensor([[[-1.0, 1, 1], [0, 1, torch.nan]]])]
     assert task.scores(list(map(task.kept_for_scores, outputs))) == {"accuracy": 1, "f1": 1, "f1_micro": 1}
 
