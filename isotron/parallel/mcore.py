@@ -16,12 +16,8 @@ with quietly():
         param_and_grad_buffer,
     )
     from megatron.core.extensions import transformer_engine
-    from megatron.core.models.bert import bert_model
-    from megatron.core.models.bert.bert_lm_head import BertLMHead
-    from megatron.core.models.bert.bert_model import BertModel
+    from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
     from megatron.core.models.common.embeddings.relative_pos_embedding import RelativePositionEmbedding
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.T5 import T5Model
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.pipeline_parallel import get_forward_backward_func, p2p_communication
@@ -33,7 +29,7 @@ with quietly():
         SelfAttention,
         SelfAttentionSubmodules,
     )
-    from megatron.core.transformer.enums import AttnMaskType
+    from megatron.core.transformer.enums import AttnMaskType, ModelType
     from megatron.core.transformer.mlp import MLP, MLPSubmodules
     from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
     from megatron.core.transformer.spec_utils import ModuleSpec
@@ -43,14 +39,13 @@ with quietly():
 __all__ = [
     "MLP",
     "AttnMaskType",
-    "BertLMHead",
-    "BertModel",
     "CrossAttention",
     "CrossAttentionSubmodules",
     "DistributedDataParallel",
     "DistributedDataParallelConfig",
-    "GPTModel",
+    "LanguageModelEmbedding",
     "MLPSubmodules",
+    "ModelType",
     "ModuleSpec",
     "OptimizerConfig",
     "PackedSeqParams",
@@ -59,13 +54,11 @@ __all__ = [
     "SelfAttention",
     "SelfAttentionSubmodules",
     "SharedExpertMLP",
-    "T5Model",
     "TransformerBlock",
     "TransformerBlockSubmodules",
     "TransformerConfig",
     "TransformerLayer",
     "TransformerLayerSubmodules",
-    "bert_model",
     "finalize_model_grads",
     "get_forward_backward_func",
     "get_megatron_optimizer",

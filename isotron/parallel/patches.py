@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 
 from isotron.nn import cpu_kernels, kernels
 from isotron.parallel import mcore
-from isotron.parallel.groups import Groups
 
 _CPU = torch.device("cpu")
 _ABSENT = object()
@@ -37,20 +36,11 @@ def rebound(module: Any, **replacements: Any) -> AbstractContextManager[None]:
     return _bound([(vars(module), name, value) for name, value in replacements.items()])
 
 
-@contextmanager
-def groups_by_default(groups: Groups) -> Iterator[None]:
-    """For constructors that forget to hand on their groups, and so ask `parallel_state`."""
-    collection = groups.for_megatron()
+def default_tensor_group(group: Any) -> AbstractContextManager[None]:
+    """Give `group` to linear layers that are built without one, as cross-attention's are."""
     finder = "get_tensor_model_parallel_group_if_none"
     namespaces = [namespace for namespace in _megatron_namespaces(len(sys.modules)) if finder in namespace]
-    owner = mcore.ProcessGroupCollection
-    original = vars(owner)["use_mpu_process_groups"]
-    with _bound([(namespace, finder, lambda *args, **kwargs: groups.tensor) for namespace in namespaces]):
-        owner.use_mpu_process_groups = lambda *args, **kwargs: collection
-        try:
-            yield
-        finally:
-            owner.use_mpu_process_groups = original
+    return _bound([(namespace, finder, lambda *args, **kwargs: group) for namespace in namespaces])
 
 
 def environment_left_alone() -> AbstractContextManager[None]:

@@ -1,5 +1,5 @@
-"""megatron-core's model classes, fed with our micro-batches.
+"""GPT, BERT, T5 and NeVA, built from megatron-core's embeddings and transformer blocks.
 
-Calling a network with a micro-batch gives hidden states on an earlier pipeline stage, and `Scores` for each
-term of the loss on the last one. Those that generate have `prefill` and `decode_step`.
+A network is called with a micro-batch. It returns hidden states on an earlier pipeline stage, and `Scores` for each
+term of the loss on the last one. Networks that generate also have `prefill` and `decode_step`.
 """

@@ -1,6 +1,7 @@
-"""megatron-core's `BertModel`."""
+"""The encoder-only network, with its pretraining heads or a task's head."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,25 +16,27 @@ from isotron.nn.dropout import Dropout
 from isotron.nn.heads import Head, Scores
 from isotron.nn.last_layer import LastLayer
 from isotron.nn.layers import Stage, hidden_dropout, transformer_config
-from isotron.nn.networks.common import Network, without_dropout
+from isotron.nn.networks.common import Network
 from isotron.nn.norms import Norm
 from isotron.nn.output_layer import at_targets, full_logits, score
-from isotron.parallel import mcore
-from isotron.parallel.patches import groups_by_default, rebound
 
 
-def _word_head(hidden_size: int, config: Any) -> nn.Module:
-    """With the stack's own norm and activation. It sees whole sequences, so no rank's gradient is partial."""
-    config = replace(config, sequence_parallel=False)
-    # megatron-core's head may refuse any norm but LayerNorm, so the norm is replaced afterwards.
-    head = mcore.BertLMHead(hidden_size, replace(config, normalization="LayerNorm"))
-    head.layer_norm = Norm(config, hidden_size, config.layernorm_epsilon)
-    head.gelu = config.activation_func
-    return head
+class WordHead(nn.Module):
+    """The layers before the output layer. They see whole sequences, so no rank's gradient is partial."""
+
+    def __init__(self, architecture: BertArchitecture, config: Any) -> None:
+        super().__init__()
+        size = config.hidden_size
+        self.dense = nn.Linear(size, size)
+        self.activation = nn.functional.gelu if architecture.lm_head_activation == "gelu" else config.activation_func
+        self.layer_norm = Norm(replace(config, sequence_parallel=False), size, config.layernorm_epsilon)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.layer_norm(self.activation(self.dense(hidden)))
 
 
 class Pooler(Head):
-    """For a BERT without the sentence head. As a head, LoRA trains it whole."""
+    """The pooler of a BERT without the sentence head. It is a `Head` so that LoRA trains it whole."""
 
     name = "pooler"
 
@@ -42,47 +45,39 @@ class Pooler(Head):
         self.dense = nn.Linear(architecture.hidden_size, architecture.hidden_size)
 
 
-class BertNetwork(Network, mcore.BertModel):
+class BertNetwork(Network):
     def __init__(self, architecture: BertArchitecture, stage: Stage, head: type[Head] | None = None) -> None:
         config = transformer_config(architecture, stage)
         post_norm = architecture.transformer_block_type == "post_ln"
         is_tied = architecture.share_embeddings_and_output_weights and architecture.add_lm_head
-        with groups_by_default(stage.groups), rebound(mcore.bert_model, BertLMHead=_word_head):
-            super().__init__(
-                config,
-                num_tokentypes=architecture.num_tokentypes,
-                transformer_layer_spec=block_spec(architecture, config, stage, causal=False, post_norm=post_norm),
-                vocab_size=stage.padded(architecture.vocab_size),
-                max_sequence_length=architecture.max_position_embeddings,
-                pre_process=stage.is_first,
-                post_process=stage.is_last,
-                share_embeddings_and_output_weights=is_tied,
-                add_binary_head=architecture.bert_binary_head,
-                vp_stage=stage.virtual_index,
-                pg_collection=stage.groups.for_megatron(),
-            )
+        super().__init__(config, stage, architecture.vocab_size, is_tied)
         self._architecture = architecture
-        self._last_layer = LastLayer(self.encoder, is_causal=False) if self.post_process else None
         self._head_name = None if head is None else head.name
         self._is_pooled = architecture.head is not None and architecture.head.task == "classify"
-        if self.post_process:
-            self._set_heads(head)
-        if self.post_process and architecture.post_ln_final_norm:
-            self.encoder.final_layernorm = Norm(config, config.hidden_size, config.layernorm_epsilon)
+        norm = partial(Norm, config, config.hidden_size, config.layernorm_epsilon)
         if self.pre_process:
-            without_dropout(self.embedding)
+            self.embedding = self._build_embedding(architecture.max_position_embeddings, architecture.num_tokentypes)
+            self.embedding.layernorm = norm() if post_norm else nn.Identity()
             self.embedding_dropout = hidden_dropout(config)
-            norm = Norm(config, config.hidden_size, config.layernorm_epsilon) if post_norm else nn.Identity()
-            self.embedding.layernorm = norm
+        spec = block_spec(architecture, config, stage, causal=False, post_norm=post_norm)
+        self.encoder = self._build_stack(config, spec)
+        self._last_layer = LastLayer(self.encoder, is_causal=False) if self.post_process else None
+        if self.post_process:
+            if architecture.post_ln_final_norm:
+                self.encoder.final_layernorm = norm()
+            self._add_heads(head)
+        self._tie_across_stages(stage)
 
-    def _set_heads(self, head: type[Head] | None) -> None:
+    def _add_heads(self, head: type[Head] | None) -> None:
         architecture = self._architecture
-        if not architecture.add_lm_head:
-            del self.lm_head, self.output_layer
-        elif architecture.lm_head_activation == "gelu":
-            self.lm_head.gelu = nn.functional.gelu
-        if architecture.add_pooler and not architecture.bert_binary_head:
-            # One that nothing reads is kept only so that the model can be exported whole.
+        size = architecture.hidden_size
+        if architecture.add_lm_head:
+            self.lm_head = WordHead(architecture, self.config)
+            self.output_layer = self._build_output_layer(bias=True)
+        if architecture.bert_binary_head:
+            self.binary_head = nn.Linear(size, 2)
+            self.pooler: Any = nn.ModuleDict({"dense": nn.Linear(size, size)})
+        elif architecture.add_pooler:  # An unused pooler is kept only so that the model can be exported whole.
             self.pooler = Pooler(architecture).requires_grad_(self._is_pooled)
         if head is not None:
             self.add_module(head.name, head(architecture))
@@ -121,7 +116,8 @@ class BertNetwork(Network, mcore.BertModel):
     def logits(self, batch: MicroBatch) -> Tensor | tuple[Tensor, Tensor | None]:
         hidden = self.hidden_states(batch)
         if self._architecture.add_lm_head:
-            return self.word_logits(hidden), self._order_logits(hidden[:, 0]) if self.add_binary_head else None
+            order = self._order_logits(hidden[:, 0]) if self._architecture.bert_binary_head else None
+            return self.word_logits(hidden), order
         if self.task_head is None:
             return hidden
         rows, length, _ = hidden.shape
@@ -149,18 +145,8 @@ class BertNetwork(Network, mcore.BertModel):
         return Scores(-losses, logits.argmax(1) == targets.labels)
 
     def _order_logits(self, first_tokens: Tensor) -> Tensor:
-        """From `[samples, hidden]` to `[samples, 2]`."""
+        """Map `[samples, hidden]` to `[samples, 2]`."""
         return self.binary_head(self._pooled(first_tokens))
 
     def _pooled(self, first_tokens: Tensor) -> Tensor:
         return self.pooler.dense(first_tokens).tanh()
-
-    @property
-    def _output_layer(self) -> tuple[Tensor, int, Any, Tensor]:
-        tied = self.share_embeddings_and_output_weights
-        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        return weight, self._architecture.vocab_size, self.tp_group, self.output_layer.bias
-
-    def _sanity_check_attention_and_get_attn_mask_dimension(self) -> str:
-        """It knows only megatron-core's own attention."""
-        return "b1ss"

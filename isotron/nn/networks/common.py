@@ -1,54 +1,114 @@
-"""What the networks share."""
+"""The base class of all networks: embeddings, stacks of layers and the output layer, on one pipeline stage."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from isotron.nn.layers import Stage
 from isotron.parallel import mcore
 
 
-class Network:
-    """Comes before megatron-core's class among the bases."""
+class Network(nn.Module):
+    """One chunk of a model. megatron-core's schedule reads the attributes that have its names."""
 
-    config: Any
-    tp_group: Any
-    training: bool
+    model_type = mcore.ModelType.encoder_or_decoder
+    embedding: Any
+    output_layer: Any
     window_size: int | None = None
-    """Where all layers have one."""
+    """The attention window, if every layer has one."""
     exchanges_tokens = False
-    """Whether its experts lie on several ranks."""
+    """True if the experts are spread over several ranks."""
+
+    def __init__(self, config: Any, stage: Stage, vocab_size: int, is_tied: bool) -> None:
+        super().__init__()
+        self.config = config
+        self.pre_process = stage.is_first
+        self.post_process = stage.is_last
+        self.vp_stage = stage.virtual_index
+        self.share_embeddings_and_output_weights = is_tied
+        self.pg_collection = stage.groups.for_megatron()
+        self.tp_group = stage.groups.tensor
+        self.vocab_size = vocab_size
+        self._padded_vocab_size = stage.padded(vocab_size)
+
+    def set_input_tensor(self, received: Sequence[Tensor | None]) -> None:
+        """Take the hidden states that the previous pipeline stage has sent."""
+        (stack,) = (module for module in self.children() if isinstance(module, mcore.TransformerBlock))
+        stack.set_input_tensor(*received)
+
+    def shared_embedding_or_output_weight(self) -> Tensor:
+        return self.embedding.word_embeddings.weight if self.pre_process else self.output_layer.weight
 
     def optional_parameters(self) -> list[nn.Parameter]:
         """List the parameters whose gradients do not arrive equally often in every micro-batch."""
         return []
 
-    def _set_attention_backend(self) -> None:
-        """megatron-core would set Transformer Engine's environment variables for the whole process."""
+    def _build_embedding(self, max_positions: int | None, token_types: int = 0) -> Any:
+        """Build the embeddings without dropout, so that a network can add to them before `_block_input` applies it."""
+        embedding = mcore.LanguageModelEmbedding(
+            self.config,
+            self._padded_vocab_size,
+            max_positions,
+            position_embedding_type="learned_absolute" if max_positions else "none",
+            num_tokentypes=token_types,
+            tp_group=self.tp_group,
+        )
+        embedding.embedding_dropout = nn.Identity()
+        return embedding
+
+    def _build_stack(self, config: Any, spec: Any) -> Any:
+        return mcore.TransformerBlock(
+            config,
+            spec,
+            pre_process=self.pre_process,
+            post_process=self.post_process,
+            pg_collection=self.pg_collection,
+            vp_stage=self.vp_stage,
+        )
+
+    def _build_output_layer(self, bias: bool = False) -> Any:
+        """Build the module that holds the output weight, unless the embeddings do. `score` does the matmul."""
+        return mcore.tensor_parallel.ColumnParallelLinear(
+            self.config.hidden_size,
+            self._padded_vocab_size,
+            config=self.config,
+            init_method=None,
+            bias=bias,
+            skip_weight_param_allocation=self.pre_process and self.share_embeddings_and_output_weights,
+            tp_group=self.tp_group,
+        )
+
+    def _tie_across_stages(self, stage: Stage) -> None:
+        """Mark both stages' copies of the embeddings, so that megatron-core sums their gradients and counts one."""
+        if self.share_embeddings_and_output_weights and stage.is_first != stage.is_last:
+            vars(self.shared_embedding_or_output_weight()).update(shared_embedding=True, shared=stage.is_last)
+
+    @property
+    def _output_layer(self) -> tuple[Tensor, int, Any, Tensor | None]:
+        """The arguments that describe the output layer to `score` and `full_logits`."""
+        holder = self.embedding.word_embeddings if self.output_layer.weight is None else self.output_layer
+        return holder.weight, self.vocab_size, self.tp_group, self.output_layer.bias
 
     def _like_hidden_states(self, whole: Tensor) -> Tensor:
-        """From `[rows, length, hidden]` to `[length, rows, hidden]`, or this rank's part under sequence parallelism."""
+        """Transpose to `[length, rows, hidden]`. Under sequence parallelism, keep only this rank's part."""
         hidden = whole.transpose(0, 1).contiguous()
         if self.config.sequence_parallel:
             return mcore.tensor_parallel.scatter_to_sequence_parallel_region(hidden, self.tp_group)
         return hidden
 
     def _whole_sequence(self, hidden: Tensor) -> Tensor:
-        """The inverse, which is the same on every tensor rank."""
+        """Undo `_like_hidden_states`. Every tensor rank gets the same `[rows, length, hidden]`."""
         if self.config.sequence_parallel:
             hidden = mcore.tensor_parallel.gather_from_sequence_parallel_region(hidden, False, self.tp_group)
         return hidden.transpose(0, 1)
 
     def _block_input(self, embedded: Tensor, dropout: nn.Module) -> Tensor:
-        """The last step of an embedding whose own dropout `without_dropout` removed."""
+        """Apply the embeddings' dropout, and start the autograd graph here if the layers need one."""
         hidden = dropout(embedded)
-        # Below frozen embeddings, recomputed layers would have no graph, and so no gradient.
-        # Ranks that exchange tokens must all go back through the same layers, with pictures or without.
+        # Above frozen embeddings, recomputed layers would have no graph, and so no gradient.
+        # Ranks that exchange tokens must all run backward through the same layers, with pictures or without.
         needs_graph = self.config.recompute_granularity == "full" or self.exchanges_tokens
         if self.training and needs_graph and not hidden.requires_grad:
             return hidden.detach().requires_grad_()
         return hidden
-
-
-def without_dropout(embedding: Any) -> None:
-    """So that a network can add to the embeddings before `_block_input` drops any."""
-    embedding.embedding_dropout = nn.Identity()

@@ -1,5 +1,6 @@
-"""megatron-core's `T5Model`. In a pipeline the encoder is one stage and the decoder the other."""
+"""The T5-style network. In a pipeline the encoder is one stage and the decoder the other."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,57 +12,51 @@ from isotron.nn.attention.scoring import Bias
 from isotron.nn.blocks import block_spec
 from isotron.nn.heads import Scores
 from isotron.nn.layers import Stage, hidden_dropout, transformer_config
-from isotron.nn.networks.common import Network, without_dropout
+from isotron.nn.networks.common import Network
 from isotron.nn.output_layer import at_targets, full_logits, score
 from isotron.nn.positions import RelativeBias
 from isotron.nn.token_rows import output_token_rows
-from isotron.parallel import mcore
-from isotron.parallel.patches import groups_by_default
+from isotron.parallel.patches import default_tensor_group
 
 
-class EncoderDecoderNetwork(Network, mcore.T5Model):
+class EncoderDecoderNetwork(Network):
     def __init__(self, architecture: EncoderDecoderArchitecture, stage: Stage) -> None:
         encoder, decoder = (_config(stack, stage) for stack in (architecture.encoder, architecture.decoder))
-        with groups_by_default(stage.groups):
-            super().__init__(
-                decoder,
-                encoder,
-                block_spec(architecture.encoder, encoder, stage, causal=False),
-                block_spec(architecture.decoder, decoder, stage, cross_attention=True),
-                vocab_size=stage.padded(architecture.vocab_size),
-                max_sequence_length=architecture.max_position_embeddings,
-                share_embeddings_and_output_weights=architecture.share_decoder_tokens_head_embeddings,
-                position_embedding_type="none",
-                add_encoder=stage.is_first,
-                add_decoder=stage.is_last,
-                pg_collection=stage.groups.for_megatron(),
-            )
+        super().__init__(decoder, stage, architecture.vocab_size, architecture.share_decoder_tokens_head_embeddings)
         self._architecture = architecture
-        without_dropout(self.embedding)
+        self.pre_process = self.post_process = True  # Each stack is whole, with its embeddings and its final norm.
+        self.add_encoder = stage.is_first
+        self.add_decoder = stage.is_last
+        self.embedding = self._build_embedding(max_positions=None)
+        self.encoder: Any = None
+        self.decoder: Any = None
+        if self.add_encoder:
+            self.encoder = self._build_stack(encoder, block_spec(architecture.encoder, encoder, stage, causal=False))
+        if self.add_decoder:
+            spec = block_spec(architecture.decoder, decoder, stage, cross_attention=True)
+            with default_tensor_group(self.tp_group):
+                self.decoder = self._build_stack(decoder, spec)
+            self.output_layer = self._build_output_layer(architecture.tokens_head_bias)
         self.embedding_dropout = hidden_dropout(decoder)
         self.source_dropout = hidden_dropout(encoder)
         self.source_dropout.of_source = True
-        del self.lm_head  # It only wraps `output_layer`.
-        if not architecture.tokens_head_bias:
-            self.output_layer.bias = None
-        if stage.is_first:
+        if self.add_encoder:
             self.encoder_positions = self._positions(architecture.encoder, bidirectional=True)
-        if stage.is_last:
+        if self.add_decoder:
             self.decoder_positions = self._positions(architecture.decoder, bidirectional=False)
-        else:
-            del self.output_layer
-        if stage.groups.pipeline.size() > 1:
-            # Both stages embed tokens. These marks make megatron-core add up the two gradients, and count them once.
-            self.share_embeddings_and_output_weights = True
-            vars(self.embedding.word_embeddings.weight).update(shared_embedding=True, shared=stage.is_last)
+        self.share_embeddings_and_output_weights = True  # Both stages embed tokens, even with an untied output layer.
+        self._tie_across_stages(stage)
+
+    def set_input_tensor(self, received: Sequence[Any]) -> None:
+        (self._encoded,) = received
 
     def optional_parameters(self) -> list[nn.Parameter]:
-        """A relative bias gets its gradient once for each recomputed layer, which may differ from step to step."""
+        """List the relative biases. Each gets a gradient for each recomputed layer, and that number may vary."""
         return [module.weight for module in self.children() if isinstance(module, RelativeBias)]
 
     def forward(self, batch: MicroBatch) -> Tensor | dict[str, Scores]:
         assert batch.source is not None
-        encoded = self._encode(batch.source) if self.add_encoder else self.encoder_hidden_state
+        encoded = self._encode(batch.source) if self.add_encoder else self._encoded
         if not self.add_decoder:
             return encoded
         ((term, targets),) = batch.targets.items()
@@ -76,14 +71,14 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
         return full_logits(hidden, *self._output_layer, token_rows=output_token_rows(self))
 
     def prefill(self, batch: MicroBatch, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The hidden states, and the mask over the source that later steps need."""
+        """Return the hidden states, and the mask over the source that later steps need."""
         assert batch.source is not None
         rows = batch.rows
         source_mask = bidirectional_mask(batch.rows, batch.source)
         return self._decode(rows.tokens, rows.positions, mask, self._encode(batch.source), source_mask), source_mask
 
     def decode_step(self, tokens: Tensor, positions: Tensor, mask: Tensor, context: Tensor) -> Tensor:
-        # Cross-attention has cached the source's keys and values, so there is no more of the source to give it.
+        # Cross-attention has cached the source's keys and values, so it gets an empty source.
         nothing = self.embedding.word_embeddings.weight.new_empty(0, len(tokens), self.config.hidden_size)
         return self._decode(tokens, positions, mask, nothing, context)
 
@@ -118,14 +113,7 @@ class EncoderDecoderNetwork(Network, mcore.T5Model):
             return RelativeBias(stack, bidirectional, self.tp_group.size())
         return nn.Embedding(self._architecture.max_position_embeddings, stack.hidden_size)
 
-    @property
-    def _output_layer(self) -> tuple[Tensor, int, Any, Tensor | None]:
-        tied = self._architecture.share_decoder_tokens_head_embeddings
-        weight = self.embedding.word_embeddings.weight if tied else self.output_layer.weight
-        return weight, self._architecture.vocab_size, self.tp_group, self.output_layer.bias
-
 
 def _config(stack: EncoderDecoderStack, stage: Stage) -> Any:
     scale = None if stack.normalize_attention_scores else 1.0
-    # Each stack is whole on its stage, embeddings and final norm included.
     return transformer_config(stack, stage, softmax_scale=scale, pipeline_model_parallel_size=1)

@@ -1,4 +1,4 @@
-"""megatron-core's `GPTModel`."""
+"""The decoder-only network."""
 
 from typing import Any
 
@@ -13,13 +13,12 @@ from isotron.nn.cpu_kernels import soft_capped
 from isotron.nn.heads import Head, Scores
 from isotron.nn.last_layer import LastLayer
 from isotron.nn.layers import Stage, hidden_dropout, transformer_config
-from isotron.nn.networks.common import Network, without_dropout
+from isotron.nn.networks.common import Network
 from isotron.nn.output_layer import at_targets, full_logits, score
 from isotron.nn.token_rows import output_token_rows
-from isotron.parallel import mcore
 
 
-class GPTNetwork(Network, mcore.GPTModel):
+class GPTNetwork(Network):
     def __init__(self, architecture: GPTArchitecture, stage: Stage, head: type[Head] | None = None) -> None:
         is_tied = architecture.share_embeddings_and_output_weights and head is None
         config = transformer_config(
@@ -30,31 +29,24 @@ class GPTNetwork(Network, mcore.GPTModel):
             qk_layernorm=architecture.qk_layernorm and not architecture.qk_layernorm_across_heads,
             layernorm_zero_centered_gamma=architecture.layernorm_zero_centered_gamma,
         )
-        super().__init__(
-            config,
-            block_spec(architecture, config, stage),
-            vocab_size=stage.padded(architecture.vocab_size),
-            max_sequence_length=architecture.max_position_embeddings,
-            pre_process=stage.is_first,
-            post_process=stage.is_last,
-            share_embeddings_and_output_weights=is_tied,
-            position_embedding_type="learned_absolute" if architecture.has_learned_positions else "none",
-            pg_collection=stage.groups.for_megatron(),
-            vp_stage=stage.virtual_index,
-        )
+        super().__init__(config, stage, architecture.vocab_size, is_tied)
         self._architecture = architecture
         self.window_size = architecture.window_size if architecture.window_attn_skip_freq is None else None
         self.exchanges_tokens = stage.groups.expert.size() > 1
         if self.pre_process:
+            positions = architecture.max_position_embeddings if architecture.has_learned_positions else None
+            self.embedding = self._build_embedding(positions)
             if architecture.embedding_multiplier != 1:
                 self.embedding.word_embeddings.register_forward_hook(self._scale_embeddings)
-            without_dropout(self.embedding)
             self.embedding_dropout = hidden_dropout(config)
+        self.decoder = self._build_stack(config, block_spec(architecture, config, stage))
         self._last_layer = LastLayer(self.decoder, is_causal=True) if self.post_process else None
         self._head_name = None if head is None else head.name
-        if self.post_process and head is not None:
-            del self.output_layer
+        if self.post_process and head is None:
+            self.output_layer = self._build_output_layer()
+        elif self.post_process and head is not None:
             self.add_module(head.name, head(architecture))
+        self._tie_across_stages(stage)
 
     def forward(self, batch: MicroBatch) -> Tensor | dict[str, Scores]:
         hidden = self._decode_rows(batch, for_targets=bool(batch.targets))
@@ -96,7 +88,7 @@ class GPTNetwork(Network, mcore.GPTModel):
         return self.decoder(
             hidden_states=None if embedded is None else self._block_input(embedded, self.embedding_dropout),
             attention_mask=mask,
-            rotary_pos_emb=positions.view_as(positions),  # A new object, so that its angles end with this pass.
+            rotary_pos_emb=positions.view_as(positions),  # A new object, so its cached angles last one pass.
         )
 
     def _decode_rows(self, batch: MicroBatch, for_targets: bool = False) -> Tensor:
@@ -105,20 +97,14 @@ class GPTNetwork(Network, mcore.GPTModel):
         return self._decode(embedded, batch.rows.positions, mask, batch if for_targets else None)
 
     def _scale_embeddings(self, module: Any, inputs: Any, embedded: Tensor) -> Tensor:
-        """By the multiplier as the model's precision rounds it, which is how Gemma was trained."""
+        """Scale by the multiplier as rounded to the model's precision, which is how Gemma was trained."""
         return embedded * float(torch.tensor(self._architecture.embedding_multiplier, dtype=embedded.dtype))
 
     def _scaled(self, hidden: Tensor) -> Tensor:
-        """Dividing the logits comes to dividing these, which are far fewer."""
+        """Apply `logits_scaling` to the hidden states, which are far smaller than the logits."""
         divisor = self._architecture.logits_scaling
         return hidden if divisor == 1 else hidden / divisor
 
     @property
     def _head(self) -> Head | None:
         return None if self._head_name is None else getattr(self, self._head_name)
-
-    @property
-    def _output_layer(self) -> tuple[Tensor, int, Any]:
-        tied = self.share_embeddings_and_output_weights
-        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        return weight, self._architecture.vocab_size, self.tp_group

@@ -1,4 +1,4 @@
-"""Our GPT, with a transformers vision tower and a projector on its first stage."""
+"""A GPT with a transformers vision tower and a projector on its first stage."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ class NevaNetwork(GPTNetwork):
 
         self._vision = vision = architecture.vision
         self.vision_tower = AutoModel.from_config(vision.tower_config()).requires_grad_(False)
-        # What lies above the selected layer is kept only so that the tower can be exported whole.
+        # The layers above the selected one are kept only so that the tower can be exported whole.
         for part in self._tower_parts():
             part.requires_grad_(not freeze_tower)
         config = replace(self.config, sequence_parallel=False)  # Every tensor rank has all of the pictures.
@@ -46,7 +46,7 @@ class NevaNetwork(GPTNetwork):
         return torch.where(is_image, self._like_hidden_states(features), hidden)
 
     def _image_features(self, pixels: Tensor) -> Tensor:
-        """`[features of all pictures, hidden]`."""
+        """Return `[features of all pictures, hidden]`."""
         hidden = pixels.to(self.projector.linear_fc1.weight.dtype)
         for part in self._tower_parts():
             hidden = part(hidden, None) if hasattr(part, "self_attn") else part(hidden)
@@ -59,7 +59,7 @@ class NevaNetwork(GPTNetwork):
 
 
 class Projector(nn.Module):
-    """megatron-core's own adds a shard of its bias to a whole output."""
+    """Maps picture features to embeddings. megatron-core's projector adds a shard of its bias to a whole output."""
 
     def __init__(self, config: Any, input_size: int, has_two_layers: bool, group: Any) -> None:
         super().__init__()
