@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from isotron.parallel.patches import megatron_on
+from isotron.nn import cpu_kernels, kernels
+from isotron.parallel.patches import megatron_on, with_kernels
 
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN's, which builds a plan for each new shape. Uneven samples make most shapes new."""
@@ -15,7 +16,10 @@ _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTIO
 
 @contextmanager
 def kernels_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    with megatron_on(device), ExitStack() as stack:
+    """Set up megatron-core and torch to run a network on `device`, with our kernels."""
+    linear = cpu_kernels.linear if device.type == "cpu" else None
+    ours = with_kernels(kernels.swiglu, kernels.rotate, kernels.add_product, cpu_kernels.embedding, linear)
+    with megatron_on(device), ours, ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))  # Triton launches on the current device.
             stack.enter_context(sdpa_kernel(_ATTENTION_BACKENDS))

@@ -1,7 +1,7 @@
 """megatron-core's DDP, made safe to overlap with computation when ranks run different graphs.
 
 Collectives must start in the same order on every rank. megatron-core starts each one when a module or a gradient
-calls for it, which a rank without pictures would do in another order than the rest.
+needs it, so a rank without pictures would start them in a different order from the rest.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from isotron.configs.model import OptimizerConfig
-from isotron.parallel import mcore
+from isotron.parallel import mcore, patches
 from isotron.parallel.groups import Groups
 
 
-class DataParallel(mcore.DistributedDataParallel):
+class DataParallel(patches.HookedDataParallel):
     """One chunk of a network, whose gradients are accumulated and reduced in fp32."""
 
     def __init__(self, chunk: Any, config: OptimizerConfig, groups: Groups, on_cuda: bool) -> None:
@@ -38,7 +38,7 @@ class DataParallel(mcore.DistributedDataParallel):
         self._reduction_order: list[Any] = []
         """The order in which the buckets' gradients became complete, in the latest step that ran to its end."""
         self.is_reducing = False
-        """Whether the backward pass is over, and the last reductions have begun."""
+        """True once the backward pass is over and the last reductions have begun."""
         self._gathering: set[Any] = set()
         self._gather_order: list[Any] = []
         if options.overlap_param_gather:
@@ -50,16 +50,26 @@ class DataParallel(mcore.DistributedDataParallel):
         self._is_in_step = True
         self._ready_order = {}
         try:
-            with mcore.accumulating_in_place(self._linear_layers):
+            with patches.accumulating_in_place(self._linear_layers):
                 yield
             self._reduction_order = list(self._ready_order)
         except BaseException:
-            # megatron-core learns from a first step which gradients to expect. This one must not teach it.
-            for bucket in self.bucket_groups:
-                bucket.per_param_grad_ready_counts = {}
+            self.forget_gradient_counts()
             raise
         finally:
             self._is_in_step = self.is_reducing = False
+
+    def on_gradient(self, parameter: Any) -> None:
+        """Add a gradient to the buffer, unless a kernel has already done so, and report it to its bucket."""
+        if parameter.grad is not None and not parameter.grad_added_to_main_grad:
+            parameter.main_grad.add_(parameter.grad)
+        parameter.grad = None
+        bucket = self.param_to_bucket_group[parameter]
+        # A bucket whose gradients are never reported is reduced when the backward pass is over.
+        if self._is_in_step and self.ddp_config.overlap_grad_reduce and bucket not in self._reduced_last:
+            bucket.register_grad_ready(parameter)
+            self._ready_order.pop(bucket, None)
+            self._ready_order[bucket] = None
 
     def scale_loss_with(self, scale: Callable[[Tensor], Tensor]) -> None:
         self.config.grad_scale_func = scale
@@ -69,7 +79,7 @@ class DataParallel(mcore.DistributedDataParallel):
         super().finish_grad_sync(*args, **kwargs)
 
     def join_reductions(self) -> None:
-        """After a pass that failed, take part in the reductions that the other ranks will start, in their order."""
+        """Join the reductions that the other ranks will start, in their order, after this rank's pass has failed."""
         self.wait_for_weights()  # Finishing a reduction makes megatron-core forget that a gather is under way.
         for bucket in self._reduction_order:
             if bucket.grad_reduce_handle is None:
@@ -77,7 +87,7 @@ class DataParallel(mcore.DistributedDataParallel):
         self.finish_grad_sync()
 
     def start_gathering_weights(self) -> None:
-        """After an update. All gathers start here, so that what reads the weights later needs no other rank."""
+        """Start all gathers of the updated weights, so that reading the weights later needs no other rank."""
         for bucket in self._gather_order:
             bucket.start_param_sync()
         self._gathering = set(self._gather_order)
@@ -86,7 +96,7 @@ class DataParallel(mcore.DistributedDataParallel):
         self._wait_for(self._gather_order)
 
     def _wait_by_layer(self, chunk: nn.Module) -> None:
-        """In place of megatron-core's hook on each module, which misses weights that are read without a call."""
+        """Replace megatron-core's hook on each module, which misses weights that are read without calling it."""
         self.disable_forward_pre_hook(param_sync=False)
         layers = [module for module in chunk.modules() if isinstance(module, mcore.TransformerLayer)]
         in_layers = {parameter for layer in layers for parameter in layer.parameters()}
@@ -104,19 +114,3 @@ class DataParallel(mcore.DistributedDataParallel):
 
     def _buckets_of(self, parameters: Iterable[nn.Parameter]) -> list[Any]:
         return list(dict.fromkeys(self.param_to_bucket_group[each] for each in parameters if each.requires_grad))
-
-    def _make_backward_post_hook(self, parameter: Any) -> Callable[..., None]:
-        """Unlike megatron-core's, it accepts kernels that add to the buffer themselves and return no gradient."""
-
-        def hook(*_: Any) -> None:
-            if parameter.grad is not None and not parameter.grad_added_to_main_grad:
-                parameter.main_grad.add_(parameter.grad)
-            parameter.grad = None
-            bucket = self.param_to_bucket_group[parameter]
-            # A bucket that never hears of its gradients is reduced when the backward pass is over.
-            if self._is_in_step and self.ddp_config.overlap_grad_reduce and bucket not in self._reduced_last:
-                bucket.register_grad_ready(parameter)
-                self._ready_order.pop(bucket, None)
-                self._ready_order[bucket] = None
-
-        return hook

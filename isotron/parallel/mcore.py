@@ -1,7 +1,5 @@
-"""The engine's imports from megatron-core. Names that move between its versions need changing only here."""
+"""Isotron's imports from megatron-core, so that a name that moves between versions changes only here."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -76,24 +74,16 @@ def has_transformer_engine() -> bool:
 
 
 def submodule_spec(layer: Any, /, **arguments: Any) -> Any:
-    """For an MLP or experts. Newer versions take a builder in place of a spec."""
+    """Describe an MLP or a layer of experts. Newer versions take a builder in place of a spec."""
     if hasattr(MLP, "as_mlp_submodule"):
         return partial(layer, **arguments)
     return ModuleSpec(layer, params=arguments)
 
 
 def gradients_for_norm(optimizer: Any) -> list[Any]:
-    """This rank's, without those that another rank counts."""
+    """List this rank's gradients, without those that another rank counts."""
     is_newer = hasattr(optimizer, "get_grads_for_grad_norm")
     return optimizer.get_grads_for_grad_norm() if is_newer else optimizer.get_main_grads_for_grad_norm()
-
-
-def forget_failed_pass(network: Any) -> None:
-    """Drop the inputs that newer versions keep on a layer during its forward pass, with all their activations."""
-    for layer in network.modules():
-        for name in ("attn_norm_manager", "mlp_norm_manager"):
-            if hasattr(layer, name):
-                setattr(layer, name, None)
 
 
 def is_linear(layer: object) -> bool:
@@ -101,27 +91,8 @@ def is_linear(layer: object) -> bool:
     return splits_inputs(layer) or (splits_outputs(layer) and not is_embedding)
 
 
-@contextmanager
-def accumulating_in_place(layers: Sequence[Any]) -> Iterator[None]:
-    """Meanwhile, these linear layers add their weights' gradients to DDP's buffer as they compute them.
-
-    The config's key for this would demand Apex, and would break a backward pass that has no buffer.
-    """
-
-    def switch(is_on: bool) -> None:
-        for layer in layers:
-            is_engines = hasattr(layer, "fuse_wgrad_accumulation")
-            setattr(layer, "fuse_wgrad_accumulation" if is_engines else "gradient_accumulation_fusion", is_on)
-
-    switch(True)
-    try:
-        yield
-    finally:
-        switch(False)
-
-
 def splits_outputs(layer: object) -> bool:
-    """Whether each tensor rank holds some of the layer's rows."""
+    """Tell whether each tensor rank holds some of the layer's rows."""
     kinds = (tensor_parallel.ColumnParallelLinear, tensor_parallel.VocabParallelEmbedding)
     return isinstance(layer, kinds) or (
         has_transformer_engine() and isinstance(layer, transformer_engine.TEColumnParallelLinear)

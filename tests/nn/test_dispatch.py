@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from isotron.nn.dispatch import through_experts
 from isotron.nn.experts import ExpertLayer, Experts
+from isotron.nn.kernel_settings import kernels_on
 from isotron.parallel.cluster import RENDEZVOUS_FILE
 from isotron.parallel.groups import Groups
-from isotron.parallel.patches import megatron_on
 from tests.support.ranks import run_cases
 from tests.support.runs import bare_model, only_on_cpu
 
@@ -42,7 +42,7 @@ def both_ways(name, rank=None):
         experts = own.repeat_interleave(torch.tensor(runs.counts()))
         return ((experts[:, None] + 1) * rows).sin() * weights[:, None]
 
-    with megatron_on(torch.device("cpu")):
+    with kernels_on(torch.device("cpu"), torch.float32):
         ours = through_experts(hidden, choices, weights, run_experts, num_experts, group)
         expected = (((choices[..., None] + 1) * hidden[:, None]).sin() * weights[..., None]).sum(1)
         return [(each.detach(), *torch.autograd.grad(each.square().sum(), inputs)) for each in (ours, expected)]
@@ -84,7 +84,10 @@ def test_an_expert_layer_keeps_no_activation_once_its_forward_pass_has_ended(mon
 
     if fails:
         monkeypatch.setattr(Experts, "_activated", run_out_of_memory)
-    with megatron_on(torch.device("cpu")), torch.autograd.graph.saved_tensors_hooks(remember, lambda held: held):
+    with (
+        kernels_on(torch.device("cpu"), torch.float32),
+        torch.autograd.graph.saved_tensors_hooks(remember, lambda held: held),
+    ):
         try:
             layer(torch.ones(5, 1, layer.config.hidden_size, requires_grad=True).exp())
         except MemoryError:

@@ -17,7 +17,7 @@ from isotron.nn.attention import matmul as in_products
 from isotron.nn.attention.masks import Blocks
 from isotron.nn.attention.scoring import Bias, Scoring
 from isotron.nn.dropout import Mask
-from isotron.parallel.patches import megatron_on
+from isotron.nn.kernel_settings import kernels_on
 from isotron.training.callbacks.probe import relative_error
 from tests.support import dropout, reference
 from tests.support.ranks import CP2, PP2, RECOMPUTE, SP, TP2, run_cases
@@ -166,7 +166,7 @@ def test_two_calls_of_a_model_in_training_keep_their_own_masks_under_recompute(t
             torch.manual_seed(0)
             first, second = (model(torch.tensor([[1, 2, 3, 4]])) for _ in range(2))
         assert not torch.equal(first, second)
-        with megatron_on(first.device):
+        with kernels_on(first.device, first.dtype):
             (first.square().sum() + second.sum()).backward()
         return {name: each.grad for name, each in model.named_parameters()}
 

@@ -3,13 +3,23 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from isotron.nn.dropout import Mask
+
+class DropoutMask(Protocol):
+    """The parts of `dropout.Mask` that attention uses."""
+
+    @property
+    def places(self) -> Tensor: ...
+    @property
+    def seed(self) -> int: ...
+    @property
+    def prob(self) -> float: ...
+    def apply(self, values: Tensor, first_channel: int = 0) -> Tensor: ...
+    def of_queries(self, start: int, stop: int) -> Self: ...
 
 
 class Bias:
@@ -47,5 +57,5 @@ class Scoring:
     bias: Bias | None = None
     sinks: Tensor | None = None
     """For each head, one more logit in the softmax, which has no value."""
-    dropout: "Mask | None" = None
+    dropout: DropoutMask | None = None
     """For `[heads, queries]`, with all rows end to end. A channel is a key's position in its block."""

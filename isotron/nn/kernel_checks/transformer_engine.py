@@ -18,6 +18,7 @@ from isotron.nn.kernel_checks.trial import DROPOUT_PROB, LONG, SOFTMAX_SCALE, TO
 from isotron.nn.layers import transformer_config
 from isotron.parallel import mcore
 from isotron.parallel.groups import Groups
+from isotron.parallel.patches import accumulating_in_place
 
 
 def layers(trial: Trial) -> None:
@@ -116,7 +117,7 @@ def _linear(trial: Trial) -> None:
 
     weight.main_grad = torch.ones_like(weight, dtype=torch.float32)
     output_grad = trial.random(8, 2, 32)
-    with mcore.accumulating_in_place([layer]):
+    with accumulating_in_place([layer]):
         layer(hidden)[0].backward(output_grad)
     expected = 1 + output_grad.flatten(0, 1).float().T @ hidden.flatten(0, 1).float()
     require_close("accumulated gradient", weight.main_grad, expected, tolerance)
