@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from megatron.core.models.common.embeddings import rotary_pos_embedding
+from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
@@ -61,9 +62,11 @@ def _on_this_device() -> AbstractContextManager[None]:
     """The adapter's answers to CUDA calls, without Isotron's kernels."""
     if device() == "cuda":
         return nullcontext()
-    bindings = [each for each in adapter._bindings(True, False, -1) if each[1] in ("torch", "_set_cuda_rng_state")]
+    bindings = [
+        each for each in adapter._device_bindings(True, False, -1) if each[1] in ("torch", "_set_cuda_rng_state")
+    ]
     # Isotron has its own RoPE, so its adapter has no answer to the device that megatron-core's names.
-    for_rope = adapter._Overlay(adapter._stand_in(True, False), device=lambda *args: torch.device("cpu"))
+    for_rope = adapter._Overlay(adapter._torch_stand_in(True, False), device=lambda *args: torch.device("cpu"))
     return adapter._bound([*bindings, (vars(rotary_pos_embedding), "torch", for_rope)])
 
 
@@ -90,7 +93,7 @@ def _network(model: str, bf16: bool, dropout: float) -> Any:
         attention_softmax_in_fp32=device() != "cuda",
         finalize_model_grads_func=mcore.finalize_model_grads,
     )
-    network = mcore.GPTModel(
+    network = GPTModel(
         config,
         mcore.TransformerBlockSubmodules(
             [get_gpt_layer_local_spec(normalization="RMSNorm")] * shape.num_layers, WrappedTorchNorm

@@ -22,10 +22,9 @@ from isotron.nn.kernel_settings import kernels_on
 from isotron.nn.layers import Stage
 from isotron.nn.lora import add_adapters
 from isotron.nn.router import Routing, connect_routers
-from isotron.parallel import mcore
 from isotron.parallel.data_parallel import DataParallel
 from isotron.parallel.groups import Groups
-from isotron.parallel.patches import cuda_tensor_methods, environment_left_alone, megatron_on
+from isotron.parallel.patches import allocate_scratch_buffer, cuda_tensor_methods, megatron_on
 from isotron.parallel.randomness import borrowed_rng, kernel_rng
 from isotron.parallel.shards import Shard, WeightSource, find_shards, gather_whole
 from isotron.quiet import quietly
@@ -56,9 +55,8 @@ class LocalModel:
         """The chunks as megatron-core's schedule calls them. For training they are wrapped in `DataParallel`."""
         self._dropout = DropoutSites(self.chunks, groups.tensor)
         self._routing = connect_routers(self.chunks)
-        if config.sequence_parallel and mcore.parallel_state._GLOBAL_MEMORY_BUFFER is None:
-            # megatron-core's layers read this scratch buffer from a global.
-            mcore.parallel_state._set_global_memory_buffer()
+        if config.sequence_parallel:
+            allocate_scratch_buffer()
 
     @property
     def device(self) -> torch.device:
@@ -196,7 +194,7 @@ def build_chunks(
 ) -> nn.ModuleList:
     """Build this rank's chunks, with uninitialized weights."""
     stages = [Stage(config, groups, dtype, backend, chunk) for chunk in range(config.chunks_per_rank)]
-    with megatron_on(device), cuda_tensor_methods(device), borrowed_rng(device), environment_left_alone(), quietly():
+    with megatron_on(device), cuda_tensor_methods(device), borrowed_rng(device), quietly():
         chunks = nn.ModuleList(map(build_chunk, stages))
         if lora := config.peft.lora:
             for chunk in chunks:

@@ -12,7 +12,7 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.engine.schedule import Pass
 from isotron.errors import is_out_of_memory
-from isotron.parallel import mcore
+from isotron.parallel import patches
 from isotron.parallel.data_parallel import DataParallel
 from isotron.parallel.groups import all_gather_objects, all_reduce
 
@@ -85,7 +85,7 @@ def _describe_failure(attempt: Pass) -> Failure:
 def _catch_up(attempt: Pass, reserve: AddressReserve) -> None:
     """Free the failed pass's memory, and join the collectives that the other data ranks are waiting in."""
     model = attempt.model
-    mcore.forget_failed_pass(model.chunks)
+    patches.forget_failed_pass(model.chunks)
     reserve.release()
     gc.collect()
     if model.device.type == "cuda":  # NCCL needs free memory if it has yet to connect the ranks.

@@ -15,7 +15,7 @@ from isotron.engine.local_model import LocalModel
 from isotron.nn.heads import Scores
 from isotron.nn.router import Routing
 from isotron.parallel import mcore
-from isotron.parallel.pipeline import Communicator, TensorShape
+from isotron.parallel.patches import Communicator, TensorShape
 
 OnScores = Callable[[MicroBatch, Mapping[str, Scores]], Tensor]
 """A function that the last stage calls with each micro-batch's scores. It returns the loss to backpropagate."""
