@@ -5,6 +5,7 @@ import heapq
 import logging
 import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from isotron.redaction import redacted
 
@@ -67,6 +68,12 @@ def _make_safe(record: logging.LogRecord) -> bool:
 
 
 logging.getLogger("isotron").addFilter(_make_safe)
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Log a warning only the first time, since one command may open the same model several times."""
+    logging.getLogger("isotron").warning(message)
 
 
 def first_line(error: BaseException) -> str:

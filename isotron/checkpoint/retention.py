@@ -124,3 +124,10 @@ def _wanted(
     for ranked_by, top_k in [(config, config.save_top_k), *([(final_ranking, 1)] if final_ranking else [])]:
         wanted.update(path for ranking in _rankings(manifests, ranked_by) for path in ranking[:top_k])
     return wanted
+
+
+def finish_replacing(folder: Path) -> None:
+    """Mend a folder of checkpoints after a kill that came while one was being replaced by another of the same step."""
+    for old in list(folder.glob(".step-*.replaced")):
+        atomic.put_back(old.with_name(old.stem.removeprefix(".")))
+        atomic.remove(old)

@@ -153,13 +153,6 @@ class CheckpointWrite:
         self._afterwards()
 
 
-def finish_replacing(folder: Path) -> None:
-    """Mend a folder of checkpoints after a kill that came while one was being replaced by another of the same step."""
-    for old in list(folder.glob(".step-*.replaced")):
-        atomic.put_back(old.with_name(old.stem.removeprefix(".")))
-        atomic.remove(old)
-
-
 def check_checkpoint(folder: Path, group: ProcessGroup) -> Manifest:
     """Compare every file with the manifest. The ranks share the reading."""
     manifest = Manifest.read(folder)

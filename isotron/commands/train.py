@@ -13,8 +13,7 @@ from isotron.commands.launch.ranks import warm_up_for
 from isotron.configs.job import Job
 from isotron.configs.predictions import prediction_configs
 from isotron.errors import IsotronError
-from isotron.runs.stored_run import logged_names, read_metrics
-from isotron.runs.validation_history import comparable
+from isotron.runs.stored_run import comparable, logged_names, read_metrics
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -8,11 +8,12 @@ from typing import Any
 
 from isotron.convert.checkpoint.chunks import open_chunks
 from isotron.convert.checkpoint.manifest import Manifest, checksums
+from isotron.convert.location import Location
 from isotron.convert.peft.source import PeftSource, model_beside
 from isotron.convert.precision import Precision
 from isotron.convert.saved_model import CONFIG_FILE, PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description
 from isotron.convert.spares import keep_spare, kept_copies
-from isotron.convert.stored import A, Location, Opener, Source, Weights, fingerprint_of, without_padding
+from isotron.convert.stored import A, Opener, Source, Weights, fingerprint_of, without_padding
 from isotron.convert.tensors import StoredTensors, open_tensors
 from isotron.errors import IsotronError
 from isotron.hashing import file_digest

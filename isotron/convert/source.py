@@ -9,20 +9,19 @@ from isotron.convert.checkpoint.manifest import is_checkpoint
 from isotron.convert.folders import WHOLE_COPY
 from isotron.convert.hf.sentence_transformers import MODULES_FILE
 from isotron.convert.hf.source import HuggingFaceSource
+from isotron.convert.location import locate
 from isotron.convert.nemo.archive import is_archive
 from isotron.convert.nemo.source import NemoSource
 from isotron.convert.peft.settings import ADAPTER_CONFIG
 from isotron.convert.peft.source import PeftSource
 from isotron.convert.saved_model import CONFIG_FILE
 from isotron.convert.saved_source import CheckpointSource, SavedSource
-from isotron.convert.stored import A, Location, Source, has_vocabulary_rows, without_padding
+from isotron.convert.stored import A, Source, has_vocabulary_rows, without_padding
 from isotron.data.text.tokenizer import HUB_SCHEME
-from isotron.errors import IsotronError, first_line
-from isotron.hub import cached_in_an_outage
+from isotron.errors import IsotronError
 
 __all__ = ["Source", "has_vocabulary_rows", "open_any", "open_source", "without_padding"]
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.yaml"]
 
 Bases = Mapping[str, Source[Any]]
 
@@ -39,7 +38,7 @@ def open_source(
 
 def open_any(name: str, key: str, bases: Bases | None = None, needed_by: tuple[str, ...] = ()) -> Source[Any]:
     """`needed_by` are the models that led here, each naming the next as its base."""
-    location = _locate(name)
+    location = locate(name)
     path = location.path
     if location.lasting_name in needed_by:
         raise IsotronError(f"{name} cannot be its own base.")
@@ -86,32 +85,3 @@ def _why_not(name: str, path: Path, key: str) -> str:
     if (path / "model" / CONFIG_FILE).exists():
         return f"it is a run folder. Its model is {Path(name) / 'model'}."
     return f"it should be a folder with Isotron's {CONFIG_FILE} or Hugging Face's config.json, or a .nemo archive."
-
-
-def _locate(name: str) -> Location:
-    if not name.startswith(HUB_SCHEME):
-        path = Path(name).expanduser().absolute()
-        return Location(name, path, str(path.resolve()))
-    address, at, revision = name.partition("@")
-    repository, file = address, ""
-    if address.endswith(".nemo") and len(parts := address.removeprefix(HUB_SCHEME).split("/", 2)) == 3:
-        file = parts[2]
-        repository = address.removesuffix(f"/{file}")
-    folder = _download(repository + at + revision, [file] if file else _SMALL_FILES)
-    commit = folder.name  # The cache names a snapshot after its commit.
-    download = None if file else partial(_download, f"{repository}@{commit}")
-    return Location(name, folder / file, f"{address}@{commit}", download)
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    repository, _, revision = name.removeprefix(HUB_SCHEME).partition("@")
-    try:
-        with cached_in_an_outage(repository):
-            return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
-    except Exception as error:  # The Hub's errors, its HTTP client's and the file system's share no base.
-        reason = first_line(error)
-        raise IsotronError(
-            f"Cannot download {name}: {reason}\nCheck the name and the connection. A gated model needs `hf auth login`."
-        ) from error

@@ -3,9 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -21,6 +19,7 @@ from isotron.configs.section import Section
 from isotron.configs.vision import NevaArchitecture, VisionArchitecture
 from isotron.convert.adapters import Adapter, merged, with_token_rows
 from isotron.convert.lazy import LazyTensor
+from isotron.convert.location import Location
 from isotron.convert.precision import Precision
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE, Base, Description, part_of
 from isotron.convert.tensors import StoredTensors, read_json
@@ -40,22 +39,6 @@ SCHEMAS: dict[str, Any] = {
     "neva": NevaArchitecture,
     "vision": VisionArchitecture,
 }
-
-
-@dataclass(frozen=True)
-class Location:
-    name: str
-    """As the user wrote it."""
-    path: Path
-    lasting_name: str
-    """An absolute path, or a name on the Hub with its commit."""
-    download: Callable[[list[str]], object] | None = None
-    """Fetches the files that match some patterns, if the model is on the Hub."""
-
-    def with_files(self, *patterns: str) -> Path:
-        if self.download:
-            self.download(list(patterns))
-        return self.path
 
 
 class Source(ABC, Generic[A]):

@@ -5,8 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from isotron.checkpoint.retention import list_checkpoints
-from isotron.checkpoint.save_load import finish_replacing
+from isotron.checkpoint.retention import finish_replacing, list_checkpoints
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.section import flatten

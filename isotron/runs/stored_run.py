@@ -30,6 +30,8 @@ CHOSEN_FILE = ".chosen"
 """The values of the keys that the config leaves to the model, such as the learning rate."""
 STARTED_FILE = ".started"
 """The config with which the run was last started. A user may have edited config.yaml since, to run that."""
+_HISTORY_FILE = ".validated"
+"""For each change of the data, it has the first step that the new data scored, and that data's fingerprint."""
 _COUNTS_OR_SHARES = ("trainer.val_check_interval", "trainer.limit_val_batches", "trainer.limit_test_batches")
 
 
@@ -131,6 +133,38 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 def logged_names(rows: Iterable[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def record_validation_data(folder: Path, last_scored: int, before: str, now: str) -> None:
+    """Note the fingerprints of the validation data up to `last_scored` and after it. An empty one means no data."""
+    stored = _history(folder)
+    history = {first: data for first, data in stored.items() if first <= last_scored} or {0: before}
+    if now and now != history[max(history)]:
+        history[last_scored + 1] = now
+    if history != stored:
+        with written_aside(folder / _HISTORY_FILE) as draft:
+            draft.write_text(json.dumps(history))
+
+
+def comparable(folder: Path, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Remove from a run's `rows` of metrics the scores on other validation data than the latest scores are on."""
+    history = _history(folder)
+
+    def data_of(row: dict[str, Any]) -> str | None:
+        return history.get(max((first for first in history if first <= row["global_step"]), default=0))
+
+    rows = list(rows)
+    latest = next((data_of(row) for row in reversed(rows) if "val_loss" in row), None)
+    return [
+        row if data_of(row) == latest else {name: value for name, value in row.items() if not name.startswith("val_")}
+        for row in rows
+    ]
+
+
+def _history(folder: Path) -> dict[int, str]:
+    with suppress(OSError, ValueError, AttributeError):
+        return {int(first): data for first, data in read_json_value(folder / _HISTORY_FILE).items()}
+    return {}
 
 
 def _write_yaml(path: Path, values: Any) -> None:

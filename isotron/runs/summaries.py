@@ -15,13 +15,13 @@ from isotron.runs.stored_run import (
     JOB_FILE,
     METRICS_FILE,
     SCORED_FILE,
+    comparable,
     is_same_setting,
     logged_names,
     read_chosen,
     read_metrics,
     stored_job,
 )
-from isotron.runs.validation_history import comparable
 
 _INSIDE_A_RUN = ("checkpoints", "model", "wandb")
 # They only say where a run's files and metrics go.

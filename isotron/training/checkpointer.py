@@ -13,8 +13,8 @@ import torch
 from lightning.pytorch import Trainer
 
 from isotron.checkpoint.save_load import CheckpointWrite, check_checkpoint
+from isotron.checkpoint.trainer_state import TRAINER_STATE, explained, load_state, read_trainer_state
 from isotron.convert.checkpoint.manifest import MANIFEST, DamagedCheckpointError, Manifest
-from isotron.convert.checkpoint.pickles import TRAINER_STATE, explained, load_state, read_trainer_state
 from isotron.training.runtime import Runtime
 from isotron.training.world import World
 

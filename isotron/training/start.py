@@ -16,8 +16,7 @@ from isotron.runs.data_module import DataOffset
 from isotron.runs.folder import RunFolder
 from isotron.runs.resuming import allowed_changes, require_resumable, secure_inputs
 from isotron.runs.search import RunSearch
-from isotron.runs.stored_run import stand_ins, started_job
-from isotron.runs.validation_history import record_validation_data
+from isotron.runs.stored_run import record_validation_data, stand_ins, started_job
 from isotron.training.callbacks.early_stopping import forget_scores, has_stopped_early
 from isotron.training.callbacks.interruption import owes_validation
 from isotron.training.loggers.metrics_file import forget_after, forget_validation

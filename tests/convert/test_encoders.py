@@ -9,9 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from isotron.commands.main import main
 from isotron.configs.architecture import BertHead
-from isotron.convert.notices import warn_once
 from isotron.convert.source import open_any
-from isotron.errors import IsotronError
+from isotron.errors import IsotronError, warn_once
 from isotron.models import MegatronBertModel
 from tests.convert.encoders import LABELS, POSITIONS, PREFIXES, add_modules, edit_json, inputs, save_encoder
 from tests.convert.test_export import load_whole

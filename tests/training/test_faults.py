@@ -22,8 +22,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from isotron import IsotronError
 from isotron.checkpoint import save_load as checkpoint
 from isotron.commands.main import main
+from isotron.convert.checkpoint.chunks import read_metadata
 from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest, checksums
-from isotron.convert.checkpoint.pickles import read_metadata
 from tests.support.resuming import KEEP_ALL, At, CrashError, assert_same_run, crash, steps_kept
 from tests.support.runs import final_weights, logged, train
 

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 from isotron.configs.architecture.bert import BertArchitecture, BertHead, BertOptions
 from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
 from isotron.configs.architecture.encoder_decoder import EncoderDecoderArchitecture, EncoderDecoderStack
-from isotron.configs.architecture.gpt import LAYER_PATTERNS, GPTArchitecture, GPTOptions, Layer
-from isotron.configs.architecture.rope import ROPE_SCALING_KEYS
+from isotron.configs.architecture.gpt import LAYER_PATTERNS, ROPE_SCALING_KEYS, GPTArchitecture, GPTOptions, Layer
 from isotron.configs.section import Section, flatten, parse_section
 from isotron.errors import raise_problems
 

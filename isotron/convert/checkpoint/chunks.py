@@ -4,13 +4,14 @@ This is torch's and megatron-core's format. Their readers would unpickle `.metad
 writers keep a copy of all that they write. So it is read and written here, a block at a time.
 """
 
+import importlib
 import io
 import pickle
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -20,12 +21,22 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.utils import _create_file_view
 
 from isotron.convert.checkpoint.manifest import Checksum
-from isotron.convert.checkpoint.pickles import read_metadata
 from isotron.convert.lazy import Box, LazyTensor, Piece, assembled, shifted
 from isotron.convert.tensors import StoredTensors
 from isotron.errors import IsotronError
 
 _METADATA = ".metadata"
+_IN_METADATA = {
+    "torch": {"Size", "float32"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
+    },
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
 _MEGATRON_CONFIG = (
     '{"sharded_backend": "torch_dist", "sharded_backend_version": 1, "common_backend": "torch", '
     '"common_backend_version": 1}'
@@ -107,3 +118,18 @@ def _read_chunk(path: Path, info: _StorageInfo, box: Box) -> Tensor:
         storage = layout.untyped_storage()
         numbers = np.memmap(file, np.float32, "c", info.offset + storage._checkpoint_offset, storage.nbytes() // 4)
     return torch.from_numpy(numbers).as_strided(layout.shape, layout.stride(), layout.storage_offset())[box]
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _IN_METADATA.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of a checkpoint's metadata")
+        return getattr(importlib.import_module(module.removesuffix("._local")), name)
+
+
+def read_metadata(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return _MetadataUnpickler(file).load()
+    except Exception as error:  # A pickle can fail in any way.
+        raise IsotronError(f"{path} is refused: {error}.") from error

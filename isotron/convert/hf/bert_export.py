@@ -8,9 +8,9 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from isotron.configs.architecture import BertArchitecture
 from isotron.convert.hf.architectures.shared.bert_like import label_head_of
-from isotron.convert.notices import warn_once
 from isotron.data.text.frame import add_frame
 from isotron.data.text.tokenizer import Tokenizer
+from isotron.errors import warn_once
 
 
 def as_in_transformers(architecture: BertArchitecture) -> BertArchitecture:

@@ -14,10 +14,9 @@ from isotron.configs.architecture import BertArchitecture, BertHead
 from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT, Activation, Pooling, Similarity
 from isotron.configs.files import read_json_value
 from isotron.convert.hf.architectures.shared.bert_like import WITHOUT_WORD_HEAD
-from isotron.convert.notices import warn_once
 from isotron.convert.tensors import read_json
 from isotron.data.text.tokenizer import Tokenizer
-from isotron.errors import IsotronError, raise_problems
+from isotron.errors import IsotronError, raise_problems, warn_once
 
 MODULES_FILE = "modules.json"
 _MODEL_FILE = "config_sentence_transformers.json"

@@ -6,11 +6,12 @@ from typing import Any
 
 from isotron.convert.hf.families import hugging_face_weights, read_hugging_face_config, transformers_config
 from isotron.convert.hf.sentence_transformers import as_the_library_tokenizes
-from isotron.convert.notices import warn_once
+from isotron.convert.location import Location
 from isotron.convert.saved_model import Description
-from isotron.convert.stored import A, Location, Source, fingerprint_of
+from isotron.convert.stored import A, Source, fingerprint_of
 from isotron.convert.tensors import StoredTensors, open_hugging_face, read_json
 from isotron.data.text.tokenizer import Tokenizer
+from isotron.errors import warn_once
 from isotron.hashing import file_digest
 
 _DROPOUT_FIELDS = {

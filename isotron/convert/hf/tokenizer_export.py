@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from isotron.convert.notices import warn_once
 from isotron.convert.tensors import read_json
 from isotron.data.text.tokenizer import SOURCE_CLASS, save_vocabulary
+from isotron.errors import warn_once
 
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
 """The class that follows tokenizer.json exactly. transformers 4 does not know its newer name, TokenizersBackend."""

@@ -9,7 +9,7 @@ from isotron.configs.data import ChatMarkers
 from isotron.configs.limits import MAX_SENTINELS
 from isotron.configs.model import TokenizerConfig
 from isotron.configs.section import parse_section
-from isotron.convert.neighbours import locate_neighbour
+from isotron.convert.location import locate_neighbour
 from isotron.convert.nemo.archive import Archive
 from isotron.convert.nemo.config import Keys, NemoConfig
 from isotron.data.text.chat.built_in import nemo_template

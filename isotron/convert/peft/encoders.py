@@ -10,11 +10,10 @@ from isotron.convert.hf.architectures.shared.bert_like import WITHOUT_WORD_HEAD,
 from isotron.convert.hf.sentence_transformers import MODULES_FILE, as_embedding_model
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.lazy import LazyTensor
-from isotron.convert.notices import warn_once
+from isotron.convert.location import Location
 from isotron.convert.peft.settings import BASE_FOLDER, PeftSettings
-from isotron.convert.stored import Location
 from isotron.convert.tensors import read_json
-from isotron.errors import IsotronError, first_few
+from isotron.errors import IsotronError, first_few, warn_once
 
 HEAD = ("classifier.", "pooler.")
 """What the names of a label head's weights start with."""

@@ -16,16 +16,15 @@ from isotron.convert.hf.sentence_transformers import with_case_of
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.hf.tables import TensorRule
 from isotron.convert.lazy import LazyTensor, stacked_columns, stacked_rows
-from isotron.convert.neighbours import locate_neighbour
-from isotron.convert.notices import warn_once
+from isotron.convert.location import Location, locate_neighbour
 from isotron.convert.peft import encoders, experts
 from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX, PeftSettings
 from isotron.convert.peft.token_rows import ROWS_SUFFIX, TrainedRows, as_updates, read_rows
 from isotron.convert.saved_model import WHOLE, Description
-from isotron.convert.stored import A, Location, Opener, Source, fingerprint_of
+from isotron.convert.stored import A, Opener, Source, fingerprint_of
 from isotron.convert.tensors import StoredTensors, open_tensors
 from isotron.data.text.tokenizer import HUB_SCHEME, Tokenizer
-from isotron.errors import IsotronError, first_few
+from isotron.errors import IsotronError, first_few, warn_once
 from isotron.hashing import file_digest
 
 _EMBEDDINGS = "embedding.word_embeddings.weight"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from isotron.configs.architecture import GPTArchitecture, Layer
-from isotron.configs.architecture.rope import ORIGINAL_LENGTH
+from isotron.configs.architecture.gpt import ORIGINAL_LENGTH
 from isotron.convert.hf.architectures.shared import llama_like, rope
 from isotron.convert.hf.tables import Fields, TensorRule, module_rules
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from isotron.configs.architecture import ROPE_SCALING_KEYS, GPTArchitecture
-from isotron.configs.architecture.rope import ORIGINAL_LENGTH
+from isotron.configs.architecture.gpt import ORIGINAL_LENGTH
 from isotron.convert.hf.architectures.shared.windows import FULL, SLIDING
 from isotron.convert.hf.tables import Fields
 

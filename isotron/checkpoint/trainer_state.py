@@ -3,9 +3,7 @@
 import collections
 import datetime
 import decimal
-import importlib
 import pathlib
-import pickle
 import re
 import sys
 from collections.abc import Callable, Collection
@@ -20,17 +18,6 @@ import torch
 from isotron.errors import IsotronError
 
 TRAINER_STATE = "trainer_state.pt"
-_IN_METADATA = {
-    "torch": {"Size", "float32"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-        *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
-    },
-    "pathlib": {"PosixPath"},
-    "pathlib._local": {"PosixPath"},
-}
 _PLAIN_DATA: list[Any] = [
     *(list, dict, tuple, int, float, str, bool, frozenset, range, slice),
     *(decimal.Decimal, pathlib.PosixPath, pathlib.PurePosixPath),
@@ -41,13 +28,6 @@ _PLAIN_DATA: list[Any] = [
     *(type(np.dtype(code)) for code in "?bBhHiIlLefdU"),
 ]
 """What a callback's state may hold beside tensors and the containers that torch allows by itself."""
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _IN_METADATA.get(module, ()):
-            raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of a checkpoint's metadata")
-        return getattr(importlib.import_module(module.removesuffix("._local")), name)
 
 
 class _Containers:
@@ -85,14 +65,6 @@ class _Containers:
     def _stand_in(self, container: Any, restore: Callable[[Any], Any]) -> Any:
         self._made[id(container)] = container, restore
         return container
-
-
-def read_metadata(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            return _MetadataUnpickler(file).load()
-    except Exception as error:  # A pickle can fail in any way.
-        raise IsotronError(f"{path} is refused: {error}.") from error
 
 
 def read_trainer_state(folder: Path, own_modules: Collection[str]) -> dict[str, Any]:
