@@ -1,8 +1,8 @@
-"""Lists and ranks a run's checkpoints, and deletes those that nobody can want."""
+"""Lists and ranks a run's checkpoints, and deletes those that are no longer wanted."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -13,11 +13,11 @@ from isotron.configs.trainer import CheckpointConfig, ExperimentConfig, MonitorC
 from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
 
 PINNED_FILE = "pinned.txt"
-"""It lists the checkpoints that are never deleted, one name to a line."""
+"""The file that lists the checkpoints which are never deleted, one name per line."""
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """The newest first."""
+    """List the checkpoints in a folder, newest first."""
     found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
@@ -29,27 +29,20 @@ def set_aside(damaged: list[Path]) -> None:
         checkpoint.rename(next(name for name in names if not name.exists()))
 
 
-def with_damaged_manifest(folder: Path) -> list[Path]:
-    damaged = []
-    for path in list_checkpoints(folder):
-        try:
-            Manifest.read(path)
-        except DamagedCheckpointError:
-            damaged.append(path)
-    return damaged
-
-
-def _manifests(folder: Path) -> dict[Path, Manifest]:
-    """Read the manifests that are whole, the newest first."""
-    manifests = {}
+def whole_manifests(folder: Path) -> Iterator[tuple[Path, Manifest]]:
+    """Yield each checkpoint whose manifest is whole, newest first."""
     for path in list_checkpoints(folder):
         with suppress(DamagedCheckpointError):
-            manifests[path] = Manifest.read(path)
-    return manifests
+            yield path, Manifest.read(path)
+
+
+def with_damaged_manifest(folder: Path) -> list[Path]:
+    whole = dict(whole_manifests(folder))
+    return [path for path in list_checkpoints(folder) if path not in whole]
 
 
 def _rankings(manifests: Mapping[Path, Manifest], config: MonitorConfig) -> list[list[Path]]:
-    """Rank the checkpoints of each validation set apart, starting with the set of the newest checkpoint."""
+    """Rank the checkpoints of each validation set separately, starting with the set of the newest checkpoint."""
     scores: dict[str, dict[Path, float]] = {manifest.scored_on: {} for manifest in manifests.values()}
     for path, manifest in manifests.items():
         if not math.isnan(score := manifest.metrics.get(config.monitor, math.nan)):
@@ -59,12 +52,12 @@ def _rankings(manifests: Mapping[Path, Manifest], config: MonitorConfig) -> list
 
 def best_first(folder: Path, config: MonitorConfig) -> list[Path]:
     """Rank the checkpoints on disk that were scored on the current validation data."""
-    return next(iter(_rankings(_manifests(folder), config)), [])
+    return next(iter(_rankings(dict(whole_manifests(folder)), config)), [])
 
 
 def best_of_each_validation_set(folder: Path, config: MonitorConfig) -> list[Path]:
     """List the best checkpoint on each version of the validation data, starting with the latest version."""
-    return [ranking[0] for ranking in _rankings(_manifests(folder), config) if ranking]
+    return [ranking[0] for ranking in _rankings(dict(whole_manifests(folder)), config) if ranking]
 
 
 def prune(folder: Path, config: CheckpointConfig, final_ranking: MonitorConfig | None = None) -> None:
@@ -74,7 +67,7 @@ def prune(folder: Path, config: CheckpointConfig, final_ranking: MonitorConfig |
     mistyped. The exception is a run without validation data that has the default monitor.
     """
     set_aside(with_damaged_manifest(folder))
-    manifests = _manifests(folder)
+    manifests = dict(whole_manifests(folder))
     monitors = {each.monitor for each in (config, final_ranking) if each} - {CheckpointConfig.monitor}
     if monitors <= {name for manifest in manifests.values() for name in manifest.metrics}:
         pinned = _pinned(folder)
@@ -94,7 +87,8 @@ def pin_if_changed(folder: Path, before: ExperimentConfig, now: ExperimentConfig
     if is_ranked_alike and _at_least(new.save_top_k, old.save_top_k) and _at_least(new.save_last_k, old.save_last_k):
         return []
     # A single latest checkpoint is only there to resume from.
-    wanted = _wanted(_manifests(folder), replace(old, save_last_k=0) if old.save_last_k == 1 else old, stopping)
+    on_purpose = replace(old, save_last_k=0) if old.save_last_k == 1 else old
+    wanted = _wanted(dict(whole_manifests(folder)), on_purpose, stopping)
     pinned = _pinned(folder)
     if added := sorted(path for path in wanted if path.name not in pinned):
         with atomic.written_aside(folder / PINNED_FILE) as draft:
@@ -119,7 +113,7 @@ def _pinned(folder: Path) -> list[str]:
 def _wanted(
     manifests: Mapping[Path, Manifest], config: CheckpointConfig, final_ranking: MonitorConfig | None
 ) -> set[Path]:
-    """Scores on different validation data cannot be compared, so each validation set has its own best."""
+    """Choose the latest and the best checkpoints. Each version of the validation data has its own best."""
     wanted = set(list(manifests)[: config.save_last_k])
     for ranked_by, top_k in [(config, config.save_top_k), *([(final_ranking, 1)] if final_ranking else [])]:
         wanted.update(path for ranking in _rankings(manifests, ranked_by) for path in ranking[:top_k])
@@ -127,7 +121,7 @@ def _wanted(
 
 
 def finish_replacing(folder: Path) -> None:
-    """Mend a folder of checkpoints after a kill that came while one was being replaced by another of the same step."""
+    """Repair a folder of checkpoints after a kill that came while one was being replaced by another of its step."""
     for old in list(folder.glob(".step-*.replaced")):
         atomic.put_back(old.with_name(old.stem.removeprefix(".")))
         atomic.remove(old)

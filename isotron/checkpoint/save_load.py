@@ -21,7 +21,6 @@ from isotron.checkpoint.held_tensors import held_tensors
 from isotron.convert.checkpoint.chunks import Chunk, HeldTensor, chunk_file, open_chunks, write_chunks, write_metadata
 from isotron.convert.checkpoint.manifest import Checksum, Manifest, checksums
 from isotron.convert.lazy import LazyTensor, Piece
-from isotron.convert.source import without_padding
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 from isotron.optim.megatron import MegatronOptimizer
@@ -164,7 +163,7 @@ def check_checkpoint(folder: Path, group: ProcessGroup) -> Manifest:
 
 def checkpoint_weights(folder: Path) -> WeightSource:
     weights = open_chunks(folder, "weight")
-    return lambda name, shape: without_padding(name, weights[name], shape)
+    return lambda name, shape: weights[name]
 
 
 @torch.no_grad()
@@ -183,7 +182,7 @@ def load_moments(folder: Path, engine: Engine, optimizer: MegatronOptimizer) -> 
     for kind, shards in optimizer.shards_by_state.items():
         moments = open_chunks(folder, kind)
         for shard in shards:
-            optimizer.write(shard, kind, without_padding(shard.name, moments[shard.name], shard.whole_shape))
+            optimizer.write(shard, kind, moments[shard.name])
     optimizer.set_updates(Manifest.read(folder).optimizer_updates)
 
 

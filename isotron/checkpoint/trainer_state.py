@@ -1,8 +1,9 @@
-"""A checkpoint's two pickles are read through lists of what they may name, so that opening one runs no code."""
+"""Reads Lightning's state from a checkpoint. The pickle may name only allowed classes, so reading it runs no code."""
 
 import collections
 import datetime
 import decimal
+import json
 import pathlib
 import re
 import sys
@@ -15,23 +16,27 @@ import numpy as np
 import omegaconf
 import torch
 
+from isotron.configs.migration import migrate_trainer_state
+from isotron.convert.checkpoint.manifest import MANIFEST, DamagedCheckpointError, Manifest
 from isotron.errors import IsotronError
 
 TRAINER_STATE = "trainer_state.pt"
+IN_MANIFEST = ("global_step", "identity", "metrics", "scored_on")
+"""The keys of the state that the manifest repeats."""
 _PLAIN_DATA: list[Any] = [
     *(list, dict, tuple, int, float, str, bool, frozenset, range, slice),
     *(decimal.Decimal, pathlib.PosixPath, pathlib.PurePosixPath),
     *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
     *(np.dtype, np.ndarray, np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0]),
     *(Any, omegaconf.DictConfig, omegaconf.ListConfig, omegaconf.base.ContainerMetadata, omegaconf.base.Metadata),
-    omegaconf.AnyNode,  # As `save_hyperparameters` stores a config. Its interpolations are not resolved by reading it.
+    omegaconf.AnyNode,  # `save_hyperparameters` stores a config. Reading one does not resolve its interpolations.
     *(type(np.dtype(code)) for code in "?bBhHiIlLefdU"),
 ]
-"""What a callback's state may hold beside tensors and the containers that torch allows by itself."""
+"""The types that a callback's state may hold, besides tensors and the containers that torch itself allows."""
 
 
 class _Containers:
-    """torch's safe unpickler fills only lists and dicts, so those stand in for deques and defaultdicts meanwhile."""
+    """Unpickles deques and defaultdicts by way of lists and dicts, which are all that torch's safe unpickler fills."""
 
     def __init__(self) -> None:
         self._made: dict[int, tuple[Any, Callable[[Any], Any]]] = {}
@@ -68,12 +73,18 @@ class _Containers:
 
 
 def read_trainer_state(folder: Path, own_modules: Collection[str]) -> dict[str, Any]:
-    """`own_modules` are those that define the caller's callbacks and model. Their classes are the caller's own code."""
+    """Read the state, and check it against the manifest. It may name the classes of `own_modules`, the user's code."""
     path = folder / TRAINER_STATE
     try:
-        return load_state(path, own_modules)
+        stored = load_state(path, own_modules)
     except Exception as error:  # A pickle can fail in any way.
         raise IsotronError(f"{path} is refused, because reading it could run code: {explained(error)}") from error
+    manifest, state = Manifest.read(folder), migrate_trainer_state(stored)
+    # This catches damage to a manifest that has no checksum of its own.
+    is_repeated = all(json.dumps(getattr(manifest, key)) == json.dumps(state.get(key)) for key in IN_MANIFEST)
+    if not is_repeated or not 0 <= manifest.optimizer_updates <= manifest.global_step:
+        raise DamagedCheckpointError(f"{folder} is damaged: {MANIFEST} does not agree with {TRAINER_STATE}.")
+    return state
 
 
 def load_state(file: Path | BinaryIO, own_modules: Collection[str]) -> dict[str, Any]:
@@ -91,7 +102,7 @@ def load_state(file: Path | BinaryIO, own_modules: Collection[str]) -> dict[str,
 
 
 def explained(error: Exception) -> str:
-    """Without torch's advice, which is to switch the check off."""
+    """Say why a pickle was refused, leaving out torch's advice to switch the check off."""
     name = re.search(r"GLOBAL (\S+)", str(error))
     reason = f"it names {name[1]}." if name else str(error).rpartition("error:")[2].strip().partition("\n")[0]
     return f"{reason}\nIf your callback or model stores that class, allow it with torch.serialization.add_safe_globals."

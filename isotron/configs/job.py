@@ -1,4 +1,4 @@
-"""A whole config, checked once, with all of its problems reported together."""
+"""Parses a whole config into a `Job`, and reports all of its problems together."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from isotron.configs.architecture import (
 )
 from isotron.configs.bert_tasks import ClassifyOptions, EmbedOptions, TagOptions, TextData
 from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, PromptData, SpanCorruptionData
-from isotron.configs.migration import migrate
+from isotron.configs.migration import CONFIG_VERSION, migrate_config
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
 from isotron.configs.nemo.translation import recipe_of, translate
 from isotron.configs.paths import RUN_FOLDER
@@ -64,6 +64,11 @@ class RunConfig(Section):
     trainer: TrainerConfig = TrainerConfig()
     exp_manager: ExperimentConfig = ExperimentConfig()
 
+    @property
+    def is_migrated(self) -> bool:
+        """True for the config of a run that an earlier release began."""
+        return self.config_version < CONFIG_VERSION
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -71,7 +76,7 @@ class Sweep:
 
     number: int
     keys: tuple[str, ...]
-    """Those that the sweep varies."""
+    """The keys that the sweep varies."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +87,7 @@ class Job(RunConfig):
     saved: SavedConfig
     """The config without its secrets, to be saved, logged or listed."""
     note: str | None = None
-    """On the keys of NeMo's that were left out of it."""
+    """A warning about the NeMo keys that have no effect."""
     sweep: Sweep | None = None
     run_folder: Path | None = None
     """The run folder whose config.yaml this job was read from, if any."""
@@ -93,7 +98,7 @@ class Job(RunConfig):
 
 
 def parse_model_alone(values: Mapping[str, Any], recipe: str) -> ModelConfig:
-    """The keys under `model`, for a model that is built outside a job."""
+    """Parse the keys under `model`, for a model that is built outside a job."""
     translation = translate({"model": values}, recipe, has_defaults=True)
     problems = translation.problems
     config = parse_model(translation.values.get("model"), RECIPES[recipe].schema, problems)
@@ -102,7 +107,7 @@ def parse_model_alone(values: Mapping[str, Any], recipe: str) -> ModelConfig:
 
 
 def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
-    values = migrate(plain(config))
+    values = migrate_config(plain(config))
     folder = Path(values.pop(RUN_FOLDER)) if RUN_FOLDER in values else None
     name = values.get("recipe") or recipe_of(values)
     if not isinstance(name, str) or name not in RECIPES:
@@ -119,13 +124,12 @@ def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
     if run.plan_file and not is_planned:
         problems.append("plan_file is for `isotron plan` alone. Leave it out.")
     problems += [*run.trainer.problems(), *run.exp_manager.problems()]
-    for split, predicting in prediction_configs(model.data).items():
-        problems += predicting.metric_problems(f"model.data.{split}_ds")
-    saved = saved_config(values, config)
-    problems += saved.problems() if run.config_version > 1 else ()  # The runs of Isotron 0.1 must still open.
-    raise_problems(BAD_CONFIG, problems)
     unused = [*translation.without_effect, *run.exp_manager.idle_keys()]
     for split, predicting in prediction_configs(model.data).items():
+        problems += predicting.metric_problems(f"model.data.{split}_ds")
         unused += predicting.idle_keys(f"model.data.{split}_ds")
+    saved = saved_config(values, config)
+    problems += () if run.is_migrated else saved.problems()  # A run that has begun must open, even with a secret.
+    raise_problems(BAD_CONFIG, problems)
     note = f"These NeMo keys have no effect on the result: {', '.join(unused)}." if unused else None
     return Job(**vars(run), model=model, values=values, saved=saved, note=note, run_folder=folder)

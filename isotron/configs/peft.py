@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -15,7 +15,7 @@ Target = Literal["attention_qkv", "attention_dense", "mlp_fc1", "mlp_fc2", "atte
 InitMethod = Literal["xavier", "normal", "zero"]
 
 TOKEN_ROWS = ".token_rows.update"
-"""Follows the name of the embeddings or the output layer, to name what is added to the trained tokens' rows."""
+"""The suffix, after the embeddings' or the output layer's name, of the update to the trained tokens' rows."""
 
 _MODULES: dict[Target, tuple[str, ...]] = {
     "attention_qkv": ("self_attention.linear_qkv", "cross_attention.linear_q", "cross_attention.linear_kv"),
@@ -30,7 +30,7 @@ def is_adapter(weight_name: str) -> bool:
 
 
 def target_of(module: str) -> Target | None:
-    """The target that adapts the module of that full name, if any does."""
+    """Return the target that adapts the module of that full name, if any does."""
     within_layer = re.sub(r"^(encoder|decoder)\.layers\.\d+\.", "", module)
     return next((target for target, names in _MODULES.items() if within_layer in names), None)
 
@@ -45,7 +45,7 @@ class LoraConfig(Section):
     target_modules: tuple[Target, ...] = ("all",)
     layer_selection: tuple[Count, ...] | None = None
     trainable_tokens: tuple[NonNegativeInt, ...] = ()
-    """The ids whose rows are trained in the embeddings and in the output layer, in rising order."""
+    """The ids whose rows are trained in the embeddings and in the output layer, in ascending order."""
     column_init_method: InitMethod = "xavier"
     row_init_method: InitMethod = "zero"
 
@@ -62,17 +62,13 @@ class LoraConfig(Section):
     def adapts_layer(self, number: int) -> bool:
         return self.layer_selection is None or number in self.layer_selection
 
-    def stored_keys(self) -> dict[str, Any]:
-        """List the keys for a saved model. Without trained rows, it has none that would need format 5."""
-        return {key: value for key, value in asdict(self).items() if value != ()}
-
     def problems(self) -> Iterator[str]:
         if not self.target_modules or self.layer_selection == ():
             yield "model.peft.lora_tuning.target_modules and layer_selection must not be empty."
         if self.column_init_method == self.row_init_method == "zero":
             yield "model.peft.lora_tuning starts both matrices at zero, where they would never learn."
         if list(self.trainable_tokens) != sorted(set(self.trainable_tokens)):
-            yield "trainable_tokens should be in rising order."
+            yield "trainable_tokens should be in ascending order."
 
     def fit_problems(self, architecture: Architecture) -> Iterator[str]:
         depth = max(stack.num_layers for stack in architecture.stacks().values())
@@ -99,7 +95,7 @@ class LoraTuning(Section):
     row_init_method: InitMethod = "zero"
 
     def filled(self) -> LoraConfig:
-        """Put the defaults in place of the nulls. Tokens that only the model can turn into ids are left out."""
+        """Replace nulls by the defaults. Tokens that only the model can turn into ids are left out."""
         values = {key: value for key, value in vars(self).items() if value is not None}
         ids = {token for token in self.trainable_tokens or () if isinstance(token, int)}
         values["trainable_tokens"] = tuple(sorted(ids))

@@ -1,4 +1,4 @@
-"""The two forms in which a config leaves the process: one to run again, and one to log, list and compare."""
+"""Builds the two forms in which a config leaves the process: one to run again, and one to log, list and compare."""
 
 import re
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ from isotron.redaction import HIDDEN, masked
 ENVIRONMENT_FILE = ".environment"
 """The file in a run folder that records the values of the environment interpolations that hold no secret."""
 
-# The first two choices step over escapes. The last is an innermost interpolation that does not read the environment.
+# The first two alternatives skip escapes. The last is an innermost interpolation other than `oc.env`.
 _REFERENCE = re.compile(r"\\\\|\\\$\{|\$\{\s*(?!\s|oc\.env\b)([^${}]*?)\s*\}")
 
 
@@ -38,7 +38,7 @@ class SavedConfig:
     written: dict[str, Any]
     """The content of `config.yaml`. Environment interpolations stay unresolved, and variables replace secrets."""
     public: dict[str, Any]
-    """The resolved values. One that has a secret is its unresolved text instead."""
+    """The resolved values. A value that has a secret is left unresolved."""
     environment: dict[str, Any]
     """The content of `ENVIRONMENT_FILE`."""
     secret_keys: tuple[Keys, ...]
@@ -54,7 +54,7 @@ class SavedConfig:
 
 
 def saved_config(values: dict[str, Any], config: Mapping[Any, Any]) -> SavedConfig:
-    """`values` are those of `config`, resolved and with NeMo's keys translated."""
+    """Build both forms. `values` are those of `config`, resolved and with NeMo's keys translated."""
     with nemo_resolvers():
         texts = _environment_texts(values, config) if isinstance(config, DictConfig) else {}
     is_users_objective = not str(_child(values, *OBJECTIVE, "_target_")).startswith("isotron.")
@@ -116,7 +116,7 @@ def restored(written: Any, environment: Mapping[str, Any]) -> Any:
 
 
 def _environment_texts(values: dict[str, Any], config: DictConfig) -> dict[Keys, str]:
-    """Give the unresolved text of each key of `values` that reads the environment, directly or through other keys."""
+    """Return the unresolved text of each key that reads the environment, directly or through other keys."""
     written = dict(leaves(OmegaConf.to_container(config)))
 
     def inlined(keys: Keys) -> Any:
@@ -149,7 +149,7 @@ def _environment_texts(values: dict[str, Any], config: DictConfig) -> dict[Keys,
                 by_value[repr(value)] = text
                 if value == _child(values, *keys):
                     texts[keys] = text
-    # These have another key in `config`: one of NeMo's, or that of a group which they refer to.
+    # These values have another key in `config`: one of NeMo's, or that of a group which they refer to.
     moved = {keys: repr(value) for keys, value in leaves(values) if isinstance(value, str) and keys not in texts}
     return texts | {
         keys: by_value[shown] for keys, shown in moved.items() if shown in by_value and written.get(keys) is None

@@ -1,4 +1,4 @@
-"""Turns a mapping into a typed section, and whatever is wrong with it into messages that name the key."""
+"""Parses a mapping into a typed section, with a message that names the key for each problem."""
 
 import copy
 import dataclasses
@@ -31,7 +31,7 @@ class Section:
     __pydantic_config__ = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     def problems(self) -> Iterator[str]:
-        """What is wrong between keys that are each valid alone."""
+        """Yield the conflicts between keys that are each valid alone."""
         return iter(())
 
 
@@ -76,7 +76,7 @@ def unknown_key(key: str, known_keys: Iterable[str]) -> str:
 
 
 def keys_of(schema: type, prefix: str = "") -> Iterator[str]:
-    """The dotted name of every key and group of keys in `schema`."""
+    """Yield the dotted name of every key and group of keys in `schema`."""
     for field in dataclasses.fields(schema):
         key = f"{prefix}.{field.name}" if prefix else field.name
         yield key
@@ -85,7 +85,7 @@ def keys_of(schema: type, prefix: str = "") -> Iterator[str]:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested keys as dotted ones."""
+    """Turn nested keys into dotted ones."""
     flat = {}
     for name, value in values.items():
         key = f"{prefix}.{name}" if prefix else name
@@ -95,10 +95,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 @contextmanager
 def nemo_resolvers() -> Iterator[None]:
-    """NeMo's files cannot be resolved without them. They are gone afterwards, unless the host has its own.
-
-    The limits on configs apply meanwhile.
-    """
+    """Register the resolvers that NeMo's files need, unless the program has its own, and enforce the size limits."""
     operations = {"multiply": multiply, "sum": operator.add}
     missing = [name for name in operations if not OmegaConf.has_resolver(name)]
     for name in missing:
@@ -112,7 +109,7 @@ def nemo_resolvers() -> Iterator[None]:
 
 
 def plain(config: Mapping[Any, Any]) -> dict[str, Any]:
-    """`config` as ordinary dicts and lists, with its interpolations resolved. Its secrets are concealed first."""
+    """Convert `config` to ordinary dicts and lists, with its interpolations resolved. Conceal its secrets first."""
     if not isinstance(config, DictConfig):
         conceal_secrets(mapped(lambda _, value: escaped(value), config))
         return dict(config)
@@ -135,7 +132,7 @@ def _nested_section(field: dataclasses.Field[Any]) -> type | None:
 
 
 def _key_path(schema: type | None, location: tuple[Any, ...]) -> tuple[str, ...]:
-    """The keys in an error's location, which goes on to list items and the members of unions."""
+    """Take the keys from an error's location, which also names list items and the members of unions."""
     if schema is None or not location:
         return ()
     nested = {field.name: _nested_section(field) for field in dataclasses.fields(schema)}

@@ -38,9 +38,9 @@ class VisionArchitecture(Section):
     layer_norm_eps: Positive = 1e-6
     vision_use_head: bool = False
     select_layer: Annotated[int, Field(strict=True)] = -2
-    """Whose output is projected: 0 is the embeddings, -1 the last layer."""
+    """The layer whose output is projected: 0 is the embeddings, and -1 the last layer."""
     class_token_length: NonNegativeInt = 0
-    """How many leading features are left out."""
+    """The number of leading features that are dropped."""
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
     resample: Literal[0, 1, 2, 3, 4, 5] = 3
@@ -79,7 +79,7 @@ class VisionArchitecture(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class NevaArchitecture(GPTArchitecture):
-    """It also remembers how its prompts and pictures were laid out, so that generation does the same."""
+    """A GPT with a vision tower. It also records the format of its prompts and pictures, which generation repeats."""
 
     vision: VisionArchitecture = VisionArchitecture()
     projector: ProjectorType = field(default="linear", metadata=DERIVED)

@@ -1,1 +1,1 @@
-"""Models on disk: Isotron's own format, and Hugging Face's."""
+"""Reads and writes models on disk: Isotron's own formats, and those of Hugging Face, peft and NeMo."""

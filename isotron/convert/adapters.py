@@ -1,4 +1,4 @@
-"""Low-rank adapters: merged into a weight, or brought from another library into the form that Isotron trains."""
+"""Merges low-rank adapters into weights, and converts other libraries' adapters to the form that Isotron trains."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from isotron.errors import IsotronError
 
 
 class Adapter(NamedTuple):
-    """It adds `scale * b @ a` to a weight. For a stack of experts, both are stacks too."""
+    """An update of `scale * b @ a` to a weight. For a stack of experts, `a` and `b` are stacks too."""
 
     a: LazyTensor
     b: LazyTensor
@@ -25,7 +25,7 @@ class Adapter(NamedTuple):
         return self.a.shape[-2]
 
     def b_for(self, scale: float) -> LazyTensor:
-        """The matrix that gives the same update under another scale."""
+        """Return the `b` that gives the same update under another scale."""
         return self.b.to(torch.float32).times(self.scale / scale)
 
     def require_fit(self, shape: Sequence[int], name: str) -> None:
@@ -51,7 +51,7 @@ def merged(weight: LazyTensor, adapter: Adapter, name: str) -> LazyTensor:
 
 
 def with_token_rows(weight: LazyTensor, ids: Sequence[int], update: LazyTensor, name: str) -> LazyTensor:
-    """Add `update` to the rows of `ids`, which are in rising order."""
+    """Add `update` to the rows of `ids`, which are in ascending order."""
     if update.shape != (len(ids), weight.shape[1]) or max(ids, default=0) >= weight.shape[0]:
         raise IsotronError(
             f"The trained token rows do not fit {name}, of shape {tuple(weight.shape)}. They belong to another model."
@@ -69,7 +69,7 @@ def with_token_rows(weight: LazyTensor, ids: Sequence[int], update: LazyTensor, 
 
 
 def as_lora(adapters: Mapping[str, Adapter], architecture: Architecture) -> tuple[LoraConfig, dict[str, LazyTensor]]:
-    """From adapters by their modules' names. Ours have one rank and one scale, so narrower ones get zeros."""
+    """Convert adapters, given by their modules' names, to one rank and one scale. Narrower ones are zero-padded."""
     rank = max(adapter.rank for adapter in adapters.values())
     scale = next(iter(adapters.values())).scale
     tensors = {}
@@ -90,7 +90,7 @@ def as_lora(adapters: Mapping[str, Adapter], architecture: Architecture) -> tupl
 
 def _padded(tensor: LazyTensor, dim: int, size: int) -> LazyTensor:
     """Append zeros along `dim`, up to `size`."""
-    shape, spare = list(tensor.shape), list(tensor.shape)
+    shape, padding = list(tensor.shape), list(tensor.shape)
     start = [0] * len(shape)
-    shape[dim], spare[dim], start[dim] = size, size - tensor.shape[dim], tensor.shape[dim]
-    return assembled(shape, [Piece((0,) * len(shape), tensor), Piece(tuple(start), LazyTensor.filled(spare, 0))])
+    shape[dim], padding[dim], start[dim] = size, size - tensor.shape[dim], tensor.shape[dim]
+    return assembled(shape, [Piece((0,) * len(shape), tensor), Piece(tuple(start), LazyTensor.filled(padding, 0))])

@@ -12,9 +12,9 @@ from isotron.data.text.tokenizer import VOCABULARY_FILES
 from isotron.errors import IsotronError
 
 WHOLE_COPY = ".isotron-whole"
-"""Holds the new model while its files take their places in a folder that is filled in place."""
+"""The subfolder that holds the new model while its files are moved into a folder that cannot be renamed."""
 _CONFIGS = ("model_config.yaml", "adapter_config.json", "config.json")
-"""A folder passes for a model once it has one of these, so they come last, in this order."""
+"""A folder counts as a model once it has one of these files, so they are written last, in this order."""
 _SAVED_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", *VOCABULARY_FILES),
     *("chat_template.jinja", "additional_chat_templates", "generation_config.json", PRECISION_FILE),
@@ -81,7 +81,7 @@ def link_model(source: Path, folder: Path) -> None:
 
 
 def _can_be_renamed(folder: Path) -> bool:
-    """Try to move something out of the folder, which fails at any kind of mount and under a read-only parent."""
+    """Test by moving something out of the folder, which fails at any mount and under a read-only parent."""
     if Path.cwd().is_relative_to(folder):
         return False
     inside, beside = _inner_draft(folder), atomic.draft_of(folder)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 BLOCK_ELEMENTS = 2**22
-"""How much of a tensor is read, converted or written at a time."""
+"""The number of elements that are read, converted or written at a time."""
 
 Box = tuple[slice, ...]
 """A start and a stop in each dimension."""
@@ -33,7 +33,7 @@ class LazyTensor:
     shape: torch.Size
     dtype: torch.dtype
     read: Callable[[Box], Tensor]
-    """What it gives may be a view of a file or of a parameter. Do not write to it."""
+    """Reads a box. The result may be a view of a file or of a parameter, so do not write to it."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "LazyTensor":
@@ -51,7 +51,7 @@ class LazyTensor:
         return self.read(box_at([0] * len(self.shape), self.shape))
 
     def blocks(self) -> Iterator[Box]:
-        """Runs of whole rows, in order. In a stack of large matrices, such as experts, the rows are each matrix's."""
+        """Yield blocks of whole rows, in order. A stack of large matrices, such as experts, goes matrix by matrix."""
         rows, *rest = self.shape
         if len(rest) > 1 and math.prod(rest) > BLOCK_ELEMENTS:
             for index in range(rows):
@@ -80,7 +80,7 @@ class LazyTensor:
         return result
 
     def at(self, index: int) -> "LazyTensor":
-        """As `tensor[index]`."""
+        """Return `tensor[index]`."""
         return LazyTensor(self.shape[1:], self.dtype, lambda box: self.read((slice(index, index + 1), *box))[0])
 
     def t(self) -> "LazyTensor":
@@ -112,7 +112,7 @@ class Piece(NamedTuple):
 
 
 def assembled(shape: Sequence[int], pieces: Sequence[Piece]) -> LazyTensor:
-    """What is read of it must lie within `pieces`, which do not overlap."""
+    """Join `pieces`, which must not overlap, into one tensor. They must cover whatever is read."""
     dtype = pieces[0].tensor.dtype if len({piece.tensor.dtype for piece in pieces}) == 1 else torch.float32
 
     def read(box: Box) -> Tensor:
@@ -131,7 +131,7 @@ def assembled(shape: Sequence[int], pieces: Sequence[Piece]) -> LazyTensor:
 
 
 def stacked_rows(tensors: Sequence[LazyTensor]) -> LazyTensor:
-    """As `torch.cat`."""
+    """Concatenate tensors, like `torch.cat`."""
     rest = tensors[0].shape[1:]
     starts = list(accumulate((tensor.shape[0] for tensor in tensors), initial=0))
     pieces = [Piece((start, *[0] * len(rest)), tensor) for start, tensor in zip(starts, tensors, strict=False)]
@@ -139,7 +139,7 @@ def stacked_rows(tensors: Sequence[LazyTensor]) -> LazyTensor:
 
 
 def stacked(tensors: Sequence[LazyTensor]) -> LazyTensor:
-    """As `torch.stack`."""
+    """Stack tensors, like `torch.stack`."""
     return stacked_rows([_as_one_row(tensor) for tensor in tensors])
 
 

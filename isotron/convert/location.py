@@ -1,4 +1,4 @@
-"""Finds a model or a tokenizer that another library's files name. The name was written on another machine."""
+"""Finds the files of a named model or tokenizer, on disk or on the Hugging Face Hub."""
 
 import re
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 @dataclass(frozen=True)
 class Location:
     name: str
-    """As the user wrote it."""
+    """The name as the user wrote it."""
     path: Path
     lasting_name: str
     """An absolute path, or a name on the Hub with its commit."""
@@ -32,6 +32,7 @@ class Location:
 
 
 def locate(name: str) -> Location:
+    """Find a path, or download the small files of `hf://org/name`."""
     if not name.startswith(HUB_SCHEME):
         path = Path(name).expanduser().absolute()
         return Location(name, path, str(path.resolve()))
@@ -47,7 +48,10 @@ def locate(name: str) -> Location:
 
 
 def locate_neighbour(recorded: str, of: Path, revision: str | None = None) -> str | None:
-    """Where it was, or on the Hub if it is named so, or under the same file name in or beside the model `of`."""
+    """Find a model or a tokenizer that the files of the model `of` name, possibly by a path on another machine.
+
+    Look at that path, then on the Hub if it could be a name there, then for the same file name in or beside `of`.
+    """
     file_name = PurePosixPath(recorded).name
     if not file_name:
         return None
@@ -72,7 +76,7 @@ def _is_on_hub(name: str, revision: str | None) -> bool:
 
 
 def _is_another(place: Path, model: Path) -> bool:
-    with suppress(OSError, ValueError):  # It may not exist, or lie in another user's home.
+    with suppress(OSError, ValueError):  # It may not exist, or be in another user's home.
         return not place.samefile(model)
     return False
 

@@ -1,4 +1,4 @@
-"""The dtype that a model came in. Training stores fp32, and an export goes back to this."""
+"""Records the dtype that a model was imported in, and rounds to it on export. Training always stores fp32."""
 
 import json
 from collections import Counter
@@ -17,7 +17,7 @@ from isotron.seeding import derive_seed
 PRECISION_FILE = "source_dtype.json"
 DTYPES = ("float32", "bfloat16", "float16")
 _FLOAT32_NOISE = 2**-10
-"""A weight that is off by less than this share of a gap was not trained, but only converted between two layouts."""
+"""A weight that is off by less than this fraction of the gap between two numbers was only converted, not trained."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ def _rounded_stochastically(exact: Tensor, nearest: Tensor, seed: int) -> Tensor
     error = exact - nearest
     other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign_(error))
     chance = error.div_(other - nearest)
-    draws = torch.empty_like(chance).uniform_(generator=torch.Generator().manual_seed(seed))
-    return torch.where(draws.clamp_(min=_FLOAT32_NOISE) < chance, other, nearest)
+    uniform = torch.empty_like(chance).uniform_(generator=torch.Generator().manual_seed(seed))
+    return torch.where(uniform.clamp_(min=_FLOAT32_NOISE) < chance, other, nearest)
 
 
 def _name(dtype: torch.dtype) -> str:

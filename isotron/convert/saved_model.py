@@ -1,4 +1,4 @@
-"""Isotron's saved model: YAML, safetensors and a tokenizer, whatever the layout that trained it."""
+"""Reads and writes Isotron's saved model: YAML, safetensors and a tokenizer, whatever layout trained it."""
 
 import json
 import os
@@ -9,22 +9,20 @@ from typing import Any
 
 import yaml
 
-from isotron.configs.architecture import format_needed
 from isotron.configs.files import read_yaml
+from isotron.configs.migration import MODEL_FORMAT, migrate_saved_model
 from isotron.convert.folders import finish_interrupted, is_free, model_folder
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.precision import Precision
-from isotron.convert.tensors import index_of, is_sharded, open_tensors, write_tensors
+from isotron.convert.tensors import index_of, open_tensors, write_tensors
 from isotron.data.text.tokenizer import HUB_SCHEME, save_vocabulary
 from isotron.errors import IsotronError
 
-FORMAT_VERSION = 5
-"""Format 2 has its weights in shards, and 3 has `parts`. 3 to 5 have further keys. A model gets the lowest it can."""
 CONFIG_FILE = "model_config.yaml"
 WEIGHTS_FILE = "model_weights.safetensors"
 GENERATION_FILE = "generation_config.json"
 
-# What a base can be to the model that rests on it. NeVA's parts have the names of their keys under `mm_cfg`.
+# The roles that a base can have for adapters. NeVA's parts have the names of their keys under `mm_cfg`.
 WHOLE = "model"
 LANGUAGE = "llm"
 TOWER = "vision_encoder"
@@ -32,7 +30,7 @@ PART_KINDS = {LANGUAGE: "gpt", TOWER: "vision"}
 
 
 def part_of(weight_name: str) -> str:
-    """Of a NeVA. Its projector belongs to neither of the pretrained parts."""
+    """Name the part of a NeVA that a weight belongs to. The projector belongs to neither pretrained part."""
     return {"vision_tower": TOWER, "projector": "projector"}.get(weight_name.partition(".")[0], LANGUAGE)
 
 
@@ -43,7 +41,7 @@ class Base:
     path: str
     fingerprint: str
     relative_path: str | None = None
-    """From the adapter's folder, for when the two are moved together."""
+    """The path from the adapters' folder, in case the two are moved together."""
 
     def seen_from(self, folder: Path) -> dict[str, Any]:
         is_local = not self.path.startswith(HUB_SCHEME)
@@ -56,7 +54,7 @@ class Base:
 
 @dataclass(frozen=True)
 class RandomStart:
-    """The random weights that a new model started from, which these two keys give again."""
+    """The two keys that reproduce the random weights which a new model started from."""
 
     seed: int
     init_method_std: float
@@ -67,15 +65,15 @@ class RandomStart:
 
 @dataclass(frozen=True)
 class Description:
-    """`model_config.yaml`, which is plain YAML: no tags, resolvers or targets."""
+    """The content of model_config.yaml, which is plain YAML with no tags, resolvers or targets."""
 
     kind: str
     architecture: dict[str, Any]
     lora: dict[str, Any] | None = None
     bases: Mapping[str, Base] = field(default_factory=dict)
-    """The whole model that its adapters rest on, or NeVA's parts."""
+    """The base of its adapters: one whole model, or NeVA's parts."""
     generation_defaults: Mapping[str, Any] = field(default_factory=dict)
-    """To be written. They get a file of their own, as in a Hugging Face folder."""
+    """The generation settings to write. They get a file of their own, as in a Hugging Face folder."""
     reference: Base | RandomStart | None = None
     """The model that an objective such as DPO compared it with in training. Only validation needs it."""
     precision: Precision = field(default_factory=Precision)
@@ -85,9 +83,7 @@ class Description:
     def read(cls, folder: Path) -> "Description":
         path = folder / CONFIG_FILE
         try:
-            values = dict(read_yaml(path))
-            if (version := values.pop("format_version")) > FORMAT_VERSION:
-                raise IsotronError(f"{folder} has model format {version}, which needs a newer Isotron.")
+            values = migrate_saved_model(dict(read_yaml(path)), folder)
             bases = {WHOLE: values.pop("base", None), **values.pop("parts", {})}
             architecture = dict(values.pop("architecture"))
             if reference := values.get("reference"):
@@ -104,16 +100,13 @@ class Description:
     def base_fingerprints(self) -> dict[str, str]:
         return {part: base.fingerprint for part, base in self.bases.items()}
 
-    def write(self, folder: Path, tokenizer: Any, version: int = 1, place: Path | None = None) -> None:
-        """Write all but the weights. `place` is where `folder` will be, unless that is beside it."""
+    def write(self, folder: Path, tokenizer: Any, place: Path | None = None) -> None:
+        """Write everything but the weights. Paths are relative to `place`, the final location of a draft `folder`."""
         parts = {part: base.seen_from(place or folder) for part, base in self.bases.items()}
         base = parts.pop(WHOLE, None)
         reference = self.reference and self.reference.seen_from(place or folder)
-        has_keys_of_5 = reference or (self.lora or {}).get("trainable_tokens")
-        version = max(version, 5 if has_keys_of_5 else 3 if parts else 1, format_needed(self.architecture))
-        values = {"format_version": version, "kind": self.kind, "architecture": self.architecture}
-        optional = {"lora": self.lora, "base": base, "parts": parts, "reference": reference}
-        values |= {key: value for key, value in optional.items() if value}
+        values = {"format_version": MODEL_FORMAT, "kind": self.kind, "architecture": self.architecture}
+        values |= {"lora": self.lora, "base": base, "parts": parts, "reference": reference}
         (folder / CONFIG_FILE).write_text(yaml.safe_dump(values, sort_keys=False))
         if self.generation_defaults:
             (folder / GENERATION_FILE).write_text(json.dumps(self.generation_defaults, indent=2))
@@ -137,12 +130,12 @@ def write_saved_model(
             f"{folder} may be the model that these adapters belong to, so it is left alone. Choose another path."
         )
     with model_folder(folder, replaces=is_model) as draft:
-        description.write(draft, tokenizer, 2 if is_sharded(weights) else 1, folder)
+        description.write(draft, tokenizer, folder)
         write_tensors(weights, draft / WEIGHTS_FILE)
 
 
 def has_weights(folder: Path, weights: Mapping[str, LazyTensor]) -> bool:
-    """Whether `folder` is a saved model with these. An earlier release saved more of a NeVA with adapters."""
+    """Tell whether `folder` is a saved model that has these weights. It may have others too."""
     try:
         stored = open_tensors(folder / WEIGHTS_FILE) if _is_model(folder) else {}
     except IsotronError:
@@ -151,7 +144,7 @@ def has_weights(folder: Path, weights: Mapping[str, LazyTensor]) -> bool:
 
 
 def _may_replace(before: Description, adapters: Description) -> bool:
-    if WHOLE not in adapters.bases and before.kind == adapters.kind:  # A NeVA is no part of another.
+    if WHOLE not in adapters.bases and before.kind == adapters.kind:  # A NeVA is never a part of another.
         return True
     return before.base_fingerprints == adapters.base_fingerprints
 

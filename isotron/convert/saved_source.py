@@ -13,7 +13,7 @@ from isotron.convert.peft.source import PeftSource, model_beside
 from isotron.convert.precision import Precision
 from isotron.convert.saved_model import CONFIG_FILE, PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description
 from isotron.convert.spares import keep_spare, kept_copies
-from isotron.convert.stored import A, Opener, Source, Weights, fingerprint_of, without_padding
+from isotron.convert.stored import A, Opener, Source, fingerprint_of
 from isotron.convert.tensors import StoredTensors, open_tensors
 from isotron.errors import IsotronError
 from isotron.hashing import file_digest
@@ -40,14 +40,14 @@ class SavedSource(Source[A]):
 
     @property
     def has_bases(self) -> bool:
-        return bool(self.description.bases)  # They need not be where they were, if the caller names them.
+        return bool(self.description.bases)  # Do not open them: the caller may name other places.
 
     @property
     def precision(self) -> Precision:
         return self.description.precision
 
     def open_reference(self, reference: Base) -> Source[Any]:
-        """Open the model that it was trained against."""
+        """Open the reference model that this one was trained against."""
         found = self._find(reference, self.description.kind, "reference.path")
         if isinstance(found, str):
             raise IsotronError(
@@ -66,7 +66,7 @@ class SavedSource(Source[A]):
                 f"{self.name} holds only adapters for the model {base.path}. {found}\n"
                 f"Put that model back, or give its new place as {key} in {self.path / CONFIG_FILE}."
             )
-        with suppress(OSError):  # Isotron 0.1 kept no spare when it trained the adapters.
+        with suppress(OSError):  # The run that trained the adapters may have kept no spare.
             keep_spare(Path(found.location.lasting_name), base.fingerprint, may_copy=False)
         return found
 
@@ -92,7 +92,7 @@ class SavedSource(Source[A]):
 
 
 class CheckpointSource(SavedSource[A]):
-    """Nothing of it is read but its weights, its config and its tokenizer."""
+    """A checkpoint opened as a model. Only its weights, its config and its tokenizer are read."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -105,7 +105,3 @@ class CheckpointSource(SavedSource[A]):
         manifest = Manifest.read(folder)
         manifest.require_match(folder, checksums(folder, manifest.files))
         return open_chunks(folder, "weight")
-
-    def unmerged_weights(self) -> Weights:
-        weights = super().unmerged_weights()
-        return lambda name, shape: without_padding(name, weights(name, shape), shape)

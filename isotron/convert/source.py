@@ -16,11 +16,11 @@ from isotron.convert.peft.settings import ADAPTER_CONFIG
 from isotron.convert.peft.source import PeftSource
 from isotron.convert.saved_model import CONFIG_FILE
 from isotron.convert.saved_source import CheckpointSource, SavedSource
-from isotron.convert.stored import A, Source, has_vocabulary_rows, without_padding
+from isotron.convert.stored import A, Source, has_vocabulary_rows
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError
 
-__all__ = ["Source", "has_vocabulary_rows", "open_any", "open_source", "without_padding"]
+__all__ = ["Source", "has_vocabulary_rows", "open_any", "open_source"]
 
 
 Bases = Mapping[str, Source[Any]]
@@ -29,7 +29,7 @@ Bases = Mapping[str, Source[Any]]
 def open_source(
     name: str, kind: str, schema: type[A], key: str = "model.restore_from_path", bases: Bases | None = None
 ) -> Source[A]:
-    """`bases` stand in for those that NeMo's or peft's adapters name, which are often on another machine."""
+    """Open a model of one `kind`. `bases` replace those that NeMo's or peft's adapters name, often on other hosts."""
     source = _open_kind(name, kind, key, bases)
     architecture = source.architecture  # A config that cannot be built is reported now.
     assert isinstance(architecture, schema)
@@ -37,7 +37,7 @@ def open_source(
 
 
 def open_any(name: str, key: str, bases: Bases | None = None, needed_by: tuple[str, ...] = ()) -> Source[Any]:
-    """`needed_by` are the models that led here, each naming the next as its base."""
+    """Open a model of any kind. `needed_by` lists the models that led here, each naming the next as its base."""
     location = locate(name)
     path = location.path
     if location.lasting_name in needed_by:

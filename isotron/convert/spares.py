@@ -1,4 +1,4 @@
-"""Spare copies of weights that lie in a run folder, whose run may prune or replace them while others need them."""
+"""Keeps spare copies of the weights in a run folder, which the run may prune or replace while others need them."""
 
 import os
 import shutil
@@ -25,7 +25,7 @@ def kept_copies(weights: Path, fingerprint: str) -> list[Path]:
 
 
 def run_of(weights: Path) -> Path | None:
-    """Give the run folder of which `weights` is a model or a checkpoint, if there is one."""
+    """Return the run folder of which `weights` is a model or a checkpoint, if there is one."""
     if weights.name == "model" or weights.name.startswith(_EARLIER_MODEL):
         folder = weights.parent
     elif weights.name.startswith("step-"):

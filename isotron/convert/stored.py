@@ -1,4 +1,4 @@
-"""What every format of stored model has in common. The config comes first; the weights only when they are needed."""
+"""The base class of every format of stored model. The config is read at once, and the weights only when needed."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -28,7 +28,7 @@ from isotron.data.text.tokenizer import Tokenizer, load_tokenizer
 A = TypeVar("A", bound=Section)
 
 Weights = Callable[[str, torch.Size], LazyTensor]
-"""Gives the tensor of a name. It is told the shape that is expected."""
+"""Returns a tensor, given its name and its expected shape."""
 Opener = Callable[[str, str | None, str], "Source[Any]"]
 """Opens another model, from its name, the kind that is needed, if any, and the key that named it."""
 
@@ -42,7 +42,7 @@ SCHEMAS: dict[str, Any] = {
 
 
 class Source(ABC, Generic[A]):
-    """A subclass for each format sets `description`, and gives `fingerprint` and `own_tensors`."""
+    """A stored model. The subclass of each format sets `description`, and defines `fingerprint` and `own_tensors`."""
 
     description: Description
 
@@ -64,12 +64,12 @@ class Source(ABC, Generic[A]):
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """Of the weights' files, in full: one training of a model may differ from another in a few rows."""
+        """A hash of the weights' files, in full, since two trainings of a model may differ in only a few rows."""
 
     @property
     @abstractmethod
     def own_tensors(self) -> StoredTensors:
-        """Those that it does not leave to a base, under our names."""
+        """The tensors that the model stores itself and does not leave to a base, under Isotron's names."""
 
     @property
     def bases(self) -> Mapping[str, "Source[Any]"]:
@@ -82,7 +82,7 @@ class Source(ABC, Generic[A]):
 
     @property
     def generation_defaults(self) -> dict[str, Any]:
-        """As in transformers' generation_config.json."""
+        """The content of transformers' generation_config.json."""
         path = self.path / GENERATION_FILE
         return read_json(path) if path.is_file() else {}
 
@@ -105,14 +105,14 @@ class Source(ABC, Generic[A]):
         return load_tokenizer(self.path)
 
     def has_tensor(self, name: str) -> bool:
-        """Tell whether it, or a model that it rests on, stores a weight of that name."""
+        """Tell whether the model or one of its bases stores a weight of that name."""
         return name in self.own_tensors or any(base.has_tensor(name) for base in self.bases.values())
 
     def as_base(self) -> Base:
         return Base(self.location.lasting_name, self.fingerprint)
 
     def weights(self) -> Weights:
-        """With its adapters, if it has any, merged in."""
+        """Return the weights, with any adapters merged in."""
         own = self.own_tensors
         lora = self.lora
         unmerged = self.unmerged_weights()
@@ -130,24 +130,19 @@ class Source(ABC, Generic[A]):
 
     def unmerged_weights(self) -> Weights:
         own = self.own_tensors
-        of_bases = {part: base.weights() for part, base in self.bases.items()}
+        base_weights = {part: base.weights() for part, base in self.bases.items()}
 
         def weight(name: str, shape: torch.Size) -> LazyTensor:
-            of_base = of_bases.get(WHOLE) or of_bases.get(part_of(name))
-            return of_base(name, shape) if of_base and name not in own else own[name]
+            base = base_weights.get(WHOLE) or base_weights.get(part_of(name))
+            return base(name, shape) if base and name not in own else own[name]
 
         return weight
 
 
 def fingerprint_of(digests: Iterable[str]) -> str:
-    """From several, in hexadecimal."""
+    """Combine hexadecimal digests into one fingerprint."""
     return hashlib.sha256(b"".join(map(bytes.fromhex, digests))).hexdigest()[:16]
 
 
 def has_vocabulary_rows(name: str) -> bool:
     return name.rpartition(".")[0].endswith(("word_embeddings", "output_layer"))
-
-
-def without_padding(name: str, tensor: LazyTensor, shape: torch.Size) -> LazyTensor:
-    """A checkpoint of format 1 stores the vocabulary as its layout padded it."""
-    return tensor.rows(0, min(shape[0], tensor.shape[0])) if has_vocabulary_rows(name) else tensor

@@ -1,7 +1,7 @@
 """Reads and writes safetensors files, a block at a time. Nothing here unpickles."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -31,12 +31,12 @@ class StoredTensors(dict[str, LazyTensor]):
 
 
 def index_of(path: Path) -> Path:
-    """The file that lists the shards, where a model is too large for `path` alone."""
+    """Name the file that lists the shards of a model that is too large for `path` alone."""
     return path.with_name(f"{path.name}.index.json")
 
 
 def open_tensors(path: Path) -> StoredTensors:
-    """`path`, or the shards that stand in for it. Only their headers are read."""
+    """Open `path`, or the shards that replace it. Only their headers are read."""
     is_sharded = not path.exists() and index_of(path).exists()
     names = _shard_names(index_of(path)) if is_sharded else {path.name}
     tensors: dict[str, LazyTensor] = {}
@@ -66,7 +66,7 @@ def _open_file(path: Path) -> dict[str, LazyTensor]:
     tensors = {}
     try:
         with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118  It is no dict.
+            for name in file.keys():  # noqa: SIM118  `file` is not a dict.
                 header = file.get_slice(name)
                 dtype = _DTYPES.get(header.get_dtype(), torch.float32)
                 shape = torch.Size(header.get_shape())
@@ -77,7 +77,7 @@ def _open_file(path: Path) -> dict[str, LazyTensor]:
 
 
 def _read(path: Path, name: str, shape: torch.Size, dtype: torch.dtype, box: Box) -> Tensor:
-    try:  # Mapped anew each time, so that the pages of what is already copied do not stay in memory.
+    try:  # The file is mapped anew each time, so that the pages already copied do not stay in memory.
         with safe_open(path, "pt") as file:
             stored = file.get_slice(name)
             if stored.get_shape() != list(shape):
@@ -88,7 +88,7 @@ def _read(path: Path, name: str, shape: torch.Size, dtype: torch.dtype, box: Box
 
 
 def write_tensors(tensors: Mapping[str, LazyTensor], path: Path) -> None:
-    """Into `path` or, if they are many, into shards with an index, which are named as transformers names its own."""
+    """Write tensors to `path` or, if they are large, to shards and an index that are named like transformers' own."""
     shards = _shards(tensors)
     if len(shards) == 1:
         write_file(tensors, path)
@@ -100,10 +100,6 @@ def write_tensors(tensors: Mapping[str, LazyTensor], path: Path) -> None:
         weight_map |= dict.fromkeys(names, shard.name)
     total_size = sum(tensor.num_bytes for tensor in tensors.values())
     index_of(path).write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}, indent=2))
-
-
-def is_sharded(tensors: Mapping[str, LazyTensor]) -> bool:
-    return len(_shards(tensors)) > 1
 
 
 def _shards(tensors: Mapping[str, LazyTensor]) -> list[list[str]]:
@@ -119,7 +115,7 @@ def _shards(tensors: Mapping[str, LazyTensor]) -> list[list[str]]:
 
 
 def write_file(tensors: Mapping[str, LazyTensor], path: Path) -> None:
-    """The bytes that safetensors itself would write, which it can do only with all tensors in memory."""
+    """Write the same bytes as safetensors would, but without holding all tensors in memory."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name, tensor in sorted(tensors.items()):
@@ -130,14 +126,9 @@ def write_file(tensors: Mapping[str, LazyTensor], path: Path) -> None:
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for block in _blocks(tensors[name] for name in sorted(tensors)):
-            file.write(block.reshape(-1).view(torch.uint8).numpy().data)
-
-
-def _blocks(tensors: Iterable[LazyTensor]) -> Iterable[Tensor]:
-    for tensor in tensors:
-        for box in tensor.blocks():
-            yield tensor.read(box).cpu().contiguous()
+        for _, tensor in sorted(tensors.items()):
+            for box in tensor.blocks():
+                file.write(tensor.read(box).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
 
 
 def read_json(path: Path) -> dict:

@@ -278,4 +278,4 @@ class Mixture:
     shuffle: bool = True
     drop_last: bool = False
     contents: Mapping[str, Callable[[], str]] = field(default_factory=dict)
-    """Functions that hash what the fingerprints leave out, keyed by the description that errors use."""
+    """Functions that hash what the fingerprints leave out, keyed by the config key that names it."""

@@ -60,7 +60,7 @@ class Schedule:
         return {"length": self._length, "share_of_peak": self._share(latest), "ramp": self.ramp and asdict(self.ramp)}
 
     def resumed(self, steps_done: int, state: Mapping[str, Any] | None, latest_rate: float | None) -> Self:
-        """Continue from a checkpoint's `state`. One from Isotron 0.1 has none, and only its latest rate to go by."""
+        """Continue from a checkpoint's `state`. If it has none, go by its latest rate."""
         if self.config.sched is None or steps_done >= self.run_length:
             return self
         if state is None:

@@ -1,43 +1,44 @@
-"""What a run folder says of the run in it: its settings, the content that it trains on, and where its files were."""
+"""A run that is already on disk: its settings, its identity, and where its input files were."""
 
-import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from isotron.atomic import written_aside
-from isotron.checkpoint.retention import list_checkpoints
-from isotron.configs.files import read_json_value
+from isotron.checkpoint.retention import whole_manifests
+from isotron.configs import migration
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.paths import TRAINED_KEY, paths_of, place_of
-from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
 from isotron.convert.spares import spare_folder
-from isotron.runs.identity import Identity, defaults_id, training_id, weights_entry
-from isotron.runs.stored_run import DEFAULT_ROOT, stored_job
+from isotron.runs.identity import Identity, fingerprint_key, has_settings, training_settings
+from isotron.runs.stored_run import (
+    CONFIG_FILE,
+    DEFAULT_ROOT,
+    IDENTITY_FILE,
+    INPUTS_FILE,
+    JOB_FILE,
+    read_record,
+    stored_job,
+)
 
-TRAINING_ID_FILE = ".training"
-"""It saves parsing the config of each other run in the same root."""
-IDENTITY_FILE = ".identity"
-"""The identity with which the run was last started. Its checkpoints may be from before a change that was allowed."""
-INPUTS_FILE = ".inputs"
-"""Where the run was when it was last started, and where each path in its config led."""
 
-
-@dataclass(frozen=True)
-class Input:
+class Input(NamedTuple):
     """A path in a run's config."""
 
     name: str
-    places: list[str]
-    """Where it is if it has moved together with the run, and where it was."""
+    moved: str
+    """Where the file is now, if it has moved together with the run."""
+    original: str
 
 
 class EarlierRun:
-    """Each of its files is read on first use, since there may be thousands of runs to look through."""
+    """Reads each file on first use, since a search may look through thousands of runs.
+
+    A hidden file may be missing. The config or the checkpoints then stand in for it.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -46,75 +47,57 @@ class EarlierRun:
     def job(self) -> Job | None:
         return stored_job(self.folder)
 
+    @property
+    def has_old_defaults(self) -> bool:
+        return migration.has_old_defaults((self.folder / CONFIG_FILE).read_bytes())
+
     @cached_property
     def identity(self) -> Identity:
-        """Isotron 0.1 stored it only in the checkpoints."""
-        if identity := latest_identity(self.folder):
-            return identity
-        for checkpoint in list_checkpoints(self.folder / "checkpoints"):
-            with suppress(DamagedCheckpointError):
-                return Manifest.read(checkpoint).identity
-        return {}
+        stored = (manifest.identity for _, manifest in whole_manifests(self.folder / "checkpoints"))
+        return read_record(self.folder / IDENTITY_FILE) or next(stored, {})
 
     @cached_property
     def inputs(self) -> dict[str, list[Input]]:
-        with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
-            return self._inputs(**read_json_value(self.folder / INPUTS_FILE))
+        with suppress(ValueError, TypeError, KeyError, AttributeError):
+            return self._inputs(**read_record(self.folder / INPUTS_FILE))
         if self.job is None:
             return {}
-        manager = self.job.exp_manager  # Isotron 0.1 left only the config, which is read from the working directory.
+        manager = self.job.exp_manager  # The config's relative paths are read from the working directory.
         folder = manager.explicit_log_dir or Path(manager.exp_dir or DEFAULT_ROOT, self.folder.name)
-        return self._inputs(place_of(folder), _places(self.job.model, {}))
+        return self._inputs(**inputs_record(Path(folder), self.job.model, {}))
 
-    def has_marker(self, marker: str) -> bool | None:
-        """Compare the run's `training_marker`. One that was written under other defaults says nothing."""
-        with suppress(OSError):
-            own = (self.folder / TRAINING_ID_FILE).read_text("latin-1")
-            return own == marker if own.partition(" ")[0] == marker.partition(" ")[0] else None
-        return None
+    def has_settings_of(self, job: Job, *, ignore_data: bool = False) -> bool:
+        settings = read_record(self.folder / JOB_FILE) or (self.job and training_settings(self.job))
+        return has_settings(job, settings, ignore_data=ignore_data) if settings else False
 
-    def is_named(self, key: str, names: list[str]) -> bool:
+    def has_paths(self, key: str, names: list[str]) -> bool:
         """Tell whether `names` mean the files that the run had under `key`, whatever those hold now."""
         inputs = self.inputs.get(key, [])
-        return len(names) == len(inputs) and all(map(self._is_named, [key] * len(names), names, inputs))
+        return len(names) == len(inputs) and all(self._is_input(key, *pair) for pair in zip(names, inputs, strict=True))
 
-    def _is_named(self, key: str, name: str, recorded: Input) -> bool:
-        place = Path(place_of(name))
-        if name == recorded.name or place in map(Path, recorded.places):
+    def _is_input(self, key: str, name: str, recorded: Input) -> bool:
+        place, original = Path(place_of(name)), Path(recorded.original)
+        if name == recorded.name or place in (Path(recorded.moved), original):
             return True
-        # The run that held the weights has moved, and has replaced them since, but its spare shows that it is that run.
-        fingerprint = self.identity.get(weights_entry(key))
-        if not fingerprint or not spare_folder(place, fingerprint).exists():
+        # The run that held the weights may have moved, and replaced them since. Its spare shows that it is that run.
+        fingerprint = self.identity.get(fingerprint_key(key))
+        if not fingerprint or place.name != original.name:
             return False
-        before = Path(recorded.places[-1])
-        return place.name == before.name and not spare_folder(before, fingerprint).exists()
+        return spare_folder(place, fingerprint).exists() and not spare_folder(original, fingerprint).exists()
 
     def _inputs(self, folder: str, paths: Mapping[str, list[tuple[str, str]]]) -> dict[str, list[Input]]:
         def moved(place: str) -> str:
             return place if "://" in place else place_of(self.folder / os.path.relpath(place, folder))
 
-        return {key: [Input(name, [moved(place), place]) for name, place in each] for key, each in paths.items()}
+        return {key: [Input(name, moved(place), place) for name, place in each] for key, each in paths.items()}
 
 
-def training_marker(job: Job) -> str:
-    return f"{defaults_id(job)} {training_id(job)}"
-
-
-def latest_identity(folder: Path) -> Identity:
-    with suppress(OSError, ValueError, TypeError):
-        return dict(read_json_value(folder / IDENTITY_FILE))
-    return {}
-
-
-def record_inputs(folder: Path, config: ModelConfig, places: Mapping[str, str]) -> None:
-    """`places` has the names that lead elsewhere than they say."""
-    with written_aside(folder / INPUTS_FILE) as draft:
-        draft.write_text(json.dumps({"folder": place_of(folder), "paths": _places(config, places)}))
-
-
-def _places(config: ModelConfig, known: Mapping[str, str]) -> dict[str, list[tuple[str, str]]]:
-    """Leave out the URLs that training does not open, since nothing has checked those for credentials."""
+def inputs_record(folder: Path, config: ModelConfig, places: Mapping[str, str]) -> dict[str, Any]:
+    """Build the content of `INPUTS_FILE`. `places` has the names that lead somewhere other than they say."""
     paths = {
-        key: names for key, names in paths_of(config).items() if TRAINED_KEY.fullmatch(key) or "://" not in str(names)
+        key: [(name, places.get(name) or place_of(name)) for name in names]
+        for key, names in paths_of(config).items()
+        # Nothing has checked for credentials the URLs that training does not open.
+        if TRAINED_KEY.fullmatch(key) or "://" not in str(names)
     }
-    return {key: [(name, known.get(name) or place_of(name)) for name in names] for key, names in paths.items()}
+    return {"folder": place_of(folder), "paths": paths}

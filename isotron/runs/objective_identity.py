@@ -24,7 +24,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
 
 from isotron.losses import Objective
 from isotron.redaction import HIDDEN, is_secret, masked
@@ -37,7 +36,7 @@ _BOOKKEEPING = {"NOP", "NOT_TAKEN", "RESUME", "PRECALL", "PUSH_NULL", "EXTENDED_
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE")
 _HEAP_TYPE = 1 << 9
-_MOST_ELEMENTS = 2**20
+_MAX_ELEMENTS = 2**20
 
 
 def objective_digests(objective: Objective) -> Digests:
@@ -70,7 +69,7 @@ class _Describer:
         self._open: list[object] = []
 
     def describe(self, value: Any, names: set[str]) -> object:
-        """`names` are those in the code that reads the value. Only these attributes of a module or a config count."""
+        """Describe a value. Of a module or a config, only the attributes in `names`, which the code reads, count."""
         if isinstance(value, np.generic | PurePath):
             return str(value)
         if value is None or isinstance(value, Enum | str | bytes | Number | range | slice | torch.dtype):
@@ -102,8 +101,9 @@ class _Describer:
             return value.__name__
         if (wrapped := _wrapped_by(value)) is not None:
             return describe(wrapped)
-        if isinstance(value, LightningModule | Callback | Trainer):  # These change as the run goes on.
-            return type(value).__name__
+        lightning = sys.modules.get("lightning.pytorch")  # It is slow to import, and check-data does not need it.
+        if lightning and isinstance(value, lightning.LightningModule | lightning.Callback | lightning.Trainer):
+            return type(value).__name__  # These objects change during the run.
         return getattr(value, "__name__", "") if inspect.isroutine(value) else self._describe_instance(value, names)
 
     def _describe_function(self, function: FunctionType) -> object:
@@ -141,13 +141,13 @@ class _Describer:
             attributes = _without(attributes, {*vars(torch.nn.Module())})
             attributes |= {**value._parameters, **value._buffers, **value._modules}
         elif not isinstance(value, Objective):
-            # Of a logger or a namespace, only what is asked for counts. A distribution's tensors are its settings.
+            # For a logger or a namespace, only what is read counts. A distribution's tensors are its settings.
             kept = torch.Tensor | np.ndarray | Number if callable(value) else torch.Tensor | np.ndarray
             attributes = {name: each for name, each in attributes.items() if name in names or isinstance(each, kept)}
         return self.describe([kind, _without(attributes, state)], names)
 
     def _read_and_written(self, kind: type, methods: set[str]) -> tuple[set[str], set[str]]:
-        """Give the names that these methods of a class use, and those that they write to, following their calls."""
+        """Return the names that these methods of a class use, and those that they write to, following their calls."""
         bases = [base for base in kind.__mro__ if issubclass(base, Objective) or not self._is_library_class(base)]
         read = set(methods)
         written: set[str] = set()
@@ -168,7 +168,7 @@ class _Describer:
         return not kind.__flags__ & _HEAP_TYPE or (is_exported and self._is_library(kind.__module__))
 
     def _is_library(self, module: str) -> bool:
-        """The objective's own module is none, even if it is installed as a package."""
+        """Tell whether a module is a library. The objective's own module never is, even if it is installed."""
         if module.startswith("isotron."):
             return True
         if module in ("__main__", self._own_module) and module not in sys.stdlib_module_names:
@@ -179,18 +179,18 @@ class _Describer:
 
 
 def _describe_array(value: torch.Tensor | np.ndarray) -> object:
-    """A large one, such as a teacher's weight, is read at even intervals."""
+    """Hash a tensor or an array. A large one, such as a teacher's weight, is sampled at even intervals."""
     if 0 in value.shape or (isinstance(value, torch.Tensor) and value.is_meta):
         return list(value.shape)
     value = value.detach().to_dense() if isinstance(value, torch.Tensor) else value
-    picked = value.reshape(-1)[:: int(np.prod(value.shape)) // _MOST_ELEMENTS + 1]
+    picked = value.reshape(-1)[:: int(np.prod(value.shape)) // _MAX_ELEMENTS + 1]
     numbers = picked.cpu().contiguous().view(torch.uint8).numpy() if isinstance(picked, torch.Tensor) else picked
     content = repr(numbers.tolist()).encode() if numbers.dtype == object else numbers.tobytes()
     return [list(value.shape), hashlib.sha256(content).hexdigest()]
 
 
 def _wrapped_by(value: Any) -> Any:
-    """Give the function inside a property or a library's decorator, or None."""
+    """Return the function inside a property or a library's decorator, or None."""
     if isinstance(value, property):
         return value.fget
     if isinstance(value, cached_property):
@@ -213,7 +213,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    """Give the attributes that the code reads, and its strings, which may be keys."""
+    """Return the attributes that the code reads, and its strings, which may be keys."""
     loads = (each for each in _instructions(code) if each.opname in (*_ATTRIBUTE_LOADS, "LOAD_CONST"))
     return {each.argval for each in loads if isinstance(each.argval, str)}
 
@@ -252,13 +252,13 @@ def _bytecode_of(code: CodeType) -> object:
 
 
 def _source_of(code: CodeType) -> object:
-    """Give the function's syntax tree, which has no comments and no layout."""
+    """Return the function's syntax tree, which has no comments and no layout."""
     source = inspect.getsource(code)
     return _as_lists(ast.parse(f"if True:\n{source}" if source[0].isspace() else source))
 
 
 def _as_lists(node: Any) -> object:
-    """Leave out the empty fields, of which each version of Python adds some."""
+    """Convert a syntax tree to lists, without the empty fields that each version of Python adds."""
     if isinstance(node, list):
         return list(map(_as_lists, node))
     if not isinstance(node, ast.AST):

@@ -1,4 +1,4 @@
-"""Reads what a run left in its folder. It needs no torch, so that `isotron runs` answers at once."""
+"""Reads and writes the files in a run folder. This module needs no torch, so that `isotron runs` starts at once."""
 
 import json
 import re
@@ -23,45 +23,59 @@ DEFAULT_ROOT = "isotron_experiments"
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
 JOB_FILE = ".job"
-"""It marks the folder of a training run."""
+"""Marks the folder of a training run. It has the run's settings, which spares a search from parsing the config."""
 SCORED_FILE = ".scored"
-"""It marks the folder of an `isotron validate`."""
+"""Marks the folder of an `isotron validate`."""
 CHOSEN_FILE = ".chosen"
 """The values of the keys that the config leaves to the model, such as the learning rate."""
 STARTED_FILE = ".started"
 """The config with which the run was last started. A user may have edited config.yaml since, to run that."""
-_HISTORY_FILE = ".validated"
-"""For each change of the data, it has the first step that the new data scored, and that data's fingerprint."""
-_COUNTS_OR_SHARES = ("trainer.val_check_interval", "trainer.limit_val_batches", "trainer.limit_test_batches")
+IDENTITY_FILE = ".identity"
+"""The identity with which the run was last started. Its checkpoints may be from before a change that was allowed."""
+INPUTS_FILE = ".inputs"
+"""Where the run was when it was last started, and where each path in its config led."""
+_VALIDATED_FILE = ".validated"
+"""The fingerprint of each version of the validation data, by the first step that it scored."""
+_COUNT_OR_FRACTION = ("trainer.val_check_interval", "trainer.limit_val_batches", "trainer.limit_test_batches")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Read one of a run's hidden JSON files. A missing or damaged one counts as empty."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(read_json_value(path))
+    return {}
+
+
+def write_record(path: Path, values: Mapping[Any, Any]) -> None:
+    with written_aside(path) as draft:
+        draft.write_text(json.dumps(values))
 
 
 def model_dependent_values(config: ModelConfig) -> dict[str, Any]:
-    """Give the values of the keys that may be left to the model."""
+    """Return the values of the keys that may be left to the model."""
     values = {"hidden_dropout": config.hidden_dropout, "attention_dropout": config.attention_dropout}
     window = {"data.seq_length": config.data.seq_length} if isinstance(config.data, CorpusData) else {}
     return flatten({**values, **window, "optim.lr": config.optim.lr}, "model")
 
 
 def read_chosen(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, TypeError):
-        return dict(read_json_value(folder / CHOSEN_FILE))
-    return {}
+    return read_record(folder / CHOSEN_FILE)
 
 
 def stored_job(folder: Path, name: str = CONFIG_FILE) -> Job | None:
-    """Read a run's config as plain YAML. What it took from the environment has the value that it had in the run."""
+    """Read a run's config as plain YAML. Environment variables have the values that they had in the run."""
     with suppress(OSError, TypeError, ValueError, yaml.YAMLError, IsotronError):
         written = read_yaml(folder / name)
         environment = read_environment(folder)
         with suppress(IsotronError):
             return parse_job(dict(restored(written, environment)))
         # A copy may lack the hidden files. The keys that it then has no value for get their defaults.
-        return parse_job(dict(restored(_without_unknown(written, environment), environment)))
+        return parse_job(dict(restored(_without_unset_variables(written, environment), environment)))
     return None
 
 
 def started_job(folder: Path) -> Job | None:
-    """Read the config with which a run was last started. A run of Isotron 0.1 has only its config.yaml."""
+    """Read the config with which a run was last started, or else its config.yaml."""
     return stored_job(folder, STARTED_FILE) or stored_job(folder)
 
 
@@ -73,7 +87,7 @@ def write_job(folder: Path, job: Job, switched_off: Iterable[str] = ()) -> None:
     given = dict(leaves(job.values))
 
     def kept(keys: tuple[str, ...], text: Any) -> Any:
-        """Leave a secret that the file already has. The job may be run from this file, which is its only copy."""
+        """Keep a secret that the file already has. The job may be run from this file, which is its only copy."""
         is_there = STAND_IN.search(str(text)) and keys in given and before.get(keys) == escaped(given[keys])
         return before[keys] if is_there else text
 
@@ -82,9 +96,8 @@ def write_job(folder: Path, job: Job, switched_off: Iterable[str] = ()) -> None:
     for key in switched_off:
         if key in (values.get("exp_manager") or {}):
             values["exp_manager"][key] = False
-    if job.saved.environment:  # First, and with the earlier entries, so that it fits whichever config a kill leaves.
-        with written_aside(folder / ENVIRONMENT_FILE) as draft:
-            draft.write_text(json.dumps(read_environment(folder) | job.saved.environment))
+    if job.saved.environment:  # Written first, and with its earlier entries, so it fits whichever config a kill leaves.
+        write_record(folder / ENVIRONMENT_FILE, read_environment(folder) | job.saved.environment)
     _write_yaml(folder / CONFIG_FILE, values)
     _write_yaml(folder / STARTED_FILE, started)
 
@@ -95,13 +108,13 @@ def stand_ins(folder: Path) -> list[str]:
 
 
 def public_settings(job: Job) -> dict[str, Any]:
-    """Give a job's values under dotted keys, without its secrets, as they will be read from its run folder."""
+    """Return a job's values under dotted keys, without its secrets, as they will be read from its run folder."""
     return flatten(job.public_values)
 
 
 def is_same_setting(key: str, one: Any, other: Any) -> bool:
-    """Compare two values of a key. Where it takes a count or a share, 1 is not 1.0."""
-    return bool(one == other) and (key not in _COUNTS_OR_SHARES or type(one) is type(other))
+    """Compare two values of a key. For a key that takes a count or a fraction, 1 is not 1.0."""
+    return bool(one == other) and (key not in _COUNT_OR_FRACTION or type(one) is type(other))
 
 
 def changed_settings(job: Job, stored: Job) -> list[str]:
@@ -114,13 +127,8 @@ def changed_settings(job: Job, stored: Job) -> list[str]:
     ]
 
 
-def is_from_0_1(stored: Job) -> bool:
-    """Tell whether a run's own config is from Isotron 0.1, which wrote no version."""
-    return stored.values.get("config_version", 1) == 1
-
-
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """Without what a kill cut short, and without the NUL bytes that a power cut leaves in place of lines."""
+    """Read the rows of metrics, skipping lines that a kill cut short and the NUL bytes that a power cut leaves."""
     path = folder / METRICS_FILE
     rows = []
     for line in path.read_bytes().replace(b"\0", b"\n").splitlines() if path.exists() else ():
@@ -136,19 +144,18 @@ def logged_names(rows: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def record_validation_data(folder: Path, last_scored: int, before: str, now: str) -> None:
-    """Note the fingerprints of the validation data up to `last_scored` and after it. An empty one means no data."""
-    stored = _history(folder)
+    """Record the fingerprints of the validation data up to `last_scored` and after it. An empty one means no data."""
+    stored = _validation_history(folder)
     history = {first: data for first, data in stored.items() if first <= last_scored} or {0: before}
     if now and now != history[max(history)]:
         history[last_scored + 1] = now
     if history != stored:
-        with written_aside(folder / _HISTORY_FILE) as draft:
-            draft.write_text(json.dumps(history))
+        write_record(folder / _VALIDATED_FILE, history)
 
 
 def comparable(folder: Path, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Remove from a run's `rows` of metrics the scores on other validation data than the latest scores are on."""
-    history = _history(folder)
+    """Drop from a run's `rows` the scores on earlier validation data, which cannot be compared with the latest."""
+    history = _validation_history(folder)
 
     def data_of(row: dict[str, Any]) -> str | None:
         return history.get(max((first for first in history if first <= row["global_step"]), default=0))
@@ -161,9 +168,9 @@ def comparable(folder: Path, rows: Iterable[dict[str, Any]]) -> list[dict[str, A
     ]
 
 
-def _history(folder: Path) -> dict[int, str]:
-    with suppress(OSError, ValueError, AttributeError):
-        return {int(first): data for first, data in read_json_value(folder / _HISTORY_FILE).items()}
+def _validation_history(folder: Path) -> dict[int, str]:
+    with suppress(ValueError):
+        return {int(first): data for first, data in read_record(folder / _VALIDATED_FILE).items()}
     return {}
 
 
@@ -172,11 +179,11 @@ def _write_yaml(path: Path, values: Any) -> None:
         draft.write_text(yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True), "utf-8")
 
 
-def _without_unknown(written: Any, environment: Mapping[str, Any]) -> Any:
+def _without_unset_variables(written: Any, environment: Mapping[str, Any]) -> Any:
     if not isinstance(written, dict):
         return written
     known = {key: item for key, item in written.items() if not variables_in(item) or item in environment}
-    return {key: _without_unknown(item, environment) for key, item in known.items()}
+    return {key: _without_unset_variables(item, environment) for key, item in known.items()}
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,4 +1,4 @@
-"""The runs under a folder, each with its settings and its best metrics."""
+"""Finds the runs under a folder, and summarises the settings and the best metrics of each."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ from isotron.runs.stored_run import (
 )
 
 _INSIDE_A_RUN = ("checkpoints", "model", "wandb")
-# They only say where a run's files and metrics go.
+# These keys only say where a run's files and metrics go.
 _NOT_COMPARED = ("exp_dir", "name", "explicit_log_dir", "wandb_logger_kwargs", "mlflow_logger_kwargs")
 
 
@@ -32,7 +32,7 @@ class Best(NamedTuple):
     value: float
     step: int
     mode: str
-    """min, max, or last where nothing says which is better."""
+    """One of min and max, or last if nothing says which is better."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def find_runs(root: Path, warn: Callable[[str], None]) -> list[RunSummary]:
 
 
 def differing_keys(runs: Sequence[RunSummary]) -> list[str]:
-    """Not those that a recipe or a run without adapters lacks, nor those that validation and test inherit."""
+    """List the keys in which runs differ, except those that only some can have, and those inherited from train_ds."""
     differing = []
     for key in dict.fromkeys(key for run in runs for key in run.settings):
         recipes = {run.settings["recipe"] for run in runs if key in run.settings}
@@ -86,18 +86,14 @@ def _summary(folder: Path, job: Job) -> RunSummary:
     for name, mode in _modes(job, rows).items():
         scores = [Best(row[name], row["global_step"], mode) for row in rows if isinstance(row.get(name), int | float)]
         if scores:
-            best[name] = scores[-1] if mode == "last" else (min if mode == "min" else max)(scores, key=_value)
-    return RunSummary(
-        folder, max((row["global_step"] for row in rows), default=None), _settings(job, read_chosen(folder)), best
-    )
-
-
-def _value(best: Best) -> float:
-    return best.value
+            pick = min if mode == "min" else max
+            best[name] = scores[-1] if mode == "last" else pick(scores, key=lambda score: score.value)
+    step = max((row["global_step"] for row in rows), default=None)
+    return RunSummary(folder, step, _settings(job, read_chosen(folder)), best)
 
 
 def _modes(job: Job, rows: Sequence[dict[str, Any]]) -> dict[str, str]:
-    """The metrics that are worth a column, and which of their values is the best."""
+    """Choose the metrics that get a column, and say for each which of its values is the best."""
     modes = {"val_loss": "min", "test_loss": "min"}
     if not any(name in row for row in rows for name in modes):
         modes["reduced_train_loss"] = "min"
@@ -110,7 +106,7 @@ def _modes(job: Job, rows: Sequence[dict[str, Any]]) -> dict[str, str]:
 
 
 def _settings(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
-    """With the defaults filled in, so that it makes no difference whether a config spells one out."""
+    """Flatten a job's settings with the defaults filled in, so that spelling one out makes no difference."""
     model = asdict(job.model)
     del model["left_to_model"]  # Those keys hold placeholders, and `chosen` has their values.
     if (lora := job.model.peft.lora) is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
@@ -290,8 +290,8 @@ class ModelSpec(Generic[A]):
     def description(self) -> Description:
         lora = self.network_config.peft.lora
         bases = {part: base.as_base() for part, base in self.bases.items()} if lora else {}
-        settings = lora.stored_keys() if lora else None
-        architecture = self.architecture.stored_keys()
+        settings = asdict(lora) if lora else None
+        architecture = asdict(self.architecture)
         reference = self._reference_record()
         precision = start.precision if (start := self.source or self.source_of(WORD_EMBEDDINGS)) else Precision()
         return Description(self.kind, architecture, settings, bases, self.generation_defaults, reference, precision)

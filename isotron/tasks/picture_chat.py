@@ -150,7 +150,7 @@ class PictureChatTask(Task):
         content = check_pictures(encoder.images, pictures, dataset.fingerprint(), context)
         if split == "train" and not any(pictures()) and not trains_language(self.config):
             raise IsotronError(f"{name} has no picture, and the language model is frozen, so nothing could be learnt.")
-        return Mixture([dataset], shuffle=data.shuffle, contents={"the content of its pictures": lambda: content})
+        return Mixture([dataset], shuffle=data.shuffle, contents={"model.data.image_folder": lambda: content})
 
     def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> PictureChatEncoder:
         if prompt_template is not None:

@@ -1,8 +1,8 @@
 """The shape of a BERT."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
 
 from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
 from isotron.configs.limits import Vocabulary
@@ -19,38 +19,28 @@ DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 @dataclass(frozen=True, kw_only=True)
 class BertHead(Section):
-    """What a task has put in place of the masked-word head. It travels with the model."""
+    """A task's head, which replaces the masked-word head and is saved with the model."""
 
     task: Literal["classify", "tag", "embed"] = "classify"
     labels: tuple[str, ...] = ()
     """A name for each output of a classifier or a tagger."""
     problem_type: ProblemType | None = None
-    """A classifier's. transformers' models often leave it open."""
+    """A classifier's problem type. transformers' models often leave it unset."""
     vector_labels: bool | None = None
-    """Whether a multi-label record has a number for each label, or lists those that apply. None if unknown."""
+    """True if multi-label records have a number for each label, False if they list labels, None if unknown."""
     pooling: Pooling = "mean"
     normalize: bool = False
     max_seq_length: Count | None = None
-    """Where it cuts its texts, if that is before its positions end."""
+    """The length at which texts are truncated, if that is below the position limit."""
     truncation_method: Literal["right", "left"] = "right"
     similarity_fn_name: Similarity = "cosine"
     prompts: dict[str, str] = field(default_factory=dict)
     """Texts that go before an input, by name, as in sentence-transformers."""
     default_prompt_name: str | None = None
     include_prompt: bool = True
-    """Whether a prompt's tokens are pooled with the text's."""
+    """If true, a prompt's tokens are pooled together with the text's."""
     activation: Activation | None = None
     """The last step of an imported CrossEncoder, if that is not `usual_activation`."""
-
-    later_keys: ClassVar[Mapping[str, int]] = dict.fromkeys(
-        ("similarity_fn_name", "prompts", "default_prompt_name", "include_prompt", "activation"), 5
-    )
-
-    @classmethod
-    def without_unset_keys(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Leave out the later keys that have their defaults, so that a head without them keeps its format."""
-        defaults = asdict(cls())
-        return {key: value for key, value in values.items() if key not in cls.later_keys or value != defaults[key]}
 
     @property
     def default_prompt(self) -> str:
@@ -72,7 +62,7 @@ class BertHead(Section):
 
     @property
     def usual_activation(self) -> Activation:
-        """A single output that was trained as a probability gets a sigmoid."""
+        """The default activation: a sigmoid for a single output that was trained as a probability, and else none."""
         return "Sigmoid" if len(self.labels) == 1 and self.problem_type == "multi_label_classification" else "Identity"
 
     def problems(self) -> Iterator[str]:
@@ -87,23 +77,18 @@ class BertArchitecture(Stack, Architecture):
     transformer_block_type: Literal["pre_ln", "post_ln"] = "pre_ln"
     num_tokentypes: Vocabulary = 2
     lm_head_activation: Literal["gelu"] | None = None
-    """Of the masked-word head, if it is not the stack's. NeMo's has the exact GELU, whatever the stack has."""
+    """The masked-word head's activation, if it is not the stack's. NeMo's head always has the exact GELU."""
     bert_binary_head: bool = field(default=True, metadata=DERIVED)
     post_ln_final_norm: bool = field(default=False, metadata=DERIVED)
     """NeMo's mcore BERT ends with a norm even if each layer does."""
     add_lm_head: bool = field(default=True, metadata=DERIVED)
     add_pooler: bool = field(default=False, metadata=DERIVED)
-    """Whether it has a pooler even without the sentence head."""
+    """If true, the model has a pooler even without the sentence head."""
     position_offset: NonNegativeInt = field(default=0, metadata=DERIVED)
     """The row of the first position. RoBERTa's come after its padding token's."""
     head: BertHead | None = field(default=None, metadata=DERIVED)
     model_type: str | None = field(default=None, metadata=DERIVED)
-    """What transformers called it, where the shape does not tell. An export keeps that."""
-
-    later_keys: ClassVar[Mapping[str, int]] = {
-        **dict.fromkeys(("lm_head_activation", "post_ln_final_norm"), 3),
-        **dict.fromkeys(("add_lm_head", "add_pooler", "position_offset", "head", "model_type"), 4),
-    }
+    """The `model_type` in transformers, if the shape does not determine it. An export keeps it."""
 
     @property
     def has_pooler(self) -> bool:
@@ -124,10 +109,6 @@ class BertArchitecture(Stack, Architecture):
     @property
     def has_tied_output(self) -> bool:
         return self.share_embeddings_and_output_weights
-
-    def stored_keys(self) -> dict[str, Any]:
-        keys = super().stored_keys()
-        return keys | {"head": BertHead.without_unset_keys(keys["head"])} if self.head else keys
 
     def stacks(self) -> dict[str, Stack]:
         return {"model": self}

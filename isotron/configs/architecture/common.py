@@ -1,8 +1,8 @@
-"""What every network has: stacks of layers, a vocabulary and positions."""
+"""The keys that all networks share: stacks of layers, a vocabulary and positions."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import ClassVar, Literal
 
 from isotron.configs.limits import Heads, Layers, MLPWidth, Positions, Vocabulary, Width
 from isotron.configs.section import Positive, Section
@@ -19,7 +19,7 @@ class Options(Section):
 
     @property
     def names_pretrained_parts(self) -> bool:
-        """Whether they name pretrained parts, so that the architecture is known only once those are opened."""
+        """True if the options name pretrained parts, so that the architecture is known only once those are opened."""
         return False
 
 
@@ -53,7 +53,7 @@ class Stack(Section):
 
     @property
     def split_sizes(self) -> dict[str, int]:
-        """Those that tensor ranks share out, by their keys."""
+        """The sizes that are split across tensor-parallel ranks, by their keys."""
         return {key: getattr(self, key) for key in ("num_attention_heads", "num_query_groups", "ffn_hidden_size")}
 
     def stack_problems(self, prefix: str) -> Iterator[str]:
@@ -67,18 +67,16 @@ class Stack(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture(Section):
-    """What every network has. By default the tokenizer gives `vocab_size`."""
+    """The base class of every architecture. By default the tokenizer gives `vocab_size`."""
 
     vocab_size: Vocabulary = 0
     max_position_embeddings: Positions = 1024
 
     has_a_stack_per_stage: ClassVar[bool] = False
-    later_keys: ClassVar[Mapping[str, int]] = {}
-    """Those that format 1 lacks, with the format that each needs. They are stored only where they are set."""
 
     @classmethod
     def keys(cls) -> list[str]:
-        """Those that a config may set. The others follow from its options and its data."""
+        """List the keys that a config may set. The others follow from its options and its data."""
         return [key.name for key in fields(cls) if not key.metadata.get("derived")]
 
     @property
@@ -87,7 +85,7 @@ class Architecture(Section):
 
     @property
     def position_limit(self) -> int | None:
-        """How long a sequence can be. Computed positions mostly have no end."""
+        """The maximum sequence length. Computed positions usually have none."""
         return self.max_position_embeddings if self.has_learned_positions else None
 
     @property
@@ -100,24 +98,20 @@ class Architecture(Section):
 
     @property
     def has_tied_output(self) -> bool:
-        """Whether the output layer's weight is the embeddings."""
+        """True if the output layer shares its weight with the embeddings."""
         raise NotImplementedError
 
     @property
     def predicts_tokens(self) -> bool:
-        """False if a task's head stands in place of the output layer."""
+        """False if a task's head replaces the output layer."""
         return True
 
     @property
     def has_task_head(self) -> bool:
         return not self.predicts_tokens
 
-    def stored_keys(self) -> dict[str, Any]:
-        unset = {key for key in self.later_keys if getattr(self, key) == getattr(type(self), key)}
-        return {key: value for key, value in asdict(self).items() if key not in unset}
-
     def stacks(self) -> dict[str, Stack]:
-        """The network's stacks, by the prefix of their keys."""
+        """Return the network's stacks, by the prefix of their keys."""
         raise NotImplementedError
 
     def problems(self) -> Iterator[str]:

@@ -1,16 +1,34 @@
-"""Whether two architectures compute the same."""
+"""Compares an architecture with another, or with the keys that a user has set."""
 
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 from isotron.configs.architecture.bert import BertArchitecture
-from isotron.configs.architecture.gpt import GPTArchitecture
-from isotron.configs.section import flatten
+from isotron.configs.architecture.gpt import LAYER_PATTERNS, GPTArchitecture
+from isotron.configs.section import Section, flatten
+
+TANH_FORMS = {"gelu": "gelu-tanh", "geglu": "geglu-tanh"}
+
+
+def conflicts(requested: Mapping[str, Any], restored: Section, prefix: str = "model") -> Iterator[str]:
+    """Describe each architecture key that the user has set and the restored model contradicts."""
+    actual = flatten(asdict(restored), prefix)
+    for key, value in flatten(requested, prefix).items():
+        if key == "model.max_position_embeddings" and not getattr(restored, "has_learned_positions", True):
+            continue  # Computed positions have no limit.
+        if key.endswith(".activation") and value in TANH_FORMS and actual.get(key) == TANH_FORMS[value]:
+            continue  # NeMo has one name for both forms.
+        name = key.removeprefix("model.")
+        is_pattern = name in LAYER_PATTERNS and isinstance(restored, GPTArchitecture)
+        if is_pattern and replace(restored, **{name: value}) == restored:
+            continue  # The period marks the same layers.
+        if _as_tuple(actual.get(key)) != _as_tuple(value):
+            yield f"{key} is {value!r}, but the restored model has {actual.get(key)!r}. Leave it null."
 
 
 def differences(ours: Any, theirs: Any) -> list[str]:
-    """Each of our keys, with its value, that the other does not have so."""
+    """List as `key=value` each key of `ours` that `theirs` computes differently."""
     own, other = (flatten(asdict(each), "model") for each in (ours, theirs))
     for key in _keys_without_effect(ours, theirs):
         own.pop(f"model.{key}", None)
@@ -18,7 +36,7 @@ def differences(ours: Any, theirs: Any) -> list[str]:
 
 
 def _keys_without_effect(ours: Any, theirs: Any) -> Iterator[str]:
-    """Those in which the two architectures may differ, and still compute the same."""
+    """Yield the keys in which the two architectures may differ and still compute the same."""
     yield "model_type"
     yield from ("head.vector_labels", "head.max_seq_length", "head.truncation_method")  # These are about the data.
     if not ours.has_learned_positions:
@@ -36,3 +54,7 @@ def _keys_without_effect(ours: Any, theirs: Any) -> Iterator[str]:
     usual_scale = ours.kv_channels**-0.5
     if (ours.softmax_scale or usual_scale) == (theirs.softmax_scale or usual_scale):
         yield "softmax_scale"
+
+
+def _as_tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

@@ -1,6 +1,6 @@
 """The shape of a T5."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
@@ -33,10 +33,9 @@ class EncoderDecoderArchitecture(Architecture):
     scale_decoder_outputs: bool = False
     decoder_start_token_id: NonNegativeInt = 0
     model_type: str | None = field(default=None, metadata=DERIVED)
-    """What transformers called it, where the shape does not tell. An export keeps that."""
+    """The `model_type` in transformers, if the shape does not determine it. An export keeps it."""
 
     has_a_stack_per_stage: ClassVar[bool] = True
-    later_keys: ClassVar[Mapping[str, int]] = {"model_type": 4}
 
     @property
     def has_tied_output(self) -> bool:

@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
 from isotron.configs.limits import MAX_EXPERTS_IN_ALL_LAYERS, Experts, MLPWidth, Positions
 from isotron.configs.section import Count, Positive, Share
 
 Pattern = Count | tuple[Literal[0, 1], ...] | None
-"""Marks some layers: with a 0 or a 1 for each, or with a period. Once parsed, it is the former, or None."""
+"""Marks some layers, with a 0 or a 1 for each or with a period. Parsing turns a period into the list."""
 
 RewardPosition = Literal["end_of_text", "end_of_answer"]
-"""Where a reward is read: at the last token, as transformers does, or at the answer's EOS or end marker."""
+"""The token at which a reward is read: the last one, as in transformers, or the answer's EOS or end marker."""
 
 LAYER_PATTERNS: dict[str, tuple[int, Callable[[int, int], bool]]] = {
     "window_attn_skip_freq": (1, lambda index, period: (index + 1) % period != 0),
     "no_rope_freq": (0, lambda index, period: (index + 1) % period == 0),
     "moe_layer_freq": (1, lambda index, period: index % period == 0),
 }
-"""Every layer's mark where the key is null, and which layers a period marks. Both are as in megatron-core."""
+"""Each pattern's default mark, and the rule for which layers a period marks. Both are megatron-core's."""
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 ROPE_SCALING_KEYS = {
@@ -31,7 +31,7 @@ ROPE_SCALING_KEYS = {
     ),
     "longrope": ({"short_factor", "long_factor", ORIGINAL_LENGTH}, {"factor", "attention_factor"}),
 }
-"""Each kind's required and optional keys."""
+"""The required and the optional keys of each kind of `model.rope_scaling`, under transformers' names."""
 
 _ROPE_KEYS = ("rotary_base", "rotary_percentage", "rope_scaling", "no_rope_freq", "window_rotary_base")
 _WINDOW_KEYS = ("window_attn_skip_freq", "window_rotary_base")
@@ -39,17 +39,11 @@ _EXPERT_KEYS = (
     *("moe_layer_freq", "moe_router_topk", "moe_router_pre_softmax", "moe_ffn_hidden_size"),
     *("moe_shared_expert_intermediate_size", "moe_shared_expert_gate"),
 )
-_FORMAT_4_KEYS = (
-    *("window_attn_skip_freq", "window_rotary_base", "no_rope_freq", "softmax_scale", "qk_layernorm_across_heads"),
-    *("attn_logit_softcapping", "final_logit_softcapping", "embedding_multiplier", "residual_multiplier"),
-    *("logits_scaling", "sublayer_norms", "layernorm_zero_centered_gamma", "model_type", "num_moe_experts"),
-    *_EXPERT_KEYS,
-)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """All that may differ from one layer to the next."""
+    """The settings that may differ from one layer to the next."""
 
     window_size: int | None
     rotary_base: float | None
@@ -81,7 +75,7 @@ class GPTArchitecture(Stack, Architecture):
     """The name of each layer's token mixer. None means attention in all."""
 
     qk_layernorm_across_heads: bool = False
-    """One norm over all heads' channels, in place of one that each head goes through."""
+    """If true, one norm covers all heads' channels, instead of one norm for each head."""
     sublayer_norms: Literal["input", "output", "both"] = "input"
     layernorm_zero_centered_gamma: bool = False
     """A norm's gain is 1 plus its weight."""
@@ -110,13 +104,7 @@ class GPTArchitecture(Stack, Architecture):
     head: dict[str, Any] | None = field(default=None, metadata=DERIVED)
     """The `name` and the sizes of any other task's head."""
     model_type: str | None = field(default=None, metadata=DERIVED)
-    """What transformers called it, where the shape does not tell. An export keeps that."""
-
-    later_keys: ClassVar[Mapping[str, int]] = (
-        {"head": 1}
-        | dict.fromkeys(_FORMAT_4_KEYS, 4)
-        | {"reward_position": 5, "reward_pad_token_id": 5, "layer_types": 5}
-    )
+    """The `model_type` in transformers, if the shape does not determine it. An export keeps it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -169,7 +157,7 @@ class GPTArchitecture(Stack, Architecture):
 
     @property
     def position_limit(self) -> int | None:
-        """Beyond its original length, LongRoPE changes the angles of the earlier tokens too."""
+        """The maximum sequence length. Beyond its original length, LongRoPE would change earlier tokens' angles too."""
         if self.rope_scaling and self.rope_scaling["rope_type"] == "longrope":
             return int(self.rope_scaling[ORIGINAL_LENGTH])
         return super().position_limit
@@ -180,7 +168,7 @@ class GPTArchitecture(Stack, Architecture):
 
     @property
     def turned_channels(self) -> int:
-        """How many of a head's channels RoPE turns."""
+        """The number of each head's channels that RoPE rotates."""
         return int(self.kv_channels * self.rotary_percentage)
 
     @property
@@ -211,13 +199,13 @@ class GPTArchitecture(Stack, Architecture):
                 yield f"model.{key} marks no layer."
 
     def _rope_problems(self) -> Iterator[str]:
-        turned = self.turned_channels
+        rotated = self.turned_channels
         if self.position_embedding_type != "rope":
             yield from self._set_without(_ROPE_KEYS, "model.position_embedding_type=rope")
-        elif turned % 2 or not turned:
-            yield f"RoPE turns pairs of channels, but model.kv_channels x model.rotary_percentage is {turned}."
+        elif rotated % 2 or not rotated:
+            yield f"RoPE rotates pairs of channels, but model.kv_channels x model.rotary_percentage is {rotated}."
         elif self.rope_scaling is not None:
-            yield from _rope_scaling_problems(self.rope_scaling, turned)
+            yield from _rope_scaling_problems(self.rope_scaling, rotated)
 
     def _expert_problems(self) -> Iterator[str]:
         if self.num_moe_experts is None:
@@ -256,7 +244,7 @@ class GPTOptions(Options):
             yield "model.reward_position needs model.reward_head=true."
 
 
-def _rope_scaling_problems(scaling: Mapping[str, Any], turned_channels: int) -> Iterator[str]:
+def _rope_scaling_problems(scaling: Mapping[str, Any], rotary_channels: int) -> Iterator[str]:
     scaling = dict(scaling)
     kind = str(scaling.pop("rope_type", None))
     if kind not in ROPE_SCALING_KEYS:
@@ -264,7 +252,7 @@ def _rope_scaling_problems(scaling: Mapping[str, Any], turned_channels: int) -> 
         yield f"model.rope_scaling.rope_type is {kind!r}, but should be linear, llama3, yarn or longrope."
         return
     required, optional = ROPE_SCALING_KEYS[kind]
-    pairs = turned_channels // 2
+    pairs = rotary_channels // 2
     for key in sorted(required - set(scaling)):
         yield f"model.rope_scaling.{key} is needed for {kind} scaling."
     for key, value in scaling.items():
@@ -273,7 +261,7 @@ def _rope_scaling_problems(scaling: Mapping[str, Any], turned_channels: int) -> 
         elif key in ("short_factor", "long_factor"):
             if not (isinstance(value, list | tuple) and len(value) == pairs and all(map(_is_positive, value))):
                 yield f"model.rope_scaling.{key} should be a list of {pairs} positive numbers, one for each pair."
-        elif not _is_number(value):
+        elif not isinstance(value, int | float):
             yield f"model.rope_scaling.{key} is {value!r}, but should be a number."
         elif key == ORIGINAL_LENGTH and (value < 1 or value % 1):
             yield f"model.rope_scaling.{key} is {value!r}, but should be a whole number of tokens."
@@ -282,8 +270,4 @@ def _rope_scaling_problems(scaling: Mapping[str, Any], turned_channels: int) -> 
 
 
 def _is_positive(value: Any) -> bool:
-    return _is_number(value) and value > 0
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float)
+    return isinstance(value, int | float) and value > 0

@@ -1,1 +1,1 @@
-"""A training checkpoint on disk: tensors in the `torch_dist` format, and a manifest that vouches for them."""
+"""The format of a training checkpoint: tensors in `torch_dist` format, and a manifest with their checksums."""

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors. Each rank writes the chunks that it holds into its own file, and `.metadata` says where.
+"""Reads and writes a checkpoint's tensors. Each rank writes its chunks to its own file, and `.metadata` indexes them.
 
 This is torch's and megatron-core's format. Their readers would unpickle `.metadata` and load whole chunks, and their
 writers keep a copy of all that they write. So it is read and written here, a block at a time.
@@ -20,13 +20,14 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.utils import _create_file_view
 
-from isotron.convert.checkpoint.manifest import Checksum
+from isotron.configs.migration import migrate_shape
+from isotron.convert.checkpoint.manifest import Checksum, Manifest
 from isotron.convert.lazy import Box, LazyTensor, Piece, assembled, shifted
 from isotron.convert.tensors import StoredTensors
 from isotron.errors import IsotronError
 
 _METADATA = ".metadata"
-_IN_METADATA = {
+_ALLOWED_IN_METADATA = {
     "torch": {"Size", "float32"},
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
@@ -44,7 +45,7 @@ _MEGATRON_CONFIG = (
 
 
 class HeldTensor(NamedTuple):
-    """What one rank has of a tensor."""
+    """The pieces of a tensor that one rank holds."""
 
     shape: torch.Size
     pieces: Sequence[Piece]
@@ -80,7 +81,7 @@ def write_chunks(tensors: Mapping[str, HeldTensor], file: BinaryIO) -> tuple[lis
 
 
 def write_metadata(chunks: Iterable[Chunk], folder: Path) -> None:
-    """Of all ranks' chunks."""
+    """Write the index of all ranks' chunks."""
     tensors: dict[str, dcp.TensorStorageMetadata] = {}
     storage = {}
     for key, shape, place, info in chunks:
@@ -88,14 +89,14 @@ def write_metadata(chunks: Iterable[Chunk], folder: Path) -> None:
         storage[dcp.MetadataIndex(key, place.offsets, len(entry.chunks))] = info
         entry.chunks.append(place)
     (folder / _METADATA).write_bytes(pickle.dumps(dcp.Metadata(dict(tensors), storage_data=storage)))
-    # megatron-core's reader wants these two, though they say nothing here.
+    # megatron-core's reader requires these two files, although they hold nothing of ours.
     (folder / "metadata.json").write_text(_MEGATRON_CONFIG)
     torch.save({}, folder / "common.pt")
 
 
 def open_chunks(folder: Path, kind: str) -> StoredTensors:
-    """The tensors of one `kind`, by their weights' names. In format 1, a vocabulary still has its padding."""
-    metadata = read_metadata(folder / _METADATA)
+    """Open the tensors of one `kind`, such as `weight` or `exp_avg`, by their weights' names."""
+    metadata, identity = read_metadata(folder / _METADATA), Manifest.read(folder).identity
     tensors = {}
     for key, entry in metadata.state_dict_metadata.items():
         if key.startswith(f"{kind}."):
@@ -104,12 +105,12 @@ def open_chunks(folder: Path, kind: str) -> StoredTensors:
                 info = metadata.storage_data[dcp.MetadataIndex(key, chunk.offsets)]
                 read = partial(_read_chunk, folder / Path(info.relative_path).name, info)
                 pieces.append(Piece(tuple(chunk.offsets), LazyTensor(chunk.sizes, torch.float32, read)))
-            tensors[key.removeprefix(f"{kind}.")] = assembled(entry.size, pieces)
+            tensors[key.removeprefix(f"{kind}.")] = assembled(migrate_shape(key, entry.size, identity), pieces)
     return StoredTensors(folder, tensors)
 
 
 def _read_chunk(path: Path, info: _StorageInfo, box: Box) -> Tensor:
-    """On the meta device torch.load only says where the numbers lie, and then just those of `box` are read."""
+    """Read only `box` of a chunk. On the meta device, torch.load just finds where the values are."""
     with path.open("rb") as file:
         try:
             layout = torch.load(_create_file_view(file, info.offset, info.length), "meta", weights_only=True)  # type: ignore[arg-type]
@@ -121,9 +122,11 @@ def _read_chunk(path: Path, info: _StorageInfo, box: Box) -> Tensor:
 
 
 class _MetadataUnpickler(pickle.Unpickler):
+    """Refuses every class that `.metadata` does not need, so that opening a checkpoint runs no code."""
+
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _IN_METADATA.get(module, ()):
-            raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of a checkpoint's metadata")
+        if name not in _ALLOWED_IN_METADATA.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which is not part of a checkpoint's metadata")
         return getattr(importlib.import_module(module.removesuffix("._local")), name)
 
 

@@ -1,4 +1,4 @@
-"""checkpoint.json: what a checkpoint is of, and a checksum of each of its files and of itself."""
+"""Reads and writes checkpoint.json, which describes a checkpoint and has checksums of its files and of itself."""
 
 import json
 import zlib
@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from isotron.configs.files import read_json_value
+from isotron.configs.migration import CHECKPOINT_FORMAT, migrate_manifest
 from isotron.errors import IsotronError
 
-FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 _OWN_CHECKSUM = "crc32"
 
@@ -31,28 +31,25 @@ class Manifest:
     global_step: int
     optimizer_updates: int
     identity: dict[str, Any]
-    """What must stay the same for a run to be the same run, by config key."""
+    """The values that must stay the same when the run resumes, by config key."""
     metrics: dict[str, float]
     scored_on: str
-    """Validation metrics compare only between checkpoints that agree in this."""
+    """The fingerprint of the validation data. Metrics compare only between checkpoints that agree in it."""
     files: dict[str, Checksum]
-    format_version: int = FORMAT_VERSION
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
             values = read_json_value(folder / MANIFEST)
-            version = values["format_version"]
-            if version != 1 and values.pop(_OWN_CHECKSUM) != _crc_of(values):
+            # A manifest without a checksum is compared with the trainer's state on resuming.
+            if values.pop(_OWN_CHECKSUM, None) not in (None, _crc_of(values)):
                 raise DamagedCheckpointError(f"{folder} is damaged: {MANIFEST} fails its checksum.")
-            if version > FORMAT_VERSION:
-                raise IsotronError(f"{folder} has checkpoint format {version}, which needs a newer Isotron.")
-            return cls(**values)
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            return cls(**migrate_manifest(values, folder))
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpointError(f"{folder} is damaged: {MANIFEST} is missing or unreadable.") from error
 
     def write(self, folder: Path) -> None:
-        values = asdict(self)
+        values = asdict(self) | {"format_version": CHECKPOINT_FORMAT}
         (folder / MANIFEST).write_text(json.dumps(values | {_OWN_CHECKSUM: _crc_of(values)}, indent=1))
 
     def require_match(self, folder: Path, actual: Mapping[str, Checksum]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.configs.limits import check_hugging_face_counts
+from isotron.configs.migration import exported_reward_keys
 from isotron.configs.section import Section
 from isotron.convert.hf.architectures import FAMILIES
 from isotron.convert.hf.sentence_transformers import with_modules
@@ -44,14 +45,9 @@ def read_hugging_face_config(
     raise_problems(f"{path} cannot be honoured", fields.problems)
     if family.kind == "bert":
         architecture = with_modules(folder, architecture)
-    if architecture.get("reward_head") and _is_export_of_first_release(values):
-        architecture |= {"reward_position": "end_of_answer", "reward_pad_token_id": None}
+    if architecture.get("reward_head"):
+        architecture |= exported_reward_keys(values)
     return family, architecture, [f"{path}: {warning}" for warning in fields.warnings]
-
-
-def _is_export_of_first_release(config: dict[str, Any]) -> bool:
-    """Whether Isotron 0.1 wrote this reward model's config. Later releases and transformers write more fields."""
-    return config.get("id2label") == {"0": "reward"} and config.keys().isdisjoint(["label2id", "transformers_version"])
 
 
 def hugging_face_weights(folder: Path, family: Family, architecture: Section) -> StoredTensors:

@@ -133,7 +133,7 @@ class _Folder:
             )
         head |= {"similarity_fn_name": similarity, **self._prompts(), **self._truncation(position_limit)}
         self._raise_problems()
-        return BertHead.without_unset_keys(head)
+        return head
 
     def label_head(self, head: dict[str, Any], position_limit: int) -> dict[str, Any]:
         """Add to a classifier's or a tagger's keys what a CrossEncoder would read beside them."""
@@ -149,7 +149,7 @@ class _Folder:
                     f"models. Put that in your texts, and remove the key from {_MODEL_FILE} in a copy of the folder."
                 )
         self._raise_problems()
-        return BertHead.without_unset_keys(head)
+        return head
 
     def _activation(self, head: BertHead) -> str | None:
         """Return the name of the last step of `CrossEncoder.predict`, or None if the head implies it."""

@@ -43,7 +43,7 @@ class NemoSource(Source[A]):
         self._require_fit(architecture)
         if config.kind != "neva" and WHOLE in self.bases:  # As for our own adapters, the base says what the model is.
             architecture = self.bases[WHOLE].architecture
-        self.description = Description(config.kind, architecture.stored_keys(), self._take_adapters(architecture))
+        self.description = Description(config.kind, asdict(architecture), self._take_adapters(architecture))
 
     @property
     def is_megatron_legacy(self) -> bool:

@@ -42,7 +42,7 @@ def with_head(
             f"{adapters.name} has the task_type {their_task!r}. "
             f"For an encoder, Isotron reads {', '.join(_TASKS)} and {_NO_HEAD}."
         )
-    values = base.architecture.stored_keys()
+    values = asdict(base.architecture)
     base_head = label_head_of(base.architecture)
     outputs = saved.get("classifier.out_proj.weight") or saved.get("classifier.weight")
     if outputs is not None:

@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from isotron.configs.migration import exported_reward_keys
 from isotron.configs.peft import TOKEN_ROWS, target_of
 from isotron.convert.adapters import Adapter, as_lora, merged, with_token_rows
 from isotron.convert.hf.architectures.shared import heads
@@ -48,8 +49,7 @@ class PeftSource(Source[A]):
             if (labels := self._saved_whole["score.weight"].shape[0]) != 1:
                 raise IsotronError(f"{self.name} is a classifier with {labels} outputs. A reward model has one.")
             architecture = replace(architecture, **heads.reward_keys(self._base.config))
-            if "init_lora_weights" not in self._settings.values:  # Only Isotron 0.1 left it out.
-                architecture = replace(architecture, reward_position="end_of_answer", reward_pad_token_id=None)
+            architecture = replace(architecture, **exported_reward_keys(self._settings.values))
         if self._base.description.kind == "bert":
             architecture = encoders.with_head(self.location, self._settings, self._base, self._saved_whole)
         adapters, self._tensors = self._under_our_names(architecture)
@@ -59,13 +59,13 @@ class PeftSource(Source[A]):
         ids, updates = self._token_updates(architecture)
         if adapters:
             config, matrices = as_lora(adapters, architecture)
-            lora = replace(config, trainable_tokens=ids).stored_keys()
+            lora = asdict(replace(config, trainable_tokens=ids))
             self._tensors |= matrices | updates
         else:  # Nothing is left that Isotron trains as adapters, so the rows replace the base's too.
             for key, update in updates.items():
                 name = f"{key.removesuffix(TOKEN_ROWS)}.weight"
                 self._tensors[name] = with_token_rows(self._current(name), ids, update, name)
-        self.description = Description(self._base.description.kind, architecture.stored_keys(), lora)
+        self.description = Description(self._base.description.kind, asdict(architecture), lora)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -174,7 +174,7 @@ def load_corpora(
                 f"{corpus.name} has {corpus.num_documents} documents, and the {split} split's {len(documents)} "
                 "make no sample. Give that split a larger share, or 0, in model.data.splits_string."
             )
-    contents = {"the content of its .bin files": partial(_digest, corpora)} if corpora else {}
+    contents = {"model.data.data_prefix": partial(_digest, corpora)} if corpora else {}
     return Mixture(datasets, weights=blend.weights if blend else None, contents=contents)
 
 
