@@ -7,7 +7,7 @@ import pytest
 import isotron
 from isotron.configs.job import parse_job
 from isotron.redaction import conceal_environment, is_secret, redacted
-from isotron.runs.identity import training_id
+from isotron.runs.identity import training_settings
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_trackers_entity_stays_readable_in_paths(monkeypatch):
 def test_an_objective_with_another_token_of_the_vocabulary_is_another_run():
     def identity(token):
         objective = {"_target_": "mine.Objective", "good_token": token}
-        return training_id(parse_job({"recipe": "gpt_sft", "model": {"objective": objective}}))
+        return json.dumps(training_settings(parse_job({"recipe": "gpt_sft", "model": {"objective": objective}})))
 
     tokens = ["positive", "negative", "\u2581positive", "\u0120positive", "### Response:", "\n\nAssistant:"]
     assert len(set(map(identity, tokens))) == len(tokens)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import isotron
-from isotron.configs.job import parse_job
+from isotron.configs.migration import migrate_identity
 from isotron.losses import BradleyTerry
 from isotron.models import MegatronBertModel, MegatronGPTModel
-from isotron.runs.search import training_folder
+from isotron.runs.identity import changed_entries
 from tests.support.released import ONE_STEP, public_names, run_one_step, values_without_dropout
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures" / "interface-0bb358b.json").read_text())
@@ -62,11 +62,7 @@ def test_a_recipe_keeps_its_keys_metrics_and_results(recipe):
         assert values_without_dropout(recipe, *keys) == pytest.approx(RELEASED["without dropout"][recipe], rel=1e-5)
     else:
         assert now["values"] == pytest.approx(before["values"], rel=1e-5)
-    # With both of these, the command finds the run under the name that the release gave it, and may resume it.
-    folder = Path("isotron_experiments", now["folder"]).rename(Path("isotron_experiments", before["folder"]))
-    (folder / ".training").write_text("0123456789")
-    assert training_folder(parse_job(isotron.load_recipe(recipe, [*ONE_STEP, *keys]))) == folder
-    assert {key: now["identity"].get(key) for key in before["identity"]} == before["identity"]
+    assert changed_entries(migrate_identity(before["identity"]), now["identity"]) == []  # So its run resumes.
 
 
 def test_a_subclass_may_keep_anything_in_a_checkpoint():

@@ -96,6 +96,10 @@ class Job(RunConfig):
     def public_values(self) -> dict[str, Any]:
         return self.saved.public
 
+    def migrated(self, model: dict[str, Any]) -> dict[str, Any]:
+        """Migrate the keys under `model` as this job's config was migrated."""
+        return migrate_config({"config_version": self.config_version, "recipe": self.recipe, "model": model})["model"]
+
 
 def parse_model_alone(values: Mapping[str, Any], recipe: str) -> ModelConfig:
     """Parse the keys under `model`, for a model that is built outside a job."""

@@ -13,7 +13,6 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from isotron.configs.job import RECIPES, parse_model_alone
-from isotron.configs.migration import migrate
 from isotron.configs.model import ModelConfig
 from isotron.configs.section import plain
 from isotron.data.batching.global_batch import GlobalBatch
@@ -204,7 +203,7 @@ class MegatronModel(LightningModule):
             job = run.job
             is_same_kind = RECIPES[job.recipe].schema.architecture is spec_class.architecture_class
             if is_same_kind:  # The keys may come from a config that the job has migrated.
-                values = migrate({"config_version": job.config_version, "recipe": job.recipe, "model": values})["model"]
+                values = job.migrated(values)
             job_values = job.values.get("model") or {}
             if is_same_kind and values == job_values:
                 return job.model

@@ -18,11 +18,11 @@ from isotron.specs.base import ModelSpec
 
 @dataclass(frozen=True)
 class DataOffset:
-    """How far a run's position in its data is ahead of its step. It is zero until an epoch changes its length."""
+    """How far a run's position in its data is ahead of its step. It is zero until the length of an epoch changes."""
 
     batches: int = 0
     consumed_samples: int = 0
-    """What corrects the count of samples, since the epochs before had another length."""
+    """The correction to the count of samples, since earlier epochs had another length."""
 
 
 class DataModule:
@@ -69,7 +69,7 @@ class DataModule:
 
     @property
     def validation_fingerprint(self) -> str:
-        """Identify the samples that validation scores. It is empty if there are none."""
+        """A fingerprint of the samples that validation scores. It is empty if there are none."""
         validation = self.evaluation("validation")
         return validation.fingerprint if validation else ""
 
@@ -86,11 +86,11 @@ class DataModule:
         return self._limits.total_steps(len(self.training), offset.batches)
 
     def offset_after(self, checkpoint: Mapping[str, Any]) -> DataOffset:
-        """Find where a checkpoint's run goes on in the present data, which is always in the epoch that it was in.
+        """Find where a checkpoint's run resumes in the current data, which is always in the epoch that it was in.
 
-        If epochs have grown, it keeps the number of steps that it had taken in that one, and otherwise their share.
+        If epochs have grown, it keeps the number of steps that it had taken in that one, and otherwise their fraction.
         """
-        stored = DataOffset(**checkpoint.get("data_offset", {}))
+        stored = DataOffset(**checkpoint["data_offset"])
         step = checkpoint["global_step"]
         before, now = checkpoint["steps_per_epoch"], len(self.training)
         if not step + stored.batches:
@@ -107,7 +107,7 @@ class DataModule:
 
     @cached_property
     def objective_identity(self) -> Identity:
-        """It is taken before the first step, which may change what the objective reads."""
+        """The objective's entries, cached before the first step, which may change what the objective reads."""
         objective = self._spec.objective
         is_users = not type(objective).__module__.startswith("isotron.")
         return objective_identity(self._spec, objective_digests(objective) if is_users else None)

@@ -187,10 +187,15 @@ def require_same_run(
         )
     undo = "Otherwise undo" if advice and not fixed else "Undo"
     advice.append(f"{undo} the change, or start a new run in another exp_manager.explicit_log_dir.")
-    raise_problems(f"Cannot resume from {checkpoint}", [*describe_changes(refused, stored, current), *advice])
+    raise_problems(f"Cannot resume from {checkpoint}", [*_describe_changes(refused, stored, current), *advice])
 
 
-def describe_changes(keys: list[str], stored: Identity, current: Identity) -> Iterator[str]:
+def allowed_changes(stored: Identity, current: Identity) -> list[str]:
+    """Describe how the data and the objective have changed, once `require_same_run` has let that pass."""
+    return list(_describe_changes(changed_data(stored, current) + changed_objective(stored, current), stored, current))
+
+
+def _describe_changes(keys: list[str], stored: Identity, current: Identity) -> Iterator[str]:
     """Yield a sentence for each changed key."""
     for key in keys:
         name = _NAMES_IN_MESSAGES.get(key, key.replace(":fingerprint", " (its weights)"))

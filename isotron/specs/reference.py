@@ -7,8 +7,7 @@ from isotron.configs.architecture import Architecture
 from isotron.configs.architecture.comparison import differences
 from isotron.configs.model import ModelConfig
 from isotron.convert.saved_model import WHOLE, RandomStart
-from isotron.convert.saved_source import SavedSource
-from isotron.convert.source import Source, open_source
+from isotron.convert.source import SavedSource, Source, open_source
 from isotron.errors import IsotronError
 from isotron.losses import Objective
 from isotron.losses.objective import has_first_pass

@@ -1,7 +1,6 @@
 """Reads a checkpoint's trainer state, and writes checkpoints in the background, one at a time."""
 
 import io
-import json
 import logging
 import pickle
 from collections.abc import Callable
@@ -13,12 +12,10 @@ import torch
 from lightning.pytorch import Trainer
 
 from isotron.checkpoint.save_load import CheckpointWrite, check_checkpoint
-from isotron.checkpoint.trainer_state import TRAINER_STATE, explained, load_state, read_trainer_state
-from isotron.convert.checkpoint.manifest import MANIFEST, DamagedCheckpointError, Manifest
+from isotron.checkpoint.trainer_state import IN_MANIFEST, TRAINER_STATE, explained, load_state, read_trainer_state
+from isotron.convert.checkpoint.manifest import Manifest
 from isotron.training.runtime import Runtime
 from isotron.training.world import World
-
-_IN_MANIFEST = ("global_step", "identity", "metrics", "scored_on")
 
 
 @dataclass(frozen=True)
@@ -38,13 +35,8 @@ class Checkpointer:
 
     def read(self, folder: Path, trainer: Trainer) -> dict[str, Any]:
         """Verify every file of a checkpoint, and return the trainer's state with the key `folder` added."""
-        manifest = check_checkpoint(folder, self._world.waiting)
-        state = read_trainer_state(folder, _user_modules(trainer))
-        # A manifest may have no checksum of its own, but the trainer's state repeats most of it.
-        is_repeated = all(json.dumps(getattr(manifest, key)) == json.dumps(state.get(key)) for key in _IN_MANIFEST)
-        if not is_repeated or not 0 <= manifest.optimizer_updates <= manifest.global_step:
-            raise DamagedCheckpointError(f"{folder} is damaged: {MANIFEST} does not agree with {TRAINER_STATE}.")
-        return {**state, "folder": folder}
+        check_checkpoint(folder, self._world.waiting)
+        return read_trainer_state(folder, _user_modules(trainer)) | {"folder": folder}
 
     def write(self, folder: Path, state: dict[str, Any], runtime: Runtime, options: InBackground | None) -> None:
         """Write the trainer's state and the model's tensors. Without `options`, return once they are on disk."""
@@ -58,7 +50,7 @@ class Checkpointer:
             (draft / TRAINER_STATE).write_bytes(buffer.getvalue())
             description.write(draft, tokenizer)  # With these, a checkpoint also opens as a model.
 
-        about = {key: state[key] for key in _IN_MANIFEST}
+        about = {key: state[key] for key in IN_MANIFEST}
         manifest = Manifest(optimizer_updates=runtime.optimizer.updates, files={}, **about)
         afterwards = (options or InBackground()).afterwards
         self.finish()

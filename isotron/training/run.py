@@ -34,7 +34,6 @@ from isotron.parallel.watchdog import is_lost_contact
 from isotron.runs.data_module import DataOffset
 from isotron.runs.folder import FinishedRunError, RunFolder
 from isotron.runs.lost_inputs import find_inputs
-from isotron.runs.resuming import claim
 from isotron.runs.search import training_folder
 from isotron.specs.found_inputs import FoundInputs
 from isotron.training import checks, reports
@@ -109,7 +108,7 @@ class Run:
 
     def _claim(self, folder: RunFolder) -> None:
         try:
-            claim(folder, self.job, self.runtime.spec, self.runtime.data)
+            folder.claim_for(self.runtime.spec, self.runtime.data)
         except FinishedRunError:
             self.loggers.send_backlog(self.trainer, folder.path)
             self.loggers.end("success")
@@ -200,7 +199,7 @@ class Run:
             data.require_same_run(checkpoint["identity"], checkpoint["folder"], *allowed)
         step = checkpoint["global_step"]
         self._plan_steps(data.offset_after(checkpoint))
-        self._schedule = self._schedule.resumed(step, checkpoint.get("lr_schedule"), checkpoint["metrics"].get("lr"))
+        self._schedule = self._schedule.resumed(step, checkpoint["lr_schedule"], checkpoint["metrics"].get("lr"))
         checkpoint["epoch"] = (step + data.offset.batches) // len(data.training)
 
     def restore_tensors(self, checkpoint: Mapping[str, Any]) -> None:

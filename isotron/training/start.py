@@ -14,7 +14,7 @@ from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
 from isotron.errors import IsotronError, first_few
 from isotron.runs.data_module import DataOffset
 from isotron.runs.folder import RunFolder
-from isotron.runs.resuming import allowed_changes, require_resumable, secure_inputs
+from isotron.runs.identity import allowed_changes
 from isotron.runs.search import RunSearch
 from isotron.runs.stored_run import record_validation_data, stand_ins, started_job
 from isotron.training.callbacks.early_stopping import forget_scores, has_stopped_early
@@ -59,11 +59,11 @@ def prepare_data(folder: RunFolder, runtime: Runtime, stage: str) -> None:
 
 def start_or_resume(job: Job, folder: RunFolder, runtime: Runtime, world: World) -> Start:
     """Resume from the newest undamaged checkpoint in a claimed folder, or else start from step 0."""
-    if state := _open_newest_checkpoint(job, folder, runtime, world):
+    if state := _open_newest_checkpoint(folder, runtime, world):
         start = _resume(state, job, folder, runtime, world)
     else:
         start = _start_afresh(job, folder, runtime, world)
-    world.on_first_rank(lambda: secure_inputs(folder.path, runtime.spec, start.has_work))
+    world.on_first_rank(lambda: folder.secure_inputs(runtime.spec, start.has_work))
     return start
 
 
@@ -77,7 +77,7 @@ def write_config(folder: RunFolder, runtime: Runtime, world: World, stage: str, 
         world.on_first_rank(lambda: forget_after(folder.path, start.step or -1))
 
 
-def _open_newest_checkpoint(job: Job, folder: RunFolder, runtime: Runtime, world: World) -> dict[str, Any] | None:
+def _open_newest_checkpoint(folder: RunFolder, runtime: Runtime, world: World) -> dict[str, Any] | None:
     """Give Lightning the newest undamaged checkpoint and return its state. Damaged ones are renamed."""
     damaged: list[Path] = []
     for checkpoint in world.on_first_rank(lambda: list_checkpoints(folder.checkpoints)):
@@ -87,7 +87,7 @@ def _open_newest_checkpoint(job: Job, folder: RunFolder, runtime: Runtime, world
             runtime.warn(f"{error} It is skipped.")
             damaged.append(checkpoint)
             continue
-        world.on_first_rank(partial(require_resumable, folder, job, runtime.data, state["identity"], checkpoint))
+        world.on_first_rank(partial(folder.require_resumable, checkpoint, state["identity"], runtime.data))
         world.on_first_rank(lambda: set_aside(damaged))
         older = world.on_first_rank(lambda: with_damaged_manifest(folder.checkpoints))
         for path in older:
@@ -130,7 +130,7 @@ def _resume(state: Mapping[str, Any], job: Job, folder: RunFolder, runtime: Runt
     if changed := folder.changed_keys():
         effect = "apply from here on" if has_work else "have no effect on training, which is over"
         runtime.warn(f"Changes to {first_few(changed, 10)} {effect}.")
-    changes = allowed_changes(state["identity"], data)
+    changes = allowed_changes(state["identity"], data.identity)
     for change in changes:
         runtime.warn(f"{change} The run continues with that change." if has_work else change)
     if changes or has_work:

@@ -27,6 +27,20 @@ class Earliness(Callback):
         model.log("earliness", -float(trainer.global_step))
 
 
+@pytest.fixture(scope="module")
+def finished_runs(tmp_path_factory):
+    return tmp_path_factory.mktemp("finished")
+
+
+@pytest.fixture
+def whole(run, finished_runs):
+    """Put the unbroken run in `whole/`. Only the first test that asks for it trains it."""
+    if not (finished_runs / "whole").exists():
+        run("whole")
+        shutil.copytree("whole", finished_runs / "whole")
+    shutil.copytree(finished_runs / "whole", "whole", dirs_exist_ok=True)
+
+
 @pytest.mark.parametrize(
     "settings", [[], ["trainer.precision=bf16"], ["model.optim.name=distributed_fused_adam"]], ids=str
 )
@@ -39,8 +53,7 @@ def test_a_resumed_run_is_bit_identical(run, settings):
     assert (model.trainer.global_step, model.trainer.current_epoch) == (9, 3)
 
 
-def test_a_time_limit_saves_at_any_step_and_skips_no_validation(run):
-    run("whole")
+def test_a_time_limit_saves_at_any_step_and_skips_no_validation(run, whole):
     for step in (1, 2, 3):
         run("broken", "exp_manager.max_time_per_run=00:00:00:00")
         assert steps_kept("broken")[-1] == step
@@ -49,30 +62,28 @@ def test_a_time_limit_saves_at_any_step_and_skips_no_validation(run):
     assert_same_run("broken", "whole")
 
 
-def test_a_finished_run_is_left_as_it_is_and_can_be_extended(run):
-    run("run")
-    shutil.copytree("run", "copy")
-    run("run")
-    assert_same_run("run", "copy")
+def test_a_finished_run_is_left_as_it_is_and_can_be_extended(run, whole):
+    run(shutil.copytree("whole", "run"))
+    assert_same_run("run", "whole")
     run("run", "trainer.max_steps=11")
     assert list(logged("run", "lr")) == list(range(1, 12))
 
 
-@pytest.mark.parametrize(
-    ("damage", "reason"),
-    [
-        (lambda path: path.write_bytes(path.read_bytes()[:100]), "__0_0.distcp has 100 of"),
-        (lambda path: path.write_bytes(path.read_bytes()[::-1]), "__0_0.distcp fails its checksum"),
-        (lambda path: path.unlink(), "__0_0.distcp is missing"),
-        (lambda path: path.with_name("checkpoint.json").write_text("{"), "checkpoint.json is missing or unreadable"),
-    ],
-)
-def test_a_damaged_checkpoint_is_skipped_with_the_reason(run, caplog, damage, reason):
-    run("whole")
-    crash(run, "broken", 5, KEEP_ALL)
-    damage(Path("broken/checkpoints/step-00000004/__0_0.distcp"))
+def test_a_damaged_checkpoint_is_skipped_with_the_reason(run, whole, caplog):
+    damages = {
+        "__0_0.distcp has 100 of": lambda path: path.write_bytes(path.read_bytes()[:100]),
+        "__0_0.distcp fails its checksum": lambda path: path.write_bytes(path.read_bytes()[::-1]),
+        "__0_0.distcp is missing": lambda path: path.unlink(),
+        "checkpoint.json is missing or unreadable": lambda path: path.with_name("checkpoint.json").write_text("{"),
+    }
+    run("broken", KEEP_ALL)
+    shutil.rmtree("broken/model")
+    steps = [4, 6, 8, 9]
+    for step, damage in zip(steps, damages.values(), strict=True):
+        damage(Path(f"broken/checkpoints/step-{step:08d}/__0_0.distcp"))
     run("broken")
-    assert f"step-00000004 is damaged: {reason}" in caplog.text
+    for step, reason in zip(steps, damages, strict=True):
+        assert f"step-{step:08d} is damaged: {reason}" in caplog.text
     assert_same_run("broken", "whole")
 
 
@@ -84,36 +95,33 @@ def test_with_no_whole_checkpoint_the_run_stops_and_keeps_its_log(run):
     assert list(logged("run", "lr")) == [1, 2, 3]
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("model.hidden_size=32", "model.hidden_size was 64 and is now 32"),
-        ("model.seed=1", "model.seed was 1234 and is now 1"),
-        ("model.global_batch_size=2", "model.global_batch_size was 3 and is now 2"),
-        ("model.data.train_ds.add_eos=true", r"model.data \(the training samples\)"),
-        ("exp_manager.resume_if_exists=false", "holds a run, and exp_manager.resume_if_exists is false"),
-    ],
-)
-def test_a_different_run_is_refused_by_name_and_harms_nothing(run, override, message):
-    crash(run, "run", 3)
-    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
-    with pytest.raises(IsotronError, match=message):
-        run("run", override)
-    assert {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()} == before
+def test_a_different_run_is_refused_by_name_and_harms_nothing(run):
+    def contents():
+        return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
-
-def test_an_edited_data_file_is_refused(run):
     crash(run, "run", 3)
+    before = contents()
+    for override, message in {
+        "model.hidden_size=32": "model.hidden_size was 64 and is now 32",
+        "model.softmax_scale=0.5": "model.softmax_scale was None and is now 0.5",
+        "model.seed=1": "model.seed was 1234 and is now 1",
+        "model.global_batch_size=2": "model.global_batch_size was 3 and is now 2",
+        "model.data.train_ds.add_eos=true": "the training samples",
+        "exp_manager.resume_if_exists=false": "holds a run, and exp_manager.resume_if_exists is false",
+    }.items():
+        with pytest.raises(IsotronError, match=message):
+            run("run", override)
     write_jsonl("rows.jsonl", UNEVEN_ROWS[::-1])
     with pytest.raises(IsotronError, match="the training samples"):
         run("run")
+    assert contents() == before
 
 
 def test_a_folder_without_checkpoints_is_not_taken_over(run):
     crash(run, "early", 1)
     with pytest.raises(IsotronError, match="holds a run of another config"):
         run("early", "model.optim.lr=1")
-    run("unsaved", "exp_manager.create_checkpoint_callback=false")
+    run("unsaved", "exp_manager.create_checkpoint_callback=false", "trainer.max_steps=1")
     with pytest.raises(IsotronError, match="holds a finished run"):
         run("unsaved")
     Path("foreign/model").mkdir(parents=True)
@@ -136,8 +144,7 @@ def test_the_default_folder_follows_from_the_job_and_not_from_its_speed():
     assert len({folder(), *map(folder, others)}) == 5
 
 
-def test_a_failed_write_is_explained_and_leaves_the_last_checkpoint_whole(run):
-    run("whole")
+def test_a_failed_write_is_explained_and_leaves_the_last_checkpoint_whole(run, whole):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     fill_the_disk = At(3, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, limits[1])))
     try:

@@ -2,14 +2,21 @@
 
 import json
 import shutil
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
-from isotron import models
+from isotron import IsotronError, models
 from isotron.commands.main import main
-from tests.support.runs import logged, train, validate
+from isotron.configs.architecture import GPTArchitecture
+from isotron.configs.migration import MODEL_FORMAT, migrate_identity
+from isotron.configs.model import ModelConfig
+from isotron.runs.identity import changed_entries
+from tests.support.resuming import At
+from tests.support.runs import UNEVEN_ROWS, logged, on_rows, train, validate
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -82,6 +89,59 @@ def test_format_5s_reward_position_prompts_activation_token_rows_and_reference(m
     assert gpt("dpo-lora").score([case["record"]]) == pytest.approx([case["loss"]], rel=1e-5)
     metrics = validate("gpt_dpo", "model.restore_from_path=dpo-lora", "model.data.validation_ds.file_names=pairs.jsonl")
     assert metrics["val_loss"] == pytest.approx(case["val_loss"], rel=1e-5)
+
+
+def test_format_3s_checkpoint():
+    """It has the job of format 1's fixture, and an identity that is keyed by config keys."""
+    shutil.rmtree("run")
+    shutil.copytree(FIXTURES.with_name("checkpoint-3"), ".", dirs_exist_ok=True)
+    with pytest.raises(IsotronError, match=r"model\.data \(the training samples\) was changed"):
+        train("gpt_sft", "run", *EXPECTED["overrides"], "model.data.train_ds.add_bos=true")
+    train("gpt_sft", "run", *EXPECTED["overrides"], callbacks=[At(0)])
+    assert logged("run", "reduced_train_loss") == pytest.approx(dict(EXPECTED["later losses"]), rel=1e-5)
+
+
+def test_a_released_identity_still_refuses_what_it_refused():
+    """Every entry of the stored identity must come to be compared, under its new key."""
+    checkpoint = Path("run/checkpoints/step-00000002")
+    released = json.loads((checkpoint / "checkpoint.json").read_text())["identity"]
+    released |= {"CrossEntropy.clip": 1, "CrossEntropy.api_key": "made-up-secret-1"}
+    released |= {f"model.data (the content of its {what})": "0" for what in (".bin files", "pictures")}
+    migrated = migrate_identity(released)
+    assert not any(" " in key or not key.startswith("model.") for key in migrated)
+    assert "made-up-secret-1" not in str(migrated)
+    for key in released.keys() - {"model.restore_from_path", "model.peft.restore_from_path", "CrossEntropy.api_key"}:
+        changed = migrate_identity(released | {key: "other"})
+        assert len(changed_entries(migrated, changed)) == 1, key
+
+
+def test_an_old_model_is_saved_in_the_newest_format_with_all_keys():
+    models.MegatronGPTModel.restore_from("gpt").save_to("again")
+    values = yaml.safe_load(Path("again/model_config.yaml").read_text())
+    assert values["format_version"] == MODEL_FORMAT
+    assert values["architecture"].keys() == {each.name for each in fields(GPTArchitecture)}
+
+
+def test_a_new_key_keeps_no_run_from_resuming_and_no_adapters_from_their_base(monkeypatch):
+    job = [*on_rows("rows.jsonl"), "model.restore_from_path=base", "model.peft.peft_scheme=lora"]
+    job += ["exp_manager.exp_dir=runs", "trainer.limit_val_batches=0"]
+    new_keys = {GPTArchitecture: "reward_pad_token_id", ModelConfig: "hysteresis"}
+    start = models.MegatronGPTModel.restore_from("gpt")
+    with monkeypatch.context() as before_the_keys:
+        for schema, key in new_keys.items():
+            earlier_fields = {name: each for name, each in schema.__dataclass_fields__.items() if name != key}
+            before_the_keys.setattr(schema, "__dataclass_fields__", earlier_fields)
+        start.save_to("base")
+        scores = train("gpt_sft", "null", *job, "trainer.max_steps=1").score(UNEVEN_ROWS)
+    (run,) = Path("runs").iterdir()
+    written = [Path("base/model_config.yaml"), run / ".job", run / ".identity", *run.rglob("checkpoint.json")]
+    assert not any(key in path.read_text() for key in new_keys.values() for path in written)
+
+    assert models.MegatronGPTModel.restore_from(run / "model").score(UNEVEN_ROWS) == pytest.approx(scores)
+    train("gpt_sft", "null", *job, "trainer.max_steps=2", callbacks=[At(0)])  # A run that started over would crash.
+    assert list(logged(run, "lr")) == [1, 2]
+    assert "hysteresis" in (run / ".job").read_text()
+    assert "reward_pad_token_id" in (run / "model" / "model_config.yaml").read_text()
 
 
 def test_a_checkpoint_exports():

@@ -76,12 +76,13 @@ def test_each_head_has_transformers_outputs_and_is_exported_as_it_came(model_typ
         assert exported.config.problem_type == options.get("problem_type")
 
 
-def test_a_masked_word_bert_drops_its_pooler_and_has_no_later_keys_whatever_class_it_names():
+def test_a_masked_word_bert_drops_its_pooler_and_keeps_its_head_whatever_class_it_names():
     save_encoder("bert", "ForPreTraining")
     rewrite_tensors(lambda tensors: {name: each for name, each in tensors.items() if "seq_relationship" not in name})
     edit_json("model/config.json", architectures=["BertForSequenceClassification"])
     source = open_any("model", "the path")
-    assert not source.architecture.later_keys.keys() & source.description.architecture.keys()
+    assert source.architecture.add_lm_head
+    assert source.architecture.head is None
     assert not source.architecture.has_pooler
     assert "pooler.dense.weight" not in source.own_tensors
 

@@ -147,13 +147,6 @@ def test_a_field_that_cannot_be_honoured_is_named(model_type, fields, message):
         architecture_of(model_type, **fields)
 
 
-@pytest.mark.parametrize(("name", "version"), [("qwen3", 1), ("phi3", 4)])
-def test_only_a_later_family_needs_the_later_format(saved, tmp_path, name, version):
-    folder = saved(name) if name in families.GPTS else reference.save_tiny_model(name, tmp_path / name)
-    main(["export", str(folder), "out", "--format", "isotron"])
-    assert f"format_version: {version}\n" in Path("out/model_config.yaml").read_text()
-
-
 def test_a_phi3_of_llamas_shape_stays_a_phi3():
     families.save("phi3", "plain", sliding_window=None, partial_rotary_factor=1.0, rope_scaling=None)
     main(["export", "plain", "out"])

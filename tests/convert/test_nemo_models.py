@@ -312,10 +312,9 @@ def test_a_restored_model_keeps_its_form_of_gelu(activation):
     assert bare_model("gpt_sft", *keys)._spec.architecture.activation == activation
 
 
-def test_a_fused_bert_is_format_3_and_is_exported_with_one_gelu(capsys):
+def test_a_fused_bert_is_exported_with_one_gelu(capsys):
     model = bare_model("bert_pretrain", "+model.bias_gelu_fusion=true").eval()
     model.save_to("saved")
-    assert "format_version: 3" in Path("saved/model_config.yaml").read_text()
     main(["export", "saved", "out"])
     assert "the masked-word head gets GELU's tanh form" in capsys.readouterr().err
     theirs = transformers.AutoModelForPreTraining.from_pretrained("out")

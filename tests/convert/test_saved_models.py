@@ -48,21 +48,19 @@ def test_saving_never_replaces_another_folder(folder):
     assert (folder / "config.json").exists()
 
 
-@pytest.mark.parametrize(
-    ("edit", "message"),
-    [
-        (lambda text: text.replace("format_version: 1", "format_version: 6"), "needs a newer Isotron"),
-        (lambda text: text.replace("kind: gpt", "kind: !!python/object/apply:os.getcwd []"), "is not the config"),
-        (lambda text: text + "  _target_: os.getcwd\n", "_target_ is not a known key"),
-        (lambda text: text.replace("ffn_hidden_size: 48", "ffn_hidden_size: 64"), "do not belong together"),
-    ],
-)
-def test_an_edited_saved_model_is_refused(llama, edit, message):
+def test_an_edited_saved_model_is_refused(llama):
     MegatronGPTModel.restore_from(llama).save_to("saved")
     path = Path("saved/model_config.yaml")
-    path.write_text(edit(path.read_text()))
-    with pytest.raises(IsotronError, match=message):
-        MegatronGPTModel.restore_from("saved")
+    text = path.read_text()
+    for old, new, message in [
+        ("format_version: 5", "format_version: 6", "needs a newer Isotron"),
+        ("kind: gpt", "kind: !!python/object/apply:os.getcwd []", "is not the config"),
+        ("architecture:", "architecture:\n  _target_: os.getcwd", "_target_ is not a known key"),
+        ("ffn_hidden_size: 48", "ffn_hidden_size: 64", "do not belong together"),
+    ]:
+        path.write_text(text.replace(old, new))
+        with pytest.raises(IsotronError, match=message):
+            MegatronGPTModel.restore_from("saved")
 
 
 def test_sharded_and_bare_body_checkpoints_import(llama):

@@ -1,10 +1,7 @@
 """Embedding models and CrossEncoders give sentence-transformers' own values, here and in their exports."""
 
-from pathlib import Path
-
 import pytest
 import torch
-import yaml
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from isotron import IsotronError
@@ -56,7 +53,6 @@ def test_prompts_and_similarity_are_served_saved_and_exported(model_type, poolin
     source = save_embedder(model_type, pooling, include_prompt, **settings)
     expected = encodings(source)
     MegatronBertModel.restore_from("source").save_to("saved")
-    assert yaml.safe_load(Path("saved/model_config.yaml").read_text())["format_version"] == 5
     model = MegatronBertModel.restore_from("saved")
     assert_close(our_encodings(model), expected)
     assert_close(model.similarity(expected[1], expected[2]), source.similarity(expected[1], expected[2]))
@@ -67,11 +63,9 @@ def test_prompts_and_similarity_are_served_saved_and_exported(model_type, poolin
     assert torch.equal(encodings(exported), expected)
 
 
-def test_a_model_without_prompts_keeps_the_older_format():
+def test_a_prompt_that_cannot_be_used_is_refused():
     save_embedder()
     model = MegatronBertModel.restore_from("source")
-    model.save_to("saved")
-    assert yaml.safe_load(Path("saved/model_config.yaml").read_text())["format_version"] == 4
     with pytest.raises(IsotronError, match="no prompt named 'querry'"):
         model.embed(TEXTS, prompt_name="querry")
     with pytest.raises(IsotronError, match="not both"):

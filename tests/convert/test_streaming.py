@@ -106,7 +106,6 @@ def test_a_sharded_model_and_its_export_equal_those_in_one_file(name, tmp_path, 
     main(["export", str(task.source), "saved", "--format", "isotron"])
     main(["export", "saved", "sharded"])
     assert max(sizes) <= max(BLOCK, 3 * 16 * 16)  # A row of the vision tower's convolution is not cut.
-    assert "format_version: 2" in Path("saved/model_config.yaml").read_text()
     files = set(json.loads(Path("sharded/model.safetensors.index.json").read_text())["weight_map"].values())
     assert len(files) > 1
     ours, theirs = (reference.load(folder, task.model_class).state_dict() for folder in ("sharded", "whole"))

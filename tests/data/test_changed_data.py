@@ -160,7 +160,7 @@ def test_one_changed_token_of_a_large_corpus_stops_a_resume():
     flip_bit(Path("corpus.bin"), 2 * 5000)  # Between two of the fingerprint's excerpts.
     with pytest.raises(IsotronError, match=r"model.data \(the content of its .bin files\) was"):
         data().require_same_run(stored, "here")
-    without_digest = {key: value for key, value in stored.items() if ".bin" not in key}
+    without_digest = {key: value for key, value in stored.items() if "data_prefix" not in key}
     data().require_same_run(without_digest, "here")  # Isotron 0.1 stored none for a large corpus.
     flip_bit(Path("corpus.bin"), 0)  # In an excerpt, so both digests change.
     with pytest.raises(IsotronError) as refusal:

@@ -214,7 +214,7 @@ def test_rows_can_be_named_or_turned_off(jobs):
     assert bare_model("gpt_sft", *jobs["tied"], NAMED)._spec.description.lora["trainable_tokens"] == ON_BOTH_RANKS
     bare_model("gpt_sft", *jobs["tied"], f"{TUNING}.trainable_tokens=[]").save_to("off")
     assert all("lora_" in name for name in load_file("off/model_weights.safetensors"))
-    assert "format_version: 1" in Path("off/model_config.yaml").read_text()
+    assert "trainable_tokens: []" in Path("off/model_config.yaml").read_text()
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_jobs_that_differ_only_in_what_is_swept_get_a_folder_each(launch):
 def test_a_sweeps_folder_as_format_1_left_it_is_found(launch):
     launch("model.data.validation_drop_last=true")
     (folder,) = Path("runs").iterdir()
-    (folder / ".training").unlink()
+    (folder / ".job").write_text("0123456789")  # The releases stored a hash there.
     config = yaml.safe_load((folder / "config.yaml").read_text())
     config["exp_manager"]["name"] = "gpt_sft-7"
     (folder / "config.yaml").write_text(yaml.safe_dump(config))

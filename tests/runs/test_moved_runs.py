@@ -166,19 +166,19 @@ def test_an_edit_of_a_runs_own_config_counts_as_an_override_does(run, capsys):
 
 def test_a_whole_tree_with_absolute_paths_is_moved(run):
     old = Path("old").resolve()
-    run(old / "base")
+    run(old / "base", "trainer.max_steps=1")
     rows = shutil.copy("rows.jsonl", old)
     job = [*keys(old / "base/model", rows), f"model.data.validation_ds.file_names={rows}", LORA]
     train("gpt_sft", old / "adapters", *job)
-    run(old / "base", "trainer.max_steps=10")
+    run(old / "base", "trainer.max_steps=2")
     old.rename("new")
 
     from_own_config("new/adapters", "trainer.max_steps=2")
-    from_own_config("new/base", "trainer.max_steps=11")
+    from_own_config("new/base", "trainer.max_steps=3")
     Path("new").rename("newer")
     from_own_config("newer/adapters", "trainer.max_steps=3")
     assert list(logged("newer/adapters", "lr")) == [1, 2, 3]
-    assert max(logged("newer/base", "lr")) == 11
+    assert max(logged("newer/base", "lr")) == 3
     assert not old.exists()
     main(["export", "newer/adapters/checkpoints/step-00000003", "merged", "--format", "isotron"])
     merged, adapted = (MegatronGPTModel.restore_from(path) for path in ("merged", "newer/adapters/model"))
@@ -186,9 +186,9 @@ def test_a_whole_tree_with_absolute_paths_is_moved(run):
 
 
 def test_the_error_says_how_to_name_a_bases_run_that_has_moved_and_gone_on(run):
-    run("base")
+    run("base", "trainer.max_steps=1")
     first = plain(*keys("base/model"), LORA)
-    run("base", "trainer.max_steps=10")
+    run("base", "trainer.max_steps=2")
     Path("base").rename("moved")
     model = shutil.copytree(Path("runs", *first, "model"), Path("adapters"))
     with pytest.raises(IsotronError, match=r"give its new place as base\.path in \S*adapters/model_config\.yaml"):

@@ -75,7 +75,6 @@ def test_a_run_whose_fusion_key_was_ignored_is_told_the_keys_for_its_activation(
 @pytest.mark.parametrize("way", ["command", "python"])
 def test_its_own_config_resumes_it_in_its_own_folder_again_and_again(way):
     expected = copy_of("format-1-fusion")
-    (FUSION_RUN / ".training").write_text("0123456789")  # As the second release marked it, under its own defaults.
     for limit in (["exp_manager.exp_dir=runs"], ["exp_manager.max_time_per_run=null"]):
         if way == "command":
             main(["train", "--config-path", str(FUSION_RUN), "--config-name", "config", *limit])

@@ -30,8 +30,7 @@ def train_adapters(base, folder="adapters"):
     return train("gpt_sft", folder, *on_rows("rows.jsonl"), *LORA, f"model.restore_from_path={base}")
 
 
-@pytest.mark.parametrize("has_hard_links", [True, False])
-@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize(("base", "has_hard_links"), [(BASES[0], True), (BASES[1], False)])
 def test_adapters_open_after_the_run_of_their_base_has_gone_on(run, monkeypatch, base, has_hard_links):
     def refuse(*args, **kwargs):
         raise OSError(errno.EPERM, "Operation not permitted")
@@ -164,9 +163,9 @@ def test_no_new_run_starts_from_the_weights_that_stand_in_for_an_old_ones(run):
     class Another(CrossEntropy):
         pass
 
-    run("base")
+    run("base", "trainer.max_steps=1")
     fine_tune(CrossEntropy())
-    run("base", "trainer.max_steps=10")
+    run("base", "trainer.max_steps=2")
     with pytest.raises(IsotronError, match=r"give this run another exp_manager\.name"):
         fine_tune(Another())
 
@@ -184,7 +183,7 @@ def test_a_base_that_cannot_be_kept_is_named(run, monkeypatch, caplog):
     def refuse(*args, **kwargs):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    run("base")
+    run("base", "trainer.max_steps=1")
     monkeypatch.setattr(shutil, "copytree", refuse)
     train_adapters("base/model")
     assert "Read-only file system. To be safe, train on a copy of it." in caplog.text

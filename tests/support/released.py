@@ -52,7 +52,6 @@ def run_one_step(recipe, *overrides):
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     metrics = {name: value for row in rows for name, value in row.items()}
     return {
-        "folder": folder.name,
         "identity": json.loads(manifest.read_text())["identity"],
         "keys": " ".join(_keys(OmegaConf.to_container(cfg))),
         "metrics": " ".join(sorted(metrics)),
