@@ -16,7 +16,7 @@ from isotron.configs.migration import MODEL_FORMAT, migrate_identity
 from isotron.configs.model import ModelConfig
 from isotron.runs.identity import changed_entries
 from tests.support.resuming import At
-from tests.support.runs import UNEVEN_ROWS, logged, on_rows, train, validate
+from tests.support.runs import logged, on_rows, train, validate
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -126,18 +126,18 @@ def test_a_new_key_keeps_no_run_from_resuming_and_no_adapters_from_their_base(mo
     job = [*on_rows("rows.jsonl"), "model.restore_from_path=base", "model.peft.peft_scheme=lora"]
     job += ["exp_manager.exp_dir=runs", "trainer.limit_val_batches=0"]
     new_keys = {GPTArchitecture: "reward_pad_token_id", ModelConfig: "hysteresis"}
-    start = models.MegatronGPTModel.restore_from("gpt")
+    start, tokens = models.MegatronGPTModel.restore_from("gpt"), torch.arange(9)[None]
     with monkeypatch.context() as before_the_keys:
         for schema, key in new_keys.items():
             earlier_fields = {name: each for name, each in schema.__dataclass_fields__.items() if name != key}
             before_the_keys.setattr(schema, "__dataclass_fields__", earlier_fields)
         start.save_to("base")
-        scores = train("gpt_sft", "null", *job, "trainer.max_steps=1").score(UNEVEN_ROWS)
+        logits = train("gpt_sft", "null", *job, "trainer.max_steps=1").eval()(tokens)
     (run,) = Path("runs").iterdir()
     written = [Path("base/model_config.yaml"), run / ".job", run / ".identity", *run.rglob("checkpoint.json")]
     assert not any(key in path.read_text() for key in new_keys.values() for path in written)
 
-    assert models.MegatronGPTModel.restore_from(run / "model").score(UNEVEN_ROWS) == pytest.approx(scores)
+    torch.testing.assert_close(models.MegatronGPTModel.restore_from(run / "model")(tokens), logits)
     train("gpt_sft", "null", *job, "trainer.max_steps=2", callbacks=[At(0)])  # A run that started over would crash.
     assert list(logged(run, "lr")) == [1, 2]
     assert "hysteresis" in (run / ".job").read_text()
