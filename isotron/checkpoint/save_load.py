@@ -1,7 +1,7 @@
-"""Saves and loads training checkpoints. All ranks call these together.
+"""Saves and loads training checkpoints. All ranks call these functions together.
 
-Each parameter is stored as `weight.NAME`, `exp_avg.NAME` and `exp_avg_sq.NAME`, in fp32 and under its global
-name. Nothing of the layout, the precision or the kind of optimizer is stored, so any may change on resuming.
+Each parameter is stored as `weight.NAME`, and each state of its optimizer likewise, such as `exp_avg.NAME`. All are
+fp32 and have global names. The layout, the precision and the optimizer's sharding may therefore change on resuming.
 """
 
 import errno
@@ -32,10 +32,10 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class CheckpointWrite:
-    """One checkpoint on its way to disk, on a thread of its own. If it fails, what was on disk before is untouched.
+    """Writes one checkpoint on a thread of its own. If that fails, what was on disk before is untouched.
 
-    From a GPU the tensors are first copied to the host. On a CPU there is no room for a copy, so they are written
-    from where they are, and must not change before `wait_for_tensors` returns.
+    Tensors on a GPU are first copied to the host. On a CPU there is no room for a copy, so they are written in
+    place, and must not change before `wait_for_tensors` returns.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class CheckpointWrite:
         afterwards: Callable[[], None],
         watchdog: Watchdog,
     ) -> None:
-        """The two functions are called on rank 0: with the draft, and once it is published."""
+        """Start writing. Rank 0 calls `write_the_rest` with the draft, and `afterwards` once that is published."""
         self._folder = folder
         self._draft = atomic.draft_of(folder)
         self._manifest = manifest
@@ -73,7 +73,7 @@ class CheckpointWrite:
         self._thread.start()
 
     def wait_for_tensors(self) -> None:
-        """On all ranks, so that none goes on alone to a collective that has a timeout, or stops alone."""
+        """Wait on all ranks together, so that none enters a collective with a timeout alone, or stops alone."""
         if self._has_waited:
             return
         self._has_waited = True
@@ -96,10 +96,10 @@ class CheckpointWrite:
             except OSError as error:
                 raise IsotronError(
                     f"Cannot write the checkpoint {self._folder}: {_reason(error, self._folder)}\n"
-                    "Earlier checkpoints are untouched. Mend that, then run the same command to resume."
+                    "Earlier checkpoints are untouched. Fix that, then run the same command to resume."
                 ) from error
         except BaseException as error:
-            if isinstance(error, RuntimeError):  # As gloo reports a rank that has gone.
+            if isinstance(error, RuntimeError):  # This is how gloo reports a rank that has died.
                 error.add_note(f"It happened while {self._folder} was written. Earlier checkpoints are untouched.")
             self._error = error
             self._has_failed = True
@@ -111,13 +111,13 @@ class CheckpointWrite:
             self._tensors_are_free.set()
 
     def _start_draft(self) -> None:
-        for stale in self._draft.parent.glob(atomic.draft_of(Path("step-*")).name):  # As a kill leaves them.
+        for stale in self._draft.parent.glob(atomic.draft_of(Path("step-*")).name):  # A kill leaves drafts behind.
             atomic.remove(stale)
         atomic.remove(self._draft)
         self._draft.mkdir(parents=True)
 
     def _write_own_file(self) -> tuple[list[Chunk], Checksum] | OSError:
-        """An error is returned, so that it reaches the other ranks."""
+        """Write this rank's chunks. An error is returned and not raised, so that it reaches the other ranks."""
         try:
             with self._on_disk(open)(self._draft / chunk_file(self._group.rank()), "wb") as file:
                 vars(file).update(write=self._on_disk(file.write), flush=self._on_disk(file.flush))
@@ -131,8 +131,7 @@ class CheckpointWrite:
         return written
 
     def _publish(self, by_rank: list[tuple[list[Chunk], Checksum] | OSError]) -> None:
-        chunks = []
-        files = {}
+        chunks, files = [], {}
         for rank, written in enumerate(by_rank):
             if isinstance(written, OSError):
                 raise written
@@ -141,10 +140,8 @@ class CheckpointWrite:
         try:
             write_metadata(chunks, self._draft)
             self._write_the_rest(self._draft)
-        except OSError:
-            raise
         except Exception as error:  # torch and tokenizers report a failed write in their own ways.
-            raise OSError(str(error)) from error
+            raise error if isinstance(error, OSError) else OSError(str(error)) from error
         names = {str(path.relative_to(self._draft)) for path in self._draft.rglob("*") if path.is_file()}
         files |= checksums(self._draft, sorted(names - files.keys()))
         replace(self._manifest, files=files).write(self._draft)
@@ -168,14 +165,13 @@ def checkpoint_weights(folder: Path) -> WeightSource:
 
 @torch.no_grad()
 def load_weights(folder: Path, engine: Engine, optimizer: MegatronOptimizer | None) -> None:
-    """Into a network that is already running. A new one is built from `checkpoint_weights`."""
+    """Load weights into a network that already exists. A new network is built from `checkpoint_weights` instead."""
     engine.wait_for_weights()
-    source = checkpoint_weights(folder)
+    weights = open_chunks(folder, "weight")
     for shard in engine.stored_shards:
-        whole = source(shard.name, shard.whole_shape)
-        shard.fill(whole)
+        shard.fill(weights[shard.name])
         if optimizer and shard.parameter.dtype != torch.float32:
-            optimizer.write(shard, "weight", whole)
+            optimizer.write(shard, "weight", weights[shard.name])
 
 
 def load_moments(folder: Path, engine: Engine, optimizer: MegatronOptimizer) -> None:

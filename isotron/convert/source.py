@@ -19,13 +19,13 @@ from isotron.convert.peft.source import PeftSource, model_beside
 from isotron.convert.precision import Precision
 from isotron.convert.saved_model import CONFIG_FILE, PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description
 from isotron.convert.spares import keep_spare, kept_copies
-from isotron.convert.stored import A, Opener, Source, fingerprint_of, has_vocabulary_rows
+from isotron.convert.stored import A, Opener, Source, fingerprint_of
 from isotron.convert.tensors import StoredTensors, open_tensors
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError
 from isotron.hashing import file_digest
 
-__all__ = ["Source", "has_vocabulary_rows", "open_any", "open_source"]
+__all__ = ["Source", "open_any", "open_source"]
 
 
 Bases = Mapping[str, Source[Any]]

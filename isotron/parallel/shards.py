@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from isotron.convert.lazy import Box, LazyTensor, Piece
-from isotron.convert.source import has_vocabulary_rows
+from isotron.convert.stored import has_vocabulary_rows
 from isotron.errors import IsotronError
 from isotron.parallel import mcore
 from isotron.parallel.groups import Groups, all_gather, all_gather_objects

@@ -3,6 +3,7 @@
 import itertools
 import random
 import unicodedata
+from dataclasses import asdict
 from pathlib import Path
 
 import datasets
@@ -138,7 +139,7 @@ def test_a_class_label_names_unnamed_outputs_and_gives_a_reranker_its_number(job
 
 
 def resumed(spec, labels):
-    return spec.with_resumed_head(flatten(spec.architecture.stored_keys(), "model") | {"model.head.labels": labels})
+    return spec.with_resumed_head(flatten(asdict(spec.architecture), "model") | {"model.head.labels": labels})
 
 
 def test_a_resumed_run_keeps_the_head_that_numbered_its_classes():
