@@ -73,13 +73,6 @@ def model_folder(folder: Path, *, replaces: bool = False) -> Iterator[Path]:
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def link_model(source: Path, folder: Path) -> None:
-    """Make `folder` a copy of the model in `source`, with hard links where the file system has them."""
-    with model_folder(folder) as draft:
-        for path in source.iterdir():
-            atomic.link_or_copy(path, draft / path.name)
-
-
 def _can_be_renamed(folder: Path) -> bool:
     """Test by moving something out of the folder, which fails at any mount and under a read-only parent."""
     if Path.cwd().is_relative_to(folder):

@@ -96,10 +96,6 @@ class Description:
                 "nor that of a .nemo archive, which has a target."
             ) from error
 
-    @property
-    def base_fingerprints(self) -> dict[str, str]:
-        return {part: base.fingerprint for part, base in self.bases.items()}
-
     def write(self, folder: Path, tokenizer: Any, place: Path | None = None) -> None:
         """Write everything but the weights. Paths are relative to `place`, the final location of a draft `folder`."""
         parts = {part: base.seen_from(place or folder) for part, base in self.bases.items()}
@@ -146,7 +142,8 @@ def has_weights(folder: Path, weights: Mapping[str, LazyTensor]) -> bool:
 def _may_replace(before: Description, adapters: Description) -> bool:
     if WHOLE not in adapters.bases and before.kind == adapters.kind:  # A NeVA is never a part of another.
         return True
-    return before.base_fingerprints == adapters.base_fingerprints
+    old, new = ({part: base.fingerprint for part, base in each.bases.items()} for each in (before, adapters))
+    return old == new
 
 
 def _is_model(folder: Path) -> bool:

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from isotron.atomic import link_or_copy
-from isotron.convert.folders import link_model
+from isotron.convert.folders import model_folder
 
 _RUN_CONFIG = "config.yaml"
 _EARLIER_MODEL = "earlier-model-"
@@ -54,5 +54,7 @@ def keep_earlier_model(model: Path) -> Path:
     """Keep a run's finished model beside it, under the next free number, before another takes its place."""
     names = (model.with_name(f"{_EARLIER_MODEL}{number}") for number in count(1))
     earlier = next(name for name in names if not name.exists())
-    link_model(model, earlier)
+    with model_folder(earlier) as draft:
+        for path in model.iterdir():
+            link_or_copy(path, draft / path.name)
     return earlier

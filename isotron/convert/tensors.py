@@ -37,19 +37,14 @@ def index_of(path: Path) -> Path:
 
 def open_tensors(path: Path) -> StoredTensors:
     """Open `path`, or the shards that replace it. Only their headers are read."""
-    is_sharded = not path.exists() and index_of(path).exists()
-    names = _shard_names(index_of(path)) if is_sharded else {path.name}
-    tensors: dict[str, LazyTensor] = {}
-    for name in sorted(names):
-        tensors |= _open_file(path.parent / name)
-    return StoredTensors(index_of(path) if is_sharded else path, tensors)
-
-
-def _shard_names(index: Path) -> set[str]:
+    index = index_of(path)
+    if path.exists() or not index.exists():
+        return StoredTensors(path, _open_file(path))
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise IsotronError(f"{index} should have a weight_map, from each weight to the name of its file.")
-    return set(weight_map.values())
+    shards = (_open_file(path.parent / name) for name in sorted(set(weight_map.values())))
+    return StoredTensors(index, {name: tensor for shard in shards for name, tensor in shard.items()})
 
 
 def open_hugging_face(folder: Path) -> StoredTensors:
