@@ -1,20 +1,24 @@
-"""Lets the model answer the prompts of validation or test samples."""
+"""Generates answers to validation or test samples, finds the labels to compare them with, and writes both to a file."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from isotron.configs.generation import GenerationConfig
 from isotron.data.records.dataset import RecordDataset
-from isotron.data.records.record import BadRecordError
+from isotron.data.records.record import BadRecordError, BadRecords
 from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Sample, main_term
-from isotron.data.text.tokenizer import stop_ids
+from isotron.data.text.piece import Piece
+from isotron.data.text.tokenizer import Tokenizer, stop_ids
 from isotron.generation.sampling import Generation, Prompt
-from isotron.training.reference_answers import ReferenceAnswers
 from isotron.training.runtime import Runtime
-from isotron.training.sample_text import text_of
+from isotron.training.sample_rows import place_of, text_of, write_rows
 
 _PROMPTS_PER_TRAINING_SAMPLE = 4
 """Decoding keeps keys and values but no activations, so it has room for more rows than a micro-batch has."""
@@ -32,6 +36,48 @@ class Prediction:
     """A text that is supervised throughout has only its first token."""
     is_cut: bool
     """Whether a limit ended the answer before the model did."""
+
+
+class ReferenceAnswers:
+    def __init__(self, dataset: Dataset, tokenizer: Tokenizer) -> None:
+        self.dataset = dataset
+        self._tokenizer = tokenizer
+
+    def whole(self, sample: Sample, decoded: str) -> str:
+        """Return the record's own text for a label that was truncated or has unknown tokens, and else `decoded`."""
+        backend = self._tokenizer.backend
+        # Many byte-level tokenizers, which can spell anything, name their EOS as the unknown token.
+        unknown = backend.unk_token if backend.unk_token_id != self._tokenizer.eos_id else None
+        is_misspelt = unknown is not None and unknown in decoded
+        if not is_misspelt and sample.origin not in self._truncated:
+            return decoded
+        # A chat may have been cut in one of its earlier answers.
+        known = _squeezed(max(decoded.split(unknown), key=len) if is_misspelt else decoded).strip("\ufffd")
+        answers = self._answers.get(sample.origin, [])
+        return next((text for text in reversed(answers) if known in _squeezed(text)), decoded)
+
+    @cached_property
+    def _truncated(self) -> frozenset[str]:
+        report = self.dataset.scan_report if isinstance(self.dataset, RecordDataset) else None
+        return frozenset(report.truncated if report else ())
+
+    @cached_property
+    def _answers(self) -> dict[str, list[str]]:
+        """Each record's answers, by its origin. The cache keeps only tokens, so the file is read again, once."""
+        dataset = self.dataset
+        if not isinstance(dataset, RecordDataset) or (source := dataset.table.source) is None:
+            return {}
+        encoder = dataset.encoder
+        reading = encoder.context.reading
+        answers = {}
+        for record in source.records(BadRecords(), encoder.field_names, reading.encoding):
+            with suppress(BadRecordError):  # The file has changed since the run began.
+                sequences = encoder.sequences(record.without(reading.ignored_fields or ()))
+                # A chat may have several sequences. A pair's rejected side is left out.
+                if encoder.shares_prompt:
+                    sequences = sequences[: [pieces[0].is_branch for pieces in sequences].index(False) + 1]
+                answers[record.origin] = [text for pieces in sequences for text in _answers_in(pieces)]
+        return answers
 
 
 def prompts_at_once(runtime: Runtime) -> int:
@@ -105,3 +151,30 @@ def _without_endings(text: str, endings: Sequence[str]) -> str:
     for ending in endings:
         text = text.removesuffix(ending.strip()).rstrip()
     return text
+
+
+def _answers_in(pieces: Sequence[Piece]) -> Iterator[str]:
+    for piece in pieces:
+        if piece.spans:
+            yield from (piece.text[start:stop] for start, stop in piece.spans)
+        elif piece.supervised and piece.text:
+            yield piece.text
+
+
+def _squeezed(text: str) -> str:
+    """Without case and white space, which a tokenizer may change."""
+    return "".join(text.casefold().split())
+
+
+def predictions_path(prefix: str | Path, split: str, dataset_name: str) -> Path:
+    name = re.sub(r"[\s/:]", "_", dataset_name)
+    return Path(f"{prefix}_{split}_{name}_inputs_preds_labels.jsonl").expanduser()
+
+
+def write_predictions(path: Path, predictions: Sequence[Prediction], metadata: Mapping[str, Mapping[str, Any]]) -> None:
+    """As in NeMo, a row also has those of its record's fields that made no part of the sample."""
+    rows = []
+    for each in predictions:
+        row = {"input": each.input, "pred": each.pred, "label": each.label, **place_of(each.origin)}
+        rows.append(row | {key: value for key, value in metadata.get(each.origin, {}).items() if key not in row})
+    write_rows(path, rows)

@@ -11,7 +11,7 @@ from isotron import IsotronError, load_recipe
 from isotron.commands.main import main
 from isotron.data.text.frame import longest_first
 from isotron.models import MegatronBertModel
-from isotron.training.sample_text import sample_texts
+from isotron.training.sample_rows import sample_texts
 from tests.support import bert_tasks, reference
 from tests.support.bert_tasks import MAX_LENGTH
 from tests.support.runs import bare_model, final_weights, logged, take_steps, train, validate, write_jsonl

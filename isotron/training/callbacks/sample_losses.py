@@ -10,8 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.parallel.groups import on_first_rank
 from isotron.training.runtime import runtime_of
-from isotron.training.sample_rows import of_all_ranks, own_samples, place_of, write_rows
-from isotron.training.sample_text import sample_texts
+from isotron.training.sample_rows import of_all_ranks, own_samples, place_of, sample_texts, write_rows
 
 FILE_NAME = "sample_losses.jsonl"
 

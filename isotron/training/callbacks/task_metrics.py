@@ -14,9 +14,14 @@ from isotron.data.samples import Dataset, Sample
 from isotron.errors import first_few
 from isotron.parallel.groups import on_first_rank
 from isotron.tasks.text_metrics import TextMetric
-from isotron.training.predictions import Prediction, predict, prompts_at_once
-from isotron.training.predictions_file import predictions_path, write_predictions
-from isotron.training.reference_answers import ReferenceAnswers
+from isotron.training.predictions import (
+    Prediction,
+    ReferenceAnswers,
+    predict,
+    predictions_path,
+    prompts_at_once,
+    write_predictions,
+)
 from isotron.training.run import Run
 from isotron.training.runtime import Runtime, runtime_of
 from isotron.training.sample_rows import of_all_ranks, samples_to_answer
