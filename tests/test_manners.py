@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -81,12 +82,46 @@ def test_models_leave_their_host_as_it_was(tmp_path, host):
     assert result.stderr.startswith("Silent so far.")
 
 
-def test_imports_run_one_way():
+@pytest.fixture(scope="module")
+def trees():
     root = Path(isotron.__file__).parent
-    for height, layer in enumerate(LAYERS):
-        for path in (root / layer).rglob("*.py"):
-            imports = [
-                node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
-            ]
-            used = {module.split(".")[1] for module in imports if module.startswith("isotron.")}
-            assert not used & set(LAYERS[height + 1 :]), path
+    names = {path: ".".join(path.relative_to(root.parent).with_suffix("").parts) for path in root.rglob("*.py")}
+    return {name.removesuffix(".__init__"): ast.parse(path.read_text()) for path, name in names.items()}
+
+
+@pytest.fixture(scope="module")
+def imports(trees):
+    """Map each module to those of Isotron's that it imports, also inside functions and for type checking."""
+    graph = {}
+    for module, tree in trees.items():
+        statements = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+        named = [(node.module, f"{node.module}.{each.name}") for node in statements for each in node.names]
+        graph[module] = {inner if inner in trees else outer for outer, inner in named} & trees.keys()
+    return graph
+
+
+def test_imports_run_one_way(imports):
+    def height(module):
+        folder = [*module.split("."), ""][1]
+        return LAYERS.index(folder) if folder in LAYERS else -1
+
+    assert {path.parent.name for path in Path(isotron.__file__).parent.glob("*/__init__.py")} == set(LAYERS)
+    for module in imports.keys() - {"isotron", "isotron.__main__"}:
+        assert not [each for each in imports[module] if height(each) > height(module)], module
+
+
+def test_no_modules_import_each_other(imports):
+    graph = {module: used - {"isotron"} for module, used in imports.items()}  # The package's own imports are lazy.
+    assert len(list(TopologicalSorter(graph).static_order())) == len(imports)  # A cycle raises, and names its modules.
+
+
+def test_the_objects_of_a_run_write_only_their_own_fields(trees):
+    objects = {"run", "runtime", "strategy", "world", "model", "engine", "optimizer", "data", "task", "interruption"}
+    writes = [
+        f"{module}: {ast.unparse(node)}"
+        for module, tree in trees.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if ast.unparse(node.value).rpartition(".")[2].lstrip("_") in objects
+    ]
+    assert writes == ["isotron.parallel.patches: part.optimizer.step"]  # That optimizer is megatron-core's.

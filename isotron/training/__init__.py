@@ -1,1 +1,1 @@
-"""Assembles a Lightning Trainer: the run folder, its loggers, and callbacks."""
+"""Runs a model under Lightning. Start reading at `run.py`."""

@@ -1,4 +1,4 @@
-"""A model's budget through a run: chosen before the weights load, and lowered whenever memory runs out."""
+"""Chooses the micro-batch budget before the weights load, and lowers it whenever memory runs out."""
 
 import json
 import logging
@@ -45,12 +45,12 @@ class Budgeting:
         """The ranks and the data that the budget was chosen for."""
         self._chosen = Budget(spec.config.micro_batch_tokens)
         self._failures: list[tuple[int, Failure]] = []
-        """Each with its step. It lowers the budget from that step on, so a resumed run splits every step as before."""
-        self._setting: dict[str, Any] = {}
+        """Each failure lowers the budget from its step on, so a resumed run splits every step as it did before."""
+        self._conditions: dict[str, Any] = {}
         self._file: Path | None = None
 
     def choose_for_job(self, world: World, memory_gib: float | None, loader: Loader, steps: int, trains: bool) -> None:
-        """All ranks call it together, once they have started. It raises if the job cannot fit."""
+        """Choose the budget for a stage, and raise if the job cannot fit. All ranks call this together."""
         if self._job == (world, loader):
             return
         cluster = world.cluster
@@ -62,10 +62,10 @@ class Budgeting:
         self._job = world, loader
         self._failures = []
         self._file = None
-        self._setting = _setting(self._config, cluster, capacity, trains)
+        self._conditions = _conditions(self._config, cluster, capacity, trains)
 
     def choose_for_scoring(self, engine: Engine, batch: GlobalBatch) -> None:
-        """Choose for records that the caller hands to a model, unless a job has chosen already."""
+        """Choose the budget for records that the caller passes to a model, unless a job has chosen one already."""
         if self._job is None and self._config.chooses_micro_batches:
             cluster = Cluster(engine.device.type, engine.dtype, devices=1, num_nodes=1, launcher=None)
             workload = Workload.of([batch], self._spec)
@@ -75,13 +75,13 @@ class Budgeting:
     def remember_in(self, folder: Path, group: ProcessGroup) -> None:
         """Read the failures that earlier starts of this run had at the same layout, and record new ones there."""
         file = self._file = folder / FAILURES_FILE
-        self._failures = on_first_rank(lambda: list(_read_failures(file, self._setting)), group)
+        self._failures = on_first_rank(lambda: list(_read_failures(file, self._conditions)), group)
 
     def at(self, step: int) -> Budget:
         return self._lowered(self._chosen, [failure for since, failure in self._failures if since <= step])
 
     def run(self, engine: Engine, batch: GlobalBatch, step: int, attempt: Callable[[GlobalBatch], T]) -> T:
-        """All ranks call it together. `attempt` must have no lasting effect when it runs out of memory."""
+        """Call `attempt` on all ranks until the batch fits. An attempt that runs out of memory must leave no trace."""
         engine.set_budget(self.at(step))
         is_first_rank = engine.groups.world.rank() == 0
         survived: list[Failure] = []
@@ -95,7 +95,7 @@ class Budgeting:
             survived += failures
             problem = f"Out of memory with a micro-batch of {max(each.tokens for each in failures):,} tokens"
             if not self._config.is_data_parallel_only:
-                raise IsotronError(f"{problem}. {self._how_to_go_on(step, failures, engine.budget)}")
+                raise IsotronError(f"{problem}. {self._how_to_continue(step, failures, engine.budget)}")
             if is_first_rank:
                 logger.warning(f"{problem}. Trying again with micro-batches of {self._describe(engine.budget)}.")
         self._failures += [(step, failure) for failure in survived]
@@ -104,7 +104,7 @@ class Budgeting:
         return result
 
     def notes(self, engine: Engine, trains: bool) -> Iterator[str]:
-        """The lines that a run prints at its start about its micro-batches and its optimizer."""
+        """Describe the micro-batches and the optimizer, for the start of a run's log."""
         config = self._config
         is_chosen = config.chooses_micro_batches or self._chosen.recomputed_layers
         reason = f", chosen for {gib(self._capacity.total_bytes)} a rank" if is_chosen else ""
@@ -135,7 +135,7 @@ class Budgeting:
         if chooser.is_sure_to_fit(config, budget):
             return budget
         layouts = Layouts(chooser, Workload.of_run(loader, steps, self._spec))
-        # Only an estimate above all of the memory is ground to refuse. Near the limit, trying is the better judge.
+        # Refuse only if the estimate exceeds all of the memory. Near the limit, it is more accurate to try.
         if (needed := layouts.memory.peak(config, budget).bytes) <= capacity.total_bytes:
             return budget
         lines = [
@@ -179,7 +179,7 @@ class Budgeting:
             f"If no other program is using the device, {', '.join(remedies[:-1])}, or {remedies[-1]}."
         )
 
-    def _how_to_go_on(self, step: int, failures: Sequence[Failure], budget: Budget) -> str:
+    def _how_to_continue(self, step: int, failures: Sequence[Failure], budget: Budget) -> str:
         reason = "Only data parallelism can repeat a step in place."
         if not self._record(step, failures):
             key = (
@@ -194,7 +194,7 @@ class Budgeting:
         """Append to the run's file, if it has one. Several ranks may do so at once."""
         if self._file is None or not failures:
             return False
-        rows = [{"global_step": step, "setting": self._setting, **asdict(failure)} for failure in failures]
+        rows = [{"global_step": step, "setting": self._conditions, **asdict(failure)} for failure in failures]
         is_cut_short = self._file.exists() and not self._file.read_bytes().endswith(b"\n")
         with self._file.open("a") as file:
             file.write("\n" * is_cut_short + "".join(json.dumps(row) + "\n" for row in rows))
@@ -204,8 +204,8 @@ class Budgeting:
         return describe(self._config, self._spec.architecture, budget)
 
 
-def _setting(config: ModelConfig, cluster: Cluster, capacity: Capacity, trains: bool) -> dict[str, Any]:
-    """List what decides how much fits. Keys at their defaults are left out, so that a new key changes no setting."""
+def _conditions(config: ModelConfig, cluster: Cluster, capacity: Capacity, trains: bool) -> dict[str, Any]:
+    """List the settings that decide how much fits. Defaults are left out, so that adding a key changes no record."""
     layout = {key.name: value for key in fields(Layout) if (value := getattr(config, key.name)) != key.default}
     return layout | {
         "trains": trains,

@@ -21,9 +21,9 @@ from isotron.training.runtime import Runtime
 from isotron.training.sample_rows import place_of, text_of, write_rows
 
 _PROMPTS_PER_TRAINING_SAMPLE = 4
-"""Decoding keeps keys and values but no activations, so it has room for more rows than a micro-batch has."""
+"""Decoding caches keys and values but no activations, so it has room for more rows than a micro-batch."""
 _PROMPTS_AT_ONCE = 16
-"""For a job whose micro-batches are filled by tokens."""
+"""The decoding batch size of a job that sizes its micro-batches by tokens."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,14 @@ class Prediction:
     pred: str
     label: str
     has_prompt: bool
-    """A text that is supervised throughout has only its first token."""
+    """False for a text that is supervised throughout, whose prompt is only its first token."""
     is_cut: bool
-    """Whether a limit ended the answer before the model did."""
+    """True if a length limit ended the answer before the model did."""
 
 
 class ReferenceAnswers:
+    """Recovers the full label of a sample whose tokens hold only a part of it."""
+
     def __init__(self, dataset: Dataset, tokenizer: Tokenizer) -> None:
         self.dataset = dataset
         self._tokenizer = tokenizer
@@ -52,9 +54,9 @@ class ReferenceAnswers:
         if not is_misspelt and sample.origin not in self._truncated:
             return decoded
         # A chat may have been cut in one of its earlier answers.
-        known = _squeezed(max(decoded.split(unknown), key=len) if is_misspelt else decoded).strip("\ufffd")
+        known = _normalized(max(decoded.split(unknown), key=len) if is_misspelt else decoded).strip("\ufffd")
         answers = self._answers.get(sample.origin, [])
-        return next((text for text in reversed(answers) if known in _squeezed(text)), decoded)
+        return next((text for text in reversed(answers) if known in _normalized(text)), decoded)
 
     @cached_property
     def _truncated(self) -> frozenset[str]:
@@ -63,7 +65,7 @@ class ReferenceAnswers:
 
     @cached_property
     def _answers(self) -> dict[str, list[str]]:
-        """Each record's answers, by its origin. The cache keeps only tokens, so the file is read again, once."""
+        """Map each record's origin to its answers. The cache keeps only tokens, so this reads the file once more."""
         dataset = self.dataset
         if not isinstance(dataset, RecordDataset) or (source := dataset.table.source) is None:
             return {}
@@ -126,7 +128,7 @@ def _has_prompt(prompt: Sample) -> bool:
 
 
 def _split_at_last_answer(sample: Sample) -> tuple[Sample, np.ndarray]:
-    """The answer is the last run of supervised tokens. Of a pair, it is the chosen one's."""
+    """Split a sample into a prompt and its last run of supervised tokens. In a pair, use the chosen side."""
     sample = sample.last_sequence()
     labels = main_term(sample.labels)
     stop = np.flatnonzero(labels != NO_LABEL)[-1] + 1
@@ -139,7 +141,7 @@ def _split_at_last_answer(sample: Sample) -> tuple[Sample, np.ndarray]:
 
 
 def _end_markers(dataset: Dataset) -> tuple[str, ...]:
-    """A chat's answers need not end with EOS."""
+    """Return the markers that end an answer in the dataset's chat template, which need not use EOS."""
     if isinstance(dataset, RecordDataset) and hasattr(dataset.encoder, "chat"):
         with suppress(BadRecordError):  # The tokenizer has no chat template.
             return dataset.encoder.chat.end_markers()
@@ -161,8 +163,8 @@ def _answers_in(pieces: Sequence[Piece]) -> Iterator[str]:
             yield piece.text
 
 
-def _squeezed(text: str) -> str:
-    """Without case and white space, which a tokenizer may change."""
+def _normalized(text: str) -> str:
+    """Remove case and white space, which a tokenizer may change."""
     return "".join(text.casefold().split())
 
 
@@ -172,7 +174,7 @@ def predictions_path(prefix: str | Path, split: str, dataset_name: str) -> Path:
 
 
 def write_predictions(path: Path, predictions: Sequence[Prediction], metadata: Mapping[str, Mapping[str, Any]]) -> None:
-    """As in NeMo, a row also has those of its record's fields that made no part of the sample."""
+    """Write the answers under NeMo's keys. A row also has the fields of its record that the sample did not use."""
     rows = []
     for each in predictions:
         row = {"input": each.input, "pred": each.pred, "label": each.label, **place_of(each.origin)}

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def own_samples(batch: GlobalBatch, engine: Engine) -> list[int]:
-    """Their numbers in the batch. The rank has built them already, and its context ranks share them out."""
+    """List the indices of the samples that this rank has built. Context-parallel ranks divide them among themselves."""
     micro_batches = batch.micro_batches or engine.split(batch).micro_batches or ()
     numbers = [number for each in micro_batches for number in each.samples.tolist()]
     context = engine.groups.context
@@ -32,15 +32,15 @@ def own_samples(batch: GlobalBatch, engine: Engine) -> list[int]:
 
 
 def samples_to_answer(batch: GlobalBatch, engine: Engine) -> list[int]:
-    """Ranks that share the experts out decode together, and so take the same samples."""
+    """List the samples that this rank generates for. Expert-parallel ranks decode together, so they get the same."""
     if engine.groups.expert.size() == 1:
         return own_samples(batch, engine)
     copies = engine.groups.expert_replicas
     return list(range(copies.rank(), len(batch.samples), copies.size()))
 
 
-def of_all_ranks(own: Mapping[K, T], engine: Engine) -> dict[K, T]:
-    """Only the first rank gets them. Tensor and pipeline ranks have the same, so one speaks for them."""
+def gather_rows(own: Mapping[K, T], engine: Engine) -> dict[K, T]:
+    """Gather rows on rank 0. Tensor- and pipeline-parallel ranks hold the same rows, so only one of them sends."""
     parts = gather_objects(own if engine.groups.model.rank() == 0 else {}, engine.groups.waiting)
     return {key: value for part in parts for key, value in part.items()}
 
@@ -58,13 +58,13 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def _line(row: Mapping[str, Any]) -> str:
-    """Any script stays readable. What a terminal would obey, or a reader take for a line's end, is escaped."""
+    """Format a row as readable JSON, and escape terminal controls and characters that could pass for a line break."""
     text = json.dumps(row, ensure_ascii=False, default=str)
     return re.sub(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
 
 
 def text_of(ids: np.ndarray, tokenizer: Tokenizer, after: np.ndarray | None = None) -> str:
-    """With the names of special tokens. `after` is what comes before, since a text's first token loses its space."""
+    """Decode `ids` with special tokens. `after` gives the preceding tokens, so that a leading space is kept."""
     lead = [] if after is None else after[after != IMAGE_TOKEN][-1:].tolist()
     lead = [] if "\ufffd" in tokenizer.ids_to_text(lead) else lead
     runs = groupby([*lead, *ids.tolist()], lambda token: token == IMAGE_TOKEN)
@@ -73,7 +73,7 @@ def text_of(ids: np.ndarray, tokenizer: Tokenizer, after: np.ndarray | None = No
 
 
 def sample_texts(sample: Sample, dataset: Dataset | None, index: int, tokenizer: Tokenizer) -> dict[str, Any]:
-    """`text` is what the model reads and predicts. An encoder's `source` and a pair's `rejected` side stand apart."""
+    """Decode a sample as `text`, with an encoder's `source` or a pair's `rejected` side under a key of its own."""
     if isinstance(dataset, RecordDataset) and isinstance(dataset.encoder, TextEncoder):
         return dataset.encoder.texts(dataset.table[dataset.rows[index]])
     # A sample lacks its last token unless that is supervised. A record's row has them all.

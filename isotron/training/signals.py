@@ -1,4 +1,4 @@
-"""Catches signals for a while, and gives the host program its own handlers back."""
+"""Catches signals during a block, and then restores the host program's handlers."""
 
 import os
 import signal

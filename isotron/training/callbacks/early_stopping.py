@@ -1,4 +1,4 @@
-"""Early stopping that holds across restarts."""
+"""Early stopping whose state survives a restart."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -33,7 +33,7 @@ class ConfiguredEarlyStopping(EarlyStopping):
 
     @property
     def state_key(self) -> str:
-        """Lightning's own, under which checkpoints have it."""
+        """Use the key of Lightning's own class, under which checkpoints store the state."""
         return super().state_key.replace(type(self).__qualname__, EarlyStopping.__qualname__)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -41,20 +41,20 @@ class ConfiguredEarlyStopping(EarlyStopping):
         self._is_comparable = validation is None or validation.fingerprint == checkpoint["scored_on"]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The patience is the config's, so that raising it lets a stopped run go on."""
-        if self._is_comparable:  # A score on other validation data is no best score to beat.
+        """Restore the state but keep the config's patience, so that raising it lets a stopped run continue."""
+        if self._is_comparable:  # A score on other validation data cannot be compared with new ones.
             super().load_state_dict(state_dict | {"patience": self.patience, "stopping_reason": 0})
 
 
 def has_stopped_early(trainer: Trainer, checkpoint: Mapping[str, Any]) -> bool:
-    """Whether one of the trainer's callbacks, as it is now set, has already ended the run in `checkpoint`."""
-    for_good = {reason.value for reason in EarlyStoppingReason} - {
+    """Tell whether one of the trainer's callbacks, with its current settings, has ended the run in `checkpoint`."""
+    final_reasons = {reason.value for reason in EarlyStoppingReason} - {
         EarlyStoppingReason.NOT_STOPPED.value,
         EarlyStoppingReason.PATIENCE_EXHAUSTED.value,
     }
     for callback in trainer.early_stopping_callbacks:
         state = checkpoint.get("callbacks", {}).get(callback.state_key)
-        if state and (state["wait_count"] >= callback.patience or state.get("stopping_reason") in for_good):
+        if state and (state["wait_count"] >= callback.patience or state.get("stopping_reason") in final_reasons):
             return True
     return False
 

@@ -18,7 +18,7 @@ from isotron.training.runtime import runtime_of
 from isotron.training.world import World
 
 _OWES_VALIDATION = "owes_validation"
-_SECONDS_TO_LEAVE = 5
+_SECONDS_TO_EXIT = 5
 
 
 class AbandonedValidationError(Exception):
@@ -28,7 +28,7 @@ class AbandonedValidationError(Exception):
 class Interruption(Callback):
     """Stops a run on SIGTERM, on a first Ctrl-C, or once `max_seconds` have passed since the trainer was built.
 
-    Until training starts there is nothing to save, and a signal exits at once. From then on a signal is only noted.
+    Before training starts there is nothing to save, so a signal exits at once. After that, a signal sets a flag.
     """
 
     def __init__(self, max_seconds: float | None, world: World) -> None:
@@ -64,8 +64,8 @@ class Interruption(Callback):
             self._world.watchdog.hurry()
             for child in getattr(strategy.launcher, "procs", ()):  # The ranks that Lightning started for a script.
                 child.terminate()
-            if self._is_starting and not ended.wait(_SECONDS_TO_LEAVE) and not self._has_stepped:
-                os._exit(0)  # This rank waits for others that have left.
+            if self._is_starting and not ended.wait(_SECONDS_TO_EXIT) and not self._has_stepped:
+                os._exit(0)  # This rank is stuck waiting for others that have exited.
 
         listening = signals.noticed_at_once(numbers, notice) if self._world.cluster.world_size > 1 else nullcontext()
         try:
@@ -91,7 +91,7 @@ class Interruption(Callback):
 
     def abandon_if_wanted(self, trainer: Trainer) -> None:
         """Leave the validation of a training run if any rank wants to stop. All ranks call this together."""
-        trainer.strategy.barrier()  # It has no timeout, and one rank may generate for much longer than another.
+        self._world.barrier()  # This has no timeout, and one rank may generate for much longer than another.
         self.on_validation_batch_start(trainer)
 
     def postpone_validation(self, is_postponed: bool) -> None:

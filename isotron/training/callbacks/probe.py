@@ -1,4 +1,4 @@
-"""Takes one real training step, and keeps its loss and its whole gradient."""
+"""Records the loss and the whole gradient of real training steps."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class StepResult:
     loss: float
     grad_norm: float
     gradient: dict[str, Tensor]
-    """Before clipping, by global name. It is empty on every rank but the first."""
+    """The gradient before clipping, by global name. Only rank 0 has it."""
 
 
 class GradientProbe(Callback):
@@ -37,7 +37,7 @@ class GradientProbe(Callback):
 
 
 def relative_error(tensors: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> float:
-    """The L2 distance between two whole gradients, over the length of the second."""
+    """Return the L2 distance between two whole gradients, divided by the norm of the second."""
     if tensors.keys() != reference.keys():
         return float("inf")
     distance = sum(float((tensors[name].double() - reference[name]).square().sum()) for name in reference)

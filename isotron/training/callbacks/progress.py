@@ -1,4 +1,4 @@
-"""A run's progress, with its loss and the time left."""
+"""Shows a run's progress, with its loss and the time left."""
 
 import time
 from collections.abc import Mapping

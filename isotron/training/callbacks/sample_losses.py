@@ -1,4 +1,4 @@
-"""sample_losses.jsonl: each scored sample's own loss and its text, the worst first."""
+"""Writes sample_losses.jsonl, which lists each scored sample's loss and text, the worst first."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.parallel.groups import on_first_rank
 from isotron.training.runtime import runtime_of
-from isotron.training.sample_rows import of_all_ranks, own_samples, place_of, sample_texts, write_rows
+from isotron.training.sample_rows import gather_rows, own_samples, place_of, sample_texts, write_rows
 
 FILE_NAME = "sample_losses.jsonl"
 
@@ -48,7 +48,7 @@ class SampleLosses(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         engine = runtime_of(pl_module).engine
-        rows = of_all_ranks(self._rows, engine)
+        rows = gather_rows(self._rows, engine)
         worst_first = [rows[place] for place in sorted(rows, key=lambda place: (-rows[place]["loss"], place))]
         on_first_rank(lambda: write_rows(self._folder() / FILE_NAME, worst_first), engine.groups.waiting)
 

@@ -1,4 +1,4 @@
-"""Generates an answer for each scored sample, reports metrics of them, and writes them down."""
+"""Generates an answer for each scored sample, reports metrics of the answers, and writes them to a file."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -24,12 +24,12 @@ from isotron.training.predictions import (
 )
 from isotron.training.run import Run
 from isotron.training.runtime import Runtime, runtime_of
-from isotron.training.sample_rows import of_all_ranks, samples_to_answer
+from isotron.training.sample_rows import gather_rows, samples_to_answer
 
 _Place = tuple[str, int, int]
-"""A sample's set, its batch, and its number in the batch."""
+"""A sample's dataset, its batch, and its index in the batch."""
 _DECODING_BATCHES_HELD = 4
-"""Prompts wait until there are this many batches, which are then made of similar lengths."""
+"""Prompts wait until they fill this many batches, so that each batch can be made of similar lengths."""
 
 
 class TaskMetrics(Callback):
@@ -44,7 +44,7 @@ class TaskMetrics(Callback):
         self._references = cache(ReferenceAnswers)
         self._metadata = cache(metadata_by_origin)  # A long run must not depend on its files staying where they are.
         self.written: list[Path] = []
-        """The latest files of predictions, on the first rank."""
+        """The files of predictions that rank 0 wrote last."""
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         runtime = runtime_of(pl_module)
@@ -84,9 +84,9 @@ class TaskMetrics(Callback):
         runtime = runtime_of(pl_module)
         self._answer_waiting(runtime)
         self._run.interruption.abandon_if_wanted(trainer)  # A stop may have cut the answers short.
-        answered = sorted(of_all_ranks(self._answered, runtime.engine).items())
+        answered = sorted(gather_rows(self._answered, runtime.engine).items())
         by_dataset = {name: [each for place, each in answered if place[0] == name] for name in self._datasets}
-        # On one rank and in the files' order, so that the value cannot depend on the layout.
+        # Score on one rank and in the files' order, so that the value cannot depend on the layout.
         if metrics := on_first_rank(lambda: self._report(by_dataset, runtime), runtime.engine.groups.waiting):
             self._run.metrics.record(trainer, metrics, to_loggers=True)
 
@@ -95,7 +95,7 @@ class TaskMetrics(Callback):
     on_test_epoch_end = on_validation_epoch_end
 
     def _answer_waiting(self, runtime: Runtime) -> None:
-        """They are all of one set."""
+        """Generate answers for the waiting prompts, which all come from one dataset."""
         if self._waiting:
             dataset = self._datasets[next(iter(self._waiting))[0]]
             references = self._references(dataset, runtime.spec.tokenizer)
@@ -105,7 +105,7 @@ class TaskMetrics(Callback):
             self._waiting = {}
 
     def _report(self, by_dataset: Mapping[str, Sequence[Prediction]], runtime: Runtime) -> dict[str, float]:
-        """All sets together and, if there are several, each under its own name too."""
+        """Write the answers, and score all datasets together and, if there are several, each under its own name."""
         if self._config.write_predictions_to_file:
             prefix = self._config.output_file_path_prefix or self._run.folder.path / "predictions"
             self.written = [predictions_path(prefix, self._split, name) for name in by_dataset]
@@ -130,21 +130,23 @@ class TaskMetrics(Callback):
     def _review(self, predictions: Sequence[Prediction], runtime: Runtime) -> None:
         """Warn of samples whose scores would mislead, once for each split and cause."""
         total = len(predictions)
-        if (origins := [each.origin for each in predictions if not each.has_prompt]) and self._is_news("no prompt"):
+        if (origins := [each.origin for each in predictions if not each.has_prompt]) and self._is_first_warning(
+            "no prompt"
+        ):
             runtime.warn(
                 f"{len(origins):,} of {total:,} samples have one token for a prompt, as a text alone has "
                 f"({first_few(origins)}). Their answers say little about the model."
             )
-        if (origins := [each.origin for each in predictions if each.is_cut]) and self._is_news("cut"):
+        if (origins := [each.origin for each in predictions if each.is_cut]) and self._is_first_warning("cut"):
             runtime.warn(
                 f"{len(origins):,} of {total:,} answers had not ended at their limit, and are scored as they stood "
                 f"({first_few(origins)}). model.data.{self._split}_ds.tokens_to_generate sets the limit."
             )
 
-    def _is_news(self, cause: str) -> bool:
-        is_news = (self._split, cause) not in self._warned
+    def _is_first_warning(self, cause: str) -> bool:
+        is_first = (self._split, cause) not in self._warned
         self._warned.add((self._split, cause))
-        return is_news
+        return is_first
 
 
 def predictions_files(trainer: Any) -> list[Path]:
