@@ -12,8 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from isotron.commands.console import configure_console
-from isotron.commands.failures import explained_failures
+from isotron.commands.console import configure_console, explained_failures
 from isotron.commands.main import COMMANDS
 from isotron.configs.files import read_json_value
 from isotron.configs.generation import parse_generation

@@ -13,7 +13,7 @@ from isotron.data.samples import FILLER
 from isotron.data.text.piece import Piece
 from isotron.generation.sampling import Generation, Prompt
 from isotron.models.base import MegatronModel
-from isotron.models.templated_prompts import prompt_tokens, templated_prompt
+from isotron.models.record_prompts import prompt_tokens, templated_prompt
 from isotron.specs.inputs import as_list, padded_samples, prompt_sample
 from isotron.specs.kinds import EncoderDecoderSpec
 

@@ -14,7 +14,7 @@ from isotron.data.text.special_tokens import SpecialTokens
 from isotron.errors import IsotronError
 from isotron.generation.sampling import Generation, Prompt
 from isotron.models.base import MegatronModel
-from isotron.models.templated_prompts import templated_prompt
+from isotron.models.record_prompts import templated_prompt
 from isotron.specs.inputs import (
     as_list,
     conversation_to_answer,

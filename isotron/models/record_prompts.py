@@ -1,11 +1,13 @@
 """The prompts of a data file's records. Each is laid out as in training, without the record's own answer."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from isotron.configs.architecture import EncoderDecoderArchitecture
+from isotron.data.context import DataContext
 from isotron.data.records.formats import Formatted, as_conversation, prompt_field
 from isotron.data.records.messages import (
     CONVERSATION_FIELDS,
@@ -23,9 +25,12 @@ from isotron.data.records.record import BadRecordError, Record
 from isotron.data.records.unused import refuse_pictures
 from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.piece import Piece
+from isotron.data.text.piece_tokenizer import PieceTokenizer
+from isotron.data.text.special_tokens import SpecialTokens
+from isotron.data.text.template import Template
+from isotron.data.text.tokenizer import adds_bos, prompt_template_of
 from isotron.errors import IsotronError
 from isotron.generation.sampling import Prompt
-from isotron.models.templated_prompts import prompt_tokens
 from isotron.specs.base import ModelSpec
 from isotron.specs.inputs import prompt_sample
 
@@ -144,3 +149,27 @@ def _require_all_read(record: Record, prompt: str) -> None:
             raise BadRecordError(
                 f"its prompt has no place for the field {name!r}. Remove it, or lay it out with --prompt-template."
             )
+
+
+def templated_prompt(given: Any, context: DataContext) -> tuple[list[int], str] | None:
+    """The tokens and the text that stood before an answer in training. None unless it has the template's fields."""
+    text = prompt_template_of(context.tokenizer)
+    if text is None or not isinstance(given, Mapping):
+        return None
+    template = Template(text, "the model's prompt_template", lambda name, is_label: False)
+    inputs = set(template.field_names) - {template.label}
+    if template.label is None or not inputs or not inputs <= given.keys():
+        return None
+    if unknown := sorted(given.keys() - inputs):
+        raise BadRecordError(f"it has the key {unknown[0]!r}, which is no input of the model's template, {text!r}.")
+    *pieces, _ = template.fill(Record("", {**given, template.label: ""}))
+    return prompt_tokens(pieces, context)
+
+
+def prompt_tokens(pieces: Sequence[Piece], context: DataContext) -> tuple[list[int], str]:
+    """Tokenize a prompt's pieces as training does, and return the tokens and the text."""
+    special = SpecialTokens(context.tokenizer, context.reading.special_tokens_as_text)
+    tokenizer = PieceTokenizer(context.tokenizer, special, context.positions, "right")
+    guarded = special.guarded_pieces(pieces, set(), adds_bos(context.tokenizer))
+    tokens = [next(tokenizer.tokenize([piece])) if piece.text else piece for piece in guarded]
+    return [token for piece in tokens for token in piece.ids], "".join(piece.text for piece in pieces)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import isotron
+from isotron.commands.hydra_app import COMMON_KEYS
 from isotron.commands.main import COMMANDS, main
-from isotron.commands.recipe_help import COMMON_KEYS
 from isotron.configs.job import RECIPES, parse_job
 from isotron.configs.section import flatten
 from isotron.data.batching.global_batch import GlobalBatch

@@ -15,7 +15,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from isotron.commands.failures import explained_failures
+from isotron.commands.console import explained_failures
 from isotron.errors import IsotronError
 from isotron.process_state import environment_set
 from isotron.redaction import conceal, known_secrets

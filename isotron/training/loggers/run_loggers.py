@@ -8,16 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers import Logger, MLFlowLogger
 
 from isotron.configs.job import Job
 from isotron.errors import IsotronError
-from isotron.runs.stored_run import read_chosen, stored_job
-from isotron.training.loggers.diversion import divert
+from isotron.runs.stored_run import public_settings, read_chosen, stored_job
 from isotron.training.loggers.metrics_file import MetricsFile
 from isotron.training.loggers.outages import reason_of
-from isotron.training.loggers.outbox import Outbox
-from isotron.training.loggers.settings import log_settings, settings_of
+from isotron.training.loggers.outbox import Outbox, divert
 from isotron.training.loggers.spool import Spool
 from isotron.training.loggers.tensorboard import TensorBoardFile
 from isotron.training.loggers.trackers import Tracker, make_trackers
@@ -120,3 +118,29 @@ def _send_from(outbox: Outbox, spool: Path, last_step: float, settings: dict[str
         raise IsotronError(f"Cannot start {outbox.name}: {reason_of(error)}.\n{advice}") from None
     outbox.put(lambda: log_settings(outbox.logger, settings))
     outbox.start(Spool(spool, last_step))
+
+
+def settings_of(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
+    """Give the settings under their dotted keys, with the `chosen` values of those that were left to the model.
+
+    The trackers' own arguments are left out, since they say only where the metrics go.
+    """
+    return {key: value for key, value in public_settings(job).items() if "_logger_kwargs" not in key} | chosen
+
+
+def log_settings(logger: Logger, settings: dict[str, Any]) -> None:
+    logger.log_hyperparams(_new_to_mlflow(logger, settings) if isinstance(logger, MLFlowLogger) else dict(settings))
+
+
+def _new_to_mlflow(logger: MLFlowLogger, settings: dict[str, Any]) -> dict[str, Any]:
+    """MLflow never changes a parameter, so what a resumed run changes becomes a tag."""
+    client = logger.experiment
+    run_id = logger.run_id
+    assert run_id is not None
+    stored = client.get_run(run_id).data
+    for key in settings.keys() & stored.params.keys():
+        tag = f"changed.{key}"
+        value = str(settings[key])[:250]  # As Lightning cuts a parameter.
+        if value != stored.tags.get(tag, stored.params[key]):
+            client.set_tag(run_id, tag, value)
+    return {key: value for key, value in settings.items() if key not in stored.params}

@@ -8,8 +8,14 @@ from typing import Any
 
 from isotron.configs.data import SPLITS
 from isotron.data.records.readers import read_records
-from isotron.data.records.readers.hf_datasets import dataset_rows, from_folder, from_hub, is_saved_dataset
-from isotron.data.records.readers.hub import HubName, hub_files
+from isotron.data.records.readers.hf_datasets import (
+    HubName,
+    dataset_rows,
+    from_folder,
+    from_hub,
+    hub_files,
+    is_saved_dataset,
+)
 from isotron.data.records.record import BadRecords, Record, require_file
 from isotron.errors import IsotronError, printable
 from isotron.hashing import file_digest, file_version
