@@ -1,6 +1,7 @@
 """A file that only grows, and whose failure never ends a run."""
 
 import logging
+import threading
 from pathlib import Path
 
 
@@ -9,14 +10,16 @@ class LogFile:
         self.path = path
         self._unwritten = bytearray()
         self._has_warned = False
+        self._lock = threading.Lock()  # TensorBoard writes on one thread and flushes on another.
 
-    def append(self, data: bytes) -> None:
+    def write(self, data: bytes) -> None:
         """Write `data` now. What the file system refuses stays in memory, and goes first at the next call."""
-        self._unwritten += data
         try:
-            while self._unwritten:
-                with self.path.open("ab", buffering=0) as file:
-                    del self._unwritten[: file.write(self._unwritten)]
+            with self._lock:
+                self._unwritten += data
+                while self._unwritten:
+                    with self.path.open("ab", buffering=0) as file:
+                        del self._unwritten[: file.write(self._unwritten)]
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
@@ -25,4 +28,6 @@ class LogFile:
                 )
 
     def flush(self) -> None:
-        self.append(b"")
+        self.write(b"")
+
+    close = flush

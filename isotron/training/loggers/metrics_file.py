@@ -37,7 +37,7 @@ class MetricsFile(Logger):
         # Lightning hands counts over as floats.
         row = {name: int(value) if float(value).is_integer() else float(value) for name, value in metrics.items()}
         row = {name: value for name, value in row.items() if math.isfinite(value)}  # JSON has no infinity.
-        self._file.append(json.dumps({"global_step": step, **row}).encode() + b"\n")
+        self._file.write(json.dumps({"global_step": step, **row}).encode() + b"\n")
 
     def finalize(self, status: str) -> None:
         self._file.flush()

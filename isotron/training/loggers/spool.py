@@ -33,11 +33,11 @@ class Spool:
 
     def add(self, row: Row) -> None:
         self._count += 1
-        self._file.append(_line(row))
+        self._file.write(_line(row))
 
     def mark_sent(self) -> None:
         self._count -= 1
-        self._file.append(_SENT + b"\n")
+        self._file.write(_SENT + b"\n")
         if not self._count:
             with suppress(OSError):
                 os.truncate(self._file.path, 0)

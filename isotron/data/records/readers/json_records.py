@@ -74,36 +74,40 @@ def _lines(file: TextIO, path: str, bad: BadRecords) -> Iterator[tuple[str, str,
 
 
 def _texts(file: TextIO, path: str) -> Iterator[tuple[int, str]]:
-    """Each record's first line number and its text, which goes on over the next lines while a bracket is open."""
+    """Yield the number of each record's first line, and its text. A record may span several lines."""
     held: list[str] = []
-    first = depth = size = 0
+    first = size = 0
     for number, line in lines_of(file, path):
-        text = line.removeprefix("\ufeff").rstrip()  # Files that were joined keep their byte order marks.
+        text = line.removeprefix("\ufeff").rstrip()  # Concatenated files keep their byte order marks.
         if not text:
             continue
-        # A record that was cut short must not swallow the next.
-        if held and text.startswith("{") and not (depth > 1 and held[-1].endswith(("[", ",", ":"))):
+        if held and not _continues(held, text.lstrip()[0]):
             yield first, "\n".join(held)
             held = []
         if not held:
-            first = number
-            depth = size = 0
+            first, size = number, 0
         held.append(text)
         size += len(text)
         if size > MAX_RECORD_CHARACTERS:
             raise IsotronError(f"{path}:{first} {TOO_LARGE}")
-        depth += _brackets_opened(text)
-        if depth <= 0:
-            yield first, "\n".join(held)
-            held = []
     if held:
         yield first, "\n".join(held)
 
 
-def _brackets_opened(line: str) -> int:
-    """Less those that it closes. No string of JSON's spans two lines."""
-    outside = "".join(line.replace("\\\\", "").replace('\\"', "").split('"')[::2])
-    return outside.count("{") + outside.count("[") - outside.count("}") - outside.count("]")
+def _continues(lines: list[str], start: str) -> bool:
+    """Tell whether a line that begins with the character `start` belongs to the record in `lines`."""
+    end = lines[-1][-1]
+    if (start == "{" and end not in "[,:") or (end == "}" and start not in ",]}"):
+        return False
+    if len(lines) > 1:
+        return True
+    try:  # A first line that is complete, or that has a mistake, must not swallow the next record.
+        _DECODER.raw_decode(text := lines[0].lstrip() + "{" * (start == "{"))
+    except json.JSONDecodeError as error:
+        return error.pos == len(text) or (start != "{" and error.msg.startswith("Unterminated"))
+    except RecursionError:
+        pass
+    return False
 
 
 def _stream(file: TextIO, path: str, bad: BadRecords) -> Iterator[tuple[str, str, Any]]:

@@ -1,8 +1,8 @@
 """Opens a text file, gzipped or not, in whichever Unicode encoding it has."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
                 raise IsotronError(
                     f"{printable(path)} is {kind}. Give JSONL, JSON, CSV, TSV or Parquet; text may be gzipped."
                 )
-            yield io.TextIOWrapper(stream, encoding or _encoding(start), "surrogateescape")
+            yield io.TextIOWrapper(stream, encoding or json.detect_encoding(start), "surrogateescape")
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise IsotronError(f"Cannot read {printable(path)}: {getattr(error, 'strerror', None) or error}.") from error
 
@@ -85,13 +85,3 @@ def lines_of(file: TextIO, path: Path | str) -> Iterator[tuple[int, str]]:
         if len(line) > MAX_RECORD_CHARACTERS:
             raise IsotronError(f"{path}:{number} {TOO_LARGE}")
         yield number, line
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if start[:2].count(0) == 1:  # UTF-16 without a byte order mark.
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"
