@@ -14,7 +14,7 @@ _LAZY = {"build_trainer": "isotron.training.trainer", "load_recipe": "isotron.co
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that `import isotron` and `isotron --help` do not wait for torch.
+    # Import on first use, so that `import isotron` and `isotron --help` do not wait for torch.
     if name not in _LAZY:
         raise AttributeError(f"module 'isotron' has no attribute {name!r}")
     from importlib import import_module

@@ -1,4 +1,4 @@
-"""Files and folders that are written aside and appear whole or not at all."""
+"""Writes files and folders atomically: as a draft first, which is then renamed."""
 
 import errno
 import os
@@ -22,7 +22,7 @@ def remove(path: Path) -> None:
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
-    """Copy a file or a folder, with hard links where that is possible. A symbolic link stays one."""
+    """Copy a file or a folder, with hard links where possible. Symbolic links are kept as links."""
     if Path(source).is_dir() and not Path(source).is_symlink():
         shutil.copytree(source, target, symlinks=True, copy_function=link_or_copy)
         return
@@ -35,7 +35,7 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 
 
 def publish(draft: Path, path: Path) -> None:
-    """Put `draft` on disk for good, then give it the name `path`. What was there goes last."""
+    """Flush `draft` to disk and rename it to `path`. The previous content is deleted last."""
     for written in (*draft.rglob("*"), draft):
         if not written.is_symlink():
             _flush(written)

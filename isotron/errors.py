@@ -1,4 +1,4 @@
-"""The error raised for a mistake that the user can fix."""
+"""The error for mistakes that the user can fix, and helpers for writing safe, readable messages."""
 
 import difflib
 import heapq
@@ -12,7 +12,7 @@ from isotron.redaction import redacted
 _LONGEST_TYPO = 300
 _MOST_COMPARED = 1000
 
-# Control characters, Unicode's line separators, and the marks that turn the direction of writing.
+# Control characters, Unicode's line separators, and the marks that change the direction of text.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 # How torch's CUDA and CPU allocators, C++, cuBLAS, oneDNN and Python's threads report an allocation that failed.
@@ -39,7 +39,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def printable(name: object) -> str:
-    """On one line, with an escape for each character that a terminal would obey and not show."""
+    """Return `name` on one line, with its control characters escaped so that a terminal does not act on them."""
     return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], str(name))
 
 
@@ -88,7 +88,7 @@ def raise_problems(heading: str, problems: Sequence[str]) -> None:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing if no choice is close to `word`."""
+    """Return a sentence that suggests the nearest choice, or an empty string if none is close to `word`."""
     if len(word) > _LONGEST_TYPO:
         return ""
     matcher = difflib.SequenceMatcher(b=word)
@@ -97,7 +97,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
         matcher.set_seq1(choice)
         return matcher.quick_ratio()
 
-    # The full comparison takes quadratic time, so of a huge set only the likeliest get it.
+    # The full comparison takes quadratic time, so it runs only on the likeliest choices.
     nearest = difflib.get_close_matches(word, heapq.nlargest(_MOST_COMPARED, choices, shared_letters), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 

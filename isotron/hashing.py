@@ -1,4 +1,4 @@
-"""The SHA-256 of a large file, computed by one process and remembered for the others."""
+"""Hashes large files with SHA-256. One process computes each digest, and caches it for the others."""
 
 import hashlib
 import logging
@@ -21,9 +21,9 @@ def cache_home() -> Path:
 
 
 def file_digest(path: Path, is_remembered_beside: bool = False) -> str:
-    """Hash a file. Ranks take turns, and all but the first find the digest in the cache, until the file is written to.
+    """Hash a file. Ranks take turns, so all but the first read the cached digest, which holds until the file changes.
 
-    With `is_remembered_beside`, the digest also goes into the file's own folder, where other machines find it.
+    With `is_remembered_beside`, the digest is also cached in the file's own folder, where other machines find it.
     """
     status = path.stat()
     if status.st_size <= _SMALL_BYTES:
@@ -34,13 +34,13 @@ def file_digest(path: Path, is_remembered_beside: bool = False) -> str:
         versions[path.with_name(f".{path.name}.sha256")] = version.partition(" ")[2]
     with suppress(OSError, RuntimeError):
         versions[_cache_entry(path)] = version
-    if digest := _remembered(versions):
+    if digest := _cached_digest(versions):
         return digest
     with ExitStack() as locks:
         for entry in versions:
             with suppress(IsotronError):  # With no folder to write to, each process hashes for itself.
                 locks.enter_context(in_turn(entry.with_suffix(".lock")))
-        if digest := _remembered(versions):
+        if digest := _cached_digest(versions):
             return digest
         outlast_tick(status)
         digest = _computed(path)
@@ -51,12 +51,12 @@ def file_digest(path: Path, is_remembered_beside: bool = False) -> str:
 
 
 def file_version(status: os.stat_result) -> str:
-    """Any write changes it, even one that puts the size and the modification time back."""
+    """Return a stamp that any write changes, even one that restores the size and the modification time."""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def outlast_tick(status: os.stat_result) -> None:
-    """Waits if the file was just written: a second write within one tick of its clock would keep its version."""
+    """Wait if the file was just written, since a second write in the same clock tick would not change its version."""
     tick = 2 if status.st_ctime_ns % 10**9 == 0 else 0.02
     if (left := status.st_ctime + tick - time.time()) > 0:
         time.sleep(min(left, tick))
@@ -68,8 +68,8 @@ def _cache_entry(path: Path) -> Path:
     return folder / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
 
 
-def _remembered(versions: Mapping[Path, str]) -> str | None:
-    """Give the digest from the first entry that is whole, and that is for the file's present version."""
+def _cached_digest(versions: Mapping[Path, str]) -> str | None:
+    """Return the digest from the first cache entry that is intact and matches the file's current version."""
     for entry, version in versions.items():
         with suppress(OSError):
             line = entry.read_text("latin-1")

@@ -12,7 +12,7 @@ from pathlib import Path
 ANSWER_SECONDS = 10.0
 _REMEMBERED_SECONDS = 120.0
 _last_outage: dict[str, float] = {}
-"""When each endpoint was last found to be down."""
+"""The time at which each endpoint was last found to be down."""
 
 
 @contextmanager

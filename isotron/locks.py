@@ -1,4 +1,4 @@
-"""Locks between processes, which a killed holder never keeps, on file systems with or without flock."""
+"""Locks between processes. They work with or without flock, and are released when their holder is killed."""
 
 import errno
 import threading
@@ -11,9 +11,9 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 from isotron.errors import IsotronError
 
 LEASE_SECONDS = 30.0
-"""How long a lease outlives a holder that was killed on another host. All who share a lease must agree on it."""
+"""The time that a lease outlives a holder killed on another host. All processes must use the same value."""
 SILENCE_SECONDS = 600.0
-"""How long a process waits its turn behind one that gives no sign of life."""
+"""The longest wait for a lock whose holder sends no heartbeat."""
 
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
 
@@ -46,20 +46,20 @@ def was_taken_over(lock: BaseFileLock) -> bool:
 
 @contextmanager
 def in_turn(path: Path) -> Iterator[None]:
-    """Hold the lock at `path`. Wait for it as long as its holder runs, however long that one's work takes."""
+    """Hold the lock at `path`. Wait for it for as long as its current holder keeps running."""
     try:
         lock = _acquire_behind_live_holders(path)
     except OSError as error:
         raise IsotronError(f"Cannot lock {path}: {error.strerror}.") from error
     is_done = threading.Event()
 
-    def give_signs_of_life() -> None:
+    def send_heartbeats() -> None:
         while not is_done.wait(SILENCE_SECONDS / 20):
             with suppress(OSError):
                 path.touch()
 
     try:
-        threading.Thread(target=give_signs_of_life, daemon=True).start()
+        threading.Thread(target=send_heartbeats, daemon=True).start()
         yield
     finally:
         is_done.set()
@@ -68,15 +68,15 @@ def in_turn(path: Path) -> Iterator[None]:
 
 def _acquire_behind_live_holders(path: Path) -> BaseFileLock:
     while True:
-        sign = _last_sign_of_life(path)
+        heartbeat = _last_heartbeat(path)
         with suppress(Timeout):
             return acquire(path, SILENCE_SECONDS)
-        if _last_sign_of_life(path) == sign:
+        if _last_heartbeat(path) == heartbeat:
             raise IsotronError(
                 f"The process that holds {path} has not run for {SILENCE_SECONDS / 60:g} minutes. "
                 "It may be suspended. Resume it or end it, and run this command again."
             )
 
 
-def _last_sign_of_life(path: Path) -> int | None:
+def _last_heartbeat(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.exists() else None

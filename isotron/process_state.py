@@ -1,4 +1,4 @@
-"""Changes the process's arguments, environment or output, for libraries that use nothing else."""
+"""Changes the process's arguments, environment or output, for libraries that offer no other way in."""
 
 import os
 import sys
@@ -24,7 +24,7 @@ def arguments_set(arguments: list[str]) -> Iterator[None]:
 
 @contextmanager
 def environment_set(**values: str) -> Iterator[None]:
-    """Afterwards the whole environment is as it was, whatever the block has set."""
+    """Set environment variables for the block, then restore the whole environment, whatever the block changed."""
     before = dict(os.environ)
     os.environ.update(values)
     try:

@@ -1,4 +1,4 @@
-"""Progress: a bar in a terminal, and an occasional plain line in a log file."""
+"""Shows progress as a bar in a terminal, and as an occasional plain line in a log file."""
 
 import io
 import logging
@@ -19,7 +19,7 @@ SECONDS_BETWEEN_LINES = 30
 
 
 class PlainConsole(Console):
-    """Users' text and file names are shown as they are, and are never taken for markup or for a terminal's codes."""
+    """A console that prints users' text and file names literally, never as markup or terminal codes."""
 
     def __init__(self, stderr: bool = False) -> None:
         super().__init__(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -34,7 +34,7 @@ logger = logging.getLogger("isotron")
 
 @contextmanager
 def progress_of(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function to tell how much is done. Work that is over within a second shows nothing."""
+    """Yield a function for reporting how much is done. Work that ends within a second shows nothing."""
     bar = Progress(console=console, transient=True)
     started = time.monotonic()
     task = bar.add_task(escape(description), total=total)
@@ -59,7 +59,7 @@ def progress_of(description: str, total: int) -> Iterator[Callable[[int], None]]
 
 @contextmanager
 def reading(path: Path) -> Iterator[BinaryIO]:
-    """Opens a file in binary, and shows how far it has been read."""
+    """Open a file in binary mode, and show how far it has been read."""
     with progress_of(f"Reading {printable(path.name)}", path.stat().st_size) as report:
 
         class Watched(io.FileIO):

@@ -1,4 +1,4 @@
-"""Silence for a library's chatter, such as megatron-core's about every optional package that it lacks."""
+"""Silences noisy libraries, such as megatron-core, which warns of every optional package that is missing."""
 
 import logging
 import warnings
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hide warnings and log lines, and undo any changes to how the host reports them."""
+    """Hide warnings and log lines in the block, and undo its changes to warning filters and root log handlers."""
     disabled = logging.root.manager.disable
     handlers = list(logging.root.handlers)
     logging.disable(logging.WARNING)

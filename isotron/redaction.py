@@ -34,7 +34,7 @@ _SHORTEST = 6
 _SHORTEST_WORD = 12
 
 _known: dict[str, bool] = {}
-"""Each spelling of each secret, and whether it is certain to be one."""
+"""Every spelling of every known secret, mapped to whether it is certainly a secret."""
 
 
 def is_secret(names: Sequence[str], value: Any) -> bool:
@@ -84,7 +84,7 @@ def conceal_credentials(text: str) -> None:
 
 
 def conceal_arguments(arguments: Iterable[str]) -> None:
-    """Conceal what follows a telling name on a command line. This needs no parser, whose errors would quote it."""
+    """Conceal the values of secret-looking keys on a command line. No parser is used, since its errors quote them."""
     for argument in arguments:
         conceal_credentials(argument if " " not in argument else "")
         key, _, value = argument.partition("=")
@@ -104,7 +104,7 @@ def conceal_environment() -> None:
 
 
 def known_secrets() -> dict[str, bool]:
-    """Give what another process needs, to hide the same with `conceal`."""
+    """Return the known secrets, so that another process can hide them with `conceal`."""
     return dict(_known)
 
 
@@ -122,7 +122,7 @@ def redacted(text: str, only_certain: bool = False) -> str:
 
 
 def masked(value: Any, *names: str) -> Any:
-    """Copy `value`, which is stored under `names`, so that it is the same whatever its secrets are."""
+    """Copy `value`, which is stored under the keys `names`, with a placeholder for each secret."""
     if isinstance(value, dict):
         return {key: masked(item, *names, str(key)) for key, item in value.items()}
     if type(value) in (list, tuple):

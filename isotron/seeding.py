@@ -1,4 +1,4 @@
-"""Random streams that are named by what they are for, so that no draw depends on an earlier one."""
+"""Derives a seed from the purpose of a random stream, so that no draw depends on an earlier one."""
 
 import hashlib
 

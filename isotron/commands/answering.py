@@ -1,4 +1,4 @@
-"""Has any kind of model answer the prompts or records of `isotron generate`."""
+"""Answers the prompts or records of `isotron generate` with any kind of model."""
 
 import json
 import logging
@@ -60,7 +60,7 @@ class Answerer:
         settings: dict[str, Any],
         prompt_template: str | None,
     ) -> None:
-        """`images` and `context`, which has tools and template arguments, are for prompts without their own."""
+        """Check the options. `images` and `context` (tools and template arguments) are defaults for each prompt."""
         self._model = model
         self._runtime = runtime_of(model)
         self._kind = kind = self._runtime.spec.kind
@@ -78,11 +78,11 @@ class Answerer:
         self._prompt_template = prompt_template
 
     def check(self) -> None:
-        """Bring a missing chat template or picture to light before the user has typed anything."""
+        """Report a missing chat template or picture before the user has typed anything."""
         self._generate([self._input("Hello")], self._settings | {"max_length": 0, "min_length": 0})
 
     def answer(self, prompts: Sequence[Any]) -> list[Answer]:
-        """The prompts are all texts, all lists of messages, or all records."""
+        """Answer prompts that are all texts, all lists of messages, or all records."""
         if isinstance(prompts[0], Record):
             answers = self._answer_records([replace(each, fields=self._filled(each)) for each in prompts])
             return [replace(answer, record=record) for answer, record in zip(answers, prompts, strict=True)]
@@ -99,11 +99,11 @@ class Answerer:
 
     def _answer_records(self, records: Sequence[Record]) -> list[Answer]:
         if self._kind == "bert":
-            return self._generate(_of_each(records, lambda record: record.text("text", "BERT")), {})
+            return self._generate(_convert_all(records, lambda record: record.text("text", "BERT")), {})
         if self._kind == "neva":
-            return self._generate(_of_each(records, picture_question), self._settings)
+            return self._generate(_convert_all(records, picture_question), self._settings)
         spec = self._runtime.spec
-        prompts = _of_each(records, RecordPrompts(spec, self._prompt_template, self._is_chat).prompt)
+        prompts = _convert_all(records, RecordPrompts(spec, self._prompt_template, self._is_chat).prompt)
         generation = Generation(
             self._runtime.engine, spec.tokenizer, spec.architecture, parse_generation(self._settings)
         )
@@ -125,7 +125,7 @@ class Answerer:
 
 
 def _question(given: Any) -> str:
-    """The text of a prompt, or of a chat's last turn."""
+    """Return the text of a prompt, or of a chat's last turn."""
     if isinstance(given, dict):
         given = next(iter(given.values()))
     if isinstance(given, list):
@@ -133,7 +133,7 @@ def _question(given: Any) -> str:
     return given
 
 
-def _of_each(records: Sequence[Record], convert: Callable[[Record], T]) -> list[T]:
+def _convert_all(records: Sequence[Record], convert: Callable[[Record], T]) -> list[T]:
     """Convert all records, and report the bad ones together before any is answered."""
     bad = BadRecords()
     converted = []

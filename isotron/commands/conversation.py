@@ -1,4 +1,4 @@
-"""`isotron generate --chat` at a terminal: the user and the model take turns, and an answer appears as it is made."""
+"""Holds the conversation of `isotron generate --chat` at a terminal, and streams the answers."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,8 +27,8 @@ def hold_conversation(answer: Callable[[Messages], Answer], as_json: bool) -> No
             continue
         asked = [*messages, {"role": "user", "content": question}]
         try:
-            reply = shown_as_it_is_made(partial(answer, asked), question, as_json)
-        except IsotronError as error:  # Such as a conversation that has outgrown the model's positions.
+            reply = stream_answer(partial(answer, asked), question, as_json)
+        except IsotronError as error:  # The conversation may have outgrown the model's positions.
             console.print(f"Error: {error}\nThat turn is forgotten. {_START_AGAIN} forgets the others too.")
         else:
             messages = [*asked, {"role": "assistant", "content": reply}]
@@ -44,7 +44,7 @@ def _next_question() -> str | None:
     return question
 
 
-def shown_as_it_is_made(answer: Callable[[], Answer], question: str = "", as_json: bool = False) -> str:
+def stream_answer(answer: Callable[[], Answer], question: str = "", as_json: bool = False) -> str:
     """Print an answer token by token, and return it. Ctrl-C ends it early."""
     screen = _Screen(is_silent=as_json)
     try:
@@ -64,7 +64,7 @@ class _Screen:
         self.text = ""
 
     def show(self, text: str) -> None:
-        """`text` is the whole answer so far. A model's control characters are shown, and not obeyed."""
+        """Print the new part of `text`, the whole answer so far, with its control characters escaped."""
         text = text.strip()
         new = text[len(commonprefix([self.text, text])) :]  # noqa: RUF071
         self.text = text

@@ -1,4 +1,4 @@
-"""`isotron generate`"""
+"""`isotron generate` reads prompts from its arguments or standard input, and prints a model's answers."""
 
 import argparse
 import io
@@ -23,7 +23,7 @@ from isotron.errors import IsotronError, printable, printable_text
 from isotron.process_state import print_exactly
 
 _RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
-"""How JSONL and a JSON array of records start."""
+"""The start of a JSONL file, or of a JSON array of records."""
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
         raise IsotronError("--prompt-template lays out records. Pipe in a JSONL file of them.")
     configure_console()
     from isotron.commands.answering import Answerer, warn_of_cuts
-    from isotron.commands.conversation import hold_conversation, shown_as_it_is_made
+    from isotron.commands.conversation import hold_conversation, stream_answer
     from isotron.models.stored import restore_any
 
     with explained_failures():
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str]) -> None:
             hold_conversation(lambda messages: answerer.answer([messages])[0], as_json)
             return
         if len(prompts) == 1 and sys.stdout.isatty() and not as_json and answerer.generates:
-            shown_as_it_is_made(lambda: answerer.answer(prompts)[0])
+            stream_answer(lambda: answerer.answer(prompts)[0])
             return
         answers = answerer.answer(prompts)
     shown = str if _goes_to_a_file() else printable_text

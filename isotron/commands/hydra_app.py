@@ -1,4 +1,4 @@
-"""Runs a recipe command as a Hydra app, which leaves no folders of Hydra's own behind."""
+"""Runs a command that takes a recipe as a Hydra app, without Hydra's own output folders, and prints its help."""
 
 import os
 import sys
@@ -38,7 +38,7 @@ from isotron.runs.stored_run import CONFIG_FILE
 
 
 def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) -> None:
-    warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")  # As in NeMo's T5 file.
+    warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")  # NeMo's T5 config lacks it.
     options, overrides = sort_arguments(arguments)
     names_a_config = {"--config-name", "-cn"} & set(options)
     if {"--help", "-h"} & set(options):
@@ -53,10 +53,10 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) 
 
     @hydra.main(config_path=str(RECIPE_FOLDER), version_base="1.3")
     def app(cfg: DictConfig) -> None:
-        # submitit pickles this function with all that it names, so it names nothing that holds a lock.
+        # submitit pickles this function with everything it refers to, so none of that may hold a lock.
         _run_job(command, cfg, run)
 
-    # Without that variable, Hydra prints every error its own way and exits.
+    # Without HYDRA_FULL_ERROR, Hydra prints every error itself and exits.
     with (
         environment_set(HYDRA_FULL_ERROR="1"),
         tempfile.TemporaryDirectory() as scratch,
@@ -135,7 +135,7 @@ def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None]) -> None:
     except IsotronError as error:
         if not has_own_process:
             sys.exit(f"Error: {error}")  # Hydra would hold it back until the end of a sweep.
-        console.print(f"Error: {error}")  # For the job's log. Hydra hands it on to the command.
+        console.print(f"Error: {error}")  # This goes to the job's log. Hydra passes the error on to the command.
         raise IsotronError(str(error)) from None  # submitit stores an error's arguments, and these have no secret.
     except Exception:
         if not has_own_process:
@@ -146,7 +146,7 @@ def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None]) -> None:
 
 
 def sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Hydra's options, and the overrides. Hydra itself takes overrides only in one unbroken run."""
+    """Separate Hydra's options from the overrides, because Hydra accepts overrides only if they are adjacent."""
     options: list[str] = []
     overrides: list[str] = []
     for argument in arguments:
@@ -165,7 +165,7 @@ def sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def job_overrides() -> list[str]:
-    """Give the running job's overrides with their interpolations unresolved, since one may stand for a secret."""
+    """Return the running job's overrides. Interpolations stay unresolved, since one may stand for a secret."""
     overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
     return overrides
 
@@ -192,7 +192,7 @@ def _job_of(cfg: DictConfig, is_planned: bool) -> Job:
 
 
 def _swept_keys(state: Any, job: Job) -> tuple[str, ...]:
-    """A job sees only its own values. The sweep's are in the file that Hydra writes before it launches any."""
+    """List the keys that the sweep varies. A job sees only its own values, so read them from multirun.yaml."""
     path = Path(state.sweep.dir) / "multirun.yaml"
     given = yaml.safe_load(path.read_text())["hydra"]["overrides"]["task"] if path.exists() else None
     overrides = OverridesParser.create().parse_overrides(given or job_overrides())
@@ -201,7 +201,7 @@ def _swept_keys(state: Any, job: Job) -> tuple[str, ...]:
     keys = list(flatten(job.values))
     if swept and all(any(f"{key}.".startswith(f"{each}.") for key in keys) for each in swept):
         return tuple(swept)
-    # A config group may set any key, but for those that the command line sets for all jobs alike.
+    # A config group may set any key, except those that the command line fixes for all jobs.
     fixed = {each.key_or_group for each in overrides} - set(swept)
     return tuple(key for key in keys if key not in fixed)
 

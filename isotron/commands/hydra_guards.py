@@ -88,7 +88,7 @@ def _as_override(value: Any) -> str:
 
 
 def _check_class(config: DictConfig, keys: Keys, target: Any) -> None:
-    """A plugin may also be given the classes of the library that it is named after, as Optuna's sweeper is."""
+    """Check a class under `hydra`. A plugin may also use its own library's classes, as Optuna's sweeper does."""
     plugin = str(OmegaConf.select(config, f"hydra.{keys[1]}._target_")) if len(keys) > 3 else ""
     is_of_plugin = plugin.startswith(f"hydra_plugins.hydra_{str(target).partition('.')[0]}_")
     find_class(".".join(keys[:-1]), target, (object,) if is_of_plugin else _HYDRAS_KINDS)

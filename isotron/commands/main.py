@@ -32,14 +32,18 @@ _USAGE = """usage: isotron COMMAND [--config-name RECIPE] [key=value ...]
 
 
 def collect_garbage_rarely() -> None:
-    """The imports make a million objects that live for ever, and the collector would go over them again and again."""
+    """Raise the collector's threshold. Imports create a million lasting objects, which it would scan repeatedly."""
     gc.set_threshold(100_000)
 
 
 def main(
     arguments: Sequence[str] | None = None, *, default_recipe: str | None = None, nemo_config: str | None = None
 ) -> None:
-    """A launcher names its recipe, and the file that NeMo's script of its name would read from `--config-path`."""
+    """Run a subcommand.
+
+    A script in examples/ passes its `default_recipe`, and the `nemo_config` that NeMo's script of the same name
+    would read from `--config-path`.
+    """
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     conceal_environment()
     conceal_arguments(rest)

@@ -1,4 +1,4 @@
-"""`isotron runs`"""
+"""`isotron runs` lists the runs in a folder, as a table or as JSON."""
 
 import argparse
 import json
@@ -44,7 +44,7 @@ def _as_json(run: RunSummary, keys: Sequence[str]) -> dict[str, Any]:
 
 
 def _print_table(runs: Sequence[RunSummary], keys: Sequence[str], root: Path) -> None:
-    """It is as wide as it needs to be, so that no value is cut."""
+    """Print a table that is wide enough to cut no value."""
     metrics = list(dict.fromkeys(name for run in runs for name in run.best))
     rows = [["run", "step", *(_heading(key, keys) for key in keys), *metrics]]
     for run in runs:
@@ -60,7 +60,7 @@ def _print_table(runs: Sequence[RunSummary], keys: Sequence[str], root: Path) ->
 
 
 def _heading(key: str, keys: Sequence[str]) -> str:
-    """The last two parts of the key, or all of it if another ends the same."""
+    """Shorten a key to its last two parts, unless another key ends the same way."""
     short = ".".join(key.split(".")[-2:])
     is_clear = sum(f".{other}".endswith(f".{short}") for other in keys) == 1
     return (short if is_clear else key).removeprefix("model.").removeprefix("trainer.")

@@ -1,4 +1,4 @@
-"""BERT: masked words and sentence order, and classifying, tagging and embedding."""
+"""BERT, for masked words and sentence order, classification, tagging and embeddings."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -28,9 +28,10 @@ class MegatronBertModel(MegatronModel):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
     ) -> Any:
-        """The logits of words, `[batch, sequence, vocabulary]`, and of sentence order, `[batch, 2]` or None.
+        """Return the word logits, `[batch, sequence, vocabulary]`, and the sentence order's, `[batch, 2]` or None.
 
-        A classifier gives `[batch, labels]`, a tagger `[batch, sequence, labels]`, and any other its last states.
+        A classifier returns `[batch, labels]`, a tagger `[batch, sequence, labels]`, and any other model its last
+        hidden states.
         """
         types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
         architecture = self._spec.architecture
@@ -42,7 +43,7 @@ class MegatronBertModel(MegatronModel):
         )
 
     def fill_mask(self, texts: Iterable[str], top_k: int = 5) -> list[list[list[dict[str, Any]]]]:
-        """For each text, for each of its mask tokens, the likeliest `token`, `token_id` and `probability`."""
+        """Return the likeliest `token`, `token_id` and `probability` for each mask token of each text."""
         backend = self.tokenizer.backend
         results = []
         if not self._spec.architecture.predicts_tokens:
@@ -63,15 +64,15 @@ class MegatronBertModel(MegatronModel):
         return results
 
     def classify(self, texts: Iterable[str], text_pairs: Iterable[str] | None = None) -> list[dict[str, Any]]:
-        """For each text or pair, its `label` and its `logits` and, unless it is a number, its `probabilities`.
+        """Return the `label` and `logits` of each text or pair and, except in regression, its `probabilities`.
 
-        The label is a name, a list of names or a number, as it was in training. A reranker also gives the `score`
-        that sentence-transformers' `CrossEncoder.predict` does.
+        The label is a name, a list of names or a number, as in training. A reranker also returns the same `score` as
+        sentence-transformers' `CrossEncoder.predict`.
         """
         return serving.classify(self._runtime, texts, text_pairs)
 
     def tag(self, texts: Iterable[str | Sequence[str]]) -> list[list[dict[str, Any]]]:
-        """For each text or list of words, each `word` with its `tag` and `probability`.
+        """Return each `word` of each text or list of words, with its `tag` and `probability`.
 
         The words of a text also have their `start` and `end` in it.
         """

@@ -1,4 +1,4 @@
-"""What an application asks of a BERT: labels, tags and embeddings. Texts are read as they were in training."""
+"""Computes a BERT's labels, tags and embeddings. Texts are tokenized as they were in training."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -47,7 +47,7 @@ def classify(runtime: Runtime, texts: Iterable[str], text_pairs: Iterable[str] |
 
 
 def _cross_encoder_score(head: BertHead, logits: Tensor) -> dict[str, Any]:
-    """Give a reranker the value of `CrossEncoder.predict`."""
+    """Compute a reranker's score, as `CrossEncoder.predict` does."""
     if len(logits) > 1 and head.activation is None:
         return {}
     name = head.activation or head.usual_activation
@@ -67,7 +67,7 @@ def _classified(head: BertHead, logits: Tensor) -> dict[str, Any]:
 
 
 def tag(runtime: Runtime, texts: Iterable[str | Sequence[str]]) -> list[list[dict[str, Any]]]:
-    """A text that is too long for the model is read in parts, so that every word gets its tag."""
+    """Tag every word. A text that is too long for the model is read in parts."""
     encoder = _encoder(runtime, "tag")
     results = []
     samples = []
@@ -91,7 +91,7 @@ def tag(runtime: Runtime, texts: Iterable[str | Sequence[str]]) -> list[list[dic
 def _words(text: Any) -> list[dict[str, Any]]:
     if isinstance(text, list | tuple):
         return [{"word": word} for word in text]
-    # At spaces and punctuation, and around each Chinese character.
+    # Split at spaces and punctuation, and around each Chinese character.
     split = PreTokenizedString(text_piece(text, "it").text)
     split.normalize(BertNormalizer(clean_text=False, strip_accents=False, lowercase=False).normalize)
     BertPreTokenizer().pre_tokenize(split)
@@ -130,7 +130,7 @@ def pooled_each(states: Iterable[Tensor], pooling: str, size: int) -> Tensor:
 
 
 def hidden_states(runtime: Runtime, samples: Sequence[Sample]) -> Iterator[Tensor]:
-    """Each sample's last states, `[tokens, hidden]`."""
+    """Yield each sample's last hidden states, `[tokens, hidden]`."""
     engine = runtime.engine
     for batch in in_batches(samples, size_of=lambda sample: sample.num_tokens, max_total_size=_TOKENS_AT_ONCE):
         with engine.inference() as network:

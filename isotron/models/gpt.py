@@ -1,4 +1,4 @@
-"""GPT: pretraining, fine-tuning and preference training of decoder-only models."""
+"""GPT, for pretraining, fine-tuning and preference training of decoder-only models."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -34,7 +34,7 @@ class MegatronGPTModel(MegatronModel):
     _spec_class = GPTSpec
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """The logits, `[batch, sequence, vocabulary]`, or a reward model's `[batch, sequence]`. Pad on the right."""
+        """Return logits, `[batch, sequence, vocabulary]`, or rewards, `[batch, sequence]`. Pad on the right."""
         return self._runtime.engine.logits(padded_samples(input_ids, attention_mask, self._spec.architecture))
 
     def generate(
@@ -46,7 +46,7 @@ class MegatronGPTModel(MegatronModel):
         """Continue each of `inputs`: a list of texts or of conversations, or a pair of token ids and lengths.
 
         A conversation is a list of messages, or a dict of `messages` and perhaps `tools` and `chat_template_kwargs`.
-        A dict with the inputs of the model's `prompt_template` is laid out by that.
+        A dict with the inputs of the model's `prompt_template` is formatted with that template.
         """
         self._require_tokens()
         config = parse_generation(length_params, sampling_params)
@@ -68,7 +68,7 @@ class MegatronGPTModel(MegatronModel):
         return super().score(records, prompt_template=prompt_template)
 
     def reward(self, records: Iterable[Mapping[str, Any]], *, prompt_template: str | None = None) -> list[float]:
-        """A reward model's score for each record's completion."""
+        """Return a reward model's score for each record's completion."""
         if not isinstance(self._spec.task, RewardTask):
             raise IsotronError("This is not a reward model.")
         return self._runtime.evaluate_each(self._spec.samples_to_score(records, prompt_template), LastReward())

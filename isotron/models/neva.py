@@ -24,14 +24,14 @@ from isotron.tasks.picture_chat import PictureChatEncoder
 
 
 class MegatronNevaModel(MegatronModel):
-    """transformers' LLaVA, or a CLIP or SigLIP tower joined to any GPT."""
+    """A vision-language model: transformers' LLaVA, or a CLIP or SigLIP tower joined to any GPT."""
 
     _spec_class = NevaSpec
 
     def forward(
         self, input_ids: Tensor, pixel_values: Tensor | None = None, image_mask: Tensor | None = None
     ) -> Tensor:
-        """The logits, `[batch, sequence, vocabulary]`. The pictures' features go where `image_mask` is set."""
+        """Return logits, `[batch, sequence, vocabulary]`. The pictures' features go where `image_mask` is set."""
         architecture = self._spec.architecture
         samples = padded_samples(input_ids, None, architecture)
         pixels = [] if pixel_values is None else list(pixel_values.float().cpu().numpy())

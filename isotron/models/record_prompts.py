@@ -1,4 +1,4 @@
-"""The prompts of a data file's records. Each is laid out as in training, without the record's own answer."""
+"""Builds prompts from records. Each is formatted as in training, without the record's own answer."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -41,10 +41,10 @@ _BESIDE_A_CHAT = (*SYSTEM_FIELDS, *TOOL_FIELDS, "history", "chat_template_kwargs
 
 
 class RecordPrompts:
-    """For GPT and T5."""
+    """Builds the prompts of a GPT or a T5 from the records of a data file."""
 
     def __init__(self, spec: ModelSpec[Any], prompt_template: str | None, as_chat: bool) -> None:
-        """With `as_chat`, a prompt that is plain text becomes a user's turn."""
+        """Use the task's own formats. With `as_chat`, a prompt of plain text becomes a user's turn."""
         if not spec.architecture.predicts_tokens:
             raise IsotronError("This model has a head in place of its output layer, and generates no text.")
         self._spec = spec
@@ -66,7 +66,7 @@ class RecordPrompts:
         return prompt
 
     def _formatted(self, record: Record) -> Formatted:
-        """The record as a training row. One that has no answer gets an empty one."""
+        """Format the record as for training. A record without an answer gets an empty one."""
         formats = self._formats
         if formats.is_chat(record):
             return as_conversation(record)
@@ -87,7 +87,7 @@ class RecordPrompts:
         return formats.single(_with_empty(record, answer))
 
     def _as_question(self, record: Record, pieces: list[Piece]) -> Conversation:
-        """The record's own question as a user's turn, or else the text that a template has made of its fields."""
+        """Make a user's turn from the record's question, or else from the text that its template gives."""
         has_template = not self._formats.goes_by_fields or self._formats.remembered_for(record)
         if not has_template and prompt_field(record, "response"):
             return as_conversation(_with_empty(record, "response"))
@@ -105,18 +105,22 @@ class RecordPrompts:
         return Prompt(sample, encoder.special_tokens.plain(text), encoder.chat.end_markers(conversation))
 
     def _of_text(self, pieces: list[Piece]) -> Prompt:
-        tokenizer = self._spec.tokenizer
-        architecture = self._spec.architecture
         ids, text = prompt_tokens(pieces, self._spec.data_context)
-        if not isinstance(architecture, EncoderDecoderArchitecture):
-            return Prompt(prompt_sample(ids, tokenizer, None), text)
-        source = prompt_sample(ids if tokenizer.eos_id is None else [*ids, tokenizer.eos_id], tokenizer, None)
-        start = np.array([architecture.decoder_start_token_id])
-        return Prompt(replace(source, tokens=start, source=source.tokens), text)
+        if isinstance(self._spec.architecture, EncoderDecoderArchitecture):
+            return source_prompt(ids, text, self._spec, None)
+        return Prompt(prompt_sample(ids, self._spec.tokenizer, None), text)
+
+
+def source_prompt(ids: list[int], text: str, spec: ModelSpec[Any], add_bos: bool | None) -> Prompt:
+    """Make an encoder-decoder's prompt: `ids` and EOS for the encoder, and the start token for the decoder."""
+    eos = spec.tokenizer.eos_id
+    source = prompt_sample(ids if eos is None else [*ids, eos], spec.tokenizer, add_bos)
+    start = np.array([spec.architecture.decoder_start_token_id])
+    return Prompt(replace(source, tokens=start, source=source.tokens), text)
 
 
 def picture_question(record: Record) -> dict[str, Any]:
-    """The record as NeVA's `generate` takes it: without its last answer, and without its metadata."""
+    """Convert a record for NeVA's `generate`, without its last answer and its metadata."""
     if name := conversation_field(record):
         conversation = read_conversation(record)
         answers = len(conversation.turns) - len(_without_answer(conversation).turns)
@@ -142,7 +146,7 @@ def _without_answer(conversation: Conversation) -> Conversation:
 
 
 def _require_all_read(record: Record, prompt: str) -> None:
-    """Other fields are metadata, but these are parts of a prompt, and an answer without them would be wrong."""
+    """Refuse a record whose prompt leaves out a field that is part of the question. Other fields are metadata."""
     for name in record.unused_among((*_QUESTIONS, "context", *CONVERSATION_FIELDS, *_BESIDE_A_CHAT)):
         value = record.peek(name)
         if record.has(name) and not (isinstance(value, str) and value.strip() in prompt):
@@ -152,7 +156,7 @@ def _require_all_read(record: Record, prompt: str) -> None:
 
 
 def templated_prompt(given: Any, context: DataContext) -> tuple[list[int], str] | None:
-    """The tokens and the text that stood before an answer in training. None unless it has the template's fields."""
+    """Fill the model's prompt template, and return tokens and text. Return None if `given` lacks its inputs."""
     text = prompt_template_of(context.tokenizer)
     if text is None or not isinstance(given, Mapping):
         return None

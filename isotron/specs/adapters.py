@@ -1,4 +1,4 @@
-"""The adapters of a run: those that it trains further, their shape, and the tokens whose rows they train."""
+"""Resolves a run's LoRA adapters: those that it restores, their shape, and the token rows that they train."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ _OUTPUT_LAYER = "output_layer.weight"
 
 
 def with_recorded_bases(config: ModelConfig, kind: str, schema: type[A]) -> tuple[ModelConfig, Source[A] | None]:
-    """Name the base that the adapters record, for a config that names only them. Returns a whole base, opened."""
+    """Fill in the base that the adapters record, if the config names none. Also return it, if it is a whole model."""
     assert config.peft.restore_from_path is not None
     bases = dict(_open(config.peft.restore_from_path, kind, schema, None).bases)
     if base := bases.get(WHOLE):
@@ -42,7 +42,7 @@ def with_recorded_bases(config: ModelConfig, kind: str, schema: type[A]) -> tupl
 
 
 def open_adapters(name: str, bases: Mapping[str, Source[Any]], kind: str, schema: type[A]) -> Source[A]:
-    """Open the adapters that the run trains further, and check that `bases` are the models that they belong to."""
+    """Open the adapters to continue training, and check that they were trained on `bases`."""
     adapters = _open(name, kind, schema, bases)
     problems = []
     for part, recorded in adapters.description.bases.items():  # Only our own saves know their bases' weights.
@@ -63,7 +63,7 @@ def _open(name: str, kind: str, schema: type[A], bases: Mapping[str, Source[Any]
 
 
 def with_keys_of_adapters(base: A, adapted: A) -> A:
-    """Give the base's architecture what its adapters change: a vocabulary that has grown, and a reward head."""
+    """Apply to the base's architecture what its adapters change: a larger vocabulary, and a reward head."""
     keys = ["vocab_size"]
     if getattr(adapted, "reward_head", False):
         keys += ["reward_head", "reward_position", "reward_pad_token_id"]

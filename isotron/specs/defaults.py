@@ -25,9 +25,9 @@ class Rates:
     """The peak learning rates of one kind of training."""
 
     full: float
-    """For all weights of a model that is at most `width` wide."""
+    """The rate for training all weights of a model that is at most `width` wide."""
     width: int | None
-    """Past this hidden size, the rate of a restored model falls in proportion. None is the same rate for all."""
+    """The hidden size above which a restored model's rate falls in proportion. With None, it never falls."""
     lora: float
 
     def choose(self, has_adapters: bool, restored_width: int | None) -> float:

@@ -1,4 +1,4 @@
-"""What a caller hands to a model directly, as records and samples."""
+"""Converts the arguments of a model's methods to records and samples."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ from isotron.errors import IsotronError
 
 
 def padded_samples(input_ids: Tensor, attention_mask: Tensor | None, architecture: Architecture) -> list[Sample]:
-    """Padding stays in place, where no real token sees it."""
+    """Make a sample of each row of token ids. Padding stays in place, hidden from the real tokens."""
     if not isinstance(input_ids, Tensor):
         raise IsotronError(f"Token ids should be a tensor, not a {type(input_ids).__name__}.")
     if input_ids.ndim != 2 or not input_ids.numel() or input_ids.is_floating_point():
@@ -38,7 +38,7 @@ def padded_samples(input_ids: Tensor, attention_mask: Tensor | None, architectur
 
 
 def token_rows(inputs: tuple[Any, ...], vocab_size: int) -> list[list[int]]:
-    """From NeMo's pair of padded token ids and their lengths."""
+    """Convert NeMo's pair of padded token ids and lengths to lists of ids."""
     ids = inputs[0]
     lengths = torch.as_tensor(inputs[-1])
     if len(inputs) != 2 or ids.ndim != 2 or lengths.shape != ids.shape[:1] or (lengths > ids.shape[1]).any():
@@ -63,13 +63,13 @@ def as_records(inputs: Any) -> list[Record]:
 
 
 def given_record(origin: str, fields: Mapping[str, Any]) -> Record:
-    """Make a record of a caller's dict, which has the limits of a file's records."""
+    """Make a record from a caller's dict, within the same limits as a file's records."""
     with errors_at(origin):
         return Record(origin, within_limits(fields))
 
 
 def conversation_to_answer(record: Record) -> Conversation:
-    """Its `messages`, or its `prompt`, which is a question or a list of turns."""
+    """Read a record's `messages`, or else its `prompt`, which is a question or a list of turns."""
     if conversation_field(record):
         return read_conversation(record)
     record.require("prompt", "generate")
@@ -77,7 +77,7 @@ def conversation_to_answer(record: Record) -> Conversation:
 
 
 def review_prompt(record: Record) -> None:
-    """Once it is rendered. A prompt has no metadata, so a key that nothing read is a mistake."""
+    """Check a rendered prompt, and log its warnings. A prompt has no metadata, so an unread key is a mistake."""
     if unknown := [key for key in record.fields if key not in record.used and record.has(key)]:
         raise BadRecordError(f"it has the key {unknown[0]!r}, which generate does not read.")
     for note in sorted(record.notes - {MARKED_QUESTION}):
@@ -86,6 +86,6 @@ def review_prompt(record: Record) -> None:
 
 
 def prompt_sample(ids: Sequence[int], tokenizer: Tokenizer, add_bos: bool | None) -> Sample:
-    """It starts as training's samples do: with one BOS, or with none."""
+    """Make a sample that starts as training samples do: with exactly one BOS, or with none."""
     bos = special_token(adds_bos(tokenizer) if add_bos is None else add_bos, tokenizer.bos_id, "add_BOS")
     return Sample(origin="", tokens=np.array([*ids] if list(ids[:1]) == bos else [*bos, *ids], np.int64), labels={})

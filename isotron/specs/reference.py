@@ -1,4 +1,4 @@
-"""The model that an objective such as DPO compares with: the one that a config names, or that a saved model records."""
+"""Opens the reference model of an objective such as DPO: the one in the config, or the one that a save records."""
 
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -46,5 +46,5 @@ def recorded_reference(source: Source[Any] | None, adapters: Source[Any] | None)
 
 
 def as_it_started(config: ModelConfig, start: RandomStart) -> ModelConfig:
-    """Give `config` the keys that the random weights of `start` follow from."""
+    """Set the keys of `config` that determine the random weights of `start`."""
     return replace(config, seed=start.seed, init_method_std=start.init_method_std)

@@ -1,4 +1,4 @@
-"""Checks that a tokenizer which the config names gives its ids the meaning that the pretrained weights learnt."""
+"""Checks that the config's tokenizer gives each id the same meaning as the pretrained model's own tokenizer."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def require_fitting_tokenizer(named: Tokenizer, keys: TokenizerConfig, source: S
     """Refuse a tokenizer with another vocabulary than the one that comes with the weights, if any does."""
     try:
         own = source.tokenizer()
-    except IsotronError:  # These weights need a tokenizer to be named, and nothing tells which.
+    except IsotronError:  # The weights come without a tokenizer, so there is nothing to compare with.
         return
     if problem := _misfit(named, own, source.architecture.vocab_size):
         name = keys.model or keys.vocab_file or keys.type or keys.library

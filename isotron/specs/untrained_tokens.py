@@ -2,7 +2,7 @@
 
 The row of a token that never occurred in training looks like one of these:
 
-- a twin of other rows, because all tokens that are never a target get the same gradient in the output layer;
+- nearly equal to other rows, because all tokens that are never a target get the same gradient in the output layer;
 - the mean of all rows, which is where transformers starts a token that is added later;
 - much shorter than usual, because it began as zeros or only weight decay has touched it;
 - unlike every other row, because it is still a random draw.
@@ -18,9 +18,9 @@ from isotron.convert.lazy import LazyTensor
 
 _TWIN_COSINE = 0.95
 _SHORT = 0.25
-"""A share of the median row's length."""
+"""A fraction of the median row's length."""
 _ISOLATED = 0.5
-"""A share of the cosine that a usual row has with its nearest neighbour."""
+"""A fraction of the cosine between a typical row and its nearest neighbour."""
 _USUAL_ROWS = 32
 _COMPARED_AT_ONCE = 1024
 
@@ -40,7 +40,7 @@ def _unlearnt_in(matrix: LazyTensor, candidates: Sequence[int]) -> set[int]:
     size = matrix.shape[0]
     ids = torch.tensor(candidates)
     rows = matrix.select_rows(candidates)
-    # Some vocabularies reserve thousands of tokens. Most are each other's twins, and need no further comparison.
+    # Some vocabularies reserve thousands of tokens. Most are nearly equal, and need no further comparison.
     is_twin = _nearest(rows, ids, rows, ids) > _TWIN_COSINE
     twins, ids, rows = ids[is_twin], ids[~is_twin], rows[~is_twin]
 
@@ -66,7 +66,7 @@ def _unlearnt_in(matrix: LazyTensor, candidates: Sequence[int]) -> set[int]:
 
 
 def _nearest(rows: Tensor, ids: Tensor, others: Tensor, other_ids: Tensor) -> Tensor:
-    """Compute each row's highest cosine with those of `others` that belong to another token."""
+    """Compute each row's highest cosine with a row of `others` that belongs to another token."""
     directions = normalize(others).T
     parts = zip(normalize(rows).split(_COMPARED_AT_ONCE), ids.split(_COMPARED_AT_ONCE), strict=True)
     return torch.cat([(part @ directions).masked_fill(own[:, None] == other_ids, -1).amax(1) for part, own in parts])

@@ -1,4 +1,4 @@
-"""Importing this imports all that a rank needs, so that ranks forked afterwards start at once."""
+"""Imports everything that a rank needs, so that ranks forked afterwards start at once."""
 
 import signal
 

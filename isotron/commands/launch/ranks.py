@@ -1,4 +1,4 @@
-"""Starts a command's local ranks, and sees to it that they all end together. The command itself only supervises."""
+"""Starts a command's local ranks and supervises them, so that they all end together."""
 
 import multiprocessing
 import os
@@ -21,26 +21,26 @@ from isotron.process_state import environment_set
 from isotron.redaction import conceal, known_secrets
 from isotron.training.signals import handled
 
-_GRACE_SECONDS = 2  # For the other ranks to say why they failed too.
-_SECONDS_TO_FOLLOW = 30  # After a signal. Ranks leave the trainer together, so once one has exited, all is saved.
+_GRACE_SECONDS = 2  # Time for the other ranks to report their own failures.
+_SECONDS_TO_FOLLOW = 30  # After a signal. Ranks leave the trainer together, so all is saved once one has exited.
 
 
 def warm_up() -> None:
-    """Start the process that CPU ranks are forked from. It imports once for all of them, while the caller does too."""
+    """Start the fork server for CPU ranks. It does their imports once, in parallel with the caller's."""
     forkserver.set_forkserver_preload(["isotron.commands.launch.preload"])
     with environment_set(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(filter(None, sys.path))):
         forkserver.ensure_running()
 
 
 def warm_up_for(devices: int | None) -> None:
-    """A guess, made before torch is there to ask. A wrong one costs only time."""
+    """Start the fork server early if CPU ranks seem likely. torch is not imported yet, and a wrong guess is cheap."""
     has_launcher = {"RANK", "SLURM_PROCID"} & os.environ.keys()
     if (devices or 1) > 1 and not has_launcher and not Path("/dev/nvidiactl").exists():
         warm_up()
 
 
 def run_on_ranks(function: Callable[..., None], count: int, *arguments: Any) -> bool:
-    """Call a module-level function in each of `count` new processes. Says whether a signal came meanwhile."""
+    """Call a module-level function in each of `count` new processes. Return whether a signal arrived."""
     import torch
 
     from isotron.parallel.cluster import RENDEZVOUS_FILE
@@ -56,7 +56,7 @@ def run_on_ranks(function: Callable[..., None], count: int, *arguments: Any) -> 
         shared = {RENDEZVOUS_FILE: str(folder / "store"), "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         for rank in range(count):
             environment = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank), "NODE_RANK": "0"}
-            ranks.append(context.Process(target=_be_a_rank, args=(folder, environment, secrets, function, arguments)))
+            ranks.append(context.Process(target=_run_rank, args=(folder, environment, secrets, function, arguments)))
         asked_to_stop = threading.Event()
         if failed := _supervise(ranks, asked_to_stop):
             raise IsotronError(_explain(failed, folder))
@@ -64,7 +64,7 @@ def run_on_ranks(function: Callable[..., None], count: int, *arguments: Any) -> 
 
 
 def _supervise(ranks: list[BaseProcess], asked_to_stop: threading.Event) -> dict[int, int]:
-    """Start the ranks and wait. Returns the exit codes of those that failed by themselves, the earliest first."""
+    """Start the ranks and wait. Return the exit codes of those that failed on their own, the earliest first."""
     started: list[BaseProcess] = []
 
     def ask_to_stop(number: int, frame: object) -> None:
@@ -104,7 +104,7 @@ def _wait_for(ranks: list[BaseProcess], asked_to_stop: threading.Event) -> dict[
 
 
 def _explain(failed: dict[int, int], folder: Path) -> str:
-    """The first cause, and not the broken connections that followed from it."""
+    """Describe the first failure, and not the broken connections that followed from it."""
     for rank, code in failed.items():
         if code < 0:
             hint = " Perhaps it ran out of memory." if -code == signal.SIGKILL else ""
@@ -121,16 +121,16 @@ def _explain(failed: dict[int, int], folder: Path) -> str:
     return f"Rank {rank} exited with code {code}, so all ranks were stopped."
 
 
-def _be_a_rank(
+def _run_rank(
     folder: Path, environment: dict[str, str], secrets: dict[str, bool], function: Callable[..., None], arguments: Any
 ) -> None:
-    def leave_with_the_supervisor() -> None:
+    def exit_with_the_supervisor() -> None:
         supervisor = multiprocessing.parent_process()
         assert supervisor is not None
         supervisor.join()
         os._exit(1)
 
-    threading.Thread(target=leave_with_the_supervisor, daemon=True).start()
+    threading.Thread(target=exit_with_the_supervisor, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor gets a Ctrl-C too, and passes it on as SIGTERM.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGINT})
     os.environ.clear()

@@ -1,4 +1,4 @@
-"""For the jobs of a sweep that Hydra's submitit launcher runs in other processes, and perhaps on other machines."""
+"""Supports sweeps whose jobs Hydra's submitit launcher runs in other processes, perhaps on other machines."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def is_elsewhere(launcher_class: str) -> bool:
 
 @contextmanager
 def sweep_folder(scratch: str) -> Iterator[str]:
-    """Yields a value for `hydra.sweep.dir`. submitit keeps its jobs and logs there, where every node must find them."""
+    """Yield a value for `hydra.sweep.dir`. submitit keeps its jobs and logs there, so all nodes must reach it."""
 
     def choose(launcher_class: str, lasting: str) -> str:
         return lasting if is_elsewhere(launcher_class) else scratch
@@ -32,7 +32,7 @@ def sweep_folder(scratch: str) -> Iterator[str]:
 
 
 def join_local_tasks() -> None:
-    """Makes one job of the tasks of submitit's local executor, as Slurm's variables do on a cluster."""
+    """Join the tasks of submitit's local executor into one job, as Slurm's variables do on a cluster."""
     environ = os.environ
     tasks = environ.get("SUBMITIT_LOCAL_NTASKS", "1")
     if tasks == "1":
@@ -47,7 +47,7 @@ def join_local_tasks() -> None:
 
 @contextmanager
 def explained_job_failures() -> Iterator[None]:
-    """submitit's message has the end of the job's log. The traceback of the process that only waited adds nothing."""
+    """Report a failed job without this process's traceback. submitit's message has the end of the job's log."""
     try:
         yield
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""`isotron verify`"""
+"""`isotron verify` shows that a step's loss and gradient are the same however the batch is split."""
 
 from collections.abc import Sequence
 

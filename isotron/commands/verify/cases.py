@@ -1,4 +1,4 @@
-"""The ways of splitting a step that `isotron verify` tries, and the reasons why it may not try one."""
+"""The ways of splitting a step that `isotron verify` tries."""
 
 import copy
 from dataclasses import dataclass, field, fields, replace
@@ -10,14 +10,14 @@ from isotron.configs.layout import Layout
 from isotron.configs.model import optimizer_name, prefix_sharing
 
 _MICRO_BATCH_SIZE = 4
-"""For a job that sets none. A fixed size gives each layout several micro-batches to get right."""
+"""The size for a job that sets none. A fixed size gives every layout several micro-batches."""
 
 
 @dataclass(frozen=True)
 class Case:
     ranks: int = 1
     micro_batch_size: int | None = 1
-    """None fills micro-batches by tokens."""
+    """The samples in a micro-batch, or None to fill micro-batches by tokens."""
     packed: bool = False
     distributed_optimizer: bool = False
     layout: dict[str, Any] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Case:
         return ", ".join([grid, *(name for name, is_on in features.items() if is_on)])
 
     def apply(self, values: dict[str, Any]) -> dict[str, Any]:
-        """The user's config, cut down to one step that is split this way."""
+        """Return a copy of the user's config that takes one step, split this way."""
         values = copy.deepcopy(values)
         model = values.setdefault("model", {})
         model.update(vars(self.settings), exact_attention_dropout=True)
@@ -72,9 +72,9 @@ class Case:
 
 
 def candidate_cases(job: Job, architecture: Architecture) -> list[Case]:
-    """The plainest comes first."""
+    """List the cases to try. The first is the baseline, with no parallelism and one sample at a time."""
     config = job.model
-    # Not far above the user's own, which is all that is known to fit in memory.
+    # Stay close to the user's own size, which is the only one known to fit in memory.
     own_size = config.micro_batch_size or _MICRO_BATCH_SIZE
     sizes = sorted({min(size, config.global_batch_size) for size in (1, 2, 2 * own_size)} | {own_size})
     cases = [Case(1, size, packed) for size in sizes for packed in (False, True)]
@@ -117,7 +117,7 @@ def candidate_cases(job: Job, architecture: Architecture) -> list[Case]:
 
 
 def own_case(job: Job, precision: str) -> Case:
-    """The job as it is, in its own precision and so with its own kernels."""
+    """Describe the job's own split, in `precision` and so with that precision's kernels."""
     config = job.model
     is_packed = config.data.packed_sequence is not False
     layout = _own_layout(config)

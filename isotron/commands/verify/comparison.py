@@ -1,4 +1,4 @@
-"""The work of `isotron verify`: one step under each split, compared with the plainest."""
+"""Takes one step under each split, and compares its loss and gradient with the baseline's."""
 
 import gc
 import json
@@ -32,7 +32,7 @@ from isotron.training.trainer import bare_trainer
 LOSS_TOLERANCE = GRADIENT_TOLERANCE = 1e-5
 PRETRAINED_GRADIENT_TOLERANCE = 1e-4
 HALF_TOLERANCES = {"bf16": (2e-2, 2e-1), "16": (3e-3, 3e-2)}
-"""For the loss and for the gradient of a step in half precision, against the one in fp32."""
+"""The tolerances for the loss and the gradient of a step in half precision, against the one in fp32."""
 _MOST_CPU_RANKS = 4
 
 logger = logging.getLogger("isotron")
@@ -92,7 +92,7 @@ def compare_splits(job: Job) -> None:
 
 
 def run_cases(values: dict[str, Any], numbered_cases: list[tuple[int, dict[str, Any]]], scratch: str) -> None:
-    """On each rank. Case 0 leaves its gradient in `scratch`, and every case its outcome."""
+    """Run the cases on this rank. Each writes its outcome to `scratch`, and case 0 also writes its gradient."""
     configure_console()
     reference = Path(scratch) / "reference.safetensors"
     for number, case in numbered_cases:
@@ -113,7 +113,7 @@ def _take_step(values: dict[str, Any]) -> StepResult:
         trainer.fit(build_model(job, trainer))
     step = probe.steps.pop()
     del trainer
-    gc.collect()  # A model and its trainer refer to each other, and the next model needs the room.
+    gc.collect()  # A model and its trainer refer to each other, and the next model needs the memory.
     if math.isfinite(step.grad_norm):
         return step
     # fp16 has overflowed. A run would skip steps until its loss scale is low enough.
@@ -132,7 +132,7 @@ def _half_precision_cases(job: Job, cluster: Cluster) -> list[Case]:
 
 
 def _nothing_to_share(case: Case, job: Job, batch: GlobalBatch) -> str | None:
-    """A row that is there to try sharing would then pass without having tried it."""
+    """Give the reason to skip a case that tests prefix sharing but would share nothing, and so prove nothing."""
     if case.share_prefixes is not True or case.precision != "32":
         return None
     if job.model.dropout_keys:
@@ -163,12 +163,12 @@ def _too_little_memory(ranks: int, scratch: Path, cluster: Cluster) -> str | Non
 def _report(job: Job, rows: list[tuple[Case, Outcome]], skipped: dict[str, str]) -> None:
     tolerance = PRETRAINED_GRADIENT_TOLERANCE if job.model.restore_from_path else GRADIENT_TOLERANCE
     table = Table("layout", "micro-batch", "rows", "loss", "grad norm", "grad error", "", box=None, pad_edge=False)
-    plainest = rows[0][1]
+    baseline = rows[0][1]
     failures = []
     for case, outcome in rows:
         in_loss, in_gradient = HALF_TOLERANCES.get(case.precision, (LOSS_TOLERANCE, tolerance))
-        agrees = abs(outcome.loss - plainest.loss) <= in_loss * abs(plainest.loss)
-        agrees &= abs(outcome.grad_norm - plainest.grad_norm) <= in_gradient * plainest.grad_norm
+        agrees = abs(outcome.loss - baseline.loss) <= in_loss * abs(baseline.loss)
+        agrees &= abs(outcome.grad_norm - baseline.grad_norm) <= in_gradient * baseline.grad_norm
         agrees &= outcome.gradient_error <= in_gradient
         if not agrees:
             failures.append(case)

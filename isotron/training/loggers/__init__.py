@@ -1,1 +1,1 @@
-"""Where a run's settings and metrics go."""
+"""Loggers for a run's settings and metrics."""

@@ -1,4 +1,4 @@
-"""A file that only grows, and whose failure never ends a run."""
+"""An append-only file whose write errors never end a run."""
 
 import logging
 import threading
@@ -13,7 +13,7 @@ class LogFile:
         self._lock = threading.Lock()  # TensorBoard writes on one thread and flushes on another.
 
     def write(self, data: bytes) -> None:
-        """Write `data` now. What the file system refuses stays in memory, and goes first at the next call."""
+        """Append `data` now. Bytes that cannot be written stay in memory, and the next call tries them first."""
         try:
             with self._lock:
                 self._unwritten += data

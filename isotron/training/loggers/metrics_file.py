@@ -1,4 +1,4 @@
-"""metrics.jsonl: one JSON object a line."""
+"""Writes metrics.jsonl, which has one JSON object on each line."""
 
 import json
 import math
@@ -34,7 +34,7 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        # Lightning hands counts over as floats.
+        # Lightning converts counts to floats.
         row = {name: int(value) if float(value).is_integer() else float(value) for name, value in metrics.items()}
         row = {name: value for name, value in row.items() if math.isfinite(value)}  # JSON has no infinity.
         self._file.write(json.dumps({"global_step": step, **row}).encode() + b"\n")
@@ -43,16 +43,16 @@ class MetricsFile(Logger):
         self._file.flush()
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """They are in config.yaml."""
+        """Do nothing, since config.yaml has the settings."""
 
 
 def forget_after(folder: Path, step: int) -> None:
-    """Drop the steps that a resumed run is about to take again."""
+    """Drop the steps that a resumed run is about to repeat."""
     _rewrite(folder, [row for row in read_metrics(folder) if row["global_step"] <= step])
 
 
 def forget_validation(folder: Path, step: int) -> None:
-    """Drop the scores of a step that is about to be validated again, because a kill came before they were saved."""
+    """Drop a step's validation metrics. The run was killed before it saved them, and will validate again."""
 
     def is_earlier(row: dict[str, Any]) -> bool:
         return row["global_step"] < step or not any(name.startswith("val_") for name in row)

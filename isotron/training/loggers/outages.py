@@ -1,4 +1,4 @@
-"""Tells a service's outage, which passes, from a mistake, which does not. Loggers' errors share no base class."""
+"""Tells a service's temporary outage from a lasting mistake. Loggers' errors share no base class."""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def is_outage(error: BaseException) -> bool:
 
 
 def is_bad_value(error: BaseException) -> bool:
-    """Tell whether a logger objects to what it was given, so that it would never take it."""
+    """Tell whether a logger rejected the value itself, so that retrying cannot help."""
     if status := _http_status(error):
         return status == HTTPStatus.BAD_REQUEST
     return isinstance(error, TypeError | ValueError | LookupError | AttributeError) and not is_outage(error)
@@ -35,7 +35,7 @@ def is_missing(error: BaseException) -> bool:
 
 
 def reason_of(error: BaseException) -> str:
-    """Give the first line of an error, without the credentials that its URLs may have."""
+    """Return the first line of an error, without any credentials in its URLs."""
     return redacted(first_line(error))[:400].rstrip(".")
 
 

@@ -1,4 +1,4 @@
-"""Makes a logger's writes on a thread of its own, in order, and tries each again until the service takes it."""
+"""Runs a logger's writes in order on a background thread, and retries each until the service accepts it."""
 
 import logging
 import threading
@@ -16,9 +16,9 @@ from isotron.training.loggers.spool import Row, Spool
 from isotron.training.loggers.trackers import Tracker
 
 OPENING_SECONDS = 10.0
-"""How long a run waits for a service before its first step, so that a mistake is an error and not a warning."""
+"""The wait for a service before the first step, so that a wrong setting is an error and not a warning."""
 SILENCE_SECONDS = 15.0
-"""A service that takes nothing for this long counts as down."""
+"""A service that accepts nothing for this long counts as down."""
 FIRST_RETRY_SECONDS = 0.5
 _LONGEST_RETRY_SECONDS = 30.0
 
@@ -53,7 +53,7 @@ class Outbox:
         return self._thread.is_alive() and self.mistake is None and not self._is_silent
 
     def open(self) -> bool:
-        """Start to open the logger, and wait briefly for that the first time. Return whether it is open."""
+        """Start opening the logger, and wait briefly on the first call. Return whether it is open."""
         if self._thread.ident is None:
             self._thread.start()
             is_patient = self._tracker is not None and self._tracker.is_worth_waiting_for
@@ -63,7 +63,7 @@ class Outbox:
         return self._is_open
 
     def start(self, spool: Spool | None) -> None:
-        """Begin to send, starting with what an earlier process left in `spool`."""
+        """Start sending, first the rows that an earlier process left in `spool`."""
         with self._changed:
             self._spool, self._may_send = spool, True
             for write in self._writes:
@@ -82,7 +82,7 @@ class Outbox:
             self._show_messages()
 
     def end(self, status: str) -> None:
-        """Queue the run's status as the last write, and try again at once whatever has failed."""
+        """Queue the run's status as the last write, and retry any failed write at once."""
         with self._changed:
             self._last_progress = time.monotonic()
             self.put(lambda: self.logger.finalize(status))
@@ -112,17 +112,17 @@ class Outbox:
             self._spool.add(write)
 
     def _work(self) -> None:
-        if self._keep_trying(self._open_logger, is_hopeless=lambda error: False):
+        if self._keep_trying(self._open_logger, is_permanent=lambda error: False):
             self._queue_backlog()
         while not self._has_ended and (write := self._next_write()) is not None:
             if isinstance(write, Row):
                 is_done = self._keep_trying(partial(self._send, write), is_bad_value)
-            else:  # Only an outage may let settings hold up the metrics behind them.
+            else:  # Retry settings only during an outage, since the metrics wait behind them.
                 is_done = self._keep_trying(write, lambda error: not is_outage(error))
             if is_done:
                 self._mark_done()
         if self._tracker is not None:
-            self._tracker.let_go()
+            self._tracker.release()
 
     def _open_logger(self) -> None:
         try:
@@ -160,14 +160,14 @@ class Outbox:
             if self._spool is not None and isinstance(write, Row) and has_arrived and not self.is_closed:
                 self._spool.mark_sent()
 
-    def _keep_trying(self, call: Callable[[], object], is_hopeless: Callable[[Exception], bool]) -> bool:
-        """Return False if the outbox is closed before the call has succeeded or been refused for good."""
+    def _keep_trying(self, call: Callable[[], object], is_permanent: Callable[[Exception], bool]) -> bool:
+        """Retry `call` until it succeeds or is refused for good. Return False if the outbox is closed first."""
         pause = FIRST_RETRY_SECONDS
         while not self.is_closed:
             try:
                 call()
             except Exception as error:  # Whatever a logger raises, training goes on.
-                if is_hopeless(error):
+                if is_permanent(error):
                     self._warn("refusal", f"{self.name} refused a write, which is skipped: {reason_of(error)}.")
                     return True
                 self._problem = reason_of(error)
@@ -195,15 +195,16 @@ class Outbox:
             self._messages.append((logging.WARNING, message))
 
     def _show_messages(self) -> None:
-        """Log from the caller's thread. The outbox's own might log while training silences a library's chatter."""
+        """Log from the caller's thread. A message from the background thread could be lost inside `quietly`."""
         while self._messages:
             logging.getLogger("isotron").log(*self._messages.popleft())
 
 
 def divert(logger: Logger) -> Outbox:
-    """Give the logger a subclass of its own class, until Lightning finalizes it at the end of the stage.
+    """Route all of a logger's writes through an outbox, until Lightning finalizes it at the end of the stage.
 
-    It stays the same object, so that callbacks find it in `trainer.loggers` with its type and all its methods.
+    The logger's class is swapped for a subclass. It stays the same object, so that callbacks find it in
+    `trainer.loggers` with its type and all its methods.
     """
     kind: Any = type(logger)
     outbox = Outbox(logger)
@@ -212,7 +213,7 @@ def divert(logger: Logger) -> Outbox:
         if outbox.is_own_thread:
             kind.log_metrics(self, metrics, step)
         else:
-            outbox.put(Row({name: _as_of_now(value) for name, value in metrics.items()}, _as_of_now(step)))
+            outbox.put(Row({name: _snapshot(value) for name, value in metrics.items()}, _snapshot(step)))
 
     def queued(method: Callable[..., None]) -> Callable[..., None]:
         def call(self: Logger, *args: Any, **kwargs: Any) -> None:
@@ -243,13 +244,13 @@ def divert(logger: Logger) -> Outbox:
     return outbox
 
 
-def _as_of_now(value: Any) -> Any:
+def _snapshot(value: Any) -> Any:
     """Read a scalar tensor, which may have changed by the time it is sent."""
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 class _Unreachable:
-    """The `experiment` of a logger that has yet to open. Like Lightning's on other ranks, it ignores every call."""
+    """The `experiment` of a logger that is not open yet. It ignores every call, as Lightning's does on other ranks."""
 
     def __getattr__(self, name: str) -> "_Unreachable":
         return self

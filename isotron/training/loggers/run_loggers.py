@@ -1,4 +1,4 @@
-"""A run's loggers through one stage: its own files, the config's trackers, and those that the user brings."""
+"""Manages a run's loggers during one stage: its own files, the config's trackers and the user's loggers."""
 
 import time
 from collections import Counter
@@ -21,9 +21,9 @@ from isotron.training.loggers.tensorboard import TensorBoardFile
 from isotron.training.loggers.trackers import Tracker, make_trackers
 
 ENDING_SECONDS = 60.0
-"""The longest that a run waits at its end for services that are still taking its metrics."""
+"""The longest wait at the end of a run for services that are still receiving its metrics."""
 HURRIED_SECONDS = 3.0
-"""The same after a signal, which a scheduler follows with a kill."""
+"""The longest wait after a signal, since a scheduler soon follows it with a kill."""
 
 _SPOOL_PREFIX = ".unsent-"
 
@@ -59,7 +59,7 @@ class RunLoggers:
 
         Earlier metrics in the folder count up to `last_step`. With None, the run starts afresh.
         """
-        self._add_trackers(trainer, make_trackers(self._job, folder, goes_on=last_step is not None))
+        self._add_trackers(trainer, make_trackers(self._job, folder, resumes=last_step is not None))
         settings = settings_of(self._job, read_chosen(folder))
         for logger in self._own:
             if isinstance(logger, TensorBoardFile):
@@ -68,16 +68,16 @@ class RunLoggers:
             _send_from(outbox, path, -inf if last_step is None else last_step, settings)
 
     def send_backlog(self, trainer: Trainer, folder: Path) -> None:
-        """Send what a finished run could not, on the first rank alone. Trackers that lack nothing are left in peace."""
+        """Send a finished run's unsent metrics, on the first rank. Trackers that are up to date are not opened."""
         behind = [path.name.removeprefix(_SPOOL_PREFIX) for path in folder.glob(f"{_SPOOL_PREFIX}*")]
-        self._add_trackers(trainer, make_trackers(self._job, folder, goes_on=True, only=behind))
+        self._add_trackers(trainer, make_trackers(self._job, folder, resumes=True, only=behind))
         self._ending_seconds = inf
         for outbox, path in self._spool_paths(folder):
             if path.exists():
                 _send_from(outbox, path, inf, settings_of(stored_job(folder) or self._job, read_chosen(folder)))
 
     def end(self, status: str) -> None:
-        """Wait while the services take what is left, but not for one that is down."""
+        """Wait for the services to receive the remaining writes, but not for one that is down."""
         outboxes, self._outboxes = self._outboxes, []
         began = time.monotonic()
         try:
@@ -116,31 +116,31 @@ def _send_from(outbox: Outbox, spool: Path, last_step: float, settings: dict[str
         advice = outbox.logger.advice if isinstance(outbox.logger, Tracker) else "Check that logger's arguments."
         # Without its cause, since a traceback would show the credentials in a URL.
         raise IsotronError(f"Cannot start {outbox.name}: {reason_of(error)}.\n{advice}") from None
-    outbox.put(lambda: log_settings(outbox.logger, settings))
+    outbox.put(lambda: _log_settings(outbox.logger, settings))
     outbox.start(Spool(spool, last_step))
 
 
 def settings_of(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
-    """Give the settings under their dotted keys, with the `chosen` values of those that were left to the model.
+    """Return the settings under their dotted keys, with the `chosen` values of those left to the model.
 
     The trackers' own arguments are left out, since they say only where the metrics go.
     """
     return {key: value for key, value in public_settings(job).items() if "_logger_kwargs" not in key} | chosen
 
 
-def log_settings(logger: Logger, settings: dict[str, Any]) -> None:
+def _log_settings(logger: Logger, settings: dict[str, Any]) -> None:
     logger.log_hyperparams(_new_to_mlflow(logger, settings) if isinstance(logger, MLFlowLogger) else dict(settings))
 
 
 def _new_to_mlflow(logger: MLFlowLogger, settings: dict[str, Any]) -> dict[str, Any]:
-    """MLflow never changes a parameter, so what a resumed run changes becomes a tag."""
+    """Return the settings that MLflow lacks. Its parameters cannot change, so a changed one is stored as a tag."""
     client = logger.experiment
     run_id = logger.run_id
     assert run_id is not None
     stored = client.get_run(run_id).data
     for key in settings.keys() & stored.params.keys():
         tag = f"changed.{key}"
-        value = str(settings[key])[:250]  # As Lightning cuts a parameter.
+        value = str(settings[key])[:250]  # Lightning truncates parameters to this length.
         if value != stored.tags.get(tag, stored.params[key]):
             client.set_tag(run_id, tag, value)
     return {key: value for key, value in settings.items() if key not in stored.params}

@@ -1,4 +1,4 @@
-"""The metrics that a logger has yet to receive, in a file that outlives the process."""
+"""Keeps a logger's unsent metrics in a file, so that they outlive the process."""
 
 import json
 import os
@@ -18,13 +18,13 @@ class Row(NamedTuple):
 
 
 class Spool:
-    """A line for each row, and a line that says `sent` whenever the oldest row has arrived.
+    """A file with a line for each row, and a line `sent` each time the oldest row has arrived.
 
     The file exists until its logger has been told that the run has ended.
     """
 
     def __init__(self, path: Path, last_step: float) -> None:
-        """Keep the rows that an earlier process left, up to `last_step`. Later steps are about to be taken again."""
+        """Load the rows that an earlier process left, up to `last_step`. Later steps are about to be repeated."""
         self.backlog = [row for row in _unsent(path) if (row.step or 0) <= last_step]
         self._count = len(self.backlog)
         with written_aside(path) as draft:
@@ -49,7 +49,7 @@ class Spool:
 
 
 def _line(row: Row) -> bytes:
-    """Encode a row without its pictures and other objects, which only this process can send."""
+    """Encode a row's numbers and strings. Images and other objects can be sent only by this process."""
     plain = {str(name): value for name, value in row.metrics.items() if isinstance(value, int | float | str)}
     return json.dumps([plain, row.step]).encode() + b"\n"
 

@@ -1,4 +1,4 @@
-"""Weights & Biases and MLflow. A resumed run goes on in the tracker's run that it began."""
+"""Loggers for Weights & Biases and MLflow. A resumed run continues the same run in the tracker."""
 
 import inspect
 import os
@@ -29,7 +29,7 @@ WANDB_FINISH_SECONDS = 10.0
 
 
 def check_trackers(config: ExperimentConfig) -> None:
-    """All that can be told without a connection, so before any data or weights are read."""
+    """Check the trackers' packages and arguments. This needs no connection, so it comes before data and weights."""
     for name, arguments in config.trackers().items():
         if find_spec(name) is None:
             raise IsotronError(f"exp_manager.create_{name}_logger needs {name}. Install isotron[{name}].")
@@ -39,16 +39,16 @@ def check_trackers(config: ExperimentConfig) -> None:
             raise IsotronError(f"{key} is not a known key.{did_you_mean(unknown[0], known)}")
 
 
-def make_trackers(job: Job, folder: Path, goes_on: bool, only: Collection[str] | None = None) -> list[Logger]:
-    """Make the config's trackers, without connecting. `goes_on` is whether the folder's earlier metrics still count."""
+def make_trackers(job: Job, folder: Path, resumes: bool, only: Collection[str] | None = None) -> list[Logger]:
+    """Make the config's trackers, without connecting. With `resumes`, each continues the folder's earlier run."""
     loggers: list[Logger] = []
     for name, arguments in job.exp_manager.trackers().items():
         if only is not None and name not in only:
             continue
         id_file = folder / f".{name}-run"
-        if not goes_on:
+        if not resumes:
             id_file.unlink(missing_ok=True)
-        # wandb records the command line, which is where a secret that was written out may come from.
+        # wandb uploads the command line, which may contain a secret.
         command_line = sys.argv[:1] if STAND_IN.search(str(job.public_values)) else sys.argv
         loggers.append(
             _WandbRun(arguments, id_file, command_line) if name == "wandb" else _MLflowRun(arguments, id_file)
@@ -57,21 +57,21 @@ def make_trackers(job: Job, folder: Path, goes_on: bool, only: Collection[str] |
 
 
 class Tracker:
-    """What an outbox knows of the config's loggers. Like any of Lightning's, each opens when `experiment` is read."""
+    """The interface between an outbox and a tracker. Reading `experiment` opens it, as with any Lightning logger."""
 
     service: str
     advice: str
     is_worth_waiting_for = False
-    """Whether opening waits only for this machine, or for the user."""
+    """True if opening waits only for this machine or for the user, and so needs no timeout."""
     confirms_only_at_the_end = False
-    """Whether a row that the library has taken may still be lost, until `finalize` returns."""
+    """True if a row that the library has accepted may still be lost until `finalize` returns."""
 
     def missing(self, rows: list[Row]) -> list[Row]:
-        """Leave out of an earlier process's unconfirmed rows those that did arrive."""
+        """Return those of an earlier process's unconfirmed rows that the service does not have."""
         return rows
 
-    def let_go(self) -> None:
-        """Free what the library holds for the whole process, if the run could not be finalized."""
+    def release(self) -> None:
+        """Release the library's process-wide state, even if the run could not be finalized."""
 
 
 class _WandbRun(Tracker, WandbLogger):
@@ -93,9 +93,9 @@ class _WandbRun(Tracker, WandbLogger):
             options["mode"] = "offline"
         if "dir" in options:  # Lightning prefers save_dir.
             options["save_dir"] = options.pop("dir")
-        # Left to itself, wandb waits for its server for ever, both in `finish` and as the process exits.
-        patience = os.environ.get("WANDB_FINISH_TIMEOUT", WANDB_FINISH_SECONDS)
-        options["settings"] = {"finish_timeout": patience, **options.get("settings", {}), "finish_timeout_raises": True}
+        # By default wandb waits for its server for ever, both in `finish` and when the process exits.
+        timeout = os.environ.get("WANDB_FINISH_TIMEOUT", WANDB_FINISH_SECONDS)
+        options["settings"] = {"finish_timeout": timeout, **options.get("settings", {}), "finish_timeout_raises": True}
         super().__init__(**options)
         _write_id(id_file, self.version)
         self.is_worth_waiting_for = not _logs_in_unattended(options)
@@ -122,7 +122,7 @@ class _WandbRun(Tracker, WandbLogger):
         return self._experiment
 
     def missing(self, rows: list[Row]) -> list[Row]:
-        with suppress(Exception):  # To send a row twice does no harm.
+        with suppress(Exception):  # Sending a row twice does no harm.
             last_step = self.experiment.summary["trainer/global_step"]  # A resumed run starts with the server's.
             return list(dropwhile(lambda row: (row.step or 0) < last_step, rows))
         return rows
@@ -141,13 +141,13 @@ class _WandbRun(Tracker, WandbLogger):
         if self._has_failed_to_finish:
             raise TimeoutError("its upload did not finish")
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         with suppress(TimeoutError):
             self.finalize("failed")
 
 
 def _logs_in_unattended(options: Mapping[str, Any]) -> bool:
-    """Tell whether wandb will call a server with a key that it has. Otherwise it works offline, or asks for one."""
+    """Tell whether wandb has a key and will contact a server. Otherwise it works offline, or prompts for a key."""
     from requests.utils import get_netrc_auth
 
     def setting(name: str) -> Any:
@@ -163,8 +163,8 @@ class _MLflowRun(Tracker, MLFlowLogger):
     advice = "Check exp_manager.mlflow_logger_kwargs, and MLflow's variables in the environment."
 
     def __init__(self, arguments: Mapping[str, Any], id_file: Path) -> None:
-        """Leave Lightning's own `__init__` to `experiment`, because it connects to a database."""
-        import mlflow.tracking  # noqa: F401  The seconds that this takes are not the server's.
+        """Store the options. Lightning's `__init__` connects to a database, so `experiment` calls it later."""
+        import mlflow.tracking  # noqa: F401  The slow import must not count as waiting for the server.
 
         # Lightning's default is a store of plain files, which MLflow has retired.
         database = Path(arguments.get("save_dir", "."), "mlflow.db").expanduser().absolute()

@@ -52,6 +52,8 @@ FORMS = {
     "joined.jsonl": jsonl(ROWS[:1]).encode("utf-8-sig") + jsonl(ROWS[1:]).encode("utf-8-sig"),
     "utf16.jsonl": jsonl().encode("utf-16"),
     "utf16-unmarked.jsonl": jsonl().encode("utf-16-be"),
+    "utf32-unmarked.jsonl": jsonl().encode("utf-32-le"),
+    "spread values.jsonl": jsonl().replace('{"input":', '{"notes":\n{"a": NaN}\n,"input":').encode(),
     "number.jsonl": jsonl().replace('"42"', "42").encode(),
     "names.jsonl": jsonl().replace('"input"', '" Input"').replace('"output"', '"OUTPUT "').encode(),
     "indented.json": jsonl(indent=2).encode(),

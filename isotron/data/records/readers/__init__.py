@@ -1,4 +1,4 @@
-"""Reads records from the user's files, however they were saved. Every complaint names the file and the line."""
+"""Reads records from the user's files, in any supported format. Every error names the file and the line."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -16,7 +16,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 def read_records(
     path: Path, bad: BadRecords, field_names: Collection[str] = (), encoding: str | None = None
 ) -> Iterator[Record]:
-    """`field_names` are those that may be asked for. They tell a table's header from a title above it."""
+    """Read a file's records. `field_names`, the fields in use, tell a table's header from a title above it."""
     if first_bytes(path).startswith(b"PAR1"):
         yield from read_parquet(path)
         return

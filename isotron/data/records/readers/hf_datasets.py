@@ -1,4 +1,4 @@
-"""A split of a data set that the `datasets` library loads from the Hub, or has saved in a folder."""
+"""Reads Hugging Face data: `hf://datasets/...` names, and folders that the `datasets` library has saved."""
 
 import glob
 import re
@@ -28,13 +28,13 @@ class HubName:
     repository: str
     revision: str | None
     pattern: str | None
-    """Of files in the repository. Without one, the name is of a whole data set."""
+    """A pattern for files in the repository, or None for the whole data set."""
     subset: str | None
     split: str | None
 
     @classmethod
     def parse(cls, name: str, key: str) -> "HubName | None":
-        """None for a local path."""
+        """Parse a name on the Hub. Return None for a local path."""
         if not name.startswith(HUB_SCHEME):
             return None
         parts = _NAME.fullmatch(name)
@@ -47,13 +47,13 @@ class HubName:
 
 
 def hub_files(name: str, key: str) -> list[str] | None:
-    """Their copies in the Hub's cache, which also serves without a connection. None if `name` is not of files there."""
+    """Download the matching files, or find them in the cache when offline. Return None if `name` is no pattern."""
     parts = HubName.parse(name, key)
     if parts is None or parts.pattern is None:
         return None
     from huggingface_hub import snapshot_download
 
-    # In the library's patterns a star crosses folders, so the glob below has the last word.
+    # In the library's patterns a star also matches slashes, so the glob below narrows the result.
     wanted = [parts.pattern.replace("**/", "*"), glob.escape(parts.pattern)]
     try:
         with cached_in_an_outage(parts.repository, "dataset"):
@@ -83,7 +83,7 @@ def is_saved_dataset(path: Path) -> bool:
 
 
 def from_hub(name: str, parts: HubName, default_split: str, key: str) -> tuple[str, Any]:
-    """Its name with the split in it, and its rows."""
+    """Load a split from the Hub. Return its full name and its rows."""
     name = name if parts.split else f"{name.rstrip('/')}:{default_split}"
     datasets = _library(name, key)
     try:
@@ -104,11 +104,11 @@ def from_hub(name: str, parts: HubName, default_split: str, key: str) -> tuple[s
 
 
 def from_folder(path: Path, default_split: str, key: str) -> tuple[str, Any]:
-    """The folder of the split, and its rows."""
+    """Load a split from disk. Return its folder and its rows."""
     name = printable(path)
     datasets = _library(name, key)
     try:
-        # The library takes a relative path with "::" or "://" in it for an address.
+        # The library mistakes a relative path that contains "::" or "://" for a URL.
         saved = datasets.load_from_disk(str(path.absolute()), keep_in_memory=False)
     except Exception as error:  # JSON's, Arrow's and the file system's errors share no base.
         raise IsotronError(f"{key}: the datasets library cannot read {name}: {error}") from error
@@ -121,7 +121,7 @@ def from_folder(path: Path, default_split: str, key: str) -> tuple[str, Any]:
 
 
 def dataset_rows(name: str, dataset: Any) -> Iterator[dict[str, Any]]:
-    """Yield the rows as Parquet's are read. Pictures and sound are not decoded, but columns of JSON are."""
+    """Yield rows in the same form as Parquet's. JSON columns are decoded, and images and audio are not."""
     features = dataset.features
     classes = class_names(features.to_dict())
     is_table = dataset.info.builder_name == "csv"

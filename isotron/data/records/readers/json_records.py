@@ -1,4 +1,4 @@
-"""JSONL, and JSON arrays. Neither is ever in memory as a whole."""
+"""Streams records from JSONL files and JSON arrays."""
 
 import json
 import re
@@ -23,7 +23,7 @@ from isotron.errors import IsotronError
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     return (
         RepeatedKeys(fields)
@@ -33,7 +33,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(
-    parse_int=shared_number, parse_float=shared_number, parse_constant=lambda _: None, object_pairs_hook=_object
+    parse_int=shared_number, parse_float=shared_number, parse_constant=lambda _: None, object_pairs_hook=_as_dict
 )
 
 
@@ -111,7 +111,7 @@ def _continues(lines: list[str], start: str) -> bool:
 
 
 def _stream(file: TextIO, path: str, bad: BadRecords) -> Iterator[tuple[str, str, Any]]:
-    """An array's items, or indented objects one after another. Nothing can be trusted after a syntax error."""
+    """Yield the items of an array, or consecutive indented objects. Stop at the first syntax error."""
     window = _Window(file)
     last_line = 0
     in_array = window.take("[")
@@ -135,7 +135,7 @@ def _stream(file: TextIO, path: str, bad: BadRecords) -> Iterator[tuple[str, str
 
 
 class _Window:
-    """The part of a file that is being parsed."""
+    """A sliding buffer for `raw_decode`. Streaming parsers refuse NaN, respell numbers and name no lines."""
 
     def __init__(self, file: TextIO) -> None:
         self._file = file

@@ -1,4 +1,4 @@
-"""Parquet, and the rows of Arrow tables."""
+"""Reads Parquet files, and converts the rows of Arrow tables to Python values."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,12 +24,12 @@ from isotron.progress import reading
 
 _BYTES_AT_ONCE = 2**26
 _ROWS_AT_ONCE = 32
-"""Few, because a long text that all rows share is stored once, so the file does not tell how large they are."""
+"""A small number, since a text that many rows share is stored once and the file's size understates theirs."""
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
-    """Its rows count as lines."""
+    """Read a Parquet file. Row numbers stand in for line numbers."""
     name = printable(path)
     try:
         with reading(path) as file:
@@ -45,7 +45,7 @@ def read_parquet(path: Path) -> Iterator[Record]:
 
 
 def _expanded_size(metadata: Any, name: str, stored: int) -> int:
-    """Estimate the bytes in the rows from the file's footer, and refuse the file if they are out of all proportion."""
+    """Estimate the uncompressed size from the file's footer, and refuse a file that expands too far."""
     if metadata.num_columns > MAX_FIELDS:
         raise IsotronError(f"{name}:1: it {too_many('columns', MAX_FIELDS)}")
     size = 0
@@ -91,7 +91,7 @@ def arrow_rows(name: str, batches: Iterable[Any], classes: Mapping[str, tuple[st
 
 
 def _size_problem(batch: Any) -> str | None:
-    """Say which of a record's limits the rows are past together, before they take any room as Python objects."""
+    """Name the record limit that the rows exceed together, if any, before converting them to Python objects."""
     if batch.num_columns > MAX_FIELDS:
         return too_many("columns", MAX_FIELDS)
     level = batch.columns
@@ -115,7 +115,7 @@ def _children(array: Any) -> list[Any]:
 
 
 def _python_rows(batch: Any, classes: Mapping[str, tuple[str, ...]]) -> list[dict[str, Any]]:
-    # fp32 goes by way of text, or 0.1 would become 0.10000000149011612.
+    # Cast fp32 through text, or 0.1 would become 0.10000000149011612.
     columns = [each.cast("string").cast("double") if each.type == pa.float32() else each for each in batch.columns]
     rows = pa.RecordBatch.from_arrays(columns, batch.schema.names).to_pylist()
     return [
@@ -137,7 +137,7 @@ def _with_names(value: Any, names: tuple[str, ...]) -> Any:
 
 
 def _without_absent_keys(value: Any) -> Any:
-    """A struct has every key of every row, so each tool would show the arguments of all the others as null."""
+    """Drop null keys. An Arrow struct has the keys of all rows, so each tool would list the others' arguments."""
     if isinstance(value, dict):
         return {key: _without_absent_keys(item) for key, item in value.items() if item is not None}
     is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)

@@ -1,4 +1,4 @@
-"""What an entry of `file_names` stands for: files here or on the Hub, or a data set of the `datasets` library."""
+"""Resolves an entry of `file_names` to local files, files on the Hub, or a data set of the `datasets` library."""
 
 import glob
 from collections.abc import Collection, Iterator
@@ -23,18 +23,18 @@ from isotron.hashing import file_digest, file_version
 
 @dataclass(frozen=True)
 class RecordSource:
-    """One file."""
+    """One file of records."""
 
     name: str
     paths: list[Path]
 
     def content(self) -> list[Any]:
-        """Equal contents have equal records."""
+        """Return a cache key. Sources with equal keys have equal records."""
         (path,) = self.paths
         return [file_digest(path), path.suffixes[-2:]]
 
     def version(self) -> list[str]:
-        """Any write changes it."""
+        """Return a stamp that changes whenever a file is written to."""
         return [file_version(path.stat()) for path in self.paths]
 
     def records(self, bad: BadRecords, field_names: Collection[str], encoding: str | None) -> Iterator[Record]:
@@ -43,11 +43,11 @@ class RecordSource:
 
 @dataclass(frozen=True)
 class _LibrarySource(RecordSource):
-    """One split, in however many Arrow files. Its rows count as lines."""
+    """One split of a data set, in any number of Arrow files. Row numbers stand in for line numbers."""
 
     dataset: Any
     selection: str | None = None
-    """A split's name may choose a slice of the files' rows."""
+    """The split's name, which may select a slice of the rows."""
 
     def content(self) -> list[Any]:
         return [list(map(file_digest, self.paths)), self.selection, repr(self.dataset.features)]
@@ -58,7 +58,7 @@ class _LibrarySource(RecordSource):
 
 
 def matching_names(pattern: str, key: str) -> list[str]:
-    """A file of exactly that name comes first. So does the name itself if nothing matches, for the error."""
+    """Expand a pattern, unless a file has exactly that name. With no match, return the pattern for the error."""
     if HubName.parse(pattern, key):
         return hub_files(pattern, key) or [pattern]
     path = Path(pattern).expanduser()
@@ -66,7 +66,7 @@ def matching_names(pattern: str, key: str) -> list[str]:
 
 
 def open_records(name: str, key: str) -> RecordSource:
-    """`key` is where the user gave it. Of a data set with several splits, the default is the one in the key's name."""
+    """Open the records that the config key `key` names. The key also chooses the default split of a data set."""
     split = next((each for each in SPLITS if f".{each}_" in key), "train")
     parts = HubName.parse(name, key)
     if parts and parts.pattern is None:

@@ -1,4 +1,4 @@
-"""CSV and TSV."""
+"""Reads CSV and TSV files, finding their header, delimiter and quoting."""
 
 import csv
 import re
@@ -33,7 +33,7 @@ class _Header:
     names: list[str]
     is_quoted: bool = False
     is_spaced: bool = False
-    """Whether a space follows each delimiter."""
+    """True if a space follows each delimiter."""
 
     @cached_property
     def width(self) -> int:
@@ -64,14 +64,14 @@ def read_delimited(file: TextIO, path: str, bad: BadRecords, field_names: Collec
 
 
 def _noting_quotes(record: Record) -> Record:
-    """Where a cell in quotes could be meant either way, its text is kept whole, and the user is told."""
+    """Keep the quotes of cells that could be read either way, and add a note for the user."""
     if any(cell.startswith('"') and cell != '""' for cell in record.fields.values()):
         record.notes.add(notes.QUOTES_KEPT)
     return replace(record, fields={name: Cell("") if cell == '""' else cell for name, cell in record.fields.items()})
 
 
 def _tsv_quoting(header: _Header, lines: Iterable[str]) -> _Quoting:
-    """Its quotes are text if each line is a whole row, and some cell opens a quote that CSV's rules cannot close."""
+    """Detect a TSV's quoting. Quotes are plain text if every line is a whole row and some cell breaks CSV's rules."""
     if header.delimiter != "\t" or header.is_quoted:
         return "csv"
     is_broken = has_escapes = False
@@ -89,7 +89,7 @@ def _tsv_quoting(header: _Header, lines: Iterable[str]) -> _Quoting:
 def _rows(
     lines: Iterable[str], header: _Header, is_plain: bool, path: str, bad: BadRecords
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each with the number of its first line."""
+    """Yield the number of each row's first line, and its cells."""
     number = size = 0
 
     def measured() -> Iterator[str]:
@@ -124,7 +124,7 @@ def _records(rows: Iterable[tuple[int, list[str]]], header: _Header, path: str, 
     names = header.names
     plain_names = list(map(plain_name, names))
     sorted_names = sorted(plain_names)
-    held: Record | None = None  # Until the next row is known, since a skipped one is noted on its neighbour.
+    held: Record | None = None  # Yielded one row late, so that it can take the note on a skipped last row.
     skipped: set[notes.Note] = set()
     for number, cells in rows:
         origin = f"{path}:{number}"
@@ -163,17 +163,17 @@ def _problem(cells: list[str], header: _Header) -> str | None:
 
 
 def _find_header(top: Iterable[str], field_names: Collection[str]) -> _Header | None:
-    """Find the line, and its delimiter, that has the most of `field_names`.
+    """Find the line and the delimiter that give the most of `field_names`.
 
-    If none has any, it is the first that has several names, so that the error lists those and not a title.
+    If no line has any, choose the first one with several names, so that the error lists columns and not a title.
     """
     wanted = set(map(plain_name, field_names))
 
-    def merit(header: _Header) -> tuple[int, bool, int, int]:
+    def score(header: _Header) -> tuple[int, bool, int, int]:
         found = len(wanted.intersection(map(plain_name, header.names)))
         return found, bool(wanted) and not found and header.num_named > 1, -header.line, len(header.names)
 
-    return max(_possible_headers(top), key=merit, default=None)
+    return max(_possible_headers(top), key=score, default=None)
 
 
 def _possible_headers(top: Iterable[str]) -> Iterator[_Header]:
@@ -192,8 +192,8 @@ def _possible_headers(top: Iterable[str]) -> Iterator[_Header]:
 
 @contextmanager
 def _long_cells() -> Iterator[None]:
-    hosts_limit = csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    previous = csv.field_size_limit(MAX_RECORD_CHARACTERS)
     try:
         yield
     finally:
-        csv.field_size_limit(hosts_limit)
+        csv.field_size_limit(previous)

@@ -46,13 +46,13 @@ def first_bytes(path: Path) -> bytes:
 
 
 def is_undecoded(text: str) -> bool:
-    """Whether it came from bytes that are not text. They are let through, so that their line can be named."""
+    """Tell whether `text` has undecodable bytes. Reading lets them through, so that an error can name their line."""
     return "\0" in text if text.isascii() else bool(_UNDECODED.search(text))
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """CRLF and CR read as a line feed. Unicode's other separators stay in the text."""
+    """Open a text file. CRLF and CR become line feeds, and Unicode's other line separators are kept."""
     try:
         with reading(path) as raw:
             stream: Any = gzip.open(raw) if first_bytes(path).startswith(b"\x1f\x8b") else raw  # noqa: SIM115
@@ -70,7 +70,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
 
 
 def _require_usual_expansion(stream: gzip.GzipFile, path: Path) -> None:
-    """Go through a gzipped file once without parsing it, which takes a small part of the time that its records do."""
+    """Refuse a gzipped file that expands too far. This extra pass is fast compared with parsing the records."""
     stored = path.stat().st_size
     line = 1
     while block := stream.read(2**20):
