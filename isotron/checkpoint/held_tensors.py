@@ -1,4 +1,4 @@
-"""The weights and the moments as the ranks hold them. Every number is in exactly one rank's pieces."""
+"""The weights and the optimizer's state as the ranks hold them. Every element is in exactly one rank's pieces."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,7 @@ _DONE = -1
 
 
 def held_tensors(engine: Engine, optimizer: MegatronOptimizer | None, kind: str) -> dict[str, HeldTensor]:
-    """This rank's share of the fp32 tensors of one `kind`, weight or moment, that a save stores. Nothing is copied."""
+    """Return views of this rank's share of the fp32 tensors to save. `kind` is `weight` or an optimizer state."""
     engine.wait_for_weights()
     groups = engine.groups
     held = {}
@@ -48,7 +48,7 @@ def held_tensors(engine: Engine, optimizer: MegatronOptimizer | None, kind: str)
 def with_whole_tensors(
     held: dict[str, HeldTensor], action: Callable[[dict[str, LazyTensor]], T], group: ProcessGroup
 ) -> T:
-    """Rank 0 calls `action` with the whole tensors. The other ranks send it each block as it reads one."""
+    """Call `action` on rank 0 with the whole tensors. The other ranks send each block as it is read."""
     own = [(name, tensor.shape, piece) for name, tensor in held.items() for piece in tensor.pieces]
     places = gather_objects([(name, shape, piece.offsets, piece.tensor.shape) for name, shape, piece in own], group)
 

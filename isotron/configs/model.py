@@ -30,7 +30,7 @@ MEGATRON_TOKENIZERS = {
     "BertWordPieceLowerCase": "google-bert/bert-base-uncased",
     "BertWordPieceCase": "google-bert/bert-base-cased",
 }
-"""With the Hugging Face tokenizer that stands in if no file is named."""
+"""Megatron's tokenizer types, each with the Hugging Face tokenizer that is used if no file is named."""
 OPTIMIZERS = {
     "auto": "isotron.optim.adamw:AdamW",
     "fused_adam": "isotron.optim.adamw:AdamW",
@@ -39,10 +39,10 @@ OPTIMIZERS = {
 }
 """The class for each value of `model.optim.name`. A name that starts with `distributed_` shards the state."""
 PRETRAINING_BALANCING_COEFF = 0.01
-"""What a null `moe_aux_loss_coeff` stands for in pretraining. It is the Switch Transformer's."""
+"""The default `moe_aux_loss_coeff` in pretraining, which is the Switch Transformer's."""
 MEAN_GROUP_SIZE = 4
 TEXT_MEAN_GROUP_SIZE = 16
-"""What a null `micro_batch_size` stands for with `micro_batch_mean`: in general, and for classifying and tagging."""
+"""The default `micro_batch_size` with `micro_batch_mean`: in general, and for classifying and tagging."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +159,7 @@ class Settings(Layout):
 
     @property
     def dropout_keys(self) -> list[str]:
-        """Those that are above 0."""
+        """The dropout keys whose probability is above 0."""
         probs = {
             "model.hidden_dropout": self.hidden_dropout,
             "model.attention_dropout": self.attention_dropout,
@@ -215,19 +215,19 @@ class Settings(Layout):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(Settings):
-    """All of `model`, checked. `architecture` holds only the architecture keys that the user set."""
+    """The validated `model` group. `architecture` holds only the architecture keys that the user set."""
 
     data: DataConfig
     options: Options = Options()
     architecture: Mapping[str, Any] = field(default_factory=dict)
     left_to_model: tuple[str, ...] = ()
-    """The keys that are null or `auto`, and so depend on the model. They hold placeholders until that is opened."""
+    """The null or `auto` keys that depend on the model. They hold placeholders until the model is opened."""
 
     def __post_init__(self) -> None:
-        if self.moe_aux_loss_coeff == self.default_balancing_coeff:  # Written out or not, it is the same run.
+        if self.moe_aux_loss_coeff == self.default_balancing_coeff:  # Stating the default changes nothing.
             object.__setattr__(self, "moe_aux_loss_coeff", None)
         if self.loss.reduction == "micro_batch_mean" and self.micro_batch_size is None:
-            # There the size is part of the loss, so it must not depend on the device.
+            # With this reduction the size is part of the loss, so it must not depend on the device.
             size = TEXT_MEAN_GROUP_SIZE if isinstance(self.data, TextData) else MEAN_GROUP_SIZE
             object.__setattr__(self, "micro_batch_size", size)
 
@@ -281,8 +281,8 @@ def parse_model(values: Any, schema: Schema, problems: list[str]) -> ModelConfig
 def sharing_problems(settings: Settings, architecture: type[Architecture]) -> Iterator[str]:
     if not _can_share_prefixes(architecture):
         yield (
-            "model.data.share_prefixes=true is for GPT. In this model, samples that start with the same tokens "
-            "need not have the same activations there. Set it to auto."
+            "model.data.share_prefixes=true is for GPT. In this model, a prefix's activations depend on the rest "
+            "of the sample, so samples cannot share them. Set it to auto."
         )
     elif keys := settings.dropout_keys:
         yield (
@@ -292,7 +292,7 @@ def sharing_problems(settings: Settings, architecture: type[Architecture]) -> It
 
 
 def prefix_sharing(config: ModelConfig, architecture: Architecture) -> Literal["auto", True, False]:
-    """For passes without dropout. `auto` leaves padded rows padded, and a corpus's windows unread."""
+    """Resolve `share_prefixes` for passes without dropout. `auto` is off for padded rows and for a corpus."""
     is_unsuited = config.data.packed_sequence is False or isinstance(config.data, CorpusData)
     if config.data.share_prefixes == "auto" and (is_unsuited or not _can_share_prefixes(type(architecture))):
         return False
@@ -300,7 +300,7 @@ def prefix_sharing(config: ModelConfig, architecture: Architecture) -> Literal["
 
 
 def _can_share_prefixes(architecture: type[Architecture]) -> bool:
-    """Only where a token's activations follow from the tokens up to it: not from later ones, a source or a picture."""
+    """Tell whether a token's activations depend only on the tokens up to it, and on no source or picture."""
     return issubclass(architecture, GPTArchitecture) and not issubclass(architecture, NevaArchitecture)
 
 
@@ -325,7 +325,7 @@ def _take_keys_left_to_model(
 
 
 def _merge_sequence_lengths(encoder_seq_length: Any, data_values: dict[str, Any], problems: list[str]) -> None:
-    """NeMo has two keys for the length of a pretraining sample. Either will do."""
+    """Accept either of NeMo's two keys for the length of a pretraining sample."""
     given = [length for length in (data_values.pop("seq_length", None), encoder_seq_length) if length is not None]
     if given:
         data_values["seq_length"] = given[0]

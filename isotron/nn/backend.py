@@ -1,4 +1,4 @@
-"""Which layers and kernels a run uses: Transformer Engine's, or megatron-core's and torch's."""
+"""The choice of a run's layers and kernels: Transformer Engine's, or megatron-core's and torch's."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,20 +14,20 @@ from isotron.parallel import mcore
 @dataclass(frozen=True)
 class Backend:
     transformer_engine: bool = False
-    """For linear layers and norms."""
+    """True if the linear layers and norms are Transformer Engine's."""
     transformer_engine_attention: bool = False
     has_ring: bool = False
-    """Whether Transformer Engine's attention does the context parallelism."""
+    """True if context parallelism uses Transformer Engine's ring attention."""
     fused_kernels: tuple[str, ...] = ()
-    """The names of the others that passed their check."""
+    """The names of torch's and Triton's kernels that passed their check."""
     unfused_attention: str | None = None
-    """Why attention on a GPU has no variable-length kernel, if it has none."""
+    """The reason that attention on a GPU has no variable-length kernel, if it has none."""
     loops_over_padded_rows: bool = False
-    """Whether attention without such a kernel takes a call for each sample even where the samples are not packed."""
+    """True if attention without such a kernel takes a call for each sample, even when samples are not packed."""
 
     @classmethod
     def choose(cls, settings: Settings, device_type: str, dtype: torch.dtype) -> "Backend":
-        """What is installed and wanted. `check_kernels` then takes out what does not work."""
+        """Choose what is installed and requested. `check_kernels` then removes what does not work."""
         if device_type == "cpu":
             return cls()
         wanted = settings.transformer_engine
@@ -45,7 +45,7 @@ class Backend:
         return cls(is_used, has_kernel)
 
     def notes(self, config: ModelConfig) -> Iterator[str]:
-        """The lines about kernels that a run prints at its start."""
+        """Yield the lines about kernels that a run prints at its start."""
         if self.fused_kernels:
             yield f"Fused kernels, each checked against the plain code: {', '.join(self.fused_kernels)}"
         if not self.unfused_attention:
@@ -71,6 +71,6 @@ def dropout_warnings(config: Settings, device_type: str) -> Iterator[str]:
         yield "model.exact_attention_dropout=false has no effect without attention dropout on a GPU."
     else:
         yield (
-            "Wherever flash attention runs, attention dropout is its own draw, so the masks change with the split. "
+            "Flash attention generates its own dropout masks wherever it runs, so the masks change with the split. "
             "model.exact_attention_dropout=true keeps them the same, and is fused too."
         )

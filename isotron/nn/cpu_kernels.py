@@ -1,7 +1,7 @@
-"""What megatron-core leaves to fused CUDA kernels, written for the CPU, where a pass over memory is the cost.
+"""CPU versions of the operations that have fused CUDA kernels, written to make few passes over memory.
 
-The adapter binds these in place of megatron-core's functions of the same purpose. They compute the same.
-On a GPU, they are also the plain code that a fused kernel is checked against, and is replaced by if it fails.
+`kernels_on` puts some of them in place of megatron-core's functions. On a GPU, they are the reference that each fused
+kernel is checked against, and the fallback if it fails.
 """
 
 import math
@@ -20,16 +20,21 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 _PREFERS_ONEDNN = _HAS_ONEDNN and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 _ONEDNN_FROM = 2**22  # With fewer multiplications, setting oneDNN up costs more than it saves.
 _FEW_ROWS = 64
-_SHARED_FROM = 2**17
+_THREADED_FROM = 2**17
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as signed integers.
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _MIXING_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, None))
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`, of matrices."""
-    if len(left) <= _FEW_ROWS and _is_plain(left) and right.is_contiguous() and right.numel() >= _SHARED_FROM:
-        # As in decoding. MKL leaves most threads idle then, unless each gets a product of its own.
+    """Compute `left @ right.T` for two matrices."""
+    if (
+        len(left) <= _FEW_ROWS
+        and _is_fp32_without_grad(left)
+        and right.is_contiguous()
+        and right.numel() >= _THREADED_FROM
+    ):
+        # With so few rows, as in decoding, MKL leaves most threads idle unless each gets a matmul of its own.
         parts = math.gcd(torch.get_num_threads(), len(right))
         return torch.bmm(left.expand(parts, -1, -1), right.view(parts, -1, left.shape[1]).mT).transpose(0, 1).flatten(1)
     if _suits_onednn(left, right):
@@ -38,18 +43,20 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def add_product(left: Tensor, right: Tensor, total: Tensor) -> Tensor:
-    """Adds `left @ right.T` to `total`, in one pass where the types allow."""
+    """Add `left @ right.T` to `total`, in one pass where the dtypes allow."""
     if left.dtype == total.dtype and not _suits_onednn(left, right):
         return total.addmm_(left, right.T)
     return total.add_(product(left, right))
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _is_fp32_without_grad(tensor: Tensor) -> bool:
     return tensor.dtype == torch.float32 and tensor.is_cpu and not torch.is_grad_enabled()
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    return _PREFERS_ONEDNN and _is_plain(left) and len(left) > 1 and left.numel() * len(right) >= _ONEDNN_FROM
+    return (
+        _PREFERS_ONEDNN and _is_fp32_without_grad(left) and len(left) > 1 and left.numel() * len(right) >= _ONEDNN_FROM
+    )
 
 
 def linear(
@@ -66,14 +73,14 @@ def linear(
         input = mcore.tensor_parallel.gather_from_sequence_parallel_region(input, group=tp_group)
     elif allreduce_dgrad and tp_group.size() > 1:
         input = mcore.tensor_parallel.copy_to_tensor_model_parallel_region(input, tp_group)
-    # As a matrix: torch may take three dimensions for a batch, and copy the weight for each position.
-    multiply = _Product.apply if torch.is_grad_enabled() else product
+    # Flattened, because torch may treat three dimensions as a batch, and copy the weight for each position.
+    multiply = _Matmul.apply if torch.is_grad_enabled() else product
     output = multiply(input.flatten(0, -2), weight).view(*input.shape[:-1], len(weight))
     return output if bias is None else output + bias
 
 
-class _Product(torch.autograd.Function):
-    """The weight's gradient goes straight into DDP's buffer, if there is one."""
+class _Matmul(torch.autograd.Function):
+    """A matmul that adds the weight's gradient straight to DDP's buffer, if there is one."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -94,7 +101,7 @@ class _Product(torch.autograd.Function):
 
 
 class Runs:
-    """Where each expert's run ends, among rows that are sorted by expert."""
+    """The end of each expert's run of rows, among rows that are sorted by expert."""
 
     def __init__(self, ends: Tensor, counts: list[int] | None = None) -> None:
         self.ends = ends
@@ -108,7 +115,7 @@ class Runs:
 
 
 def sum_rows(rows: Tensor, index: Tensor) -> Tensor:
-    """For each line of `index`, add up the rows that it names."""
+    """Sum the rows that each line of `index` names."""
     if index.shape[1] == 1:
         return rows.index_select(0, index[:, 0])
     return functional.embedding_bag(index, rows.detach().contiguous(), mode="sum")
@@ -116,18 +123,18 @@ def sum_rows(rows: Tensor, index: Tensor) -> Tensor:
 
 def grouped_product(inputs: Tensor, weights: Tensor, runs: Runs) -> Tensor:
     """Multiply each expert's run of `inputs` by its matrix, transposed."""
-    return _GroupedProduct.apply(inputs, weights, runs.counts())
+    return _GroupedMatmul.apply(inputs, weights, runs.counts())
 
 
-class _GroupedProduct(torch.autograd.Function):
-    """As `_Product`, for one expert after another. Those without a token cost nothing."""
+class _GroupedMatmul(torch.autograd.Function):
+    """`_Matmul` for one expert after another. An expert without tokens costs nothing."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
         ctx.save_for_backward(inputs if weights.requires_grad else None, weights)
         ctx.buffer = getattr(weights, "main_grad", None)
         ctx.counts = counts
-        return _each_product(inputs, weights, counts)
+        return _matmul_per_expert(inputs, weights, counts)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
@@ -140,21 +147,21 @@ class _GroupedProduct(torch.autograd.Function):
                 grad.split(ctx.counts), inputs.split(ctx.counts), total, strict=True
             ):
                 if len(own_grad):
-                    add_product(_in_few_lengths(own_grad).T, _in_few_lengths(own_inputs).T, own_total)
-        inputs_grad = _each_product(grad, weights.mT, ctx.counts) if ctx.needs_input_grad[0] else None
+                    add_product(_padded_run(own_grad).T, _padded_run(own_inputs).T, own_total)
+        inputs_grad = _matmul_per_expert(grad, weights.mT, ctx.counts) if ctx.needs_input_grad[0] else None
         return inputs_grad, total if ctx.buffer is None else None, None
 
 
-def _each_product(inputs: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+def _matmul_per_expert(inputs: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
     runs = zip(inputs.split(counts), weights, strict=True)
-    outputs = [product(_in_few_lengths(run), weight)[: len(run)] for run, weight in runs if len(run)]
+    outputs = [product(_padded_run(run), weight)[: len(run)] for run, weight in runs if len(run)]
     return torch.cat(outputs) if outputs else inputs.new_empty(0, weights.shape[1])
 
 
-def _in_few_lengths(run: Tensor) -> Tensor:
-    """With rows of zeros, up to one of four lengths between two powers of 2.
+def _padded_run(run: Tensor) -> Tensor:
+    """Pad with rows of zeros, so that there are only four lengths between two powers of 2.
 
-    oneDNN compiles code for each new shape, which takes longer than an expert's product.
+    oneDNN compiles code for each new shape, which takes longer than an expert's matmul.
     """
     extra = -len(run) % 2 ** max(len(run).bit_length() - 3, 0)
     is_compiled = run.is_cpu and (_PREFERS_ONEDNN if run.dtype == torch.float32 else _HAS_ONEDNN)
@@ -166,7 +173,7 @@ def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
 
 
 class _Lookup(torch.autograd.Function):
-    """Adds to the buffer's rows, where torch would make a gradient as large as the vocabulary for each micro-batch."""
+    """An embedding that adds gradients to DDP's buffer. torch would allocate a whole matrix for each micro-batch."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Any) -> Tensor:
@@ -181,38 +188,38 @@ class _Lookup(torch.autograd.Function):
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    """RoPE, for `[length, rows, heads, channels]` and `[length, rows, 1, turned channels]`."""
+    """Apply RoPE to `[length, rows, heads, channels]`, with angles `[length, rows, 1, rotary channels]`."""
     channels = angles.shape[-1]
     if channels < heads.shape[-1]:
         return torch.cat([rotate(heads[..., :channels], angles), heads[..., channels:]], -1)
     tables = rotary_tables(angles, heads.dtype)
-    return _Rotation.apply(heads, *tables) if torch.is_grad_enabled() else _turned(heads, *tables, 1)
+    return _Rotation.apply(heads, *tables) if torch.is_grad_enabled() else _rotated(heads, *tables, 1)
 
 
-def _turned(heads: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
+def _rotated(heads: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
     half = heads.shape[-1] // 2
-    turned = heads * cosines
-    turned[..., :half].addcmul_(heads[..., half:], sines[..., :half], value=direction)
-    turned[..., half:].addcmul_(heads[..., :half], sines[..., half:], value=direction)
-    return turned
+    rotated = heads * cosines
+    rotated[..., :half].addcmul_(heads[..., half:], sines[..., :half], value=direction)
+    rotated[..., half:].addcmul_(heads[..., :half], sines[..., half:], value=direction)
+    return rotated
 
 
 class _Rotation(torch.autograd.Function):
-    """The gradient is turned back by the same angles."""
+    """RoPE whose backward pass rotates the gradient back by the same angles."""
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
         ctx.tables = cosines, sines
-        return _turned(heads, cosines, sines, 1)
+        return _rotated(heads, cosines, sines, 1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         cosines, sines = ctx.tables
-        return _turned(grads[0], cosines, sines, -1), None, None
+        return _rotated(grads[0], cosines, sines, -1), None, None
 
 
 def rotary_tables(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The cosines, and the sines with their first half negated. They stay with `angles`, for the other layers."""
+    """Return the cosines, and the sines with their first half negated. They are cached on `angles` for all layers."""
     tables = vars(angles).setdefault("tables", {})
     if dtype not in tables:
         sines = angles.sin()
@@ -222,7 +229,7 @@ def rotary_tables(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def swiglu(both: Tensor) -> Tensor:
-    """The first half of the channels gates the second."""
+    """Gate the second half of the channels with the SiLU of the first."""
     return _SwiGLU.apply(both) if torch.is_grad_enabled() else _gated(both)
 
 
@@ -232,7 +239,7 @@ def _gated(both: Tensor) -> Tensor:
 
 
 class _SwiGLU(torch.autograd.Function):
-    """Keeps only its input, and writes the two halves of its gradient in place."""
+    """SwiGLU that saves only its input, and writes the two halves of its gradient in place."""
 
     @staticmethod
     def forward(ctx: Any, both: Tensor) -> Tensor:
@@ -252,7 +259,7 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def rms_norm(hidden: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """torch has no fused one for the CPU, and keeps several fp32 copies for its backward pass."""
+    """Apply RMSNorm. torch's is not fused on the CPU, and saves several fp32 copies for its backward pass."""
     if hidden.is_cpu and not torch.is_grad_enabled():
         return functional.rms_norm(hidden, gain.shape, gain, eps)
     return _RMSNorm.apply(hidden, gain, eps)
@@ -282,9 +289,9 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def tile_statistics(logits: Tensor, labels: Tensor) -> Tensor:
-    """For each position: its label's logit or 0, its highest logit, and the sum of exp(logit - highest).
+    """Return each position's label logit or 0, its highest logit, and its sum of exp(logit - highest).
 
-    `labels` count from the tile's first column, and may lie outside it. `logits` may be overwritten.
+    `labels` count from the tile's first column, and may be outside the tile. `logits` may be overwritten.
     """
     logits = logits.float()
     columns, is_here = _label_columns(labels, logits.shape[1])
@@ -294,7 +301,7 @@ def tile_statistics(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def tile_gradient(logits: Tensor, labels: Tensor, statistics: Tensor, loss_grad: Tensor) -> Tensor:
-    """(softmax - one_hot) * loss_grad, given the `statistics` of the whole vocabulary. `logits` may be overwritten."""
+    """Compute (softmax - one_hot) * loss_grad from the whole vocabulary's `statistics`. It may overwrite `logits`."""
     highest = statistics[:, 1:2]
     mass = statistics[:, 2:]
     loss_grad = loss_grad[:, None]
@@ -309,7 +316,7 @@ def _label_columns(labels: Tensor, width: int) -> tuple[Tensor, Tensor]:
 
 
 def dropout(values: Tensor, places: Tensor, seed: int, first_channel: int, prob: float) -> Tensor:
-    """`places` names each vector of `values`, and chooses its stream of SplitMix64. A draw serves four channels."""
+    """Apply dropout. Each entry of `places` seeds one vector's SplitMix64 stream. A 64-bit draw covers 4 channels."""
     channels = values.shape[-1]
     first_draw, skipped = divmod(first_channel, 4)
     counters = torch.arange(first_draw, (first_channel + channels + 3) // 4, device=values.device)
@@ -322,13 +329,13 @@ def dropout(values: Tensor, places: Tensor, seed: int, first_channel: int, prob:
 
 
 def dropout_levels(prob: float) -> tuple[int, float]:
-    """How many of a channel's 2**16 outcomes drop it, and the factor that keeps its mean."""
+    """Return how many of a channel's 2**16 outcomes drop it, and the factor that preserves its mean."""
     threshold = min(max(round(prob * 2**16), 1), 2**16 - 1)
     return threshold, 2**16 / (2**16 - threshold)
 
 
 def _mixed(state: Tensor) -> Tensor:
-    """SplitMix64's output function, in place. torch's integers are signed, so each shift's sign bits are cleared."""
+    """Apply SplitMix64's output function in place. torch's shifts are signed, so their sign bits are cleared."""
     shifted = torch.empty_like(state)
     for shift, factor in _MIXING_ROUNDS:
         torch.bitwise_right_shift(state, shift, out=shifted)
@@ -350,7 +357,7 @@ def attention_probs(
     cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """For `[rows, heads, length, channels]`. The heads of a group are stacked, so that their keys are not copied."""
+    """Compute attention weights for `[rows, heads, length, channels]`. A group's heads share its keys, uncopied."""
     rows, heads, queries, channels = query.shape
     scaled = query * (channels**-0.5 if scale is None else scale)
     scores = (scaled.reshape(rows, key.shape[1], -1, channels) @ key.mT).view(rows, heads, queries, -1)
@@ -369,7 +376,7 @@ def attended_values(probs: Tensor, value: Tensor) -> Tensor:
 
 
 def norm(tensor: Tensor) -> Tensor:
-    # In one go, torch.norm is off by 1e-3 on an embedding's gradient, and by less on a shard of it, so clipping
+    # One call of torch.norm is off by 1e-3 on an embedding's gradient, and by less on a shard of it, so clipping
     # would depend on the layout.
     flat = tensor.flatten()
     whole = len(flat) - len(flat) % 1024

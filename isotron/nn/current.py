@@ -1,4 +1,4 @@
-"""What belongs to the micro-batch that a network now runs, going forward or back."""
+"""State that follows the micro-batch that a network is running, in the forward or the backward pass."""
 
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -11,9 +11,9 @@ T = TypeVar("T")
 
 
 class Current(Generic[T]):
-    """Recompute runs a layer again after a pipeline has gone on to other micro-batches.
+    """A value that returns to what it was in a micro-batch's forward pass when that pass's gradient reaches a stack.
 
-    So when a micro-batch's gradient reaches a stack, `value` returns to what it was in that forward pass.
+    Recompute needs this, because it runs a layer again after a pipeline has moved on to other micro-batches.
     """
 
     def __init__(self, value: T, chunks: nn.ModuleList) -> None:

@@ -1,4 +1,4 @@
-"""The settings of torch's libraries while a network runs. The host program gets its own back afterwards."""
+"""The settings of torch and megatron-core while a network runs. The host program's are restored afterwards."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,7 @@ from isotron.nn import cpu_kernels, kernels
 from isotron.parallel.patches import megatron_on, with_kernels
 
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Not cuDNN's, which builds a plan for each new shape. Uneven samples make most shapes new."""
+"""All backends but cuDNN's, which builds a plan for each new shape. Uneven samples make most shapes new."""
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def without_tf32() -> Iterator[None]:
     """Have cuBLAS multiply fp32 matrices in fp32.
 
     NVIDIA's containers set TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, which despite its name only chooses torch's initial
-    setting. torch has an older switch and a newer one, and raises where it finds them at odds, so both are set.
+    setting. torch has an older switch and a newer one, and raises if they disagree, so both are set.
     """
     backends: Any = torch.backends
     switches = [backends.cuda.matmul, backends.mkldnn.matmul]

@@ -1,6 +1,6 @@
-"""The operations that have a fused CUDA kernel, each beside the plain code that computes the same.
+"""The operations that have a fused CUDA kernel, each paired with plain code that computes the same result.
 
-A kernel runs only on a device and in a precision in which `kernel_checks` has seen it agree with the plain code.
+A kernel runs only on a device and in a precision for which `kernel_checks` has compared it with the plain code.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Kernel:
         return (self.fused if self.is_trusted(first) else self.plain)(first, *arguments)
 
     def is_trusted(self, tensor: Tensor) -> bool:
-        """Whether the fused kernel passed its check on this tensor's device and in its precision."""
+        """Tell whether the fused kernel passed its check on this tensor's device and in its precision."""
         return bool(self.trusted) and (tensor.device, tensor.dtype) in self.trusted
 
 
@@ -41,13 +41,13 @@ def _rms_norm(hidden: Tensor, gain: Tensor, eps: float) -> Tensor:
     return torch.nn.functional.rms_norm(hidden, gain.shape, gain, eps)
 
 
-def _add_product(left: Tensor, right: Tensor, total: Tensor) -> Tensor:
-    """cuBLAS adds a product of half-precision matrices to an fp32 total as it multiplies."""
+def _add_matmul(left: Tensor, right: Tensor, total: Tensor) -> Tensor:
+    """Add a half-precision matmul to an fp32 total, in one cuBLAS call."""
     return torch.addmm(total, left, right.T, out_dtype=total.dtype, out=total)
 
 
-def _grouped_product(inputs: Tensor, weights: Tensor, runs: cpu_kernels.Runs) -> Tensor:
-    """One launch for all experts. It takes fewer than 1,024, and rows that start at multiples of 16 bytes."""
+def _grouped_matmul(inputs: Tensor, weights: Tensor, runs: cpu_kernels.Runs) -> Tensor:
+    """Run all experts in one launch. The kernel needs fewer than 1,024 experts, and rows aligned to 16 bytes."""
     if not len(inputs) or len(weights) >= 1024 or any(size % 8 for size in weights.shape[1:]):
         return cpu_kernels.grouped_product(inputs, weights, runs)
     return torch.nn.functional.grouped_mm(inputs, weights.mT, offs=runs.ends)
@@ -60,8 +60,8 @@ rms_norm = Kernel("RMSNorm", _rms_norm, cpu_kernels.rms_norm)
 rotate = Kernel("RoPE", _in_triton("rotate"), cpu_kernels.rotate)
 swiglu = Kernel("SwiGLU", _in_triton("swiglu"), cpu_kernels.swiglu)
 dropout = Kernel("dropout", _in_triton("dropout"), cpu_kernels.dropout)
-add_product = Kernel("gradient accumulation", _add_product, cpu_kernels.add_product)
-grouped_product = Kernel("grouped products", _grouped_product, cpu_kernels.grouped_product)
+add_product = Kernel("gradient accumulation", _add_matmul, cpu_kernels.add_product)
+grouped_product = Kernel("grouped products", _grouped_matmul, cpu_kernels.grouped_product)
 sum_rows = Kernel("expert dispatch", _in_triton("sum_rows"), cpu_kernels.sum_rows)
 tile_statistics = Kernel("cross-entropy", _in_triton("tile_statistics"), cpu_kernels.tile_statistics)
 tile_gradient = Kernel("cross-entropy's gradient", _in_triton("tile_gradient"), cpu_kernels.tile_gradient)

@@ -16,8 +16,8 @@ from isotron.data.batching.transfer import to_device
 from isotron.nn.current import Current
 from isotron.nn.dropout import Dropout
 
-_MOST_KEPT = 0.9
-"""If a larger share of the positions is needed, picking them out costs more than it saves."""
+_MAX_KEPT_SHARE = 0.9
+"""The largest share of positions for which selecting them saves more than it costs."""
 
 
 class LastLayer:
@@ -44,7 +44,7 @@ class LastLayer:
         # Without any supervised position, one is kept, so that no kernel gets an empty input.
         needed = batch.supervised_columns.numpy() if len(batch.supervised_columns) else np.zeros(1, int)
         columns, table = _narrowed(mask.numpy(), needed, self._is_causal)
-        if len(columns) <= _MOST_KEPT * batch.rows.tokens.numel():
+        if len(columns) <= _MAX_KEPT_SHARE * batch.rows.tokens.numel():
             self._columns.value = to_device(torch.from_numpy(columns), batch.rows.tokens.device)
             self._mask.value = torch.from_numpy(table)
             for name, site in self._layer.named_modules():  # Adapters add their sites after the network is built.
@@ -64,23 +64,23 @@ class LastLayer:
 
 
 def _narrowed(table: np.ndarray, needed: np.ndarray, is_causal: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Give the columns to keep, and the table of blocks for just those queries. `needed` is sorted.
+    """Return the columns to keep, and the table of blocks for just those queries. `needed` is sorted.
 
     A causal block's queries must be its last keys, so it keeps all from its first needed query to its last.
     """
     kept = []
     lines = []
-    lent = []
+    prefixes = []
     first = 0
     for row, count, start, stop in table.tolist():
         if not count:
-            lent.append([row, count, start, stop])
+            prefixes.append([row, count, start, stop])
             continue
         own = needed[needed.searchsorted(first) : needed.searchsorted(first + count)]
         first += count
         if len(own):
             kept.append(np.arange(own[0], own[-1] + 1) if is_causal else own)
             unused_keys = first - 1 - own[-1] if is_causal else 0
-            lines += [*lent, [row, len(kept[-1]), start, stop - unused_keys]]
-        lent = []
+            lines += [*prefixes, [row, len(kept[-1]), start, stop - unused_keys]]
+        prefixes = []
     return np.concatenate(kept), np.array(lines)

@@ -19,7 +19,7 @@ from torch import Tensor
 from isotron.nn.cpu_kernels import dropout_levels, rotary_tables
 
 _BLOCK_ELEMENTS = 2048
-"""What a program handles at a time: sixteen numbers for each of its threads."""
+"""The elements that a program handles at a time: sixteen for each of its threads."""
 
 
 def launcher(kernel: Any, *grid: int) -> Callable[..., None]:
@@ -35,14 +35,14 @@ def _in_blocks(kernel: Any, num_rows: int, width: int, widest: int | None = None
 
 
 def _block(width: int) -> tuple[int, int]:
-    """The rows and the columns of a program's block."""
+    """Choose the rows and the columns of a program's block."""
     columns = min(triton.next_power_of_2(width), _BLOCK_ELEMENTS)
     return _BLOCK_ELEMENTS // columns, columns
 
 
 @triton.jit
 def _own_rows(num_rows: tl.int32, ROWS: tl.constexpr) -> Any:
-    """This program's rows, and which of them exist. In 64 bits, because a tensor may have over 2**31 elements."""
+    """Return this program's rows, and which exist. They are 64-bit, because a tensor may have over 2**31 elements."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     return rows, rows < num_rows
 
@@ -87,7 +87,7 @@ def _rotate_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A row is one head of one token."""
+    """Apply RoPE. A row is one head of one token."""
     rows, is_row = _own_rows(num_rows, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = is_row[:, None] & (columns < HALF)
@@ -171,7 +171,7 @@ def dropout(values: Tensor, places: Tensor, seed: int, first_channel: int, prob:
     output = torch.empty_like(values)
     width = values.shape[-1]
     threshold, gain = dropout_levels(prob)
-    # The block does not follow the width, because in attention that is a length.
+    # The block does not follow the width, because in attention the width is a sequence length.
     launch = _in_blocks(_dropout_kernel, places.numel(), width, widest=256)
     launch(values, places.contiguous(), output, width, seed, first_channel, threshold, gain)
     return output

@@ -1,4 +1,4 @@
-"""NeMo's learning-rate schedules, as functions of the step, and the warm-up of a run whose length has changed."""
+"""NeMo's learning-rate schedules, and a ramp between two schedules when a resumed run's length has changed."""
 
 import math
 from collections.abc import Mapping
@@ -9,11 +9,11 @@ from isotron.configs.model import OptimizerConfig, ScheduleConfig
 
 _DEFAULT_WARMUP_RATIO = 0.03
 _SHORTEST_RAMP = 10
-"""In steps. The warm-up of a short run may be a single step, which would be a jump all the same."""
+"""The fewest steps in a ramp. A short run's warm-up may be a single step, which would still be a jump."""
 
 
 def learning_rate(config: OptimizerConfig, step: int, run_length: int) -> float:
-    """The rate of the update that follows `step` earlier ones."""
+    """Return the rate of the update that follows `step` earlier ones."""
     schedule = config.sched
     peak = config.lr
     if schedule is None:
@@ -32,7 +32,7 @@ def learning_rate(config: OptimizerConfig, step: int, run_length: int) -> float:
 
 @dataclass(frozen=True)
 class Ramp:
-    """Leads from the rate that a run had when its length changed to the schedule for its new length."""
+    """A linear transition from the rate that a run had when its length changed to the schedule for its new length."""
 
     start: int
     steps: int
@@ -78,7 +78,7 @@ class Schedule:
         return rate / self.config.lr if self.config.lr else 0.0
 
     def _with_ramp(self, start: int, share_of_peak: float) -> Self:
-        """The ramp is as long as the warm-up, but takes no more than half of the steps that are left."""
+        """Add a ramp that is as long as the warm-up, but no longer than half of the remaining steps."""
         assert self.config.sched is not None
         steps = max(_warmup_steps(self.config.sched, self._length), _SHORTEST_RAMP)
         return replace(self, ramp=Ramp(start, min(steps, math.ceil((self.run_length - start) / 2)), share_of_peak))

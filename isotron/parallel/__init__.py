@@ -1,1 +1,1 @@
-"""Ranks: how they are found and grouped, and what each holds, draws and exchanges."""
+"""Ranks, their process groups and their shards, and the interface to megatron-core."""

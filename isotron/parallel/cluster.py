@@ -17,7 +17,7 @@ from isotron.errors import IsotronError
 from isotron.parallel import slurm
 
 RENDEZVOUS_FILE = "ISOTRON_RENDEZVOUS_FILE"
-"""Set for ranks that the `isotron` command starts. They find each other through that file, not a port."""
+"""The variable that names the file where ranks that the `isotron` command starts meet. They need no port."""
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,16 @@ class Cluster:
     accelerator: str
     dtype: torch.dtype
     devices: int
-    """How many of its node's devices a rank chooses its own from."""
+    """The number of devices that a rank can see on its node."""
     num_nodes: int
     launcher: str | None
-    """What has started the ranks, if anything has."""
+    """The program that has started the ranks, if any."""
     bound_ranks: int | None = None
     """The ranks on each node, if Slurm shows each of them only its own GPU. `devices` is then 1."""
 
     @classmethod
     def resolve(cls, config: TrainerConfig) -> "Cluster":
+        """Describe the hardware and the launch that this process is in, and check the config against them."""
         accelerator = _accelerator(config.accelerator)
         launcher, devices, num_nodes = _launched_ranks() or (None, config.devices or 1, 1)
         for key, actual in (("devices", devices), ("num_nodes", num_nodes)):
@@ -53,7 +54,7 @@ class Cluster:
 
     @classmethod
     def described(cls, config: TrainerConfig) -> "Cluster":
-        """The one that the config asks for, which need not be here. A GPU that is not is taken to have bf16."""
+        """Describe the cluster that the config asks for, even if it is not here. Assume that absent GPUs have bf16."""
         is_absent = config.accelerator in ("gpu", "cuda") and not torch.cuda.is_available()
         accelerator = "cuda" if is_absent else _accelerator(config.accelerator)
         dtype = _dtype(config.precision or ("bf16" if is_absent or _has_bf16(accelerator) else 32))
@@ -70,7 +71,7 @@ class Cluster:
 
     @property
     def rank_devices(self) -> list[torch.device] | None:
-        """For each rank of a node, where Lightning would wrongly number the GPUs by rank."""
+        """The device of each rank on a node if Slurm binds them. Lightning would wrongly number the GPUs by rank."""
         return [torch.device("cuda", 0)] * self.bound_ranks if self.bound_ranks else None
 
     @property
@@ -104,7 +105,7 @@ class Cluster:
         return None
 
     def share_cores(self) -> None:
-        """Each rank would otherwise start a thread for every core."""
+        """Divide a node's cores among its ranks. Each would otherwise start a thread for every core."""
         if self.ranks_per_node > 1 and "OMP_NUM_THREADS" not in os.environ:
             total = os.cpu_count() or 1
             allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
@@ -113,7 +114,7 @@ class Cluster:
 
 
 class _Slurm(SLURMEnvironment):
-    """Lightning's insists on --ntasks-per-node. Here the sizes follow from whatever Slurm started."""
+    """Lightning's Slurm environment without its demand for --ntasks-per-node. Any launch gives the sizes."""
 
     @staticmethod
     def _validate_srun_used() -> None:
@@ -128,7 +129,7 @@ class _Slurm(SLURMEnvironment):
 
 
 def _launched_ranks() -> tuple[str, int, int] | None:
-    """The launcher, the ranks on each node, and the nodes."""
+    """Return the launcher, the ranks on each node and the number of nodes, if a launcher started this process."""
     environ = os.environ
     if RENDEZVOUS_FILE in environ or TorchElasticEnvironment.detect():
         local = int(environ["LOCAL_WORLD_SIZE"])

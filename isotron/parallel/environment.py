@@ -1,4 +1,4 @@
-"""What CUDA and Triton must be told before they start. This module imports nothing that could start them."""
+"""Environment variables that CUDA and Triton read at start-up. This module imports nothing that could start them."""
 
 import os
 import stat
@@ -9,18 +9,18 @@ from isotron.configs.job import Job
 
 
 def configure_cuda(job: Job) -> None:
-    """Set the environment variables that a job on GPUs wants, unless the user has set them."""
+    """Set the environment variables that a job on GPUs needs, unless the user has set them."""
     if job.trainer.accelerator == "cpu":
         return
     if job.model.tensor_model_parallel_size > 1 or job.model.context_parallel_size > 1:
-        # With one queue, kernels start in the order of their launches, so an exchange starts ahead of the matmul
-        # that hides it.
+        # With one queue, kernels start in the order of their launches, so a collective starts ahead of the matmul
+        # that it overlaps with.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
         # Each packed micro-batch has tensors of new sizes, which segments of a fixed size would not fit.
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if _is_on_a_cluster() and not os.environ.keys() & {"TRITON_CACHE_DIR", "TRITON_HOME"}:
-        # The default is in the home folder. On NFS, a node that replaces a file there breaks another's reading of it.
+        # The default is in the home folder. On NFS, a node that replaces a file there breaks other nodes' reads.
         os.environ["TRITON_CACHE_DIR"] = str(_private_local_folder())
 
 

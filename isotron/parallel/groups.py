@@ -20,7 +20,7 @@ from isotron.parallel import mcore
 T = TypeVar("T")
 
 _NO_TIMEOUT = timedelta(days=20)
-"""As good as none. A rank that dies is noticed at once all the same, because its connections close."""
+"""An endless timeout, in practice. A rank that dies is still noticed at once, because its connections close."""
 
 
 @dataclass(frozen=True)
@@ -30,28 +30,28 @@ class Groups:
     data: ProcessGroup
     pipeline: ProcessGroup
     replicas: ProcessGroup
-    """Data and context ranks: those that hold the same weights."""
+    """The data and context ranks, which hold the same weights."""
     model: ProcessGroup
-    """Tensor and pipeline ranks: those that together hold one copy of the weights."""
+    """The tensor and pipeline ranks, which together hold one copy of the weights."""
     expert: ProcessGroup
-    """Those of `replicas` that share the experts out."""
+    """The replicas that the experts are divided among."""
     expert_replicas: ProcessGroup
-    """Those of `replicas` that hold the same experts."""
+    """The replicas that hold the same experts."""
     expert_model: ProcessGroup
-    """Tensor, expert and pipeline ranks: those that together hold one copy of the experts."""
+    """The tensor, expert and pipeline ranks, which together hold one copy of the experts."""
     embedding: ProcessGroup | None
-    """The first and the last stage, on those ranks, if they differ."""
+    """The first and the last pipeline stage. It is None on other stages, and without a pipeline."""
     world: ProcessGroup
     host: ProcessGroup
     """All ranks, over gloo, for flags and objects. Over NCCL, they would make the host wait for the device."""
     waiting: ProcessGroup
-    """Like `host`, but with no timeout: for waiting while a rank reads or writes files."""
+    """All ranks, over gloo and with no timeout, for waiting while a rank reads or writes files."""
     background: ProcessGroup
-    """Like `waiting`, for the thread that writes a checkpoint."""
+    """A second group like `waiting`, for the thread that writes a checkpoint."""
 
     @classmethod
     def alone(cls) -> "Groups":
-        """For a model outside a Trainer. The group has no back end, and torch.distributed never hears of it."""
+        """Make groups of one rank, for a model outside a Trainer. They have no backend and are not registered."""
         group = ProcessGroup(dist.HashStore(), 0, 1)
         groups: dict[str, Any] = {field.name: group for field in fields(cls)}
         groups["embedding"] = None
@@ -59,9 +59,9 @@ class Groups:
 
     @classmethod
     def of(cls, layout: Layout, all_ranks_are_local: bool, timeout: timedelta) -> "Groups":
-        """Every rank must call this together."""
+        """Create the groups of a layout, or reuse them. All ranks must call this together."""
         sizes = (layout.pipeline_model_parallel_size, -1, layout.context_parallel_size)
-        # Megatron's order: tensor ranks are neighbours, because they talk the most.
+        # Megatron's order: tensor ranks are neighbours, because they communicate the most.
         grid = torch.arange(dist.get_world_size()).view(*sizes, layout.tensor_model_parallel_size)
         pipeline, data, context, tensor = range(4)
         world = dist.group.WORLD
@@ -72,7 +72,7 @@ class Groups:
             with on_loopback(all_ranks_are_local):
                 return _own_group(world, axes, tuple(map(tuple, members.flatten(0, -2).tolist())), timeout)
 
-        # Experts are shared out among neighbouring replicas, be they data or context ranks.
+        # Experts are divided among neighbouring replicas, which may be data or context ranks.
         by_expert = grid.view(len(grid), -1, layout.expert_model_parallel_size, layout.tensor_model_parallel_size)
         expert_replica, expert = data, context
         is_split = layout.expert_model_parallel_size > 1
@@ -121,12 +121,12 @@ def _own_group(
 
 @cache
 def _single_rank(world: ProcessGroup) -> ProcessGroup:
-    """The same object for each `world`, so that equal layouts have equal groups."""
+    """Return one single-rank group for each `world`, so that equal layouts have equal groups."""
     return Groups.alone().expert
 
 
 def waiting_group(all_ranks_are_local: bool) -> ProcessGroup:
-    """`Groups.waiting`, before there is a layout. Every rank must first call this together."""
+    """Return `Groups.waiting` before there is a layout. All ranks must make the first call together."""
     assert dist.group.WORLD is not None
     return _host_group(dist.group.WORLD, all_ranks_are_local, _NO_TIMEOUT, "waiting")
 
@@ -139,7 +139,7 @@ def _host_group(world: ProcessGroup, all_ranks_are_local: bool, timeout: timedel
 
 @contextmanager
 def on_loopback(all_ranks_are_local: bool) -> Iterator[None]:
-    """Keeps new gloo groups from listening on the network when they have no need to."""
+    """Keep new gloo groups from listening on the network when all ranks are on this machine."""
     if not all_ranks_are_local or "GLOO_SOCKET_IFNAME" in os.environ:
         yield
         return
@@ -173,7 +173,7 @@ def all_gather_objects(value: Any, group: ProcessGroup) -> list[Any]:
 
 
 def gather_objects(value: Any, group: ProcessGroup) -> list[Any]:
-    """Only rank 0 gets them."""
+    """Return all ranks' values on rank 0, and an empty list elsewhere."""
     values = [value] * group.size()
     if group.size() > 1:
         dist.gather_object(value, values if group.rank() == 0 else None, group=group, group_dst=0)
@@ -181,7 +181,7 @@ def gather_objects(value: Any, group: ProcessGroup) -> list[Any]:
 
 
 def on_first_rank(action: Callable[[], T], group: ProcessGroup) -> T:
-    """Rank 0 acts. Every rank gets its result or its error, so that none is left waiting."""
+    """Run `action` on rank 0, and give every rank its result or its error, so that none is left waiting."""
     outcome: list[Any] = [None]
     if group.rank() == 0:
         try:

@@ -1,4 +1,4 @@
-"""What Slurm's environment variables say about this process."""
+"""Reads this process's place in a Slurm job from the environment."""
 
 import os
 
@@ -11,7 +11,7 @@ _GPU_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_PER_TASK",
 
 
 def launched_tasks() -> tuple[int, int] | None:
-    """The tasks on each node and the nodes, if srun started this process as one of several. Any job name will do."""
+    """Return the tasks per node and the nodes, if srun started this process as one of several, under any job name."""
     tasks = int(os.environ.get("SLURM_NTASKS", 1))
     if tasks == 1 or not _is_a_task():
         return None
@@ -22,15 +22,15 @@ def launched_tasks() -> tuple[int, int] | None:
 
 
 def has_gpu_for_each(tasks_per_node: int) -> bool:
-    """For a task that sees fewer GPUs than its node has tasks: whether the others see other ones."""
+    """Tell whether each task has a GPU of its own, when this task sees fewer GPUs than its node has tasks."""
     if any(os.environ.get(name) and ("GPU" in name or "gpu" in os.environ[name]) for name in _GPU_BINDINGS):
         return True
-    # A wrapper script may have bound them, so only Slurm's own count tells against it.
+    # A wrapper script may have bound them, so assume that it has, unless Slurm counts too few GPUs.
     return int(os.environ.get("SLURM_GPUS_ON_NODE", tasks_per_node)) >= tasks_per_node
 
 
 def _is_a_task() -> bool:
-    """A batch script and an interactive shell have the allocation's sizes too, but each is a single process."""
+    """Tell a task from a batch script or an interactive shell, which see the allocation's sizes but run alone."""
     environ = os.environ
     if "SLURM_PROCID" not in environ or environ.get("SLURM_STEP_NUM_TASKS") == "1":
         return False
@@ -40,6 +40,6 @@ def _is_a_task() -> bool:
 
 
 def _is_typed_into_a_shell() -> bool:
-    """That of `srun --pty bash`. Tasks that srun starts from there inherit its variables, but have no terminal."""
+    """Detect the shell of `srun --pty bash`. Tasks started from there inherit its variables, but have no terminal."""
     is_the_task_itself = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
     return "SLURM_PTY_PORT" in os.environ and not is_the_task_itself and psutil.Process().terminal() is not None

@@ -31,7 +31,7 @@ _MOST_SECONDS_BETWEEN_BEATS = 2.0
 _SECONDS_AFTER_A_SIGNAL = 60.0
 _LEAST_SECONDS_ON_DISK = 1800.0
 _BEATS_AFTER_A_FAILURE = 5
-"""Once a collective has failed, the ranks have this long to show that they are not the cause."""
+"""The time that ranks have, after a collective has failed, to show that they are not the cause."""
 _VERDICT = "verdict"
 _WORKING, _WAITING, _FAILED = "working", "waiting", "failed"
 _GLOO_FAILURE = re.compile(r"gloo/transport/|timeout caused pair closure")
@@ -56,7 +56,7 @@ class Watchdog:
     """Watches the ranks for one stage of the trainer, from `start` to the end of `watching`."""
 
     supervisor: Callable[[str], None] | None = None
-    """Set by a launcher that takes the verdict, reports it once, and kills the stalled rank itself."""
+    """A launcher's function that takes the verdict, reports it once, and kills the stalled rank itself."""
 
     def __init__(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
@@ -86,7 +86,7 @@ class Watchdog:
                 thread.join(self._interval)
 
     def start(self, group: dist.ProcessGroup) -> None:
-        """All ranks call this together, on the thread that trains."""
+        """Start the heartbeats. All ranks call this together, on the thread that trains."""
         self._rank = group.rank()
         self._thread_id = threading.get_ident()
         # A connection of its own, since the training thread blocks the group's while it waits there.
@@ -101,7 +101,7 @@ class Watchdog:
             self._threads[-1].start()
 
     def hurry(self) -> None:
-        """Shorten the silence that is allowed, because the job has been told to stop."""
+        """Shorten the timeout, because the job has been told to stop."""
         self._is_hurried = True
 
     def on_disk(self, action: Callable[P, T]) -> Callable[P, T]:
@@ -117,7 +117,7 @@ class Watchdog:
         return timed
 
     def _beat(self) -> None:
-        """Talk to the store. This may block for ever, if the stalled rank hosts the store."""
+        """Write and read heartbeats. This may block for ever, if the stalled rank hosts the store."""
         with suppress(RuntimeError):  # The store has gone, which `_judge` notices as silence.
             while True:
                 self._beat_number += 1
@@ -146,7 +146,7 @@ class Watchdog:
         return _WAITING if ".wait()" in line else _WORKING
 
     def _judge(self) -> None:
-        """Count missed beats, and not seconds, so that a job that is suspended as a whole loses nothing."""
+        """Decide which rank has stalled. It counts missed beats, not seconds, so suspending the whole job is safe."""
         missed = dict.fromkeys(self._heard, 0)
         before: dict[int, str] = {}
         since_failure = 0
@@ -172,7 +172,7 @@ class Watchdog:
         self._end()
 
     def _at_fault(self, silent: list[int]) -> list[int]:
-        """A rank that cannot hear itself has lost the store, which only rank 0 can be blamed for."""
+        """Choose the ranks to blame. A rank that cannot hear itself has lost the store, which only rank 0 may host."""
         if self._rank not in silent:
             return silent
         has_other_host = RENDEZVOUS_FILE in os.environ or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -192,7 +192,7 @@ class Watchdog:
         return f"Rank{'s' * (len(ranks) > 1)} {first_few(names)}"
 
     def _end(self) -> None:
-        """Nothing can wake a thread that waits in a collective, so the process has to exit."""
+        """Report the verdict and exit the process, because nothing can wake a thread that waits in a collective."""
         self._ended.wait(3 * self._interval)  # The others must read the verdict before this rank goes silent.
         if Watchdog.supervisor is not None:
             Watchdog.supervisor(self._verdict)

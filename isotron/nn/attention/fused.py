@@ -11,22 +11,22 @@ from isotron.nn.attention.masks import Blocks, Sequences
 from isotron.parallel import mcore
 
 MAX_CHANNELS = 256
-"""Of a head, in these kernels."""
+"""The largest head size that these kernels take."""
 MAX_TILED_CHANNELS = 512
-"""In our own kernel, `tiled.py`, which only builds of torch with Triton can import."""
+"""The largest head size that `tiled.py` takes. It is here because importing that module needs Triton."""
 
 
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, dropout: float, scale: float | None
 ) -> Tensor:
-    """From `[rows, length, heads, channels]` to the same."""
+    """Attend over `[rows, length, heads, channels]`. The output has the query's shape."""
     return _flash(query, key, value, blocks, blocks.sequences, dropout, scale)
 
 
 def flash_attention_over_cache(
     query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, dropout: float, scale: float | None
 ) -> Tensor:
-    """The same, without a copy of the keys and without a backward pass."""
+    """Attend as `flash_attention` does, without copying the keys and without a backward pass."""
     return _flash(query, key, value, blocks, blocks.sequences_in_place, dropout, scale)
 
 
@@ -39,7 +39,7 @@ def _flash(
     value = sequences.gathered(value)
     if padding := -channels % 8:
         query, key, value = (pad(tensor, (0, padding)) for tensor in (query, key, value))
-    # A window that hides nothing would keep the kernel from its fast way for one query.
+    # A window that hides nothing would keep the kernel from its fast path for a single query.
     has_window = blocks.window is not None and sequences.max_keys > blocks.window
     # torch's public function for this has no dropout, and its arguments differ between versions.
     output, *_ = torch.ops.aten._flash_attention_forward(
@@ -62,7 +62,7 @@ def _flash(
 
 
 def end_to_end(tensor: Tensor) -> Tensor:
-    """Lay the rows end to end, contiguously: a view that a kernel saves would keep the whole projection alive."""
+    """Concatenate the rows into contiguous memory. A view that a kernel saves would keep the whole projection alive."""
     return tensor.flatten(0, 1).contiguous()
 
 
@@ -78,9 +78,9 @@ class TransformerEngineAttention(torch.nn.Module):
         )
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks) -> Tensor:
-        """From `[rows, length, heads, channels]` to the same."""
+        """Attend over `[rows, length, heads, channels]`. The output has the query's shape."""
         sequences = blocks.sequences
-        # Given padded offsets too, it would wait for the device to compare the two.
+        # Given padded offsets too, Transformer Engine would wait for the device to compare the two.
         packing = mcore.PackedSeqParams(
             qkv_format="thd",
             cu_seqlens_q=sequences.query_offsets,

@@ -1,9 +1,9 @@
-"""Says which keys each query sees.
+"""Attention masks, as tables of the keys that each query sees.
 
-The `attention_mask` that megatron-core hands from layer to layer is a table of blocks, `[blocks, 4]`, on the host.
+The `attention_mask` that megatron-core passes from layer to layer is a table of blocks, `[blocks, 4]`, on the host.
 A block is a run of queries in one segment: its row, its number of queries, and the start and stop of its keys.
-The blocks cover all queries in order. Under causal attention, a block's last query stands at its last key.
-A line with no queries lends its keys to the next block, which sees them before its own: that is a shared prefix.
+The blocks cover all queries in order. Under causal attention, a block's last query lines up with its last key.
+A line with no queries is a shared prefix: the next block sees that line's keys before its own.
 
 The table has to be a tensor, because activation recompute saves it as one.
 """
@@ -21,12 +21,12 @@ from isotron.data.batching.transfer import to_device
 from isotron.data.samples import FILLER
 
 MOST_GATHERED_ROWS = 4
-"""Each branch gets a copy of its prefix's keys. This bounds the copies that exist at a time, in lengths of the row."""
+"""The most keys to gather at a time, in row lengths. Gathering copies a prefix's keys for each of its branches."""
 
 
 def causal_mask(rows: Rows) -> Tensor:
-    """Each token sees itself and the earlier tokens of its segment."""
-    # Padding on the right may as well go on with the segment before it, which leaves most padded rows plainly causal.
+    """Build the mask in which each token sees itself and the earlier tokens of its segment."""
+    # Padding on the right counts as part of the segment before it, so that most padded rows are simply causal.
     segments = rows.segments if rows.is_packed else rows.segments.cummax(1).values
     every_column = torch.arange(segments.shape[1])
     columns = every_column if rows.is_ring else rows.columns
@@ -42,7 +42,7 @@ def causal_mask(rows: Rows) -> Tensor:
 
 
 def _with_prefixes(table: Tensor, branches: Tensor, run_starts: np.ndarray) -> Tensor:
-    """Before each block, the runs of keys on the way from its tree's root to its branch."""
+    """Insert, before each block, a line for each run of keys on the path from its tree's root to its branch."""
     parents = dict(branches.tolist())
     lines = []
     for block in table.tolist():
@@ -54,7 +54,7 @@ def _with_prefixes(table: Tensor, branches: Tensor, run_starts: np.ndarray) -> T
 
 
 def bidirectional_mask(queries: Rows, keys: Rows) -> Tensor:
-    """Each query sees all keys of the segment with its number. Filler, which must see something, sees the last one."""
+    """Build the mask in which each query sees its whole segment. Filler must see something, so it sees the last."""
     segments = queries.segments[:, queries.columns]
     row, last, counts = _runs(segments.diff() != 0)
     numbers = segments[row, last]
@@ -65,12 +65,12 @@ def bidirectional_mask(queries: Rows, keys: Rows) -> Tensor:
 
 
 def decoding_mask(starts: Tensor, stops: Tensor) -> Tensor:
-    """For one query in each row, which sees the keys from its start to its stop."""
+    """Build the mask for one query in each row, which sees the keys from its start to its stop."""
     return torch.stack([torch.arange(len(starts)), torch.ones_like(starts), starts, stops], dim=1)
 
 
 def in_sight(queries: int, keys: int, window: int | None, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """What causal attention adds to its scores, `[queries, keys]`, where the queries are the last of the keys."""
+    """Build the additive causal mask, `[queries, keys]`, where the queries are the last of the keys."""
     unseen = torch.full((queries, keys), -torch.inf, device=device, dtype=dtype)
     if window is None:
         return unseen.triu_(keys - queries + 1)
@@ -78,14 +78,14 @@ def in_sight(queries: int, keys: int, window: int | None, device: torch.device, 
 
 
 def in_sight_from_last(queries: int, keys: int, window: int | None, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """`in_sight` for the queries in reverse. Each row is then the one before it, shifted, so all view one vector."""
+    """Build `in_sight` for the queries in reverse. Each row is the one before it, shifted, so all view one vector."""
     added = torch.full((queries + keys - 1,), -torch.inf, device=device, dtype=dtype)
     added[max(keys - (window or keys), 0) : keys] = 0
     return added.unfold(0, keys, 1)
 
 
 def _runs(changes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each run's row, last column and length. `changes` marks the columns after which another run begins."""
+    """Return each run's row, last column and length. `changes` marks the columns after which another run begins."""
     is_last = torch.nn.functional.pad(changes, (0, 1), value=True)
     ends = is_last.flatten().nonzero()[:, 0]
     width = is_last.shape[1]
@@ -94,7 +94,7 @@ def _runs(changes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Sequences:
-    """The blocks as variable-length kernels take them, with all rows laid end to end."""
+    """The blocks as variable-length kernels take them, with all rows concatenated."""
 
     query_offsets: Tensor
     key_offsets: Tensor
@@ -103,10 +103,10 @@ class Sequences:
     key_index: Tensor | None = None
     """The keys to gather first, where blocks share keys or leave some out."""
     key_lengths: Tensor | None = None
-    """For keys that are read where they lie, with gaps between the blocks."""
+    """Each block's number of keys, if the keys are read in place and have gaps between the blocks."""
 
     def gathered(self, keys: Tensor) -> Tensor:
-        """Of keys or values that lie end to end. A key's gradients from all its blocks are added up in fp32."""
+        """Gather concatenated keys or values. A key's gradients from all its blocks are summed in fp32."""
         if self.key_index is None:
             return keys
         wide = keys.to(torch.promote_types(keys.dtype, torch.float32)) if keys.requires_grad else keys
@@ -119,7 +119,7 @@ class Blocks:
 
     table: np.ndarray
     row_length: int
-    """Of the keys. In a cache, not all of it is in use."""
+    """The length of a row of keys. In a cache, not all of it is in use."""
     is_causal: bool
     window: int | None
     device: torch.device
@@ -141,13 +141,13 @@ class Blocks:
 
     @cached_property
     def is_square(self) -> bool:
-        """Whether every block has a query for each of its keys, and every key is in one block."""
+        """True if every block has a query for each of its keys, and every key is in one block."""
         counts, _, lengths, total = self.flat_lines()
         return bool((counts == lengths).all() and counts.sum() == total)
 
     @cached_property
     def repeats_keys(self) -> bool:
-        """Whether a kernel that needs each block's keys in one piece would copy them many times."""
+        """True if a kernel that needs each block's keys contiguous would copy them many times."""
         return self.has_prefixes or bool(self.sizes[1].sum() > MOST_GATHERED_ROWS * self.flat_lines()[3])
 
     @cached_property
@@ -174,25 +174,25 @@ class Blocks:
         return [replace(self, table=table) for table in np.split(self.table, cuts)] if cuts else [self]
 
     def each(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """From `[rows, length, heads, channels]` to each block's `[1, length, heads, channels]`."""
+        """Split `[rows, length, heads, channels]` into each block's `[1, length, heads, channels]`."""
         counts, lengths = (sizes.tolist() for sizes in self.sizes)
         # One split, not a slice for each block: every slice's gradient would be as large as the whole row.
         keys, values = (self.sequences.gathered(each.flatten(0, 1))[None].split(lengths, 1) for each in (key, value))
         return zip(query.flatten(0, 1)[None].split(counts, 1), keys, values, strict=True)
 
     def first_in_window(self, queries: int, keys: int) -> int:
-        """The first key that any of a block's queries sees."""
+        """Return the first key that any of a block's queries sees."""
         return max(keys - queries - self.window + 1, 0) if self.window else 0
 
     def sight(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor:
-        """`in_sight`, made once, because each layer keeps it for its backward pass."""
+        """Return `in_sight`. It is cached, because each layer saves it for its backward pass."""
         if (queries, keys, dtype) not in self._sights:
             self._sights[queries, keys, dtype] = in_sight(queries, keys, self.window, self.device, dtype)
         return self._sights[queries, keys, dtype]
 
     @cached_property
     def sequences(self) -> Sequences:
-        """For keys that lie end to end, or are gathered so that they do."""
+        """The form for keys that are consecutive, or are gathered so that they are."""
         _, starts, lengths, total = self.flat_lines()
         offsets = _offsets(lengths)
         key_index = None
@@ -209,7 +209,7 @@ class Blocks:
 
     @cached_property
     def sequences_in_place(self) -> Sequences:
-        """For a cache, which is too large to gather for each token. There is no backward pass for this form."""
+        """The form for a cache, which is too large to gather for each token. It has no backward pass."""
         counts, starts, lengths, total = self.flat_lines()
         return Sequences(
             self.on_device(_offsets(counts)),
@@ -221,7 +221,7 @@ class Blocks:
 
     @cached_property
     def dense(self) -> Tensor | None:
-        """`[rows, 1, queries, keys]`, or None where `is_causal` says it all."""
+        """The boolean mask, `[rows, 1, queries, keys]`, or None where `is_causal` alone describes it."""
         rows, counts, starts, stops = self.table.T
         num_rows = rows[-1] + 1
         num_keys = self.keys_in_use
@@ -239,7 +239,7 @@ class Blocks:
         return (keys >= first) & (keys < stop)
 
     def flat_lines(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-        """Each line's number of queries, first key and number of keys, and the number of all keys."""
+        """Return each line's number of queries, first key and number of keys, and the total number of keys."""
         rows, counts, starts, stops = self.table.T
         return counts, rows * self.row_length + starts, stops - starts, (rows[-1] + 1) * self.row_length
 
@@ -258,7 +258,7 @@ def _cached_blocks(
 
 
 def _prefixes_within(window: int, table: np.ndarray) -> np.ndarray:
-    """Lends each block only the keys that its first query sees, so that no others are gathered."""
+    """Trim each block's prefix to the keys that its first query sees, so that no others are gathered."""
     lines = table.tolist()
     reach = 0
     for line in reversed(lines):

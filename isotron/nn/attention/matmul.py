@@ -1,4 +1,4 @@
-"""Attention block by block, in plain matmuls. It takes any `Scoring`: on the CPU, and where our kernel cannot run."""
+"""Attention block by block, in plain matmuls. It supports any `Scoring`, on the CPU and where Triton fails."""
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ from isotron.nn.attention.plain import MOST_KEPT_SCORES
 from isotron.nn.attention.scoring import Scoring
 
 TILE_SCORES = {"cpu": 2**20, "cuda": 2**27}
-"""How many scores, over all heads, a long block has at a time."""
+"""The number of scores, over all heads, that a long block computes at a time."""
 
 
 def attention_in_products(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scoring: Scoring) -> Tensor:
-    """Attend from `[rows, length, heads, channels]` to the same."""
+    """Attend over `[rows, length, heads, channels]`. The output has the query's shape."""
     outputs = []
     start = 0
     for heads in blocks.each(query, key, value):
@@ -58,7 +58,7 @@ def _tiles(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scoring: S
     value = value.contiguous()
     tiles = query.split(height, 2)
     biases = [None] * len(tiles) if bias is None else bias.split(height, 2)
-    # The largest tiles come first, so that the others fit into the memory that they leave.
+    # The largest tiles come first, so that the others fit into the memory that those free.
     outputs = [
         checkpoint(attend, tiles[i], key, value, biases[i], i * height, use_reentrant=False, preserve_rng_state=False)
         for i in reversed(range(len(tiles)))

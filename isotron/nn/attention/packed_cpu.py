@@ -27,21 +27,21 @@ class _Piece(NamedTuple):
 
 
 def suits_pieces(query: Tensor, blocks: Blocks) -> bool:
-    """Tell whether this is the fastest way. In half precision, plain matmuls are faster unless keys are shared."""
+    """Tell whether this is the fastest path. In half precision, plain matmuls are faster unless keys are shared."""
     hides_keys = blocks.window is not None and blocks.sizes[1].max() > blocks.window
     is_packed = len(query) == 1 and len(blocks.table) > 1
     return query.is_cpu and is_packed and not hides_keys and (query.dtype.itemsize >= 4 or blocks.has_prefixes)
 
 
 def attention_in_pieces(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scale: float | None) -> Tensor:
-    """Attend from `[1, length, heads, channels]` to the same. The kernel is slow in half precision, so it gets fp32."""
+    """Attend over `[1, length, heads, channels]`. The kernel is slow in half precision, so it gets fp32."""
     wide = torch.promote_types(query.dtype, torch.float32)
     heads_first = (tensor.to(wide).transpose(1, 2) for tensor in (query, key, value))
     return _InPieces.apply(*heads_first, blocks, scale).transpose(1, 2).to(query.dtype)
 
 
 class _InPieces(torch.autograd.Function):
-    """Its tensors are `[1, heads, length, channels]`."""
+    """Piecewise attention over `[1, heads, length, channels]`."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scale: float | None) -> Tensor:
@@ -65,7 +65,7 @@ class _InPieces(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        """Given the whole softmax's output and log-sum-exp, the kernel gives each piece's exact share."""
+        """Sum the pieces' gradients. Each is exact, given the whole softmax's output and log-sum-exp."""
         query, key, value, output, log_sums = ctx.saved_tensors
         own, earlier = ctx.pieces
         key_grad = torch.zeros_like(key)
@@ -94,7 +94,7 @@ def _joined(parts: Any) -> Tensor:
     return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)
 
 
-@lru_cache(maxsize=4)  # Every layer asks for the same.
+@lru_cache(maxsize=4)  # All layers use the same pieces.
 def _pieces(blocks: Blocks) -> tuple[list[_Piece], list[_Piece]]:
     """List one piece for each block, which together cover all queries in order, and the pieces of earlier keys."""
     own = []

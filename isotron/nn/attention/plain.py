@@ -11,7 +11,7 @@ from isotron.nn.attention.scoring import Bias
 MOST_KEPT_SCORES = 512**2
 """The most scores per head that the unfused code may keep for the backward pass."""
 _MOST_MASKED_KEYS = 512
-"""Above it, the causal kernel skips enough to pay for dummy queries at a short prefix, in place of a mask."""
+"""The most keys for which a short prefix gets a mask. Beyond it, dummy queries on the causal kernel are faster."""
 
 
 def plain_attention(
@@ -23,7 +23,7 @@ def plain_attention(
     scale: float | None,
     bias: Bias | None = None,
 ) -> Tensor:
-    """From `[rows, length, heads, channels]` to the same. `dropout` is torch's own draw."""
+    """Attend over `[rows, length, heads, channels]`. `dropout` uses torch's generator, not our per-sample masks."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
@@ -56,7 +56,7 @@ def plain_attention(
 
 
 def _kernel_dtype(query: Tensor) -> torch.dtype:
-    """On the CPU, the backward pass of torch's fused kernel is slow in half precision."""
+    """Choose the dtype for torch's fused kernel. On the CPU, its backward pass is slow in half precision."""
     return torch.promote_types(query.dtype, torch.float32) if query.is_cpu and query.requires_grad else query.dtype
 
 
@@ -71,23 +71,23 @@ def _attend(
     dropout: float,
     scale: float | None,
 ) -> Tensor:
-    """From `[rows, heads, length, channels]` to `[rows, length, heads, channels]`."""
+    """Attend over `[rows, heads, length, channels]`, and return `[rows, length, heads, channels]`."""
     queries = query.shape[2]
     keys = key.shape[2]
     dtype = query.dtype
     # A single query is the last position, so it needs no causal mask.
     is_causal = is_causal and mask is None and queries > 1
-    # On the CPU, torch's fused kernel is slow in half precision, and has no bias that learns.
-    in_products = query.is_cpu and queries * keys <= MOST_KEPT_SCORES and (dtype != torch.float32 or bias)
-    if is_causal and (bias or in_products):
+    # On the CPU, torch's fused kernel is slow in half precision, and has no gradient for a bias.
+    uses_matmuls = query.is_cpu and queries * keys <= MOST_KEPT_SCORES and (dtype != torch.float32 or bias)
+    if is_causal and (bias or uses_matmuls):
         mask = in_sight(queries, keys, None, query.device, dtype)
         is_causal = False
-    if mask is not None and mask.dtype == torch.bool and (bias or in_products):
+    if mask is not None and mask.dtype == torch.bool and (bias or uses_matmuls):
         mask = torch.where(mask, 0, -torch.inf).to(dtype)
     if bias is not None:
         added = bias.dense(queries, keys, dtype)
         mask = added if mask is None else added + mask
-    if in_products and not dropout:
+    if uses_matmuls and not dropout:
         probs = cpu_kernels.attention_probs(query, key, mask, scale)
         return cpu_kernels.attended_values(probs, value).transpose(1, 2)
     query, key, value = (tensor.to(_kernel_dtype(query)) for tensor in (query, key, value))
@@ -97,7 +97,7 @@ def _attend(
     if queries == 1 and bias is None:  # A group's heads take the place of queries, so that its keys are read once.
         query = query.reshape(rows, key.shape[1], -1, channels)
     if query.is_cuda and (group_size := query.shape[1] // key.shape[1]) > 1:
-        # The memory-efficient kernel has no grouped queries, and the one that has keeps all of the scores.
+        # The memory-efficient kernel lacks grouped queries, and the math kernel saves all of the scores.
         key = key.repeat_interleave(group_size, 1)
         value = value.repeat_interleave(group_size, 1)
     output = scaled_dot_product_attention(

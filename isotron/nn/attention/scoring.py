@@ -1,4 +1,4 @@
-"""What attention does to its scores, apart from masking them."""
+"""The operations on attention's scores, apart from masking."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class DropoutMask(Protocol):
 
 
 class Bias:
-    """A bias that depends on how far a key is from its query. A block's last query stands at its last key."""
+    """A bias that depends on how far a key is from its query. A block's last query lines up with its last key."""
 
     def __init__(self, by_distance: Callable[[], Tensor], is_shared: bool = False) -> None:
         """`by_distance` computes `[heads, 2 * reach + 1]`, from -reach to reach. Farther keys take the outer entries.
@@ -51,11 +51,11 @@ class Scoring:
     """The steps from the matmul of queries and keys to the weights of the values, in their order."""
 
     scale: float | None = None
-    """By default, the inverse square root of a head's channels."""
+    """The factor on the scores. The default is the inverse square root of the head size."""
     cap: float | None = None
     """Scores become `cap * tanh(scores / cap)`."""
     bias: Bias | None = None
     sinks: Tensor | None = None
-    """For each head, one more logit in the softmax, which has no value."""
+    """One extra logit in each head's softmax, which has no value vector."""
     dropout: DropoutMask | None = None
-    """For `[heads, queries]`, with all rows end to end. A channel is a key's position in its block."""
+    """A mask for `[heads, queries]`, with all rows concatenated. A channel is a key's position in its block."""

@@ -1,6 +1,6 @@
 """Attention over a whole micro-batch in our own Triton kernels, for whatever torch's flash attention cannot do.
 
-It takes one launch forward and two back. It keeps its inputs, its output and one number for each query and head.
+It takes one launch forward and two backward, and saves its inputs, its output and one number per query and head.
 """
 
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ class TileShape(NamedTuple):
     stages: int
 
 
-# By the most channels that a head may have. They are chosen to fit shared memory and to spill few registers.
+# Tile shapes, keyed by the largest head size. They are chosen to fit shared memory and to spill few registers.
 _ON_HOPPER = {
     64: TileShape(64, 64, 4, 2),
     128: TileShape(128, 64, 8, 2),

@@ -1,6 +1,6 @@
 """The Triton kernels of `tiled.py`: flash attention's forward and backward passes, over the tiles of `tiling.py`.
 
-Queries, keys and values are `[tokens, heads, channels]`, and what each query has one of is `[heads, queries]`.
+Queries, keys and values are `[tokens, heads, channels]`, and per-query statistics are `[heads, queries]`.
 Scores are in fp32 and in base 2. One program writes each element, so there are no atomics and results are repeatable.
 No length is compiled in. An argument that is None compiles its feature out.
 """
@@ -256,7 +256,7 @@ def _span(spans: tl.tensor, index: tl.tensor) -> Any:
 
 @triton.jit
 def _key_order(WIDTH: tl.constexpr) -> Any:
-    """The key in each column of a tile: 0, 4, 8, ..., then 1, 5, 9, ... and so on.
+    """Return the key in each column of a tile: 0, 4, 8, ..., then 1, 5, 9, ... and so on.
 
     Tensor cores give one thread the columns that are 8 apart, so this gives it all four keys of a dropout draw.
     """

@@ -1,8 +1,8 @@
 """Cuts a mask's blocks into the tiles that the programs of the Triton attention kernels work on.
 
-All rows lie end to end. A *span* is a range of queries that may see a range of keys: first query, query stop, first
+All rows are concatenated. A *span* is a range of queries that may see a range of keys: first query, query stop, first
 key, key stop, and the shift that takes its keys' indices to their positions in the sample. Within a span, causality
-and the window follow from positions. A tile is a range of queries, or of keys, with the spans that lie in it.
+and the window follow from positions. A tile is a range of queries, or of keys, with the spans inside it.
 
 A forest of prefixes is laid out depth first, so all branches of a prefix make one span with it, and no key is copied.
 """
@@ -35,10 +35,10 @@ class Tiling:
         self._width = width
         self.behind = blocks.window - 1 if blocks.window else _UNLIMITED
         self.ahead = 0 if blocks.is_causal else _UNLIMITED
-        """With `behind`, how far a key may be from its query."""
+        """The farthest that a key may be behind its query, and ahead of it."""
 
         counts, key_counts = blocks.sizes
-        positions = _counted(counts) + (key_counts - counts).repeat(counts)
+        positions = _ranges(counts) + (key_counts - counts).repeat(counts)
         self.positions = blocks.on_device(positions)
         """Each query's position, counted from the first key of its block."""
 
@@ -48,7 +48,7 @@ class Tiling:
         spans = _joined(_cut(lines, _KEYS, self._run_edges)[0])
         edges = _subdivided(_tree_edges(spans, len(positions)), height)
         self._spans = self._visible(_cut(spans, _QUERIES, edges)[0], positions)
-        self.query_tiles = self._listed(self._spans, _QUERIES, edges)
+        self.query_tiles = self._tiles(self._spans, _QUERIES, edges)
 
     @staticmethod
     @lru_cache(maxsize=4)  # As many as there are cached `Blocks`.
@@ -61,7 +61,7 @@ class Tiling:
         edges = _subdivided(self._run_edges, self._width)
         spans, tile = _cut(self._spans, _KEYS, edges)
         spans[:, _KEYS], spans[:, _KEYS + 1] = edges[tile], edges[tile + 1]
-        return self._listed(_joined(spans), _KEYS, edges)
+        return self._tiles(_joined(spans), _KEYS, edges)
 
     def _visible(self, spans: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Drop the keys that causality or the window hides from all queries of a span."""
@@ -74,7 +74,7 @@ class Tiling:
         spans[:, _KEYS + 1] = np.minimum(spans[:, _KEYS + 1], last + 1 - spans[:, _SHIFT])
         return spans[spans[:, _KEYS] < spans[:, _KEYS + 1]]
 
-    def _listed(self, spans: np.ndarray, axis: int, edges: np.ndarray) -> Tiles:
+    def _tiles(self, spans: np.ndarray, axis: int, edges: np.ndarray) -> Tiles:
         """Group the spans by tile. The tiles with the most work come first, so that the GPU ends on short ones."""
         spans = spans[spans[:, axis].argsort(kind="stable")]
         lines = spans[:, axis].searchsorted(edges)
@@ -106,7 +106,7 @@ def _cut(spans: np.ndarray, axis: int, edges: np.ndarray) -> tuple[np.ndarray, n
     first = edges.searchsorted(spans[:, axis], "right") - 1
     counts = edges.searchsorted(spans[:, axis + 1]) - first
     pieces = spans.repeat(counts, 0)
-    before = first.repeat(counts) + _counted(counts)
+    before = first.repeat(counts) + _ranges(counts)
     pieces[:, axis] = np.maximum(pieces[:, axis], edges[before])
     pieces[:, axis + 1] = np.minimum(pieces[:, axis + 1], edges[before + 1])
     return pieces, before
@@ -124,9 +124,9 @@ def _joined(spans: np.ndarray) -> np.ndarray:
 def _subdivided(edges: np.ndarray, size: int) -> np.ndarray:
     """Add an edge every `size` tokens after each of `edges`."""
     counts = -(-np.diff(edges) // size)
-    return np.append(edges[:-1].repeat(counts) + size * _counted(counts), edges[-1])
+    return np.append(edges[:-1].repeat(counts) + size * _ranges(counts), edges[-1])
 
 
-def _counted(counts: np.ndarray) -> np.ndarray:
+def _ranges(counts: np.ndarray) -> np.ndarray:
     """Concatenate `range(count)` for each of `counts`."""
     return np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)

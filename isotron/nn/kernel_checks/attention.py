@@ -17,11 +17,11 @@ from isotron.nn.kernel_checks.trial import DROPOUT_PROB, LONG, SOFTMAX_SCALE, Tr
 
 _WHOLE_SEGMENTS = [[0, 9, 0, 9], [0, 1, 9, 10], [0, LONG, 10, 10 + LONG]]
 _FEWER_QUERIES = [[0, 4, 0, 7], [0, LONG // 2, 0, LONG], [0, 2, LONG + 3, LONG + 5]]
-"""As under context parallelism and in cross-attention. No query sees the three keys before the last block's."""
+"""Blocks as in context parallelism and cross-attention. No query sees the three keys before the last block's."""
 _SHARED_PREFIX = [[0, LONG, 0, LONG], [0, 0, 0, LONG // 2 + 1], [0, 10, LONG, LONG + 10]]
 _ROW_LENGTH = LONG + 10
 _CAP = 1.5
-"""The model's own cap would leave scores as small as these unchanged."""
+"""A low cap, because the model's own would leave these small scores unchanged."""
 
 
 def _flash_attention(trial: Trial) -> None:

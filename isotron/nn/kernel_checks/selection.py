@@ -1,4 +1,4 @@
-"""Which kernels a job has a use for, and what becomes of those that fail."""
+"""Chooses the kernels that a job needs, checks them, and falls back from those that fail."""
 
 import logging
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def check_kernels(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Backend:
-    """Trusts the kernels that pass on every rank, and warns of the others. All ranks call it together."""
+    """Enable the kernels that pass on every rank, and warn of the others. All ranks call it together."""
     if device.type != "cuda" or dtype not in TOLERANCES:
         return backend
     trials = []
@@ -45,16 +45,16 @@ def check_kernels(
         backend = Backend()
     if backend.transformer_engine_attention:
         is_ring = _suits_a_ring(config, architecture)
-        # Without a ring, context ranks attend to gathered keys, which only torch's kernel is given.
+        # Without a ring, context ranks attend to gathered keys, which only torch's kernel handles.
         applies = not no_flash and not has_bias and (is_ring or config.context_parallel_size == 1)
         check = partial(transformer_engine.attention, is_ring=is_ring)
-        passes = applies and _passes("Transformer Engine's attention", check, trials, stand_in="torch's")
+        passes = applies and _passes("Transformer Engine's attention", check, trials, fallback="torch's")
         backend = replace(backend, transformer_engine_attention=passes, has_ring=passes and is_ring)
 
     in_use = _kernels_in_use(config, architecture, backend, device, dtype, has_flash=not no_flash)
     fused = [kernel for kernel in in_use if _trust_if_it_passes(kernel, trials)]
 
-    # Our own attention kernel takes seconds to compile, so only a job that has a use for it checks it.
+    # Our own attention kernel takes seconds to compile, so only a job that needs it checks it.
     flash_gap = no_flash or _what_flash_attention_lacks(config, has_bias)
     if not flash_gap and kernels.attention not in fused and not backend.transformer_engine_attention:
         flash_gap = "failed its check"
@@ -75,8 +75,8 @@ def check_kernels(
 def _trust_if_it_passes(kernel: kernels.Kernel, trials: list[Trial]) -> bool:
     setting = trials[0].device, trials[0].dtype
     kernel.trusted.discard(setting)
-    stand_in = "the tiled kernel or the plain code" if kernel is kernels.attention else "the plain code"
-    if _passes(f"the fused {kernel.name}", _CHECKS[kernel], trials, stand_in):
+    fallback = "the tiled kernel or the plain code" if kernel is kernels.attention else "the plain code"
+    if _passes(f"the fused {kernel.name}", _CHECKS[kernel], trials, fallback):
         kernel.trusted.add(setting)
     return setting in kernel.trusted
 
@@ -100,7 +100,7 @@ def _kernels_in_use(
         kernels.swiglu: any(stack.activation == "swiglu" for stack in stacks),
         kernels.dropout: bool(config.dropout_keys),
         kernels.add_product: dtype != torch.float32,
-        kernels.grouped_product: architecture.has_experts and _has_grouped_products(device, dtype),
+        kernels.grouped_product: architecture.has_experts and _has_grouped_matmul(device, dtype),
         kernels.sum_rows: architecture.has_experts,
         kernels.tile_statistics: predicts_tokens,
         kernels.tile_gradient: predicts_tokens,
@@ -108,7 +108,7 @@ def _kernels_in_use(
     return [kernel for kernel in is_used if is_used[kernel]]
 
 
-def _passes(name: str, check: Check, trials: list[Trial], stand_in: str = "the plain code") -> bool:
+def _passes(name: str, check: Check, trials: list[Trial], fallback: str = "the plain code") -> bool:
     groups = trials[0].groups
     problem = None
     try:
@@ -122,7 +122,7 @@ def _passes(name: str, check: Check, trials: list[Trial], stand_in: str = "the p
         problem = " ".join(f"{type(error).__name__}: {error}".split())[:300]
     problem = next(filter(None, all_gather_objects(problem, groups.host)), None)
     if problem and groups.world.rank() == 0:
-        logger.warning(f"The check of {name} failed, so {stand_in} stands in. {problem}")
+        logger.warning(f"The check of {name} failed, so {fallback} stands in. {problem}")
     return problem is None
 
 
@@ -136,7 +136,7 @@ def _why_no_flash_attention(architecture: Architecture, device: torch.device, dt
 
 
 def _what_flash_attention_lacks(config: ModelConfig, has_bias: bool) -> str | None:
-    """Say why some calls cannot. Cross-attention has no bias, and validation has no dropout."""
+    """Say why some calls cannot use flash attention. Cross-attention has no bias, and validation has no dropout."""
     if config.attention_dropout and config.exact_attention_dropout:
         return "has no exact dropout"
     return "takes no relative bias" if has_bias else None
@@ -150,15 +150,15 @@ def _exceeded_limit(architecture: Architecture, device: torch.device, max_channe
     return None
 
 
-def _has_grouped_products(device: torch.device, dtype: torch.dtype) -> bool:
-    """Elsewhere torch's function loops over the experts, as the plain code does, but waits for the device first."""
+def _has_grouped_matmul(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tell whether torch has a grouped kernel here. Elsewhere it waits for the device, then loops over experts."""
     return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def _suits_a_ring(config: ModelConfig, architecture: Architecture) -> bool:
-    """Transformer Engine's has no sliding window, and only causal attention is blind to its padding."""
+    """Tell whether ring attention applies. It has no sliding window, and its padding needs causal attention."""
     is_plain_gpt = isinstance(architecture, GPTArchitecture) and architecture.window_size is None
-    # These two attend to gathered keys.
+    # Exact dropout and shared prefixes need gathered keys.
     has_exact_dropout = config.attention_dropout > 0 and config.exact_attention_dropout
     if has_exact_dropout or config.data.share_prefixes is True:
         return False

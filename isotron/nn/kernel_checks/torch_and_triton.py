@@ -40,7 +40,7 @@ def _dropout(trial: Trial) -> None:
     trial.compare_kernel(kernels.dropout, [values], places, 2**62 + 1, 6, DROPOUT_PROB, backward=False)
 
 
-def _add_product(trial: Trial) -> None:
+def _add_matmul(trial: Trial) -> None:
     def added_by(add: Callable[..., Tensor], left: Tensor, right: Tensor) -> Tensor:
         total = torch.ones(8 + len(left), len(right), device=trial.device)
         add(left, right, total[8:])  # A slice, as in the output layer.
@@ -52,7 +52,7 @@ def _add_product(trial: Trial) -> None:
         trial.compare(partial(added_by, kernel.fused), partial(added_by, kernel.plain), inputs, backward=False)
 
 
-def _grouped_product(trial: Trial) -> None:
+def _grouped_matmul(trial: Trial) -> None:
     # Runs of any length, among them an empty one and one of several tiles.
     runs = Runs(torch.tensor([5, 5, 6, 6 + LONG], dtype=torch.int32, device=trial.device))
     trial.compare_kernel(kernels.grouped_product, [trial.random(6 + LONG, 32), trial.random(4, 48, 32)], runs)
@@ -68,7 +68,7 @@ def _sum_rows(trial: Trial) -> None:
 
 def _tile_statistics(trial: Trial) -> None:
     def as_logits(function: Callable[..., Tensor], labels: Tensor, logits: Tensor) -> Tensor:
-        """So that none of the three hides an error in another."""
+        """Put the three statistics on one scale, so that none hides an error in another."""
         of_label, highest, mass = function(logits, labels).T
         return torch.stack([of_label, highest, mass.log()])
 
@@ -87,7 +87,7 @@ def _tile_gradient(trial: Trial) -> None:
 
 
 def _tiles(trial: Trial) -> Iterator[tuple[Tensor, Tensor]]:
-    """Logits and labels for each width of this rank's tiles. Two of the labels lie in other tiles."""
+    """Yield logits and labels for each width of this rank's tiles. Two of the labels are in other tiles."""
     group = trial.groups.tensor
     rows_per_rank = trial.stage.padded(trial.vocab_size) // group.size()
     runs = vocabulary_runs(trial.vocab_size, rows_per_rank, group.rank(), trial.device)
@@ -100,8 +100,8 @@ CHECKS = {
     kernels.rotate: _rotate,
     kernels.swiglu: _swiglu,
     kernels.dropout: _dropout,
-    kernels.add_product: _add_product,
-    kernels.grouped_product: _grouped_product,
+    kernels.add_product: _add_matmul,
+    kernels.grouped_product: _grouped_matmul,
     kernels.sum_rows: _sum_rows,
     kernels.tile_statistics: _tile_statistics,
     kernels.tile_gradient: _tile_gradient,

@@ -53,7 +53,7 @@ def _attention(trial: Trial, is_ring: bool, window: int | None) -> None:
         )
 
         def over_whole_rows(*heads: Tensor) -> Tensor:
-            """Each context rank takes its columns, and all get the whole output and the whole gradient."""
+            """Attend over this context rank's columns. All ranks get the whole output and the whole gradient."""
             own = (ranks.copy_to_tensor_model_parallel_region(each, context).index_select(1, columns) for each in heads)
             output = torch.zeros_like(heads[0]).index_copy(1, columns, kernel(*own, blocks))
             return ranks.reduce_from_tensor_model_parallel_region(output, context)
@@ -71,7 +71,7 @@ def _attention(trial: Trial, is_ring: bool, window: int | None) -> None:
 
 @contextmanager
 def _fused_kernels_only() -> Iterator[None]:
-    """Where it has no kernel, it would pad and keep all of the scores, and pass the check. Like this, it raises."""
+    """Make Transformer Engine raise where it has no kernel. Its fallback saves all scores, but passes the check."""
     before = os.environ.get("NVTE_UNFUSED_ATTN")
     os.environ["NVTE_UNFUSED_ATTN"] = "0"
     try:
@@ -111,7 +111,7 @@ def _linear(trial: Trial) -> None:
     )
     weight = _randomised(trial, layer).weight
     hidden = trial.random(8, 2, size)
-    # Transformer Engine multiplies fp32 as TF32, which has the digits of fp16.
+    # Transformer Engine multiplies fp32 as TF32, which has the precision of fp16.
     tolerance = max(TOLERANCES[trial.dtype], TOLERANCES[torch.float16])
     trial.compare(lambda hidden, weight: layer(hidden)[0], functional.linear, [hidden, weight], tolerance=tolerance)
 

@@ -16,11 +16,11 @@ from isotron.nn.layers import Stage
 from isotron.parallel.groups import Groups
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-"""For the relative L2 distance from the plain code in fp32. In half precision, that is four units in the last place."""
+"""The allowed relative L2 distance from the plain code in fp32. In half precision, four units in the last place."""
 DROPOUT_PROB = 0.5
 SOFTMAX_SCALE = 0.1
 LONG = 300
-"""A sample that spans several tiles of any attention kernel. Flash attention's have up to 128 queries and 256 keys."""
+"""A length that spans several tiles of any attention kernel. Flash attention's have up to 128 queries and 256 keys."""
 _WINDOW = 70
 
 
@@ -45,7 +45,7 @@ class Trial:
 
     @property
     def windows(self) -> list[int | None]:
-        """One for each kind of layer. The model's own window would be too wide to hide anything here."""
+        """A window for each kind of layer. The model's own window would be too wide to hide anything here."""
         if not isinstance(self.stack, GPTArchitecture):
             return [None]
         return list(dict.fromkeys(_WINDOW if layer.window_size else None for layer in self.stack.layers))
@@ -106,7 +106,7 @@ class Trial:
                 require_close("gradient", grad, expected_grad, tolerance)
 
     def check_dropout(self, attend: Callable[..., Tensor], heads: Sequence[Tensor]) -> None:
-        """The plain code cannot draw a kernel's mask, so this checks what must hold for any mask."""
+        """Check what must hold for any dropout mask, because the plain code cannot reproduce a kernel's own."""
         query, key, value = (each.requires_grad_() for each in heads)
         torch.cuda.manual_seed(0)
         # With values of 1, the output is the attention weight that dropout left to each query.
@@ -115,7 +115,7 @@ class Trial:
         spread = float(kept.std())
         if not (abs(mean - 1) < 0.3 and spread > 0.1):
             raise MismatchError(f"Its dropout leaves a query {mean:.2f} of its weight, give or take {spread:.2f}.")
-        # The output is linear in the values. So these two sums agree only if both passes drop the same.
+        # The output is linear in the values. So these two sums agree only if both passes use the same mask.
         output = attend(query, key, value)
         grads = torch.autograd.grad(output, heads, output.detach())
         through_values = (grads[2].float() * value.float()).sum()
