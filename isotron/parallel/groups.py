@@ -1,4 +1,4 @@
-"""The process groups of a layout. They are passed explicitly: megatron-core's `parallel_state` stays empty."""
+"""A layout's process groups, and collectives. Groups are passed explicitly: `parallel_state` stays empty."""
 
 import os
 import sys
@@ -155,6 +155,25 @@ def all_reduce(tensor: torch.Tensor, *groups: ProcessGroup, op: Any = dist.Reduc
         if group.size() > 1:
             dist.all_reduce(tensor, op, group)
     return tensor
+
+
+def with_summed_gradient(tensor: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
+    """Return `tensor` so that its gradient is summed over `group`, whose ranks each compute a part of it.
+
+    Unlike megatron-core's function, this takes a gradient of any strides, and does not overwrite it.
+    """
+    return tensor if group.size() == 1 else _SummedGradient.apply(tensor, group)
+
+
+class _SummedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
+        ctx.group = group
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return all_reduce(grads[0].clone(memory_format=torch.contiguous_format), ctx.group), None
 
 
 def all_gather(tensor: torch.Tensor, group: ProcessGroup) -> list[torch.Tensor]:

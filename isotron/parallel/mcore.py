@@ -1,5 +1,6 @@
 """Isotron's imports from megatron-core, so that a name that moves between versions changes only here."""
 
+# ruff: noqa: F401
 from functools import partial
 from typing import Any
 
@@ -34,40 +35,6 @@ with quietly():
     from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
     from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
-__all__ = [
-    "MLP",
-    "AttnMaskType",
-    "CrossAttention",
-    "CrossAttentionSubmodules",
-    "DistributedDataParallel",
-    "DistributedDataParallelConfig",
-    "LanguageModelEmbedding",
-    "MLPSubmodules",
-    "ModelType",
-    "ModuleSpec",
-    "OptimizerConfig",
-    "PackedSeqParams",
-    "ProcessGroupCollection",
-    "RelativePositionEmbedding",
-    "SelfAttention",
-    "SelfAttentionSubmodules",
-    "SharedExpertMLP",
-    "TransformerBlock",
-    "TransformerBlockSubmodules",
-    "TransformerConfig",
-    "TransformerLayer",
-    "TransformerLayerSubmodules",
-    "finalize_model_grads",
-    "get_forward_backward_func",
-    "get_megatron_optimizer",
-    "p2p_communication",
-    "parallel_state",
-    "param_and_grad_buffer",
-    "tensor_parallel",
-    "transformer_engine",
-    "utils",
-]
-
 
 def has_transformer_engine() -> bool:
     return transformer_engine.HAVE_TE
@@ -86,19 +53,17 @@ def gradients_for_norm(optimizer: Any) -> list[Any]:
     return optimizer.get_grads_for_grad_norm() if is_newer else optimizer.get_main_grads_for_grad_norm()
 
 
-def is_linear(layer: object) -> bool:
-    is_embedding = isinstance(layer, tensor_parallel.VocabParallelEmbedding)
-    return splits_inputs(layer) or (splits_outputs(layer) and not is_embedding)
-
-
 def splits_outputs(layer: object) -> bool:
     """Tell whether each tensor rank holds some of the layer's rows."""
-    kinds = (tensor_parallel.ColumnParallelLinear, tensor_parallel.VocabParallelEmbedding)
-    return isinstance(layer, kinds) or (
-        has_transformer_engine() and isinstance(layer, transformer_engine.TEColumnParallelLinear)
-    )
+    is_local = isinstance(layer, tensor_parallel.ColumnParallelLinear | tensor_parallel.VocabParallelEmbedding)
+    return is_local or (has_transformer_engine() and isinstance(layer, transformer_engine.TEColumnParallelLinear))
 
 
 def splits_inputs(layer: object) -> bool:
     is_local = isinstance(layer, tensor_parallel.RowParallelLinear)
     return is_local or (has_transformer_engine() and isinstance(layer, transformer_engine.TERowParallelLinear))
+
+
+def is_linear(layer: object) -> bool:
+    is_embedding = isinstance(layer, tensor_parallel.VocabParallelEmbedding)
+    return splits_inputs(layer) or (splits_outputs(layer) and not is_embedding)

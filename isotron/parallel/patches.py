@@ -76,21 +76,30 @@ def _bound(bindings: Sequence[Binding]) -> Iterator[None]:
 
 def rebound(owner: Any, **replacements: Any) -> AbstractContextManager[None]:
     """Replace attributes of a module or an object until the block ends."""
+    return _bound(_attributes(owner, replacements))
+
+
+def _attributes(owner: Any, replacements: Mapping[str, Any]) -> list[Binding]:
     for name in replacements:
         _require(owner, name)
-    return _bound([(vars(owner), name, value) for name, value in replacements.items()])
+    return [(vars(owner), name, value) for name, value in replacements.items()]
 
 
 def _everywhere(replacements: Mapping[str, Any]) -> list[Binding]:
     """Bind each `module.name` in that module, which must have it, and in the other modules that have that name."""
-    namespaces = [vars(module) for name, module in list(sys.modules.items()) if name.startswith("megatron.core")]
-    namespaces = [namespace for namespace in namespaces if getattr(namespace.get("torch"), "__name__", "") == "torch"]
     bindings = []
     for target, value in replacements.items():
         module, _, name = target.rpartition(".")
         _require(_module(module), name)
-        bindings += [(namespace, name, value) for namespace in namespaces if name in namespace]
+        bindings += [(namespace, name, value) for namespace in _namespaces(len(sys.modules)) if name in namespace]
     return bindings
+
+
+@cache
+def _namespaces(modules_imported: int) -> list[dict[str, Any]]:
+    """List megatron-core's modules that use torch. The argument renews the cache, because some are imported late."""
+    namespaces = [vars(module) for name, module in list(sys.modules.items()) if name.startswith("megatron.core")]
+    return [namespace for namespace in namespaces if getattr(namespace.get("torch"), "__name__", "") == "torch"]
 
 
 # Running without CUDA, and without a default process group.
@@ -98,12 +107,8 @@ def _everywhere(replacements: Mapping[str, Any]) -> list[Binding]:
 
 def megatron_on(device: torch.device) -> AbstractContextManager[None]:
     """Let megatron-core run on `device`. Every call into it must be inside this block."""
-    return _bound(_device_bindings(device.type == "cpu", not torch.distributed.is_initialized(), len(sys.modules)))
-
-
-@cache
-def _device_bindings(on_cpu: bool, alone: bool, modules_imported: int) -> list[Binding]:
-    """`modules_imported` only renews the cache, because megatron-core imports some modules late."""
+    on_cpu = device.type == "cpu"
+    alone = not torch.distributed.is_initialized()
     replacements: dict[str, Any] = {
         # Apex's or Transformer Engine's optimizer and copies would be more kernels to check.
         "optimizer.USING_PYTORCH_OPTIMIZER": True,
@@ -114,8 +119,8 @@ def _device_bindings(on_cpu: bool, alone: bool, modules_imported: int) -> list[B
     if on_cpu or alone:
         replacements["utils.torch"] = _torch_stand_in(on_cpu, alone)
     if on_cpu:
-        replacements["tensor_parallel.random._set_cuda_rng_state"] = _set_rng_state
-    return _everywhere(replacements)
+        replacements["tensor_parallel.random._set_cuda_rng_state"] = lambda state, *_, **__: torch.set_rng_state(state)
+    return _bound(_everywhere(replacements))
 
 
 def default_tensor_group(group: Any) -> AbstractContextManager[None]:
@@ -200,11 +205,7 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return create
 
 
-def _set_rng_state(new_state: Tensor, device: int = -1, graph_safe: bool = False) -> None:
-    torch.set_rng_state(new_state)
-
-
-# Kernels.
+# Kernels and layers.
 
 
 def with_kernels(
@@ -215,13 +216,7 @@ def with_kernels(
     linear: Callable[..., Tensor] | None,
 ) -> AbstractContextManager[None]:
     """Make megatron-core's layers call these functions. Without a `linear`, they keep their own."""
-    return _bound(_kernel_bindings(swiglu, rotate, add_matmul, embedding, linear, len(sys.modules)))
 
-
-@cache
-def _kernel_bindings(
-    swiglu: Any, rotate: Any, add_matmul: Any, embedding: Any, linear: Any, modules_imported: int
-) -> list[Binding]:
     def biased_swiglu(both: Tensor, bias: Tensor | None, *_: Any, **__: Any) -> Tensor:
         return swiglu(both if bias is None else both + bias)
 
@@ -236,14 +231,10 @@ def _kernel_bindings(
         replacements["tensor_parallel.layers.linear_with_grad_accumulation_and_async_allreduce"] = linear
         replacements["tensor_parallel.layers.linear_with_frozen_weight"] = linear
     layers = mcore.tensor_parallel.layers
-    _require(layers, "F")
-    apex = "fused_weight_gradient_mlp_cuda"
-    _require_in_source("tensor_parallel.layers", apex)
-    return [
-        *_everywhere(replacements),
-        (vars(layers), "F", _Overlay(torch.nn.functional, embedding=embedding)),
-        (vars(layers), apex, SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)),
-    ]
+    lookup = _attributes(layers, {"F": _Overlay(torch.nn.functional, embedding=embedding)})
+    _require_in_source("tensor_parallel.layers", "fused_weight_gradient_mlp_cuda")
+    apex = vars(layers), "fused_weight_gradient_mlp_cuda", SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
+    return _bound([*_everywhere(replacements), *lookup, apex])
 
 
 def accumulating_in_place(layers: Sequence[Any]) -> AbstractContextManager[None]:
@@ -255,9 +246,23 @@ def accumulating_in_place(layers: Sequence[Any]) -> AbstractContextManager[None]
     for layer in layers:
         is_transformer_engine = hasattr(layer, "fuse_wgrad_accumulation")
         name = "fuse_wgrad_accumulation" if is_transformer_engine else "gradient_accumulation_fusion"
-        _require(layer, name)
-        bindings.append((vars(layer), name, True))
+        bindings += _attributes(layer, {name: True})
     return _bound(bindings)
+
+
+def relative_position_buckets(distances: Tensor, *settings: Any) -> Tensor:
+    """Return T5's bucket for each distance. `settings` are bidirectional, the buckets and the largest distance."""
+    _require(mcore.RelativePositionEmbedding, "_relative_position_bucket")
+    return mcore.RelativePositionEmbedding._relative_position_bucket(None, distances, *settings)
+
+
+def recomputing(chunks: torch.nn.ModuleList, layers: int) -> AbstractContextManager[None]:
+    """Recompute the first `layers` layers of each stack in the backward pass. With 0, the config's keys apply."""
+    settings = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": layers}
+    blocks = [module for module in chunks.modules() if isinstance(module, mcore.TransformerBlock)]
+    # megatron-core reads these in each forward pass. A network's config may be that of a stack on another stage.
+    configs = [module.config for module in (*chunks, *blocks) if layers]
+    return _bound([binding for config in configs for binding in _attributes(config, settings)])
 
 
 # The pipeline, DDP and the optimizer.

@@ -47,6 +47,9 @@ TARGETS = {
     "parallel_state:_GLOBAL_MEMORY_BUFFER": patches.allocate_scratch_buffer,
     "parallel_state:_set_global_memory_buffer": patches.allocate_scratch_buffer,
     "pipeline_parallel.p2p_communication:P2PCommunicator._communicate_shapes": lambda: patches.Communicator(0, 0, []),
+    "models.common.embeddings.relative_pos_embedding:RelativePositionEmbedding._relative_position_bucket": (
+        lambda: patches.relative_position_buckets(torch.arange(3))
+    ),
     "distributed:DistributedDataParallel._make_backward_post_hook": wrap_in_ddp,
     "distributed.param_and_grad_buffer:dist_all_gather_func": train,
     "optimizer:DistributedOptimizer._get_model_param_range_map": train,
@@ -55,8 +58,7 @@ TARGETS = {
 
 @pytest.fixture(autouse=True)
 def _without_earlier_checks():
-    for cached in (patches._device_bindings, patches._kernel_bindings, patches._require_in_source):
-        cached.cache_clear()
+    patches._require_in_source.cache_clear()
 
 
 def names_the_target(name):

@@ -12,15 +12,16 @@ from isotron.configs.model import ModelConfig, prefix_sharing
 from isotron.nn import kernels
 from isotron.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS
 from isotron.nn.backend import Backend
-from isotron.nn.kernel_checks import attention, torch_and_triton, transformer_engine
+from isotron.nn.kernel_checks import transformer_engine
+from isotron.nn.kernel_checks.torch_and_triton import CHECKS
 from isotron.nn.kernel_checks.trial import TOLERANCES, MismatchError, Trial
+from isotron.nn.kernels import Kernel
 from isotron.parallel.groups import Groups, all_gather_objects
 from isotron.parallel.randomness import borrowed_rng
 
 logger = logging.getLogger("isotron.kernels")  # A logger of its own, because `isotron verify` mutes the main one.
 
 Check = Callable[[Trial], None]
-_CHECKS: dict[kernels.Kernel, Check] = {**attention.CHECKS, **torch_and_triton.CHECKS}
 
 
 def check_kernels(
@@ -51,7 +52,7 @@ def check_kernels(
         passes = applies and _passes("Transformer Engine's attention", check, trials, fallback="torch's")
         backend = replace(backend, transformer_engine_attention=passes, has_ring=passes and is_ring)
 
-    in_use = _kernels_in_use(config, architecture, backend, device, dtype, has_flash=not no_flash)
+    in_use = _kernels_in_use(trials[0], architecture, backend, has_flash=not no_flash)
     fused = [kernel for kernel in in_use if _trust_if_it_passes(kernel, trials)]
 
     # Our own attention kernel takes seconds to compile, so only a job that needs it checks it.
@@ -72,23 +73,16 @@ def check_kernels(
     )
 
 
-def _trust_if_it_passes(kernel: kernels.Kernel, trials: list[Trial]) -> bool:
+def _trust_if_it_passes(kernel: Kernel, trials: list[Trial]) -> bool:
     setting = trials[0].device, trials[0].dtype
     kernel.trusted.discard(setting)
     fallback = "the tiled kernel or the plain code" if kernel is kernels.attention else "the plain code"
-    if _passes(f"the fused {kernel.name}", _CHECKS[kernel], trials, fallback):
+    if _passes(f"the fused {kernel.name}", CHECKS[kernel], trials, fallback):
         kernel.trusted.add(setting)
     return setting in kernel.trusted
 
 
-def _kernels_in_use(
-    config: ModelConfig,
-    architecture: Architecture,
-    backend: Backend,
-    device: torch.device,
-    dtype: torch.dtype,
-    has_flash: bool,
-) -> list[kernels.Kernel]:
+def _kernels_in_use(trial: Trial, architecture: Architecture, backend: Backend, has_flash: bool) -> list[Kernel]:
     stacks = architecture.stacks().values()
     predicts_tokens = architecture.predicts_tokens
     has_own_norms = not backend.transformer_engine or getattr(architecture, "layernorm_zero_centered_gamma", False)
@@ -98,9 +92,9 @@ def _kernels_in_use(
         kernels.rms_norm: has_own_norms and any(each.normalization == "rmsnorm" for each in stacks),
         kernels.rotate: isinstance(architecture, GPTArchitecture) and not architecture.has_learned_positions,
         kernels.swiglu: any(stack.activation == "swiglu" for stack in stacks),
-        kernels.dropout: bool(config.dropout_keys),
-        kernels.add_product: dtype != torch.float32,
-        kernels.grouped_product: architecture.has_experts and _has_grouped_matmul(device, dtype),
+        kernels.dropout: bool(trial.config.dropout_keys),
+        kernels.add_product: trial.dtype != torch.float32,
+        kernels.grouped_product: architecture.has_experts and _has_grouped_matmul(trial.device, trial.dtype),
         kernels.sum_rows: architecture.has_experts,
         kernels.tile_statistics: predicts_tokens,
         kernels.tile_gradient: predicts_tokens,

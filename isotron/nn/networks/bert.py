@@ -100,10 +100,6 @@ class BertNetwork(Network):
             scores[SENTENCE_ORDER] = self._score_order(hidden, located[SENTENCE_ORDER])
         return scores
 
-    @property
-    def task_head(self) -> Head | None:
-        return None if self._head_name is None else getattr(self, self._head_name)
-
     def head_input(self, hidden: Tensor) -> Tensor:
         return self._pooled(hidden) if self._is_pooled else hidden
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from isotron.nn.heads import Head
 from isotron.nn.layers import Stage
 from isotron.parallel import mcore
 
@@ -17,6 +18,7 @@ class Network(nn.Module):
     output_layer: Any
     window_size: int | None = None
     """The attention window, if every layer has one."""
+    _head_name: str | None = None
     exchanges_tokens = False
     """True if the experts are spread over several ranks."""
 
@@ -39,6 +41,10 @@ class Network(nn.Module):
 
     def shared_embedding_or_output_weight(self) -> Tensor:
         return self.embedding.word_embeddings.weight if self.pre_process else self.output_layer.weight
+
+    @property
+    def task_head(self) -> Head | None:
+        return None if self._head_name is None else getattr(self, self._head_name)
 
     def optional_parameters(self) -> list[nn.Parameter]:
         """List the parameters whose gradients do not arrive equally often in every micro-batch."""

@@ -56,15 +56,15 @@ class GPTNetwork(Network):
             return {}
         ((term, targets),) = batch.targets.items()
         hidden = at_targets(self._whole_sequence(hidden), self._last_layer.located(targets))
-        if self._head is not None:
-            return {term: self._head.score(hidden, targets)}
+        if self.task_head is not None:
+            return {term: self.task_head.score(hidden, targets)}
         cap = self._architecture.final_logit_softcapping
         token_rows = output_token_rows(self)
         return {term: score(self._scaled(hidden), targets, *self._output_layer, cap=cap, token_rows=token_rows)}
 
     def logits(self, batch: MicroBatch) -> Tensor:
         hidden = self._whole_sequence(self._decode_rows(batch))
-        return self.word_logits(hidden) if self._head is None else self._head(hidden)
+        return self.word_logits(hidden) if self.task_head is None else self.task_head(hidden)
 
     def word_logits(self, hidden: Tensor) -> Tensor:
         logits = full_logits(self._scaled(hidden), *self._output_layer, token_rows=output_token_rows(self))
@@ -104,7 +104,3 @@ class GPTNetwork(Network):
         """Apply `logits_scaling` to the hidden states, which are far smaller than the logits."""
         divisor = self._architecture.logits_scaling
         return hidden if divisor == 1 else hidden / divisor
-
-    @property
-    def _head(self) -> Head | None:
-        return None if self._head_name is None else getattr(self, self._head_name)
