@@ -62,9 +62,9 @@ def _on_this_device() -> AbstractContextManager[None]:
     """The adapter's answers to CUDA calls, without Isotron's kernels."""
     if device() == "cuda":
         return nullcontext()
-    bindings = [
-        each for each in adapter._device_bindings(True, False, -1) if each[1] in ("torch", "_set_cuda_rng_state")
-    ]
+    on_cpu = {"utils.torch": adapter._torch_stand_in(True, False)}
+    on_cpu["tensor_parallel.random._set_cuda_rng_state"] = lambda state, *_, **__: torch.set_rng_state(state)
+    bindings = adapter._everywhere(on_cpu)
     # Isotron has its own RoPE, so its adapter has no answer to the device that megatron-core's names.
     for_rope = adapter._Overlay(adapter._torch_stand_in(True, False), device=lambda *args: torch.device("cpu"))
     return adapter._bound([*bindings, (vars(rotary_pos_embedding), "torch", for_rope)])

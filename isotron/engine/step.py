@@ -25,8 +25,8 @@ from isotron.errors import IsotronError
 from isotron.losses import Objective, TokenBatch
 from isotron.nn.heads import Scores
 from isotron.nn.layers import Stage
-from isotron.nn.recompute import recomputing
 from isotron.parallel.groups import all_reduce
+from isotron.parallel.patches import recomputing
 from isotron.parallel.randomness import kernel_rng
 from isotron.parallel.shards import WeightSource
 from isotron.seeding import derive_seed

@@ -16,8 +16,7 @@ from isotron.nn.mlp import declare_mlp_weights, mlp_flops, mlp_footprint, mlp_pa
 from isotron.nn.router import Router
 from isotron.nn.sublayer import FP32, Flops, Footprint, Lengths, Sizes, Sublayer
 from isotron.parallel import mcore
-from isotron.parallel.gradients import with_summed_gradient
-from isotron.parallel.groups import Groups
+from isotron.parallel.groups import Groups, with_summed_gradient
 from isotron.parallel.shards import Sharding, sharding_of
 
 

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from isotron.nn import kernels
 from isotron.nn.initial_weights import Initializer, constant, new_weight, set_initializer
 from isotron.parallel import mcore
-from isotron.parallel.gradients import with_summed_gradient
+from isotron.parallel.groups import with_summed_gradient
 from isotron.parallel.shards import Sharding
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from isotron.configs.architecture import EncoderDecoderStack, GPTArchitecture
 from isotron.data.batching.transfer import to_device
 from isotron.nn.initial_weights import new_weight, normal
-from isotron.parallel import mcore
+from isotron.parallel.patches import relative_position_buckets
 from isotron.parallel.shards import Sharding
 
 
@@ -63,5 +63,5 @@ class RelativeBias(nn.Module):
     def forward(self) -> Tensor:
         """Return the table that `Bias` takes. It is in fp32, so that a bucket's many gradients are added in fp32."""
         distances = torch.arange(-self._reach, self._reach + 1, device=self.weight.device)
-        buckets = mcore.RelativePositionEmbedding._relative_position_bucket(None, distances, *self._buckets)
+        buckets = relative_position_buckets(distances, *self._buckets)
         return self.weight.to(torch.promote_types(self.weight.dtype, torch.float32)).T[:, buckets]

@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 
 from isotron.configs.architecture import GPTArchitecture
 from isotron.nn.current import Current
-from isotron.parallel.gradients import with_summed_gradient
+from isotron.parallel.groups import with_summed_gradient
 
 
 class Routing(Protocol):

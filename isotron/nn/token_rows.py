@@ -10,8 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from isotron.nn.initial_weights import constant, new_weight
-from isotron.parallel.gradients import with_summed_gradient
-from isotron.parallel.groups import all_reduce
+from isotron.parallel.groups import all_reduce, with_summed_gradient
 
 
 class TokenRows(nn.Module):

@@ -187,7 +187,7 @@ def test_experts_and_their_losses_round_as_transformers_does(tasks, precision, d
     job = [f"trainer.precision={precision}", "model.native_amp_init_scale=256"]
     outcome = step_of(tasks["experts"], *job, capability=capability)
     outcome.check_clean()
-    assert ("grouped products" in outcome.backend.fused_kernels) == is_grouped
+    assert ("grouped matmul" in outcome.backend.fused_kernels) == is_grouped
     # The grouped matmul reads the counts of tokens on the device. A loop over the experts waits for them once.
     passes = (
         2 * 3 + 2 * 2
