@@ -39,8 +39,12 @@ ON_ONE_RANK = {
     "by tokens, recomputed": ["model.micro_batch_tokens=150", "model.activations_checkpoint_granularity=selective"],
 }
 ON_TWO_RANKS = {"DP2": [], "TP2 SP": [TP2, SP], "PP2 recomputed": [PP2, RECOMPUTE], "CP2": [CP2]}
+# Every job runs padded or by tokens, and at each layout that moves its own sites. Data ranks move none.
 SPLITS = [
-    (job, split) for job in JOBS for split in ON_ONE_RANK | ON_TWO_RANKS if (job, split) != ("t5 adapters", "CP2")
+    *(("bert", split) for split in ("padded", "TP2 SP", "PP2 recomputed", "CP2")),
+    *(("neva", split) for split in ("by tokens, recomputed", "DP2", "TP2 SP", "CP2")),
+    *(("gpt adapters", split) for split in ("padded", "TP2 SP", "PP2 recomputed", "CP2")),
+    *(("t5 adapters", split) for split in ("padded", "by tokens, recomputed", "TP2 SP", "PP2 recomputed")),
 ]
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -53,6 +54,15 @@ def replaced(kernel, fused):
     return patch.dict(vars(kernel), fused=fused)
 
 
+@contextmanager
+def broken(names, spoil):
+    """Give each of these kernels a fused form that is its plain code, spoiled."""
+    with ExitStack() as stack:
+        for name in names:
+            stack.enter_context(replaced(KERNELS[name], spoil(KERNELS[name].plain)))
+        yield
+
+
 def test_all_kernels_pass_unless_triton_is_missing(experts, caplog):
     outcome = second_step(experts.recipe, *experts.overrides, BF16, "model.hidden_dropout=0.1")
     missing = set() if HAS_TRITON else IN_TRITON
@@ -60,15 +70,17 @@ def test_all_kernels_pass_unless_triton_is_missing(experts, caplog):
     assert caplog.text.count("The check of") == caplog.text.count("No module named 'triton'") == len(missing)
 
 
-@pytest.mark.parametrize("name", [name for name in KERNELS if name != "dropout"])
-def test_a_kernel_that_differs_is_replaced(task, experts, caplog, name):
-    kernel = KERNELS[name]
-    task = experts if kernel in (kernels.grouped_product, kernels.sum_rows) else task
-    with replaced(kernel, lambda first, *rest: kernel.plain(1.2 * first, *rest).mul_(1.2)):
-        outcome = second_step(task.recipe, *task.overrides, BF16)
-    assert re.search(f"The check of the fused {name} failed, so .*the plain code stands in. Its output is", caplog.text)
-    assert name not in outcome.backend.fused_kernels
-    task.check_rounding(outcome.step, torch.bfloat16)
+@pytest.mark.parametrize(
+    "names", [["attention"], sorted(KERNELS.keys() - {"attention", "dropout"})], ids=["flash", "the rest"]
+)
+def test_kernels_that_differ_are_replaced(experts, caplog, names):
+    """Flash attention fails alone, so that the tiled kernel takes its place."""
+    with broken(names, lambda plain: lambda first, *rest: plain(1.2 * first, *rest).mul_(1.2)):
+        outcome = second_step(experts.recipe, *experts.overrides, BF16)
+    for name in names:
+        assert re.search(f"of the fused {name} failed, so .*the plain code stands in. Its output is", caplog.text)
+        assert name not in outcome.backend.fused_kernels
+    experts.check_rounding(outcome.step, torch.bfloat16)
 
 
 def test_a_dropout_kernel_that_draws_other_masks_is_replaced(caplog):
@@ -112,15 +124,16 @@ def blind_beyond_one_tile(attend):
     return blind
 
 
-@pytest.mark.parametrize("name", ["attention", "attention in generation", "tiled attention"])
-def test_attention_that_is_wrong_only_beyond_its_first_tile_is_replaced(caplog, name):
-    with replaced(KERNELS[name], blind_beyond_one_tile(KERNELS[name].plain)):
+def test_attention_that_is_wrong_only_beyond_its_first_tile_is_replaced(caplog):
+    names = ["attention", "attention in generation", "tiled attention"]
+    with broken(names, blind_beyond_one_tile):
         outcome = second_step("gpt_sft", BF16, *TINY_SFT)
-    assert f"The check of the fused {name} failed" in caplog.text
-    assert name not in outcome.backend.fused_kernels
+    for name in names:
+        assert f"The check of the fused {name} failed" in caplog.text
+        assert name not in outcome.backend.fused_kernels
 
 
-def test_so_is_transformer_engines(caplog):
+def test_transformer_engines_attention_is_checked_beyond_its_first_tile(caplog):
     forward = TransformerEngineAttention.forward
 
     def blind(self, *arguments):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -76,8 +77,10 @@ def passes_of(recipe, *overrides):
     return {name: sorted(passes, key=lambda each: each.blocks) for name, passes in watcher.passes.items()}
 
 
-@pytest.mark.parametrize("precision", ["bf16", "32"])
-@pytest.mark.parametrize("recipe", RECIPES)
+IN_FP32 = ("gpt_sft", "gpt_dpo", "bert_pretrain", "t5_sft", "neva_sft")  # Each network, and shared prefixes.
+
+
+@pytest.mark.parametrize(("recipe", "precision"), [*product(RECIPES, ["bf16"]), *product(IN_FP32, ["32"])])
 def test_no_default_recipe_loops_over_its_samples(recipe, precision):
     job = [f"trainer.precision={precision}", *TWO_MICRO_BATCHES]
     if recipe in ("gpt_sft", "gpt_kto") and precision == "bf16":

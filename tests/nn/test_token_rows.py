@@ -116,6 +116,11 @@ def first_step(job):
     return take_steps("gpt_sft", *job)[0]
 
 
+@cache
+def step_on_one_rank(*job):
+    return first_step(job)
+
+
 def t5_step(folder, *split):
     job = [f"model.restore_from_path={folder / 'model'}", *on_rows(folder / "rows.jsonl"), "model.hidden_dropout=0"]
     return take_steps("t5_sft", *job, *LORA, f"{TUNING}.trainable_tokens=[e,r,257]", *split)[0]
@@ -147,7 +152,7 @@ def check_against_peft(step, folder):
 @pytest.mark.parametrize("name", BASES)
 def test_row_gradients_equal_pefts_in_small_tiles_too(starts, name):
     job, theirs = starts(name)
-    check_against_peft(first_step(job), theirs)
+    check_against_peft(step_on_one_rank(*job), theirs)
     with tiles_of(7, 37):  # 259 starts a tile.
         check_against_peft(first_step([*job, "model.micro_batch_size=2"]), theirs)
 
@@ -157,7 +162,7 @@ def test_the_layout_changes_no_gradient(starts, on_two_ranks, name, split):
     job, theirs = starts(name)
     step = on_two_ranks[0][name, split][0]
     check_against_peft(step, theirs)
-    alone = first_step(job)
+    alone = step_on_one_rank(*job)
     reference.Expected(alone.loss, alone.gradient).check(step)
 
 

@@ -17,7 +17,7 @@ from isotron.configs.model import OPTIMIZERS
 from isotron.optim.base import Optimizer
 from isotron.training.callbacks.probe import GradientProbe
 from tests.support.ranks import PP2, TP2, run_cases
-from tests.support.resuming import KEEP_ALL
+from tests.support.resuming import steps_kept
 from tests.support.runs import UNEVEN_ROWS, logged, on_rows, train, write_jsonl
 
 
@@ -80,7 +80,7 @@ def whole(tmp_path_factory):
             model.save_to(folder / "start")
 
     probe = GradientProbe()
-    run(folder, "whole", KEEP_ALL, callbacks=[SaveStart(), probe])
+    run(folder, "whole", callbacks=[SaveStart(), probe])
     return folder, [step.gradient for step in probe.steps]
 
 
@@ -109,6 +109,7 @@ def test_it_resumes_at_another_layout(whole):
     layouts = {"sharded": ["model.optim.name=distributed_damped"], "tensor": [TP2], "pipeline": [PP2]}
     stop = "exp_manager.max_time_per_run=00:00:00:00"  # After one step.
     run(folder, "resumed", stop)
+    assert steps_kept(folder / "resumed") == [1]
     cases = {name: partial(run, folder, "resumed", *layout, stop) for name, layout in layouts.items()}
     run_cases(2, cases)["pipeline"]
     run(folder, "resumed")
