@@ -50,8 +50,8 @@ from isotron.specs.adapters import (
 from isotron.specs.defaults import with_model_defaults
 from isotron.specs.found_inputs import FoundInputs, InputFinder
 from isotron.specs.inputs import as_records
-from isotron.specs.reference import as_it_started, open_reference, recorded_reference
-from isotron.specs.tokenizer_fit import require_fitting_tokenizer
+from isotron.specs.sources import as_it_started, open_reference, recorded_reference
+from isotron.specs.tokenizer import require_fitting_tokenizer
 from isotron.tasks import choose_task
 
 if TYPE_CHECKING:
