@@ -1,4 +1,4 @@
-"""A command owns its process, so here, and only here, Isotron configures logging."""
+"""Sets up a command's output and logging, and explains the failures that are not bugs."""
 
 import logging
 import os
@@ -19,15 +19,16 @@ class _Handler(logging.Handler):
         console.print(prefix + record.getMessage(), style="yellow" if prefix else None)
 
 
-def configure_console() -> None:
-    """Show Isotron's messages, and of the libraries' only the errors."""
+def configure_console(for_trainer: bool = False) -> None:
+    """Show Isotron's messages, and only the errors of libraries. Only a command may do this: it owns its process."""
     redact_output()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
     if not output.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    import lightning.pytorch  # noqa: F401  It sets its loggers' levels on import.
+    if for_trainer:
+        import lightning.pytorch  # noqa: F401  Importing it later would reset the levels below.
 
     for library in ("lightning", "lightning.pytorch", "lightning.fabric", "megatron"):
         logging.getLogger(library).setLevel(logging.ERROR)
@@ -40,6 +41,7 @@ def configure_console() -> None:
 
 @contextmanager
 def explained_failures() -> Iterator[None]:
+    """Replace the traceback or silent exit of a failure that is not a bug with a message."""
     try:
         yield
     except SystemExit as stop:

@@ -1,4 +1,4 @@
-"""`isotron export`"""
+"""`isotron export` writes a stored model in Hugging Face's, peft's or Isotron's format."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from pathlib import Path
 
 from isotron.commands.console import configure_console, output
 from isotron.commands.main import COMMANDS
+from isotron.convert.folders import require_free
+from isotron.convert.location import require_local_model
 from isotron.errors import IsotronError
 
 
@@ -14,26 +16,25 @@ def main(arguments: Sequence[str]) -> None:
     options = _parser().parse_args(arguments)
     if options.dtype and options.format == "isotron":
         raise IsotronError("--dtype is for a Hugging Face or peft folder. Isotron's own format is always float32.")
+    folder = options.output.expanduser()
+    require_free(folder)
+    require_local_model(options.source)
     configure_console()
-    from isotron.convert.folders import require_free
     from isotron.convert.hf.export import Exported, write_hugging_face
     from isotron.convert.peft.export import write_peft
     from isotron.convert.peft.settings import BASE_FOLDER
     from isotron.convert.precision import Precision
     from isotron.convert.saved_model import write_saved_model
-    from isotron.models.stored import stored_weights
-    from isotron.specs.kinds import stored_spec
+    from isotron.specs.stored import stored_spec, stored_weights
 
-    folder = options.output.expanduser()
-    require_free(folder)
     spec = stored_spec(options.source)
     assert spec.source is not None
     if options.format == "peft" and spec.source.lora is None:
         raise IsotronError(f"{options.source} has no LoRA adapters, which --format peft is for.")
     weights = stored_weights(spec, merged=options.format != "peft")
     precision = Precision(options.dtype) if options.dtype else spec.source.precision
-    model = Exported(spec.kind, spec.architecture, weights, spec.tokenizer, spec.generation_defaults, precision)
-    model = replace(model, rounds_stochastically=not options.dtype)
+    parts = spec.kind, spec.architecture, weights, spec.tokenizer, spec.generation_defaults, precision
+    model = Exported(*parts, rounds_stochastically=not options.dtype)
     if options.format == "isotron":
         description = replace(spec.description, reference=spec.source.description.reference)
         write_saved_model(folder, description, weights, spec.tokenizer.backend)

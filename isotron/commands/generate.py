@@ -16,6 +16,7 @@ from isotron.commands.console import configure_console, explained_failures
 from isotron.commands.main import COMMANDS
 from isotron.configs.files import read_json_value
 from isotron.configs.generation import parse_generation
+from isotron.convert.location import require_local_model
 from isotron.data.records.limits import TOO_DEEP
 from isotron.data.records.readers.json_records import read_json_records
 from isotron.data.records.record import BadRecordError, BadRecords, Record, within_limits
@@ -40,6 +41,8 @@ def main(arguments: Sequence[str]) -> None:
         raise IsotronError("Give prompts as arguments, or pipe them in: one on each line, or a JSONL file of records.")
     if template is not None and not (prompts and isinstance(prompts[0], Record)):
         raise IsotronError("--prompt-template lays out records. Pipe in a JSONL file of them.")
+    with explained_failures():
+        require_local_model(name)
     configure_console()
     from isotron.commands.answering import Answerer, warn_of_cuts
     from isotron.commands.conversation import hold_conversation, stream_answer

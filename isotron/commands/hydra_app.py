@@ -21,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from isotron import configs
 from isotron.allocator import keep_freed_memory
 from isotron.commands.console import explained_failures, output
+from isotron.commands.file_names import require_files
 from isotron.commands.hydra_guards import guard_config, guarded_configs, without_typed_secrets
 from isotron.commands.launch.submitit_jobs import explained_job_failures, is_elsewhere, join_local_tasks, sweep_folder
 from isotron.commands.main import COMMANDS, collect_garbage_rarely
@@ -130,6 +131,7 @@ def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None]) -> None:
             job = _job_of(cfg, is_planned=command == "plan")
             if job.note and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
                 console.print(job.note, style="dim")
+            require_files(job, command)
             configure_cuda(job)
             run(job)
     except IsotronError as error:

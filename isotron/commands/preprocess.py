@@ -1,4 +1,4 @@
-"""`isotron preprocess`"""
+"""`isotron preprocess` tokenizes text or records into a corpus for pretraining."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""`isotron train`"""
+"""`isotron train` runs or resumes a job, and prints a summary of the result."""
 
 import sys
 import time
@@ -29,14 +29,14 @@ def _launch(job: Job) -> None:
     if job.split != "validation":
         raise IsotronError("split chooses what `isotron validate` scores. Training has no use for it.")
     warm_up_for(job.trainer.devices)
-    configure_console()
+    configure_console(for_trainer=True)
     from isotron.commands.launch.jobs import launch
 
     launch(job, "fit", train)
 
 
 def train(job: Job) -> None:
-    configure_console()
+    configure_console(for_trainer=True)
     from isotron.commands.launch.jobs import open_run
 
     started = time.monotonic()

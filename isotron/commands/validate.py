@@ -1,4 +1,4 @@
-"""`isotron validate`"""
+"""`isotron validate` scores a model on the validation or the test set, and prints the metrics."""
 
 from collections.abc import Sequence
 
@@ -14,14 +14,14 @@ def main(arguments: Sequence[str]) -> None:
 
 def _launch(job: Job) -> None:
     warm_up_for(job.trainer.devices)
-    configure_console()
+    configure_console(for_trainer=True)
     from isotron.commands.launch.jobs import launch
 
     launch(job, "test" if job.split == "test" else "validate", validate)
 
 
 def validate(job: Job) -> None:
-    configure_console()
+    configure_console(for_trainer=True)
     from isotron.commands.launch.jobs import open_run
     from isotron.training.callbacks.sample_losses import FILE_NAME
     from isotron.training.callbacks.task_metrics import predictions_files

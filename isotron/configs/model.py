@@ -59,6 +59,10 @@ class TokenizerConfig(Section):
     merge_file: str | None = None
     num_sentinel_tokens: Sentinels | None = None
 
+    @property
+    def is_named(self) -> bool:
+        return self.library is not None or self.type is not None
+
     def problems(self) -> Iterator[str]:
         given = {key for key in ("type", "model", "vocab_file", "merge_file") if getattr(self, key)}
         with_files = {"type", "vocab_file", *(["merge_file"] if self.type == "GPT2BPETokenizer" else [])}

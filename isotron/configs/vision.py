@@ -65,16 +65,17 @@ class VisionArchitecture(Section):
         return AutoConfig.for_model(self.model_type, **{name: asdict(self)[name] for name in names})
 
     def problems(self) -> Iterator[str]:
-        from transformers.activations import ACT2FN
-
         if not -self.num_hidden_layers - 1 <= self.select_layer <= self.num_hidden_layers:
             yield f"vision_select_layer is {self.select_layer}, but the tower has {self.num_hidden_layers} layers."
         if self.hidden_size % self.num_attention_heads:
             yield "model.vision.hidden_size must be a multiple of model.vision.num_attention_heads."
         if self.num_tokens < 1 or self.patch_size > self.image_size:
             yield "The tower gives no features. Check class_token_length, image_size and patch_size."
-        if self.hidden_act not in ACT2FN:
-            yield f"model.vision.hidden_act is {self.hidden_act!r}, which transformers does not know."
+        if self.hidden_act != VisionArchitecture.hidden_act:  # The import takes seconds, and the default is known.
+            from transformers.activations import ACT2FN
+
+            if self.hidden_act not in ACT2FN:
+                yield f"model.vision.hidden_act is {self.hidden_act!r}, which transformers does not know."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,12 +7,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from isotron import atomic
-from isotron.convert.precision import PRECISION_FILE
+from isotron.convert.location import WHOLE_COPY
 from isotron.data.text.tokenizer import VOCABULARY_FILES
 from isotron.errors import IsotronError
 
-WHOLE_COPY = ".isotron-whole"
-"""The subfolder that holds the new model while its files are moved into a folder that cannot be renamed."""
+PRECISION_FILE = "source_dtype.json"
 _CONFIGS = ("model_config.yaml", "adapter_config.json", "config.json")
 """A folder counts as a model once it has one of these files, so they are written last, in this order."""
 _SAVED_FILES = (

@@ -7,10 +7,21 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+from isotron.convert.checkpoint.manifest import MANIFEST
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError, first_line, warn_once
 from isotron.hub import cached_in_an_outage
 
+CONFIG_FILE = "model_config.yaml"
+ADAPTER_CONFIG = "adapter_config.json"
+MODULES_FILE = "modules.json"
+WHOLE_COPY = ".isotron-whole"
+"""The subfolder that holds the new model while its files are moved into a folder that cannot be renamed."""
+ARCHIVE_SUFFIXES = (".nemo", ".tar", ".tgz", ".gz")
+PATH_KEY = "the model's path"
+"""The words that errors use in place of a config key, for a model that is a command's argument."""
+
+_FORMAT_FILES = (MANIFEST, CONFIG_FILE, ADAPTER_CONFIG, "config.json")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.yaml"]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -30,6 +41,13 @@ class Location:
             self.download(list(patterns))
         return self.path
 
+    def require_model(self, key: str) -> None:
+        """Raise unless the path has a model in some format. `key` is the config key that named it."""
+        path = self.path
+        is_archive = path.suffix in ARCHIVE_SUFFIXES and path.is_file()
+        if not is_archive and not any((path / name).exists() for name in _FORMAT_FILES):
+            raise IsotronError(f"Cannot restore a model from {self.name}: {_why_not(self.name, path, key)}")
+
 
 def locate(name: str) -> Location:
     """Find a path, or download the small files of `hf://org/name`."""
@@ -45,6 +63,12 @@ def locate(name: str) -> Location:
     commit = folder.name  # The cache names a snapshot after its commit.
     download = None if file else partial(_download, f"{repository}@{commit}")
     return Location(name, folder / file, f"{address}@{commit}", download)
+
+
+def require_local_model(name: str, key: str = PATH_KEY) -> None:
+    """Check a model's path without importing torch. A name on the Hub is checked when it is opened."""
+    if not name.startswith(HUB_SCHEME):
+        locate(name).require_model(key)
 
 
 def locate_neighbour(recorded: str, of: Path, revision: str | None = None) -> str | None:
@@ -93,3 +117,25 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise IsotronError(
             f"Cannot download {name}: {reason}\nCheck the name and the connection. A gated model needs `hf auth login`."
         ) from error
+
+
+def _why_not(name: str, path: Path, key: str) -> str:
+    if (path / WHOLE_COPY).exists():
+        return f"it was not written to the end. The whole model is {Path(name) / WHOLE_COPY}."
+    if (path / MODULES_FILE).exists():
+        return f"it has no config.json beside its {MODULES_FILE}. Save it again with a recent sentence-transformers."
+    if name.startswith(HUB_SCHEME):
+        return f"no model is there. For an archive, name its file too: {HUB_SCHEME}org/name/file.nemo."
+    if not path.exists() and path.name.startswith("step-") and (spares := sorted(path.parent.glob("base-*"))):
+        kept = " or ".join(map(str, spares))
+        return f"it does not exist ({key}), but may be kept in {kept}. Name that folder instead."
+    if not path.exists():
+        could_be_on_hub = len(Path(name).parts) == 2 and not Path(name).is_absolute() and path.suffix != ".nemo"
+        return f"it does not exist ({key})." + f" For the Hugging Face Hub, write {HUB_SCHEME}{name}." * could_be_on_hub
+    if path.suffix == ".ckpt" or (path / "common.pt").exists():
+        return "it is a NeMo training checkpoint. Make an archive of it with NeMo's megatron_ckpt_to_nemo.py."
+    if (path / "context" / "io.json").exists():
+        return "it is in NeMo 2's format, whose config is a program. Export it to Hugging Face with NeMo."
+    if (path / "model" / CONFIG_FILE).exists():
+        return f"it is a run folder. Its model is {Path(name) / 'model'}."
+    return f"it should be a folder with Isotron's {CONFIG_FILE} or Hugging Face's config.json, or a .nemo archive."

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from isotron.convert.folders import PRECISION_FILE
 from isotron.convert.lazy import Box, LazyTensor
 from isotron.convert.tensors import read_json
 from isotron.errors import IsotronError
 from isotron.seeding import derive_seed
 
-PRECISION_FILE = "source_dtype.json"
 DTYPES = ("float32", "bfloat16", "float16")
 _FLOAT32_NOISE = 2**-10
 """A weight that is off by less than this fraction of the gap between two numbers was only converted, not trained."""

@@ -13,12 +13,12 @@ from isotron.configs.files import read_yaml
 from isotron.configs.migration import MODEL_FORMAT, migrate_saved_model
 from isotron.convert.folders import finish_interrupted, is_free, model_folder
 from isotron.convert.lazy import LazyTensor
+from isotron.convert.location import CONFIG_FILE
 from isotron.convert.precision import Precision
 from isotron.convert.tensors import index_of, open_tensors, write_tensors
 from isotron.data.text.tokenizer import HUB_SCHEME, save_vocabulary
 from isotron.errors import IsotronError
 
-CONFIG_FILE = "model_config.yaml"
 WEIGHTS_FILE = "model_weights.safetensors"
 GENERATION_FILE = "generation_config.json"
 

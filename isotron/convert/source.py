@@ -8,20 +8,16 @@ from typing import Any
 
 from isotron.convert.checkpoint.chunks import open_chunks
 from isotron.convert.checkpoint.manifest import Manifest, checksums, is_checkpoint
-from isotron.convert.folders import WHOLE_COPY
-from isotron.convert.hf.sentence_transformers import MODULES_FILE
 from isotron.convert.hf.source import HuggingFaceSource
-from isotron.convert.location import Location, locate
+from isotron.convert.location import ADAPTER_CONFIG, CONFIG_FILE, Location, locate
 from isotron.convert.nemo.archive import is_archive
 from isotron.convert.nemo.source import NemoSource
-from isotron.convert.peft.settings import ADAPTER_CONFIG
 from isotron.convert.peft.source import PeftSource, model_beside
 from isotron.convert.precision import Precision
-from isotron.convert.saved_model import CONFIG_FILE, PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description
+from isotron.convert.saved_model import PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description
 from isotron.convert.spares import keep_spare, kept_copies
 from isotron.convert.stored import A, Opener, Source, fingerprint_of
 from isotron.convert.tensors import StoredTensors, open_tensors
-from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError
 from isotron.hashing import file_digest
 
@@ -45,6 +41,7 @@ def open_any(name: str, key: str, bases: Bases | None = None, needed_by: tuple[s
     """Open a model of any kind. `needed_by` lists the models that led here, each naming the next as its base."""
     location = locate(name)
     path = location.path
+    location.require_model(key)
     if location.lasting_name in needed_by:
         raise IsotronError(f"{name} cannot be its own base.")
     open_other = partial(_open_kind, needed_by=(*needed_by, location.lasting_name))
@@ -56,9 +53,7 @@ def open_any(name: str, key: str, bases: Bases | None = None, needed_by: tuple[s
         return SavedSource(location, open_other)
     if (path / ADAPTER_CONFIG).exists():
         return PeftSource(location, open_other, bases)
-    if (path / "config.json").exists():
-        return HuggingFaceSource(location)
-    raise IsotronError(f"Cannot restore a model from {name}: {_why_not(name, path, key)}")
+    return HuggingFaceSource(location)
 
 
 def _open_kind(
@@ -68,28 +63,6 @@ def _open_kind(
     if kind not in (None, source.description.kind):
         raise IsotronError(f"{name} holds a {source.description.kind} model, but a {kind} model is needed here.")
     return source
-
-
-def _why_not(name: str, path: Path, key: str) -> str:
-    if (path / WHOLE_COPY).exists():
-        return f"it was not written to the end. The whole model is {Path(name) / WHOLE_COPY}."
-    if (path / MODULES_FILE).exists():
-        return f"it has no config.json beside its {MODULES_FILE}. Save it again with a recent sentence-transformers."
-    if name.startswith(HUB_SCHEME):
-        return f"no model is there. For an archive, name its file too: {HUB_SCHEME}org/name/file.nemo."
-    if not path.exists() and path.name.startswith("step-") and (spares := sorted(path.parent.glob("base-*"))):
-        kept = " or ".join(map(str, spares))
-        return f"it does not exist ({key}), but may be kept in {kept}. Name that folder instead."
-    if not path.exists():
-        could_be_on_hub = len(Path(name).parts) == 2 and not Path(name).is_absolute() and path.suffix != ".nemo"
-        return f"it does not exist ({key})." + f" For the Hugging Face Hub, write {HUB_SCHEME}{name}." * could_be_on_hub
-    if path.suffix == ".ckpt" or (path / "common.pt").exists():
-        return "it is a NeMo training checkpoint. Make an archive of it with NeMo's megatron_ckpt_to_nemo.py."
-    if (path / "context" / "io.json").exists():
-        return "it is in NeMo 2's format, whose config is a program. Export it to Hugging Face with NeMo."
-    if (path / "model" / CONFIG_FILE).exists():
-        return f"it is a run folder. Its model is {Path(name) / 'model'}."
-    return f"it should be a folder with Isotron's {CONFIG_FILE} or Hugging Face's config.json, or a .nemo archive."
 
 
 class SavedSource(Source[A]):

@@ -24,6 +24,7 @@ from isotron.convert.precision import Precision
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE, Base, Description, part_of
 from isotron.convert.tensors import StoredTensors, read_json
 from isotron.data.text.tokenizer import Tokenizer, load_tokenizer
+from isotron.errors import IsotronError
 
 A = TypeVar("A", bound=Section)
 
@@ -31,6 +32,9 @@ Weights = Callable[[str, torch.Size], LazyTensor]
 """Returns a tensor, given its name and its expected shape."""
 Opener = Callable[[str, str | None, str], "Source[Any]"]
 """Opens another model, from its name, the kind that is needed, if any, and the key that named it."""
+
+WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
+OUTPUT_LAYER = "output_layer.weight"
 
 SCHEMAS: dict[str, Any] = {
     "gpt": GPTArchitecture,
@@ -146,3 +150,11 @@ def fingerprint_of(digests: Iterable[str]) -> str:
 
 def has_vocabulary_rows(name: str) -> bool:
     return name.rpartition(".")[0].endswith(("word_embeddings", "output_layer"))
+
+
+def require_shape(name: str, tensor: LazyTensor, shape: torch.Size) -> None:
+    if tensor.shape != shape:
+        raise IsotronError(
+            f"The weight {name} has shape {tuple(tensor.shape)}, but the config makes it {tuple(shape)}. "
+            "The config and the weights do not belong together."
+        )

@@ -28,7 +28,6 @@ from isotron.nn.layers import Stage
 from isotron.parallel.groups import all_reduce
 from isotron.parallel.patches import recomputing
 from isotron.parallel.randomness import kernel_rng
-from isotron.parallel.shards import WeightSource
 from isotron.seeding import derive_seed
 
 _UNPLANNED_TOKENS = 2048
@@ -40,10 +39,9 @@ class FrozenModel(Protocol):
 
     config: ModelConfig
     architecture: Any
+    source: Any
 
     def build_chunk(self, stage: Stage) -> nn.Module: ...
-
-    def initial_weights(self) -> WeightSource: ...
 
 
 class Engine(LocalModel):
@@ -78,7 +76,7 @@ class Engine(LocalModel):
             if engine.backend.has_ring != self.backend.has_ring:  # They could not run the same micro-batches.
                 raise IsotronError(f"{name} needs model.transformer_engine=false under context parallelism.")
             engine.chunks.requires_grad_(False).eval()
-            engine.load(model.initial_weights(), is_in_base=lambda _: True)
+            engine.load(model.source.weights(), is_in_base=lambda _: True)
             engine.set_budget(self.budget)
             self.frozen[name] = engine
 

@@ -15,15 +15,13 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from isotron.convert.lazy import Box, LazyTensor, Piece
-from isotron.convert.stored import has_vocabulary_rows
+from isotron.convert.stored import WORD_EMBEDDINGS, has_vocabulary_rows, require_shape
 from isotron.errors import IsotronError
 from isotron.parallel import mcore
 from isotron.parallel.groups import Groups, all_gather, all_gather_objects
 
 WeightSource = Callable[[str, torch.Size], LazyTensor]
 """A function from a weight's name and expected shape to the whole tensor."""
-
-WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
 
 
 @dataclass(frozen=True)
@@ -103,7 +101,7 @@ class Shard:
 
     def read_into(self, flat: Tensor, start: int, whole: LazyTensor) -> None:
         """Fill `flat`, reading only the part of `whole` that it holds."""
-        self.require_fit(whole)
+        require_shape(self.name, whole, self.whole_shape)
         for offsets, view in self.views(flat, start):
             whole.part(offsets, view.shape).copy_to(view)
 
@@ -116,13 +114,6 @@ class Shard:
         local = torch.zeros(self.parameter.shape, dtype=dtype or self.parameter.dtype, device=self.parameter.device)
         self.read_into(local.view(-1), 0, whole)
         return local
-
-    def require_fit(self, whole: LazyTensor) -> None:
-        if whole.shape != self.whole_shape:
-            raise IsotronError(
-                f"The weight {self.name} has shape {tuple(whole.shape)}, but the config makes it "
-                f"{tuple(self.whole_shape)}. The config and the weights do not belong together."
-            )
 
     def unrounded(self, exact: LazyTensor) -> list[Piece]:
         """Return the parameter in fp32. Entries that still equal `exact` after rounding get its full precision."""

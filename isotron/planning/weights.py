@@ -11,11 +11,11 @@ from torch import nn
 
 from isotron.configs.layout import Layout
 from isotron.configs.model import ModelConfig
+from isotron.convert.stored import WORD_EMBEDDINGS
 from isotron.engine.without_storage import shards_without_storage
 from isotron.losses import Objective
 from isotron.nn.layers import Stage
 from isotron.optim.base import choose_optimizer
-from isotron.parallel.shards import WORD_EMBEDDINGS
 from isotron.tasks.base import Task
 
 _LAYER = re.compile(r"(encoder|decoder)\.layers\.(\d+)\.")

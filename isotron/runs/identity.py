@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from isotron.configs.architecture import TANH_FORMS
 from isotron.configs.data import CorpusData
@@ -17,13 +17,14 @@ from isotron.configs.layout import Layout
 from isotron.configs.model import MEAN_GROUP_SIZE, ModelConfig
 from isotron.configs.paths import START, TRAINED_KEY, WEIGHTS_KEY, place_of
 from isotron.configs.section import flatten
-from isotron.convert.saved_model import WHOLE
 from isotron.data.samples import Mixture
 from isotron.errors import first_few, raise_problems
 from isotron.redaction import masked
-from isotron.runs.objective_identity import Digests, is_same_code
-from isotron.specs.base import ModelSpec
 
+if TYPE_CHECKING:  # Commands look for a run before they import torch.
+    from isotron.specs.base import ModelSpec
+
+Digests = dict[str, str | None]
 Identity = dict[str, Any]
 """Values by their config keys. `KEY:fingerprint` holds a hash of the content that KEY names."""
 
@@ -122,10 +123,10 @@ def fingerprint_key(key: str) -> str:
     return f"{key}:fingerprint"
 
 
-def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> Identity:
+def run_identity(spec: "ModelSpec[Any]", training_data: Mixture) -> Identity:
     """Collect what a resumed run must repeat, apart from its objective."""
     keys = trained_keys(spec.network_config)
-    parts = {f"model.mm_cfg.{part}.from_pretrained": base for part, base in spec.bases.items() if part != WHOLE}
+    parts = {f"model.mm_cfg.{part}.from_pretrained": base for part, base in spec.bases.items() if not spec.source}
     sources = {
         START: spec.source,
         "model.peft.restore_from_path": spec.adapters,
@@ -141,12 +142,12 @@ def run_identity(spec: ModelSpec[Any], training_data: Mixture) -> Identity:
         _SAMPLES: [each.fingerprint()[:16] for each in training_data.datasets],
         **{fingerprint_key(key): digest()[:16] for key, digest in training_data.contents.items()},
     }
-    if spec.names_a_tokenizer:
+    if spec.config.tokenizer.is_named:
         identity[fingerprint_key("model.tokenizer")] = short_hash(spec.tokenizer.backend.get_vocab())
     return _as_json(identity | dict(spec.found.identity))
 
 
-def objective_identity(spec: ModelSpec[Any], code: Digests | None) -> Identity:
+def objective_identity(spec: "ModelSpec[Any]", code: Digests | None) -> Identity:
     """Collect the identity's entries for the objective. Isotron's own objectives have no `code`."""
     settings = masked(spec.given_objective_settings) | {"_target_": type(spec.objective).__name__}
     return flatten(settings, "model.objective") | {_OBJECTIVE_CODE: code}
@@ -259,3 +260,10 @@ def _changes(values: Any, defaults: Any) -> Any:
 def _as_json(values: dict[str, Any]) -> dict[str, Any]:
     """Turn tuples into lists, as storing the values would."""
     return json.loads(json.dumps(values))
+
+
+def is_same_code(before: Digests, now: Digests) -> bool:
+    """Compare bytecode wherever that is possible, because a file may have been edited since it was imported."""
+    if before["python"] == now["python"]:
+        return before["bytecode"] == now["bytecode"]
+    return now["source"] is not None and before["source"] == now["source"]

@@ -12,13 +12,14 @@ from isotron.checkpoint.retention import list_checkpoints
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.paths import START, WEIGHTS_KEY, is_on_hub, paths_of, place_of, with_paths
-from isotron.convert.saved_model import CONFIG_FILE, Base, Description
+from isotron.convert.location import CONFIG_FILE
+from isotron.convert.saved_model import Base, Description
 from isotron.convert.source import Source, open_any
 from isotron.convert.spares import keep_spare, kept_copies, run_of, spare_folder
 from isotron.errors import IsotronError
 from isotron.runs.earlier_run import EarlierRun, Input
 from isotron.runs.identity import fingerprint_key
-from isotron.runs.search import RunSearch
+from isotron.runs.search import resumable_run
 from isotron.runs.stored_run import INPUTS_FILE, model_dependent_values, read_chosen
 from isotron.specs.found_inputs import FoundInputs
 
@@ -31,8 +32,7 @@ def find_inputs(job: Job, config: ModelConfig, needs_start: bool) -> FoundInputs
     found = FoundInputs(config)
     if not any(_is_in_doubt(key, name) for key, names in paths.items() for name in names):
         return found
-    run = RunSearch(job, config).continued_run()
-    if run is None or not list_checkpoints(run.folder / "checkpoints"):
+    if (run := resumable_run(job, config)) is None:
         return found
     if START in paths and paths[START] == paths.get("model.peft.restore_from_path"):
         del paths[START]  # The adapters bring their base.

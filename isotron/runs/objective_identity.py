@@ -27,8 +27,7 @@ import torch
 
 from isotron.losses import Objective
 from isotron.redaction import HIDDEN, is_secret, masked
-
-Digests = dict[str, str | None]
+from isotron.runs.identity import Digests
 
 _ENTRY_POINTS = {"__call__", "prepare", "forward"}
 _MUTATORS = {"append", "appendleft", "extend", "update", "clear", "setdefault", "add_", "copy_"}
@@ -51,13 +50,6 @@ def objective_digests(objective: Objective) -> Digests:
     except (OSError, SyntaxError, TokenError):  # Code that was typed at a prompt has no source.
         source = None
     return {"python": sys.implementation.cache_tag, "bytecode": digest(_bytecode_of), "source": source}
-
-
-def is_same_code(before: Digests, now: Digests) -> bool:
-    """Compare bytecode wherever that is possible, because a file may have been edited since it was imported."""
-    if before["python"] == now["python"]:
-        return before["bytecode"] == now["bytecode"]
-    return now["source"] is not None and before["source"] == now["source"]
 
 
 class _Describer:

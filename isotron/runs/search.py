@@ -10,18 +10,21 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from isotron.checkpoint.retention import list_checkpoints
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.paths import FOLDER_KEYS, SAMPLES_KEY, START, TRAINED_KEY, WEIGHTS_KEY, paths_of
 from isotron.configs.secrets import STAND_IN
 from isotron.configs.section import flatten
 from isotron.errors import IsotronError
-from isotron.runs.data_module import DataModule
 from isotron.runs.earlier_run import EarlierRun
 from isotron.runs.identity import Identity, changed_entries, changed_objective, job_id, short_hash
 from isotron.runs.stored_run import CONFIG_FILE, DEFAULT_ROOT, IDENTITY_FILE, changed_settings, read_record, started_job
+
+if TYPE_CHECKING:  # Commands look for a run before they import torch.
+    from isotron.runs.data_module import DataModule
 
 _HASH = r"-[0-9a-f]{10}"
 _SUFFIX = r"(-[0-9a-f]{6})?"
@@ -38,7 +41,7 @@ def new_folder(job: Job, stage: str) -> Path:
     return Path(manager.exp_dir or DEFAULT_ROOT).expanduser() / "-".join(name)
 
 
-def training_folder(job: Job, data: DataModule | None = None) -> Path:
+def training_folder(job: Job, data: "DataModule | None" = None) -> Path:
     """Find the run that `job` resumes, or name a new folder. Without `data`, runs are known only by their paths."""
     if run := RunSearch(job, data.given_config if data else job.model, data).continued_run():
         return run.folder
@@ -48,12 +51,18 @@ def training_folder(job: Job, data: DataModule | None = None) -> Path:
     return folder
 
 
+def resumable_run(job: Job, config: ModelConfig) -> EarlierRun | None:
+    """Find the run that `job` continues, by its paths alone, if that run has a checkpoint."""
+    run = RunSearch(job, config).continued_run()
+    return run if run and list_checkpoints(run.folder / "checkpoints") else None
+
+
 def resuming_command(folder: Path) -> str:
     return f"isotron train --config-path {shlex.quote(str(folder))} --config-name config"
 
 
 class RunSearch:
-    def __init__(self, job: Job, config: ModelConfig, data: DataModule | None = None) -> None:
+    def __init__(self, job: Job, config: ModelConfig, data: "DataModule | None" = None) -> None:
         """Take the model's `config`, which differs from the job's if `restore_from` was given a path."""
         self._job = job
         self._paths = paths_of(config)

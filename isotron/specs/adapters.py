@@ -1,7 +1,6 @@
-"""Resolves a run's LoRA adapters: those that it restores, their shape, and the token rows that they train."""
+"""Chooses the shape of a run's LoRA adapters, and the tokens whose embedding rows they train."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,55 +10,15 @@ from isotron.configs.architecture import Architecture
 from isotron.configs.job import BAD_CONFIG
 from isotron.configs.model import ModelConfig
 from isotron.configs.peft import LoraConfig, LoraTuning
-from isotron.configs.vision import NevaOptions
-from isotron.convert.saved_model import WHOLE
-from isotron.convert.source import Source, open_source
+from isotron.convert.source import Source
+from isotron.convert.stored import OUTPUT_LAYER, WORD_EMBEDDINGS
 from isotron.data.text.tokenizer import Tokenizer, stop_ids
-from isotron.errors import IsotronError, did_you_mean, raise_problems
-from isotron.parallel.shards import WORD_EMBEDDINGS
+from isotron.errors import IsotronError, did_you_mean, first_few, printable, raise_problems
 from isotron.specs.untrained_tokens import unlearnt_tokens
 
 A = TypeVar("A", bound=Architecture)
 
-_KEY = "model.peft.restore_from_path"
 _TUNING = "model.peft.lora_tuning"
-_OUTPUT_LAYER = "output_layer.weight"
-
-
-def with_recorded_bases(config: ModelConfig, kind: str, schema: type[A]) -> tuple[ModelConfig, Source[A] | None]:
-    """Fill in the base that the adapters record, if the config names none. Also return it, if it is a whole model."""
-    assert config.peft.restore_from_path is not None
-    bases = dict(_open(config.peft.restore_from_path, kind, schema, None).bases)
-    if base := bases.get(WHOLE):
-        return replace(config, restore_from_path=base.location.lasting_name), base
-    assert isinstance(config.options, NevaOptions)
-    parts = config.options.mm_cfg
-    named: dict[str, Any] = {
-        part: replace(getattr(parts, part), from_pretrained=source.location.lasting_name)
-        for part, source in bases.items()
-    }
-    return replace(config, options=replace(config.options, mm_cfg=replace(parts, **named))), None
-
-
-def open_adapters(name: str, bases: Mapping[str, Source[Any]], kind: str, schema: type[A]) -> Source[A]:
-    """Open the adapters to continue training, and check that they were trained on `bases`."""
-    adapters = _open(name, kind, schema, bases)
-    problems = []
-    for part, recorded in adapters.description.bases.items():  # Only our own saves know their bases' weights.
-        if part not in bases:
-            base_key = "model.restore_from_path" if part == WHOLE else f"model.mm_cfg.{part}.from_pretrained"
-            problems.append(f"They were trained on {recorded.path}. Name that in {base_key}.")
-        elif recorded.fingerprint != bases[part].fingerprint:
-            problems.append(f"They were trained on {recorded.path}, and {bases[part].name} has other weights.")
-    raise_problems(f"Cannot go on with the adapters in {adapters.name}", problems)
-    return adapters
-
-
-def _open(name: str, kind: str, schema: type[A], bases: Mapping[str, Source[Any]] | None) -> Source[A]:
-    adapters = open_source(name, kind, schema, _KEY, bases)
-    if adapters.lora is None or not adapters.has_bases:
-        raise IsotronError(f"{_KEY}: {adapters.name} is a whole model, not a save of adapters.")
-    return adapters
 
 
 def with_keys_of_adapters(base: A, adapted: A) -> A:
@@ -75,9 +34,15 @@ def with_tuning(config: ModelConfig, **changes: Any) -> ModelConfig:
     return replace(config, peft=replace(config.peft, lora_tuning=replace(config.peft.lora_tuning, **changes)))
 
 
-def with_shape(config: ModelConfig, architecture: Architecture, adapters: Source[Any] | None) -> ModelConfig:
-    """Fill in the keys of the adapters' shape that are null, from the restored adapters or else by default."""
+def with_adapter_defaults(
+    config: ModelConfig, architecture: Architecture, base: Source[Any] | None, adapters: Source[Any] | None
+) -> ModelConfig:
+    """Fill in the null keys under `lora_tuning` that need no weights, from the restored adapters or by default."""
+    if base is None and adapters is None and config.peft.lora_tuning.trainable_tokens is None:
+        config = with_tuning(config, trainable_tokens=())
     given = config.peft.lora_tuning
+    if (highest := max(given.filled().trainable_tokens, default=0)) >= (size := architecture.vocab_size):
+        raise IsotronError(f"{_TUNING}.trainable_tokens has the id {highest}, but the model has {size} tokens.")
     if adapters is None:
         lora = given.filled_for(architecture)
         return with_tuning(config, adapter_dim=lora.adapter_dim, target_modules=lora.target_modules)
@@ -116,8 +81,9 @@ def _shown(settings: LoraTuning | LoraConfig, key: str) -> str:
     return f"[{', '.join(map(str, value))}]" if isinstance(value, tuple) else str(value)
 
 
-def named_token_ids(tokens: Sequence[int | str], tokenizer: Tokenizer) -> tuple[int, ...]:
+def with_token_ids(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
     """Look up the tokens of `trainable_tokens` that are given as text."""
+    tokens = config.peft.lora_tuning.trainable_tokens or ()
     vocabulary = tokenizer.backend.get_vocab()
     problems = [
         f"{_TUNING}.trainable_tokens has {token!r}, which is not a token of the vocabulary."
@@ -126,7 +92,8 @@ def named_token_ids(tokens: Sequence[int | str], tokenizer: Tokenizer) -> tuple[
         if isinstance(token, str) and token not in vocabulary
     ]
     raise_problems(BAD_CONFIG, problems)
-    return tuple(vocabulary[token] if isinstance(token, str) else token for token in tokens)
+    ids = tuple(vocabulary[token] if isinstance(token, str) else token for token in tokens)
+    return with_tuning(config, trainable_tokens=ids)
 
 
 def default_token_ids(
@@ -142,8 +109,8 @@ def default_token_ids(
     shape = torch.Size([architecture.vocab_size, width])
     weights = base.weights()
     matrices = [weights(WORD_EMBEDDINGS, shape)]
-    if architecture.predicts_tokens and base.has_tensor(_OUTPUT_LAYER):
-        matrices.append(weights(_OUTPUT_LAYER, shape))
+    if architecture.predicts_tokens and base.has_tensor(OUTPUT_LAYER):
+        matrices.append(weights(OUTPUT_LAYER, shape))
     return unlearnt_tokens((each for each in candidates if each < matrices[0].shape[0]), matrices)
 
 
@@ -151,3 +118,10 @@ def _only_pads(tokenizer: Tokenizer) -> bool:
     """Tell whether the padding token has no other use. Many tokenizers pad with EOS or with a chat's end marker."""
     backend = tokenizer.backend
     return backend.pad_token_id not in stop_ids(tokenizer) and backend.pad_token not in str(backend.chat_template or "")
+
+
+def describe_adapters(lora: LoraConfig, tokenizer: Tokenizer) -> str:
+    """Describe the adapters in a line for the run's log."""
+    note = f"LoRA: rank {lora.adapter_dim}, target_modules [{', '.join(lora.target_modules)}]"
+    names = [printable(tokenizer.backend.convert_ids_to_tokens(each) or each) for each in lora.trainable_tokens]
+    return f"{note}, and the rows of the tokens {first_few(names, 4)}" if names else note

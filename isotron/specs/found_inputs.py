@@ -1,4 +1,4 @@
-"""How a model that is about to resume a run learns where the files that the run began with are now."""
+"""The interface through which a model that resumes a run learns where the run's input files are now."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +12,9 @@ from isotron.convert.source import Source
 @dataclass(frozen=True)
 class FoundInputs:
     config: ModelConfig
-    """It names each file where that is now."""
+    """The config, with each file named by its current place."""
     places: Mapping[str, str] = field(default_factory=dict)
-    """Where the user's names lead, for those that lead elsewhere than they say."""
+    """The real place of each name in the user's config that no longer leads to its file."""
     notes: Sequence[str] = ()
     only_for: Path | None = None
     """The run whose own earlier weights stand in for those that the user names. No new run may start from them."""
@@ -26,4 +26,4 @@ class FoundInputs:
 
 class InputFinder(Protocol):
     def find_inputs(self, config: ModelConfig, needs_start: bool) -> FoundInputs:
-        """`needs_start` says whether the model reads its starting weights even when it resumes."""
+        """Find the run's files. `needs_start` says whether the model reads its starting weights even when resuming."""

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from isotron.configs.architecture import BertArchitecture, EncoderDecoderArchitecture, GPTArchitecture, conflicts
 from isotron.configs.data import names_a_corpus
-from isotron.configs.job import BAD_CONFIG, RECIPES, Job, parse_model_alone
+from isotron.configs.job import BAD_CONFIG, RECIPES, Job
 from isotron.configs.paths import is_on_hub
 from isotron.configs.vision import MultimodalConfig, NevaArchitecture, NevaData, NevaOptions, VisionArchitecture
 from isotron.convert.saved_model import LANGUAGE, TOWER, part_of
-from isotron.convert.source import Source, open_any, open_source
+from isotron.convert.source import Source, open_source
 from isotron.data.text.tokenizer import HUB_SCHEME
-from isotron.errors import IsotronError, raise_problems
+from isotron.errors import raise_problems
 from isotron.specs.base import ModelSpec
 from isotron.tasks.picture_chat import trains_language
 
@@ -52,7 +52,7 @@ class BertSpec(ModelSpec[BertArchitecture]):
         return BertNetwork(self.architecture, stage, self.task.head)
 
     def restored_architecture(self) -> BertArchitecture | None:
-        """Adapters bring their head, and its labels."""
+        """Prefer the adapters' architecture, which has their head and its labels."""
         return self.adapters.architecture if self.adapters else super().restored_architecture()
 
 
@@ -155,23 +155,7 @@ def _given(**values: Any) -> dict[str, Any]:
 SPECS: dict[str, type[ModelSpec[Any]]] = {spec.kind: spec for spec in (GPTSpec, BertSpec, EncoderDecoderSpec, NevaSpec)}
 
 
-def job_spec(job: Job) -> ModelSpec[Any]:
+def job_spec(job: Job, **options: Any) -> ModelSpec[Any]:
     """Make the spec of the model that a job trains."""
-    architecture_class = RECIPES[job.recipe].schema.architecture
-    return next(spec for spec in SPECS.values() if spec.architecture_class is architecture_class)(job.model)
-
-
-def open_whole(name: str) -> Source[Any]:
-    """Open a stored model of any kind that has a spec. A vision tower alone has none."""
-    source = open_any(name, "the model's path")
-    if (kind := source.description.kind) not in SPECS:
-        raise IsotronError(f"{name} holds a {kind} model. Give a whole {', '.join(SPECS)} model.")
-    return source
-
-
-def stored_spec(name: str) -> ModelSpec[Any]:
-    """Make the spec of a stored model, without reading its weights."""
-    source = open_whole(name)
-    spec_class = SPECS[source.description.kind]
-    values = {"restore_from_path": name}
-    return spec_class(parse_model_alone(values, spec_class.recipe_for(values)), source=source)
+    schema = RECIPES[job.recipe].schema.architecture
+    return next(spec for spec in SPECS.values() if spec.architecture_class is schema)(job.model, **options)

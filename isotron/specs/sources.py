@@ -1,20 +1,62 @@
-"""Opens the reference model of an objective such as DPO: the one in the config, or the one that a save records."""
+"""Opens the stored models that a config names: the starting weights, adapters to continue, and a reference."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from isotron.configs.architecture import Architecture
 from isotron.configs.architecture.comparison import differences
 from isotron.configs.model import ModelConfig
+from isotron.configs.paths import place_of
+from isotron.configs.vision import NevaOptions
 from isotron.convert.saved_model import WHOLE, RandomStart
 from isotron.convert.source import SavedSource, Source, open_source
-from isotron.errors import IsotronError
+from isotron.errors import IsotronError, raise_problems
 from isotron.losses import Objective
 from isotron.losses.objective import has_first_pass
 
 A = TypeVar("A", bound=Architecture)
 
-_KEY = "model.reference_path"
+_ADAPTERS_KEY = "model.peft.restore_from_path"
+_REFERENCE_KEY = "model.reference_path"
+
+
+def open_start(config: ModelConfig, kind: str, schema: type[A]) -> tuple[ModelConfig, Source[A] | None]:
+    """Open the starting weights. If the config names only adapters, fill in the bases that they record."""
+    start, adapters = config.restore_from_path, config.peft.restore_from_path
+    if not adapters or place_of(start or adapters) != place_of(adapters) or config.options.names_pretrained_parts:
+        return config, None if start is None else open_source(start, kind, schema)
+    bases = _open_adapters(adapters, kind, schema, None).bases
+    if base := bases.get(WHOLE):
+        return replace(config, restore_from_path=base.location.lasting_name), base
+    assert isinstance(config.options, NevaOptions)
+    parts = config.options.mm_cfg
+    named: dict[str, Any] = {
+        part: replace(getattr(parts, part), from_pretrained=source.location.lasting_name)
+        for part, source in bases.items()
+    }
+    return replace(config, options=replace(config.options, mm_cfg=replace(parts, **named))), None
+
+
+def open_adapters(name: str, bases: Mapping[str, Source[Any]], kind: str, schema: type[A]) -> Source[A]:
+    """Open the adapters to continue training, and check that they were trained on `bases`."""
+    adapters = _open_adapters(name, kind, schema, bases)
+    problems = []
+    for part, recorded in adapters.description.bases.items():  # Only our own saves know their bases' weights.
+        if part not in bases:
+            base_key = "model.restore_from_path" if part == WHOLE else f"model.mm_cfg.{part}.from_pretrained"
+            problems.append(f"They were trained on {recorded.path}. Name that in {base_key}.")
+        elif recorded.fingerprint != bases[part].fingerprint:
+            problems.append(f"They were trained on {recorded.path}, and {bases[part].name} has other weights.")
+    raise_problems(f"Cannot go on with the adapters in {adapters.name}", problems)
+    return adapters
+
+
+def _open_adapters(name: str, kind: str, schema: type[A], bases: Mapping[str, Source[Any]] | None) -> Source[A]:
+    adapters = open_source(name, kind, schema, _ADAPTERS_KEY, bases)
+    if adapters.lora is None or not adapters.has_bases:
+        raise IsotronError(f"{_ADAPTERS_KEY}: {adapters.name} is a whole model, not a save of adapters.")
+    return adapters
 
 
 def open_reference(name: str | None, objective: Objective, kind: str, architecture: A) -> Source[A] | None:
@@ -22,10 +64,10 @@ def open_reference(name: str | None, objective: Objective, kind: str, architectu
     if name is None:
         return None
     if not has_first_pass(objective):
-        raise IsotronError(f"{_KEY} is set, but {type(objective).__name__} has no use for a reference.")
-    reference = open_source(name, kind, type(architecture), _KEY)
+        raise IsotronError(f"{_REFERENCE_KEY} is set, but {type(objective).__name__} has no use for a reference.")
+    reference = open_source(name, kind, type(architecture), _REFERENCE_KEY)
     if keys := differences(architecture, reference.architecture):
-        raise IsotronError(f"{_KEY}: {name} has another architecture than the model's {', '.join(keys)}.")
+        raise IsotronError(f"{_REFERENCE_KEY}: {name} has another architecture than the model's {', '.join(keys)}.")
     return reference
 
 
@@ -43,8 +85,3 @@ def recorded_reference(source: Source[Any] | None, adapters: Source[Any] | None)
     if base is None and source is not None and source.lora is not None:
         return source.bases.get(WHOLE)
     return base
-
-
-def as_it_started(config: ModelConfig, start: RandomStart) -> ModelConfig:
-    """Set the keys of `config` that determine the random weights of `start`."""
-    return replace(config, seed=start.seed, init_method_std=start.init_method_std)

@@ -1,11 +1,47 @@
-"""Checks that the config's tokenizer gives each id the same meaning as the pretrained model's own tokenizer."""
+"""Makes a model's tokenizer, and checks that one named in the config fits the pretrained weights."""
 
 from typing import Any
 
-from isotron.configs.model import TokenizerConfig
+from isotron.configs.data import RecordData
+from isotron.configs.model import ModelConfig, TokenizerConfig
 from isotron.convert.source import Source
-from isotron.data.text.tokenizer import Tokenizer
+from isotron.data.text.tokenizer import (
+    Tokenizer,
+    add_stop_ids,
+    configured_tokenizer,
+    set_prompt_template,
+    with_special_tokens,
+)
 from isotron.errors import IsotronError
+from isotron.tasks.base import Task
+
+_KEYS_WITH_IDS = ("_id", "_ids", "suppress_tokens", "sequence_bias")
+
+
+def make_tokenizer(
+    config: ModelConfig, task: Task, source: Source[Any] | None, adapters: Source[Any] | None
+) -> Tokenizer:
+    """Load the config's tokenizer, or else that of `source`, which has the embeddings. Set it up for the task."""
+    named = config.tokenizer
+    if source is not None and not named.is_named:
+        tokenizer = with_special_tokens((adapters or source).tokenizer(), {}, named.num_sentinel_tokens or 0)
+        add_stop_ids(tokenizer, source.stop_ids)
+    else:
+        sentinels = task.sentinels if named.num_sentinel_tokens is None else named.num_sentinel_tokens
+        tokenizer = with_special_tokens(configured_tokenizer(named), task.special_tokens, sentinels)
+    task.configure_tokenizer(tokenizer)
+    if isinstance(config.data, RecordData) and config.data.train_ds.prompt_template is not None:
+        set_prompt_template(tokenizer, config.data.train_ds.prompt_template)
+    return tokenizer
+
+
+def generation_defaults(
+    config: ModelConfig, source: Source[Any] | None, adapters: Source[Any] | None
+) -> dict[str, Any]:
+    """Read the stored generation settings. With another tokenizer, drop their token ids, which would be wrong."""
+    defaults = (adapters and adapters.generation_defaults) or (source and source.generation_defaults) or {}
+    dropped = _KEYS_WITH_IDS if config.tokenizer.is_named else ()
+    return {key: value for key, value in defaults.items() if not key.endswith(dropped)}
 
 
 def require_fitting_tokenizer(named: Tokenizer, keys: TokenizerConfig, source: Source[Any]) -> None:

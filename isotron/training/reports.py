@@ -8,8 +8,9 @@ import torch
 
 from isotron.configs.data import CorpusData
 from isotron.configs.model import ModelConfig
+from isotron.convert.stored import WORD_EMBEDDINGS
 from isotron.parallel.cluster import Cluster
-from isotron.parallel.shards import WORD_EMBEDDINGS
+from isotron.specs.adapters import describe_adapters
 from isotron.training.runtime import Runtime
 
 logger = logging.getLogger("isotron")
@@ -37,8 +38,8 @@ def introduce(runtime: Runtime, cluster: Cluster, folder: Path, last_step: int |
     logger.info(f"Running on {cluster.accelerator} in {precision}, {layout}, with {backend}")
     for note in [*runtime.budgeting.notes(runtime.engine, trainer.state.fn == "fit"), *backend.notes(config)]:
         logger.info(note)
-    if adapters := runtime.spec.adapter_note():
-        logger.info(adapters)
+    if lora := runtime.spec.network_config.peft.lora:
+        logger.info(describe_adapters(lora, runtime.spec.tokenizer))
     if last_step is not None:
         logger.info(_describe_training(runtime.config, last_step))
     logger.info(f"Run folder: {folder}")

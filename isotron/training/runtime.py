@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +33,7 @@ from isotron.parallel.shards import WeightSource
 from isotron.runs.data_module import DataModule
 from isotron.runs.identity import Identity
 from isotron.specs.base import ModelSpec
+from isotron.specs.weights import initial_weights, is_in_base, reference_weights
 from isotron.training.budgeting import Budgeting
 from isotron.training.world import World
 
@@ -110,7 +112,7 @@ class Runtime:
         """The objective's first pass. Its reference depends on whether the model is trained or only scored."""
         spec, is_only_scored = self.spec, self.is_only_scored
         if is_only_scored not in self._first_passes:
-            reference = spec.reference_weights(is_only_scored)
+            reference = reference_weights(spec, is_only_scored)
             first_pass = FirstPass(self.engine, spec.objective, spec.architecture.position_limit, reference)
             self._first_passes = {is_only_scored: first_pass}
         return self._first_passes[is_only_scored]
@@ -164,9 +166,11 @@ class Runtime:
         config = spec.network_config
         if self._trainer is None and config.transformer_engine is None:  # Its layers could not move to a CPU later.
             config = replace(config, transformer_engine=False)
-        weights = spec.initial_weights() if old is None else self._current_weights()
+        weights = initial_weights(spec) if old is None else self._current_weights()
         engine = Engine(spec.build_chunk, config, spec.architecture, groups, device, dtype)
-        engine.load(weights, spec.is_in_base, checkpoint_weights(checkpoint) if checkpoint else None, will_train)
+        engine.load(
+            weights, partial(is_in_base, spec), checkpoint_weights(checkpoint) if checkpoint else None, will_train
+        )
         self._engine, self.optimizer, self._first_passes = engine, None, {}
         del self.network[:]
         self.network.extend(engine.chunks.train(self.network.training))

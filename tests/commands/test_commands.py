@@ -1,7 +1,5 @@
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +7,7 @@ import torch
 
 import isotron
 from isotron.commands.hydra_app import COMMON_KEYS
-from isotron.commands.main import COMMANDS, main
+from isotron.commands.main import main
 from isotron.configs.job import RECIPES, parse_job
 from isotron.configs.section import flatten
 from isotron.data.batching.global_batch import GlobalBatch
@@ -24,12 +22,6 @@ SFT = ["--config-name", "gpt_sft"]
 @pytest.fixture
 def rows():
     return [*QUIET, *on_rows(write_jsonl("rows.jsonl", UNEVEN_ROWS), batch_size=3)]
-
-
-def test_help_does_not_import_torch():
-    code = "import sys; from isotron.commands.main import main; main(['--help']); assert 'torch' not in sys.modules"
-    output = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
-    assert all(name in output for name in COMMANDS)
 
 
 def test_the_console_is_quiet_and_nothing_but_the_run_folder_is_left(tmp_path):

@@ -9,7 +9,8 @@ import pytest
 import isotron
 from isotron import IsotronError
 from isotron.models import MegatronGPTModel
-from isotron.runs.objective_identity import is_same_code, objective_digests
+from isotron.runs.identity import is_same_code
+from isotron.runs.objective_identity import objective_digests
 from tests.support.runs import QUIET, logged
 
 CELL = """

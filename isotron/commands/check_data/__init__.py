@@ -1,8 +1,7 @@
-"""`isotron check-data`"""
+"""`isotron check-data` shows what a job would supervise, and lists every bad record."""
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 
 from isotron.commands.console import configure_console, output
 from isotron.commands.hydra_app import run_app
@@ -22,8 +21,7 @@ def _check(job: Job) -> None:
     from isotron.runs.data_module import DataModule
     from isotron.specs.kinds import job_spec
 
-    spec = job_spec(job)
-    spec.data_context = replace(spec.data_context, problems_shown=sys.maxsize)
+    spec = job_spec(job, problems_shown=sys.maxsize)
     if job.model.data.is_built_in:
         output.print("No data file is named, so this is the built-in data.\n")
     data = DataModule(spec, job.trainer, lambda warning: None, lambda: 0)

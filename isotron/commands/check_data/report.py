@@ -1,7 +1,6 @@
-"""What `isotron check-data` prints about one file or corpus."""
+"""Prints the report of `isotron check-data` on one file or corpus."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -18,11 +17,6 @@ from isotron.data.records.notes import EMPTY_ANSWER, Note
 from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Sample, main_term
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import first_few, printable
-from isotron.parallel.cluster import Cluster
-from isotron.planning.budgets import BudgetChooser
-from isotron.planning.machine import Capacity
-from isotron.planning.weights import Weights
-from isotron.planning.workload import Workload
 from isotron.specs.base import ModelSpec
 
 _SAMPLES_SHOWN = 3
@@ -38,7 +32,7 @@ def print_report(split: str, dataset: Dataset, tokenizer: Tokenizer) -> None:
         lengths, tokens, targets = (
             dataset.table.column(name)[dataset.rows] for name in ("length", "tokens", "targets")
         )
-    else:  # A corpus is too large to go through.
+    else:  # A corpus is too large to read in full.
         chosen = np.unique(np.linspace(0, len(dataset) - 1, _SAMPLES_MEASURED).astype(int)).tolist()
         samples = [dataset.sample(index, None) for index in chosen]
         lengths = tokens = np.array([sample.num_tokens for sample in samples])
@@ -62,29 +56,21 @@ def print_report(split: str, dataset: Dataset, tokenizer: Tokenizer) -> None:
 
 
 def print_sharing(split: str, loader: Loader, job: Job, spec: ModelSpec[Any]) -> None:
-    """Over the first batches, cut as the job would cut them."""
+    """Print how many tokens shared prefixes save in the first batches."""
     config = spec.config
     if not (mode := prefix_sharing(config, spec.architecture)):
         return
     if split == "train" and config.dropout_keys:
         output.print(f"{split}: prefixes are not shared, because of {' and '.join(config.dropout_keys)}\n")
         return
-    cluster = Cluster.described(job.trainer)
     # A layout may be checked without the ranks that it needs.
-    cluster = (
-        replace(cluster, devices=max(cluster.world_size, config.fewest_ranks), num_nodes=1)
-        if cluster.fit_problem(config)
-        else cluster
-    )
-    sample = Workload.sampled(loader, spec)
-    capacity = Capacity.of(cluster, job.device_memory_gib)
-    budget = BudgetChooser.of(spec, Weights(spec), sample, cluster, capacity, trains=split == "train").choose(config)
+    ranks = max((job.trainer.devices or 1) * (job.trainer.num_nodes or 1), config.fewest_ranks)
     grouper = Grouper(
-        micro_batch_size=config.micro_batch_size,
-        micro_batch_tokens=budget.tokens,
+        micro_batch_size=config.micro_batch_size or config.global_batch_size,
+        micro_batch_tokens=config.micro_batch_tokens,
         packed=config.data.packed_sequence is not False,
         share_prefixes=mode,
-        data_size=cluster.data_ranks(config),
+        data_size=ranks // config.ranks_per_replica,
         count_multiple=config.pipeline_model_parallel_size if config.chunks_per_rank > 1 else 1,
     )
     count = min(len(loader), max(_SAMPLES_MEASURED // config.global_batch_size, 1))
@@ -92,6 +78,8 @@ def print_sharing(split: str, loader: Loader, job: Job, spec: ModelSpec[Any]) ->
     tokens = sum(batch.num_tokens for batch in batches)
     saved = sum(sum(grouper.group(batch).shared_lengths or ()) for batch in batches)
     measured = "" if count == len(loader) else f" in the first {count:,} batches"
+    if config.chooses_micro_batches:  # The job chooses from its network's memory, which is not known here.
+        measured += ", with the largest micro-batches"
     output.print(f"{split}: shared prefixes save {saved:,} of {tokens:,} tokens ({saved / tokens:.1%}){measured}\n")
 
 
@@ -133,7 +121,7 @@ def _show(dataset: Dataset, index: int, tokenizer: Tokenizer) -> None:
 
 
 def _sequences_of(sample: Sample) -> list[tuple[np.ndarray, np.ndarray]]:
-    """What is to be predicted stands in the place of the input."""
+    """Return a sample's sequences and their masks, with each target shown in place of its input token."""
     labels = main_term(sample.labels)
     source = [] if sample.source is None else [(sample.source, np.zeros(len(sample.source), bool))]
     fallback = sample.tokens if sample.token_types is not None else np.roll(sample.tokens, -1)
@@ -149,7 +137,7 @@ def _highlighted(ids: np.ndarray, supervised: np.ndarray, tokenizer: Tokenizer) 
         if is_picture:
             text.append(f"<{len(tokens)} image positions>", "dim")
             continue
-        # After what came before, because a text's first token loses its leading space.
+        # Decode after the preceding tokens, because a text's first token loses its leading space.
         piece = tokenizer.ids_to_text(before + tokens).removeprefix(tokenizer.ids_to_text(before))
         before = tokens
         if len(piece) > _LONGEST_EXCERPT:

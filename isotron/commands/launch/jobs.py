@@ -1,4 +1,4 @@
-"""What `train` and `validate` share: a trainer and a model for a job, on as many ranks as it asks for."""
+"""Builds a job's trainer and model for `train` and `validate`, on as many ranks as the job asks for."""
 
 import gc
 import logging
@@ -38,7 +38,7 @@ def open_run(job: Job, stage: str = "fit") -> tuple[Run, MegatronModel]:
 
 
 def launch(job: Job, stage: str, on_each_rank: Callable[[Job], None]) -> None:
-    """Run a stage on the job's ranks. Outside the trainer, a signal finds nothing of a training run to save."""
+    """Run a stage on the job's ranks. Outside the trainer there is nothing to save, so a signal ends a fit at once."""
     with handled((signal.SIGTERM, signal.SIGINT) if stage == "fit" else (), lambda *_: sys.exit()):
         _launch(job, stage, on_each_rank)
 
@@ -50,7 +50,7 @@ def _launch(job: Job, stage: str, on_each_rank: Callable[[Job], None]) -> None:
         return
     with muted():  # Rank 0 will give the warnings.
         _preflight(job, stage)
-    gc.collect()  # This process only waits from here on, and need not keep the data.
+    gc.collect()  # This process only waits from here on, so free the data.
     if run_on_ranks(on_each_rank, cluster.world_size, job):
         if stage != "fit":
             raise IsotronError("A signal came before there was a result.")

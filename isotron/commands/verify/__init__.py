@@ -14,7 +14,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def _verify(job: Job) -> None:
     warm_up_for(job.trainer.devices or 2)
-    configure_console()
+    configure_console(for_trainer=True)
     from isotron.commands.verify.comparison import compare_splits
 
     compare_splits(job)

@@ -93,7 +93,7 @@ def compare_splits(job: Job) -> None:
 
 def run_cases(values: dict[str, Any], numbered_cases: list[tuple[int, dict[str, Any]]], scratch: str) -> None:
     """Run the cases on this rank. Each writes its outcome to `scratch`, and case 0 also writes its gradient."""
-    configure_console()
+    configure_console(for_trainer=True)
     reference = Path(scratch) / "reference.safetensors"
     for number, case in numbered_cases:
         step = _take_step(Case(**case).apply(values))

@@ -14,11 +14,11 @@ from isotron.configs.architecture import BertArchitecture, BertHead
 from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT, Activation, Pooling, Similarity
 from isotron.configs.files import read_json_value
 from isotron.convert.hf.architectures.shared.bert_like import WITHOUT_WORD_HEAD
+from isotron.convert.location import MODULES_FILE
 from isotron.convert.tensors import read_json
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, raise_problems, warn_once
 
-MODULES_FILE = "modules.json"
 _MODEL_FILE = "config_sentence_transformers.json"
 _ENCODER_FILE = "sentence_bert_config.json"
 _EARLY_ENCODER_FILES = ("sentence_roberta_config.json", "sentence_xlm-roberta_config.json")

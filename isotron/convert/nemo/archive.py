@@ -15,8 +15,8 @@ from typing import Any
 import yaml
 
 from isotron.configs.files import parse_yaml, read_bounded, require_size
+from isotron.convert.location import ARCHIVE_SUFFIXES, CONFIG_FILE
 from isotron.convert.nemo.gzip_index import GzipIndex
-from isotron.convert.saved_model import CONFIG_FILE
 from isotron.errors import IsotronError
 from isotron.hashing import file_digest
 
@@ -80,7 +80,7 @@ class _MemberFile(io.RawIOBase):
 def is_archive(path: Path) -> bool:
     """An unpacked one has the same config file as a saved Isotron model, with other keys."""
     if path.is_file():
-        return path.suffix in (".nemo", ".tar", ".tgz", ".gz")
+        return path.suffix in ARCHIVE_SUFFIXES
     with suppress(OSError, ValueError):
         text = read_bounded(path / CONFIG_FILE).decode()
         return not re.search("^format_version:", text, re.M) and bool(re.search("^(target|nemo_version):", text, re.M))

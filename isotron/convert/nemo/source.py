@@ -9,13 +9,13 @@ from isotron.configs.architecture import Architecture, parse_architecture
 from isotron.configs.peft import is_adapter
 from isotron.convert.adapters import Adapter, as_lora
 from isotron.convert.lazy import LazyTensor
-from isotron.convert.location import Location, locate_neighbour
+from isotron.convert.location import CONFIG_FILE, Location, locate_neighbour
 from isotron.convert.nemo.archive import Archive
 from isotron.convert.nemo.config import Keys, NemoConfig
 from isotron.convert.nemo.names import weight_names
 from isotron.convert.nemo.tokenizer import read_tokenizer, remember_formatting, with_bert_tokens
 from isotron.convert.nemo.weights import read_weights
-from isotron.convert.saved_model import CONFIG_FILE, LANGUAGE, PART_KINDS, TOWER, WHOLE, Description
+from isotron.convert.saved_model import LANGUAGE, PART_KINDS, TOWER, WHOLE, Description
 from isotron.convert.stored import SCHEMAS, A, Opener, Source, fingerprint_of
 from isotron.convert.tensors import StoredTensors
 from isotron.data.text.tokenizer import Tokenizer

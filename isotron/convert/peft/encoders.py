@@ -7,10 +7,10 @@ from typing import Any
 from isotron.configs.architecture import BertArchitecture, BertHead, parse_architecture
 from isotron.configs.limits import MAX_LABELS, require_at_most
 from isotron.convert.hf.architectures.shared.bert_like import WITHOUT_WORD_HEAD, label_head_of
-from isotron.convert.hf.sentence_transformers import MODULES_FILE, as_embedding_model
+from isotron.convert.hf.sentence_transformers import as_embedding_model
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.lazy import LazyTensor
-from isotron.convert.location import Location
+from isotron.convert.location import MODULES_FILE, Location
 from isotron.convert.peft.settings import BASE_FOLDER, PeftSettings
 from isotron.convert.tensors import read_json
 from isotron.errors import IsotronError, first_few, warn_once

@@ -12,13 +12,14 @@ from isotron.configs.peft import TOKEN_ROWS, is_adapter
 from isotron.configs.vision import NevaArchitecture
 from isotron.convert.folders import model_folder
 from isotron.convert.hf.export import Exported, translate, write_files
-from isotron.convert.hf.sentence_transformers import MODULES_FILE, write_modules
+from isotron.convert.hf.sentence_transformers import write_modules
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.hf.tables import TensorRule
 from isotron.convert.hf.tokenizer_export import save_tokenizer
 from isotron.convert.lazy import LazyTensor
+from isotron.convert.location import ADAPTER_CONFIG, MODULES_FILE
 from isotron.convert.peft import encoders, experts
-from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX
+from isotron.convert.peft.settings import ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX
 from isotron.convert.peft.token_rows import ROWS_SUFFIX
 from isotron.convert.precision import rounded
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE

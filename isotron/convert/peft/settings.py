@@ -8,11 +8,11 @@ from typing import Any
 
 import regex
 
+from isotron.convert.location import ADAPTER_CONFIG
 from isotron.convert.tensors import read_json
 from isotron.errors import IsotronError, raise_problems
 
 BASE_FOLDER = "base"
-ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 """What peft puts before the name that a weight has in transformers."""

@@ -17,9 +17,9 @@ from isotron.convert.hf.sentence_transformers import with_case_of
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.hf.tables import TensorRule
 from isotron.convert.lazy import LazyTensor, stacked_columns, stacked_rows
-from isotron.convert.location import Location, locate_neighbour
+from isotron.convert.location import ADAPTER_CONFIG, Location, locate_neighbour
 from isotron.convert.peft import encoders, experts
-from isotron.convert.peft.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX, PeftSettings
+from isotron.convert.peft.settings import ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX, PeftSettings
 from isotron.convert.peft.token_rows import ROWS_SUFFIX, TrainedRows, as_updates, read_rows
 from isotron.convert.saved_model import WHOLE, Description
 from isotron.convert.stored import A, Opener, Source, fingerprint_of

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 
@@ -19,11 +19,14 @@ from isotron.data.records.record import require_file
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, printable
 from isotron.hashing import file_digest
-from isotron.quiet import quietly
 
 Document = Sequence[Sequence[int]]
 """A document's tokens, as one sequence or as one for each sentence."""
 _RECORDED_TOKENS = 1000
+# megatron-core has a reader and a writer for this format, but importing it takes seconds.
+_HEADER = struct.Struct("<9sQBQQ")
+_SIGNATURE = (b"MMIDIDX\0\0", 1)
+_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float64", 7: "float32", 8: "uint16"}
 
 
 class Corpus:
@@ -75,18 +78,21 @@ class MemoryCorpus(Corpus):
 
 class IndexedCorpus(Corpus):
     def __init__(self, prefix: str, key: str) -> None:
-        path = Path(prefix).expanduser()
-        if path.suffix in (".bin", ".idx") and path.is_file():
-            raise IsotronError(f"{key}: give the prefix without its suffix, {path.with_suffix('')}.")
-        index = Path(f"{path}.idx")
-        tokens = Path(f"{path}.bin")
-        require_file(index, key)
-        require_file(tokens, key)
-        _require_intact(index, tokens)
-        self.path = tokens
-        dataset = _megatron().IndexedDataset(str(path))
-        mapped = np.asarray(np.memmap(tokens, dataset.index.dtype, "r"))  # A plain array is much faster to slice.
-        super().__init__(prefix, mapped, dataset.sequence_lengths, dataset.document_indices)
+        index, self.path = corpus_files(prefix, key)
+        dtype, lengths, documents = _read_index(index, self.path)
+        mapped = np.asarray(np.memmap(self.path, dtype, "r"))  # A plain array is much faster to slice.
+        super().__init__(prefix, mapped, lengths, documents)
+
+
+def corpus_files(prefix: str, key: str) -> tuple[Path, Path]:
+    """Return the paths of a corpus's `.idx` and `.bin` files, which must exist."""
+    path = Path(prefix).expanduser()
+    if path.suffix in (".bin", ".idx") and path.is_file():
+        raise IsotronError(f"{key}: give the prefix without its suffix, {path.with_suffix('')}.")
+    index, tokens = Path(f"{path}.idx"), Path(f"{path}.bin")
+    require_file(index, key)
+    require_file(tokens, key)
+    return index, tokens
 
 
 def tokens_digest(path: Path) -> str:
@@ -94,32 +100,24 @@ def tokens_digest(path: Path) -> str:
     return file_digest(path, is_remembered_beside=True)
 
 
-def _megatron() -> Any:
-    """Import megatron-core's reader and writer on first use, because that takes seconds."""
-    with quietly():
-        from megatron.core.datasets import indexed_dataset
-    return indexed_dataset
-
-
-def _require_intact(index: Path, tokens: Path) -> None:
-    """Validate a pair of files. megatron-core would fail with a bare assertion, or only on reading past the end."""
-    header = struct.Struct("<9sQBQQ")
+def _read_index(index: Path, tokens: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
+    """Validate a pair of files. Return the tokens' dtype, the sequences' lengths and each document's first sequence."""
     try:
         with index.open("rb") as file:
-            magic, version, dtype_code, sequences, entries = header.unpack(file.read(header.size))
+            magic, version, dtype_code, sequences, entries = _HEADER.unpack(file.read(_HEADER.size))
         tokens.open("rb").close()
-        if (magic, version) != (b"MMIDIDX\0\0", 1):
+        if (magic, version) != _SIGNATURE:
             raise ValueError
-        token_size = _megatron().DType.size(dtype_code)
-        lengths = np.memmap(index, np.int32, "r", header.size, sequences)
-        offsets = np.memmap(index, np.int64, "r", header.size + 4 * sequences, sequences)
-        documents = np.memmap(index, np.int64, "r", header.size + 12 * sequences, entries)
-        ends = np.cumsum(lengths, dtype=np.int64) * token_size
+        dtype = np.dtype(_DTYPES[dtype_code])
+        lengths = np.memmap(index, np.int32, "r", _HEADER.size, sequences)
+        offsets = np.memmap(index, np.int64, "r", _HEADER.size + 4 * sequences, sequences)
+        documents = np.memmap(index, np.int64, "r", _HEADER.size + 12 * sequences, entries)
+        ends = np.cumsum(lengths, dtype=np.int64) * dtype.itemsize
         if not sequences or documents[-1] != sequences or not np.array_equal(offsets[1:], ends[:-1]):
             raise ValueError
     except OSError as error:
         raise IsotronError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    except (ValueError, IndexError, OverflowError, struct.error) as error:
+    except (ValueError, LookupError, OverflowError, struct.error) as error:
         raise IsotronError(
             f"{index} is empty, damaged or not a Megatron index. Write it with isotron preprocess."
         ) from error
@@ -127,31 +125,42 @@ def _require_intact(index: Path, tokens: Path) -> None:
         raise IsotronError(
             f"{tokens} has {size:,} bytes, but its index describes {ends[-1]:,}. Copy or write the pair again."
         )
+    return dtype, lengths, documents
 
 
 class CorpusWriter:
-    def __init__(self, builder: Any) -> None:
-        self._builder = builder
+    def __init__(self, file: BinaryIO, vocab_size: int) -> None:
+        self._file = file
+        self._dtype_code = 8 if vocab_size < 65500 else 4  # The same choice as megatron-core's.
+        self._lengths: list[int] = []
+        self._first_sequences = [0]
         self.num_documents = self.num_tokens = 0
         self.earlier_prefix: str | None = None
         """The new prefix of an earlier corpus that was renamed to make room for this one."""
 
     def add(self, document: Document) -> None:
-        lengths = [len(sequence) for sequence in document]
-        self._builder.add_document([token for sequence in document for token in sequence], lengths)
+        tokens = np.array([token for sequence in document for token in sequence], _DTYPES[self._dtype_code])
+        self._file.write(tokens.tobytes())
+        self._lengths += map(len, document)
+        self._first_sequences.append(len(self._lengths))
         self.num_documents += 1
-        self.num_tokens += sum(lengths)
+        self.num_tokens += len(tokens)
+
+    def write_index(self, path: Path) -> None:
+        lengths = np.array(self._lengths, np.int32)
+        offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * np.dtype(_DTYPES[self._dtype_code]).itemsize
+        with path.open("wb") as file:
+            file.write(_HEADER.pack(*_SIGNATURE, self._dtype_code, len(lengths), len(self._first_sequences)))
+            file.writelines(part.data for part in (lengths, offsets, np.array(self._first_sequences, np.int64)))
 
 
 @contextmanager
 def write_corpus(prefix: str, vocab_size: int) -> Iterator[CorpusWriter]:
     """Write a `.bin/.idx` pair. On success, a different pair at `prefix` is renamed and never deleted."""
     with written_aside(Path(f"{prefix}.idx")) as index, written_aside(Path(f"{prefix}.bin")) as tokens:
-        builder = _megatron().IndexedDatasetBuilder(str(tokens), dtype=_megatron().DType.optimal_dtype(vocab_size))
-        writer = CorpusWriter(builder)
-        with builder.data_file:
-            yield writer
-        builder.finalize(str(index))
+        with tokens.open("wb") as file:
+            yield (writer := CorpusWriter(file, vocab_size))
+        writer.write_index(index)
         pairs = [(index, Path(f"{prefix}.idx")), (tokens, Path(f"{prefix}.bin"))]
         if any(old.exists() and not filecmp.cmp(new, old, shallow=False) for new, old in pairs):
             writer.earlier_prefix = _set_aside(prefix)

@@ -65,6 +65,12 @@ def matching_names(pattern: str, key: str) -> list[str]:
     return [pattern] if path.exists() else sorted(glob.glob(str(path), recursive=True)) or [pattern]  # noqa: PTH207
 
 
+def require_local_records(name: str, key: str) -> None:
+    """Check that a local name is that of a readable file, or of a saved data set."""
+    if not is_saved_dataset(path := Path(name).expanduser()):
+        require_file(path, key)
+
+
 def open_records(name: str, key: str) -> RecordSource:
     """Open the records that the config key `key` names. The key also chooses the default split of a data set."""
     split = next((each for each in SPLITS if f".{each}_" in key), "train")

@@ -1,0 +1,52 @@
+"""Checks the local files that a job names, so that a typo is reported before the slow import of torch."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from isotron.configs.data import SPLITS
+from isotron.configs.job import Job
+from isotron.configs.paths import WEIGHTS_KEY, is_on_hub, paths_of
+from isotron.convert.location import require_local_model
+from isotron.data.corpus.indexed import corpus_files
+from isotron.data.records.readers.sources import matching_names, require_local_records
+from isotron.data.records.record import require_file
+from isotron.errors import IsotronError
+from isotron.runs.search import resumable_run
+
+
+def require_files(job: Job, command: str) -> None:
+    """Report every wrong name among the files that `command` reads, in the words that opening them would give."""
+    paths = paths_of(job.model)
+    problems = []
+    for key, names in paths.items():
+        for name in names:
+            try:
+                _check(key, name, _splits_read(job, command))
+            except IsotronError as error:
+                problems.append((name, str(error)))
+    if problems and command == "train" and (run := resumable_run(job, job.model)):
+        # A run knows where its own files have moved to, and may no longer need its starting weights.
+        known = {name for key, names in paths.items() if run.has_paths(key, names) for name in names}
+        problems = [(name, message) for name, message in problems if name not in known]
+    if problems:
+        raise IsotronError("\n".join(dict.fromkeys(message for _, message in problems)))
+
+
+def _splits_read(job: Job, command: str) -> Collection[str]:
+    training = ["train", "validation"] if job.trainer.limit_val_batches else ["train"]
+    return {"check-data": list(SPLITS), "validate": [job.split], "verify": ["train"]}.get(command, training)
+
+
+def _check(key: str, name: str, splits: Collection[str]) -> None:
+    is_read = next((split for split in SPLITS if split in key), "train") in splits
+    if is_on_hub(key, name):
+        return
+    if WEIGHTS_KEY.fullmatch(key):
+        require_local_model(name, key)
+    elif key.endswith(("tokenizer.model", "vocab_file", "merge_file")):
+        require_file(Path(name).expanduser(), key)
+    elif key.endswith("data_prefix") or ("data_prefix" in key and is_read):
+        corpus_files(name, "model.data.data_prefix")
+    elif key.endswith(("file_names", "data_path")) and is_read:
+        for each in matching_names(name, key) if key.endswith("file_names") else [name]:
+            require_local_records(each, key)
