@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from isotron.configs.architecture import TANH_FORMS
@@ -108,12 +108,18 @@ def _add_nemo_lora_defaults(values: dict[str, Any], has_nemo_keys: bool) -> None
 def _keys_with_rules(
     group: dict[str, Any], prefix: str, table: list[tuple[str, KeyRule]]
 ) -> Iterator[tuple[str, dict[str, Any], str, KeyRule]]:
+    patterns = tuple(pattern for pattern, _ in table)
     for name, value in group.items():
         key = f"{prefix}{name}"
-        if rules := [rule for pattern, rule in table if fnmatchcase(key, pattern)]:
-            yield key, group, name, rules[0]
+        if (index := _first_match(patterns, key)) is not None:
+            yield key, group, name, table[index][1]
         elif isinstance(value, dict) and key != "model.objective":
             yield from _keys_with_rules(value, f"{key}.", table)
+
+
+@lru_cache(maxsize=4096)
+def _first_match(patterns: tuple[str, ...], key: str) -> int | None:
+    return next((index for index, pattern in enumerate(patterns) if fnmatchcase(key, pattern)), None)
 
 
 @cache
@@ -151,17 +157,13 @@ def apply_fusion(values: dict[str, Any], recipe: str) -> None:
         return
     is_bert = recipe.startswith("bert")
     key = "bias_gelu_fusion" if is_bert and not model.get("mcore_bert") else "bias_activation_fusion"
-    for stack in _stacks(model, recipe):
+    stacks = [model.get("encoder"), model.get("decoder")] if recipe.startswith("t5") else [model]
+    for stack in [each for each in stacks if isinstance(each, dict)]:
         activation = str(stack.get("activation") or "gelu").removeprefix("fast-")
         if activation in TANH_FORMS and isinstance(stack.get(key), bool) and stack.pop(key):
             stack["activation"] = TANH_FORMS[activation]
             if is_bert and model.get("lm_head_activation") is None:
                 model["lm_head_activation"] = "gelu"  # NeMo never fuses the head's.
-
-
-def _stacks(model: dict[str, Any], recipe: str) -> Iterator[dict[str, Any]]:
-    stacks = [model.get("encoder"), model.get("decoder")] if recipe.startswith("t5") else [model]
-    return (stack for stack in stacks if isinstance(stack, dict))
 
 
 def _is_pretrained(values: dict[str, Any]) -> bool:
