@@ -209,7 +209,7 @@ def with_completion_of(sample: Sample, donor: Sample, max_length: int | None) ->
 
 
 def source_target_sample(origin: str, source: np.ndarray, target: np.ndarray, decoder_start: int) -> Sample:
-    sample = next_token_sample(origin, np.append(decoder_start, target), np.ones(len(target) + 1, bool))
+    sample = next_token_sample(origin, np.concatenate([[decoder_start], target]), np.ones(len(target) + 1, bool))
     return replace(sample, source=source.astype(np.int64) if len(source) else np.array([decoder_start]))
 
 
