@@ -3,11 +3,12 @@ from dataclasses import asdict
 import pytest
 from omegaconf import OmegaConf
 
-from isotron import IsotronError, load_recipe
+from isotron import IsotronError
 from isotron.configs.job import RECIPES, RunConfig, parse_job
 from isotron.configs.model import OptimizerConfig, ScheduleConfig, Settings
 from isotron.configs.section import keys_of
 from isotron.optim.schedules import learning_rate
+from tests.support.composing import load_recipe
 from tests.support.runs import bare_model
 
 STAGES, LAST_STAGE = "model.pipeline_model_parallel_size", "model.num_layers_in_last_pipeline_stage"

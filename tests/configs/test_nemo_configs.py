@@ -10,12 +10,12 @@ import tokenizers
 import transformers
 from omegaconf import OmegaConf
 
-import isotron
 from isotron import IsotronError
 from isotron.configs.job import parse_job
 from isotron.configs.model import TokenizerConfig
 from isotron.data import builtin
 from isotron.data.text.tokenizer import configured_tokenizer, load_tokenizer
+from tests.support.composing import load_recipe
 from tests.support.runs import UNEVEN_ROWS, bare_model, final_weights, logged, train, validate, write_jsonl
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -92,7 +92,7 @@ def test_what_would_change_the_result_is_refused_by_name(launch, monkeypatch, ov
     ],
 )
 def test_the_four_drop_last_keys_are_one(recipe, override, drops):
-    assert parse_job(isotron.load_recipe(recipe, [override])).model.data.validation_drop_last is drops
+    assert parse_job(load_recipe(recipe, [override])).model.data.validation_drop_last is drops
 
 
 def test_early_stopping_and_the_best_model():

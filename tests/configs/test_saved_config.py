@@ -19,6 +19,7 @@ from isotron.configs.secrets import escaped
 from isotron.configs.section import plain
 from isotron.models import MegatronGPTModel
 from isotron.runs.stored_run import changed_settings, stored_job, write_job
+from tests.support.composing import load_recipe
 from tests.support.runs import QUIET, UNEVEN_ROWS, logged, write_jsonl
 
 PIECES = ["\\", "$", "{", "}", "${", "${oc.env:HOME}", "${recipe}", "a", " ", "'", '"', "\n", "\x85", "1e3", "é", ","]
@@ -40,7 +41,8 @@ def test_literal_text_stays_literal_in_a_runs_config(tmp_path_factory, texts):
 
 def script_arguments(capsys, *arguments, **environment):
     """Run the script that `plan` prints, with an `srun` that lists its arguments."""
-    main(["plan", "--config-name", "gpt_sft", *arguments])
+    rows = f"model.data.train_ds.file_names=[{write_jsonl('rows.jsonl', UNEVEN_ROWS)}]"
+    main(["plan", "--config-name", "gpt_sft", "model.num_layers=1", rows, *arguments])
     script = "#!/bin/bash" + capsys.readouterr().out.split("#!/bin/bash")[1]
     fake = """srun() { printf '%s\\0' "${@:6}"; }\n"""
     result = subprocess.run(["bash", "-c", fake + script], capture_output=True, text=True, env=os.environ | environment)
@@ -121,7 +123,7 @@ def test_a_run_with_settings_from_the_environment_is_listed_and_resumed_without_
 
 def test_a_count_of_1_is_a_change_from_a_share_of_1(tmp_path):
     def job(*overrides):
-        return parse_job(isotron.load_recipe("gpt_sft", overrides))
+        return parse_job(load_recipe("gpt_sft", overrides))
 
     write_job(tmp_path, job())
     assert changed_settings(job(), stored_job(tmp_path)) == []

@@ -18,12 +18,15 @@ import pytest
 from pyarrow.parquet import write_table
 
 from isotron import IsotronError
+from isotron.commands import check_data
 from isotron.commands.main import main
+from isotron.configs.job import parse_job
 from isotron.data.records.readers import read_records
 from isotron.data.records.record import BadRecords
 from isotron.errors import did_you_mean
 from isotron.specs.inputs import as_records
 from tests.support.capped import run_capped
+from tests.support.composing import load_recipe
 from tests.support.runs import bare_model, validate, write_jsonl
 from tests.support.shown import TAGS, assistant, user
 
@@ -63,7 +66,7 @@ def checked(recipe, name, *overrides):
     key = "data_path" if recipe == "neva_sft" else "train_ds.file_names"
     chat = ["model.data.chat_template=" + text_file("chat.jinja", TAGS)] if recipe == "gpt_sft" else []
     with redirect_stdout(io.StringIO()) as report:
-        main(["check-data", "-cn", recipe, f"model.data.{key}={name}", *chat, *overrides])
+        check_data._check(parse_job(load_recipe(recipe, [f"model.data.{key}={name}", *chat, *overrides])))
     return report.getvalue()
 
 
@@ -79,7 +82,8 @@ def counted(name):
 
 def validated(recipe, training, validation):
     files = {"train": lines(*training), "validation": write_jsonl("validation.jsonl", validation)}
-    metrics = validate(recipe, *(f"model.data.{split}_ds.file_names={name}" for split, name in files.items()))
+    data = [f"model.data.{split}_ds.file_names={name}" for split, name in files.items()]
+    metrics = validate(recipe, "model.num_layers=1", *data)
     return f"{metrics['val_samples']:.0f} samples: {' '.join(sorted(metrics))}"
 
 

@@ -1,8 +1,5 @@
 """A huge record or picture gets its result, or a refusal that names its row and the limit, in bounded memory."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import transformers
@@ -11,6 +8,7 @@ from PIL import Image
 from isotron import IsotronError
 from isotron.configs.vision import VisionArchitecture
 from isotron.data.vision.images import Pixels
+from tests.support.processes import run_python
 from tests.support.runs import write_jsonl
 from tests.support.shown import assistant, dataset_of, user
 
@@ -46,7 +44,7 @@ def test_within_half_a_gibibyte():
     Image.new("L", (9000, 9000)).save("photo.jpg")
     for name, images in {"thin": ["thin.png"], "huge": ["huge.png"] * 8, "photos": ["photo.jpg"] * 2}.items():
         write_jsonl(f"{name}.jsonl", [{"messages": [user("a"), assistant("b")], "images": images}])
-    result = subprocess.run([sys.executable, "-c", MEASURED], capture_output=True, text=True, timeout=300)
+    result = run_python("-c", MEASURED)
     assert "2,048 tokens" in result.stdout, result.stderr
     assert "[(3, 32, 32)] [(3, 32, 32), (3, 32, 32)]" in result.stdout
     assert "huge.jsonl:1: the image huge.png has more than 67,108,864 pixels, which is the limit." in result.stdout

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from lightning.pytorch import Callback
 
 from isotron.configs.job import RECIPES
+from isotron.data import builtin
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.lazy_samples import Exchanged, LazySample, LazySamples, draw
 from isotron.data.batching.loaders import blend_at
@@ -59,6 +60,7 @@ def assert_counts_hold(lazy: LazySample):
 
 @pytest.mark.parametrize("job", JOBS)
 def test_each_of_eight_ranks_builds_only_its_share(job, monkeypatch):
+    monkeypatch.setattr(builtin, "_RECORDS", {"train": 32, "validation": 20})
     built = count_builds(monkeypatch.setattr)
     model = bare_model(*JOBS[job], "model.global_batch_size=16")
     data = model._runtime.data
@@ -84,6 +86,7 @@ def test_each_of_eight_ranks_builds_only_its_share(job, monkeypatch):
 
 def builds_in_a_run(recipe, folder):
     with ExitStack() as stack:
+        stack.enter_context(patch.dict(builtin._RECORDS, train=8))
         built = count_builds(lambda *arguments: stack.enter_context(patch.object(*arguments)))
         model = bare_model(
             recipe,

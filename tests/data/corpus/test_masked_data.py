@@ -86,6 +86,7 @@ def test_sentence_order_needs_sentences_and_can_be_switched_off():
         "more",
         "model.restore_from_path=run/model",
         "trainer.max_steps=1",
+        "trainer.limit_val_batches=0",
         "model.bert_binary_head=true",
     )
     parts = [logged("more", f"reduced_{term}_train_loss")[1] for term in ("lm", "sop")]

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from isotron import IsotronError
-from tests.support.runs import bare_model
+from isotron.configs.job import parse_job
+from isotron.specs.kinds import job_spec
+from tests.support.composing import load_recipe
 from tests.support.shown import assistant, user
 
 ROWS = "model.data.train_ds.file_names=rows.csv"
@@ -46,7 +48,7 @@ TABLES = {
 def fingerprint(above, recipe, header, rows, overrides):
     csv.writer(text := io.StringIO()).writerows([header, *rows])
     Path("rows.csv").write_text(above + text.getvalue())
-    (dataset,) = bare_model(recipe, *overrides)._spec.load_split("train").datasets
+    (dataset,) = job_spec(parse_job(load_recipe(recipe, overrides))).load_split("train").datasets
     return dataset.fingerprint()
 
 

@@ -264,7 +264,7 @@ def test_a_model_learns_to_stop_where_no_marker_ends_its_answers():
     Path("chat.jinja").write_text(UNENDED)
     chats = [[user("a"), assistant("Yes")], [user("b"), assistant("", tool_calls=[CALL])]]
     data = f"model.data.train_ds.file_names={write_jsonl('rows.jsonl', [{'messages': each} for each in chats])}"
-    settings = ["trainer.max_steps=80", "model.optim.lr=3e-3", "model.global_batch_size=2"]
+    settings = ["trainer.max_steps=80", "model.num_layers=1", "model.optim.lr=3e-3", "model.global_batch_size=2"]
     model = train("gpt_sft", "run", data, "model.data.chat_template=chat.jinja", *settings)
     result = model.generate([each[:1] for each in chats], {"max_length": 60})
     assert result["completions"] == ["Yes", "<call>f</call>"]

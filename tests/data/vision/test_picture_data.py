@@ -147,7 +147,7 @@ def test_two_stages_from_a_tower_and_a_gpt(llama, kind):
         transformers.AutoConfig.for_model(kind, vision_config=vision, text_config={**stack, "vocab_size": 9})
     )
     pair.save_pretrained("tower")
-    data = on_chats([chat("a.png"), chat(None, "Hi.")], "trainer.max_steps=2")
+    data = on_chats([chat("a.png"), chat(None, "Hi.")], "trainer.max_steps=2", "trainer.limit_val_batches=0")
     parts = [f"model.mm_cfg.llm.from_pretrained={llama}", "model.mm_cfg.vision_encoder.from_pretrained=tower"]
     train("neva_pretrain", "first", *data, *parts, "trainer.precision=bf16")
     train("neva_sft", "second", *data, "model.restore_from_path=first/model", "model.data.max_seq_length=256")
