@@ -1,8 +1,8 @@
 """Builds a job's spec without a model or a trainer, for tests of how data is read."""
 
-from isotron import load_recipe
 from isotron.configs.job import parse_job
 from isotron.specs.kinds import job_spec
+from tests.support.composing import load_recipe
 from tests.support.runs import QUIET
 
 

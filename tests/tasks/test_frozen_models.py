@@ -15,10 +15,12 @@ from safetensors.torch import load_file
 
 from isotron import IsotronError, tasks
 from isotron.commands.main import main
+from isotron.commands.plan.planner import make_plan
+from isotron.configs.job import parse_job
 from isotron.engine.loss_accumulator import LossAccumulator
-from isotron.planning.weights import Weights
 from isotron.seeding import derive_seed
 from tests.support import reference
+from tests.support.composing import load_recipe
 from tests.support.ranks import CP2, PP2, SP, TP2, run_cases
 from tests.support.runs import QUIET, final_weights, on_rows, take_steps, train, validate, write_jsonl
 from tests.tasks.distillation import ANSWERS, DistillationTask
@@ -160,8 +162,9 @@ def test_sample_losses_has_a_row_for_each_answer(job):
 
 
 def test_the_plan_counts_the_teacher(job, teacher):
-    spec = bare_spec("gpt_sft", *job, "model.make_vocab_size_divisible_by=1")
-    assert Weights(spec).share(spec.config, 0).frozen == reference.load(teacher).num_parameters()
+    keys = [*QUIET, *job, "model.make_vocab_size_divisible_by=1"]
+    plan = make_plan(parse_job(load_recipe("gpt_sft", keys), is_planned=True))
+    assert plan.own.peak.parts["frozen models"] == 4 * reference.load(teacher).num_parameters()
 
 
 @pytest.mark.parametrize(

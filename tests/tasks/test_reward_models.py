@@ -9,6 +9,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+import yaml
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -149,7 +150,10 @@ def test_a_model_of_the_first_release_keeps_its_rewards_and_so_does_its_export()
     """That release read a chat at its end marker, after a BOS. It stored no position and no label2id."""
     save_model("base", AutoModelForCausalLM, END)
     new_reward_model("model.reward_position=end_of_answer")
-    assert "reward_position" not in Path("saved/model_config.yaml").read_text()
+    saved = Path("saved/model_config.yaml")
+    stored = yaml.safe_load(saved.read_text())
+    del stored["architecture"]["reward_position"], stored["architecture"]["reward_pad_token_id"]
+    saved.write_text(yaml.safe_dump(stored | {"format_version": 2}))
     main(["export", "saved", "out"])
     shutil.copy("base/chat_template.jinja", "out")
     config = json.loads(Path("out/config.json").read_text())
