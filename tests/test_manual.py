@@ -81,11 +81,8 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
-def _with_stand_ins(page, tiny_model, monkeypatch):
-    """Build the page's models beforehand, so that their progress bars are not taken for a command's output."""
-    code = "".join(body for _, language, body in BLOCK.findall(PAGES[page]) if language != "bash")
-    folders = {name: tiny_model(name) for name in re.findall(r"hf://([\w./-]+)", code)}
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **options: folders[name])
+def _with_stand_ins(tiny_model, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **options: tiny_model(name))
 
 
 def output_of(line):
@@ -98,7 +95,7 @@ def output_of(line):
     output = io.StringIO()
     with redirect_stdout(output), redirect_stderr(output):
         main(arguments)
-    return output.getvalue()
+    return re.sub(r"\r.*\n", "", output.getvalue())  # Remove the libraries' progress bars.
 
 
 def assert_shows(shown, output, varying):
