@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from isotron.convert.checkpoint.chunks import open_chunks
 from isotron.convert.checkpoint.manifest import Manifest, checksums, is_checkpoint
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.location import ADAPTER_CONFIG, CONFIG_FILE, Location, locate
@@ -147,6 +146,8 @@ class CheckpointSource(SavedSource[A]):
 
     @cached_property
     def own_tensors(self) -> StoredTensors:
+        from isotron.convert.checkpoint.chunks import open_chunks  # torch's checkpoint package is slow to import.
+
         folder = self.location.with_files("*")
         manifest = Manifest.read(folder)
         manifest.require_match(folder, checksums(folder, manifest.files))

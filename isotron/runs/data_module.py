@@ -18,7 +18,7 @@ from isotron.specs.base import ModelSpec
 
 @dataclass(frozen=True)
 class DataOffset:
-    """How far a run's position in its data is ahead of its step. It is zero until the length of an epoch changes."""
+    """The lead of a run's position in its data over its step. It is zero until the length of an epoch changes."""
 
     batches: int = 0
     consumed_samples: int = 0

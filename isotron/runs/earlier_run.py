@@ -30,7 +30,7 @@ class Input(NamedTuple):
 
     name: str
     moved: str
-    """Where the file is now, if it has moved together with the run."""
+    """The file's place now, if it has moved together with the run."""
     original: str
 
 

@@ -33,7 +33,7 @@ STARTED_FILE = ".started"
 IDENTITY_FILE = ".identity"
 """The identity with which the run was last started. Its checkpoints may be from before a change that was allowed."""
 INPUTS_FILE = ".inputs"
-"""Where the run was when it was last started, and where each path in its config led."""
+"""The run's place when it was last started, and the place that each path in its config led to."""
 _VALIDATED_FILE = ".validated"
 """The fingerprint of each version of the validation data, by the first step that it scored."""
 _COUNT_OR_FRACTION = ("trainer.val_check_interval", "trainer.limit_val_batches", "trainer.limit_test_batches")

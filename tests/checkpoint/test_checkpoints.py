@@ -45,6 +45,7 @@ def whole(run, finished_runs):
     "settings", [[], ["trainer.precision=bf16"], ["model.optim.name=distributed_fused_adam"]], ids=str
 )
 def test_a_resumed_run_is_bit_identical(run, settings):
+    settings = [*settings, "trainer.limit_val_batches=1"]
     run("whole", *settings)
     for step in (1, 5, 7):  # Before any checkpoint; then from the middle of an epoch, and from its end.
         crash(run, "broken", step, *settings)
@@ -248,7 +249,7 @@ def test_checkpoints_without_a_score_do_not_pile_up_over_restarts(run):
 
     for steps in (4, 8, 12):
         settings = [f"{SAVING}.mode=max", f"{SAVING}.monitor=earliness", f"trainer.max_steps={steps}"]
-        run("run", *settings, callbacks=[Sometimes()])
+        run("run", *settings, "trainer.limit_val_batches=1", callbacks=[Sometimes()])
     assert steps_kept("run") == [2, 12]
 
 

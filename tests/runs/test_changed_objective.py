@@ -57,7 +57,7 @@ def defined(cell):
 
 def fit(objective, *overrides, trainer=None):
     short = ["trainer.max_steps=2", "model.num_layers=1", "trainer.limit_val_batches=1", "exp_manager.exp_dir=runs"]
-    cfg = isotron.load_recipe("gpt_sft", [*QUIET, *short, *overrides])
+    cfg = isotron.load_recipe("gpt_sft", [*QUIET, *short, "model.global_batch_size=2", *overrides])
     trainer = trainer or isotron.build_trainer(cfg)
     trainer.fit(MegatronGPTModel(cfg.model, trainer, objective=objective))
     return trainer

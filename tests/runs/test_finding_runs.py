@@ -13,7 +13,7 @@ from tests.support.runs import QUIET, UNEVEN_ROWS, logged, on_rows, write_jsonl
 @pytest.fixture
 def launch(capsys):
     rows = on_rows(write_jsonl("rows.jsonl", UNEVEN_ROWS), batch_size=3)
-    job = [*QUIET, *rows, "model.num_layers=1", "exp_manager.exp_dir=runs", "trainer.validate_at_start=false"]
+    job = [*QUIET, *rows, "model.num_layers=1", "exp_manager.exp_dir=runs", "trainer.limit_val_batches=0"]
 
     def jobs_that_trained(*overrides):
         steps = [] if any("max_steps" in each for each in overrides) else ["trainer.max_steps=1"]

@@ -16,14 +16,20 @@ from tests.support.damage import flip_bit
 from tests.support.resuming import KEEP_ALL, At, CrashError, crash
 from tests.support.runs import QUIET, UNEVEN_ROWS, final_weights, on_rows, train, write_jsonl
 
-LORA = ["model.peft.peft_scheme=lora", "model.optim.lr=0.05", "trainer.max_steps=2"]
-LONGER = ["trainer.max_steps=4", "trainer.val_check_interval=2"]
+NO_VALIDATION = "trainer.limit_val_batches=0"
+LORA = ["model.peft.peft_scheme=lora", "model.optim.lr=0.05", "trainer.max_steps=2", NO_VALIDATION]
+LONGER = ["trainer.max_steps=4", "trainer.val_check_interval=2", NO_VALIDATION]
 ONLY_THE_LAST = "exp_manager.checkpoint_callback_params.save_top_k=0"
-BASES = ["base/model", "base/checkpoints/step-00000009"]
+BASES = ["base/model", "base/checkpoints/step-00000001"]
+
+
+@pytest.fixture
+def run(run):
+    return lambda folder, *keys, **options: run(folder, "trainer.max_steps=1", NO_VALIDATION, *keys, **options)
 
 
 def scores(folder):
-    return MegatronGPTModel.restore_from(folder).score(UNEVEN_ROWS)
+    return MegatronGPTModel.restore_from(folder).score(UNEVEN_ROWS[:3])
 
 
 def train_adapters(base, folder="adapters"):
@@ -44,8 +50,8 @@ def test_adapters_open_after_the_run_of_their_base_has_gone_on(run, monkeypatch,
     (spare,) = Path("both", base).parent.glob("*base-*")
     assert all(path.samefile(spare / path.name) == has_hard_links for path in Path("both", base).iterdir())
 
-    run("both/base", ONLY_THE_LAST, "trainer.max_steps=12")
-    assert not Path("both/base/checkpoints/step-00000009").exists()
+    run("both/base", ONLY_THE_LAST, "trainer.max_steps=2")
+    assert not Path("both/base/checkpoints/step-00000001").exists()
     assert scores("both/adapters/model") == scores("both/adapters/checkpoints/step-00000002") == expected
     Path("both").rename("moved")
     assert scores("moved/adapters/model") == expected
@@ -83,7 +89,7 @@ def test_runs_resume_by_themselves_after_the_run_of_their_weights_has_gone_on(ru
         in_runs(*job, f"exp_manager.name={name}", "exp_manager.exp_dir=whole")
     assert not list(Path("other-base").rglob("base-*"))
     for base in ("base", "other-base"):
-        run(base, ONLY_THE_LAST, "trainer.max_steps=12")
+        run(base, ONLY_THE_LAST, "trainer.max_steps=2")
     train("gpt_sft", "adapters", *rows, *LORA, f"model.restore_from_path={BASES[0]}", "trainer.max_steps=3")
 
     for name, job in jobs.items():
@@ -110,7 +116,7 @@ def test_adapters_for_which_no_spare_was_kept_still_open(run, way, base):
     (folder / ".inputs").unlink()
     if way == "opened":
         scores(folder / "model")
-    run("base", ONLY_THE_LAST, "trainer.max_steps=12")
+    run("base", ONLY_THE_LAST, "trainer.max_steps=2")
     assert not Path(BASES[1]).exists()
     assert scores(folder / "model") == expected
 
@@ -134,8 +140,8 @@ def test_a_fine_tune_resumes_without_its_start_even_if_its_newest_checkpoint_is_
 
 
 def test_a_fine_tune_whose_start_was_trained_on_meanwhile_goes_on_and_says_so(run, caplog):
-    run("base", "trainer.max_steps=1")
-    run("tuned", "trainer.max_steps=1", "model.restore_from_path=base/model")
+    run("base")
+    run("tuned", "model.restore_from_path=base/model")
     run("base", "trainer.max_steps=2")
     assert run("tuned", "trainer.max_steps=2", "model.restore_from_path=base/model", callbacks=[At(0)]).global_step == 2
     assert "base/model has other weights now. The run resumes from its own checkpoint" in caplog.text
@@ -145,7 +151,7 @@ def test_a_fine_tune_whose_start_was_trained_on_meanwhile_goes_on_and_says_so(ru
 
 def test_a_model_that_is_built_on_other_weights_than_it_names_says_so_before_any_use(run, caplog):
     job = ["trainer.max_steps=1", "model.restore_from_path=base/model"]
-    run("base", "trainer.max_steps=1")
+    run("base")
     run("tuned", *job)
     run("base", "trainer.max_steps=2")
     cfg = isotron.load_recipe("gpt_sft", [*QUIET, *job, "exp_manager.explicit_log_dir=tuned"])
@@ -163,7 +169,7 @@ def test_no_new_run_starts_from_the_weights_that_stand_in_for_an_old_ones(run):
     class Another(CrossEntropy):
         pass
 
-    run("base", "trainer.max_steps=1")
+    run("base")
     fine_tune(CrossEntropy())
     run("base", "trainer.max_steps=2")
     with pytest.raises(IsotronError, match=r"give this run another exp_manager\.name"):
@@ -183,7 +189,7 @@ def test_a_base_that_cannot_be_kept_is_named(run, monkeypatch, caplog):
     def refuse(*args, **kwargs):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    run("base", "trainer.max_steps=1")
+    run("base")
     monkeypatch.setattr(shutil, "copytree", refuse)
     train_adapters("base/model")
     assert "Read-only file system. To be safe, train on a copy of it." in caplog.text

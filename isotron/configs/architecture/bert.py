@@ -27,7 +27,7 @@ class BertHead(Section):
     problem_type: ProblemType | None = None
     """A classifier's problem type. transformers' models often leave it unset."""
     vector_labels: bool | None = None
-    """True if multi-label records have a number for each label, False if they list labels, None if unknown."""
+    """The form of multi-label records: True for a number per label, False for a list of labels, None if unknown."""
     pooling: Pooling = "mean"
     normalize: bool = False
     max_seq_length: Count | None = None
@@ -38,7 +38,7 @@ class BertHead(Section):
     """Texts that go before an input, by name, as in sentence-transformers."""
     default_prompt_name: str | None = None
     include_prompt: bool = True
-    """If true, a prompt's tokens are pooled together with the text's."""
+    """Pools a prompt's tokens together with the text's."""
     activation: Activation | None = None
     """The last step of an imported CrossEncoder, if that is not `usual_activation`."""
 
@@ -83,7 +83,7 @@ class BertArchitecture(Stack, Architecture):
     """NeMo's mcore BERT ends with a norm even if each layer does."""
     add_lm_head: bool = field(default=True, metadata=DERIVED)
     add_pooler: bool = field(default=False, metadata=DERIVED)
-    """If true, the model has a pooler even without the sentence head."""
+    """Adds a pooler even without the sentence head."""
     position_offset: NonNegativeInt = field(default=0, metadata=DERIVED)
     """The row of the first position. RoBERTa's come after its padding token's."""
     head: BertHead | None = field(default=None, metadata=DERIVED)

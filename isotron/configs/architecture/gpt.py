@@ -47,7 +47,7 @@ class Layer:
 
     window_size: int | None
     rotary_base: float | None
-    """None where the layer has no RoPE."""
+    """The base of the layer's RoPE, or None if it has none."""
     is_rope_scaled: bool
     has_experts: bool
     type: str = "attention"
@@ -75,7 +75,7 @@ class GPTArchitecture(Stack, Architecture):
     """The name of each layer's token mixer. None means attention in all."""
 
     qk_layernorm_across_heads: bool = False
-    """If true, one norm covers all heads' channels, instead of one norm for each head."""
+    """Uses one norm over all heads' channels, instead of one norm for each head."""
     sublayer_norms: Literal["input", "output", "both"] = "input"
     layernorm_zero_centered_gamma: bool = False
     """A norm's gain is 1 plus its weight."""
