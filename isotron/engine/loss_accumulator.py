@@ -54,7 +54,7 @@ class LossAccumulator:
         self._sums = torch.zeros(shape, dtype=torch.float64, device=model.device)
         self._metrics: dict[str, Tensor] = {}
         self._outputs: list[tuple[Tensor, Tensor]] | None = [] if keeps_outputs else None
-        """For each micro-batch, its supervised positions in the global batch and the head's outputs there."""
+        """The supervised positions of each micro-batch, in the global batch, and the head's outputs there."""
 
     def add(self, micro_batch: MicroBatch, output: Mapping[str, Scores]) -> Tensor:
         """Add a micro-batch to the sums, and return its share of the loss."""

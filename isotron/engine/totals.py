@@ -27,7 +27,7 @@ class TermTotals:
     tokens: int
     correct: float
     by_sample: list[float]
-    """Each sample's own loss: its term, or the mean of its tokens' terms."""
+    """The loss of each sample: its term, or the mean of its tokens' terms."""
     metrics: Mapping[str, Mean]
     outputs: Sequence[Any] = ()
     """The task's outputs for each sample that is not masked, from which it computes metrics of a whole set."""

@@ -130,7 +130,8 @@ class Task(ABC):
         """Turn the loader's batch into the one to learn from, for instance by generating answers to its prompts.
 
         It is called once a step, even if the step is retried for lack of memory. `step` is None in validation.
-        Every rank must return the same batch, and randomness must depend only on the seed, the step and the sample.
+        Build the result with `GlobalBatch.weighted`, since `batch` is split already. Every rank must return the same
+        batch, and randomness must depend only on the seed, the step and the sample.
         """
         return batch
 
