@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -71,3 +72,12 @@ def llama(tmp_path_factory):
     from tests.support.reference import save_tiny_model
 
     return save_tiny_model("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def on_ranks():
+    """`on_ranks(2, function, *arguments)` calls a function on two real ranks, and returns each one's result."""
+    from tests.support.pools import RankPools
+
+    with closing(RankPools()) as pools:
+        yield pools.call

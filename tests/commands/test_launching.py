@@ -3,16 +3,17 @@
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.support.runs import ISOTRON, QUIET, UNEVEN_ROWS, command, final_weights, logged, on_rows, train, write_jsonl
+from tests.support.processes import Python, run_isotron
+from tests.support.runs import QUIET, UNEVEN_ROWS, command, final_weights, logged, on_rows, train, write_jsonl
 
+ISOTRON = ["-m", "isotron"]
 ROOT = Path(__file__).parents[2]
 RUN = ["--config-name", "gpt_sft", "exp_manager.explicit_log_dir=run"]
 
@@ -60,33 +61,30 @@ def job():
 
 @pytest.fixture
 def start():
-    """Starts processes, and ends what is left of them and their children afterwards."""
-    started = []
-
-    def popen(*arguments, env=None):
-        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        started.append(subprocess.Popen(arguments, env=os.environ | (env or {}), start_new_session=True, **output))
-        return started[-1]
-
-    yield popen
-    for process in started:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
+    """Start `python` with the given arguments. What is left of it and its children is killed after the test."""
+    with ExitStack() as stack:
+        yield lambda *arguments, env=None: stack.enter_context(Python(*arguments, env=env))
 
 
 def finish(process, code=0):
-    output, _ = process.communicate(timeout=300)
-    assert process.returncode == code, output
+    result = process.finish()
+    output = result.stdout + result.stderr
+    assert result.returncode == code, output
     return output
 
 
-def wait_until(condition, process):
+def wait_until(condition):
     deadline = time.monotonic() + 300
     while not condition():
-        assert process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def free_port():
@@ -104,7 +102,7 @@ def assert_like_one_process(job):
 def test_a_run_killed_between_saves_and_during_one_ends_bit_identical(job, start):
     job += ["model.hidden_dropout=0.1", "model.attention_dropout=0.1", "model.data.train_ds.shuffle=true"]
     Path("script.py").write_text(SCRIPT)
-    script = [sys.executable, "script.py", *job]
+    script = ["script.py", *job]
     finish(start(*script, "exp_manager.explicit_log_dir=whole"))
 
     script.append("exp_manager.explicit_log_dir=run")
@@ -121,17 +119,22 @@ def test_a_run_killed_between_saves_and_during_one_ends_bit_identical(job, start
 
 def test_ranks_stop_together_however_the_run_ends_and_resume_exactly(job, start):
     job += ["model.hidden_dropout=0.1", "trainer.devices=2", "trainer.max_steps=60", "trainer.val_check_interval=7"]
-    whole = finish(start(*ISOTRON, "train", *RUN, *job, "exp_manager.explicit_log_dir=whole"))
-    assert whole.count("have an all-zero loss mask") == 2  # The training set's and the validation set's.
+    whole = command("train", *RUN, *job, "exp_manager.explicit_log_dir=whole")  # This one starts in a fresh Python.
+    assert whole.returncode == 0, whole.stderr
+    assert (whole.stdout + whole.stderr).count(
+        "have an all-zero loss mask"
+    ) == 2  # The training set's and the validation set's.
 
     def running_past(step):
         process, metrics = start(*ISOTRON, "train", *RUN, *job), Path("run/metrics.jsonl")
-        wait_until(lambda: metrics.exists() and f'"global_step": {step},' in metrics.read_text(), process)
+        row = f'"global_step": {step},'
+        wait_until(lambda: not process.is_running() or (metrics.exists() and row in metrics.read_text()))
+        assert process.is_running(), process.finish()
         helpers = psutil.Process(process.pid).children()
         return process, sorted((rank for helper in helpers for rank in helper.children()), key=lambda rank: rank.pid)
 
     process, _ = running_past(2)
-    process.terminate()
+    os.kill(process.pid, signal.SIGTERM)
     assert "Run the same command to resume" in finish(process)
     stopped_at = max(logged("run", "lr"))
     assert Path(f"run/checkpoints/step-{stopped_at:08d}").exists()
@@ -143,8 +146,9 @@ def test_ranks_stop_together_however_the_run_ends_and_resume_exactly(job, start)
     assert "Traceback" not in output
 
     process, ranks = running_past(max(logged("run", "lr")) + 2)
-    process.kill()
-    finish(process, -signal.SIGKILL)  # The ranks hold the pipe, so this returns only once they are gone.
+    os.kill(process.pid, signal.SIGKILL)
+    finish(process, -signal.SIGKILL)
+    wait_until(lambda: all(map(has_ended, ranks)))
     assert not Path("run/model").exists()
 
     finish(start(*ISOTRON, "train", *RUN, *job))
@@ -153,7 +157,7 @@ def test_ranks_stop_together_however_the_run_ends_and_resume_exactly(job, start)
 
 
 def test_two_torchrun_agents_as_two_nodes(job, start):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     script = [ROOT / "scripts" / "megatron_gpt_finetuning.py", RUN[-1], *job, "model.tensor_model_parallel_size=2"]
     agents = [start(*torchrun, f"--node-rank={node}", *script) for node in range(2)]
@@ -179,7 +183,7 @@ def test_two_slurm_tasks_under_salloc(job, start):
 def test_two_slurm_tasks_that_each_see_one_gpu(job, start):
     job.append("trainer.max_steps=2")
     Path("script.py").write_text(ON_ONE_PRETEND_GPU)
-    arguments = [sys.executable, "script.py", "train", *RUN, *job, "trainer.accelerator=gpu"]
+    arguments = ["script.py", "train", *RUN, *job, "trainer.accelerator=gpu"]
     arguments.append("exp_manager.create_checkpoint_callback=false")
     output = two_slurm_tasks(start, arguments, SLURM_JOB_NAME="job", SLURM_GPUS_PER_TASK="1")
     assert "Running on cuda in float32, data 2" in output
@@ -188,15 +192,13 @@ def test_two_slurm_tasks_that_each_see_one_gpu(job, start):
 
 def test_a_users_script_starts_its_own_ranks(job, start):
     Path("script.py").write_text(SCRIPT)
-    finish(
-        start(sys.executable, "script.py", RUN[-1], *job, "trainer.devices=2", "model.pipeline_model_parallel_size=2")
-    )
+    finish(start("script.py", RUN[-1], *job, "trainer.devices=2", "model.pipeline_model_parallel_size=2"))
     assert_like_one_process(job)
 
 
 def test_verify_passes_and_names_what_it_skipped(job):
     experts = ["model.num_moe_experts=4", "model.moe_aux_loss_coeff=1"]
-    result = command("verify", *RUN[:2], *job, *experts, "trainer.devices=2", "model.num_layers=1")
+    result = run_isotron("verify", *RUN[:2], *job, *experts, "trainer.devices=2", "model.num_layers=1")
     assert result.returncode == 0, result.stderr
     lines = result.stdout.splitlines()
     layouts = ["one rank", "DP2", "TP2", "TP2, sequence parallel", "CP2", "DP2, distributed optimizer"]

@@ -16,7 +16,8 @@ from isotron import redaction
 from isotron.commands.main import main
 from isotron.losses import CrossEntropy
 from isotron.models import MegatronGPTModel
-from tests.support.runs import QUIET, UNEVEN_ROWS, command, logged, write_jsonl
+from tests.support.processes import run_isotron
+from tests.support.runs import QUIET, UNEVEN_ROWS, logged, write_jsonl
 
 MADE_UP = "madeup"
 ENVIRONMENT = {name: f"{MADE_UP}-{name.lower()}-1" for name in ("ROOM", "JUDGE", "MY_TOKEN", "HF_TOKEN")}
@@ -157,7 +158,7 @@ def test_ranks_that_fail_show_no_secret_and_give_wandb_none(tmp_path):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_X_DISABLE_STATS": "true"}
     offline |= {f"WANDB_{name}_DIR": str(tmp_path / "wandb") for name in ("CONFIG", "CACHE", "DATA")}
     failing = ["trainer.devices=2", "trainer.callbacks.notify.fails=true", "exp_manager.create_wandb_logger=true"]
-    result = command("train", *JOB, *failing, env=os.environ | offline)
+    result = run_isotron("train", *JOB, *failing, env=offline)
     printed = result.stdout + result.stderr
     assert result.returncode == 1
     assert "ConnectionError: No answer to {'room': '<hidden>'" in printed
@@ -169,7 +170,7 @@ def test_ranks_that_fail_show_no_secret_and_give_wandb_none(tmp_path):
 
 def test_submitit_stores_no_secret_with_a_job_that_fails():
     mistake = f"trainer.callbacks.other={{api_key: {MADE_UP}-untargeted, room: '${{oc.env:ROOM}}'}}"
-    result = command("train", *JOB, mistake, "--multirun", "hydra/launcher=submitit_local")
+    result = run_isotron("train", *JOB, mistake, "--multirun", "hydra/launcher=submitit_local")
     assert "should be a group of keys" in result.stderr
     assert MADE_UP not in result.stdout + result.stderr
     assert list(Path("multirun").rglob("*_result.pkl"))

@@ -15,7 +15,8 @@ from isotron.configs.trainer import TrainerConfig
 from isotron.errors import IsotronError
 from isotron.parallel.cluster import Cluster
 from isotron.training.trainer import bare_trainer
-from tests.support.runs import QUIET, command, logged, train
+from tests.support.processes import run_isotron
+from tests.support.runs import QUIET, logged, train
 
 ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "16", "SLURM_NNODES": "2", "SLURM_NODELIST": "127.0.0.1"}
 TASK = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "11", "SLURM_LOCALID": "3", "SLURM_NODEID": "1"}
@@ -84,7 +85,7 @@ def test_tasks_that_would_share_a_gpu_are_refused(slurm):
 
 
 def test_the_tasks_of_a_submitit_job_train_as_one_and_leave_their_logs():
-    result = command(*SUBMITIT, "hydra.launcher.tasks_per_node=2", *JOB, "exp_manager.explicit_log_dir=run")
+    result = run_isotron(*SUBMITIT, "hydra.launcher.tasks_per_node=2", *JOB, "exp_manager.explicit_log_dir=run")
     assert result.returncode == 0, result.stderr
     assert "data 2" in next(Path("multirun").rglob("*_0_log.err")).read_text()
     train("gpt_sft", "plain", *JOB)
@@ -94,7 +95,7 @@ def test_the_tasks_of_a_submitit_job_train_as_one_and_leave_their_logs():
 
 
 def test_a_mistake_in_a_submitit_job_reaches_the_command():
-    result = command(*SUBMITIT, "model.micro_batchsize=1,2")
+    result = run_isotron(*SUBMITIT, "model.micro_batchsize=1,2")
     assert result.returncode == 1
     assert "Did you mean model.micro_batch_size?" in result.stderr
     assert "Traceback" not in result.stderr

@@ -1,12 +1,10 @@
 """bf16 and fp16 against transformers in the same precision, on the CPU or, under `make test-gpu`, on CUDA."""
 
-from functools import partial
-
 import pytest
 import torch
 
 from isotron.parallel import mcore
-from tests.support.ranks import CP2, PP2, SP, TP2, run_cases
+from tests.support.ranks import CP2, PP2, SP, TP2
 from tests.support.runs import ON_GPU, take_steps
 from tests.support.tasks import TASKS
 
@@ -32,11 +30,8 @@ def test_half_precision_rounds_the_gradient_as_in_transformers(tasks, name, prec
 
 
 @on_each_back_end
-def test_half_precision_on_two_ranks(tasks, transformer_engine):
+@pytest.mark.parametrize("layout", [[TP2, SP], [CP2], [PP2]], ids=["TP2 SP", "CP2", "PP2"])
+def test_half_precision_on_two_ranks(tasks, on_ranks, layout, transformer_engine):
     task, settings = tasks["gpt"], ["trainer.precision=bf16", f"model.transformer_engine={transformer_engine}"]
-    layouts = [(TP2, SP), (CP2,), (PP2,)]
-    results = run_cases(
-        2, {each: partial(take_steps, task.recipe, *task.overrides, *settings, *each) for each in layouts}
-    )
-    for layout in layouts:
-        task.check_rounding(results[layout][0][0], torch.bfloat16)
+    (step,), _ = on_ranks(2, take_steps, task.recipe, *task.overrides, *settings, *layout)
+    task.check_rounding(step, torch.bfloat16)

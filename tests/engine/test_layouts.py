@@ -1,7 +1,7 @@
 """Every parallel layout against transformers and against one process, in real processes."""
 
 import math
-from functools import cache, partial
+from functools import cache
 
 import pytest
 import torch
@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from isotron import IsotronError
 from isotron.training.callbacks.probe import relative_error
 from tests.support import dropout, reference
-from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
+from tests.support.covering import pairs, slow_except
+from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2
 from tests.support.runs import (
     BRANCHING_ROWS,
     UNEVEN_ROWS,
@@ -45,9 +46,34 @@ LAYOUTS = {
     "PP3 uneven": (3, ["model.pipeline_model_parallel_size=3", "model.num_layers_in_first_pipeline_stage=2"]),
 }
 # Learned positions, tied and with biases; untied with norms inside attention; a sliding window.
-STEPS = [("gpt2", "true"), ("gpt2", "false"), ("qwen3", "true"), ("mistral-window", "true"), ("llama", "false")]
+STEPS = {
+    "gpt2": ("gpt2", "true"),
+    "gpt2 padded": ("gpt2", "false"),
+    "qwen3": ("qwen3", "true"),
+    "window": ("mistral-window", "true"),
+    "llama padded": ("llama", "false"),
+}
+# Tensor ranks meet biases and norms, stages meet tied and untied weights, and context ranks meet each kind of position.
+QUICK_STEPS = {
+    "DP2": ["llama padded"],
+    "DP2 distributed optimizer": ["gpt2"],
+    "TP2": ["gpt2 padded", "qwen3"],
+    "TP2 SP": ["qwen3", "llama padded"],
+    "PP2": ["gpt2 padded", "qwen3"],
+    "PP2 interleaved": ["llama padded"],
+    "CP2": ["gpt2 padded", "qwen3"],
+    "DP3": ["qwen3"],
+    "DP3 distributed optimizer": ["window"],
+    "TP2 x PP2 SP interleaved recompute": ["gpt2"],
+    "TP2 x CP2 SP": ["window"],
+    "DP2 x CP2 distributed optimizer": ["llama padded"],
+    "DP2 x PP2": ["gpt2 padded"],
+    "CP4": ["window"],
+    "PP4": ["llama padded"],
+    "PP2 uneven recompute": ["window"],
+    "PP3 uneven": ["gpt2"],
+}
 DROPOUT = ["model.hidden_dropout=0.2", "model.attention_dropout=0.2"]
-RESUMED_AS = {"one rank": (1, []), "PP2": (2, [PP2]), "DP2 distributed optimizer": (2, [DISTRIBUTED])}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +81,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
     write_jsonl(folder / "rows.jsonl", UNEVEN_ROWS)
     write_jsonl(folder / "branching.jsonl", BRANCHING_ROWS)
-    for name in dict(STEPS):
+    for name in dict(STEPS.values()):
         reference.save_tiny_model(name, folder / name)
     return folder
 
@@ -126,33 +152,12 @@ def norms_after_dropout(folder):
 
 
 @pytest.fixture(scope="module")
-def on(folder):
-    @cache
-    def results(ranks):
-        cases = {}
-        for name, (size, layout) in LAYOUTS.items():
-            if size == ranks:
-                cases |= {(name, *step): partial(one_step, folder, *step, *layout) for step in STEPS}
-                cases[name, "dropout"] = partial(one_step, folder, "gpt2", "true", *layout, *DROPOUT)
-                cases[name, "shared"] = partial(shared_step, folder, *layout)
-                cases[name, "run"] = partial(whole_run, folder, name, *layout)
-                cases[name, "drop_last"] = partial(dropping_last, folder, *layout)
-        if ranks == 2:
-            for name, (size, layout) in RESUMED_AS.items():
-                cases["start", name] = partial(start_run, folder, f"TP2 to {name}", TP2, SP)
-                if size == ranks:
-                    cases["resume", name] = partial(whole_run, folder, f"TP2 to {name}", *layout)
-            cases["start DP2"] = partial(start_run, folder, "DP2 to one rank", DISTRIBUTED)
-            cases["uniform"] = partial(uniform_loss, folder)
-            cases["norms"] = partial(norms_after_dropout, folder)
-            cases["bf16"] = partial(whole_run, folder, "bf16", "trainer.precision=bf16", PP2, DISTRIBUTED)
-            for name in ("TP2", "CP2"):
-                cases["chunks", name] = partial(chunk_sizes, folder, *LAYOUTS[name][1])
-            for name in ("DP2", "PP2"):
-                cases["poisoned", name] = partial(poisoned, folder, *LAYOUTS[name][1])
-        return run_cases(ranks, cases)
+def at_layout(on_ranks, folder):
+    def call(name, function, *arguments):
+        ranks, layout = LAYOUTS[name]
+        return on_ranks(ranks, function, folder, *arguments, *layout)
 
-    return results
+    return call
 
 
 @pytest.fixture(scope="module")
@@ -185,78 +190,91 @@ def assert_same_run(run, plain_run):
     assert relative_error(ours, theirs) < reference.TOLERANCE
 
 
-@pytest.mark.parametrize(("model", "packed"), STEPS)
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_loss_and_gradient_equal_transformers(on, expected, name, model, packed):
-    first, *others = on(LAYOUTS[name][0])[name, model, packed]
+@pytest.mark.parametrize(("name", "step"), pairs(STEPS, {name: QUICK_STEPS[name] for name in LAYOUTS}))
+def test_loss_and_gradient_equal_transformers(at_layout, expected, name, step):
+    model, packed = STEPS[step]
+    first, *others = at_layout(name, one_step, model, packed)
     expected(model).check(first)
     assert {(step.loss, step.grad_norm) for step in others} == {(first.loss, first.grad_norm)}
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_run_logs_and_saves_what_one_process_does(on, folder, plain_run, name):
-    by_rank = on(LAYOUTS[name][0])[name, "run"]
+@pytest.mark.parametrize(
+    "name", slow_except(LAYOUTS, ["DP2", "CP2", "DP3 distributed optimizer", "TP2 x PP2 SP interleaved recompute"])
+)
+def test_a_run_logs_and_saves_what_one_process_does(at_layout, folder, plain_run, name):
+    by_rank = at_layout(name, whole_run, name)
     assert len({metrics["val_loss"] for metrics in by_rank}) == 1
     assert_same_run(folder / name, plain_run)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_drop_last_counts_are_exact(on, folder, name):
+@pytest.mark.parametrize("name", slow_except(LAYOUTS, ["DP3", "PP2 interleaved", "TP2 x CP2 SP"]))
+def test_drop_last_counts_are_exact(at_layout, folder, name):
     expected = dropping_last(folder)
     assert (expected["val_samples"], expected["val_masked_samples"], expected["val_dropped_samples"]) == (4, 2, 1)
-    for metrics in on(LAYOUTS[name][0])[name, "drop_last"]:
+    for metrics in at_layout(name, dropping_last):
         assert metrics == pytest.approx(expected, rel=reference.TOLERANCE)
 
 
 @pytest.mark.parametrize(
-    "name", ["TP2 to one rank", "TP2 to PP2", "TP2 to DP2 distributed optimizer", "DP2 to one rank"]
+    ("first", "then"),
+    [
+        pytest.param("TP2 SP", "one rank", marks=pytest.mark.slow),
+        ("TP2 SP", "PP2"),
+        ("TP2 SP", "DP2 distributed optimizer"),
+        ("DP2 distributed optimizer", "one rank"),
+    ],
 )
-def test_a_run_resumes_at_another_layout_with_its_optimizer_state(on, folder, plain_run, name):
-    assert on(2)["start DP2"]
-    if name.endswith("one rank"):
-        assert list(logged(folder / name, "lr")) == [2]
+def test_a_run_resumes_at_another_layout_with_its_optimizer_state(at_layout, folder, plain_run, first, then):
+    name = f"{first} to {then}"
+    at_layout(first, start_run, name)
+    assert list(logged(folder / name, "lr")) == [2]
+    if then in LAYOUTS:
+        at_layout(then, whole_run, name)
+    else:
         whole_run(folder, name)
     assert_same_run(folder / name, plain_run)
 
 
-def test_a_rank_of_nothing_but_vocabulary_padding_takes_no_probability(on):
-    assert on(2)["uniform"] == pytest.approx([math.log(258)] * 2, rel=1e-6)
+def test_a_rank_of_nothing_but_vocabulary_padding_takes_no_probability(on_ranks, folder):
+    assert on_ranks(2, uniform_loss, folder) == pytest.approx([math.log(258)] * 2, rel=1e-6)
 
 
-def test_the_output_layer_stays_chunked_and_supervised_only(on):
+@pytest.mark.parametrize("name", ["TP2", "CP2"])
+def test_the_output_layer_stays_chunked_and_supervised_only(at_layout, name):
     supervised = sum(len(f" {row['output']}".encode()) - (not row["input"]) for row in UNEVEN_ROWS if row["output"])
-    for name in ("TP2", "CP2"):
-        first, second = on(2)["chunks", name]
-        assert min(len(first), len(second)) > 0
-        assert (max(first + second), sum(first + second)) == (500, 2 * supervised * reference.VOCAB_SIZE)
+    first, second = at_layout(name, chunk_sizes)
+    assert min(len(first), len(second)) > 0
+    assert (max(first + second), sum(first + second)) == (500, 2 * supervised * reference.VOCAB_SIZE)
 
 
 @pytest.mark.parametrize("name", ["DP2", "PP2"])
-def test_a_nan_on_one_rank_stops_them_all(on, name):
-    assert all("Step 1 was not taken" in message for message in on(2)["poisoned", name])
+def test_a_nan_on_one_rank_stops_them_all(at_layout, name):
+    assert all("Step 1 was not taken" in message for message in at_layout(name, poisoned))
 
 
-def test_dropout_keeps_tensor_ranks_in_step(on):
-    assert torch.equal(*on(2)["norms"])
+def test_dropout_keeps_tensor_ranks_in_step(on_ranks, folder):
+    assert torch.equal(*on_ranks(2, norms_after_dropout, folder))
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_step_with_dropout_equals_transformers_with_the_same_masks(on, expected_with_dropout, name):
-    expected_with_dropout.check(on(LAYOUTS[name][0])[name, "dropout"][0])
+@pytest.mark.parametrize(
+    "name", slow_except(LAYOUTS, ["DP2", "TP2", "PP2 interleaved", "PP2 uneven recompute", "TP2 x CP2 SP"])
+)
+def test_a_step_with_dropout_equals_transformers_with_the_same_masks(at_layout, expected_with_dropout, name):
+    expected_with_dropout.check(at_layout(name, one_step, "gpt2", "true", *DROPOUT)[0])
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_step_with_shared_prefixes_equals_transformers(on, expected_shared, name):
-    expected_shared.check(on(LAYOUTS[name][0])[name, "shared"][0])
+@pytest.mark.parametrize("name", slow_except(LAYOUTS, ["DP2", "TP2 SP", "PP2 uneven recompute", "CP2"]))
+def test_a_step_with_shared_prefixes_equals_transformers(at_layout, expected_shared, name):
+    expected_shared.check(at_layout(name, shared_step)[0])
 
 
-def test_bf16_runs_across_stages(on, folder, plain_run):
-    assert on(2)["bf16"]
+def test_bf16_runs_across_stages(at_layout, folder, plain_run):
+    at_layout("PP2", whole_run, "bf16", "trainer.precision=bf16", DISTRIBUTED)
     assert logged(folder / "bf16", "val_loss") == pytest.approx(logged(plain_run, "val_loss"), rel=1e-2)
 
 
-def test_uneven_interleaved_stages_give_the_step_of_one_rank():
+def test_uneven_interleaved_stages_give_the_step_of_one_rank(on_ranks):
     job = ["gpt_sft", "model.num_layers=6", "model.micro_batch_size=2"]
     stages = [PP2, INTERLEAVED, "model.num_layers_in_last_pipeline_stage=2"]
-    (step,) = run_cases(2, {"step": partial(take_steps, *job, *stages)})["step"][0]
+    (step,) = on_ranks(2, take_steps, *job, *stages)[0]
     assert relative_error(step.gradient, take_steps(*job)[0].gradient) < reference.TOLERANCE

@@ -138,17 +138,8 @@ def tasks(tmp_path_factory):
     return {name: kinds[name](tmp_path_factory.mktemp(name)) for name in {case[0] for case in ON_TWO_RANKS.values()}}
 
 
-@pytest.fixture(scope="module")
-def on_two_ranks(tasks):
-    cases = {}
-    for name, (kind, rank, step, when, keys) in ON_TWO_RANKS.items():
-        device = SmallDevice(rank=rank, from_step=step, when=when)
-        cases[name] = partial(steps_with, device, tasks[kind].recipe, *tasks[kind].overrides, *CHOSEN, *keys)
-    return run_cases(2, cases)
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux's limit on the address space.")
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_real_allocation_failure_is_survived_with_the_same_gradient(tmp_path, ranks):
     source = reference.save_tiny_model("llama", tmp_path / "m", intermediate_size=8192, num_hidden_layers=2)
     rows = on_rows(write_jsonl(tmp_path / "rows.jsonl", WIDE_ROWS), len(WIDE_ROWS))
@@ -189,9 +180,11 @@ def test_a_pass_that_fails_inside_a_layer_leaves_no_activations_behind(tasks, ki
 
 
 @pytest.mark.parametrize("name", ON_TWO_RANKS)
-def test_one_of_two_ranks_fails_and_both_take_the_step_again(tasks, on_two_ranks, name):
-    kind, rank, *_ = ON_TWO_RANKS[name]
-    results = on_two_ranks[name]
+def test_one_of_two_ranks_fails_and_both_take_the_step_again(tasks, on_ranks, name):
+    kind, rank, from_step, when, keys = ON_TWO_RANKS[name]
+    device = SmallDevice(rank=rank, from_step=from_step, when=when)
+    job = [tasks[kind].recipe, *tasks[kind].overrides, *CHOSEN, *keys]
+    results = on_ranks(2, steps_with, device, *job, steps=from_step + 2)
     assert [bool(failures) for *_, failures in results] == [rank == 0, rank == 1]
     assert results[0][1] == results[1][1]
     expected = tasks[kind].expected_step()

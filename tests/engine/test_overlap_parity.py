@@ -1,6 +1,6 @@
 """Overlapping communication with computation changes no gradient, and no weight that anyone can see."""
 
-from functools import partial
+from functools import cache
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -14,8 +14,9 @@ from isotron.configs.job import parse_job
 from isotron.runs.identity import job_id
 from isotron.training.callbacks.probe import GradientProbe, relative_error
 from tests.support import reference
+from tests.support.covering import slow_except
 from tests.support.objectives import OBJECTIVE_TASKS
-from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
+from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2
 from tests.support.runs import bare_model, take_steps
 from tests.support.tasks import TASKS
 
@@ -82,33 +83,25 @@ def overlapped(task, *overrides):
 
 
 @pytest.fixture(scope="module")
-def on(tasks):
-    def cases(ranks):
-        return {
-            name: partial(overlapped, tasks[task], *trained, *layout)
-            for name, (task, trained, size, layout) in CASES.items()
-            if size == ranks
-        }
-
-    return {2: run_cases(2, cases(2) | {"neither": partial(overlapped, tasks["gpt"], *OFF)}), 4: run_cases(4, cases(4))}
+def on_one_rank(tasks):
+    return cache(lambda name, *keys: take_steps(tasks[name].recipe, *tasks[name].overrides, *JOB, *keys, steps=STEPS))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_every_step_equals_that_of_one_rank(tasks, on, name):
+@pytest.mark.parametrize("name", slow_except(CASES, CASES.keys() - {"both", "stages"}))
+def test_every_step_equals_that_of_one_rank(tasks, on_ranks, on_one_rank, name):
     task, trained, ranks, layout = CASES[name]
-    steps, watcher = on[ranks][name][0]
-    alone = take_steps(tasks[task].recipe, *tasks[task].overrides, *JOB, *trained, steps=STEPS)
-    for step, expected in zip(steps, alone, strict=True):
+    steps, watcher = on_ranks(ranks, overlapped, tasks[task], *trained, *layout)[0]
+    for step, expected in zip(steps, on_one_rank(task, *trained), strict=True):
         reference.Expected(expected.loss, expected.gradient).check(step)
     # A projector is the last to get its gradient, so there is nothing to hide its reduction behind.
     assert bool(watcher.early_reductions) == (GRADS in layout and trained != FROZEN)
     assert bool(watcher.late_gathers) == (PARAMS in layout)
 
 
-def test_a_callback_sees_the_weights_of_the_step(on):
-    (_, plain), _ = on[2]["neither"]
+def test_a_callback_sees_the_weights_of_the_step(tasks, on_ranks):
+    (_, plain), _ = on_ranks(2, overlapped, tasks["gpt"], *OFF)
     assert (plain.early_reductions, plain.late_gathers) == (0, 0)
-    for _, watcher in on[2]["both"]:
+    for _, watcher in on_ranks(2, overlapped, tasks["gpt"], *BOTH):
         assert relative_error({"": watcher.weights}, {"": plain.weights}) < 1e-6
 
 

@@ -1,6 +1,6 @@
 """The CUDA branches, on a pretend GPU: the right numbers, on the right device, with no needless wait."""
 
-from functools import partial
+from functools import cache
 from itertools import product
 
 import pytest
@@ -14,6 +14,7 @@ from isotron.configs.job import RECIPES
 from isotron.models import MegatronGPTModel, MegatronT5Model
 from isotron.nn.attention_layers import rotary
 from tests.support import balancing, dropout, families, pretend_kernels, reference
+from tests.support.covering import rotating_pairs, slow_except
 from tests.support.objectives import OBJECTIVE_TASKS
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.pretend_runs import (
@@ -27,7 +28,7 @@ from tests.support.pretend_runs import (
     second_step,
 )
 from tests.support.pretend_triton import HAS_TRITON, with_triton
-from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
+from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2
 from tests.support.recipes import RECIPE_TASKS
 from tests.support.runs import (
     BRANCHING_ROWS,
@@ -61,6 +62,8 @@ LAYOUTS = {
     "EP2": ("experts", ["model.expert_model_parallel_size=2", "model.micro_batch_size=2", DISTRIBUTED, SMALL_BUCKETS]),
 }
 ENGINE_LAYOUTS = {"ring": ("gpt", [CP2]), "ring with pictures": ("neva", [CP2]), "thd": ("gpt", [TP2, SP])}
+HALF_PRECISIONS = {"bf16": torch.bfloat16, "16": torch.float16}
+EXPERT_PASSES = 2 * 3 + 2 * 2  # Two micro-batches through three layers, and a first pass through two of them.
 WITH_ENGINE = {"transformer_engine": True, "fp32_flash": True}
 
 
@@ -108,17 +111,25 @@ def gpt2(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(tasks, gpt2, tmp_path_factory):
-    cases = {name: partial(step_of, tasks[task], *layout, fp32_flash=True) for name, (task, layout) in LAYOUTS.items()}
-    for name, (task, layout) in ENGINE_LAYOUTS.items():
-        cases[name] = partial(step_of, tasks[task], *layout, "model.transformer_engine=true", **WITH_ENGINE)
-    cases["CP2 dropout"] = partial(with_masks, *gpt2[1], CP2)
-    cases["run"] = partial(whole_run, tmp_path_factory.mktemp("run"), "gpt_pretrain", DISTRIBUTED)
-    cases["planted"] = partial(step_of, tasks["gpt"], callbacks=[HostTensorInACollective()])
-    return run_cases(2, cases)
+def expected(tasks):
+    return cache(lambda name: expected(name))
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.fixture(scope="module")
+def at_layout(tasks, on_ranks):
+    @cache
+    def outcomes(name):
+        task, layout = LAYOUTS[name]
+        return on_ranks(2, step_of, tasks[task], *layout, fp32_flash=True)
+
+    return outcomes
+
+
+# Each network, and each task that has a first pass or metrics of its own. `gpt_pretrain` runs on two ranks below.
+QUICK_RUNS = ["gpt_kto", "bert_classify", "bert_tag", "bert_embed", "t5_sft", "neva_pretrain"]
+
+
+@pytest.mark.parametrize("recipe", slow_except(RECIPES, QUICK_RUNS))
 def test_every_recipe_runs_and_resumes_cleanly(recipe):
     faults, waits = whole_run("run", recipe)
     assert not faults
@@ -128,11 +139,14 @@ def test_every_recipe_runs_and_resumes_cleanly(recipe):
         assert min(logged("run", name).values()) > 0
 
 
-@pytest.mark.parametrize(("name", "rows"), [*product([*MODELS, "dpo"], ["auto", "false"]), ("clipped", "auto")])
-def test_the_step_equals_transformers(tasks, name, rows):
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [*rotating_pairs(MODELS, ["false", "auto"]), ("dpo", "auto"), ("dpo", "false"), ("clipped", "auto")],
+)
+def test_the_step_equals_transformers(tasks, expected, name, rows):
     outcome = step_of(tasks[name], f"model.data.packed_sequence={rows}", fp32_flash=True)
     outcome.check_clean()
-    tasks[name].expected_step().check(outcome.step)
+    expected(name).check(outcome.step)
     # Two micro-batches through four layers. Of T5's attention, only the three layers of cross-attention have no bias.
     # A pair shares its prompt where it is packed, and has a reference model's pass too.
     flash_calls, tiled_calls = {"t5": (6, 10), "dpo": (0, 16) if rows == "auto" else (16, 0)}.get(name, (8, 0))
@@ -142,7 +156,10 @@ def test_the_step_equals_transformers(tasks, name, rows):
         assert outcome.flash_calls == (16 if name == "dpo" else flash_calls)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+# The pretraining recipes have the steps of the others, on other data.
+@pytest.mark.parametrize(
+    "recipe", slow_except(RECIPES, RECIPES.keys() - {"gpt_pretrain", "t5_pretrain", "neva_pretrain"})
+)
 def test_every_recipe_is_as_exact_in_fp32_which_has_no_flash_attention(tmp_path, recipe):
     task = RECIPE_TASKS[recipe](tmp_path)
     outcome = step_of(task)
@@ -166,13 +183,12 @@ def test_t5_equals_transformers_through_the_attention_kernels_themselves(tmp_pat
     assert outcome.tiled_calls == 2 * (2 + 2 * 3)
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("16", torch.float16)])
-@pytest.mark.parametrize("name", ["gpt", "bert", "kto"])
-def test_half_precision_rounds_as_transformers_does(tasks, name, precision, dtype):
+@pytest.mark.parametrize(("name", "precision"), rotating_pairs(["gpt", "bert", "kto"], HALF_PRECISIONS))
+def test_half_precision_rounds_as_transformers_does(tasks, name, precision):
     outcome = step_of(tasks[name], f"trainer.precision={precision}", "model.native_amp_init_scale=256")
     outcome.check_clean()
     assert {"attention", "gradient accumulation"} <= set(outcome.backend.fused_kernels)
-    tasks[name].check_rounding(outcome.step, dtype)
+    tasks[name].check_rounding(outcome.step, HALF_PRECISIONS[precision])
 
 
 @pytest.mark.parametrize(
@@ -189,10 +205,7 @@ def test_experts_and_their_losses_round_as_transformers_does(tasks, precision, d
     outcome.check_clean()
     assert ("grouped matmul" in outcome.backend.fused_kernels) == is_grouped
     # The grouped matmul reads the counts of tokens on the device. A loop over the experts waits for them once.
-    passes = (
-        2 * 3 + 2 * 2
-    )  # Two micro-batches through three layers, and a first pass that skips the last one's experts.
-    assert len(outcome.expert_waits) == (0 if is_grouped else passes)
+    assert len(outcome.expert_waits) == (0 if is_grouped else EXPERT_PASSES)
     tasks["experts"].check_rounding(outcome.step, dtype)
 
 
@@ -226,11 +239,9 @@ def test_dropout_and_heads_of_256_channels_take_one_call_for_a_layer():
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_exact_dropout_has_the_masks_of_its_definition(request, gpt2, ranks):
+def test_exact_dropout_has_the_masks_of_its_definition(on_ranks, gpt2, ranks):
     folder, job = gpt2
-    outcome = (
-        with_masks(*job, fp32_flash=True) if ranks == 1 else request.getfixturevalue("on_two_ranks")["CP2 dropout"][0]
-    )
+    outcome = with_masks(*job, fp32_flash=True) if ranks == 1 else on_ranks(2, with_masks, *job, CP2)[0]
     outcome.check_clean()
     dropout.expected_step(folder, UNEVEN_ROWS, 0.2, step=1).check(outcome.step)
     assert (outcome.flash_calls, outcome.tiled_calls) == (0, 4 * HAS_TRITON)
@@ -259,41 +270,38 @@ def test_many_branches_take_one_call_for_a_layer_and_without_triton_a_few(tmp_pa
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_each_kind_of_layout_equals_transformers(tasks, on_two_ranks, name):
-    for outcome in on_two_ranks[name]:
+def test_each_kind_of_layout_equals_transformers(expected, at_layout, name):
+    for outcome in at_layout(name):
         outcome.check_clean()
         assert outcome.metrics["peak_memory_gib"] == 2  # That of the rank with the most.
-    tasks[LAYOUTS[name][0]].expected_step().check(on_two_ranks[name][0].step)
-    assert on_two_ranks[name][1].flash_calls + on_two_ranks[name][1].tiled_calls
+    expected(LAYOUTS[name][0]).check(at_layout(name)[0].step)
+    assert at_layout(name)[1].flash_calls + at_layout(name)[1].tiled_calls
 
 
-def test_expert_ranks_wait_once_in_each_pass_through_an_expert_layer(on_two_ranks):
-    passes = (
-        2 * 3 + 2 * 2
-    )  # Two micro-batches through three layers, and a first pass that skips the last one's experts.
-    assert [len(outcome.expert_waits) for outcome in on_two_ranks["EP2"]] == [passes] * 2
+def test_expert_ranks_wait_once_in_each_pass_through_an_expert_layer(at_layout):
+    assert [len(outcome.expert_waits) for outcome in at_layout("EP2")] == [EXPERT_PASSES] * 2
 
 
-def test_communication_overlaps_by_default_wherever_there_is_any(on_two_ranks):
+def test_communication_overlaps_by_default_wherever_there_is_any(at_layout):
     expected = {
         "DP2": (True, False),
         "DP2 distributed optimizer": (True, True),
         "CP2": (True, False),
         "TP2": (False, False),
     }
-    assert {name: on_two_ranks[name][0].overlaps for name in expected} == expected
+    assert {name: at_layout(name)[0].overlaps for name in expected} == expected
 
 
-def test_a_run_on_two_ranks_is_clean(on_two_ranks):
-    for faults, waits in on_two_ranks["run"]:
+def test_a_run_on_two_ranks_is_clean(on_ranks):
+    for faults, waits in on_ranks(2, whole_run, "run", "gpt_pretrain", DISTRIBUTED):
         assert (faults, len(waits)) == ([], 1)
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_transformer_engine_is_called_rightly_and_names_its_weights_alike(tasks, name):
+def test_transformer_engine_is_called_rightly_and_names_its_weights_alike(tasks, expected, name):
     outcome = step_of(tasks[name], "model.transformer_engine=true", **WITH_ENGINE)
     outcome.check_clean()
-    tasks[name].expected_step().check(outcome.step)
+    expected(name).check(outcome.step)
     assert outcome.backend.transformer_engine
     assert outcome.backend.transformer_engine_attention == (name != "t5")
     # torch's kernel takes cross-attention, and a last layer that has only the supervised queries.
@@ -302,11 +310,12 @@ def test_transformer_engine_is_called_rightly_and_names_its_weights_alike(tasks,
 
 
 @pytest.mark.parametrize("name", ENGINE_LAYOUTS)
-def test_rows_are_cut_as_transformer_engine_expects(tasks, on_two_ranks, name):
-    outcome = on_two_ranks[name][0]
+def test_rows_are_cut_as_transformer_engine_expects(tasks, expected, on_ranks, name):
+    task, layout = ENGINE_LAYOUTS[name]
+    outcome, _ = on_ranks(2, step_of, tasks[task], *layout, "model.transformer_engine=true", **WITH_ENGINE)
     outcome.check_clean()
     assert (outcome.flash_calls, outcome.backend.has_ring) == (0, name != "thd")
-    tasks[ENGINE_LAYOUTS[name][0]].expected_step().check(outcome.step)
+    expected(task).check(outcome.step)
 
 
 def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(tasks):
@@ -373,6 +382,7 @@ def test_a_planted_wait_is_caught(tasks, monkeypatch):
         step_of(tasks["gpt"]).check_clean()
 
 
-def test_a_planted_host_tensor_in_a_collective_is_caught(on_two_ranks):
+def test_a_planted_host_tensor_in_a_collective_is_caught(tasks, on_ranks):
+    outcome, _ = on_ranks(2, step_of, tasks["gpt"], callbacks=[HostTensorInACollective()])
     with pytest.raises(AssertionError, match="a host tensor in NCCL's allreduce"):
-        on_two_ranks["planted"][0].check_clean()
+        outcome.check_clean()

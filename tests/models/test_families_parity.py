@@ -1,6 +1,6 @@
 """Each later family against transformers: on one rank, split, with adapters, and exported."""
 
-from functools import cache, partial
+from functools import cache
 
 import pytest
 import torch
@@ -9,7 +9,8 @@ import transformers
 from isotron.commands.main import main
 from isotron.models import MegatronGPTModel, MegatronT5Model
 from tests.support import families, reference
-from tests.support.ranks import CP2, PP2, SP, TP2, run_cases
+from tests.support.covering import slow_except
+from tests.support.ranks import CP2, PP2, SP, TP2
 from tests.support.runs import UNEVEN_ROWS, bare_model, on_rows, take_steps, write_jsonl
 from tests.support.tasks import EOS, FlanT5
 
@@ -18,7 +19,13 @@ PROMPTS = ["A", "A prompt that is longer than the window"]
 LAYOUTS = {"TP2 SP": [TP2, SP], "PP2": [PP2], "CP2": [CP2], "EP2": ["model.expert_model_parallel_size=2"]}
 SPLITS = [(name, layout) for name in families.GPTS for layout in ("TP2 SP", "PP2", "CP2")]
 SPLITS += [(name, "EP2") for name in families.WITH_EXPERTS]
-MT5_LAYOUTS = {"TP2": [TP2], "PP2": [PP2]}
+# Tensor ranks meet unusual norms and biases, stages meet layers that differ, and context ranks meet unusual attention.
+QUICK_SPLITS = [
+    *((name, "TP2 SP") for name in ("gemma3_text", "olmo2", "granite", "nemotron", "qwen2_moe")),
+    *((name, "PP2") for name in ("olmo3", "granite", "smollm3", "qwen2", "qwen3_moe")),
+    *((name, "CP2") for name in ("gemma2", "phi3")),
+    *((name, "EP2") for name in ("mixtral", "qwen2_moe")),
+]
 LORA_SCALE = 6 / 4
 LORA = [
     "model.peft.peft_scheme=lora",
@@ -67,17 +74,6 @@ def one_step(recipe, *overrides):
     return take_steps(recipe, *overrides)[0]
 
 
-@pytest.fixture(scope="module")
-def on_two_ranks(folder, mt5):
-    cases = {
-        (name, layout): partial(one_step, "gpt_sft", *overrides(folder, name), *LAYOUTS[layout])
-        for name, layout in SPLITS
-    }
-    for layout, keys in MT5_LAYOUTS.items():
-        cases["mt5", layout] = partial(one_step, "t5_sft", *mt5.overrides, *keys)
-    return run_cases(2, cases)
-
-
 def greedy(model, ids):
     options = {"max_new_tokens": 12, "do_sample": False, "use_cache": False, "eos_token_id": EOS}
     return model.generate(torch.tensor([ids]), repetition_penalty=1.5, **options)[0].tolist()
@@ -100,9 +96,9 @@ def test_loss_and_gradient_equal_transformers(folder, expected, name):
     expected(name).check(one_step("gpt_sft", *overrides(folder, name), "model.data.packed_sequence=false"))
 
 
-@pytest.mark.parametrize(("name", "layout"), SPLITS)
-def test_loss_and_gradient_equal_transformers_when_split(on_two_ranks, expected, name, layout):
-    expected(name).check(on_two_ranks[name, layout][0])
+@pytest.mark.parametrize(("name", "layout"), slow_except(SPLITS, QUICK_SPLITS))
+def test_loss_and_gradient_equal_transformers_when_split(on_ranks, folder, expected, name, layout):
+    expected(name).check(on_ranks(2, one_step, "gpt_sft", *overrides(folder, name), *LAYOUTS[layout])[0])
 
 
 @pytest.mark.parametrize("name", families.GPTS)
@@ -126,11 +122,11 @@ def test_adapters_get_their_gradient_and_merge_into_an_export(folder, name):
     reference.Expected(whole.loss, gradient).check(one_step("gpt_sft", *overrides(folder, name), *LORA))
 
 
-def test_mt5_has_the_gradient_of_transformers_on_one_rank_and_split(mt5, on_two_ranks):
+def test_mt5_has_the_gradient_of_transformers_on_one_rank_and_split(mt5, on_ranks):
     expected = mt5.expected_step()
     expected.check(one_step("t5_sft", *mt5.overrides))
-    for layout in MT5_LAYOUTS:
-        expected.check(on_two_ranks["mt5", layout][0])
+    for layout in (TP2, PP2):
+        expected.check(on_ranks(2, one_step, "t5_sft", *mt5.overrides, layout)[0])
 
 
 def test_mt5_has_the_logits_and_greedy_output_of_transformers(mt5):

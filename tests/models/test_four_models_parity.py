@@ -1,6 +1,6 @@
 """GPT, BERT, T5 and NeVA against transformers, however the batch is split."""
 
-from functools import cache, partial
+from functools import cache
 
 import pytest
 import torch
@@ -9,7 +9,8 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from isotron import IsotronError
 from isotron.models import MegatronBertModel, MegatronNevaModel, MegatronT5Model
-from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
+from tests.support.covering import slow_except
+from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2
 from tests.support.reference import TOLERANCE, Expected, assert_close
 from tests.support.runs import bare_model, final_weights, logged, only_on_cpu, take_steps, train, validate
 from tests.support.tasks import TASKS
@@ -37,6 +38,16 @@ CASES = [
     for split in VARIANTS.get(name, SPLITS)
     if not (name == "t5" and split in ("CP2", "PP2 interleaved", "PP2 uneven"))
 ]
+# GPT has every layout in test_layouts.py. Each other model meets each kind of parallelism that it supports.
+QUICK_SPLITS = {
+    "gpt": ["micro-batch 1", "micro-batch 7", "token budget"],
+    "bert": ["micro-batch 7", "padded", "DP2", "TP2 SP padded", "PP2 interleaved", "CP2"],
+    "t5": ["micro-batch 1", "token budget", "DP2 x PP2", "TP2 x PP2 SP"],
+    "neva": ["padded", "DP2", "TP2 SP padded", "PP2 uneven", "CP2"],
+    "flan-t5": ["TP2", "PP2"],
+    "siglip-neva": ["TP2"],
+}
+QUICK_CASES = [(name, split) for name, splits in QUICK_SPLITS.items() for split in splits]
 # What transformers' classes lack: a pre-LN BERT, and a linear projector.
 OWN_SHAPES = [(recipe, layout) for recipe in ("bert_pretrain", "neva_sft") for layout in (TP2, PP2)]
 NO_DROPOUT = ["model.hidden_dropout=0", "model.attention_dropout=0"]
@@ -74,6 +85,7 @@ def logits_of(task, arguments, *split):
         return move_data_to_device(model.eval()(*arguments), "cpu")
 
 
+@pytest.fixture(scope="module")
 def calls(tasks):
     """For each model: our class, its arguments, and transformers' answer."""
     ids = torch.randint(256, (2, 30), generator=torch.Generator().manual_seed(0))
@@ -91,23 +103,8 @@ def calls(tasks):
 
 
 @pytest.fixture(scope="module")
-def on(tasks):
-    @cache
-    def results(ranks):
-        cases = {
-            (name, split): partial(step_and_scores, tasks[name], *SPLITS[split][1])
-            for name, split in CASES
-            if SPLITS[split][0] == ranks
-        }
-        if ranks == 2:
-            cases |= {each: partial(take_steps, *each, *NO_DROPOUT) for each in OWN_SHAPES}
-            for name, split in FROZEN_SPLITS.items():
-                cases["frozen", name] = partial(projector_run, tasks["neva"], name, *split)
-            for name, (_, arguments, _) in calls(tasks).items():
-                cases["logits", name] = partial(logits_of, tasks[name], arguments, TP2)
-        return run_cases(ranks, cases)
-
-    return results
+def projector_on_one_rank(tasks):
+    return projector_run(tasks["neva"], "one rank")
 
 
 @pytest.fixture(scope="module")
@@ -115,10 +112,10 @@ def expected(tasks):
     return cache(lambda name: (tasks[name].expected_step(), *map(tasks[name].expected_validation, (7, 6))))
 
 
-@pytest.mark.parametrize(("name", "split"), CASES)
-def test_no_split_changes_the_loss_the_gradient_or_the_validation(tasks, on, expected, name, split):
+@pytest.mark.parametrize(("name", "split"), slow_except(CASES, QUICK_CASES))
+def test_no_split_changes_the_loss_the_gradient_or_the_validation(tasks, on_ranks, expected, name, split):
     ranks, overrides = SPLITS[split]
-    by_rank = on(ranks)[name, split] if ranks > 1 else [step_and_scores(tasks[name], *overrides)]
+    by_rank = on_ranks(ranks, step_and_scores, tasks[name], *overrides)
     step, *scores = expected(name)
     step.check(by_rank[0][0])
     for _, *ours in by_rank:
@@ -128,9 +125,12 @@ def test_no_split_changes_the_loss_the_gradient_or_the_validation(tasks, on, exp
 
 @pytest.mark.parametrize("tensor_size", [1, 2])
 @pytest.mark.parametrize("name", ["bert", "t5", "neva"])
-def test_logits_equal_transformers(tasks, on, name, tensor_size):
-    model_class, arguments, theirs = calls(tasks)[name]
-    ours = on(2)["logits", name][1] if tensor_size > 1 else model_class.restore_from(tasks[name].source)(*arguments)
+def test_logits_equal_transformers(tasks, calls, on_ranks, name, tensor_size):
+    model_class, arguments, theirs = calls[name]
+    if tensor_size == 1:
+        ours = model_class.restore_from(tasks[name].source)(*arguments)
+    else:
+        ours = on_ranks(2, logits_of, tasks[name], arguments, TP2)[1]
     if name == "bert":
         assert_close(ours[1], theirs[1])
         ours, theirs = ours[0][arguments[1]], theirs[0]
@@ -143,11 +143,12 @@ def test_only_the_projector_is_trained_in_the_first_stage(tasks, expected):
     Expected(whole.loss, projector).check(take_steps(task.recipe, *task.overrides, *FROZEN, RECOMPUTE)[0])
 
 
-@pytest.mark.parametrize("split", FROZEN_SPLITS)
-def test_ranks_without_pictures_or_trained_weights_keep_step_and_resume(tasks, on, tmp_path, split):
-    norms, losses = projector_run(tasks["neva"], tmp_path / "plain")
+@pytest.mark.parametrize("split", slow_except(FROZEN_SPLITS, ["DP2", "PP2", "CP2"]))
+def test_ranks_without_pictures_or_trained_weights_keep_step_and_resume(tasks, on_ranks, projector_on_one_rank, split):
+    norms, losses = projector_on_one_rank
     assert norms[2] == 0 < norms[1]
-    assert on(2)["frozen", split][0] == (pytest.approx(norms, rel=TOLERANCE), pytest.approx(losses, rel=TOLERANCE))
+    ours, _ = on_ranks(2, projector_run, tasks["neva"], split, *FROZEN_SPLITS[split])
+    assert ours == (pytest.approx(norms, rel=TOLERANCE), pytest.approx(losses, rel=TOLERANCE))
 
 
 @pytest.mark.parametrize("recipe", ["bert_pretrain", "t5_pretrain", "neva_sft"])
@@ -212,6 +213,6 @@ def test_a_perfect_sentence_classifier_scores_near_zero_at_every_size(size):
 
 
 @pytest.mark.parametrize(("recipe", "layout"), OWN_SHAPES)
-def test_a_recipes_own_shape_takes_the_step_of_one_rank(on, recipe, layout):
+def test_a_recipes_own_shape_takes_the_step_of_one_rank(on_ranks, recipe, layout):
     (alone,) = take_steps(recipe, *NO_DROPOUT)
-    Expected(alone.loss, alone.gradient).check(on(2)[recipe, layout][0][0])
+    Expected(alone.loss, alone.gradient).check(on_ranks(2, take_steps, recipe, layout, *NO_DROPOUT)[0][0])

@@ -1,6 +1,6 @@
 """Mixtures of experts: no split changes the routers' losses, and a run goes on at any expert layout."""
 
-from functools import cache, partial
+from functools import cache
 
 import pytest
 import torch
@@ -12,7 +12,8 @@ from isotron.nn.router import Router
 from isotron.runs.identity import job_id
 from isotron.training.callbacks.probe import GradientProbe, relative_error
 from tests.support import balancing, families, reference
-from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
+from tests.support.covering import pairs, slow_except
+from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2
 from tests.support.runs import BRANCHING_ROWS, UNEVEN_ROWS, bare_model, logged, on_rows, take_steps, train, write_jsonl
 from tests.support.tasks import Neva
 
@@ -39,10 +40,22 @@ LAYOUTS = {
 }
 FORMS = {"global": "aux_loss", "per sample": "seq_aux_loss"}
 ROWS = {"uneven": UNEVEN_ROWS, "shared": BRANCHING_ROWS}
-EACH_ONCE = [("global", "uneven"), ("per sample", "shared")]
-ALL_PAIRS = [*EACH_ONCE, ("per sample", "uneven"), ("global", "shared")]
-CASES = {1: ALL_PAIRS, 2: ALL_PAIRS, 4: EACH_ONCE}
-"""By the number of ranks."""
+CASES = {f"{form}, {rows}": (form, rows) for form in FORMS for rows in ROWS}
+QUICK_CASES = {
+    "one sample at a time": ["global, uneven", "per sample, uneven"],
+    "padded": ["global, shared", "per sample, uneven"],
+    "one micro-batch": ["global, uneven", "per sample, shared"],
+    "DP2": ["global, uneven"],
+    "DP2, a micro-batch each": ["global, shared"],
+    "EP2": ["global, shared", "per sample, uneven"],
+    "TP2": ["global, uneven"],
+    "CP2 padded": ["per sample, uneven"],
+    "PP2 interleaved recompute": ["global, shared"],
+    "EP4": ["global, uneven"],
+    "EP2 x TP2 SP": ["per sample, shared"],
+    "EP2 x PP2 recompute": ["per sample, shared"],
+    "EP2 over CP2 x DP2, distributed optimizer": ["global, uneven"],
+}
 LORA = ["model.peft.peft_scheme=lora", "model.peft.lora_tuning={target_modules:[mlp],row_init_method:xavier}"]
 DROPOUT = ["model.hidden_dropout=0.2"]
 RUN_LAYOUTS = {"EP2 x TP2": [EP2, TP2], "EP2 x DP2": [EP2, DISTRIBUTED], "EP2 x PP2": [EP2, PP2, DISTRIBUTED]}
@@ -111,29 +124,6 @@ def first_steps(folder, name, *layout):
 
 
 @pytest.fixture(scope="module")
-def on(folder, neva):
-    @cache
-    def results(ranks):
-        layouts = {name: layout for name, (size, layout) in LAYOUTS.items() if size == ranks}
-        cases = {
-            (name, *case): partial(one_step, folder, *case, *layouts[name]) for name in layouts for case in CASES[ranks]
-        }
-        if ranks == 1:
-            return {name: [call()] for name, call in cases.items()}
-        if ranks == 2:
-            cases["NeVA"] = partial(neva_step, *neva, EP2, "model.micro_batch_size=1")
-        if ranks == 4:
-            for name, extra in {"LoRA": LORA, "dropout": DROPOUT}.items():
-                cases[name] = partial(one_step, folder, "global", "uneven", *extra, EP2, TP2, DISTRIBUTED)
-            cases |= {name: partial(whole_run, folder, name, *layout) for name, layout in RUN_LAYOUTS.items()}
-            cases["begin"] = partial(first_steps, folder, "resumed", EP2, DISTRIBUTED)
-            cases["go on"] = partial(whole_run, folder, "resumed", "model.expert_model_parallel_size=4")
-        return run_cases(ranks, cases)
-
-    return results
-
-
-@pytest.fixture(scope="module")
 def expected(folder):
     return cache(lambda form, rows: balancing.expected_step(folder / "model", ROWS[rows], form == "per sample"))
 
@@ -144,27 +134,29 @@ def plain_run(folder):
     return folder / "plain"
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_the_gradient_and_the_routers_metrics_equal_one_batch_in_transformers(on, expected, name):
-    ranks, _ = LAYOUTS[name]
-    for case in CASES[ranks]:
-        step, metrics = expected(*case)
-        by_rank = on(ranks)[name, *case]
-        step.check(by_rank[0][0])
-        for _, logged_metrics in by_rank:
-            assert {key: logged_metrics[key] for key in metrics} == pytest.approx(metrics, rel=reference.TOLERANCE)
+@pytest.mark.parametrize(("name", "case"), pairs(CASES, {name: QUICK_CASES[name] for name in LAYOUTS}))
+def test_the_gradient_and_the_routers_metrics_equal_one_batch_in_transformers(on_ranks, folder, expected, name, case):
+    ranks, layout = LAYOUTS[name]
+    step, metrics = expected(*CASES[case])
+    by_rank = on_ranks(ranks, one_step, folder, *CASES[case], *layout)
+    step.check(by_rank[0][0])
+    for _, logged_metrics in by_rank:
+        assert {key: logged_metrics[key] for key in metrics} == pytest.approx(metrics, rel=reference.TOLERANCE)
 
 
-@pytest.mark.parametrize(("name", "extra"), [("LoRA", LORA), ("dropout", DROPOUT)])
-def test_adapters_on_experts_and_dropout_follow_no_split(on, folder, name, extra):
+@pytest.mark.parametrize("extra", [LORA, DROPOUT], ids=["LoRA", "dropout"])
+def test_adapters_on_experts_and_dropout_follow_no_split(on_ranks, folder, extra):
     whole, _ = one_step(folder, "global", "uneven", *extra, "model.micro_batch_size=10")
     assert all(gradient.any() for gradient in whole.gradient.values())
-    reference.Expected(whole.loss, whole.gradient).check(on(4)[name][0][0])
+    split, _ = on_ranks(4, one_step, folder, "global", "uneven", *extra, EP2, TP2, DISTRIBUTED)[0]
+    reference.Expected(whole.loss, whole.gradient).check(split)
 
 
-@pytest.mark.parametrize("name", [*RUN_LAYOUTS, "resumed"])
-def test_a_run_from_random_weights_logs_answers_and_saves_what_one_process_does(on, folder, plain_run, name):
-    assert on(4)["go on"]
+@pytest.mark.parametrize("name", slow_except([*RUN_LAYOUTS, "resumed"], ["EP2 x TP2", "EP2 x PP2", "resumed"]))
+def test_a_run_from_random_weights_logs_answers_and_saves_what_one_process_does(on_ranks, folder, plain_run, name):
+    if name == "resumed":
+        on_ranks(4, first_steps, folder, name, EP2, DISTRIBUTED)
+    on_ranks(4, whole_run, folder, name, *RUN_LAYOUTS.get(name, ["model.expert_model_parallel_size=4"]))
     run = folder / name
     for metric in ("reduced_train_loss", "grad_norm", "val_loss", "moe_aux_loss", "moe_max_load"):
         assert logged(run, metric) == pytest.approx(logged(plain_run, metric), rel=reference.TOLERANCE)
@@ -174,9 +166,10 @@ def test_a_run_from_random_weights_logs_answers_and_saves_what_one_process_does(
     assert answers.read_text() == (plain_run / answers.name).read_text()
 
 
-def test_a_rank_without_pictures_still_serves_the_gradient_of_the_others(on, neva):
+def test_a_rank_without_pictures_still_serves_the_gradient_of_the_others(on_ranks, neva):
     whole = neva_step(*neva, "model.micro_batch_size=7")
-    reference.Expected(whole.loss, whole.gradient).check(on(2)["NeVA"][0])
+    split, _ = on_ranks(2, neva_step, *neva, EP2, "model.micro_batch_size=1")
+    reference.Expected(whole.loss, whole.gradient).check(split)
 
 
 def test_the_step_repeats_the_first_pass_choices(folder, expected, monkeypatch):

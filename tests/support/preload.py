@@ -7,6 +7,7 @@ import pyarrow.compute  # noqa: F401
 import transformers
 
 import isotron.commands.launch.preload  # noqa: F401
+import tests.support.pools
 import tests.support.ranks
 import tests.support.recipes  # noqa: F401
 from isotron.configs.job import RECIPES

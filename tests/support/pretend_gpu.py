@@ -20,7 +20,6 @@ import torch.distributed as dist
 from torch._C import TensorBase
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from isotron.engine import flops as matrix_rate
 from isotron.nn import kernels
@@ -159,15 +158,28 @@ def _wait(*_):
     _record.waits.append(_caller())
 
 
+def _tensors_in(values):
+    """List the tensors among an operator's arguments or results. torch's `tree_leaves` takes several times as long."""
+    tensors = []
+    for value in values:
+        if isinstance(value, TensorBase):
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += _tensors_in(value)
+    return tensors
+
+
 class _Dispatcher(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        tensors = _tensors_in((*args, *kwargs.values()))
         name = operator._opname
         if operator.namespace == "c10d":
             _check_collective(name, args, tensors)
             return operator(*args, **kwargs)
-        on_device, on_host = any(map(_on_device, tensors)), [each for each in tensors if _on_host(each)]
+        places = [_place(each) for each in tensors]
+        on_device = DEVICE in places
+        on_host = [each for each, place in zip(tensors, places, strict=True) if place in (HOST, PINNED)]
         if on_device:
             _record.operators[name] += 1
             _check_operator(operator, name, args, kwargs, tensors, on_host)
@@ -180,8 +192,8 @@ class _Dispatcher(TorchDispatchMode):
         # A lone number on the host may have met an unmarked tensor, which could be on either side.
         is_host = on_host and (len(on_host) == len(tensors) or any(each.ndim for each in on_host))
         if on_device or is_host:
-            for output in tree_leaves(result):
-                if isinstance(output, torch.Tensor) and _place(output) is None:
+            for output in _tensors_in([result]):
+                if _place(output) is None:
                     _put(output, DEVICE if on_device else HOST)
         return result
 
@@ -202,7 +214,7 @@ def _check_operator(operator, name, args, kwargs, tensors, on_host):
     if name in _READERS or (name == "repeat_interleave" and kwargs.get("output_size") is None):
         _wait()
     # CUDA takes a lone number from the host, as long as it need not write to it.
-    if any(each.ndim or (operator._schema.is_mutable and each is tensors[0]) for each in on_host):
+    if on_host and any(each.ndim or (operator._schema.is_mutable and each is tensors[0]) for each in on_host):
         _fault(f"mixed devices in {name}")
 
 

@@ -1,6 +1,6 @@
 """Classifying, tagging and embedding against transformers, at each kind of layout."""
 
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import pytest
@@ -9,7 +9,8 @@ import torch
 from isotron.training.callbacks.probe import relative_error
 from tests.support import reference
 from tests.support.bert_tasks import JOBS
-from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2, run_cases
+from tests.support.covering import pairs, rotating_pairs
+from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2
 from tests.support.runs import take_steps, validate
 
 PADDED = "model.data.packed_sequence=false"
@@ -20,7 +21,15 @@ LAYOUTS = {
     "CP2": [CP2],
     "CP2 padded": [CP2, PADDED],
 }
-SPLIT_JOBS = ["Classify", "MultiLabel", "Tag", "Embed", "EmbedWithPrompts"]
+# Every kind of head meets context ranks, and embeddings meet every layout, since their loss spans the whole batch.
+QUICK_LAYOUTS = {
+    "Classify": ["TP2 SP", "CP2 padded"],
+    "MultiLabel": ["PP2 interleaved recompute"],
+    "Tag": ["DP2 distributed optimizer", "TP2 SP", "CP2"],
+    "Embed": ["DP2 distributed optimizer", "PP2 interleaved recompute", "CP2 padded"],
+    "EmbedWithPrompts": ["TP2 SP", "CP2"],
+}
+SPLITS = {"micro-batch 1": ["model.micro_batch_size=1"], "padded": ["model.micro_batch_size=7", PADDED]}
 MAIN_JOBS = ["Classify", "Tag", "Embed"]
 LORA = ["model.peft.peft_scheme=lora", "model.peft.lora_tuning={target_modules:[all],row_init_method:xavier}"]
 DROPOUT = ["model.hidden_dropout=0.2", "model.attention_dropout=0.2"]
@@ -40,16 +49,8 @@ def metrics_of(job, *overrides):
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(jobs):
-    cases = {}
-    for name in SPLIT_JOBS:
-        for layout, overrides in LAYOUTS.items():
-            cases[name, layout, "step"] = partial(step_of, jobs[name], *overrides)
-            cases[name, layout, "metrics"] = partial(metrics_of, jobs[name], *overrides)
-    for name in MAIN_JOBS:
-        cases[name, "dropout"] = partial(step_of, jobs[name], *DROPOUT, CP2)
-        cases[name, "LoRA"] = partial(step_of, jobs[name], *LORA, TP2)
-    return run_cases(2, cases)
+def metrics_on_one_rank(jobs):
+    return cache(lambda name: metrics_of(jobs[name]))
 
 
 @pytest.fixture(scope="module")
@@ -57,37 +58,35 @@ def expected(jobs):
     return cache(lambda name: jobs[name].expected_step())
 
 
-@pytest.mark.parametrize("split", [["model.micro_batch_size=1"], ["model.micro_batch_size=7", PADDED]])
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(("name", "split"), rotating_pairs(JOBS, SPLITS))
 def test_loss_and_gradient_equal_transformers(jobs, expected, name, split):
-    expected(name).check(step_of(jobs[name], *split))
+    expected(name).check(step_of(jobs[name], *SPLITS[split]))
 
 
-@pytest.mark.parametrize("name", SPLIT_JOBS)
-def test_no_layout_changes_the_step_or_the_metrics(jobs, expected, on_two_ranks, name):
-    whole = metrics_of(jobs[name])
+@pytest.mark.parametrize(("name", "layout"), pairs(LAYOUTS, QUICK_LAYOUTS))
+def test_no_layout_changes_the_step_or_the_metrics(jobs, expected, metrics_on_one_rank, on_ranks, name, layout):
+    whole = metrics_on_one_rank(name)
     assert whole["val_loss"] == pytest.approx(expected(name).loss, rel=reference.TOLERANCE)
     assert (whole["val_samples"], whole["val_masked_samples"]) == (6, 1)
-    for layout in LAYOUTS:
-        expected(name).check(on_two_ranks[name, layout, "step"][0])
-        for metrics in on_two_ranks[name, layout, "metrics"]:
-            assert metrics == pytest.approx(whole, rel=reference.TOLERANCE)
+    expected(name).check(on_ranks(2, step_of, jobs[name], *LAYOUTS[layout])[0])
+    for metrics in on_ranks(2, metrics_of, jobs[name], *LAYOUTS[layout]):
+        assert metrics == pytest.approx(whole, rel=reference.TOLERANCE)
 
 
 @pytest.mark.parametrize("name", MAIN_JOBS)
-def test_dropout_follows_no_split(jobs, expected, on_two_ranks, name):
+def test_dropout_follows_no_split(jobs, expected, on_ranks, name):
     whole = step_of(jobs[name], *DROPOUT, "model.micro_batch_size=7")
     assert relative_error(whole.gradient, expected(name).gradient) > 0.1
-    reference.Expected(whole.loss, whole.gradient).check(on_two_ranks[name, "dropout"][0])
+    reference.Expected(whole.loss, whole.gradient).check(on_ranks(2, step_of, jobs[name], *DROPOUT, CP2)[0])
 
 
 @pytest.mark.parametrize(("name", "heads"), [("Classify", 4), ("Tag", 2), ("Embed", 0)])
-def test_lora_trains_the_adapters_and_the_head(jobs, on_two_ranks, name, heads):
+def test_lora_trains_the_adapters_and_the_head(jobs, on_ranks, name, heads):
     whole = step_of(jobs[name], *LORA)
     others = [key for key in whole.gradient if ".lora_" not in key]
     assert len(others) == heads
     assert all(key.startswith(("classifier.", "pooler.")) for key in others)
-    reference.Expected(whole.loss, whole.gradient).check(on_two_ranks[name, "LoRA"][0])
+    reference.Expected(whole.loss, whole.gradient).check(on_ranks(2, step_of, jobs[name], *LORA, TP2)[0])
 
 
 def test_the_replay_has_the_first_pass_dropout(jobs):

@@ -3,7 +3,6 @@
 import math
 from datetime import timedelta
 from functools import cache, partial
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -19,10 +18,10 @@ from isotron.parallel import mcore
 from isotron.parallel.groups import Groups
 from isotron.parallel.patches import megatron_on
 from tests.support import reference
+from tests.support.covering import pairs
 from tests.support.objectives import OBJECTIVE_TASKS, ROWS, encode
-from tests.support.ranks import CP2, DISTRIBUTED, PP2, SP, TP2, run_cases
+from tests.support.ranks import CP2, DISTRIBUTED, PP2, SP, TP2
 from tests.support.runs import (
-    ON_GPU,
     QUIET,
     bare_model,
     final_weights,
@@ -46,6 +45,13 @@ SPLITS = {
     "PP2": (2, ["model.micro_batch_size=2", PP2]),
     "CP2": (2, [CP2]),
     "CP2 padded": (2, [CP2, PADDED]),
+}
+# The objectives that are not linear in their tokens meet context ranks, and those with a first pass meet stages.
+QUICK_SPLITS = {
+    "dpo": ["micro-batch 1", "padded", "DP2 with filler", "TP2", "PP2", "CP2"],
+    "kto": ["micro-batch 7", "token budget", "DP2 with filler", "PP2", "CP2 padded"],
+    "reward": ["token budget", "TP2", "PP2", "CP2 padded"],
+    "clipped": ["padded", "DP2 with filler", "CP2"],
 }
 INPUTS = torch.randn(3, 4, 5, generator=torch.Generator().manual_seed(0))  # Micro-batches, tokens, channels.
 
@@ -98,27 +104,14 @@ def gradient_in_a_loop_of_ones_own(context_size, replicated, wrapped=True):
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(tasks):
-    cases = {
-        (name, split): partial(step_and_scores, task, *overrides)
-        for name, task in tasks.items()
-        for split, (ranks, overrides) in SPLITS.items()
-        if ranks == 2
-    }
-    loops = [] if ON_GPU else product((1, 2), (False, True), (False, True))
-    return run_cases(2, cases | {loop: partial(gradient_in_a_loop_of_ones_own, *loop) for loop in loops})
-
-
-@pytest.fixture(scope="module")
 def expected(tasks):
     return cache(lambda name: tasks[name].expected())
 
 
-@pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.parametrize("name", OBJECTIVE_TASKS)
-def test_loss_gradient_and_metrics_equal_the_plain_computation(tasks, expected, on_two_ranks, name, split):
+@pytest.mark.parametrize(("name", "split"), pairs(SPLITS, {name: QUICK_SPLITS[name] for name in OBJECTIVE_TASKS}))
+def test_loss_gradient_and_metrics_equal_the_plain_computation(tasks, expected, on_ranks, name, split):
     ranks, overrides = SPLITS[split]
-    by_rank = on_two_ranks[name, split] if ranks > 1 else [step_and_scores(tasks[name], *overrides)]
+    by_rank = on_ranks(ranks, step_and_scores, tasks[name], *overrides)
     step, metrics = expected(name)
     step.check(by_rank[0][0])
     wanted = {f"val_{key}": value for key, value in (metrics | {"loss": step.loss}).items()}
@@ -130,13 +123,14 @@ def test_loss_gradient_and_metrics_equal_the_plain_computation(tasks, expected, 
 @pytest.mark.parametrize("replicated", [False, True])
 @pytest.mark.parametrize("context_size", [1, 2])
 @only_on_cpu
-def test_undoing_megatrons_averaging_gives_the_plain_sums_gradient(on_two_ranks, context_size, replicated):
+def test_undoing_megatrons_averaging_gives_the_plain_sums_gradient(on_ranks, context_size, replicated):
     weight = torch.full([5], 0.3, requires_grad=True)
     outputs = INPUTS @ weight
     (outputs.sum(1) if replicated else outputs).sin().sum().backward()
-    for gradient in on_two_ranks[context_size, replicated, True]:
+    gradients = partial(on_ranks, 2, gradient_in_a_loop_of_ones_own, context_size, replicated)
+    for gradient in gradients():
         torch.testing.assert_close(gradient, weight.grad)
-    assert not torch.allclose(on_two_ranks[context_size, replicated, False][0], weight.grad, rtol=0.1)
+    assert not torch.allclose(gradients(wrapped=False)[0], weight.grad, rtol=0.1)
 
 
 @pytest.mark.parametrize("lora", [[], ["model.peft.peft_scheme=lora", "model.peft.lora_tuning.row_init_method=xavier"]])

@@ -1,6 +1,6 @@
 """Whatever happens to a run, its best and last weights, its finished models and all its adapters still open.
 
-`ISOTRON_TEST_HISTORIES=100` tries more histories.
+`ISOTRON_TEST_HISTORIES=100 make test-all` tries more histories.
 """
 
 import hashlib
@@ -18,9 +18,11 @@ from lightning.pytorch import Callback
 
 from isotron import IsotronError
 from isotron.models import MegatronGPTModel
+from tests.support.covering import slow_except
 from tests.support.resuming import nine_steps
 from tests.support.runs import UNEVEN_ROWS, on_rows, train, write_jsonl
 
+HISTORIES = int(os.environ.get("ISOTRON_TEST_HISTORIES", "3"))
 SAVING = "exp_manager.checkpoint_callback_params"
 VALIDATION = {
     "all": [],
@@ -165,7 +167,7 @@ class History:
         assert {name: opened(self.root / name / "model") for name in self.adapters} == self.adapters
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ISOTRON_TEST_HISTORIES", "3"))))
+@pytest.mark.parametrize("seed", slow_except(range(HISTORIES), [0]))
 def test_no_history_loses_weights(seed):
     history = History(seed)
     events = ["extend", "change_validation", "mistype_a_key", "kill", "signal", "move", "train_adapters"]

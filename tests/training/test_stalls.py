@@ -19,12 +19,13 @@ from lightning.pytorch import Callback
 
 from isotron import IsotronError
 from isotron.checkpoint import save_load as checkpoint
-from isotron.commands.launch.ranks import run_on_ranks, warm_up
+from isotron.commands.launch.ranks import run_on_ranks
 from isotron.engine.step import Engine
 from isotron.generation.decoding import Decoder
 from isotron.models.base import MegatronModel
 from isotron.parallel import watchdog
 from isotron.runs.data_module import DataModule
+from tests.support.processes import start_fork_server
 from tests.support.ranks import TP2, run_cases
 from tests.support.resuming import assert_same_run, nine_steps, steps_kept
 from tests.support.runs import logged, only_on_cpu, train
@@ -110,7 +111,7 @@ def test_without_our_launcher_the_rank_that_hosts_the_store_is_named_and_killed(
     shared = {"SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_NODEID": "0", "SLURM_STEP_ID": "0"}
     shared |= {"SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": port, "SLURM_JOB_NAME": "job"}
     work = partial(train_and_stall, nine_steps(), 0, "a checkpoint", stop)
-    warm_up()
+    start_fork_server()
     start = multiprocessing.get_context("forkserver").Process
     tasks = [start(target=as_slurm_task, args=(shared | {"SLURM_PROCID": i, "SLURM_LOCALID": i}, work)) for i in "01"]
     try:
