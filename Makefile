@@ -3,6 +3,8 @@ VENV ?= .venv
 # Set CONSTRAINTS= (empty) for the newest versions that pyproject.toml admits.
 CONSTRAINTS ?= constraints.txt
 TESTS ?= tests
+# Test processes. With 0, the tests run in pytest's own.
+WORKERS ?= 2
 # For the benchmark: JSONL with the fields input and output.
 DATA ?=
 # For wheels: the offline machine's Python and processor, and further packages that it lacks.
@@ -11,17 +13,22 @@ FOR_MACHINE ?= x86_64
 ALSO ?=
 
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install
 INSTALLED := $(VENV)/.installed
+PYTEST := $(BIN)/pytest --quiet --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 DOWNLOAD := $(PYTHON) -m pip download --quiet --dest .whl --only-binary :all: --python-version $(FOR_PYTHON) \
 	$(foreach glibc,2014 _2_24 _2_27 _2_28,--platform manylinux$(glibc)_$(FOR_MACHINE))
 
-.PHONY: install demo test test-download gpu-check test-gpu wheels test-install has-data benchmark lint format
+# Otherwise each process that the tests start would compile Isotron again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test test-all test-download gpu-check test-gpu wheels test-install has-data benchmark lint format
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS)) --editable '.[dev]'
+	VIRTUAL_ENV=$(VENV) $(INSTALL) --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS)) --editable '.[dev]'
 	touch $@
 
 demo: $(INSTALLED)
@@ -29,7 +36,11 @@ demo: $(INSTALLED)
 	@$(BIN)/isotron verify --config-name gpt_sft trainer.devices=2 model.num_layers=2
 
 test: $(INSTALLED)
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(TESTS)
+	$(PYTEST) $(TESTS)
+
+# Adds the full products of models and layouts, the soak tests, and gpu-check on the CPU.
+test-all: $(INSTALLED)
+	$(PYTEST) -m 'not download' $(TESTS)
 
 test-download: $(INSTALLED)
 	$(BIN)/pytest --quiet -m download $(TESTS)
@@ -39,7 +50,7 @@ gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check
 
 test-gpu:
-	ISOTRON_TEST_GPU=1 $(PYTHON) -m pytest --quiet -rs tests/*/test_*_parity.py tests/engine/test_layouts.py
+	ISOTRON_TEST_GPU=1 $(PYTHON) -m pytest --quiet -rs -m 'not download' tests/*/test_*_parity.py tests/engine/test_layouts.py
 
 # antlr4 has no wheel of its own. megatron-core's dependencies are left out, because torch is one of them.
 wheels:

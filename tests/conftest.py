@@ -10,6 +10,8 @@ from hypothesis import settings
 from isotron import redaction
 from isotron.commands.main import collect_garbage_rarely
 
+LONGEST_FILES = ("_parity", "_layouts", "_launching", "_kills", "_stalls", "_slurm", "_outages", "_limits", "_manual")
+
 pytest.register_assert_rewrite("tests.support")
 collect_garbage_rarely()
 settings.register_profile("isotron", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -26,6 +28,11 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darw
 def pytest_configure(config):
     if "not download" in config.option.markexpr:
         os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the files that take longest, so that no worker is left with one of them at the end."""
+    items.sort(key=lambda item: not item.path.stem.endswith(LONGEST_FILES))
 
 
 def pytest_collection_finish():
