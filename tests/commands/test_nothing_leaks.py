@@ -47,7 +47,7 @@ JOB = [
 
 
 class Notifier(Callback):
-    """It is careless with its arguments, as a library may be."""
+    """A callback that is careless with its arguments, as a library may be."""
 
     def __init__(self, fails=False, **arguments):
         self.fails, self.arguments = fails, arguments

@@ -24,7 +24,7 @@ SEQUENCES = st.lists(st.tuples(st.integers(0, 1), st.booleans()), min_size=2, ma
 
 @given(st.lists(SEQUENCES, min_size=1, max_size=7), st.sampled_from([(0, 1), (0, 2), (1, 2)]), st.booleans())
 def test_attention_in_pieces_equals_each_sample_alone(sequences, context, is_narrowed):
-    """With two tokens in the vocabulary, the samples branch off each other at many places."""
+    """The vocabulary has two tokens, so the samples branch off each other at many places."""
     samples = [next_token_sample("", *map(np.array, zip(*each, strict=True))) for each in sequences]
     splitter = Splitter(packed=True, context_rank=context[0], context_size=context[1])
     batch = splitter.collate(GlobalBatch.weighted(samples, "per_sample", 1), range(len(samples)), shares_prefixes=True)

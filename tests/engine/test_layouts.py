@@ -100,7 +100,7 @@ def shared_step(folder, *layout):
 
 
 def whole_run(folder, name, *overrides):
-    """From random weights. Each epoch ends with a batch of one sample, which leaves ranks with filler alone."""
+    """Train from random weights. Each epoch ends with a batch of one sample, so some ranks get only filler."""
     settings = [
         "model.data.train_ds.shuffle=true",
         "model.activation=swiglu",

@@ -113,7 +113,7 @@ class AddressLimit(Callback):
 
 
 def steps_with(callback, recipe, *overrides, steps=3):
-    """Each step has the same weights and the same samples."""
+    """Take steps that all have the same weights and samples. Return them, their budgets and the failure count."""
     probe = GradientProbe()
     job = [f"trainer.max_steps={steps}", "trainer.limit_val_batches=0", "model.optim.lr=0", *overrides]
     model = bare_model(recipe, *job, callbacks=[callback, probe])

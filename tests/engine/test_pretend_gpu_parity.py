@@ -91,7 +91,7 @@ def with_masks(*job, **options):
 
 
 def whole_run(folder, recipe, *overrides):
-    """With validation, a checkpoint, a resume and the last save."""
+    """Train with validation, a checkpoint, a resume and the last save."""
     with pretend_gpu() as record:
         job = [GPU, BF16, "trainer.max_steps=3", "trainer.limit_val_batches=1", "model.global_batch_size=4"]
         job += [*SPLIT, *overrides]
@@ -175,7 +175,7 @@ def test_recomputed_layers_each_give_t5s_bias_its_gradient(tasks):
 
 @with_triton
 def test_t5_equals_transformers_through_the_attention_kernels_themselves(tmp_path):
-    """With its bias's gradient, and with cross-attention."""
+    """The kernels compute the gradient of T5's bias, and its cross-attention."""
     task = RECIPE_TASKS["t5_sft"](tmp_path)
     outcome = step_of(task, callbacks=[RealAttentionKernels()])
     outcome.check_clean()

@@ -1,4 +1,4 @@
-"""What is there for speed alone computes what the plain way does."""
+"""Optimizations compute the same results as the plain code."""
 
 import math
 
@@ -48,7 +48,7 @@ def test_products_on_onednn_give_the_same_step(llama, job, monkeypatch):
 
 @pytest.mark.parametrize("threads", [1, 4, 7])
 @pytest.mark.parametrize("rows", [0, 1, 5])
-def test_a_product_of_few_rows_is_shared_among_any_number_of_threads(monkeypatch, rows, threads):
+def test_a_matmul_of_few_rows_is_shared_among_any_number_of_threads(monkeypatch, rows, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     left, right = (
         torch.randint(9, (rows + 514, 256), generator=torch.Generator().manual_seed(0)).float().split([rows, 514])

@@ -103,7 +103,7 @@ def test_loss_and_gradient_equal_transformers_when_split(on_ranks, folder, expec
 
 @pytest.mark.parametrize("name", families.GPTS)
 def test_adapters_get_their_gradient_and_merge_into_an_export(folder, name):
-    """With W + sBA in transformers, A's gradient is s B' dW and B's is s dW A'."""
+    """transformers gets the weight W + sBA, so A's gradient is s B' dW and B's is s dW A'."""
     model = bare_model("gpt_sft", *overrides(folder, name), *LORA).eval()
     model.save_to("saved")
     main(["export", "saved", "out"])

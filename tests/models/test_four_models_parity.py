@@ -69,7 +69,7 @@ def step_and_scores(task, *split):
 
 
 def projector_run(task, name, *split):
-    """Of its three batches, one leaves a rank with text alone and one has no picture to learn from."""
+    """Train the projector on three batches. One leaves a rank with text alone, and one has no picture to learn from."""
     settings = [*task.overrides, *FROZEN, "model.global_batch_size=2", "model.optim.eps=1e-4", *split]
     for limit in ("00:00:00:00", "null"):
         train(
@@ -87,7 +87,7 @@ def logits_of(task, arguments, *split):
 
 @pytest.fixture(scope="module")
 def calls(tasks):
-    """For each model: our class, its arguments, and transformers' answer."""
+    """Map each model to our class, its arguments, and transformers' answer."""
     ids = torch.randint(256, (2, 30), generator=torch.Generator().manual_seed(0))
     mask, types = torch.arange(30) < torch.tensor([[30], [11]]), (torch.arange(30) > 5).long().expand(2, -1)
     inputs, _ = tasks["neva"].inputs(*tasks["neva"].chats[4])

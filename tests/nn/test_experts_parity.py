@@ -105,7 +105,7 @@ def one_step(folder, form, rows, *layout):
 
 
 def whole_run(folder, name, *overrides):
-    """From random weights. The first stage has no experts, and each epoch ends with a batch of one sample."""
+    """Train from random weights. The first stage has no experts, and each epoch ends with a batch of one sample."""
     shape = ["model.num_moe_experts=4", "model.moe_layer_freq=[0,0,1,1]", "model.moe_ffn_hidden_size=16"]
     settings = [
         "model.moe_aux_loss_coeff=0.1",
@@ -173,7 +173,7 @@ def test_a_rank_without_pictures_still_serves_the_gradient_of_the_others(on_rank
 
 
 def test_the_step_repeats_the_first_pass_choices(folder, expected, monkeypatch):
-    """Even where the logits would now choose otherwise, as rounding can make them."""
+    """The choices stand even where the logits would now choose otherwise, as rounding can make them."""
     choose = Router._choices
     monkeypatch.setattr(
         Router,

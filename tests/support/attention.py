@@ -33,7 +33,7 @@ class Case:
         return self.table[-1][0] + 1
 
     def keys_of_queries(self):
-        """For each query, the keys of its block in order, and its own position among them."""
+        """Give each query's keys in order, and its own position among them."""
         keys = []
         for row, count, start, stop in self.table:
             keys = [*keys, *range(row * self.row_length + start, row * self.row_length + stop)]

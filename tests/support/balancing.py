@@ -10,7 +10,7 @@ COEFF, Z_COEFF = 2.0, 0.1  # Large, so that an error in either loss shows in the
 
 
 def save_model(folder):
-    """Its second layer is dense, and the others have a gated shared expert too."""
+    """Save a model whose second layer is dense, and whose other layers also have a gated shared expert."""
     sizes = {"num_experts": EXPERTS, "num_experts_per_tok": TOPK, "moe_intermediate_size": 16}
     options = {**reference.LLAMA_LIKE, **sizes, "shared_expert_intermediate_size": 24, "mlp_only_layers": [1]}
     return reference.save_random_model("qwen2_moe", folder, options)

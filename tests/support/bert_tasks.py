@@ -135,7 +135,7 @@ class Tag(BertJob):
         ]
 
     def outputs(self, model):
-        """For each sentence, the logits at its words' first pieces, and their labels. A long one is read in parts."""
+        """Give each sentence's logits at its words' first pieces, and the labels. A long one is read in parts."""
         names = list(self.config["id2label"].values())
         for row in self.valid_rows:
             parts = [[]]

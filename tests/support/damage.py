@@ -4,7 +4,7 @@ import os
 
 
 def flip_bit(path, position, bit=0):
-    """In place. The file keeps its size and its modification time."""
+    """Damage a file in place. It keeps its size and its modification time."""
     before = path.stat()
     with path.open("r+b") as file:
         file.seek(position)

@@ -22,7 +22,7 @@ def splitmix(seed, counter):
 
 
 def factors(seed, place, channels, prob):
-    """What each of one vector's first `channels` is multiplied by."""
+    """Return the factors by which dropout multiplies a vector's first `channels`."""
     stream, dropped = splitmix(seed, place), round(prob * 2**16)
     draws = [splitmix(stream, counter) for counter in range(-(-channels // 4))]
     outcomes = [(draws[i // 4] >> 16 * (i % 4)) % 2**16 ^ 2**15 for i in range(channels)]

@@ -85,7 +85,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def hub_with(repositories):
-    """They map a name to its revisions, and a revision to its files' contents.
+    """The repositories map a name to its revisions, and a revision to its files' contents.
 
     Set the server's `outage` to an HTTP status that then answers every request, or to "hangs".
     """

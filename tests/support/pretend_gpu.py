@@ -53,7 +53,7 @@ _INDEXERS = {"index", "index_put", "index_put_", "_index_put_impl_"}
 @dataclass
 class Record:
     faults: list = field(default_factory=list)
-    """What would raise on a GPU, or be very slow there."""
+    """The operations that would raise on a GPU, or be very slow there."""
     waits: list = field(default_factory=list)
     """The places at which the host waited for the device."""
     operators: Counter = field(default_factory=Counter)

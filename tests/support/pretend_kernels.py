@@ -1,4 +1,4 @@
-"""What only CUDA builds of torch can run, written plainly, and as strict about its arguments as the real thing."""
+"""Plain versions of torch's CUDA-only operators, as strict about their arguments as the real ones."""
 
 import torch
 
@@ -6,7 +6,7 @@ from isotron.nn import cpu_kernels
 
 FLASH_DTYPES = [torch.bfloat16, torch.float16]
 calls = []
-"""Of flash attention's forward pass, the arguments of each."""
+"""The arguments of each forward pass of flash attention."""
 
 
 def attend_by_sequence(query, key, value, query_offsets, key_offsets, key_lengths, reach, scale, dropout, seed):
@@ -93,7 +93,7 @@ def grouped_product(given):
 
 
 def _attend_in_spans(given, query, key, value, bias):
-    """What our Triton kernels compute from their table of spans, with all scores at once."""
+    """Compute what our Triton kernels do from their table of spans, with all scores at once."""
     assert all(each.is_contiguous() for each in given.values() if isinstance(each, torch.Tensor))
     in_span = torch.zeros(len(query), len(key), dtype=torch.bool)
     key_positions = torch.zeros(len(query), len(key), dtype=torch.long)
@@ -125,7 +125,7 @@ def tiled_forward(given):
 
 
 def tiled_backward(given):
-    """For either kernel. The bias's whole gradient goes to the first query's row."""
+    """Stand in for either backward kernel. The bias's whole gradient goes to the first query's row."""
     with torch.enable_grad():
         inputs = _tiled_inputs(given)
         _attend_in_spans(given, **inputs).backward(given["output_grad"].float())

@@ -95,7 +95,7 @@ def second_step(recipe, *overrides, transformer_engine=False, callbacks=(), **op
 
 
 class QuietProbe(GradientProbe):
-    """Its own waits are not the step's."""
+    """A probe whose own waits are not counted as the step's."""
 
     def __init__(self, record):
         super().__init__()

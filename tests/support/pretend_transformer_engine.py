@@ -21,7 +21,7 @@ calls = Counter()
 
 @cache
 def signature(name, method):
-    """Without Transformer Engine, megatron-core's classes for it are mocks, so the signature comes from the source."""
+    """Read the signature from the source, because without Transformer Engine, megatron-core's classes are mocks."""
     tree = ast.parse(Path(mcore.transformer_engine.__file__).read_text())
     (owner,) = (node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name)
     (function,) = (node for node in owner.body if getattr(node, "name", None) == method)

@@ -36,7 +36,7 @@ class Launch:
 
 launches = []
 stand_ins = {}
-"""By a kernel's name, plain code to run in place of the interpreter. It is given the launch's arguments by name."""
+"""Plain code to run in place of the interpreter, by kernel name. It is given the launch's arguments by name."""
 
 
 @contextmanager
@@ -88,7 +88,7 @@ def interpreter(run=lambda function, *args, **kwargs: function(*args, **kwargs))
         return dot(self, widened(left), widened(right), *rest)
 
     def with_index(tensor, scope):
-        """For loop bounds. Triton 3.6 calls `int` on an array of one element, which NumPy no longer allows."""
+        """Let a tensor be a loop bound. Triton 3.6 calls `int` on an array of one element, which NumPy refuses."""
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 

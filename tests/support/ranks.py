@@ -1,4 +1,4 @@
-"""Runs many cases in one group of real processes, because starting them is what takes the time."""
+"""Runs a batch of cases on new ranks, through Isotron's own launcher. `pools.py` has ranks that tests share."""
 
 import os
 import pickle
@@ -19,7 +19,7 @@ class Results:
         self._by_rank = by_rank
 
     def __getitem__(self, name):
-        """What each rank returned for the case."""
+        """Return each rank's result for the case."""
         results = [each.get(name, _Failure("An earlier case failed.")) for each in self._by_rank]
         for result in results:
             if isinstance(result, _Failure):

@@ -73,7 +73,7 @@ def save_random_model(model_type, folder, options, model_class=transformers.Auto
 
 
 def load(folder, model_class=transformers.AutoModelForCausalLM):
-    """In fp64, so that the reference adds next to no rounding of its own, whatever the processor."""
+    """Load a model in fp64, so that the reference adds next to no rounding of its own, whatever the processor."""
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
     return model_class.from_pretrained(folder, dtype="float64", **plain).eval()
 
@@ -127,7 +127,7 @@ class Oracle:
 
 
 def answer_losses(model, folder, rows, eos=False):
-    """For each row, the losses of its answer's tokens."""
+    """Return the losses of each row's answer tokens."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     losses = []
     for row in rows:

@@ -22,7 +22,7 @@ def assistant(content, **keys):
 
 
 def dataset_of(records, *overrides, recipe="gpt_sft", template=TAGS, name="rows.jsonl"):
-    """Without `records`, the file is there already."""
+    """Return the training set of `records`, or without them, of the existing file `name`."""
     if template:
         Path("chat.jinja").write_text(template)
         overrides += ("model.data.chat_template=chat.jinja",)

@@ -35,7 +35,7 @@ class Task(reference.Oracle):
         return reference.load(self.source, self.model_class)
 
     def losses(self, model, split):
-        """For each term, each sample's token losses."""
+        """Return each sample's token losses, for each term of the loss."""
         raise NotImplementedError
 
     def expected_step(self, dtype=torch.float64):

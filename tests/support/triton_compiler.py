@@ -17,23 +17,23 @@ from types import FunctionType, SimpleNamespace
 
 @dataclass(frozen=True)
 class Compiled:
-    """What one launch would run."""
+    """The binary that one launch would run."""
 
     kernel: str
     identity: str
     scalars: dict
-    """By name, each value that is passed at run time, and the type that Triton has bound it to."""
+    """Each value that is passed at run time, by name, with the type that Triton has bound it to."""
     shared_bytes: int
     tensor_memory_columns: int
     registers: int
     spilled_bytes: int
-    """For each thread."""
+    """The size of one thread's stack."""
     uses_tf32: bool
     uses_atomics: bool
 
 
 def compile_launches(requests):
-    """For each name's (compute capability, launches, annotations to plant), return what each launch would run."""
+    """Compile each launch. `requests` maps a name to (compute capability, launches, annotations to plant)."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "requests").write_bytes(pickle.dumps(requests))
         environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": folder}

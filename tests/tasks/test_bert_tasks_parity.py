@@ -90,7 +90,7 @@ def test_lora_trains_the_adapters_and_the_head(jobs, on_ranks, name, heads):
 
 
 def test_the_replay_has_the_first_pass_dropout(jobs):
-    """Then the gradient is that of the loss which is logged, as a difference of two such losses shows."""
+    """The gradient must be that of the logged loss, which a finite difference of that loss shows."""
     job = jobs["Embed"]
     step = step_of(job, *DROPOUT)
     name = "embedding.layernorm.bias"
@@ -106,7 +106,7 @@ def test_the_replay_has_the_first_pass_dropout(jobs):
 
 
 def f1(predicted, wanted):
-    """Of two sets."""
+    """Return the F1 score of two sets."""
     return 2 * len(predicted & wanted) / (len(predicted) + len(wanted))
 
 

@@ -66,7 +66,7 @@ def step_and_scores(task, *split):
 
 
 def gradient_in_a_loop_of_ones_own(context_size, replicated, wrapped=True):
-    """Through megatron-core's own schedule and DDP. The other ranks are data ranks, with the same inputs."""
+    """Take a step with megatron-core's own schedule and DDP. The other ranks are data ranks, with the same inputs."""
     groups = Groups.of(Layout(context_parallel_size=context_size), True, timedelta(minutes=2))
     sizes = {"num_layers": 1, "hidden_size": 4, "num_attention_heads": 1, "context_parallel_size": context_size}
     config = mcore.TransformerConfig(

@@ -1,4 +1,4 @@
-"""What goes wrong on a cluster loses nothing, and is never trained on in silence."""
+"""A cluster's faults lose no work, and training never goes on silently after one."""
 
 import collections
 import io

@@ -39,7 +39,7 @@ def stop():
 
 
 def stop_after_sigterm():
-    """As when Slurm signals a job of which a rank has stalled, while the other rank waits for it in a collective."""
+    """Stall this rank, and signal the other one as Slurm would, while it waits in a collective."""
     os.kill(int(Path("pid-0").read_text()), signal.SIGTERM)
     stop()
 
