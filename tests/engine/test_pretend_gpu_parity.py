@@ -112,7 +112,7 @@ def gpt2(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(tasks):
-    return cache(lambda name: expected(name))
+    return cache(lambda name: tasks[name].expected_step())
 
 
 @pytest.fixture(scope="module")

@@ -48,8 +48,6 @@ QUICK_SPLITS = {
     "siglip-neva": ["TP2"],
 }
 QUICK_CASES = [(name, split) for name, splits in QUICK_SPLITS.items() for split in splits]
-# What transformers' classes lack: a pre-LN BERT, and a linear projector.
-OWN_SHAPES = [(recipe, layout) for recipe in ("bert_pretrain", "neva_sft") for layout in (TP2, PP2)]
 NO_DROPOUT = ["model.hidden_dropout=0", "model.attention_dropout=0"]
 FROZEN = ["model.mm_cfg.llm.freeze=true", "model.mm_cfg.vision_encoder.freeze=true"]
 FROZEN_SPLITS = {"DP2": [DISTRIBUTED], "PP2": [PP2, RECOMPUTE], "PP2 distributed": [PP2, DISTRIBUTED], "CP2": [CP2]}
@@ -212,7 +210,10 @@ def test_a_perfect_sentence_classifier_scores_near_zero_at_every_size(size):
     assert metrics["val_loss"] == pytest.approx(metrics["val_lm_loss"])
 
 
-@pytest.mark.parametrize(("recipe", "layout"), OWN_SHAPES)
-def test_a_recipes_own_shape_takes_the_step_of_one_rank(on_ranks, recipe, layout):
-    (alone,) = take_steps(recipe, *NO_DROPOUT)
-    Expected(alone.loss, alone.gradient).check(on_ranks(2, take_steps, recipe, layout, *NO_DROPOUT)[0][0])
+@pytest.mark.parametrize("name", ["bert", "neva"])
+def test_a_recipes_own_shape_takes_the_step_of_one_rank(tasks, on_ranks, name):
+    """The recipes have what transformers' classes lack: a pre-LN BERT, and a linear projector."""
+    job = [tasks[name].recipe, *NO_DROPOUT, *tasks[name].data]
+    (alone,) = take_steps(*job)
+    for layout in (TP2, PP2):
+        Expected(alone.loss, alone.gradient).check(on_ranks(2, take_steps, *job, layout)[0][0])

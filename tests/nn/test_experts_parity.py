@@ -6,12 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from isotron import IsotronError, load_recipe
+from isotron import IsotronError
 from isotron.configs.job import parse_job
 from isotron.nn.router import Router
 from isotron.runs.identity import job_id
 from isotron.training.callbacks.probe import GradientProbe, relative_error
 from tests.support import balancing, families, reference
+from tests.support.composing import load_recipe
 from tests.support.covering import pairs, slow_except
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, RECOMPUTE, SP, TP2
 from tests.support.runs import BRANCHING_ROWS, UNEVEN_ROWS, bare_model, logged, on_rows, take_steps, train, write_jsonl
