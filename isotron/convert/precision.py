@@ -33,9 +33,9 @@ class Precision:
         for weight in weights.values():
             counts[weight.dtype] += weight.shape.numel()
         dtype = max(counts, key=counts.__getitem__, default=torch.float32)
-        if _name(dtype) not in DTYPES[1:]:
+        if (dtype_name := str(dtype).removeprefix("torch.")) not in DTYPES[1:]:
             return cls()
-        return cls(_name(dtype), tuple(name for name, weight in weights.items() if weight.dtype != dtype))
+        return cls(dtype_name, tuple(name for name, weight in weights.items() if weight.dtype != dtype))
 
     @classmethod
     def read(cls, folder: Path) -> "Precision":
@@ -82,7 +82,3 @@ def _rounded_stochastically(exact: Tensor, nearest: Tensor, seed: int) -> Tensor
     chance = error.div_(other - nearest)
     uniform = torch.empty_like(chance).uniform_(generator=torch.Generator().manual_seed(seed))
     return torch.where(uniform.clamp_(min=_FLOAT32_NOISE) < chance, other, nearest)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

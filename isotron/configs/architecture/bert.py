@@ -87,8 +87,6 @@ class BertArchitecture(Stack, Architecture):
     position_offset: NonNegativeInt = field(default=0, metadata=DERIVED)
     """The row of the first position. RoBERTa's come after its padding token's."""
     head: BertHead | None = field(default=None, metadata=DERIVED)
-    model_type: str | None = field(default=None, metadata=DERIVED)
-    """The `model_type` in transformers, if the shape does not determine it. An export keeps it."""
 
     @property
     def has_pooler(self) -> bool:

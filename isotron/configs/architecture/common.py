@@ -1,7 +1,7 @@
 """The keys that all networks share: stacks of layers, a vocabulary and positions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import ClassVar, Literal
 
 from isotron.configs.limits import Heads, Layers, MLPWidth, Positions, Vocabulary, Width
@@ -71,6 +71,8 @@ class Architecture(Section):
 
     vocab_size: Vocabulary = 0
     max_position_embeddings: Positions = 1024
+    model_type: str | None = field(default=None, metadata=DERIVED)
+    """The `model_type` in transformers, if the shape does not determine it. An export keeps it."""
 
     has_a_stack_per_stage: ClassVar[bool] = False
 

@@ -1,10 +1,10 @@
 """The shape of a T5."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from isotron.configs.architecture.common import DERIVED, Architecture, Stack
+from isotron.configs.architecture.common import Architecture, Stack
 from isotron.configs.limits import Positions, Width
 from isotron.configs.section import NonNegativeInt
 
@@ -32,8 +32,6 @@ class EncoderDecoderArchitecture(Architecture):
     tokens_head_bias: bool = False
     scale_decoder_outputs: bool = False
     decoder_start_token_id: NonNegativeInt = 0
-    model_type: str | None = field(default=None, metadata=DERIVED)
-    """The `model_type` in transformers, if the shape does not determine it. An export keeps it."""
 
     has_a_stack_per_stage: ClassVar[bool] = True
 

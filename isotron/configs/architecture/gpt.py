@@ -103,8 +103,6 @@ class GPTArchitecture(Stack, Architecture):
     """An imported reward model's padding. transformers skips it at a text's end, even if it is also the EOS."""
     head: dict[str, Any] | None = field(default=None, metadata=DERIVED)
     """The `name` and the sizes of any other task's head."""
-    model_type: str | None = field(default=None, metadata=DERIVED)
-    """The `model_type` in transformers, if the shape does not determine it. An export keeps it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
