@@ -59,7 +59,7 @@ class MegatronOptimizer(torch.optim.Optimizer):
 
         trained = [shard for shard in shards if shard.is_trained]
         self._masters = {shard: found for shard in trained if (found := self._find_master(shard))}
-        """For each shard that this rank updates: the fp32 master weight, and its offset in the flattened shard."""
+        """The fp32 master weight of each shard that this rank updates, and its offset in the flattened shard."""
         self._shard_of = {master: shard for shard, (master, _) in self._masters.items()}
         self.shards_by_state: dict[str, list[Shard]] = {}
         """The name of each state tensor, and the shards that have it."""

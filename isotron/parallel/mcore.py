@@ -15,6 +15,7 @@ with quietly():
         param_and_grad_buffer,
     )
     from megatron.core.extensions import transformer_engine
+    from megatron.core.models import gpt  # Otherwise a step would import its parts, with warnings and under patches.
     from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
     from megatron.core.models.common.embeddings.relative_pos_embedding import RelativePositionEmbedding
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer

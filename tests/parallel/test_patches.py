@@ -5,6 +5,7 @@ import re
 import sys
 from importlib.metadata import version
 from pkgutil import resolve_name
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.support.ranks import DISTRIBUTED
 from tests.support.runs import only_on_cpu, take_steps
 
 pytestmark = only_on_cpu
+from_0_21 = pytest.mark.skipif(version("megatron-core") < "0.21", reason="Older versions keep nothing on a layer.")
 
 
 def enter_kernels():
@@ -75,7 +77,12 @@ def test_a_missing_attribute_is_named(monkeypatch, target):
 
 
 @pytest.mark.parametrize(
-    ("name", "use"), [("fused_weight_gradient_mlp_cuda", enter_kernels), ("per_param_grad_ready_counts", wrap_in_ddp)]
+    ("name", "use"),
+    [
+        ("fused_weight_gradient_mlp_cuda", enter_kernels),
+        ("per_param_grad_ready_counts", wrap_in_ddp),
+        pytest.param("attn_norm_manager", lambda: patches.forget_failed_pass(torch.nn.Identity()), marks=from_0_21),
+    ],
 )
 def test_a_name_that_the_source_no_longer_has_is_named(monkeypatch, name, use):
     read = inspect.getsource
@@ -93,6 +100,11 @@ def test_a_missing_module_is_named(monkeypatch):
 def test_a_layer_without_its_switch_is_named():
     with names_the_target("gradient_accumulation_fusion"):
         patches.accumulating_in_place([torch.nn.Linear(1, 1)])
+
+
+def test_an_optimizer_without_its_loss_scaler_is_named():
+    with names_the_target("grad_scaler"):
+        patches.take_over_optimizers([SimpleNamespace(config=SimpleNamespace(fp16=True))])
 
 
 def test_the_patches_end_with_their_block():
