@@ -35,7 +35,7 @@ def test_the_next_batch_and_its_pictures_are_made_during_this_step(tmp_path, mon
 
     class Patient(Callback):
         def on_before_optimizer_step(self, trainer, model, optimizer):
-            ((index, future),) = model._prefetcher._ahead.values()
+            ((index, future),) = model._run._prefetcher._ahead.values()
             pictures = sum(len(each.pixels) for each in future.result().micro_batches)
             assert (index, pictures) == (trainer.global_step + 1, 5)  # The next step starts a new epoch.
 
