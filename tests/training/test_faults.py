@@ -22,6 +22,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from isotron import IsotronError
 from isotron.checkpoint import save_load as checkpoint
 from isotron.commands.main import main
+from isotron.configs.migration import CHECKPOINT_FORMAT
 from isotron.convert.checkpoint.chunks import read_metadata
 from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest, checksums
 from tests.support.resuming import KEEP_ALL, At, CrashError, assert_same_run, crash, steps_kept
@@ -155,10 +156,10 @@ class Planted:
 
 
 @pytest.mark.parametrize("name", [".metadata", "trainer_state.pt", "common.pt", "__0_0.distcp"])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, CHECKPOINT_FORMAT])
 def test_no_file_of_a_checkpoint_can_run_code(name, version):
     shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
-    if version == 2:
+    if version != 1:
         shutil.rmtree("run")
         train("gpt_sft", "run", *FORMAT_1_JOB, "trainer.max_steps=2")
     folder = Path("run/checkpoints/step-00000002")
@@ -172,9 +173,12 @@ def test_no_file_of_a_checkpoint_can_run_code(name, version):
         for info in metadata.storage_data.values():
             info.offset, info.length = 0, len(planted.getvalue())
         (folder / ".metadata").write_bytes(pickle.dumps(metadata))
-    manifest = Manifest.read(folder)
-    values = vars(manifest) | {"files": checksums(folder, manifest.files)}
-    Manifest(**values).write(folder) if version == 2 else (folder / "checkpoint.json").write_text(json.dumps(values))
+    manifest, path = Manifest.read(folder), folder / "checkpoint.json"
+    files = {"files": checksums(folder, manifest.files)}
+    if version == 1:
+        path.write_text(json.dumps(json.loads(path.read_text()) | files))
+    else:
+        Manifest(**vars(manifest) | files).write(folder)
 
     outcomes = []
     for use in (
