@@ -7,7 +7,7 @@ import platform
 from contextlib import suppress
 from functools import cache
 
-MMAP_THRESHOLD = 2**25
+_MMAP_THRESHOLD = 2**25
 """The size from which glibc maps a block on its own, outside the heap. It allows no higher threshold."""
 
 _MMAP_THRESHOLD_WHEN_SHORT = 2**17
@@ -23,7 +23,7 @@ def keep_freed_memory() -> None:
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if _has_glibc() and not is_tuned:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD)
         if _has_address_limit():  # Each thread's own arena would take 64 MiB of it.
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 

@@ -21,7 +21,7 @@ _AS_FAST = 1.01
 
 @dataclass(frozen=True)
 class BudgetChooser:
-    """Its choices follow from the job, a sample of its data and the device's total memory, and from nothing else."""
+    """Chooses budgets from the job, a sample of its data and the device's total memory, and from nothing else."""
 
     memory: MemoryModel
     time: TimeModel
@@ -38,7 +38,7 @@ class BudgetChooser:
         return replace(self, memory=replace(self.memory, cluster=cluster), time=replace(self.time, cluster=cluster))
 
     def choose(self, config: ModelConfig) -> Budget:
-        """Keep the keys that `config` sets. If nothing fits, give the budget that needs the least memory."""
+        """Choose what `config` leaves open. If nothing fits, return the budget that needs the least memory."""
         workload = self.memory.workload
         longest = workload.longest.tokens
         needed = self._needed_tokens(config)
@@ -63,7 +63,7 @@ class BudgetChooser:
     def fastest(self, config: ModelConfig, limit: Budget) -> Budget:
         """Lower the budget's tokens where that is faster, as it is with a pipeline's bubble or with padding.
 
-        Of budgets that are equally fast, the largest wins, because it runs a shared prefix the fewest times.
+        Among budgets that are equally fast, the largest wins, because it runs a shared prefix the fewest times.
         """
         assert limit.tokens is not None
         most = min(limit.tokens, self._saturating_tokens(config))

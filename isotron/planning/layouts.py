@@ -1,34 +1,22 @@
 """The layouts that `isotron train` would accept for a job, and their order of speed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any
 
 from isotron.configs.layout import Layout
 from isotron.configs.model import ModelConfig, optimizer_name
 from isotron.data.batching.budget import Budget
+from isotron.nn.blocks import layout_problems
 from isotron.parallel.cluster import Cluster
 from isotron.planning.budgets import BudgetChooser
 from isotron.planning.memory import MemoryModel, Peak
 from isotron.planning.timing import TimeModel
 from isotron.planning.workload import Workload
 
-_KEYS = (
-    "tensor_model_parallel_size",
-    "sequence_parallel",
-    "pipeline_model_parallel_size",
-    "virtual_pipeline_model_parallel_size",
-    "num_layers_in_first_pipeline_stage",
-    "num_layers_in_last_pipeline_stage",
-    "context_parallel_size",
-    "expert_model_parallel_size",
-    "micro_batch_size",
-    "micro_batch_tokens",
-    "activations_checkpoint_granularity",
-    "activations_checkpoint_method",
-    "activations_checkpoint_num_layers",
-)
+_KEYS = [key.name for key in fields(Layout) if key.name not in ("make_vocab_size_divisible_by", "transformer_engine")]
+"""The keys that a proposed layout sets."""
 _CHUNKS = (1, 2, 3, 4, 5, 8)
 """The numbers of interleaved chunks that are tried."""
 _WORTH_MORE_KEYS = 0.98
@@ -129,7 +117,7 @@ class Layouts:
         return self.memory.least(config) <= self._chooser.capacity.usable_bytes
 
     def _splits(self) -> Iterator[ModelConfig]:
-        """Tensor ranks talk the most, so they stay within a node."""
+        """List the ways to split the ranks. Tensor ranks communicate the most, so they stay within a node."""
         cluster = self._cluster
         own = self._own
         defaults = {key: getattr(Layout, key) for key in _KEYS}
@@ -151,7 +139,7 @@ class Layouts:
                 yield replace(config, optim=sharded) if cluster.replicas(config) > 1 else config
 
     def _pipelines(self, split: ModelConfig) -> Iterator[ModelConfig]:
-        """Give the ways to spread the layers over the stages of `split`, the simplest first."""
+        """List the ways to spread the layers over the stages of `split`, the simplest first."""
         stages = split.pipeline_model_parallel_size
         configs = [split]
         if stages > 1 and not self._architecture.has_a_stack_per_stage:
@@ -159,10 +147,11 @@ class Layouts:
                 replace(split, virtual_pipeline_model_parallel_size=count if count > 1 else None) for count in _CHUNKS
             ]
             configs = [config for each in even for config in (each, self._balanced(each)) if config]
-        return (config for config in configs if not any(config.fit_problems(self._architecture)))
+        valid = [config for config in configs if not any(config.fit_problems(self._architecture))]
+        return (config for config in valid if not any(layout_problems(self._architecture, config)))
 
     def _balanced(self, even: ModelConfig) -> ModelConfig | None:
-        """Give the first and the last stage the numbers of layers that make the slowest stage fastest, if uneven."""
+        """Size the first and the last stage to make the slowest stage fastest. Return None if they come out even."""
         chunks = even.chunks_per_rank
         middle_stages = even.pipeline_model_parallel_size - 2
         units, leftover = divmod(self._architecture.num_layers, chunks)

@@ -1,4 +1,4 @@
-"""How much memory a rank may use, and how much of it is gone before there is a model.
+"""The memory that a rank may use, and the part of it that is taken before the model is built.
 
 Nothing here depends on what is free or in use at the moment, so the same job always comes to the same choice.
 """
@@ -58,7 +58,7 @@ class Capacity:
         return max(int((self.total_bytes - _CUDA_CONTEXT) * (1 - _CUDA_ALLOCATOR_WASTE)), 0)
 
     def fillable_bytes(self, layout: Layout) -> int:
-        """Give the highest estimate that a job goes to by its own choice."""
+        """Return the highest estimate that a job will choose for itself."""
         if not self.on_gpu:
             return int(self.total_bytes * (1 - _HOST_MARGIN))
         return int(self.usable_bytes * (1 if layout.is_data_parallel_only else 1 - _MARGIN_WITHOUT_RETRY))

@@ -1,24 +1,27 @@
-"""A rank's peak memory, by its parts: resident memory on the CPU, and torch's allocations on a GPU."""
+"""Estimates a rank's peak memory: resident memory on the CPU, and torch's allocations on a GPU."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from isotron.configs.architecture import GPTArchitecture, Stack
+from isotron.configs.architecture import Layer, Stack
 from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture
 from isotron.data.batching.budget import Budget
-from isotron.nn.output_layer import KEPT_BYTES, TILES
+from isotron.nn.blocks import layer_footprint, layers_of, lengths_by_stack
+from isotron.nn.output_layer import output_footprint
+from isotron.nn.sublayer import FP32, Footprint, Lengths, Sizes
 from isotron.parallel.cluster import Cluster
-from isotron.planning import host_allocator
-from isotron.planning.activations import FP32, Attended, Footprint, Layer, Tensors, one_after_another, repeated, total
 from isotron.planning.machine import MIB, idle_rank_bytes
-from isotron.planning.weights import Share, Spec, Weights
+from isotron.planning.weights import Share, Spec, Weights, layers_of_stage
 from isotron.planning.workload import Load, MicroBatchSize, Workload
 
 _CUBLAS_WORKSPACES = 64 * MIB  # One for the forward pass's thread, and one for the backward pass's.
+_MARGIN_BYTES, _MARGIN_SHARE = 32 * MIB, 0.2
+_GROWTH_BYTES, _GROWTH_SHARE = 900 * MIB, 0.6
+_LENGTHS_TO_LEVEL_OFF = {4: 32, 2: 16}  # By the bytes of a number. In half precision, attention uses oneDNN too.
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class MemoryModel:
 
     def least(self, config: ModelConfig) -> float:
         """Add up what the fullest rank holds before it runs any micro-batch."""
-        states = (self._state(config, self.weights.share(config, stage)) for stage in self._telling_stages(config))
+        states = (self._state(config, self.weights.share(config, stage)) for stage in self._candidate_stages(config))
         return max(sum(state.values()) for state in states) + self.idle_bytes
 
     @property
@@ -70,7 +73,7 @@ class MemoryModel:
         return self.cluster.accelerator == "cpu"
 
     @property
-    def _element(self) -> int:
+    def _itemsize(self) -> int:
         return self.cluster.dtype.itemsize
 
     @property
@@ -79,15 +82,27 @@ class MemoryModel:
 
     def _highest(self, config: ModelConfig, load: Load) -> Peak:
         return max(
-            (self._peak_of(config, stage, load) for stage in self._telling_stages(config)), key=lambda peak: peak.bytes
+            (self._peak_of(config, stage, load) for stage in self._candidate_stages(config)),
+            key=lambda peak: peak.bytes,
         )
 
-    def _telling_stages(self, config: ModelConfig) -> list[int]:
-        """List the stages that may have the peak. Among like middle stages, the first has the most in flight."""
+    @cached_property
+    def _layers(self) -> dict[int, list[Layer]]:
+        """The layers of each stack, by its `id`."""
+        return {id(stack): layers_of(stack) for stack in self.spec.architecture.stacks().values()}
+
+    def _stage_layers(self, stack: Stack, config: ModelConfig, stage: int) -> list[Layer]:
+        layers = self._layers[id(stack)]
+        if self.spec.architecture.has_a_stack_per_stage:
+            is_encoder = stack is self.spec.architecture.encoder
+            return layers if stage == (0 if is_encoder else config.pipeline_model_parallel_size - 1) else []
+        return [layers[index] for index in layers_of_stage(config, len(layers), stage)]
+
+    def _candidate_stages(self, config: ModelConfig) -> list[int]:
+        """List the stages that may have the peak. Among equal middle stages, the first has the most in flight."""
         last = config.pipeline_model_parallel_size - 1
-        middle = {
-            tuple(_which_have_experts(self.spec.architecture, config, stage)): stage for stage in range(last - 1, 0, -1)
-        }
+        stack = self.spec.architecture  # Only a network with one stack has middle stages.
+        middle = {tuple(self._stage_layers(stack, config, stage)): stage for stage in range(last - 1, 0, -1)}
         return sorted({0, *middle.values(), last})
 
     def _peak_of(self, config: ModelConfig, stage: int, load: Load) -> Peak:
@@ -97,10 +112,10 @@ class MemoryModel:
             # A weight's gradient exists whole for a moment, before it is added to the buffer.
             # For experts, only a GPU's grouped matmul makes it whole.
             largest = max(share.largest_trained_matrix, 0 if self._on_cpu else share.largest_trained_experts)
-            step = replace(step, working=[*step.working, (largest * self._element, 1)])
+            step = replace(step, working=step.working + largest * self._itemsize)
         parts = self._state(config, share)
-        parts["activations"] = total(step.kept)
-        parts["working space"] = total(step.working)
+        parts["activations"] = step.saved
+        parts["working space"] = step.working
         parts |= self.spec.task.batch_memory(self.workload.segments_per_step, self._width)
         if not self._on_cpu:
             parts["working space"] += _CUBLAS_WORKSPACES
@@ -108,16 +123,23 @@ class MemoryModel:
             # gloo scatters a sum by reducing a copy of the whole buffer.
             scattered = [size for size, ranks in self._gradient_buffers(config, share) if ranks > 1]
             exchanged = max(scattered, default=0) * FP32 / config.chunks_per_rank if self._is_sharded(config) else 0
-            parts["working space"] += host_allocator.beyond_the_step(exchanged, step)
-            parts["freed, but still resident"] = host_allocator.unused_heap(step, load)
-            parts["compiled kernels"] = host_allocator.compiled_kernels(
-                load, self.cluster.dtype, self._width, self.spec.architecture
-            )
+            parts["working space"] += exchanged
+            parts["margin for the allocator and kernel caches"] = self._host_margin(step, load)
             parts["Python, libraries and data"] = self.idle_bytes
         return Peak(stage, {name: int(size) for name, size in parts.items() if size})
 
+    def _host_margin(self, step: Footprint, load: Load) -> float:
+        """Allow for the memory that a CPU rank holds beyond its live tensors.
+
+        Holes in glibc's heap and oneDNN's compiled kernels both grow with each new micro-batch length, and level off.
+        The constants are measured, and `python -m benchmarks.plan_accuracy` checks them.
+        """
+        tensors = step.saved + step.working
+        growth = min((load.distinct_lengths - 1) / _LENGTHS_TO_LEVEL_OFF[self._itemsize], 1)
+        return _MARGIN_BYTES + _MARGIN_SHARE * tensors + growth * (_GROWTH_BYTES + _GROWTH_SHARE * tensors)
+
     def _state(self, config: ModelConfig, share: Share) -> dict[str, float]:
-        """Size what lasts from step to step."""
+        """Size the tensors that last from step to step."""
         trained = share.trained if self.trains else 0
         scattered = sum(size / ranks for size, ranks in self._gradient_buffers(config, share))
         owned = scattered if self._is_sharded(config) else trained
@@ -127,19 +149,19 @@ class MemoryModel:
             state /= self.cluster.replicas(config)
         compared = share.trained if self.spec.objective.needs_reference else 0
         return {
-            "weights": share.total * self._element,
+            "weights": share.total * self._itemsize,
             "gradients": trained * FP32,
-            "fp32 master weights": owned * FP32 if self._element < FP32 else 0,
+            "fp32 master weights": owned * FP32 if self._itemsize < FP32 else 0,
             "optimizer state": state * FP32,
-            "reference weights": (share.total if config.reference_path else compared) * self._element,
-            "frozen models": share.frozen * self._element,
+            "reference weights": (share.total if config.reference_path else compared) * self._itemsize,
+            "frozen models": share.frozen * self._itemsize,
         }
 
     def _is_sharded(self, config: ModelConfig) -> bool:
         return self.trains and config.optim.on_replicas(self.cluster.replicas(config)).is_distributed
 
     def _gradient_buffers(self, config: ModelConfig, share: Share) -> list[tuple[int, int]]:
-        """List each buffer's parameters and the ranks that hold the same. Shared-out experts have their own."""
+        """List each buffer's parameters and the ranks that hold the same. Sharded experts have their own buffer."""
         replicas = self.cluster.replicas(config)
         ranks = config.expert_model_parallel_size
         if ranks == 1:
@@ -153,98 +175,72 @@ class MemoryModel:
         if batches[0] is batches[-1]:
             return self._forward_pass(config, stage, batches[0]).times(in_flight)
         passes = [self._forward_pass(config, stage, batch) for batch in batches]
-        return one_after_another(passes).times(in_flight / len(batches))
+        return Footprint.in_sequence(passes).times(in_flight / len(batches))
 
     def _forward_pass(self, config: ModelConfig, stage: int, batch: MicroBatchSize) -> Footprint:
         architecture = self.spec.architecture
-        stages = config.pipeline_model_parallel_size
-        is_first = stage == 0
-        is_last = stage == stages - 1
-        packed = batch.is_packed
-        own = Attended(queries=batch.tokens, keys=batch.tokens, blocks=batch.self_attention, is_packed=packed)
-        parts = []
-        if architecture.has_a_stack_per_stage:
-            length = batch.source_tokens
-            source = Attended(queries=length, keys=length, blocks=batch.source_attention, is_packed=packed)
-            cross = Attended(queries=batch.tokens, keys=length, blocks=batch.cross_attention, is_packed=packed)
-            if is_first:
-                parts.append(self._layers(config, architecture.encoder, None, source, None))
-            if is_last:
-                parts.append(self._layers(config, architecture.decoder, None, own, cross))
-        else:
-            parts.append(self._layers(config, architecture, stage, own, None))
-        if is_first and isinstance(architecture, NevaArchitecture):
+        parts = [self._stack(config, stage, *each) for each in lengths_by_stack(architecture, batch.lengths)]
+        if stage == 0 and isinstance(architecture, NevaArchitecture):
             parts.append(self._tower(architecture, batch))
-        if is_last:
+        if stage == config.pipeline_model_parallel_size - 1:
             parts.append(self._output_layer(config, batch))
-        return one_after_another(parts)
+        return Footprint.in_sequence(parts)
 
-    def _layers(
-        self, config: ModelConfig, stack: Stack, stage: int | None, own: Attended, source: Attended | None
-    ) -> Footprint:
-        """Size a stage's layers of `stack`. With no `stage`, the stack is whole on this rank."""
-        is_frozen = not self.weights.trains("embedding.")
-        layer = Layer(stack=stack, config=config, element=self._element, on_cpu=self._on_cpu, is_frozen=is_frozen)
-        has_experts = [False] * stack.num_layers if stage is None else _which_have_experts(stack, config, stage)
-        kinds = {each: layer.footprint(own, source, each) for each in set(has_experts)}
-        largest = max(kinds.values(), key=lambda each: total(each.kept))
-
-        def layers_from(first: int) -> list[Footprint]:
-            counts = Counter(has_experts[first:])
-            return [footprint.times(counts[kind]) for kind, footprint in kinds.items()]
-
-        hidden = layer.hidden(own.queries)
-        layers = len(has_experts)
-        ends: Tensors = [(hidden, 2)]
+    def _stack(self, config: ModelConfig, stage: int, stack: Stack, lengths: Lengths) -> Footprint:
+        """Add up the figures that a stage's layers of `stack` state, allowing for recompute."""
+        if not (layers := self._stage_layers(stack, config, stage)):
+            return Footprint()
+        sizes = Sizes(
+            stack=stack,
+            layer=layers[0],
+            settings=config,
+            lengths=lengths,
+            itemsize=self._itemsize,
+            on_cpu=self._on_cpu,
+            is_frozen=not self.weights.trains("embedding."),
+        )
+        by_kind = {layer: layer_footprint(replace(sizes, layer=layer)) for layer in set(layers)}
+        footprints = [by_kind[layer] for layer in layers]
+        largest = max(by_kind.values(), key=lambda each: each.saved)
+        ends = 2 * sizes.hidden
         if not self.trains:  # Only one layer's tensors exist at a time.
-            return Footprint(ends, largest.kept + largest.working)
+            return Footprint(ends, largest.saved + largest.working)
         if config.activations_checkpoint_granularity != "full":
             # Only on the first stage can the graph start late: what a later one receives always needs a gradient.
-            starts_late = not stage and source is None and config.expert_model_parallel_size == 1
+            starts_late = stage == 0 and not lengths.cross_blocks and config.expert_model_parallel_size == 1
             skipped = self.weights.lowest_trained_layer if starts_late else 0
-            return one_after_another([Footprint(ends, []), *layers_from(skipped)])
+            return Footprint.in_sequence([Footprint(ends, largest.working), *footprints[skipped:]])
         number = config.activations_checkpoint_num_layers or 1
         if config.activations_checkpoint_method == "block":
-            recomputed = min(number * config.chunks_per_rank, layers)
-            working = largest.working + (largest.kept if recomputed == layers else [])
-            return one_after_another([Footprint([*ends, (hidden, recomputed)], working), *layers_from(recomputed)])
-        again = largest.times(number)
-        return Footprint([*ends, (hidden, layers // number)], again.working + again.kept, again.freed)
+            recomputed = min(number * config.chunks_per_rank, len(layers))
+            working = largest.working + (largest.saved if recomputed == len(layers) else 0)
+            inputs = Footprint(ends + recomputed * sizes.hidden, working)
+            return Footprint.in_sequence([inputs, *footprints[recomputed:]])
+        return Footprint(ends + len(layers) // number * sizes.hidden, largest.working + number * largest.saved)
 
     def _tower(self, architecture: NevaArchitecture, batch: MicroBatchSize) -> Footprint:
+        """Estimate the vision tower, whose layers are transformers' and state no figures."""
         vision = architecture.vision
-        column = batch.pictures * vision.num_tokens * self._element
+        column = batch.pictures * vision.num_tokens * self._itemsize
         hidden = column * vision.hidden_size
         inner = column * vision.intermediate_size
-        layer: Tensors = [(hidden, 8), (inner, 3 if vision.hidden_act == "quick_gelu" else 2)]
         pixels = batch.pictures * 3 * vision.image_size**2 * FP32
-        kept: Tensors = [(pixels, 1), (hidden, 1), (column * architecture.hidden_size, 3)]
+        saved = pixels + hidden + 3 * column * architecture.hidden_size
         if self.trains and self.weights.trains("vision_tower."):
-            return Footprint(kept + repeated(layer, vision.layers_used), [(inner, 2)])
-        return Footprint(kept, [(hidden, 3), (inner, 2)])
+            layer = 8 * hidden + (3 if vision.hidden_act == "quick_gelu" else 2) * inner
+            return Footprint(saved + vision.layers_used * layer, 2 * inner)
+        return Footprint(saved, 3 * hidden + 2 * inner)
 
     def _output_layer(self, config: ModelConfig, batch: MicroBatchSize) -> Footprint:
-        architecture = self.spec.architecture
-        width = self._width
         targets = batch.targets / config.context_parallel_size
-        kept: Tensors = [(targets * width * self._element, 1)]
-        if not architecture.predicts_tokens:
-            return Footprint(kept, [(targets * width * FP32, 2)])
-        most_positions, most_rows = TILES[self.cluster.accelerator]
-        own_rows = architecture.vocab_size / config.tensor_model_parallel_size
-        rows = min(most_rows, own_rows)
-        tile = min(most_positions, targets) * rows
-        if tile and self.trains:
-            logits = min(KEPT_BYTES[self.cluster.accelerator], targets * own_rows * self._element)
-            kept.append((tile * self._element, logits / (tile * self._element)))
-        working: Tensors = [(targets * width * FP32, 1), (tile * self._element, 2)]
-        if self._on_cpu:
-            working += [(tile * FP32, 1), (rows * width * self._element, 2)]
-        return Footprint(kept, working)
+        if not self.spec.architecture.predicts_tokens:  # A head works in fp32.
+            return Footprint(targets * self._width * self._itemsize, 2 * targets * self._width * FP32)
+        rows = self.spec.architecture.vocab_size / config.tensor_model_parallel_size
+        return output_footprint(targets, self._width, rows, self._itemsize, self.cluster.accelerator, self.trains)
 
 
 def _recomputing(config: ModelConfig, layers: int) -> ModelConfig:
-    """Write a budget's recompute as the keys that mean the same."""
+    """Express a budget's recompute as the equivalent config keys."""
     if not layers:
         return config
     return replace(
@@ -265,12 +261,3 @@ def _in_flight(config: ModelConfig, stage: int) -> float:
 
 def _most_in_flight(config: ModelConfig) -> int:
     return math.ceil(_in_flight(config, 0))
-
-
-def _which_have_experts(stack: Stack, config: ModelConfig, stage: int) -> list[bool]:
-    """Tell for each layer of a stage whether it has experts."""
-    chunks = [config.layer_indices(stack.num_layers, stage, chunk) for chunk in range(config.chunks_per_rank)]
-    if not isinstance(stack, GPTArchitecture) or not stack.has_experts:
-        return [False] * sum(map(len, chunks))
-    layers = stack.layers
-    return [layers[index].has_experts for chunk in chunks for index in chunk]

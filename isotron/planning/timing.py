@@ -6,21 +6,22 @@ from functools import cached_property
 
 import numpy as np
 
-from isotron.configs.architecture import GPTArchitecture, Stack
+from isotron.configs.architecture import Stack
 from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture
 from isotron.data.batching.budget import Budget
-from isotron.engine.flops import attention_width, causal_pairs, layer_weights, tower_flops
+from isotron.engine.flops import tower_flops
+from isotron.nn.blocks import lengths_by_stack, stack_flops
+from isotron.nn.sublayer import FP32
 from isotron.parallel.cluster import Cluster
 from isotron.planning.machine import GIB, Capacity
 from isotron.planning.weights import Spec, Weights
-from isotron.planning.workload import Blocks, Workload
+from isotron.planning.workload import Workload
 
-_FP32 = 4
 _OPTIMIZER_TRAFFIC = 48
 """The bytes that are read and written for each parameter to measure, clip and apply its gradient."""
 _LOSS_PER_DOUBLING = 0.03
-"""Each doubling of the ranks that share a layer makes its kernels smaller, and makes the ranks wait for each other."""
+"""The slowdown for each doubling of the ranks that split a layer, from smaller kernels and from waiting."""
 _LEAST_EXPOSED = 0.1
 """The share of the gradients' exchange that no backward pass hides."""
 
@@ -31,22 +32,22 @@ class Rates:
 
     device: str
     matmul_flops: float
-    """Over whole layers, so with the time of their norms and activations."""
+    """The rate over whole layers, which includes the time of their norms and activations."""
     attention_flops: float
     memory_bytes: float
     bytes_within_node: float
     bytes_between_nodes: float
-    """Through one rank's own network card."""
+    """The bandwidth of one rank's own network card."""
     seconds_per_layer: float
     """The host's time to run a layer forward and backward, however small the micro-batch."""
 
     @staticmethod
     def of(cluster: Cluster, capacity: Capacity) -> "Rates":
-        """Guess the kind of device from its memory, which is all that is known of one that is not here."""
+        """Guess the kind of device from its memory, which is all that is known about a remote device."""
         if cluster.accelerator == "cpu":
             return _TWO_CORES
         rates = _H100 if capacity.total_bytes >= _SMALLEST_WITH_NVLINK else _PCIE_CARD
-        if cluster.dtype.itemsize < _FP32:
+        if cluster.dtype.itemsize < FP32:
             return rates
         return replace(rates, matmul_flops=_GPU_FP32_FLOPS, attention_flops=_GPU_FP32_FLOPS)
 
@@ -89,7 +90,7 @@ class _Cost:
     fixed: float
     per_token: float
     launches: float
-    """The host's time to launch a GPU's kernels, which passes while the GPU works."""
+    """The host's time to launch a GPU's kernels, which overlaps with the GPU's work."""
 
     def seconds(self, tokens: float) -> float:
         return max(self.fixed + self.per_token * tokens, self.launches)
@@ -107,7 +108,7 @@ class TimeModel:
     def step_seconds(self, config: ModelConfig, budget: Budget) -> float:
         """Estimate the mean time of a step. `config` is the spec's, at any layout."""
         schedule = self.workload.schedule(config, budget.tokens, self.cluster.data_ranks(config))
-        tokens = schedule.tokens.sum(2).max(1)  # Of each step's slowest rank.
+        tokens = schedule.tokens.sum(2).max(1)  # The slowest rank's, for each step.
         recomputed = [budget.layers_to_recompute(heaviest) for heaviest in schedule.heaviest_of_steps.tolist()]
         kinds = list(zip(recomputed, (schedule.counts > 1).tolist(), strict=True))
         costs = {kind: self._stage_costs(config, *kind) for kind in set(kinds)}
@@ -163,7 +164,7 @@ class TimeModel:
             held = self.weights.share(config, stage)
             # A micro-batch reads each weight in each pass, and adds to each gradient in fp32.
             traffic = (forward_passes + self.trains) * held.total * self.cluster.dtype.itemsize
-            traffic += 2 * _FP32 * held.trained * self.trains
+            traffic += 2 * FP32 * held.trained * self.trains
             fixed = traffic / self.rates.memory_bytes
             host = float(layers[stage]) * self.rates.seconds_per_layer
             if self.cluster.accelerator == "cuda":  # Its matmuls hide about half of that traffic.
@@ -223,62 +224,43 @@ class TimeModel:
         held = max((self.weights.share(config, stage) for stage in stages), key=lambda share: share.trained)
         dense = held.trained - held.trained_experts
         # A sharded optimizer gathers the weights in their own precision, where a replicated one gathers fp32 sums.
-        size = _FP32 + (self.cluster.dtype.itemsize if is_sharded else _FP32)
+        size = FP32 + (self.cluster.dtype.itemsize if is_sharded else FP32)
         exchange = self._exchange_seconds(size * dense, replicas, stride)
         exchange += self._exchange_seconds(size * held.trained_experts, replicas // expert, stride * expert)
         if self.cluster.accelerator == "cuda":
             exchange = max(exchange - hidden_by, _LEAST_EXPOSED * exchange)
         owned = (dense + expert * held.trained_experts) / replicas if is_sharded else held.trained
-        return exchange + (_OPTIMIZER_TRAFFIC * owned + _FP32 * held.trained) / self.rates.memory_bytes
+        return exchange + (_OPTIMIZER_TRAFFIC * owned + FP32 * held.trained) / self.rates.memory_bytes
 
     def _exchange_seconds(self, size: float, ranks: int, stride: int) -> float:
-        """Estimate a ring that gathers or scatters `size` bytes among ranks that lie `stride` apart."""
+        """Estimate a ring that gathers or scatters `size` bytes among ranks that are `stride` apart."""
         members_per_node = max(self.cluster.ranks_per_node // stride, 1)
         return size * (ranks - 1) / ranks / self._link_rate(ranks * stride, members_per_node)
 
     def _link_rate(self, span: int, members_per_node: int) -> float:
-        """A ring that leaves a node uses the network cards of all its members there."""
+        """Return a ring's bandwidth. One that leaves a node uses the network cards of all its members there."""
         rates = self.rates
         if span <= self.cluster.ranks_per_node:
             return rates.bytes_within_node
         return min(rates.bytes_between_nodes * members_per_node, rates.bytes_within_node)
 
     @cached_property
-    def _forward_flops(self) -> dict[int, tuple[float, float]]:
-        """The matmul and the attention FLOPs of an average layer of each stack, for each token of the workload."""
-        architecture = self.spec.architecture
-        sizes = self.workload.all_samples
-
-        def per_token(stack: Stack, weights: float, pairs: float) -> tuple[float, float]:
-            scale = 2 / stack.num_layers / self._tokens
-            return scale * weights, scale * 2 * attention_width(stack) * pairs
-
-        if architecture.has_a_stack_per_stage:
-            encoder = architecture.encoder
-            decoder = architecture.decoder
-            cross = 2 * decoder.hidden_size * attention_width(decoder) * self._tokens
-            decoder_pairs = _causal_pairs(sizes.self_attention, None) + _all_pairs(sizes.cross_attention)
-            return {
-                id(encoder): per_token(
-                    encoder, layer_weights(encoder) * sizes.source_tokens, _all_pairs(sizes.source_attention)
-                ),
-                id(decoder): per_token(decoder, layer_weights(decoder) * sizes.tokens + cross, decoder_pairs),
-            }
-        pairs = _all_pairs(sizes.self_attention)
-        if isinstance(architecture, GPTArchitecture):
-            windows = [layer.window_size for layer in architecture.layers]
-            by_window = {window: _causal_pairs(sizes.self_attention, window) for window in set(windows)}
-            pairs = float(np.mean([by_window[window] for window in windows]))
-        return {id(architecture): per_token(architecture, layer_weights(architecture) * sizes.tokens, pairs)}
+    def _forward_flops(self) -> dict[int, list[float]]:
+        """The `Flops` of an average layer for each token of the workload, by the `id` of its stack."""
+        stacks = lengths_by_stack(self.spec.architecture, self.workload.all_samples.lengths)
+        return {
+            id(stack): [flops / stack.num_layers / self._tokens for flops in stack_flops(stack, lengths)]
+            for stack, lengths in stacks
+        }
 
     @property
     def _backward_matmuls(self) -> int:
-        """A frozen matrix needs its input's gradient, but none of its own."""
+        """The backward matmuls for each matrix. A frozen one needs its input's gradient, but none of its own."""
         return (1 + self.weights.trains("embedding.")) if self.trains else 0
 
     @property
     def _tokens(self) -> int:
-        return self.workload.all_samples.tokens + self.workload.all_samples.source_tokens
+        return self.workload.all_samples.tokens
 
     @property
     def _hidden_size(self) -> int:
@@ -306,13 +288,3 @@ def _recomputed_share(config: ModelConfig, chosen_layers: int, stage_layers: int
         is_block = config.activations_checkpoint_method == "block"
         chosen_layers = (config.activations_checkpoint_num_layers or 1) if is_block else stage_layers
     return min(chosen_layers * config.chunks_per_rank / stage_layers, 1)
-
-
-def _all_pairs(blocks: Blocks) -> float:
-    return float(sum(queries * keys * count for (queries, keys), count in blocks.items()))
-
-
-def _causal_pairs(blocks: Blocks, window: int | None) -> float:
-    """Count the pairs of blocks whose queries are the last of their keys."""
-    queries, keys = np.repeat(np.array(list(blocks), int).reshape(-1, 2), list(blocks.values()), 0).T
-    return causal_pairs(keys, window) - causal_pairs(keys - queries, window)

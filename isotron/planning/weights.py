@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any, Protocol
 
@@ -12,10 +12,12 @@ from torch import nn
 from isotron.configs.layout import Layout
 from isotron.configs.model import ModelConfig
 from isotron.convert.stored import WORD_EMBEDDINGS
+from isotron.data.batching.grouping import round_up
 from isotron.engine.without_storage import shards_without_storage
 from isotron.losses import Objective
 from isotron.nn.layers import Stage
 from isotron.optim.base import choose_optimizer
+from isotron.parallel.shards import Shard
 from isotron.tasks.base import Task
 
 _LAYER = re.compile(r"(encoder|decoder)\.layers\.(\d+)\.")
@@ -37,32 +39,8 @@ class Spec(Protocol):
 
 
 @dataclass(frozen=True)
-class Weight:
-    name: str
-    size: int
-    is_trained: bool
-    states: int
-    """How many tensors of its size the optimizer keeps."""
-    is_split: bool
-    is_experts: bool
-    """Whether it has a matrix for each routed expert."""
-    vocabulary_rows: int | None
-    layer: int | None
-
-    def size_on_rank(self, layout: Layout) -> int:
-        ranks = layout.tensor_model_parallel_size if self.is_split else 1
-        if self.is_experts:
-            return self.size // (ranks * layout.expert_model_parallel_size)
-        if self.vocabulary_rows is None:
-            return self.size // ranks
-        multiple = layout.make_vocab_size_divisible_by * ranks
-        padded = -(-self.vocabulary_rows // multiple) * multiple
-        return self.size // self.vocabulary_rows * padded // ranks
-
-
-@dataclass(frozen=True)
 class Share:
-    """What one rank holds, in parameters."""
+    """The numbers of parameters that one rank holds."""
 
     total: int
     trained: int
@@ -71,7 +49,7 @@ class Share:
     optimizer_state: int
     optimizer_state_of_experts: int
     largest_trained_matrix: int
-    """Of the layers, apart from routed experts."""
+    """The largest trained weight in a layer, apart from routed experts."""
     largest_trained_experts: int
     frozen: int
     """The parameters of the task's frozen models, which `total` leaves out."""
@@ -79,102 +57,92 @@ class Share:
 
 class Weights:
     def __init__(self, spec: Spec) -> None:
-        self._architecture = spec.architecture
+        self._architecture = architecture = spec.architecture
         self._frozen = list(map(Weights, spec.frozen_models.values()))
-        self.all = _list_weights(spec)
-        self.total = sum(weight.size for weight in self.all)
-        self.trained = sum(weight.size for weight in self.all if weight.is_trained)
-        self.trained_experts = sum(each.size for each in self.all if each.is_trained and each.is_experts)
-        self.active = sum(map(self._active_size, self.all))
-        """Those that one token passes."""
-        self._trained_names = {weight.name for weight in self.all if weight.is_trained}
-        is_tied = spec.architecture.predicts_tokens and all(each.name != "output_layer.weight" for each in self.all)
-        self._has_copy_on_last_stage = is_tied or spec.architecture.has_a_stack_per_stage
-        trained_layers = [each.layer for each in self.all if each.is_trained and each.layer is not None]
-        # Token rows are chosen from the weights, which a plan does not read. They are few, but lie below every layer.
+        self._all = shards_without_storage(spec.build_chunk, spec.config, architecture.vocab_size)
+        self._by_layer: dict[int | None, list[Shard]] = defaultdict(list)
+        for weight in self._all:
+            self._by_layer[_layer_of(weight)].append(weight)
+        self._trained = trained = [weight for weight in self._all if weight.is_trained]
+        optimizer = choose_optimizer(spec.config.optim)
+        self._num_states = {each: len(optimizer.state_names(each.name, each.whole_shape)) for each in trained}
+        self.total = sum(weight.whole_shape.numel() for weight in self._all)
+        self.trained = sum(weight.whole_shape.numel() for weight in trained)
+        self.optimizer_state = sum(count * weight.whole_shape.numel() for weight, count in self._num_states.items())
+        self.active = sum(map(self._active_size, self._all))
+        """The number of parameters that one token uses."""
+        is_tied = architecture.predicts_tokens and all(each.name != "output_layer.weight" for each in self._all)
+        self._has_copy_on_last_stage = is_tied or architecture.has_a_stack_per_stage
+        # Token rows are chosen from the weights, which a plan does not read. They are few, but come before every layer.
         may_train_rows = spec.config.peft.lora_tuning.trainable_tokens is None
         trains_inputs = may_train_rows or any(map(self._trains, _ON_FIRST_STAGE))
+        trained_layers = [layer for layer in map(_layer_of, trained) if layer is not None]
         self.lowest_trained_layer = 0 if trains_inputs else min(trained_layers, default=0)
-        """The backward pass ends there."""
-        self._by_layer: dict[int | None, list[Weight]] = defaultdict(list)
-        for weight in self.all:
-            self._by_layer[weight.layer].append(weight)
+        """The layer at which the backward pass ends."""
         self._share = cache(self._count)
         self.trains = cache(self._trains)
 
     def share(self, layout: Layout, stage: int) -> Share:
-        splitting = Layout(
-            tensor_model_parallel_size=layout.tensor_model_parallel_size,
-            pipeline_model_parallel_size=layout.pipeline_model_parallel_size,
-            virtual_pipeline_model_parallel_size=layout.virtual_pipeline_model_parallel_size,
-            num_layers_in_first_pipeline_stage=layout.num_layers_in_first_pipeline_stage,
-            num_layers_in_last_pipeline_stage=layout.num_layers_in_last_pipeline_stage,
-            expert_model_parallel_size=layout.expert_model_parallel_size,
-            make_vocab_size_divisible_by=layout.make_vocab_size_divisible_by,
-        )
-        return self._share(splitting, stage)
+        return self._share(Layout(**{key.name: getattr(layout, key.name) for key in fields(Layout)}), stage)
 
-    def _active_size(self, weight: Weight) -> int:
-        if not weight.is_experts:
-            return weight.size
-        return weight.size // self._architecture.num_moe_experts * self._architecture.moe_router_topk
+    def _active_size(self, weight: Shard) -> int:
+        if weight.experts is None:
+            return weight.whole_shape.numel()
+        return weight.whole_shape[1:].numel() * self._architecture.moe_router_topk
 
     def _trains(self, prefix: str) -> bool:
-        return any(name.startswith(prefix) for name in self._trained_names)
+        return any(weight.name.startswith(prefix) for weight in self._trained)
 
     def _count(self, layout: Layout, stage: int) -> Share:
-        sizes = [(each, each.size_on_rank(layout)) for each in self._held_by(layout, stage)]
-        trained = [(weight, size) for weight, size in sizes if weight.is_trained]
-        experts = [size for weight, size in trained if weight.is_experts]
-        matrices = [size for weight, size in trained if weight.layer is not None and not weight.is_experts]
+        sizes = {weight: _size_on_rank(weight, layout) for weight in self._held_by(layout, stage)}
+        trained = {weight: size for weight, size in sizes.items() if weight.is_trained}
+        experts = {weight: size for weight, size in trained.items() if weight.experts is not None}
+        matrices = [size for weight, size in trained.items() if _layer_of(weight) is not None and weight not in experts]
         even = replace(layout, num_layers_in_first_pipeline_stage=None, num_layers_in_last_pipeline_stage=None)
         return Share(
-            total=sum(size for _, size in sizes),
-            trained=sum(size for _, size in trained),
-            trained_experts=sum(experts),
-            optimizer_state=sum(weight.states * size for weight, size in trained),
-            optimizer_state_of_experts=sum(weight.states * size for weight, size in trained if weight.is_experts),
+            total=sum(sizes.values()),
+            trained=sum(trained.values()),
+            trained_experts=sum(experts.values()),
+            optimizer_state=sum(self._num_states[weight] * size for weight, size in trained.items()),
+            optimizer_state_of_experts=sum(self._num_states[weight] * size for weight, size in experts.items()),
             largest_trained_matrix=max(matrices, default=0),
-            largest_trained_experts=max(experts, default=0),
+            largest_trained_experts=max(experts.values(), default=0),
             frozen=sum(each.share(even, stage).total for each in self._frozen),
         )
 
-    def _held_by(self, layout: Layout, stage: int) -> list[Weight]:
+    def _held_by(self, layout: Layout, stage: int) -> list[Shard]:
         architecture = self._architecture
         is_first = stage == 0
         is_last = stage == layout.pipeline_model_parallel_size - 1
 
-        def is_held(weight: Weight) -> bool:
+        def is_held(weight: Shard) -> bool:
             if weight.name == WORD_EMBEDDINGS and self._has_copy_on_last_stage:
                 return is_first or is_last
             is_encoders = architecture.has_a_stack_per_stage and weight.name.startswith("encoder")
             return is_first if is_encoders or weight.name.startswith(_ON_FIRST_STAGE) else is_last
 
         if architecture.has_a_stack_per_stage:
-            return list(filter(is_held, self.all))
-        chunks = [
-            layout.layer_indices(architecture.num_layers, stage, chunk) for chunk in range(layout.chunks_per_rank)
-        ]
-        in_layers = [weight for layers in chunks for layer in layers for weight in self._by_layer[layer]]
-        return [*filter(is_held, self._by_layer[None]), *in_layers]
+            return list(filter(is_held, self._all))
+        layers = layers_of_stage(layout, architecture.num_layers, stage)
+        return [*filter(is_held, self._by_layer[None]), *(each for layer in layers for each in self._by_layer[layer])]
 
 
-def _list_weights(spec: Spec) -> list[Weight]:
-    unsplit = replace(spec.config, **vars(Layout()))
-    optimizer = choose_optimizer(spec.config.optim)
-    weights = []
-    for shard in shards_without_storage(spec.build_chunk, unsplit, spec.architecture.vocab_size):
-        in_layer = _LAYER.match(shard.name)
-        weights.append(
-            Weight(
-                name=shard.name,
-                size=shard.whole_shape.numel(),
-                is_trained=shard.is_trained,
-                states=len(optimizer.state_names(shard.name, shard.whole_shape)) if shard.is_trained else 0,
-                is_split=shard.dim is not None,
-                is_experts=shard.experts is not None,
-                vocabulary_rows=shard.whole_shape[0] if shard.is_padded else None,
-                layer=int(in_layer[2]) if in_layer else None,
-            )
-        )
-    return weights
+def layers_of_stage(layout: Layout, num_layers: int, stage: int) -> list[int]:
+    """List the indices of the layers in all chunks of a pipeline stage."""
+    return [
+        index for chunk in range(layout.chunks_per_rank) for index in layout.layer_indices(num_layers, stage, chunk)
+    ]
+
+
+def _layer_of(weight: Shard) -> int | None:
+    return int(match[2]) if (match := _LAYER.match(weight.name)) else None
+
+
+def _size_on_rank(weight: Shard, layout: Layout) -> int:
+    ranks = 1 if weight.dim is None else layout.tensor_model_parallel_size
+    rows = weight.whole_shape[0]
+    if weight.is_padded:
+        rows = round_up(rows, layout.make_vocab_size_divisible_by * ranks)
+    if weight.experts is not None:
+        rows //= layout.expert_model_parallel_size
+    return rows * weight.whole_shape[1:].numel() // ranks

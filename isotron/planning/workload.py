@@ -18,16 +18,14 @@ from isotron.data.batching.loaders import Loader
 from isotron.data.batching.prefixes import in_prefix_order
 from isotron.data.samples import Counts
 from isotron.errors import IsotronError
+from isotron.nn.sublayer import Lengths
 from isotron.planning.weights import Spec
 
 _SAMPLES_READ = 4096
-_SAMPLES_DRAWN = 65536
+_SAMPLES_SIMULATED = 65536
 _SAMPLES_FOR_A_CHOICE = 256
 _MOST_STEPS_FOR_A_CHOICE = 8
 _LENGTHS_IN_A_LONG_RUN = 1000
-
-Blocks = Counter[tuple[int, int]]
-"""How many times attention runs with so many queries and keys."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +35,11 @@ class SampleSize:
     targets: int = 0
     pictures: int = 0
     prefixes: tuple[int, ...] = ()
-    """For each segment of a chat, the tokens that it attends to but takes from the segment before it."""
+    """The length of the prefix that each segment of a chat shares with the segment before it."""
 
     @classmethod
     def of(cls, counts: Counts, shares: bool = False) -> "SampleSize":
-        """`shares` says that prefixes are run once, which the sequences of one chat can count on."""
+        """Size a sample. With `shares`, the prefixes that the sequences of one chat have in common count once."""
         prefixes = tuple(counts.repeated or ()) if shares else ()
         segments = tuple(length - prefix for length, prefix in zip_longest(counts.segments, prefixes, fillvalue=0))
         return cls(segments, counts.source or 0, counts.num_targets, counts.images, prefixes)
@@ -70,16 +68,11 @@ class SampleSize:
 
 @dataclass(frozen=True)
 class MicroBatchSize:
-    """A micro-batch's sizes, with its padding, and before tensor or context ranks share it."""
+    """A micro-batch's sizes, with its padding, and before tensor or context ranks split it."""
 
-    tokens: int
-    source_tokens: int
+    lengths: Lengths
     targets: int
     pictures: int
-    is_packed: bool
-    self_attention: Blocks
-    source_attention: Blocks
-    cross_attention: Blocks
 
     @classmethod
     def of(cls, samples: Sequence[SampleSize], is_packed: bool) -> "MicroBatchSize":
@@ -87,31 +80,24 @@ class MicroBatchSize:
         if samples and not is_packed:
             longest = SampleSize((max(each.positions for each in samples),), max(each.source for each in samples))
             rows = [longest] * len(samples)
-        return cls(
-            tokens=sum(row.positions for row in rows),
-            source_tokens=sum(row.source for row in rows),
-            targets=sum(sample.targets for sample in samples),
-            pictures=sum(sample.pictures for sample in samples),
-            is_packed=is_packed,
-            self_attention=Counter(block for row in rows for block in row.attention),
-            source_attention=Counter((row.source, row.source) for row in rows),
-            cross_attention=Counter((row.positions, row.source) for row in rows),
-        )
+        blocks = Counter(block for row in rows for block in row.attention)
+        lengths = Lengths(blocks, Counter((row.positions, row.source) for row in rows), is_packed)
+        return cls(lengths, sum(each.targets for each in samples), sum(each.pictures for each in samples))
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of all rows and of their sources."""
+        return self.lengths.tokens + self.lengths.source_tokens
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Load:
-    """The micro-batches of a run, as far as they decide a rank's memory."""
+    """The facts about a run's micro-batches that decide a rank's memory."""
 
     heaviest: Sequence[MicroBatchSize]
     """The heaviest micro-batch of any rank's step, the heaviest second one, and so on."""
-    typical_tokens: float
-    spread: float
-    """The largest micro-batch's tokens over those of a small one."""
     distinct_lengths: int
-    """How many lengths of micro-batch a rank meets."""
-    distinct_segments: int
-    """How many lengths its attention meets."""
+    """The number of different micro-batch lengths that a rank meets."""
 
 
 @dataclass(frozen=True)
@@ -119,9 +105,9 @@ class Schedule:
     """The micro-batches of some steps, on all data ranks."""
 
     members: np.ndarray
-    """`[steps, ranks, micro-batches, samples]`, as indices into `samples`. 0 stands for no sample."""
+    """Indices into `samples`, `[steps, ranks, micro-batches, samples]`. 0 stands for no sample."""
     tokens: np.ndarray
-    """`[steps, ranks, micro-batches]`."""
+    """The tokens of each micro-batch, `[steps, ranks, micro-batches]`."""
     counts: np.ndarray
     """The number of micro-batches that each rank runs, for each step."""
     samples: Sequence[SampleSize]
@@ -132,7 +118,7 @@ class Schedule:
         return self.tokens.max((1, 2))
 
     def load(self, steps: np.ndarray, most_in_flight: int) -> Load:
-        """Summarise the steps that the mask `steps` selects. The variety of lengths is that of all steps."""
+        """Summarise the steps that the mask `steps` selects. The distinct lengths are counted over all steps."""
         tokens = self.tokens[steps].reshape(-1, self.tokens.shape[2])
         members = self.members[steps].reshape(*tokens.shape, -1)
         heaviest = []
@@ -140,26 +126,17 @@ class Schedule:
             row = tokens[np.arange(len(tokens)), columns].argmax()
             samples = [self.samples[index] for index in members[row, columns[row]] if index]
             heaviest.append(MicroBatchSize.of(samples, self.is_packed))
-        real = self.tokens[self.tokens > 0]
-        lengths = len(np.unique(self.tokens[:, 0]))
-        met = [self.samples[index] for index in np.unique(self.members[:, 0])]
-        return Load(
-            heaviest=heaviest,
-            typical_tokens=float(np.median(real)),
-            spread=float(real.max() / np.quantile(real, 0.1)),
-            distinct_lengths=lengths,
-            distinct_segments=_count_segments(met) if self.is_packed else lengths,
-        )
+        return Load(heaviest, distinct_lengths=len(np.unique(self.tokens[:, 0])))
 
 
 class Workload:
-    """Some steps of a run, which stand for all of them."""
+    """A sample of a run's steps, which represents all of them."""
 
     def __init__(self, batches: Sequence[Sequence[SampleSize]], is_packed: bool, prefix_tokens: float = 0) -> None:
         self._batches = batches
         self._is_packed = is_packed
         self.prefix_tokens = prefix_tokens
-        """The mean length of the prefix that a sample can share with another. Each micro-batch runs it anew."""
+        """The mean length of the prefix that a sample can share with another. Each micro-batch runs it again."""
         self._samples = sorted({sample for batch in batches for sample in batch}, key=_longest_first)
         self.shortest = self._samples[-1].tokens
         self.longest = self._samples[0]
@@ -193,14 +170,14 @@ class Workload:
 
     @classmethod
     def of_run(cls, loader: Loader, steps: int, spec: Spec) -> "Workload":
-        """Read the first steps of a run. Its other steps are drawn from those, and include the longest sample."""
+        """Read the first steps of a run. Its other steps are sampled from those, and include the longest sample."""
         batch_size = spec.config.global_batch_size
         first_batches = _read(loader, min(steps, max(_SAMPLES_READ // batch_size, 1)))
         shares = _shares(first_batches, spec)
         batches = _sizes(first_batches, spec)
         if steps > len(batches):
             read = [sample for batch in batches for sample in batch]
-            shape = max(min(steps, _SAMPLES_DRAWN // batch_size) - len(batches), 1), batch_size
+            shape = max(min(steps, _SAMPLES_SIMULATED // batch_size) - len(batches), 1), batch_size
             batches += [[read[i] for i in row] for row in np.random.default_rng(0).integers(len(read), size=shape)]
             batches[-1][0] = max((SampleSize.of(each.counts, shares) for each in loader.longest_samples()), key=_tokens)
         return cls(batches, spec.config.data.packed_sequence is not False)
@@ -231,7 +208,7 @@ class Workload:
         return min(samples, self.batch_size) * self.longest.tokens
 
     def schedule(self, layout: Layout, tokens: int | None, data_ranks: int) -> Schedule:
-        """Split the steps as training would. No prefix is taken to be shared between samples."""
+        """Split the steps as training would. It assumes that samples share no prefix."""
         multiple = layout.pipeline_model_parallel_size if layout.chunks_per_rank > 1 else 1
         return self._schedule(None if tokens else layout.micro_batch_size, tokens, data_ranks, multiple)
 
@@ -244,16 +221,9 @@ class Workload:
             room -= sample.tokens
             if room <= 0:
                 break
-        is_even = self.longest.tokens == self.shortest
-        lengths = 1 if is_even else _LENGTHS_IN_A_LONG_RUN
-        return Load(
-            # Padded rows of one length take what packed ones do.
-            heaviest=[replace(MicroBatchSize.of(samples, is_packed=True), is_packed=self._is_packed)] * count,
-            typical_tokens=tokens,
-            spread=1 if is_even else 2,
-            distinct_lengths=lengths,
-            distinct_segments=min(lengths, self.longest.tokens),
-        )
+        batch = MicroBatchSize.of(samples, is_packed=True)  # Padded rows of one length need what packed ones do.
+        batch = replace(batch, lengths=replace(batch.lengths, is_packed=self._is_packed))
+        return Load([batch] * count, 1 if self.longest.tokens == self.shortest else _LENGTHS_IN_A_LONG_RUN)
 
     def _split(self, size: int | None, tokens: int | None, data_ranks: int, multiple: int) -> Schedule:
         grouper = Grouper(
@@ -279,7 +249,7 @@ class Workload:
 
 
 def _read(loader: Loader, steps: int) -> list[GlobalBatch]:
-    """Draw the first steps' batches. A later batch that cannot be made is left to fail at its own step."""
+    """Make the first steps' batches. A later batch that cannot be made is left to fail at its own step."""
     batches = [loader.batch(0)]
     with suppress(IsotronError):
         for step in range(1, steps):
@@ -295,10 +265,6 @@ def _shares(batches: Sequence[GlobalBatch], spec: Spec) -> bool:
 def _sizes(batches: Sequence[GlobalBatch], spec: Spec) -> list[list[SampleSize]]:
     shares = _shares(batches, spec)
     return [[SampleSize.of(counts, shares) for counts in batch.counts] for batch in batches]
-
-
-def _count_segments(samples: Sequence[SampleSize]) -> int:
-    return len({(length, sample.source) for sample in samples for length in sample.segments})
 
 
 def _tokens(sample: SampleSize) -> int:

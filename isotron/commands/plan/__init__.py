@@ -1,4 +1,4 @@
-"""`isotron plan`"""
+"""`isotron plan`: estimates a job's memory and time, and proposes layouts."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -31,7 +31,7 @@ def _plan(options: list[str], job: Job) -> None:
 
 
 def _training_overrides() -> list[str]:
-    """This job's, which in a sweep have one value each."""
+    """List this job's overrides, as `isotron train` takes them. In a sweep, each has this job's own value."""
     overrides = [each for each in job_overrides() if _key(each) != "plan_file"]
     return [each[2:] if allow_unknown_key(each[2:]) == each else each for each in overrides]
 

@@ -1,4 +1,4 @@
-"""Works out all that `isotron plan` reports."""
+"""Computes everything that `isotron plan` reports."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from isotron.commands.plan.stand_ins import assumed_sample, without_weights
 from isotron.configs.job import Job
 from isotron.errors import IsotronError
+from isotron.nn.blocks import layout_problems
 from isotron.parallel.cluster import Cluster
 from isotron.planning.budgets import BudgetChooser
 from isotron.planning.layouts import Choice, Layouts
@@ -48,7 +49,7 @@ class Plan:
 
     @property
     def is_refused(self) -> bool:
-        """A guess at the devices' memory is no ground for it."""
+        """True if the user's layout does not fit, unless the devices' memory is only a guess."""
         return not self.own_fits and not self.capacity.is_assumed
 
 
@@ -58,6 +59,8 @@ def make_plan(job: Job) -> Plan:
         raise IsotronError(problem)
     with without_weights(job) as openable:
         spec = job_spec(openable)
+        if problem := next(layout_problems(spec.architecture, spec.config), None):
+            raise IsotronError(problem)
         sample, run, steps_per_epoch = _workloads(job, spec)
     capacity = Capacity.of(cluster, job.device_memory_gib)
     layouts = Layouts(BudgetChooser.of(spec, Weights(spec), sample, cluster, capacity, trains=True), run)
@@ -65,7 +68,7 @@ def make_plan(job: Job) -> Plan:
 
 
 def _workloads(job: Job, spec: ModelSpec[Any]) -> tuple[Workload, Workload, int | None]:
-    """Give the sample of the data that training chooses by, the whole run, and the steps in an epoch."""
+    """Return the sample from which training chooses its budget, the whole run, and the steps in an epoch."""
     if sample := assumed_sample(spec):
         workload = Workload([[sample] * job.model.global_batch_size], job.model.data.packed_sequence is not False)
         return workload, workload, None

@@ -1,4 +1,4 @@
-"""A Slurm batch script for a job, which goes on from its checkpoint whenever it is requeued."""
+"""A Slurm batch script for a job, which resumes from its checkpoint whenever it is requeued."""
 
 import math
 import shlex
@@ -31,7 +31,7 @@ _SCRIPT = """#!/bin/bash
 {checks}
 # {minutes} minutes before the time limit, have the ranks save and exit.
 # When preempted, they get SIGTERM, and unless the partition has a GraceTime, only about 30 s to save {checkpoint}.
-# If that is too short, the run goes on from the checkpoint before. One is written every {interval}.
+# If that is too short, the run resumes from the previous checkpoint. One is written every {interval}.
 out_of_time=false
 trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 trap : TERM
@@ -65,7 +65,7 @@ def sbatch_script(plan: Plan, arguments: Sequence[str], choice: Choice) -> str:
     if interval > most_steps and job.trainer.val_check_interval == TrainerConfig.val_check_interval:
         interval = most_steps
         resuming.append(f"trainer.val_check_interval={interval}")
-    stored = 4 * (plan.weights.trained + sum(each.states * each.size for each in plan.weights.all))  # In fp32.
+    stored = 4 * (plan.weights.trained + plan.weights.optimizer_state)  # In fp32.
     saving = 2 * choice.step_seconds + stored / (cluster.num_nodes * _SLOW_WRITE_RATE)
     notice = min(max(60 * math.ceil(saving / 60), _LEAST_NOTICE_SECONDS), _MOST_NOTICE_SECONDS)
     return _SCRIPT.format(
@@ -83,7 +83,7 @@ def sbatch_script(plan: Plan, arguments: Sequence[str], choice: Choice) -> str:
 
 
 def _lines(arguments: Sequence[str]) -> list[str]:
-    """Quoted for the shell. An option's value stays on its line."""
+    """Quote the arguments for the shell, one to a line. An option's value stays on its line."""
     lines: list[str] = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         if before.startswith("-") and not argument.startswith("-"):

@@ -48,33 +48,33 @@ def assumed_sample(spec: ModelSpec[Any]) -> SampleSize | None:
 
 @contextmanager
 def without_weights(job: Job) -> Iterator[Job]:
-    """Give a BERT or a T5 without weights a twin folder with the few tensors that tell its import its heads."""
+    """If a BERT or a T5 has no weights, use a copy of its folder that has the few tensors which the import reads."""
     name = job.model.restore_from_path
     folder = Path(name).expanduser() if name else None
     if folder is None or not (folder / "config.json").exists() or any(folder.glob("*.safetensors")):
         yield job
         return
-    tensors = _telling_tensors(folder / "config.json")
+    tensors = _placeholder_tensors(folder / "config.json")
     if tensors is None:
         yield job
         return
-    with tempfile.TemporaryDirectory(prefix="isotron-") as twin:
+    with tempfile.TemporaryDirectory(prefix="isotron-") as copy:
         for path in folder.iterdir():
             if not path.name.startswith("model.safetensors"):
-                Path(twin, path.name).symlink_to(path.absolute())
-        save_file(tensors, Path(twin, "model.safetensors"))
-        yield replace(job, model=replace(job.model, restore_from_path=twin))
+                Path(copy, path.name).symlink_to(path.absolute())
+        save_file(tensors, Path(copy, "model.safetensors"))
+        yield replace(job, model=replace(job.model, restore_from_path=copy))
 
 
-def _telling_tensors(path: Path) -> dict[str, torch.Tensor] | None:
+def _placeholder_tensors(path: Path) -> dict[str, torch.Tensor] | None:
     config = read_json(path)
     model_type = str(config.get("model_type"))
     if model_type.endswith(("bert", "roberta")):
-        return {}  # Without any, the import goes by the config's `architectures`.
+        return {}  # Without tensors, the import uses the config's `architectures`.
     if model_type.endswith("t5"):
-        # transformers 5 writes every T5 as tied, but only those that are scale the decoder's output.
+        # transformers 5 writes every T5 as tied, but only the truly tied ones scale the decoder's output.
         is_tied = config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))
-        # Nothing in an mT5's config tells, and none of the published ones is tied.
+        # An mT5's config does not say, and no published mT5 is tied.
         is_tied = is_tied and model_type != "mt5"
         return {"shared.weight": torch.zeros(1)} | ({} if is_tied else {"lm_head.weight": torch.ones(1)})
     return None
