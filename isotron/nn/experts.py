@@ -4,13 +4,13 @@ from copy import copy
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from isotron.configs.architecture import GPTArchitecture, Layer, Stack
-from isotron.configs.peft import LoraConfig
 from isotron.nn import kernels
 from isotron.nn.cpu_kernels import Runs
 from isotron.nn.dispatch import through_experts
-from isotron.nn.initial_weights import Initializer, adapter_initializer, new_weight, normal, residual_normal
+from isotron.nn.initial_weights import new_weight, normal, residual_normal
 from isotron.nn.layers import Stage
 from isotron.nn.mlp import declare_mlp_weights, mlp_flops, mlp_footprint, mlp_parts
 from isotron.nn.router import Router
@@ -107,10 +107,11 @@ class Experts(nn.Module):
         self.config = config
         width = config.moe_ffn_hidden_size // groups.tensor.size()
         parts = 2 if config.gated_linear_unit else 1
-        rows = Sharding(dim=1, parts=parts, experts=groups.expert)
-        columns = Sharding(dim=2, experts=groups.expert)
-        self.linear_fc1 = GroupedLinear(config, (count, parts * width, config.hidden_size), normal, rows, groups)
-        self.linear_fc2 = GroupedLinear(config, (count, config.hidden_size, width), residual_normal, columns, groups)
+        hidden, dtype = config.hidden_size, config.params_dtype
+        first = new_weight((count, parts * width, hidden), normal, Sharding(1, parts, groups.expert), dtype)
+        second = new_weight((count, hidden, width), residual_normal, Sharding(2, experts=groups.expert), dtype)
+        self.linear_fc1 = GroupedLinear(first, groups.tensor)
+        self.linear_fc2 = GroupedLinear(second, groups.tensor)
 
     def forward(self, hidden: Tensor, weights: Tensor, runs: Runs) -> Tensor:
         inner = self._activated(self.linear_fc1(hidden, runs))
@@ -129,23 +130,14 @@ class Experts(nn.Module):
 class GroupedLinear(nn.Module):
     """A matrix for each expert, `[experts, outputs, inputs]`, and perhaps an adapter for each."""
 
-    def __init__(
-        self, config: Any, shape: tuple[int, int, int], init: Initializer, sharding: Sharding, groups: Groups
-    ) -> None:
+    def __init__(self, weight: nn.Parameter, tensor_group: ProcessGroup) -> None:
         super().__init__()
-        self._dtype = config.params_dtype
-        self._groups = groups
-        self.weight = self._new_weight(shape, init, sharding)
+        self.weight = weight
+        self._group = tensor_group
         self._adapter_scale: float | None = None
 
-    def add_adapters(self, config: LoraConfig) -> None:
-        experts, outputs, inputs = self.weight.shape
-        rank = config.adapter_dim
-        split, unsplit = sharding_of(self, "weight"), Sharding(experts=self._groups.expert)
-        of_a, of_b = (unsplit, split) if split.dim == 1 else (split, unsplit)
-        self.lora_a = self._new_weight((experts, rank, inputs), adapter_initializer(config.column_init_method), of_a)
-        self.lora_b = self._new_weight((experts, outputs, rank), adapter_initializer(config.row_init_method), of_b)
-        self._adapter_scale = config.scale
+    def use_adapter(self, a: nn.Parameter, b: nn.Parameter, scale: float) -> None:
+        self.lora_a, self.lora_b, self._adapter_scale = a, b, scale
 
     def forward(self, inputs: Tensor, runs: Runs) -> Tensor:
         outputs = kernels.grouped_product(inputs, self.weight, runs)
@@ -156,10 +148,4 @@ class GroupedLinear(nn.Module):
 
     def _adapter(self, name: str) -> Tensor:
         matrix = getattr(self, name)
-        return with_summed_gradient(matrix, self._groups.tensor) if sharding_of(self, name).dim is None else matrix
-
-    def _new_weight(self, shape: tuple[int, int, int], init: Initializer, sharding: Sharding) -> nn.Parameter:
-        parameter = new_weight(shape, init, sharding, self._dtype)
-        # False tells DDP and the optimizer that only the expert's own replicas hold it.
-        vars(parameter)["allreduce"] = self._groups.expert.size() == 1
-        return parameter
+        return with_summed_gradient(matrix, self._group) if sharding_of(self, name).dim is None else matrix

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from isotron.configs.model import Settings
-from isotron.configs.peft import InitMethod
 from isotron.convert import lazy
 from isotron.convert.lazy import Box, LazyTensor
 from isotron.parallel.shards import WHOLE, Shard, Sharding, WeightSource, set_sharding
@@ -51,10 +50,6 @@ def normal(init: WeightInit) -> LazyTensor:
 def residual_normal(init: WeightInit) -> LazyTensor:
     """Initialize a matrix whose output is added to the residual. As in Megatron, it is smaller in a deeper model."""
     return init.normal(init.std / (2 * init.num_layers) ** 0.5)
-
-
-def adapter_initializer(method: InitMethod) -> Initializer:
-    return lambda init: init.normal({"xavier": (2 / sum(init.shape)) ** 0.5, "normal": 0.2, "zero": 0.0}[method])
 
 
 def set_initializer(parameter: Tensor, initializer: Initializer) -> None:

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from isotron.configs.architecture import Stack
 from isotron.configs.model import Settings
+from isotron.data.batching.grouping import round_up
 from isotron.nn.backend import Backend
 from isotron.nn.dropout import Dropout
 from isotron.nn.norms import Norm
@@ -19,10 +20,9 @@ from isotron.nn.token_rows import sum_tied_gradients
 from isotron.parallel import mcore
 from isotron.parallel.groups import Groups
 
-_tanh_gelu = partial(functional.gelu, approximate="tanh")
 _PLAIN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
-    "gelu-tanh": _tanh_gelu,
+    "gelu-tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "squared-relu": lambda x: functional.relu(x).square(),
     "silu": functional.silu,
@@ -57,8 +57,7 @@ class Stage:
         return self.settings.layer_indices(num_layers, self.groups.pipeline.rank(), self.chunk)
 
     def padded(self, vocab_size: int) -> int:
-        multiple = self.settings.make_vocab_size_divisible_by * self.groups.tensor.size()
-        return -(-vocab_size // multiple) * multiple
+        return round_up(vocab_size, self.settings.make_vocab_size_divisible_by * self.groups.tensor.size())
 
 
 def transformer_config(stack: Stack, stage: Stage, **overrides: Any) -> Any:

@@ -8,14 +8,15 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.functional import linear
 
-from isotron.configs.peft import LoraConfig
+from isotron.configs.peft import InitMethod, LoraConfig
+from isotron.convert.lazy import LazyTensor
 from isotron.nn.dropout import Dropout
 from isotron.nn.experts import GroupedLinear
 from isotron.nn.heads import Head
-from isotron.nn.initial_weights import adapter_initializer, new_weight
+from isotron.nn.initial_weights import WeightInit, new_weight
 from isotron.nn.token_rows import add_token_rows
 from isotron.parallel import mcore
-from isotron.parallel.shards import WHOLE, sharding_of
+from isotron.parallel.shards import Sharding, sharding_of
 
 
 def add_adapters(chunk: nn.Module, config: LoraConfig, group: ProcessGroup) -> None:
@@ -28,19 +29,30 @@ def add_adapters(chunk: nn.Module, config: LoraConfig, group: ProcessGroup) -> N
         if isinstance(layer, mcore.TransformerLayer) and config.adapts_layer(layer.layer_number):
             for name, module in layer.named_modules():
                 if name in config.module_names and isinstance(module, GroupedLinear):
-                    module.add_adapters(config)
+                    module.use_adapter(*_new_matrices(module, config), config.scale)
                 elif name in config.module_names:
                     _adapt(module, name, config, group)
     if config.trainable_tokens:
         add_token_rows(chunk, config.trainable_tokens, group)
 
 
+def _new_matrices(module: Any, config: LoraConfig) -> tuple[nn.Parameter, nn.Parameter]:
+    """Create A and B. The one that has the weight's split dimension is split like it, and the other is whole."""
+    *experts, outputs, inputs = module.weight.shape
+    split = sharding_of(module, "weight")
+    whole = Sharding(experts=split.experts)
+    of_a, of_b = (whole, split) if split.dim == len(experts) else (split, whole)
+    a = new_weight((*experts, config.adapter_dim, inputs), partial(_initialize, config.column_init_method), of_a)
+    b = new_weight((*experts, outputs, config.adapter_dim), partial(_initialize, config.row_init_method), of_b)
+    return a, b
+
+
+def _initialize(method: InitMethod, init: WeightInit) -> LazyTensor:
+    return init.normal({"xavier": (2 / sum(init.shape)) ** 0.5, "normal": 0.2, "zero": 0.0}[method])
+
+
 def _adapt(module: Any, name: str, config: LoraConfig, group: ProcessGroup) -> None:
-    outputs, inputs = module.weight.shape
-    sharding = sharding_of(module, "weight")
-    of_a, of_b = (WHOLE, sharding) if mcore.splits_outputs(module) else (sharding, WHOLE)
-    module.lora_a = new_weight((config.adapter_dim, inputs), adapter_initializer(config.column_init_method), of_a)
-    module.lora_b = new_weight((outputs, config.adapter_dim), adapter_initializer(config.row_init_method), of_b)
+    module.lora_a, module.lora_b = _new_matrices(module, config)
     # The matrix that every rank holds whole sees only that rank's part of a split sequence.
     whole = module.lora_a if mcore.splits_outputs(module) else module.lora_b
     whole.sequence_parallel = module.config.sequence_parallel

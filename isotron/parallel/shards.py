@@ -41,6 +41,8 @@ WHOLE = Sharding()
 
 def set_sharding(parameter: Tensor, sharding: Sharding) -> None:
     vars(parameter)["sharding"] = sharding
+    if sharding.experts is not None:  # False tells DDP and the optimizer that only the expert's own replicas hold it.
+        vars(parameter)["allreduce"] = sharding.experts.size() == 1
 
 
 def sharding_of(module: nn.Module, name: str) -> Sharding:

@@ -13,10 +13,9 @@ from isotron.data.batching.budget import Budget
 from isotron.nn.blocks import layer_footprint, layers_of, lengths_by_stack
 from isotron.nn.output_layer import output_footprint
 from isotron.nn.sublayer import FP32, Footprint, Lengths, Sizes
-from isotron.parallel.cluster import Cluster
 from isotron.planning.machine import MIB, idle_rank_bytes
-from isotron.planning.weights import Share, Spec, Weights, layers_of_stage
-from isotron.planning.workload import Load, MicroBatchSize, Workload
+from isotron.planning.weights import Share, layers_of_stage
+from isotron.planning.workload import Estimator, Load, MicroBatchSize
 
 _CUBLAS_WORKSPACES = 64 * MIB  # One for the forward pass's thread, and one for the backward pass's.
 _MARGIN_BYTES, _MARGIN_SHARE = 32 * MIB, 0.2
@@ -34,15 +33,7 @@ class Peak:
         return sum(self.parts.values())
 
 
-@dataclass(frozen=True)
-class MemoryModel:
-    spec: Spec
-    weights: Weights
-    workload: Workload
-    cluster: Cluster
-    trains: bool = True
-    """False for validation, which keeps no gradients, no optimizer and no activations."""
-
+class MemoryModel(Estimator):
     def peak(self, config: ModelConfig, budget: Budget) -> Peak:
         """Estimate the peak of the rank that needs the most, over the workload's steps and at any layout."""
         schedule = self.workload.schedule(config, budget.tokens, self.cluster.data_ranks(config))
@@ -68,18 +59,6 @@ class MemoryModel:
     def idle_bytes(self) -> int:
         return idle_rank_bytes(self.cluster, self.spec.architecture.vocab_size) if self._on_cpu else 0
 
-    @property
-    def _on_cpu(self) -> bool:
-        return self.cluster.accelerator == "cpu"
-
-    @property
-    def _itemsize(self) -> int:
-        return self.cluster.dtype.itemsize
-
-    @property
-    def _width(self) -> int:
-        return max(stack.hidden_size for stack in self.spec.architecture.stacks().values())
-
     def _highest(self, config: ModelConfig, load: Load) -> Peak:
         return max(
             (self._peak_of(config, stage, load) for stage in self._candidate_stages(config)),
@@ -88,7 +67,7 @@ class MemoryModel:
 
     @cached_property
     def _layers(self) -> dict[int, list[Layer]]:
-        """The layers of each stack, by its `id`."""
+        """The layers of each stack, by the stack's `id`."""
         return {id(stack): layers_of(stack) for stack in self.spec.architecture.stacks().values()}
 
     def _stage_layers(self, stack: Stack, config: ModelConfig, stage: int) -> list[Layer]:
@@ -116,7 +95,7 @@ class MemoryModel:
         parts = self._state(config, share)
         parts["activations"] = step.saved
         parts["working space"] = step.working
-        parts |= self.spec.task.batch_memory(self.workload.segments_per_step, self._width)
+        parts |= self.spec.task.batch_memory(self.workload.segments_per_step, self._hidden_size)
         if not self._on_cpu:
             parts["working space"] += _CUBLAS_WORKSPACES
         else:
@@ -234,9 +213,9 @@ class MemoryModel:
     def _output_layer(self, config: ModelConfig, batch: MicroBatchSize) -> Footprint:
         targets = batch.targets / config.context_parallel_size
         if not self.spec.architecture.predicts_tokens:  # A head works in fp32.
-            return Footprint(targets * self._width * self._itemsize, 2 * targets * self._width * FP32)
+            return Footprint(targets * self._hidden_size * self._itemsize, 2 * targets * self._hidden_size * FP32)
         rows = self.spec.architecture.vocab_size / config.tensor_model_parallel_size
-        return output_footprint(targets, self._width, rows, self._itemsize, self.cluster.accelerator, self.trains)
+        return output_footprint(targets, self._hidden_size, rows, self._itemsize, self.cluster.accelerator, self.trains)
 
 
 def _recomputing(config: ModelConfig, layers: int) -> ModelConfig:

@@ -15,8 +15,7 @@ from isotron.nn.blocks import lengths_by_stack, stack_flops
 from isotron.nn.sublayer import FP32
 from isotron.parallel.cluster import Cluster
 from isotron.planning.machine import GIB, Capacity
-from isotron.planning.weights import Spec, Weights
-from isotron.planning.workload import Workload
+from isotron.planning.workload import Estimator
 
 _OPTIMIZER_TRAFFIC = 48
 """The bytes that are read and written for each parameter to measure, clip and apply its gradient."""
@@ -97,12 +96,7 @@ class _Cost:
 
 
 @dataclass(frozen=True)
-class TimeModel:
-    spec: Spec
-    weights: Weights
-    workload: Workload
-    cluster: Cluster
-    trains: bool
+class TimeModel(Estimator):
     rates: Rates
 
     def step_seconds(self, config: ModelConfig, budget: Budget) -> float:
@@ -163,11 +157,11 @@ class TimeModel:
         for stage in range(stages):
             held = self.weights.share(config, stage)
             # A micro-batch reads each weight in each pass, and adds to each gradient in fp32.
-            traffic = (forward_passes + self.trains) * held.total * self.cluster.dtype.itemsize
+            traffic = (forward_passes + self.trains) * held.total * self._itemsize
             traffic += 2 * FP32 * held.trained * self.trains
             fixed = traffic / self.rates.memory_bytes
             host = float(layers[stage]) * self.rates.seconds_per_layer
-            if self.cluster.accelerator == "cuda":  # Its matmuls hide about half of that traffic.
+            if not self._on_cpu:  # Its matmuls hide about half of that traffic.
                 costs.append(_Cost(fixed / 2, float(per_token[stage]), launches=host))
             else:
                 costs.append(_Cost(fixed + host, float(per_token[stage]), launches=0))
@@ -188,7 +182,7 @@ class TimeModel:
         expert = config.expert_model_parallel_size
         # Attention and the MLP each sum their output over the tensor ranks, which moves it twice.
         exchanges = self._exchange_seconds(4 * self._hidden_bytes / context, tensor, stride=1)
-        keys_and_values = 2 * stack.num_query_groups * stack.kv_channels * self.cluster.dtype.itemsize
+        keys_and_values = 2 * stack.num_query_groups * stack.kv_channels * self._itemsize
         exchanges += self._exchange_seconds(keys_and_values / tensor, context, stride=tensor)
         if expert > 1:  # A token goes to each of its experts and returns. No ring shares the network cards for that.
             routed = 2 * self._hidden_bytes * self.spec.architecture.moe_router_topk / context
@@ -224,10 +218,10 @@ class TimeModel:
         held = max((self.weights.share(config, stage) for stage in stages), key=lambda share: share.trained)
         dense = held.trained - held.trained_experts
         # A sharded optimizer gathers the weights in their own precision, where a replicated one gathers fp32 sums.
-        size = FP32 + (self.cluster.dtype.itemsize if is_sharded else FP32)
+        size = FP32 + (self._itemsize if is_sharded else FP32)
         exchange = self._exchange_seconds(size * dense, replicas, stride)
         exchange += self._exchange_seconds(size * held.trained_experts, replicas // expert, stride * expert)
-        if self.cluster.accelerator == "cuda":
+        if not self._on_cpu:
             exchange = max(exchange - hidden_by, _LEAST_EXPOSED * exchange)
         owned = (dense + expert * held.trained_experts) / replicas if is_sharded else held.trained
         return exchange + (_OPTIMIZER_TRAFFIC * owned + FP32 * held.trained) / self.rates.memory_bytes
@@ -263,12 +257,8 @@ class TimeModel:
         return self.workload.all_samples.tokens
 
     @property
-    def _hidden_size(self) -> int:
-        return max(stack.hidden_size for stack in self.spec.architecture.stacks().values())
-
-    @property
     def _hidden_bytes(self) -> int:
-        return self._hidden_size * self.cluster.dtype.itemsize
+        return self._hidden_size * self._itemsize
 
     @staticmethod
     def _ranks_per_layer(config: ModelConfig) -> int:

@@ -83,7 +83,8 @@ class Weights:
         self.trains = cache(self._trains)
 
     def share(self, layout: Layout, stage: int) -> Share:
-        return self._share(Layout(**{key.name: getattr(layout, key.name) for key in fields(Layout)}), stage)
+        keys = [key.name for key in fields(Layout) if not key.name.startswith(("micro_batch", "activations"))]
+        return self._share(Layout(**{key: getattr(layout, key) for key in keys}), stage)
 
     def _active_size(self, weight: Shard) -> int:
         if weight.experts is None:

@@ -19,7 +19,8 @@ from isotron.data.batching.prefixes import in_prefix_order
 from isotron.data.samples import Counts
 from isotron.errors import IsotronError
 from isotron.nn.sublayer import Lengths
-from isotron.planning.weights import Spec
+from isotron.parallel.cluster import Cluster
+from isotron.planning.weights import Spec, Weights
 
 _SAMPLES_READ = 4096
 _SAMPLES_SIMULATED = 65536
@@ -246,6 +247,30 @@ class Workload:
         lengths = np.array(list(map(_tokens, samples)))[members]
         sizes = lengths.sum(3) if self._is_packed else lengths.max(3) * (members > 0).sum(3)
         return Schedule(members, sizes, counts, samples, self._is_packed)
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """The job that the memory model and the time model estimate."""
+
+    spec: Spec
+    weights: Weights
+    workload: Workload
+    cluster: Cluster
+    trains: bool
+    """False for validation, which keeps no gradients, no optimizer and no activations."""
+
+    @property
+    def _on_cpu(self) -> bool:
+        return self.cluster.accelerator == "cpu"
+
+    @property
+    def _itemsize(self) -> int:
+        return self.cluster.dtype.itemsize
+
+    @property
+    def _hidden_size(self) -> int:
+        return max(stack.hidden_size for stack in self.spec.architecture.stacks().values())
 
 
 def _read(loader: Loader, steps: int) -> list[GlobalBatch]:
