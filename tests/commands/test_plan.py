@@ -12,7 +12,8 @@ import pytest
 import transformers
 
 import isotron
-from benchmarks.plan_accuracy import TOLERANCE, compare
+from benchmarks.harness import run_alone
+from benchmarks.plan_accuracy import TOLERANCE
 from isotron.commands.main import main
 from isotron.commands.plan.planner import make_plan
 from isotron.configs.job import RECIPES, parse_job
@@ -346,10 +347,11 @@ def test_the_script_hands_on_the_arguments_and_requeues_only_when_out_of_time(ca
     assert (script.returncode, called("scancel"), called("scontrol")) == (0, ["--signal=TERM", "7"], ["requeue", "7"])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="The plan knows glibc's allocator.")
+@pytest.mark.skipif(sys.platform != "linux", reason="The plan's margin is for glibc's allocator.")
 def test_the_peak_is_near_the_measured_one():
     """The model's state and its activations are each more than the tolerance."""
-    job = ["gpt_pretrain", "trainer.accelerator=cpu", "trainer.precision=32"]
+    job = ["trainer.accelerator=cpu", "trainer.precision=32", "trainer.max_steps=2", "trainer.limit_val_batches=1"]
     job += ["model.hidden_size=128", "model.num_attention_heads=8", "model.max_position_embeddings=150000"]
-    planned, measured = compare([*job, "model.data.seq_length=256", "model.global_batch_size=4"], steps=2, saves=False)
-    assert planned == pytest.approx(measured, rel=TOLERANCE)
+    job += ["model.data.seq_length=256", "model.global_batch_size=4", "exp_manager.create_checkpoint_callback=false"]
+    measured = run_alone("plan_accuracy.measure", recipe="gpt_pretrain", overrides=job, folder=Path.cwd())["peak"]
+    assert plan_of("gpt_pretrain", *job).own.peak.bytes / 2**30 == pytest.approx(measured, rel=TOLERANCE)

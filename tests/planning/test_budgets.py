@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from string import ascii_letters
@@ -80,8 +81,7 @@ def plan_of(recipe, *overrides):
 def memory_for(job, tokens, recomputed_layers=0, trains=True):
     """The key for a device that has just room for such micro-batches."""
     plan = plan_of("gpt_sft", "trainer.precision=32", "trainer.accelerator=cpu", *job)
-    memory = plan.layouts._chooser.memory
-    memory = type(memory)(**vars(memory) | {"trains": trains})
+    memory = replace(plan.layouts._chooser.memory, trains=trains)
     share = plan.capacity.fillable_bytes(plan.own.config) / plan.capacity.total_bytes
     return f"device_memory_gib={(memory.bound(plan.own.config, tokens, recomputed_layers).bytes + 100) / share / GIB}"
 

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,14 @@ class Plan:
     capacity: Capacity
     steps_per_epoch: int | None
     """None if the samples are assumed, because no data is named."""
-    own: Choice
-    fitting: list[Choice]
+
+    @cached_property
+    def own(self) -> Choice:
+        return self.layouts.choice(self.layouts.memory.spec.config)
+
+    @cached_property
+    def fitting(self) -> list[Choice]:
+        return self.layouts.that_fit(_MOST_LAYOUTS)
 
     @property
     def cluster(self) -> Cluster:
@@ -73,7 +80,7 @@ def make_plan(job: Job) -> Plan:
         sample, run, steps_per_epoch = _workloads(job, spec)
     capacity = Capacity.of(cluster, job.device_memory_gib)
     layouts = Layouts(BudgetChooser.of(spec, Weights(spec), sample, cluster, capacity, trains=True), run)
-    return Plan(job, layouts, capacity, steps_per_epoch, layouts.choice(spec.config), layouts.that_fit(_MOST_LAYOUTS))
+    return Plan(job, layouts, capacity, steps_per_epoch)
 
 
 def _workloads(job: Job, spec: ModelSpec[Any]) -> tuple[Workload, Workload, int | None]:
