@@ -22,6 +22,7 @@ from isotron.tasks.base import Task
 
 _LAYER = re.compile(r"(encoder|decoder)\.layers\.(\d+)\.")
 _ON_FIRST_STAGE = ("embedding.", "vision_tower.", "projector.")
+_SPLITTING_KEYS = [key.name for key in fields(Layout) if not key.name.startswith(("micro_batch", "activations"))]
 
 
 class Spec(Protocol):
@@ -61,8 +62,9 @@ class Weights:
         self._frozen = list(map(Weights, spec.frozen_models.values()))
         self._all = shards_without_storage(spec.build_chunk, spec.config, architecture.vocab_size)
         self._by_layer: dict[int | None, list[Shard]] = defaultdict(list)
+        self._layer_of = {each: int(match[2]) for each in self._all if (match := _LAYER.match(each.name))}
         for weight in self._all:
-            self._by_layer[_layer_of(weight)].append(weight)
+            self._by_layer[self._layer_of.get(weight)].append(weight)
         self._trained = trained = [weight for weight in self._all if weight.is_trained]
         optimizer = choose_optimizer(spec.config.optim)
         self._num_states = {each: len(optimizer.state_names(each.name, each.whole_shape)) for each in trained}
@@ -76,15 +78,14 @@ class Weights:
         # Token rows are chosen from the weights, which a plan does not read. They are few, but come before every layer.
         may_train_rows = spec.config.peft.lora_tuning.trainable_tokens is None
         trains_inputs = may_train_rows or any(map(self._trains, _ON_FIRST_STAGE))
-        trained_layers = [layer for layer in map(_layer_of, trained) if layer is not None]
+        trained_layers = [layer for weight, layer in self._layer_of.items() if weight.is_trained]
         self.lowest_trained_layer = 0 if trains_inputs else min(trained_layers, default=0)
         """The layer at which the backward pass ends."""
         self._share = cache(self._count)
         self.trains = cache(self._trains)
 
     def share(self, layout: Layout, stage: int) -> Share:
-        keys = [key.name for key in fields(Layout) if not key.name.startswith(("micro_batch", "activations"))]
-        return self._share(Layout(**{key: getattr(layout, key) for key in keys}), stage)
+        return self._share(tuple(getattr(layout, key) for key in _SPLITTING_KEYS), stage)
 
     def _active_size(self, weight: Shard) -> int:
         if weight.experts is None:
@@ -94,11 +95,12 @@ class Weights:
     def _trains(self, prefix: str) -> bool:
         return any(weight.name.startswith(prefix) for weight in self._trained)
 
-    def _count(self, layout: Layout, stage: int) -> Share:
+    def _count(self, splitting: tuple[Any, ...], stage: int) -> Share:
+        layout = Layout(**dict(zip(_SPLITTING_KEYS, splitting, strict=True)))
         sizes = {weight: _size_on_rank(weight, layout) for weight in self._held_by(layout, stage)}
-        trained = {weight: size for weight, size in sizes.items() if weight.is_trained}
+        trained = {weight: size for weight, size in sizes.items() if weight in self._num_states}
         experts = {weight: size for weight, size in trained.items() if weight.experts is not None}
-        matrices = [size for weight, size in trained.items() if _layer_of(weight) is not None and weight not in experts]
+        matrices = [size for weight, size in trained.items() if weight in self._layer_of and weight not in experts]
         even = replace(layout, num_layers_in_first_pipeline_stage=None, num_layers_in_last_pipeline_stage=None)
         return Share(
             total=sum(sizes.values()),
@@ -135,10 +137,6 @@ def layers_of_stage(layout: Layout, num_layers: int, stage: int) -> list[int]:
     ]
 
 
-def _layer_of(weight: Shard) -> int | None:
-    return int(match[2]) if (match := _LAYER.match(weight.name)) else None
-
-
 def _size_on_rank(weight: Shard, layout: Layout) -> int:
     ranks = 1 if weight.dim is None else layout.tensor_model_parallel_size
     rows = weight.whole_shape[0]
@@ -146,4 +144,4 @@ def _size_on_rank(weight: Shard, layout: Layout) -> int:
         rows = round_up(rows, layout.make_vocab_size_divisible_by * ranks)
     if weight.experts is not None:
         rows //= layout.expert_model_parallel_size
-    return rows * weight.whole_shape[1:].numel() // ranks
+    return weight.whole_shape.numel() // weight.whole_shape[0] * rows // ranks
