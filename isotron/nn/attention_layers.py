@@ -21,6 +21,8 @@ from isotron.parallel import mcore
 class SelfAttention(mcore.SelfAttention, TokenMixer):
     can_skip_positions = True
     supports_context_parallelism = True
+    core_attention: CoreAttention
+    linear_proj: Any
 
     def __init__(
         self, config: Any, stack: Stack, layer: Layer, stage: Stage, is_causal: bool, **arguments: Any
@@ -74,7 +76,7 @@ class SelfAttention(mcore.SelfAttention, TokenMixer):
 class GPTAttention(SelfAttention):
     """Self-attention with a window and a RoPE that may differ from layer to layer."""
 
-    def __init__(self, config: Any, stack: GPTArchitecture, layer: Layer, **arguments: Any) -> None:
+    def __init__(self, config: Any, stack: GPTArchitecture, layer: Layer, stage: Stage, **arguments: Any) -> None:
         rotary = None if layer.rotary_base is None else Rotary(stack, layer.rotary_base, layer.is_rope_scaled)
         # Scaling both queries and keys by the magnitude is the same as scaling the scores by its square.
         gain = rotary.magnitude**2 if rotary else 1.0
@@ -82,13 +84,13 @@ class GPTAttention(SelfAttention):
         config = copy(config)
         config.window_size = (layer.window_size - 1, 0) if layer.window_size else None
         config.softmax_scale = (stack.softmax_scale or config.kv_channels**-0.5) * (1 if is_partial else gain)
-        super().__init__(config, stack, layer, **arguments)
+        super().__init__(config, stack, layer, stage, **arguments)
         self._rotary = rotary
         self._rotated_channels = stack.turned_channels
         self._rotated_gain = gain if is_partial else 1.0
         if stack.qk_layernorm_across_heads:
-            self.q_layernorm = NormAcrossHeads(config, config.num_attention_heads, self.pg_collection.tp)
-            self.k_layernorm = NormAcrossHeads(config, config.num_query_groups, self.pg_collection.tp)
+            self.q_layernorm = NormAcrossHeads(config, config.num_attention_heads, stage.groups.tensor)
+            self.k_layernorm = NormAcrossHeads(config, config.num_query_groups, stage.groups.tensor)
 
     def forward(self, *args: Any, rotary_pos_emb: Tensor, **kwargs: Any) -> Any:
         """Turn the positions, which arrive as `rotary_pos_emb`, into this layer's angles, and attend."""
@@ -104,6 +106,9 @@ class GPTAttention(SelfAttention):
 
 
 class CrossAttention(mcore.CrossAttention, TokenMixer):
+    core_attention: CoreAttention
+    linear_proj: Any
+
     def __init__(self, config: Any, stack: Stack, layer: Layer, stage: Stage, **arguments: Any) -> None:
         column, row = linear_classes(stage)
         core = partial(CoreAttention, exact_dropout=stage.settings.exact_attention_dropout)
