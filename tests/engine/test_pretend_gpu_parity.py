@@ -12,7 +12,7 @@ from lightning.pytorch import Callback
 from isotron.commands.main import main
 from isotron.configs.job import RECIPES
 from isotron.models import MegatronGPTModel, MegatronT5Model
-from isotron.nn.attention_layers import rotary
+from isotron.nn.positions import Rotary
 from tests.support import balancing, dropout, families, pretend_kernels, reference
 from tests.support.covering import rotating_pairs, slow_except
 from tests.support.objectives import OBJECTIVE_TASKS
@@ -370,14 +370,14 @@ def test_verify_runs_a_row_with_the_jobs_own_kernels(capsys):
 
 
 def test_a_planted_host_tensor_is_caught(tasks, monkeypatch):
-    monkeypatch.setattr(rotary, "to_device", lambda tensor, device: tensor)
-    with pytest.raises(AssertionError, match=r"mixed devices in mul at nn/rotary\.py"):
+    monkeypatch.setattr("isotron.nn.positions.to_device", lambda tensor, device: tensor)
+    with pytest.raises(AssertionError, match=r"mixed devices in mul at nn/positions\.py"):
         step_of(tasks["gpt"]).check_clean()
 
 
 def test_a_planted_wait_is_caught(tasks, monkeypatch):
-    angles = rotary.Rotary.angles
-    monkeypatch.setattr(rotary.Rotary, "angles", lambda self, positions: angles(self, positions + int(positions.min())))
+    angles = Rotary.angles
+    monkeypatch.setattr(Rotary, "angles", lambda self, positions: angles(self, positions + int(positions.min())))
     with pytest.raises(AssertionError, match="test_pretend_gpu_parity"):
         step_of(tasks["gpt"]).check_clean()
 
