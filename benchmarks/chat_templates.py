@@ -22,7 +22,7 @@ from isotron.data.records.messages import read_conversation
 from isotron.data.records.record import BadRecordError, Record
 from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.chat.masks import Chat
-from isotron.data.text.chat.turn_marks import split_prefill
+from isotron.data.text.chat.template import split_prefill
 from isotron.data.text.tokenizer import byte_tokenizer
 
 _TOKENIZER = byte_tokenizer()

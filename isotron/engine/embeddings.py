@@ -16,7 +16,7 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.lazy_samples import LazySample
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
-from isotron.data.records.right_documents import RightDocuments, text_key
+from isotron.data.records.retrieval_encoder import RightDocuments, text_key
 from isotron.data.samples import main_term
 from isotron.engine.loss_accumulator import LossAccumulator
 from isotron.engine.step import Engine

@@ -16,8 +16,7 @@ from isotron.configs.job import RECIPES, parse_model_alone
 from isotron.configs.model import ModelConfig
 from isotron.configs.section import plain
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.loaders import Loader
-from isotron.data.batching.prefetch import PrefetchedLoader
+from isotron.data.batching.loaders import Loader, PrefetchedLoader
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy, Objective

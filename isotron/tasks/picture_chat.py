@@ -28,8 +28,7 @@ from isotron.data.text.chat.defaults import set_template_arguments
 from isotron.data.text.chat.masks import Chat
 from isotron.data.text.piece import Piece
 from isotron.data.text.tokenizer import Tokenizer, adds_bos, special_token
-from isotron.data.vision.images import ImageFolder, Pixels, picture_name, short_name, with_pictures
-from isotron.data.vision.picture_check import check_pictures
+from isotron.data.vision.images import ImageFolder, Pixels, check_pictures, picture_name, short_name, with_pictures
 from isotron.errors import IsotronError
 from isotron.seeding import derive_seed
 from isotron.tasks.base import Task

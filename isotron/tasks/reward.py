@@ -20,7 +20,7 @@ from isotron.data.records.prompts import PromptEncoder
 from isotron.data.records.record import BadRecordError, Record
 from isotron.data.samples import NO_LABEL, Mixture, Sample
 from isotron.data.text.chat.conversation import Conversation, unsupervised
-from isotron.data.text.chat.turn_marks import NoEndMarkerError
+from isotron.data.text.chat.template import NoEndMarkerError
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy, Objective, TokenBatch

@@ -8,7 +8,7 @@ import numpy as np
 from isotron.configs.architecture import EncoderDecoderArchitecture
 from isotron.configs.data import RecordData, SpanCorruptionData, Split
 from isotron.data.context import DataContext
-from isotron.data.corpus.span_corruption import SpanCorruptionDataset
+from isotron.data.corpus.corruption import SpanCorruptionDataset
 from isotron.data.corpus.windows import load_corpora
 from isotron.data.records import notes
 from isotron.data.records.encoding import Encoded, Encoder

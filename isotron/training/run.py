@@ -22,8 +22,7 @@ from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.trainer import CheckpointConfig
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.loaders import Loader
-from isotron.data.batching.prefetch import PrefetchedLoader, Prefetcher
+from isotron.data.batching.loaders import Loader, PrefetchedLoader, Prefetcher
 from isotron.data.batching.transfer import read_together
 from isotron.data.samples import main_term
 from isotron.engine.loss_accumulator import LossAccumulator

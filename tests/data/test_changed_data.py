@@ -14,7 +14,7 @@ from isotron import IsotronError, hashing
 from isotron.data.corpus.indexed import write_corpus
 from isotron.data.records import cache
 from isotron.data.records.dataset import RecordDataset, encode_file
-from isotron.data.vision import picture_check
+from isotron.data.vision import images
 from isotron.data.vision.images import ImageFolder
 from tests.support.damage import flip_bit
 from tests.support.runs import bare_model, train, write_jsonl
@@ -136,9 +136,9 @@ def test_ranks_that_start_together_look_at_the_pictures_once(pictures, monkeypat
     together = threading.Barrier(4, timeout=120)
     looks = []
     decoded = []
-    locked, versions, checked_digest = picture_check.locked, picture_check._versions, ImageFolder.checked_digest
-    monkeypatch.setattr(picture_check, "locked", lambda entry: (together.wait(), locked(entry))[1])
-    monkeypatch.setattr(picture_check, "_versions", lambda *args: looks.append(1) or versions(*args))
+    locked, versions, checked_digest = images.locked, images._versions, ImageFolder.checked_digest
+    monkeypatch.setattr(images, "locked", lambda entry: (together.wait(), locked(entry))[1])
+    monkeypatch.setattr(images, "_versions", lambda *args: looks.append(1) or versions(*args))
     monkeypatch.setattr(ImageFolder, "checked_digest", lambda *args: decoded.append(args[1]) or checked_digest(*args))
     for start in (1, 2):
         with ThreadPoolExecutor(4) as pool:

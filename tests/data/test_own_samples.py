@@ -19,9 +19,8 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.lazy_samples import Exchanged, LazySample, LazySamples, draw
 from isotron.data.batching.loaders import blend_at
 from isotron.data.batching.splitter import Splitter
+from isotron.data.corpus.corruption import SentencePairDataset, SpanCorruptionDataset
 from isotron.data.corpus.indexed import write_corpus
-from isotron.data.corpus.sentence_pairs import SentencePairDataset
-from isotron.data.corpus.span_corruption import SpanCorruptionDataset
 from isotron.data.corpus.windows import WindowDataset
 from isotron.data.records.dataset import RecordDataset
 from isotron.data.samples import NO_LABEL, Dataset, Sample, main_term, mask_of, run_lengths

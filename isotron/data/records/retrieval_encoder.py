@@ -1,24 +1,28 @@
-"""Turns retrieval records into samples, each with a query, one right document and any negatives."""
+"""Turns retrieval records into samples of a query and its documents, and indexes each query's right documents."""
 
+import hashlib
 import pickle
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from isotron.atomic import written_aside
 from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import Split
+from isotron.data.cache_folder import cache_path, locked
 from isotron.data.context import DataContext
+from isotron.data.records.dataset import RecordDataset
 from isotron.data.records.encoding import Encoded
 from isotron.data.records.limits import MAX_ITEMS, too_many
 from isotron.data.records.notes import Note
 from isotron.data.records.record import BadRecords, Record
 from isotron.data.records.retrieval import FIELD_NAMES, SearchReader, require_few_copies
-from isotron.data.records.right_documents import text_key
 from isotron.data.records.texts import TextEncoder, is_supervised, text_piece
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
@@ -197,3 +201,47 @@ class RetrievalEncoder(TextEncoder):
     def _recounted(self, row: Encoded) -> Encoded:
         counts = self.sample(row).counts()
         return replace(row, targets=counts.num_targets, counts=counts)
+
+
+def text_key(tokens: np.ndarray) -> int:
+    """Hash a text's tokens to a 64-bit integer. Texts that the model cannot tell apart have the same key."""
+    digest = hashlib.blake2b(tokens.astype(np.int64).tobytes(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+class RightDocuments:
+    """An index of the queries that have several right documents, by their keys."""
+
+    def __init__(self, pairs: np.ndarray) -> None:
+        """Wrap a `[2, pairs]` array of query keys, which are sorted, and document keys."""
+        self._queries, self._documents = pairs
+
+    @classmethod
+    def cached(cls, datasets: Sequence[RecordDataset], cache_folder: str | None) -> "RightDocuments":
+        """Index the datasets together, or load the index that another rank or run built from the same samples."""
+        key = ["right documents", [each.fingerprint() for each in datasets]]
+        entry = cache_path(cache_folder, key).with_suffix(".npz")  # Unlike .npy, it has a checksum.
+        with locked(entry):
+            with suppress(Exception), np.load(entry) as stored:  # A damaged archive raises errors of many kinds.
+                return cls(stored["pairs"])
+            pairs = _pairs_of_repeated_queries(datasets)
+            with written_aside(entry) as draft, draft.open("wb") as file:
+                np.savez(file, pairs=pairs)
+        return cls(pairs)
+
+    def of(self, query: int, own: int) -> np.ndarray:
+        """Return the keys of all right documents of a query, given the one in its own row."""
+        start, stop = (self._queries.searchsorted(query, side) for side in ("left", "right"))
+        return self._documents[start:stop] if start < stop else np.array([own])
+
+
+def _pairs_of_repeated_queries(datasets: Sequence[RecordDataset]) -> np.ndarray:
+    keys = (
+        text_key(tokens)
+        for dataset in datasets
+        for index in np.flatnonzero(dataset.table.column("targets")[dataset.rows]).tolist()
+        for tokens in dataset.sequences(index, None)[:2]
+    )
+    pairs = np.unique(np.fromiter(keys, np.int64).reshape(-1, 2), axis=0)
+    _, counts = np.unique(pairs[:, 0], return_counts=True)
+    return np.ascontiguousarray(pairs[np.repeat(counts > 1, counts)].T)

@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from isotron.data.records.record import BadRecordError
 from isotron.data.text.chat.anchors import Anchor, Anchored, Rendering
 from isotron.data.text.chat.conversation import SYSTEM_ROLES, Turn
-from isotron.data.text.chat.template import ChatTemplate
-from isotron.data.text.chat.turn_marks import PREFILL, TurnMarks
+from isotron.data.text.chat.template import PREFILL, ChatTemplate, TurnMarks
 from isotron.data.text.piece import Piece, Span
 
 

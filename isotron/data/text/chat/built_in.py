@@ -5,7 +5,7 @@ import json
 from isotron.configs.data import ChatMarkers
 from isotron.data.records.record import BadRecordError
 from isotron.data.text.chat.masks import Chat
-from isotron.data.text.chat.turn_marks import NoEndMarkerError
+from isotron.data.text.chat.template import NoEndMarkerError
 from isotron.data.text.tokenizer import Tokenizer
 
 _V1_SYSTEM = (

@@ -8,13 +8,11 @@ from typing import Any
 
 from isotron.data.records import notes
 from isotron.data.records.record import BadRecordError
-from isotron.data.text.chat.anchors import locate
+from isotron.data.text.chat.anchors import Omissions, locate, review_arguments
 from isotron.data.text.chat.answers import AnswerFinder
 from isotron.data.text.chat.conversation import SYSTEM_ROLES, Conversation, Turn
-from isotron.data.text.chat.omissions import Omissions, review_arguments
 from isotron.data.text.chat.served import ServedChat
-from isotron.data.text.chat.template import QUESTION, ChatTemplate
-from isotron.data.text.chat.turn_marks import PREFILL, TurnMarks
+from isotron.data.text.chat.template import PREFILL, QUESTION, ChatTemplate, TurnMarks
 from isotron.data.text.piece import Piece
 from isotron.data.text.special_tokens import SpecialTokens, spelt_escapes
 from isotron.data.text.tokenizer import Tokenizer

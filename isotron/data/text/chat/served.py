@@ -11,12 +11,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from isotron.data.records.record import BadRecordError
-from isotron.data.text.chat.anchors import Anchored, Rendering, locate
+from isotron.data.text.chat.anchors import Anchored, Omissions, Rendering, locate
 from isotron.data.text.chat.answers import AnswerFinder
 from isotron.data.text.chat.conversation import Conversation, Turn, unsupervised
-from isotron.data.text.chat.omissions import Omissions
-from isotron.data.text.chat.template import ChatTemplate
-from isotron.data.text.chat.turn_marks import TurnMarks, split_prefill
+from isotron.data.text.chat.template import ChatTemplate, TurnMarks, split_prefill
 from isotron.data.text.piece import Piece
 
 OPENING = "<think>"
