@@ -1,8 +1,9 @@
-"""Changes the process's arguments, environment or output, for libraries that offer no other way in."""
+"""Controls what the process prints: takes out secrets, and silences noisy libraries such as megatron-core."""
 
-import os
+import logging
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,28 +11,6 @@ from typing import Any
 
 from isotron.errors import printable_text
 from isotron.redaction import redacted
-
-
-@contextmanager
-def arguments_set(arguments: list[str]) -> Iterator[None]:
-    before = sys.argv
-    sys.argv = arguments
-    try:
-        yield
-    finally:
-        sys.argv = before
-
-
-@contextmanager
-def environment_set(**values: str) -> Iterator[None]:
-    """Set environment variables for the block, then restore the whole environment, whatever the block changed."""
-    before = dict(os.environ)
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
 
 
 def redact_output() -> None:
@@ -61,3 +40,18 @@ def _write_redacted(write: Callable[[str], int], text: str) -> int:
 
 def _print_traceback(*exception: Any) -> None:
     print(printable_text(redacted("".join(traceback.format_exception(*exception)))), end="", file=sys.stderr)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide warnings and log lines in the block, and undo its changes to warning filters and root log handlers."""
+    disabled = logging.root.manager.disable
+    handlers = list(logging.root.handlers)
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
+        logging.root.handlers[:] = handlers

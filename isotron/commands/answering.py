@@ -1,24 +1,31 @@
-"""Answers the prompts or records of `isotron generate` with any kind of model."""
+"""Answers the prompts of `isotron generate` with any kind of model, all at once or as a conversation."""
 
 import json
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from os.path import commonprefix
 from typing import Any, TypeVar
 
 from isotron.configs.generation import parse_generation
 from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
-from isotron.errors import IsotronError, first_few, printable_json
-from isotron.generation.sampling import FinishReason, Generation
+from isotron.errors import IsotronError, first_few, printable_json, printable_text
+from isotron.generation.sampling import FinishReason, Generation, streamed_to
 from isotron.models.record_prompts import RecordPrompts, picture_question
+from isotron.process_state import print_exactly
+from isotron.progress import console
 from isotron.training.runtime import runtime_of
 
 T = TypeVar("T")
+Messages = list[dict[str, str]]
 
 _CUTS = {
     "length": "at the limit on new tokens. That is --max-length, or else as many as the model has positions for",
     "repetition": "because the model only repeated itself. With --max-length it goes on to that length",
 }
+_START_AGAIN = "/new"
 
 
 @dataclass(frozen=True)
@@ -145,3 +152,59 @@ def _convert_all(records: Sequence[Record], convert: Callable[[Record], T]) -> l
             bad.add(record.origin, problem)
     bad.raise_any()
     return converted
+
+
+def hold_conversation(answer: Callable[[Messages], Answer], as_json: bool) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  With it, `input` has line editing and a history.
+    console.print(f"{_START_AGAIN} starts again, Ctrl-C stops an answer, and Ctrl-D leaves.", style="dim")
+    messages: Messages = []
+    while (question := _next_question()) is not None:
+        if question == _START_AGAIN:
+            messages = []
+            continue
+        asked = [*messages, {"role": "user", "content": question}]
+        try:
+            reply = stream_answer(partial(answer, asked), question, as_json)
+        except IsotronError as error:  # The conversation may have outgrown the model's positions.
+            console.print(f"Error: {error}\nThat turn is forgotten. {_START_AGAIN} forgets the others too.")
+        else:
+            messages = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _next_question() -> str | None:
+    try:
+        while not (question := input(">>> ").strip()):
+            pass
+    except EOFError:
+        console.print()
+        return None
+    return question
+
+
+def stream_answer(answer: Callable[[], Answer], question: str = "", as_json: bool = False) -> str:
+    """Print an answer token by token, and return it. Ctrl-C ends it early."""
+    screen = _Screen(is_silent=as_json)
+    try:
+        with streamed_to(screen.show):
+            reply = answer()
+    except KeyboardInterrupt:
+        reply = Answer(question, screen.text)
+    reply = replace(reply, text=reply.text.strip())
+    print_exactly(reply.as_json() if as_json else "")
+    warn_of_cuts([reply])
+    return reply.text
+
+
+class _Screen:
+    def __init__(self, is_silent: bool) -> None:
+        self._is_silent = is_silent
+        self.text = ""
+
+    def show(self, text: str) -> None:
+        """Print the new part of `text`, the whole answer so far, with its control characters escaped."""
+        text = text.strip()
+        new = text[len(commonprefix([self.text, text])) :]  # noqa: RUF071
+        self.text = text
+        if not self._is_silent:
+            print_exactly(printable_text(new), end="")

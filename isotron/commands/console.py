@@ -19,7 +19,7 @@ class _Handler(logging.Handler):
         console.print(prefix + record.getMessage(), style="yellow" if prefix else None)
 
 
-def configure_console(for_trainer: bool = False) -> None:
+def configure_console() -> None:
     """Show Isotron's messages, and only the errors of libraries. Only a command may do this: it owns its process."""
     redact_output()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -27,9 +27,6 @@ def configure_console(for_trainer: bool = False) -> None:
     if not output.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    if for_trainer:
-        import lightning.pytorch  # noqa: F401  Importing it later would reset the levels below.
-
     for library in ("lightning", "lightning.pytorch", "lightning.fabric", "megatron"):
         logging.getLogger(library).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"(lightning|megatron|torch)\.")

@@ -27,6 +27,7 @@ _RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
 """The start of a JSONL file, or of a JSON array of records."""
 
 
+@explained_failures()
 def main(arguments: Sequence[str]) -> None:
     options = vars(_parser().parse_intermixed_args(arguments))
     name, prompts, images, as_json, as_text = map(options.pop, ("model", "prompts", "image", "json", "text"))
@@ -41,23 +42,20 @@ def main(arguments: Sequence[str]) -> None:
         raise IsotronError("Give prompts as arguments, or pipe them in: one on each line, or a JSONL file of records.")
     if template is not None and not (prompts and isinstance(prompts[0], Record)):
         raise IsotronError("--prompt-template lays out records. Pipe in a JSONL file of them.")
-    with explained_failures():
-        require_local_model(name)
+    require_local_model(name)
     configure_console()
-    from isotron.commands.answering import Answerer, warn_of_cuts
-    from isotron.commands.conversation import hold_conversation, stream_answer
+    from isotron.commands.answering import Answerer, hold_conversation, stream_answer, warn_of_cuts
     from isotron.models.stored import restore_any
 
-    with explained_failures():
-        answerer = Answerer(restore_any(name, device, dtype), images, is_chat, context, settings, template)
-        if is_conversation:
-            answerer.check()
-            hold_conversation(lambda messages: answerer.answer([messages])[0], as_json)
-            return
-        if len(prompts) == 1 and sys.stdout.isatty() and not as_json and answerer.generates:
-            stream_answer(lambda: answerer.answer(prompts)[0])
-            return
-        answers = answerer.answer(prompts)
+    answerer = Answerer(restore_any(name, device, dtype), images, is_chat, context, settings, template)
+    if is_conversation:
+        answerer.check()
+        hold_conversation(lambda messages: answerer.answer([messages])[0], as_json)
+        return
+    if len(prompts) == 1 and sys.stdout.isatty() and not as_json and answerer.generates:
+        stream_answer(lambda: answerer.answer(prompts)[0])
+        return
+    answers = answerer.answer(prompts)
     shown = str if _goes_to_a_file() else printable_text
     for answer in answers:
         print_exactly(answer.as_json() if as_json else shown(answer.text))

@@ -7,8 +7,10 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import hydra
 import yaml
@@ -20,9 +22,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from isotron import configs
 from isotron.allocator import keep_freed_memory
-from isotron.commands.console import explained_failures, output
+from isotron.commands.console import configure_console, explained_failures, output
 from isotron.commands.file_names import require_files
 from isotron.commands.hydra_guards import guard_config, guarded_configs, without_typed_secrets
+from isotron.commands.launch.ranks import warm_up_for
 from isotron.commands.launch.submitit_jobs import explained_job_failures, is_elsewhere, join_local_tasks, sweep_folder
 from isotron.commands.main import COMMANDS, collect_garbage_rarely
 from isotron.configs.compose import allow_unknown_key, explain_hydra_error
@@ -32,13 +35,14 @@ from isotron.configs.saved_config import fill_unset
 from isotron.configs.section import flatten, nemo_resolvers
 from isotron.errors import IsotronError, printable_text
 from isotron.parallel.environment import configure_cuda
-from isotron.process_state import arguments_set, environment_set, redact_output
+from isotron.process_state import redact_output
 from isotron.progress import console
 from isotron.redaction import redacted
 from isotron.runs.stored_run import CONFIG_FILE
 
 
-def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) -> None:
+def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None] | None = None) -> None:
+    """Compose each job of the command line, and pass it to `run`, by default the `main` of the command's module."""
     warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")  # NeMo's T5 config lacks it.
     options, overrides = sort_arguments(arguments)
     names_a_config = {"--config-name", "-cn"} & set(options)
@@ -59,7 +63,7 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) 
 
     # Without HYDRA_FULL_ERROR, Hydra prints every error itself and exits.
     with (
-        environment_set(HYDRA_FULL_ERROR="1"),
+        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
         tempfile.TemporaryDirectory() as scratch,
         sweep_folder(scratch) as sweep_dir,
     ):
@@ -75,7 +79,7 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None]) 
         given = {override.partition("=")[0] for override in overrides}
         overrides = [default for default in defaults if default.partition("=")[0] not in given] + overrides
         argv = [f"isotron {command}", *overrides, *options]
-        with arguments_set(argv), guarded_configs(), nemo_resolvers(), explained_job_failures():
+        with patch.object(sys, "argv", argv), guarded_configs(), nemo_resolvers(), explained_job_failures():
             try:
                 app()
             except HydraException as error:
@@ -117,7 +121,7 @@ _OPTIONS = {
 }
 
 
-def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None]) -> None:
+def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None] | None) -> None:
     state = HydraConfig.get()
     has_own_process = state.mode == RunMode.MULTIRUN and is_elsewhere(state.launcher._target_)
     if has_own_process:
@@ -131,9 +135,11 @@ def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None]) -> None:
             job = _job_of(cfg, is_planned=command == "plan")
             if job.note and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
                 console.print(job.note, style="dim")
+            if command == "train" and job.split != "validation":
+                raise IsotronError("split chooses what `isotron validate` scores. Training has no use for it.")
             require_files(job, command)
             configure_cuda(job)
-            run(job)
+            (run or _import_command(command, job))(job)
     except IsotronError as error:
         if not has_own_process:
             sys.exit(f"Error: {error}")  # Hydra would hold it back until the end of a sweep.
@@ -145,6 +151,16 @@ def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None]) -> None:
         report = printable_text(redacted(traceback.format_exc()))
         print(report, file=sys.stderr)
         raise IsotronError(f"A job of the sweep failed.\n{report}") from None
+
+
+def _import_command(command: str, job: Job) -> Callable[[Job], None]:
+    """Import a command's `main`, which takes seconds. The ranks' fork server does its own imports meanwhile."""
+    if command != "check-data":
+        warm_up_for(job.trainer.devices or (2 if command == "verify" else 1))
+    configure_console()  # Some libraries read their settings on import, and Lightning resets its own.
+    module = import_module(f"isotron.commands.{command.replace('-', '_')}")
+    configure_console()
+    return module.main
 
 
 def sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -23,6 +23,8 @@ COMMANDS = {
     "generate": "Complete prompts or hold a conversation with a model, or with BERT fill masks.",
     "export": "Write a model or a checkpoint as a Hugging Face folder, or as a saved model.",
 }
+_JOB_COMMANDS = ("train", "validate", "verify", "check-data")
+"""The commands whose `main` takes a job. Each is imported only once its config and file names have been checked."""
 
 _USAGE = """usage: isotron COMMAND [--config-name RECIPE] [key=value ...]
 
@@ -61,7 +63,10 @@ def main(
             has_folder = any(argument.startswith(("--config-path", "-cp")) for argument in rest)
             name = nemo_config if has_folder else default_recipe
             recipe = ["--config-name", name] if name else []  # The user's own --config-name comes later, and wins.
-            import_module(f"isotron.commands.{command.replace('-', '_')}").main([*recipe, *rest])
+            if command in _JOB_COMMANDS:
+                import_module("isotron.commands.hydra_app").run_app(command, [*recipe, *rest])
+            else:
+                import_module(f"isotron.commands.{command}").main([*recipe, *rest])
         else:
             raise IsotronError(f"There is no command {command!r}.{did_you_mean(command, COMMANDS)} See isotron --help.")
     except IsotronError as error:

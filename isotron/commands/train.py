@@ -2,43 +2,27 @@
 
 import sys
 import time
-from collections.abc import Sequence
 from datetime import timedelta
 from statistics import median
-from typing import TYPE_CHECKING
+
+from lightning.pytorch import Trainer
 
 from isotron.commands.console import configure_console, output
-from isotron.commands.hydra_app import run_app
-from isotron.commands.launch.ranks import warm_up_for
+from isotron.commands.launch.jobs import launch, open_run
 from isotron.configs.job import Job
 from isotron.configs.predictions import prediction_configs
-from isotron.errors import IsotronError
 from isotron.runs.stored_run import comparable, logged_names, read_metrics
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-
-    from isotron.training.run import Run
+from isotron.training.callbacks.early_stopping import reason_for_stopping
+from isotron.training.callbacks.task_metrics import predictions_files
+from isotron.training.run import Run
 
 
-def main(arguments: Sequence[str]) -> None:
-    run_app("train", arguments, _launch)
-
-
-def _launch(job: Job) -> None:
-    if job.split != "validation":
-        raise IsotronError("split chooses what `isotron validate` scores. Training has no use for it.")
-    warm_up_for(job.trainer.devices)
-    configure_console(for_trainer=True)
-    from isotron.commands.launch.jobs import launch
-
+def main(job: Job) -> None:
     launch(job, "fit", train)
 
 
 def train(job: Job) -> None:
-    configure_console(for_trainer=True)
-    from isotron.commands.launch.jobs import open_run
-
+    configure_console()
     started = time.monotonic()
     run, model = open_run(job)
     trainer = model.trainer
@@ -49,14 +33,11 @@ def train(job: Job) -> None:
         sys.exit()  # Or a sweep would go on to its next job.
 
 
-def _summarise(job: Job, run: "Run", trainer: "Trainer", elapsed: timedelta) -> None:
-    from isotron.training.callbacks.early_stopping import reason_for_stopping
-    from isotron.training.callbacks.task_metrics import predictions_files
-
+def _summarise(job: Job, run: Run, trainer: Trainer, elapsed: timedelta) -> None:
     if not run.start.has_work:
-        state, key = ("is", "trainer.max_steps")
+        state, key = "is", "trainer.max_steps"
         if run.start.stopped_early:
-            state, key = ("stopped early", "exp_manager.early_stopping_callback_params.patience")
+            state, key = "stopped early", "exp_manager.early_stopping_callback_params.patience"
         output.print(f"Nothing to do: the run {state} at step {trainer.global_step}. Raise {key} to go on.")
         kept = f", of step {run.kept.step}," if run.kept else ""
         output.print(f"Its model{kept} is {run.folder.model}")

@@ -1,31 +1,18 @@
 """`isotron validate` scores a model on the validation or the test set, and prints the metrics."""
 
-from collections.abc import Sequence
-
 from isotron.commands.console import configure_console, output
-from isotron.commands.hydra_app import run_app
-from isotron.commands.launch.ranks import warm_up_for
+from isotron.commands.launch.jobs import launch, open_run
 from isotron.configs.job import Job
+from isotron.training.callbacks.sample_losses import FILE_NAME
+from isotron.training.callbacks.task_metrics import predictions_files
 
 
-def main(arguments: Sequence[str]) -> None:
-    run_app("validate", arguments, _launch)
-
-
-def _launch(job: Job) -> None:
-    warm_up_for(job.trainer.devices)
-    configure_console(for_trainer=True)
-    from isotron.commands.launch.jobs import launch
-
+def main(job: Job) -> None:
     launch(job, "test" if job.split == "test" else "validate", validate)
 
 
 def validate(job: Job) -> None:
-    configure_console(for_trainer=True)
-    from isotron.commands.launch.jobs import open_run
-    from isotron.training.callbacks.sample_losses import FILE_NAME
-    from isotron.training.callbacks.task_metrics import predictions_files
-
+    configure_console()
     run, model = open_run(job, "validate")
     trainer = model.trainer
     (trainer.test if job.split == "test" else trainer.validate)(model, verbose=False)

@@ -27,7 +27,7 @@ from isotron.parallel.groups import Groups
 from isotron.parallel.patches import allocate_scratch_buffer, cuda_tensor_methods, megatron_on
 from isotron.parallel.randomness import borrowed_rng, kernel_rng
 from isotron.parallel.shards import Shard, WeightSource, find_shards, gather_whole
-from isotron.quiet import quietly
+from isotron.process_state import quietly
 
 
 class LocalModel:

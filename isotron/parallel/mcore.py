@@ -4,7 +4,7 @@
 from functools import partial
 from typing import Any
 
-from isotron.quiet import quietly
+from isotron.process_state import quietly
 
 with quietly():
     from megatron.core import parallel_state, tensor_parallel, utils

@@ -90,7 +90,7 @@ class NevaSpec(ModelSpec[NevaArchitecture]):
 
     def with_options(self, architecture: NevaArchitecture) -> NevaArchitecture:
         parts = self._parts
-        tower = self._parts.vision_encoder
+        tower = parts.vision_encoder
         data = self.config.data
         assert isinstance(data, NevaData)
         problems: list[str] = []

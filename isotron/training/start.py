@@ -19,7 +19,7 @@ from isotron.runs.search import RunSearch
 from isotron.runs.stored_run import record_validation_data, stand_ins, started_job
 from isotron.training.callbacks.early_stopping import forget_scores, has_stopped_early
 from isotron.training.callbacks.interruption import owes_validation
-from isotron.training.loggers.metrics_file import forget_after, forget_validation
+from isotron.training.loggers.files import forget_after, forget_validation
 from isotron.training.loops import open_checkpoint, set_counters
 from isotron.training.runtime import Runtime
 from isotron.training.world import World

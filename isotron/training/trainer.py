@@ -18,7 +18,7 @@ from isotron.configs.predictions import prediction_configs
 from isotron.configs.targets import build_target
 from isotron.convert.checkpoint.manifest import Manifest, is_checkpoint
 from isotron.parallel.environment import configure_cuda
-from isotron.quiet import quietly
+from isotron.process_state import quietly
 from isotron.training.callbacks.checkpoints import BestStepOnly, Checkpointing, StopCheckpoint
 from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping
 from isotron.training.callbacks.monitors import RequireMonitored

@@ -18,8 +18,8 @@ import isotron
 from isotron import IsotronError
 from isotron.models import MegatronGPTModel
 from isotron.training.loggers import outbox, run_loggers, trackers
+from isotron.training.loggers.files import TensorBoardFile
 from isotron.training.loggers.spool import Row, Spool
-from isotron.training.loggers.tensorboard import TensorBoardFile
 from tests.support.resuming import At, nine_steps, steps_kept
 from tests.support.runs import QUIET, logged
 from tests.support.trackers import MLflowServer, WandbServer

@@ -4,8 +4,9 @@ import gc
 import logging
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from unittest.mock import patch
 
 from lightning.pytorch import Trainer
 
@@ -63,11 +64,5 @@ def _preflight(job: Job, stage: str) -> None:
     run.preflight()
 
 
-@contextmanager
-def muted() -> Iterator[None]:
-    logger = logging.getLogger("isotron")
-    logger.disabled = True
-    try:
-        yield
-    finally:
-        logger.disabled = False
+def muted() -> AbstractContextManager[object]:
+    return patch.object(logging.getLogger("isotron"), "disabled", True)

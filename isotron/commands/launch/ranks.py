@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -14,10 +15,10 @@ from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from isotron.commands.console import explained_failures
 from isotron.errors import IsotronError
-from isotron.process_state import environment_set
 from isotron.redaction import conceal, known_secrets
 from isotron.training.signals import handled
 
@@ -28,14 +29,14 @@ _SECONDS_TO_FOLLOW = 30  # After a signal. Ranks leave the trainer together, so 
 def warm_up() -> None:
     """Start the fork server for CPU ranks. It does their imports once, in parallel with the caller's."""
     forkserver.set_forkserver_preload(["isotron.commands.launch.preload"])
-    with environment_set(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(filter(None, sys.path))):
+    with patch.dict(os.environ, PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(filter(None, sys.path))):
         forkserver.ensure_running()
 
 
-def warm_up_for(devices: int | None) -> None:
+def warm_up_for(devices: int) -> None:
     """Start the fork server early if CPU ranks seem likely. torch is not imported yet, and a wrong guess is cheap."""
     has_launcher = {"RANK", "SLURM_PROCID"} & os.environ.keys()
-    if (devices or 1) > 1 and not has_launcher and not Path("/dev/nvidiactl").exists():
+    if devices > 1 and not has_launcher and not Path("/dev/nvidiactl").exists():
         warm_up()
 
 
@@ -53,10 +54,11 @@ def run_on_ranks(function: Callable[..., None], count: int, *arguments: Any) -> 
         folder = Path(scratch)
         ranks = []
         secrets = known_secrets()
+        pickled = pickle.dumps(function)  # A rank sets up its signals and environment before it imports the function.
         shared = {RENDEZVOUS_FILE: str(folder / "store"), "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         for rank in range(count):
             environment = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank), "NODE_RANK": "0"}
-            ranks.append(context.Process(target=_run_rank, args=(folder, environment, secrets, function, arguments)))
+            ranks.append(context.Process(target=_run_rank, args=(folder, environment, secrets, pickled, arguments)))
         asked_to_stop = threading.Event()
         if failed := _supervise(ranks, asked_to_stop):
             raise IsotronError(_explain(failed, folder))
@@ -122,7 +124,7 @@ def _explain(failed: dict[int, int], folder: Path) -> str:
 
 
 def _run_rank(
-    folder: Path, environment: dict[str, str], secrets: dict[str, bool], function: Callable[..., None], arguments: Any
+    folder: Path, environment: dict[str, str], secrets: dict[str, bool], function: bytes, arguments: Any
 ) -> None:
     def exit_with_the_supervisor() -> None:
         supervisor = multiprocessing.parent_process()
@@ -145,7 +147,7 @@ def _run_rank(
     Watchdog.supervisor = partial(report, "stall")
     try:
         with explained_failures():
-            function(*arguments)
+            pickle.loads(function)(*arguments)
     except Exception as error:
         is_mistake = isinstance(error, IsotronError)
         report(*(("mistake", str(error)) if is_mistake else ("crash", traceback.format_exc())))

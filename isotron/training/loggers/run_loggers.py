@@ -13,11 +13,10 @@ from lightning.pytorch.loggers import Logger, MLFlowLogger
 from isotron.configs.job import Job
 from isotron.errors import IsotronError
 from isotron.runs.stored_run import public_settings, read_chosen, stored_job
-from isotron.training.loggers.metrics_file import MetricsFile
+from isotron.training.loggers.files import MetricsFile, TensorBoardFile
 from isotron.training.loggers.outages import reason_of
 from isotron.training.loggers.outbox import Outbox, divert
 from isotron.training.loggers.spool import Spool
-from isotron.training.loggers.tensorboard import TensorBoardFile
 from isotron.training.loggers.trackers import Tracker, make_trackers
 
 ENDING_SECONDS = 60.0

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from isotron.atomic import written_aside
-from isotron.training.loggers.log_file import LogFile
+from isotron.training.loggers.files import LogFile
 
 _SENT = b"sent"
 

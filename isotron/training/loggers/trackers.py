@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 from lightning.pytorch.loggers import Logger, MLFlowLogger, WandbLogger
 
@@ -19,7 +20,6 @@ from isotron.configs.job import Job
 from isotron.configs.secrets import STAND_IN
 from isotron.configs.trainer import ExperimentConfig
 from isotron.errors import IsotronError, did_you_mean
-from isotron.process_state import arguments_set
 from isotron.redaction import url_credentials
 from isotron.training.loggers.outages import is_missing
 from isotron.training.loggers.spool import Row
@@ -107,7 +107,7 @@ class _WandbRun(Tracker, WandbLogger):
         import wandb
 
         if self._experiment is None:
-            with self._opening, arguments_set(self._command_line):
+            with self._opening, patch.object(sys, "argv", self._command_line):
                 if wandb.run is not None and wandb.run is _WandbRun._latest_run:
                     raise TimeoutError("the run of the job before has yet to finish")
                 self._is_ours = wandb.run is None  # Lightning logs into a caller's run, which is not ours to end.

@@ -6,16 +6,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any, TextIO
 
-from isotron.data.records.limits import (
-    MAX_FIELDS,
-    MAX_NESTING,
-    MAX_RECORD_CHARACTERS,
-    MAX_VALUES,
-    TOO_DEEP,
-    TOO_LARGE,
-    size_problem,
-    too_many,
-)
+from isotron.data.records import limits
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of
 from isotron.data.records.record import BadRecordError, BadRecords, Record, RepeatedKeys, shared_number
 from isotron.errors import IsotronError
@@ -25,11 +16,8 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 
 def _as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
-    return (
-        RepeatedKeys(fields)
-        if len(fields) < len(pairs) and any(fields[key] != value for key, value in pairs)
-        else fields
-    )
+    has_conflict = len(fields) < len(pairs) and any(fields[key] != value for key, value in pairs)
+    return RepeatedKeys(fields) if has_conflict else fields
 
 
 _DECODER = json.JSONDecoder(
@@ -43,7 +31,7 @@ def decode_json(text: str) -> Any:
     except json.JSONDecodeError as error:
         raise BadRecordError(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}).") from error
     except RecursionError as error:
-        raise BadRecordError(f"it {TOO_DEEP}") from error
+        raise BadRecordError(f"it {limits.TOO_DEEP}") from error
 
 
 def read_json_records(file: TextIO, path: str, bad: BadRecords) -> Iterator[Record]:
@@ -51,15 +39,16 @@ def read_json_records(file: TextIO, path: str, bad: BadRecords) -> Iterator[Reco
     file.seek(0)
     spans_lines = start.startswith("[") or re.match(r"\{[ \t]*\n", start)
     for origin, text, value in _stream(file, path, bad) if spans_lines else _lines(file, path, bad):
+        may_be_too_large = len(text) > limits.MAX_VALUES or text.count("[") + text.count("{") > limits.MAX_NESTING
         if is_undecoded(text):
             bad.add(origin, NOT_UNICODE)
         elif not isinstance(value, dict):
             bad.add(origin, "a record must be one JSON object, in braces.")
         elif isinstance(value, RepeatedKeys):
             bad.add(origin, "it has a field twice, with different values.")
-        elif len(value) > MAX_FIELDS:
-            bad.add(origin, f"it {too_many('fields', MAX_FIELDS)}")
-        elif _may_be_too_large(text) and (problem := size_problem(value)):
+        elif len(value) > limits.MAX_FIELDS:
+            bad.add(origin, f"it {limits.too_many('fields', limits.MAX_FIELDS)}")
+        elif may_be_too_large and (problem := limits.size_problem(value)):
             bad.add(origin, f"it {problem}")
         else:
             yield Record(origin, value)
@@ -88,8 +77,8 @@ def _texts(file: TextIO, path: str) -> Iterator[tuple[int, str]]:
             first, size = number, 0
         held.append(text)
         size += len(text)
-        if size > MAX_RECORD_CHARACTERS:
-            raise IsotronError(f"{path}:{first} {TOO_LARGE}")
+        if size > limits.MAX_RECORD_CHARACTERS:
+            raise IsotronError(f"{path}:{first} {limits.TOO_LARGE}")
     if held:
         yield first, "\n".join(held)
 
@@ -161,13 +150,13 @@ class _Window:
                 value, end = _DECODER.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
                 may_be_cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if may_be_cut and len(self._text) - self._position > MAX_RECORD_CHARACTERS:
-                    raise BadRecordError(f"it {TOO_LARGE}") from error
+                if may_be_cut and len(self._text) - self._position > limits.MAX_RECORD_CHARACTERS:
+                    raise BadRecordError(f"it {limits.TOO_LARGE}") from error
                 if not (may_be_cut and self._read_more()):
                     self._move_to(error.pos)
                     raise BadRecordError(f"not valid JSON ({error.msg.removesuffix(' at')}).") from error
             except RecursionError as error:
-                raise BadRecordError(f"it {TOO_DEEP}") from error
+                raise BadRecordError(f"it {limits.TOO_DEEP}") from error
             else:
                 text = self._text[self._position : end]
                 self._move_to(end)
@@ -179,11 +168,7 @@ class _Window:
 
     def _read_more(self) -> bool:
         held = len(self._text) - self._position
-        if more := self._file.read(min(max(2**20, held), MAX_RECORD_CHARACTERS + 1 - held)):
+        if more := self._file.read(min(max(2**20, held), limits.MAX_RECORD_CHARACTERS + 1 - held)):
             self._text = self._text[self._position :] + more
             self._position = 0
         return bool(more)
-
-
-def _may_be_too_large(text: str) -> bool:
-    return len(text) > MAX_VALUES or text.count("[") + text.count("{") > MAX_NESTING

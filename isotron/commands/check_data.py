@@ -1,5 +1,6 @@
-"""Prints the report of `isotron check-data` on one file or corpus."""
+"""`isotron check-data` shows what a job would supervise, and lists every bad record."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -8,16 +9,19 @@ import numpy as np
 from rich.text import Text
 
 from isotron.commands.console import output
+from isotron.configs.data import SPLITS
 from isotron.configs.job import Job
 from isotron.configs.model import prefix_sharing
 from isotron.data.batching.grouping import Grouper
 from isotron.data.batching.loaders import Loader
-from isotron.data.records.dataset import RecordDataset
+from isotron.data.records.dataset import BadFilesError, RecordDataset
 from isotron.data.records.notes import EMPTY_ANSWER, Note
 from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Sample, main_term
 from isotron.data.text.tokenizer import Tokenizer
-from isotron.errors import first_few, printable
+from isotron.errors import IsotronError, first_few, printable
+from isotron.runs.data_module import DataModule
 from isotron.specs.base import ModelSpec
+from isotron.specs.kinds import job_spec
 
 _SAMPLES_SHOWN = 3
 _SAMPLES_MEASURED = 2000
@@ -25,7 +29,32 @@ _LONGEST_EXCERPT = 600
 _BAR_WIDTH = 40
 
 
-def print_report(split: str, dataset: Dataset, tokenizer: Tokenizer) -> None:
+def main(job: Job) -> None:
+    spec = job_spec(job, problems_shown=sys.maxsize)
+    if job.model.data.is_built_in:
+        output.print("No data file is named, so this is the built-in data.\n")
+    data = DataModule(spec, job.trainer, lambda warning: None, lambda: 0)
+    problems: list[str] = []
+    for split in SPLITS:
+        try:
+            datasets = data.mixture(split).datasets
+            for dataset in datasets:
+                _print_report(split, dataset, spec.tokenizer)
+            if datasets:  # Building the loader runs the checks that a run would.
+                loader = data.training if split == "train" else data.evaluation(split)
+                if loader is not None:
+                    _print_sharing(split, loader, job, spec)
+        except IsotronError as error:
+            problems.append(str(error))
+            for dataset in error.good if isinstance(error, BadFilesError) else ():
+                _print_report(split, dataset, spec.tokenizer)
+    if not problems and not any(data.mixture(split).datasets for split in SPLITS):
+        problems.append(f"There is no data. Set {job.model.data.keys_for('train')}.")
+    if problems:
+        raise IsotronError("\n".join(dict.fromkeys(problems)))
+
+
+def _print_report(split: str, dataset: Dataset, tokenizer: Tokenizer) -> None:
     output.print(f"{split}: {dataset.name}", style="bold")
     output.print(f"  {len(dataset):,} samples")
     if isinstance(dataset, RecordDataset):
@@ -55,7 +84,7 @@ def print_report(split: str, dataset: Dataset, tokenizer: Tokenizer) -> None:
     output.print()
 
 
-def print_sharing(split: str, loader: Loader, job: Job, spec: ModelSpec[Any]) -> None:
+def _print_sharing(split: str, loader: Loader, job: Job, spec: ModelSpec[Any]) -> None:
     """Print how many tokens shared prefixes save in the first batches."""
     config = spec.config
     if not (mode := prefix_sharing(config, spec.architecture)):
