@@ -40,6 +40,38 @@ from isotron.progress import console
 from isotron.redaction import redacted
 from isotron.runs.stored_run import CONFIG_FILE
 
+RECIPE_FOLDER = Path(configs.__file__).parent
+
+COMMON_KEYS = {
+    "model.restore_from_path": "a folder or hf://org/name; by default a tiny random model",
+    "model.data.train_ds.file_names": "record files, as [a.jsonl,b.csv]",
+    "model.data.validation_ds.file_names": "the same, for validation",
+    "model.data.train_ds.max_seq_length": "the most tokens of a record",
+    "model.data.data_prefix": "a corpus, for the *_pretrain recipes of GPT, BERT and T5",
+    "model.global_batch_size": "samples in a step",
+    "model.micro_batch_size": "samples at once; by default the job chooses what is fastest and fits",
+    "device_memory_gib": "the memory that the job may use, of one GPU or of one CPU rank",
+    "model.optim.lr": "the peak learning rate",
+    "model.peft.peft_scheme": "lora trains adapters only",
+    "trainer.max_steps": "the run's length",
+    "trainer.devices": "ranks on each node",
+    "trainer.precision": "bf16, 16 or 32",
+    "exp_manager.explicit_log_dir": "the run's folder",
+}
+
+_PLAN_KEYS = {
+    "trainer.accelerator": "gpu plans for GPUs, even on a machine without one",
+    "trainer.num_nodes": "nodes, each of trainer.devices ranks",
+    "plan_file": "also write the figures there, as JSON",
+}
+
+_OPTIONS = {
+    "--config-name RECIPE --help": "all of that recipe's keys",
+    "--config-path DIR": "read the config from your own folder",
+    "--cfg job": "print the config, and run nothing",
+    "--multirun key=1,2": "run a job for each value",
+}
+
 
 def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None] | None = None) -> None:
     """Compose each job of the command line, and pass it to `run`, by default the `main` of the command's module."""
@@ -86,39 +118,6 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None] |
                 raise IsotronError(explain_hydra_error(error)) from error
             except yaml.YAMLError as error:
                 raise IsotronError(f"The config is not valid YAML: {error}") from error
-
-
-RECIPE_FOLDER = Path(configs.__file__).parent
-
-COMMON_KEYS = {
-    "model.restore_from_path": "a folder or hf://org/name; by default a tiny random model",
-    "model.data.train_ds.file_names": "record files, as [a.jsonl,b.csv]",
-    "model.data.validation_ds.file_names": "the same, for validation",
-    "model.data.train_ds.max_seq_length": "the most tokens of a record",
-    "model.data.data_prefix": "a corpus, for the *_pretrain recipes of GPT, BERT and T5",
-    "model.global_batch_size": "samples in a step",
-    "model.micro_batch_size": "samples at once; by default the job chooses what is fastest and fits",
-    "device_memory_gib": "the memory that the job may use, of one GPU or of one CPU rank",
-    "model.optim.lr": "the peak learning rate",
-    "model.peft.peft_scheme": "lora trains adapters only",
-    "trainer.max_steps": "the run's length",
-    "trainer.devices": "ranks on each node",
-    "trainer.precision": "bf16, 16 or 32",
-    "exp_manager.explicit_log_dir": "the run's folder",
-}
-
-_PLAN_KEYS = {
-    "trainer.accelerator": "gpu plans for GPUs, even on a machine without one",
-    "trainer.num_nodes": "nodes, each of trainer.devices ranks",
-    "plan_file": "also write the figures there, as JSON",
-}
-
-_OPTIONS = {
-    "--config-name RECIPE --help": "all of that recipe's keys",
-    "--config-path DIR": "read the config from your own folder",
-    "--cfg job": "print the config, and run nothing",
-    "--multirun key=1,2": "run a job for each value",
-}
 
 
 def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None] | None) -> None:
@@ -199,12 +198,8 @@ def _job_of(cfg: DictConfig, is_planned: bool) -> Job:
         return job
     overrides = [override.removeprefix("++").replace("\\:", ":") for override in job_overrides()]
     output.print(f"Job {state.job.num}: {' '.join(overrides)}")
-    manager = cfg.get("exp_manager")
-    if (
-        isinstance(manager, DictConfig)
-        and "explicit_log_dir" in manager
-        and OmegaConf.is_interpolation(manager, "explicit_log_dir")
-    ):
+    manager = cfg.get("exp_manager") or {}
+    if "explicit_log_dir" in manager and OmegaConf.is_interpolation(manager, "explicit_log_dir"):
         return job  # The user names each job's folder.
     return replace(job, sweep=Sweep(int(state.job.num), _swept_keys(state, job)))
 
@@ -225,20 +220,11 @@ def _swept_keys(state: Any, job: Job) -> tuple[str, ...]:
 
 
 def help_text(command: str) -> str:
-    recipes = {name: _first_comment(RECIPE_FOLDER / f"{name}.yaml") for name in RECIPES}
-    return "\n\n".join(
-        [
-            COMMANDS[command],
-            f"usage: isotron {command} --config-name RECIPE [key=value ...]",
-            _table("recipes", recipes),
-            _table("common keys", COMMON_KEYS | (_PLAN_KEYS if command == "plan" else {})),
-            _table("options", _OPTIONS),
-        ]
-    )
-
-
-def _first_comment(path: Path) -> str:
-    return path.read_text("utf-8").splitlines()[0].removeprefix("# ")
+    first_lines = {name: (RECIPE_FOLDER / f"{name}.yaml").read_text("utf-8").splitlines()[0] for name in RECIPES}
+    recipes = _table("recipes", {name: line.removeprefix("# ") for name, line in first_lines.items()})
+    keys = _table("common keys", COMMON_KEYS | (_PLAN_KEYS if command == "plan" else {}))
+    usage = f"usage: isotron {command} --config-name RECIPE [key=value ...]"
+    return "\n\n".join([COMMANDS[command], usage, recipes, keys, _table("options", _OPTIONS)])
 
 
 def _table(heading: str, rows: dict[str, str]) -> str:

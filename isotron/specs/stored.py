@@ -43,8 +43,14 @@ def stored_weights(spec: ModelSpec[Any], *, merged: bool = True) -> StoredTensor
     read = source.weights() if merged else source.unmerged_weights()
     width = next(iter(architecture.stacks().values())).hidden_size
     expected = {WORD_EMBEDDINGS: torch.Size([architecture.vocab_size, width])}
-    shapes = _stored_shapes(source)
-    shapes.pop(OUTPUT_LAYER, None)  # A reward model's base has one, and the model itself does not.
+    # The base of adapters may have heads that the adapted model does not.
+    has_head = {
+        **dict.fromkeys(("lm_head", "output_layer"), architecture.predicts_tokens),
+        "binary_head": getattr(architecture, "bert_binary_head", False),
+        "pooler": getattr(architecture, "has_pooler", False),
+        "classifier": spec.task.head is not None and spec.task.head.name == "classifier",
+    }
+    shapes = {name: shape for name, shape in _stored_shapes(source).items() if has_head.get(name.split(".")[0], True)}
     if architecture.predicts_tokens and not architecture.has_tied_output:
         expected[OUTPUT_LAYER] = expected[WORD_EMBEDDINGS]
     weights = {}

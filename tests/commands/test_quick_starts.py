@@ -13,7 +13,7 @@ from isotron.commands.main import COMMANDS, main
 from isotron.data.corpus.indexed import IndexedCorpus, write_corpus
 from isotron.engine.without_storage import shards_without_storage
 from isotron.specs.stored import stored_spec, stored_weights
-from tests.support.runs import UNEVEN_ROWS, write_jsonl
+from tests.support.runs import UNEVEN_ROWS, train, write_jsonl
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SFT = "--config-name gpt_sft model.data.train_ds.file_names=rows.jsonl"
@@ -105,6 +105,15 @@ def test_check_data_export_and_preprocess_do_not_import_the_training_stack(llama
     assert [name for name in heavy if name in modules] == []
 
 
+def shapes_for_export(spec):
+    return {name: weight.shape for name, weight in stored_weights(spec).items()}
+
+
+def shapes_of_network(spec):
+    shards = shards_without_storage(spec.build_chunk, spec.config, spec.architecture.vocab_size)
+    return {shard.name: shard.whole_shape for shard in shards}
+
+
 def stored_models():
     configs = FIXTURES.rglob("model_config.yaml")
     return sorted(str(path.parent.relative_to(FIXTURES)) for path in configs if path.parent.name != "tower")
@@ -115,9 +124,7 @@ def test_export_finds_the_weights_that_the_network_has(name, monkeypatch):
     release, rest = name.split("/", 1)
     monkeypatch.chdir(shutil.copytree(FIXTURES / release, "copy"))
     spec = stored_spec(rest)
-    shards = shards_without_storage(spec.build_chunk, spec.config, spec.architecture.vocab_size)
-    expected = {shard.name: shard.whole_shape for shard in shards}
-    assert {name: weight.shape for name, weight in stored_weights(spec).items()} == expected
+    assert shapes_for_export(spec) == shapes_of_network(spec)
 
 
 @pytest.mark.parametrize("vocab_size", [300, 65499, 65500, 200_000])
@@ -136,3 +143,13 @@ def test_a_corpus_has_the_bytes_that_megatron_core_writes(vocab_size):
     corpus = IndexedCorpus("theirs", "key")
     assert corpus.tokens.tolist() == [1, 2, vocab_size - 1, 4, 5, 6, 7]
     assert corpus.document_starts.tolist() == [0, 3, 6, 7]
+
+
+def test_export_leaves_out_the_heads_that_only_the_base_of_adapters_has():
+    base = f"model.restore_from_path={FIXTURES / 'format-3/bert'}"
+    train(
+        "bert_embed", "run", base, "model.peft.peft_scheme=lora", "trainer.max_steps=1", "trainer.limit_val_batches=0"
+    )
+    spec = stored_spec("run/model")
+    assert spec.source.has_tensor("lm_head.dense.weight")
+    assert shapes_for_export(spec) == shapes_of_network(spec)

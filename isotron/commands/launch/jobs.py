@@ -41,21 +41,17 @@ def open_run(job: Job, stage: str = "fit") -> tuple[Run, MegatronModel]:
 def launch(job: Job, stage: str, on_each_rank: Callable[[Job], None]) -> None:
     """Run a stage on the job's ranks. Outside the trainer there is nothing to save, so a signal ends a fit at once."""
     with handled((signal.SIGTERM, signal.SIGINT) if stage == "fit" else (), lambda *_: sys.exit()):
-        _launch(job, stage, on_each_rank)
-
-
-def _launch(job: Job, stage: str, on_each_rank: Callable[[Job], None]) -> None:
-    cluster = Cluster.resolve(job.trainer)
-    if not cluster.must_start_ranks:
-        on_each_rank(job)
-        return
-    with muted():  # Rank 0 will give the warnings.
-        _preflight(job, stage)
-    gc.collect()  # This process only waits from here on, so free the data.
-    if run_on_ranks(on_each_rank, cluster.world_size, job):
-        if stage != "fit":
-            raise IsotronError("A signal came before there was a result.")
-        sys.exit()  # Or a sweep would go on to its next job.
+        cluster = Cluster.resolve(job.trainer)
+        if not cluster.must_start_ranks:
+            on_each_rank(job)
+            return
+        with muted():  # Rank 0 will give the warnings.
+            _preflight(job, stage)
+        gc.collect()  # This process only waits from here on, so free the data.
+        if run_on_ranks(on_each_rank, cluster.world_size, job):
+            if stage != "fit":
+                raise IsotronError("A signal came before there was a result.")
+            sys.exit()  # Or a sweep would go on to its next job.
 
 
 def _preflight(job: Job, stage: str) -> None:

@@ -59,7 +59,7 @@ class RunLoggers:
         Earlier metrics in the folder count up to `last_step`. With None, the run starts afresh.
         """
         self._add_trackers(trainer, make_trackers(self._job, folder, resumes=last_step is not None))
-        settings = settings_of(self._job, read_chosen(folder))
+        settings = _settings_of(self._job, read_chosen(folder))
         for logger in self._own:
             if isinstance(logger, TensorBoardFile):
                 logger.log_hyperparams(settings)
@@ -73,7 +73,7 @@ class RunLoggers:
         self._ending_seconds = inf
         for outbox, path in self._spool_paths(folder):
             if path.exists():
-                _send_from(outbox, path, inf, settings_of(stored_job(folder) or self._job, read_chosen(folder)))
+                _send_from(outbox, path, inf, _settings_of(stored_job(folder) or self._job, read_chosen(folder)))
 
     def end(self, status: str) -> None:
         """Wait for the services to receive the remaining writes, but not for one that is down."""
@@ -113,13 +113,13 @@ def _send_from(outbox: Outbox, spool: Path, last_step: float, settings: dict[str
     outbox.open()
     if error := outbox.mistake:
         advice = outbox.logger.advice if isinstance(outbox.logger, Tracker) else "Check that logger's arguments."
-        # Without its cause, since a traceback would show the credentials in a URL.
+        # Drop the cause, since its traceback would show the credentials in a URL.
         raise IsotronError(f"Cannot start {outbox.name}: {reason_of(error)}.\n{advice}") from None
     outbox.put(lambda: _log_settings(outbox.logger, settings))
     outbox.start(Spool(spool, last_step))
 
 
-def settings_of(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
+def _settings_of(job: Job, chosen: dict[str, Any]) -> dict[str, Any]:
     """Return the settings under their dotted keys, with the `chosen` values of those left to the model.
 
     The trackers' own arguments are left out, since they say only where the metrics go.
