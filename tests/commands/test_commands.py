@@ -114,13 +114,17 @@ def test_a_config_of_ones_own_builds_on_a_recipe(capsys):
 
 def test_verify_fails_on_micro_batch_mean(rows, capsys):
     with pytest.raises(SystemExit, match="steps differ from the first"):
-        main(["verify", *SFT, *rows, "trainer.devices=1", "model.loss.reduction=micro_batch_mean"])
+        main(
+            ["verify", *SFT, *rows, "trainer.devices=1", "model.num_layers=1", "model.loss.reduction=micro_batch_mean"]
+        )
     assert "DIFFERS" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe != "gpt_sft"])
 def test_verify_passes_on_every_recipe(recipe, capsys):
-    main(["verify", "--config-name", recipe, "trainer.devices=1", "model.micro_batch_size=1", "trainer.precision=32"])
+    stacks = ["model.encoder", "model.decoder"] if recipe.startswith("t5") else ["model"]
+    small = [*(f"{stack}.num_layers=1" for stack in stacks), "model.global_batch_size=3", "model.micro_batch_size=1"]
+    main(["verify", "--config-name", recipe, *small, "trainer.devices=1", "trainer.precision=32"])
     with_sharing = recipe in ("gpt_dpo", "gpt_kto", "gpt_reward")
     assert f"All {6 + with_sharing} steps agree" in capsys.readouterr().out
 
@@ -144,7 +148,7 @@ def test_verify_runs_a_row_in_the_jobs_own_precision(rows, capsys, monkeypatch, 
 
 
 @pytest.mark.parametrize(("layout", "expected"), [("model.context_parallel_size=2", "1"), ("model.seed=1", None)])
-def test_cuda_gets_one_queue_where_exchanges_hide_behind_products(monkeypatch, layout, expected):
+def test_cuda_gets_one_queue_where_collectives_overlap_with_matmuls(monkeypatch, layout, expected):
     monkeypatch.setattr(os, "environ", {})
     configure_cuda(parse_job(isotron.load_recipe("gpt_sft", [layout])))
     assert os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == expected
