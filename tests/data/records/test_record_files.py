@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from isotron.commands.main import main
 from isotron.data.records.encoding import Encoder
 from isotron.data.records.readers import read_records
 from isotron.data.records.record import BadRecords
+from tests.support.processes import run_python
 from tests.support.runs import bare_model, write_jsonl
 
 ROWS = [
@@ -253,7 +253,7 @@ for targets in ([killed], [whole] * 3):
 
 def test_killed_and_concurrent_builds_leave_one_whole_entry():
     write_jsonl("rows.jsonl", ROWS * 400)
-    result = subprocess.run([sys.executable, "-c", BUILDERS], capture_output=True, text=True, timeout=300)
+    result = run_python("-c", BUILDERS)
     assert result.stdout.splitlines() == ["[-9]", "[0, 0, 0]"], result.stderr
     assert sorted(path.suffix for path in Path("cache").iterdir()) == [".arrow", ".lock"]
 
