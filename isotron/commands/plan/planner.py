@@ -125,7 +125,7 @@ def _assumed_sample(spec: ModelSpec[Any]) -> SampleSize | None:
 
 @contextmanager
 def _without_weights(job: Job) -> Iterator[Job]:
-    """If a BERT or a T5 has no weights, use a copy of its folder that has the few tensors which the import reads."""
+    """Replace the folder of a BERT or a T5 without weights by a copy with the few tensors that the import reads."""
     name = job.model.restore_from_path
     folder = Path(name).expanduser() if name else None
     if folder is None or not (folder / "config.json").exists() or any(folder.glob("*.safetensors")):
