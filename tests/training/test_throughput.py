@@ -9,13 +9,13 @@ from lightning.pytorch import Callback
 from torch.utils.flop_counter import FlopCounterMode
 
 from isotron import IsotronError
-from isotron.data.batching import prefetch
+from isotron.data.batching import loaders
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.loaders import TrainingLoader
 from isotron.data.samples import LANGUAGE_MODELLING
 from isotron.engine.flops import training_flops
 from isotron.tasks.picture_chat import PictureChatEncoder
-from isotron.training import metrics as throughput
+from isotron.training import metrics
 from tests.support.runs import bare_model, logged, take_steps, train
 from tests.support.tasks import TASKS
 
@@ -99,7 +99,7 @@ def test_tokens_per_second_counts_the_wait_for_data_and_not_validation(monkeypat
             clock.now += 100
 
     monkeypatch.setattr(TrainingLoader, "observed", slow)
-    for module in (prefetch, throughput):
+    for module in (loaders, metrics):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     job = ["trainer.max_steps=2", "trainer.val_check_interval=1", "trainer.limit_val_batches=1", "model.num_layers=1"]
     train("gpt_sft", "run", *job, callbacks=[SlowValidation()])
