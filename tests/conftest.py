@@ -46,6 +46,13 @@ def _with_a_scratch_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True, scope="session")
+def _with_cached_parsing():
+    from tests.support.composing import cache_parsing
+
+    cache_parsing()
+
+
+@pytest.fixture(autouse=True, scope="session")
 def _with_our_fork_server(_with_a_scratch_cache):
     """Start the server before Isotron's launcher starts one that preloads less. A run of a few tests may need none."""
     if "PYTEST_XDIST_WORKER" in os.environ:

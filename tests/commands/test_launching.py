@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.covering import slow_except
 from tests.support.processes import Python, run_isotron
 from tests.support.runs import QUIET, UNEVEN_ROWS, command, final_weights, logged, on_rows, train, write_jsonl
 
@@ -156,13 +157,14 @@ def test_ranks_stop_together_however_the_run_ends_and_resume_exactly(job, start)
     assert logged("run", "reduced_train_loss") == logged("whole", "reduced_train_loss")
 
 
-def test_two_torchrun_agents_as_two_nodes(job, start):
-    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
+@pytest.mark.parametrize("per_node", slow_except([1, 2], [1]))
+def test_two_torchrun_agents_as_two_nodes(job, start, per_node):
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", f"--nproc-per-node={per_node}"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     script = [ROOT / "scripts" / "megatron_gpt_finetuning.py", RUN[-1], *job, "model.tensor_model_parallel_size=2"]
     agents = [start(*torchrun, f"--node-rank={node}", *script) for node in range(2)]
     first, second = map(finish, agents)
-    assert "data 2 x tensor 2" in first
+    assert ("data 2 x tensor 2" if per_node == 2 else "tensor 2") in first
     assert "all-zero" not in second
     assert_like_one_process(job)
 

@@ -4,7 +4,9 @@ import pickle
 from contextlib import suppress
 from functools import cache
 
+import omegaconf.base
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.importlib_resources_config_source import ImportlibResourcesConfigSource
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
@@ -12,6 +14,20 @@ import isotron
 from isotron.configs.compose import allow_unknown_key
 from isotron.configs.job import RECIPES
 from isotron.redaction import conceal_arguments
+
+
+def cache_parsing():
+    """Parse each interpolation and each YAML file of a package only once in this process, whoever asks for it."""
+    load, files = ImportlibResourcesConfigSource.load_config, {}
+
+    def load_copy(source, config_path):
+        key = source.provider, source.path, config_path
+        if key not in files:
+            files[key] = pickle.dumps(load(source, config_path))
+        return pickle.loads(files[key])
+
+    ImportlibResourcesConfigSource.load_config = load_copy
+    omegaconf.base.parse = cache(omegaconf.base.parse)
 
 
 def load_recipe(name, overrides=()):

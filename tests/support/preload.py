@@ -11,8 +11,9 @@ import tests.support.pools
 import tests.support.ranks
 import tests.support.recipes  # noqa: F401
 from isotron.configs.job import RECIPES
-from tests.support.composing import load_recipe
+from tests.support.composing import cache_parsing, load_recipe
 
+cache_parsing()
 for kind in ("bert", "gpt2", "llama", "t5"):
     transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[kind]]
 for recipe in RECIPES:
