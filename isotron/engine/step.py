@@ -18,7 +18,6 @@ from isotron.data.samples import main_term
 from isotron.engine.balancing import Balancing
 from isotron.engine.local_model import LocalModel
 from isotron.engine.loss_accumulator import LossAccumulator, target_positions
-from isotron.engine.out_of_memory import run_or_recover
 from isotron.engine.schedule import OnScores, Pass
 from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError
@@ -190,4 +189,4 @@ class Engine(LocalModel):
     def _run_schedule(
         self, batch: GlobalBatch, on_scores: OnScores, seed: int | None = None, balancing: Balancing | None = None
     ) -> None:
-        run_or_recover(Pass(self, batch, on_scores, seed, balancing), self._reserve)
+        Pass(self, batch, on_scores, seed, balancing).run(self._reserve)

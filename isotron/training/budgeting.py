@@ -16,7 +16,7 @@ from isotron.configs.model import ModelConfig
 from isotron.data.batching.budget import Budget
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.loaders import Loader
-from isotron.engine.out_of_memory import Failure, MicroBatchOutOfMemoryError
+from isotron.engine.schedule import Failure, MicroBatchOutOfMemoryError
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError, printable
 from isotron.optim.base import choose_optimizer

@@ -22,7 +22,7 @@ from isotron.data.batching.budget import Budget
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.splitter import Splitter
 from isotron.data.samples import next_token_sample
-from isotron.engine.out_of_memory import Failure
+from isotron.engine.schedule import Failure
 from isotron.models import MegatronGPTModel
 from isotron.parallel import mcore
 from isotron.planning.budgets import BudgetChooser
