@@ -18,14 +18,13 @@ from isotron.errors import IsotronError
 from isotron.nn.backend import Backend
 from isotron.nn.dropout import DropoutSites
 from isotron.nn.kernel_checks import check_kernels
-from isotron.nn.kernel_settings import kernels_on
+from isotron.nn.kernel_settings import borrowed_rng, kernel_rng, kernels_on
 from isotron.nn.layers import Stage
 from isotron.nn.lora import add_adapters
 from isotron.nn.router import Routing, connect_routers
 from isotron.parallel.data_parallel import DataParallel
 from isotron.parallel.groups import Groups
 from isotron.parallel.patches import allocate_scratch_buffer, cuda_tensor_methods, megatron_on
-from isotron.parallel.randomness import borrowed_rng, kernel_rng
 from isotron.parallel.shards import Shard, WeightSource, find_shards, gather_whole
 from isotron.process_state import quietly
 

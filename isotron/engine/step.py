@@ -23,10 +23,10 @@ from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError
 from isotron.losses import Objective, TokenBatch
 from isotron.nn.heads import Scores
+from isotron.nn.kernel_settings import kernel_rng
 from isotron.nn.layers import Stage
 from isotron.parallel.groups import all_reduce
 from isotron.parallel.patches import recomputing
-from isotron.parallel.randomness import kernel_rng
 from isotron.seeding import derive_seed
 
 _UNPLANNED_TOKENS = 2048

@@ -1,14 +1,17 @@
-"""The settings of torch and megatron-core while a network runs. The host program's are restored afterwards."""
+"""The settings and random streams of torch and megatron-core while a network runs. Both are restored afterwards."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from isotron.nn import cpu_kernels, kernels
-from isotron.parallel.patches import megatron_on, with_kernels
+from isotron.parallel import mcore
+from isotron.parallel.groups import Groups
+from isotron.parallel.patches import megatron_on, rebound, with_kernels
+from isotron.seeding import derive_seed
 
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """All backends but cuDNN's, which builds a plan for each new shape. Uneven samples make most shapes new."""
@@ -56,3 +59,21 @@ def without_tf32() -> Iterator[None]:
             switch.fp32_precision = "none"  # It then follows `torch.backends.fp32_precision` again, if it did.
             if switch.fp32_precision != precision:
                 switch.fp32_precision = precision
+
+
+def borrowed_rng(device: torch.device) -> AbstractContextManager[None]:
+    """Restore the caller's random state when the block ends."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+@contextmanager
+def kernel_rng(seed: int, groups: Groups, device: torch.device) -> Iterator[None]:
+    """Seed the streams that flash attention's dropout uses and megatron-core forks. Checkpoints need not store them."""
+    # Tensor ranks share the default stream, for activations that they all hold, and differ in the tracked one.
+    shared_seed = derive_seed(seed, groups.pipeline.rank(), groups.replicas.rank())
+    tracker = mcore.tensor_parallel.get_cuda_rng_tracker()
+    with borrowed_rng(device), rebound(tracker, **vars(tracker)):  # The host program gets its tracker back.
+        tracker.reset()
+        tracker.add("model-parallel-rng", derive_seed(shared_seed, groups.tensor.rank()))
+        (torch.cuda if device.type == "cuda" else torch.default_generator).manual_seed(shared_seed)
+        yield

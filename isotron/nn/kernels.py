@@ -13,8 +13,7 @@ from torch import Tensor
 
 from isotron.nn import cpu_kernels
 from isotron.nn.attention.fused import flash_attention, flash_attention_over_cache
-from isotron.nn.attention.matmul import attention_in_products
-from isotron.nn.attention.plain import plain_attention
+from isotron.nn.attention.plain import attention_in_products, plain_attention
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isotron.nn import cpu_kernels, kernels
-from isotron.nn.attention import matmul as in_products
+from isotron.nn.attention import plain as in_products
 from isotron.nn.attention.masks import Blocks
 from isotron.nn.attention.scoring import Bias, Scoring
 from isotron.nn.dropout import Mask

@@ -14,9 +14,8 @@ from isotron.data.batching.transfer import to_device
 from isotron.nn import kernels
 from isotron.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS, TransformerEngineAttention
 from isotron.nn.attention.masks import Blocks
-from isotron.nn.attention.matmul import TILE_SCORES, attention_in_products
 from isotron.nn.attention.packed_cpu import attention_in_pieces, suits_pieces
-from isotron.nn.attention.plain import MOST_KEPT_SCORES, plain_attention
+from isotron.nn.attention.plain import MOST_KEPT_SCORES, TILE_SCORES, attention_in_products, plain_attention
 from isotron.nn.attention.scoring import Bias, Scoring
 from isotron.nn.dropout import Dropout
 from isotron.nn.sublayer import FP32, BlockCounts, Footprint, Sizes

@@ -15,9 +15,9 @@ from isotron.nn.backend import Backend
 from isotron.nn.kernel_checks import transformer_engine
 from isotron.nn.kernel_checks.torch_and_triton import CHECKS
 from isotron.nn.kernel_checks.trial import TOLERANCES, MismatchError, Trial
+from isotron.nn.kernel_settings import borrowed_rng
 from isotron.nn.kernels import Kernel
 from isotron.parallel.groups import Groups, all_gather_objects
-from isotron.parallel.randomness import borrowed_rng
 
 logger = logging.getLogger("isotron.kernels")  # A logger of its own, because `isotron verify` mutes the main one.
 
