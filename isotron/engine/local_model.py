@@ -17,7 +17,7 @@ from isotron.data.samples import Sample
 from isotron.errors import IsotronError
 from isotron.nn.backend import Backend
 from isotron.nn.dropout import DropoutSites
-from isotron.nn.kernel_checks import check_kernels
+from isotron.nn.kernel_checks.selection import check_kernels
 from isotron.nn.kernel_settings import borrowed_rng, kernel_rng, kernels_on
 from isotron.nn.layers import Stage
 from isotron.nn.lora import add_adapters

@@ -97,10 +97,8 @@ class Generation:
         return self._results(answers)
 
     def _has_given_up(self) -> bool:
-        if self._gives_up is None:
-            return False
         together = self._engine.groups.expert_model
-        return self._gives_up() if together.size() == 1 else any(all_gather_objects(self._gives_up(), together))
+        return self._gives_up is not None and any(all_gather_objects(self._gives_up(), together))
 
     def _seed(self) -> int:
         """Choose the seed, which must be the same on all ranks that share one copy of the model."""

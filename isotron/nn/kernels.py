@@ -5,6 +5,7 @@ A kernel runs only on a device and in a precision for which `kernel_checks` has 
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from isotron.nn import cpu_kernels
-from isotron.nn.attention.fused import flash_attention, flash_attention_over_cache
+from isotron.nn.attention.fused import flash_attention
 from isotron.nn.attention.plain import attention_in_products, plain_attention
 
 
@@ -53,7 +54,7 @@ def _grouped_matmul(inputs: Tensor, weights: Tensor, runs: cpu_kernels.Runs) -> 
 
 
 attention = Kernel("attention", flash_attention, plain_attention)
-attention_over_cache = Kernel("attention in generation", flash_attention_over_cache, plain_attention)
+attention_over_cache = Kernel("attention in generation", partial(flash_attention, cached=True), plain_attention)
 tiled_attention = Kernel("tiled attention", _in_triton("tiled_attention", "attention.tiled"), attention_in_products)
 rms_norm = Kernel("RMSNorm", _rms_norm, cpu_kernels.rms_norm)
 rotate = Kernel("RoPE", _in_triton("rotate"), cpu_kernels.rotate)

@@ -110,7 +110,8 @@ class MegatronOptimizer(torch.optim.Optimizer):
             if max_grad_norm and self._grad_norm > max_grad_norm and (grads := self._gradients()):
                 torch._foreach_mul_(grads, max_grad_norm / (self._grad_norm + 1e-6))  # megatron-core's formula.
             for group in self.param_groups:
-                if weights := [self._with_state(master) for master in group["params"]]:
+                weights = [MasterWeight(self._shard_of[w], w, w.grad, self._state_of(w)) for w in group["params"]]
+                if weights:
                     self._rule.update(weights, group["lr"], group["weight_decay"], self.updates + 1)
             self._chain.step_with_ready_grads()  # This only copies the master weights into the network.
             for chunk in self._chunks:
@@ -172,10 +173,6 @@ class MegatronOptimizer(torch.optim.Optimizer):
             names = self._rule.state_names(shard.name, shard.whole_shape)
             self.state[master] = {name: torch.zeros_like(master) for name in names}
         return self.state[master]
-
-    def _with_state(self, master: Tensor) -> MasterWeight:
-        assert master.grad is not None
-        return MasterWeight(self._shard_of[master], master, master.grad, self._state_of(master))
 
     def _gradients(self) -> list[Tensor]:
         return [master.grad for master in self._shard_of if master.grad is not None]

@@ -1,8 +1,10 @@
-"""Environment variables that CUDA and Triton read at start-up. This module imports nothing that could start them."""
+"""Environment variables that CUDA, Triton and gloo read. This module imports nothing that could start them."""
 
 import os
 import stat
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from isotron.configs.job import Job
@@ -22,6 +24,19 @@ def configure_cuda(job: Job) -> None:
     if _is_on_a_cluster() and not os.environ.keys() & {"TRITON_CACHE_DIR", "TRITON_HOME"}:
         # The default is in the home folder. On NFS, a node that replaces a file there breaks other nodes' reads.
         os.environ["TRITON_CACHE_DIR"] = str(_private_local_folder())
+
+
+@contextmanager
+def variable_set(name: str, value: str) -> Iterator[None]:
+    """Set one variable for the block. The others stay untouched, since threads may be reading them."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if before is not None:
+            os.environ[name] = before
 
 
 def _is_on_a_cluster() -> bool:

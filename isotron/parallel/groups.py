@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from functools import cache
@@ -16,6 +16,7 @@ from torch.distributed import ProcessGroup
 from isotron.configs.layout import Layout
 from isotron.errors import IsotronError
 from isotron.parallel import mcore
+from isotron.parallel.environment import variable_set
 
 T = TypeVar("T")
 
@@ -137,17 +138,11 @@ def _host_group(world: ProcessGroup, all_ranks_are_local: bool, timeout: timedel
         return dist.new_group(backend="gloo", timeout=timeout, group_desc=purpose) if world.size() > 1 else world
 
 
-@contextmanager
-def on_loopback(all_ranks_are_local: bool) -> Iterator[None]:
+def on_loopback(all_ranks_are_local: bool) -> AbstractContextManager[None]:
     """Keep new gloo groups from listening on the network when all ranks are on this machine."""
     if not all_ranks_are_local or "GLOO_SOCKET_IFNAME" in os.environ:
-        yield
-        return
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    try:
-        yield
-    finally:
-        del os.environ["GLOO_SOCKET_IFNAME"]
+        return nullcontext()
+    return variable_set("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
 def all_reduce(tensor: torch.Tensor, *groups: ProcessGroup, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:

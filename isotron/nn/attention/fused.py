@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from isotron.nn.attention.masks import Blocks, Sequences
+from isotron.nn.attention.masks import Blocks
 from isotron.parallel import mcore
 
 MAX_CHANNELS = 256
@@ -17,22 +17,10 @@ MAX_TILED_CHANNELS = 512
 
 
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, dropout: float, scale: float | None
+    query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, dropout: float, scale: float | None, cached: bool = False
 ) -> Tensor:
-    """Attend over `[rows, length, heads, channels]`. The output has the query's shape."""
-    return _flash(query, key, value, blocks, blocks.sequences, dropout, scale)
-
-
-def flash_attention_over_cache(
-    query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, dropout: float, scale: float | None
-) -> Tensor:
-    """Attend as `flash_attention` does, without copying the keys and without a backward pass."""
-    return _flash(query, key, value, blocks, blocks.sequences_in_place, dropout, scale)
-
-
-def _flash(
-    query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, sequences: Sequences, dropout: float, scale: float | None
-) -> Tensor:
+    """Attend over `[rows, length, heads, channels]`. `cached` keys are read in place, and have no backward pass."""
+    sequences = blocks.sequences_in_place if cached else blocks.sequences
     rows, length, _, channels = query.shape
     query, key, value = (end_to_end(tensor) for tensor in (query, key, value))
     key = sequences.gathered(key)

@@ -1,5 +1,7 @@
 """Attention where no variable-length kernel applies: in torch's `scaled_dot_product_attention`, or in matmuls."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
@@ -27,11 +29,7 @@ def plain_attention(
     bias: Bias | None = None,
 ) -> Tensor:
     """Attend over `[rows, length, heads, channels]`. `dropout` uses torch's generator, not our per-sample masks."""
-
-    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        return _attend(*heads_first, mask=mask, is_causal=blocks.is_causal, bias=bias, dropout=dropout, scale=scale)
-
+    attend = partial(_attend, is_causal=blocks.is_causal, bias=bias, dropout=dropout, scale=scale)
     if len(query) > 1 or len(blocks.table) == 1:
         used = blocks.keys_in_use
         return attend(query, key[:, :used], value[:, :used], blocks.dense)
@@ -67,14 +65,13 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    *,
     mask: Tensor | None,
     is_causal: bool,
     bias: Bias | None,
     dropout: float,
     scale: float | None,
 ) -> Tensor:
-    """Attend over `[rows, heads, length, channels]`, and return `[rows, length, heads, channels]`."""
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     queries = query.shape[2]
     keys = key.shape[2]
     dtype = query.dtype

@@ -3,6 +3,7 @@
 It takes one launch forward and two backward, and saves its inputs, its output and one number per query and head.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,7 @@ _ELSEWHERE = {
     512: TileShape(16, 16, 4, 1),
 }
 _IN_FP32 = {64: TileShape(32, 32, 8, 2), 128: TileShape(32, 16, 8, 2), 512: TileShape(16, 16, 8, 1)}
+_cached_tiling = lru_cache(maxsize=4)(Tiling)  # As many as there are cached `Blocks`.
 
 
 def _tile_shape(query: Tensor, has_bias: bool) -> TileShape:
@@ -108,7 +110,7 @@ class _Call:
         shape = _tile_shape(query, has_bias=bias is not None)
         mask = scoring.dropout
         threshold, gain = dropout_levels(mask.prob) if mask else (0, 1.0)
-        self.tiling = Tiling.of(blocks, len(key), shape.queries, shape.keys)
+        self.tiling = _cached_tiling(blocks, len(key), shape.queries, shape.keys)
         self._settings = {
             "positions": self.tiling.positions,
             "num_queries": num_queries,

@@ -8,7 +8,7 @@ A forest of prefixes is laid out depth first, so all branches of a prefix make o
 """
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -49,11 +49,6 @@ class Tiling:
         edges = _subdivided(_tree_edges(spans, len(positions)), height)
         self._spans = self._visible(_cut(spans, _QUERIES, edges)[0], positions)
         self.query_tiles = self._tiles(self._spans, _QUERIES, edges)
-
-    @staticmethod
-    @lru_cache(maxsize=4)  # As many as there are cached `Blocks`.
-    def of(blocks: Blocks, num_keys: int, height: int, width: int) -> "Tiling":
-        return Tiling(blocks, num_keys, height, width)
 
     @cached_property
     def key_tiles(self) -> Tiles:

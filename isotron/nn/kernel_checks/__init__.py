@@ -1,5 +1,1 @@
 """Compares each fused kernel that a job will use with the plain code, on a tiny input, before anything relies on it."""
-
-from isotron.nn.kernel_checks.selection import check_kernels
-
-__all__ = ["check_kernels"]

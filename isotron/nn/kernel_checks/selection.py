@@ -45,7 +45,7 @@ def check_kernels(
     if backend.transformer_engine and not _passes("Transformer Engine's layers", transformer_engine.layers, trials):
         backend = Backend()
     if backend.transformer_engine_attention:
-        is_ring = _suits_a_ring(config, architecture)
+        is_ring = _suits_a_ring(trials[0])
         # Without a ring, context ranks attend to gathered keys, which only torch's kernel handles.
         applies = not no_flash and not has_bias and (is_ring or config.context_parallel_size == 1)
         check = partial(transformer_engine.attention, is_ring=is_ring)
@@ -149,11 +149,10 @@ def _has_grouped_matmul(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
-def _suits_a_ring(config: ModelConfig, architecture: Architecture) -> bool:
+def _suits_a_ring(trial: Trial) -> bool:
     """Tell whether ring attention applies. It has no sliding window, and its padding needs causal attention."""
-    is_plain_gpt = isinstance(architecture, GPTArchitecture) and architecture.window_size is None
-    # Exact dropout and shared prefixes need gathered keys.
-    has_exact_dropout = config.attention_dropout > 0 and config.exact_attention_dropout
-    if has_exact_dropout or config.data.share_prefixes is True:
+    config = trial.config
+    if trial.has_exact_dropout or config.data.share_prefixes is True:  # Both need gathered keys.
         return False
+    is_plain_gpt = isinstance(trial.stack, GPTArchitecture) and trial.stack.window_size is None
     return config.context_parallel_size > 1 and config.data.packed_sequence is not False and is_plain_gpt

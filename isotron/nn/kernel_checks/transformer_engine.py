@@ -1,8 +1,6 @@
 """The checks of Transformer Engine's norm, linear layer and attention."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +15,7 @@ from isotron.nn.attention.plain import plain_attention
 from isotron.nn.kernel_checks.trial import DROPOUT_PROB, LONG, SOFTMAX_SCALE, TOLERANCES, Trial, require_close
 from isotron.nn.layers import transformer_config
 from isotron.parallel import mcore
+from isotron.parallel.environment import variable_set
 from isotron.parallel.groups import Groups
 from isotron.parallel.patches import accumulating_in_place
 
@@ -63,23 +62,11 @@ def _attention(trial: Trial, is_ring: bool, window: int | None) -> None:
     def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return plain_attention(query, key, value, blocks, 0.0, SOFTMAX_SCALE)
 
-    with _fused_kernels_only():
+    # Transformer Engine must raise where it has no kernel. Its fallback saves all scores, but would pass the check.
+    with variable_set("NVTE_UNFUSED_ATTN", "0"):
         trial.compare(with_dropout(0.0), plain, trial.heads(1, length, length, is_split=False))
         if trial.has_kernel_dropout:
             trial.check_dropout(with_dropout(DROPOUT_PROB), trial.heads(1, length, length, is_split=False))
-
-
-@contextmanager
-def _fused_kernels_only() -> Iterator[None]:
-    """Make Transformer Engine raise where it has no kernel. Its fallback saves all scores, but passes the check."""
-    before = os.environ.get("NVTE_UNFUSED_ATTN")
-    os.environ["NVTE_UNFUSED_ATTN"] = "0"
-    try:
-        yield
-    finally:
-        del os.environ["NVTE_UNFUSED_ATTN"]
-        if before is not None:
-            os.environ["NVTE_UNFUSED_ATTN"] = before
 
 
 def _norm(trial: Trial) -> None:
