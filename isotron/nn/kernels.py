@@ -22,14 +22,15 @@ class Kernel:
     name: str
     fused: Callable[..., Tensor]
     plain: Callable[..., Tensor]
-    trusted: set[tuple[torch.device, torch.dtype]] = field(default_factory=set)
+    trusted: dict[tuple[torch.device, torch.dtype], bool] = field(default_factory=dict)
+    """The outcome of its checks, by device and precision. It holds for all models in the process."""
 
     def __call__(self, first: Tensor, *arguments: Any) -> Tensor:
         return (self.fused if self.is_trusted(first) else self.plain)(first, *arguments)
 
     def is_trusted(self, tensor: Tensor) -> bool:
         """Tell whether the fused kernel passed its check on this tensor's device and in its precision."""
-        return bool(self.trusted) and (tensor.device, tensor.dtype) in self.trusted
+        return bool(self.trusted) and self.trusted.get((tensor.device, tensor.dtype), False)
 
 
 def _in_triton(name: str, module: str = "triton_kernels") -> Callable[..., Tensor]:

@@ -16,12 +16,14 @@ from isotron.configs.model import Settings
 from isotron.nn import kernels
 from isotron.nn.attention.fused import TransformerEngineAttention
 from isotron.nn.backend import Backend
+from isotron.nn.kernel_checks.selection import check_kernels
 from isotron.parallel import mcore
+from isotron.parallel.groups import Groups
 from tests.support import balancing, pretend_kernels, pretend_transformer_engine, pretend_triton
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.pretend_runs import BF16, GPU, KERNELS_OWN_DRAW, second_step
 from tests.support.pretend_triton import HAS_TRITON, with_triton
-from tests.support.runs import only_on_cpu, train
+from tests.support.runs import bare_model, only_on_cpu, train
 from tests.support.tasks import TASKS
 
 pytestmark = only_on_cpu
@@ -101,6 +103,26 @@ def test_a_kernel_whose_gradient_alone_differs_is_replaced(task, caplog):
         outcome = second_step(task.recipe, *task.overrides)
     assert "fused SwiGLU failed, so the plain code stands in. Its gradient is off by 1.0e+00" in caplog.text
     task.expected_step().check(outcome.step)
+
+
+def test_a_teacher_that_passes_does_not_switch_on_a_kernel_that_failed_for_its_student(caplog):
+    def wrong_at_width_32(hidden, gain, eps):
+        return kernels.rms_norm.plain(hidden, gain, eps) * (2 if len(gain) == 32 else 1)
+
+    def fused_at(width):
+        overrides = "trainer.accelerator=cpu", "model.normalization=rmsnorm", f"model.hidden_size={width}"
+        spec = bare_model("gpt_sft", *TINY_SFT, *overrides)._spec
+        settings = spec.config, spec.architecture, Groups.alone(), torch.device("cuda", 0), torch.float32
+        return check_kernels(Backend(), *settings).fused_kernels
+
+    with replaced(kernels.rms_norm, wrong_at_width_32):
+        with pretend_gpu():
+            assert "RMSNorm" in fused_at(64)
+        with pretend_gpu():
+            assert "RMSNorm" not in fused_at(32)
+            assert "RMSNorm" not in fused_at(64)
+            assert not kernels.rms_norm.is_trusted(torch.ones(1, device="cuda"))
+    assert "It failed for an earlier model in this process" in caplog.text
 
 
 def test_attention_that_forgets_its_dropout_in_the_backward_pass_is_replaced(caplog):

@@ -75,11 +75,14 @@ def check_kernels(
 
 def _trust_if_it_passes(kernel: Kernel, trials: list[Trial]) -> bool:
     setting = trials[0].device, trials[0].dtype
-    kernel.trusted.discard(setting)
+    check = CHECKS[kernel] if kernel.trusted.pop(setting, True) else _failed_before
     fallback = "the tiled kernel or the plain code" if kernel is kernels.attention else "the plain code"
-    if _passes(f"the fused {kernel.name}", CHECKS[kernel], trials, fallback):
-        kernel.trusted.add(setting)
-    return setting in kernel.trusted
+    kernel.trusted[setting] = _passes(f"the fused {kernel.name}", check, trials, fallback)
+    return kernel.trusted[setting]
+
+
+def _failed_before(trial: Trial) -> None:
+    raise MismatchError("It failed for an earlier model in this process, which would use it too.")
 
 
 def _kernels_in_use(trial: Trial, architecture: Architecture, backend: Backend, has_flash: bool) -> list[Kernel]:
