@@ -15,7 +15,7 @@ import torch
 
 from isotron import IsotronError
 from isotron.convert import source
-from isotron.convert.nemo import archive, gzip_index
+from isotron.convert.nemo import archive
 from isotron.convert.source import open_any
 from isotron.data.text.tokenizer import byte_tokenizer, prompt_template_of
 from isotron.models import MegatronGPTModel
@@ -106,11 +106,11 @@ def test_only_the_rows_that_are_asked_for_are_read(write, monkeypatch, backend):
 
 
 def test_any_part_of_a_gzip_file_is_read_from_a_bookmark_near_it(monkeypatch):
-    monkeypatch.setattr(gzip_index, "SPACING", 2**17)
+    monkeypatch.setattr(archive, "SPACING", 2**17)
     content = random.Random(0).randbytes(2**21)
     packed = gzip.compress(content, 1)
     reads = []
-    index = gzip_index.GzipIndex(lambda offset, size: reads.append(size) or packed[offset : offset + size])
+    index = archive.GzipIndex(lambda offset, size: reads.append(size) or packed[offset : offset + size])
     assert index.size == len(content)
     for offset, size in [(2**21 - 9, 9), (0, 1), (2**20 - 5, 2**17), (70000, 0), (2**20, 3)]:
         reads.clear()

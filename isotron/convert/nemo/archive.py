@@ -5,22 +5,26 @@ import os
 import re
 import tarfile
 import zlib
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from isotron.configs.files import parse_yaml, read_bounded, require_size
 from isotron.convert.location import ARCHIVE_SUFFIXES, CONFIG_FILE
-from isotron.convert.nemo.gzip_index import GzipIndex
 from isotron.errors import IsotronError
 from isotron.hashing import file_digest
 
 _GZIP_MAGIC = b"\x1f\x8b"
+SPACING = 2**22
+"""How many unpacked bytes lie between two bookmarks. A bookmark takes about 40 kB."""
+_BLOCK_BYTES = 2**16
+_GZIP_FORMAT = 16 + zlib.MAX_WBITS
 
 
 @dataclass(frozen=True)
@@ -167,3 +171,47 @@ def _read_file(path: Path, opened: os.stat_result, offset: int, size: int) -> by
             raise IsotronError(f"{path} has been replaced since it was opened.")
         file.seek(offset)
         return file.read(size)
+
+
+class _Bookmark(NamedTuple):
+    position: int
+    packed_position: int
+    decompressor: Any
+
+
+class GzipIndex:
+    """Random access to a gzip file, through decompressor states that one pass over it saves.
+
+    Python's gzip would decompress from the start again for every backward seek.
+    """
+
+    def __init__(self, read_packed: Callable[[int, int], bytes]) -> None:
+        self._read_packed = read_packed
+        self._bookmarks = [_Bookmark(0, 0, zlib.decompressobj(_GZIP_FORMAT))]
+        self.size = 0
+        for _, after in self._blocks(self._bookmarks[0]):
+            self.size = after.position
+            if after.position - self._bookmarks[-1].position >= SPACING:
+                self._bookmarks.append(after._replace(decompressor=after.decompressor.copy()))
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        nearest = bisect_right(self._bookmarks, offset, key=lambda bookmark: bookmark.position) - 1
+        parts = []
+        for block, after in self._blocks(self._bookmarks[nearest]):
+            start = after.position - len(block)
+            parts.append(block[max(offset - start, 0) : offset + size - start])
+            if after.position >= offset + size:
+                break
+        return b"".join(parts)
+
+    def _blocks(self, start: _Bookmark) -> Iterator[tuple[bytes, _Bookmark]]:
+        position, packed_position, decompressor = start
+        decompressor = decompressor.copy()
+        while not decompressor.eof:
+            packed = self._read_packed(packed_position, _BLOCK_BYTES)
+            if not packed:
+                raise zlib.error("it is cut short")
+            block = decompressor.decompress(packed)
+            position += len(block)
+            packed_position += len(packed)
+            yield block, _Bookmark(position, packed_position, decompressor)

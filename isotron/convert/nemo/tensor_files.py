@@ -1,6 +1,8 @@
 """The three ways in which NeMo stores tensors: `torch.save`, zarr and torch's distributed checkpoint."""
 
+import io
 import math
+import pickle
 import struct
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -14,7 +16,6 @@ from torch import Tensor
 
 from isotron.convert.lazy import Box, LazyTensor, Piece, assembled, shape_of
 from isotron.convert.nemo.archive import Archive, Member
-from isotron.convert.nemo.inert_pickle import Inert, entries_of, read_pickle
 from isotron.errors import IsotronError
 
 DISTRIBUTED = "model_weights"
@@ -43,6 +44,55 @@ def read_distributed(archive: Archive) -> dict[str, LazyTensor]:
     if backend not in ("zarr", "torch_dist"):
         raise IsotronError(f"{archive.path} has the sharded_backend {backend!r}. Isotron reads zarr and torch_dist.")
     return dict(_zarr_tensors(archive) if backend == "zarr" else _torch_dist_tensors(archive))
+
+
+class Inert:
+    """Stands in for any object. It keeps what the pickle would have built that object from."""
+
+    name = ""
+    """Of the class or the function, with its module."""
+    arguments: tuple[Any, ...]
+    entries: dict[Any, Any]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
+        self = super().__new__(cls)
+        self.arguments = arguments
+        self.entries = {}
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries[key] = value
+
+    def append(self, value: Any) -> None:
+        self.entries[len(self.entries)] = value
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return type("Inert", (Inert,), {"name": f"{module}.{name}"})
+
+    def persistent_load(self, reference: Any) -> Any:
+        return reference
+
+
+def read_pickle(content: bytes, name: str) -> Any:
+    """Read a pickle's structure without importing or calling anything that it names.
+
+    An archive may therefore name classes that are not installed, such as those of its megatron-core.
+    """
+    try:
+        return _Unpickler(io.BytesIO(content)).load()
+    except Exception as error:  # A pickle can fail in any way.
+        raise IsotronError(f"{name} is damaged: {error}.") from error
+
+
+def entries_of(mapping: Any) -> dict[Any, Any]:
+    """Of a dict, or of the stand-in for an OrderedDict."""
+    return mapping.entries if isinstance(mapping, Inert) else dict(mapping)
 
 
 class _Saved:
