@@ -29,7 +29,7 @@ def config_of(model_type):
 def translated(config):
     family = FAMILIES[config["model_type"]]
     fields = Fields(transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config), Path(), dict)
-    return fields.translate(family.architecture, family.inert_fields), fields
+    return fields.translate(family.config_rule), fields
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -41,7 +41,7 @@ def test_a_field_that_nothing_reads_is_named_and_changes_nothing(model_type):
     assert "predict_special_tokens, rope_interleaved, trained_by" in fields.warnings[-1]
 
 
-@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.config])
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.is_exportable])
 def test_every_undeclared_field_that_a_family_looks_for_is_accounted_for(model_type):
     """This fails when a later transformers starts to read a field that its config class does not declare."""
     _, fields = translated(config_of(model_type))

@@ -42,11 +42,6 @@ class Exported:
     rounds_stochastically: bool = False
 
     @property
-    def language(self) -> "Exported":
-        """Of a NeVA."""
-        return replace(self, kind="gpt", architecture=self.architecture.language)
-
-    @property
     def is_reward_model(self) -> bool:
         return self.kind == "gpt" and self.architecture.reward_head
 
@@ -79,8 +74,9 @@ class Exported:
 class Translation:
     config: dict[str, Any]
     rules: dict[str, TensorRule]
+    copies: Mapping[str, str]
     query_scales: dict[str, float]
-    """By stack. T5 does not scale its attention scores, so the queries take that on."""
+    """The factor for each stack's query weights, which replaces the scaling of attention scores that T5 lacks."""
 
     def scaled(self, their_name: str, tensor: LazyTensor) -> LazyTensor:
         scale = self.query_scales.get(their_name.partition(".")[0])
@@ -92,14 +88,7 @@ class Translation:
             for name, rule in self.rules.items()
             for source, tensor in zip(rule.sources, rule.split(weights[name]), strict=True)
         }
-        # An untied BERT keeps a second output bias, which nothing reads.
-        for head in ("cls.predictions", "lm_head"):
-            if f"{head}.decoder.bias" in tensors:
-                tensors[f"{head}.bias"] = tensors[f"{head}.decoder.bias"]
-        # In T5 that key also turns the scaling off, and then transformers 4 ties nothing.
-        if self.config["model_type"] in ("t5", "mt5") and not self.config["tie_word_embeddings"]:
-            tensors.setdefault("lm_head.weight", tensors["shared.weight"])
-        return tensors
+        return {copy: tensors[name] for copy, name in self.copies.items() if name in tensors} | tensors
 
 
 def write_hugging_face(folder: Path, model: Exported) -> None:
@@ -108,12 +97,11 @@ def write_hugging_face(folder: Path, model: Exported) -> None:
 
 
 def write_files(folder: Path, model: Exported) -> None:
-    is_neva = isinstance(model.architecture, NevaArchitecture)
-    translation = translate(model.language if is_neva else model)
+    translation = translate(model)
     config = translation.config
     tensors = translation.tensors(model.weights)
     processor = model.tokenizer_backend()
-    if is_neva:
+    if isinstance(model.architecture, NevaArchitecture):
         config, tensors, processor = as_llava(model.architecture, config, tensors, model.weights, model.tokenizer)
     if model.is_reward_model:
         (embeddings,) = translation.rules["embedding.word_embeddings.weight"].sources
@@ -136,7 +124,9 @@ def write_files(folder: Path, model: Exported) -> None:
 
 
 def translate(model: Exported) -> Translation:
-    """As the first family whose config, imported again, gives this very architecture."""
+    """Find the first family whose exported config imports as the same architecture. NeVA counts as its GPT."""
+    if isinstance(model.architecture, NevaArchitecture):
+        model = replace(model, kind="gpt", architecture=model.architecture.language)
     architecture = model.architecture
     query_scales = {}
     if isinstance(architecture, EncoderDecoderArchitecture):
@@ -150,14 +140,13 @@ def translate(model: Exported) -> Translation:
         architecture = as_in_transformers(architecture)
     obstacles = {}
     for model_type, family in _candidates(model).items():
-        assert family.config is not None
-        config = {"model_type": model_type, **_token_ids(model.tokenizer), **family.config(architecture)}
+        config = {"model_type": model_type, **_token_ids(model.tokenizer), **family.config_rule.write(architecture)}
         obstacles[model_type] = _obstacles(family, config, architecture, model.weights)
         if not obstacles[model_type]:
             rules = family.rules(architecture)
             if isinstance(architecture, BertArchitecture):
                 rules = bert_like.as_exported(rules, architecture)
-            return Translation(config, rules, query_scales)
+            return Translation(config, rules, family.export_copies(config), query_scales)
     nearest = min(obstacles, key=lambda model_type: len(obstacles[model_type]))
     raise IsotronError(
         f"transformers has no architecture for this model. The nearest, {nearest}, cannot have "
@@ -167,8 +156,8 @@ def translate(model: Exported) -> Translation:
 
 def _candidates(model: Exported) -> dict[str, Family]:
     """Only the family that the model came from, if it remembers one."""
-    families = {name: family for name, family in FAMILIES.items() if family.kind == model.kind and family.config}
-    own = getattr(model.architecture, "model_type", None)
+    families = {name: family for name, family in FAMILIES.items() if family.kind == model.kind and family.is_exportable}
+    own = model.architecture.model_type
     if own in families:
         return {own: families[own]}
     has_experts = model.architecture.has_experts
@@ -187,7 +176,7 @@ def _obstacles(
         parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(json.loads(json.dumps(config)))
     except Exception as error:  # transformers' validators raise errors of many kinds.
         return [f"these sizes ({str(error).splitlines()[-1].strip()})"]
-    values = family.architecture(Fields(parsed, Path(), stored))
+    values = family.config_rule.read(Fields(parsed, Path(), stored))
     imported = parse_section(type(architecture), values, "model", [])
     if isinstance(architecture, GPTArchitecture):  # The exported tokenizer sees to where a reward is read.
         where = {key: getattr(architecture, key) for key in ("reward_position", "reward_pad_token_id")}

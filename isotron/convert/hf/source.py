@@ -1,7 +1,7 @@
 """Opens a Hugging Face folder."""
 
 import re
-from collections.abc import Callable
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,23 +20,25 @@ from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, first_few, raise_problems, warn_once
 from isotron.hashing import file_digest
 
-_DROPOUT_FIELDS = {
-    "hidden_dropout": ("resid_pdrop", "hidden_dropout_prob", "dropout_rate"),
-    "attention_dropout": ("attn_pdrop", "attention_probs_dropout_prob", "dropout_rate", "attention_dropout"),
-}
 _OUTPUT_LAYER = "output_layer.weight"
 
 
 class HuggingFaceSource(Source[A]):
     def __init__(self, location: Location) -> None:
         super().__init__(location)
-        self.config = transformers_config(self.path)
-        self.family, values, warnings = read_hugging_face_config(
-            self.path, self.config, lambda: open_hugging_face(self._with_weights())
-        )
-        for warning in warnings:
-            warn_once(warning)
-        self.description = Description(self.family.kind, values)
+        path = self.path / "config.json"
+        self._values = read_json(path)
+        self.family, self.config = _parse_config(self._values, path)
+        fields = Fields(self.config, self.path, lambda: open_hugging_face(self._with_weights()))
+        architecture = fields.translate(self.family.config_rule)
+        raise_problems(f"{path} has unsupported settings", fields.problems)
+        if self.family.kind == "bert":
+            architecture = with_modules(self.path, architecture)
+        if architecture.get("reward_head"):
+            architecture |= exported_reward_keys(self._values)
+        for warning in fields.warnings:
+            warn_once(f"{path}: {warning}")
+        self.description = Description(self.family.kind, architecture)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -44,7 +46,7 @@ class HuggingFaceSource(Source[A]):
 
     @cached_property
     def own_tensors(self) -> StoredTensors:
-        return hugging_face_weights(self._with_weights(), self.family, self.architecture)
+        return _read_weights(self._with_weights(), self.family, self.architecture)
 
     @property
     def generation_defaults(self) -> dict[str, Any]:
@@ -54,15 +56,14 @@ class HuggingFaceSource(Source[A]):
         from transformers import GenerationConfig
 
         known = GenerationConfig().to_dict()
-        config = read_json(self.path / "config.json")
-        return {key: value for key, value in config.items() if key in known and value is not None}
+        return {key: value for key, value in self._values.items() if key in known and value is not None}
 
     @property
     def dropout(self) -> dict[str, float]:
-        config = read_json(self.path / "config.json")
+        config = self._values
         return {
             key: next((float(config[name]) for name in names if config.get(name) is not None), 0.0)
-            for key, names in _DROPOUT_FIELDS.items()
+            for key, names in self.family.dropout_fields.items()
             if any(name in config for name in names)
         }
 
@@ -75,40 +76,23 @@ class HuggingFaceSource(Source[A]):
         return self.location.with_files("model*.safetensors")
 
 
-def transformers_config(folder: Path) -> Any:
-    """The folder's config as transformers parses it, with its defaults filled in."""
+def _parse_config(values: dict[str, Any], path: Path) -> tuple[Family, Any]:
+    """Find a config's family, and let transformers parse it and fill in its defaults."""
     import transformers
 
-    path = folder / "config.json"
-    values = read_json(path)
     model_type = str(values.get("model_type"))
     if model_type not in FAMILIES:
         raise IsotronError(f"{path} has model_type {model_type!r}. Isotron imports {', '.join(FAMILIES)}.")
     check_hugging_face_counts(values, path)
-    try:
-        return transformers.CONFIG_MAPPING[model_type].from_dict(FAMILIES[model_type].respell(values))
+    family = FAMILIES[model_type]
+    try:  # transformers edits the dicts that it is given.
+        return family, transformers.CONFIG_MAPPING[model_type].from_dict(family.normalize_config(deepcopy(values)))
     except Exception as error:  # transformers' validators raise errors of many kinds.
         raise IsotronError(f"transformers rejects {path}: {error}") from error
 
 
-def read_hugging_face_config(
-    folder: Path, config: Any, tensors: Callable[[], StoredTensors]
-) -> tuple[Family, dict[str, Any], list[str]]:
-    """The model's family, our architecture keys for it, and warnings."""
-    path = folder / "config.json"
-    values = read_json(path)
-    family = FAMILIES[values["model_type"]]
-    fields = Fields(config, folder, tensors)
-    architecture = fields.translate(family.architecture, family.inert_fields)
-    raise_problems(f"{path} cannot be honoured", fields.problems)
-    if family.kind == "bert":
-        architecture = with_modules(folder, architecture)
-    if architecture.get("reward_head"):
-        architecture |= exported_reward_keys(values)
-    return family, architecture, [f"{path}: {warning}" for warning in fields.warnings]
-
-
-def hugging_face_weights(folder: Path, family: Family, architecture: Section) -> StoredTensors:
+def _read_weights(folder: Path, family: Family, architecture: Section) -> StoredTensors:
+    """Convert the folder's tensors to our weights. A tensor that the family does not account for is an error."""
     stored = family.as_in_rules(open_hugging_face(folder))
     rules = family.rules(architecture)
     needed = {source for rule in rules.values() for source in rule.sources}
@@ -116,10 +100,11 @@ def hugging_face_weights(folder: Path, family: Family, architecture: Section) ->
         if copy in stored and copy not in needed and original not in stored:
             stored[original] = stored.pop(copy)
     why_absent = {}
-    if family.kind == "gpt" and _OUTPUT_LAYER in rules and "lm_head.weight" not in stored:
-        needed -= set(rules.pop(_OUTPUT_LAYER).sources)  # Only some tasks will ask for it.
+    if family.kind == "gpt" and _OUTPUT_LAYER in rules and rules[_OUTPUT_LAYER].sources[0] not in stored:
+        (head,) = rules.pop(_OUTPUT_LAYER).sources  # Only some tasks need it.
+        needed.remove(head)
         why_absent[_OUTPUT_LAYER] = (
-            f"{folder} has no lm_head.weight, and its config does not tie that to the embeddings. So it can become a "
+            f"{folder} has no {head}, and its config does not tie that to the embeddings. So it can become a "
             "reward model, but cannot predict tokens. For that, name a folder that has the head."
         )
     unused = {name for name in stored.keys() - needed if not re.fullmatch(family.inert_tensors, name)}

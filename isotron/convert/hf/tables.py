@@ -113,6 +113,10 @@ _INERT_FIELDS = re.compile(
 # transformers keeps a field that the config's class does not declare, but only these have any effect.
 _READ_BY_EVERY_MODEL = ("quantization_config", "transformers_weights", "is_causal", "layer_types", "kv_sharing_modes")
 _READ_BY_THE_CACHE = ("sliding_window", "attention_chunk_size")
+_DROPOUT_FIELDS: dict[str, Sequence[str]] = {
+    "hidden_dropout": ("resid_pdrop", "hidden_dropout_prob", "dropout_rate"),
+    "attention_dropout": ("attn_pdrop", "attention_probs_dropout_prob", "dropout_rate", "attention_dropout"),
+}
 
 
 class Fields:
@@ -127,15 +131,15 @@ class Fields:
         self.problems: list[str] = []
         self.warnings: list[str] = []
 
-    def translate(self, table: Callable[["Fields"], dict[str, Any]], inert: Collection[str]) -> dict[str, Any]:
-        """Apply the table. A field that transformers reads and the table does not must have its default value."""
+    def translate(self, rule: "ConfigRule") -> dict[str, Any]:
+        """Apply the rule. A field that transformers reads and the rule does not must have its default value."""
         if self.config.to_dict().get("per_layer_config"):  # Reading a field that differs by layer would fail.
             raise IsotronError(f"{self.folder / 'config.json'}: per_layer_config is set, which Isotron cannot honour.")
-        values = table(self)
+        values = rule.read(self)
         defaults = type(self.config)().to_dict()
         undeclared = []
         for name, value in self.config.to_dict().items():
-            if name in self.read or name in inert or _INERT_FIELDS.fullmatch(name):
+            if name in self.read or name in rule.inert_fields or _INERT_FIELDS.fullmatch(name):
                 continue
             if name in defaults and value != defaults[name]:
                 self.problems.append(f"{name} is {value!r}, but Isotron supports only {defaults[name]!r}.")
@@ -167,14 +171,10 @@ class Fields:
         has_window = bool(getattr(self.config, "sliding_window", None))
         return name == "layer_types" and not has_window and all(kind == "full_attention" for kind in self[name])
 
-    def renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
-        """The fields that are one of our keys under another name."""
-        return {ours: self[theirs] for ours, theirs in names.items()}
-
-    def part(self, name: str, table: Callable[["Fields"], dict[str, Any]], inert: Collection[str]) -> dict[str, Any]:
+    def part(self, name: str, rule: "ConfigRule") -> dict[str, Any]:
         """Translate a config inside this one."""
         inner = Fields(self[name], self.folder, self.tensors)
-        values = inner.translate(table, inert)
+        values = inner.translate(rule)
         self.problems += [f"In {name}: {problem}" for problem in inner.problems]
         self.warnings += [f"In {name}: {warning}" for warning in inner.warnings]
         return values
@@ -195,35 +195,69 @@ class Fields:
         return options.get(self[name], next(iter(options.values())))
 
 
-def under_their_names(section: object, names: Mapping[str, str]) -> dict[str, Any]:
-    """The inverse of `Fields.renamed`."""
-    return {theirs: getattr(section, ours) for ours, theirs in names.items()}
+@dataclass(frozen=True)
+class ConfigRule:
+    """A translation between some fields of a transformers config and our architecture keys."""
+
+    read: Callable[[Fields], dict[str, Any]] = lambda fields: {}
+    write: Callable[[Any], dict[str, Any]] = lambda architecture: {}
+    """The inverse of `read`. It may lose keys: an export reads its config back, and reports what differs."""
+    inert_fields: Collection[str] = ()
+    """The fields that do not affect what the model computes."""
+
+
+def joined(*rules: ConfigRule, inert_fields: Collection[str] = ()) -> ConfigRule:
+    """Combine rules into one. A later rule overrides an earlier one."""
+    return ConfigRule(
+        lambda fields: {key: value for rule in rules for key, value in rule.read(fields).items()},
+        lambda architecture: {name: value for rule in rules for name, value in rule.write(architecture).items()},
+        set(inert_fields).union(*(rule.inert_fields for rule in rules)),
+    )
+
+
+def renamed_keys(**names: str) -> ConfigRule:
+    """Make the rule for keys that transformers only names differently, given as `our_key="their_field"`."""
+    return ConfigRule(
+        lambda fields: {ours: fields[theirs] for ours, theirs in names.items()},
+        lambda architecture: {theirs: getattr(architecture, ours) for ours, theirs in names.items()},
+    )
+
+
+def fixed_keys(**values: Any) -> ConfigRule:
+    """Make the rule for keys that have the same value in every model of a family."""
+    return ConfigRule(lambda fields: dict(values))
+
+
+def activation_key(name: str, options: Mapping[str, str] = ACTIVATIONS) -> ConfigRule:
+    return ConfigRule(
+        lambda fields: {"activation": fields.choose(name, options)},
+        lambda architecture: {name: their_activation(architecture.activation)},
+    )
 
 
 @dataclass(frozen=True)
 class Family:
-    """One `model_type` of transformers."""
+    """All that import, export and peft need to know about one `model_type` of transformers."""
 
     kind: str
-    """Which of our models it is."""
-    architecture: Callable[[Fields], dict[str, Any]]
+    """The kind of model that it opens as, such as "gpt"."""
+    config_rule: ConfigRule
     rules: Callable[[Any], dict[str, TensorRule]]
-    """From our parsed architecture."""
-    config: Callable[[Any], dict[str, Any]] | None = None
-    """The inverse of `architecture`, as far as it goes. Export checks it by importing it again."""
+    """A function from our architecture to the rule for each of our weights."""
     renames: Mapping[str, str] = field(default_factory=dict)
-    """Substitutions that, in order, turn any name a tensor has been stored under into the one in the rules."""
-    inert_fields: frozenset[str] = frozenset()
-    """Config fields that have no bearing on what the model computes."""
+    """Regex substitutions, applied in order, that turn any stored name of a tensor into its name in the rules."""
     inert_tensors: str = r"$^"
     tied_tensors: Mapping[str, str] = field(default_factory=dict)
-    """Tensors that may be stored although they are tied, and what they then have to equal."""
-    respell: Callable[[dict[str, Any]], dict[str, Any]] = dict
-    """Rewrites a config.json that some versions of transformers wrote and others cannot read."""
-    has_experts: bool = False
-    """Whether it is for models with experts, or for those without."""
+    """Tied tensors that a file may store anyway, each with the tensor that it must then equal."""
+    export_copies: Callable[[dict[str, Any]], Mapping[str, str]] = lambda config: {}
+    """A function from an exported config to the further tensors that transformers needs, each with its original."""
+    dropout_fields: Mapping[str, Sequence[str]] = field(default_factory=_DROPOUT_FIELDS.copy)
+    normalize_config: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """A function that rewrites a config.json that some versions of transformers wrote and others cannot read."""
     unfuse: Callable[[str, LazyTensor], Mapping[str, LazyTensor]] | None = None
-    """Gives what the rules name in place of a renamed tensor, which may hold several of theirs."""
+    """A function that splits a renamed tensor into those that the rules name, if it holds several."""
+    has_experts: bool = False
+    is_exportable: bool = True
 
     def as_in_rules(self, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """The tensors, in whichever form they were stored, in the one that the rules expect."""

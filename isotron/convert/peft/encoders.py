@@ -21,10 +21,6 @@ _TASKS = {"SEQ_CLS": "classify", "TOKEN_CLS": "tag"}
 _NO_HEAD = "FEATURE_EXTRACTION"
 
 
-def has_labels(architecture: BertArchitecture) -> bool:
-    return label_head_of(architecture) is not None
-
-
 def task_type(architecture: BertArchitecture) -> str | None:
     """peft has none for masked words."""
     if head := label_head_of(architecture):

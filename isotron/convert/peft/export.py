@@ -11,7 +11,8 @@ from isotron.configs.architecture import BertArchitecture
 from isotron.configs.peft import TOKEN_ROWS, is_adapter
 from isotron.configs.vision import NevaArchitecture
 from isotron.convert.folders import model_folder
-from isotron.convert.hf.export import Exported, translate, write_files
+from isotron.convert.hf.architectures.shared.bert_like import label_head_of
+from isotron.convert.hf.export import Exported, Translation, translate, write_files
 from isotron.convert.hf.sentence_transformers import write_modules
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.hf.tables import TensorRule
@@ -36,20 +37,18 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: str) -
     lora = source.lora
     assert lora is not None
     base = _usable_base(source)
-    if (
-        base
-        and model.is_reward_model
-        and base.config.pad_token_id not in (None, model.tokenizer_backend().pad_token_id)
-    ):
+    padding = base.config.pad_token_id if base and model.is_reward_model else None
+    if padding is not None and padding != model.tokenizer_backend().pad_token_id:
         base = None  # transformers would skip that base's padding token, such as the EOS that the reward is read at.
-    adapters, targets = _adapters(source, model)
-    rows = _token_rows(source, model, lora.trainable_tokens)
+    translation = translate(model)
+    adapters, targets = _adapters(source, translation, is_neva=model.kind == "neva")
+    rows = _token_rows(source, model, translation, lora.trainable_tokens)
     if model.kind == "t5" and len(rows) > 1:
         # transformers calls every T5 tied, so peft would put the embeddings' rows into an untied output layer too.
         merged = source.weights()
         changed = {name: merged(name, each.shape) for name, each in model.weights.items() if has_vocabulary_rows(name)}
         model, rows, base = replace(model, weights=model.weights | changed), {}, None
-    whole = _trained_whole(model, has_own_base=base is None)
+    whole = _trained_whole(model, translation, has_own_base=base is None)
     name = base.location.lasting_name if base else str(folder.resolve() / BASE_FOLDER)
     revision = ""
     if name.startswith(HUB_SCHEME):
@@ -117,7 +116,7 @@ def _usable_base(source: Source[Any]) -> HuggingFaceSource[Any] | None:
     base = source.bases.get(WHOLE)
     if not isinstance(base, HuggingFaceSource) or (base.path / ADAPTER_CONFIG).exists():
         return None  # transformers would apply the adapters that lie beside a base.
-    if base.family.kind == "gpt" and base.family.config is None:
+    if base.family.kind == "gpt" and not base.family.is_exportable:
         return None  # The GPT is only a part of that folder, where its modules have other names.
     if base.family.kind == "bert" and base.architecture != source.architecture:
         return None  # Only a base's config can tell transformers the class and the labels.
@@ -128,13 +127,13 @@ def _usable_base(source: Source[Any]) -> HuggingFaceSource[Any] | None:
     return base if has_same_weights and has_same_tower else None
 
 
-def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
+def _adapters(
+    source: Source[Any], translation: Translation, is_neva: bool
+) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
     """Give the adapters' tensors, and the keys of peft's config that say what they are on.
 
     Projections that share one adapter here each get its A, and their own rows of its B.
     """
-    is_neva = isinstance(model.architecture, NevaArchitecture)
-    translation = translate(model.language if is_neva else model)
     own = source.own_tensors
     tensors: dict[str, LazyTensor] = {}
     adapted = set()
@@ -165,32 +164,30 @@ def _adapters(source: Source[Any], model: Exported) -> tuple[dict[str, LazyTenso
     return tensors, targets | ({"target_parameters": parameters} if parameters else {})
 
 
-def _token_rows(source: Source[Any], model: Exported, ids: Sequence[int]) -> dict[str, LazyTensor]:
+def _token_rows(
+    source: Source[Any], model: Exported, translation: Translation, ids: Sequence[int]
+) -> dict[str, LazyTensor]:
     """Compute the trained rows of the embeddings and of an untied output layer, by their modules' names in peft."""
-    is_neva = isinstance(model.architecture, NevaArchitecture)
-    own = source.own_tensors
     rows = {}
-    for name, rule in translate(model.language if is_neva else model).rules.items():
-        if update := own.get(name.removesuffix(".weight") + TOKEN_ROWS):
-            (module,) = _their_modules(rule, is_neva)
+    for name, rule in translation.rules.items():
+        if update := source.own_tensors.get(name.removesuffix(".weight") + TOKEN_ROWS):
+            (module,) = _their_modules(rule, is_neva=model.kind == "neva")
             rows[module] = LazyTensor.of(model.weights[name].select_rows(ids) + update.whole())
     return rows
 
 
 def _their_modules(rule: TensorRule, is_neva: bool) -> list[str]:
     modules = [each.rpartition(".")[0] for each in rule.sources]
-    return (
-        [re.sub(r"^(model|transformer)\.", "model.language_model.", each) for each in modules] if is_neva else modules
-    )
+    if is_neva:
+        return [re.sub(r"^(model|transformer)\.", "model.language_model.", each) for each in modules]
+    return modules
 
 
-def _trained_whole(model: Exported, has_own_base: bool) -> dict[str, LazyTensor]:
+def _trained_whole(model: Exported, translation: Translation, has_own_base: bool) -> dict[str, LazyTensor]:
     """peft's `modules_to_save`. It expects a classifier's head among them, even if the base has the same."""
     weights = model.weights
     if model.kind == "bert":
-        if not encoders.has_labels(model.architecture):
-            return {}
-        rules = translate(model).rules
+        rules = translation.rules if label_head_of(model.architecture) else {}
         return {rule.sources[0]: weights[name] for name, rule in rules.items() if name.startswith(encoders.HEAD)}
     if "reward_head.weight" in weights:
         return {"score.weight": weights["reward_head.weight"]}

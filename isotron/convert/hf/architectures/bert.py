@@ -1,8 +1,7 @@
 """transformers' BERT, which is post-LN, and its MegatronBert, which is pre-LN."""
 
-from functools import partial
-
 from isotron.convert.hf.architectures.shared import bert_like
+from isotron.convert.hf.tables import fixed_keys
 
 _MODULES = bert_like.Modules(
     body="bert",
@@ -14,13 +13,5 @@ _MODULES = bert_like.Modules(
     classifier_output="classifier",
 )
 
-FAMILY = bert_like.family(
-    _MODULES,
-    partial(bert_like.architecture, modules=_MODULES, block_type="post_ln"),
-    partial(bert_like.config, prefix="Bert"),
-)
-MEGATRON = bert_like.family(
-    _MODULES,
-    partial(bert_like.architecture, modules=_MODULES, block_type="pre_ln"),
-    partial(bert_like.config, prefix="MegatronBert"),
-)
+FAMILY = bert_like.family("Bert", _MODULES, fixed_keys(transformer_block_type="post_ln"))
+MEGATRON = bert_like.family("MegatronBert", _MODULES, fixed_keys(transformer_block_type="pre_ln"))

@@ -1,22 +1,12 @@
 """Gemma 2, which caps its attention scores."""
 
-from typing import Any
-
-from isotron.configs.architecture import GPTArchitecture
 from isotron.convert.hf.architectures.shared import gemma, llama_like, rope
-from isotron.convert.hf.tables import Fields
+from isotron.convert.hf.tables import fixed_keys, renamed_keys
 
-
-def _architecture(fields: Fields) -> dict[str, Any]:
-    return {
-        **gemma.architecture(fields, rope.architecture),
-        "model_type": "gemma2",
-        "attn_logit_softcapping": fields["attn_logit_softcapping"],
-    }
-
-
-def _config(architecture: GPTArchitecture) -> dict[str, Any]:
-    return gemma.config(architecture, "Gemma2") | {"attn_logit_softcapping": architecture.attn_logit_softcapping}
-
-
-FAMILY = llama_like.family(_architecture, _config, inert_fields=gemma.INERT_FIELDS)
+FAMILY = llama_like.family(
+    "Gemma2",
+    gemma.BLOCK,
+    rope.WHOLE,
+    fixed_keys(model_type="gemma2"),
+    renamed_keys(attn_logit_softcapping="attn_logit_softcapping"),
+)

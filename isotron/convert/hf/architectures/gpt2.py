@@ -4,44 +4,27 @@ from typing import Any
 
 from isotron.configs.architecture import GPTArchitecture
 from isotron.convert.hf.architectures.shared import heads
-from isotron.convert.hf.tables import (
-    ACTIVATIONS,
-    Family,
-    Fields,
-    TensorRule,
-    module_rules,
-    their_activation,
-    under_their_names,
-)
+from isotron.convert.hf.tables import ConfigRule, Family, TensorRule, activation_key, joined, module_rules, renamed_keys
 
-_NAMES = heads.NAMES | {
-    "num_layers": "n_layer",
-    "hidden_size": "n_embd",
-    "num_attention_heads": "n_head",
-    "max_position_embeddings": "n_positions",
-    "layernorm_epsilon": "layer_norm_epsilon",
-}
 _DROPOUT = ("attn_pdrop", "embd_pdrop", "resid_pdrop")
 _CLASSIFIER = ("type", "use_proj", "activation", "proj_to_labels", "first_dropout")
-
-
-def _architecture(fields: Fields) -> dict[str, Any]:
-    return {
-        **fields.renamed(_NAMES),
-        "ffn_hidden_size": fields["n_inner"] or 4 * fields["n_embd"],
-        "activation": fields.choose("activation_function", ACTIVATIONS),
-        **heads.architecture(fields),
-    }
-
-
-def _config(architecture: GPTArchitecture) -> dict[str, Any]:
-    return {
-        **heads.config(architecture, "GPT2", "LMHeadModel"),
-        **under_their_names(architecture, _NAMES),
-        "n_ctx": architecture.max_position_embeddings,  # llama.cpp's converter reads this older name.
-        "n_inner": architecture.ffn_hidden_size,
-        "activation_function": their_activation(architecture.activation),
-    }
+_KEYS = joined(
+    heads.config_rule("GPT2", "LMHeadModel"),
+    renamed_keys(
+        num_layers="n_layer",
+        hidden_size="n_embd",
+        num_attention_heads="n_head",
+        max_position_embeddings="n_positions",
+        layernorm_epsilon="layer_norm_epsilon",
+    ),
+    activation_key("activation_function"),
+    ConfigRule(
+        lambda fields: {"ffn_hidden_size": fields["n_inner"] or 4 * fields["n_embd"]},
+        # llama.cpp's converter reads n_ctx, the older name of n_positions.
+        lambda ours: {"n_inner": ours.ffn_hidden_size, "n_ctx": ours.max_position_embeddings},
+    ),
+    inert_fields=["n_ctx", "reorder_and_upcast_attn", *_DROPOUT, *(f"summary_{name}" for name in _CLASSIFIER)],
+)
 
 
 def _rules(architecture: GPTArchitecture) -> dict[str, TensorRule]:
@@ -67,11 +50,9 @@ def _rules(architecture: GPTArchitecture) -> dict[str, TensorRule]:
 
 FAMILY = Family(
     "gpt",
-    _architecture,
+    _KEYS,
     _rules,
-    _config,
     renames={r"^(?!transformer\.|lm_head\.|score\.)": "transformer."},
-    inert_fields=frozenset({"n_ctx", "reorder_and_upcast_attn", *_DROPOUT, *(f"summary_{x}" for x in _CLASSIFIER)}),
     inert_tensors=r".*\.attn\.(masked_)?bias",
     tied_tensors={"lm_head.weight": "transformer.wte.weight"},
 )

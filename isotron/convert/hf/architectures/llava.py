@@ -7,7 +7,7 @@ import torch
 
 from isotron.configs.vision import NevaArchitecture
 from isotron.convert.hf.architectures import gpt2, llama, mistral, qwen2, qwen3, vision
-from isotron.convert.hf.tables import Family, Fields, TensorRule, module_rules
+from isotron.convert.hf.tables import ConfigRule, Family, Fields, TensorRule, module_rules
 
 LANGUAGE_MODELS = {
     "gpt2": gpt2.FAMILY,
@@ -18,7 +18,7 @@ LANGUAGE_MODELS = {
 }
 
 
-def _architecture(fields: Fields) -> dict[str, Any]:
+def _read(fields: Fields) -> dict[str, Any]:
     model_type = fields["text_config"].model_type
     language = LANGUAGE_MODELS.get(model_type)
     fields.require("vision_feature_layer", isinstance(fields["vision_feature_layer"], int), "a single layer")
@@ -31,7 +31,7 @@ def _architecture(fields: Fields) -> dict[str, Any]:
         "select_layer": fields["vision_feature_layer"],
         "class_token_length": int(fields["vision_feature_select_strategy"] == "default"),
     }
-    return fields.part("text_config", language.architecture, language.inert_fields) | {
+    return fields.part("text_config", language.config_rule) | {
         "share_embeddings_and_output_weights": fields["tie_word_embeddings"],
         "vision": vision.tower_of_pair(fields) | features,
         "projector": "linear" if _has_linear_projector(fields) else "mlp2x_gelu",
@@ -67,7 +67,7 @@ def _rules(architecture: NevaArchitecture) -> dict[str, TensorRule]:
 
 FAMILY = Family(
     "neva",
-    _architecture,
+    ConfigRule(_read, inert_fields=["image_token_index", "image_seq_length", "ignore_index", "vocab_size"]),
     _rules,
     renames={
         r"^model\.language_model\.": "language_model.model.",
@@ -76,7 +76,7 @@ FAMILY = Family(
         r"^language_model\.(?!model\.|lm_head\.)": "language_model.model.",
         r"^vision_tower\.(?!vision_model\.)": "vision_tower.vision_model.",
     },
-    inert_fields=frozenset({"image_token_index", "image_seq_length", "ignore_index", "vocab_size"}),
+    is_exportable=False,  # llava_export.py writes it, around the export of its GPT.
     inert_tensors=r".*(position_ids|rotary_emb\.inv_freq)|multi_modal_projector\.linear_2\.\w+",
     tied_tensors={"language_model.lm_head.weight": "language_model.model.embed_tokens.weight"},
 )

@@ -1,20 +1,7 @@
-"""OLMo 2, whose norms are on each sublayer's output, and on all heads' queries and keys together."""
+"""OLMo 2, which normalizes each sublayer's output, and the queries and keys of all heads together."""
 
-from typing import Any
+from isotron.convert.hf.architectures.shared import llama_like, rope
+from isotron.convert.hf.tables import fixed_keys, joined
 
-from isotron.configs.architecture import GPTArchitecture
-from isotron.convert.hf.architectures.shared import llama_like
-from isotron.convert.hf.tables import Fields
-
-NORMS = {"sublayer_norms": "output", "qk_layernorm": True, "qk_layernorm_across_heads": True}
-
-
-def _architecture(fields: Fields) -> dict[str, Any]:
-    return llama_like.architecture(fields) | NORMS | {"model_type": "olmo2"}
-
-
-def _config(architecture: GPTArchitecture) -> dict[str, Any]:
-    return llama_like.config(architecture, "Olmo2")
-
-
-FAMILY = llama_like.family(_architecture, _config)
+BLOCK = joined(llama_like.BLOCK, fixed_keys(sublayer_norms="output", qk_layernorm=True, qk_layernorm_across_heads=True))
+FAMILY = llama_like.family("Olmo2", BLOCK, rope.WHOLE, fixed_keys(model_type="olmo2"))

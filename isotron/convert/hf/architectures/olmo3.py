@@ -1,33 +1,15 @@
-"""OLMo 3: OLMo 2 with a window in most layers, whose RoPE is not scaled."""
+"""OLMo 3: OLMo 2 with a sliding window and an unscaled RoPE in most layers."""
 
 from dataclasses import replace
 from typing import Any
 
-from isotron.configs.architecture import GPTArchitecture
 from isotron.convert.hf.architectures import olmo2
 from isotron.convert.hf.architectures.shared import llama_like, rope, windows
-from isotron.convert.hf.tables import Fields
-
-
-def _architecture(fields: Fields) -> dict[str, Any]:
-    return {
-        **llama_like.architecture(fields, rope.architecture_by_layer_type),
-        **windows.architecture(fields),
-        **olmo2.NORMS,
-        "model_type": "olmo3",
-    }
-
-
-def _config(architecture: GPTArchitecture) -> dict[str, Any]:
-    return {
-        **llama_like.config(architecture, "Olmo3"),
-        **windows.config(architecture),
-        **rope.config_by_layer_type(architecture),
-    }
+from isotron.convert.hf.tables import fixed_keys
 
 
 def _with_rope_by_layer_type(config: dict[str, Any]) -> dict[str, Any]:
-    """In one flat set of `rope_parameters`, the scaling is for the layers without a window."""
+    """Split a flat set of `rope_parameters` by layer type. Its scaling applies only to layers without a window."""
     flat = config.get("rope_parameters") or {}
     if "rope_theta" not in flat:
         return config
@@ -35,4 +17,7 @@ def _with_rope_by_layer_type(config: dict[str, Any]) -> dict[str, Any]:
     return config | {"rope_parameters": {windows.FULL: flat, windows.SLIDING: plain}}
 
 
-FAMILY = replace(llama_like.family(_architecture, _config), respell=_with_rope_by_layer_type)
+FAMILY = replace(
+    llama_like.family("Olmo3", olmo2.BLOCK, rope.BY_LAYER_TYPE, windows.BY_LAYER_TYPE, fixed_keys(model_type="olmo3")),
+    normalize_config=_with_rope_by_layer_type,
+)

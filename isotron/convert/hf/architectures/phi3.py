@@ -1,35 +1,15 @@
-"""Phi-3 and Phi-4: Llama with fused projections, and perhaps a partial RoPE or LongRoPE."""
+"""Phi-3 and Phi-4: Llama with fused projections, and optionally a partial RoPE or LongRoPE."""
 
 from typing import Any
 
 from isotron.configs.architecture import GPTArchitecture, Layer
 from isotron.configs.architecture.gpt import ORIGINAL_LENGTH
-from isotron.convert.hf.architectures.shared import llama_like, rope
-from isotron.convert.hf.tables import Fields, TensorRule, module_rules
-
-# The last three are for the code that Microsoft's folders came with, before transformers had its own.
-_INERT_FIELDS = ("embd_pdrop", "resid_pdrop", ORIGINAL_LENGTH, "auto_map", "full_attn_mod", "interpolate_factor")
+from isotron.convert.hf.architectures.shared import llama_like, rope, windows
+from isotron.convert.hf.tables import ConfigRule, TensorRule, fixed_keys, module_rules
 
 
-def _architecture(fields: Fields) -> dict[str, Any]:
-    return {
-        **llama_like.architecture(fields, rope.partial_architecture),
-        "model_type": "phi3",
-        "window_size": fields["sliding_window"],
-    }
-
-
-def _config(architecture: GPTArchitecture) -> dict[str, Any]:
-    return {
-        **llama_like.config(architecture, "Phi3"),
-        **_long_rope_config(architecture),
-        "partial_rotary_factor": architecture.rotary_percentage,
-        "sliding_window": architecture.window_size,
-    }
-
-
-def _long_rope_config(architecture: GPTArchitecture) -> dict[str, Any]:
-    """Phi-3 has no other scaling. transformers 4 accepts only its type and its two lists."""
+def _write_long_rope(architecture: GPTArchitecture) -> dict[str, Any]:
+    """Write LongRoPE, which is Phi-3's only scaling. transformers 4 accepts only its type and its two lists."""
     scaling = dict(architecture.rope_scaling or {})
     length = architecture.max_position_embeddings
     if scaling.pop("rope_type", None) != "longrope":
@@ -49,4 +29,14 @@ def _layer_rules(architecture: GPTArchitecture, layer: Layer) -> dict[str, Tenso
     }
 
 
-FAMILY = llama_like.family(_architecture, _config, _INERT_FIELDS, _layer_rules)
+FAMILY = llama_like.family(
+    "Phi3",
+    llama_like.BLOCK,
+    rope.PARTIAL,
+    ConfigRule(write=_write_long_rope),
+    windows.IN_EVERY_LAYER,
+    fixed_keys(model_type="phi3"),
+    # The last three are for the code that Microsoft's folders came with, before transformers had its own.
+    inert_fields=["embd_pdrop", "resid_pdrop", ORIGINAL_LENGTH, "auto_map", "full_attn_mod", "interpolate_factor"],
+    layer_rules=_layer_rules,
+)

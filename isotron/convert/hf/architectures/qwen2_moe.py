@@ -1,35 +1,21 @@
 """Qwen2-MoE, where every token also goes through a shared expert with a gate."""
 
-from dataclasses import replace
 from typing import Any
 
 from isotron.configs.architecture import GPTArchitecture, Layer
-from isotron.convert.hf.architectures.shared import experts, llama_like, windows
-from isotron.convert.hf.tables import Fields, TensorRule, module_rules
+from isotron.convert.hf.architectures.shared import experts, windows
+from isotron.convert.hf.tables import ConfigRule, Fields, TensorRule, fixed_keys, module_rules, renamed_keys
 
 
-def _architecture(fields: Fields) -> dict[str, Any]:
-    fields.require("shared_expert_intermediate_size", fields["shared_expert_intermediate_size"] > 0, "sizes above 0")
-    return {
-        **llama_like.architecture(fields),
-        **windows.architecture(fields),
-        **experts.qwen_architecture(fields),
-        "model_type": "qwen2_moe",
-        "qkv_bias": fields["qkv_bias"],
-        "moe_shared_expert_intermediate_size": fields["shared_expert_intermediate_size"],
-        "moe_shared_expert_gate": True,
-    }
+def _read_shared_expert(fields: Fields) -> dict[str, Any]:
+    size = fields["shared_expert_intermediate_size"]
+    fields.require("shared_expert_intermediate_size", size > 0, "sizes above 0")
+    return {"moe_shared_expert_intermediate_size": size, "moe_shared_expert_gate": True}
 
 
-def _config(architecture: GPTArchitecture) -> dict[str, Any]:
-    return {
-        **llama_like.config(architecture, "Qwen2Moe"),
-        **windows.switched_config(architecture),
-        **experts.qwen_config(architecture),
-        "qkv_bias": architecture.qkv_bias,
-        # transformers needs a size. If the model has no shared expert, the export's check then names the key.
-        "shared_expert_intermediate_size": architecture.moe_shared_expert_intermediate_size or 1,
-    }
+def _write_shared_expert(architecture: GPTArchitecture) -> dict[str, Any]:
+    # transformers needs a size. If the model has no shared expert, the export's check then names the key.
+    return {"shared_expert_intermediate_size": architecture.moe_shared_expert_intermediate_size or 1}
 
 
 def _layer_rules(architecture: GPTArchitecture, layer: Layer) -> dict[str, TensorRule]:
@@ -42,8 +28,12 @@ def _layer_rules(architecture: GPTArchitecture, layer: Layer) -> dict[str, Tenso
     return rules
 
 
-FAMILY = replace(
-    llama_like.family(_architecture, _config, [*experts.INERT_FIELDS, *windows.SWITCHES], _layer_rules),
-    has_experts=True,
-    unfuse=experts.QWEN_NAMES.unfuse,
+FAMILY = experts.QWEN_NAMES.family(
+    "Qwen2Moe",
+    experts.QWEN_KEYS,
+    ConfigRule(_read_shared_expert, _write_shared_expert),
+    windows.WITH_SWITCHES,
+    fixed_keys(model_type="qwen2_moe"),
+    renamed_keys(qkv_bias="qkv_bias"),
+    layer_rules=_layer_rules,
 )

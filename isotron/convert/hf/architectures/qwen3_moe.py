@@ -1,36 +1,12 @@
-"""Qwen3-MoE: Qwen3 with experts in some layers or all, and a window in all or none."""
+"""Qwen3-MoE: Qwen3 with experts in some or all layers, and a sliding window in all layers or none."""
 
-from dataclasses import replace
-from typing import Any
+from isotron.convert.hf.architectures.shared import experts, windows
+from isotron.convert.hf.tables import ConfigRule, fixed_keys
 
-from isotron.configs.architecture import GPTArchitecture
-from isotron.convert.hf.architectures.shared import experts, llama_like, windows
-from isotron.convert.hf.tables import Fields
-
-_INERT_FIELDS = (*experts.INERT_FIELDS, *windows.SWITCHES)
-
-
-def _architecture(fields: Fields) -> dict[str, Any]:
-    return {
-        **llama_like.architecture(fields),
-        **experts.qwen_architecture(fields),
-        "model_type": "qwen3_moe",
-        "qk_layernorm": True,
-        "window_size": fields["sliding_window"],
-    }
-
-
-def _config(architecture: GPTArchitecture) -> dict[str, Any]:
-    return {
-        **llama_like.config(architecture, "Qwen3Moe"),
-        **experts.qwen_config(architecture),
-        "sliding_window": architecture.window_size,
-        "use_sliding_window": architecture.window_size is not None,
-    }
-
-
-FAMILY = replace(
-    llama_like.family(_architecture, _config, _INERT_FIELDS, experts.QWEN_NAMES.layer_rules),
-    has_experts=True,
-    unfuse=experts.QWEN_NAMES.unfuse,
+FAMILY = experts.QWEN_NAMES.family(
+    "Qwen3Moe",
+    experts.QWEN_KEYS,
+    windows.IN_EVERY_LAYER,
+    ConfigRule(write=lambda ours: {"use_sliding_window": ours.window_size is not None}, inert_fields=windows.SWITCHES),
+    fixed_keys(model_type="qwen3_moe", qk_layernorm=True),
 )

@@ -1,13 +1,11 @@
 """RoBERTa: a BERT whose positions start after its padding token's id, and which has no sentence head."""
 
-from functools import partial
 from typing import Any
 
-from isotron.configs.architecture import BertArchitecture
 from isotron.convert.hf.architectures.shared import bert_like
-from isotron.convert.hf.tables import Fields
+from isotron.convert.hf.tables import ConfigRule, Fields, fixed_keys, joined
 
-_MODULES = bert_like.Modules(
+MODULES = bert_like.Modules(
     body="roberta",
     word_head="lm_head",
     word_dense="lm_head.dense",
@@ -15,20 +13,18 @@ _MODULES = bert_like.Modules(
     sentence_head=None,
     classifier_dense="classifier.dense",
     classifier_output="classifier.out_proj",
+    word_activation="gelu",
 )
 
 
-def _architecture(fields: Fields) -> dict[str, Any]:
-    values = bert_like.architecture(fields, _MODULES, "post_ln")
+def _read(fields: Fields) -> dict[str, Any]:
     padding = fields["pad_token_id"]
     fields.require("pad_token_id", padding is not None, "a token's id, after which the positions start")
-    if values["activation"] != "gelu" and "head" not in values:
-        values["lm_head_activation"] = "gelu"
-    return values | {"position_offset": (padding or 0) + 1, "model_type": fields["model_type"]}
+    return {"position_offset": (padding or 0) + 1, "model_type": fields["model_type"]}
 
 
-def config(architecture: BertArchitecture, prefix: str) -> dict[str, Any]:
-    return bert_like.config(architecture, prefix) | {"pad_token_id": max(architecture.position_offset - 1, 0)}
-
-
-FAMILY = bert_like.family(_MODULES, _architecture, partial(config, prefix="Roberta"))
+KEYS = joined(
+    fixed_keys(transformer_block_type="post_ln"),
+    ConfigRule(_read, lambda ours: {"pad_token_id": max(ours.position_offset - 1, 0)}),
+)
+FAMILY = bert_like.family("Roberta", MODULES, KEYS)

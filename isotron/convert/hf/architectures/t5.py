@@ -7,33 +7,31 @@ from isotron.convert.hf.tables import (
     ACTIVATIONS,
     GATED,
     GATED_ACTIVATIONS,
+    ConfigRule,
     Family,
     Fields,
     TensorRule,
+    joined,
     module_rules,
+    renamed_keys,
     their_activation,
-    under_their_names,
 )
 
-_STACK_NAMES = {
-    "hidden_size": "d_model",
-    "ffn_hidden_size": "d_ff",
-    "num_attention_heads": "num_heads",
-    "kv_channels": "d_kv",
-    "layernorm_epsilon": "layer_norm_epsilon",
-    "relative_attention_num_buckets": "relative_attention_num_buckets",
-    "relative_attention_max_distance": "relative_attention_max_distance",
-}
+_STACK_SIZES = renamed_keys(
+    hidden_size="d_model",
+    ffn_hidden_size="d_ff",
+    num_attention_heads="num_heads",
+    kv_channels="d_kv",
+    layernorm_epsilon="layer_norm_epsilon",
+    relative_attention_num_buckets="relative_attention_num_buckets",
+    relative_attention_max_distance="relative_attention_max_distance",
+)
 _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
-def _architecture(fields: Fields) -> dict[str, Any]:
-    return unscaled_architecture(fields) | {"scale_decoder_outputs": fields["scale_decoder_outputs"]}
-
-
-def unscaled_architecture(fields: Fields) -> dict[str, Any]:
+def _read(fields: Fields) -> dict[str, Any]:
     stack = {
-        **fields.renamed(_STACK_NAMES),
+        **_STACK_SIZES.read(fields),
         "normalization": "rmsnorm",
         "activation": fields.choose("dense_act_fn", GATED_ACTIVATIONS if fields["is_gated_act"] else ACTIVATIONS),
         "bias": False,
@@ -54,13 +52,13 @@ def unscaled_architecture(fields: Fields) -> dict[str, Any]:
     }
 
 
-def config(architecture: EncoderDecoderArchitecture) -> dict[str, Any]:
+def _write(architecture: EncoderDecoderArchitecture) -> dict[str, Any]:
     stack = architecture.encoder
     function = their_activation(stack.activation)
     is_gated = stack.activation in GATED.values()
     return {
         "architectures": ["T5ForConditionalGeneration"],
-        **under_their_names(stack, _STACK_NAMES),
+        **_STACK_SIZES.write(stack),
         "num_layers": stack.num_layers,
         "num_decoder_layers": architecture.decoder.num_layers,
         "vocab_size": architecture.vocab_size,
@@ -111,14 +109,15 @@ def _stack_rules(name: str, stack: EncoderDecoderStack) -> dict[str, TensorRule]
     return rules
 
 
+UNSCALED = ConfigRule(
+    _read, _write, ["dropout_rate", "classifier_dropout", "initializer_factor", "n_positions", "feed_forward_proj"]
+)
 FAMILY = Family(
     "t5",
-    _architecture,
+    joined(UNSCALED, ConfigRule(lambda fields: {"scale_decoder_outputs": fields["scale_decoder_outputs"]})),
     _rules,
-    config,
-    inert_fields=frozenset(
-        {"dropout_rate", "classifier_dropout", "initializer_factor", "n_positions", "feed_forward_proj"}
-    ),
+    # A T5 that does not scale its output has this key false, and transformers 4 then ties nothing.
+    export_copies=lambda config: {} if config["tie_word_embeddings"] else {"lm_head.weight": "shared.weight"},
     # Old checkpoints have a bias for cross-attention that nothing ever read.
     inert_tensors=r".*EncDecAttention\.relative_attention_bias\.weight",
     tied_tensors=dict.fromkeys((*_EMBEDDINGS[1:], "lm_head.weight"), "shared.weight"),

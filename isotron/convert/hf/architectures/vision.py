@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from isotron.configs.vision import TOWER_FIELDS, VisionArchitecture
-from isotron.convert.hf.tables import Family, Fields, TensorRule
+from isotron.convert.hf.tables import ConfigRule, Family, Fields, TensorRule
 from isotron.convert.tensors import read_json
 
 _CLIP_PIXELS = {
@@ -14,10 +14,11 @@ _CLIP_PIXELS = {
     "image_std": (0.26862954, 0.26130258, 0.27577711),
     "center_crop": True,
 }
-_INERT_TOWER_FIELDS = frozenset({"attention_dropout", "dropout", "initializer_factor", "projection_dim", "vocab_size"})
+_INERT_TOWER_FIELDS = {"attention_dropout", "dropout", "initializer_factor", "projection_dim", "vocab_size"}
+_INERT_PAIR_FIELDS = _INERT_TOWER_FIELDS | {"text_config", "text_config_dict", "logit_scale_init_value"}
 
 
-def _tower_architecture(fields: Fields) -> dict[str, Any]:
+def _read_tower(fields: Fields) -> dict[str, Any]:
     kind = fields.choose("model_type", {name: name for name in ("siglip_vision_model", "clip_vision_model")})
     if fields.problems:
         return {}
@@ -57,19 +58,15 @@ def tower_rules(vision: VisionArchitecture, theirs: str = "vision_model") -> dic
 
 
 def tower_of_pair(fields: Fields) -> dict[str, Any]:
-    return fields.part("vision_config", _tower_architecture, _INERT_TOWER_FIELDS)
+    return fields.part("vision_config", TOWER.config_rule)
 
 
 TOWER = Family(
     "vision",
-    _tower_architecture,
+    ConfigRule(_read_tower, inert_fields=_INERT_TOWER_FIELDS),
     tower_rules,
     renames={r"^(?=embeddings\.|encoder\.|head\.|p\w+_laye?rnorm\.)": "vision_model."},
-    inert_fields=_INERT_TOWER_FIELDS,
+    is_exportable=False,
     inert_tensors=r".*position_ids|text_model\..*|(text|visual)_projection\.weight|logit_(scale|bias)",
 )
-PAIR = replace(
-    TOWER,
-    architecture=tower_of_pair,
-    inert_fields=_INERT_TOWER_FIELDS | {"text_config", "text_config_dict", "logit_scale_init_value"},
-)
+PAIR = replace(TOWER, config_rule=ConfigRule(tower_of_pair, inert_fields=_INERT_PAIR_FIELDS))

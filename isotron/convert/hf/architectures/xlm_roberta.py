@@ -1,8 +1,6 @@
 """XLM-R: RoBERTa's network, under other class names."""
 
-from dataclasses import replace
-from functools import partial
-
 from isotron.convert.hf.architectures import roberta
+from isotron.convert.hf.architectures.shared import bert_like
 
-FAMILY = replace(roberta.FAMILY, config=partial(roberta.config, prefix="XLMRoberta"))
+FAMILY = bert_like.family("XLMRoberta", roberta.MODULES, roberta.KEYS)

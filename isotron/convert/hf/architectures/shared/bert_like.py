@@ -1,32 +1,35 @@
 """The encoder that BERT, MegatronBert, RoBERTa and XLM-R share, and the heads that it may have."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from isotron.configs.architecture import BertArchitecture, BertHead
 from isotron.convert.hf.tables import (
     ACTIVATIONS,
+    ConfigRule,
     Family,
     Fields,
     TensorRule,
+    activation_key,
+    joined,
     module_rules,
-    their_activation,
-    under_their_names,
+    renamed_keys,
 )
 from isotron.errors import first_few
 
-_NAMES = {
-    "num_layers": "num_hidden_layers",
-    "hidden_size": "hidden_size",
-    "ffn_hidden_size": "intermediate_size",
-    "num_attention_heads": "num_attention_heads",
-    "vocab_size": "vocab_size",
-    "max_position_embeddings": "max_position_embeddings",
-    "layernorm_epsilon": "layer_norm_eps",
-    "share_embeddings_and_output_weights": "tie_word_embeddings",
-    "num_tokentypes": "type_vocab_size",
-}
+_SIZES = renamed_keys(
+    num_layers="num_hidden_layers",
+    hidden_size="hidden_size",
+    ffn_hidden_size="intermediate_size",
+    num_attention_heads="num_attention_heads",
+    vocab_size="vocab_size",
+    max_position_embeddings="max_position_embeddings",
+    layernorm_epsilon="layer_norm_eps",
+    share_embeddings_and_output_weights="tie_word_embeddings",
+    num_tokentypes="type_vocab_size",
+)
 _INERT_FIELDS = {
     *("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout", "finetuning_task"),
     # Google's first configs have these, which nothing has ever read.
@@ -58,6 +61,8 @@ class Modules:
     classifier_dense: str
     """The layer between a text's first token and its classifier. It is our pooler."""
     classifier_output: str
+    word_activation: str | None = None
+    """The masked-word head's activation, if it does not follow `hidden_act`."""
 
     @property
     def pooler(self) -> str:
@@ -72,13 +77,11 @@ class Modules:
         }
 
 
-def family(
-    modules: Modules,
-    architecture: Callable[[Fields], dict[str, Any]],
-    config: Callable[[BertArchitecture], dict[str, Any]],
-) -> Family:
-    """`architecture` and `config` add the family's own keys to what this module's functions of those names give."""
-    # `architecture` warns of a head that is left out. An untied decoder has a bias of its own.
+def family(prefix: str, modules: Modules, *keys: ConfigRule) -> Family:
+    """Describe a family whose class names start with `prefix`. `keys` add to those that all encoders have."""
+    heads = ConfigRule(partial(_read_heads, modules=modules), partial(_write_heads, prefix=prefix))
+    common = joined(ConfigRule(_check_positions), _SIZES, activation_key("hidden_act"), heads)
+    # `_read_heads` warns of a head that is left out. An untied decoder has a bias of its own.
     inert = [
         rf"{modules.body}\.embeddings\.(position|token_type)_ids",
         rf"({modules.pooler}|{modules.word_dense}|{modules.word_norm}|{_LABEL_HEAD}|{_ANSWER_HEAD})\..*",
@@ -87,31 +90,26 @@ def family(
     ]
     return Family(
         "bert",
-        architecture,
+        joined(common, *keys, inert_fields=_INERT_FIELDS),
         lambda parsed: _encoder_rules(parsed, modules.body) | _head_rules(parsed, modules),
-        config,
         renames=modules.renames,
-        inert_fields=frozenset(_INERT_FIELDS),
         inert_tensors="|".join(inert),
         tied_tensors={
             f"{modules.word_head}.decoder.weight": f"{modules.body}.embeddings.word_embeddings.weight",
             f"{modules.word_head}.decoder.bias": f"{modules.word_head}.bias",
         },
+        # An untied model keeps a second output bias, which nothing reads.
+        export_copies=lambda config: {f"{modules.word_head}.bias": f"{modules.word_head}.decoder.bias"},
     )
 
 
-def architecture(fields: Fields, modules: Modules, block_type: str) -> dict[str, Any]:
+def _check_positions(fields: Fields) -> dict[str, Any]:
     if hasattr(fields.config, "position_embedding_type"):
         fields.require("position_embedding_type", fields["position_embedding_type"] == "absolute", "absolute")
-    return {
-        **fields.renamed(_NAMES),
-        "activation": fields.choose("hidden_act", ACTIVATIONS),
-        "transformer_block_type": block_type,
-        **_heads(fields, modules),
-    }
+    return {}
 
 
-def _heads(fields: Fields, modules: Modules) -> dict[str, Any]:
+def _read_heads(fields: Fields, modules: Modules) -> dict[str, Any]:
     """The weights tell which heads there are, since a config often names the class that its model began as."""
     class_name = next(iter(fields["architectures"] or ()), "")
     task = next((task for task, ending in _LABEL_CLASSES.items() if class_name.endswith(ending)), None)
@@ -128,6 +126,8 @@ def _heads(fields: Fields, modules: Modules) -> dict[str, Any]:
         keys = {"bert_binary_head": modules.sentence_head in stored}
     else:
         keys = {**WITHOUT_WORD_HEAD, "add_pooler": modules.pooler in stored}
+    if "head" not in keys and modules.word_activation not in (None, ACTIVATIONS.get(fields["hidden_act"])):
+        keys["lm_head_activation"] = modules.word_activation
     if left_out := sorted(stored - used):
         fields.warnings.append(
             f"Isotron has no use for the head {first_few(left_out)} of this {class_name or 'model'}, "
@@ -164,15 +164,9 @@ def _label_head(fields: Fields, task: str) -> dict[str, Any]:
     return {"task": task, "labels": labels, "problem_type": fields["problem_type"] if task == "classify" else None}
 
 
-def config(architecture: BertArchitecture, prefix: str) -> dict[str, Any]:
-    """`prefix` is what the names of the family's classes begin with."""
-    values = {
-        "architectures": [prefix + _class_ending(architecture)],
-        **under_their_names(architecture, _NAMES),
-        "hidden_act": their_activation(architecture.activation),
-    }
-    head = label_head_of(architecture)
-    if head is not None:
+def _write_heads(architecture: BertArchitecture, prefix: str) -> dict[str, Any]:
+    values: dict[str, Any] = {"architectures": [prefix + _class_ending(architecture)]}
+    if head := label_head_of(architecture):
         values["id2label"] = {str(number): name for number, name in enumerate(head.labels)}
         values["label2id"] = {name: number for number, name in enumerate(head.labels)}
         values["problem_type"] = head.problem_type

@@ -1,17 +1,14 @@
 """Mixtures of experts. The Hub has a tensor for each expert's projections; transformers 5 has one for all experts'."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from isotron.configs.architecture import GPTArchitecture, Layer
 from isotron.configs.limits import MAX_EXPERTS, require_at_most
-from isotron.convert.hf.architectures.shared import llama_like
-from isotron.convert.hf.tables import Fields, TensorRule, module_rules
+from isotron.convert.hf.architectures.shared import llama_like, rope
+from isotron.convert.hf.tables import ConfigRule, Family, Fields, TensorRule, joined, module_rules, renamed_keys
 from isotron.convert.lazy import LazyTensor
-
-INERT_FIELDS = ("router_aux_loss_coef",)
-"""The weight of the balancing loss is the recipe's."""
 
 
 @dataclass(frozen=True)
@@ -51,32 +48,36 @@ class ExpertNames:
         sources = [f"{module}.{index}.{each}.weight" for index in range(count) for each in projections]
         return dict(zip(sources, TensorRule(sources, experts=count).split(tensor), strict=True))
 
+    def family(self, prefix: str, *keys: ConfigRule, layer_rules: llama_like.LayerRules | None = None) -> Family:
+        """Describe a family of Llama's blocks with experts under these names."""
+        inert = ["router_aux_loss_coef"]  # The recipe sets the weight of the balancing loss.
+        keys = (llama_like.BLOCK, rope.WHOLE, renamed_keys(moe_router_topk="num_experts_per_tok"), *keys)
+        family = llama_like.family(prefix, *keys, inert_fields=inert, layer_rules=layer_rules or self.layer_rules)
+        return replace(family, has_experts=True, unfuse=self.unfuse)
+
 
 QWEN_NAMES = ExpertNames("mlp", gate="gate_proj", up="up_proj", down="down_proj")
 
 
-def qwen_architecture(fields: Fields) -> dict[str, Any]:
+def _read_qwen(fields: Fields) -> dict[str, Any]:
     fields.read.add("num_local_experts")  # Another name for num_experts.
     step = fields["decoder_sparse_step"]
     dense = fields["mlp_only_layers"]
     layers = range(fields["num_hidden_layers"])
     marks = [int(step > 0 and (index + 1) % step == 0 and index not in dense) for index in layers]
     fields.require("decoder_sparse_step", any(marks), "a step that, with mlp_only_layers, gives some layer experts")
-    return {
-        "num_moe_experts": fields["num_experts"],
-        "moe_layer_freq": marks,
-        "moe_router_topk": fields["num_experts_per_tok"],
-        "moe_router_pre_softmax": not fields["norm_topk_prob"],
-        "moe_ffn_hidden_size": fields["moe_intermediate_size"],
-    }
+    return {"moe_layer_freq": marks, "moe_router_pre_softmax": not fields["norm_topk_prob"]}
 
 
-def qwen_config(architecture: GPTArchitecture) -> dict[str, Any]:
+def _write_qwen(architecture: GPTArchitecture) -> dict[str, Any]:
     return {
-        "num_experts": architecture.num_moe_experts,
         "decoder_sparse_step": 1,
         "mlp_only_layers": [index for index, layer in enumerate(architecture.layers) if not layer.has_experts],
-        "num_experts_per_tok": architecture.moe_router_topk,
         "norm_topk_prob": not architecture.moe_router_pre_softmax,
-        "moe_intermediate_size": architecture.moe_ffn_hidden_size,
     }
+
+
+QWEN_KEYS = joined(
+    renamed_keys(num_moe_experts="num_experts", moe_ffn_hidden_size="moe_intermediate_size"),
+    ConfigRule(_read_qwen, _write_qwen),
+)

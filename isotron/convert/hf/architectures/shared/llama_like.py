@@ -1,34 +1,37 @@
 """Llama's config fields and tensor names, which most later families have kept."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from isotron.configs.architecture import GPTArchitecture, Layer
-from isotron.convert.hf.architectures.shared import heads, rope
+from isotron.convert.hf.architectures.shared import heads
 from isotron.convert.hf.tables import (
     GATED_ACTIVATIONS,
+    ConfigRule,
     Family,
     Fields,
     TensorRule,
+    activation_key,
+    fixed_keys,
+    joined,
     module_rules,
-    their_activation,
-    under_their_names,
+    renamed_keys,
 )
 
 Rules = dict[str, TensorRule]
 LayerRules = Callable[[GPTArchitecture, Layer], Rules]
 """Gives the rules for one layer, with both sides' names as they are within it."""
 
-_SIZES = heads.NAMES | {
-    "num_layers": "num_hidden_layers",
-    "hidden_size": "hidden_size",
-    "ffn_hidden_size": "intermediate_size",
-    "num_attention_heads": "num_attention_heads",
-    "num_query_groups": "num_key_value_heads",
-    "max_position_embeddings": "max_position_embeddings",
-}
+_SIZES = renamed_keys(
+    num_layers="num_hidden_layers",
+    hidden_size="hidden_size",
+    ffn_hidden_size="intermediate_size",
+    num_attention_heads="num_attention_heads",
+    num_query_groups="num_key_value_heads",
+    max_position_embeddings="max_position_embeddings",
+)
 _OUTPUT_NORMS = {
     "attention_output_layernorm": "post_attention_layernorm",
     "mlp_output_layernorm": "post_feedforward_layernorm",
@@ -38,56 +41,26 @@ _NORMS = {
     "output": _OUTPUT_NORMS,
     "both": {"input_layernorm": "input_layernorm", "pre_mlp_layernorm": "pre_feedforward_layernorm", **_OUTPUT_NORMS},
 }
-"""By `sublayer_norms`."""
+"""The names of a layer's norms, for each value of `sublayer_norms`."""
 
 
-def sizes(fields: Fields) -> dict[str, Any]:
-    """With the head, too."""
-    head_dim = fields.get("head_dim", None)  # Some configs lack it, but their layers look for it.
-    kv_channels = head_dim or fields["hidden_size"] // fields["num_attention_heads"]
-    return {**fields.renamed(_SIZES), "kv_channels": kv_channels, **heads.architecture(fields)}
+def _read_head_size(fields: Fields) -> dict[str, Any]:
+    head_dim = fields.get("head_dim", None)  # Some configs do not declare it, but their layers look for it.
+    return {"kv_channels": head_dim or fields["hidden_size"] // fields["num_attention_heads"]}
 
 
-def architecture(
-    fields: Fields,
-    read_rope: Callable[[Fields], dict[str, Any]] = rope.architecture,
-    activation_field: str = "hidden_act",
-) -> dict[str, Any]:
-    """RMSNorm, RoPE, a gated MLP and no biases."""
-    return {
-        **sizes(fields),
-        **read_rope(fields),
-        "normalization": "rmsnorm",
-        "layernorm_epsilon": fields["rms_norm_eps"],
-        "activation": fields.choose(activation_field, GATED_ACTIVATIONS),
-        "bias": False,
-    }
-
-
-def config(
-    architecture: GPTArchitecture,
-    prefix: str,
-    activation_field: str = "hidden_act",
-    epsilon_field: str = "rms_norm_eps",
-) -> dict[str, Any]:
-    return {
-        **heads.config(architecture, prefix),
-        **under_their_names(architecture, _SIZES),
-        **rope.config(architecture),
-        "head_dim": architecture.kv_channels,
-        epsilon_field: architecture.layernorm_epsilon,
-        activation_field: their_activation(architecture.activation),
-    }
-
-
-def bias(fields: Fields) -> dict[str, Any]:
-    """For a family that can have biases in both attention and the MLP."""
+def _read_bias(fields: Fields) -> dict[str, Any]:
     fields.require("mlp_bias", fields["mlp_bias"] == fields["attention_bias"], "the value that attention_bias has")
     return {"bias": fields["attention_bias"]}
 
 
-def bias_config(architecture: GPTArchitecture) -> dict[str, Any]:
-    return {"attention_bias": architecture.bias, "mlp_bias": architecture.bias}
+RMSNORM_WITHOUT_BIAS = joined(
+    fixed_keys(normalization="rmsnorm", bias=False), renamed_keys(layernorm_epsilon="rms_norm_eps")
+)
+BLOCK = joined(RMSNORM_WITHOUT_BIAS, activation_key("hidden_act", GATED_ACTIVATIONS))
+"""The rule for Llama's block: RMSNorm, a gated MLP and no biases."""
+BIAS = ConfigRule(_read_bias, lambda ours: {"attention_bias": ours.bias, "mlp_bias": ours.bias})
+"""The rule for a family that can have biases in both attention and the MLP."""
 
 
 def norm_rules(architecture: GPTArchitecture) -> Rules:
@@ -141,18 +114,15 @@ def _norm_rules(architecture: GPTArchitecture, ours: str, theirs: str) -> Rules:
 
 
 def family(
-    architecture: Callable[[Fields], dict[str, Any]],
-    config: Callable[[GPTArchitecture], dict[str, Any]],
-    inert_fields: Iterable[str] = (),
-    layer_rules: LayerRules = dense_layer_rules,
+    prefix: str, *keys: ConfigRule, inert_fields: Collection[str] = (), layer_rules: LayerRules = dense_layer_rules
 ) -> Family:
+    """Describe a family whose class names start with `prefix`. `keys` cover all but its sizes and its head."""
+    head_size = ConfigRule(_read_head_size, lambda ours: {"head_dim": ours.kv_channels})
     return Family(
         "gpt",
-        architecture,
+        joined(_SIZES, head_size, heads.config_rule(prefix), *keys, inert_fields=["attention_dropout", *inert_fields]),
         partial(rules, layer_rules=layer_rules),
-        config,
         renames={r"^(?!model\.|lm_head\.|score\.)": "model."},
-        inert_fields=frozenset({"attention_dropout", *inert_fields}),
         inert_tensors=r".*rotary_emb\.inv_freq",
         tied_tensors={"lm_head.weight": "model.embed_tokens.weight"},
     )

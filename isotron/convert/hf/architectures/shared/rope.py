@@ -6,23 +6,18 @@ from typing import Any
 from isotron.configs.architecture import ROPE_SCALING_KEYS, GPTArchitecture
 from isotron.configs.architecture.gpt import ORIGINAL_LENGTH
 from isotron.convert.hf.architectures.shared.windows import FULL, SLIDING
-from isotron.convert.hf.tables import Fields
+from isotron.convert.hf.tables import ConfigRule, Fields
 
 _KEYS = {kind: {"rope_type", *needed, *optional} for kind, (needed, optional) in ROPE_SCALING_KEYS.items()}
 
 
-def architecture(fields: Fields) -> dict[str, Any]:
-    """For a family whose RoPE turns all of a head's channels."""
-    return _whole(fields, fields["rope_parameters"])
-
-
-def partial_architecture(fields: Fields) -> dict[str, Any]:
+def _read_partial(fields: Fields) -> dict[str, Any]:
     fields.read.add("partial_rotary_factor")  # transformers copies it into rope_parameters.
     parameters = fields["rope_parameters"]
     return _angles(fields, parameters) | {"rotary_percentage": parameters.get("partial_rotary_factor") or 1.0}
 
 
-def architecture_by_layer_type(fields: Fields) -> dict[str, Any]:
+def _read_by_layer_type(fields: Fields) -> dict[str, Any]:
     parameters = fields["rope_parameters"]
     fields.require("rope_parameters", parameters.keys() <= {FULL, SLIDING}, "a set for each kind of attention")
     full = _whole(fields, parameters[FULL])
@@ -36,16 +31,17 @@ def architecture_by_layer_type(fields: Fields) -> dict[str, Any]:
     return full | {"window_rotary_base": sliding["rotary_base"]}
 
 
-def config(architecture: GPTArchitecture) -> dict[str, Any]:
-    """In the older form, which every version of transformers reads."""
+def _write(architecture: GPTArchitecture) -> dict[str, Any]:
+    """Write the older form, which every version of transformers reads."""
     return {"rope_theta": architecture.rotary_base, "rope_scaling": architecture.rope_scaling}
 
 
-def config_by_layer_type(architecture: GPTArchitecture) -> dict[str, Any]:
-    """Beside the older form, which cannot say all of it."""
+def _write_by_layer_type(architecture: GPTArchitecture) -> dict[str, Any]:
+    """Write the older form, and beside it the newer one, which alone can differ by layer."""
     full = _parameters(architecture.rotary_base, architecture.rope_scaling)
     own_base = architecture.window_rotary_base
-    return {"rope_parameters": {FULL: full, SLIDING: _parameters(own_base, None) if own_base else full}}
+    sliding = _parameters(own_base, None) if own_base else full
+    return _write(architecture) | {"rope_parameters": {FULL: full, SLIDING: sliding}}
 
 
 def _parameters(base: float, scaling: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -72,3 +68,9 @@ def _angles(fields: Fields, parameters: Mapping[str, Any]) -> dict[str, Any]:
         "rotary_base": parameters["rope_theta"],
         "rope_scaling": None if kind == "default" else scaling,
     }
+
+
+WHOLE = ConfigRule(lambda fields: _whole(fields, fields["rope_parameters"]), _write)
+"""The rule for a RoPE that rotates all of a head's channels."""
+PARTIAL = ConfigRule(_read_partial, lambda ours: _write(ours) | {"partial_rotary_factor": ours.rotary_percentage})
+BY_LAYER_TYPE = ConfigRule(_read_by_layer_type, _write_by_layer_type)
