@@ -1,1 +1,1 @@
-"""Isotron beside its peers. `python -m benchmarks --help` says how."""
+"""Benchmarks that compare Isotron with other trainers. See `python -m benchmarks --help`."""

@@ -1,4 +1,4 @@
-"""How far the routers' gradient of the balancing loss is from that of one batch, in Isotron and in megatron-core."""
+"""Measures how much splitting a batch changes the balancing loss's gradient, in Isotron and in megatron-core."""
 
 import tempfile
 from pathlib import Path
@@ -54,7 +54,7 @@ def _saved_model(folder: Path) -> Any:
 
 
 def _job(folder: str, size: int, coeff: float) -> list[str]:
-    """Whole windows of the built-in text. With no padding and equal lengths, megatron-core is at its best."""
+    """Build a job on whole windows of the built-in text. Equal lengths and no padding favour megatron-core."""
     job = [f"model.restore_from_path='{folder}'", f"model.data.seq_length={LENGTH}", "trainer.precision=32"]
     job += [f"model.global_batch_size={SAMPLES}", f"model.micro_batch_size={size}", f"model.moe_aux_loss_coeff={coeff}"]
     return [
@@ -68,7 +68,7 @@ def _job(folder: str, size: int, coeff: float) -> list[str]:
 
 @torch.no_grad()
 def _routers_input(model: Any, folder: str) -> tuple[Tensor, Tensor]:
-    """From transformers in fp64: `[samples, length, hidden]`, and the router's weight."""
+    """Compute the router's `[samples, length, hidden]` input with transformers in fp64. Return its weight too."""
     samples = open_model("gpt_pretrain", _job(folder, 1, 0))._runtime.data.training.batch(0).samples
     router = model.model.layers[0].mlp.gate
     seen = []
@@ -86,7 +86,7 @@ def _one_batch(hidden: Tensor, weight: Tensor) -> Tensor:
 
 
 def _ours(folder: str, size: int) -> Tensor:
-    """What the balancing loss adds to the router's gradient in a real step."""
+    """Measure what the balancing loss adds to the router's gradient in a real step."""
     gradients = []
     for coeff in (0, 1):
         model = open_model("gpt_pretrain", _job(folder, size, coeff), probe := GradientProbe())
@@ -97,7 +97,7 @@ def _ours(folder: str, size: int) -> Tensor:
 
 
 def _megatrons(hidden: Tensor, weight: Tensor, size: int, kind: str) -> Tensor:
-    """Its own router, on the same logits. Its schedule would average the micro-batches, as is done here."""
+    """Run megatron-core's router on the same logits, and average the micro-batches as its schedule would."""
     from megatron.core.transformer.moe import router as module
 
     sizes = {"num_layers": 1, "hidden_size": WIDTH, "num_attention_heads": 4, "num_moe_experts": EXPERTS}

@@ -1,4 +1,4 @@
-"""Classifying against transformers' Trainer, and embedding against sentence-transformers' cached loss."""
+"""Compares classification with transformers' Trainer, and embedding with sentence-transformers' cached loss."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +29,7 @@ Contenders = Mapping[str, Callable[[], dict[str, Any]]]
 
 
 def classify(setup: Setup) -> None:
-    """Whether a prompt's answer is a long one. Both sides have the model's dropout of 0.1."""
+    """Time a classifier that predicts whether a prompt's answer is long. Both sides have the model's dropout of 0.1."""
     records = _read(setup.data)
     middle = median(len(row["output"]) for row in records)
     labelled = [{"text": row["input"], "label": int(len(row["output"]) > middle)} for row in records]
@@ -38,9 +38,7 @@ def classify(setup: Setup) -> None:
     shared = {"model": setup.bert, "rows": rows, "global_batch": CLASSIFY_BATCH, "bf16": _is_bf16(overrides)}
     peers = {
         f"Trainer, micro-batch {size}": partial(run_alone, "bert_tasks.trainer", micro_batch=size, **shared)
-        for size in (
-            (8, 32) if device() == "cuda" else (1, 2, 4)
-        )  # On the CPU, padding soon costs more than size gains.
+        for size in ((8, 32) if device() == "cuda" else (1, 2, 4))  # On a CPU, padding soon outweighs a larger size.
     }
     ours = _our_defaults("bert_classify", overrides)
     ours.append(hand_picked(partial(_ours, "bert_classify", overrides), sizes=(4, 8, 16, 32), tokens=(512,)))
@@ -59,9 +57,9 @@ def embed(setup: Setup) -> None:
 
 
 def embed_memory(setup: Setup) -> None:
-    """The large batch against the small one, after as many steps and after as many records.
+    """Compare the memory of a large and a small batch, after equally many steps and equally many records.
 
-    Two steps is the least, because only the second has the optimizer's moments beside its activations.
+    Two steps are the minimum, because only the second holds both the optimizer's moments and activations.
     On a CPU, the heap and oneDNN's kernels also grow with each new length of micro-batch, whatever the batch.
     """
     runs = [(EMBED_BATCH, 2), (EMBED_BATCH, 20), (10 * EMBED_BATCH, 2)]
@@ -115,7 +113,7 @@ def retrieval(setup: Setup) -> None:
 
 
 def trainer(model: str, rows: str, **settings: Any) -> dict[str, float]:
-    """The texts are tokenized before the clock starts, and padded to the longest of each micro-batch."""
+    """Time transformers' Trainer, on texts that are tokenized beforehand and padded per micro-batch."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     network = transformers.AutoModelForSequenceClassification.from_pretrained(model, dtype="float32")
     samples = [
@@ -180,7 +178,7 @@ def _is_bf16(overrides: Sequence[str]) -> bool:
 
 
 def _pairs(setup: Setup) -> list[dict[str, str]]:
-    """The first half of each question, and its answer."""
+    """Pair the first half of each question with its answer."""
     assert setup.gsm8k is not None
     pairs = []
     for row in _read(setup.gsm8k):
@@ -194,6 +192,6 @@ def _read(path: Path) -> list[dict[str, Any]]:
 
 
 def _write(path: Path, rows: Sequence[Mapping[str, Any]], count: int) -> Path:
-    """The rows are repeated if there are too few."""
+    """Write the rows, repeating them if there are too few."""
     path.write_text("".join(json.dumps(row) + "\n" for row in islice(cycle(rows), count)))
     return path

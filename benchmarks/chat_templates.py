@@ -100,7 +100,7 @@ CHATS: dict[str, dict[str, Any]] = {
 
 
 def rendered(source: str, chat: dict[str, Any], **options: Any) -> str | None:
-    """By transformers, on Isotron's fixed date. Multimodal templates get the content as parts."""
+    """Render a chat with transformers, on Isotron's fixed date. Multimodal templates get the content as parts."""
     source = re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(_DATE.strftime(call[2])), source)
     options |= {"chat_template": source, "tools": chat.get("tools"), "tokenize": False, **chat.get("kwargs", {})}
     as_parts = [
@@ -118,7 +118,7 @@ def rendered(source: str, chat: dict[str, Any], **options: Any) -> str | None:
 
 
 def marked(source: str, chat: dict[str, Any]) -> str | None:
-    """With a character at each of the template's own marks."""
+    """Render a chat with a marker character at each of the template's generation marks."""
 
     def visible(mark: re.Match[str]) -> str:
         return f"{{%{mark[1]} if true %}}{_CLOSE if mark[2] else _OPEN}{{% endif {mark[3]}%}}"
@@ -127,7 +127,7 @@ def marked(source: str, chat: dict[str, Any]) -> str | None:
 
 
 def masked_characters(text: str) -> list[tuple[str, bool]]:
-    """Each character but whitespace, and whether it is between the marks."""
+    """Pair each character except whitespace with whether it is between the marks."""
     is_inside = False
     characters = []
     for character in text:
@@ -139,7 +139,7 @@ def masked_characters(text: str) -> list[tuple[str, bool]]:
 
 
 def verdict(source: str, reference: str | None, chat: dict[str, Any]) -> tuple[str, str]:
-    """What came of it, and the details."""
+    """Compare Isotron's mask with the reference, and return the outcome with its details."""
     text = rendered(source, chat)
     if text is None:
         return "transformers fails", ""
@@ -161,7 +161,7 @@ def verdict(source: str, reference: str | None, chat: dict[str, Any]) -> tuple[s
         return "wrong", f"{piece.text!r}\n    {text!r}"
     if theirs and theirs.replace(_OPEN, "").replace(_CLOSE, "") == text:
         is_right = masked_characters(ours) == masked_characters(theirs)
-        # Where thinking is off by default, the marks take the reasoning for a part of the prompt.
+        # Where thinking is off by default, the marks treat the reasoning as a part of the prompt.
         with_reasoning = re.sub(f"(<think>[^<]*said_thought[^<]*</think>\\s*){_OPEN}", f"{_OPEN}\\1", theirs)
         if not is_right and masked_characters(ours) == masked_characters(with_reasoning):
             return "right by the marks, with the reasoning that they leave out", ""

@@ -1,4 +1,4 @@
-"""What should cost nothing extra: more tokens in the output layer, more samples in a pack, and the like."""
+"""Measures what should cost nothing extra: more tokens in the output layer, more samples in a pack, and the like."""
 
 from collections.abc import Callable
 from functools import partial
@@ -50,7 +50,7 @@ def report(setup: Setup) -> None:
 
 
 def output_layer(positions: int) -> dict[str, float]:
-    """Beyond its weight and that weight's gradient buffer, but with the gradient of its input."""
+    """Measure the output layer's memory, including its input's gradient but not its weight or gradient buffer."""
     weight = torch.randn(VOCABULARY, HIDDEN, device=device(), requires_grad=True)
     weight.main_grad = torch.ones_like(weight)
     hidden = torch.randn(positions, HIDDEN, device=device()).div_(HIDDEN)
@@ -62,7 +62,7 @@ def output_layer(positions: int) -> dict[str, float]:
 
 
 def long_samples(attention_dropout: float) -> None:
-    """One step of a tiny model."""
+    """Measure one step of a tiny model on long samples."""
     job = ["model.data.seq_length=10000", "model.global_batch_size=2", "model.num_layers=2", "model.hidden_dropout=0"]
     job += [f"model.attention_dropout={attention_dropout}", "trainer.max_steps=1", "trainer.limit_val_batches=0"]
     model = open_model("gpt_pretrain", job)
@@ -100,7 +100,7 @@ def packed_attention() -> dict[str, float]:
 
 
 def reductions() -> dict[str, float]:
-    """On a tiny model, the loss is the largest share of a step that it can be."""
+    """Time the loss reductions on a tiny model, where the loss takes the largest share of a step."""
     model = open_model("gpt_sft", ["trainer.max_steps=1", "trainer.limit_val_batches=0"])
     model.trainer.fit(model)
     samples = model._runtime.data.training.batch(0).samples
@@ -112,7 +112,7 @@ def reductions() -> dict[str, float]:
 
 
 def _trust_kernels() -> None:
-    """On a GPU, a job's start-up check is what lets the fused ones run."""
+    """Enable the fused kernels, as a job's start-up check would on a GPU."""
     model = open_model("gpt_sft", ["trainer.limit_val_batches=1"])
     model.trainer.validate(model, verbose=False)
 

@@ -1,4 +1,4 @@
-"""A rank's data work for one step, at 1 and at 8 data ranks: python -m benchmarks.data_time"""
+"""Times a rank's data work for one step, at 1 and at 8 data ranks: python -m benchmarks.data_time"""
 
 import argparse
 import json
@@ -42,7 +42,7 @@ def main() -> None:
             model = open_model(recipe, [f"model.global_batch_size={BATCH_SIZE}", *overrides])
             loader = model._runtime.data.training
             sharing = prefix_sharing(model._runtime.config, model._spec.architecture)
-            full_batches = [step % (len(loader) - 1) for step in range(steps + 1)]  # An epoch's last is short.
+            full_batches = [step % (len(loader) - 1) for step in range(steps + 1)]  # An epoch's last batch is short.
             times = [[milliseconds(loader, step, ranks, sharing) for ranks in DATA_RANKS] for step in full_batches]
             alone, among_many = zip(*times[1:], strict=True)
             ratio = np.median(alone) / np.median(among_many)
@@ -52,7 +52,7 @@ def main() -> None:
 
 
 def milliseconds(loader: Loader, step: int, ranks: int, sharing: Literal["auto", True, False]) -> float:
-    """To draw and weigh the batch, to look for masked samples, and to cut the first rank's micro-batches."""
+    """Time sampling and weighting the batch, finding masked samples, and building rank 0's micro-batches."""
     splitter = Splitter(micro_batch_size=MICRO_BATCH_SIZE, packed=True, share_prefixes=sharing, data_size=ranks)
     start = time.process_time()
     splitter.split(loader.observed(loader.batch(step)))

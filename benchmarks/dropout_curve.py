@@ -1,4 +1,4 @@
-"""Pretrains with dropout on one rank and at TP2 x PP2, and fails if the two curves part."""
+"""Pretrains with dropout on one rank and at TP2 x PP2, and fails if the two loss curves diverge."""
 
 import json
 import subprocess

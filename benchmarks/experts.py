@@ -25,7 +25,7 @@ SHAPE = {
     "moe_intermediate_size": 384,
 }
 IMPLEMENTATIONS = {"grouped_mm": (1, 2, 4), "eager": (8,)}
-"""transformers' own, with their micro-batch sizes. Its `batched_mm` would copy an expert's weights for each token."""
+"""transformers' kernels, with their micro-batch sizes. `batched_mm` would copy an expert's weights for each token."""
 BALANCED = "model.moe_aux_loss_coeff=0.01"
 
 
@@ -47,7 +47,7 @@ def race(setup: Setup) -> None:
 
 
 def balanced_run(overrides: list[str]) -> dict[str, Any]:
-    """Adds the `first_pass`'s time over that of the rest of the same steps, from which the machine's drift cancels."""
+    """Also report `first_pass`, its time relative to the rest of the same steps. The machine's drift cancels out."""
     count_choices = Engine._balancing
     times = []
 

@@ -21,7 +21,7 @@ from isotron.allocator import keep_freed_memory
 from isotron.commands.main import collect_garbage_rarely
 
 CPU_TIME = "ISOTRON_BENCHMARK_CPU_TIME"
-"""Where this variable is set, contenders are timed by their own use of the processor."""
+"""The environment variable that makes contenders report CPU time instead of wall time."""
 WARM_UP = "ISOTRON_BENCHMARK_WARM_UP"
 """The variable that tells contenders how many steps to take before the clock starts."""
 
@@ -127,7 +127,7 @@ def reset_peak_memory() -> None:
 
 
 def with_spread(values: list[float], form: str = ",.0f") -> str:
-    """The median, and the range."""
+    """Format the median and the range."""
     spread = f"{min(values):{form}} to {max(values):{form}}" if len(values) > 1 else "one run"
     return f"{statistics.median(values):{form}} ({spread})"
 

@@ -31,7 +31,7 @@ def sft(model: str, rows: str, pure_bf16: bool = False, **settings: Any) -> dict
 
 
 def dpo(model: str, pairs: str, rows: str, **settings: Any) -> dict[str, float]:
-    """It tokenizes the `pairs` itself, before the clock starts."""
+    """Time TRL's DPO trainer, which tokenizes the `pairs` before the clock starts."""
     import datasets
     import trl
 
@@ -68,7 +68,7 @@ def evaluate(model: str, rows: str, **settings: Any) -> dict[str, float]:
 
 
 def padded(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-    """To the longest row of the micro-batch."""
+    """Pad the rows to the longest of the micro-batch."""
     columns = {name: [torch.tensor(row[name]) for row in rows] for name in rows[0]}
     columns["attention_mask"] = list(map(torch.ones_like, columns["input_ids"]))
     return {

@@ -42,7 +42,7 @@ def _status(name: str) -> float:
 
 
 def _take_peak() -> float:
-    """The highest resident memory since the last call."""
+    """Return the peak resident memory since the last call."""
     peak = _status("VmHWM")
     Path("/proc/self/clear_refs").write_text("5")
     return peak
@@ -65,7 +65,7 @@ def _export(*arguments: str) -> None:
 
 
 class _Phases(Callback):
-    """Step 2 is training alone: the moments exist by then, and the checkpoint comes after it."""
+    """A callback that measures each phase. Step 2 is pure training: the moments exist, and no checkpoint yet."""
 
     def __init__(self) -> None:
         self.peaks: dict[str, float] = {}
@@ -92,12 +92,12 @@ def _phases(results: str, *overrides: str) -> None:
 
 
 def _pause(*overrides: str) -> None:
-    """How much longer the two steps around a checkpoint take than two others. It runs with earlier releases too."""
+    """Measure the extra time of the two steps around a checkpoint. This also runs with earlier releases."""
     cfg = isotron.load_recipe("gpt_sft", [*_JOB, "trainer.max_steps=26", "trainer.val_check_interval=6", *overrides])
     trainer = isotron.build_trainer(cfg)
     model = MegatronGPTModel(cfg.model, trainer)
     starts: list[float] = []
-    # On the instance, because a callback or a subclass of one's own might change the weights, and so is made to wait.
+    # Patch the instance: a custom callback or subclass might change the weights, so it would have to wait.
     model.on_train_batch_start = lambda *args: starts.append(time.perf_counter())
     trainer.fit(model)
     pairs = [later - earlier for earlier, later in zip(starts, starts[2:], strict=False)]

@@ -45,7 +45,7 @@ def run(
         "loss": metrics.get("reduced_train_loss"),
         "grad_norm": metrics.get("grad_norm"),
     }
-    if gradient_file:  # The last step's is still in the buffers.
+    if gradient_file:  # The buffers still hold the last step's gradient.
         gradient = runtime.engine.gather(runtime.engine.shards, lambda shard: runtime.optimizer.read(shard, "grad"))
         save_file({name: tensor.clone() for name, tensor in gradient.items()}, gradient_file)
     return outcome

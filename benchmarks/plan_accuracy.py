@@ -82,7 +82,7 @@ def jobs(folder: Path, scale: float = 1, several_ranks: bool = True) -> dict[str
 
 
 def write_records(path: Path, keys: list[str], longest: int) -> Path:
-    """Of uneven lengths. The byte-level tokenizer makes a token of each letter."""
+    """Write records of uneven lengths. The byte-level tokenizer makes a token of each letter."""
     rng = random.Random(0)
 
     def text() -> str:
@@ -93,7 +93,7 @@ def write_records(path: Path, keys: list[str], longest: int) -> Path:
 
 
 def compare(job: list[str], steps: int = 4, saves: bool = True) -> tuple[float, float]:
-    """The planned and the measured peak of the largest rank, in GiB. Without `saves`, that of training alone."""
+    """Return the largest rank's planned and measured peak, in GiB. Without `saves`, only training counts."""
     recipe, *overrides = job
     with tempfile.TemporaryDirectory(prefix="isotron-") as scratch:
         folder = Path(scratch)

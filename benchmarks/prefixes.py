@@ -17,7 +17,7 @@ APART = "model.data.share_prefixes=false"
 
 
 def few_shot(setup: Setup) -> None:
-    """The weights stay as they are, so that the contenders' last steps can be compared."""
+    """Race on few-shot prompts. The weights are not updated, so that the contenders' last steps can be compared."""
     rows = _problems(setup)
     examples = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows[:SHOTS])
 
@@ -41,7 +41,7 @@ def few_shot(setup: Setup) -> None:
 
 
 def dpo(setup: Setup) -> None:
-    """The rejected answer is that of another problem. Both answers and the question are cut to the shortest of them."""
+    """Race on pairs that reject another problem's answer. The question and both answers are cut to one length."""
     tokenizer = AutoTokenizer.from_pretrained(setup.gpt)
     rows = _problems(setup)[: 2 * setup.batches * GLOBAL_BATCH]
     pairs = []
@@ -61,7 +61,7 @@ def _problems(setup: Setup) -> list[dict[str, str]]:
 
 
 def _in_order(setup: Setup, records: list[dict[str, Any]]) -> list[str]:
-    """The overrides that train on them."""
+    """Write the rows, and return the overrides that train on them in order."""
     path = _records_file(setup)
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return [f"model.data.train_ds.file_names='{path}'", "model.data.train_ds.shuffle=false"]

@@ -101,9 +101,7 @@ class Race:
 
     def add(self, name: str, function: str, sizes: Sequence[int], **arguments: Any) -> None:
         shared = {"rows": self.work.rows, "global_batch": GLOBAL_BATCH, "bf16": self.work.dtype == torch.bfloat16}
-        sizes = (
-            (1, 2, 4, 8, 16) if device() == "cuda" else sizes
-        )  # On the CPU, padding soon costs more than size gains.
+        sizes = (1, 2, 4, 8, 16) if device() == "cuda" else sizes  # On a CPU, padding soon outweighs a larger size.
         call = partial(run_alone, function, **shared, **arguments)
         self._teams.append([Contender(f"{name}, micro-batch {n}", partial(call, micro_batch=n)) for n in sizes])
 

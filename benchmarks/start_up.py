@@ -1,4 +1,4 @@
-"""How long a large file of records takes to open: the first time, and from the token cache."""
+"""Measures how long a large file of records takes to open: the first time, and from the token cache."""
 
 import json
 import time

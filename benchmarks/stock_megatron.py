@@ -59,13 +59,13 @@ def train(
 
 
 def _on_this_device() -> AbstractContextManager[None]:
-    """The adapter's answers to CUDA calls, without Isotron's kernels."""
+    """Apply Isotron's replacements for CUDA calls, without its kernels."""
     if device() == "cuda":
         return nullcontext()
     on_cpu = {"utils.torch": adapter._torch_stand_in(True, False)}
     on_cpu["tensor_parallel.random._set_cuda_rng_state"] = lambda state, *_, **__: torch.set_rng_state(state)
     bindings = adapter._everywhere(on_cpu)
-    # Isotron has its own RoPE, so its adapter has no answer to the device that megatron-core's names.
+    # Isotron has its own RoPE, so its patches do not cover the CUDA device that megatron-core's asks for.
     for_rope = adapter._Overlay(adapter._torch_stand_in(True, False), device=lambda *args: torch.device("cpu"))
     return adapter._bound([*bindings, (vars(rotary_pos_embedding), "torch", for_rope)])
 

@@ -1,4 +1,4 @@
-"""The batches that Isotron draws from a job, written out so that its peers train on exactly the same."""
+"""Writes out a job's batches, so that Isotron's peers train on exactly the same ones."""
 
 import json
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ LONGEST_ROW = 512
 @dataclass(frozen=True)
 class Workload:
     rows: Path
-    """JSON, in transformers' terms."""
+    """A JSON file of the samples, with transformers' field names."""
     dtype: torch.dtype
     tokens: int
-    """Real ones, in the timed batches."""
+    """The number of tokens in the timed batches, without padding."""
     forward_flops: int
-    """Of their linear layers, with the output layer at supervised positions only."""
+    """The FLOPs of those batches' linear layers, with the output layer at supervised positions only."""
 
     @classmethod
     def of(cls, setup: Setup, recipe: str, overrides: list[str], scoring: bool = False) -> "Workload":

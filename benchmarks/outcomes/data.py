@@ -92,13 +92,13 @@ def documents(folder: Path) -> Split:
 
 
 def topics(folder: Path) -> Split:
-    """Which of ten articles a sentence is from."""
+    """Label each sentence with which of ten articles it is from."""
     sentences = [row for row in _sentences(folder) if row["article"] < _TOPICS]
     return _drawn([{"text": " ".join(row["words"]), "label": row["article"]} for row in sentences], 256, 400)
 
 
 def names(folder: Path) -> Split:
-    """Which spans of a lower-cased sentence were capitalised."""
+    """Tag the spans of a lower-cased sentence that were capitalised."""
     rows = []
     for row in _sentences(folder):
         words = row["words"][1:]

@@ -25,7 +25,7 @@ class Measure:
     """Takes the trained model's folder, the held-out rows and the base model's name."""
     higher_is_better: bool = False
     needs_new_head: bool = False
-    """Whether the base model has no score of its own."""
+    """True if the base model lacks the head, and so has no score of its own."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Job:
     make_data: data.Maker
     peer: str
     peer_function: str
-    """Its name in `peers`."""
+    """The name of the peer's training function in `peers`."""
     measure: Measure
     has_lora: bool = False
     other_measure: Measure | None = None
-    """It gets a row of its own, and does not decide the exit status."""
+    """A second measure, which gets its own row and does not affect the exit status."""
 
     @property
     def name(self) -> str:

@@ -17,7 +17,7 @@ _HIDDEN_SHARE = 0.15
 _SPAN_LENGTH = 3
 _BETA = 0.1
 _DRAWS = 2
-"""How often each held-out text is masked anew."""
+"""The number of random maskings of each held-out text."""
 
 
 def answer_loss(folder: str, rows: Rows, base: str) -> float:
