@@ -1,4 +1,4 @@
-"""A config field that transformers never reads cannot change a model. One that it reads is honoured or refused."""
+"""A config field that transformers never reads cannot change a model. One that it reads is applied or rejected."""
 
 import inspect
 import json

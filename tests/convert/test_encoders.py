@@ -194,10 +194,10 @@ def test_do_lower_case_goes_into_the_tokenizer():
         ([], "1_Pooling/config.json", {"pooling_mode": "weightedmean"}, "pools by weightedmean"),
         (["Normalize"], "2_Normalize/config.json", {"module_input_name": "token_embeddings"}, "module_input_name"),
         ([], "sentence_bert_config.json", {"query_length": 8}, "query_length"),
-        ([], "sentence_bert_config.json", {"max_seq_length": "long"}, "is no length"),
+        ([], "sentence_bert_config.json", {"max_seq_length": "long"}, "should be 1 or more"),
         ([], "config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim"),
-        ([], "config_sentence_transformers.json", {"default_prompt_name": "q"}, "none of its prompts"),
-        ([], "config_sentence_transformers.json", {"prompts": ["Q: "]}, "a text for each name"),
+        ([], "config_sentence_transformers.json", {"default_prompt_name": "q"}, "no prompt has that name"),
+        ([], "config_sentence_transformers.json", {"prompts": ["Q: "]}, "each name to a string"),
         ([], "config_sentence_transformers.json", {"similarity_fn_name": "maxsim"}, "'maxsim'"),
     ],
 )
@@ -224,7 +224,7 @@ def test_a_masked_word_head_gives_way_only_to_a_dense_pooling(caplog):
     modules = Path("model/modules.json")
     modules.write_text(modules.read_text().replace(".Pooling", ".SpladePooling"))
     assert architecture_of("model").predicts_tokens
-    assert "is no dense embedding model" in caplog.text
+    assert "is not a dense embedding model" in caplog.text
 
 
 def export_own_shape(recipe):

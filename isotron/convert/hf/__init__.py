@@ -1,1 +1,1 @@
-"""Hugging Face's formats: a table for each family of models, which serves import and export alike."""
+"""Hugging Face folders. Each family of models has one table, which both import and export use."""

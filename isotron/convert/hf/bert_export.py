@@ -1,4 +1,4 @@
-"""What an encoder's export needs beyond its family's tables."""
+"""Prepares an encoder's architecture and tokenizer for export."""
 
 import copy
 from dataclasses import replace
@@ -14,13 +14,13 @@ from isotron.errors import warn_once
 
 
 def as_in_transformers(architecture: BertArchitecture) -> BertArchitecture:
-    """Leave out what transformers' model lacks: what sentence-transformers adds, and an unread pooler."""
+    """Drop what transformers' model lacks: sentence-transformers' settings, and an unused pooler."""
     if head := label_head_of(architecture):
         head = replace(head, activation=None, prompts={}, default_prompt_name=None)
     architecture = replace(architecture, head=head)
     if architecture.add_lm_head:
         architecture = replace(architecture, add_pooler=False)
-    is_roberta = architecture.position_offset > 0  # Its masked-word head has the exact GELU too.
+    is_roberta = architecture.position_offset > 0  # RoBERTa's masked-word head also uses the exact GELU.
     if is_roberta or not architecture.lm_head_activation or not architecture.activation.startswith("gelu"):
         return architecture
     if architecture.activation == "gelu-tanh":
@@ -32,7 +32,7 @@ def as_in_transformers(architecture: BertArchitecture) -> BertArchitecture:
 
 
 def exported_tokenizer(tokenizer: Tokenizer, architecture: BertArchitecture) -> Any:
-    """A copy that, called as transformers' users call it, gives what the model is given here."""
+    """Copy the tokenizer, set up so that a plain call in transformers gives the inputs that Isotron builds."""
     backend = copy.deepcopy(tokenizer.backend)
     add_frame(Tokenizer(backend))
     types = ["token_type_ids"] if architecture.num_tokentypes > 1 else []
@@ -46,7 +46,7 @@ def exported_tokenizer(tokenizer: Tokenizer, architecture: BertArchitecture) -> 
         backend.pad_token = backend.eos_token or backend.sep_token
     if architecture.position_offset and backend.pad_token_id != architecture.position_offset - 1:
         warn_once(
-            f"transformers gives no position to the token {architecture.position_offset - 1}, which it takes for this "
+            f"transformers gives no position to the token {architecture.position_offset - 1}, which it treats as this "
             "model's padding. The tokenizer pads with another, so a text that has that token gets other outputs there."
         )
     splitter = backend.backend_tokenizer.pre_tokenizer if backend.is_fast else None

@@ -1,4 +1,4 @@
-"""Writes a Hugging Face folder: the import tables, read backwards."""
+"""Writes a Hugging Face folder, by applying a family's rules in reverse."""
 
 import json
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ from isotron.errors import IsotronError
 
 @dataclass(frozen=True)
 class Exported:
-    """All that goes into an export."""
+    """A model to export, with its tokenizer and its precision."""
 
     kind: str
     architecture: Any
@@ -53,7 +53,7 @@ class Exported:
         return self.tokenizer.backend
 
     def generation_config(self) -> dict[str, Any]:
-        """The source's defaults. A chat's end markers stop generation too, where they are tokens."""
+        """Build the generation config from the source's defaults. Chat end markers that are tokens become stop ids."""
         tokenizer = self.tokenizer
         try:
             last_ids = [each for ids in tokenizer.texts_to_ids(Chat(tokenizer).end_markers()) for each in ids[-1:]]
@@ -155,7 +155,7 @@ def translate(model: Exported) -> Translation:
 
 
 def _candidates(model: Exported) -> dict[str, Family]:
-    """Only the family that the model came from, if it remembers one."""
+    """Return the family that the model came from if that is recorded, and otherwise all that could fit."""
     families = {name: family for name, family in FAMILIES.items() if family.kind == model.kind and family.is_exportable}
     own = model.architecture.model_type
     if own in families:
@@ -167,6 +167,7 @@ def _candidates(model: Exported) -> dict[str, Family]:
 def _obstacles(
     family: Family, config: dict[str, Any], architecture: Any, weights: Mapping[str, LazyTensor]
 ) -> list[str]:
+    """List the keys that change when `config` is imported again."""
     import transformers
 
     def stored() -> dict[str, LazyTensor]:
@@ -178,7 +179,7 @@ def _obstacles(
         return [f"these sizes ({str(error).splitlines()[-1].strip()})"]
     values = family.config_rule.read(Fields(parsed, Path(), stored))
     imported = parse_section(type(architecture), values, "model", [])
-    if isinstance(architecture, GPTArchitecture):  # The exported tokenizer sees to where a reward is read.
+    if isinstance(architecture, GPTArchitecture):  # The exported tokenizer decides where a reward is read.
         where = {key: getattr(architecture, key) for key in ("reward_position", "reward_pad_token_id")}
         imported = replace(imported, **where)
     return differences(architecture, imported)

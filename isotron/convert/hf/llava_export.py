@@ -1,4 +1,4 @@
-"""NeVA as transformers' LLaVA, with a processor that prepares prompts and pictures as training did."""
+"""Exports a NeVA as transformers' LLaVA, with a processor that prepares prompts and images as training did."""
 
 import re
 from typing import Any
@@ -21,7 +21,7 @@ def as_llava(
     weights: dict[str, LazyTensor],
     tokenizer: Tokenizer,
 ) -> tuple[dict[str, Any], dict[str, LazyTensor], Any]:
-    """The config, the tensors and the processor, from those of the language model alone."""
+    """Build LLaVA's config, tensors and processor around the exported language model."""
     vision = architecture.vision
     if (model_type := language_config["model_type"]) not in LANGUAGE_MODELS:
         raise IsotronError(
@@ -40,7 +40,7 @@ def as_llava(
         language = {"lm_head.weight": language["transformer.wte.weight"], **language}
         language_config = language_config | {"tie_word_embeddings": False}
     tensors = {f"language_model.{re.sub('^transformer', 'model', name)}": tensor for name, tensor in language.items()}
-    # The placeholder needs a row. The mean of the others can never have the highest logit.
+    # The placeholder needs a row. The mean of the other rows can never have the highest logit.
     vocab_size = max(architecture.vocab_size, image_token + 1)
     for name, rows in tensors.items():
         if name.endswith(("embed_tokens.weight", "wte.weight", "lm_head.weight")):
@@ -83,7 +83,7 @@ def _processor(architecture: NevaArchitecture, tokenizer: Tokenizer, strategy: s
     vision = architecture.vision
     backend = tokenizer.backend
     square = {"height": vision.image_size, "width": vision.image_size}
-    pictures = transformers.LlavaImageProcessorPil(
+    images = transformers.LlavaImageProcessorPil(
         do_pad=architecture.image_aspect_ratio == "pad",
         size={"shortest_edge": vision.image_size} if vision.center_crop else square,
         do_center_crop=vision.center_crop,
@@ -95,7 +95,7 @@ def _processor(architecture: NevaArchitecture, tokenizer: Tokenizer, strategy: s
     backend.chat_template = llava_source(tokenizer, architecture.conv_template) or backend.chat_template
     backend.add_tokens([PLACEHOLDER], special_tokens=True)
     return transformers.LlavaProcessor(
-        pictures,
+        images,
         backend,
         patch_size=vision.patch_size,
         vision_feature_select_strategy=strategy,

@@ -20,7 +20,7 @@ _EXAMPLE = (Turn("user", "Why?"), Turn("assistant", "Because", supervised=True))
 
 
 def reward_tokenizer(tokenizer: Tokenizer, architecture: GPTArchitecture) -> Any:
-    """A copy of the tokenizer's backend that pads on the right, with a token that transformers may skip."""
+    """Copy the tokenizer's backend, and make it pad on the right with a token that transformers may skip."""
     backend = copy.deepcopy(tokenizer.backend)
     example, answer_end = _example_chat(tokenizer)
     backend.add_special_tokens({"pad_token": _padding_token(tokenizer, architecture, example, answer_end)})
@@ -45,7 +45,7 @@ def with_padding_row(
 
 
 def _example_chat(tokenizer: Tokenizer) -> tuple[str, int]:
-    """A short chat's text, and where its answer's end marker stops. It is empty without a usable chat template."""
+    """Render a short chat, and find where its answer's end marker ends. Without a usable template, it is empty."""
     try:
         piece = Chat(tokenizer).piece(Conversation(_EXAMPLE))
     except BadRecordError:
@@ -54,7 +54,7 @@ def _example_chat(tokenizer: Tokenizer) -> tuple[str, int]:
 
 
 def _padding_token(tokenizer: Tokenizer, architecture: GPTArchitecture, example: str, answer_end: int) -> str:
-    """The token that an imported model skips. Otherwise a special token that ends no text and no chat."""
+    """Choose the token that an imported model already skips, or else a special token that ends no text or chat."""
     backend = tokenizer.backend
     added = backend.added_tokens_decoder
     if architecture.reward_pad_token_id in added:
@@ -72,7 +72,7 @@ def _padding_token(tokenizer: Tokenizer, architecture: GPTArchitecture, example:
 
 
 def _reframed(template: str | Mapping[str, str], bos: str, tail: str) -> str | dict[str, str]:
-    """The chat template, changed so that its text starts with `bos` and no longer ends with `tail`."""
+    """Wrap the chat template so that its text starts with `bos` and no longer ends with `tail`."""
     if not isinstance(template, str):
         return {name: str(_reframed(source, bos, tail)) for name, source in template.items()}
     start, end = (json.dumps(text, ensure_ascii=False) for text in (bos, tail))

@@ -1,4 +1,4 @@
-"""The files that sentence-transformers keeps beside an encoder. The library itself is not needed."""
+"""Reads and writes the files that sentence-transformers keeps beside an encoder, without importing that library."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -34,7 +34,7 @@ _CROSS_ENCODER_SETTINGS = ("sequence-classification", "scores", "logits")
 
 
 def with_modules(folder: Path, architecture: dict[str, Any]) -> dict[str, Any]:
-    """Add what sentence-transformers' files say to our keys for the encoder in `folder`."""
+    """Add the settings in sentence-transformers' files to the architecture keys of the encoder in `folder`."""
     if architecture.get("head"):
         return architecture | {"head": _Folder(folder).label_head(architecture["head"], _position_limit(architecture))}
     if not (folder / MODULES_FILE).exists():
@@ -42,7 +42,7 @@ def with_modules(folder: Path, architecture: dict[str, Any]) -> dict[str, Any]:
     if not architecture.get("add_lm_head", True) or _Folder(folder).has_pooling:
         return as_embedding_model(folder, architecture)
     warn_once(
-        f"{folder} is no dense embedding model. It opens as the masked-word model that it is built on, "
+        f"{folder} is not a dense embedding model. It opens as the masked-word model that it is built on, "
         f"without the other modules of its {MODULES_FILE}."
     )
     return architecture
@@ -54,7 +54,7 @@ def as_embedding_model(folder: Path, architecture: dict[str, Any]) -> dict[str, 
 
 
 def as_the_library_tokenizes(folder: Path, tokenizer: Tokenizer, task: str) -> Tokenizer:
-    """Build into the tokenizer what the model's library does around it, so that it is saved and exported too."""
+    """Build the library's own preprocessing into the tokenizer, so that it is saved and exported too."""
     if task == "classify":
         _drop_hidden_token_types(tokenizer.backend)
     return with_case_of(folder, tokenizer)
@@ -102,7 +102,7 @@ def _drop_hidden_token_types(backend: Any) -> None:
 
 
 class _Folder:
-    """Reads the files, and collects what cannot be honoured."""
+    """A reader of sentence-transformers' files that collects unsupported settings."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -136,7 +136,7 @@ class _Folder:
         return head
 
     def label_head(self, head: dict[str, Any], position_limit: int) -> dict[str, Any]:
-        """Add to a classifier's or a tagger's keys what a CrossEncoder would read beside them."""
+        """Add a CrossEncoder's settings to the keys of a classifier or a tagger."""
         if self._modules:
             self._require_modules(["Transformer"])
             self._check_settings("CrossEncoder", *_CROSS_ENCODER_SETTINGS)
@@ -167,12 +167,12 @@ class _Folder:
     def _prompts(self) -> dict[str, Any]:
         prompts = self._model.get("prompts") or {}
         if not isinstance(prompts, dict) or not all(isinstance(text, str | None) for text in prompts.values()):
-            self._problems.append(f"prompts in {_MODEL_FILE} should give a text for each name.")
+            self._problems.append(f"prompts in {_MODEL_FILE} should map each name to a string.")
             return {}
         default = self._model.get("default_prompt_name")
         implied = (QUERY_PROMPT, DOCUMENT_PROMPTS[0])  # The library adds these two to every model, empty.
         if default not in (None, *prompts, *implied):
-            self._problems.append(f"default_prompt_name in {_MODEL_FILE} is {default!r}, which is none of its prompts.")
+            self._problems.append(f"default_prompt_name in {_MODEL_FILE} is {default!r}, but no prompt has that name.")
         kept = {name: text or "" for name, text in prompts.items() if text or name not in implied or name == default}
         return {"prompts": kept, "default_prompt_name": default}
 
@@ -212,13 +212,15 @@ class _Folder:
         return {"pooling": modes[0], "include_prompt": bool(config.get("include_prompt", True))}
 
     def _max_length(self, position_limit: int) -> int | None:
-        """Newer versions keep it in the tokenizer."""
+        """Read the maximum length, which newer versions of the library keep in the tokenizer's config."""
         length = self.encoder.get("max_seq_length")
         if length is None:
             length = self._read("tokenizer_config.json").get("model_max_length")
             return length if isinstance(length, int) and 0 < length < position_limit else None
         if not isinstance(length, int) or length < 1:
-            raise IsotronError(f"max_seq_length in {self._path / _ENCODER_FILE} is {length!r}, which is no length.")
+            raise IsotronError(
+                f"max_seq_length in {self._path / _ENCODER_FILE} is {length!r}, but should be 1 or more."
+            )
         return min(length, position_limit)
 
     def _require_usual(
@@ -229,13 +231,13 @@ class _Folder:
                 self._problems.append(f"{key} in {file} is {value!r}, which Isotron does not support.")
 
     def _raise_problems(self) -> None:
-        raise_problems(f"The sentence-transformers model in {self._path} cannot be honoured", self._problems)
+        raise_problems(f"The sentence-transformers model in {self._path} has unsupported settings", self._problems)
 
     def _read(self, file: str | Path) -> dict[str, Any]:
         return read_json(self._path / file) if (self._path / file).exists() else {}
 
     def _read_modules(self) -> list[tuple[str, str]]:
-        """Each one's class and folder. The library's own classes have moved between its versions."""
+        """List each module's class and folder. The library's classes lose their import paths, which vary by version."""
         path = self._path / MODULES_FILE
         if not path.exists():
             return []
@@ -282,7 +284,7 @@ def write_modules(folder: Path, architecture: BertArchitecture) -> None:
     files: dict[str, Any]
     if head.task == "embed":
         # This is the form of the library's version 2, which later ones read too. Early versions know only these
-        # flags, and take the mean unless they are told not to.
+        # flags, and pool by the mean unless its flag is false.
         places |= {"Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if head.normalize else {})
         modes = dict.fromkeys(["cls", "mean", "max", head.pooling])
         files = {

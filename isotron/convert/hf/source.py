@@ -50,7 +50,7 @@ class HuggingFaceSource(Source[A]):
 
     @property
     def generation_defaults(self) -> dict[str, Any]:
-        """Older folders have them in config.json."""
+        """Read the generation defaults, which older folders keep in config.json."""
         if defaults := super().generation_defaults:
             return defaults
         from transformers import GenerationConfig
@@ -96,7 +96,7 @@ def _read_weights(folder: Path, family: Family, architecture: Section) -> Stored
     stored = family.as_in_rules(open_hugging_face(folder))
     rules = family.rules(architecture)
     needed = {source for rule in rules.values() for source in rule.sources}
-    for copy, original in family.tied_tensors.items():  # Of tied tensors, a file may keep any one.
+    for copy, original in family.tied_tensors.items():  # A file may store any one of the tied tensors.
         if copy in stored and copy not in needed and original not in stored:
             stored[original] = stored.pop(copy)
     why_absent = {}

@@ -1,4 +1,4 @@
-"""The terms in which each Hugging Face architecture is described."""
+"""The rules that describe a Hugging Face family: how its config fields and its tensors map to ours."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -25,24 +25,24 @@ GATED_ACTIVATIONS = {theirs: GATED[ours] for theirs, ours in ACTIVATIONS.items()
 
 
 def their_activation(ours: str) -> str:
-    """transformers' name for the function, gated or not."""
+    """Return transformers' name for one of our activations, gated or not."""
     return next(theirs for theirs, plain in ACTIVATIONS.items() if ours in (plain, GATED.get(plain)))
 
 
 @dataclass(frozen=True)
 class TensorRule:
-    """How one of our tensors is made of theirs: their rows, end to end within each of `groups` groups."""
+    """A rule that builds one of our tensors from transformers', by concatenating rows within each of `groups`."""
 
     sources: Sequence[str]
     groups: int = 1
     """Megatron keeps each key head next to its queries and values, so that tensor ranks get whole groups."""
     transposed: bool = False
     fused: int = 1
-    """How many parts each source already holds, end to end."""
+    """The number of parts that are already concatenated in each source."""
     shares: Sequence[int] = ()
-    """The parts' sizes, relative to each other, if they differ."""
+    """The parts' relative sizes, if they differ."""
     experts: int = 0
-    """If not 0, ours is a stack of that many tensors, and `sources` has those of each in turn."""
+    """The number of experts that our tensor stacks, or 0. `sources` then lists each expert's tensors in turn."""
 
     def combine(self, tensors: Sequence[LazyTensor]) -> LazyTensor:
         if self.experts:
@@ -60,7 +60,7 @@ class TensorRule:
         return stacked_rows([groups[group] for group in range(self.groups) for groups in by_part])
 
     def split(self, tensor: LazyTensor) -> list[LazyTensor]:
-        """The inverse of `combine`."""
+        """Split our tensor into its sources. This is the inverse of `combine`."""
         if self.experts:
             return [part for index in range(self.experts) for part in self._of_expert(index).split(tensor.at(index))]
         shares = self.shares or [1] * len(self.sources) * self.fused
@@ -89,7 +89,7 @@ class TensorRule:
 
 
 def _cut(tensor: LazyTensor, shares: Sequence[int]) -> list[LazyTensor]:
-    """Its rows, in those proportions."""
+    """Split a tensor's rows in the proportions of `shares`."""
     unit = tensor.shape[0] // sum(shares)
     return [
         tensor.rows(unit * start, unit * share)
@@ -98,13 +98,13 @@ def _cut(tensor: LazyTensor, shares: Sequence[int]) -> list[LazyTensor]:
 
 
 def module_rules(ours: str, theirs: str | Sequence[str], *, bias: bool, **options: Any) -> dict[str, TensorRule]:
-    """The rules for a module's weight, and its bias if it has one."""
+    """Make the rules for a module's weight, and its bias if it has one."""
     sources = [theirs] if isinstance(theirs, str) else theirs
     kinds = ("weight", "bias") if bias else ("weight",)
     return {f"{ours}.{kind}": TensorRule([f"{source}.{kind}" for source in sources], **options) for kind in kinds}
 
 
-# Bookkeeping and generation defaults, in any model's config. Dropout and initialisation are the recipe's.
+# Any model's config may have these bookkeeping fields and defaults. The recipe sets dropout and initialization.
 _INERT_FIELDS = re.compile(
     r"_.*|unsloth.*|.*_version|.*_token_id|(torch_)?dtype|architectures|model_type|use_cache|initializer_range"
     r"|id2label|label2id|problem_type|output_\w+|return_dict|chunk_size_feed_forward|task_specific_params"
@@ -120,13 +120,13 @@ _DROPOUT_FIELDS: dict[str, Sequence[str]] = {
 
 
 class Fields:
-    """A transformers config, which remembers the fields that were read and those that cannot be honoured."""
+    """A transformers config that records which fields were read, and which have unsupported values."""
 
     def __init__(self, config: Any, folder: Path, tensors: Callable[[], Mapping[str, LazyTensor]]) -> None:
         self.config = config
         self.folder = folder
         self.tensors = tensors
-        """For what only the weights tell. It may have to download them."""
+        """A function that opens the weights, for facts that the config lacks. It may have to download them."""
         self.read: set[str] = set()
         self.problems: list[str] = []
         self.warnings: list[str] = []
@@ -134,7 +134,9 @@ class Fields:
     def translate(self, rule: "ConfigRule") -> dict[str, Any]:
         """Apply the rule. A field that transformers reads and the rule does not must have its default value."""
         if self.config.to_dict().get("per_layer_config"):  # Reading a field that differs by layer would fail.
-            raise IsotronError(f"{self.folder / 'config.json'}: per_layer_config is set, which Isotron cannot honour.")
+            raise IsotronError(
+                f"{self.folder / 'config.json'}: per_layer_config is set, which Isotron does not support."
+            )
         values = rule.read(self)
         defaults = type(self.config)().to_dict()
         undeclared = []
@@ -149,7 +151,7 @@ class Fields:
         return values
 
     def _review_undeclared(self, names: Sequence[str]) -> None:
-        """Refuse those that change the model in transformers, and name the others."""
+        """Reject the undeclared fields that change the model in transformers, and warn about the others."""
         unread = []
         for name in names:
             if name in _READ_BY_EVERY_MODEL and not self._says_full_attention(name):
@@ -167,12 +169,12 @@ class Fields:
             self.warnings.append(f"These fields have no effect, as in transformers: {first_few(unread)}.")
 
     def _says_full_attention(self, name: str) -> bool:
-        """Whether the field is a `layer_types` that only spells out what a model without a window does anyway."""
+        """Tell whether the field is a `layer_types` that only restates the default of a model without a window."""
         has_window = bool(getattr(self.config, "sliding_window", None))
         return name == "layer_types" and not has_window and all(kind == "full_attention" for kind in self[name])
 
     def part(self, name: str, rule: "ConfigRule") -> dict[str, Any]:
-        """Translate a config inside this one."""
+        """Translate a nested config."""
         inner = Fields(self[name], self.folder, self.tensors)
         values = inner.translate(rule)
         self.problems += [f"In {name}: {problem}" for problem in inner.problems]
@@ -260,7 +262,7 @@ class Family:
     is_exportable: bool = True
 
     def as_in_rules(self, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-        """The tensors, in whichever form they were stored, in the one that the rules expect."""
+        """Rename and split stored tensors into the form that the rules expect."""
         tensors: dict[str, LazyTensor] = {}
         for stored_name, tensor in stored.items():
             name = self.renamed(stored_name)

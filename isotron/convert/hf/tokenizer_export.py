@@ -1,4 +1,4 @@
-"""Writes an export's tokenizer: the source's files and class, in the spellings that other tools read."""
+"""Writes an export's tokenizer: the source's files and class, under the key names that other tools read."""
 
 import json
 from pathlib import Path
@@ -46,7 +46,7 @@ def save_tokenizer(processor: Any, folder: Path) -> None:
 
 
 def _source_class(backend: Any) -> str:
-    """Name the source's class, unless that is its own code, which is not exported."""
+    """Name the source's class, unless that is custom code, which is not exported."""
     import transformers
 
     name = str(backend.init_kwargs.get(SOURCE_CLASS) or type(backend).__name__)

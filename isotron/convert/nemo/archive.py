@@ -1,4 +1,4 @@
-"""The files of a .nemo archive, which is a tar or a folder. They are read in place, and nothing is unpacked."""
+"""Reads the files of a .nemo archive, which is a tar or a folder, in place and without unpacking it."""
 
 import io
 import os
@@ -22,19 +22,19 @@ from isotron.hashing import file_digest
 
 _GZIP_MAGIC = b"\x1f\x8b"
 SPACING = 2**22
-"""How many unpacked bytes lie between two bookmarks. A bookmark takes about 40 kB."""
+"""The number of decompressed bytes between two bookmarks of a gzip file. A bookmark takes about 40 kB."""
 _BLOCK_BYTES = 2**16
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
 
 
 @dataclass(frozen=True)
 class Member:
-    """A run of bytes: a file of the archive, or a part of one."""
+    """A range of bytes: a file of the archive, or a part of one."""
 
     name: str
     size: int
     read_at: Callable[[int, int], bytes]
-    """From an offset and a length."""
+    """A function that reads bytes, given their offset and their length."""
     offset: int = 0
 
     def part(self, offset: int, size: int) -> "Member":
@@ -82,7 +82,7 @@ class _MemberFile(io.RawIOBase):
 
 
 def is_archive(path: Path) -> bool:
-    """An unpacked one has the same config file as a saved Isotron model, with other keys."""
+    """Tell whether `path` is an archive. Only its config's keys tell an unpacked one from a saved Isotron model."""
     if path.is_file():
         return path.suffix in ARCHIVE_SUFFIXES
     with suppress(OSError, ValueError):
@@ -93,7 +93,7 @@ def is_archive(path: Path) -> bool:
 
 class Archive:
     def __init__(self, path: Path, may_link_out: bool = False) -> None:
-        """`may_link_out` is for the Hub's cache, in which every file is a link."""
+        """List the archive's files. `may_link_out` is for the Hub's cache, in which every file is a link."""
         self.path = path
         try:
             self.members = dict(self._of_folder(may_link_out) if path.is_dir() else self._of_tar())
@@ -106,7 +106,7 @@ class Archive:
         return self.members[name]
 
     def mapping(self, name: str) -> dict[str, Any]:
-        """From a file of YAML, or of JSON."""
+        """Parse a YAML or JSON file that holds a mapping."""
         file = self[name]
         require_size(file.size, file.name)
         try:
@@ -118,7 +118,7 @@ class Archive:
         return values
 
     def artifact(self, cited: str, key: str) -> Member:
-        """The file that a config's `key` cites. Older configs have the path that it had before it was packed."""
+        """Find the file that a config's `key` names. Older configs give its path from before it was packed."""
         file_name = PurePosixPath(cited.removeprefix("nemo:")).name
         with_hash = (name for name in self.members if re.fullmatch(f"[0-9a-f]{{32}}_{re.escape(file_name)}", name))
         name = file_name if file_name in self.members else next(with_hash, None)

@@ -24,12 +24,12 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("mcore_customization_config", "hiddens"), ({},)),
     **dict.fromkeys(("softmax_scale", "hybrid_override_pattern"), (None,)),
 }
-"""Keys that change what any stack computes, and the values that Isotron has."""
+"""Keys that change what any stack computes, with the values that Isotron supports."""
 _RELATIVE_KEYS = ("relative_attention_num_buckets", "relative_attention_max_distance")
 
 
 class Keys:
-    """A group of NeMo's keys. It collects the values that cannot be honoured."""
+    """A group of NeMo's keys that collects the unsupported values."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "", problems: list[str] | None = None) -> None:
         self.values = values
@@ -59,7 +59,7 @@ class Keys:
         return Keys(values, f"{self.prefix}{key}.", self.problems)
 
     def only(self, key: str, *supported: Any) -> None:
-        """The first of them is what an absent key means."""
+        """Require one of the `supported` values. The first of them is the key's default."""
         if (value := self.get(key, supported[0])) not in supported:
             self.refuse(key, f"is {value!r}, but Isotron supports only {' or '.join(map(repr, supported))}")
 
@@ -80,7 +80,7 @@ class NemoConfig(Keys):
         self.is_mcore = bool(self.get(f"mcore_{'gpt' if self.kind == 'neva' else self.kind}"))
 
     def stacks(self) -> dict[str, Keys]:
-        """Each stack's keys, under the name that its weights have here."""
+        """Return each stack's keys, under the name that its weights have in Isotron."""
         if self.kind != "t5":
             return {"encoder" if self.kind == "bert" else "decoder": self}
         if not self.get("encoder") or not self.get("decoder"):
@@ -95,7 +95,7 @@ class NemoConfig(Keys):
         return {"encoder": encoder, "decoder": decoder}
 
     def architecture(self) -> dict[str, Any]:
-        """Our keys, but for those that the weights, the tokenizer or the vision tower tell."""
+        """Translate to our architecture keys, except those that the weights, the tokenizer or the tower decide."""
         for keys in (self, *self.stacks().values()):
             for key, supported in _SUPPORTED.items():
                 keys.only(key, *supported)
@@ -137,7 +137,7 @@ class NemoConfig(Keys):
     def _rope_scalings(self) -> Iterator[dict[str, Any]]:
         if (factor := self.get("seq_len_interpolation_factor", 1)) != 1:
             yield {"rope_type": "linear", "factor": factor}
-        if self.is_mcore and self.get("scale_positional_embedding"):  # Llama 3.1's, whose numbers NeMo has built in.
+        if self.is_mcore and self.get("scale_positional_embedding"):  # NeMo hard-codes Llama 3.1's constants.
             bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
             yield {"rope_type": "llama3", "factor": self.get("scale_factor", 8.0), **bands}
 

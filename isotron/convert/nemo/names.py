@@ -1,4 +1,4 @@
-"""NeMo's names for weights, legacy and mcore, as ours; and the weights that an architecture has."""
+"""Translates NeMo's weight names, legacy and mcore, to ours, and lists the weights that an architecture has."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from isotron.configs.vision import NevaArchitecture
 from isotron.convert.nemo.config import NemoConfig
 
 SECOND_HALF = "mlp.linear_fc1_2"
-"""A legacy gated MLP has its values in a matrix of their own, until that is joined to the gates."""
+"""The temporary name of a legacy gated MLP's up projection, until it is concatenated with the gate projection."""
 
 _EMBEDDINGS = r"^embedding\.word_embeddings\."
 _PROJECTOR = _EMBEDDINGS + r"adapter_layer\.(mm_projector_adapter\.mm_projector|mm_linear_adapter\.linear)"
@@ -69,14 +69,14 @@ _POST_NORM = {
 _FOR_KIND = {"gpt": _GPT, "neva": _GPT, "bert": _BERT, "t5": _T5}
 
 _NEVER_READ = re.compile(
-    # Copies of the embeddings, and adapters that NeMo gives to both kinds of attention, though one kind uses each.
+    # Copies of the embeddings, and adapters that NeMo adds to the kind of attention that does not use them.
     r"(decoder_embedding\.)?word_embeddings\.weight|position_embeddings\.weight"
     r"|.*\.(cross_attention\.linear_qkv|self_attention\.linear_(q|kv))\.lora_[ab]"
 )
 
 
 def our_name(key: str, config: NemoConfig) -> str | None:
-    """None for a tensor that has no bearing on the result."""
+    """Translate a tensor's name, or return None if the model never reads that tensor."""
     norms = _POST_NORM if config.get("transformer_block_type") == "post_ln" else _PRE_NORM
     for table in (_FOR_ALL, _FOR_KIND[config.kind], norms):
         for pattern, replacement in table.items():
@@ -85,7 +85,7 @@ def our_name(key: str, config: NemoConfig) -> str | None:
 
 
 def weight_names(architecture: Architecture) -> set[str]:
-    """All but those of a vision tower."""
+    """List the names of an architecture's weights, except those of a vision tower."""
     return {
         f"{module}.{kind}"
         for module, has_bias in _modules(architecture)
@@ -94,7 +94,7 @@ def weight_names(architecture: Architecture) -> set[str]:
 
 
 def _modules(architecture: Architecture) -> Iterator[tuple[str, bool]]:
-    """Each with whether it has a bias."""
+    """Yield each module's name, and whether it has a bias."""
     yield "embedding.word_embeddings", False
     if isinstance(architecture, EncoderDecoderArchitecture):
         for name, stack in (("encoder", architecture.encoder), ("decoder", architecture.decoder)):

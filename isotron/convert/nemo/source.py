@@ -34,16 +34,16 @@ class NemoSource(Source[A]):
         self._archive = Archive(location.with_files("*"), may_link_out=location.download is not None)
         self._config = config = NemoConfig(self._archive.mapping(CONFIG_FILE), self.name)
         values = config.architecture()
-        raise_problems(f"The config of {self.name} cannot be honoured", config.problems)
+        raise_problems(f"The config of {self.name} has unsupported settings", config.problems)
         stacks = dict(zip(config.stacks(), self._parsed(values).stacks().values(), strict=True))
         self._tensors = read_weights(self._archive, config, stacks)
-        self._fill_in()
+        self._add_implied_weights()
 
-        architecture = self._parsed(values | self._told_by_weights())
+        architecture = self._parsed(values | self._keys_from_weights())
         self._require_fit(architecture)
-        if config.kind != "neva" and WHOLE in self.bases:  # As for our own adapters, the base says what the model is.
+        if config.kind != "neva" and WHOLE in self.bases:  # The base defines the model, as for our own adapters.
             architecture = self.bases[WHOLE].architecture
-        self.description = Description(config.kind, asdict(architecture), self._take_adapters(architecture))
+        self.description = Description(config.kind, asdict(architecture), self._convert_adapters(architecture))
 
     @property
     def is_megatron_legacy(self) -> bool:
@@ -100,18 +100,18 @@ class NemoSource(Source[A]):
     def _parsed(self, values: dict[str, Any]) -> Any:
         return parse_architecture(SCHEMAS[self._config.kind], values, f"The model in {self.name} cannot be built")
 
-    def _fill_in(self) -> None:
-        """The weights that our networks have where NeMo's have none, or have one for two."""
+    def _add_implied_weights(self) -> None:
+        """Add the weights that our networks have, but that NeMo's lack or share between two stacks."""
         tensors = self._tensors
         if self._config.kind == "t5" and _POSITIONS in tensors:
             tensors |= dict.fromkeys(("encoder_positions.weight", "decoder_positions.weight"), tensors.pop(_POSITIONS))
         if self._config.kind == "bert" and "binary_head.weight" not in tensors:
             tensors.setdefault(_TOKEN_TYPES, LazyTensor.filled([2, self._config.get("hidden_size")], 0))
-            for name in ("pooler.dense.weight", "pooler.dense.bias"):  # Of no use without the head above it.
+            for name in ("pooler.dense.weight", "pooler.dense.bias"):  # Only the binary head reads the pooler.
                 tensors.pop(name, None)
 
-    def _told_by_weights(self) -> dict[str, Any]:
-        """The vocabulary keeps its padding, because NeMo's softmax runs over those rows too."""
+    def _keys_from_weights(self) -> dict[str, Any]:
+        """Infer the keys that the config lacks. The vocabulary stays padded, as NeMo's softmax covers those rows."""
         tensors = self._tensors
         config = self._config
         base = self.bases.get(WHOLE) or self.bases.get(LANGUAGE)
@@ -160,8 +160,8 @@ class NemoSource(Source[A]):
         problems += [f"These have no place in the model: {first_few(surplus)}."] if surplus else []
         raise_problems(f"The weights in {self.name} do not fit its config", problems)
 
-    def _take_adapters(self, architecture: Architecture) -> dict[str, Any] | None:
-        """Puts them in the form that Isotron trains, and gives their settings."""
+    def _convert_adapters(self, architecture: Architecture) -> dict[str, Any] | None:
+        """Convert the adapters to the form that Isotron trains, and return their settings."""
         stored = self.own_tensors
         modules = sorted({name.rpartition(".")[0] for name in stored if is_adapter(name)})
         if not modules:

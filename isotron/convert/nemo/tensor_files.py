@@ -1,4 +1,4 @@
-"""The three ways in which NeMo stores tensors: `torch.save`, zarr and torch's distributed checkpoint."""
+"""Reads the three formats in which NeMo stores tensors: `torch.save`, zarr and torch's distributed checkpoint."""
 
 import io
 import math
@@ -28,18 +28,18 @@ _DTYPES = {
 # The state of fp8's scaling, and buffers that follow from the config.
 _NOT_WEIGHTS = ("_extra_state", "inv_freq", "position_ids")
 _ZIP_HEADER = struct.Struct("<26xHH")
-"""What stands before a file in a zip. It ends with the lengths of two fields that follow it."""
+"""The header before each file in a zip. It ends with the lengths of two fields that follow it."""
 
 
 def read_state_dict(file: Member) -> dict[str, LazyTensor]:
-    with _understood(file.name, "a state dict that torch 1.6 or later saved"):
+    with _parsing(file.name, "a state dict that torch 1.6 or later saved"):
         saved = _Saved(file)
         values = entries_of(saved.value)
         return {key: saved.tensor(value, key) for key, value in values.items() if value is not None and _is_weight(key)}
 
 
 def read_distributed(archive: Archive) -> dict[str, LazyTensor]:
-    """Whole tensors, whatever the ranks that wrote them."""
+    """Open a distributed checkpoint as whole tensors, however the ranks sharded them."""
     backend = archive.mapping(f"{DISTRIBUTED}/metadata.json").get("sharded_backend")
     if backend not in ("zarr", "torch_dist"):
         raise IsotronError(f"{archive.path} has the sharded_backend {backend!r}. Isotron reads zarr and torch_dist.")
@@ -47,10 +47,10 @@ def read_distributed(archive: Archive) -> dict[str, LazyTensor]:
 
 
 class Inert:
-    """Stands in for any object. It keeps what the pickle would have built that object from."""
+    """A placeholder for any pickled object, which keeps the data that the object would have been built from."""
 
     name = ""
-    """Of the class or the function, with its module."""
+    """The full name of the class or the function."""
     arguments: tuple[Any, ...]
     entries: dict[Any, Any]
     state: Any = None
@@ -91,12 +91,12 @@ def read_pickle(content: bytes, name: str) -> Any:
 
 
 def entries_of(mapping: Any) -> dict[Any, Any]:
-    """Of a dict, or of the stand-in for an OrderedDict."""
+    """Return the entries of a dict, or of the placeholder for an OrderedDict."""
     return mapping.entries if isinstance(mapping, Inert) else dict(mapping)
 
 
 class _Saved:
-    """What `torch.save` wrote: a zip with a pickle, and with the numbers of each storage in a file of their own."""
+    """A file that `torch.save` wrote: a zip with a pickle, and with a file of data for each storage."""
 
     def __init__(self, file: Member) -> None:
         self._file = file
@@ -131,7 +131,7 @@ def _zarr_tensors(archive: Archive) -> Iterator[tuple[str, LazyTensor]]:
         folder = name.removesuffix("/.zarray")
         key = folder.removeprefix(f"{DISTRIBUTED}/")
         if name != folder != key and _is_weight(key):
-            with _understood(archive[name].name, "the header of a zarr array"):
+            with _parsing(archive[name].name, "the header of a zarr array"):
                 tensor = _zarr_tensor(archive, folder, key)
             yield key, tensor
 
@@ -155,7 +155,7 @@ def _zarr_tensor(archive: Archive, folder: str, key: str) -> LazyTensor:
 
 def _torch_dist_tensors(archive: Archive) -> Iterator[tuple[str, LazyTensor]]:
     file = archive[f"{DISTRIBUTED}/.metadata"]
-    with _understood(file.name, "the metadata of a distributed checkpoint"):
+    with _parsing(file.name, "the metadata of a distributed checkpoint"):
         metadata = read_pickle(file.read(), file.name).state
         places = {
             (index.state["fqn"], _sizes(index.state["offset"])): place.state
@@ -180,11 +180,11 @@ def _torch_dist_tensors(archive: Archive) -> Iterator[tuple[str, LazyTensor]]:
 
 
 def _chunk(file: Member, key: str, shape: torch.Size, dtype: torch.dtype) -> LazyTensor:
-    """Its own header is read only by the ranks that need its numbers."""
+    """Open a chunk lazily, so that only the ranks that need its data read its header."""
 
     @cache
     def opened() -> LazyTensor:
-        with _understood(file.name, "tensors that torch saved"):
+        with _parsing(file.name, "tensors that torch saved"):
             saved = _Saved(file)
             tensor = saved.tensor(saved.value, key)
         if tensor.shape != shape:
@@ -207,12 +207,12 @@ def _read_strided(numbers: Member, dtype: torch.dtype, strides: Sequence[int], b
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many numbers lie between a tensor's first and its last, with those two."""
+    """Count the storage's elements from a tensor's first to its last, inclusive."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def _sizes(size: Inert) -> tuple[int, ...]:
-    """Of the stand-in for a `torch.Size`."""
+    """Read the placeholder for a `torch.Size`."""
     return tuple(size.arguments[0])
 
 
@@ -227,8 +227,8 @@ def _dtype(name: str, key: str) -> torch.dtype:
 
 
 @contextmanager
-def _understood(name: str, expected: str) -> Iterator[None]:
-    """A file of another structure can fail at any step."""
+def _parsing(name: str, expected: str) -> Iterator[None]:
+    """Report any failure to parse a file as an error that names the file and what it should hold."""
     try:
         yield
     except (zipfile.BadZipFile, OSError, AttributeError, LookupError, TypeError, ValueError) as error:

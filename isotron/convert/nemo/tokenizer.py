@@ -1,4 +1,4 @@
-"""An archive's tokenizer, with the tokens that NeMo adds to it when the model is built."""
+"""Reads an archive's tokenizer, with the tokens that NeMo adds to it when the model is built."""
 
 import tempfile
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def read_tokenizer(archive: Archive, config: NemoConfig) -> Tokenizer:
     if config.kind == "t5":
         _add_t5_tokens(backend, config)
     if library == "sentencepiece" and len(backend) > own_size:
-        # NeMo cuts a text at the added tokens, and each part starts as a text does.
+        # NeMo splits a text at the added tokens, and tokenizes each part as the start of a text.
         splitter = backend.backend_tokenizer.pre_tokenizer
         if splitter.prepend_scheme == "first":
             splitter.prepend_scheme = "always"
@@ -49,7 +49,7 @@ def read_tokenizer(archive: Archive, config: NemoConfig) -> Tokenizer:
 
 
 def with_bert_tokens(tokenizer: Tokenizer, vocab_size: int) -> Tokenizer:
-    """A SentencePiece model has none. They take rows of the vocabulary's padding, if there are enough."""
+    """Add BERT's special tokens, which a SentencePiece model lacks, if the vocabulary's padding has room."""
     missing = {role: token for role, token in _BERT_TOKENS.items() if getattr(tokenizer.backend, role) is None}
     if tokenizer.vocab_size + len(missing) <= vocab_size:
         tokenizer.backend.add_special_tokens(missing)
@@ -57,7 +57,7 @@ def with_bert_tokens(tokenizer: Tokenizer, vocab_size: int) -> Tokenizer:
 
 
 def remember_formatting(tokenizer: Tokenizer, config: NemoConfig) -> None:
-    """A fine-tuned model's config says how its prompts were laid out."""
+    """Copy a fine-tuned model's prompt format from its config to its tokenizer."""
     data = config.group("data")
     training = data.group("train_ds")
     if data.get("chat"):
@@ -134,7 +134,7 @@ def _add_t5_tokens(backend: Any, config: NemoConfig) -> None:
     sentinels_come_first = keys.get("add_sentinel_tokens_first", False)
     _add(backend, sentinels if sentinels_come_first else [])
     for role in _T5_ROLES:
-        # NeMo takes id 0 for none, but for the padding of a model that came from Google's T5.
+        # NeMo treats id 0 as missing, except for the padding token of a model that came from Google's T5.
         lowest = 0 if role == "pad" and sentinels_come_first else 1
         own = getattr(backend, f"{role}_token_id")
         if own is None or own < lowest:
@@ -144,7 +144,7 @@ def _add_t5_tokens(backend: Any, config: NemoConfig) -> None:
 
 
 def _add(backend: Any, tokens: Any) -> None:
-    """Those that it has keep their ids."""
+    """Add special tokens. Tokens that the vocabulary already has keep their ids."""
     if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
-        raise IsotronError(f"The archive's special tokens are {tokens!r}, but should be a list of texts.")
+        raise IsotronError(f"The archive's special tokens are {tokens!r}, but should be a list of strings.")
     backend.add_tokens(tokens, special_tokens=True)

@@ -28,7 +28,7 @@ Tensors = dict[str, LazyTensor]
 
 
 def read_weights(archive: Archive, config: NemoConfig, stacks: Mapping[str, Stack]) -> Tensors:
-    """`stacks` are the architecture's, by the names that `config.stacks` has."""
+    """Open the archive's weights. `stacks` holds the architecture's stacks, under the names in `config.stacks`."""
     whole: Tensors = {}
     for ranks in _stages(archive, config, stacks):
         for name in ranks[0]:
@@ -42,14 +42,14 @@ def read_weights(archive: Archive, config: NemoConfig, stacks: Mapping[str, Stac
         if gates in whole and whole[gates].shape == whole[name].shape:
             whole[gates] = stacked_rows([whole[gates], whole.pop(name)])
     for stack, keys in config.stacks().items():
-        if _stores_scale_less_one(keys, config):
+        if _has_zero_centered_norms(keys, config):
             scales = [name for name in whole if re.fullmatch(rf"({stack}|embedding)\..*layernorm\.weight", name)]
             whole |= {name: whole[name].to(torch.float32).plus(1) for name in scales}
     return whole
 
 
 def _stages(archive: Archive, config: NemoConfig, stacks: Mapping[str, Stack]) -> Iterator[list[Tensors]]:
-    """For each pipeline stage, the tensors of each tensor rank. Layers have their numbers in the whole model."""
+    """Yield each pipeline stage's tensors, by tensor rank. Layers are numbered within the whole model."""
     if any(name.startswith(f"{DISTRIBUTED}/") for name in archive.members):
         yield [_renamed(read_distributed(archive), config, {})]
         return
@@ -72,7 +72,7 @@ def _stages(archive: Archive, config: NemoConfig, stacks: Mapping[str, Stack]) -
 
 
 def _first_layers(config: NemoConfig, stacks: Mapping[str, Stack], stage: int, num_stages: int) -> dict[str, int]:
-    """Of each stack that the stage has a part of."""
+    """Find the number of the stage's first layer in each stack that it holds a part of."""
     stages = dict.fromkeys(stacks, range(num_stages))
     if len(stacks) > 1 and num_stages > 1:
         split = config.count("pipeline_model_parallel_split_rank", 1, MAX_LAYERS)
@@ -91,7 +91,7 @@ def _renamed(tensors: Tensors, config: NemoConfig, first_layers: Mapping[str, in
             continue
         if (layer := _LAYER.fullmatch(name)) is None:
             result[name] = tensor
-        elif layer["number"] is None:  # All layers, along a leading axis.
+        elif layer["number"] is None:  # The tensor stacks all layers along its first axis.
             require_at_most(tensor.shape[0], MAX_LAYERS, f"The number of layers in the archive's {key}")
             result |= {f"{layer['stack']}.layers.{i}.{layer['rest']}": tensor.at(i) for i in range(tensor.shape[0])}
         else:
@@ -122,6 +122,6 @@ def _joined(name: str, parts: Sequence[LazyTensor], config: NemoConfig, stacks: 
     return stacked_rows(parts)
 
 
-def _stores_scale_less_one(keys: Keys, config: NemoConfig) -> bool:
+def _has_zero_centered_norms(keys: Keys, config: NemoConfig) -> bool:
     is_zero_centered = config.is_mcore and keys.get("layernorm_zero_centered_gamma", False)
     return is_zero_centered or str(keys.get("normalization")).lower() == "layernorm1p"

@@ -1,1 +1,1 @@
-"""LoRA adapters in the format of Hugging Face's peft library, which itself is not needed."""
+"""Reads and writes LoRA adapters in the format of Hugging Face's peft, without importing that library."""

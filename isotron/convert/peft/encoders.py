@@ -16,13 +16,13 @@ from isotron.convert.tensors import read_json
 from isotron.errors import IsotronError, first_few, warn_once
 
 HEAD = ("classifier.", "pooler.")
-"""What the names of a label head's weights start with."""
+"""The prefixes of the names of a label head's weights."""
 _TASKS = {"SEQ_CLS": "classify", "TOKEN_CLS": "tag"}
 _NO_HEAD = "FEATURE_EXTRACTION"
 
 
 def task_type(architecture: BertArchitecture) -> str | None:
-    """peft has none for masked words."""
+    """Return peft's task type for an encoder. A masked-word model has none."""
     if head := label_head_of(architecture):
         return next(theirs for theirs, ours in _TASKS.items() if ours == head.task)
     return None if architecture.add_lm_head else _NO_HEAD
@@ -31,7 +31,7 @@ def task_type(architecture: BertArchitecture) -> str | None:
 def with_head(
     adapters: Location, settings: PeftSettings, base: HuggingFaceSource[Any], saved: Mapping[str, LazyTensor]
 ) -> BertArchitecture:
-    """The base's architecture, with the head that the adapters give it. `saved` are peft's `modules_to_save`."""
+    """Return the base's architecture with the adapters' head. `saved` holds peft's `modules_to_save`."""
     their_task = settings.values.get("task_type")
     if their_task not in (None, _NO_HEAD, *_TASKS):
         raise IsotronError(
@@ -57,14 +57,14 @@ def with_head(
 
 
 def _label_head(adapters: Location, task: str, size: int, base_head: BertHead | None) -> dict[str, Any]:
-    """Some trainers put the model's config.json beside its adapters, and ours a base. Either has the names."""
+    """Build the head's keys. The label names come from a config.json beside the adapters, or else from the base."""
     require_at_most(size, MAX_LABELS, f"The number of labels in {adapters.name}")
     paths = [folder / "config.json" for folder in (adapters.path, adapters.path / BASE_FOLDER)]
     config = next((read_json(path) for path in paths if path.exists()), {})
     names = config.get("id2label")
     if isinstance(names, dict) and names.keys() == set(map(str, range(size))):
         labels = [str(names[str(number)]) for number in range(size)]
-        # The base's head may know more than a config.json tells, such as a cross-encoder's activation.
+        # The base's head may have settings that a config.json lacks, such as a cross-encoder's activation.
         known = asdict(base_head) if base_head and (base_head.task, list(base_head.labels)) == (task, labels) else {}
         return known | {"task": task, "labels": labels, "problem_type": config.get("problem_type")}
     if base_head and base_head.task == task and len(base_head.labels) == size:
@@ -76,12 +76,12 @@ def _label_head(adapters: Location, task: str, size: int, base_head: BertHead | 
 def _require_head_weights(
     adapters: Location, architecture: BertArchitecture, base: HuggingFaceSource[Any], saved: Mapping[str, LazyTensor]
 ) -> None:
-    """transformers draws a pooler that the base lacks at random, and peft saves it only if it is told to."""
+    """Reject adapters that lack a head's weight. peft saves a newly initialized pooler only if it is told to."""
     of_base = base.family.rules(base.architecture)
     rules = base.family.rules(architecture)
     needed = [rule.sources[0] for name, rule in rules.items() if rule != of_base.get(name)]
     if missing := [name for name in needed if name not in saved]:
         raise IsotronError(
-            f"{adapters.name} lacks {first_few(missing)}, which {base.name} does not give it. "
+            f"{adapters.name} lacks {first_few(missing)}, which {base.name} does not provide either. "
             "Merge the adapters with peft's merge_and_unload."
         )

@@ -14,7 +14,7 @@ from isotron.convert.lazy import Box, LazyTensor, stacked, stacked_rows
 PARAMETERS = {"linear_fc1": "gate_up_proj", "linear_fc2": "down_proj"}
 """transformers' names for our stacks, in the order in which peft wraps them."""
 INNER = ".base_layer"
-"""Follows the module's name for the first of two adapted parameters, since the second's wrapper holds the first's."""
+"""The suffix for the first of two adapted parameters of a module, since the second's wrapper holds the first's."""
 EXPERTS_MODULE = re.compile(rf"(?P<module>.*\.experts)(?P<is_inner>{re.escape(INNER)})?")
 
 
@@ -24,7 +24,7 @@ def experts_module(of_one_expert: str) -> str:
 
 
 def as_in_peft(ours: str, module: str, own: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """Give peft's tensors for the adapters of our stack `ours`, which transformers has in `module`."""
+    """Convert the adapters of our stack `ours` to peft's tensors. transformers keeps that stack in `module`."""
     a, b = own[f"{ours}.lora_a"], own[f"{ours}.lora_b"]
     count, outputs, rank = b.shape
 

@@ -44,7 +44,7 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: str) -
     adapters, targets = _adapters(source, translation, is_neva=model.kind == "neva")
     rows = _token_rows(source, model, translation, lora.trainable_tokens)
     if model.kind == "t5" and len(rows) > 1:
-        # transformers calls every T5 tied, so peft would put the embeddings' rows into an untied output layer too.
+        # transformers marks every T5 as tied, so peft would put the embeddings' rows into an untied output layer too.
         merged = source.weights()
         changed = {name: merged(name, each.shape) for name, each in model.weights.items() if has_vocabulary_rows(name)}
         model, rows, base = replace(model, weights=model.weights | changed), {}, None
@@ -92,7 +92,7 @@ def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: str) -
 def _point_to_base(folder: Path) -> None:
     """Let transformers find the base inside the folder, wherever that is moved. peft knows only the base's full path.
 
-    The index has a name that no other tool looks for, so none takes the base alone for the trained model.
+    The index has a name that no other tool looks for, so none mistakes the base for the trained model.
     """
     base = folder / BASE_FOLDER
     files = {name: f"{BASE_FOLDER}/{path.name}" for path in base.glob("*.safetensors") for name in open_tensors(path)}
@@ -113,9 +113,10 @@ def _outer_module(name: str) -> str:
 
 
 def _usable_base(source: Source[Any]) -> HuggingFaceSource[Any] | None:
+    """Return the adapters' base if peft can load them onto it as it is."""
     base = source.bases.get(WHOLE)
     if not isinstance(base, HuggingFaceSource) or (base.path / ADAPTER_CONFIG).exists():
-        return None  # transformers would apply the adapters that lie beside a base.
+        return None  # transformers would apply the adapters in the base's folder.
     if base.family.kind == "gpt" and not base.family.is_exportable:
         return None  # The GPT is only a part of that folder, where its modules have other names.
     if base.family.kind == "bert" and base.architecture != source.architecture:
@@ -130,7 +131,7 @@ def _usable_base(source: Source[Any]) -> HuggingFaceSource[Any] | None:
 def _adapters(
     source: Source[Any], translation: Translation, is_neva: bool
 ) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
-    """Give the adapters' tensors, and the keys of peft's config that say what they are on.
+    """Return the adapters' tensors, and the keys of peft's config that name their targets.
 
     Projections that share one adapter here each get its A, and their own rows of its B.
     """
@@ -150,7 +151,7 @@ def _adapters(
             module = experts.experts_module(modules[0])
             tensors |= experts.as_in_peft(ours, module, own)
             parameters.append(f"{module}.{experts.PARAMETERS[ours.rpartition('.')[2]]}")
-            others |= set(modules)  # peft takes their short names for adapters of twice the rank.
+            others |= set(modules)  # peft would read their short names as adapters of twice the rank.
             continue
         adapted |= set(modules)
         is_transposed = rule.transposed
@@ -184,7 +185,7 @@ def _their_modules(rule: TensorRule, is_neva: bool) -> list[str]:
 
 
 def _trained_whole(model: Exported, translation: Translation, has_own_base: bool) -> dict[str, LazyTensor]:
-    """peft's `modules_to_save`. It expects a classifier's head among them, even if the base has the same."""
+    """Collect peft's `modules_to_save`, which must include a classifier's head even if the base has the same."""
     weights = model.weights
     if model.kind == "bert":
         rules = translation.rules if label_head_of(model.architecture) else {}

@@ -1,4 +1,4 @@
-"""adapter_config.json. A setting that changes what the adapters compute is honoured or refused."""
+"""Reads adapter_config.json. A setting that changes what the adapters compute is either applied or rejected."""
 
 import math
 import re
@@ -15,11 +15,11 @@ from isotron.errors import IsotronError, raise_problems
 BASE_FOLDER = "base"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
-"""What peft puts before the name that a weight has in transformers."""
+"""The prefix that peft adds to a weight's name in transformers."""
 
 _UNDERSTOOD = {
     *("peft_type", "task_type", "base_model_name_or_path", "revision", "lora_alpha", "alpha_pattern", "use_rslora"),
-    # The stored tensors say what these did.
+    # The stored tensors show the effect of these.
     *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "bias", "fan_in_fan_out", "trainable_token_indices", "target_parameters"),
     # These matter only in training, or only beside another setting.
@@ -27,7 +27,7 @@ _UNDERSTOOD = {
     *("init_lora_weights", "eva_config", "runtime_config", "ensure_weight_tying"),
 }
 _PARAMETERS = re.compile(r"(.*\.)?(gate_up_proj|down_proj|gate\.weight)")
-"""The `target_parameters` that are understood: the experts' and their router's."""
+"""The supported `target_parameters`: those of the experts and of their router."""
 _PATTERN_SECONDS = 10
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -56,7 +56,7 @@ class PeftSettings:
         alphas = [values.get("lora_alpha"), *(patterns.values() if isinstance(patterns, dict) else [None])]
         if not all(isinstance(alpha, int | float) and alpha > 0 for alpha in alphas):
             problems.append("lora_alpha, and each value of alpha_pattern, should be a number above 0.")
-        raise_problems(f"{path} cannot be honoured. Merge the adapters with peft's merge_and_unload", problems)
+        raise_problems(f"{path} has unsupported settings. Merge the adapters with peft's merge_and_unload", problems)
         return cls(values)
 
     def targets_parameter(self, name: str) -> bool:

@@ -95,7 +95,7 @@ class PeftSource(Source[A]):
         return base
 
     def _recorded_base(self, open_other: Opener) -> Source[Any]:
-        """Open the model that the adapters name. One beside them may have them merged in, so that comes second."""
+        """Open the model that the adapters name. A model in their folder is the fallback, as it may be merged."""
         key = "base_model_name_or_path"
         recorded = str(self._settings.values.get(key) or "")
         own = self.path / BASE_FOLDER
@@ -112,7 +112,7 @@ class PeftSource(Source[A]):
             if (found := locate_neighbour(recorded, self.path, self._settings.values.get("revision"))) is None:
                 raise IsotronError(
                     f"{self.name} holds only adapters for the model {recorded!r}, which is not there. "
-                    f"Give its place as {key} in {self.path / ADAPTER_CONFIG}."
+                    f"Give its path as {key} in {self.path / ADAPTER_CONFIG}."
                 )
             return open_other(found, None, key)
         except IsotronError:
@@ -125,7 +125,7 @@ class PeftSource(Source[A]):
         return beside
 
     def _read_tensors(self) -> None:
-        """Under the names that the base's tables have."""
+        """Read the adapters, the trained token rows and the whole tensors, under the names in the base's rules."""
         path = self.location.with_files(ADAPTER_WEIGHTS) / ADAPTER_WEIGHTS
         if not path.exists():
             raise IsotronError(
@@ -175,7 +175,7 @@ class PeftSource(Source[A]):
         self._adapters[first] = Adapter(a, b, self._settings.scale(parameter, a.shape[1]))
 
     def _token_updates(self, architecture: Any) -> tuple[tuple[int, ...], dict[str, LazyTensor]]:
-        """Give the ids of the trained token rows, and what they add to the embeddings and to the output layer."""
+        """Return the ids of the trained token rows, and what they add to the embeddings and to the output layer."""
         if not self._trained_rows:
             return (), {}
         family = self._base.family
@@ -200,7 +200,7 @@ class PeftSource(Source[A]):
         return self._tensors.get(name) or self._base.own_tensors[name]
 
     def _under_our_names(self, architecture: Any) -> tuple[dict[str, Adapter], dict[str, LazyTensor]]:
-        """The adapters that Isotron could train on, and the weights that change in another way."""
+        """Return the adapters that Isotron can train further, and the weights that change in other ways."""
         adapters = {}
         replaced = {}
         unused = {*self._adapters, *self._saved_whole}
@@ -217,7 +217,7 @@ class PeftSource(Source[A]):
             else:
                 replaced[name] = rule.combine([self._changed(name, rule, source) for source in rule.sources])
         unused -= self._tied_copies(architecture, replaced)
-        # Such as those of a tower that the base leaves out. A projector's second layer is inert only until it changes.
+        # Ignore inert tensors, such as an omitted tower's. A projector's second layer is inert only until it changes.
         inert = {name for name in unused if re.fullmatch(self._base.family.inert_tensors, name)}
         unused -= {name for name in inert if not name.startswith("multi_modal_projector.linear_2")}
         if unused:
@@ -227,7 +227,7 @@ class PeftSource(Source[A]):
         return adapters, replaced
 
     def _fused(self, name: str, rule: TensorRule) -> Adapter:
-        """One adapter for the projections that peft adapts apart. Their ranks add up, unless they share A."""
+        """Fuse the adapters of projections that peft keeps separate. Their ranks add up, unless they share A."""
         by_rows = replace(rule, transposed=False)
         shapes = [part.shape for part in by_rows.split(self._base.own_tensors[name])]
         adapters = [self._adapters.get(source) for source in rule.sources]
@@ -250,7 +250,7 @@ class PeftSource(Source[A]):
         return merged(tensor, self._adapters[source], source)
 
     def _tied_copies(self, architecture: Any, replaced: Mapping[str, LazyTensor]) -> set[str]:
-        """peft may change one use of tied embeddings and not the other, which a tied model cannot follow."""
+        """Name the tied copies of changed embeddings, and reject adapters that make a copy differ from them."""
         rules = self._base.family.rules(architecture)
         own = {source for rule in rules.values() for source in rule.sources}
         (embeddings,) = rules[_EMBEDDINGS].sources
@@ -272,7 +272,7 @@ class PeftSource(Source[A]):
 
 
 def _b_over(distinct: Sequence[LazyTensor], adapter: Adapter | None, outputs: int, scale: float) -> LazyTensor:
-    """A projection's B for all of the `distinct` matrices A, with zeros for those that are not its own."""
+    """Widen a projection's B to all the `distinct` matrices A, with zeros for those that are not its own."""
     zeros = [LazyTensor.filled(torch.Size([outputs, a.shape[0]]), 0) for a in distinct]
     own = [adapter.b_for(scale) if adapter and adapter.a.equal(a) else None for a in distinct]
     return stacked_columns([b or zero for b, zero in zip(own, zeros, strict=True)])

@@ -1,4 +1,4 @@
-"""peft's `trainable_token_indices`. peft stores the trained rows, and Isotron what is added to the base's rows."""
+"""Converts peft's `trainable_token_indices`. peft stores the trained rows, and Isotron their change from the base."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from isotron.convert.lazy import LazyTensor
 from isotron.errors import IsotronError
 
 ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
-"""Follows a module's name in peft's file. In spite of the word, the tensor holds whole rows."""
+"""The suffix of a module's trained rows in peft's file. In spite of "delta", the tensor holds whole rows."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def read_rows(module: str, stored: LazyTensor, indices: object, place: str) -> T
 def as_updates(
     trained: Mapping[str, TrainedRows], matrices: Mapping[str, LazyTensor], place: str
 ) -> tuple[tuple[int, ...], dict[str, LazyTensor]]:
-    """Turn trained rows into updates of `matrices`, both by our weights' names. All get the same ids, with zeros."""
+    """Turn trained rows into updates of `matrices`, by our weights' names. Zeros pad each update to the same ids."""
     ids = sorted({each for rows in trained.values() for each in rows.ids})
     slots = {token: slot for slot, token in enumerate(ids)}
     updates = {}

@@ -1,4 +1,4 @@
-"""A file for each of transformers' architectures. `shared/` has the parts that several of them use."""
+"""The Hugging Face families, one in each file. `shared/` has the rules that several of them use."""
 
 from isotron.convert.hf.architectures import (
     bert,
@@ -57,4 +57,4 @@ FAMILIES: dict[str, Family] = {
     "siglip_vision_model": vision.TOWER,
     "llava": llava.FAMILY,
 }
-"""By `model_type`. A model that does not remember its own is exported as the first that fits."""
+"""The families by `model_type`. A model with no recorded family is exported as the first one that fits."""

@@ -40,7 +40,7 @@ def _read(fields: Fields) -> dict[str, Any]:
 
 
 def _has_linear_projector(fields: Fields) -> bool:
-    """Recognise the form in which one is exported: two layers and no activation, where the second changes nothing."""
+    """Detect an exported linear projector: two layers with no activation, of which the second is the identity."""
     if fields["projector_hidden_act"] != "linear":
         fields.require("projector_hidden_act", fields["projector_hidden_act"] == "gelu", "'gelu'")
         return False

@@ -38,7 +38,7 @@ def _read(fields: Fields) -> dict[str, Any]:
         "position_embedding_type": "relative",
         "normalize_attention_scores": False,
     }
-    # transformers calls every T5 tied, and then unties those whose stored output layer differs.
+    # transformers marks every T5 as tied, and then unties those whose stored output layer differs.
     tensors = fields.tensors()
     embeddings = next((tensors[name] for name in _EMBEDDINGS if name in tensors), None)
     is_tied = "lm_head.weight" not in tensors or embeddings is None or tensors["lm_head.weight"].equal(embeddings)

@@ -1,4 +1,4 @@
-"""CLIP and SigLIP towers, alone or out of a folder that has their text model too."""
+"""CLIP and SigLIP towers, alone or from a folder that has their text model too."""
 
 from dataclasses import replace
 from typing import Any
@@ -27,11 +27,11 @@ def _read_tower(fields: Fields) -> dict[str, Any]:
         values |= {"class_token_length": 1, **_CLIP_PIXELS}
     else:
         values["vision_use_head"] = fields.get("vision_use_head", True)  # Older configs have no default for it.
-    return values | _preparation(fields, values["image_size"])
+    return values | _preprocessing(fields, values["image_size"])
 
 
-def _preparation(fields: Fields, image_size: int) -> dict[str, Any]:
-    """What the folder's image processor does to a picture, if it has one."""
+def _preprocessing(fields: Fields, image_size: int) -> dict[str, Any]:
+    """Read the settings of the folder's image processor, if it has one."""
     if not (options := image_processor(fields)):
         return {}
     sizes = [options.get(name) or image_size for name in ("size", "crop_size")]

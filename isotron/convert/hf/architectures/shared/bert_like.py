@@ -35,7 +35,7 @@ _INERT_FIELDS = {
     # Google's first configs have these, which nothing has ever read.
     *("directionality", "pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers"),
     *("pooler_size_per_head", "pooler_type"),
-    # They are read with sentence-transformers' own files.
+    # These are read together with sentence-transformers' own files.
     *("sentence_transformers", "sbert_ce_default_activation_function"),
 }
 _LABEL_CLASSES = {"classify": "ForSequenceClassification", "tag": "ForTokenClassification"}
@@ -51,7 +51,7 @@ WITHOUT_WORD_HEAD: Mapping[str, Any] = {
 
 @dataclass(frozen=True)
 class Modules:
-    """What a family calls the parts in which it differs from the others."""
+    """A family's names for the modules that differ between encoders."""
 
     body: str
     word_head: str
@@ -110,7 +110,7 @@ def _check_positions(fields: Fields) -> dict[str, Any]:
 
 
 def _read_heads(fields: Fields, modules: Modules) -> dict[str, Any]:
-    """The weights tell which heads there are, since a config often names the class that its model began as."""
+    """Find the heads from the weights, since a config often names the class that its model was fine-tuned from."""
     class_name = next(iter(fields["architectures"] or ()), "")
     task = next((task for task, ending in _LABEL_CLASSES.items() if class_name.endswith(ending)), None)
     stored = _stored_heads(fields.tensors(), modules)
@@ -137,7 +137,7 @@ def _read_heads(fields: Fields, modules: Modules) -> dict[str, Any]:
 
 
 def _stored_heads(tensors: Collection[str], modules: Modules) -> set[str] | None:
-    """None if there is no encoder among the tensors, as when a run is planned from a config alone."""
+    """Name the stored heads. Return None if the encoder is missing too, as when planning from a config alone."""
     if not any("encoder.layer." in name for name in tensors):
         return None
     heads = filter(None, [modules.word_head, modules.sentence_head, _LABEL_HEAD, _ANSWER_HEAD])
@@ -187,7 +187,7 @@ def _class_ending(architecture: BertArchitecture) -> str:
 
 
 def as_exported(rules: dict[str, TensorRule], architecture: BertArchitecture) -> dict[str, TensorRule]:
-    """An encoder without a head stores its tensors without the name of its body before them."""
+    """Drop the body's prefix from the tensor names of an encoder without a head, as transformers does."""
     if _class_ending(architecture) != "Model":
         return rules
     return {

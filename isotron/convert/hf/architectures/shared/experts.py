@@ -1,4 +1,4 @@
-"""Mixtures of experts. The Hub has a tensor for each expert's projections; transformers 5 has one for all experts'."""
+"""Mixtures of experts. Files on the Hub have separate tensors for each expert, which transformers 5 stacks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from isotron.convert.lazy import LazyTensor
 
 @dataclass(frozen=True)
 class ExpertNames:
-    """What a family calls the block that holds the experts, and each expert's projections."""
+    """A family's names for the block that holds the experts, and for each expert's projections."""
 
     block: str
     gate: str
@@ -38,7 +38,7 @@ class ExpertNames:
         return TensorRule(sources, experts=count)
 
     def unfuse(self, name: str, tensor: LazyTensor) -> Mapping[str, LazyTensor]:
-        """Each expert's projections, if `tensor` has all experts'."""
+        """Split a stack of all experts into each expert's projections. Any other tensor is returned as it is."""
         module, _, last = name.rpartition(".")
         projections = {"gate_up_proj": (self.gate, self.up), "down_proj": (self.down,)}.get(last)
         if projections is None or len(tensor.shape) != 3 or tensor.shape[1] % len(projections):

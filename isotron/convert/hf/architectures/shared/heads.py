@@ -1,4 +1,4 @@
-"""What a GPT begins and ends with: its embeddings, and an output layer or a reward head."""
+"""The rules for both ends of a GPT: its embeddings, and an output layer or a reward head."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def config_rule(prefix: str, language_head: str = "ForCausalLM") -> ConfigRule:
 
 
 def read_head(fields: Fields) -> dict[str, Any]:
-    # No config declares it, but it makes any of transformers' decoders attend in both directions.
+    # No config declares this field, but it makes any of transformers' decoders attend in both directions.
     fields.require("is_causal", fields.get("is_causal", None) is not False, "causal attention")
     if not any(name.endswith("ForSequenceClassification") for name in fields["architectures"] or ()):
         return {}
@@ -29,7 +29,7 @@ def read_head(fields: Fields) -> dict[str, Any]:
 
 
 def reward_keys(config: Any) -> dict[str, Any]:
-    """The architecture keys of a reward model that is read as transformers reads one with this config."""
+    """Return the keys that make a reward model read its reward where transformers does with this config."""
     return {
         "reward_head": True,
         "share_embeddings_and_output_weights": True,

@@ -22,7 +22,7 @@ from isotron.convert.hf.tables import (
 
 Rules = dict[str, TensorRule]
 LayerRules = Callable[[GPTArchitecture, Layer], Rules]
-"""Gives the rules for one layer, with both sides' names as they are within it."""
+"""A function that makes the rules for one layer, with all names relative to that layer."""
 
 _SIZES = renamed_keys(
     num_layers="num_hidden_layers",

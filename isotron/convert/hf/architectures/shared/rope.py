@@ -61,7 +61,7 @@ def _angles(fields: Fields, parameters: Mapping[str, Any]) -> dict[str, Any]:
     if ignored := sorted(scaling.keys() - _KEYS.get(kind, scaling.keys())):
         fields.warnings.append(f"rope_parameters has {', '.join(ignored)}, which has no effect, as in transformers.")
         scaling = {key: value for key, value in scaling.items() if key not in ignored}
-    if kind == "longrope":  # Stated, so that the magnitude no longer depends on max_position_embeddings.
+    if kind == "longrope":  # An explicit factor keeps the magnitude independent of max_position_embeddings.
         scaling.setdefault("factor", fields["max_position_embeddings"] / scaling[ORIGINAL_LENGTH])
     return {
         "position_embedding_type": "rope",

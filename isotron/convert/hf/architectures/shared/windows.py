@@ -1,4 +1,4 @@
-"""transformers' `layer_types`, which say which layers attend within a window."""
+"""The rules for sliding windows, which transformers sets for all layers or through `layer_types`."""
 
 from typing import Any
 
