@@ -14,10 +14,14 @@ from isotron.errors import IsotronError, warn_once
 from isotron.models import MegatronBertModel
 from tests.convert.encoders import LABELS, POSITIONS, PREFIXES, add_modules, edit_json, inputs, save_encoder
 from tests.convert.test_export import load_whole
+from tests.support.covering import slow_except
 from tests.support.reference import assert_close, randomised
 from tests.support.runs import bare_model
 
 ENDINGS = ["Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification"]
+# MegatronBert has BERT's heads, and XLM-R has RoBERTa's.
+QUICK_HEADS = [(model_type, ending, {}) for model_type in ("bert", "roberta") for ending in ENDINGS]
+QUICK_HEADS += [("megatron-bert", "ForMaskedLM", {}), ("xlm-roberta", "ForSequenceClassification", {})]
 TEXTS = ["Short.", "A Longer Text, which goes on well beyond every limit there is."]
 MEAN = {"word_embedding_dimension": 32, "pooling_mode_mean_tokens": True}
 
@@ -48,7 +52,7 @@ def rewrite_tensors(change):
 @pytest.mark.parametrize(
     ("model_type", "ending", "options"),
     [
-        *((model_type, ending, {}) for model_type in PREFIXES for ending in ENDINGS),
+        *slow_except([(model_type, ending, {}) for model_type in PREFIXES for ending in ENDINGS], QUICK_HEADS),
         ("bert", "ForPreTraining", {}),
         ("bert", "ForSequenceClassification", {"problem_type": "multi_label_classification"}),
         ("roberta", "ForSequenceClassification", {"problem_type": "regression", "labels": ["score"]}),

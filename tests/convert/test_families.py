@@ -18,6 +18,7 @@ from isotron.models import MegatronGPTModel
 from tests.convert.test_export import IDS, ROPE, load_whole
 from tests.convert.test_peft import save_ours, their_logits, tuning, with_random_adapters
 from tests.support import families, reference
+from tests.support.covering import slow_except
 from tests.support.runs import bare_model
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
@@ -184,7 +185,9 @@ def test_a_model_without_a_head_starts_a_reward_model_and_nothing_else():
         MegatronGPTModel.restore_from("bare")
 
 
-@pytest.mark.parametrize("name", sorted(families.GPTS.keys() - {"granite", "qwen2"}))
+@pytest.mark.parametrize(
+    "name", slow_except(sorted(families.GPTS.keys() - {"granite", "qwen2"}), ["gemma3_text", "mixtral", "phi3"])
+)
 def test_a_classifier_with_one_output_is_a_reward_model(name):
     families.save(name, "classifier", CLASSIFIER, num_labels=1)
     expected = reference.load("classifier", CLASSIFIER)(IDS[:1]).logits
@@ -240,7 +243,9 @@ def in_peft(folder):
     return their_logits(reference.load(folder, peft.AutoPeftModelForCausalLM))
 
 
-@pytest.mark.parametrize("name", ["phi3", "gemma2", "nemotron", *families.WITH_EXPERTS])
+@pytest.mark.parametrize(
+    "name", slow_except(["phi3", "gemma2", "nemotron", *families.WITH_EXPERTS], ["phi3", "mixtral", "qwen2_moe"])
+)
 def test_adapters_go_to_peft_and_come_from_it(saved, name):
     ours = save_ours("gpt_sft", f"model.restore_from_path={saved(name)}", *tuning(target_modules="null"))
     main(["export", "ours", "out", "--format", "peft"])

@@ -14,7 +14,7 @@ import sentencepiece
 import torch
 
 from isotron import IsotronError
-from isotron.convert import source
+from isotron.convert import location
 from isotron.convert.nemo import archive
 from isotron.convert.source import open_any
 from isotron.data.text.tokenizer import byte_tokenizer, prompt_template_of
@@ -168,7 +168,7 @@ def test_damage_is_named(write, gpt2):
 def test_an_archive_on_the_hub_is_named_with_its_file(write, monkeypatch):
     snapshot = write(path="commit/small.nemo").parent.absolute()
     asked = []
-    monkeypatch.setattr(source, "_download", lambda *arguments: asked.append(arguments) or snapshot)
+    monkeypatch.setattr(location, "_download", lambda *arguments: asked.append(arguments) or snapshot)
     model = MegatronGPTModel.restore_from("hf://org/name/small.nemo@main", {"peft": {"peft_scheme": "lora"}})
     model.save_to("saved")
     assert torch.allclose(MegatronGPTModel.restore_from("saved")(IDS), model(IDS))
