@@ -36,7 +36,7 @@ def stored_weights(spec: ModelSpec[Any], *, merged: bool = True) -> StoredTensor
     """List a stored model's weights in fp32, with any adapters merged or left out.
 
     Names and shapes come from the files, since building the network takes seconds of imports. Only the embeddings
-    are compared with the config here. Whatever loads the weights later checks the others.
+    and a classifier are compared with the config here. Whatever loads the weights later checks the others.
     """
     source, architecture = spec.source, spec.architecture
     assert source is not None
@@ -53,6 +53,8 @@ def stored_weights(spec: ModelSpec[Any], *, merged: bool = True) -> StoredTensor
     shapes = {name: shape for name, shape in _stored_shapes(source).items() if has_head.get(name.split(".")[0], True)}
     if architecture.predicts_tokens and not architecture.has_tied_output:
         expected[OUTPUT_LAYER] = expected[WORD_EMBEDDINGS]
+    if has_head["classifier"] and (head := getattr(architecture, "head", None)):
+        expected["classifier.weight"] = torch.Size([len(head.labels), width])
     weights = {}
     for name, shape in (shapes | expected).items():
         if has_vocabulary_rows(name):  # A checkpoint may have padded the vocabulary.
