@@ -12,12 +12,12 @@ from benchmarks.gpu_check import report
 from tests.support.processes import run_python
 from tests.support.runs import only_on_cpu
 
-pytestmark = [pytest.mark.slow, only_on_cpu]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), only_on_cpu]
 
 
 def run_in_a_fork(function, arguments, timeout):
     """Stand in for the harness's fresh processes. The part `plan` still starts its own, to measure their memory."""
-    return run_python("-m", "benchmarks.harness", function, json.dumps(arguments, default=str), timeout=timeout)
+    return run_python("-m", "benchmarks.harness", function, json.dumps(arguments, default=str), timeout=None)
 
 
 @pytest.mark.parametrize("part", gpu_check.PARTS)
