@@ -33,8 +33,11 @@ def require_files(job: Job, command: str) -> None:
 
 
 def _splits_read(job: Job, command: str) -> Collection[str]:
-    training = ["train", "validation"] if job.trainer.limit_val_batches else ["train"]
-    return {"check-data": list(SPLITS), "validate": [job.split], "verify": ["train"]}.get(command, training)
+    if command == "check-data":
+        return SPLITS
+    if command == "validate":
+        return [job.split]
+    return ["train", "validation"] if job.trainer.limit_val_batches and command != "verify" else ["train"]
 
 
 def _check(key: str, name: str, splits: Collection[str]) -> None:

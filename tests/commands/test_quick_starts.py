@@ -81,6 +81,17 @@ def test_a_missing_file_that_the_command_does_not_read_is_no_mistake():
     main(f"validate {SFT} model.data.train_ds.file_names=a.csv model.data.validation_ds.file_names=rows.jsonl".split())
 
 
+def test_a_run_resumes_after_its_data_has_moved_with_it_and_its_starting_weights_are_gone(llama, capsys):
+    shutil.copytree(llama, "before/start")
+    rows = Path(write_jsonl("before/rows.jsonl", UNEVEN_ROWS)).absolute()
+    job = f"train {SFT} model.data.train_ds.file_names={rows} model.restore_from_path={rows.with_name('start')}"
+    main(f"{job} exp_manager.explicit_log_dir=before/run trainer.max_steps=1".split())
+    shutil.rmtree("before/start")
+    Path("before").rename("after")
+    main(f"{job} exp_manager.explicit_log_dir=after/run trainer.max_steps=2".split())
+    assert "Finished at step 2" in capsys.readouterr().out
+
+
 def test_check_data_export_and_preprocess_do_not_import_the_training_stack(llama):
     write_jsonl("rows.jsonl", UNEVEN_ROWS)
     Path("a.txt").write_text("A document of some length, to fill a window. " * 9 + "\n\nAnother one.")
