@@ -18,7 +18,7 @@ from isotron.data.samples import Sample
 from isotron.losses import CrossEntropy
 from isotron.nn.attention.core import CoreAttention
 from isotron.nn.attention.masks import causal_mask
-from isotron.nn.output_layer import score
+from isotron.nn.output_layer import OutputLayer
 from isotron.parallel import mcore
 from isotron.parallel.groups import Groups
 from isotron.parallel.patches import megatron_on
@@ -57,7 +57,8 @@ def output_layer(positions: int) -> dict[str, float]:
     targets = SimpleNamespace(labels=torch.randint(VOCABULARY, [positions], device=device()))
     before = peak_memory()
     with megatron_on(hidden.device):
-        score(hidden.requires_grad_(), targets, weight, VOCABULARY, Groups.alone().tensor).values.sum().backward()
+        layer = OutputLayer(weight, VOCABULARY, Groups.alone().tensor)
+        layer.score(hidden.requires_grad_(), targets).values.sum().backward()
     return {"MiB": (peak_memory() - before) * 1024}
 
 

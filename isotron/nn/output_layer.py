@@ -4,6 +4,7 @@ Logits are the largest tensor of a training step. A fixed amount of them is cach
 recomputes the other tiles. The vocabulary may be split over tensor ranks, and its padding gets no probability.
 """
 
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +19,7 @@ from isotron.nn.heads import Scores
 from isotron.nn.sublayer import FP32, Footprint
 from isotron.nn.token_rows import TokenRows
 from isotron.parallel import mcore
-from isotron.parallel.groups import all_gather
+from isotron.parallel.groups import all_gather, with_summed_gradient
 
 TILES = {"cpu": (512, 4096), "cuda": (4096, 16384)}
 """The positions and the vocabulary rows of a tile. On the CPU, a tile should fit the processor's cache."""
@@ -26,49 +27,60 @@ KEPT_BYTES = {"cpu": 2**27, "cuda": 2**29}
 """The bytes of logits cached for the backward pass. A cached tile saves one of its four matmuls."""
 
 
-def full_logits(
-    hidden: Tensor,
-    weight: Tensor,
-    vocab_size: int,
-    group: ProcessGroup,
-    bias: Tensor | None = None,
-    token_rows: TokenRows | None = None,
-) -> Tensor:
-    flat = _shared_by(group, hidden).flatten(0, -2)
-    logits = product(flat, weight)
-    if token_rows is not None:
-        columns = _TrainedColumns(token_rows, group.rank() * len(weight), len(weight))
-        logits = logits.index_add(1, columns.within(slice(0, len(weight)))[1], columns.updates(flat))
-    logits = logits.unflatten(0, hidden.shape[:-1])
-    logits = logits if bias is None else logits + bias
-    return mcore.tensor_parallel.gather_from_tensor_model_parallel_region(logits, group)[..., :vocab_size]
+@dataclass(frozen=True)
+class OutputLayer:
+    """Everything that turns hidden states into logits. `weight` is this rank's rows of the padded vocabulary."""
 
+    weight: Tensor
+    vocab_size: int
+    group: ProcessGroup
+    bias: Tensor | None = None
+    cap: float | None = None
+    token_rows: TokenRows | None = None
+    """The trained rows of an otherwise frozen weight."""
 
-def score(
-    hidden: Tensor,
-    targets: Targets,
-    weight: Tensor,
-    vocab_size: int,
-    group: ProcessGroup,
-    bias: Tensor | None = None,
-    cap: float | None = None,
-    token_rows: TokenRows | None = None,
-) -> Scores:
-    """Score the targets. `hidden` is `[targets, hidden]`, and `weight` is this rank's rows of the padded vocabulary."""
-    hidden = _shared_by(group, hidden)
-    room = KEPT_BYTES.get(hidden.device.type, KEPT_BYTES["cuda"]) if torch.is_grad_enabled() else 0
-    trained = None if token_rows is None else _TrainedColumns(token_rows, group.rank() * len(weight), len(weight))
-    updates = None if trained is None else trained.updates(hidden)
-    losses, correct = _ChunkedCrossEntropy.apply(
-        hidden, weight, bias, updates, trained, targets.labels, vocab_size, group, room, cap
-    )
-    return Scores(-losses, correct)
+    @property
+    def first_id(self) -> int:
+        return self.group.rank() * len(self.weight)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        flat = _shared_by(self.group, hidden).flatten(0, -2)
+        logits = product(flat, self.weight)
+        if (updates := self._updates(flat)) is not None:
+            logits = logits.index_add(1, self.trained_columns(slice(0, len(self.weight)))[1], updates)
+        logits = logits.unflatten(0, hidden.shape[:-1])
+        logits = logits if self.bias is None else logits + self.bias
+        whole = mcore.tensor_parallel.gather_from_tensor_model_parallel_region(logits, self.group)
+        return soft_capped(whole[..., : self.vocab_size], self.cap)
+
+    def score(self, hidden: Tensor, targets: Targets) -> Scores:
+        """Score the targets, given their hidden states `[targets, hidden]`."""
+        hidden = _shared_by(self.group, hidden)
+        room = KEPT_BYTES.get(hidden.device.type, KEPT_BYTES["cuda"]) if torch.is_grad_enabled() else 0
+        inputs = hidden, self.weight, self.bias, self._updates(hidden)
+        losses, correct = _ChunkedCrossEntropy.apply(self, targets.labels, room, *inputs)
+        return Scores(-losses, correct)
+
+    def trained_columns(self, rows: slice) -> tuple[slice, Tensor]:
+        """Locate a tile's tokens that have trained rows, both among this rank's updates and within the tile."""
+        assert self.token_rows is not None
+        start = self.first_id + rows.start
+        skipped = self.token_rows.between(0, self.first_id).stop
+        found = self.token_rows.between(start, self.first_id + rows.stop)
+        return slice(found.start - skipped, found.stop - skipped), self.token_rows.ids[found] - start
+
+    def _updates(self, hidden: Tensor) -> Tensor | None:
+        """Compute what this rank's trained rows add to the logits of their tokens, `[positions, rows]`."""
+        if self.token_rows is None:
+            return None
+        own = self.token_rows.between(self.first_id, self.first_id + len(self.weight))
+        return torch.nn.functional.linear(hidden, with_summed_gradient(self.token_rows.update, self.group)[own])
 
 
 def output_footprint(
     targets: float, hidden_size: int, own_rows: float, itemsize: int, device_type: str, trains: bool
 ) -> Footprint:
-    """Estimate the memory of `score` on a rank that holds `own_rows` of the vocabulary."""
+    """Estimate the memory of `OutputLayer.score` on a rank that holds `own_rows` of the vocabulary."""
     most_positions, most_rows = TILES[device_type]
     rows = min(most_rows, own_rows)
     tile = min(most_positions, targets) * rows
@@ -88,48 +100,18 @@ def _shared_by(group: ProcessGroup, hidden: Tensor) -> Tensor:
     return mcore.tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group)
 
 
-class _TrainedColumns:
-    """The columns of this tensor rank's logits whose tokens have trained rows in an otherwise frozen weight."""
-
-    def __init__(self, token_rows: TokenRows, first_id: int, num_rows: int) -> None:
-        self._token_rows = token_rows
-        self._first_id = first_id
-        self._own = token_rows.between(first_id, first_id + num_rows)
-
-    def updates(self, hidden: Tensor) -> Tensor:
-        """Compute what is added to these columns, `[positions, columns]`."""
-        return self._token_rows.logit_updates(hidden, self._own)
-
-    def within(self, rows: slice) -> tuple[slice, Tensor]:
-        """Locate the columns that fall in a tile, both among the updates and within the tile."""
-        start = self._first_id + rows.start
-        found = self._token_rows.between(start, self._first_id + rows.stop)
-        return slice(found.start - self._own.start, found.stop - self._own.start), self._token_rows.ids[found] - start
-
-
 class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        updates: Tensor | None,
-        trained: _TrainedColumns | None,
-        labels: Tensor,
-        vocab_size: int,
-        group: ProcessGroup,
-        room: int,
-        cap: float | None,
-    ) -> tuple[Tensor, Tensor]:
-        labels = labels - group.rank() * len(weight)
+    def forward(ctx: Any, layer: OutputLayer, labels: Tensor, room: int, *inputs: Any) -> tuple[Tensor, Tensor]:
+        hidden, weight, bias, updates = inputs
+        labels = labels - layer.first_id
         position_runs = ctx.position_runs = _position_runs(hidden)
-        row_runs = ctx.row_runs = vocabulary_runs(vocab_size, len(weight), group.rank(), hidden.device)
+        row_runs = ctx.row_runs = vocabulary_runs(layer.vocab_size, len(weight), layer.group.rank(), hidden.device)
         by_tile = hidden.new_zeros(max(len(row_runs), 1), len(hidden), 3, dtype=torch.float32)
         by_tile[..., 1] = torch.finfo(torch.float32).min  # Not -inf, which would make NaN on a rank of padding alone.
         ctx.kept = {}
-        ctx.cap = cap
-        located = {rows.start: trained.within(rows) for rows in row_runs} if trained else {}
+        ctx.cap = layer.cap
+        located = {} if updates is None else {rows.start: layer.trained_columns(rows) for rows in row_runs}
         ctx.updated = {start: place for start, place in located.items() if len(place[1])}
         for number, rows in enumerate(row_runs):
             columns = labels - rows.start
@@ -139,7 +121,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                     room -= logits.nbytes
                     ctx.kept[rows.start, positions.start] = logits.clone()
                 by_tile[number, positions] = kernels.tile_statistics(logits, columns[positions])
-        statistics = _merged(torch.stack(all_gather(_merged(by_tile), group)))
+        statistics = _merged(torch.stack(all_gather(_merged(by_tile), layer.group)))
 
         ctx.save_for_backward(hidden, weight, bias, updates, labels, statistics)
         ctx.buffer = getattr(weight, "main_grad", None)
@@ -154,9 +136,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         loss_grad = output_grads[0]
         buffer = ctx.buffer
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        if buffer is None and ctx.needs_input_grad[1]:  # Otherwise tiles go straight into DDP's buffer.
+        if buffer is None and ctx.needs_input_grad[4]:  # Otherwise tiles go straight into DDP's buffer.
             buffer = torch.zeros_like(weight, dtype=torch.float32)
-        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[5] else None
         updates_grad = None if updates is None else torch.zeros_like(updates)
         for rows in ctx.row_runs:
             columns = labels - rows.start
@@ -176,13 +158,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 kernels.add_product(grad, weight[rows].T, hidden_grad[positions])
                 if buffer is not None:
                     kernels.add_product(grad.T, hidden[positions].T, buffer[rows])
-        return (
-            hidden_grad.to(hidden.dtype),
-            buffer if ctx.buffer is None else None,
-            bias_grad,
-            updates_grad,
-            *[None] * 6,
-        )
+        weight_grad = buffer if ctx.buffer is None else None
+        return None, None, None, hidden_grad.to(hidden.dtype), weight_grad, bias_grad, updates_grad
 
 
 def vocabulary_runs(vocab_size: int, rows_per_rank: int, rank: int, device: torch.device) -> list[slice]:

@@ -30,10 +30,6 @@ class TokenRows(nn.Module):
         """Locate the rows of the update whose token ids are in that range."""
         return slice(bisect_left(self._ids_on_host, start), bisect_left(self._ids_on_host, stop))
 
-    def logit_updates(self, hidden: Tensor, own: slice) -> Tensor:
-        """Compute what the rows in `own`, which are this tensor rank's, add to the logits of their tokens."""
-        return functional.linear(hidden, with_summed_gradient(self.update, self._group)[own])
-
     def add_to_embeddings(self, module: Any, inputs: tuple[Tensor], embedded: Tensor) -> Tensor:
         """Add the update to the output of megatron-core's `VocabParallelEmbedding`, as its forward hook."""
         tokens = inputs[0]
@@ -57,12 +53,6 @@ def add_token_rows(chunk: Any, ids: Sequence[int], group: ProcessGroup) -> None:
     if hasattr(chunk, "embedding"):  # The hook comes before any that scales the embeddings.
         embeddings = chunk.embedding.word_embeddings
         embeddings.register_forward_hook(embeddings.token_rows.add_to_embeddings, prepend=True)
-
-
-def output_token_rows(chunk: Any) -> TokenRows | None:
-    """Find the update of the output layer, which is that of the embeddings if it has no weight of its own."""
-    holder = chunk.embedding.word_embeddings if chunk.output_layer.weight is None else chunk.output_layer
-    return getattr(holder, "token_rows", None)
 
 
 def sum_tied_gradients(chunks: Iterable[Any], stages: ProcessGroup | None) -> None:

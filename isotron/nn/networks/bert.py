@@ -18,7 +18,7 @@ from isotron.nn.last_layer import LastLayer
 from isotron.nn.layers import Stage, hidden_dropout, transformer_config
 from isotron.nn.networks.common import Network
 from isotron.nn.norms import Norm
-from isotron.nn.output_layer import at_targets, full_logits, score
+from isotron.nn.output_layer import at_targets
 
 
 class WordHead(nn.Module):
@@ -95,7 +95,7 @@ class BertNetwork(Network):
             features = self.head_input(at_targets(hidden, located[term]))
             return {term: self.task_head.score(self.head_dropout.at(targets.index, features), targets)}
         words = located[LANGUAGE_MODELLING]
-        scores = {LANGUAGE_MODELLING: score(self.lm_head(at_targets(hidden, words)), words, *self._output_layer)}
+        scores = {LANGUAGE_MODELLING: self._output().score(self.lm_head(at_targets(hidden, words)), words)}
         if SENTENCE_ORDER in located:
             scores[SENTENCE_ORDER] = self._score_order(hidden, located[SENTENCE_ORDER])
         return scores
@@ -107,7 +107,7 @@ class BertNetwork(Network):
         return self._whole_sequence(self._encode(batch))
 
     def word_logits(self, hidden: Tensor) -> Tensor:
-        return full_logits(self.lm_head(hidden), *self._output_layer)
+        return self._output().logits(self.lm_head(hidden))
 
     def logits(self, batch: MicroBatch) -> Tensor | tuple[Tensor, Tensor | None]:
         hidden = self.hidden_states(batch)

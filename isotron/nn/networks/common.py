@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from isotron.nn.heads import Head
 from isotron.nn.layers import Stage
+from isotron.nn.output_layer import OutputLayer
 from isotron.parallel import mcore
 
 
@@ -74,7 +75,7 @@ class Network(nn.Module):
         )
 
     def _build_output_layer(self, bias: bool = False) -> Any:
-        """Build the module that holds the output weight, unless the embeddings do. `score` does the matmul."""
+        """Build the module that holds the output weight, unless the embeddings do. `OutputLayer` does the matmul."""
         return mcore.tensor_parallel.ColumnParallelLinear(
             self.config.hidden_size,
             self._padded_vocab_size,
@@ -90,11 +91,11 @@ class Network(nn.Module):
         if self.share_embeddings_and_output_weights and stage.is_first != stage.is_last:
             vars(self.shared_embedding_or_output_weight()).update(shared_embedding=True, shared=stage.is_last)
 
-    @property
-    def _output_layer(self) -> tuple[Tensor, int, Any, Tensor | None]:
-        """The arguments that describe the output layer to `score` and `full_logits`."""
+    def _output(self, cap: float | None = None) -> OutputLayer:
+        """Collect the output layer's weights, which are the embeddings' if it has none of its own."""
         holder = self.embedding.word_embeddings if self.output_layer.weight is None else self.output_layer
-        return holder.weight, self.vocab_size, self.tp_group, self.output_layer.bias
+        token_rows = getattr(holder, "token_rows", None)
+        return OutputLayer(holder.weight, self.vocab_size, self.tp_group, self.output_layer.bias, cap, token_rows)
 
     def _like_hidden_states(self, whole: Tensor) -> Tensor:
         """Transpose to `[length, rows, hidden]`. Under sequence parallelism, keep only this rank's part."""

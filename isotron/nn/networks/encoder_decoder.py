@@ -13,9 +13,8 @@ from isotron.nn.blocks import block_spec
 from isotron.nn.heads import Scores
 from isotron.nn.layers import Stage, hidden_dropout, transformer_config
 from isotron.nn.networks.common import Network
-from isotron.nn.output_layer import at_targets, full_logits, score
+from isotron.nn.output_layer import at_targets
 from isotron.nn.positions import RelativeBias
-from isotron.nn.token_rows import output_token_rows
 from isotron.parallel.patches import default_tensor_group
 
 
@@ -61,14 +60,14 @@ class EncoderDecoderNetwork(Network):
             return encoded
         ((term, targets),) = batch.targets.items()
         hidden = at_targets(self._decode_rows(batch.rows, batch.source, encoded), targets)
-        return {term: score(hidden, targets, *self._output_layer, token_rows=output_token_rows(self))}
+        return {term: self._output().score(hidden, targets)}
 
     def logits(self, batch: MicroBatch) -> Tensor:
         assert batch.source is not None
         return self.word_logits(self._decode_rows(batch.rows, batch.source, self._encode(batch.source)))
 
     def word_logits(self, hidden: Tensor) -> Tensor:
-        return full_logits(hidden, *self._output_layer, token_rows=output_token_rows(self))
+        return self._output().logits(hidden)
 
     def prefill(self, batch: MicroBatch, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Return the hidden states, and the mask over the source that later steps need."""

@@ -9,13 +9,11 @@ from isotron.configs.architecture import GPTArchitecture
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.nn.attention.masks import causal_mask
 from isotron.nn.blocks import block_spec
-from isotron.nn.cpu_kernels import soft_capped
 from isotron.nn.heads import Head, Scores
 from isotron.nn.last_layer import LastLayer
 from isotron.nn.layers import Stage, hidden_dropout, transformer_config
 from isotron.nn.networks.common import Network
-from isotron.nn.output_layer import at_targets, full_logits, score
-from isotron.nn.token_rows import output_token_rows
+from isotron.nn.output_layer import at_targets
 
 
 class GPTNetwork(Network):
@@ -58,17 +56,14 @@ class GPTNetwork(Network):
         hidden = at_targets(self._whole_sequence(hidden), self._last_layer.located(targets))
         if self.task_head is not None:
             return {term: self.task_head.score(hidden, targets)}
-        cap = self._architecture.final_logit_softcapping
-        token_rows = output_token_rows(self)
-        return {term: score(self._scaled(hidden), targets, *self._output_layer, cap=cap, token_rows=token_rows)}
+        return {term: self._output(self._architecture.final_logit_softcapping).score(self._scaled(hidden), targets)}
 
     def logits(self, batch: MicroBatch) -> Tensor:
         hidden = self._whole_sequence(self._decode_rows(batch))
         return self.word_logits(hidden) if self.task_head is None else self.task_head(hidden)
 
     def word_logits(self, hidden: Tensor) -> Tensor:
-        logits = full_logits(self._scaled(hidden), *self._output_layer, token_rows=output_token_rows(self))
-        return soft_capped(logits, self._architecture.final_logit_softcapping)
+        return self._output(self._architecture.final_logit_softcapping).logits(self._scaled(hidden))
 
     def prefill(self, batch: MicroBatch, mask: Tensor) -> tuple[Tensor, None]:
         return self._whole_sequence(self._decode(self.embed(batch), batch.rows.positions, mask)), None
