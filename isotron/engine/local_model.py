@@ -7,21 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from isotron.configs.architecture import Architecture
+from isotron.configs.layout import Layout
 from isotron.configs.model import ModelConfig
 from isotron.convert.lazy import LazyTensor, assembled
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.splitter import unweighted_batch
 from isotron.data.samples import Sample
 from isotron.errors import IsotronError
-from isotron.nn.backend import Backend
 from isotron.nn.dropout import DropoutSites
+from isotron.nn.experts import Routing, connect_routers
 from isotron.nn.kernel_checks.selection import check_kernels
 from isotron.nn.kernel_settings import borrowed_rng, kernel_rng, kernels_on
-from isotron.nn.layers import Stage
+from isotron.nn.layers import Backend, Stage
 from isotron.nn.lora import add_adapters
-from isotron.nn.router import Routing, connect_routers
 from isotron.parallel.data_parallel import DataParallel
 from isotron.parallel.groups import Groups
 from isotron.parallel.patches import allocate_scratch_buffer, cuda_tensor_methods, megatron_on
@@ -199,3 +200,22 @@ def build_chunks(
             for chunk in chunks:
                 add_adapters(chunk, lora, groups.tensor)
     return chunks
+
+
+def shards_without_storage(
+    build_chunk: Callable[[Stage], nn.Module], config: ModelConfig, vocab_size: int
+) -> list[Shard]:
+    """List the whole weights of the unsplit network, whatever the layout in `config`."""
+    config = replace(config, **vars(Layout()))
+    groups = Groups.alone()
+    with torch.device("meta"), _OnMeta():
+        chunks = build_chunks(build_chunk, config, groups, torch.device("cpu"), torch.float32, Backend())
+    return find_shards(chunks, vocab_size, groups.tensor)
+
+
+class _OnMeta(TorchFunctionMode):
+    """Moves new tensors to the meta device. megatron-core names its weights' device, which overrides a default."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return func(*args, **kwargs | {"device": "meta"} if func in (torch.empty, torch.zeros) else kwargs)

@@ -15,8 +15,8 @@ from isotron.data.batching.micro_batches import MicroBatch
 from isotron.engine.balancing import Balancing
 from isotron.engine.local_model import LocalModel
 from isotron.errors import is_out_of_memory
+from isotron.nn.experts import Routing
 from isotron.nn.heads import Scores
-from isotron.nn.router import Routing
 from isotron.parallel import mcore
 from isotron.parallel.data_parallel import DataParallel
 from isotron.parallel.groups import all_gather_objects, all_reduce

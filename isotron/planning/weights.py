@@ -13,7 +13,7 @@ from isotron.configs.layout import Layout
 from isotron.configs.model import ModelConfig
 from isotron.convert.stored import WORD_EMBEDDINGS
 from isotron.data.batching.grouping import round_up
-from isotron.engine.without_storage import shards_without_storage
+from isotron.engine.local_model import shards_without_storage
 from isotron.losses import Objective
 from isotron.nn.layers import Stage
 from isotron.optim.base import choose_optimizer

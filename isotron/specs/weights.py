@@ -10,7 +10,7 @@ from isotron.configs.peft import is_adapter
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.saved_model import RandomStart
 from isotron.convert.source import Source
-from isotron.engine.without_storage import shards_without_storage
+from isotron.engine.local_model import shards_without_storage
 from isotron.losses.objective import has_first_pass
 from isotron.nn.initial_weights import random_weights
 from isotron.parallel.shards import WeightSource

@@ -11,7 +11,7 @@ from isotron.data.batching.lazy_samples import LazySamples
 from isotron.data.samples import main_term
 from isotron.errors import IsotronError, first_few
 from isotron.losses.weights import MICRO_BATCH_MEAN_WARNING
-from isotron.nn.backend import Backend, dropout_warnings
+from isotron.nn.layers import Backend, dropout_warnings
 from isotron.parallel.cluster import Cluster
 from isotron.training.runtime import Runtime
 

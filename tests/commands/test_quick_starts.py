@@ -11,7 +11,7 @@ import pytest
 
 from isotron.commands.main import COMMANDS, main
 from isotron.data.corpus.indexed import IndexedCorpus, write_corpus
-from isotron.engine.without_storage import shards_without_storage
+from isotron.engine.local_model import shards_without_storage
 from isotron.specs.stored import stored_spec, stored_weights
 from tests.support.runs import UNEVEN_ROWS, train, write_jsonl
 

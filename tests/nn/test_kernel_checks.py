@@ -15,8 +15,8 @@ from isotron import IsotronError
 from isotron.configs.model import Settings
 from isotron.nn import kernels
 from isotron.nn.attention.fused import TransformerEngineAttention
-from isotron.nn.backend import Backend
 from isotron.nn.kernel_checks.selection import check_kernels
+from isotron.nn.layers import Backend
 from isotron.parallel import mcore
 from isotron.parallel.groups import Groups
 from tests.support import balancing, pretend_kernels, pretend_transformer_engine, pretend_triton

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lightning.pytorch import Callback
 
 from isotron.data.batching.loaders import TrainingLoader
-from isotron.nn.backend import Backend
+from isotron.nn.layers import Backend
 from isotron.training.callbacks.probe import GradientProbe, StepResult
 from tests.support import pretend_kernels, pretend_triton
 from tests.support.pretend_gpu import pretend_gpu

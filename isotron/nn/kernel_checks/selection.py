@@ -11,12 +11,12 @@ from isotron.configs.architecture import Architecture, BertArchitecture, GPTArch
 from isotron.configs.model import ModelConfig, prefix_sharing
 from isotron.nn import kernels
 from isotron.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS
-from isotron.nn.backend import Backend
 from isotron.nn.kernel_checks import transformer_engine
 from isotron.nn.kernel_checks.torch_and_triton import CHECKS
 from isotron.nn.kernel_checks.trial import TOLERANCES, MismatchError, Trial
 from isotron.nn.kernel_settings import borrowed_rng
 from isotron.nn.kernels import Kernel
+from isotron.nn.layers import Backend
 from isotron.parallel.groups import Groups, all_gather_objects
 
 logger = logging.getLogger("isotron.kernels")  # A logger of its own, because `isotron verify` mutes the main one.

@@ -10,9 +10,8 @@ from torch import Tensor
 from isotron.configs.architecture import GPTArchitecture, Stack
 from isotron.configs.model import ModelConfig
 from isotron.nn.attention.masks import Blocks
-from isotron.nn.backend import Backend
 from isotron.nn.kernels import Kernel
-from isotron.nn.layers import Stage
+from isotron.nn.layers import Backend, Stage
 from isotron.parallel.groups import Groups
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
