@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -24,9 +25,9 @@ from isotron.nn.kernel_settings import borrowed_rng, kernel_rng, kernels_on
 from isotron.nn.layers import Backend, Stage
 from isotron.nn.lora import add_adapters
 from isotron.parallel.data_parallel import DataParallel
-from isotron.parallel.groups import Groups
+from isotron.parallel.groups import Groups, all_gather_objects
 from isotron.parallel.patches import allocate_scratch_buffer, cuda_tensor_methods, megatron_on
-from isotron.parallel.shards import Shard, WeightSource, find_shards, gather_whole
+from isotron.parallel.shards import Shard, WeightSource, find_shards
 from isotron.process_state import quietly
 
 
@@ -49,7 +50,7 @@ class LocalModel:
             installed = Backend.choose(config, device.type, dtype)
             self.backend = check_kernels(installed, config, architecture, groups, device, dtype)
         self._checked_for = device, dtype
-        self.chunks = build_chunks(build_chunk, config, groups, device, dtype, self.backend).to(device, dtype)
+        self.chunks = _build_chunks(build_chunk, Stage(config, groups, dtype, self.backend), device).to(device, dtype)
         self.shards = find_shards(self.chunks, architecture.vocab_size, groups.tensor)
         self.scheduled: list[Any] = list(self.chunks)
         """The chunks as megatron-core's schedule calls them. For training they are wrapped in `DataParallel`."""
@@ -106,7 +107,29 @@ class LocalModel:
         return (self._resumed or self.loaded_from)(shard.name, shard.whole_shape)
 
     def gather(self, shards: Sequence[Shard], local_value: Callable[[Shard], Tensor]) -> dict[str, Tensor]:
-        return gather_whole(shards, local_value, self.groups, self.device)
+        """Gather whole fp32 tensors on rank 0's host, to compare gradients. All ranks must call it together."""
+        groups = self.groups
+        collects = groups.replicas.rank() == 0 and groups.tensor.rank() == 0
+        whole = {}
+        for shard in (each for each in shards if not each.is_copy):
+            tensor = shard.join(local_value(shard).detach().float())
+            if collects:
+                whole[shard.name] = tensor.to("cpu", copy=True)
+        if not collects:
+            return {}
+
+        pipeline = groups.pipeline
+        shapes_by_stage = all_gather_objects({name: tensor.shape for name, tensor in whole.items()}, pipeline)
+        if pipeline.rank() > 0:
+            for tensor in whole.values():
+                dist.send(tensor.to(self.device), group=pipeline, group_dst=0)
+            return {}
+        for stage, shapes in enumerate(shapes_by_stage[1:], start=1):
+            for name, shape in shapes.items():
+                received = torch.empty(shape, device=self.device)
+                dist.recv(received, group=pipeline, group_src=stage)
+                whole[name] = received.cpu()
+        return whole
 
     def with_gradient_buffers(self) -> list[DataParallel]:
         """Wrap the chunks for training, which allocates their gradient buffers, unless that is done."""
@@ -184,33 +207,24 @@ class LocalModel:
                 self.chunks.train(was_training)
 
 
-def build_chunks(
-    build_chunk: Callable[[Stage], nn.Module],
-    config: ModelConfig,
-    groups: Groups,
-    device: torch.device,
-    dtype: torch.dtype,
-    backend: Backend,
-) -> nn.ModuleList:
+def _build_chunks(build_chunk: Callable[[Stage], nn.Module], first: Stage, device: torch.device) -> nn.ModuleList:
     """Build this rank's chunks, with uninitialized weights."""
-    stages = [Stage(config, groups, dtype, backend, chunk) for chunk in range(config.chunks_per_rank)]
+    stages = [replace(first, chunk=chunk) for chunk in range(first.settings.chunks_per_rank)]
     with megatron_on(device), cuda_tensor_methods(device), borrowed_rng(device), quietly():
         chunks = nn.ModuleList(map(build_chunk, stages))
-        if lora := config.peft.lora:
+        if lora := first.settings.peft.lora:
             for chunk in chunks:
-                add_adapters(chunk, lora, groups.tensor)
+                add_adapters(chunk, lora, first.groups.tensor)
     return chunks
 
 
 def shards_without_storage(
     build_chunk: Callable[[Stage], nn.Module], config: ModelConfig, vocab_size: int
 ) -> list[Shard]:
-    """List the whole weights of the unsplit network, whatever the layout in `config`."""
-    config = replace(config, **vars(Layout()))
-    groups = Groups.alone()
+    """List the unsplit network's weights, whatever the layout in `config`, without allocating them."""
+    stage = Stage(replace(config, **vars(Layout())), Groups.alone(), torch.float32, Backend())
     with torch.device("meta"), _OnMeta():
-        chunks = build_chunks(build_chunk, config, groups, torch.device("cpu"), torch.float32, Backend())
-    return find_shards(chunks, vocab_size, groups.tensor)
+        return find_shards(_build_chunks(build_chunk, stage, torch.device("cpu")), vocab_size, stage.groups.tensor)
 
 
 class _OnMeta(TorchFunctionMode):

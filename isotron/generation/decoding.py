@@ -145,7 +145,7 @@ class _Stages:
         if self._group.rank() == last:
             logits = chunk.word_logits(hidden).contiguous()
         else:
-            logits = hidden.new_empty(*hidden.shape[:-1], chunk._architecture.vocab_size)
+            logits = hidden.new_empty(*hidden.shape[:-1], chunk.vocab_size)
         dist.broadcast(logits, group=self._group, group_src=last)
         return logits
 

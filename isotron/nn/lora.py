@@ -69,18 +69,12 @@ def _add_update(
 ) -> Any:
     """Add the adapter's output, as a forward hook. Ranks exchange only the narrow tensor between its two matrices."""
     ranks = mcore.tensor_parallel
-    splits_sequence = module.config.sequence_parallel
     narrow = linear(inputs[0], module.lora_a) * config.scale
-    if mcore.splits_outputs(module):
-        exchange = (
-            ranks.gather_from_sequence_parallel_region
-            if splits_sequence
-            else ranks.copy_to_tensor_model_parallel_region
-        )
-    elif splits_sequence:
-        exchange = ranks.reduce_scatter_to_sequence_parallel_region
+    if module.config.sequence_parallel:
+        spread, total = ranks.gather_from_sequence_parallel_region, ranks.reduce_scatter_to_sequence_parallel_region
     else:
-        exchange = ranks.reduce_from_tensor_model_parallel_region
+        spread, total = ranks.copy_to_tensor_model_parallel_region, ranks.reduce_from_tensor_model_parallel_region
+    exchange = spread if mcore.splits_outputs(module) else total
     update = linear(exchange(narrow, group=group), module.lora_b)
     return result[0] + _dropped(module, update, group), result[1]
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -18,7 +17,7 @@ from isotron.convert.lazy import Box, LazyTensor, Piece
 from isotron.convert.stored import WORD_EMBEDDINGS, has_vocabulary_rows, require_shape
 from isotron.errors import IsotronError
 from isotron.parallel import mcore
-from isotron.parallel.groups import Groups, all_gather, all_gather_objects
+from isotron.parallel.groups import Groups, all_gather
 
 WeightSource = Callable[[str, torch.Size], LazyTensor]
 """A function from a weight's name and expected shape to the whole tensor."""
@@ -203,31 +202,3 @@ def _at_full_precision(rounded: Tensor, exact: LazyTensor) -> LazyTensor:
         return torch.where(wanted.to(own.dtype) == own, wanted, own)
 
     return LazyTensor(rounded.shape, torch.float32, read)
-
-
-def gather_whole(
-    shards: Sequence[Shard], local_value: Callable[[Shard], Tensor], groups: Groups, device: torch.device
-) -> dict[str, Tensor]:
-    """Gather whole fp32 tensors on rank 0's host, to compare gradients. All ranks must call it together."""
-    originals = [shard for shard in shards if not shard.is_copy]
-    collects = groups.replicas.rank() == 0 and groups.tensor.rank() == 0
-    whole = {}
-    for shard in originals:
-        tensor = shard.join(local_value(shard).detach().float())
-        if collects:
-            whole[shard.name] = tensor.to("cpu", copy=True)
-    if not collects:
-        return {}
-
-    pipeline = groups.pipeline
-    shapes_by_stage = all_gather_objects({name: tensor.shape for name, tensor in whole.items()}, pipeline)
-    if pipeline.rank() > 0:
-        for tensor in whole.values():
-            dist.send(tensor.to(device), group=pipeline, group_dst=0)
-        return {}
-    for stage, shapes in enumerate(shapes_by_stage[1:], start=1):
-        for name, shape in shapes.items():
-            received = torch.empty(shape, device=device)
-            dist.recv(received, group=pipeline, group_src=stage)
-            whole[name] = received.cpu()
-    return whole

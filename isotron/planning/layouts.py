@@ -53,10 +53,8 @@ class Layouts:
 
     def choice(self, config: ModelConfig) -> Choice:
         budget = self._chooser.choose(config)
-        overrides = _overrides(config, self._own)
-        return Choice(
-            config, budget, overrides, self.memory.peak(config, budget), self.time.step_seconds(config, budget)
-        )
+        peak = self.memory.peak(config, budget)
+        return Choice(config, budget, _overrides(config, self._own), peak, self.time.step_seconds(config, budget))
 
     def that_fit(self, count: int) -> list[Choice]:
         """Find the `count` best ways to split the model over the ranks, each with its best pipeline."""

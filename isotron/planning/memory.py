@@ -60,10 +60,8 @@ class MemoryModel(Estimator):
         return idle_rank_bytes(self.cluster, self.spec.architecture.vocab_size) if self._on_cpu else 0
 
     def _highest(self, config: ModelConfig, load: Load) -> Peak:
-        return max(
-            (self._peak_of(config, stage, load) for stage in self._candidate_stages(config)),
-            key=lambda peak: peak.bytes,
-        )
+        peaks = [self._peak_of(config, stage, load) for stage in self._candidate_stages(config)]
+        return max(peaks, key=lambda peak: peak.bytes)
 
     @cached_property
     def _layers(self) -> dict[int, list[Layer]]:

@@ -7,15 +7,12 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any, Protocol
 
-from torch import nn
-
 from isotron.configs.layout import Layout
-from isotron.configs.model import ModelConfig
 from isotron.convert.stored import WORD_EMBEDDINGS
 from isotron.data.batching.grouping import round_up
 from isotron.engine.local_model import shards_without_storage
+from isotron.engine.step import FrozenModel
 from isotron.losses import Objective
-from isotron.nn.layers import Stage
 from isotron.optim.base import choose_optimizer
 from isotron.parallel.shards import Shard
 from isotron.tasks.base import Task
@@ -25,18 +22,14 @@ _ON_FIRST_STAGE = ("embedding.", "vision_tower.", "projector.")
 _SPLITTING_KEYS = [key.name for key in fields(Layout) if not key.name.startswith(("micro_batch", "activations"))]
 
 
-class Spec(Protocol):
+class Spec(FrozenModel, Protocol):
     """The parts of a `ModelSpec` that planning reads."""
 
-    config: ModelConfig
-    architecture: Any
     objective: Objective
     task: Task
 
     @property
     def frozen_models(self) -> Mapping[str, "Spec"]: ...
-
-    def build_chunk(self, stage: Stage) -> nn.Module: ...
 
 
 @dataclass(frozen=True)

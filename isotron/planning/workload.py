@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import cycle, zip_longest
+from operator import attrgetter
 
 import numpy as np
 
@@ -27,6 +28,7 @@ _SAMPLES_SIMULATED = 65536
 _SAMPLES_FOR_A_CHOICE = 256
 _MOST_STEPS_FOR_A_CHOICE = 8
 _LENGTHS_IN_A_LONG_RUN = 1000
+_tokens = attrgetter("tokens")
 
 
 @dataclass(frozen=True)
@@ -290,10 +292,6 @@ def _shares(batches: Sequence[GlobalBatch], spec: Spec) -> bool:
 def _sizes(batches: Sequence[GlobalBatch], spec: Spec) -> list[list[SampleSize]]:
     shares = _shares(batches, spec)
     return [[SampleSize.of(counts, shares) for counts in batch.counts] for batch in batches]
-
-
-def _tokens(sample: SampleSize) -> int:
-    return sample.tokens
 
 
 def _longest_first(sample: SampleSize) -> tuple[object, ...]:
