@@ -111,9 +111,7 @@ class Answerer:
             return self._generate(_convert_all(records, picture_question), self._settings)
         spec = self._runtime.spec
         prompts = _convert_all(records, RecordPrompts(spec, self._prompt_template, self._is_chat).prompt)
-        generation = Generation(
-            self._runtime.engine, spec.tokenizer, spec.architecture, parse_generation(self._settings)
-        )
+        generation = Generation(self._runtime.engine, spec.tokenizer, parse_generation(self._settings))
         results = generation.run(prompts)
         return list(map(Answer, (each.text for each in prompts), results["completions"], results["finish_reasons"]))
 

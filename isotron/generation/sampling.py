@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isotron.configs.architecture import Architecture
 from isotron.configs.generation import GenerationConfig
 from isotron.data.samples import IMAGE_TOKEN, Sample
 from isotron.data.text.tokenizer import Tokenizer, stop_ids
@@ -67,20 +66,15 @@ class _Answer:
 
 class Generation:
     def __init__(
-        self,
-        engine: Engine,
-        tokenizer: Tokenizer,
-        architecture: Architecture,
-        config: GenerationConfig,
-        gives_up: Callable[[], bool] | None = None,
+        self, engine: Engine, tokenizer: Tokenizer, config: GenerationConfig, gives_up: Callable[[], bool] | None = None
     ) -> None:
         """Decoding stops early once `gives_up` returns True on any of the ranks that decode together."""
         self._gives_up = gives_up
         self._engine = engine
         self._tokenizer = tokenizer
-        self._architecture = architecture
+        self._architecture = engine.architecture
         self._config = config
-        self._stop_ids = [each for each in stop_ids(tokenizer) if each < architecture.vocab_size]
+        self._stop_ids = [each for each in stop_ids(tokenizer) if each < engine.architecture.vocab_size]
 
     def run(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         config = self._config

@@ -47,7 +47,7 @@ class MegatronLMEncoderDecoderModel(MegatronModel):
                 templated = templated_prompt(given, context)
                 ids, _ = templated or prompt_tokens([Piece(as_text(given, "it"), is_input=True)], context)
             prompts.append(source_prompt(ids, "", self._spec, config.add_BOS))
-        return Generation(self._runtime.engine, self.tokenizer, self._spec.architecture, config).run(prompts)
+        return Generation(self._runtime.engine, self.tokenizer, config).run(prompts)
 
 
 class MegatronT5Model(MegatronLMEncoderDecoderModel):

@@ -61,7 +61,7 @@ class MegatronGPTModel(MegatronModel):
             chat = Chat(self.tokenizer, kwargs=kwargs, special=special)
             numbered = enumerate(as_list(inputs, "prompts"))
             prompts = [self._prompt(given, number, config.add_BOS, chat, special) for number, given in numbered]
-        return Generation(self._runtime.engine, self.tokenizer, self._spec.architecture, config).run(prompts)
+        return Generation(self._runtime.engine, self.tokenizer, config).run(prompts)
 
     def score(self, records: Iterable[Mapping[str, Any]], *, prompt_template: str | None = None) -> list[float]:
         self._require_tokens()

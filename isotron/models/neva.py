@@ -64,7 +64,7 @@ class MegatronNevaModel(MegatronModel):
         for record in as_records(input_prompts):
             with errors_at(record.origin):
                 prompts.append(self._prompt(record, encoder, config.add_BOS))
-        results = Generation(self._runtime.engine, self.tokenizer, self._spec.architecture, config).run(prompts)
+        results = Generation(self._runtime.engine, self.tokenizer, config).run(prompts)
         return [
             {key: values and values[i : i + 1] for key, values in results.items()}
             | {"clean_text": results["sentences"][i], "clean_response": results["completions"][i].strip()}

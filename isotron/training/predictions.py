@@ -101,7 +101,6 @@ def predict(
     """
     spec = runtime.spec
     tokenizer = spec.tokenizer
-    architecture = spec.architecture
     end_markers = _end_markers(references.dataset)
     endings = [*end_markers, *(tokenizer.ids_to_text([each]) for each in stop_ids(tokenizer))]
     prompts = []
@@ -115,7 +114,7 @@ def predict(
         prompts.append(Prompt(prompt, text, end_markers, max_new_tokens(length)))
         labels.append(label)
     config = GenerationConfig(batch_size=prompts_at_once(runtime))
-    results = Generation(runtime.engine, tokenizer, architecture, config, gives_up).run(prompts)
+    results = Generation(runtime.engine, tokenizer, config, gives_up).run(prompts)
     answers = zip(prompts, results["completions"], labels, results["finish_reasons"], strict=True)
     return [
         Prediction(prompt.sample.origin, prompt.text, answer.strip(), label, _has_prompt(prompt.sample), why != "stop")

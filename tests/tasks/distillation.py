@@ -55,7 +55,7 @@ class DistillationTask(FineTuningTask):
         tokens = sample.tokens[: np.argmax(main_term(sample.labels) != NO_LABEL) + 1]
         prompt = Prompt(Sample(origin=sample.origin, tokens=tokens, labels={}), "", None, sample.num_targets, seed)
         config = GenerationConfig(use_greedy=False)
-        (ids,) = Generation(engine, self.tokenizer, engine.architecture, config).run([prompt])["token_ids"]
+        (ids,) = Generation(engine, self.tokenizer, config).run([prompt])["token_ids"]
         return next_token_sample(sample.origin, np.array(ids), np.arange(len(ids)) >= len(tokens))
 
     def extra_fields(self, engine, batch):
