@@ -24,7 +24,7 @@ from isotron.engine.totals import Embedded
 from isotron.losses import CrossEntropy
 from isotron.losses.contrastive import in_batch_losses, pooled, similarities
 from isotron.nn.heads import Scores
-from isotron.nn.kernel_settings import without_tf32
+from isotron.nn.kernels import without_tf32
 from isotron.parallel import mcore
 from isotron.parallel.groups import all_reduce
 

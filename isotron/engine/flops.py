@@ -11,7 +11,7 @@ from isotron.configs.vision import NevaArchitecture, NevaOptions, VisionArchitec
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.samples import main_term
 from isotron.nn.blocks import lengths_by_stack, stack_flops
-from isotron.nn.kernel_settings import without_tf32
+from isotron.nn.kernels import without_tf32
 from isotron.nn.sublayer import Lengths
 
 MATRIX_SIZES = {"cpu": 1024, "cuda": 8192}

@@ -21,7 +21,7 @@ from isotron.errors import IsotronError
 from isotron.nn.dropout import DropoutSites
 from isotron.nn.experts import Routing, connect_routers
 from isotron.nn.kernel_checks.selection import check_kernels
-from isotron.nn.kernel_settings import borrowed_rng, kernel_rng, kernels_on
+from isotron.nn.kernels import borrowed_rng, kernel_rng, kernels_on
 from isotron.nn.layers import Backend, Stage
 from isotron.nn.lora import add_adapters
 from isotron.parallel.data_parallel import DataParallel

@@ -23,7 +23,7 @@ from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError
 from isotron.losses import Objective, TokenBatch
 from isotron.nn.heads import Scores
-from isotron.nn.kernel_settings import kernel_rng
+from isotron.nn.kernels import kernel_rng
 from isotron.nn.layers import Stage
 from isotron.parallel.groups import all_reduce
 from isotron.parallel.patches import recomputing

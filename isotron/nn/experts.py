@@ -1,4 +1,7 @@
-"""A mixture of experts. No token is ever dropped, and the router looks at one token at a time, so no split matters."""
+"""The dense MLP, and the mixture of experts that can take its place.
+
+No token is ever dropped, and the router looks at one token at a time, so no split changes a choice.
+"""
 
 from copy import copy
 from typing import Any, Protocol
@@ -12,13 +15,61 @@ from isotron.nn import kernels
 from isotron.nn.cpu_kernels import Runs
 from isotron.nn.current import Current
 from isotron.nn.dispatch import through_experts
-from isotron.nn.initial_weights import new_weight, normal, residual_normal
-from isotron.nn.layers import Stage
-from isotron.nn.mlp import declare_mlp_weights, mlp_flops, mlp_footprint, mlp_parts
+from isotron.nn.initial_weights import new_weight, normal, residual_normal, set_initializer
+from isotron.nn.layers import Stage, linear_classes
 from isotron.nn.sublayer import FP32, Flops, Footprint, Lengths, Sizes, Sublayer
 from isotron.parallel import mcore
 from isotron.parallel.groups import Groups, with_summed_gradient
-from isotron.parallel.shards import Sharding, sharding_of
+from isotron.parallel.shards import Sharding, set_sharding, sharding_of
+
+
+class MLP(mcore.MLP, Sublayer):
+    can_skip_positions = True
+
+    def __init__(self, config: Any, stage: Stage, **_: Any) -> None:
+        super().__init__(
+            config, _mlp_parts(stage), ffn_hidden_size=config.ffn_hidden_size, tp_group=stage.groups.tensor
+        )
+        _declare_mlp_weights(self)
+
+    @classmethod
+    def footprint(cls, sizes: Sizes) -> Footprint:
+        inner = _mlp_footprint(sizes, "mlp", sizes.stack.ffn_hidden_size)
+        return Footprint(sizes.first_linear("mlp.linear_fc1") + inner.saved, inner.working)
+
+    @classmethod
+    def flops(cls, stack: Stack, layer: Layer, lengths: Lengths) -> Flops:
+        return Flops(_mlp_flops(stack, stack.ffn_hidden_size) * lengths.tokens)
+
+
+def _mlp_parts(stage: Stage) -> Any:
+    column, row = linear_classes(stage)
+    return mcore.MLPSubmodules(linear_fc1=column, linear_fc2=row)
+
+
+def _declare_mlp_weights(mlp: Any) -> None:
+    """State the sharding and the initial weights of an MLP that megatron-core has built."""
+    for parameter in mlp.linear_fc1.parameters():
+        set_sharding(parameter, Sharding(dim=0, parts=2 if mlp.config.gated_linear_unit else 1))
+    set_initializer(mlp.linear_fc2.weight, residual_normal)
+
+
+def _mlp_footprint(sizes: Sizes, name: str, width: int) -> Footprint:
+    """Estimate an MLP's memory from the output of its first linear layer on."""
+    stack = sizes.stack
+    inner = sizes.sharded(width)
+    first_output = 2 * inner if stack.is_gated else inner
+    saved = sizes.linear(f"{name}.linear_fc2", inner)
+    if stack.activation != "relu" or sizes.is_frozen:  # ReLU saves its output, which the next layer saves anyway.
+        saved += first_output
+    if stack.is_gated and stack.activation != "swiglu":  # Only SwiGLU has a fused kernel.
+        saved += 2 * inner
+    return Footprint(saved, first_output + inner * (2 if sizes.on_cpu and stack.is_gated else 1))
+
+
+def _mlp_flops(stack: Stack, width: int) -> int:
+    """Count an MLP's forward FLOPs for one token."""
+    return 2 * (3 if stack.is_gated else 2) * stack.hidden_size * width
 
 
 class Routing(Protocol):
@@ -120,8 +171,8 @@ class ExpertLayer(Sublayer):
             shared = copy(self.config)
             shared.moe_shared_expert_intermediate_size = shared_width
             gate = stack.moe_shared_expert_gate
-            self.shared_experts = mcore.SharedExpertMLP(shared, mlp_parts(stage), gate, groups.for_megatron())
-            declare_mlp_weights(self.shared_experts)
+            self.shared_experts = mcore.SharedExpertMLP(shared, _mlp_parts(stage), gate, groups.for_megatron())
+            _declare_mlp_weights(self.shared_experts)
 
     def set_layer_number(self, number: int) -> None:
         """Receive the layer's number from megatron-core."""
@@ -155,7 +206,7 @@ class ExpertLayer(Sublayer):
         num_experts, width, shared_width = _expert_sizes(stack)
         hidden = sizes.tensor(stack.hidden_size)
         router = (3 * sizes.tensor(num_experts) + (0 if sizes.is_frozen else hidden)) * FP32 / sizes.itemsize
-        expert = mlp_footprint(sizes, "mlp.experts", width)
+        expert = _mlp_footprint(sizes, "mlp.experts", width)
         # The router's weights multiply the activations, so those are saved once more.
         saved = sizes.linear("mlp.experts.linear_fc1", hidden) + expert.saved + sizes.sharded(width)
         topk = stack.moe_router_topk
@@ -164,7 +215,7 @@ class ExpertLayer(Sublayer):
             is_routers_input = sizes.itemsize == FP32 and not sizes.is_frozen and not sizes.settings.sequence_parallel
             inputs = 0 if is_routers_input else sizes.first_linear("mlp.shared_experts.linear_fc1")
             parts.append(Footprint(inputs + stack.moe_shared_expert_gate * sizes.hidden))
-            parts.append(mlp_footprint(sizes, "mlp.shared_experts", shared_width))
+            parts.append(_mlp_footprint(sizes, "mlp.shared_experts", shared_width))
         return Footprint.in_sequence(parts)
 
     @classmethod
@@ -172,7 +223,7 @@ class ExpertLayer(Sublayer):
         assert isinstance(stack, GPTArchitecture)
         num_experts, width, shared_width = _expert_sizes(stack)
         router = 2 * stack.hidden_size * num_experts
-        return Flops((router + mlp_flops(stack, stack.moe_router_topk * width + shared_width)) * lengths.tokens)
+        return Flops((router + _mlp_flops(stack, stack.moe_router_topk * width + shared_width)) * lengths.tokens)
 
 
 def _expert_sizes(stack: GPTArchitecture) -> tuple[int, int, int]:

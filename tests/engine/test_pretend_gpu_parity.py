@@ -12,7 +12,7 @@ from lightning.pytorch import Callback
 from isotron.commands.main import main
 from isotron.configs.job import RECIPES
 from isotron.models import MegatronGPTModel, MegatronT5Model
-from isotron.nn.positions import Rotary
+from isotron.nn.attention_layers import Rotary
 from tests.support import balancing, dropout, families, pretend_kernels, reference
 from tests.support.covering import rotating_pairs, slow_except
 from tests.support.objectives import OBJECTIVE_TASKS
@@ -370,7 +370,7 @@ def test_verify_runs_a_row_with_the_jobs_own_kernels(capsys):
 
 
 def test_a_planted_host_tensor_is_caught(tasks, monkeypatch):
-    monkeypatch.setattr("isotron.nn.positions.to_device", lambda tensor, device: tensor)
+    monkeypatch.setattr("isotron.nn.attention_layers.to_device", lambda tensor, device: tensor)
     with pytest.raises(AssertionError, match=r"mixed devices in mul at nn/positions\.py"):
         step_of(tasks["gpt"]).check_clean()
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from isotron.nn.dispatch import through_experts
 from isotron.nn.experts import ExpertLayer, Experts
-from isotron.nn.kernel_settings import kernels_on
+from isotron.nn.kernels import kernels_on
 from isotron.parallel.cluster import RENDEZVOUS_FILE
 from isotron.parallel.groups import Groups
 from tests.support.ranks import run_cases

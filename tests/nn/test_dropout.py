@@ -17,7 +17,7 @@ from isotron.nn.attention import plain as in_products
 from isotron.nn.attention.masks import Blocks
 from isotron.nn.attention.scoring import Bias, Scoring
 from isotron.nn.dropout import Mask
-from isotron.nn.kernel_settings import kernels_on
+from isotron.nn.kernels import kernels_on
 from isotron.training.callbacks.probe import relative_error
 from tests.support import dropout, reference
 from tests.support.ranks import CP2, PP2, RECOMPUTE, SP, TP2, run_cases

@@ -12,7 +12,7 @@ import torch
 
 import isotron
 from isotron.configs.job import parse_job
-from isotron.nn.kernel_settings import without_tf32
+from isotron.nn.kernels import without_tf32
 from isotron.nn.output_layer import vocabulary_runs
 from isotron.parallel.environment import configure_cuda
 from tests.support.pretend_gpu import pretend_gpu

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from isotron import IsotronError
-from isotron.nn.kernel_settings import kernels_on
+from isotron.nn.kernels import kernels_on
 from isotron.parallel import mcore, patches
 from tests.support.ranks import DISTRIBUTED
 from tests.support.runs import only_on_cpu, take_steps

@@ -14,8 +14,7 @@ from isotron.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS
 from isotron.nn.kernel_checks import transformer_engine
 from isotron.nn.kernel_checks.torch_and_triton import CHECKS
 from isotron.nn.kernel_checks.trial import TOLERANCES, MismatchError, Trial
-from isotron.nn.kernel_settings import borrowed_rng
-from isotron.nn.kernels import Kernel
+from isotron.nn.kernels import Kernel, borrowed_rng
 from isotron.nn.layers import Backend
 from isotron.parallel.groups import Groups, all_gather_objects
 

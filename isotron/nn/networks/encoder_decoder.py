@@ -9,12 +9,12 @@ from isotron.configs.architecture import EncoderDecoderArchitecture, EncoderDeco
 from isotron.data.batching.micro_batches import MicroBatch, Rows
 from isotron.nn.attention.masks import bidirectional_mask, causal_mask
 from isotron.nn.attention.scoring import Bias
+from isotron.nn.attention_layers import RelativeBias
 from isotron.nn.blocks import block_spec
 from isotron.nn.heads import Scores
 from isotron.nn.layers import Stage, hidden_dropout, transformer_config
 from isotron.nn.networks.common import Network
 from isotron.nn.output_layer import at_targets
-from isotron.nn.positions import RelativeBias
 from isotron.parallel.patches import default_tensor_group
 
 
