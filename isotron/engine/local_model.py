@@ -19,7 +19,7 @@ from isotron.data.batching.splitter import unweighted_batch
 from isotron.data.samples import Sample
 from isotron.errors import IsotronError
 from isotron.nn.dropout import DropoutSites
-from isotron.nn.experts import Routing, connect_routers
+from isotron.nn.feed_forward import Routing, connect_routers
 from isotron.nn.kernel_checks.selection import check_kernels
 from isotron.nn.kernels import borrowed_rng, kernel_rng, kernels_on
 from isotron.nn.layers import Backend, Stage

@@ -15,7 +15,7 @@ from isotron.data.batching.micro_batches import MicroBatch
 from isotron.engine.balancing import Balancing
 from isotron.engine.local_model import LocalModel
 from isotron.errors import is_out_of_memory
-from isotron.nn.experts import Routing
+from isotron.nn.feed_forward import Routing
 from isotron.nn.heads import Scores
 from isotron.parallel import mcore
 from isotron.parallel.data_parallel import DataParallel

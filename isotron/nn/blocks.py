@@ -12,7 +12,7 @@ from isotron.configs.layout import Layout
 from isotron.errors import IsotronError
 from isotron.nn.attention_layers import CrossAttention, GPTAttention, SelfAttention
 from isotron.nn.current import Current
-from isotron.nn.experts import MLP, ExpertLayer
+from isotron.nn.feed_forward import MLP, ExpertLayer
 from isotron.nn.layers import Stage, hidden_dropout, norm_class
 from isotron.nn.norms import Norm
 from isotron.nn.sublayer import FP32, BlockCounts, Flops, Footprint, Lengths, Sizes, Sublayer, TokenMixer

@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from isotron.configs.peft import InitMethod, LoraConfig
 from isotron.convert.lazy import LazyTensor
 from isotron.nn.dropout import Dropout
-from isotron.nn.experts import GroupedLinear
+from isotron.nn.feed_forward import GroupedLinear
 from isotron.nn.heads import Head
 from isotron.nn.initial_weights import WeightInit, new_weight
 from isotron.nn.token_rows import add_token_rows

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from isotron.nn.dispatch import through_experts
-from isotron.nn.experts import ExpertLayer, Experts
+from isotron.nn.feed_forward import ExpertLayer, Experts
 from isotron.nn.kernels import kernels_on
 from isotron.parallel.cluster import RENDEZVOUS_FILE
 from isotron.parallel.groups import Groups

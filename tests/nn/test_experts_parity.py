@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from isotron import IsotronError
 from isotron.configs.job import parse_job
-from isotron.nn.experts import Router
+from isotron.nn.feed_forward import Router
 from isotron.runs.identity import job_id
 from isotron.training.callbacks.probe import GradientProbe, relative_error
 from tests.support import balancing, families, reference
