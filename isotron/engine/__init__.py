@@ -1,1 +1,1 @@
-"""Runs a global batch through a network, at any layout. `step.py` is the place to start."""
+"""Runs a global batch through a network, at any layout. Start reading at `step.py`."""

@@ -30,7 +30,7 @@ from isotron.parallel.groups import all_reduce
 
 
 class EmbeddedBatch:
-    """A sample's segments are its query, its document and its negatives. Masked samples are left out."""
+    """The embeddings of a global batch: each sample's query, document and negatives. Masked samples are left out."""
 
     def __init__(
         self, engine: Engine, batch: GlobalBatch, head: BertHead, right_documents: RightDocuments, step: int | None

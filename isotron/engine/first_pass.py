@@ -26,7 +26,7 @@ class _Unscored(TokenBatch):
 
 @dataclass
 class FirstPass:
-    """The reference shares the policy's network. Its weights are swapped in, so LoRA's frozen base needs no copy."""
+    """Scores a batch before its step. The reference's weights are swapped into the policy's network for that."""
 
     engine: Engine
     objective: Objective
@@ -68,7 +68,7 @@ class FirstPass:
 
     @cached_property
     def _reference_weights(self) -> dict[Shard, Tensor]:
-        """The reference's weights: by default the initial ones, even after resuming. Frozen ones then need no copy."""
+        """The reference's weights: by default the initial ones, even after resuming. LoRA's base then needs no copy."""
         source = self.reference or self.engine.loaded_from
         return {
             shard: shard.cut(source(shard.name, shard.whole_shape)).to(shard.parameter).contiguous()

@@ -132,7 +132,7 @@ class LocalModel:
         return whole
 
     def with_gradient_buffers(self) -> list[DataParallel]:
-        """Wrap the chunks for training, which allocates their gradient buffers, unless that is done."""
+        """Wrap the chunks for training, which allocates their gradient buffers. Later calls reuse them."""
         if not isinstance(self.scheduled[0], DataParallel):
             on_cuda = self.device.type == "cuda"
             with megatron_on(self.device):

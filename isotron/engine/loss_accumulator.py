@@ -19,7 +19,7 @@ from isotron.nn.heads import Scores
 from isotron.parallel import mcore
 from isotron.parallel.groups import all_gather_objects, all_reduce
 
-# The columns of a term's sums. From `_FIRST_SAMPLE` on, there is one for each sample.
+# The columns of a term's sums. Each sample has a column, starting at `_FIRST_SAMPLE`.
 _LOSS, _TOKEN_LOSS, _CORRECT, _FIRST_SAMPLE = range(4)
 
 

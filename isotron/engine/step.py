@@ -68,7 +68,7 @@ class Engine(LocalModel):
         )
 
     def load_frozen(self, models: Mapping[str, FrozenModel]) -> None:
-        """Build and load the frozen models on this engine's ranks, unless that is done."""
+        """Build and load the frozen models on this engine's ranks. Those that are loaded already are kept."""
         for name in sorted(models.keys() - self.frozen.keys()):
             model = models[name]
             engine = Engine(model.build_chunk, model.config, model.architecture, self.groups, self.device, self.dtype)

@@ -153,7 +153,7 @@ class _WithLoss(torch.autograd.Function):
 
 
 class ExpertLayer(Sublayer):
-    """Takes the place of a layer's MLP. Tensor ranks each have a shard of every expert, and see all tokens."""
+    """A mixture of experts. Tensor ranks each have a shard of every expert, and see all tokens."""
 
     can_skip_positions = False  # The router's losses count every token.
 

@@ -53,7 +53,7 @@ def residual_normal(init: WeightInit) -> LazyTensor:
 
 
 def set_initializer(parameter: Tensor, initializer: Initializer) -> None:
-    """State how a parameter starts. `new_weight` does so for those that we create ourselves."""
+    """State how a parameter starts. `new_weight` calls this for the parameters that we create."""
     vars(parameter)["initializer"] = initializer
 
 

@@ -117,10 +117,6 @@ class Stage:
         pipeline = self.groups.pipeline
         return pipeline.rank() == pipeline.size() - 1 and self.chunk == self.settings.chunks_per_rank - 1
 
-    @property
-    def virtual_index(self) -> int | None:
-        return self.chunk if self.settings.chunks_per_rank > 1 else None
-
     def layer_indices(self, num_layers: int) -> range:
         return self.settings.layer_indices(num_layers, self.groups.pipeline.rank(), self.chunk)
 

@@ -105,7 +105,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, layer: OutputLayer, labels: Tensor, room: int, *inputs: Any) -> tuple[Tensor, Tensor]:
         hidden, weight, bias, updates = inputs
         labels = labels - layer.first_id
-        position_runs = ctx.position_runs = _position_runs(hidden)
+        height, _ = TILES.get(hidden.device.type, TILES["cuda"])
+        position_runs = ctx.position_runs = [slice(start, start + height) for start in range(0, len(hidden), height)]
         row_runs = ctx.row_runs = vocabulary_runs(layer.vocab_size, len(weight), layer.group.rank(), hidden.device)
         by_tile = hidden.new_zeros(max(len(row_runs), 1), len(hidden), 3, dtype=torch.float32)
         by_tile[..., 1] = torch.finfo(torch.float32).min  # Not -inf, which would make NaN on a rank of padding alone.
@@ -170,11 +171,6 @@ def vocabulary_runs(vocab_size: int, rows_per_rank: int, rank: int, device: torc
     if device.type == "cuda":  # cuBLAS's fast kernels need rows of a multiple of 16 bytes, so the rest is a tile.
         edges.add(real_rows - real_rows % 8)
     return [slice(start, stop) for start, stop in pairwise(sorted(edges))]
-
-
-def _position_runs(hidden: Tensor) -> list[slice]:
-    height, _ = TILES.get(hidden.device.type, TILES["cuda"])
-    return [slice(start, start + height) for start in range(0, len(hidden), height)]
 
 
 def _tile(

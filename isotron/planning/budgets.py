@@ -16,7 +16,7 @@ from isotron.planning.workload import Workload
 _SIZES = [quarters * 2**power for power in range(2, 17) for quarters in (4, 5, 6, 7)]
 """The budgets that are tried, from 16 tokens up. Small changes to an estimate seldom move a choice to the next."""
 _MOST_TOKENS = {"cpu": 8192, "cuda": 65536}
-_AS_FAST = 1.01
+_AS_FAST = 1.01  # A step that takes at most this many times the best time counts as equally fast.
 
 
 @dataclass(frozen=True)

@@ -95,12 +95,13 @@ class Layouts:
             yield cluster
 
     def _best(self, pipelines: list[tuple[float, ModelConfig]]) -> Choice | None:
+        usable = self._chooser.capacity.usable_bytes
         best = None
         for least_seconds, config in pipelines:
             to_beat = _WORTH_MORE_KEYS * best.step_seconds if best else float("inf")
-            if least_seconds < to_beat and self._holds_its_weights(config):
+            if least_seconds < to_beat and self.memory.least(config) <= usable:
                 choice = self.choice(config)
-                if choice.peak.bytes <= self._chooser.capacity.usable_bytes and choice.step_seconds < to_beat:
+                if choice.peak.bytes <= usable and choice.step_seconds < to_beat:
                     best = choice
         return best
 
@@ -110,9 +111,6 @@ class Layouts:
         if config.chooses_micro_batches:
             budget = self._chooser.fastest(config, Budget(2**31))
         return self.time.step_seconds(config, budget)
-
-    def _holds_its_weights(self, config: ModelConfig) -> bool:
-        return self.memory.least(config) <= self._chooser.capacity.usable_bytes
 
     def _splits(self) -> Iterator[ModelConfig]:
         """List the ways to split the ranks. Tensor ranks communicate the most, so they stay within a node."""

@@ -105,7 +105,7 @@ class CoreAttention(nn.Module):
         return self._attend(query, key, value, blocks, attention_bias).flatten(2).transpose(0, 1).contiguous()
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, bias: Bias | None) -> Tensor:
-        """Choose the kernel: a library's for plain attention, ours for the rest, and else code that loops."""
+        """Choose the kernel: a library's for plain attention, else our tiled one, or else a loop over blocks."""
         needs_own_scores = self._score_cap or (self.dropout.is_active and (self._exact_dropout or query.is_cpu))
         is_plain = not needs_own_scores and bias is None and query.shape[-1] <= MAX_CHANNELS
         has_tiles = kernels.tiled_attention.is_trusted(query) and query.shape[-1] <= MAX_TILED_CHANNELS

@@ -1,4 +1,4 @@
-"""A check for each of `kernels`. Those of attention span several tiles."""
+"""A check for each kernel in `kernels.py`. Attention's inputs span several tiles."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -12,7 +12,7 @@ from isotron.parallel import mcore
 
 
 class Network(nn.Module):
-    """One chunk of a model. megatron-core's schedule reads the attributes that have its names."""
+    """One chunk of a model. megatron-core's schedule finds several of these attributes by name."""
 
     model_type = mcore.ModelType.encoder_or_decoder
     embedding: Any
@@ -28,7 +28,7 @@ class Network(nn.Module):
         self.config = config
         self.pre_process = stage.is_first
         self.post_process = stage.is_last
-        self.vp_stage = stage.virtual_index
+        self.vp_stage = stage.chunk if stage.settings.chunks_per_rank > 1 else None
         self.share_embeddings_and_output_weights = is_tied
         self.pg_collection = stage.groups.for_megatron()
         self.tp_group = stage.groups.tensor

@@ -1,4 +1,4 @@
-"""The T5-style network. In a pipeline the encoder is one stage and the decoder the other."""
+"""The T5-style network. In a pipeline, the encoder is one stage and the decoder the other."""
 
 from collections.abc import Sequence
 from typing import Any
