@@ -5,6 +5,7 @@ kernel is checked against, and the fallback if it fails.
 """
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -193,7 +194,7 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     if channels < heads.shape[-1]:
         return torch.cat([rotate(heads[..., :channels], angles), heads[..., channels:]], -1)
     tables = rotary_tables(angles, heads.dtype)
-    return _Rotation.apply(heads, *tables) if torch.is_grad_enabled() else _rotated(heads, *tables, 1)
+    return Rotation.apply(_rotated, heads, *tables) if torch.is_grad_enabled() else _rotated(heads, *tables, 1)
 
 
 def _rotated(heads: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
@@ -204,18 +205,17 @@ def _rotated(heads: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> T
     return rotated
 
 
-class _Rotation(torch.autograd.Function):
-    """RoPE whose backward pass rotates the gradient back by the same angles."""
+class Rotation(torch.autograd.Function):
+    """RoPE by the kernel `rotated`, whose backward pass rotates the gradient back by the same angles."""
 
     @staticmethod
-    def forward(ctx: Any, heads: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
-        ctx.tables = cosines, sines
-        return _rotated(heads, cosines, sines, 1)
+    def forward(ctx: Any, rotated: Callable[..., Tensor], heads: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+        ctx.rotate_back = lambda grad: rotated(grad, cosines, sines, -1)
+        return rotated(heads, cosines, sines, 1)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        cosines, sines = ctx.tables
-        return _rotated(grads[0], cosines, sines, -1), None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor, None, None]:
+        return None, ctx.rotate_back(grads[0]), None, None
 
 
 def rotary_tables(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from isotron.nn.cpu_kernels import dropout_levels, rotary_tables
+from isotron.nn.cpu_kernels import Rotation, dropout_levels, rotary_tables
 
 _BLOCK_ELEMENTS = 2048
 """The elements that a program handles at a time: sixteen for each of its threads."""
@@ -48,19 +48,7 @@ def _own_rows(num_rows: tl.int32, ROWS: tl.constexpr) -> Any:
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    return _Rotate.apply(heads, *rotary_tables(angles, torch.float32))
-
-
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, heads: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
-        ctx.save_for_backward(cosines, sines)
-        return _rotated(heads, cosines, sines, direction=1)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        cosines, sines = ctx.saved_tensors
-        return _rotated(grads[0], cosines, sines, direction=-1), None, None
+    return Rotation.apply(_rotated, heads, *rotary_tables(angles, torch.float32))
 
 
 def _rotated(heads: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
