@@ -371,7 +371,7 @@ def test_verify_runs_a_row_with_the_jobs_own_kernels(capsys):
 
 def test_a_planted_host_tensor_is_caught(tasks, monkeypatch):
     monkeypatch.setattr("isotron.nn.attention_layers.to_device", lambda tensor, device: tensor)
-    with pytest.raises(AssertionError, match=r"mixed devices in mul at nn/positions\.py"):
+    with pytest.raises(AssertionError, match=r"mixed devices in mul at nn/attention_layers\.py"):
         step_of(tasks["gpt"]).check_clean()
 
 
