@@ -18,11 +18,13 @@ from torch.distributed import ProcessGroup
 
 from isotron import atomic
 from isotron.checkpoint.held_tensors import held_tensors
+from isotron.configs.model import OptimizerConfig
 from isotron.convert.checkpoint.chunks import Chunk, HeldTensor, chunk_file, open_chunks, write_chunks, write_metadata
 from isotron.convert.checkpoint.manifest import Checksum, Manifest, checksums
 from isotron.convert.lazy import LazyTensor, Piece
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
+from isotron.optim.base import choose_optimizer
 from isotron.optim.megatron import MegatronOptimizer
 from isotron.parallel.groups import all_gather_objects, all_reduce, gather_objects, on_first_rank
 from isotron.parallel.shards import WeightSource
@@ -156,6 +158,19 @@ def check_checkpoint(folder: Path, group: ProcessGroup) -> Manifest:
     for share in all_gather_objects(own, group):
         manifest.require_match(folder, share)
     return manifest
+
+
+def require_optimizer_state(folder: Path, config: OptimizerConfig) -> None:
+    """Refuse to train on from a checkpoint that lacks a state tensor of the configured optimizer."""
+    optimizer, weights, stored = choose_optimizer(config), open_chunks(folder, "weight"), open_chunks(folder)
+    trained = {key.partition(".")[2] for key in stored if not key.startswith("weight.")} or weights.keys()
+    needed = ((state, name) for name in trained for state in optimizer.state_names(name, weights[name].shape))
+    if missing := {state for state, name in needed if f"{state}.{name}" not in stored}:
+        raise IsotronError(
+            f"Cannot resume from {folder}: it lacks the state that model.optim.name={config.name} needs "
+            f"({', '.join(sorted(missing))}).\nUse the optimizer that it was trained with, or start a new run from "
+            "its weights with model.restore_from_path and another exp_manager.explicit_log_dir."
+        )
 
 
 def checkpoint_weights(folder: Path) -> WeightSource:

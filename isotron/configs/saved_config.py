@@ -118,6 +118,8 @@ def restored(written: Any, environment: Mapping[str, Any]) -> Any:
 def _environment_texts(values: dict[str, Any], config: DictConfig) -> dict[Keys, str]:
     """Return the unresolved text of each key that reads the environment, directly or through other keys."""
     written = dict(leaves(OmegaConf.to_container(config)))
+    if not any("oc.env" in str(with_stand_ins(keys, text)[0]) for keys, text in written.items()):
+        return {}  # Following the references is slow, and none of them can lead to a variable or a secret.
 
     def inlined(keys: Keys) -> Any:
         """Replace the references to other keys, which the saved config may lack."""

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from isotron.checkpoint.save_load import CheckpointWrite, check_checkpoint
+from isotron.checkpoint.save_load import CheckpointWrite, check_checkpoint, require_optimizer_state
 from isotron.checkpoint.trainer_state import IN_MANIFEST, TRAINER_STATE, explained, load_state, read_trainer_state
 from isotron.convert.checkpoint.manifest import Manifest
-from isotron.training.runtime import Runtime
+from isotron.training.runtime import Runtime, runtime_of
 from isotron.training.world import World
 
 
@@ -36,6 +36,8 @@ class Checkpointer:
     def read(self, folder: Path, trainer: Trainer) -> dict[str, Any]:
         """Verify every file of a checkpoint, and return the trainer's state with the key `folder` added."""
         check_checkpoint(folder, self._world.waiting)
+        if trainer.state.fn == "fit":
+            require_optimizer_state(folder, runtime_of(trainer.lightning_module).config.optim)
         return read_trainer_state(folder, _user_modules(trainer)) | {"folder": folder}
 
     def write(self, folder: Path, state: dict[str, Any], runtime: Runtime, options: InBackground | None) -> None:

@@ -94,18 +94,19 @@ def write_metadata(chunks: Iterable[Chunk], folder: Path) -> None:
     torch.save({}, folder / "common.pt")
 
 
-def open_chunks(folder: Path, kind: str) -> StoredTensors:
-    """Open the tensors of one `kind`, such as `weight` or `exp_avg`, by their weights' names."""
+def open_chunks(folder: Path, kind: str | None = None) -> StoredTensors:
+    """Open the tensors of one `kind`, such as `weight` or `exp_avg`, by their weights' names, or else all by key."""
+    prefix = f"{kind}." if kind else ""
     metadata, identity = read_metadata(folder / _METADATA), Manifest.read(folder).identity
     tensors = {}
     for key, entry in metadata.state_dict_metadata.items():
-        if key.startswith(f"{kind}."):
+        if key.startswith(prefix) and isinstance(entry, dcp.TensorStorageMetadata):
             pieces = []
             for chunk in entry.chunks:
                 info = metadata.storage_data[dcp.MetadataIndex(key, chunk.offsets)]
                 read = partial(_read_chunk, folder / Path(info.relative_path).name, info)
                 pieces.append(Piece(tuple(chunk.offsets), LazyTensor(chunk.sizes, torch.float32, read)))
-            tensors[key.removeprefix(f"{kind}.")] = assembled(migrate_shape(key, entry.size, identity), pieces)
+            tensors[key.removeprefix(prefix)] = assembled(migrate_shape(key, entry.size, identity), pieces)
     return StoredTensors(folder, tensors)
 
 
