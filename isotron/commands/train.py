@@ -12,7 +12,7 @@ from isotron.commands.launch.jobs import launch, open_run
 from isotron.configs.job import Job
 from isotron.configs.predictions import prediction_configs
 from isotron.runs.stored_run import comparable, logged_names, read_metrics
-from isotron.training.callbacks.early_stopping import reason_for_stopping
+from isotron.training.callbacks.monitors import reason_for_stopping
 from isotron.training.callbacks.task_metrics import predictions_files
 from isotron.training.run import Run
 

@@ -16,9 +16,8 @@ from isotron.configs.section import flatten
 from isotron.errors import IsotronError, raise_problems
 from isotron.runs import identity, stored_run
 from isotron.runs.data_module import DataModule
-from isotron.runs.earlier_run import EarlierRun, inputs_record
 from isotron.runs.lost_inputs import keep_spares, unkept_bases
-from isotron.runs.search import RunSearch, new_folder, resuming_command, training_folder
+from isotron.runs.search import EarlierRun, RunSearch, inputs_record, new_folder, resuming_command, training_folder
 from isotron.runs.stored_run import CHOSEN_FILE, IDENTITY_FILE, JOB_FILE, SCORED_FILE, read_record, write_record
 from isotron.specs.base import ModelSpec
 

@@ -17,9 +17,8 @@ from isotron.convert.saved_model import Base, Description
 from isotron.convert.source import Source, open_any
 from isotron.convert.spares import keep_spare, kept_copies, run_of, spare_folder
 from isotron.errors import IsotronError
-from isotron.runs.earlier_run import EarlierRun, Input
 from isotron.runs.identity import fingerprint_key
-from isotron.runs.search import resumable_run
+from isotron.runs.search import EarlierRun, Input, resumable_run
 from isotron.runs.stored_run import INPUTS_FILE, model_dependent_values, read_chosen
 from isotron.specs.found_inputs import FoundInputs
 

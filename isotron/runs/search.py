@@ -4,24 +4,45 @@ A job resumes a run that has its settings, and either its paths or the content b
 the check on resuming names what has changed.
 """
 
+import os
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from isotron.checkpoint.retention import list_checkpoints
+from isotron.checkpoint.retention import list_checkpoints, whole_manifests
+from isotron.configs import migration
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
-from isotron.configs.paths import FOLDER_KEYS, SAMPLES_KEY, START, TRAINED_KEY, WEIGHTS_KEY, paths_of
+from isotron.configs.paths import FOLDER_KEYS, SAMPLES_KEY, START, TRAINED_KEY, WEIGHTS_KEY, paths_of, place_of
 from isotron.configs.secrets import STAND_IN
 from isotron.configs.section import flatten
+from isotron.convert.spares import spare_folder
 from isotron.errors import IsotronError
-from isotron.runs.earlier_run import EarlierRun
-from isotron.runs.identity import Identity, changed_entries, changed_objective, job_id, short_hash
-from isotron.runs.stored_run import CONFIG_FILE, DEFAULT_ROOT, IDENTITY_FILE, changed_settings, read_record, started_job
+from isotron.runs.identity import (
+    Identity,
+    changed_entries,
+    changed_objective,
+    fingerprint_key,
+    has_settings,
+    job_id,
+    short_hash,
+    training_settings,
+)
+from isotron.runs.stored_run import (
+    CONFIG_FILE,
+    DEFAULT_ROOT,
+    IDENTITY_FILE,
+    INPUTS_FILE,
+    JOB_FILE,
+    changed_settings,
+    read_record,
+    started_job,
+    stored_job,
+)
 
 if TYPE_CHECKING:  # Commands look for a run before they import torch.
     from isotron.runs.data_module import DataModule
@@ -30,6 +51,84 @@ _HASH = r"-[0-9a-f]{10}"
 _SUFFIX = r"(-[0-9a-f]{6})?"
 """The end of a folder's name, if another run already had the name without it."""
 _MODEL_AND_DATA = re.compile(f"{WEIGHTS_KEY.pattern}|{SAMPLES_KEY.pattern}")
+
+
+class Input(NamedTuple):
+    """A path in a run's config."""
+
+    name: str
+    moved: str
+    """The file's place now, if it has moved together with the run."""
+    original: str
+
+
+class EarlierRun:
+    """Reads each file on first use, since a search may look through thousands of runs.
+
+    A hidden file may be missing. The config or the checkpoints then stand in for it.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def job(self) -> Job | None:
+        return stored_job(self.folder)
+
+    @property
+    def has_old_defaults(self) -> bool:
+        return migration.has_old_defaults((self.folder / CONFIG_FILE).read_bytes())
+
+    @cached_property
+    def identity(self) -> Identity:
+        stored = (manifest.identity for _, manifest in whole_manifests(self.folder / "checkpoints"))
+        return read_record(self.folder / IDENTITY_FILE) or next(stored, {})
+
+    @cached_property
+    def inputs(self) -> dict[str, list[Input]]:
+        with suppress(ValueError, TypeError, KeyError, AttributeError):
+            return self._inputs(**read_record(self.folder / INPUTS_FILE))
+        if self.job is None:
+            return {}
+        manager = self.job.exp_manager  # The config's relative paths are read from the working directory.
+        folder = manager.explicit_log_dir or Path(manager.exp_dir or DEFAULT_ROOT, self.folder.name)
+        return self._inputs(**inputs_record(Path(folder), self.job.model, {}))
+
+    def has_settings_of(self, job: Job, *, ignore_data: bool = False) -> bool:
+        settings = read_record(self.folder / JOB_FILE) or (self.job and training_settings(self.job))
+        return has_settings(job, settings, ignore_data=ignore_data) if settings else False
+
+    def has_paths(self, key: str, names: list[str]) -> bool:
+        """Tell whether `names` mean the files that the run had under `key`, whatever those hold now."""
+        inputs = self.inputs.get(key, [])
+        return len(names) == len(inputs) and all(self._is_input(key, *pair) for pair in zip(names, inputs, strict=True))
+
+    def _is_input(self, key: str, name: str, recorded: Input) -> bool:
+        place, original = Path(place_of(name)), Path(recorded.original)
+        if name == recorded.name or place in (Path(recorded.moved), original):
+            return True
+        # The run that held the weights may have moved, and replaced them since. Its spare shows that it is that run.
+        fingerprint = self.identity.get(fingerprint_key(key))
+        if not fingerprint or place.name != original.name:
+            return False
+        return spare_folder(place, fingerprint).exists() and not spare_folder(original, fingerprint).exists()
+
+    def _inputs(self, folder: str, paths: Mapping[str, list[tuple[str, str]]]) -> dict[str, list[Input]]:
+        def moved(place: str) -> str:
+            return place if "://" in place else place_of(self.folder / os.path.relpath(place, folder))
+
+        return {key: [Input(name, moved(place), place) for name, place in each] for key, each in paths.items()}
+
+
+def inputs_record(folder: Path, config: ModelConfig, places: Mapping[str, str]) -> dict[str, Any]:
+    """Build the content of `INPUTS_FILE`. `places` has the names that lead somewhere other than they say."""
+    paths = {
+        key: [(name, places.get(name) or place_of(name)) for name in names]
+        for key, names in paths_of(config).items()
+        # Nothing has checked for credentials the URLs that training does not open.
+        if TRAINED_KEY.fullmatch(key) or "://" not in str(names)
+    }
+    return {"folder": place_of(folder), "paths": paths}
 
 
 def new_folder(job: Job, stage: str) -> Path:

@@ -38,12 +38,18 @@ from isotron.specs.found_inputs import FoundInputs
 from isotron.training import checks, reports
 from isotron.training.callbacks.interruption import Interruption
 from isotron.training.callbacks.monitors import check_monitors, final_model_ranking, has_user_hooks
-from isotron.training.checkpointer import Checkpointer, InBackground
-from isotron.training.final_model import KeptStep, may_have_lost_best_step, restore_best_step, write_final_model
 from isotron.training.loggers.run_loggers import RunLoggers
 from isotron.training.loops import set_counters, set_max_steps
 from isotron.training.metrics import Evaluation, MetricLog, Throughput
 from isotron.training.runtime import Runtime
+from isotron.training.saving import (
+    Checkpointer,
+    InBackground,
+    KeptStep,
+    may_have_lost_best_step,
+    restore_best_step,
+    write_final_model,
+)
 from isotron.training.start import Start, prepare_data, start_or_resume, write_config
 from isotron.training.world import World
 

@@ -17,8 +17,8 @@ from isotron.runs.folder import RunFolder
 from isotron.runs.identity import allowed_changes
 from isotron.runs.search import RunSearch
 from isotron.runs.stored_run import record_validation_data, stand_ins, started_job
-from isotron.training.callbacks.early_stopping import forget_scores, has_stopped_early
 from isotron.training.callbacks.interruption import owes_validation
+from isotron.training.callbacks.monitors import forget_scores, has_stopped_early
 from isotron.training.loggers.files import forget_after, forget_validation
 from isotron.training.loops import open_checkpoint, set_counters
 from isotron.training.runtime import Runtime

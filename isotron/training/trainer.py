@@ -20,10 +20,8 @@ from isotron.convert.checkpoint.manifest import Manifest, is_checkpoint
 from isotron.parallel.environment import configure_cuda
 from isotron.process_state import quietly
 from isotron.training.callbacks.checkpoints import BestStepOnly, Checkpointing, StopCheckpoint
-from isotron.training.callbacks.early_stopping import ConfiguredEarlyStopping
-from isotron.training.callbacks.monitors import RequireMonitored
+from isotron.training.callbacks.monitors import ConfiguredEarlyStopping, RequireMonitored
 from isotron.training.callbacks.progress import RunProgress
-from isotron.training.callbacks.run_hooks import RunHooks
 from isotron.training.callbacks.sample_losses import SampleLosses
 from isotron.training.callbacks.task_metrics import TaskMetrics
 from isotron.training.loggers.trackers import check_trackers
@@ -31,6 +29,37 @@ from isotron.training.loops import InterruptibleFitLoop, adapt_training_loop
 from isotron.training.run import Run
 from isotron.training.runtime import runtime_of
 from isotron.training.strategy import MegatronStrategy, run_of
+
+
+class RunHooks(Callback):
+    """These hooks belong to a callback, so that a user's subclass of a model cannot drop them by accident."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._run.open_folder()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._run.introduce()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run.stage != "fit":
+            self._run.introduce()
+
+    on_test_start = on_validation_start
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        self._run.folder.require_claim()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._run.save_final_model()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._run.close_folder()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._run.close_folder(exception)
 
 
 class _SignalsOutsideTraining(_SignalConnector):

@@ -14,7 +14,7 @@ from isotron.commands.main import main
 from isotron.configs.job import parse_job
 from isotron.data.corpus.indexed import write_corpus
 from isotron.models import MegatronGPTModel
-from isotron.runs import earlier_run
+from isotron.runs import search
 from isotron.runs.search import training_folder
 from tests.support.resuming import KEEP_ALL, At, steps_kept
 from tests.support.runs import QUIET, UNEVEN_ROWS, logged, train, write_jsonl
@@ -124,7 +124,7 @@ def test_a_sweep_over_paths_resumes_its_jobs_and_parses_no_other_config(monkeypa
     assert set(Path("runs").iterdir()) == before
 
     parsed = []
-    monkeypatch.setattr(earlier_run, "stored_job", parsed.append)
+    monkeypatch.setattr(search, "stored_job", parsed.append)
     write_jsonl("third.jsonl", UNEVEN_ROWS[:3])
     assert len(plain(*keys(rows="third.jsonl"))) == 3
     assert not before & set(parsed)
