@@ -36,9 +36,12 @@ def whole_manifests(folder: Path) -> Iterator[tuple[Path, Manifest]]:
             yield path, Manifest.read(path)
 
 
-def with_damaged_manifest(folder: Path) -> list[Path]:
+def set_aside_damaged(folder: Path) -> list[Path]:
+    """Set aside the checkpoints whose manifests are damaged, and return their former paths."""
     whole = dict(whole_manifests(folder))
-    return [path for path in list_checkpoints(folder) if path not in whole]
+    damaged = [path for path in list_checkpoints(folder) if path not in whole]
+    set_aside(damaged)
+    return damaged
 
 
 def _rankings(manifests: Mapping[Path, Manifest], config: MonitorConfig) -> list[list[Path]]:
@@ -66,7 +69,7 @@ def prune(folder: Path, config: CheckpointConfig, final_ranking: MonitorConfig |
     A damaged checkpoint may be the best, so it is kept. So are all of them while the monitor ranks none, as when it is
     mistyped. The exception is a run without validation data that has the default monitor.
     """
-    set_aside(with_damaged_manifest(folder))
+    set_aside_damaged(folder)
     manifests = dict(whole_manifests(folder))
     monitors = {each.monitor for each in (config, final_ranking) if each} - {CheckpointConfig.monitor}
     if monitors <= {name for manifest in manifests.values() for name in manifest.metrics}:

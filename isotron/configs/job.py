@@ -14,7 +14,7 @@ from isotron.configs.architecture import (
 )
 from isotron.configs.bert_tasks import ClassifyOptions, EmbedOptions, TagOptions, TextData
 from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, PromptData, SpanCorruptionData
-from isotron.configs.migration import CONFIG_VERSION, migrate_config
+from isotron.configs.migration import CONFIG_VERSION, ConfigVersion, migrate_config
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
 from isotron.configs.nemo.translation import recipe_of, translate
 from isotron.configs.paths import RUN_FOLDER
@@ -56,7 +56,7 @@ class RunConfig(Section):
     """The keys beside `model`."""
 
     recipe: str = ""
-    config_version: Literal[1, 2] = 2
+    config_version: ConfigVersion = CONFIG_VERSION
     split: Literal["validation", "test"] = "validation"
     write_sample_losses: bool = False
     plan_file: str | None = None

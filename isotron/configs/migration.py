@@ -7,13 +7,14 @@ needs nothing here, as long as its default keeps the earlier behaviour.
 import copy
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from isotron.configs.directions import known_mode
 from isotron.errors import IsotronError
 from isotron.redaction import masked
 
-CONFIG_VERSION = 2
+ConfigVersion = Literal[1, 2]
+CONFIG_VERSION: ConfigVersion = 2
 MODEL_FORMAT = 5
 CHECKPOINT_FORMAT = 3
 

@@ -83,15 +83,16 @@ def saved_config(values: dict[str, Any], config: Mapping[Any, Any]) -> SavedConf
     return SavedConfig(written, public, environment, tuple(secret_keys))
 
 
-def read_environment(folder: Path) -> dict[str, Any]:
+def read_record(path: Path) -> dict[str, Any]:
+    """Read one of a run folder's hidden JSON files. A missing or damaged one counts as empty."""
     with suppress(OSError, ValueError, TypeError):
-        return dict(read_json_value(folder / ENVIRONMENT_FILE))
+        return dict(read_json_value(path))
     return {}
 
 
 def fill_unset(config: DictConfig, folder: Path) -> None:
     """Replace each interpolation of an unset variable by the value that the run in `folder` recorded for it."""
-    environment = read_environment(folder)
+    environment = read_record(folder / ENVIRONMENT_FILE)
     for keys, text in leaves(OmegaConf.to_container(config)) if environment else ():
         if variables_in(text) and text in environment and HIDDEN not in str(environment[text]):
             try:

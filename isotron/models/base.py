@@ -31,7 +31,7 @@ _placement = ContextVar("placement", default=(torch.device("cpu"), torch.float32
 
 
 class MegatronModel(LightningModule):
-    """A model. With a trainer it builds its network when the trainer starts, and without one at once, on the CPU."""
+    """A model, whose network is built when its trainer starts, or at once on the CPU if it has no trainer."""
 
     _spec_class: ClassVar[type[ModelSpec[Any]]]
 
@@ -72,12 +72,12 @@ class MegatronModel(LightningModule):
                 "override_config_path should be a group of keys, such as cfg.model. Load the file first."
             )
         try:
-            torch.empty(0, device=map_location)
+            device = torch.empty(0, device=map_location or "cpu").device
         except (RuntimeError, AssertionError) as error:
             raise IsotronError(f"The device {map_location} cannot be used: {str(error).splitlines()[0]}") from error
         if dtype is not None and trainer is not None:
             raise IsotronError("With a trainer, trainer.precision chooses the dtype. Leave dtype out.")
-        token = _placement.set((torch.empty(0, device=map_location or "cpu").device, _float_type(dtype)))
+        token = _placement.set((device, _float_type(dtype)))
         try:
             values = plain(override_config_path or {}) | {"restore_from_path": os.fspath(restore_path)}
             model = cls(values, trainer).eval()
@@ -188,9 +188,6 @@ class MegatronModel(LightningModule):
     def on_test_epoch_end(self) -> None:
         self.on_validation_epoch_end()
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._run.describe_position(checkpoint)
-
     def teardown(self, stage: str) -> None:
         self._runtime.data.monitor.close()
 
@@ -198,17 +195,15 @@ class MegatronModel(LightningModule):
     def _checked_config(cls, values: dict[str, Any], run: Run | None) -> ModelConfig:
         """Parse the `model` keys, or reuse the trainer's parsed config if the caller has not changed them."""
         spec_class = cls._spec_class
-        if run is not None:
+        if run is not None and RECIPES[run.job.recipe].schema.architecture is spec_class.architecture_class:
             job = run.job
-            is_same_kind = RECIPES[job.recipe].schema.architecture is spec_class.architecture_class
-            if is_same_kind:  # The keys may come from a config that the job has migrated.
-                values = job.migrated(values)
+            values = job.migrated(values)  # The keys may come from a config that the job has migrated.
             job_values = job.values.get("model") or {}
-            if is_same_kind and values == job_values:
+            if values == job_values:
                 return job.model
             path = values.get("restore_from_path")
-            if is_same_kind and path and isinstance(path, str) and values == job_values | {"restore_from_path": path}:
-                return replace(job.model, restore_from_path=path)  # As `restore_from` calls it.
+            if path and isinstance(path, str) and values == job_values | {"restore_from_path": path}:
+                return replace(job.model, restore_from_path=path)  # This is the call from `restore_from`.
         return parse_model_alone(values, spec_class.recipe_for(values))
 
 

@@ -12,13 +12,14 @@ from isotron.checkpoint.retention import finish_replacing, list_checkpoints, who
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.paths import TRAINED_KEY
+from isotron.configs.saved_config import read_record
 from isotron.configs.section import flatten
 from isotron.errors import IsotronError, raise_problems
 from isotron.runs import identity, stored_run
 from isotron.runs.data_module import DataModule
 from isotron.runs.lost_inputs import keep_spares, unkept_bases
 from isotron.runs.search import EarlierRun, RunSearch, inputs_record, new_folder, resuming_command, training_folder
-from isotron.runs.stored_run import CHOSEN_FILE, IDENTITY_FILE, JOB_FILE, SCORED_FILE, read_record, write_record
+from isotron.runs.stored_run import CHOSEN_FILE, IDENTITY_FILE, JOB_FILE, SCORED_FILE, write_record
 from isotron.specs.base import ModelSpec
 
 _LOGS = (stored_run.CONFIG_FILE, stored_run.METRICS_FILE)

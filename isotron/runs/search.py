@@ -18,31 +18,14 @@ from isotron.configs import migration
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.paths import FOLDER_KEYS, SAMPLES_KEY, START, TRAINED_KEY, WEIGHTS_KEY, paths_of, place_of
+from isotron.configs.saved_config import read_record
 from isotron.configs.secrets import STAND_IN
 from isotron.configs.section import flatten
 from isotron.convert.spares import spare_folder
 from isotron.errors import IsotronError
-from isotron.runs.identity import (
-    Identity,
-    changed_entries,
-    changed_objective,
-    fingerprint_key,
-    has_settings,
-    job_id,
-    short_hash,
-    training_settings,
-)
-from isotron.runs.stored_run import (
-    CONFIG_FILE,
-    DEFAULT_ROOT,
-    IDENTITY_FILE,
-    INPUTS_FILE,
-    JOB_FILE,
-    changed_settings,
-    read_record,
-    started_job,
-    stored_job,
-)
+from isotron.runs import identity, stored_run
+from isotron.runs.identity import Identity, changed_objective, short_hash
+from isotron.runs.stored_run import CONFIG_FILE, DEFAULT_ROOT, IDENTITY_FILE, stored_job
 
 if TYPE_CHECKING:  # Commands look for a run before they import torch.
     from isotron.runs.data_module import DataModule
@@ -87,7 +70,7 @@ class EarlierRun:
     @cached_property
     def inputs(self) -> dict[str, list[Input]]:
         with suppress(ValueError, TypeError, KeyError, AttributeError):
-            return self._inputs(**read_record(self.folder / INPUTS_FILE))
+            return self._inputs(**read_record(self.folder / stored_run.INPUTS_FILE))
         if self.job is None:
             return {}
         manager = self.job.exp_manager  # The config's relative paths are read from the working directory.
@@ -95,8 +78,8 @@ class EarlierRun:
         return self._inputs(**inputs_record(Path(folder), self.job.model, {}))
 
     def has_settings_of(self, job: Job, *, ignore_data: bool = False) -> bool:
-        settings = read_record(self.folder / JOB_FILE) or (self.job and training_settings(self.job))
-        return has_settings(job, settings, ignore_data=ignore_data) if settings else False
+        settings = read_record(self.folder / stored_run.JOB_FILE) or (self.job and identity.training_settings(self.job))
+        return identity.has_settings(job, settings, ignore_data=ignore_data) if settings else False
 
     def has_paths(self, key: str, names: list[str]) -> bool:
         """Tell whether `names` mean the files that the run had under `key`, whatever those hold now."""
@@ -108,7 +91,7 @@ class EarlierRun:
         if name == recorded.name or place in (Path(recorded.moved), original):
             return True
         # The run that held the weights may have moved, and replaced them since. Its spare shows that it is that run.
-        fingerprint = self.identity.get(fingerprint_key(key))
+        fingerprint = self.identity.get(identity.fingerprint_key(key))
         if not fingerprint or place.name != original.name:
             return False
         return spare_folder(place, fingerprint).exists() and not spare_folder(original, fingerprint).exists()
@@ -136,7 +119,7 @@ def new_folder(job: Job, stage: str) -> Path:
     number = [str(job.sweep.number)] if job.sweep else []
     if manager.explicit_log_dir is not None:
         return _home(job) or Path(manager.explicit_log_dir, *number).expanduser()
-    name = [manager.name or job.recipe, *number, *([] if stage == "fit" else [stage]), job_id(job)]
+    name = [manager.name or job.recipe, *number, *([] if stage == "fit" else [stage]), identity.job_id(job)]
     return Path(manager.exp_dir or DEFAULT_ROOT).expanduser() / "-".join(name)
 
 
@@ -220,7 +203,7 @@ class RunSearch:
         """Choose the matching run whose config differs least. Another objective ranks last, if it is allowed at all."""
 
         def distance(run: EarlierRun) -> tuple[bool, bool, int, bool]:
-            changes = len(changed_settings(self._job, run.job)) if run.job else 0
+            changes = len(stored_run.changed_settings(self._job, run.job)) if run.job else 0
             return self._has_other_objective(run), run.folder != self._home, changes, run.folder != self._own
 
         may_change = self._job.exp_manager.resume_on_changed_objective
@@ -237,7 +220,7 @@ class RunSearch:
         """Tell whether the run's identity is the job's, apart from the objective."""
         if not run.identity or not self._identity:
             return False
-        return changed_entries(run.identity, self._identity) == changed_objective(run.identity, self._identity)
+        return identity.changed_entries(run.identity, self._identity) == changed_objective(run.identity, self._identity)
 
     @cached_property
     def _identity(self) -> Identity | None:
@@ -303,7 +286,7 @@ def _has_same_peft(job: Job, other: Job | None) -> bool:
 
 def _home(job: Job) -> Path | None:
     """Return the run folder whose own config.yaml a lone job runs, unless the job has been sent elsewhere since."""
-    if job.run_folder is None or job.sweep is not None or (stored := started_job(job.run_folder)) is None:
+    if job.run_folder is None or job.sweep is not None or (stored := stored_run.started_job(job.run_folder)) is None:
         return None
     is_sent_elsewhere = any(getattr(job.exp_manager, key) != getattr(stored.exp_manager, key) for key in FOLDER_KEYS)
     return None if is_sent_elsewhere else job.run_folder

@@ -11,10 +11,10 @@ import yaml
 
 from isotron.atomic import written_aside
 from isotron.configs.data import CorpusData
-from isotron.configs.files import read_json_value, read_yaml
+from isotron.configs.files import read_yaml
 from isotron.configs.job import Job, parse_job
 from isotron.configs.model import ModelConfig
-from isotron.configs.saved_config import ENVIRONMENT_FILE, read_environment, restored
+from isotron.configs.saved_config import ENVIRONMENT_FILE, read_record, restored
 from isotron.configs.secrets import STAND_IN, escaped, leaves, mapped, variables_in
 from isotron.configs.section import flatten
 from isotron.errors import IsotronError
@@ -39,13 +39,6 @@ _VALIDATED_FILE = ".validated"
 _COUNT_OR_FRACTION = ("trainer.val_check_interval", "trainer.limit_val_batches", "trainer.limit_test_batches")
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    """Read one of a run's hidden JSON files. A missing or damaged one counts as empty."""
-    with suppress(OSError, ValueError, TypeError):
-        return dict(read_json_value(path))
-    return {}
-
-
 def write_record(path: Path, values: Mapping[Any, Any]) -> None:
     with written_aside(path) as draft:
         draft.write_text(json.dumps(values))
@@ -66,7 +59,7 @@ def stored_job(folder: Path, name: str = CONFIG_FILE) -> Job | None:
     """Read a run's config as plain YAML. Environment variables have the values that they had in the run."""
     with suppress(OSError, TypeError, ValueError, yaml.YAMLError, IsotronError):
         written = read_yaml(folder / name)
-        environment = read_environment(folder)
+        environment = read_record(folder / ENVIRONMENT_FILE)
         with suppress(IsotronError):
             return parse_job(dict(restored(written, environment)))
         # A copy may lack the hidden files. The keys that it then has no value for get their defaults.
@@ -97,7 +90,7 @@ def write_job(folder: Path, job: Job, switched_off: Iterable[str] = ()) -> None:
         if key in (values.get("exp_manager") or {}):
             values["exp_manager"][key] = False
     if job.saved.environment:  # Written first, and with its earlier entries, so it fits whichever config a kill leaves.
-        write_record(folder / ENVIRONMENT_FILE, read_environment(folder) | job.saved.environment)
+        write_record(folder / ENVIRONMENT_FILE, read_record(folder / ENVIRONMENT_FILE) | job.saved.environment)
     _write_yaml(folder / CONFIG_FILE, values)
     _write_yaml(folder / STARTED_FILE, started)
 

@@ -10,18 +10,7 @@ from isotron.configs.job import Job
 from isotron.configs.predictions import BUILT_IN_METRICS, prediction_configs
 from isotron.configs.section import flatten
 from isotron.errors import printable
-from isotron.runs.stored_run import (
-    CONFIG_FILE,
-    JOB_FILE,
-    METRICS_FILE,
-    SCORED_FILE,
-    comparable,
-    is_same_setting,
-    logged_names,
-    read_chosen,
-    read_metrics,
-    stored_job,
-)
+from isotron.runs import stored_run
 
 _INSIDE_A_RUN = ("checkpoints", "model", "wandb")
 # These keys only say where a run's files and metrics go.
@@ -47,16 +36,16 @@ def find_runs(root: Path, warn: Callable[[str], None]) -> list[RunSummary]:
     runs = []
     for parent, subfolders, files in os.walk(root, onerror=lambda error: warn(printable(error))):
         folder = Path(parent)
-        is_marked = JOB_FILE in files or SCORED_FILE in files
+        is_marked = stored_run.JOB_FILE in files or stored_run.SCORED_FILE in files
         # A copy may lack the hidden files.
-        job = stored_job(folder) if is_marked or METRICS_FILE in files else None
+        job = stored_run.stored_job(folder) if is_marked or stored_run.METRICS_FILE in files else None
         if job is not None:
             try:
                 runs.append(_summary(folder, job))
             except OSError as error:
                 warn(f"{printable(folder)} is left out: {printable(error)}")
         elif is_marked:
-            warn(f"{printable(folder)} is left out, because its {CONFIG_FILE} cannot be read.")
+            warn(f"{printable(folder)} is left out, because its {stored_run.CONFIG_FILE} cannot be read.")
         skipped = _INSIDE_A_RUN if job else ()
         subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name not in skipped)
         subfolders.sort(key=lambda name: int(name) if name.isdecimal() else -1)  # A sweep's jobs.
@@ -75,13 +64,13 @@ def differing_keys(runs: Sequence[RunSummary]) -> list[str]:
         is_inherited = inherited != key and not key.endswith(".file_names")
         if is_inherited and all(inherited in each and each.get(key) == each[inherited] for each in settings):
             continue
-        if not all(is_same_setting(key, each.get(key), settings[0].get(key)) for each in settings):
+        if not all(stored_run.is_same_setting(key, each.get(key), settings[0].get(key)) for each in settings):
             differing.append(key)
     return differing
 
 
 def _summary(folder: Path, job: Job) -> RunSummary:
-    rows = comparable(folder, read_metrics(folder))
+    rows = stored_run.comparable(folder, stored_run.read_metrics(folder))
     best = {}
     for name, mode in _modes(job, rows).items():
         scores = [Best(row[name], row["global_step"], mode) for row in rows if isinstance(row.get(name), int | float)]
@@ -89,7 +78,7 @@ def _summary(folder: Path, job: Job) -> RunSummary:
             pick = min if mode == "min" else max
             best[name] = scores[-1] if mode == "last" else pick(scores, key=lambda score: score.value)
     step = max((row["global_step"] for row in rows), default=None)
-    return RunSummary(folder, step, _settings(job, read_chosen(folder)), best)
+    return RunSummary(folder, step, _settings(job, stored_run.read_chosen(folder)), best)
 
 
 def _modes(job: Job, rows: Sequence[dict[str, Any]]) -> dict[str, str]:
@@ -98,7 +87,7 @@ def _modes(job: Job, rows: Sequence[dict[str, Any]]) -> dict[str, str]:
     if not any(name in row for row in rows for name in modes):
         modes["reduced_train_loss"] = "min"
     for prefix, predicting in zip(("val", "test"), prediction_configs(job.model.data).values(), strict=True):
-        for name, metric in predicting.main_values(logged_names(rows), prefix).items():
+        for name, metric in predicting.main_values(stored_run.logged_names(rows), prefix).items():
             modes[name] = "max" if metric in BUILT_IN_METRICS else "last"
     manager = job.exp_manager
     stopping = [manager.early_stopping_callback_params] if manager.create_early_stopping_callback else []

@@ -5,10 +5,9 @@ the order in which they are called. Every rank calls each of them.
 """
 
 import logging
-import math
 from collections.abc import Mapping
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from isotron.checkpoint.save_load import load_moments, load_weights
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.trainer import CheckpointConfig
+from isotron.convert.checkpoint.manifest import Manifest, is_checkpoint
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.loaders import Loader, PrefetchedLoader, Prefetcher
 from isotron.data.batching.transfer import read_together
@@ -50,7 +50,7 @@ from isotron.training.saving import (
     restore_best_step,
     write_final_model,
 )
-from isotron.training.start import Start, prepare_data, start_or_resume, write_config
+from isotron.training.start import Start, prepare_data, record_start, start_or_resume
 from isotron.training.world import World
 
 
@@ -67,6 +67,7 @@ class Run:
         self.metrics = MetricLog()
         self.checkpointer = Checkpointer(self.world)
         self.interruption = Interruption(job.exp_manager.max_time_per_run, self.world)
+        self.loggers = RunLoggers(job, lambda: self.interruption.was_signalled or self.interruption.happened)
         self.start = Start()
         self.kept: KeptStep | None = None
         """The best step, if the final model holds that one rather than the last."""
@@ -81,19 +82,18 @@ class Run:
         assert self._folder is not None
         return self._folder
 
-    @cached_property
-    def loggers(self) -> RunLoggers:
-        return RunLoggers(self.job, lambda: self.interruption.was_signalled or self.interruption.happened)
-
     # 1. Prepare. Everything that can fail without weights fails here.
 
     def find_inputs(self, config: ModelConfig, needs_start: bool) -> FoundInputs:
         """Tell a model that is being constructed where the input files of the run that it will resume are now."""
         return find_inputs(self.job, config, needs_start) if self._may_resume else FoundInputs(config)
 
-    def begin(self, trainer: Trainer, runtime: Runtime, stage: str) -> None:
+    def begin(self, trainer: Trainer, runtime: Runtime, stage: str, ckpt_path: Path | None = None) -> None:
         self.trainer, self.runtime, self.stage = trainer, runtime, stage
         self.start, self._unchecked_update = Start(), None
+        # Lightning opens `ckpt_path` only after the data is read, which is too late for a classifier's labels.
+        if stage == "fit" and ckpt_path and is_checkpoint(ckpt_path):
+            runtime.take_labels_from(Manifest.read(ckpt_path).identity)
 
     def preflight(self) -> None:
         """Check the data and the run folder in the launching process, so that a mistake starts no ranks."""
@@ -109,7 +109,7 @@ class Run:
         prepare_data(folder, self.runtime, self.stage)
         self.runtime.choose_budget(self.world, self.stage)
         if self.stage == "fit":
-            check_monitors(self.job.exp_manager, self.runtime, self.trainer)
+            check_monitors(self.runtime)
 
     def _claim(self, folder: RunFolder) -> None:
         try:
@@ -135,22 +135,11 @@ class Run:
         if self.stage == "fit":
             _ = runtime.data.identity  # Every rank hashes the data now, while no collective can time out.
             world.on_first_rank(lambda: self._claim(folder))
-            self.start, self.kept = start_or_resume(self.job, folder, runtime, world), None
+            self.start, self.kept = start_or_resume(folder, runtime, world), None
         else:
             world.on_first_rank(folder.claim)
         runtime.budgeting.remember_in(folder.path, world.waiting)
-        write_config(folder, runtime, world, self.stage, self.start)
-        self._start_loggers(folder)
-
-    def _start_loggers(self, folder: RunFolder) -> None:
-        trainer, loggers, step = self.trainer, self.loggers, self.start.step
-        loggers.add_files(trainer, folder.path, step if self.stage == "fit" else None)
-        if not self.start.has_work:
-            self.world.on_first_rank(lambda: loggers.send_backlog(trainer, folder.path))
-            return
-        # Earlier metrics count up to the resumed step. A validation after a `fit` adds to all of that run's metrics.
-        kept_until = (step or None) if self.stage == "fit" else math.inf if folder.is_training else None
-        self.world.on_first_rank(lambda: loggers.start(trainer, folder.path, kept_until))
+        record_start(self.start, folder, runtime, world, self.loggers)
 
     # 3. Build the loaders, the network and the optimizer, and restore the checkpoint into them.
 
@@ -306,24 +295,21 @@ class Run:
             pruning = partial(prune, folder, retention, final_model_ranking(self.trainer, retention))
             options = InBackground(pruning, weights_may_change=has_user_hooks(self.trainer))
         path = folder / f"step-{self.trainer.global_step:08d}"
-        self.trainer.save_checkpoint(path, weights_only=False, storage_options=options)  # Calls the next two methods.
+        self.trainer.save_checkpoint(path, weights_only=False, storage_options=options)  # Calls `write_checkpoint`.
         return path
 
-    def describe_position(self, checkpoint: dict[str, Any]) -> None:
-        """Add what `restore_position` needs to Lightning's checkpoint."""
+    def write_checkpoint(self, checkpoint: dict[str, Any], path: Path, options: object) -> None:
+        """Add what `restore_position` and `restore_tensors` need to Lightning's checkpoint, and write it."""
         if not self.stage or not self.trainer.optimizers or self.runtime.optimizer is None:
             raise IsotronError("Only a model that has been trained has a checkpoint. Use save_to for its weights.")
-        data = self.runtime.data
-        checkpoint["identity"] = data.identity
-        checkpoint["steps_per_epoch"] = len(data.training)
-        checkpoint["data_offset"] = asdict(data.offset)
-        checkpoint["lr_schedule"] = self._schedule.state(self.trainer.global_step)
-        checkpoint["scored_on"] = data.validation_fingerprint
-
-    def write_checkpoint(self, checkpoint: dict[str, Any], path: Path, options: object) -> None:
-        assert self.runtime.optimizer is not None
+        data, step = self.runtime.data, checkpoint["global_step"]
         state = {key: value for key, value in checkpoint.items() if key != "loops"}  # The step gives their counters.
-        state["metrics"] = self.metrics.at(state["global_step"])
+        state["identity"] = data.identity
+        state["steps_per_epoch"] = len(data.training)
+        state["data_offset"] = asdict(data.offset)
+        state["lr_schedule"] = self._schedule.state(step)
+        state["scored_on"] = data.validation_fingerprint
+        state["metrics"] = self.metrics.at(step)
         state["loss_scaler"] = self.runtime.optimizer.scaler_state()
         self.checkpointer.write(path, state, self.runtime, options if isinstance(options, InBackground) else None)
 

@@ -43,8 +43,6 @@ T = TypeVar("T")
 
 _SAMPLES_SCORED_AT_ONCE = 256
 _CPU = torch.device("cpu")
-
-
 WRONG_TRAINER = "An Isotron model needs a Trainer from isotron.build_trainer(cfg)."
 
 
@@ -146,15 +144,10 @@ class Runtime:
         """Build the whole network in this process, without a process group."""
         if not self.config.is_data_parallel_only:
             raise IsotronError("A model that is split over ranks has weights only once its trainer has started.")
-        self.build(Groups.alone(), device, dtype)
+        self.build(Groups.alone(), device, dtype, will_train=False, checkpoint=None)
 
     def build(
-        self,
-        groups: Groups,
-        device: torch.device,
-        dtype: torch.dtype,
-        will_train: bool = False,
-        checkpoint: Path | None = None,
+        self, groups: Groups, device: torch.device, dtype: torch.dtype, will_train: bool, checkpoint: Path | None
     ) -> bool:
         """Build the engine and return True, or keep the current one if its groups, device and dtype match.
 
@@ -168,9 +161,8 @@ class Runtime:
             config = replace(config, transformer_engine=False)
         weights = initial_weights(spec) if old is None else self._current_weights()
         engine = Engine(spec.build_chunk, config, spec.architecture, groups, device, dtype)
-        engine.load(
-            weights, partial(is_in_base, spec), checkpoint_weights(checkpoint) if checkpoint else None, will_train
-        )
+        resumed = checkpoint_weights(checkpoint) if checkpoint else None
+        engine.load(weights, partial(is_in_base, spec), resumed, will_train)
         self._engine, self.optimizer, self._first_passes = engine, None, {}
         del self.network[:]
         self.network.extend(engine.chunks.train(self.network.training))

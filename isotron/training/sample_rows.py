@@ -1,4 +1,4 @@
-"""Files with a row for each scored sample. Each rank makes the rows of its own samples, and rank 0 writes them all."""
+"""Writes files with a row for each scored sample. Each rank makes its own samples' rows, and rank 0 writes them."""
 
 import json
 import re
@@ -79,9 +79,8 @@ def sample_texts(sample: Sample, dataset: Dataset | None, index: int, tokenizer:
     # A sample lacks its last token unless that is supervised. A record's row has them all.
     if isinstance(dataset, RecordDataset):
         row = dataset.table[dataset.rows[index]]
-        sequences = list(
-            dict(zip(row.sides, row.ids, strict=True)).values()
-        )  # A chat's last sequence has all its turns.
+        last_of_side = dict(zip(row.sides, row.ids, strict=True))  # A chat's last sequence has all its turns.
+        sequences = list(last_of_side.values())
     else:
         sequences = _sequences(sample)
     names = ("text", "rejected") if sample.source is None else ("source", "text")

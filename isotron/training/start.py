@@ -1,16 +1,15 @@
 """Decides where training starts, from a run folder's checkpoints, and records that start in the folder."""
 
+import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from isotron import atomic
-from isotron.checkpoint.retention import PINNED_FILE, list_checkpoints, pin_if_changed, set_aside, with_damaged_manifest
-from isotron.configs.job import Job
-from isotron.convert.checkpoint.manifest import DamagedCheckpointError, Manifest
+from isotron.checkpoint import retention
+from isotron.convert.checkpoint.manifest import DamagedCheckpointError
 from isotron.errors import IsotronError, first_few
 from isotron.runs.data_module import DataOffset
 from isotron.runs.folder import RunFolder
@@ -20,6 +19,7 @@ from isotron.runs.stored_run import record_validation_data, stand_ins, started_j
 from isotron.training.callbacks.interruption import owes_validation
 from isotron.training.callbacks.monitors import forget_scores, has_stopped_early
 from isotron.training.loggers.files import forget_after, forget_validation
+from isotron.training.loggers.run_loggers import RunLoggers
 from isotron.training.loops import open_checkpoint, set_counters
 from isotron.training.runtime import Runtime
 from isotron.training.world import World
@@ -41,11 +41,8 @@ class Start:
 
 def prepare_data(folder: RunFolder, runtime: Runtime, stage: str) -> None:
     """Read the data. A classifier that resumes a run reads it with that run's labels."""
-    has_other_labels = False
-    for checkpoint in list_checkpoints(folder.checkpoints) if folder.is_training else ():
-        with suppress(DamagedCheckpointError):  # `_open_newest_checkpoint` reports it.
-            has_other_labels = runtime.take_labels_from(Manifest.read(checkpoint).identity)
-            break
+    newest = next(retention.whole_manifests(folder.checkpoints), None) if folder.is_training else None
+    has_other_labels = newest is not None and runtime.take_labels_from(newest[1].identity)
     try:
         runtime.data.prepare(stage)
     except IsotronError as error:
@@ -57,30 +54,37 @@ def prepare_data(folder: RunFolder, runtime: Runtime, stage: str) -> None:
         ) from error
 
 
-def start_or_resume(job: Job, folder: RunFolder, runtime: Runtime, world: World) -> Start:
+def start_or_resume(folder: RunFolder, runtime: Runtime, world: World) -> Start:
     """Resume from the newest undamaged checkpoint in a claimed folder, or else start from step 0."""
-    if state := _open_newest_checkpoint(folder, runtime, world):
-        start = _resume(state, job, folder, runtime, world)
-    else:
-        start = _start_afresh(job, folder, runtime, world)
+    state = _open_newest_checkpoint(folder, runtime, world)
+    start = _resume(state, folder, runtime, world) if state else _start_afresh(folder, runtime, world)
     world.on_first_rank(lambda: folder.secure_inputs(runtime.spec, start.has_work))
     return start
 
 
-def write_config(folder: RunFolder, runtime: Runtime, world: World, stage: str, start: Start) -> None:
-    """Write config.yaml, and drop the logged metrics of the steps that training is about to repeat."""
+def record_start(start: Start, folder: RunFolder, runtime: Runtime, world: World, loggers: RunLoggers) -> None:
+    """Write config.yaml, drop the logged metrics of the steps that training is about to repeat, and start logging."""
+    trainer, path = runtime.trainer, folder.path
+    trains = trainer.state.fn == "fit"
     if start.has_work:
         world.on_first_rank(lambda: folder.write_config(runtime.config))
-        if variables := world.on_first_rank(lambda: stand_ins(folder.path)):
+        if variables := world.on_first_rank(lambda: stand_ins(path)):
             runtime.warn(f"config.yaml leaves out secrets. To run that file, set {', '.join(variables)}.")
-    if stage == "fit":  # The config comes first, or a kill would leave logs that look like another program's.
-        world.on_first_rank(lambda: forget_after(folder.path, start.step or -1))
+    if trains:  # The config comes first, or a kill would leave logs that look like another program's.
+        world.on_first_rank(lambda: forget_after(path, start.step or -1))
+    loggers.add_files(trainer, path, start.step if trains else None)
+    if start.has_work:
+        # Earlier metrics count up to the resumed step. A validation after a `fit` adds to all of that run's metrics.
+        kept_until = (start.step or None) if trains else math.inf if folder.is_training else None
+        world.on_first_rank(lambda: loggers.start(trainer, path, kept_until))
+    else:
+        world.on_first_rank(lambda: loggers.send_backlog(trainer, path))
 
 
 def _open_newest_checkpoint(folder: RunFolder, runtime: Runtime, world: World) -> dict[str, Any] | None:
     """Give Lightning the newest undamaged checkpoint and return its state. Damaged ones are renamed."""
     damaged: list[Path] = []
-    for checkpoint in world.on_first_rank(lambda: list_checkpoints(folder.checkpoints)):
+    for checkpoint in world.on_first_rank(lambda: retention.list_checkpoints(folder.checkpoints)):
         try:
             state = open_checkpoint(runtime.trainer, checkpoint)
         except DamagedCheckpointError as error:
@@ -88,11 +92,9 @@ def _open_newest_checkpoint(folder: RunFolder, runtime: Runtime, world: World) -
             damaged.append(checkpoint)
             continue
         world.on_first_rank(partial(folder.require_resumable, checkpoint, state["identity"], runtime.data))
-        world.on_first_rank(lambda: set_aside(damaged))
-        older = world.on_first_rank(lambda: with_damaged_manifest(folder.checkpoints))
-        for path in older:
+        world.on_first_rank(lambda: retention.set_aside(damaged))
+        for path in world.on_first_rank(lambda: retention.set_aside_damaged(folder.checkpoints)):
             runtime.warn(f"{path} is damaged, and is set aside. It no longer counts among the best.")
-        world.on_first_rank(partial(set_aside, older))
         runtime.inform(f"Resuming from {checkpoint}.")
         return state
     if damaged:
@@ -100,8 +102,8 @@ def _open_newest_checkpoint(folder: RunFolder, runtime: Runtime, world: World) -
     return None
 
 
-def _start_afresh(job: Job, folder: RunFolder, runtime: Runtime, world: World) -> Start:
-    trainer = runtime.trainer
+def _start_afresh(folder: RunFolder, runtime: Runtime, world: World) -> Start:
+    job, trainer = runtime.job, runtime.trainer
     trainer.should_stop = False
     if trainer.global_step:  # The trainer has run before, with another objective.
         set_counters(trainer, 0, 0)
@@ -118,7 +120,7 @@ def _start_afresh(job: Job, folder: RunFolder, runtime: Runtime, world: World) -
     return Start(last_step=last_step, has_work=last_step > 0)
 
 
-def _resume(state: Mapping[str, Any], job: Job, folder: RunFolder, runtime: Runtime, world: World) -> Start:
+def _resume(state: Mapping[str, Any], folder: RunFolder, runtime: Runtime, world: World) -> Start:
     data, step = runtime.data, state["global_step"]
     stopped_early = runtime.trainer.should_stop = has_stopped_early(runtime.trainer, state)
     last_step = data.total_steps(data.offset_after(state))
@@ -136,24 +138,25 @@ def _resume(state: Mapping[str, Any], job: Job, folder: RunFolder, runtime: Runt
     if changes or has_work:
         world.on_first_rank(lambda: folder.write_identity(data.identity))
     if has_work:
-        world.on_first_rank(lambda: _protect_earlier_results(state, job, folder, runtime))
-    if job.exp_manager.create_checkpoint_callback:
+        world.on_first_rank(lambda: _protect_earlier_results(state, folder, runtime))
+    if runtime.job.exp_manager.create_checkpoint_callback:
         world.on_first_rank(lambda: _adopt_best_step(folder))
     return Start(state["folder"], step, last_step, stopped_early, has_work)
 
 
-def _protect_earlier_results(state: Mapping[str, Any], job: Job, folder: RunFolder, runtime: Runtime) -> None:
+def _protect_earlier_results(state: Mapping[str, Any], folder: RunFolder, runtime: Runtime) -> None:
     """Keep new retention settings and new validation data from deleting or outranking the run's checkpoints."""
     stored = started_job(folder.path)
-    if pinned := stored and pin_if_changed(folder.checkpoints, stored.exp_manager, job.exp_manager):
+    if pinned := stored and retention.pin_if_changed(folder.checkpoints, stored.exp_manager, runtime.job.exp_manager):
         names = first_few([path.name for path in pinned])
-        runtime.inform(f"The earlier settings kept {names}. {folder.checkpoints / PINNED_FILE} now protects those.")
+        file = folder.checkpoints / retention.PINNED_FILE
+        runtime.inform(f"The earlier settings kept {names}. {file} now protects those.")
     last_scored = state["global_step"] - owes_validation(state)
     record_validation_data(folder.path, last_scored, state["scored_on"], runtime.data.validation_fingerprint)
 
 
 def _adopt_best_step(folder: RunFolder) -> None:
     """Move the best step that the run saved while it had checkpoints turned off in among its checkpoints."""
-    for best in list_checkpoints(folder.best_step):
+    for best in retention.list_checkpoints(folder.best_step):
         if not (folder.checkpoints / best.name).exists():
             best.rename(folder.checkpoints / best.name)

@@ -16,7 +16,6 @@ from torch import nn
 from isotron.configs.job import Job, parse_job
 from isotron.configs.predictions import prediction_configs
 from isotron.configs.targets import build_target
-from isotron.convert.checkpoint.manifest import Manifest, is_checkpoint
 from isotron.parallel.environment import configure_cuda
 from isotron.process_state import quietly
 from isotron.training.callbacks.checkpoints import BestStepOnly, Checkpointing, StopCheckpoint
@@ -32,7 +31,7 @@ from isotron.training.strategy import MegatronStrategy, run_of
 
 
 class RunHooks(Callback):
-    """These hooks belong to a callback, so that a user's subclass of a model cannot drop them by accident."""
+    """Calls the parts of a `Run` that concern its folder. A subclass of a model cannot drop a callback's hooks."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -75,30 +74,42 @@ class _SignalsOutsideTraining(_SignalConnector):
 class _Trainer(Trainer):
     """Starts each stage of its `Run`, and watches for signals and stalled ranks while the stage lasts."""
 
-    def __init__(self, run: Run, has_folder: bool, **settings: Any) -> None:
-        super().__init__(strategy=MegatronStrategy(run), **settings)
+    def __init__(self, run: Run, has_folder: bool, callbacks: list[Callback], loggers: Iterable[Logger]) -> None:
+        config, cluster = run.job.trainer, run.world.cluster
+        has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+        if config.enable_progress_bar and not has_own_bar:
+            callbacks = [*callbacks, RunProgress()]
+        with quietly():  # Lightning's greeting describes settings that the run is about to replace.
+            super().__init__(
+                strategy=MegatronStrategy(run),
+                accelerator=cluster.accelerator,
+                devices=cluster.devices,
+                num_nodes=cluster.num_nodes,
+                callbacks=callbacks,
+                logger=list(loggers) or False,
+                log_every_n_steps=config.log_every_n_steps,
+                num_sanity_val_steps=-1 if config.validate_at_start else 0,
+                # The run sets its length and the validation interval, once it knows the length of an epoch.
+                max_epochs=-1,
+                check_val_every_n_epoch=None,
+                val_check_interval=1,
+                enable_progress_bar=config.enable_progress_bar or has_own_bar,
+                enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+                enable_model_summary=False,
+                enable_autolog_hparams=False,
+                use_distributed_sampler=False,  # Every rank loads the whole global batch, and takes its own share.
+                inference_mode=False,  # megatron-core reuses buffers between validation and training.
+            )
         self._has_folder = has_folder
         if has_folder:
             self.fit_loop = InterruptibleFitLoop(self, run.interruption, run.metrics)
             self._signal_connector = _SignalsOutsideTraining(self)
         adapt_training_loop(self)
 
-    def fit(
-        self,
-        model: LightningModule,
-        train_dataloaders: Any = None,
-        val_dataloaders: Any = None,
-        datamodule: Any = None,
-        ckpt_path: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
+    def fit(self, *args: Any, **kwargs: Any) -> None:
         run = run_of(self)
         with run.interruption.catching_signals(self) if self._has_folder else nullcontext(), run.world.watched():
-            # Lightning opens `ckpt_path` only after the data is read, which is too late for a classifier's labels.
-            if ckpt_path is not None and is_checkpoint(folder := Path(ckpt_path)):
-                runtime_of(model).take_labels_from(Manifest.read(folder).identity)
-            super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, *args, **kwargs)
+            super().fit(*args, **kwargs)
 
     def validate(self, *args: Any, **kwargs: Any) -> Any:
         with run_of(self).world.watched():
@@ -108,12 +119,12 @@ class _Trainer(Trainer):
         with run_of(self).world.watched():
             return super().test(*args, **kwargs)
 
-    def _run(self, model: LightningModule, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, model: LightningModule, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
         run = run_of(self)
-        run.begin(self, runtime_of(model), TrainerFn(self.state.fn).value)
+        run.begin(self, runtime_of(model), TrainerFn(self.state.fn).value, Path(ckpt_path) if ckpt_path else None)
         if self._has_folder:  # Lightning opens the loggers before it calls any callback.
             run.loggers.take_over(self)
-        return super()._run(model, *args, **kwargs)
+        return super()._run(model, ckpt_path, *args, **kwargs)
 
 
 def build_trainer(
@@ -136,12 +147,12 @@ def job_trainer(
     """Build a Trainer with a run folder. `may_resume` is false for one that will only validate or test."""
     check_trackers(job.exp_manager)
     run = Run(job, may_resume)
-    return _trainer(run, True, [*callbacks, *_run_callbacks(run)], loggers)
+    return _Trainer(run, True, [*callbacks, *_run_callbacks(run)], loggers)
 
 
 def bare_trainer(job: Job, callbacks: Iterable[Callback] = (), loggers: Iterable[Logger] = ()) -> Trainer:
     """Build a Trainer that has no run folder and writes nothing of its own."""
-    return _trainer(Run(job, may_resume=False), False, callbacks, loggers)
+    return _Trainer(Run(job, may_resume=False), False, list(callbacks), loggers)
 
 
 def _run_callbacks(run: Run) -> list[Callback]:
@@ -157,34 +168,4 @@ def _run_callbacks(run: Run) -> list[Callback]:
     if job.write_sample_losses:
         callbacks.append(SampleLosses(lambda: run.folder.path))
     saving = [Checkpointing(run)] if manager.create_checkpoint_callback else [BestStepOnly(run), StopCheckpoint(run)]
-    return [*callbacks, *saving, RequireMonitored(manager)]
-
-
-def _trainer(run: Run, has_folder: bool, callbacks: Iterable[Callback], loggers: Iterable[Logger]) -> Trainer:
-    config, cluster = run.job.trainer, run.world.cluster
-    callbacks = list(callbacks)
-    has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
-    if config.enable_progress_bar and not has_own_bar:
-        callbacks.append(RunProgress())
-    with quietly():  # Lightning's greeting describes settings that the run is about to replace.
-        return _Trainer(
-            run,
-            has_folder,
-            accelerator=cluster.accelerator,
-            devices=cluster.devices,
-            num_nodes=cluster.num_nodes,
-            callbacks=callbacks,
-            logger=list(loggers) or False,
-            log_every_n_steps=config.log_every_n_steps,
-            num_sanity_val_steps=-1 if config.validate_at_start else 0,
-            # The run sets its length and the validation interval, once it knows the length of an epoch.
-            max_epochs=-1,
-            check_val_every_n_epoch=None,
-            val_check_interval=1,
-            enable_progress_bar=config.enable_progress_bar or has_own_bar,
-            enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
-            enable_model_summary=False,
-            enable_autolog_hparams=False,
-            use_distributed_sampler=False,  # Every rank loads the whole global batch, and takes its own share.
-            inference_mode=False,  # megatron-core reuses buffers between validation and training.
-        )
+    return [*callbacks, *saving, RequireMonitored()]

@@ -34,7 +34,7 @@ class World:
 
     @property
     def has_other_ranks(self) -> bool:
-        """Tell whether this process is connected to other ranks. One that has yet to start them is not."""
+        """True if this process is connected to other ranks. A process that has yet to start them is not."""
         return dist.is_initialized() and self.cluster.world_size > 1
 
     def connect(self, environment: ClusterEnvironment, backend: str) -> None:

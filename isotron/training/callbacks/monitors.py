@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from isotron.configs.directions import known_mode
 from isotron.configs.predictions import BUILT_IN_METRICS, prediction_configs
-from isotron.configs.trainer import CheckpointConfig, EarlyStoppingConfig, ExperimentConfig, MonitorConfig
+from isotron.configs.trainer import CheckpointConfig, EarlyStoppingConfig, MonitorConfig
 from isotron.errors import did_you_mean, raise_problems
 from isotron.training.runtime import Runtime, runtime_of
 
@@ -57,10 +57,7 @@ class ConfiguredEarlyStopping(EarlyStopping):
 
 def has_stopped_early(trainer: Trainer, checkpoint: Mapping[str, Any]) -> bool:
     """Tell whether one of the trainer's callbacks, with its current settings, has ended the run in `checkpoint`."""
-    final_reasons = {reason.value for reason in EarlyStoppingReason} - {
-        EarlyStoppingReason.NOT_STOPPED.value,
-        EarlyStoppingReason.PATIENCE_EXHAUSTED.value,
-    }
+    final_reasons = {reason.value for reason in _OTHER_REASONS}
     for callback in trainer.early_stopping_callbacks:
         state = checkpoint.get("callbacks", {}).get(callback.state_key)
         if state and (state["wait_count"] >= callback.patience or state.get("stopping_reason") in final_reasons):
@@ -104,9 +101,9 @@ def has_user_hooks(trainer: Trainer) -> bool:
     return any(not type(each).__module__.startswith("isotron.") for each in others)
 
 
-def check_monitors(manager: ExperimentConfig, runtime: Runtime, trainer: Trainer) -> None:
+def check_monitors(runtime: Runtime) -> None:
     """Refuse a monitor that is known to be wrong once the data is read, before the weights load."""
-    problems = []
+    manager, problems = runtime.job.exp_manager, []
     if runtime.data.evaluation("validation") is None:
         needs = {
             f"{_SAVING}.save_best_model": manager.checkpoint_callback_params.save_best_model
@@ -114,22 +111,19 @@ def check_monitors(manager: ExperimentConfig, runtime: Runtime, trainer: Trainer
             "exp_manager.create_early_stopping_callback": manager.create_early_stopping_callback,
         }
         problems = [f"{key} needs validation. {_how_to_validate(runtime)}" for key, is_on in needs.items() if is_on]
-    for key, config in _monitors(manager, runtime, trainer).items() if not problems else ():
-        problems += _problems(key, config, runtime, trainer)
+    for key, config in _monitors(runtime).items() if not problems else ():
+        problems += _problems(key, config, runtime)
     raise_problems(_BAD_MONITOR, problems)
 
 
 class RequireMonitored(Callback):
     """Checks that a user-defined monitored metric has been logged, after the first step and the first validation."""
 
-    def __init__(self, manager: ExperimentConfig) -> None:
-        self._manager = manager
-
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._logged: set[str] = set()
         self._is_validated = not trainer.enable_validation
         self._has_stepped = False
-        self._monitors = _monitors(self._manager, runtime_of(pl_module), trainer)
+        self._monitors = _monitors(runtime_of(pl_module))
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         self._has_stepped = True
@@ -153,15 +147,16 @@ class RequireMonitored(Callback):
         raise_problems(_BAD_MONITOR, problems)
 
 
-def _monitors(manager: ExperimentConfig, runtime: Runtime, trainer: Trainer) -> dict[str, MonitorConfig]:
+def _monitors(runtime: Runtime) -> dict[str, MonitorConfig]:
     """Return the monitors that are in use, by their config key."""
     monitors: dict[str, MonitorConfig] = {}
+    manager = runtime.job.exp_manager
     saving = manager.checkpoint_callback_params
     # A run without validation ignores the default monitor, and keeps its latest checkpoints.
     is_idle = saving.monitor == CheckpointConfig.monitor and runtime.data.evaluation("validation") is None
     if manager.create_checkpoint_callback and not is_idle:
         monitors[_SAVING] = saving
-    for callback in trainer.early_stopping_callbacks:
+    for callback in runtime.trainer.early_stopping_callbacks:
         if isinstance(callback, ConfiguredEarlyStopping):
             monitors[_STOPPING] = manager.early_stopping_callback_params
         elif type(callback) is EarlyStopping:
@@ -170,7 +165,7 @@ def _monitors(manager: ExperimentConfig, runtime: Runtime, trainer: Trainer) -> 
     return monitors
 
 
-def _problems(key: str, config: MonitorConfig, runtime: Runtime, trainer: Trainer) -> Iterator[str]:
+def _problems(key: str, config: MonitorConfig, runtime: Runtime) -> Iterator[str]:
     monitor = config.monitor
     ours = built_in_metrics(runtime)
     # Metrics that only some machines and models have, such as `peak_memory_gib`, are checked after the first step.
@@ -180,7 +175,7 @@ def _problems(key: str, config: MonitorConfig, runtime: Runtime, trainer: Traine
     if is_ours and mode and config.mode not in (None, mode):
         better = "higher" if mode == "max" else "lower"
         yield f"A {better} {monitor} is better, so {key}.mode should be {mode}, not {config.mode}."
-    elif not is_ours and not _may_be_user_defined(monitor, runtime, trainer):
+    elif not is_ours and not _may_be_user_defined(monitor, runtime):
         if _needs_validation(monitor) and runtime.data.evaluation("validation") is None:
             yield f"{key}.monitor is {monitor!r}, which needs validation. {_how_to_validate(runtime)}"
         else:
@@ -205,9 +200,9 @@ def built_in_metrics(runtime: Runtime) -> list[str]:
     return names
 
 
-def _may_be_user_defined(monitor: str, runtime: Runtime, trainer: Trainer) -> bool:
+def _may_be_user_defined(monitor: str, runtime: Runtime) -> bool:
     """Tell whether a user-defined callback, objective or metric function could log `monitor`."""
-    if has_user_hooks(trainer):
+    if has_user_hooks(runtime.trainer):
         return True
     prefixes = []
     is_validated = runtime.data.evaluation("validation") is not None

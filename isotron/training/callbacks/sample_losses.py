@@ -24,13 +24,7 @@ class SampleLosses(Callback):
         self._scored: Counter[str] = Counter()
 
     def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: GlobalBatch,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: GlobalBatch, batch_idx: int, *_: Any, **__: Any
     ) -> None:
         runtime = runtime_of(pl_module)
         first = self._scored[batch.dataset_name]  # Scoring goes through each set in order.

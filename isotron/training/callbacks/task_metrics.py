@@ -103,15 +103,14 @@ def predict(
     samples: Sequence[Sample],
     references: ReferenceAnswers,
     max_new_tokens: Callable[[int], int],
-    gives_up: Callable[[], bool] | None = None,
+    gives_up: Callable[[], bool],
 ) -> list[Prediction]:
     """Answer each sample's prompt greedily. `max_new_tokens` gives the limit for a label of so many tokens.
 
     The ranks that together hold one copy of the weights call it with the same samples. Once `gives_up` returns true
     on any of them, the answers are left unfinished.
     """
-    spec = runtime.spec
-    tokenizer = spec.tokenizer
+    tokenizer = runtime.spec.tokenizer
     end_markers = _end_markers(references.dataset)
     endings = [*end_markers, *(tokenizer.ids_to_text([each]) for each in stop_ids(tokenizer))]
     prompts = []
@@ -219,13 +218,7 @@ class TaskMetrics(Callback):
         self._answered: dict[_Place, Prediction] = {}
 
     def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: GlobalBatch,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: GlobalBatch, batch_idx: int, *_: Any, **__: Any
     ) -> None:
         if not self._config.generates:
             return
@@ -289,24 +282,21 @@ class TaskMetrics(Callback):
 
     def _review(self, predictions: Sequence[Prediction], runtime: Runtime) -> None:
         """Warn of samples whose scores would mislead, once for each split and cause."""
-        total = len(predictions)
-        if (origins := [each.origin for each in predictions if not each.has_prompt]) and self._is_first_warning(
-            "no prompt"
-        ):
+        total, split = len(predictions), self._split
+        without_prompt = [each.origin for each in predictions if not each.has_prompt]
+        if without_prompt and (split, "no prompt") not in self._warned:
+            self._warned.add((split, "no prompt"))
             runtime.warn(
-                f"{len(origins):,} of {total:,} samples have one token for a prompt, as a text alone has "
-                f"({first_few(origins)}). Their answers say little about the model."
+                f"{len(without_prompt):,} of {total:,} samples have one token for a prompt, as a text alone has "
+                f"({first_few(without_prompt)}). Their answers say little about the model."
             )
-        if (origins := [each.origin for each in predictions if each.is_cut]) and self._is_first_warning("cut"):
+        truncated = [each.origin for each in predictions if each.is_cut]
+        if truncated and (split, "cut") not in self._warned:
+            self._warned.add((split, "cut"))
             runtime.warn(
-                f"{len(origins):,} of {total:,} answers had not ended at their limit, and are scored as they stood "
-                f"({first_few(origins)}). model.data.{self._split}_ds.tokens_to_generate sets the limit."
+                f"{len(truncated):,} of {total:,} answers had not ended at their limit, and are scored as they stood "
+                f"({first_few(truncated)}). model.data.{split}_ds.tokens_to_generate sets the limit."
             )
-
-    def _is_first_warning(self, cause: str) -> bool:
-        is_first = (self._split, cause) not in self._warned
-        self._warned.add((self._split, cause))
-        return is_first
 
 
 def predictions_files(trainer: Any) -> list[Path]:
