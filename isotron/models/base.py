@@ -24,7 +24,7 @@ from isotron.specs.base import ModelSpec
 from isotron.training.checks import require_hardware
 from isotron.training.run import Run
 from isotron.training.runtime import Runtime
-from isotron.training.strategy import MegatronStrategy, run_of
+from isotron.training.trainer import MegatronStrategy, run_of
 
 _placement = ContextVar("placement", default=(torch.device("cpu"), torch.float32))
 """The device and dtype for `restore_from`. They are not arguments, because subclasses have their own constructors."""

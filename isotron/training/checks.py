@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 
+import torch
+
 from isotron.configs.model import ModelConfig
 from isotron.configs.section import flatten
 from isotron.data.batching.global_batch import GlobalBatch
@@ -104,3 +106,16 @@ def require_finite_outputs(runtime: Runtime, batch: GlobalBatch) -> None:
             f"The weights of step {runtime.trainer.global_step} give outputs that are not finite, so they are not "
             "saved. Lower model.optim.lr, or use trainer.precision=bf16."
         )
+
+
+def warn_of_skipped_steps(runtime: Runtime) -> None:
+    assert runtime.optimizer is not None
+    steps = runtime.trainer.global_step
+    if (skipped := steps - runtime.optimizer.updates) > 0:
+        cause = "had no supervised token"
+        if runtime.engine.dtype == torch.float16:
+            cause = "overflowed fp16 (lower model.native_amp_init_scale) or " + cause
+        if skipped == steps:
+            runtime.warn(f"All {steps} steps were skipped, so no weight has changed. Each {cause}.")
+        else:
+            runtime.warn(f"{skipped} of {steps} steps were skipped. Each {cause}.")

@@ -35,7 +35,7 @@ from isotron.runs.folder import FinishedRunError, RunFolder
 from isotron.runs.lost_inputs import find_inputs
 from isotron.runs.search import training_folder
 from isotron.specs.found_inputs import FoundInputs
-from isotron.training import checks, reports
+from isotron.training import checks
 from isotron.training.callbacks.interruption import Interruption
 from isotron.training.callbacks.monitors import check_monitors, final_model_ranking, has_user_hooks
 from isotron.training.loggers.run_loggers import RunLoggers
@@ -50,7 +50,7 @@ from isotron.training.saving import (
     restore_best_step,
     write_final_model,
 )
-from isotron.training.start import Start, prepare_data, record_start, start_or_resume
+from isotron.training.start import Start, introduce, prepare_data, record_start, start_or_resume
 from isotron.training.world import World
 
 
@@ -181,7 +181,7 @@ class Run:
 
     def introduce(self) -> None:
         last_step = self.start.last_step if self.start.has_work else None
-        reports.introduce(self.runtime, self.world.cluster, self.folder.path, last_step)
+        introduce(self.runtime, self.world.cluster, self.folder.path, last_step)
 
     def restore_position(self, checkpoint: dict[str, Any]) -> None:
         """Continue the data and the learning-rate schedule from a checkpoint."""
@@ -319,7 +319,7 @@ class Run:
             return
         runtime, world, folder, manager = self.runtime, self.world, self.folder, self.job.exp_manager
         self._require_working_weights()
-        reports.warn_of_skipped_steps(runtime)
+        checks.warn_of_skipped_steps(runtime)
         if ranking := final_model_ranking(self.trainer, manager.checkpoint_callback_params):
             if not self.start.has_work and world.on_first_rank(lambda: may_have_lost_best_step(folder)):
                 return

@@ -28,7 +28,7 @@ from isotron.nn.attention import masks as attention_masks
 from isotron.nn.attention import plain as plain_attention
 from isotron.nn.kernel_checks import selection
 from isotron.parallel import mcore
-from isotron.training.strategy import MegatronStrategy
+from isotron.training.trainer import MegatronStrategy
 from tests.support import pretend_kernels
 from tests.support.pretend_triton import HAS_TRITON, interpreter, stand_ins
 

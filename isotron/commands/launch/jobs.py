@@ -20,8 +20,7 @@ from isotron.process_state import redact_output
 from isotron.training.run import Run
 from isotron.training.runtime import runtime_of
 from isotron.training.signals import handled
-from isotron.training.strategy import run_of
-from isotron.training.trainer import job_trainer
+from isotron.training.trainer import job_trainer, run_of
 
 
 def model_class(job: Job) -> type[MegatronModel]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isotron.optim.megatron import MegatronOptimizer
 from isotron.training.runtime import runtime_of
-from isotron.training.strategy import run_of
+from isotron.training.trainer import run_of
 
 
 @dataclass(frozen=True)
