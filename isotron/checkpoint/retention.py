@@ -30,7 +30,7 @@ def set_aside(damaged: list[Path]) -> None:
 
 
 def whole_manifests(folder: Path) -> Iterator[tuple[Path, Manifest]]:
-    """Yield each checkpoint whose manifest is whole, newest first."""
+    """Yield each checkpoint whose manifest is undamaged, newest first."""
     for path in list_checkpoints(folder):
         with suppress(DamagedCheckpointError):
             yield path, Manifest.read(path)
@@ -66,8 +66,8 @@ def best_of_each_validation_set(folder: Path, config: MonitorConfig) -> list[Pat
 def prune(folder: Path, config: CheckpointConfig, final_ranking: MonitorConfig | None = None) -> None:
     """Delete the checkpoints that are not among the latest, the best or the pinned ones.
 
-    A damaged checkpoint may be the best, so it is kept. So are all of them while the monitor ranks none, as when it is
-    mistyped. The exception is a run without validation data that has the default monitor.
+    A damaged checkpoint may be the best, so it is kept. Nothing is deleted while no checkpoint has the monitored
+    metric, which may be mistyped. The default monitor is exempt, since a run without validation data never logs it.
     """
     set_aside_damaged(folder)
     manifests = dict(whole_manifests(folder))
@@ -80,7 +80,7 @@ def prune(folder: Path, config: CheckpointConfig, final_ranking: MonitorConfig |
 
 
 def pin_if_changed(folder: Path, before: ExperimentConfig, now: ExperimentConfig) -> list[Path]:
-    """Pin the checkpoints that a run kept on purpose, if its new settings might delete them. Return those."""
+    """Pin the checkpoints that a run kept on purpose, if its new settings might delete them, and return them."""
     old, new = before.checkpoint_callback_params, now.checkpoint_callback_params
     stopping = before.early_stopping_callback_params if before.create_early_stopping_callback else None
     is_ranked_alike = _order(old) == _order(new) and (

@@ -46,15 +46,15 @@ class CheckpointWrite:
         engine: Engine,
         optimizer: MegatronOptimizer,
         manifest: Manifest,
-        write_the_rest: Callable[[Path], None],
+        write_other_files: Callable[[Path], None],
         afterwards: Callable[[], None],
         watchdog: Watchdog,
     ) -> None:
-        """Start writing. Rank 0 calls `write_the_rest` with the draft, and `afterwards` once that is published."""
+        """Start writing. Rank 0 calls `write_other_files` with the draft, and `afterwards` after publishing it."""
         self._folder = folder
         self._draft = atomic.draft_of(folder)
         self._manifest = manifest
-        self._write_the_rest = write_the_rest
+        self._write_other_files = write_other_files
         self._afterwards = afterwards
         self._on_disk = watchdog.on_disk
         self._group = engine.groups.background
@@ -119,7 +119,7 @@ class CheckpointWrite:
         self._draft.mkdir(parents=True)
 
     def _write_own_file(self) -> tuple[list[Chunk], Checksum] | OSError:
-        """Write this rank's chunks. An error is returned and not raised, so that it reaches the other ranks."""
+        """Write this rank's chunks. Return any error instead of raising it, so that it reaches the other ranks."""
         try:
             with self._on_disk(open)(self._draft / chunk_file(self._group.rank()), "wb") as file:
                 vars(file).update(write=self._on_disk(file.write), flush=self._on_disk(file.flush))
@@ -141,7 +141,7 @@ class CheckpointWrite:
             files[chunk_file(rank)] = written[1]
         try:
             write_metadata(chunks, self._draft)
-            self._write_the_rest(self._draft)
+            self._write_other_files(self._draft)
         except Exception as error:  # torch and tokenizers report a failed write in their own ways.
             raise error if isinstance(error, OSError) else OSError(str(error)) from error
         names = {str(path.relative_to(self._draft)) for path in self._draft.rglob("*") if path.is_file()}
@@ -161,7 +161,7 @@ def check_checkpoint(folder: Path, group: ProcessGroup) -> Manifest:
 
 
 def require_optimizer_state(folder: Path, config: OptimizerConfig) -> None:
-    """Refuse to train on from a checkpoint that lacks a state tensor of the configured optimizer."""
+    """Refuse to resume from a checkpoint that lacks a state tensor of the configured optimizer."""
     optimizer, weights, stored = choose_optimizer(config), open_chunks(folder, "weight"), open_chunks(folder)
     trained = {key.partition(".")[2] for key in stored if not key.startswith("weight.")} or weights.keys()
     needed = ((state, name) for name in trained for state in optimizer.state_names(name, weights[name].shape))

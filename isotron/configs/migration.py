@@ -64,7 +64,7 @@ def migrate_config(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_old_defaults(config_yaml: bytes) -> bool:
-    """Tell whether a run began under other defaults than today's. Parsing the config of every run would be slow."""
+    """Tell whether a run began under other defaults than today's. Match the text, since parsing each run is slow."""
     return not re.search(rb"^config_version: %d\b" % CONFIG_VERSION, config_yaml, re.MULTILINE)
 
 

@@ -37,7 +37,7 @@ def target_of(module: str) -> Target | None:
 
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig(Section):
-    """The adapters of a model, with every key decided."""
+    """The adapters of a model, with the defaults filled in."""
 
     adapter_dim: Width = 32
     alpha: Positive | None = None

@@ -44,7 +44,7 @@ class SavedConfig:
     secret_keys: tuple[Keys, ...]
 
     def problems(self) -> list[str]:
-        """Refuse a secret that a saved model would have to keep, as it keeps its template and the path of its base."""
+        """Describe each secret under a key that a saved model stores, such as its template or the path of its base."""
         return [
             f"{'.'.join(keys)} has a secret, going by its name, its variable's name or its URL. Saved models keep such "
             "keys, so leave the secret out. Download a private file first, or for the Hub, set HF_TOKEN."

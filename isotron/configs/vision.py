@@ -25,7 +25,7 @@ _DEFAULT_HELD_OUT = 0.02
 
 @dataclass(frozen=True, kw_only=True)
 class VisionArchitecture(Section):
-    """A transformers tower, under its config's names, and how pictures are prepared for it. The default is tiny."""
+    """A vision tower under transformers' config names, and its image preprocessing. The default is tiny."""
 
     model_type: Literal["siglip_vision_model", "clip_vision_model"] = "siglip_vision_model"
     hidden_size: Width = 32

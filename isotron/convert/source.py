@@ -116,7 +116,7 @@ class SavedSource(Source[A]):
         return found
 
     def _find(self, recorded: Base, kind: str, key: str) -> Source[Any] | str:
-        """Open a recorded model beside this one or where it was, or else say why that fails."""
+        """Open a recorded model beside this one or at its original path. Return the reason if that fails."""
         problem = "it does not exist"
         places = recorded.places_from(self.path)
         copies = [str(copy) for place in places for copy in kept_copies(Path(place), recorded.fingerprint)]

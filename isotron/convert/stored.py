@@ -92,12 +92,12 @@ class Source(ABC, Generic[A]):
 
     @property
     def precision(self) -> Precision:
-        """The dtype that its weights came in, or else its base's."""
+        """The dtype in which the model's weights, or its base's, are stored."""
         return next(iter(self.bases.values())).precision if self.bases else Precision.of(self.own_tensors)
 
     @property
     def dropout(self) -> dict[str, float]:
-        """The `hidden_dropout` and `attention_dropout` that its config states, or else its base's."""
+        """The `hidden_dropout` and `attention_dropout` that the model's config states, or else its base's."""
         return next((base.dropout for base in self.bases.values()), {})
 
     @property

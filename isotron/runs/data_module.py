@@ -18,7 +18,7 @@ from isotron.specs.base import ModelSpec
 
 @dataclass(frozen=True)
 class DataOffset:
-    """The lead of a run's position in its data over its step. It is zero until the length of an epoch changes."""
+    """The difference between a run's position in its data and its step. It is zero until the epoch length changes."""
 
     batches: int = 0
     consumed_samples: int = 0
@@ -88,7 +88,7 @@ class DataModule:
     def offset_after(self, checkpoint: Mapping[str, Any]) -> DataOffset:
         """Find where a checkpoint's run resumes in the current data, which is always in the epoch that it was in.
 
-        If epochs have grown, it keeps the number of steps that it had taken in that one, and otherwise their fraction.
+        If epochs have grown, the run keeps its number of steps into that epoch. Otherwise it keeps the fraction done.
         """
         stored = DataOffset(**checkpoint["data_offset"])
         step = checkpoint["global_step"]

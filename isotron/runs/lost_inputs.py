@@ -64,7 +64,7 @@ def keep_spares(bases: Iterable[Base]) -> None:
 
 
 def unkept_bases(folder: Path) -> Iterator[Base]:
-    """Find the weights in a run folder that adapters beside it need, if their run recorded no inputs and no spare."""
+    """Find this run's weights that neighbouring adapters need, if the adapters' run recorded no inputs and no spare."""
     folder = Path(place_of(folder))
     for other in folder.parent.glob("*/"):
         with suppress(OSError, IsotronError):  # Anything may be next to a run.
@@ -112,7 +112,7 @@ def _renamed(found: FoundInputs, name: str, stand_in: str, place: str, note: str
 
 
 def _is_in_doubt(key: str, name: str) -> bool:
-    """Tell whether a local path leads nowhere, or to weights that their run may have replaced."""
+    """Tell whether a local path is missing, or holds weights that their run may have replaced."""
     if is_on_hub(key, name):
         return False
     return not _exists(name) or bool(WEIGHTS_KEY.fullmatch(key) and run_of(Path(place_of(name))))

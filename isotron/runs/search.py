@@ -90,7 +90,7 @@ class EarlierRun:
         place, original = Path(place_of(name)), Path(recorded.original)
         if name == recorded.name or place in (Path(recorded.moved), original):
             return True
-        # The run that held the weights may have moved, and replaced them since. Its spare shows that it is that run.
+        # The run that held the weights may have moved and then replaced them. Its spare copy identifies that run.
         fingerprint = self.identity.get(identity.fingerprint_key(key))
         if not fingerprint or place.name != original.name:
             return False
@@ -104,11 +104,11 @@ class EarlierRun:
 
 
 def inputs_record(folder: Path, config: ModelConfig, places: Mapping[str, str]) -> dict[str, Any]:
-    """Build the content of `INPUTS_FILE`. `places` has the names that lead somewhere other than they say."""
+    """Build the content of `INPUTS_FILE`. `places` gives the real location of each file that has moved."""
     paths = {
         key: [(name, places.get(name) or place_of(name)) for name in names]
         for key, names in paths_of(config).items()
-        # Nothing has checked for credentials the URLs that training does not open.
+        # Leave out the URLs that training does not open, since they have not been checked for credentials.
         if TRAINED_KEY.fullmatch(key) or "://" not in str(names)
     }
     return {"folder": place_of(folder), "paths": paths}
@@ -145,7 +145,7 @@ def resuming_command(folder: Path) -> str:
 
 class RunSearch:
     def __init__(self, job: Job, config: ModelConfig, data: "DataModule | None" = None) -> None:
-        """Take the model's `config`, which differs from the job's if `restore_from` was given a path."""
+        """Search with the model's `config`, which differs from the job's if `restore_from` was given a path."""
         self._job = job
         self._paths = paths_of(config)
         self._data = data
@@ -236,7 +236,7 @@ class RunSearch:
     def _reads_differently(self, run: EarlierRun) -> bool:
         """Tell whether the job differs from the run only in how it reads the same files, and is allowed to.
 
-        A migrated config is allowed to if the run is unfinished, since its files may now need `ignored_fields`.
+        A migrated config may always differ while its run is unfinished, since its files may now need `ignored_fields`.
         """
         job = self._job
         allows = job.exp_manager.resume_on_changed_data or (job.is_migrated and not (run.folder / "model").exists())

@@ -1,7 +1,7 @@
 """A run from start to finish: prepare, resume, build, step, validate and save.
 
-Lightning runs the loop. The hooks of the model, the strategy and `RunHooks` only call the methods below, which stand in
-the order in which they are called. Every rank calls each of them.
+Lightning runs the loop. The hooks of the model, the strategy and `RunHooks` only call the methods below, which are
+listed in the order in which they run. Every rank calls each of them.
 """
 
 import logging
@@ -35,21 +35,13 @@ from isotron.runs.folder import FinishedRunError, RunFolder
 from isotron.runs.lost_inputs import find_inputs
 from isotron.runs.search import training_folder
 from isotron.specs.found_inputs import FoundInputs
-from isotron.training import checks
+from isotron.training import checks, saving
 from isotron.training.callbacks.interruption import Interruption
 from isotron.training.callbacks.monitors import check_monitors, final_model_ranking, has_user_hooks
 from isotron.training.loggers.run_loggers import RunLoggers
 from isotron.training.loops import set_counters, set_max_steps
 from isotron.training.metrics import Evaluation, MetricLog, Throughput
 from isotron.training.runtime import Runtime
-from isotron.training.saving import (
-    Checkpointer,
-    InBackground,
-    KeptStep,
-    may_have_lost_best_step,
-    restore_best_step,
-    write_final_model,
-)
 from isotron.training.start import Start, introduce, prepare_data, record_start, start_or_resume
 from isotron.training.world import World
 
@@ -65,11 +57,11 @@ class Run:
         self.job = job
         self.world = World(job.trainer)
         self.metrics = MetricLog()
-        self.checkpointer = Checkpointer(self.world)
+        self.checkpointer = saving.Checkpointer(self.world)
         self.interruption = Interruption(job.exp_manager.max_time_per_run, self.world)
         self.loggers = RunLoggers(job, lambda: self.interruption.was_signalled or self.interruption.happened)
         self.start = Start()
-        self.kept: KeptStep | None = None
+        self.kept: saving.KeptStep | None = None
         """The best step, if the final model holds that one rather than the last."""
         self._may_resume = may_resume
         self._folder: RunFolder | None = None
@@ -293,7 +285,7 @@ class Run:
         options = None
         if retention is not None:
             pruning = partial(prune, folder, retention, final_model_ranking(self.trainer, retention))
-            options = InBackground(pruning, weights_may_change=has_user_hooks(self.trainer))
+            options = saving.InBackground(pruning, weights_may_change=has_user_hooks(self.trainer))
         path = folder / f"step-{self.trainer.global_step:08d}"
         self.trainer.save_checkpoint(path, weights_only=False, storage_options=options)  # Calls `write_checkpoint`.
         return path
@@ -311,21 +303,20 @@ class Run:
         state["scored_on"] = data.validation_fingerprint
         state["metrics"] = self.metrics.at(step)
         state["loss_scaler"] = self.runtime.optimizer.scaler_state()
-        self.checkpointer.write(path, state, self.runtime, options if isinstance(options, InBackground) else None)
+        self.checkpointer.write(path, state, self.runtime, options)
 
     def save_final_model(self) -> None:
         """Write the best step's weights or the last step's as the run's model, unless the run was interrupted."""
         if self.interruption.happened:
             return
-        runtime, world, folder, manager = self.runtime, self.world, self.folder, self.job.exp_manager
+        runtime, world, folder = self.runtime, self.world, self.folder
         self._require_working_weights()
         checks.warn_of_skipped_steps(runtime)
-        if ranking := final_model_ranking(self.trainer, manager.checkpoint_callback_params):
-            if not self.start.has_work and world.on_first_rank(lambda: may_have_lost_best_step(folder)):
+        if ranking := final_model_ranking(self.trainer, self.job.exp_manager.checkpoint_callback_params):
+            if not self.start.has_work and world.on_first_rank(lambda: saving.may_have_lost_best_step(folder)):
                 return
-            saved = folder.checkpoints if manager.create_checkpoint_callback else folder.best_step
-            self.kept = restore_best_step(runtime, world, saved, ranking, lambda: self.interruption.was_signalled)
-        write_final_model(folder.model, runtime, world, self.start, self.kept)
+            self.kept = saving.restore_best_step(folder, runtime, world, ranking, self.interruption)
+        saving.write_final_model(folder.model, runtime, world, self.start, self.kept)
         world.on_first_rank(lambda: atomic.remove(folder.best_step))
 
     def _require_working_weights(self) -> None:

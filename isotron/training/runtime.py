@@ -1,4 +1,4 @@
-"""A model's working parts: its data, its engine and its optimizer. They outlive any one trainer."""
+"""A model's working parts: its data, its engine and its optimizer. These outlive any one trainer."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -63,7 +63,7 @@ class Runtime:
         self._first_passes: dict[bool, FirstPass] = {}
 
     def attach(self, trainer: Trainer | None, job: Job | None) -> None:
-        """Follow the model to another trainer. `job` is None if Isotron did not build that trainer."""
+        """Record the model's new trainer. `job` is None if Isotron did not build that trainer."""
         if job is None or self._job is None or job.trainer != self._job.trainer:
             self._data = None
         self._trainer, self._job = trainer, job
@@ -101,7 +101,7 @@ class Runtime:
 
     @property
     def is_only_scored(self) -> bool:
-        """Tell whether a trainer validates or tests the model as it was restored, without training it."""
+        """True if a trainer validates or tests the model as it was restored, without training it."""
         trainer = self._trainer
         return trainer is not None and trainer.state.fn != "fit" and self.optimizer is None and not trainer.ckpt_path
 
@@ -157,7 +157,7 @@ class Runtime:
         if old is not None and (old.groups, old.device, old.dtype) == (groups, device, dtype):
             return False
         config = spec.network_config
-        if self._trainer is None and config.transformer_engine is None:  # Its layers could not move to a CPU later.
+        if self._trainer is None and config.transformer_engine is None:  # TE's layers could not move to a CPU later.
             config = replace(config, transformer_engine=False)
         weights = initial_weights(spec) if old is None else self._current_weights()
         engine = Engine(spec.build_chunk, config, spec.architecture, groups, device, dtype)

@@ -19,6 +19,7 @@ from isotron.configs.trainer import MonitorConfig
 from isotron.convert.checkpoint.manifest import Manifest
 from isotron.convert.spares import keep_earlier_model
 from isotron.runs.folder import RunFolder
+from isotron.training.callbacks.interruption import Interruption
 from isotron.training.metrics import Evaluation
 from isotron.training.runtime import Runtime, runtime_of
 from isotron.training.start import Start
@@ -29,9 +30,9 @@ from isotron.training.world import World
 class InBackground:
     """The `storage_options` of `trainer.save_checkpoint` that let training continue while the files are written."""
 
-    afterwards: Callable[[], None] = lambda: None
+    afterwards: Callable[[], None]
     """Called on rank 0 once the checkpoint is complete."""
-    weights_may_change: bool = False
+    weights_may_change: bool
     """True if something other than the optimizer may write to the weights in the meantime."""
 
 
@@ -47,8 +48,8 @@ class Checkpointer:
             require_optimizer_state(folder, runtime_of(trainer.lightning_module).config.optim)
         return read_trainer_state(folder, _user_modules(trainer)) | {"folder": folder}
 
-    def write(self, folder: Path, state: dict[str, Any], runtime: Runtime, options: InBackground | None) -> None:
-        """Write the trainer's state and the model's tensors. Without `options`, return once they are on disk."""
+    def write(self, folder: Path, state: dict[str, Any], runtime: Runtime, options: object) -> None:
+        """Write the trainer's state and the tensors. Wait for the files, unless `options` are `InBackground`."""
         assert runtime.optimizer is not None
         torch.save(state, buffer := io.BytesIO())  # Serialize now, before the callbacks' states change.
         if self._write is None and runtime.trainer.is_global_zero:
@@ -61,12 +62,12 @@ class Checkpointer:
 
         about = {key: state[key] for key in IN_MANIFEST}
         manifest = Manifest(optimizer_updates=runtime.optimizer.updates, files={}, **about)
-        afterwards = (options or InBackground()).afterwards
+        afterwards = options.afterwards if isinstance(options, InBackground) else lambda: None
         self.finish()
         self._write = CheckpointWrite(
             folder, runtime.engine, runtime.optimizer, manifest, write_other_files, afterwards, self._world.watchdog
         )
-        if options is None:
+        if not isinstance(options, InBackground):
             self.finish()
         elif options.weights_may_change:
             self.wait_for_tensors()
@@ -111,21 +112,22 @@ def may_have_lost_best_step(folder: RunFolder) -> bool:
 
 
 def restore_best_step(
-    runtime: Runtime, world: World, folder: Path, ranking: MonitorConfig, must_hurry: Callable[[], bool]
+    folder: RunFolder, runtime: Runtime, world: World, ranking: MonitorConfig, interruption: Interruption
 ) -> KeptStep | None:
-    """Load the best of the checkpoints in `folder`, if any has a score. All ranks call this together.
+    """Load the best of the run's checkpoints, if any has a score. All ranks call this together.
 
     The best step on earlier validation data is scored again on the current data, so that it can compete.
     """
     monitor, current = ranking.monitor, runtime.data.validation_fingerprint
+    saved = folder.checkpoints if runtime.job.exp_manager.create_checkpoint_callback else folder.best_step
     stored: dict[Path, KeptStep] = {}
     scores: dict[Path, KeptStep] = {}
-    for path in world.on_first_rank(lambda: best_of_each_validation_set(folder, ranking)):
+    for path in world.on_first_rank(lambda: best_of_each_validation_set(saved, ranking)):
         manifest = check_checkpoint(path, world.waiting)
         kept = stored[path] = KeptStep(manifest.global_step, monitor, manifest.metrics[monitor])
         if manifest.scored_on == current or monitor.startswith(("train_", "reduced_")):
             scores[path] = kept
-        elif math.isnan(value := _score_again(runtime, path, monitor, must_hurry)):
+        elif math.isnan(value := _score_again(runtime, path, monitor, interruption)):
             runtime.warn(f"{path} is the best on other validation data, and has not been compared with the rest.")
         else:
             scores[path] = replace(kept, value=value)
@@ -154,7 +156,7 @@ def write_final_model(folder: Path, runtime: Runtime, world: World, start: Start
         model.save_to(folder)  # A user's subclass may override this.
 
 
-def _score_again(runtime: Runtime, checkpoint: Path, monitor: str, must_hurry: Callable[[], bool]) -> float:
+def _score_again(runtime: Runtime, checkpoint: Path, monitor: str, interruption: Interruption) -> float:
     """Score a checkpoint on the current data. Return NaN after a signal, or for a generated or user-defined metric."""
     task, validation = runtime.spec.task, runtime.data.evaluation("validation")
     names = tuple(f"val_{name}" for name in task.validation_metric_names(runtime.spec.architecture))
@@ -164,7 +166,7 @@ def _score_again(runtime: Runtime, checkpoint: Path, monitor: str, must_hurry: C
     load_weights(checkpoint, runtime.engine, runtime.optimizer)
     evaluation = Evaluation(task, "val", validation.dropped)
     for batch in map(validation.batch, validation.indices()):
-        if runtime.any_rank(must_hurry()):
+        if runtime.any_rank(interruption.was_signalled):
             return math.nan
         evaluation.add(batch.dataset_name, runtime.evaluate(task.make_batch(runtime.engine, batch, None)))
     return evaluation.metrics().get(monitor, math.nan)

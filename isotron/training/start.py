@@ -34,7 +34,7 @@ _SIMILAR_RUNS_SHOWN = 3
 
 @dataclass(frozen=True)
 class Start:
-    """The point at which training starts. The default stands for a stage that resumes nothing."""
+    """The point at which training starts. The default is for a stage that resumes nothing."""
 
     checkpoint: Path | None = None
     step: int = 0
@@ -161,7 +161,7 @@ def _protect_earlier_results(state: Mapping[str, Any], folder: RunFolder, runtim
 
 
 def _adopt_best_step(folder: RunFolder) -> None:
-    """Move the best step that the run saved while it had checkpoints turned off in among its checkpoints."""
+    """Move the best step that the run saved while checkpoints were turned off into its checkpoint folder."""
     for best in retention.list_checkpoints(folder.best_step):
         if not (folder.checkpoints / best.name).exists():
             best.rename(folder.checkpoints / best.name)

@@ -137,3 +137,12 @@ def test_weights_edited_before_the_trainer_starts_are_kept(rows):
     model.network[0].embedding.word_embeddings.weight.data.zero_()
     (metrics,) = isotron.build_trainer(cfg).validate(model, verbose=False)
     assert metrics["val_loss"] == pytest.approx(torch.tensor(258).log().item())
+
+
+def test_a_trainer_can_save_a_checkpoint_after_another_has_scored_its_model(rows):
+    model = train("gpt_sft", "run", *rows, "trainer.max_steps=1")
+    first = model.trainer
+    isotron.build_trainer(isotron.load_recipe("gpt_sft", [*QUIET, *rows])).validate(model, verbose=False)
+    first.save_checkpoint("late")
+    late, own = (Manifest.read(Path(name)) for name in ("late", "run/checkpoints/step-00000001"))
+    assert (late.global_step, late.identity) == (1, own.identity)

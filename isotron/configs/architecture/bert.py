@@ -55,7 +55,7 @@ class BertHead(Section):
         return self._role_prompt(*DOCUMENT_PROMPTS)
 
     def _role_prompt(self, *names: str) -> str:
-        """Return the first of those prompts. A model with none for queries or documents gives both its default."""
+        """Return the first named prompt that is set. A model with no query or document prompt uses its default."""
         if not any(map(self.prompts.get, (QUERY_PROMPT, *DOCUMENT_PROMPTS))):
             return self.default_prompt
         return next(filter(None, map(self.prompts.get, names)), "")

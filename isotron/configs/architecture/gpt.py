@@ -68,7 +68,7 @@ class GPTArchitecture(Stack, Architecture):
     window_attn_skip_freq: Pattern = None
     """Marks the layers that have the window."""
     window_rotary_base: Positive | None = None
-    """Gives those layers a RoPE of their own, which is never scaled."""
+    """Gives the layers that have the window a RoPE of their own, which is never scaled."""
     no_rope_freq: Pattern = None
     """Marks the layers without RoPE."""
     layer_types: tuple[str, ...] | None = None
