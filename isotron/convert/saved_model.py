@@ -48,7 +48,7 @@ class Base:
         return asdict(replace(self, relative_path=os.path.relpath(self.path, folder.resolve())) if is_local else self)
 
     def places_from(self, folder: Path) -> list[str]:
-        """List the base's possible paths: relative to the model in `folder`, if both have moved, and then the original."""
+        """List the base's possible paths: the one relative to the model in `folder`, and then the original."""
         return [*([str(folder / self.relative_path)] if self.relative_path else []), self.path]
 
 

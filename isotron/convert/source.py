@@ -20,9 +20,6 @@ from isotron.convert.tensors import StoredTensors, open_tensors
 from isotron.errors import IsotronError
 from isotron.hashing import file_digest
 
-__all__ = ["Source", "open_any", "open_source"]
-
-
 Bases = Mapping[str, Source[Any]]
 
 

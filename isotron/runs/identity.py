@@ -40,7 +40,6 @@ _LABEL_KEYS = ("labels", "no_label")
 _FIXED_KEYS = ("restore_from_path", "peft", "loss", "seed", "global_batch_size")
 """The keys that must be equal on resuming. Data and architecture are compared by content; the optimizer may change."""
 
-_ADAPTERS = "model.peft.restore_from_path"
 _FILES = "model.data.file_names"
 _SAMPLES = "model.data:fingerprint"
 _OBJECTIVE_CODE = "model.objective:fingerprint"
@@ -128,7 +127,12 @@ def run_identity(spec: "ModelSpec[Any]", training_data: Mixture) -> Identity:
     """Collect what a resumed run must repeat, apart from its objective."""
     keys = trained_keys(spec.network_config)
     parts = {f"model.mm_cfg.{part}.from_pretrained": base for part, base in spec.bases.items() if not spec.source}
-    sources = {START: spec.source, _ADAPTERS: spec.adapters, "model.reference_path": spec.reference}
+    sources = {
+        START: spec.source,
+        "model.peft.restore_from_path": spec.adapters,
+        "model.reference_path": spec.reference,
+        **{key: model.source for key, model in spec.frozen_models.items()},
+    }
     identity = {
         **flatten({name: keys[name] for name in _FIXED_KEYS} | keys["options"], "model"),
         **flatten(asdict(spec.architecture), "model"),
@@ -144,10 +148,9 @@ def run_identity(spec: "ModelSpec[Any]", training_data: Mixture) -> Identity:
 
 
 def objective_identity(spec: "ModelSpec[Any]", code: Digests | None) -> Identity:
-    """Collect the identity's entries for the objective and its frozen models. Isotron's objectives have no `code`."""
+    """Collect the identity's entries for the objective. Isotron's own objectives have no `code`."""
     settings = masked(spec.given_objective_settings) | {"_target_": type(spec.objective).__name__}
-    frozen = {fingerprint_key(key): each.source and each.source.fingerprint for key, each in spec.frozen_models.items()}
-    return flatten(settings, "model.objective") | frozen | {_OBJECTIVE_CODE: code}
+    return flatten(settings, "model.objective") | {_OBJECTIVE_CODE: code}
 
 
 def changed_entries(stored: Identity, current: Identity) -> list[str]:

@@ -231,7 +231,10 @@ class RunSearch:
     def _has_other_objective(self, run: EarlierRun) -> bool:
         if self._data is None or self._is_explicit:
             return False
-        return bool(changed_objective(read_record(run.folder / IDENTITY_FILE), self._data.objective_identity))
+        stored = read_record(run.folder / IDENTITY_FILE)
+        # The weights of an objective's frozen models are left to the check on resuming, like all other weights.
+        weights = {key: value for key, value in stored.items() if key.endswith(":fingerprint")}
+        return bool(changed_objective(stored, weights | self._data.objective_identity))
 
     def _reads_differently(self, run: EarlierRun) -> bool:
         """Tell whether the job differs from the run only in how it reads the same files, and is allowed to.

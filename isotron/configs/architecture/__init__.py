@@ -1,4 +1,5 @@
 """The shape of each network. A saved model stores these keys, so they are part of its format."""
+# ruff: noqa: F401  Other packages import these names from here.
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -10,25 +11,6 @@ from isotron.configs.architecture.encoder_decoder import EncoderDecoderArchitect
 from isotron.configs.architecture.gpt import ROPE_SCALING_KEYS, GPTArchitecture, GPTOptions, Layer
 from isotron.configs.section import Section, parse_section
 from isotron.errors import raise_problems
-
-__all__ = [
-    "DERIVED",
-    "ROPE_SCALING_KEYS",
-    "TANH_FORMS",
-    "Architecture",
-    "BertArchitecture",
-    "BertHead",
-    "BertOptions",
-    "EncoderDecoderArchitecture",
-    "EncoderDecoderStack",
-    "GPTArchitecture",
-    "GPTOptions",
-    "Layer",
-    "Options",
-    "Stack",
-    "conflicts",
-    "parse_architecture",
-]
 
 A = TypeVar("A", bound=Section)
 
