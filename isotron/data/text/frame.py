@@ -28,7 +28,8 @@ class Frame:
         self.num_tokens = sum(len(run) for text, run in self._runs if text is None)
 
     def around(self, texts: Sequence[Sequence[int]]) -> list[int]:
-        return [token for text, run in self._runs for token in (_ids(run) if text is None else texts[text])]
+        runs = ([token for _, token, _ in run] if text is None else texts[text] for text, run in self._runs)
+        return [token for run in runs for token in run]
 
     def token_types(self, lengths: Sequence[int]) -> list[int]:
         """Return the token types for texts of these lengths."""
@@ -37,10 +38,6 @@ class Frame:
             own = [token_type for _, _, token_type in run]
             types += own if text is None else own[:1] * lengths[text]
         return types
-
-
-def _ids(run: Sequence[tuple[object, int, int]]) -> list[int]:
-    return [token for _, token, _ in run]
 
 
 def add_frame(tokenizer: Tokenizer) -> None:

@@ -55,22 +55,22 @@ class PieceTokenizer:
         for batch in in_batches(pieces, 2**14, lambda piece: len(piece.text), TOKENIZED_AT_ONCE):
             texts = ["\n" + piece.text if self._adds_space and piece.continues else piece.text for piece in batch]
             after_branch = [before is not None, *(piece.is_branch and bool(piece.spans) for piece in batch[:-1])]
-            items = list(zip(batch, texts, after_branch, strict=True))
-            usual = [item for item in items if not self._is_escaped(item[0])]
+            escaped = [self._special.has_escapes(piece.text) for piece in batch]
+            usual = [item for i, item in enumerate(zip(batch, texts, after_branch, strict=True)) if not escaped[i]]
             whole = iter(self._tokenizer.texts_to_ids([text for piece, text, _ in usual if not piece.spans]))
             fresh = [text for piece, text, is_continued in usual if piece.spans and not is_continued]
             located = iter(self._tokenizer.texts_to_ids_and_offsets(fresh))
-            for piece, text, _ in items:
+            for piece, text, is_escaped in zip(batch, texts, escaped, strict=True):
                 if not piece.spans:
                     before = None
                     to_ids = self._special.field_to_ids if piece.is_input else self._special.to_ids
-                    ids = to_ids(text) if self._is_escaped(piece) else next(whole)
+                    ids = to_ids(text) if is_escaped else next(whole)
                     yield piece.tokenized(ids if len(text) == len(piece.text) else self._after_line_break(piece, ids))
                     continue
                 if before is not None:
                     tokens = self._reusing_prefix(before, text)
                 else:
-                    tokens = self._located(text) if self._is_escaped(piece) else _Located.of(text, *next(located))
+                    tokens = self._located(text) if is_escaped else _Located.of(text, *next(located))
                 before = tokens if piece.is_branch else None
                 mask = _overlapping(tokens.offsets, piece.spans) & ~_overlapping(tokens.offsets, piece.excluded)
                 yield piece.tokenized(tokens.ids, mask.tolist())
@@ -101,9 +101,6 @@ class PieceTokenizer:
         tokens = self._tokenizer.backend.added_tokens_decoder.items()
         return {token_id: token.content for token_id, token in tokens if not token.normalized and not token.single_word}
 
-    def _is_escaped(self, piece: Piece) -> bool:
-        return self._special.has_escapes(piece.text)
-
     def _after_line_break(self, piece: Piece, ids: list[int]) -> list[int]:
         length = len(self._line_break)
         return ids[length:] if ids[:length] == self._line_break else self._special.to_ids(piece.text)
@@ -127,7 +124,7 @@ class _Located(NamedTuple):
 
 def _overlapping(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
     """Return a mask of the tokens that overlap one of `spans`."""
-    starts, stops = np.array(offsets, np.int64).reshape(-1, 2).T
+    starts, stops = offsets.T
     firsts, ends = np.array([span for span in spans if span[0] < span[1]], np.int64).reshape(-1, 2).T
     # Some tokenizers trim a token of spaces to an empty range at its end.
     starts = np.minimum(starts, stops - 1)

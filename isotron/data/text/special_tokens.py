@@ -24,10 +24,6 @@ _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 """Matches names such as <|user|>, which a template may build from a role, so that its source lacks them."""
 
 
-def _without_escapes(text: str) -> str:
-    return text.replace(_ESCAPE, "")
-
-
 def spelt_escapes(text: str) -> int:
     """Count the escapes that a template has spelt out, as JSON and Python's `repr` do. The normalizer misses those."""
     return text.count(ascii(_ESCAPE).strip("'"))
@@ -40,7 +36,7 @@ class SpecialTokens:
 
     def guarded(self, text: str, found: set[notes.Note], is_meant: Callable[[str], bool] | None = None) -> str:
         """Escape the special tokens' names in `text`, except those that `is_meant` accepts. Add a note to `found`."""
-        if self._as_text and _ESCAPE in text:
+        if self.has_escapes(text):
             raise BadRecordError("it has the noncharacter U+FDD0, which is not text.")
         names = {name for name in set(self._names.findall(text)) if not (is_meant and is_meant(name))}
         if not names:
@@ -69,10 +65,6 @@ class SpecialTokens:
             guarded[index] = piece._replace(text=start + self.guarded(piece.text.removeprefix(start), found))
         return guarded
 
-    def is_special(self, name: str) -> bool:
-        """Tell whether the tokenizer marks that token as special."""
-        return name in self._special_names
-
     def _is_rendered_chat(self, text: str) -> bool:
         """Tell whether `text` starts with a marker that ends no answer, and has another marker after it."""
         if not (first := self._markers.match(text)):
@@ -83,7 +75,8 @@ class SpecialTokens:
         return self._as_text and _ESCAPE in text
 
     def plain(self, text: str) -> str:
-        return _without_escapes(text) if self._as_text else text
+        """Remove the escapes that `guarded` added."""
+        return text.replace(_ESCAPE, "") if self._as_text else text
 
     def to_ids(self, text: str) -> list[int]:
         """Tokenize a text that `guarded` may have escaped."""
@@ -94,7 +87,7 @@ class SpecialTokens:
         backend = self._tokenizer.backend
         if backend.is_fast:
             return self.to_ids(text)
-        return backend(_without_escapes(text), add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        return backend(self.plain(text), add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
     def to_ids_and_offsets(self, text: str) -> tuple[list[int], Sequence[Span]]:
         encoded = self._unescaping.encode(text, add_special_tokens=False)
@@ -103,7 +96,7 @@ class SpecialTokens:
         for token_id, (start, stop) in zip(encoded.ids, encoded.offsets, strict=True):
             # A Unigram vocabulary has the special tokens among its own pieces, and would find them again.
             is_forged = token_id in self._guarded_ids and _ESCAPE in text[start:stop]
-            spelt = self._spelt_out(_without_escapes(text[start:stop])) if is_forged else [token_id]
+            spelt = self._spelt_out(self.plain(text[start:stop])) if is_forged else [token_id]
             ids += spelt
             offsets += [(start, stop)] * len(spelt)
         return ids, offsets
@@ -127,7 +120,7 @@ class SpecialTokens:
         }
 
     @cached_property
-    def _special_names(self) -> set[str]:
+    def special_names(self) -> set[str]:
         return {token.content for token in self._tokenizer.backend.added_tokens_decoder.values() if token.special}
 
     @cached_property

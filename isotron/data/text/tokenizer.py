@@ -138,31 +138,26 @@ def with_special_tokens(tokenizer: Tokenizer, by_role: Mapping[str, str], sentin
 
 def configured_tokenizer(config: TokenizerConfig) -> Tokenizer:
     if config.model or config.vocab_file:
-        return Tokenizer(from_files(config))
+        return Tokenizer(_from_files(config))
     return load_tokenizer(MEGATRON_TOKENIZERS.get(config.type, config.type)) if config.type else byte_tokenizer()
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
     """Load a tokenizer from a folder or the Hugging Face Hub, without running any code that comes with it."""
-    name = str(source).removeprefix(HUB_SCHEME)
-    with cached_in_an_outage(name):
-        return _load_tokenizer(source, name)
-
-
-def _load_tokenizer(source: str | Path, name: str) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    check_tokenizer_settings(name)
-    try:
-        automatic = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        backend = _verbatim(automatic, name)
-        _remember_source(backend, type(automatic), name)
-    except Exception as error:  # Each file format has its own parser, and each parser its own errors.
-        reason = first_line(error)
-        raise IsotronError(
-            f"Cannot load a tokenizer from {source}: {reason}\n"
-            "Name a Hugging Face tokenizer or its folder in model.tokenizer.type."
-        ) from error
+    name = str(source).removeprefix(HUB_SCHEME)
+    with cached_in_an_outage(name):
+        check_tokenizer_settings(name)
+        try:
+            automatic = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            backend = _verbatim(automatic, name)
+            _remember_source(backend, type(automatic), name)
+        except Exception as error:  # Each file format has its own parser, and each parser its own errors.
+            raise IsotronError(
+                f"Cannot load a tokenizer from {source}: {first_line(error)}\n"
+                "Name a Hugging Face tokenizer or its folder in model.tokenizer.type."
+            ) from error
     if not backend.get_vocab().keys() - set(backend.all_special_tokens):
         # Given a config.json and no vocabulary, transformers makes up an empty tokenizer.
         raise IsotronError(f"{source} has no tokenizer files. Name a tokenizer in model.tokenizer.type.")
@@ -182,9 +177,8 @@ def _verbatim(backend: Any, name: str) -> Any:
     from transformers import PreTrainedTokenizerFast
     from transformers.utils import cached_file
 
-    if not backend.is_fast or not (
-        path := cached_file(name, "tokenizer.json", _raise_exceptions_for_missing_entries=False)
-    ):
+    path = backend.is_fast and cached_file(name, "tokenizer.json", _raise_exceptions_for_missing_entries=False)
+    if not path:
         return backend
     verbatim = backend
     if type(backend) is not PreTrainedTokenizerFast:
@@ -232,7 +226,8 @@ def byte_tokenizer() -> Tokenizer:
     return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<|bos|>", eos_token="<|eos|>"))
 
 
-def from_files(config: TokenizerConfig) -> Any:
+def _from_files(config: TokenizerConfig) -> Any:
+    """Build a transformers tokenizer from a bare vocabulary or a SentencePiece model."""
     paths = {
         key: Path(name).expanduser() for key in ("model", "vocab_file", "merge_file") if (name := getattr(config, key))
     }

@@ -20,7 +20,6 @@ from isotron.data.text.chat.template import TAG, ChatTemplate
 _PREFIX = "90417736528311"
 _MAX_TAGS = 10_000
 _ANCHOR = re.compile(_PREFIX + r"([0-9]{8})")
-_ANOTHER_TEMPLATE = "Name a template that keeps it in model.data.chat_template"
 
 
 class Anchor(NamedTuple):
@@ -121,7 +120,7 @@ class Anchored:
         return f"{_PREFIX}{len(self._anchors) - 1:08d}"
 
 
-def locate(conversation: Conversation, template: ChatTemplate, as_prompt: bool = False) -> tuple[Anchored, Rendering]:
+def locate(conversation: Conversation, template: ChatTemplate, as_prompt: bool = False) -> "RenderedChat":
     """Render `conversation` exactly as the template does, and find the offsets of its turns."""
     text = template.render(conversation, as_prompt)
     for style in _STYLES:
@@ -131,11 +130,12 @@ def locate(conversation: Conversation, template: ChatTemplate, as_prompt: bool =
         except BadRecordError:
             continue
         if rendering.text == text:
-            return anchored, rendering
+            return RenderedChat(conversation, template, anchored, *rendering)
     raise BadRecordError(f"cannot tell where {template.name} puts its turns, because it rewrites their text.")
 
 
 def review_arguments(conversation: Conversation, template: ChatTemplate) -> None:
+    """Report the tools, arguments and keys of turns that the template ignores."""
     if conversation.tools and not template.renders_tools:
         if not template.mentions("tool_calls"):
             raise BadRecordError(
@@ -151,63 +151,55 @@ def review_arguments(conversation: Conversation, template: ChatTemplate) -> None
             conversation.notes.add(notes.unused(f"a turn's {name}"))
 
 
-class Omissions:
-    """The parts of a conversation's turns that one rendering of it lacks."""
+class RenderedChat(NamedTuple):
+    """A conversation and its `Rendering`. The template may shorten earlier answers, as it does in serving."""
 
-    def __init__(
-        self,
-        conversation: Conversation,
-        template: ChatTemplate,
-        anchored: Anchored,
-        rendering: Rendering,
-        is_built_in: bool,
-    ) -> None:
-        """Wrap a rendering. `is_built_in` allows for LLaVA's `plain`, which reduces a question to its images."""
-        self._conversation = conversation
-        self._template = template
-        self._anchored = anchored
-        self._rendering = rendering
-        self._is_built_in = is_built_in
+    conversation: Conversation
+    template: ChatTemplate
+    anchored: Anchored
+    text: str
+    places: dict[Anchor, int]
+    repeated: set[Anchor]
 
     def review(self, indices: Iterable[int], are_answers_trained: bool = False, last: int | None = None) -> None:
         """Raise an error if one of those turns has lost what it needs.
 
         Answers that are trained in this rendering need their reasoning, and the `last` answer needs everything.
         """
-        name = self._template.name
+        name = self.template.name
         for index in indices:
-            turn = self._conversation.turns[index]
+            turn = self.conversation.turns[index]
             lost = self._lost(index)
-            if not lost or (turn.role == "user" and self._is_built_in):
+            if not lost or (turn.role == "user" and self.template.is_built_in):
                 continue
             if turn.role != "assistant":
-                extent = "turn" if lost == self._anchored.by_turn[index] else "a part of turn"
+                extent = "turn" if lost == self.anchored.by_turn[index] else "a part of turn"
                 raise BadRecordError(f"{name} leaves out {extent} {index + 1}, which has the role {turn.role}.")
             what = self.lost_part(index)
             is_trained = are_answers_trained and turn.supervised
             if what == "text" and turn.tool_calls and index != last:
                 if is_trained:
-                    self._conversation.notes.add(notes.TEXT_BESIDE_CALLS)
+                    self.conversation.notes.add(notes.TEXT_BESIDE_CALLS)
             elif what != "reasoning" or is_trained or index == last:
                 which = ", its last answer" if index == last else ""
                 raise BadRecordError(
                     f"{name} drops the {what} of turn {index + 1}{which}. "
-                    f"{_ANOTHER_TEMPLATE}, or take it out of the data."
+                    "Name a template that keeps it in model.data.chat_template, or take it out of the data."
                 )
 
     def lost_part(self, index: int) -> str | None:
         """Name the most important part that an answer has lost, or return None if it is whole."""
-        turn = self._conversation.turns[index]
+        turn = self.conversation.turns[index]
         if not (lost := self._lost(index)):
             return None
         if calls := [anchor for anchor in lost if anchor.part == "tool_calls"]:
             return "tool calls" if len(calls) == len(turn.tool_calls) else "further tool calls"
-        content = [anchor for anchor in self._anchored.by_turn[index] if anchor.part == "content"]
+        content = [anchor for anchor in self.anchored.by_turn[index] if anchor.part == "content"]
         # Reasoning that is written into the content comes first, and ends with a tag.
         is_text_lost = content and content[-1] in lost and "</" not in (turn.content or "")[content[-1].offset :]
         return "text" if is_text_lost else "reasoning"
 
     def _lost(self, index: int) -> list[Anchor]:
-        if self._conversation.turns[index].is_empty:
+        if self.conversation.turns[index].is_empty:
             return []
-        return [anchor for anchor in self._anchored.by_turn[index] if anchor not in self._rendering.places]
+        return [anchor for anchor in self.anchored.by_turn[index] if anchor not in self.places]

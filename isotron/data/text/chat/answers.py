@@ -5,39 +5,35 @@ Both boundaries are found by rendering a few turns around the answer, so the cos
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from isotron.data.records.record import BadRecordError
-from isotron.data.text.chat.anchors import Anchor, Anchored, Rendering
-from isotron.data.text.chat.conversation import SYSTEM_ROLES, Turn
-from isotron.data.text.chat.template import PREFILL, ChatTemplate, TurnMarks
+from isotron.data.text.chat.anchors import Anchor, RenderedChat
+from isotron.data.text.chat.conversation import SYSTEM_ROLES
+from isotron.data.text.chat.template import PREFILL
 from isotron.data.text.piece import Piece, Span
 
 
 class AnswerFinder:
     """Finds the supervised spans in one rendering of a conversation."""
 
-    def __init__(
-        self, turns: Sequence[Turn], template: ChatTemplate, marks: TurnMarks, anchored: Anchored, rendering: Rendering
-    ) -> None:
-        self._turns = turns
-        self._template = template
-        self._marks = marks
-        self._anchored = anchored
-        self._text, self._places, self._repeated = rendering
+    def __init__(self, chat: RenderedChat) -> None:
+        conversation, self._template, self._anchored, self._text, self._places, self._repeated = chat
+        self._turns = conversation.turns
+        self._marks = chat.template.marks
         self._open_until: int | None = None
         """The end of the latest answer, if the template wrote no end marker because the next answer continues it."""
         self._in_order = list(self._places)
         self._positions = list(self._places.values())
 
-    def piece(self, from_content: bool) -> Piece:
-        """Mark the supervised answers. `from_content` leaves out whatever the template writes before their text."""
-        return Piece(self._text, spans=sorted(self._spans(from_content)), excluded=sorted(self._excluded()))
+    def piece(self) -> Piece:
+        """Mark the supervised answers. With a built-in template, each starts at its own text and not at its header."""
+        return Piece(self._text, spans=sorted(self._spans()), excluded=sorted(self._excluded()))
 
-    def _spans(self, from_content: bool) -> Iterator[Span]:
+    def _spans(self) -> Iterator[Span]:
         for index, context in self._contexts():
             if self._turns[index].supervised:
-                yield from self._spans_of(index, context, from_content)
+                yield from self._spans_of(index, context)
             else:
                 self._open_until = None
 
@@ -75,10 +71,10 @@ class AnswerFinder:
             elif [index] != system:
                 since.append(index)
 
-    def _spans_of(self, index: int, context: list[int], from_content: bool) -> Iterator[Span]:
+    def _spans_of(self, index: int, context: list[int]) -> Iterator[Span]:
         turn = self._turns[index]
         anchors = self._kept(index)
-        start = self._start_of(index, context, from_content)
+        start = self._start_of(index, context)
         # A function's name may recur in its reply. But if a text appears twice, the answer's copy is unknown.
         if start is None or any(each in self._repeated and each.part != "tool_calls" for each in anchors):
             raise self._unclear(index)
@@ -96,10 +92,10 @@ class AnswerFinder:
         if later:
             yield self._content_start(later[0]), self._end_of_text(index, self._content_end(later[-1]))
 
-    def _start_of(self, index: int, context: list[int], from_content: bool) -> int | None:
+    def _start_of(self, index: int, context: list[int]) -> int | None:
         anchors = self._kept(index)
         open_until, self._open_until = self._open_until, None
-        if not (from_content and anchors) and (start := self._after_prompt(index, context)) is not None:
+        if not (self._template.is_built_in and anchors) and (start := self._after_prompt(index, context)) is not None:
             return start
         if open_until is not None:
             header = self._marks.header

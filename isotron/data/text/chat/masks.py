@@ -8,11 +8,11 @@ from typing import Any
 
 from isotron.data.records import notes
 from isotron.data.records.record import BadRecordError
-from isotron.data.text.chat.anchors import Omissions, locate, review_arguments
+from isotron.data.text.chat.anchors import RenderedChat, locate, review_arguments
 from isotron.data.text.chat.answers import AnswerFinder
 from isotron.data.text.chat.conversation import SYSTEM_ROLES, Conversation, Turn
 from isotron.data.text.chat.served import ServedChat
-from isotron.data.text.chat.template import PREFILL, QUESTION, ChatTemplate, TurnMarks
+from isotron.data.text.chat.template import PREFILL, QUESTION, ChatTemplate
 from isotron.data.text.piece import Piece
 from isotron.data.text.special_tokens import SpecialTokens, spelt_escapes
 from isotron.data.text.tokenizer import Tokenizer
@@ -35,9 +35,8 @@ class Chat:
         self._name = name
         self._template_kwargs = {name: value for name, value in (kwargs or {}).items() if value is not None}
         self._special_tokens = special or SpecialTokens(tokenizer, as_text=False)
-        # The caches are bounded, because each record may have its own arguments.
+        # The cache is bounded, because each record may have its own arguments.
         self._template = lru_cache(maxsize=32)(self._new_template)
-        self._marks_of = lru_cache(maxsize=32)(partial(TurnMarks.of, may_end_in_whitespace=source is not None))
 
     def pieces(
         self,
@@ -52,37 +51,30 @@ class Chat:
         """
         if not any(turn.supervised for turn in conversation.turns):
             return [self.piece(conversation)]
-        template = self._template_for(conversation)
-        conversation = self._prepared(conversation, template)
-        served = ServedChat(conversation, template, self._marks_of, self.source is not None)
+        served = ServedChat(self._rendered(conversation))
         pieces = [piece for piece in served.pieces(is_too_long) if piece.spans or keeps_last_turns]
         return [*(piece._replace(is_branch=True) for piece in pieces[:-1]), pieces[-1]]
 
     def piece(self, conversation: Conversation) -> Piece:
         """Return exactly the template's text for the whole conversation, with the answers marked."""
-        template = self._template_for(conversation)
-        conversation = self._prepared(conversation, template)
-        anchored, rendering = locate(conversation, template)
-        omissions = Omissions(conversation, template, anchored, rendering, self.source is not None)
-        omissions.review(range(len(conversation.turns)), last=conversation.closing_answer)
-        if not any(turn.supervised for turn in conversation.turns):
-            return Piece(rendering.text)
-        finder = AnswerFinder(conversation.turns, template, self._marks_of(template), anchored, rendering)
-        return finder.piece(from_content=self.source is not None)
+        chat = self._rendered(conversation)
+        chat.review(range(len(conversation.turns)), last=conversation.closing_answer)
+        return AnswerFinder(chat).piece() if any(turn.supervised for turn in conversation.turns) else Piece(chat.text)
 
     def prompt(self, conversation: Conversation) -> str:
         """Render the generation prompt for the assistant's next answer."""
-        template = self._template_for(conversation)
-        conversation = self._prepared(conversation, template)
-        anchored, rendering = locate(conversation, template, as_prompt=True)
-        omissions = Omissions(conversation, template, anchored, rendering, self.source is not None)
-        omissions.review(range(len(conversation.turns)))
-        return rendering.text
+        chat = self._rendered(conversation, as_prompt=True)
+        chat.review(range(len(conversation.turns)))
+        return chat.text
 
     def end_markers(self, conversation: Conversation | None = None) -> tuple[str, ...]:
         """Return the texts at which generation stops: a plain answer's end, and that of tool calls if it differs."""
-        marks = self._marks_of(self._template_for(conversation or Conversation([])))
+        marks = self._template_for(conversation or Conversation([])).marks
         return (marks.stop,) if marks.call_end.strip() in marks.stop else (marks.stop, marks.call_end)
+
+    def _rendered(self, conversation: Conversation, as_prompt: bool = False) -> RenderedChat:
+        template = self._template_for(conversation)
+        return locate(self._prepared(conversation, template), template, as_prompt)
 
     def _prepared(self, conversation: Conversation, template: ChatTemplate) -> Conversation:
         """Note what the template ignores, and escape special tokens' names in text that the model did not write."""
@@ -119,7 +111,7 @@ class Chat:
 
         The tokenizer does not mark such a tag as special, and it separates no turns.
         """
-        if self._special_tokens.is_special(name):
+        if name in self._special_tokens.special_names:
             return False
         exchange = Conversation([QUESTION, Turn("assistant", "!"), QUESTION, Turn("assistant", "!")])
         return bool(PREFILL.fullmatch(name)) or name not in template.render(exchange)
@@ -140,4 +132,4 @@ class Chat:
             source = self.source or backend.get_chat_template(tools=[] if has_tools else None)
         except ValueError as error:
             raise BadRecordError(f"{error} Name one in model.data.chat_template.") from error
-        return ChatTemplate(self._tokenizer, source, self._name, json.loads(kwargs_json))
+        return ChatTemplate(self._tokenizer, source, self._name, json.loads(kwargs_json), self.source is not None)

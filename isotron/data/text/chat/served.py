@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from isotron.data.records.record import BadRecordError
-from isotron.data.text.chat.anchors import Anchored, Omissions, Rendering, locate
+from isotron.data.text.chat.anchors import RenderedChat, locate
 from isotron.data.text.chat.answers import AnswerFinder
 from isotron.data.text.chat.conversation import Conversation, Turn, unsupervised
-from isotron.data.text.chat.template import ChatTemplate, TurnMarks, split_prefill
+from isotron.data.text.chat.template import split_prefill
 from isotron.data.text.piece import Piece
 
 OPENING = "<think>"
@@ -24,20 +24,13 @@ _EMPTY = re.compile(rf"(?:\s*{OPENING})?\s*{CLOSING}\s*")
 
 
 class ServedChat:
-    def __init__(
-        self,
-        conversation: Conversation,
-        template: ChatTemplate,
-        marks_of: Callable[[ChatTemplate], TurnMarks],
-        is_built_in: bool,
-    ) -> None:
-        """Render `conversation`, which must have at least one supervised answer."""
-        self._conversation = conversation
-        self._turns = conversation.turns
-        self._template = template
-        self._is_built_in = is_built_in
-        self._anchored, self._whole = locate(conversation, template)
-        self._marks = marks_of(template)
+    def __init__(self, whole: RenderedChat) -> None:
+        """Wrap a rendered conversation, which must have at least one supervised answer."""
+        self._whole = whole
+        self._conversation = whole.conversation
+        self._turns = whole.conversation.turns
+        self._template = whole.template
+        self._marks = whole.template.marks
         self._roles = [*(turn.role for turn in self._turns), None]
         """The turns' roles, followed by None, which also serves as the role before the first turn."""
         self._answers = list(self._first_turns_of_answers())
@@ -46,8 +39,9 @@ class ServedChat:
         """Return a piece for each sequence, in the chat's order. Each answer is supervised in exactly one of them."""
         if all(map(self._matches_whole_chat, self._representative_answers())):
             with suppress(BadRecordError):  # A part that the whole chat loses may survive if its answer comes last.
-                return [self._closed(self._whole_piece(), self._turns[-1])]
-
+                last = self._conversation.closing_answer
+                self._whole.review(range(len(self._turns)), are_answers_trained=True, last=last)
+                return [self._closed_piece(self._whole)]
         pieces: list[Piece] = []
         for piece in self._each_alone(is_too_long):
             if pieces and self._continues(piece.text, pieces[-1].text):
@@ -56,11 +50,6 @@ class ServedChat:
                 piece = piece._replace(spans=[*before.spans, *piece.spans], excluded=excluded)
             pieces.append(piece)
         return pieces
-
-    def _whole_piece(self) -> Piece:
-        omissions = self._omissions(self._conversation, self._anchored, self._whole)
-        omissions.review(range(len(self._turns)), are_answers_trained=True, last=self._conversation.closing_answer)
-        return self._with_spans(self._conversation, self._anchored, self._whole)
 
     def _representative_answers(self) -> list[int]:
         """Return the first and the last answer of each kind.
@@ -115,41 +104,38 @@ class ServedChat:
                     break
         yield self._alone(last)
         if later := range(self._last_turn_of(last) + 1, len(self._turns)):
-            self._omissions(self._conversation, self._anchored, self._whole).review(later)
+            self._whole.review(later)
             yield Piece(self._whole.text)
 
     def _alone(self, index: int) -> Piece:
         """Return that answer's generation prompt, followed by the answer as the template writes it when it is last."""
         own = self._up_to(index)
-        anchored, rendering = locate(own, self._template)
-        omissions = self._omissions(own, anchored, rendering)
+        chat = locate(own, self._template)
         prompt = self._prompt(index)
         prefill = split_prefill(prompt or "")[1]
         reasoning = None
-        if omissions.lost_part(index) == "reasoning" and (CLOSING in self._template.tags or OPENING in prefill):
+        if chat.lost_part(index) == "reasoning" and (CLOSING in self._template.tags or OPENING in prefill):
             # DeepSeek-R1's template drops even the last answer's reasoning, although the model writes it.
             reasoning, answer = split_reasoning(own.turns[index])
             own = own.with_turns([*own.turns[:index], answer, *own.turns[index + 1 :]])
-            anchored, rendering = locate(own, self._template)
-            omissions = self._omissions(own, anchored, rendering)
-        omissions.review(range(index, len(own.turns)), are_answers_trained=True, last=self._conversation.closing_answer)
+            chat = locate(own, self._template)
+        chat.review(range(index, len(own.turns)), are_answers_trained=True, last=self._conversation.closing_answer)
 
-        has_its_prompt = prompt is None or rendering.text.startswith(self._history(prompt))
+        has_its_prompt = prompt is None or chat.text.startswith(self._history(prompt))
         if has_its_prompt:
-            omissions.review(range(index))
-        piece = self._closed(self._with_spans(own, anchored, rendering), own.turns[-1])
+            chat.review(range(index))
+        piece = self._closed_piece(chat)
         if not has_its_prompt:
-            piece = self._after_its_prompt(piece, index, rendering)
+            piece = self._after_its_prompt(piece, index, chat)
         return piece if reasoning is None else with_reasoning(piece, reasoning, prefill)
 
-    def _after_its_prompt(self, piece: Piece, index: int, rendering: Rendering) -> Piece:
+    def _after_its_prompt(self, piece: Piece, index: int, chat: RenderedChat) -> Piece:
         """Replace the text before the answer's header with that of the generation prompt."""
-        asked = self._conversation.with_turns(self._turns[:index])
-        anchored, prompt = locate(asked, self._template, as_prompt=True)
-        self._omissions(asked, anchored, prompt).review(range(index))
+        prompt = locate(self._conversation.with_turns(self._turns[:index]), self._template, as_prompt=True)
+        prompt.review(range(index))
         start = piece.spans[0][0]
-        last = next((each for each in reversed(prompt.places) if rendering.places.get(each, start + 1) <= start), None)
-        prompt_stop, piece_start = (prompt.places[last], rendering.places[last]) if last else (0, 0)
+        last = next((each for each in reversed(prompt.places) if chat.places.get(each, start + 1) <= start), None)
+        prompt_stop, piece_start = (prompt.places[last], chat.places[last]) if last else (0, 0)
         header = self._marks.header
         headers = prompt.text.rfind(header, prompt_stop), piece.text.rfind(header, piece_start, start)
         if header.strip() and min(headers) >= 0:
@@ -185,7 +171,7 @@ class ServedChat:
 
     def _places(self, index: int) -> list[int]:
         places = self._whole.places
-        anchors = self._anchored.by_turn[index]
+        anchors = self._whole.anchored.by_turn[index]
         return [places[each] for each in anchors if each in places and each not in self._whole.repeated]
 
     def _prompt(self, index: int) -> str | None:
@@ -198,12 +184,10 @@ class ServedChat:
         """Return `prompt` without its header and prefill. An answer may have its own, such as a speaker's name."""
         return split_prefill(prompt)[0].removesuffix(self._marks.header).rstrip()
 
-    def _with_spans(self, conversation: Conversation, anchored: Anchored, rendering: Rendering) -> Piece:
-        finder = AnswerFinder(conversation.turns, self._template, self._marks, anchored, rendering)
-        return finder.piece(from_content=self._is_built_in)
-
-    def _closed(self, piece: Piece, last_turn: Turn) -> Piece:
-        """Add the token that the model stops with, if the template writes it only to open the next turn."""
+    def _closed_piece(self, chat: RenderedChat) -> Piece:
+        """Mark the answers, and add the model's stop token if the template writes it only to open the next turn."""
+        piece = AnswerFinder(chat).piece()
+        last_turn = chat.conversation.turns[-1]
         if not last_turn.supervised or not (closing := self._closing(last_turn)):
             return piece
         *spans, (start, stop) = piece.spans
@@ -213,9 +197,6 @@ class ServedChat:
         if self._marks.last_end or last_turn.role != "assistant":
             return ""
         return (self._marks.call_end if last_turn.tool_calls else "") or self._marks.end
-
-    def _omissions(self, conversation: Conversation, anchored: Anchored, rendering: Rendering) -> Omissions:
-        return Omissions(conversation, self._template, anchored, rendering, self._is_built_in)
 
 
 def split_reasoning(turn: Turn) -> tuple[Piece, Turn]:

@@ -22,6 +22,7 @@ TAG = re.compile(r"<[^<>\s]{1,48}>|\[/?[A-Z_]{2,32}\]")
 PROBE = "isotronprobe"
 """A word that no template contains, for probing templates."""
 QUESTION = Turn("user", "?")
+_PROBE_CALL = {"id": "123456789", "type": "function", "function": {"name": PROBE, "arguments": {"a": "b"}}}
 _SHORT_CHAT = 10_000
 
 # Some templates print today's date, but a run must see the same samples tomorrow. transformers passes a template
@@ -41,11 +42,15 @@ _MAX_PREFILL_LENGTH = 256
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, source: str, name: str, kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, source: str, name: str, kwargs: Mapping[str, Any], is_built_in: bool = False
+    ) -> None:
         """Wrap `source`. Errors refer to it as `name`, and `kwargs` are its arguments, such as enable_thinking."""
         self.tokenizer = tokenizer
         self.name = name
         self.kwargs = kwargs
+        self.is_built_in = is_built_in
+        """True for LLaVA's formats. Their answers may end in whitespace, and `plain` drops a question's text."""
         self.tags = set(TAG.findall(source))
         self._words = set(re.findall(r"\w+", source))
         self._source = _FIXED_CLOCK + source if self.mentions("strftime_now") else source
@@ -58,6 +63,10 @@ class ChatTemplate:
         messages = [self._message(turn) for turn in conversation.turns]
         tools = list(conversation.tools) or None
         return self._apply(messages, tools=tools, add_generation_prompt=add_generation_prompt)
+
+    @cached_property
+    def marks(self) -> "TurnMarks":
+        return TurnMarks.of(self)
 
     @cached_property
     def renders_tools(self) -> bool:
@@ -95,10 +104,9 @@ class ChatTemplate:
     def _call_form(self) -> tuple[dict[str, Any], bool]:
         """The content keys for a tool call without text, and whether its arguments must be JSON text."""
         question = self._message(QUESTION)
-        call = {"id": "123456789", "type": "function", "function": {"name": PROBE, "arguments": {"a": "b"}}}
         no_contents: list[dict[str, Any]] = [{}, {"content": self._content("")}, {"content": None}]
         for wants_json_text, no_content in product((False, True), no_contents):
-            calls = [_with_json_text(call) if wants_json_text else call]
+            calls = [_with_json_text(_PROBE_CALL) if wants_json_text else _PROBE_CALL]
             answer = {"role": "assistant", "tool_calls": calls}
             with suppress(BadRecordError):
                 if PROBE not in (text := self._apply([question, answer | no_content])):
@@ -137,6 +145,8 @@ def _with_json_text(call: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class TurnMarks:
+    """The text that a template writes before and after an answer, found by rendering probe conversations."""
+
     header: str
     """The text that opens an answer. Some templates write it even where their generation prompt lacks it."""
     prefill: str
@@ -155,13 +165,13 @@ class TurnMarks:
     """The text at which the generation of a plain answer stops."""
 
     @classmethod
-    def of(cls, template: ChatTemplate, may_end_in_whitespace: bool) -> "TurnMarks":
+    def of(cls, template: ChatTemplate) -> "TurnMarks":
         answer = Turn("assistant", PROBE)
         before, found, after_last = template.render(Conversation([QUESTION, answer])).rpartition(PROBE)
         if not found:
             raise BadRecordError(f"{template.name} leaves out an answer.")
         after = template.render(Conversation([QUESTION, answer, QUESTION, Turn("assistant", "!")])).rpartition(PROBE)[2]
-        end, last_end = _ends(template, after, after_last if may_end_in_whitespace else after_last.rstrip())
+        end, last_end = _ends(template, after, after_last if template.is_built_in else after_last.rstrip())
         footer = after_last.removeprefix(last_end).rstrip()
         ends = end, last_end, footer, _call_end(template, last_end, footer), _stop(template, last_end or end)
         return cls(*_header_and_prefill(template, before), _earlier_prefill(template), *ends)
@@ -180,7 +190,7 @@ def split_prefill(prompt: str) -> tuple[str, str]:
 
 def _stop(template: ChatTemplate, end: str) -> str:
     """Return the first marker of `end`, or all of `end` if that marker closes the reasoning too."""
-    first = through_first_marker(template, end) or end
+    first = _through_first_marker(template, end) or end
     with suppress(BadRecordError):
         parts = template.render(Conversation([QUESTION, Turn("assistant", PROBE, reasoning=PROBE)])).split(PROBE)
         if any(first in between for between in parts[1:-1]):
@@ -190,8 +200,9 @@ def _stop(template: ChatTemplate, end: str) -> str:
 
 def _call_end(template: ChatTemplate, last_end: str, footer: str) -> str:
     def after_calls(count: int, *later: Turn) -> str:
-        calls = [{"id": "123456789", "type": "function", "function": {"name": PROBE, "arguments": {"a": "b"}}}] * count
-        text = template.render(Conversation([QUESTION, Turn("assistant", None, tool_calls=calls), *later]))
+        text = template.render(
+            Conversation([QUESTION, Turn("assistant", None, tool_calls=[_PROBE_CALL] * count), *later])
+        )
         return text.partition(PROBE)[2].rstrip().removesuffix(footer).rstrip()
 
     try:
@@ -199,7 +210,7 @@ def _call_end(template: ChatTemplate, last_end: str, footer: str) -> str:
         if not last_end:
             answered = after_calls(1, Turn("tool", "!"))
             is_extended = alone and answered.startswith(alone)
-            return _leading_marker(template, answered.removeprefix(alone)) if is_extended else ""
+            return _through_first_marker(template, answered.removeprefix(alone), must_lead=True) if is_extended else ""
     except BadRecordError:
         return ""
     tags = TAG.findall(alone)
@@ -234,10 +245,10 @@ def _ends(template: ChatTemplate, after: str, after_last: str) -> tuple[str, str
     if after_last and after.startswith(after_last):
         end = after_last[: after_last.index(eos) + len(eos)] if eos and eos in after_last else after_last
         return end, end
-    if not after_last and (opening := _leading_marker(template, after)):
+    if not after_last and (opening := _through_first_marker(template, after, must_lead=True)):
         return opening, ""
-    end = through_first_marker(template, after)
-    last_end = through_first_marker(template, after_last)
+    end = _through_first_marker(template, after)
+    last_end = _through_first_marker(template, after_last)
     if not end or not last_end:
         raise NoEndMarkerError(f"{template.name} puts no end marker after an answer.")
     return end, last_end
@@ -247,18 +258,8 @@ class NoEndMarkerError(BadRecordError):
     """The template writes nothing that ends an answer."""
 
 
-def through_first_marker(template: ChatTemplate, text: str) -> str:
-    """Return `text` through its first added token or tag, or an empty string if it has neither."""
-    first = _first_marker(template, text)
-    return text[: first.end()] if first else ""
-
-
-def _leading_marker(template: ChatTemplate, text: str) -> str:
-    """Return the added token or tag that `text` starts with, and the whitespace before it."""
-    first = _first_marker(template, text)
-    return text[: first.end()] if first and not text[: first.start()].strip() else ""
-
-
-def _first_marker(template: ChatTemplate, text: str) -> re.Match[str] | None:
+def _through_first_marker(template: ChatTemplate, text: str, must_lead: bool = False) -> str:
+    """Return `text` through its first added token or tag, or "". With `must_lead`, only whitespace may precede it."""
     tokens = sorted((each for each in template.tokenizer.backend.get_added_vocab() if each.strip()), key=len)
-    return re.search("|".join([*map(re.escape, reversed(tokens)), TAG.pattern]), text)
+    first = re.search("|".join([*map(re.escape, reversed(tokens)), TAG.pattern]), text)
+    return text[: first.end()] if first and not (must_lead and text[: first.start()].strip()) else ""
