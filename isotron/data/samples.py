@@ -175,6 +175,15 @@ def next_token_sample(origin: str, ids: np.ndarray, supervised: np.ndarray) -> S
     return Sample(origin=origin, tokens=ids[:-1], labels={LANGUAGE_MODELLING: labels})
 
 
+def segmented_sample(origin: str, sequences: Sequence[np.ndarray], labels: Mapping[str, np.ndarray]) -> Sample:
+    """Build a sample in which each of the token `sequences` is a segment with positions of its own."""
+    lengths = list(map(len, sequences))
+    tokens = np.concatenate(sequences).astype(np.int64)
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    segments = np.repeat(np.arange(len(lengths)), lengths)
+    return Sample(origin=origin, tokens=tokens, labels=labels, positions=positions, segments=segments)
+
+
 def joined_sample(sequences: Sequence[Sample], sides: Sequence[int]) -> Sample:
     """Join sequences that do not attend to each other. If any side is fully masked, the whole sample is."""
     if len(sequences) == 1:
@@ -183,29 +192,11 @@ def joined_sample(sequences: Sequence[Sample], sides: Sequence[int]) -> Sample:
     labels = np.concatenate([each.labels[term] for each in sequences])
     if {side for side, each in zip(sides, sequences, strict=True) if not each.is_masked} != set(sides):
         labels = np.full_like(labels, NO_LABEL)
-    return Sample(
-        origin=sequences[0].origin,
-        tokens=np.concatenate([each.tokens for each in sequences]),
-        labels={term: labels},
-        positions=np.concatenate([np.arange(len(each.tokens)) for each in sequences]),
-        segments=np.repeat(np.arange(len(sequences)), [len(each.tokens) for each in sequences]),
+    return replace(
+        segmented_sample(sequences[0].origin, [each.tokens for each in sequences], {term: labels}),
         sides=None if len(set(sides)) == len(sides) else list(sides),
         images=[load for each in sequences for load in each.images],
     )
-
-
-def with_completion_of(sample: Sample, donor: Sample, max_length: int | None) -> Sample:
-    """Join the prompt of `sample` to the completion of `donor`. If either is fully masked, return `sample`."""
-    if sample.is_masked or donor.is_masked:
-        return sample
-    term = next(iter(sample.labels))
-    own = sample.labels[term]
-    donor_labels = donor.labels[term]
-    stop = int(np.argmax(own != NO_LABEL))
-    start = int(np.argmax(donor_labels != NO_LABEL))
-    tokens = np.append(sample.tokens[: stop + 1], donor.tokens[start + 1 :])[:max_length]
-    labels = np.append(own[:stop], donor_labels[start:])[:max_length]
-    return replace(sample, tokens=tokens, labels={term: labels}, fields={})
 
 
 def source_target_sample(origin: str, source: np.ndarray, target: np.ndarray, decoder_start: int) -> Sample:

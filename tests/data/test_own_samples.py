@@ -189,4 +189,4 @@ def test_a_mask_survives_its_run_lengths(mask):
 def test_a_blend_gives_a_batch_what_it_gives_each_position(weights):
     shares = np.array(weights) / sum(weights)
     together = zip(*blend_at(np.arange(60), shares), strict=True)
-    assert list(together) == [blend_at(position, shares) for position in range(60)]
+    assert list(together) == [tuple(np.ravel(blend_at(np.array([each]), shares))) for each in range(60)]

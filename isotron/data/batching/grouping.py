@@ -24,21 +24,12 @@ class Grouping:
     """The token count of the largest micro-batch, including padding and counting each shared prefix once."""
     shared_lengths: list[int] | None = None
     """The lengths of the shared prefixes that are not run again, or None if sharing is off."""
-
-
-@dataclass(frozen=True)
-class _Cost:
-    """The cost of a grouping in which each micro-batch runs its shared prefixes once."""
-
-    by_rank: list[list[list[int]]]
-    shared_lengths: list[int]
-    heaviest: int
-    """The token count of the largest micro-batch, which determines peak memory."""
-    slowest_rank: int
-    """The token count of the busiest rank, which determines the step time."""
+    slowest_rank: int = 0
+    """The token count of the busiest rank, which determines the step time. Only `sharing` computes it."""
 
     @classmethod
-    def of(cls, by_rank: list[list[list[int]]], sequences: Sequence[Sequence[np.ndarray]]) -> "_Cost":
+    def sharing(cls, by_rank: list[list[list[int]]], sequences: Sequence[Sequence[np.ndarray]]) -> "Grouping":
+        """Measure a grouping in which each micro-batch runs its shared prefixes once."""
         shared_lengths = []
         tokens = np.zeros((len(by_rank), len(by_rank[0])), int)
         for rank, number in np.ndindex(tokens.shape):
@@ -46,7 +37,7 @@ class _Cost:
             shared = _shared_lengths(members)
             tokens[rank, number] = sum(map(len, members)) - sum(shared)
             shared_lengths += shared
-        return cls(by_rank, shared_lengths, int(tokens.max()), int(tokens.sum(1).max()))
+        return cls(by_rank, int(tokens.max()), shared_lengths, int(tokens.sum(1).max()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,15 +69,13 @@ class Grouper:
             return unshared
 
         # Neighbours in prefix order share the most, but may put all long samples together. So try balanced groups too.
-        choices = [_Cost.of(replace(self, packed=True).by_length(own_lengths), sequences)]
+        choices = [Grouping.sharing(replace(self, packed=True).by_length(own_lengths), sequences)]
         if sum(with_neighbour) >= min_saving:
-            neighbours = _Cost.of(self._in_order(order, own_lengths, with_neighbour), sequences)
+            neighbours = Grouping.sharing(self._in_order(order, own_lengths, with_neighbour), sequences)
             if self.share_prefixes is True or neighbours.heaviest <= max(unshared_peak, self.micro_batch_tokens or 0):
                 choices.insert(0, neighbours)
-        best = min(choices, key=lambda cost: cost.slowest_rank)
-        if sum(best.shared_lengths) < min_saving:
-            return unshared
-        return Grouping(best.by_rank, best.heaviest, best.shared_lengths)
+        best = min(choices, key=lambda choice: choice.slowest_rank)
+        return unshared if sum(best.shared_lengths or ()) < min_saving else best
 
     def by_length(self, lengths: Sequence[int]) -> list[list[list[int]]]:
         """Balance the token counts of packed micro-batches, or group samples of similar length for padded ones."""
@@ -149,7 +138,7 @@ def _balanced_by_size(order: Sequence[int], lengths: Sequence[int], size: int, c
 
 
 def fill_in_order(lengths: Sequence[int], shared: Sequence[int], budget: int, multiple: int) -> list[list[int]]:
-    """Do as `fill_evenly`, but keep the order. Sample `i` costs `shared[i]` fewer tokens after sample `i - 1`."""
+    """Group like `fill_evenly`, but in order. Sample `i` costs `shared[i]` fewer tokens after sample `i - 1`."""
 
     def filled_to(limit: int) -> list[list[int]]:
         groups: list[list[int]] = []

@@ -7,17 +7,7 @@ from typing import overload
 
 import numpy as np
 
-from isotron.data.samples import (
-    NO_LABEL,
-    CountedDataset,
-    Counts,
-    Dataset,
-    Sample,
-    main_term,
-    mask_of,
-    run_lengths,
-    with_completion_of,
-)
+from isotron.data.samples import NO_LABEL, CountedDataset, Counts, Dataset, Sample, main_term, mask_of, run_lengths
 
 
 class LazySample(ABC):
@@ -90,7 +80,7 @@ class _Unbuilt(LazySample):
 
 
 class Exchanged(LazySample):
-    """One sample's prompt followed by another sample's completion, without fields."""
+    """One sample's prompt and another's completion, without fields. If either is fully masked, nothing is swapped."""
 
     def __init__(self, own: LazySample, donor: LazySample, max_length: int | None) -> None:
         self._own = own
@@ -104,7 +94,14 @@ class Exchanged(LazySample):
             self.counts = self._counted()
 
     def _build(self) -> Sample:
-        return replace(with_completion_of(self._own.sample, self._donor.sample, self._max_length), fields={})
+        own, donor = self._own.sample, self._donor.sample
+        if own.is_masked or donor.is_masked:
+            return replace(own, fields={})
+        term = next(iter(own.labels))
+        stop, start = (int(np.argmax(each.labels[term] != NO_LABEL)) for each in (own, donor))
+        tokens = np.append(own.tokens[: stop + 1], donor.tokens[start + 1 :])[: self._max_length]
+        labels = np.append(own.labels[term][:stop], donor.labels[term][start:])[: self._max_length]
+        return replace(own, tokens=tokens, labels={term: labels}, fields={})
 
     @property
     def fields(self) -> Mapping[str, float | np.ndarray]:

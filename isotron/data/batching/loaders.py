@@ -3,12 +3,11 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,9 @@ from isotron.seeding import derive_seed
 class Loader(ABC):
     """A stateless loader. A batch depends only on its index and has no side effects, so it can be prefetched."""
 
-    _monitor: MaskMonitor
+    def __init__(self, config: ModelConfig, monitor: MaskMonitor) -> None:
+        self._config = config
+        self._monitor = monitor
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -33,15 +34,15 @@ class Loader(ABC):
     def batch(self, index: int) -> GlobalBatch: ...
 
     @abstractmethod
-    def has_batch(self, index: int) -> bool: ...
-
-    @abstractmethod
-    def indices(self) -> range:
-        """Return the indices of the batches that an iteration started now would yield."""
-
-    @abstractmethod
     def longest_samples(self) -> list[LazySample]:
         """Return the longest sample of each dataset."""
+
+    def has_batch(self, index: int) -> bool:
+        return index < len(self)
+
+    def indices(self) -> range:
+        """Return the indices of the batches that an iteration started now would yield."""
+        return range(len(self))
 
     def __iter__(self) -> Iterator[GlobalBatch]:
         for index in self.indices():
@@ -54,19 +55,28 @@ class Loader(ABC):
             self._monitor.observe(dataset, (sample for source, sample in pairs if source is dataset))
         return batch
 
+    def _weighted(self, places: Sequence[tuple[Dataset, int, int | None]], name: str = "") -> GlobalBatch:
+        """Build a batch from each sample's dataset, index and epoch."""
+        samples = LazySamples([draw(*place) for place in places])
+        batch = GlobalBatch.weighted(samples, self._config.loss.reduction, self._config.micro_batch_size, name)
+        return replace(batch, datasets=[dataset for dataset, _, _ in places])
+
 
 class TrainingLoader(Loader):
-    """Loads training batches. It stores no position in the data, and gets the current step from `steps_done`."""
+    """Loads training batches in an order that depends on the seed, never on the run's length.
+
+    The loader stores no position in the data, and gets the current step from `steps_done`.
+    """
 
     def __init__(
         self, mixture: Mixture, config: ModelConfig, monitor: MaskMonitor, steps_done: Callable[[], int]
     ) -> None:
+        super().__init__(config, monitor)
         self.mixture = mixture
-        self._config = config
-        self._monitor = monitor
         self._steps_done = steps_done
-        self._order = TrainingOrder(mixture, config.seed)
-        available = len(self._order)
+        self._starts = np.cumsum([0, *map(len, mixture.datasets)])
+        self._permutation = lru_cache(maxsize=2 * len(mixture.datasets))(self._compute_permutation)
+        available = int(self._starts[-1])
         batch_size = config.global_batch_size
         self.samples_per_epoch = available - available % batch_size if mixture.drop_last else available
         if not self.samples_per_epoch:
@@ -92,15 +102,10 @@ class TrainingLoader(Loader):
         return True  # One epoch follows another.
 
     def batch(self, index: int) -> GlobalBatch:
-        config = self._config
         epoch, step = divmod(index, len(self))
-        start = step * config.global_batch_size
-        stop = min(start + config.global_batch_size, self.samples_per_epoch)
-        first = epoch * len(self._order)
-        places = self._order.between(first + start, first + stop)
-        samples = LazySamples([draw(*place) for place in places])
-        batch = GlobalBatch.weighted(samples, config.loss.reduction, config.micro_batch_size)
-        return replace(batch, datasets=[dataset for dataset, _, _ in places])
+        start = step * self._config.global_batch_size
+        stop = min(start + self._config.global_batch_size, self.samples_per_epoch)
+        return self._weighted(self._places(epoch * self._starts[-1] + np.arange(start, stop)))
 
     def longest_samples(self) -> list[LazySample]:
         return [draw(each, each.longest(len(each)), 0) for each in self.mixture.datasets]
@@ -109,13 +114,41 @@ class TrainingLoader(Loader):
         epochs, rest = divmod(steps, len(self))
         return epochs * self.samples_per_epoch + rest * self._config.global_batch_size
 
+    def _places(self, positions: np.ndarray) -> list[tuple[Dataset, int, int]]:
+        """Return the dataset, the sample's index in it and that dataset's epoch, for each position in the run."""
+        datasets = self.mixture.datasets
+        weights = self.mixture.weights
+        if weights is None:
+            epochs, indices = self._shuffled(positions, int(self._starts[-1]), "all")
+            sources = np.searchsorted(self._starts, indices, "right") - 1
+            indices -= self._starts[sources]
+        else:  # Each dataset runs through its own epochs, at a rate set by its weight.
+            sources, supplied = blend_at(positions, np.array(weights) / sum(weights))
+            epochs = np.zeros_like(positions)
+            indices = np.zeros_like(positions)
+            for source in np.unique(sources).tolist():
+                own = sources == source
+                epochs[own], indices[own] = self._shuffled(supplied[own], len(datasets[source]), source)
+        return list(zip([datasets[each] for each in sources.tolist()], indices.tolist(), epochs.tolist(), strict=True))
+
+    def _shuffled(self, positions: np.ndarray, size: int, source: object) -> tuple[np.ndarray, np.ndarray]:
+        epochs, indices = np.divmod(positions, size)
+        if self.mixture.shuffle:
+            for epoch in np.unique(epochs).tolist():
+                within = epochs == epoch
+                indices[within] = self._permutation(size, source, epoch)[indices[within]]
+        return epochs, indices
+
+    def _compute_permutation(self, size: int, source: object, epoch: int) -> np.ndarray:
+        # NumPy guarantees that RandomState's stream never changes, which resuming relies on.
+        return np.random.RandomState(derive_seed(self._config.seed, "order", source, epoch) % 2**32).permutation(size)
+
 
 class EvaluationLoader(Loader):
     """Makes one unshuffled pass over each dataset. The limit and drop_last select samples from each separately."""
 
     def __init__(self, mixture: Mixture, config: ModelConfig, monitor: MaskMonitor, limit: float) -> None:
-        self._config = config
-        self._monitor = monitor
+        super().__init__(config, monitor)
         self._datasets = dict(zip(mixture.names or _distinct_names(mixture), mixture.datasets, strict=True))
         self._scored: dict[str, int] = {}
         self.dropped: dict[str, int] = {}
@@ -130,19 +163,11 @@ class EvaluationLoader(Loader):
     def __len__(self) -> int:
         return len(self._starts)
 
-    def indices(self) -> range:
-        return range(len(self))
-
-    def has_batch(self, index: int) -> bool:
-        return index < len(self)
-
     def batch(self, index: int) -> GlobalBatch:
-        config = self._config
         name, start = self._starts[index]
-        stop = min(start + config.global_batch_size, self._scored[name])
-        samples = LazySamples([draw(self._datasets[name], row, None) for row in range(start, stop)])
-        batch = GlobalBatch.weighted(samples, config.loss.reduction, config.micro_batch_size, name)
-        return replace(batch, datasets=[self._datasets[name]] * len(samples), is_for_evaluation=True)
+        rows = range(start, min(start + self._config.global_batch_size, self._scored[name]))
+        batch = self._weighted([(self._datasets[name], row, None) for row in rows], name)
+        return replace(batch, is_for_evaluation=True)
 
     def longest_samples(self) -> list[LazySample]:
         return [draw(each, each.longest(self._scored[name]), None) for name, each in self._datasets.items()]
@@ -171,71 +196,24 @@ def _distinct_names(mixture: Mixture) -> list[str]:
     return stems if len(set(stems)) == len(stems) else [f"{stem}_{i}" for i, stem in enumerate(stems)]
 
 
-class TrainingOrder:
-    """Maps each position in a run to a sample. The order depends on the seed, never on the run's length."""
-
-    def __init__(self, mixture: Mixture, seed: int) -> None:
-        self._mixture = mixture
-        self._seed = seed
-        self._starts = np.cumsum([0, *map(len, mixture.datasets)])
-        self._permutation = lru_cache(maxsize=2 * len(mixture.datasets))(self._compute_permutation)
-
-    def __len__(self) -> int:
-        """Return the number of samples in an epoch."""
-        return int(self._starts[-1])
-
-    def between(self, start: int, stop: int) -> list[tuple[Dataset, int, int]]:
-        """Return the dataset, the sample's index in it and that dataset's epoch, for each position."""
-        datasets = self._mixture.datasets
-        weights = self._mixture.weights
-        positions = np.arange(start, stop)
-        if weights is None:
-            epochs, indices = self._shuffled(positions, len(self), "all")
-            sources = np.searchsorted(self._starts, indices, "right") - 1
-            indices -= self._starts[sources]
-        else:  # Each dataset runs through its own epochs, at a rate set by its weight.
-            sources, supplied = blend_at(positions, np.array(weights) / sum(weights))
-            epochs = np.zeros_like(positions)
-            indices = np.zeros_like(positions)
-            for source in np.unique(sources).tolist():
-                own = sources == source
-                epochs[own], indices[own] = self._shuffled(supplied[own], len(datasets[source]), source)
-        return list(zip([datasets[each] for each in sources.tolist()], indices.tolist(), epochs.tolist(), strict=True))
-
-    def _shuffled(self, positions: np.ndarray, size: int, source: object) -> tuple[np.ndarray, np.ndarray]:
-        epochs, indices = np.divmod(positions, size)
-        if self._mixture.shuffle:
-            for epoch in np.unique(epochs).tolist():
-                within = epochs == epoch
-                indices[within] = self._permutation(size, source, epoch)[indices[within]]
-        return epochs, indices
-
-    def _compute_permutation(self, size: int, source: object, epoch: int) -> np.ndarray:
-        # NumPy guarantees that RandomState's stream never changes, which resuming relies on.
-        return np.random.RandomState(derive_seed(self._seed, "order", source, epoch) % 2**32).permutation(size)
-
-
-def blend_at(position: int | np.ndarray, shares: np.ndarray) -> tuple[Any, Any]:
-    """Return the source at each `position` of an even blend, and how many samples it has supplied before.
+def blend_at(positions: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the source at each of the `positions` of an even blend, and how many samples it has supplied before.
 
     A source's k-th sample is due at time (k + 0.5) / share, and the blend is all samples in order of time. The blend
     never deviates from the shares by more than a sample per source, so the search can start just short of its goal.
     """
-    positions = np.ravel(position)
     rows = np.arange(len(positions))
     supplied = np.floor(np.maximum(positions - len(shares), 0)[:, None] * shares + 0.5).astype(np.int64)
     while True:
         sources = np.argmin((supplied + 0.5) / shares, axis=1)
         is_short = supplied.sum(axis=1) < positions
         if not is_short.any():
-            break
+            return sources, supplied[rows, sources]
         supplied[rows, sources] += is_short
-    before = supplied[rows, sources]
-    return (sources, before) if np.ndim(position) else (int(sources[0]), int(before[0]))
 
 
 class Prefetcher:
-    """Loads batches ahead of time. One thread serves all of a model's loaders, so no two read at once."""
+    """Prepares the next batch while this one trains. One thread serves all loaders, so no two read at once."""
 
     def __init__(self, prepare: Callable[[GlobalBatch], GlobalBatch]) -> None:
         self._prepare = prepare

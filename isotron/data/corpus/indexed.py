@@ -4,7 +4,7 @@ import filecmp
 import hashlib
 import json
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
@@ -68,20 +68,16 @@ class Corpus:
         return digest.hexdigest()
 
 
-class MemoryCorpus(Corpus):
-    def __init__(self, name: str, documents: Iterable[Document]) -> None:
-        documents = list(documents)
-        sequences = [sequence for document in documents for sequence in document]
-        lengths = np.array([len(sequence) for sequence in sequences])
-        super().__init__(name, np.concatenate(sequences), lengths, np.cumsum([0, *map(len, documents)]))
-
-
 class IndexedCorpus(Corpus):
     def __init__(self, prefix: str, key: str) -> None:
         index, self.path = corpus_files(prefix, key)
         dtype, lengths, documents = _read_index(index, self.path)
         mapped = np.asarray(np.memmap(self.path, dtype, "r"))  # A plain array is much faster to slice.
         super().__init__(prefix, mapped, lengths, documents)
+        self.record_path = self.path.with_suffix(".tokens.json")
+
+    def excerpts_digest(self) -> str:
+        return hashlib.sha256(self.excerpts.data).hexdigest()
 
 
 def corpus_files(prefix: str, key: str) -> tuple[Path, Path]:
@@ -182,16 +178,16 @@ def record_tokenizer(corpus: IndexedCorpus, tokenizer: Tokenizer) -> None:
     ids = used[np.linspace(0, len(used) - 1, min(len(used), _RECORDED_TOKENS)).astype(int)].tolist()
     record = {
         "tokenizer": tokenizer.backend.name_or_path,
-        "corpus": _excerpts_digest(corpus),
+        "corpus": corpus.excerpts_digest(),
         "tokens": dict(zip(ids, tokenizer.backend.convert_ids_to_tokens(ids), strict=True)),
     }
-    with written_aside(_record_path(corpus)) as draft:
+    with written_aside(corpus.record_path) as draft:
         draft.write_text(json.dumps(record))
 
 
 def require_same_tokenizer(corpus: IndexedCorpus, tokenizer: Tokenizer) -> None:
     """Reject a tokenizer that maps the corpus's ids to other tokens. Skip a corpus that has no tokenizer record."""
-    path = _record_path(corpus)
+    path = corpus.record_path
     if not path.exists():
         return
     try:
@@ -200,7 +196,7 @@ def require_same_tokenizer(corpus: IndexedCorpus, tokenizer: Tokenizer) -> None:
         tokens = {int(token_id): token for token_id, token in record["tokens"].items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise IsotronError(f"{path} cannot be read. Copy it again, or delete it to skip the check.") from error
-    if digest != _excerpts_digest(corpus):  # Another program has written a new pair under this prefix.
+    if digest != corpus.excerpts_digest():  # Another program has written a new pair under this prefix.
         return
     for token_id, token in tokens.items():
         actual = tokenizer.backend.convert_ids_to_tokens(token_id) if 0 <= token_id < tokenizer.vocab_size else None
@@ -212,11 +208,3 @@ def require_same_tokenizer(corpus: IndexedCorpus, tokenizer: Tokenizer) -> None:
                 "Name the corpus's tokenizer in model.tokenizer.type, or run isotron preprocess with the model's. "
                 f"If you renamed tokens on purpose, delete {path}."
             )
-
-
-def _record_path(corpus: IndexedCorpus) -> Path:
-    return corpus.path.with_suffix(".tokens.json")
-
-
-def _excerpts_digest(corpus: IndexedCorpus) -> str:
-    return hashlib.sha256(corpus.excerpts.data).hexdigest()

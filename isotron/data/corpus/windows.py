@@ -11,7 +11,7 @@ import numpy as np
 from isotron.configs.data import BertData, CorpusData, GPTPretrainingData, Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
-from isotron.data.corpus.indexed import Corpus, IndexedCorpus, MemoryCorpus, require_same_tokenizer, tokens_digest
+from isotron.data.corpus.indexed import Corpus, IndexedCorpus, require_same_tokenizer, tokens_digest
 from isotron.data.samples import (
     LANGUAGE_MODELLING,
     NO_LABEL,
@@ -58,7 +58,7 @@ class TokenStream:
         return tokens.astype(np.int64), is_last
 
     def as_stored(self, start: int, stop: int, epoch: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Do as `read`, but skip the vocabulary check and keep the stored dtype."""
+        """Return the same values as `read`, in the stored dtype and without checking the vocabulary."""
         corpus = self._documents.corpus
         order, stream_starts = self._order(epoch if self._shuffle else None)
         stop = min(stop, stream_starts.item(-1))
@@ -191,4 +191,6 @@ def _built_in_corpus(context: DataContext, append_eod: bool) -> Corpus:
     if append_eod and tokenizer.eos_id is not None:
         for sentences in documents:
             sentences[-1].append(tokenizer.eos_id)
-    return MemoryCorpus("built-in data", documents)
+    sequences = [sequence for document in documents for sequence in document]
+    lengths = np.array([len(sequence) for sequence in sequences])
+    return Corpus("built-in data", np.concatenate(sequences), lengths, np.cumsum([0, *map(len, documents)]))

@@ -105,8 +105,7 @@ def test_a_blend_follows_its_weights_whatever_the_sizes():
 @given(st.lists(st.floats(0.01, 10), min_size=1, max_size=6))
 def test_a_blend_draws_each_source_in_turn_and_never_strays(weights):
     shares, drawn = np.array(weights) / sum(weights), np.zeros(len(weights))
-    for position in range(80):
-        source, earlier = blend_at(position, shares)
+    for position, (source, earlier) in enumerate(zip(*blend_at(np.arange(80), shares), strict=True)):
         assert earlier == drawn[source]
         drawn[source] += 1
         assert np.abs(drawn - (position + 1) * shares).max() <= len(weights) / 2
