@@ -153,7 +153,9 @@ def _drop_empty_groups(values: dict[str, Any], path: list[str]) -> None:
 def apply_fusion(values: dict[str, Any], recipe: str) -> None:
     """Replace a GELU fusion key with the tanh activation that NeMo's fused kernel computes."""
     model = values.get("model")
-    if not isinstance(model, dict) or _is_pretrained(values):  # A pretrained model brings its activation.
+    # A pretrained model brings its activation.
+    pretrained_keys = ("restore_from_path", "model.restore_from_path", "model.mm_cfg.llm.from_pretrained")
+    if not isinstance(model, dict) or any(map(flatten(values).get, pretrained_keys)):
         return
     is_bert = recipe.startswith("bert")
     key = "bias_gelu_fusion" if is_bert and not model.get("mcore_bert") else "bias_activation_fusion"
@@ -164,8 +166,3 @@ def apply_fusion(values: dict[str, Any], recipe: str) -> None:
             stack["activation"] = TANH_FORMS[activation]
             if is_bert and model.get("lm_head_activation") is None:
                 model["lm_head_activation"] = "gelu"  # NeMo never fuses the head's.
-
-
-def _is_pretrained(values: dict[str, Any]) -> bool:
-    keys = flatten(values)
-    return any(map(keys.get, ("restore_from_path", "model.restore_from_path", "model.mm_cfg.llm.from_pretrained")))

@@ -70,7 +70,7 @@ class Encoder(ABC):
     def __init__(
         self, context: DataContext, max_length: int, truncation: Truncation, bos: Sequence[int], *settings: Any
     ) -> None:
-        """Take in `settings` any other JSON values that affect a subclass's tokens, for the cache key."""
+        """`settings` are any other JSON values that affect a subclass's tokens. They join the cache key."""
         self.tokenizer = context.tokenizer
         self.max_length = max_length
         self.truncation = truncation
@@ -147,10 +147,13 @@ class Encoder(ABC):
                     self._pieces.require_enough(sequences, tokens)
                     row = self._fit(record.origin, tokens, fields)
                     record.notes.update(self.notes_on_tokens(row))
-                    counts = self.sample(row).counts()
-                    yield replace(row, targets=counts.num_targets, notes=sorted(record.notes), counts=counts)
+                    yield self._counted(replace(row, notes=sorted(record.notes)))
                 except BadRecordError as problem:
                     bad.add(record.origin, problem)
+
+    def _counted(self, row: Encoded) -> Encoded:
+        counts = self.sample(row).counts()
+        return replace(row, targets=counts.num_targets, counts=counts)
 
     def _formatted_records(self, records: Iterable[Record], bad: BadRecords) -> Iterator[_FormattedRecord]:
         ignored = self.context.reading.ignored_fields
@@ -181,7 +184,7 @@ class Encoder(ABC):
         return list(map(self._pieces.shortened, guarded))
 
     def is_too_long(self, prompt: str) -> bool:
-        """Tell whether `prompt` leaves no room for an answer. Say no if objective fields need every answer."""
+        """Tell whether `prompt` leaves no room for an answer. Return False if objective fields need every answer."""
         may_be_too_long = len(prompt) > self.max_length and not self.context.fields
         return may_be_too_long and len(self.special_tokens.to_ids(prompt[: 32 * self.max_length])) > self.max_length
 

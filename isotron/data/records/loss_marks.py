@@ -1,8 +1,8 @@
 """Reads the marks by which other trainers' files exclude text from the loss. Each is honoured or rejected."""
 
 import re
-from collections.abc import Mapping
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 from isotron.data.records.record import BadRecordError, Record, as_numbers
@@ -50,16 +50,13 @@ def take_details(keys: dict[str, Any], text: str, what: str) -> list[Span]:
 
 def _ranges(details: Any, what: str) -> list[tuple[int, int, bool]]:
     try:
-        ranges = [(int(each["begin_offset"]), int(each["end_offset"]) + 1, _is_on(each, what)) for each in details]
+        given = map(itemgetter("begin_offset", "end_offset", "train"), details)
+        ranges = [(int(begin), int(end) + 1, bool(as_numbers(train, what))) for begin, end, train in given]
     except (TypeError, KeyError, ValueError) as error:
         raise BadRecordError(f"{what} should be a list of begin_offset, end_offset and train.") from error
     if not all(0 <= start < stop for start, stop, _ in ranges):
         raise BadRecordError(f"{what} has a range that ends before it begins.")
     return ranges
-
-
-def _is_on(detail: Mapping[str, Any], what: str) -> bool:
-    return bool(as_numbers(detail["train"], what))
 
 
 def is_switched_off(record: Record) -> bool:

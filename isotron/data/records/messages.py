@@ -73,7 +73,7 @@ def in_context(record: Record, turns: Sequence[Turn]) -> Conversation:
     if not opening and (system := system_of(record)):
         opening = [Turn("system", system)]
     if any(turn.role == "user" and _IMG_TAG.search(turn.content or "") for turn in turns):
-        raise BadRecordError("it names a picture between <img> tags. Write <image> there, and give it in images.")
+        raise BadRecordError("it names an image between <img> tags. Write <image> there, and give it in images.")
     name = next(filter(record.has, TOOL_FIELDS), None)
     tools = read_tools(record.get(name), f"the field {name!r}") if name else []
     return Conversation([*opening, *history_of(record), *turns], tools, _template_kwargs(record), record.notes)

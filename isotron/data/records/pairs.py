@@ -1,6 +1,7 @@
 """Reads preference pairs in the formats of TRL, LLaMA-Factory, axolotl, ms-swift and OpenAI."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from os.path import commonprefix
 
 from isotron.data.records.formats import Formatted, RecordFormats, prompt_field, question_turns, with_last_answer_only
@@ -69,7 +70,8 @@ def _read_swift_pair(record: Record, rejected: str) -> list[Formatted]:
 
 def _conversations(record: Record, prompt_name: str | None, sides: Sequence[list[Turn]]) -> list[Formatted]:
     """Build both conversations. If the two sides start with the same turns, those are the prompt."""
-    shared = _common_prefix(sides[0][:-1], sides[1][:-1])
+    pairs = zip(sides[0][:-1], sides[1][:-1], strict=False)
+    shared = [turn for turn, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
     prompt: list[Turn] = []
     has_question = any(turn.role == "user" for turn in shared)
     if prompt_name and (not has_question or isinstance(as_turns(record.peek(prompt_name)), list)):
@@ -96,8 +98,3 @@ def _judged(side: Formatted) -> Formatted:
     if isinstance(side, Conversation) and side.turns[-2].role == "assistant":
         raise BadRecordError("its prompt ends with an answer, so the chosen and the rejected one would follow that.")
     return with_last_answer_only(side)
-
-
-def _common_prefix(first: list[Turn], second: list[Turn]) -> list[Turn]:
-    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return first[: next(differing, min(len(first), len(second)))]

@@ -22,7 +22,7 @@ _TRUTH = {"true": "1", "false": "0"}
 _LIST_START = re.compile(r"""\s*(\[|\(\s*['")]|\([^,()]*,|\{\s*[^\s}]|array\(|set\()""")
 _TEXTS_START = re.compile(r"""\s*((array\()?\[\s*(['"{\]]|np\.str_)|\(\s*['"].*['"]\s*,)""")
 _THREE_BRACKETS = re.compile(r"(\s*+[\[{]){3}")
-"""No list of texts or of passages starts so."""
+"""Matches three opening brackets, which never start a list of texts or of passages."""
 _LIST_OF_STRINGS = re.compile(r"""\s*\[\s*['"].*['"]\s*\]\s*""", re.DOTALL)
 
 

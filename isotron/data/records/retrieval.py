@@ -23,7 +23,7 @@ from isotron.data.records.record import (
     plain_name,
     require_at_most,
 )
-from isotron.data.records.texts import PARTNER_FIELDS
+from isotron.data.records.texts import PARTNER_FIELDS, text_piece
 
 _QUERIES = ("query", "anchor", "question")
 _DOCUMENTS = (
@@ -196,10 +196,7 @@ def _passages(record: Record, name: str) -> list[tuple[str, Mapping[str, Any]]]:
 
 
 def _text(value: Any, name: str) -> str:
-    text = as_text(value, f"the field {name!r}")
-    if not text.strip():
-        raise BadRecordError(f"the field {name!r} is empty.")
-    return text
+    return text_piece(value, f"the field {name!r}").text
 
 
 class JudgedPair(Record):

@@ -24,7 +24,7 @@ from isotron.data.records.notes import Note
 from isotron.data.records.record import BadRecords, Record
 from isotron.data.records.retrieval import FIELD_NAMES, SearchReader, require_few_copies
 from isotron.data.records.texts import TextEncoder, is_supervised, text_piece
-from isotron.data.samples import NO_LABEL, Sample
+from isotron.data.samples import NO_LABEL, Sample, segmented_sample
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError
 
@@ -118,14 +118,7 @@ class RetrievalEncoder(TextEncoder):
                 yield row
 
     def sample(self, row: Encoded) -> Sample:
-        lengths = [len(ids) for ids in row.ids]
-        return Sample(
-            origin=row.origin,
-            tokens=np.concatenate(row.ids).astype(np.int64),
-            labels={EMBEDDING: np.where(np.concatenate(row.supervised), 0, NO_LABEL)},
-            positions=np.concatenate([np.arange(length) for length in lengths]),
-            segments=np.repeat(np.arange(len(lengths)), lengths),
-        )
+        return segmented_sample(row.origin, row.ids, {EMBEDDING: np.where(np.concatenate(row.supervised), 0, NO_LABEL)})
 
     def texts(self, row: Encoded) -> dict[str, Any]:
         query, *documents = (self.tokenizer.ids_to_text(ids.tolist()) for ids in row.ids)
@@ -186,7 +179,7 @@ class RetrievalEncoder(TextEncoder):
                     yield self._with_negatives(row, list(map(read, share))) if share else row
                 elif not right_rows[query]:
                     masks = [np.zeros_like(mask) for mask in row.supervised]
-                    yield self._recounted(replace(row, supervised=masks, notes=[*row.notes, _NO_RIGHT_DOCUMENT]))
+                    yield self._counted(replace(row, supervised=masks, notes=[*row.notes, _NO_RIGHT_DOCUMENT]))
 
     def _with_negatives(self, row: Encoded, wrong: Sequence[Encoded]) -> Encoded:
         joined = replace(
@@ -196,11 +189,7 @@ class RetrievalEncoder(TextEncoder):
             excess=max(each.excess for each in (row, *wrong)),
             notes=sorted({_TOOK_NEGATIVES, *(note for each in (row, *wrong) for note in each.notes)}),
         )
-        return self._recounted(joined)
-
-    def _recounted(self, row: Encoded) -> Encoded:
-        counts = self.sample(row).counts()
-        return replace(row, targets=counts.num_targets, counts=counts)
+        return self._counted(joined)
 
 
 def text_key(tokens: np.ndarray) -> int:
@@ -210,7 +199,7 @@ def text_key(tokens: np.ndarray) -> int:
 
 
 class RightDocuments:
-    """An index of the queries that have several right documents, by their keys."""
+    """An index of the queries that have several right documents, so that none of them counts as a negative."""
 
     def __init__(self, pairs: np.ndarray) -> None:
         """Wrap a `[2, pairs]` array of query keys, which are sorted, and document keys."""

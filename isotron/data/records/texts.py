@@ -40,8 +40,8 @@ class TextEncoder(Encoder):
         self.head = architecture.head
         self._num_types = architecture.num_tokentypes
         self.data = data
-        self.label_key = data.files(split).label_key
         files = data.files(split)
+        self.label_key = files.label_key
         key = f"model.data.{split}_ds.max_seq_length"
         own_limit = self.head.max_seq_length and min(self.head.max_seq_length, context.positions)
         max_length = context.length_limit(files.max_seq_length or own_limit, key)

@@ -90,7 +90,7 @@ class Content:
             reply = {"role": "tool", "content": part.get("content", ""), "tool_call_id": part.get("tool_use_id")}
             self.replies.append(reply)
         else:
-            raise BadRecordError(f"{what} has the type {part_type!r}. Isotron reads text, pictures and tool calls.")
+            raise BadRecordError(f"{what} has the type {part_type!r}. Isotron reads text, images and tool calls.")
 
     def _add_text(self, kind: str, text: str, is_trained: bool) -> None:
         parts = self.texts.setdefault(kind, [])
@@ -197,7 +197,7 @@ def _turn(role: str, content: Content, keys: dict[str, Any], what: str) -> Turn:
     if role != "assistant" and (content.calls or content.text("reasoning")):
         raise BadRecordError(f"{what} has tool calls or reasoning, which only the assistant's turns can have.")
     if media := [name for name in _MEDIA_KEYS if keys.get(name)]:
-        raise BadRecordError(f"{what} has the key {media[0]!r}. Pictures go into its content, or the record's images.")
+        raise BadRecordError(f"{what} has the key {media[0]!r}. Put images in its content, or in the field 'images'.")
     excluded = {kind: content.excluded(kind) for kind in content.texts}
     excluded["content"] = [*excluded.get("content", ()), *take_details(keys, content.text("content") or "", what)]
     has_trained_part = any(is_trained for parts in content.texts.values() for _, is_trained in parts)

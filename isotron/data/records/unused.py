@@ -66,7 +66,7 @@ def _is_mask(record: Record, key: str) -> bool:
 def refuse_pictures(formatted: Formatted) -> None:
     """Reject images among content parts, for text-only models. Image fields are reported as unused fields."""
     if isinstance(formatted, Conversation) and any(turn.images for turn in formatted.turns):
-        raise BadRecordError("it has a picture among its content parts, but only NeVA reads pictures.")
+        raise BadRecordError("it has an image among its content parts, but only NeVA reads images.")
 
 
 def _error_message(record: Record, key: str) -> str:
@@ -74,7 +74,7 @@ def _error_message(record: Record, key: str) -> str:
     if _is_mask(record, key):
         return f"it has the mask {key!r}, which Isotron cannot honour. Mark turns or segments with train."
     if name in _MEDIA:
-        return f"it has {key!r}, but {'only NeVA reads pictures' if name in _IMAGES else 'no recipe reads those'}."
+        return f"it has {key!r}, but {'only NeVA reads images' if name in _IMAGES else 'no recipe reads those'}."
     return f"this shape of record has no place for {key!r}. Write it into the messages, or set a prompt_template."
 
 

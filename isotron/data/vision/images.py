@@ -49,20 +49,20 @@ def with_pictures(conversation: Conversation, record: Record) -> tuple[Conversat
     if any(PLACEHOLDER in (turn.content or "") for turn in turns if turn.role not in ("user", "tool")):
         raise BadRecordError(f"only the user's turns and tool results may have {PLACEHOLDER}.")
     places = sum((turn.content or "").count(PLACEHOLDER) for turn in turns)
-    require_at_most(places, "pictures")
+    require_at_most(places, "images")
     if listed and not places:  # They then open the first question, as in TRL and ms-swift.
         first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
         turns[first] = replace(turns[first], content=f"{PLACEHOLDER}\n" * len(listed) + (turns[first].content or ""))
         return conversation.with_turns(turns), listed
 
-    in_parts = [picture for turn in turns for picture in turn.images]
-    own = [picture for picture in in_parts if picture is not None]
+    in_parts = [image for turn in turns for image in turn.images]
+    own = [image for image in in_parts if image is not None]
     if own and len(in_parts) != places:
-        raise BadRecordError(f"it has pictures in its content parts, and {PLACEHOLDER} in its text too.")
+        raise BadRecordError(f"it has images in its content parts, and {PLACEHOLDER} in its text too.")
     if len(own) + len(listed) != places:
         raise BadRecordError(f"it has {len(own) + len(listed)} images, but {PLACEHOLDER} {places} times.")
     rest = iter(listed)
-    return conversation, [next(rest) if picture is None else picture for picture in in_parts] if own else listed
+    return conversation, [next(rest) if image is None else image for image in in_parts] if own else listed
 
 
 def picture_name(value: Any) -> str:
@@ -76,7 +76,7 @@ def picture_name(value: Any) -> str:
         value = file.getvalue()
     if isinstance(value, bytes):
         return f"data:;base64,{base64.b64encode(value).decode()}"
-    name = as_text(str(value) if isinstance(value, Path) else value, "a picture's path")
+    name = as_text(str(value) if isinstance(value, Path) else value, "an image's path")
     if name.startswith(("http://", "https://")):
         raise BadRecordError(f"the image {name[:200]} is not a file. Download it, and give its path.")
     return name
@@ -186,8 +186,11 @@ class _Result(NamedTuple):
     content: str
 
 
-def check_pictures(images: ImageFolder, pictures: ImageNames, fingerprint: str, context: DataContext) -> str:
-    """Hash the images' content, or raise an error if one is unreadable. `fingerprint` covers their names."""
+def check_pictures(images: ImageFolder, names: ImageNames, fingerprint: str, context: DataContext) -> str:
+    """Hash the images' content, or raise an error if one is unreadable. `fingerprint` covers their names.
+
+    One process decodes and hashes the images, and the others reuse its result.
+    """
     key = [str(images.folder.absolute()), fingerprint]
     entry = cache_path(context.cache_folder, key).with_suffix(".pictures")
     before_waiting = _read(entry)
@@ -195,11 +198,11 @@ def check_pictures(images: ImageFolder, pictures: ImageNames, fingerprint: str, 
         stored = _read(entry)
         if stored and stored != before_waiting:  # Another rank ran the check while this one waited.
             return stored.content
-        count, versions = _versions(images.folder, pictures())
+        count, versions = _versions(images.folder, names())
         if stored and stored.versions == versions:
             content = stored.content
         else:
-            content = _decode_and_hash(images, pictures(), count, BadRecords(context.problems_shown))
+            content = _decode_and_hash(images, names(), count, BadRecords(context.problems_shown))
         with written_aside(entry) as draft:
             draft.write_text(_line(_Result(uuid.uuid4().hex, versions, content)))
         return content
@@ -220,12 +223,12 @@ def _line(result: _Result) -> str:
     return f"{text} {zlib.crc32(text.encode())}\n"
 
 
-def _versions(folder: Path, pictures: Iterable[tuple[str, str]]) -> tuple[int, str]:
+def _versions(folder: Path, names: Iterable[tuple[str, str]]) -> tuple[int, str]:
     """Return the number of images, and a digest that changes if any of their files is modified."""
     digest = hashlib.sha256()
     count = 0
     newest = None
-    for _, name in pictures:
+    for _, name in names:
         count += 1
         with suppress(OSError, ValueError):  # It is missing, or the record holds it.
             status = (folder / short_name(name)).stat()
@@ -237,12 +240,12 @@ def _versions(folder: Path, pictures: Iterable[tuple[str, str]]) -> tuple[int, s
     return count, digest.hexdigest()
 
 
-def _decode_and_hash(images: ImageFolder, pictures: Iterable[tuple[str, str]], count: int, bad: BadRecords) -> str:
+def _decode_and_hash(images: ImageFolder, names: Iterable[tuple[str, str]], count: int, bad: BadRecords) -> str:
     digest = hashlib.sha256()
     done = 0
-    with ThreadPoolExecutor() as pool, progress_of("Checking pictures", count) as report, warnings.catch_warnings():
+    with ThreadPoolExecutor() as pool, progress_of("Checking images", count) as report, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Isotron's own error is clearer.
-        for batch in in_batches(pictures, 256, lambda picture: len(picture[1]), 2**26):
+        for batch in in_batches(names, 256, lambda entry: len(entry[1]), 2**26):
             report(done)
             for origin, future in [(origin, pool.submit(images.checked_digest, name)) for origin, name in batch]:
                 try:

@@ -247,7 +247,7 @@ CHAT = [user("q"), assistant("a")]
         ({"text": "a", "question": "Lost?"}, "no place for 'question'"),
         ({"input": "q", "output": "a", "images": ["a.png"]}, "'images', but only NeVA"),
         ({"messages": CHAT, "audios": ["a.wav"]}, "'audios', but no recipe"),
-        ({"messages": [user([{"type": "image"}]), CHAT[1]]}, "a picture among its content parts"),
+        ({"messages": [user([{"type": "image"}]), CHAT[1]]}, "an image among its content parts"),
         ({"messages": [user([{"type": "video"}]), CHAT[1]]}, "the type 'video'"),
         ({"messages": [user([{"type": "text"}]), CHAT[1]]}, "has no key 'text'"),
         ({"messages": [CHAT[0], assistant("a", loss_scale=2)]}, "loss_scale of turn 2 should be 0 or 1"),

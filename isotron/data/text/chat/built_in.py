@@ -31,7 +31,7 @@ def _turns(user: str, assistant: str) -> str:
 
 
 LLAVA_TEMPLATES = {
-    # This one is for captions: a turn with images is reduced to the images.
+    # The format for captions, which reduces a turn with images to those images.
     "plain": _turns(
         "{{ '<image>' * turn.content.count('<image>') or turn.content + '\\n' }}", "{{ turn.content + '\\n' }}"
     ),
@@ -63,7 +63,7 @@ def llava_source(tokenizer: Tokenizer, conv_template: str) -> str | None:
         return LLAVA_TEMPLATES["v1"]
     try:
         Chat(tokenizer).end_markers()
-    except NoEndMarkerError:  # LLaVA-1.5's template is such a one, and could not teach the model to stop.
+    except NoEndMarkerError:  # Such a template, as LLaVA-1.5 has, could not teach the model to stop.
         return LLAVA_TEMPLATES["v1"]
     except BadRecordError:
         pass  # Each record reports this error later.
