@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor
 
-from isotron.configs.architecture import Architecture
-from isotron.configs.data import CorpusData, RecordData, Split
+from isotron.configs.architecture import Architecture, Options
+from isotron.configs.data import CorpusData, DataConfig, RecordData, Split
 from isotron.configs.model import ModelConfig
 from isotron.configs.predictions import prediction_configs
 from isotron.data import builtin
@@ -37,7 +37,9 @@ class Task(ABC):
     """A subclass must define `kind` and `load_split`, plus `scoring_encoder` to support `model.score`."""
 
     kind: ClassVar[str]
-    """The kind of model that it trains: gpt, bert, t5 or neva."""
+    """The kind of model that the task trains: gpt, bert, t5 or neva."""
+    data_class: ClassVar[type[DataConfig]] = DataConfig
+    options_class: ClassVar[type[Options]] = Options
     head: ClassVar[type[Head] | None] = None
     reads_pairs: ClassVar[bool] = False
     special_tokens: ClassVar[Mapping[str, str]] = {}
@@ -49,13 +51,23 @@ class Task(ABC):
     """The forward passes that `forward_backward` runs before the ordinary one, for the estimate of a step's time."""
 
     def __init__(self, config: ModelConfig, objective: Objective, restored: Architecture | None) -> None:
-        """`restored` is the architecture of the model that the run starts from, if there is one."""
+        """Set up the task. `restored` is the architecture of the model that the run starts from, if any."""
         self.config = config
         self.objective = objective
         self.restored: Any = restored
 
     def applies(self) -> bool:
         return True
+
+    @property
+    def data(self) -> Any:
+        """The keys under `model.data`, or the defaults of `data_class` if the config is for another task."""
+        return self.config.data if isinstance(self.config.data, self.data_class) else self.data_class()
+
+    @property
+    def options(self) -> Any:
+        """The task's own keys, or the defaults of `options_class` for a model that is restored without a recipe."""
+        return self.config.options if isinstance(self.config.options, self.options_class) else self.options_class()
 
     # Checks.
 
@@ -129,7 +141,7 @@ class Task(ABC):
     def make_batch(self, engine: Engine, batch: GlobalBatch, step: int | None) -> GlobalBatch:
         """Turn the loader's batch into the one to learn from, for instance by generating answers to its prompts.
 
-        It is called once a step, even if the step is retried for lack of memory. `step` is None in validation.
+        A run calls this once a step, even if the step is retried for lack of memory. `step` is None in validation.
         Build the result with `GlobalBatch.weighted`, since `batch` is split already. Every rank must return the same
         batch, and randomness must depend only on the seed, the step and the sample.
         """
@@ -181,7 +193,10 @@ class Task(ABC):
         return [*(f"train_{name}" for name in self._objective_metrics), "reduced_train_loss"]
 
     def validation_metric_names(self, architecture: Any) -> list[str]:
-        """List the names that `validation_metrics` will return. The data has been read by then."""
+        """List the names that `validation_metrics` will return. The data has been read by then.
+
+        A recipe that monitors a metric with a new name must set the monitor's `mode` too.
+        """
         losses = ["loss", "token_loss"] if self.head is None else ["loss"]
         return [*self._objective_metrics, *losses, "samples", "tokens", "masked_samples"]
 
@@ -193,15 +208,18 @@ class Task(ABC):
 class RecordTask(Task):
     """A task that reads files of records, or built-in records if the config names no file."""
 
-    @property
-    @abstractmethod
-    def data(self) -> RecordData: ...
+    data_class: ClassVar[type[DataConfig]] = RecordData
+    built_in_records = staticmethod(builtin.records)
 
     @abstractmethod
-    def training_encoder(self, split: Split, context: DataContext) -> Encoder: ...
+    def encoder(self, data: Any, split: Split, context: DataContext) -> Encoder:
+        """Build the formatter for a split of `data`. Training and scoring both use it, unless they are overridden."""
 
-    def built_in_records(self, split: Split) -> Iterable[Record]:
-        return builtin.records(split)
+    def training_encoder(self, split: Split, context: DataContext) -> Encoder:
+        return self.encoder(self.data, split, context)
+
+    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
+        return self.encoder(self.data.for_scoring(prompt_template, context.positions), "validation", context)
 
     def load_split(self, split: Split, context: DataContext) -> Mixture:
         if not self.data.has_records(split):

@@ -1,6 +1,6 @@
 """Trains a BERT to give a text, or a pair of texts, one label, several labels or a number."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeGuard
 
@@ -20,7 +20,6 @@ from isotron.data.records.encoding import Encoded
 from isotron.data.records.labels import (
     ClassName,
     Label,
-    LabelIndex,
     are_probabilities,
     as_floats,
     as_label,
@@ -31,20 +30,13 @@ from isotron.data.records.labels import (
 from isotron.data.records.notes import Note
 from isotron.data.records.record import BadRecordError, Record, plain_name
 from isotron.data.records.retrieval import JudgedPair, judged_pairs
-from isotron.data.records.texts import (
-    PARTNER_FIELDS,
-    TextEncoder,
-    field_among,
-    is_supervised,
-    paired_fields,
-    text_piece,
-)
+from isotron.data.records.texts import PARTNER_FIELDS, field_among, is_supervised, paired_fields, text_piece
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError, first_few
 from isotron.nn.heads import Scores
 from isotron.tasks.label_metrics import label_bits, many_label_scores, one_label_scores, regression_scores
-from isotron.tasks.labelled_task import LabelHead, LabelledTask
+from isotron.tasks.labelled_task import LabelFormatter, LabelHead, LabelledTask
 
 CLASS = "class"
 ONE_LABEL: ProblemType = "single_label_classification"
@@ -99,14 +91,12 @@ def _is_yes_or_no(name: str | None) -> TypeGuard[ClassName]:
     return isinstance(name, ClassName) and len(name.number.names) == 2
 
 
-class ClassEncoder(TextEncoder):
+class ClassEncoder(LabelFormatter):
     field_names = (*(name for pair in _TEXT_FIELDS for name in pair), *_LABEL_FIELDS, "pos", "neg")
 
     def __init__(self, data: TextData, split: Split, context: DataContext, task: LabelledTask) -> None:
-        configured, marks = task.options.labels, task.no_label_marks
-        super().__init__(data, split, context, configured, sorted(marks))
-        self._index = LabelIndex(self.head.labels, configured, marks)
-        places = {name: place for place, name in enumerate(configured or ())}
+        super().__init__(data, split, context, task)
+        places = {name: place for place, name in enumerate(self._configured or ())}
         self._places = [places.get(name, output) for output, name in enumerate(self.head.labels)]
         """The index of each output in a record's label vector."""
         self._problem_type = problem_type_of(self.head)
@@ -203,7 +193,8 @@ class ClassifyTask(LabelledTask):
     options_class = ClassifyOptions
     head = ClassHead
     main_metrics = ("accuracy", "f1", "pearson", "spearman")
-    field_names = ClassEncoder.field_names
+    formatter_class = ClassEncoder
+    built_in_records = staticmethod(builtin.topics)
 
     def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
         records: Sequence[Record] = judged_pairs(record, self.data, key)
@@ -260,12 +251,6 @@ class ClassifyTask(LabelledTask):
 
     def keeps_pooler(self, architecture: BertArchitecture) -> bool:
         return True
-
-    def encoder(self, data: TextData, split: Split, context: DataContext) -> ClassEncoder:
-        return ClassEncoder(data, split, context, self)
-
-    def built_in_records(self, split: Split) -> Iterable[Record]:
-        return builtin.topics(split)
 
     def score_names(self) -> list[str]:
         problem_type = problem_type_of(self.chosen_head)

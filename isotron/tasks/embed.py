@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
@@ -20,7 +20,6 @@ from isotron.data import builtin
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.context import DataContext
 from isotron.data.records.dataset import RecordDataset
-from isotron.data.records.record import Record
 from isotron.data.records.retrieval_encoder import EMBEDDING, RetrievalEncoder, RightDocuments
 from isotron.data.records.texts import TextEncoder
 from isotron.data.samples import Dataset, Mixture
@@ -56,6 +55,7 @@ class EmbedTask(TextTask):
     head = StatesHead
     main_metrics = ("recall_at_1", "mrr")
     extra_forward_passes = 1
+    built_in_records = staticmethod(builtin.searches)
 
     def choose_head(self) -> BertHead:
         head = self.restored_head or BertHead(task="embed", normalize=True)
@@ -121,9 +121,6 @@ class EmbedTask(TextTask):
     def _right_documents(self) -> dict[Dataset, RightDocuments]:
         """The index of each loaded set, which it shares with the other sets of its split."""
         return {}
-
-    def built_in_records(self, split: Split) -> Iterable[Record]:
-        return builtin.searches(split)
 
     def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> TextEncoder:
         raise IsotronError("A query's loss depends on the rest of its batch, so a record has no score. Use embed.")

@@ -13,15 +13,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from isotron.configs.architecture import BertArchitecture, BertHead, parse_architecture
+from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import SPLITS, Split
 from isotron.configs.limits import MAX_LABELS
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.context import DataContext
-from isotron.data.records.labels import USUAL_MARKS, Label, are_placeholders, folded
+from isotron.data.records.labels import USUAL_MARKS, Label, LabelIndex, are_placeholders, folded
 from isotron.data.records.limits import too_many
 from isotron.data.records.record import Record
 from isotron.data.records.seen_labels import SeenLabels, scan_labels
+from isotron.data.records.texts import TextEncoder
 from isotron.data.samples import Mixture
 from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError, first_few
@@ -63,10 +65,19 @@ class LabelHead(Head):
         return nn.functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(1)
 
 
+class LabelFormatter(TextEncoder):
+    """The base class of the formatters that map a record's labels to the outputs of the head."""
+
+    def __init__(self, data: TextData, split: Split, context: DataContext, task: LabelledTask) -> None:
+        self._configured = task.options.labels
+        settings = [self._configured, sorted(task.no_label_marks), data.files(split).on_overlong]
+        super().__init__(data, split, context, *settings)
+        self._index = LabelIndex(self.head.labels, self._configured, task.no_label_marks)
+
+
 class LabelledTask(TextTask):
     head = LabelHead
-    field_names: ClassVar[Sequence[str]]
-    """The fields that may be read from a record."""
+    formatter_class: ClassVar[type[LabelFormatter]]
 
     def __init__(self, *args: Any, resumed_head: BertHead | None = None) -> None:
         super().__init__(*args)
@@ -75,6 +86,9 @@ class LabelledTask(TextTask):
     @abstractmethod
     def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
         """Yield the field name and the label of each of the record's samples. `key` is the config's `label_key`."""
+
+    def encoder(self, data: TextData, split: Split, context: DataContext) -> LabelFormatter:
+        return self.formatter_class(data, split, context, self)
 
     def with_resumed_head(self, keys: Mapping[str, Any]) -> Self:
         """Keep the resumed run's labels. The files may have been edited since, or be read differently today."""
@@ -132,7 +146,8 @@ class LabelledTask(TextTask):
         splits = [split for split in SPLITS if data.files(split).file_names] if are_known else []
         split = splits[0] if splits else "train"
         read = partial(self.read_labels, key=data.files(split).label_key)
-        return scan_labels(data, split, read, self.field_names, () if self.keeps_head else self.built_in_records(split))
+        built_in = () if self.keeps_head else self.built_in_records(split)
+        return scan_labels(data, split, read, self.formatter_class.field_names, built_in)
 
     @cached_property
     def seen_labels(self) -> SeenLabels:

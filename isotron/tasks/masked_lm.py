@@ -22,6 +22,8 @@ from isotron.tasks.text_task import BERT_TOKENS, asks_for_pretraining
 
 class MaskedLMTask(Task):
     kind = "bert"
+    data_class = BertData
+    options_class = BertOptions
     special_tokens = BERT_TOKENS
 
     def problems(self) -> Iterator[str]:
@@ -33,13 +35,13 @@ class MaskedLMTask(Task):
         name = self.config.restore_from_path
         if self._adds_word_head:
             yield f"{name} has no masked-word head, so it gets a random one."
-        if self._lacks_sentence_head and self._wants_sentence_head:
+        if self._lacks_sentence_head and self.options.bert_binary_head:
             yield f"{name} has no sentence head, so model.bert_binary_head adds a random one."
 
     def with_head(self, architecture: BertArchitecture) -> BertArchitecture:
         if self._adds_word_head:
             architecture = replace(architecture, add_lm_head=True, head=None)
-        wanted = self._wants_sentence_head
+        wanted = self.options.bert_binary_head
         return architecture if wanted is None else replace(architecture, bert_binary_head=wanted, add_pooler=False)
 
     def is_new(self, weight_name: str) -> bool:
@@ -52,10 +54,10 @@ class MaskedLMTask(Task):
     def load_split(self, split: Split, context: DataContext) -> Mixture:
         def make_dataset(documents: DocumentRange) -> SentencePairDataset:
             assert isinstance(context.architecture, BertArchitecture)
-            return SentencePairDataset(documents, self._data, context, context.architecture.bert_binary_head)
+            return SentencePairDataset(documents, self.data, context, context.architecture.bert_binary_head)
 
         self._require_word_head(context)
-        return load_corpora(self._data, split, context, make_dataset)
+        return load_corpora(self.data, split, context, make_dataset)
 
     def samples_to_score(
         self, records: Sequence[Record], prompt_template: str | None, context: DataContext
@@ -64,7 +66,7 @@ class MaskedLMTask(Task):
         if prompt_template is not None:
             raise IsotronError("BERT scores each record's text field, and has no use for a prompt_template.")
         self._require_word_head(context)
-        masking = WordMasking(self._data, context)
+        masking = WordMasking(self.data, context)
         samples = []
         for record in records:
             with errors_at(record.origin):
@@ -103,16 +105,6 @@ class MaskedLMTask(Task):
     @property
     def _adds_word_head(self) -> bool:
         return self.restored is not None and not self.restored.add_lm_head and asks_for_pretraining(self.config)
-
-    @property
-    def _data(self) -> BertData:
-        assert isinstance(self.config.data, BertData)
-        return self.config.data
-
-    @property
-    def _wants_sentence_head(self) -> bool | None:
-        assert isinstance(self.config.options, BertOptions)
-        return self.config.options.bert_binary_head
 
     @property
     def _lacks_sentence_head(self) -> bool:

@@ -87,8 +87,8 @@ class PictureChatEncoder(Encoder):
         return pieces[:-1]
 
     def _read(self, record: Record) -> tuple[Conversation, list[str]]:
-        conversation, pictures = self.with_pictures(as_conversation(record), record)
-        return conversation, list(map(picture_name, pictures))
+        conversation, images = self.with_pictures(as_conversation(record), record)
+        return conversation, list(map(picture_name, images))
 
     def sample(self, row: Encoded) -> Sample:
         loaders = [partial(self._load, row.origin, name) for name in row.fields["images"]]
@@ -111,11 +111,8 @@ class PictureChatEncoder(Encoder):
 
 class PictureChatTask(Task):
     kind = "neva"
-
-    @property
-    def data(self) -> NevaData:
-        assert isinstance(self.config.data, NevaData)
-        return self.config.data
+    data_class = NevaData
+    data: NevaData
 
     def configure_tokenizer(self, tokenizer: Tokenizer) -> None:
         set_template_arguments(tokenizer, self.data.chat_template_kwargs)
@@ -141,14 +138,12 @@ class PictureChatTask(Task):
         note = " (held out)" if holds_out and split == "validation" else ""
         dataset = RecordDataset(table, encoder, context, chosen, note)
 
-        def pictures() -> Iterator[tuple[str, str]]:
-            return (
-                (table.origin(row), image) for row in dataset.rows.tolist() for image in table.fields(row)["images"]
-            )
+        def image_names() -> Iterator[tuple[str, str]]:
+            return ((table.origin(row), each) for row in dataset.rows.tolist() for each in table.fields(row)["images"])
 
-        content = check_pictures(encoder.images, pictures, dataset.fingerprint(), context)
-        if split == "train" and not any(pictures()) and not trains_language(self.config):
-            raise IsotronError(f"{name} has no picture, and the language model is frozen, so nothing could be learnt.")
+        content = check_pictures(encoder.images, image_names, dataset.fingerprint(), context)
+        if split == "train" and not any(image_names()) and not trains_language(self.config):
+            raise IsotronError(f"{name} has no image, and the language model is frozen, so nothing could be learnt.")
         return Mixture([dataset], shuffle=data.shuffle, contents={"model.data.image_folder": lambda: content})
 
     def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> PictureChatEncoder:
@@ -181,5 +176,5 @@ def _held_out(table: TokenTable, fraction: float) -> np.ndarray:
     hashes = np.array([derive_seed(0, leader(names[0])) for names in subjects])
     distinct = np.unique(hashes)
     if (count := math.ceil(fraction * len(distinct))) == len(distinct):
-        raise IsotronError(f"{table.name} has too few pictures to hold any out. Set model.data.validation_fraction=0.")
+        raise IsotronError(f"{table.name} has too few images to hold any out. Set model.data.validation_fraction=0.")
     return hashes < distinct[count]

@@ -1,6 +1,6 @@
 """Trains a GPT on preferences: pairs of a chosen and a rejected completion (DPO), or single labelled ones (KTO)."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from isotron.configs.data import Split
 from isotron.data import builtin
@@ -27,7 +27,7 @@ class PairEncoder(PromptEncoder):
 
 class PreferenceTask(FineTuningTask):
     reads_pairs = True
-    encoder = PairEncoder
+    built_in_records = staticmethod(builtin.preferences)
 
     def applies(self) -> bool:
         return self.objective.pairs
@@ -37,8 +37,8 @@ class PreferenceTask(FineTuningTask):
             raise IsotronError("The BradleyTerry objective needs model.reward_head=true.")
         return super().load_split(split, context)
 
-    def built_in_records(self, split: Split) -> Iterable[Record]:
-        return builtin.preferences(split)
+    def training_encoder(self, split: Split, context: DataContext) -> PairEncoder:
+        return PairEncoder(self.data, split, context)
 
 
 class JudgedEncoder(PromptEncoder):
@@ -51,7 +51,7 @@ class JudgedEncoder(PromptEncoder):
 
 
 class KTOTask(FineTuningTask):
-    encoder = JudgedEncoder
+    built_in_records = staticmethod(builtin.judgements)
 
     def applies(self) -> bool:
         return isinstance(self.objective, KTO) and not self.objective.pairs
@@ -64,5 +64,5 @@ class KTOTask(FineTuningTask):
     def why_no_answers(self) -> str | None:
         return "some of KTO's completions are bad ones, which no answer should match"
 
-    def built_in_records(self, split: Split) -> Iterable[Record]:
-        return builtin.judgements(split)
+    def training_encoder(self, split: Split, context: DataContext) -> JudgedEncoder:
+        return JudgedEncoder(self.data, split, context)

@@ -11,14 +11,13 @@ from isotron.tasks.base import Task
 
 class PretrainingTask(Task):
     kind = "gpt"
+    data_class = GPTPretrainingData
 
     def applies(self) -> bool:
         return isinstance(self.config.data, GPTPretrainingData)
 
     def load_split(self, split: Split, context: DataContext) -> Mixture:
-        data = self.config.data
-        assert isinstance(data, GPTPretrainingData)
-        return load_corpora(data, split, context, lambda documents: WindowDataset(documents, data, context))
+        return load_corpora(self.data, split, context, lambda documents: WindowDataset(documents, self.data, context))
 
     def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
         return PromptEncoder(FineTuningData().for_scoring(prompt_template, context.positions), "validation", context)

@@ -14,7 +14,6 @@ from isotron.configs.architecture import GPTArchitecture, GPTOptions
 from isotron.configs.data import CorpusData, FineTuningData, Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
-from isotron.data.records.encoding import Encoder
 from isotron.data.records.formats import Formatted
 from isotron.data.records.prompts import PromptEncoder
 from isotron.data.records.record import BadRecordError, Record
@@ -130,18 +129,20 @@ class RewardPairEncoder(RewardEncoder, PairEncoder):
 
 
 class RewardTask(FineTuningTask):
+    options_class = GPTOptions
+    options: GPTOptions
     head = RewardHead
     reads_pairs = True
 
     def applies(self) -> bool:
-        return bool(self._options.reward_head or (self.restored and self.restored.reward_head))
+        return bool(self.options.reward_head or (self.restored and self.restored.reward_head))
 
     def with_head(self, architecture: GPTArchitecture) -> GPTArchitecture:
-        if architecture.reward_head and self._options.reward_head is False:
+        if architecture.reward_head and self.options.reward_head is False:
             raise IsotronError(
                 "model.reward_head is false, but the restored model is a reward model, and has no other head."
             )
-        position = self._options.reward_position
+        position = self.options.reward_position
         if position == "auto":
             position = None if architecture.reward_head else "end_of_text"
         if position not in (None, architecture.reward_position):
@@ -151,9 +152,11 @@ class RewardTask(FineTuningTask):
     def built_in_records(self, split: Split) -> Iterable[Record]:
         return builtin.preferences(split) if self.objective.pairs else builtin.records(split)
 
-    def training_encoder(self, split: Split, context: DataContext) -> Encoder:
-        encoder = RewardPairEncoder if self.objective.pairs else RewardEncoder
-        return encoder(self.data, split, context)
+    def encoder(self, data: FineTuningData, split: Split, context: DataContext) -> RewardEncoder:
+        return RewardEncoder(data, split, context)
+
+    def training_encoder(self, split: Split, context: DataContext) -> RewardEncoder:
+        return (RewardPairEncoder if self.objective.pairs else RewardEncoder)(self.data, split, context)
 
     def load_split(self, split: Split, context: DataContext) -> Mixture:
         # This is not in `problems`, because a reward model that is restored only to score has the default objective.
@@ -161,10 +164,3 @@ class RewardTask(FineTuningTask):
         if reads_log_probs or isinstance(self.config.data, CorpusData):
             raise IsotronError("A reward model predicts no tokens. Train and validate it with gpt_reward.")
         return super().load_split(split, context)
-
-    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
-        return RewardEncoder(self.data.for_scoring(prompt_template, context.positions), "validation", context)
-
-    @property
-    def _options(self) -> GPTOptions:
-        return self.config.options if isinstance(self.config.options, GPTOptions) else GPTOptions()

@@ -11,7 +11,7 @@ from isotron.data.context import DataContext
 from isotron.data.corpus.corruption import SpanCorruptionDataset
 from isotron.data.corpus.windows import load_corpora
 from isotron.data.records import notes
-from isotron.data.records.encoding import Encoded, Encoder
+from isotron.data.records.encoding import Encoded
 from isotron.data.records.prompts import TemplateEncoder
 from isotron.data.records.record import BadRecordError, Record
 from isotron.data.samples import Mixture, Sample, source_target_sample
@@ -58,23 +58,16 @@ class SourceTargetEncoder(TemplateEncoder):
 
 class Seq2SeqTask(RecordTask):
     kind = "t5"
+    data: RecordData
     special_tokens: ClassVar = {"pad_token": "<pad>"}
     sentinels = 100
-
-    @property
-    def data(self) -> RecordData:
-        """The data config. A model with a pretraining config scores records with the defaults."""
-        return self.config.data if isinstance(self.config.data, RecordData) else RecordData()
 
     def configure_tokenizer(self, tokenizer: Tokenizer) -> None:
         if self.data.train_ds.add_bos is not None:
             set_adds_bos(tokenizer, self.data.train_ds.add_bos)
 
-    def training_encoder(self, split: Split, context: DataContext) -> Encoder:
-        return SourceTargetEncoder(self.data, split, context)
-
-    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
-        return SourceTargetEncoder(self.data.for_scoring(prompt_template, context.positions), "validation", context)
+    def encoder(self, data: RecordData, split: Split, context: DataContext) -> SourceTargetEncoder:
+        return SourceTargetEncoder(data, split, context)
 
 
 def decoder_start(context: DataContext) -> int:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from isotron.configs.data import FineTuningData, Split
 from isotron.data.context import DataContext
-from isotron.data.records.encoding import Encoder
 from isotron.data.records.prompts import PromptEncoder
 from isotron.data.text.chat.built_in import nemo_template
 from isotron.data.text.chat.defaults import replace_template, set_template_arguments, write_bos
@@ -17,12 +16,8 @@ class FineTuningTask(RecordTask):
     """Supervised fine-tuning, and the base class of GPT's other tasks on records."""
 
     kind = "gpt"
-    encoder: type[PromptEncoder] = PromptEncoder
-
-    @property
-    def data(self) -> FineTuningData:
-        """The data config. A model with a pretraining config scores records with the defaults."""
-        return self.config.data if isinstance(self.config.data, FineTuningData) else FineTuningData()
+    data_class = FineTuningData
+    data: FineTuningData
 
     def why_no_answers(self) -> str | None:
         if not self.data.answer_only_loss:
@@ -44,8 +39,5 @@ class FineTuningTask(RecordTask):
         if data.train_ds.file_names and self.head is None:  # A reward model reads its template's tokens as they are.
             write_bos(tokenizer, data.chat_template_name)
 
-    def training_encoder(self, split: Split, context: DataContext) -> Encoder:
-        return self.encoder(self.data, split, context)
-
-    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
-        return PromptEncoder(self.data.for_scoring(prompt_template, context.positions), "validation", context)
+    def encoder(self, data: FineTuningData, split: Split, context: DataContext) -> PromptEncoder:
+        return PromptEncoder(data, split, context)

@@ -1,7 +1,8 @@
 """Trains a BERT to give each word a tag. Only a word's first piece is supervised."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -10,35 +11,31 @@ import torch
 from torch import Tensor
 
 from isotron.configs.architecture import BertHead
-from isotron.configs.bert_tasks import TagOptions, TextData
-from isotron.configs.data import Split
+from isotron.configs.bert_tasks import TagOptions
 from isotron.data import builtin
-from isotron.data.context import DataContext
 from isotron.data.records.encoding import Encoded
-from isotron.data.records.labels import USUAL_MARKS, Label, LabelIndex, as_label, folded, is_whole_number
+from isotron.data.records.labels import USUAL_MARKS, Label, as_label, folded, is_whole_number
 from isotron.data.records.limits import MAX_WORDS
 from isotron.data.records.record import BadRecordError, Record, as_list, as_text, require_at_most
-from isotron.data.records.texts import TextEncoder, field_among, is_supervised
-from isotron.data.samples import NO_LABEL, Sample
+from isotron.data.records.texts import field_among, is_supervised
+from isotron.data.samples import NO_LABEL, Sample, segmented_sample
 from isotron.data.text.piece import Piece
 from isotron.tasks.label_metrics import entity_scores, entity_tags, one_label_scores
-from isotron.tasks.labelled_task import LabelledTask
+from isotron.tasks.labelled_task import LabelFormatter, LabelledTask
 
 TAG = "tag"
 _WORD_FIELDS = ("tokens", "words")
 _TAG_FIELDS = ("tags", "ner_tags", "labels", "ner")
 
 
-class TagEncoder(TextEncoder):
+class TagEncoder(LabelFormatter):
     """Formats tagged words. A row above the length limit becomes one sample of several independent segments."""
 
     field_names = (*_WORD_FIELDS, *_TAG_FIELDS)
 
-    def __init__(self, data: TextData, split: Split, context: DataContext, task: LabelledTask) -> None:
-        configured, marks = task.options.labels, task.no_label_marks
-        super().__init__(data, split, context, configured, sorted(marks), data.files(split).on_overlong)
-        self._index = LabelIndex(self.head.labels, configured, marks)
-        self._room = self.max_length - self.frames[1].num_tokens
+    @cached_property
+    def _room(self) -> int:
+        return self.max_length - self.frames[1].num_tokens
 
     def sequences(self, record: Record) -> list[list[Piece]]:
         name = field_among(record, self.data.text_key, _WORD_FIELDS)
@@ -95,16 +92,9 @@ class TagEncoder(TextEncoder):
         return word.ids or [self.tokenizer.backend.unk_token_id or 0]
 
     def sample(self, row: Encoded) -> Sample:
-        lengths = [len(ids) for ids in row.ids]
-        labels = np.full(sum(lengths), NO_LABEL)
+        labels = np.full(sum(map(len, row.ids)), NO_LABEL)
         labels[np.concatenate(row.supervised)] = row.fields["tags"]
-        return Sample(
-            origin=row.origin,
-            tokens=np.concatenate(row.ids).astype(np.int64),
-            labels={TAG: labels},
-            positions=np.concatenate([np.arange(length) for length in lengths]),
-            segments=np.repeat(np.arange(len(lengths)), lengths),
-        )
+        return segmented_sample(row.origin, row.ids, {TAG: labels})
 
     def label_text(self, row: Encoded) -> str:
         return " ".join(self.head.labels[tag] for tag in row.fields["tags"])
@@ -130,7 +120,8 @@ class TagTask(LabelledTask):
     name = "tag"
     options_class = TagOptions
     main_metrics = ("accuracy", "f1")
-    field_names = TagEncoder.field_names
+    formatter_class = TagEncoder
+    built_in_records = staticmethod(builtin.entities)
 
     def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
         name, tags = _read_tags(record, key)
@@ -155,12 +146,6 @@ class TagTask(LabelledTask):
             yield "The tags are numbers, so F1 is by word. For entity F1, give their names in model.labels."
         if self.data.train_ds.truncation_method == "left":
             yield "truncation_method has no effect on bert_tag, which splits a long row and drops no words."
-
-    def encoder(self, data: TextData, split: Split, context: DataContext) -> TagEncoder:
-        return TagEncoder(data, split, context, self)
-
-    def built_in_records(self, split: Split) -> Iterable[Record]:
-        return builtin.entities(split)
 
     def score_names(self) -> list[str]:
         has_entities = entity_tags(self.chosen_head.labels) is not None

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Literal
 
 from isotron.configs.architecture import BertArchitecture, BertHead, BertOptions
 from isotron.configs.bert_tasks import TextData
-from isotron.configs.data import Split
 from isotron.configs.model import ModelConfig
 from isotron.data.context import DataContext
 from isotron.data.records.texts import TextEncoder
@@ -32,14 +31,12 @@ class TextTask(RecordTask):
     kind = "bert"
     special_tokens: ClassVar = {**BERT_TOKENS, "pad_token": "[PAD]"}
     name: ClassVar[Literal["classify", "tag", "embed"]]
-    options_class: ClassVar[type]
+    data_class = TextData
+    data: TextData
 
     @abstractmethod
     def choose_head(self) -> BertHead:
         """Return the restored head with the config's changes, or a new one."""
-
-    @abstractmethod
-    def encoder(self, data: TextData, split: Split, context: DataContext) -> TextEncoder: ...
 
     @abstractmethod
     def scores(self, outputs: list[Any]) -> dict[str, float]:
@@ -51,15 +48,6 @@ class TextTask(RecordTask):
 
     def keeps_pooler(self, architecture: BertArchitecture) -> bool:
         return False
-
-    @property
-    def options(self) -> Any:
-        """The task's keys. A model that is restored without a recipe has the defaults."""
-        return self.config.options if isinstance(self.config.options, self.options_class) else self.options_class()
-
-    @property
-    def data(self) -> TextData:
-        return self.config.data if isinstance(self.config.data, TextData) else TextData()
 
     @property
     def restored_head(self) -> BertHead | None:
@@ -110,9 +98,6 @@ class TextTask(RecordTask):
 
     def configure_tokenizer(self, tokenizer: Tokenizer) -> None:
         add_frame(tokenizer)
-
-    def training_encoder(self, split: Split, context: DataContext) -> TextEncoder:
-        return self.encoder(self.data, split, context)
 
     def serving_encoder(self, context: DataContext) -> Any:
         """Build the formatter for inference, which truncates texts as training did and never drops one."""
