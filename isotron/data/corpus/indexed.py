@@ -6,7 +6,6 @@ import json
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -54,16 +53,15 @@ class Corpus:
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.tokens[start:stop].astype(np.int64)
 
-    @cached_property
     def excerpts(self) -> np.ndarray:
-        """Evenly spaced excerpts: all tokens of a small corpus, or about a million of a large one."""
+        """Read all tokens of a small corpus, or a million of a large one. A blend is too large to cache them all."""
         stride = max(4096, self.num_tokens // 256)
         starts = range(0, self.num_tokens, stride)
         return np.concatenate([self.read(start, min(start + 4096, self.num_tokens)) for start in starts])
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for part in (self.sequence_starts, self.first_sequences, self.excerpts):
+        for part in (self.sequence_starts, self.first_sequences, self.excerpts()):
             digest.update(np.ascontiguousarray(part, np.int64).data)
         return digest.hexdigest()
 
@@ -77,7 +75,7 @@ class IndexedCorpus(Corpus):
         self.record_path = self.path.with_suffix(".tokens.json")
 
     def excerpts_digest(self) -> str:
-        return hashlib.sha256(self.excerpts.data).hexdigest()
+        return hashlib.sha256(self.excerpts().data).hexdigest()
 
 
 def corpus_files(prefix: str, key: str) -> tuple[Path, Path]:
@@ -174,7 +172,7 @@ def _set_aside(prefix: str) -> str:
 
 def record_tokenizer(corpus: IndexedCorpus, tokenizer: Tokenizer) -> None:
     """Save a sample of the corpus's tokens. A tokenizer that only adds or renames other tokens will still match."""
-    used = np.unique(corpus.excerpts)
+    used = np.unique(corpus.excerpts())
     ids = used[np.linspace(0, len(used) - 1, min(len(used), _RECORDED_TOKENS)).astype(int)].tolist()
     record = {
         "tokenizer": tokenizer.backend.name_or_path,

@@ -160,7 +160,7 @@ def load_corpora(
     chosen: Sequence[Corpus] = corpora or [_built_in_corpus(context, append_eod=not isinstance(config, BertData))]
     datasets = []
     for corpus in chosen:
-        excerpts = corpus.excerpts
+        excerpts = corpus.excerpts()
         context.require_in_vocabulary(excerpts.min(), excerpts.max(), corpus.name)
         if excerpts.max() >= context.tokenizer.vocab_size:
             raise IsotronError(

@@ -1,4 +1,5 @@
 import struct
+import tracemalloc
 from collections import Counter
 from pathlib import Path
 
@@ -39,6 +40,17 @@ def windows(*overrides, documents=DOCUMENTS):
         "validation"
     )
     return [sample for batch in loader for sample in batch.samples]
+
+
+def test_a_corpus_keeps_no_tokens_in_memory_after_it_is_fingerprinted():
+    loaded = IndexedCorpus(corpus("c", [[1] * 100_000]), "")
+    tracemalloc.start()
+    try:
+        loaded.fingerprint()
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < loaded.num_tokens < peak
 
 
 def test_windows_predict_every_token_once_including_the_partial_last():
