@@ -13,7 +13,11 @@ from isotron.losses import CrossEntropy, Objective
 def build_objective(configured: Mapping[str, Any] | None, given: Objective | None, reduction: str) -> Objective:
     if given is not None and configured is not None:
         raise IsotronError("The model was given an objective, and model.objective names one too. Set that to null.")
-    objective = given or (CrossEntropy() if configured is None else _instantiate(configured))
+    objective = given or CrossEntropy()
+    if configured is not None:
+        if "_target_" not in configured:
+            raise IsotronError("model.objective needs a _target_, such as isotron.losses.DPO.")
+        objective = build_target("model.objective", configured, Objective, (nn.Module,))  # type: ignore[type-abstract]
     name = type(objective).__name__
     if not isinstance(objective, Objective):
         raise IsotronError(f"The objective should be an instance of isotron.losses.Objective, not {objective!r}.")
@@ -28,9 +32,3 @@ def build_objective(configured: Mapping[str, Any] | None, given: Objective | Non
             f"model.loss.reduction is {reduction}, but {name} has a term for each sample. Use per_sample."
         )
     return objective
-
-
-def _instantiate(configured: Mapping[str, Any]) -> Objective:
-    if "_target_" not in configured:
-        raise IsotronError("model.objective needs a _target_, such as isotron.losses.DPO.")
-    return build_target("model.objective", configured, Objective, (nn.Module,))  # type: ignore[type-abstract]

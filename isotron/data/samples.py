@@ -46,7 +46,7 @@ class Counts(NamedTuple):
     @property
     def num_targets(self) -> int:
         """The number of positions that carry the main loss term."""
-        return next(iter(self.supervised.values()))
+        return main_term(self.supervised)
 
     @property
     def sequence_index(self) -> np.ndarray:
@@ -139,7 +139,7 @@ class Sample:
     @property
     def num_targets(self) -> int:
         """The number of positions that carry the main loss term."""
-        return int(np.count_nonzero(main_term(self.labels) != NO_LABEL))
+        return self.supervised(next(iter(self.labels)))
 
     @property
     def is_masked(self) -> bool:

@@ -10,7 +10,7 @@ from isotron.configs.architecture import BertArchitecture, BertOptions
 from isotron.configs.data import BertData, Split
 from isotron.data.context import DataContext
 from isotron.data.corpus.corruption import SentencePairDataset, WordMasking
-from isotron.data.corpus.windows import DocumentRange, load_corpora
+from isotron.data.corpus.windows import load_corpora
 from isotron.data.records.record import Record, as_text, errors_at
 from isotron.data.samples import LANGUAGE_MODELLING, SENTENCE_ORDER, Mixture, Sample
 from isotron.engine.totals import TermTotals
@@ -52,12 +52,10 @@ class MaskedLMTask(Task):
         return self._lacks_sentence_head and weight_name.startswith("binary_head.")
 
     def load_split(self, split: Split, context: DataContext) -> Mixture:
-        def make_dataset(documents: DocumentRange) -> SentencePairDataset:
-            assert isinstance(context.architecture, BertArchitecture)
-            return SentencePairDataset(documents, self.data, context, context.architecture.bert_binary_head)
-
         self._require_word_head(context)
-        return load_corpora(self.data, split, context, make_dataset)
+        assert isinstance(context.architecture, BertArchitecture)
+        data, with_order = self.data, context.architecture.bert_binary_head
+        return load_corpora(data, split, context, lambda each: SentencePairDataset(each, data, context, with_order))
 
     def samples_to_score(
         self, records: Sequence[Record], prompt_template: str | None, context: DataContext

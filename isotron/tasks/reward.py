@@ -1,7 +1,7 @@
 """Trains a GPT to give a completion one number, read at its last token."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -149,7 +149,7 @@ class RewardTask(FineTuningTask):
             architecture = replace(architecture, reward_position=position, reward_pad_token_id=None)
         return replace(architecture, reward_head=True, share_embeddings_and_output_weights=True)
 
-    def built_in_records(self, split: Split) -> Iterable[Record]:
+    def built_in_records(self, split: Split) -> Iterator[Record]:
         return builtin.preferences(split) if self.objective.pairs else builtin.records(split)
 
     def encoder(self, data: FineTuningData, split: Split, context: DataContext) -> RewardEncoder:

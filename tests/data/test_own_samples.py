@@ -16,7 +16,7 @@ from lightning.pytorch import Callback
 from isotron.configs.job import RECIPES
 from isotron.data import builtin
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.lazy_samples import Exchanged, LazySample, LazySamples, draw
+from isotron.data.batching.lazy_samples import Exchanged, LazySample, LazySamples, lazy_sample
 from isotron.data.batching.loaders import blend_at
 from isotron.data.batching.splitter import Splitter
 from isotron.data.corpus.corruption import SentencePairDataset, SpanCorruptionDataset
@@ -135,7 +135,7 @@ def awkward_corpus():
 def test_a_corpus_counts_what_it_would_build(job):
     (dataset,) = bare_model(job[0], *awkward_corpus(), *job[1:])._spec.load_split("train").datasets
     for index, epoch in product(range(len(dataset))[-400:], [None, 1]):
-        assert_counts_hold(draw(dataset, index, epoch))
+        assert_counts_hold(lazy_sample(dataset, index, epoch))
 
 
 @pytest.mark.parametrize("max_length", [None, 30, 5])
@@ -159,7 +159,7 @@ def test_a_set_that_cannot_count_is_built_instead():
         def fingerprint(self):
             return ""
 
-    batch = GlobalBatch.weighted(LazySamples([draw(Plain(), index, 0) for index in range(3)]), "per_sample", 1)
+    batch = GlobalBatch.weighted(LazySamples([lazy_sample(Plain(), index, 0) for index in range(3)]), "per_sample", 1)
     assert batch.terms["x"].token_weight.tolist() == [0, 0.5, 0.25]
 
 

@@ -126,7 +126,7 @@ class Exchanged(LazySample):
         )
 
 
-def draw(dataset: Dataset, index: int, epoch: int | None) -> LazySample:
+def lazy_sample(dataset: Dataset, index: int, epoch: int | None) -> LazySample:
     """Return a lazy sample. If the dataset cannot count a sample without building it, build it now."""
     if isinstance(dataset, CountedDataset):
         return _Unbuilt(dataset, index, epoch)

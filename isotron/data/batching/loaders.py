@@ -13,7 +13,7 @@ import numpy as np
 
 from isotron.configs.model import ModelConfig
 from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.lazy_samples import LazySample, LazySamples, draw
+from isotron.data.batching.lazy_samples import LazySample, LazySamples, lazy_sample
 from isotron.data.batching.mask_warnings import MaskMonitor
 from isotron.data.samples import Dataset, Mixture
 from isotron.errors import IsotronError
@@ -57,7 +57,7 @@ class Loader(ABC):
 
     def _weighted(self, places: Sequence[tuple[Dataset, int, int | None]], name: str = "") -> GlobalBatch:
         """Build a batch from each sample's dataset, index and epoch."""
-        samples = LazySamples([draw(*place) for place in places])
+        samples = LazySamples([lazy_sample(*place) for place in places])
         batch = GlobalBatch.weighted(samples, self._config.loss.reduction, self._config.micro_batch_size, name)
         return replace(batch, datasets=[dataset for dataset, _, _ in places])
 
@@ -84,7 +84,7 @@ class TrainingLoader(Loader):
                 f"model.data.train_ds.drop_last leaves nothing: there are {available} samples, "
                 f"and model.global_batch_size is {batch_size}."
             )
-        everything = (draw(each, index, 0) for each in mixture.datasets for index in range(len(each)))
+        everything = (lazy_sample(each, index, 0) for each in mixture.datasets for index in range(len(each)))
         monitor.require_supervision(everything, "the training data", mixture.datasets[0])
         for dataset in mixture.datasets:
             monitor.review(dataset)
@@ -108,7 +108,7 @@ class TrainingLoader(Loader):
         return self._weighted(self._places(epoch * self._starts[-1] + np.arange(start, stop)))
 
     def longest_samples(self) -> list[LazySample]:
-        return [draw(each, each.longest(len(each)), 0) for each in self.mixture.datasets]
+        return [lazy_sample(each, each.longest(len(each)), 0) for each in self.mixture.datasets]
 
     def consumed_samples(self, steps: int) -> int:
         epochs, rest = divmod(steps, len(self))
@@ -154,7 +154,7 @@ class EvaluationLoader(Loader):
         self.dropped: dict[str, int] = {}
         for name, dataset in self._datasets.items():
             self._scored[name], self.dropped[name] = self._choose(dataset, limit)
-            scored = (draw(dataset, index, None) for index in range(self._scored[name]))
+            scored = (lazy_sample(dataset, index, None) for index in range(self._scored[name]))
             monitor.require_supervision(scored, f"the evaluated part of {dataset.name}", dataset)
             monitor.review(dataset)
         size = config.global_batch_size
@@ -170,7 +170,7 @@ class EvaluationLoader(Loader):
         return replace(batch, is_for_evaluation=True)
 
     def longest_samples(self) -> list[LazySample]:
-        return [draw(each, each.longest(self._scored[name]), None) for name, each in self._datasets.items()]
+        return [lazy_sample(each, each.longest(self._scored[name]), None) for name, each in self._datasets.items()]
 
     @cached_property
     def fingerprint(self) -> str:

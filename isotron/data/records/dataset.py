@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,8 @@ class RecordDataset(CountedDataset):
         return len(self.rows)
 
     def sample(self, index: int, epoch: int | None) -> Sample:
-        return self.encoder.sample_with_fields(self.table[self.rows[index]])
+        row = self.table[self.rows[index]]
+        return replace(self.encoder.sample(row), fields=self.encoder.sample_fields(row.fields, row.targets))
 
     def counts(self, index: int, epoch: int | None) -> Counts:
         return self.table.counts(self.rows[index])
@@ -90,9 +92,9 @@ class RecordDataset(CountedDataset):
 
 class BadFilesError(IsotronError):
     def __init__(self, message: str, good: Sequence[Dataset] = ()) -> None:
-        """Keep the split's readable files in `good`."""
         super().__init__(message)
         self.good = good
+        """The split's readable files."""
 
 
 class _Origins(Sequence[str]):

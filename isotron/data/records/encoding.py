@@ -119,9 +119,6 @@ class Encoder(ABC):
             *self._settings,
         ]
 
-    def sample_with_fields(self, row: Encoded) -> Sample:
-        return replace(self.sample(row), fields=self.sample_fields(row.fields, row.targets))
-
     def sample_fields(self, kept: Mapping[str, Any], targets: int) -> dict[str, float | np.ndarray]:
         fields = {}
         for name, value in kept.get(_OBJECTIVE_FIELDS, {}).items():

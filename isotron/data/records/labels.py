@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from isotron.data.records.limits import MAX_LABEL_CHARACTERS
 from isotron.data.records.loss_marks import is_switched_off
@@ -106,11 +106,9 @@ def are_placeholders(labels: Sequence[str]) -> bool:
 def as_floats(names: Collection[str]) -> list[float]:
     """Return the labels as numbers, or an empty list unless all of them are numbers."""
     try:
-        numbers = as_numbers(list(names), "")
+        return cast(list[float], as_numbers(list(names), ""))
     except BadRecordError:
         return []
-    assert isinstance(numbers, list)
-    return numbers
 
 
 def are_probabilities(numbers: Sequence[float]) -> bool:

@@ -200,7 +200,7 @@ def _scan_records(records: Iterable[Record], read: LabelReader, bad: BadRecords)
         for field, label in labels:
             names = [name for name in (label if isinstance(label, list) else [label]) if name is not None]
             counts.update(map(str, _without_inner_fractions(names)))
-            if len(counts) > MAX_LABELS and not all(map(_is_number_or_mark, names)):
+            if len(counts) > MAX_LABELS and not all(as_floats([name]) or folded(name) in USUAL_MARKS for name in names):
                 raise IsotronError(f"{record.origin}: up to here, the file {too_many('different labels', MAX_LABELS)}")
             fields.add(plain_name(field))
             if names and isinstance(names[0], ClassName):
@@ -218,7 +218,3 @@ def _without_inner_fractions(names: list[str]) -> list[str]:
     if len(fractions) <= _MAX_FRACTIONS:
         return names
     return [min(fractions, key=float), max(fractions, key=float), *(name for name in names if name not in fractions)]
-
-
-def _is_number_or_mark(name: str) -> bool:
-    return bool(as_floats([name])) or folded(name) in USUAL_MARKS

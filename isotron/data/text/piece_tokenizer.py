@@ -124,7 +124,7 @@ class _Located(NamedTuple):
 
 def _overlapping(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
     """Return a mask of the tokens that overlap one of `spans`."""
-    starts, stops = offsets.T
+    starts, stops = offsets[:, 0], offsets[:, 1]
     firsts, ends = np.array([span for span in spans if span[0] < span[1]], np.int64).reshape(-1, 2).T
     # Some tokenizers trim a token of spaces to an empty range at its end.
     starts = np.minimum(starts, stops - 1)

@@ -171,7 +171,7 @@ class Pixels:
         import transformers
 
         vision = self._vision
-        side = self._vision.image_size
+        side = vision.image_size
         square = {"height": side, "width": side}
         options = {"image_mean": vision.image_mean, "image_std": vision.image_std, "resample": vision.resample}
         if vision.center_crop:

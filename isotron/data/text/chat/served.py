@@ -67,8 +67,7 @@ class ServedChat:
 
     def _matches_whole_chat(self, index: int) -> bool:
         """Tell whether the whole chat renders that answer and its prompt as it would if nothing followed them."""
-        prompt = self._prompt(index)
-        if prompt is not None and not self._whole.text.startswith(self._history(prompt)):
+        if not self._has_history(self._whole.text, self._prompt(index)):
             return False
         try:
             own = self._up_to(index)
@@ -121,7 +120,7 @@ class ServedChat:
             chat = locate(own, self._template)
         chat.review(range(index, len(own.turns)), are_answers_trained=True, last=self._conversation.closing_answer)
 
-        has_its_prompt = prompt is None or chat.text.startswith(self._history(prompt))
+        has_its_prompt = self._has_history(chat.text, prompt)
         if has_its_prompt:
             chat.review(range(index))
         piece = self._closed_piece(chat)
@@ -180,9 +179,9 @@ class ServedChat:
             return self._template.render(self._conversation.with_turns(self._turns[:index]), add_generation_prompt=True)
         return None
 
-    def _history(self, prompt: str) -> str:
-        """Return `prompt` without its header and prefill. An answer may have its own, such as a speaker's name."""
-        return split_prefill(prompt)[0].removesuffix(self._marks.header).rstrip()
+    def _has_history(self, text: str, prompt: str | None) -> bool:
+        """Tell whether `text` starts with `prompt`, up to its header. An answer may have its own header or prefill."""
+        return prompt is None or text.startswith(split_prefill(prompt)[0].removesuffix(self._marks.header).rstrip())
 
     def _closed_piece(self, chat: RenderedChat) -> Piece:
         """Mark the answers, and add the model's stop token if the template writes it only to open the next turn."""
