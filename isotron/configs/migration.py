@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from isotron.configs.directions import known_mode
+from isotron.configs.trainer import known_mode
 from isotron.errors import IsotronError
 from isotron.redaction import masked
 

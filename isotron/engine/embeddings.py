@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from isotron.configs.architecture import BertHead
-from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.lazy_samples import LazySample
+from isotron.data.batching.global_batch import GlobalBatch, LazySample
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
 from isotron.data.records.retrieval_encoder import RightDocuments, text_key

@@ -8,8 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.lazy_samples import Exchanged, LazySamples
+from isotron.data.batching.global_batch import Exchanged, GlobalBatch, LazySamples
 from isotron.data.batching.transfer import to_device
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError

@@ -8,8 +8,7 @@ import torch
 
 from isotron.configs.model import ModelConfig
 from isotron.configs.section import flatten
-from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.lazy_samples import LazySamples
+from isotron.data.batching.global_batch import GlobalBatch, LazySamples
 from isotron.data.samples import main_term
 from isotron.errors import IsotronError, first_few
 from isotron.losses.weights import MICRO_BATCH_MEAN_WARNING

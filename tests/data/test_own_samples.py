@@ -15,8 +15,7 @@ from lightning.pytorch import Callback
 
 from isotron.configs.job import RECIPES
 from isotron.data import builtin
-from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.lazy_samples import Exchanged, LazySample, LazySamples, lazy_sample
+from isotron.data.batching.global_batch import Exchanged, GlobalBatch, LazySample, LazySamples, lazy_sample
 from isotron.data.batching.loaders import blend_at
 from isotron.data.batching.splitter import Splitter
 from isotron.data.corpus.corruption import SentencePairDataset, SpanCorruptionDataset

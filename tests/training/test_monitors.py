@@ -9,8 +9,8 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 from isotron import IsotronError
 from isotron.commands.main import main
-from isotron.configs.directions import known_mode
 from isotron.configs.job import RECIPES, parse_job
+from isotron.configs.trainer import known_mode
 from isotron.losses import CrossEntropy
 from isotron.models import MegatronGPTModel
 from isotron.runs.stored_run import logged_names, read_metrics

@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from isotron.configs.model import ModelConfig
-from isotron.data.batching.global_batch import GlobalBatch
-from isotron.data.batching.lazy_samples import LazySample, LazySamples, lazy_sample
+from isotron.data.batching.global_batch import GlobalBatch, LazySample, LazySamples, lazy_sample
 from isotron.data.batching.mask_warnings import MaskMonitor
 from isotron.data.samples import Dataset, Mixture
 from isotron.errors import IsotronError

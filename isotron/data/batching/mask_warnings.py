@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 
-from isotron.data.batching.lazy_samples import LazySample
+from isotron.data.batching.global_batch import LazySample
 from isotron.data.records.dataset import RecordDataset
 from isotron.data.samples import Dataset
 from isotron.errors import IsotronError, first_few

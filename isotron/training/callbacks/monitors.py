@@ -9,9 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
-from isotron.configs.directions import known_mode
 from isotron.configs.predictions import BUILT_IN_METRICS, prediction_configs
-from isotron.configs.trainer import CheckpointConfig, EarlyStoppingConfig, MonitorConfig
+from isotron.configs.trainer import CheckpointConfig, EarlyStoppingConfig, MonitorConfig, known_mode
 from isotron.errors import did_you_mean, raise_problems
 from isotron.training.runtime import Runtime, runtime_of
 
