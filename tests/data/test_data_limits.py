@@ -66,7 +66,7 @@ def checked(recipe, name, *overrides):
     key = "data_path" if recipe == "neva_sft" else "train_ds.file_names"
     chat = ["model.data.chat_template=" + text_file("chat.jinja", TAGS)] if recipe == "gpt_sft" else []
     with redirect_stdout(io.StringIO()) as report:
-        check_data._check(parse_job(load_recipe(recipe, [f"model.data.{key}={name}", *chat, *overrides])))
+        check_data.main(parse_job(load_recipe(recipe, [f"model.data.{key}={name}", *chat, *overrides])))
     return report.getvalue()
 
 
