@@ -155,7 +155,7 @@ def test_the_time_limit_cuts_a_validation_short_but_every_start_gets_further(run
     class RunsOutOfTime(Callback):
         def on_validation_batch_end(self, trainer, *args):
             batches.append(trainer.global_step)
-            trainer._interruption._deadline = 0
+            trainer.lightning_module._run.interruption._deadline = 0
 
     batches = []
     job = ["trainer.validate_at_start=false", "exp_manager.max_time_per_run=01:00:00:00"]
