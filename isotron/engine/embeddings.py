@@ -15,7 +15,7 @@ from isotron.configs.architecture import BertHead
 from isotron.data.batching.global_batch import GlobalBatch, LazySample
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
-from isotron.data.records.retrieval_encoder import RightDocuments, text_key
+from isotron.data.records.retrieval_samples import RightDocuments, text_key
 from isotron.data.samples import main_term
 from isotron.engine.loss_accumulator import LossAccumulator
 from isotron.engine.step import Engine

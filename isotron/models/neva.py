@@ -20,7 +20,7 @@ from isotron.generation.sampling import Generation, Prompt
 from isotron.models.base import MegatronModel
 from isotron.specs.inputs import as_records, conversation_to_answer, padded_samples, prompt_sample, review_prompt
 from isotron.specs.kinds import NevaSpec
-from isotron.tasks.picture_chat import PictureChatEncoder
+from isotron.tasks.image_chat import PictureChatEncoder
 
 
 class MegatronNevaModel(MegatronModel):

@@ -15,7 +15,7 @@ from isotron.convert.source import Source, open_source
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import raise_problems
 from isotron.specs.base import ModelSpec
-from isotron.tasks.picture_chat import trains_language
+from isotron.tasks.image_chat import trains_language
 
 if TYPE_CHECKING:
     from torch import nn

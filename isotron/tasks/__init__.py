@@ -6,8 +6,8 @@ from isotron.losses import Objective
 from isotron.tasks.base import Task
 from isotron.tasks.classify import ClassifyTask
 from isotron.tasks.embed import EmbedTask
+from isotron.tasks.image_chat import PictureChatTask
 from isotron.tasks.masked_lm import MaskedLMTask
-from isotron.tasks.picture_chat import PictureChatTask
 from isotron.tasks.preference import KTOTask, PreferenceTask
 from isotron.tasks.pretrain import PretrainingTask
 from isotron.tasks.reward import RewardTask

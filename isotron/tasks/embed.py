@@ -20,7 +20,7 @@ from isotron.data import builtin
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.context import DataContext
 from isotron.data.records.dataset import RecordDataset
-from isotron.data.records.retrieval_encoder import EMBEDDING, RetrievalEncoder, RightDocuments
+from isotron.data.records.retrieval_samples import EMBEDDING, RetrievalEncoder, RightDocuments
 from isotron.data.records.texts import TextEncoder
 from isotron.data.samples import Dataset, Mixture
 from isotron.engine.totals import Embedded, TermTotals

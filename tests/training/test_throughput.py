@@ -14,7 +14,7 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.loaders import TrainingLoader
 from isotron.data.samples import LANGUAGE_MODELLING
 from isotron.engine.flops import training_flops
-from isotron.tasks.picture_chat import PictureChatEncoder
+from isotron.tasks.image_chat import PictureChatEncoder
 from isotron.training import metrics
 from tests.support.runs import bare_model, logged, take_steps, train
 from tests.support.tasks import TASKS
