@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from isotron.convert.checkpoint.chunks import HeldTensor
-from isotron.convert.lazy import Box, LazyTensor, Piece, assembled, shape_of
+from isotron.convert.lazy import Box, LazyTensor, TensorSlice, assembled, shape_of
 from isotron.engine.step import Engine
 from isotron.optim.megatron import MegatronOptimizer
 from isotron.parallel.groups import gather_objects, on_first_rank
@@ -53,11 +53,13 @@ def with_whole_tensors(
     places = gather_objects([(name, shape, piece.offsets, piece.tensor.shape) for name, shape, piece in own], group)
 
     def act() -> T:
-        pieces: dict[tuple[str, torch.Size], list[Piece]] = {}
+        pieces: dict[tuple[str, torch.Size], list[TensorSlice]] = {}
         for rank, of_rank in enumerate(places):
             for number, (name, whole_shape, offsets, shape) in enumerate(of_rank):
                 remote = LazyTensor(shape, torch.float32, partial(_fetch, group, rank, number))
-                pieces.setdefault((name, whole_shape), []).append(Piece(offsets, remote) if rank else own[number][2])
+                pieces.setdefault((name, whole_shape), []).append(
+                    TensorSlice(offsets, remote) if rank else own[number][2]
+                )
         try:
             return action({name: assembled(shape, each) for (name, shape), each in pieces.items()})
         finally:

@@ -21,7 +21,7 @@ from isotron.checkpoint.held_tensors import held_tensors
 from isotron.configs.model import OptimizerConfig
 from isotron.convert.checkpoint.chunks import Chunk, HeldTensor, chunk_file, open_chunks, write_chunks, write_metadata
 from isotron.convert.checkpoint.manifest import Checksum, Manifest, checksums
-from isotron.convert.lazy import LazyTensor, Piece
+from isotron.convert.lazy import LazyTensor, TensorSlice
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
 from isotron.optim.base import choose_optimizer
@@ -202,7 +202,7 @@ def _on_host(held: HeldTensor) -> HeldTensor:
     for offsets, tensor in held.pieces:
         copy = torch.empty(tensor.shape, dtype=torch.float32)
         tensor.copy_to(copy)
-        pieces.append(Piece(offsets, LazyTensor.of(copy)))
+        pieces.append(TensorSlice(offsets, LazyTensor.of(copy)))
     return HeldTensor(held.shape, pieces)
 
 

@@ -13,7 +13,7 @@ from isotron.configs.generation import parse_generation
 from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
 from isotron.errors import IsotronError, first_few, printable_json, printable_text
 from isotron.generation.sampling import FinishReason, Generation, streamed_to
-from isotron.models.record_prompts import RecordPrompts, picture_question
+from isotron.models.record_prompts import RecordPrompts, image_question
 from isotron.process_state import print_exactly
 from isotron.progress import console
 from isotron.training.runtime import runtime_of
@@ -108,7 +108,7 @@ class Answerer:
         if self._kind == "bert":
             return self._generate(_convert_all(records, lambda record: record.text("text", "BERT")), {})
         if self._kind == "neva":
-            return self._generate(_convert_all(records, picture_question), self._settings)
+            return self._generate(_convert_all(records, image_question), self._settings)
         spec = self._runtime.spec
         prompts = _convert_all(records, RecordPrompts(spec, self._prompt_template, self._is_chat).prompt)
         generation = Generation(self._runtime.engine, spec.tokenizer, parse_generation(self._settings))

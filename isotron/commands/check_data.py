@@ -139,7 +139,7 @@ def _show(dataset: Dataset, index: int, tokenizer: Tokenizer) -> None:
     if isinstance(dataset, RecordDataset):
         row = dataset.table[dataset.rows[index]]
         sequences = list(zip(row.ids, row.supervised, strict=True))
-        label = dataset.encoder.label_text(row)
+        label = dataset.formatter.label_text(row)
     else:
         sequences = _sequences_of(sample)
     output.print(f"  {sample.origin}", style="dim")

@@ -16,7 +16,7 @@ from isotron.configs.bert_tasks import ClassifyOptions, EmbedOptions, TagOptions
 from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, PromptData, SpanCorruptionData
 from isotron.configs.migration import CONFIG_VERSION, ConfigVersion, migrate_config
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
-from isotron.configs.nemo.translation import recipe_of, translate
+from isotron.configs.nemo.translation import recipe_of, translate_nemo
 from isotron.configs.paths import RUN_FOLDER
 from isotron.configs.predictions import prediction_configs
 from isotron.configs.saved_config import SavedConfig, saved_config
@@ -103,7 +103,7 @@ class Job(RunConfig):
 
 def parse_model_alone(values: Mapping[str, Any], recipe: str) -> ModelConfig:
     """Parse the keys under `model`, for a model that is built outside a job."""
-    translation = translate({"model": values}, recipe, has_defaults=True)
+    translation = translate_nemo({"model": values}, recipe, has_defaults=True)
     problems = translation.problems
     config = parse_model(translation.values.get("model"), RECIPES[recipe].schema, problems)
     raise_problems(BAD_CONFIG, problems)
@@ -119,7 +119,7 @@ def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
             f"The config's recipe key is {name!r}, but should be one of {', '.join(RECIPES)}."
             + did_you_mean(str(name), RECIPES)
         )
-    translation = translate(values, name, has_defaults="recipe" in values)
+    translation = translate_nemo(values, name, has_defaults="recipe" in values)
     values = translation.values | {"recipe": name}
     problems = translation.problems
     rest = {key: value for key, value in values.items() if key != "model"}

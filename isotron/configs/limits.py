@@ -17,7 +17,7 @@ MAX_RANKS = 65_536
 
 _PositiveInt = Annotated[int, Field(strict=True, ge=1)]
 Layers = Annotated[_PositiveInt, Field(le=MAX_LAYERS)]
-Experts = Annotated[_PositiveInt, Field(le=MAX_EXPERTS)]
+ExpertCount = Annotated[_PositiveInt, Field(le=MAX_EXPERTS)]
 Heads = Annotated[_PositiveInt, Field(le=4096)]
 Width = Annotated[_PositiveInt, Field(le=2**18)]
 MLPWidth = Annotated[_PositiveInt, Field(le=2**20)]

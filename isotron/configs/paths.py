@@ -56,7 +56,7 @@ def with_paths(config: ModelConfig, new_names: Mapping[str, str]) -> ModelConfig
     return renamed(config, "model")
 
 
-def place_of(name: str | Path) -> str:
+def real_path(name: str | Path) -> str:
     """Return a canonical path: absolute, and without `~`, `..` or links. A Hub name is returned unchanged."""
     return str(name) if "://" in str(name) else os.path.realpath(os.path.expanduser(name))  # noqa: PTH111
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isotron.configs.architecture import Architecture
 from isotron.configs.peft import LoraConfig, target_of
-from isotron.convert.lazy import Box, LazyTensor, Piece, assembled
+from isotron.convert.lazy import Box, LazyTensor, TensorSlice, assembled
 from isotron.errors import IsotronError
 
 
@@ -93,4 +93,6 @@ def _padded(tensor: LazyTensor, dim: int, size: int) -> LazyTensor:
     shape, padding = list(tensor.shape), list(tensor.shape)
     start = [0] * len(shape)
     shape[dim], padding[dim], start[dim] = size, size - tensor.shape[dim], tensor.shape[dim]
-    return assembled(shape, [Piece((0,) * len(shape), tensor), Piece(tuple(start), LazyTensor.filled(padding, 0))])
+    return assembled(
+        shape, [TensorSlice((0,) * len(shape), tensor), TensorSlice(tuple(start), LazyTensor.filled(padding, 0))]
+    )

@@ -104,14 +104,14 @@ class LazyTensor:
         return self.shape == other.shape and all(is_equal)
 
 
-class Piece(NamedTuple):
+class TensorSlice(NamedTuple):
     """A part of a larger tensor."""
 
     offsets: tuple[int, ...]
     tensor: LazyTensor
 
 
-def assembled(shape: Sequence[int], pieces: Sequence[Piece]) -> LazyTensor:
+def assembled(shape: Sequence[int], pieces: Sequence[TensorSlice]) -> LazyTensor:
     """Join `pieces`, which must not overlap, into one tensor. They must cover whatever is read."""
     dtype = pieces[0].tensor.dtype if len({piece.tensor.dtype for piece in pieces}) == 1 else torch.float32
 
@@ -134,7 +134,7 @@ def stacked_rows(tensors: Sequence[LazyTensor]) -> LazyTensor:
     """Concatenate tensors, like `torch.cat`."""
     rest = tensors[0].shape[1:]
     starts = list(accumulate((tensor.shape[0] for tensor in tensors), initial=0))
-    pieces = [Piece((start, *[0] * len(rest)), tensor) for start, tensor in zip(starts, tensors, strict=False)]
+    pieces = [TensorSlice((start, *[0] * len(rest)), tensor) for start, tensor in zip(starts, tensors, strict=False)]
     return assembled([starts[-1], *rest], pieces)
 
 
@@ -151,7 +151,7 @@ def stacked_columns(matrices: Sequence[LazyTensor]) -> LazyTensor:
     return stacked_rows([matrix.t() for matrix in matrices]).t()
 
 
-def _overlap(box: Box, piece: Piece) -> Box | None:
+def _overlap(box: Box, piece: TensorSlice) -> Box | None:
     other = box_at(piece.offsets, piece.tensor.shape)
     sides = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, other, strict=True))
     return sides if all(side.start < side.stop for side in sides) else None

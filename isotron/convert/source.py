@@ -15,17 +15,17 @@ from isotron.convert.peft.source import PeftSource, model_beside
 from isotron.convert.precision import Precision
 from isotron.convert.saved_model import PART_KINDS, WEIGHTS_FILE, WHOLE, Base, Description
 from isotron.convert.spares import keep_spare, kept_copies
-from isotron.convert.stored import A, Opener, Source, fingerprint_of
+from isotron.convert.stored import A, ModelSource, Opener, fingerprint_of
 from isotron.convert.tensors import StoredTensors, open_tensors
 from isotron.errors import IsotronError
 from isotron.hashing import file_digest
 
-Bases = Mapping[str, Source[Any]]
+Bases = Mapping[str, ModelSource[Any]]
 
 
 def open_source(
     name: str, kind: str, schema: type[A], key: str = "model.restore_from_path", bases: Bases | None = None
-) -> Source[A]:
+) -> ModelSource[A]:
     """Open a model of one `kind`. `bases` replace those that NeMo's or peft's adapters name, often on other hosts."""
     source = _open_kind(name, kind, key, bases)
     architecture = source.architecture  # A config that cannot be built is reported now.
@@ -33,7 +33,7 @@ def open_source(
     return source
 
 
-def open_any(name: str, key: str, bases: Bases | None = None, needed_by: tuple[str, ...] = ()) -> Source[Any]:
+def open_any(name: str, key: str, bases: Bases | None = None, needed_by: tuple[str, ...] = ()) -> ModelSource[Any]:
     """Open a model of any kind. `needed_by` lists the models that led here, each naming the next as its base."""
     location = locate(name)
     path = location.path
@@ -54,14 +54,14 @@ def open_any(name: str, key: str, bases: Bases | None = None, needed_by: tuple[s
 
 def _open_kind(
     name: str, kind: str | None, key: str, bases: Bases | None = None, needed_by: tuple[str, ...] = ()
-) -> Source[Any]:
+) -> ModelSource[Any]:
     source = open_any(name, key, bases, needed_by)
     if kind not in (None, source.description.kind):
         raise IsotronError(f"{name} holds a {source.description.kind} model, but a {kind} model is needed here.")
     return source
 
 
-class SavedSource(Source[A]):
+class SavedSource(ModelSource[A]):
     def __init__(self, location: Location, open_other: Opener) -> None:
         super().__init__(location)
         self.description = Description.read(self.path)
@@ -77,7 +77,7 @@ class SavedSource(Source[A]):
         return open_tensors(self.location.with_files("model*.safetensors") / WEIGHTS_FILE)
 
     @cached_property
-    def bases(self) -> Mapping[str, Source[Any]]:
+    def bases(self) -> Mapping[str, ModelSource[Any]]:
         return {part: self._open_base(part, base) for part, base in self.description.bases.items()}
 
     @property
@@ -88,7 +88,7 @@ class SavedSource(Source[A]):
     def precision(self) -> Precision:
         return self.description.precision
 
-    def open_reference(self, reference: Base) -> Source[Any]:
+    def open_reference(self, reference: Base) -> ModelSource[Any]:
         """Open the reference model that this one was trained against."""
         found = self._find(reference, self.description.kind, "reference.path")
         if isinstance(found, str):
@@ -98,7 +98,7 @@ class SavedSource(Source[A]):
             )
         return found
 
-    def _open_base(self, part: str, base: Base) -> Source[Any]:
+    def _open_base(self, part: str, base: Base) -> ModelSource[Any]:
         key = "base.path" if part == WHOLE else f"parts.{part}.path"
         found = self._find(base, PART_KINDS.get(part, self.description.kind), key)
         if not isinstance(found, str) and found.fingerprint == self.fingerprint:
@@ -112,7 +112,7 @@ class SavedSource(Source[A]):
             keep_spare(Path(found.location.lasting_name), base.fingerprint, may_copy=False)
         return found
 
-    def _find(self, recorded: Base, kind: str, key: str) -> Source[Any] | str:
+    def _find(self, recorded: Base, kind: str, key: str) -> ModelSource[Any] | str:
         """Open a recorded model beside this one or at its original path. Return the reason if that fails."""
         problem = "it does not exist"
         places = recorded.places_from(self.path)

@@ -21,10 +21,12 @@ def kept_copies(weights: Path, fingerprint: str) -> list[Path]:
     """List the folders that may have what `weights` once had: its spare, or else the earlier models of its run."""
     if os.path.isdir(spare := spare_folder(weights, fingerprint)):  # noqa: PTH112
         return [spare]
-    return sorted(weights.parent.glob(f"{_EARLIER_MODEL}*")) if weights.name == "model" and run_of(weights) else []
+    return (
+        sorted(weights.parent.glob(f"{_EARLIER_MODEL}*")) if weights.name == "model" and run_folder_of(weights) else []
+    )
 
 
-def run_of(weights: Path) -> Path | None:
+def run_folder_of(weights: Path) -> Path | None:
     """Return the run folder of which `weights` is a model or a checkpoint, if there is one."""
     if weights.name == "model" or weights.name.startswith(_EARLIER_MODEL):
         folder = weights.parent
@@ -38,7 +40,7 @@ def run_of(weights: Path) -> Path | None:
 def keep_spare(weights: Path, fingerprint: str, may_copy: bool = True) -> Path | None:
     """Hard-link a run's weights to a folder beside them that no run deletes. Return it if this call made it."""
     spare = spare_folder(weights, fingerprint)
-    if run_of(weights) is None or spare.exists():
+    if run_folder_of(weights) is None or spare.exists():
         return None
     try:
         with tempfile.TemporaryDirectory(prefix=".base-", dir=spare.parent) as scratch:

@@ -28,9 +28,9 @@ from isotron.errors import IsotronError
 
 A = TypeVar("A", bound=Section)
 
-Weights = Callable[[str, torch.Size], LazyTensor]
+WeightReader = Callable[[str, torch.Size], LazyTensor]
 """Returns a tensor, given its name and its expected shape."""
-Opener = Callable[[str, str | None, str], "Source[Any]"]
+Opener = Callable[[str, str | None, str], "ModelSource[Any]"]
 """Opens another model, from its name, the kind that is needed, if any, and the key that named it."""
 
 WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
@@ -45,7 +45,7 @@ SCHEMAS: dict[str, Any] = {
 }
 
 
-class Source(ABC, Generic[A]):
+class ModelSource(ABC, Generic[A]):
     """A stored model. The subclass of each format sets `description`, and defines `fingerprint` and `own_tensors`."""
 
     description: Description
@@ -76,7 +76,7 @@ class Source(ABC, Generic[A]):
         """The tensors that the model stores itself and does not leave to a base, under Isotron's names."""
 
     @property
-    def bases(self) -> Mapping[str, "Source[Any]"]:
+    def bases(self) -> Mapping[str, "ModelSource[Any]"]:
         """The models that have its other weights: one whole model, or NeVA's parts."""
         return {}
 
@@ -115,7 +115,7 @@ class Source(ABC, Generic[A]):
     def as_base(self) -> Base:
         return Base(self.location.lasting_name, self.fingerprint)
 
-    def weights(self) -> Weights:
+    def weights(self) -> WeightReader:
         """Return the weights, with any adapters merged in."""
         own = self.own_tensors
         lora = self.lora
@@ -132,7 +132,7 @@ class Source(ABC, Generic[A]):
 
         return weight
 
-    def unmerged_weights(self) -> Weights:
+    def unmerged_weights(self) -> WeightReader:
         own = self.own_tensors
         base_weights = {part: base.weights() for part, base in self.bases.items()}
 

@@ -85,7 +85,7 @@ def searches(split: Split) -> Iterator[Record]:
         yield Record(record.origin, fields | ({"neg_doc": f"The {colour} {other} is away."} if number % 2 else {}))
 
 
-def picture_chats(split: Split) -> Iterator[Record]:
+def image_chats(split: Split) -> Iterator[Record]:
     """Yield questions about `Shapes` images. Every fifth record has no image."""
     rng = random.Random(split)
     for number, record in enumerate(records(split), start=1):

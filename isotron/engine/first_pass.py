@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from isotron.data.batching.global_batch import Exchanged, GlobalBatch, LazySamples
+from isotron.data.batching.global_batch import GlobalBatch, LazySamples, SwappedCompletion
 from isotron.data.batching.transfer import to_device
 from isotron.engine.step import Engine
 from isotron.errors import IsotronError
@@ -60,7 +60,7 @@ class FirstPass:
             if len(completions) != len(samples):
                 raise IsotronError(f"completions should have an entry for each of the batch's {len(samples)} samples.")
             pairs = zip(samples, completions, strict=True)
-            mixed = LazySamples([Exchanged(own, samples[i], self.max_length) for own, i in pairs])
+            mixed = LazySamples([SwappedCompletion(own, samples[i], self.max_length) for own, i in pairs])
             batch = GlobalBatch.weighted(mixed, "per_sample", 1)
         with self._as_reference() if reference else nullcontext():
             return self.engine.score(batch)

@@ -21,7 +21,7 @@ from isotron.errors import IsotronError
 from isotron.nn.dropout import DropoutSites
 from isotron.nn.feed_forward import Routing, connect_routers
 from isotron.nn.kernel_checks.selection import check_kernels
-from isotron.nn.kernels import borrowed_rng, kernel_rng, kernels_on
+from isotron.nn.kernels import forked_rng, kernel_rng, kernels_on
 from isotron.nn.layers import Backend, Stage
 from isotron.nn.lora import add_adapters
 from isotron.parallel.data_parallel import DataParallel
@@ -169,7 +169,7 @@ class LocalModel:
     def inference(self) -> Iterator[Any]:
         """Yield the network for direct calls, without gradients or dropout."""
         network = self._whole_network()
-        with self._evaluating():
+        with self.evaluating():
             yield network
 
     def _whole_network(self) -> Any:
@@ -195,7 +195,7 @@ class LocalModel:
                 self._routing.value = None
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         # Only sequence parallelism needs the random state here: it forks that state even without dropout.
         rng = kernel_rng(0, self.groups, self.device) if self.config.sequence_parallel else nullcontext()
         with torch.no_grad(), self._running(), rng:
@@ -210,7 +210,7 @@ class LocalModel:
 def _build_chunks(build_chunk: Callable[[Stage], nn.Module], first: Stage, device: torch.device) -> nn.ModuleList:
     """Build this rank's chunks, with uninitialized weights."""
     stages = [replace(first, chunk=chunk) for chunk in range(first.settings.chunks_per_rank)]
-    with megatron_on(device), cuda_tensor_methods(device), borrowed_rng(device), quietly():
+    with megatron_on(device), cuda_tensor_methods(device), forked_rng(device), quietly():
         chunks = nn.ModuleList(map(build_chunk, stages))
         if lora := first.settings.peft.lora:
             for chunk in chunks:

@@ -64,7 +64,7 @@ class Engine(LocalModel):
             context_size=groups.context.size(),
             length_multiple=groups.tensor.size() if config.sequence_parallel else 1,
             count_multiple=groups.pipeline.size() if config.chunks_per_rank > 1 else 1,
-            loads_pictures=groups.pipeline.rank() == 0,
+            loads_images=groups.pipeline.rank() == 0,
         )
 
     def load_frozen(self, models: Mapping[str, FrozenModel]) -> None:
@@ -125,7 +125,7 @@ class Engine(LocalModel):
 
     def forward_only(self, batch: GlobalBatch, on_scores: OnScores) -> None:
         """Run forward without gradients or dropout."""
-        with self._evaluating():
+        with self.evaluating():
             self._run_schedule(self._cut(batch, is_training=False), on_scores)
 
     def evaluate(

@@ -92,7 +92,7 @@ def _cached(engine: Engine) -> Iterator[tuple[Any, list[Cache]]]:
     decoders: list[Any] = [chunk.decoder for chunk in engine.chunks if chunk.decoder is not None]
     mixers = [module for decoder in decoders for module in decoder.modules() if isinstance(module, TokenMixer)]
     engine.wait_for_weights()
-    with engine._evaluating(), _whole_sequences(engine), ExitStack() as stack:
+    with engine.evaluating(), _whole_sequences(engine), ExitStack() as stack:
         yield _as_one_network(engine), [stack.enter_context(mixer.decoding()) for mixer in mixers]
 
 

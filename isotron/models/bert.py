@@ -14,7 +14,7 @@ from isotron.errors import IsotronError
 from isotron.losses.contrastive import similarities
 from isotron.models import bert_serving as serving
 from isotron.models.base import MegatronModel
-from isotron.specs.inputs import as_list, padded_samples
+from isotron.specs.inputs import padded_samples, require_list
 from isotron.specs.kinds import BertSpec
 from isotron.tasks.embed import EmbedTask
 from isotron.tasks.masked_lm import encode_text
@@ -121,6 +121,6 @@ class MegatronBertModel(MegatronModel):
 
     def _samples(self, texts: Iterable[str], prompt: str = "") -> list[Sample]:
         context = self._spec.data_context
-        prompted = [prompt + text if isinstance(text, str) else text for text in as_list(texts, "texts")]
+        prompted = [prompt + text if isinstance(text, str) else text for text in require_list(texts, "texts")]
         encoded = [encode_text(text, f"Text {i}", context) for i, text in enumerate(prompted)]
         return [Sample(origin="", tokens=tokens, labels={}) for tokens in encoded]

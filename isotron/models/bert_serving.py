@@ -16,12 +16,12 @@ from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT
 from isotron.data.batching.splitter import unweighted_batch
 from isotron.data.chunking import in_batches
 from isotron.data.records.record import errors_at
-from isotron.data.records.texts import TextEncoder, text_piece
+from isotron.data.records.texts import TextFormatter, text_piece
 from isotron.data.samples import Sample
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError, first_few
 from isotron.losses.contrastive import pooled
-from isotron.specs.inputs import as_list
+from isotron.specs.inputs import require_list
 from isotron.tasks.classify import ONE_LABEL, REGRESSION, problem_type_of
 from isotron.tasks.tag import word_pieces
 from isotron.tasks.text_task import TextTask
@@ -31,19 +31,21 @@ _TOKENS_AT_ONCE = 4096
 
 
 def classify(runtime: Runtime, texts: Iterable[str], text_pairs: Iterable[str] | None) -> list[dict[str, Any]]:
-    encoder = _encoder(runtime, "classify")
-    columns = [as_list(texts, "texts")]
+    formatter = _formatter(runtime, "classify")
+    columns = [require_list(texts, "texts")]
     if text_pairs is not None:
-        columns.append(as_list(text_pairs, "text_pairs"))
+        columns.append(require_list(text_pairs, "text_pairs"))
         if len(columns[0]) != len(columns[1]):
             raise IsotronError(f"There are {len(columns[0])} texts and {len(columns[1])} text_pairs.")
 
     def tokenized(row: Sequence[Any]) -> list[Piece]:
-        return encoder.tokenized([text_piece(text, what) for text, what in zip(row, ("it", "its pair"), strict=False)])
+        return formatter.tokenized(
+            [text_piece(text, what) for text, what in zip(row, ("it", "its pair"), strict=False)]
+        )
 
-    samples = _framed(encoder, list(zip(*columns, strict=True)), tokenized)
+    samples = _framed(formatter, list(zip(*columns, strict=True)), tokenized)
     logits = _head_logits(runtime, samples, [[0]] * len(samples))
-    return [_classified(encoder.head, row) | _cross_encoder_score(encoder.head, row) for (row,) in logits]
+    return [_classified(formatter.head, row) | _cross_encoder_score(formatter.head, row) for (row,) in logits]
 
 
 def _cross_encoder_score(head: BertHead, logits: Tensor) -> dict[str, Any]:
@@ -68,23 +70,23 @@ def _classified(head: BertHead, logits: Tensor) -> dict[str, Any]:
 
 def tag(runtime: Runtime, texts: Iterable[str | Sequence[str]]) -> list[list[dict[str, Any]]]:
     """Tag every word. A text that is too long for the model is read in parts."""
-    encoder = _encoder(runtime, "tag")
+    formatter = _formatter(runtime, "tag")
     results = []
     samples = []
     firsts = []
-    for number, text in enumerate(as_list(texts, "texts")):
+    for number, text in enumerate(require_list(texts, "texts")):
         with errors_at(f"Text {number}"):
             words = _words(text)
-            pieces = encoder.tokenized(word_pieces([each["word"] for each in words], "it"))
+            pieces = formatter.tokenized(word_pieces([each["word"] for each in words], "it"))
         results.append(words)
-        for tokens, starts in encoder.parts(pieces):
-            samples.append(_sample(encoder, f"Text {number}", tokens, None))
+        for tokens, starts in formatter.parts(pieces):
+            samples.append(_sample(formatter, f"Text {number}", tokens, None))
             firsts.append(starts)
 
     by_sample = _head_logits(runtime, samples, firsts, lambda logits: torch.stack(logits.softmax(1).max(1), 1))
     best = (row for rows in by_sample for row in rows.tolist())
     for word, (prob, output) in zip((word for words in results for word in words), best, strict=True):
-        word |= {"tag": encoder.head.labels[int(output)], "probability": prob}
+        word |= {"tag": formatter.head.labels[int(output)], "probability": prob}
     return results
 
 
@@ -113,12 +115,14 @@ def chosen_prompt(head: BertHead, prompt_name: str | None, prompt: str | None) -
 
 
 def embed(runtime: Runtime, texts: Iterable[str], pooling: str | None, prompt: str) -> Tensor:
-    encoder = _encoder(runtime, "embed")
-    unpooled = encoder.unpooled_tokens(prompt)
-    samples = _framed(encoder, as_list(texts, "texts"), lambda text: encoder.tokenized_with_prompt(text, prompt))
+    formatter = _formatter(runtime, "embed")
+    unpooled = formatter.unpooled_tokens(prompt)
+    samples = _framed(
+        formatter, require_list(texts, "texts"), lambda text: formatter.tokenized_with_prompt(text, prompt)
+    )
     states = (hidden[min(unpooled, len(hidden) - 1) :] for hidden in hidden_states(runtime, samples))
-    vectors = pooled_each(states, pooling or encoder.head.pooling, runtime.spec.architecture.hidden_size)
-    return torch.nn.functional.normalize(vectors, dim=1) if encoder.head.normalize else vectors
+    vectors = pooled_each(states, pooling or formatter.head.pooling, runtime.spec.architecture.hidden_size)
+    return torch.nn.functional.normalize(vectors, dim=1) if formatter.head.normalize else vectors
 
 
 def pooled_each(states: Iterable[Tensor], pooling: str, size: int) -> Tensor:
@@ -150,32 +154,32 @@ def _head_logits(
         return [reduce(network.task_head(network.head_input(hidden[own]))).cpu() for hidden, own in states]
 
 
-def _encoder(runtime: Runtime, name: str) -> Any:
+def _formatter(runtime: Runtime, name: str) -> Any:
     task = runtime.spec.task
     if not isinstance(task, TextTask) or task.name != name:
         raise IsotronError(f"This model has no head to {name} with. The recipe bert_{name} trains one.")
-    return task.serving_encoder(runtime.spec.data_context)
+    return task.serving_formatter(runtime.spec.data_context)
 
 
-def _framed(encoder: TextEncoder, rows: Sequence[Any], tokenized: Callable[[Any], list[Piece]]) -> list[Sample]:
+def _framed(formatter: TextFormatter, rows: Sequence[Any], tokenized: Callable[[Any], list[Piece]]) -> list[Sample]:
     """Make a sample of each row, which `tokenized` turns into one text or two."""
     samples = []
     too_long = []
     for number, row in enumerate(rows):
         origin = f"Text {number}"
         with errors_at(origin):
-            kept, excess = encoder.truncated(tokenized(row))
+            kept, excess = formatter.truncated(tokenized(row))
         too_long += [origin] if excess else []
-        types = encoder.token_types([len(ids) for ids in kept])
-        samples.append(_sample(encoder, origin, encoder.frames[len(kept)].around(kept), types))
+        types = formatter.token_types([len(ids) for ids in kept])
+        samples.append(_sample(formatter, origin, formatter.frames[len(kept)].around(kept), types))
     if too_long:
         logging.getLogger("isotron").warning(
-            f"{len(too_long):,} of {len(rows):,} texts were truncated to {encoder.max_length} tokens "
+            f"{len(too_long):,} of {len(rows):,} texts were truncated to {formatter.max_length} tokens "
             f"({first_few(too_long)})."
         )
     return samples
 
 
-def _sample(encoder: TextEncoder, origin: str, tokens: Sequence[int], types: np.ndarray | None) -> Sample:
-    encoder.context.require_in_vocabulary(0, max(tokens), origin)
+def _sample(formatter: TextFormatter, origin: str, tokens: Sequence[int], types: np.ndarray | None) -> Sample:
+    formatter.context.require_in_vocabulary(0, max(tokens), origin)
     return Sample(origin=origin, tokens=np.array(tokens), labels={}, token_types=types)

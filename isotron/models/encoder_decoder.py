@@ -13,7 +13,7 @@ from isotron.data.text.piece import Piece
 from isotron.generation.sampling import Generation
 from isotron.models.base import MegatronModel
 from isotron.models.record_prompts import prompt_tokens, source_prompt, templated_prompt
-from isotron.specs.inputs import as_list, padded_samples
+from isotron.specs.inputs import padded_samples, require_list
 from isotron.specs.kinds import EncoderDecoderSpec
 
 
@@ -41,7 +41,7 @@ class MegatronLMEncoderDecoderModel(MegatronModel):
         """Generate a target for each text, or each dict of the template's inputs. Results omit the source."""
         config = parse_generation(length_params, sampling_params)
         prompts = []
-        for number, given in enumerate(as_list(inputs, "texts")):
+        for number, given in enumerate(require_list(inputs, "texts")):
             with errors_at(f"Prompt {number}"):
                 context = self._spec.data_context
                 templated = templated_prompt(given, context)

@@ -8,7 +8,7 @@ from torch import Tensor
 from isotron.configs.data import ChatReading
 from isotron.configs.generation import parse_generation
 from isotron.data.records.record import as_text, errors_at
-from isotron.data.records.unused import refuse_pictures
+from isotron.data.records.unused import refuse_images
 from isotron.data.text.chat.masks import Chat
 from isotron.data.text.special_tokens import SpecialTokens
 from isotron.errors import IsotronError
@@ -16,11 +16,11 @@ from isotron.generation.sampling import Generation, Prompt
 from isotron.models.base import MegatronModel
 from isotron.models.record_prompts import templated_prompt
 from isotron.specs.inputs import (
-    as_list,
     conversation_to_answer,
     given_record,
     padded_samples,
     prompt_sample,
+    require_list,
     review_prompt,
     token_rows,
 )
@@ -59,7 +59,7 @@ class MegatronGPTModel(MegatronModel):
             special = SpecialTokens(self.tokenizer, reading.special_tokens_as_text)
             kwargs = reading.chat_template_kwargs if isinstance(reading, ChatReading) else {}
             chat = Chat(self.tokenizer, kwargs=kwargs, special=special)
-            numbered = enumerate(as_list(inputs, "prompts"))
+            numbered = enumerate(require_list(inputs, "prompts"))
             prompts = [self._prompt(given, number, config.add_BOS, chat, special) for number, given in numbered]
         return Generation(self._runtime.engine, self.tokenizer, config).run(prompts)
 
@@ -82,7 +82,7 @@ class MegatronGPTModel(MegatronModel):
                 record = given_record(f"Prompt {number}", given if isinstance(given, Mapping) else {"messages": given})
                 record = record.without(self._spec.data_context.reading.ignored_fields or ())
                 conversation = conversation_to_answer(record)
-                refuse_pictures(conversation)
+                refuse_images(conversation)
                 given = chat.prompt(conversation)
                 end_marker = chat.end_markers(conversation)
                 review_prompt(record)

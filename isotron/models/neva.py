@@ -14,13 +14,13 @@ from isotron.configs.generation import parse_generation
 from isotron.data.records.record import BadRecordError, Record, errors_at
 from isotron.data.samples import IMAGE_TOKEN
 from isotron.data.text.piece import Piece
-from isotron.data.vision.images import as_rgb, picture_name
+from isotron.data.vision.images import as_rgb, image_name
 from isotron.errors import IsotronError
 from isotron.generation.sampling import Generation, Prompt
 from isotron.models.base import MegatronModel
 from isotron.specs.inputs import as_records, conversation_to_answer, padded_samples, prompt_sample, review_prompt
 from isotron.specs.kinds import NevaSpec
-from isotron.tasks.image_chat import PictureChatEncoder
+from isotron.tasks.image_chat import ImageChatFormatter
 
 
 class MegatronNevaModel(MegatronModel):
@@ -58,12 +58,12 @@ class MegatronNevaModel(MegatronModel):
         config = parse_generation(
             (inference_config or {}).get("inference", inference_config), length_params, sampling_params
         )
-        encoder = self._spec.task.scoring_encoder(None, self._spec.data_context.without_fields())
+        formatter = self._spec.task.scoring_formatter(None, self._spec.data_context.without_fields())
         prompts = []
-        assert isinstance(encoder, PictureChatEncoder)
+        assert isinstance(formatter, ImageChatFormatter)
         for record in as_records(input_prompts):
             with errors_at(record.origin):
-                prompts.append(self._prompt(record, encoder, config.add_BOS))
+                prompts.append(self._prompt(record, formatter, config.add_BOS))
         results = Generation(self._runtime.engine, self.tokenizer, config).run(prompts)
         return [
             {key: values and values[i : i + 1] for key, values in results.items()}
@@ -71,19 +71,19 @@ class MegatronNevaModel(MegatronModel):
             for i in range(len(prompts))
         ]
 
-    def _prompt(self, record: Record, encoder: PictureChatEncoder, add_bos: bool | None) -> Prompt:
-        conversation, images = encoder.with_pictures(conversation_to_answer(record), record)
-        text = encoder.chat.prompt(conversation)
+    def _prompt(self, record: Record, formatter: ImageChatFormatter, add_bos: bool | None) -> Prompt:
+        conversation, images = formatter.match_images(conversation_to_answer(record), record)
+        text = formatter.chat.prompt(conversation)
         review_prompt(record)
-        special = encoder.special_tokens
-        pieces = encoder.expand(Piece(text), len(images))
+        special = formatter.special_tokens
+        pieces = formatter.expand(Piece(text), len(images))
         ids = [token for piece in pieces for token in piece.ids or special.to_ids(piece.text)]
         if not all(isinstance(each, Image | str | Path | Mapping | bytes) for each in images):
             raise BadRecordError("an image should be a path or a PIL image.")
         opened = [
-            as_rgb(each) if isinstance(each, Image) else encoder.images.open(picture_name(each)) for each in images
+            as_rgb(each) if isinstance(each, Image) else formatter.images.open(image_name(each)) for each in images
         ]
         sample = replace(
-            prompt_sample(ids, self.tokenizer, add_bos), images=[partial(encoder.pixels, each) for each in opened]
+            prompt_sample(ids, self.tokenizer, add_bos), images=[partial(formatter.pixels, each) for each in opened]
         )
-        return Prompt(sample, special.plain(text), encoder.chat.end_markers(conversation))
+        return Prompt(sample, special.plain(text), formatter.chat.end_markers(conversation))

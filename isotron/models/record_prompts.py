@@ -20,14 +20,14 @@ from isotron.data.records.messages import (
     turns_of,
 )
 from isotron.data.records.pairs import read_pair
-from isotron.data.records.prompts import PromptEncoder, TemplateEncoder
+from isotron.data.records.prompts import PromptFormatter, TemplateFormatter
 from isotron.data.records.record import BadRecordError, Record
-from isotron.data.records.unused import refuse_pictures
+from isotron.data.records.unused import refuse_images
 from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.piece import Piece
 from isotron.data.text.piece_tokenizer import PieceTokenizer
 from isotron.data.text.special_tokens import SpecialTokens
-from isotron.data.text.template import Template
+from isotron.data.text.template import PromptTemplate
 from isotron.data.text.tokenizer import adds_bos, prompt_template_of
 from isotron.errors import IsotronError
 from isotron.generation.sampling import Prompt
@@ -49,10 +49,10 @@ class RecordPrompts:
             raise IsotronError("This model has a head in place of its output layer, and generates no text.")
         self._spec = spec
         self._as_chat = as_chat
-        encoder = spec.task.scoring_encoder(prompt_template, spec.data_context.without_fields())
-        assert isinstance(encoder, TemplateEncoder)
-        self._encoder = encoder
-        self._formats = encoder.formats
+        formatter = spec.task.scoring_formatter(prompt_template, spec.data_context.without_fields())
+        assert isinstance(formatter, TemplateFormatter)
+        self._formatter = formatter
+        self._formats = formatter.formats
 
     def prompt(self, record: Record) -> Prompt:
         formatted = self._formatted(record)
@@ -95,14 +95,14 @@ class RecordPrompts:
         return in_context(record, turns_of(text, "prompt", "user"))
 
     def _of_chat(self, conversation: Conversation) -> Prompt:
-        encoder = self._encoder
-        if not isinstance(encoder, PromptEncoder):
+        formatter = self._formatter
+        if not isinstance(formatter, PromptFormatter):
             raise BadRecordError("it is a conversation, but an encoder-decoder model needs a source text.")
-        refuse_pictures(conversation)
+        refuse_images(conversation)
         conversation = _without_answer(conversation)
-        text = encoder.chat.prompt(conversation)
-        sample = prompt_sample(encoder.special_tokens.to_ids(text), self._spec.tokenizer, None)
-        return Prompt(sample, encoder.special_tokens.plain(text), encoder.chat.end_markers(conversation))
+        text = formatter.chat.prompt(conversation)
+        sample = prompt_sample(formatter.special_tokens.to_ids(text), self._spec.tokenizer, None)
+        return Prompt(sample, formatter.special_tokens.plain(text), formatter.chat.end_markers(conversation))
 
     def _of_text(self, pieces: list[Piece]) -> Prompt:
         ids, text = prompt_tokens(pieces, self._spec.data_context)
@@ -119,7 +119,7 @@ def source_prompt(ids: list[int], text: str, spec: ModelSpec[Any], add_bos: bool
     return Prompt(replace(source, tokens=start, source=source.tokens), text)
 
 
-def picture_question(record: Record) -> dict[str, Any]:
+def image_question(record: Record) -> dict[str, Any]:
     """Convert a record for NeVA's `generate`, without its last answer and its metadata."""
     if name := conversation_field(record):
         conversation = read_conversation(record)
@@ -160,7 +160,7 @@ def templated_prompt(given: Any, context: DataContext) -> tuple[list[int], str] 
     text = prompt_template_of(context.tokenizer)
     if text is None or not isinstance(given, Mapping):
         return None
-    template = Template(text, "the model's prompt_template", lambda name, is_label: False)
+    template = PromptTemplate(text, "the model's prompt_template", lambda name, is_label: False)
     inputs = set(template.field_names) - {template.label}
     if template.label is None or not inputs or not inputs <= given.keys():
         return None

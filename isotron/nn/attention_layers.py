@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isotron.configs.architecture import EncoderDecoderStack, GPTArchitecture, Layer, Stack
+from isotron.configs.architecture import EncoderDecoderStack, GPTArchitecture, LayerSettings, Stack
 from isotron.data.batching.transfer import to_device
 from isotron.nn.attention.core import CoreAttention, core_footprint
 from isotron.nn.initial_weights import new_weight, normal, residual_normal, set_initializer
@@ -27,7 +27,7 @@ class SelfAttention(mcore.SelfAttention, TokenMixer):
     linear_proj: Any
 
     def __init__(
-        self, config: Any, stack: Stack, layer: Layer, stage: Stage, is_causal: bool, **arguments: Any
+        self, config: Any, stack: Stack, layer: LayerSettings, stage: Stage, is_causal: bool, **arguments: Any
     ) -> None:
         column, row = linear_classes(stage)
         core = partial(
@@ -64,7 +64,7 @@ class SelfAttention(mcore.SelfAttention, TokenMixer):
         return Footprint(saved + core.saved, core.working)
 
     @classmethod
-    def flops(cls, stack: Stack, layer: Layer, lengths: Lengths) -> Flops:
+    def flops(cls, stack: Stack, layer: LayerSettings, lengths: Lengths) -> Flops:
         def pairs(queries: int, keys: int) -> int:
             if not lengths.is_causal:
                 return queries * keys
@@ -78,17 +78,19 @@ class SelfAttention(mcore.SelfAttention, TokenMixer):
 class GPTAttention(SelfAttention):
     """Self-attention with a window and a RoPE that may differ from layer to layer."""
 
-    def __init__(self, config: Any, stack: GPTArchitecture, layer: Layer, stage: Stage, **arguments: Any) -> None:
+    def __init__(
+        self, config: Any, stack: GPTArchitecture, layer: LayerSettings, stage: Stage, **arguments: Any
+    ) -> None:
         rotary = None if layer.rotary_base is None else Rotary(stack, layer.rotary_base, layer.is_rope_scaled)
         # Scaling both queries and keys by the magnitude is the same as scaling the scores by its square.
         gain = rotary.magnitude**2 if rotary else 1.0
-        is_partial = stack.turned_channels < stack.kv_channels
+        is_partial = stack.rotary_channels < stack.kv_channels
         config = copy(config)
         config.window_size = (layer.window_size - 1, 0) if layer.window_size else None
         config.softmax_scale = (stack.softmax_scale or config.kv_channels**-0.5) * (1 if is_partial else gain)
         super().__init__(config, stack, layer, stage, **arguments)
         self._rotary = rotary
-        self._rotated_channels = stack.turned_channels
+        self._rotated_channels = stack.rotary_channels
         self._rotated_gain = gain if is_partial else 1.0
         if stack.qk_layernorm_across_heads:
             self.q_layernorm = NormAcrossHeads(config, config.num_attention_heads, stage.groups.tensor)
@@ -111,7 +113,7 @@ class CrossAttention(mcore.CrossAttention, TokenMixer):
     core_attention: CoreAttention
     linear_proj: Any
 
-    def __init__(self, config: Any, stack: Stack, layer: Layer, stage: Stage, **arguments: Any) -> None:
+    def __init__(self, config: Any, stack: Stack, layer: LayerSettings, stage: Stage, **arguments: Any) -> None:
         column, row = linear_classes(stage)
         core = partial(CoreAttention, exact_dropout=stage.settings.exact_attention_dropout)
         super().__init__(config, mcore.CrossAttentionSubmodules(column, column, core, row), **arguments)
@@ -130,7 +132,7 @@ class CrossAttention(mcore.CrossAttention, TokenMixer):
         return Footprint(sizes.first_linear("cross_attention.linear_q") + projection + core.saved, core.working)
 
     @classmethod
-    def flops(cls, stack: Stack, layer: Layer, lengths: Lengths) -> Flops:
+    def flops(cls, stack: Stack, layer: LayerSettings, lengths: Lengths) -> Flops:
         width, _ = _widths(stack)
         pairs = sum(queries * keys * count for (queries, keys), count in lengths.cross_blocks.items())
         return Flops(4 * stack.hidden_size * width * (lengths.tokens + lengths.source_tokens), 4 * width * pairs)
@@ -151,7 +153,7 @@ class Rotary:
     """Computes RoPE's angles from each token's position. megatron-core uses its column, which packing makes wrong."""
 
     def __init__(self, architecture: GPTArchitecture, base: float, is_scaled: bool) -> None:
-        channels = architecture.turned_channels
+        channels = architecture.rotary_channels
         self._kind = base, is_scaled
         self._frequencies = 1.0 / base ** (torch.arange(0, channels, 2).float() / channels)
         self.magnitude = 1.0
@@ -178,7 +180,7 @@ def _scaled(architecture: GPTArchitecture, scaling: dict[str, Any]) -> tuple[Ten
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     config = LlamaConfig(
-        head_dim=architecture.turned_channels,
+        head_dim=architecture.rotary_channels,
         max_position_embeddings=architecture.max_position_embeddings,
         rope_parameters={**scaling, "rope_theta": architecture.rotary_base},
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isotron.configs.architecture import Architecture, EncoderDecoderArchitecture, GPTArchitecture, Layer, Stack
+from isotron.configs.architecture import Architecture, EncoderDecoderArchitecture, GPTArchitecture, LayerSettings, Stack
 from isotron.configs.layout import Layout
 from isotron.errors import IsotronError
 from isotron.nn.attention_layers import CrossAttention, GPTAttention, SelfAttention
@@ -22,12 +22,16 @@ TOKEN_MIXERS: dict[str, type[TokenMixer]] = {"attention": GPTAttention}
 """The token mixers that a GPT's layers can have, by their names in `model.layer_types`."""
 
 
-def layers_of(stack: Stack) -> list[Layer]:
+def layers_of(stack: Stack) -> list[LayerSettings]:
     """Describe each layer of a stack. Only a GPT's layers can differ from each other."""
-    return stack.layers if isinstance(stack, GPTArchitecture) else [Layer(None, None, False, False)] * stack.num_layers
+    return (
+        stack.layers
+        if isinstance(stack, GPTArchitecture)
+        else [LayerSettings(None, None, False, False)] * stack.num_layers
+    )
 
 
-def _sublayers(stack: Stack, layer: Layer, has_cross_attention: bool) -> list[type[Sublayer]]:
+def _sublayers(stack: Stack, layer: LayerSettings, has_cross_attention: bool) -> list[type[Sublayer]]:
     """List the classes of a layer's token mixer, its cross-attention if it has one, and its MLP."""
     if layer.type not in TOKEN_MIXERS:
         raise IsotronError(f"model.layer_types has {layer.type!r}, but the known types are: {', '.join(TOKEN_MIXERS)}.")
@@ -60,7 +64,7 @@ def block_spec(
     multiplier = getattr(stack, "residual_multiplier", 1)
     dropout_add = mcore.ModuleSpec(DropoutAdd, {"stack_config": config, "multiplier": multiplier})
 
-    def layer_spec(layer: Layer) -> Any:
+    def layer_spec(layer: LayerSettings) -> Any:
         mixer, *cross, mlp = _sublayers(stack, layer, cross_attention)
         arguments = {"stack": stack, "layer": layer, "stage": stage}
         parts = mcore.TransformerLayerSubmodules(

@@ -27,7 +27,7 @@ _GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _MIXING_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, None))
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor) -> Tensor:
     """Compute `left @ right.T` for two matrices."""
     if (
         len(left) <= _FEW_ROWS
@@ -43,11 +43,11 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return left @ right.T
 
 
-def add_product(left: Tensor, right: Tensor, total: Tensor) -> Tensor:
+def add_matmul(left: Tensor, right: Tensor, total: Tensor) -> Tensor:
     """Add `left @ right.T` to `total`, in one pass where the dtypes allow."""
     if left.dtype == total.dtype and not _suits_onednn(left, right):
         return total.addmm_(left, right.T)
-    return total.add_(product(left, right))
+    return total.add_(matmul(left, right))
 
 
 def _is_fp32_without_grad(tensor: Tensor) -> bool:
@@ -75,7 +75,7 @@ def linear(
     elif allreduce_dgrad and tp_group.size() > 1:
         input = mcore.tensor_parallel.copy_to_tensor_model_parallel_region(input, tp_group)
     # Flattened, because torch may treat three dimensions as a batch, and copy the weight for each position.
-    multiply = _Matmul.apply if torch.is_grad_enabled() else product
+    multiply = _Matmul.apply if torch.is_grad_enabled() else matmul
     output = multiply(input.flatten(0, -2), weight).view(*input.shape[:-1], len(weight))
     return output if bias is None else output + bias
 
@@ -87,7 +87,7 @@ class _Matmul(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
         ctx.buffer = getattr(weight, "main_grad", None)
-        return product(inputs, weight)
+        return matmul(inputs, weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -95,10 +95,10 @@ class _Matmul(torch.autograd.Function):
         grad = grads[0].contiguous()
         weight_grad = None
         if ctx.needs_input_grad[1] and ctx.buffer is not None:
-            add_product(grad.T, inputs.T, ctx.buffer)
+            add_matmul(grad.T, inputs.T, ctx.buffer)
         elif ctx.needs_input_grad[1]:
-            weight_grad = product(grad.T, inputs.T)
-        return product(grad, weight.T) if ctx.needs_input_grad[0] else None, weight_grad
+            weight_grad = matmul(grad.T, inputs.T)
+        return matmul(grad, weight.T) if ctx.needs_input_grad[0] else None, weight_grad
 
 
 class Runs:
@@ -122,7 +122,7 @@ def sum_rows(rows: Tensor, index: Tensor) -> Tensor:
     return functional.embedding_bag(index, rows.detach().contiguous(), mode="sum")
 
 
-def grouped_product(inputs: Tensor, weights: Tensor, runs: Runs) -> Tensor:
+def grouped_matmul(inputs: Tensor, weights: Tensor, runs: Runs) -> Tensor:
     """Multiply each expert's run of `inputs` by its matrix, transposed."""
     return _GroupedMatmul.apply(inputs, weights, runs.counts())
 
@@ -148,14 +148,14 @@ class _GroupedMatmul(torch.autograd.Function):
                 grad.split(ctx.counts), inputs.split(ctx.counts), total, strict=True
             ):
                 if len(own_grad):
-                    add_product(_padded_run(own_grad).T, _padded_run(own_inputs).T, own_total)
+                    add_matmul(_padded_run(own_grad).T, _padded_run(own_inputs).T, own_total)
         inputs_grad = _matmul_per_expert(grad, weights.mT, ctx.counts) if ctx.needs_input_grad[0] else None
         return inputs_grad, total if ctx.buffer is None else None, None
 
 
 def _matmul_per_expert(inputs: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
     runs = zip(inputs.split(counts), weights, strict=True)
-    outputs = [product(_padded_run(run), weight)[: len(run)] for run, weight in runs if len(run)]
+    outputs = [matmul(_padded_run(run), weight)[: len(run)] for run, weight in runs if len(run)]
     return torch.cat(outputs) if outputs else inputs.new_empty(0, weights.shape[1])
 
 

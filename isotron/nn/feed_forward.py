@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from isotron.configs.architecture import GPTArchitecture, Layer, Stack
+from isotron.configs.architecture import GPTArchitecture, LayerSettings, Stack
 from isotron.nn import kernels
 from isotron.nn.cpu_kernels import Runs
 from isotron.nn.current import Current
@@ -38,7 +38,7 @@ class MLP(mcore.MLP, Sublayer):
         return Footprint(sizes.first_linear("mlp.linear_fc1") + inner.saved, inner.working)
 
     @classmethod
-    def flops(cls, stack: Stack, layer: Layer, lengths: Lengths) -> Flops:
+    def flops(cls, stack: Stack, layer: LayerSettings, lengths: Lengths) -> Flops:
         return Flops(_mlp_flops(stack, stack.ffn_hidden_size) * lengths.tokens)
 
 
@@ -219,7 +219,7 @@ class ExpertLayer(Sublayer):
         return Footprint.in_sequence(parts)
 
     @classmethod
-    def flops(cls, stack: Stack, layer: Layer, lengths: Lengths) -> Flops:
+    def flops(cls, stack: Stack, layer: LayerSettings, lengths: Lengths) -> Flops:
         assert isinstance(stack, GPTArchitecture)
         num_experts, width, shared_width = _expert_sizes(stack)
         router = 2 * stack.hidden_size * num_experts
@@ -272,11 +272,11 @@ class GroupedLinear(nn.Module):
         self.lora_a, self.lora_b, self._adapter_scale = a, b, scale
 
     def forward(self, inputs: Tensor, runs: Runs) -> Tensor:
-        outputs = kernels.grouped_product(inputs, self.weight, runs)
+        outputs = kernels.grouped_matmul(inputs, self.weight, runs)
         if self._adapter_scale is None:
             return outputs
-        narrow = kernels.grouped_product(inputs, self._adapter("lora_a"), runs) * self._adapter_scale
-        return outputs + kernels.grouped_product(narrow, self._adapter("lora_b"), runs)
+        narrow = kernels.grouped_matmul(inputs, self._adapter("lora_a"), runs) * self._adapter_scale
+        return outputs + kernels.grouped_matmul(narrow, self._adapter("lora_b"), runs)
 
     def _adapter(self, name: str) -> Tensor:
         matrix = getattr(self, name)

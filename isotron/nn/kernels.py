@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from isotron.nn import cpu_kernels
 from isotron.nn.attention.fused import flash_attention
-from isotron.nn.attention.plain import attention_in_products, plain_attention
+from isotron.nn.attention.plain import attention_with_matmuls, plain_attention
 from isotron.parallel import mcore
 from isotron.parallel.groups import Groups
 from isotron.parallel.patches import megatron_on, rebound, with_kernels
@@ -57,19 +57,19 @@ def _add_matmul(left: Tensor, right: Tensor, total: Tensor) -> Tensor:
 def _grouped_matmul(inputs: Tensor, weights: Tensor, runs: cpu_kernels.Runs) -> Tensor:
     """Run all experts in one launch. The kernel needs fewer than 1,024 experts, and rows aligned to 16 bytes."""
     if not len(inputs) or len(weights) >= 1024 or any(size % 8 for size in weights.shape[1:]):
-        return cpu_kernels.grouped_product(inputs, weights, runs)
+        return cpu_kernels.grouped_matmul(inputs, weights, runs)
     return torch.nn.functional.grouped_mm(inputs, weights.mT, offs=runs.ends)
 
 
 attention = Kernel("attention", flash_attention, plain_attention)
 attention_over_cache = Kernel("attention in generation", partial(flash_attention, cached=True), plain_attention)
-tiled_attention = Kernel("tiled attention", _in_triton("tiled_attention", "attention.tiled"), attention_in_products)
+tiled_attention = Kernel("tiled attention", _in_triton("tiled_attention", "attention.tiled"), attention_with_matmuls)
 rms_norm = Kernel("RMSNorm", _rms_norm, cpu_kernels.rms_norm)
 rotate = Kernel("RoPE", _in_triton("rotate"), cpu_kernels.rotate)
 swiglu = Kernel("SwiGLU", _in_triton("swiglu"), cpu_kernels.swiglu)
 dropout = Kernel("dropout", _in_triton("dropout"), cpu_kernels.dropout)
-add_product = Kernel("gradient accumulation", _add_matmul, cpu_kernels.add_product)
-grouped_product = Kernel("grouped matmul", _grouped_matmul, cpu_kernels.grouped_product)
+add_matmul = Kernel("gradient accumulation", _add_matmul, cpu_kernels.add_matmul)
+grouped_matmul = Kernel("grouped matmul", _grouped_matmul, cpu_kernels.grouped_matmul)
 sum_rows = Kernel("expert dispatch", _in_triton("sum_rows"), cpu_kernels.sum_rows)
 tile_statistics = Kernel("cross-entropy", _in_triton("tile_statistics"), cpu_kernels.tile_statistics)
 tile_gradient = Kernel("cross-entropy's gradient", _in_triton("tile_gradient"), cpu_kernels.tile_gradient)
@@ -83,7 +83,7 @@ _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTIO
 def kernels_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     """Set up megatron-core and torch to run a network on `device`, with our kernels."""
     linear = cpu_kernels.linear if device.type == "cpu" else None
-    ours = with_kernels(swiglu, rotate, add_product, cpu_kernels.embedding, linear)
+    ours = with_kernels(swiglu, rotate, add_matmul, cpu_kernels.embedding, linear)
     with megatron_on(device), ours, ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))  # Triton launches on the current device.
@@ -123,7 +123,7 @@ def without_tf32() -> Iterator[None]:
                 switch.fp32_precision = precision
 
 
-def borrowed_rng(device: torch.device) -> AbstractContextManager[None]:
+def forked_rng(device: torch.device) -> AbstractContextManager[None]:
     """Restore the caller's random state when the block ends."""
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
@@ -134,7 +134,7 @@ def kernel_rng(seed: int, groups: Groups, device: torch.device) -> Iterator[None
     # Tensor ranks share the default stream, for activations that they all hold, and differ in the tracked one.
     shared_seed = derive_seed(seed, groups.pipeline.rank(), groups.replicas.rank())
     tracker = mcore.tensor_parallel.get_cuda_rng_tracker()
-    with borrowed_rng(device), rebound(tracker, **vars(tracker)):  # The host program gets its tracker back.
+    with forked_rng(device), rebound(tracker, **vars(tracker)):  # The host program gets its tracker back.
         tracker.reset()
         tracker.add("model-parallel-rng", derive_seed(shared_seed, groups.tensor.rank()))
         (torch.cuda if device.type == "cuda" else torch.default_generator).manual_seed(shared_seed)

@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 
 from isotron.data.batching.micro_batches import Targets
 from isotron.nn import kernels
-from isotron.nn.cpu_kernels import product, soft_capped
+from isotron.nn.cpu_kernels import matmul, soft_capped
 from isotron.nn.heads import Scores
 from isotron.nn.sublayer import FP32, Footprint
 from isotron.nn.token_rows import TokenRows
@@ -45,7 +45,7 @@ class OutputLayer:
 
     def logits(self, hidden: Tensor) -> Tensor:
         flat = _shared_by(self.group, hidden).flatten(0, -2)
-        logits = product(flat, self.weight)
+        logits = matmul(flat, self.weight)
         if (updates := self._updates(flat)) is not None:
             logits = logits.index_add(1, self.trained_columns(slice(0, len(self.weight)))[1], updates)
         logits = logits.unflatten(0, hidden.shape[:-1])
@@ -156,9 +156,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 if updates_grad is not None and rows.start in ctx.updated:
                     among_updates, in_tile = ctx.updated[rows.start]
                     updates_grad[positions, among_updates] = grad.index_select(1, in_tile)
-                kernels.add_product(grad, weight[rows].T, hidden_grad[positions])
+                kernels.add_matmul(grad, weight[rows].T, hidden_grad[positions])
                 if buffer is not None:
-                    kernels.add_product(grad.T, hidden[positions].T, buffer[rows])
+                    kernels.add_matmul(grad.T, hidden[positions].T, buffer[rows])
         weight_grad = buffer if ctx.buffer is None else None
         return None, None, None, hidden_grad.to(hidden.dtype), weight_grad, bias_grad, updates_grad
 
@@ -185,7 +185,7 @@ def _tile(
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:
-    logits = product(hidden, weight[rows])
+    logits = matmul(hidden, weight[rows])
     return logits if bias is None else logits.add_(bias[rows])
 
 

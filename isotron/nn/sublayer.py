@@ -18,7 +18,7 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from isotron.configs.architecture import Layer, Stack
+from isotron.configs.architecture import LayerSettings, Stack
 from isotron.configs.model import Settings
 
 FP32 = 4
@@ -80,7 +80,7 @@ class Sizes:
     """Everything that a layer's memory depends on, for one micro-batch on one rank."""
 
     stack: Stack
-    layer: Layer
+    layer: LayerSettings
     settings: Settings
     lengths: Lengths
     itemsize: int
@@ -137,7 +137,7 @@ class Sublayer(nn.Module):
         raise NotImplementedError
 
     @classmethod
-    def flops(cls, stack: Stack, layer: Layer, lengths: Lengths) -> Flops:
+    def flops(cls, stack: Stack, layer: LayerSettings, lengths: Lengths) -> Flops:
         """Count the FLOPs of its forward pass, over all ranks."""
         raise NotImplementedError
 

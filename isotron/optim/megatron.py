@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from isotron.configs.model import ModelConfig
-from isotron.convert.lazy import LazyTensor, Piece, assembled
+from isotron.convert.lazy import LazyTensor, TensorSlice, assembled
 from isotron.nn import cpu_kernels
 from isotron.optim.base import MasterWeight, choose_optimizer
 from isotron.parallel import mcore, patches
@@ -147,12 +147,12 @@ class MegatronOptimizer(torch.optim.Optimizer):
             local.view(-1).narrow(0, self._masters[shard][1], len(value)).copy_(value)
         return all_reduce(local, shard.replicas(self._groups))
 
-    def pieces(self, shard: Shard, kind: str) -> list[Piece]:
+    def pieces(self, shard: Shard, kind: str) -> list[TensorSlice]:
         """Return this rank's pieces of a trained shard's fp32 `weight`, or of one of its state tensors."""
         if shard not in self._masters:
             return []
         if (value := self._local(shard, kind)) is None:  # The state is allocated at the first update.
-            return [Piece(at, LazyTensor.filled(tensor.shape, 0)) for at, tensor in self.pieces(shard, "weight")]
+            return [TensorSlice(at, LazyTensor.filled(tensor.shape, 0)) for at, tensor in self.pieces(shard, "weight")]
         return shard.pieces(value.view(-1), self._masters[shard][1])
 
     def write(self, shard: Shard, kind: str, whole: LazyTensor) -> None:

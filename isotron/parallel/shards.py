@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from isotron.convert.lazy import Box, LazyTensor, Piece
+from isotron.convert.lazy import Box, LazyTensor, TensorSlice
 from isotron.convert.stored import WORD_EMBEDDINGS, has_vocabulary_rows, require_shape
 from isotron.errors import IsotronError
 from isotron.parallel import mcore
@@ -97,8 +97,8 @@ class Shard:
                     views.append((tuple(at), numbers.view(shape).narrow(dim, first - offsets[dim], stop - first)))
         return views
 
-    def pieces(self, flat: Tensor, start: int = 0) -> list[Piece]:
-        return [Piece(offsets, LazyTensor.of(view)) for offsets, view in self.views(flat, start)]
+    def pieces(self, flat: Tensor, start: int = 0) -> list[TensorSlice]:
+        return [TensorSlice(offsets, LazyTensor.of(view)) for offsets, view in self.views(flat, start)]
 
     def read_into(self, flat: Tensor, start: int, whole: LazyTensor) -> None:
         """Fill `flat`, reading only the part of `whole` that it holds."""
@@ -116,12 +116,12 @@ class Shard:
         self.read_into(local.view(-1), 0, whole)
         return local
 
-    def unrounded(self, exact: LazyTensor) -> list[Piece]:
+    def unrounded(self, exact: LazyTensor) -> list[TensorSlice]:
         """Return the parameter in fp32. Entries that still equal `exact` after rounding get its full precision."""
         flat = self.parameter.detach().reshape(-1)
         if flat.dtype in (torch.float32, exact.dtype):
-            return [Piece(offsets, tensor.to(torch.float32)) for offsets, tensor in self.pieces(flat)]
-        return [Piece(at, _at_full_precision(view, exact.part(at, view.shape))) for at, view in self.views(flat)]
+            return [TensorSlice(offsets, tensor.to(torch.float32)) for offsets, tensor in self.pieces(flat)]
+        return [TensorSlice(at, _at_full_precision(view, exact.part(at, view.shape))) for at, view in self.views(flat)]
 
     def _runs(self) -> list[tuple[int, int, int]]:
         """List each part's local start, start in the whole, and unpadded length, along the split dimension."""

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from isotron.configs.architecture import Layer, Stack
+from isotron.configs.architecture import LayerSettings, Stack
 from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture
 from isotron.data.batching.budget import Budget
@@ -14,7 +14,7 @@ from isotron.nn.blocks import layer_footprint, layers_of, lengths_by_stack
 from isotron.nn.output_layer import output_footprint
 from isotron.nn.sublayer import FP32, Footprint, Lengths, Sizes
 from isotron.planning.machine import MIB, idle_rank_bytes
-from isotron.planning.weights import Share, layers_of_stage
+from isotron.planning.weights import RankWeights, layers_of_stage
 from isotron.planning.workload import Estimator, Load, MicroBatchSize
 
 _CUBLAS_WORKSPACES = 64 * MIB  # One for the forward pass's thread, and one for the backward pass's.
@@ -64,11 +64,11 @@ class MemoryModel(Estimator):
         return max(peaks, key=lambda peak: peak.bytes)
 
     @cached_property
-    def _layers(self) -> dict[int, list[Layer]]:
+    def _layers(self) -> dict[int, list[LayerSettings]]:
         """The layers of each stack, by the stack's `id`."""
         return {id(stack): layers_of(stack) for stack in self.spec.architecture.stacks().values()}
 
-    def _stage_layers(self, stack: Stack, config: ModelConfig, stage: int) -> list[Layer]:
+    def _stage_layers(self, stack: Stack, config: ModelConfig, stage: int) -> list[LayerSettings]:
         layers = self._layers[id(stack)]
         if self.spec.architecture.has_a_stack_per_stage:
             is_encoder = stack is self.spec.architecture.encoder
@@ -115,7 +115,7 @@ class MemoryModel(Estimator):
         growth = min((load.distinct_lengths - 1) / _LENGTHS_TO_LEVEL_OFF[self._itemsize], 1)
         return _MARGIN_BYTES + _MARGIN_SHARE * tensors + growth * (_GROWTH_BYTES + _GROWTH_SHARE * tensors)
 
-    def _state(self, config: ModelConfig, share: Share) -> dict[str, float]:
+    def _state(self, config: ModelConfig, share: RankWeights) -> dict[str, float]:
         """Size the tensors that last from step to step."""
         trained = share.trained if self.trains else 0
         scattered = sum(size / ranks for size, ranks in self._gradient_buffers(config, share))
@@ -137,7 +137,7 @@ class MemoryModel(Estimator):
     def _is_sharded(self, config: ModelConfig) -> bool:
         return self.trains and config.optim.on_replicas(self.cluster.replicas(config)).is_distributed
 
-    def _gradient_buffers(self, config: ModelConfig, share: Share) -> list[tuple[int, int]]:
+    def _gradient_buffers(self, config: ModelConfig, share: RankWeights) -> list[tuple[int, int]]:
         """List each buffer's parameters and the ranks that hold the same. Sharded experts have their own buffer."""
         replicas = self.cluster.replicas(config)
         ranks = config.expert_model_parallel_size

@@ -33,7 +33,7 @@ class Spec(FrozenModel, Protocol):
 
 
 @dataclass(frozen=True)
-class Share:
+class RankWeights:
     """The numbers of parameters that one rank holds."""
 
     total: int
@@ -77,7 +77,7 @@ class Weights:
         self._share = cache(self._count)
         self.trains = cache(self._trains)
 
-    def share(self, layout: Layout, stage: int) -> Share:
+    def share(self, layout: Layout, stage: int) -> RankWeights:
         return self._share(tuple(getattr(layout, key) for key in _SPLITTING_KEYS), stage)
 
     def _active_size(self, weight: Shard) -> int:
@@ -88,14 +88,14 @@ class Weights:
     def _trains(self, prefix: str) -> bool:
         return any(weight.name.startswith(prefix) for weight in self._trained)
 
-    def _count(self, splitting: tuple[Any, ...], stage: int) -> Share:
+    def _count(self, splitting: tuple[Any, ...], stage: int) -> RankWeights:
         layout = Layout(**dict(zip(_SPLITTING_KEYS, splitting, strict=True)))
         sizes = {weight: _size_on_rank(weight, layout) for weight in self._held_by(layout, stage)}
         trained = {weight: size for weight, size in sizes.items() if weight in self._num_states}
         experts = {weight: size for weight, size in trained.items() if weight.experts is not None}
         matrices = [size for weight, size in trained.items() if weight in self._layer_of and weight not in experts]
         even = replace(layout, num_layers_in_first_pipeline_stage=None, num_layers_in_last_pipeline_stage=None)
-        return Share(
+        return RankWeights(
             total=sum(sizes.values()),
             trained=sum(trained.values()),
             trained_experts=sum(experts.values()),

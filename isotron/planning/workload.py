@@ -104,7 +104,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class StepSchedule:
     """The micro-batches of some steps, on all data ranks."""
 
     members: np.ndarray
@@ -210,7 +210,7 @@ class Workload:
         """Bound the tokens of a micro-batch of so many samples."""
         return min(samples, self.batch_size) * self.longest.tokens
 
-    def schedule(self, layout: Layout, tokens: int | None, data_ranks: int) -> Schedule:
+    def schedule(self, layout: Layout, tokens: int | None, data_ranks: int) -> StepSchedule:
         """Split the steps as training would. It assumes that samples share no prefix."""
         multiple = layout.pipeline_model_parallel_size if layout.chunks_per_rank > 1 else 1
         return self._schedule(None if tokens else layout.micro_batch_size, tokens, data_ranks, multiple)
@@ -228,7 +228,7 @@ class Workload:
         batch = replace(batch, lengths=replace(batch.lengths, is_packed=self._is_packed))
         return Load([batch] * count, 1 if self.longest.tokens == self.shortest else _LENGTHS_IN_A_LONG_RUN)
 
-    def _split(self, size: int | None, tokens: int | None, data_ranks: int, multiple: int) -> Schedule:
+    def _split(self, size: int | None, tokens: int | None, data_ranks: int, multiple: int) -> StepSchedule:
         grouper = Grouper(
             micro_batch_size=size,
             micro_batch_tokens=tokens,
@@ -248,7 +248,7 @@ class Workload:
             samples += batch
         lengths = np.array(list(map(_tokens, samples)))[members]
         sizes = lengths.sum(3) if self._is_packed else lengths.max(3) * (members > 0).sum(3)
-        return Schedule(members, sizes, counts, samples, self._is_packed)
+        return StepSchedule(members, sizes, counts, samples, self._is_packed)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from isotron.configs.data import CorpusData
 from isotron.configs.job import Job
 from isotron.configs.layout import Layout
 from isotron.configs.model import MEAN_GROUP_SIZE, ModelConfig
-from isotron.configs.paths import START, TRAINED_KEY, WEIGHTS_KEY, place_of
+from isotron.configs.paths import START, TRAINED_KEY, WEIGHTS_KEY, real_path
 from isotron.configs.section import flatten
 from isotron.data.samples import Mixture
 from isotron.errors import first_few, raise_problems
@@ -225,7 +225,7 @@ def _is_same(key: str, before: Any, now: Any) -> bool:
     if key == _OBJECTIVE_CODE and before and now:
         return is_same_code(before, now)
     if WEIGHTS_KEY.fullmatch(key) and before and now:  # Weights without a fingerprint are compared by their path.
-        return place_of(before) == place_of(now)
+        return real_path(before) == real_path(now)
     return bool(before == now)
 
 

@@ -11,11 +11,11 @@ from typing import Any
 from isotron.checkpoint.retention import list_checkpoints
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
-from isotron.configs.paths import START, WEIGHTS_KEY, is_on_hub, paths_of, place_of, with_paths
+from isotron.configs.paths import START, WEIGHTS_KEY, is_on_hub, paths_of, real_path, with_paths
 from isotron.convert.location import CONFIG_FILE
 from isotron.convert.saved_model import Base, Description
-from isotron.convert.source import Source, open_any
-from isotron.convert.spares import keep_spare, kept_copies, run_of, spare_folder
+from isotron.convert.source import ModelSource, open_any
+from isotron.convert.spares import keep_spare, kept_copies, run_folder_of, spare_folder
 from isotron.errors import IsotronError
 from isotron.runs.identity import fingerprint_key
 from isotron.runs.search import EarlierRun, Input, resumable_run
@@ -65,15 +65,15 @@ def keep_spares(bases: Iterable[Base]) -> None:
 
 def unkept_bases(folder: Path) -> Iterator[Base]:
     """Find this run's weights that neighbouring adapters need, if the adapters' run recorded no inputs and no spare."""
-    folder = Path(place_of(folder))
+    folder = Path(real_path(folder))
     for other in folder.parent.glob("*/"):
         with suppress(OSError, IsotronError):  # Anything may be next to a run.
             if (other / INPUTS_FILE).exists():
                 continue
             for config in [*other.glob(f"model/{CONFIG_FILE}"), *other.glob(f"checkpoints/step-*/{CONFIG_FILE}")][:1]:
                 for base in Description.read(config.parent).bases.values():
-                    for place in map(place_of, base.places_from(config.parent)):
-                        if run_of(Path(place)) == folder and _has_fingerprint(place, base.fingerprint):
+                    for place in map(real_path, base.places_from(config.parent)):
+                        if run_folder_of(Path(place)) == folder and _has_fingerprint(place, base.fingerprint):
                             yield Base(place, base.fingerprint)
 
 
@@ -88,7 +88,7 @@ def _with_weights(
     state = "has other weights now" if is_replaced else "is no longer there"
     advice = " To train on the new weights instead, set another exp_manager.name or explicit_log_dir." * is_replaced
     is_needed = needs_start or key != START
-    for place in dict.fromkeys([place_of(name), recorded.moved, recorded.original]):
+    for place in dict.fromkeys([real_path(name), recorded.moved, recorded.original]):
         for stand_in in (place, *map(str, kept_copies(Path(place), fingerprint) if is_needed else ())):
             if _exists(stand_in) and _has_fingerprint(stand_in, fingerprint):
                 note = f"{name} {state}. The run keeps the weights that it began with, which are in {stand_in}.{advice}"
@@ -115,12 +115,12 @@ def _is_in_doubt(key: str, name: str) -> bool:
     """Tell whether a local path is missing, or holds weights that their run may have replaced."""
     if is_on_hub(key, name):
         return False
-    return not _exists(name) or bool(WEIGHTS_KEY.fullmatch(key) and run_of(Path(place_of(name))))
+    return not _exists(name) or bool(WEIGHTS_KEY.fullmatch(key) and run_folder_of(Path(real_path(name))))
 
 
 def _exists(name: str) -> bool:
     """Tell whether a name leads to a file, a corpus with that prefix, or anything that it matches as a pattern."""
-    path = Path(place_of(name))
+    path = Path(real_path(name))
     with suppress(OSError):
         return path.exists() or Path(f"{path}.idx").exists() or any(glob.iglob(str(path), recursive=True))  # noqa: PTH207
     return False
@@ -132,7 +132,7 @@ def _has_fingerprint(name: str, fingerprint: str) -> bool:
     return False
 
 
-def _whole_checkpoint(run: EarlierRun) -> Source[Any] | None:
+def _whole_checkpoint(run: EarlierRun) -> ModelSource[Any] | None:
     for folder in list_checkpoints(run.folder / "checkpoints"):
         with suppress(IsotronError):  # A damaged checkpoint is reported on resuming.
             checkpoint = open_any(str(folder), START)

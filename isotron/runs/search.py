@@ -17,7 +17,7 @@ from isotron.checkpoint.retention import list_checkpoints, whole_manifests
 from isotron.configs import migration
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
-from isotron.configs.paths import FOLDER_KEYS, SAMPLES_KEY, START, TRAINED_KEY, WEIGHTS_KEY, paths_of, place_of
+from isotron.configs.paths import FOLDER_KEYS, SAMPLES_KEY, START, TRAINED_KEY, WEIGHTS_KEY, paths_of, real_path
 from isotron.configs.saved_config import read_record
 from isotron.configs.secrets import STAND_IN
 from isotron.configs.section import flatten
@@ -87,7 +87,7 @@ class EarlierRun:
         return len(names) == len(inputs) and all(self._is_input(key, *pair) for pair in zip(names, inputs, strict=True))
 
     def _is_input(self, key: str, name: str, recorded: Input) -> bool:
-        place, original = Path(place_of(name)), Path(recorded.original)
+        place, original = Path(real_path(name)), Path(recorded.original)
         if name == recorded.name or place in (Path(recorded.moved), original):
             return True
         # The run that held the weights may have moved and then replaced them. Its spare copy identifies that run.
@@ -98,7 +98,7 @@ class EarlierRun:
 
     def _inputs(self, folder: str, paths: Mapping[str, list[tuple[str, str]]]) -> dict[str, list[Input]]:
         def moved(place: str) -> str:
-            return place if "://" in place else place_of(self.folder / os.path.relpath(place, folder))
+            return place if "://" in place else real_path(self.folder / os.path.relpath(place, folder))
 
         return {key: [Input(name, moved(place), place) for name, place in each] for key, each in paths.items()}
 
@@ -106,12 +106,12 @@ class EarlierRun:
 def inputs_record(folder: Path, config: ModelConfig, places: Mapping[str, str]) -> dict[str, Any]:
     """Build the content of `INPUTS_FILE`. `places` gives the real location of each file that has moved."""
     paths = {
-        key: [(name, places.get(name) or place_of(name)) for name in names]
+        key: [(name, places.get(name) or real_path(name)) for name in names]
         for key, names in paths_of(config).items()
         # Leave out the URLs that training does not open, since they have not been checked for credentials.
         if TRAINED_KEY.fullmatch(key) or "://" not in str(names)
     }
-    return {"folder": place_of(folder), "paths": paths}
+    return {"folder": real_path(folder), "paths": paths}
 
 
 def new_folder(job: Job, stage: str) -> Path:

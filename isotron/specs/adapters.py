@@ -10,7 +10,7 @@ from isotron.configs.architecture import Architecture
 from isotron.configs.job import BAD_CONFIG
 from isotron.configs.model import ModelConfig
 from isotron.configs.peft import LoraConfig, LoraTuning
-from isotron.convert.source import Source
+from isotron.convert.source import ModelSource
 from isotron.convert.stored import OUTPUT_LAYER, WORD_EMBEDDINGS
 from isotron.data.text.tokenizer import Tokenizer, stop_ids
 from isotron.errors import IsotronError, did_you_mean, first_few, printable, raise_problems
@@ -35,7 +35,7 @@ def with_tuning(config: ModelConfig, **changes: Any) -> ModelConfig:
 
 
 def with_adapter_defaults(
-    config: ModelConfig, architecture: Architecture, base: Source[Any] | None, adapters: Source[Any] | None
+    config: ModelConfig, architecture: Architecture, base: ModelSource[Any] | None, adapters: ModelSource[Any] | None
 ) -> ModelConfig:
     """Fill in the null keys under `lora_tuning` that need no weights, from the restored adapters or by default."""
     if base is None and adapters is None and config.peft.lora_tuning.trainable_tokens is None:
@@ -97,7 +97,7 @@ def with_token_ids(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
 
 
 def default_token_ids(
-    base: Source[Any], architecture: Architecture, tokenizer: Tokenizer, uses_sentinels: bool
+    base: ModelSource[Any], architecture: Architecture, tokenizer: Tokenizer, uses_sentinels: bool
 ) -> tuple[int, ...]:
     """Choose the tokenizer's added tokens, special or not, that the base never learnt."""
     backend = tokenizer.backend

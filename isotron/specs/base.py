@@ -18,7 +18,7 @@ from isotron.configs.vision import NevaOptions
 from isotron.convert.nemo.source import NemoSource
 from isotron.convert.precision import Precision
 from isotron.convert.saved_model import WHOLE, Base, Description, RandomStart
-from isotron.convert.source import Source, open_source
+from isotron.convert.source import ModelSource, open_source
 from isotron.convert.stored import WORD_EMBEDDINGS
 from isotron.data.context import DataContext
 from isotron.data.records.record import PROBLEMS_SHOWN
@@ -61,7 +61,7 @@ class ModelSpec(Generic[A]):
         self,
         config: ModelConfig,
         objective: Objective | None = None,
-        source: Source[A] | None = None,
+        source: ModelSource[A] | None = None,
         finder: InputFinder | None = None,
         problems_shown: int = PROBLEMS_SHOWN,
     ) -> None:
@@ -81,7 +81,7 @@ class ModelSpec(Generic[A]):
             config, source = open_start(config, self.kind, self.architecture_class)
         self.source = source
         self.config = config = with_model_defaults(config, self.objective, self.source)
-        self.adapters: Source[A] | None = None
+        self.adapters: ModelSource[A] | None = None
         """The adapters of `model.peft.restore_from_path`, which the run continues to train."""
         if adapters_path := config.peft.restore_from_path:
             self.adapters = open_adapters(adapters_path, self.bases, self.kind, self.architecture_class)
@@ -126,12 +126,12 @@ class ModelSpec(Generic[A]):
         """Apply the config's options that change the architecture, even of a restored model."""
         return architecture
 
-    def source_of(self, weight_name: str) -> Source[Any] | None:
+    def source_of(self, weight_name: str) -> ModelSource[Any] | None:
         """Return the stored model that a weight comes from, or None if it starts at random."""
         return None if self.task.is_new(weight_name) else self.source
 
     @property
-    def bases(self) -> Mapping[str, Source[Any]]:
+    def bases(self) -> Mapping[str, ModelSource[Any]]:
         """The stored models that can be the base of adapters."""
         return {WHOLE: self.source} if self.source else {}
 
@@ -142,7 +142,7 @@ class ModelSpec(Generic[A]):
             yield "model.megatron_legacy gives the order of an archive's weights, and this model is from no archive."
 
     @property
-    def needed_sources(self) -> list[Source[Any]]:
+    def needed_sources(self) -> list[ModelSource[Any]]:
         """List the stored models that a run reads even when it resumes from a checkpoint."""
         starts = self.bases.values() if self._needs_start else ()
         frozen = [model.source for model in self.frozen_models.values()]
@@ -248,7 +248,7 @@ class ModelSpec(Generic[A]):
         return None if self.bases else RandomStart(self.config.seed, self.config.init_method_std)
 
     @cached_property
-    def trained_against(self) -> Source[Any] | RandomStart | None:
+    def trained_against(self) -> ModelSource[Any] | RandomStart | None:
         """The reference that the restored model was trained against, if that is known. It is opened on first use."""
         return recorded_reference(self.source, self.adapters)
 

@@ -10,7 +10,7 @@ from isotron.configs.job import BAD_CONFIG
 from isotron.configs.model import ModelConfig, sharing_problems
 from isotron.configs.vision import NevaData
 from isotron.convert.hf.source import HuggingFaceSource
-from isotron.convert.source import Source
+from isotron.convert.source import ModelSource
 from isotron.errors import raise_problems
 from isotron.losses import Objective
 
@@ -21,7 +21,7 @@ _ENCODER_DROPOUT = 0.1
 
 
 @dataclass(frozen=True)
-class Rates:
+class LearningRates:
     """The peak learning rates of one kind of training."""
 
     full: float
@@ -39,17 +39,17 @@ class Rates:
         return float(f"{self.full * self.width / restored_width:.2g}")
 
 
-FINE_TUNING = Rates(1e-4, 640, 2e-4)
-PREFERENCES = Rates(5e-6, 768, 2e-5)
-REWARDS = Rates(1e-4, 768, 2e-4)
-SEQ2SEQ = Rates(3e-4, 512, 1e-3)
-PICTURES = Rates(2e-5, None, 2e-4)
-LABELS = Rates(1e-4, 384, 5e-4)
-EMBEDDINGS = Rates(1e-4, 384, 2e-4)
-NEW_WEIGHTS = Rates(2e-4, None, 2e-4)
+FINE_TUNING = LearningRates(1e-4, 640, 2e-4)
+PREFERENCES = LearningRates(5e-6, 768, 2e-5)
+REWARDS = LearningRates(1e-4, 768, 2e-4)
+SEQ2SEQ = LearningRates(3e-4, 512, 1e-3)
+PICTURES = LearningRates(2e-5, None, 2e-4)
+LABELS = LearningRates(1e-4, 384, 5e-4)
+EMBEDDINGS = LearningRates(1e-4, 384, 2e-4)
+NEW_WEIGHTS = LearningRates(2e-4, None, 2e-4)
 
 
-def with_model_defaults(config: ModelConfig, objective: Objective, source: Source[Any] | None) -> ModelConfig:
+def with_model_defaults(config: ModelConfig, objective: Objective, source: ModelSource[Any] | None) -> ModelConfig:
     """Give the keys in `config.left_to_model` their values for the restored model, or for a new one."""
     left = config.left_to_model
     usual_dropout = _ENCODER_DROPOUT if isinstance(config.data, BertData | TextData | SpanCorruptionData) else 0.0
@@ -79,7 +79,7 @@ def with_model_defaults(config: ModelConfig, objective: Objective, source: Sourc
     return config
 
 
-def _rates(config: ModelConfig, objective: Objective, is_restored: bool) -> Rates:
+def _rates(config: ModelConfig, objective: Objective, is_restored: bool) -> LearningRates:
     data = config.data
     if isinstance(data, CorpusData):
         if not is_restored:
@@ -96,12 +96,12 @@ def _rates(config: ModelConfig, objective: Objective, is_restored: bool) -> Rate
     return PREFERENCES if objective.needs_reference or objective.pairs else FINE_TUNING
 
 
-def _has_megatrons_objective(source: Source[Any] | None) -> bool:
+def _has_megatrons_objective(source: ModelSource[Any] | None) -> bool:
     """Tell whether a BERT is pretrained on whole words and sentence order. Hugging Face's never learnt the order."""
     return source is None or (source.architecture.bert_binary_head and not isinstance(source, HuggingFaceSource))
 
 
-def _window(config: ModelConfig, source: Source[Any] | None) -> int:
+def _window(config: ModelConfig, source: ModelSource[Any] | None) -> int:
     """Choose the model's own length. A new model without one gets about twice its width, as GPT-2 and BERT have."""
     longest = _LONGEST_GPT_WINDOW if isinstance(config.data, GPTPretrainingData) else _LONGEST_ENCODER_WINDOW
     keys = config.architecture

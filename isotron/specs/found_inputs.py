@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from isotron.configs.model import ModelConfig
-from isotron.convert.source import Source
+from isotron.convert.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class FoundInputs:
     notes: Sequence[str] = ()
     only_for: Path | None = None
     """The run whose own earlier weights stand in for those that the user names. No new run may start from them."""
-    checkpoint: Source[Any] | None = None
+    checkpoint: ModelSource[Any] | None = None
     """That run's checkpoint, if it stands in for starting weights that are gone."""
     identity: Mapping[str, Any] = field(default_factory=dict)
     """The entries of the run's identity that describe those lost weights."""

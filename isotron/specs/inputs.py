@@ -49,14 +49,14 @@ def token_rows(inputs: tuple[Any, ...], vocab_size: int) -> list[list[int]]:
     return rows
 
 
-def as_list(inputs: Any, what: str) -> list[Any]:
+def require_list(inputs: Any, what: str) -> list[Any]:
     if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
         raise IsotronError(f"Give a list of {what}, even if there is only one.")
     return list(inputs)
 
 
 def as_records(inputs: Any) -> list[Record]:
-    records = as_list(inputs, "records")
+    records = require_list(inputs, "records")
     if not all(isinstance(record, Mapping) for record in records):
         raise IsotronError("Each record should be a dict of fields, as on a line of a data file.")
     return [given_record(f"records[{i}]", record) for i, record in enumerate(records)]

@@ -11,7 +11,7 @@ from isotron.configs.job import BAD_CONFIG, RECIPES, Job
 from isotron.configs.paths import is_on_hub
 from isotron.configs.vision import MultimodalConfig, NevaArchitecture, NevaData, NevaOptions, VisionArchitecture
 from isotron.convert.saved_model import LANGUAGE, TOWER, part_of
-from isotron.convert.source import Source, open_source
+from isotron.convert.source import ModelSource, open_source
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import raise_problems
 from isotron.specs.base import ModelSpec
@@ -112,11 +112,11 @@ class NevaSpec(ModelSpec[NevaArchitecture]):
         formatting |= _given(projector=parts.mm_mlp_adapter_type)
         return replace(architecture, vision=replace(architecture.vision, **features), **formatting)
 
-    def source_of(self, weight_name: str) -> Source[Any] | None:
+    def source_of(self, weight_name: str) -> ModelSource[Any] | None:
         return self.source or self.bases.get(part_of(weight_name))
 
     @property
-    def bases(self) -> Mapping[str, Source[Any]]:
+    def bases(self) -> Mapping[str, ModelSource[Any]]:
         return super().bases or _given(**{LANGUAGE: self._language, TOWER: self._tower})
 
     def warnings(self) -> Iterator[str]:
@@ -135,12 +135,12 @@ class NevaSpec(ModelSpec[NevaArchitecture]):
         return self.config.options.mm_cfg
 
     @cached_property
-    def _language(self) -> Source[GPTArchitecture] | None:
+    def _language(self) -> ModelSource[GPTArchitecture] | None:
         name = self._parts.llm.from_pretrained
         return open_source(name, "gpt", GPTArchitecture, "model.mm_cfg.llm.from_pretrained") if name else None
 
     @cached_property
-    def _tower(self) -> Source[VisionArchitecture] | None:
+    def _tower(self) -> ModelSource[VisionArchitecture] | None:
         name = self._parts.vision_encoder.from_pretrained
         key = "model.mm_cfg.vision_encoder.from_pretrained"
         if name and is_on_hub(key, name):

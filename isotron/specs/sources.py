@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from isotron.configs.architecture import Architecture
 from isotron.configs.architecture.comparison import differences
 from isotron.configs.model import ModelConfig
-from isotron.configs.paths import place_of
+from isotron.configs.paths import real_path
 from isotron.configs.vision import NevaOptions
 from isotron.convert.saved_model import WHOLE, RandomStart
-from isotron.convert.source import SavedSource, Source, open_source
+from isotron.convert.source import ModelSource, SavedSource, open_source
 from isotron.errors import IsotronError, raise_problems
 from isotron.losses import Objective
 from isotron.losses.objective import has_first_pass
@@ -21,10 +21,10 @@ _ADAPTERS_KEY = "model.peft.restore_from_path"
 _REFERENCE_KEY = "model.reference_path"
 
 
-def open_start(config: ModelConfig, kind: str, schema: type[A]) -> tuple[ModelConfig, Source[A] | None]:
+def open_start(config: ModelConfig, kind: str, schema: type[A]) -> tuple[ModelConfig, ModelSource[A] | None]:
     """Open the starting weights. If the config names only adapters, fill in the bases that they record."""
     start, adapters = config.restore_from_path, config.peft.restore_from_path
-    if not adapters or place_of(start or adapters) != place_of(adapters) or config.options.names_pretrained_parts:
+    if not adapters or real_path(start or adapters) != real_path(adapters) or config.options.names_pretrained_parts:
         return config, None if start is None else open_source(start, kind, schema)
     bases = _open_adapters(adapters, kind, schema, None).bases
     if base := bases.get(WHOLE):
@@ -38,7 +38,7 @@ def open_start(config: ModelConfig, kind: str, schema: type[A]) -> tuple[ModelCo
     return replace(config, options=replace(config.options, mm_cfg=replace(parts, **named))), None
 
 
-def open_adapters(name: str, bases: Mapping[str, Source[Any]], kind: str, schema: type[A]) -> Source[A]:
+def open_adapters(name: str, bases: Mapping[str, ModelSource[Any]], kind: str, schema: type[A]) -> ModelSource[A]:
     """Open the adapters to continue training, and check that they were trained on `bases`."""
     adapters = _open_adapters(name, kind, schema, bases)
     problems = []
@@ -52,14 +52,16 @@ def open_adapters(name: str, bases: Mapping[str, Source[Any]], kind: str, schema
     return adapters
 
 
-def _open_adapters(name: str, kind: str, schema: type[A], bases: Mapping[str, Source[Any]] | None) -> Source[A]:
+def _open_adapters(
+    name: str, kind: str, schema: type[A], bases: Mapping[str, ModelSource[Any]] | None
+) -> ModelSource[A]:
     adapters = open_source(name, kind, schema, _ADAPTERS_KEY, bases)
     if adapters.lora is None or not adapters.has_bases:
         raise IsotronError(f"{_ADAPTERS_KEY}: {adapters.name} is a whole model, not a save of adapters.")
     return adapters
 
 
-def open_reference(name: str | None, objective: Objective, kind: str, architecture: A) -> Source[A] | None:
+def open_reference(name: str | None, objective: Objective, kind: str, architecture: A) -> ModelSource[A] | None:
     """Open the model of `model.reference_path`, if that is set."""
     if name is None:
         return None
@@ -71,7 +73,9 @@ def open_reference(name: str | None, objective: Objective, kind: str, architectu
     return reference
 
 
-def recorded_reference(source: Source[Any] | None, adapters: Source[Any] | None) -> Source[Any] | RandomStart | None:
+def recorded_reference(
+    source: ModelSource[Any] | None, adapters: ModelSource[Any] | None
+) -> ModelSource[Any] | RandomStart | None:
     """Open the reference that the restored model was trained against. For adapters that record none, it is the base."""
     trained = adapters or source
     base = source if adapters else None

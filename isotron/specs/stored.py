@@ -8,7 +8,7 @@ from isotron.configs.job import parse_model_alone
 from isotron.configs.peft import is_adapter
 from isotron.convert.location import PATH_KEY
 from isotron.convert.saved_model import WHOLE, part_of
-from isotron.convert.source import Source, open_any
+from isotron.convert.source import ModelSource, open_any
 from isotron.convert.stored import OUTPUT_LAYER, WORD_EMBEDDINGS, has_vocabulary_rows, require_shape
 from isotron.convert.tensors import StoredTensors
 from isotron.errors import IsotronError
@@ -16,7 +16,7 @@ from isotron.specs.base import ModelSpec
 from isotron.specs.kinds import SPECS
 
 
-def open_whole(name: str) -> Source[Any]:
+def open_whole(name: str) -> ModelSource[Any]:
     """Open a stored model of any kind that has a spec. A vision tower alone has none."""
     source = open_any(name, PATH_KEY)
     if (kind := source.description.kind) not in SPECS:
@@ -64,7 +64,7 @@ def stored_weights(spec: ModelSpec[Any], *, merged: bool = True) -> StoredTensor
     return StoredTensors(source.path, weights)
 
 
-def _stored_shapes(source: Source[Any]) -> dict[str, torch.Size]:
+def _stored_shapes(source: ModelSource[Any]) -> dict[str, torch.Size]:
     inherited = {
         name: shape
         for part, base in source.bases.items()

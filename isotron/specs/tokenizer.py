@@ -4,7 +4,7 @@ from typing import Any
 
 from isotron.configs.data import RecordData
 from isotron.configs.model import ModelConfig, TokenizerConfig
-from isotron.convert.source import Source
+from isotron.convert.source import ModelSource
 from isotron.data.text.tokenizer import (
     Tokenizer,
     add_stop_ids,
@@ -19,7 +19,7 @@ _KEYS_WITH_IDS = ("_id", "_ids", "suppress_tokens", "sequence_bias")
 
 
 def make_tokenizer(
-    config: ModelConfig, task: Task, source: Source[Any] | None, adapters: Source[Any] | None
+    config: ModelConfig, task: Task, source: ModelSource[Any] | None, adapters: ModelSource[Any] | None
 ) -> Tokenizer:
     """Load the config's tokenizer, or else that of `source`, which has the embeddings. Set it up for the task."""
     named = config.tokenizer
@@ -36,7 +36,7 @@ def make_tokenizer(
 
 
 def generation_defaults(
-    config: ModelConfig, source: Source[Any] | None, adapters: Source[Any] | None
+    config: ModelConfig, source: ModelSource[Any] | None, adapters: ModelSource[Any] | None
 ) -> dict[str, Any]:
     """Read the stored generation settings. With another tokenizer, drop their token ids, which would be wrong."""
     defaults = (adapters and adapters.generation_defaults) or (source and source.generation_defaults) or {}
@@ -44,7 +44,7 @@ def generation_defaults(
     return {key: value for key, value in defaults.items() if not key.endswith(dropped)}
 
 
-def require_fitting_tokenizer(named: Tokenizer, keys: TokenizerConfig, source: Source[Any]) -> None:
+def require_fitting_tokenizer(named: Tokenizer, keys: TokenizerConfig, source: ModelSource[Any]) -> None:
     """Refuse a tokenizer with another vocabulary than the one that comes with the weights, if any does."""
     try:
         own = source.tokenizer()

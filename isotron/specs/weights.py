@@ -9,7 +9,7 @@ from isotron.configs.model import ModelConfig
 from isotron.configs.peft import is_adapter
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.saved_model import RandomStart
-from isotron.convert.source import Source
+from isotron.convert.source import ModelSource
 from isotron.engine.local_model import shards_without_storage
 from isotron.losses.objective import has_first_pass
 from isotron.nn.initial_weights import random_weights
@@ -43,7 +43,7 @@ def reference_weights(spec: ModelSpec[Any], is_only_scored: bool = False) -> Wei
 
     A model that is scored as it was restored is compared with the reference that it was trained against.
     """
-    reference: Source[Any] | RandomStart | None = spec.reference
+    reference: ModelSource[Any] | RandomStart | None = spec.reference
     if reference is None and is_only_scored and has_first_pass(spec.objective):
         reference = spec.trained_against
     if reference is None:

@@ -6,7 +6,7 @@ from isotron.losses import Objective
 from isotron.tasks.base import Task
 from isotron.tasks.classify import ClassifyTask
 from isotron.tasks.embed import EmbedTask
-from isotron.tasks.image_chat import PictureChatTask
+from isotron.tasks.image_chat import ImageChatTask
 from isotron.tasks.masked_lm import MaskedLMTask
 from isotron.tasks.preference import KTOTask, PreferenceTask
 from isotron.tasks.pretrain import PretrainingTask
@@ -19,7 +19,7 @@ TASKS: list[type[Task]] = [
     *(RewardTask, PretrainingTask, KTOTask, PreferenceTask, FineTuningTask),
     *(ClassifyTask, TagTask, EmbedTask, MaskedLMTask),
     *(SpanCorruptionTask, Seq2SeqTask),
-    PictureChatTask,
+    ImageChatTask,
 ]
 """The tasks of each kind of model, with the most specific first. The last of a kind is its default."""
 

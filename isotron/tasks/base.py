@@ -18,7 +18,7 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.mask_warnings import MaskMonitor
 from isotron.data.context import DataContext
 from isotron.data.records.dataset import RecordDataset, encode_records, load_records
-from isotron.data.records.encoding import Encoder
+from isotron.data.records.encoding import Formatter
 from isotron.data.records.record import Record
 from isotron.data.samples import Mixture, Sample, main_term
 from isotron.data.text.tokenizer import Tokenizer
@@ -34,7 +34,7 @@ if TYPE_CHECKING:  # Importing a task must not import megatron-core, which takes
 
 
 class Task(ABC):
-    """A subclass must define `kind` and `load_split`, plus `scoring_encoder` to support `model.score`."""
+    """A subclass must define `kind` and `load_split`, plus `scoring_formatter` to support `model.score`."""
 
     kind: ClassVar[str]
     """The kind of model that the task trains: gpt, bert, t5 or neva."""
@@ -122,17 +122,17 @@ class Task(ABC):
     @abstractmethod
     def load_split(self, split: Split, context: DataContext) -> Mixture: ...
 
-    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
+    def scoring_formatter(self, prompt_template: str | None, context: DataContext) -> Formatter:
         """Build the formatter for records that are passed to `model.score`."""
         raise IsotronError(f"{type(self).__name__} cannot score records.")
 
     def samples_to_score(
         self, records: Sequence[Record], prompt_template: str | None, context: DataContext
     ) -> list[Sample]:
-        encoder = self.scoring_encoder(prompt_template, context.without_fields())
+        formatter = self.scoring_formatter(prompt_template, context.without_fields())
         if not records:
             return []
-        dataset = RecordDataset(encode_records("records", records, encoder), encoder, context)
+        dataset = RecordDataset(encode_records("records", records, formatter), formatter, context)
         MaskMonitor("warn", logging.getLogger("isotron").warning).review(dataset)
         return [dataset.sample(index, None) for index in range(len(dataset))]
 
@@ -212,17 +212,17 @@ class RecordTask(Task):
     built_in_records = staticmethod(builtin.records)
 
     @abstractmethod
-    def encoder(self, data: Any, split: Split, context: DataContext) -> Encoder:
+    def formatter(self, data: Any, split: Split, context: DataContext) -> Formatter:
         """Build the formatter for a split of `data`. Training and scoring both use it, unless they are overridden."""
 
-    def training_encoder(self, split: Split, context: DataContext) -> Encoder:
-        return self.encoder(self.data, split, context)
+    def training_formatter(self, split: Split, context: DataContext) -> Formatter:
+        return self.formatter(self.data, split, context)
 
-    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
-        return self.encoder(self.data.for_scoring(prompt_template, context.positions), "validation", context)
+    def scoring_formatter(self, prompt_template: str | None, context: DataContext) -> Formatter:
+        return self.formatter(self.data.for_scoring(prompt_template, context.positions), "validation", context)
 
     def load_split(self, split: Split, context: DataContext) -> Mixture:
         if not self.data.has_records(split):
             return Mixture([])
-        encoder = self.training_encoder(split, context)
-        return load_records(self.data, split, encoder, context, self.built_in_records(split))
+        formatter = self.training_formatter(split, context)
+        return load_records(self.data, split, formatter, context, self.built_in_records(split))

@@ -16,7 +16,7 @@ from isotron.configs.data import Split
 from isotron.data import builtin
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.context import DataContext
-from isotron.data.records.encoding import Encoded
+from isotron.data.records.encoding import Tokenized
 from isotron.data.records.labels import (
     ClassName,
     Label,
@@ -91,7 +91,7 @@ def _is_yes_or_no(name: str | None) -> TypeGuard[ClassName]:
     return isinstance(name, ClassName) and len(name.number.names) == 2
 
 
-class ClassEncoder(LabelFormatter):
+class ClassFormatter(LabelFormatter):
     field_names = (*(name for pair in _TEXT_FIELDS for name in pair), *_LABEL_FIELDS, "pos", "neg")
 
     def __init__(self, data: TextData, split: Split, context: DataContext, task: LabelledTask) -> None:
@@ -157,14 +157,14 @@ class ClassEncoder(LabelFormatter):
             vector[self._index.output_of(name, record)] = 1.0
         return vector
 
-    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
+    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Tokenized:
         (texts,) = sequences
         kept, excess = self.truncated(texts)
         ids = np.array(self.frames[len(kept)].around(kept), np.int32)
         is_read = (np.arange(len(ids)) == 0) & (is_supervised(texts) and fields["label"] is not None)
-        return Encoded(origin, [ids], [is_read], excess, {**fields, "lengths": [len(each) for each in kept]})
+        return Tokenized(origin, [ids], [is_read], excess, {**fields, "lengths": [len(each) for each in kept]})
 
-    def sample(self, row: Encoded) -> Sample:
+    def sample(self, row: Tokenized) -> Sample:
         label = row.fields["label"]
         is_vector = self._problem_type != ONE_LABEL
         if label is None:
@@ -177,7 +177,7 @@ class ClassEncoder(LabelFormatter):
             token_types=self.token_types(row.fields["lengths"]),
         )
 
-    def label_text(self, row: Encoded) -> str:
+    def label_text(self, row: Tokenized) -> str:
         label = row.fields["label"]
         if not isinstance(label, list):
             return "no label" if label is None else self.head.labels[label]
@@ -193,7 +193,7 @@ class ClassifyTask(LabelledTask):
     options_class = ClassifyOptions
     head = ClassHead
     main_metrics = ("accuracy", "f1", "pearson", "spearman")
-    formatter_class = ClassEncoder
+    formatter_class = ClassFormatter
     built_in_records = staticmethod(builtin.topics)
 
     def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:

@@ -20,8 +20,8 @@ from isotron.data import builtin
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.context import DataContext
 from isotron.data.records.dataset import RecordDataset
-from isotron.data.records.retrieval_samples import EMBEDDING, RetrievalEncoder, RightDocuments
-from isotron.data.records.texts import TextEncoder
+from isotron.data.records.retrieval_samples import EMBEDDING, RetrievalFormatter, RightDocuments
+from isotron.data.records.texts import TextFormatter
 from isotron.data.samples import Dataset, Mixture
 from isotron.engine.totals import Embedded, TermTotals
 from isotron.errors import IsotronError
@@ -107,8 +107,8 @@ class EmbedTask(TextTask):
                     f"named {QUERY_PROMPT} and {DOCUMENT_PROMPTS[0]}, or else model.default_prompt_name."
                 )
 
-    def encoder(self, data: TextData, split: Split, context: DataContext) -> RetrievalEncoder:
-        return RetrievalEncoder(data, split, context, self.options.min_positive_score)
+    def formatter(self, data: TextData, split: Split, context: DataContext) -> RetrievalFormatter:
+        return RetrievalFormatter(data, split, context, self.options.min_positive_score)
 
     def load_split(self, split: Split, context: DataContext) -> Mixture:
         mixture = super().load_split(split, context)
@@ -122,7 +122,7 @@ class EmbedTask(TextTask):
         """The index of each loaded set, which it shares with the other sets of its split."""
         return {}
 
-    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> TextEncoder:
+    def scoring_formatter(self, prompt_template: str | None, context: DataContext) -> TextFormatter:
         raise IsotronError("A query's loss depends on the rest of its batch, so a record has no score. Use embed.")
 
     def longest_sample(self, length: int) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from isotron.data.context import DataContext
 from isotron.data.records import notes
 from isotron.data.records.cache import TokenTable
 from isotron.data.records.dataset import RecordDataset, encode_file, encode_records
-from isotron.data.records.encoding import Encoded, Encoder
+from isotron.data.records.encoding import Formatter, Tokenized
 from isotron.data.records.formats import as_conversation
 from isotron.data.records.messages import CONVERSATION_FIELDS
 from isotron.data.records.record import BadRecordError, Record, errors_at
@@ -28,13 +28,20 @@ from isotron.data.text.chat.defaults import set_template_arguments
 from isotron.data.text.chat.masks import Chat
 from isotron.data.text.piece import Piece
 from isotron.data.text.tokenizer import Tokenizer, adds_bos, special_token
-from isotron.data.vision.images import ImageFolder, Pixels, check_pictures, picture_name, short_name, with_pictures
+from isotron.data.vision.images import (
+    ImageFolder,
+    ImagePreprocessor,
+    check_images,
+    image_name,
+    match_images,
+    short_name,
+)
 from isotron.errors import IsotronError
 from isotron.seeding import derive_seed
 from isotron.tasks.base import Task
 
 
-class PictureChatEncoder(Encoder):
+class ImageChatFormatter(Formatter):
     field_names = ("image", "images", *CONVERSATION_FIELDS, "query", "response")
 
     def __init__(self, config: NevaData, context: DataContext, images: ImageFolder) -> None:
@@ -52,7 +59,7 @@ class PictureChatEncoder(Encoder):
         self.chat = Chat(tokenizer, source, name, config.chat_template_kwargs, self.special_tokens)
         self._replaces_template = template == "auto" and bool(source and tokenizer.backend.chat_template)
         self.images = images
-        self.pixels = Pixels(architecture.vision, architecture.image_aspect_ratio)
+        self.pixels = ImagePreprocessor(architecture.vision, architecture.image_aspect_ratio)
 
     def sequences(self, record: Record) -> list[Sequence[Piece]]:
         conversation, names = self._read(record)
@@ -69,10 +76,10 @@ class PictureChatEncoder(Encoder):
         subjects = list(map(short_name, names)) or [str(derive_seed(0, *texts))]
         return {"images": names, "subjects": subjects, **super().kept_fields(record)}
 
-    def with_pictures(self, conversation: Conversation, record: Record) -> tuple[Conversation, list[Any]]:
+    def match_images(self, conversation: Conversation, record: Record) -> tuple[Conversation, list[Any]]:
         if self._replaces_template:
             record.notes.add(notes.REPLACED_TEMPLATE)
-        return with_pictures(conversation, record)
+        return match_images(conversation, record)
 
     def expand(self, whole: Piece, num_images: int) -> list[Piece]:
         """Replace each image placeholder with a position for each of the image's features."""
@@ -87,10 +94,10 @@ class PictureChatEncoder(Encoder):
         return pieces[:-1]
 
     def _read(self, record: Record) -> tuple[Conversation, list[str]]:
-        conversation, images = self.with_pictures(as_conversation(record), record)
-        return conversation, list(map(picture_name, images))
+        conversation, images = self.match_images(as_conversation(record), record)
+        return conversation, list(map(image_name, images))
 
-    def sample(self, row: Encoded) -> Sample:
+    def sample(self, row: Tokenized) -> Sample:
         loaders = [partial(self._load, row.origin, name) for name in row.fields["images"]]
         sequences = []
         for ids, supervised in zip(row.ids, row.supervised, strict=True):
@@ -109,7 +116,7 @@ class PictureChatEncoder(Encoder):
             return self.pixels(self.images.open(name))
 
 
-class PictureChatTask(Task):
+class ImageChatTask(Task):
     kind = "neva"
     data_class = NevaData
     data: NevaData
@@ -120,9 +127,9 @@ class PictureChatTask(Task):
     def load_split(self, split: Split, context: DataContext) -> Mixture:
         data = self.data
         if data.is_built_in:
-            encoder = PictureChatEncoder(data, context, builtin.Shapes(Path()))
-            table = encode_records(f"built-in {split} data", builtin.picture_chats(split), encoder)
-            return Mixture([RecordDataset(table, encoder, context)], shuffle=data.shuffle)
+            formatter = ImageChatFormatter(data, context, builtin.Shapes(Path()))
+            table = encode_records(f"built-in {split} data", builtin.image_chats(split), formatter)
+            return Mixture([RecordDataset(table, formatter, context)], shuffle=data.shuffle)
 
         holds_out = data.held_out_fraction > 0 and split != "test"
         source: Split = "train" if holds_out else split
@@ -130,28 +137,28 @@ class PictureChatTask(Task):
         if name is None:
             return Mixture([])
         folder = Path(data.image_folder).expanduser() if data.image_folder else Path(name).expanduser().parent
-        encoder = PictureChatEncoder(data, context, ImageFolder(folder))
-        table = encode_file(name, data.keys_for(source), encoder, context)
+        formatter = ImageChatFormatter(data, context, ImageFolder(folder))
+        table = encode_file(name, data.keys_for(source), formatter, context)
         chosen = None
         if holds_out and len(table):
             chosen = _held_out(table, data.held_out_fraction) == (split == "validation")
         note = " (held out)" if holds_out and split == "validation" else ""
-        dataset = RecordDataset(table, encoder, context, chosen, note)
+        dataset = RecordDataset(table, formatter, context, chosen, note)
 
         def image_names() -> Iterator[tuple[str, str]]:
             return ((table.origin(row), each) for row in dataset.rows.tolist() for each in table.fields(row)["images"])
 
-        content = check_pictures(encoder.images, image_names, dataset.fingerprint(), context)
+        content = check_images(formatter.images, image_names, dataset.fingerprint(), context)
         if split == "train" and not any(image_names()) and not trains_language(self.config):
             raise IsotronError(f"{name} has no image, and the language model is frozen, so nothing could be learnt.")
         return Mixture([dataset], shuffle=data.shuffle, contents={"model.data.image_folder": lambda: content})
 
-    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> PictureChatEncoder:
+    def scoring_formatter(self, prompt_template: str | None, context: DataContext) -> ImageChatFormatter:
         if prompt_template is not None:
             raise IsotronError("NeVA scores conversations, and has no use for a prompt_template.")
         length = self.data.max_seq_length or context.positions
         data = replace(self.data, on_overlong="truncate", max_seq_length=length)
-        return PictureChatEncoder(data, context, ImageFolder(Path(data.image_folder or "").expanduser()))
+        return ImageChatFormatter(data, context, ImageFolder(Path(data.image_folder or "").expanduser()))
 
 
 def trains_language(config: ModelConfig) -> bool:

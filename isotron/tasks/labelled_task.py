@@ -23,7 +23,7 @@ from isotron.data.records.labels import USUAL_MARKS, Label, LabelIndex, are_plac
 from isotron.data.records.limits import too_many
 from isotron.data.records.record import Record
 from isotron.data.records.seen_labels import SeenLabels, scan_labels
-from isotron.data.records.texts import TextEncoder
+from isotron.data.records.texts import TextFormatter
 from isotron.data.samples import Mixture
 from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError, first_few
@@ -65,7 +65,7 @@ class LabelHead(Head):
         return nn.functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(1)
 
 
-class LabelFormatter(TextEncoder):
+class LabelFormatter(TextFormatter):
     """The base class of the formatters that map a record's labels to the outputs of the head."""
 
     def __init__(self, data: TextData, split: Split, context: DataContext, task: LabelledTask) -> None:
@@ -87,7 +87,7 @@ class LabelledTask(TextTask):
     def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
         """Yield the field name and the label of each of the record's samples. `key` is the config's `label_key`."""
 
-    def encoder(self, data: TextData, split: Split, context: DataContext) -> LabelFormatter:
+    def formatter(self, data: TextData, split: Split, context: DataContext) -> LabelFormatter:
         return self.formatter_class(data, split, context, self)
 
     def with_resumed_head(self, keys: Mapping[str, Any]) -> Self:

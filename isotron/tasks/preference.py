@@ -7,7 +7,7 @@ from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.records.formats import Formatted, with_last_answer_only
 from isotron.data.records.pairs import read_pair
-from isotron.data.records.prompts import PromptEncoder
+from isotron.data.records.prompts import PromptFormatter
 from isotron.data.records.record import Record
 from isotron.data.samples import Mixture
 from isotron.data.text.piece import Piece
@@ -16,7 +16,7 @@ from isotron.losses import KTO, BradleyTerry
 from isotron.tasks.sft import FineTuningTask
 
 
-class PairEncoder(PromptEncoder):
+class PairFormatter(PromptFormatter):
     """A pair is one sample with two sides. The length limit applies to each side, including its prompt."""
 
     shares_prompt = True
@@ -37,11 +37,11 @@ class PreferenceTask(FineTuningTask):
             raise IsotronError("The BradleyTerry objective needs model.reward_head=true.")
         return super().load_split(split, context)
 
-    def training_encoder(self, split: Split, context: DataContext) -> PairEncoder:
-        return PairEncoder(self.data, split, context)
+    def training_formatter(self, split: Split, context: DataContext) -> PairFormatter:
+        return PairFormatter(self.data, split, context)
 
 
-class JudgedEncoder(PromptEncoder):
+class JudgedFormatter(PromptFormatter):
     def formatted(self, record: Record) -> Formatted:
         return with_last_answer_only(super().formatted(record))
 
@@ -64,5 +64,5 @@ class KTOTask(FineTuningTask):
     def why_no_answers(self) -> str | None:
         return "some of KTO's completions are bad ones, which no answer should match"
 
-    def training_encoder(self, split: Split, context: DataContext) -> JudgedEncoder:
-        return JudgedEncoder(self.data, split, context)
+    def training_formatter(self, split: Split, context: DataContext) -> JudgedFormatter:
+        return JudgedFormatter(self.data, split, context)

@@ -3,8 +3,8 @@
 from isotron.configs.data import FineTuningData, GPTPretrainingData, Split
 from isotron.data.context import DataContext
 from isotron.data.corpus.windows import WindowDataset, load_corpora
-from isotron.data.records.encoding import Encoder
-from isotron.data.records.prompts import PromptEncoder
+from isotron.data.records.encoding import Formatter
+from isotron.data.records.prompts import PromptFormatter
 from isotron.data.samples import Mixture
 from isotron.tasks.base import Task
 
@@ -19,5 +19,5 @@ class PretrainingTask(Task):
     def load_split(self, split: Split, context: DataContext) -> Mixture:
         return load_corpora(self.data, split, context, lambda documents: WindowDataset(documents, self.data, context))
 
-    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> Encoder:
-        return PromptEncoder(FineTuningData().for_scoring(prompt_template, context.positions), "validation", context)
+    def scoring_formatter(self, prompt_template: str | None, context: DataContext) -> Formatter:
+        return PromptFormatter(FineTuningData().for_scoring(prompt_template, context.positions), "validation", context)

@@ -15,7 +15,7 @@ from isotron.configs.data import CorpusData, FineTuningData, Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.records.formats import Formatted
-from isotron.data.records.prompts import PromptEncoder
+from isotron.data.records.prompts import PromptFormatter
 from isotron.data.records.record import BadRecordError, Record
 from isotron.data.samples import NO_LABEL, Mixture, Sample
 from isotron.data.text.chat.conversation import Conversation, unsupervised
@@ -24,7 +24,7 @@ from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError
 from isotron.losses import CrossEntropy, Objective, TokenBatch
 from isotron.nn.heads import Head
-from isotron.tasks.preference import PairEncoder
+from isotron.tasks.preference import PairFormatter
 from isotron.tasks.sft import FineTuningTask
 
 REWARD = "reward"
@@ -50,7 +50,7 @@ class LastReward(Objective):
         return batch.last_token(batch.scores)
 
 
-class RewardEncoder(PromptEncoder):
+class RewardFormatter(PromptFormatter):
     """Formats a record as one sequence. The reward is read at its last supervised token.
 
     With `end_of_text`, the tokens and that position are those of transformers: a chat is `apply_chat_template`'s own
@@ -124,7 +124,7 @@ class RewardEncoder(PromptEncoder):
         return pieces if is_chat and self._reads_to_end else super()._with_one_bos(pieces)
 
 
-class RewardPairEncoder(RewardEncoder, PairEncoder):
+class RewardPairFormatter(RewardFormatter, PairFormatter):
     pass
 
 
@@ -152,11 +152,11 @@ class RewardTask(FineTuningTask):
     def built_in_records(self, split: Split) -> Iterator[Record]:
         return builtin.preferences(split) if self.objective.pairs else builtin.records(split)
 
-    def encoder(self, data: FineTuningData, split: Split, context: DataContext) -> RewardEncoder:
-        return RewardEncoder(data, split, context)
+    def formatter(self, data: FineTuningData, split: Split, context: DataContext) -> RewardFormatter:
+        return RewardFormatter(data, split, context)
 
-    def training_encoder(self, split: Split, context: DataContext) -> RewardEncoder:
-        return (RewardPairEncoder if self.objective.pairs else RewardEncoder)(self.data, split, context)
+    def training_formatter(self, split: Split, context: DataContext) -> RewardFormatter:
+        return (RewardPairFormatter if self.objective.pairs else RewardFormatter)(self.data, split, context)
 
     def load_split(self, split: Split, context: DataContext) -> Mixture:
         # This is not in `problems`, because a reward model that is restored only to score has the default objective.

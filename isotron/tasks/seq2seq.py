@@ -11,8 +11,8 @@ from isotron.data.context import DataContext
 from isotron.data.corpus.corruption import SpanCorruptionDataset
 from isotron.data.corpus.windows import load_corpora
 from isotron.data.records import notes
-from isotron.data.records.encoding import Encoded
-from isotron.data.records.prompts import TemplateEncoder
+from isotron.data.records.encoding import Tokenized
+from isotron.data.records.prompts import TemplateFormatter
 from isotron.data.records.record import BadRecordError, Record
 from isotron.data.samples import Mixture, Sample, source_target_sample
 from isotron.data.text.piece import Piece
@@ -20,7 +20,7 @@ from isotron.data.text.tokenizer import Tokenizer, set_adds_bos
 from isotron.tasks.base import RecordTask
 
 
-class SourceTargetEncoder(TemplateEncoder):
+class SourceTargetFormatter(TemplateFormatter):
     """The prompt goes to the encoder and the answer to the decoder. The length limit applies to each."""
 
     def __init__(self, config: RecordData, split: Split, context: DataContext) -> None:
@@ -42,7 +42,7 @@ class SourceTargetEncoder(TemplateEncoder):
             record.notes.add(notes.EMPTY_ANSWER)
         return [[*prompt, Piece(ids=self._closing)], [answer._replace(text=text, continues=False), self.eos]]
 
-    def sample(self, row: Encoded) -> Sample:
+    def sample(self, row: Tokenized) -> Sample:
         source, target = row.ids
         if self._closing:  # Even a truncated source must end with the EOS that the encoder expects.
             source = np.append(source[:-1], self._closing)
@@ -66,8 +66,8 @@ class Seq2SeqTask(RecordTask):
         if self.data.train_ds.add_bos is not None:
             set_adds_bos(tokenizer, self.data.train_ds.add_bos)
 
-    def encoder(self, data: RecordData, split: Split, context: DataContext) -> SourceTargetEncoder:
-        return SourceTargetEncoder(data, split, context)
+    def formatter(self, data: RecordData, split: Split, context: DataContext) -> SourceTargetFormatter:
+        return SourceTargetFormatter(data, split, context)
 
 
 def decoder_start(context: DataContext) -> int:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from isotron.configs.data import FineTuningData, Split
 from isotron.data.context import DataContext
-from isotron.data.records.prompts import PromptEncoder
+from isotron.data.records.prompts import PromptFormatter
 from isotron.data.text.chat.built_in import nemo_template
 from isotron.data.text.chat.defaults import replace_template, set_template_arguments, write_bos
 from isotron.data.text.tokenizer import Tokenizer, set_adds_bos
@@ -39,5 +39,5 @@ class FineTuningTask(RecordTask):
         if data.train_ds.file_names and self.head is None:  # A reward model reads its template's tokens as they are.
             write_bos(tokenizer, data.chat_template_name)
 
-    def encoder(self, data: FineTuningData, split: Split, context: DataContext) -> PromptEncoder:
-        return PromptEncoder(data, split, context)
+    def formatter(self, data: FineTuningData, split: Split, context: DataContext) -> PromptFormatter:
+        return PromptFormatter(data, split, context)

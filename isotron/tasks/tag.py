@@ -13,10 +13,10 @@ from torch import Tensor
 from isotron.configs.architecture import BertHead
 from isotron.configs.bert_tasks import TagOptions
 from isotron.data import builtin
-from isotron.data.records.encoding import Encoded
+from isotron.data.records.encoding import Tokenized
 from isotron.data.records.labels import USUAL_MARKS, Label, as_label, folded, is_whole_number
 from isotron.data.records.limits import MAX_WORDS
-from isotron.data.records.record import BadRecordError, Record, as_list, as_text, require_at_most
+from isotron.data.records.record import BadRecordError, Record, as_list, as_text, require_few
 from isotron.data.records.texts import field_among, is_supervised
 from isotron.data.samples import NO_LABEL, Sample, segmented_sample
 from isotron.data.text.piece import Piece
@@ -28,7 +28,7 @@ _WORD_FIELDS = ("tokens", "words")
 _TAG_FIELDS = ("tags", "ner_tags", "labels", "ner")
 
 
-class TagEncoder(LabelFormatter):
+class TagFormatter(LabelFormatter):
     """Formats tagged words. A row above the length limit becomes one sample of several independent segments."""
 
     field_names = (*_WORD_FIELDS, *_TAG_FIELDS)
@@ -55,7 +55,7 @@ class TagEncoder(LabelFormatter):
             raise BadRecordError(f"the field {name!r} should be a list, with a tag for each word.")
         return None
 
-    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
+    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Tokenized:
         (words,) = sequences
         tags = fields["tags"] or [None] * len(words)
         if len(words) != len(tags):
@@ -71,7 +71,7 @@ class TagEncoder(LabelFormatter):
         # Nothing is lost, so a long row counts as too long only where the user wants such rows dropped or refused.
         length = 0 if self.truncation.on_overlong == "truncate" else sum(len(self.word_ids(word)) for word in words)
         kept = {**fields, "tags": [tag for tag in tags if tag is not None]}
-        return Encoded(origin, ids, supervised, max(length - self._room, 0), kept)
+        return Tokenized(origin, ids, supervised, max(length - self._room, 0), kept)
 
     def parts(self, words: Sequence[Piece]) -> Iterator[tuple[list[int], list[int]]]:
         """Split tokenized words into parts that fit the model. Yield each one's tokens, and where its words start."""
@@ -91,12 +91,12 @@ class TagEncoder(LabelFormatter):
         """Return a word's tokens, or the unknown token if it has none, because its tag needs a position."""
         return word.ids or [self.tokenizer.backend.unk_token_id or 0]
 
-    def sample(self, row: Encoded) -> Sample:
+    def sample(self, row: Tokenized) -> Sample:
         labels = np.full(sum(map(len, row.ids)), NO_LABEL)
         labels[np.concatenate(row.supervised)] = row.fields["tags"]
         return segmented_sample(row.origin, row.ids, {TAG: labels})
 
-    def label_text(self, row: Encoded) -> str:
+    def label_text(self, row: Tokenized) -> str:
         return " ".join(self.head.labels[tag] for tag in row.fields["tags"])
 
 
@@ -109,7 +109,7 @@ def word_pieces(words: Any, what: str) -> list[Piece]:
     """Make a piece of each word. The leading space tells a byte-level tokenizer that a word starts."""
     if not isinstance(words, list):
         raise BadRecordError(f"{what} should be a list of words.")
-    require_at_most(len(words), "words", MAX_WORDS, what)
+    require_few(len(words), "words", MAX_WORDS, what)
     texts = [as_text(word, f"a word in {what}") for word in words]
     if not "".join(texts).strip():
         raise BadRecordError(f"{what} is empty.")
@@ -120,7 +120,7 @@ class TagTask(LabelledTask):
     name = "tag"
     options_class = TagOptions
     main_metrics = ("accuracy", "f1")
-    formatter_class = TagEncoder
+    formatter_class = TagFormatter
     built_in_records = staticmethod(builtin.entities)
 
     def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:

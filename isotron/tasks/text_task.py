@@ -10,7 +10,7 @@ from isotron.configs.architecture import BertArchitecture, BertHead, BertOptions
 from isotron.configs.bert_tasks import TextData
 from isotron.configs.model import ModelConfig
 from isotron.data.context import DataContext
-from isotron.data.records.texts import TextEncoder
+from isotron.data.records.texts import TextFormatter
 from isotron.data.samples import main_term
 from isotron.data.text.frame import add_frame
 from isotron.data.text.tokenizer import Tokenizer
@@ -99,7 +99,7 @@ class TextTask(RecordTask):
     def configure_tokenizer(self, tokenizer: Tokenizer) -> None:
         add_frame(tokenizer)
 
-    def serving_encoder(self, context: DataContext) -> Any:
+    def serving_formatter(self, context: DataContext) -> Any:
         """Build the formatter for inference, which truncates texts as training did and never drops one."""
         head = self.chosen_head
         files = replace(
@@ -109,12 +109,12 @@ class TextTask(RecordTask):
             truncation_method=head.truncation_method,
         )
         data = replace(self.data, validation_ds=files)
-        return self.encoder(data, "validation", replace(context, reading=data))
+        return self.formatter(data, "validation", replace(context, reading=data))
 
-    def scoring_encoder(self, prompt_template: str | None, context: DataContext) -> TextEncoder:
+    def scoring_formatter(self, prompt_template: str | None, context: DataContext) -> TextFormatter:
         if prompt_template is not None:
             raise IsotronError("BERT reads each record's texts as they are, and has no use for a prompt_template.")
-        return self.serving_encoder(context)
+        return self.serving_formatter(context)
 
     def validation_metrics(self, totals: Mapping[str, TermTotals]) -> dict[str, float]:
         return super().validation_metrics(totals) | self.scores(list(main_term(totals).outputs))

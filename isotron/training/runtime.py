@@ -17,7 +17,7 @@ from isotron.checkpoint.save_load import checkpoint_weights
 from isotron.configs.job import Job
 from isotron.convert.lazy import LazyTensor, assembled
 from isotron.convert.saved_model import has_weights, write_saved_model
-from isotron.convert.source import Source
+from isotron.convert.source import ModelSource
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.loaders import EvaluationLoader
 from isotron.data.chunking import in_batches
@@ -257,7 +257,7 @@ def runtime_of(model: object) -> Runtime:
     return runtime
 
 
-def _depends_on(source: Source[Any], folder: Path) -> bool:
+def _depends_on(source: ModelSource[Any], folder: Path) -> bool:
     """Tell whether stored adapters need the model in `folder`, directly or through other adapters."""
     with suppress(IsotronError):  # A base that is gone cannot be overwritten.
         bases = source.bases.values()

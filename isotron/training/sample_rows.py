@@ -12,7 +12,7 @@ import numpy as np
 from isotron.atomic import written_aside
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.records.dataset import RecordDataset
-from isotron.data.records.texts import TextEncoder
+from isotron.data.records.texts import TextFormatter
 from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Sample, main_term
 from isotron.data.text.chat.conversation import PLACEHOLDER
 from isotron.data.text.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ def gather_rows(own: Mapping[K, T], engine: Engine) -> dict[K, T]:
     return {key: value for part in parts for key, value in part.items()}
 
 
-def place_of(origin: str) -> dict[str, Any]:
+def origin_fields(origin: str) -> dict[str, Any]:
     place = re.fullmatch(r"(.*):(\d+)(?: \(record (\d+)\))?", origin, re.DOTALL)
     if place is None:
         return {"sample": origin}
@@ -74,8 +74,8 @@ def text_of(ids: np.ndarray, tokenizer: Tokenizer, after: np.ndarray | None = No
 
 def sample_texts(sample: Sample, dataset: Dataset | None, index: int, tokenizer: Tokenizer) -> dict[str, Any]:
     """Decode a sample as `text`, with an encoder's `source` or a pair's `rejected` side under a key of its own."""
-    if isinstance(dataset, RecordDataset) and isinstance(dataset.encoder, TextEncoder):
-        return dataset.encoder.texts(dataset.table[dataset.rows[index]])
+    if isinstance(dataset, RecordDataset) and isinstance(dataset.formatter, TextFormatter):
+        return dataset.formatter.texts(dataset.table[dataset.rows[index]])
     # A sample lacks its last token unless that is supervised. A record's row has them all.
     if isinstance(dataset, RecordDataset):
         row = dataset.table[dataset.rows[index]]

@@ -27,10 +27,12 @@ JUDGED = [{"prompt": f"Question {i}?", "completion": " Yes." * i, "label": i % 2
 def read_rows():
     """A function that opens a file of records through the cache, and gives all that a run could learn from it."""
     spec = bare_model("gpt_kto", f"model.data.train_ds.file_names={write_jsonl('rows.jsonl', JUDGED)}", CACHE)._spec
-    encoder = spec.load_split("train").datasets[0].encoder
+    formatter = spec.load_split("train").datasets[0].formatter
 
     def read():
-        dataset = RecordDataset(encode_file("rows.jsonl", "", encoder, encoder.context), encoder, encoder.context)
+        dataset = RecordDataset(
+            encode_file("rows.jsonl", "", formatter, formatter.context), formatter, formatter.context
+        )
         seen = [dataset.fingerprint(), list(dataset.scan_report.truncated), list(dataset.scan_report.notes)]
         for index in range(len(dataset)):
             seen += [dataset.fields(index), dataset.counts(index, 0)]

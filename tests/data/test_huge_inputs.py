@@ -7,7 +7,7 @@ from PIL import Image
 
 from isotron import IsotronError
 from isotron.configs.vision import VisionArchitecture
-from isotron.data.vision.images import Pixels
+from isotron.data.vision.images import ImagePreprocessor
 from tests.support.processes import run_python
 from tests.support.runs import write_jsonl
 from tests.support.shown import assistant, dataset_of, user
@@ -70,7 +70,7 @@ def test_a_huge_text_of_few_tokens_is_refused():
 @pytest.mark.parametrize("center_crop", [False, True])
 @pytest.mark.parametrize("size", [(40, 20), (33, 97), (500, 31)])
 def test_pixels_are_those_of_transformers(size, center_crop):
-    pixels = Pixels(VisionArchitecture(center_crop=center_crop), "square")
+    pixels = ImagePreprocessor(VisionArchitecture(center_crop=center_crop), "square")
     image = Image.effect_noise(size, 80).convert("RGB")
     assert np.array_equal(pixels(image), pixels.processor(image, return_tensors="np")["pixel_values"][0])
 
@@ -78,5 +78,5 @@ def test_pixels_are_those_of_transformers(size, center_crop):
 def test_a_thin_picture_is_cropped_before_it_is_enlarged():
     image = Image.new("RGB", (600_000, 1))
     image.paste("white", (299_990, 0, 300_010, 1))
-    pixels = Pixels(VisionArchitecture(center_crop=True), "square")
+    pixels = ImagePreprocessor(VisionArchitecture(center_crop=True), "square")
     assert np.array_equal(pixels(image), pixels(Image.new("RGB", (1, 1), "white")))

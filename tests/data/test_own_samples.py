@@ -15,7 +15,7 @@ from lightning.pytorch import Callback
 
 from isotron.configs.job import RECIPES
 from isotron.data import builtin
-from isotron.data.batching.global_batch import Exchanged, GlobalBatch, LazySample, LazySamples, lazy_sample
+from isotron.data.batching.global_batch import GlobalBatch, LazySample, LazySamples, SwappedCompletion, lazy_sample
 from isotron.data.batching.loaders import blend_at
 from isotron.data.batching.splitter import Splitter
 from isotron.data.corpus.corruption import SentencePairDataset, SpanCorruptionDataset
@@ -142,7 +142,7 @@ def test_exchanged_completions_are_counted_from_the_masks(max_length):
     loader = bare_model("gpt_sft", *on_rows(write_jsonl("rows.jsonl", UNEVEN_ROWS)))._runtime.data.training
     samples = loader.batch(0).lazy
     for own, donor in product(samples, samples):
-        assert_counts_hold(Exchanged(own, donor, max_length))
+        assert_counts_hold(SwappedCompletion(own, donor, max_length))
 
 
 def test_a_set_that_cannot_count_is_built_instead():

@@ -12,7 +12,7 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.splitter import Splitter
 from isotron.data.samples import Sample, next_token_sample
 from isotron.nn.attention import core, masks
-from isotron.nn.attention.masks import Blocks, causal_mask, in_sight, in_sight_from_last
+from isotron.nn.attention.masks import Blocks, causal_bias, causal_mask, reversed_causal_bias
 from isotron.nn.attention.plain import plain_attention
 from tests.support import reference
 from tests.support.objectives import OBJECTIVE_TASKS
@@ -116,7 +116,7 @@ def test_a_branch_gathers_only_the_keys_in_its_window(window, keys):
 @given(st.integers(1, 6), st.integers(0, 6), st.sampled_from([None, 1, 3, 20]))
 def test_the_mask_that_views_one_vector_is_the_plain_one_reversed(queries, earlier, window):
     shape = queries, queries + earlier, window, torch.device("cpu"), torch.float32
-    assert torch.equal(in_sight_from_last(*shape).flip(0), in_sight(*shape))
+    assert torch.equal(reversed_causal_bias(*shape).flip(0), causal_bias(*shape))
 
 
 @pytest.mark.parametrize(("mode", "shared"), [("auto", []), (True, [1]), (False, None)])

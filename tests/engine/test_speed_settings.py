@@ -54,7 +54,7 @@ def test_a_matmul_of_few_rows_is_shared_among_any_number_of_threads(monkeypatch,
         torch.randint(9, (rows + 514, 256), generator=torch.Generator().manual_seed(0)).float().split([rows, 514])
     )
     with torch.no_grad():
-        assert torch.equal(cpu_kernels.product(left, right), left @ right.T)
+        assert torch.equal(cpu_kernels.matmul(left, right), left @ right.T)
 
 
 def test_plain_attention_equals_torchs_with_grouped_queries():

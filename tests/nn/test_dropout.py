@@ -147,14 +147,14 @@ def attend(length, is_causal=True, window=None, has_bias=False):
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         bias = Bias(lambda: inputs[3]) if has_bias else None
-        output = in_products.attention_in_products(*inputs[:3], blocks, Scoring(bias=bias, dropout=mask))
+        output = in_products.attention_with_matmuls(*inputs[:3], blocks, Scoring(bias=bias, dropout=mask))
     return (output, *torch.autograd.grad(output.square().sum(), inputs)), sum(kept.values())
 
 
 @pytest.mark.parametrize("kind", [(True, None, False), (True, 7, False), (True, None, True), (False, None, True)])
 def test_a_long_block_in_tiles_equals_the_whole(kind):
     whole, _ = attend(53, *kind)
-    with patch.multiple(in_products, MOST_KEPT_SCORES=0, TILE_SCORES={"cpu": 1, "cuda": 1}):
+    with patch.multiple(in_products, MAX_SAVED_SCORES=0, TILE_SCORES={"cpu": 1, "cuda": 1}):
         torch.testing.assert_close(attend(53, *kind)[0], whole)
 
 

@@ -74,7 +74,7 @@ def add_half_product(given):
     return given["out"].copy_(total + left.float() @ right.float())
 
 
-def grouped_product(given):
+def grouped_matmul(given):
     """Hopper's. What it would stop at with a device-side assertion is asserted too."""
     left, right, ends = given["self"], given["mat2"], given["offs"]
     assert left.dtype == right.dtype == torch.bfloat16
@@ -140,7 +140,7 @@ TILED_ATTENTION = {
     "key_gradient_kernel": tiled_backward,
 }
 KERNELS = {
-    torch.ops.aten._grouped_mm.default: grouped_product,
+    torch.ops.aten._grouped_mm.default: grouped_matmul,
     torch.ops.aten._flash_attention_forward.default: flash_forward,
     torch.ops.aten._flash_attention_backward.default: flash_backward,
     torch.ops.aten.addmm.dtype_out: add_half_product,

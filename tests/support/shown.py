@@ -34,7 +34,7 @@ def dataset_of(records, *overrides, recipe="gpt_sft", template=TAGS, name="rows.
 def as_shown(dataset, index=0):
     """A sample's sequences have | between them, and EOS is $."""
     row = dataset.table[dataset.rows[index]]
-    decode = dataset.encoder.tokenizer.ids_to_text
+    decode = dataset.formatter.tokenizer.ids_to_text
     sides = []
     for ids, supervised in zip(row.ids, row.supervised, strict=True):
         runs = groupby(zip(ids.tolist(), supervised.tolist(), strict=True), lambda pair: pair[1])

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from isotron.data.records.encoding import Encoder
+from isotron.data.records.encoding import Formatter
 from isotron.data.records.record import BadRecordError
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
@@ -36,7 +36,7 @@ class ClassHead(Head):
         return Scores(log_probs, logits.argmax(1) == targets.labels)
 
 
-class ClassEncoder(Encoder):
+class ClassFormatter(Formatter):
     field_names = ("text", "label")
 
     def __init__(self, files, context):
@@ -73,8 +73,8 @@ class ClassificationTask(FineTuningTask):
             architecture, head=architecture.head or {"name": ClassHead.name, "classes": self.objective.classes}
         )
 
-    def training_encoder(self, split, context):
-        return ClassEncoder(self.data.files(split), context)
+    def training_formatter(self, split, context):
+        return ClassFormatter(self.data.files(split), context)
 
     def validation_metrics(self, totals):
         return super().validation_metrics(totals) | {"accuracy": totals["class"].accuracy}

@@ -118,7 +118,7 @@ def test_negatives_are_read_or_warned_of_and_written_as_what_they_are():
     assert [(note.text, note.is_warning) for note in dataset.scan_report.notes] == [
         ("with an unused field: others", True)
     ]
-    texts = sample_texts(dataset.sample(0, None), dataset, 0, dataset.encoder.tokenizer)
+    texts = sample_texts(dataset.sample(0, None), dataset, 0, dataset.formatter.tokenizer)
     assert texts == {"query": "[CLS]q[SEP]", "pos_doc": "[CLS]d[SEP]", "neg_doc": ["[CLS]n[SEP]"]}
 
 

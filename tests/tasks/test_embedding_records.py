@@ -29,7 +29,7 @@ def samples_of(dataset):
     for index in range(len(dataset)):
         sample = dataset.sample(index, None)
         assert dataset.counts(index, None) == sample.counts()
-        text = "|".join(dataset.encoder.tokenizer.ids_to_text(ids[1:-1].tolist()) for ids in sample.sequences())
+        text = "|".join(dataset.formatter.tokenizer.ids_to_text(ids[1:-1].tolist()) for ids in sample.sequences())
         samples.append(f"({text})" if sample.is_masked else text)
     return samples
 

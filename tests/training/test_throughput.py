@@ -14,7 +14,7 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.loaders import TrainingLoader
 from isotron.data.samples import LANGUAGE_MODELLING
 from isotron.engine.flops import training_flops
-from isotron.tasks.image_chat import PictureChatEncoder
+from isotron.tasks.image_chat import ImageChatFormatter
 from isotron.training import metrics
 from tests.support.runs import bare_model, logged, take_steps, train
 from tests.support.tasks import TASKS
@@ -27,7 +27,7 @@ def prefetch_threads():
 
 
 def test_the_next_batch_and_its_pictures_are_made_during_this_step(tmp_path, monkeypatch):
-    task, load, loaded = TASKS["neva"](tmp_path), PictureChatEncoder._load, []
+    task, load, loaded = TASKS["neva"](tmp_path), ImageChatFormatter._load, []
 
     def recorded(self, origin, name):
         loaded.append((name, threading.current_thread() is threading.main_thread()))
@@ -39,7 +39,7 @@ def test_the_next_batch_and_its_pictures_are_made_during_this_step(tmp_path, mon
             pictures = sum(len(each.pixels) for each in future.result().micro_batches)
             assert (index, pictures) == (trainer.global_step + 1, 5)  # The next step starts a new epoch.
 
-    monkeypatch.setattr(PictureChatEncoder, "_load", recorded)
+    monkeypatch.setattr(ImageChatFormatter, "_load", recorded)
     model = bare_model(task.recipe, *task.overrides, "trainer.max_steps=2", SHORT[0], callbacks=[Patient()])
     model.trainer.fit(model)
     assert [on_main_thread for _, on_main_thread in loaded] == [False] * 3 * 5

@@ -11,7 +11,7 @@ from isotron.configs.section import Count, NonNegativeInt, Section
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 Pooling = Literal["mean", "cls", "max", "lasttoken"]
 Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
-Activation = Literal["Identity", "Sigmoid", "Tanh", "ReLU", "Softplus", "LogSigmoid", "Softmax"]
+ScoreActivation = Literal["Identity", "Sigmoid", "Tanh", "ReLU", "Softplus", "LogSigmoid", "Softmax"]
 
 QUERY_PROMPT = "query"
 DOCUMENT_PROMPTS = ("document", "passage", "corpus")
@@ -39,7 +39,7 @@ class BertHead(Section):
     default_prompt_name: str | None = None
     include_prompt: bool = True
     """Pools a prompt's tokens together with the text's."""
-    activation: Activation | None = None
+    activation: ScoreActivation | None = None
     """The last step of an imported CrossEncoder, if that is not `usual_activation`."""
 
     @property
@@ -61,7 +61,7 @@ class BertHead(Section):
         return next(filter(None, map(self.prompts.get, names)), "")
 
     @property
-    def usual_activation(self) -> Activation:
+    def usual_activation(self) -> ScoreActivation:
         """The default activation: a sigmoid for a single output that was trained as a probability, and else none."""
         return "Sigmoid" if len(self.labels) == 1 and self.problem_type == "multi_label_classification" else "Identity"
 

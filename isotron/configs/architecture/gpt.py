@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
-from isotron.configs.limits import MAX_EXPERTS_IN_ALL_LAYERS, Experts, MLPWidth, Positions
+from isotron.configs.limits import MAX_EXPERTS_IN_ALL_LAYERS, ExpertCount, MLPWidth, Positions
 from isotron.configs.section import Count, Positive, Share
 
 Pattern = Count | tuple[Literal[0, 1], ...] | None
@@ -42,7 +42,7 @@ _EXPERT_KEYS = (
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSettings:
     """The settings that may differ from one layer to the next."""
 
     window_size: int | None
@@ -87,7 +87,7 @@ class GPTArchitecture(Stack, Architecture):
     logits_scaling: Positive = 1.0
     """Divides the logits."""
 
-    num_moe_experts: Experts | None = None
+    num_moe_experts: ExpertCount | None = None
     moe_layer_freq: Pattern = None
     """Marks the layers that have experts."""
     moe_router_topk: Count = 2
@@ -118,10 +118,10 @@ class GPTArchitecture(Stack, Architecture):
             object.__setattr__(self, "moe_ffn_hidden_size", self.ffn_hidden_size)
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[LayerSettings]:
         return [self._layer(index) for index in range(self.num_layers)]
 
-    def _layer(self, index: int) -> Layer:
+    def _layer(self, index: int) -> LayerSettings:
         def is_marked(key: str) -> bool:
             marks = getattr(self, key)
             return bool(LAYER_PATTERNS[key][0] if marks is None else marks[index])
@@ -129,12 +129,12 @@ class GPTArchitecture(Stack, Architecture):
         window_size = self.window_size if is_marked("window_attn_skip_freq") else None
         own_base = self.window_rotary_base if window_size else None
         has_rope = self.position_embedding_type == "rope" and not is_marked("no_rope_freq")
-        return Layer(
+        return LayerSettings(
             window_size=window_size,
             rotary_base=(own_base or self.rotary_base) if has_rope else None,
             is_rope_scaled=has_rope and own_base is None and self.rope_scaling is not None,
             has_experts=self.has_experts and is_marked("moe_layer_freq"),
-            type=self.layer_types[index] if self.layer_types else Layer.type,
+            type=self.layer_types[index] if self.layer_types else LayerSettings.type,
         )
 
     @property
@@ -165,7 +165,7 @@ class GPTArchitecture(Stack, Architecture):
         return super().position_limit_key if self.has_learned_positions else f"model.rope_scaling.{ORIGINAL_LENGTH}"
 
     @property
-    def turned_channels(self) -> int:
+    def rotary_channels(self) -> int:
         """The number of each head's channels that RoPE rotates."""
         return int(self.kv_channels * self.rotary_percentage)
 
@@ -197,7 +197,7 @@ class GPTArchitecture(Stack, Architecture):
                 yield f"model.{key} marks no layer."
 
     def _rope_problems(self) -> Iterator[str]:
-        rotated = self.turned_channels
+        rotated = self.rotary_channels
         if self.position_embedding_type != "rope":
             yield from self._set_without(_ROPE_KEYS, "model.position_embedding_type=rope")
         elif rotated % 2 or not rotated:

@@ -52,7 +52,7 @@ class TranslatedConfig:
     problems: list[str] = field(default_factory=list)
 
 
-def translate(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> TranslatedConfig:
+def translate_nemo(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> TranslatedConfig:
     """Apply the rules. `has_defaults` means that Isotron's keys are a recipe's defaults, which NeMo's override."""
     result = TranslatedConfig(copy.deepcopy(dict(values)))
     apply_fusion(result.values, recipe)

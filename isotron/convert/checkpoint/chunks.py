@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.utils import _create_file_view
 
 from isotron.configs.migration import migrate_shape
 from isotron.convert.checkpoint.manifest import Checksum, Manifest
-from isotron.convert.lazy import Box, LazyTensor, Piece, assembled, shifted
+from isotron.convert.lazy import Box, LazyTensor, TensorSlice, assembled, shifted
 from isotron.convert.tensors import StoredTensors
 from isotron.errors import IsotronError
 
@@ -48,7 +48,7 @@ class HeldTensor(NamedTuple):
     """The pieces of a tensor that one rank holds."""
 
     shape: torch.Size
-    pieces: Sequence[Piece]
+    pieces: Sequence[TensorSlice]
 
 
 class Chunk(NamedTuple):
@@ -105,7 +105,7 @@ def open_chunks(folder: Path, kind: str | None = None) -> StoredTensors:
             for chunk in entry.chunks:
                 info = metadata.storage_data[dcp.MetadataIndex(key, chunk.offsets)]
                 read = partial(_read_chunk, folder / Path(info.relative_path).name, info)
-                pieces.append(Piece(tuple(chunk.offsets), LazyTensor(chunk.sizes, torch.float32, read)))
+                pieces.append(TensorSlice(tuple(chunk.offsets), LazyTensor(chunk.sizes, torch.float32, read)))
             tensors[key.removeprefix(prefix)] = assembled(migrate_shape(key, entry.size, identity), pieces)
     return StoredTensors(folder, tensors)
 

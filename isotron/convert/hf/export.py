@@ -71,7 +71,7 @@ class Exported:
 
 
 @dataclass(frozen=True)
-class Translation:
+class ExportLayout:
     config: dict[str, Any]
     rules: dict[str, TensorRule]
     copies: Mapping[str, str]
@@ -123,7 +123,7 @@ def write_files(folder: Path, model: Exported) -> None:
         (folder / GENERATION_FILE).write_text(json.dumps(model.generation_config(), indent=2))
 
 
-def translate(model: Exported) -> Translation:
+def translate(model: Exported) -> ExportLayout:
     """Find the first family whose exported config imports as the same architecture. NeVA counts as its GPT."""
     if isinstance(model.architecture, NevaArchitecture):
         model = replace(model, kind="gpt", architecture=model.architecture.language)
@@ -146,7 +146,7 @@ def translate(model: Exported) -> Translation:
             rules = family.rules(architecture)
             if isinstance(architecture, BertArchitecture):
                 rules = bert_like.as_exported(rules, architecture)
-            return Translation(config, rules, family.export_copies(config), query_scales)
+            return ExportLayout(config, rules, family.export_copies(config), query_scales)
     nearest = min(obstacles, key=lambda model_type: len(obstacles[model_type]))
     raise IsotronError(
         f"transformers has no architecture for this model. The nearest, {nearest}, cannot have "

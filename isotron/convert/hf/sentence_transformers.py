@@ -11,7 +11,7 @@ from tokenizers import normalizers
 from tokenizers.processors import TemplateProcessing
 
 from isotron.configs.architecture import BertArchitecture, BertHead
-from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT, Activation, Pooling, Similarity
+from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT, Pooling, ScoreActivation, Similarity
 from isotron.configs.files import read_json_value
 from isotron.convert.hf.architectures.shared.bert_like import WITHOUT_WORD_HEAD
 from isotron.convert.location import MODULES_FILE
@@ -159,8 +159,8 @@ class _Folder:
         # The library imports only torch's own classes. Like transformers' pipeline, it gives one output a sigmoid.
         usual = "Sigmoid" if len(head.labels) == 1 and head.problem_type != "regression" else "Identity"
         name = next((str(path).rpartition(".")[2] for path in paths if str(path).startswith("torch.")), usual)
-        if name not in get_args(Activation):
-            supported = ", ".join(get_args(Activation))
+        if name not in get_args(ScoreActivation):
+            supported = ", ".join(get_args(ScoreActivation))
             self._problems.append(f"As a CrossEncoder it ends with a {name}, but Isotron supports only {supported}.")
         return None if name == head.usual_activation else name
 

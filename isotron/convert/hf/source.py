@@ -14,7 +14,7 @@ from isotron.convert.hf.sentence_transformers import as_the_library_tokenizes, w
 from isotron.convert.hf.tables import Family, Fields
 from isotron.convert.location import Location
 from isotron.convert.saved_model import Description
-from isotron.convert.stored import A, Source, fingerprint_of
+from isotron.convert.stored import A, ModelSource, fingerprint_of
 from isotron.convert.tensors import StoredTensors, open_hugging_face, read_json
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, first_few, raise_problems, warn_once
@@ -23,7 +23,7 @@ from isotron.hashing import file_digest
 _OUTPUT_LAYER = "output_layer.weight"
 
 
-class HuggingFaceSource(Source[A]):
+class HuggingFaceSource(ModelSource[A]):
     def __init__(self, location: Location) -> None:
         super().__init__(location)
         path = self.path / "config.json"

@@ -28,7 +28,7 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
 _RELATIVE_KEYS = ("relative_attention_num_buckets", "relative_attention_max_distance")
 
 
-class Keys:
+class KeyGroup:
     """A group of NeMo's keys that collects the unsupported values."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "", problems: list[str] | None = None) -> None:
@@ -52,11 +52,11 @@ class Keys:
         require_at_most(value, limit, f"The archive's {self.prefix}{key}")
         return value
 
-    def group(self, key: str) -> "Keys":
+    def group(self, key: str) -> "KeyGroup":
         values = self.get(key, {})
         if not isinstance(values, Mapping):
             raise IsotronError(f"The archive's {self.prefix}{key} is {values!r}, but should be a group of keys.")
-        return Keys(values, f"{self.prefix}{key}.", self.problems)
+        return KeyGroup(values, f"{self.prefix}{key}.", self.problems)
 
     def only(self, key: str, *supported: Any) -> None:
         """Require one of the `supported` values. The first of them is the key's default."""
@@ -68,7 +68,7 @@ class Keys:
             self.problems.append(problem)
 
 
-class NemoConfig(Keys):
+class NemoConfig(KeyGroup):
     def __init__(self, values: Mapping[str, Any], name: str) -> None:
         super().__init__(values)
         target = str(self.get("target", "")).rpartition(".")[2]
@@ -79,19 +79,21 @@ class NemoConfig(Keys):
         self.kind = _KINDS[target]
         self.is_mcore = bool(self.get(f"mcore_{'gpt' if self.kind == 'neva' else self.kind}"))
 
-    def stacks(self) -> dict[str, Keys]:
+    def stacks(self) -> dict[str, KeyGroup]:
         """Return each stack's keys, under the name that its weights have in Isotron."""
         if self.kind != "t5":
             return {"encoder" if self.kind == "bert" else "decoder": self}
         if not self.get("encoder") or not self.get("decoder"):
             # Old configs have one section for both, and another name for one key.
             fusion = self.get("bias_gelu_fusion", self.get("bias_activation_fusion"))
-            shared = Keys({**self.values, "bias_activation_fusion": fusion}, "", self.problems)
+            shared = KeyGroup({**self.values, "bias_activation_fusion": fusion}, "", self.problems)
             return {"encoder": shared, "decoder": shared}
         encoder = self.group("encoder")
         decoder = self.group("decoder")
         if self.is_mcore:  # NeMo builds both stacks from the encoder's keys.
-            decoder = Keys({**encoder.values, "num_layers": decoder.get("num_layers")}, encoder.prefix, self.problems)
+            decoder = KeyGroup(
+                {**encoder.values, "num_layers": decoder.get("num_layers")}, encoder.prefix, self.problems
+            )
         return {"encoder": encoder, "decoder": decoder}
 
     def architecture(self) -> dict[str, Any]:
@@ -162,10 +164,10 @@ class NemoConfig(Keys):
         self.only("position_embedding_type", "learned_absolute")
         self.only("transformer_block_type", "pre_ln", "post_ln")
         self.only("add_lm_head", True)
-        keys: Keys = self
+        keys: KeyGroup = self
         if not self.is_mcore:  # The legacy BERT reads none of these three.
             fixed = {"activation": "gelu", "bias": True, "bias_activation_fusion": self.get("bias_gelu_fusion")}
-            keys = Keys({**self.values, **fixed}, "", self.problems)
+            keys = KeyGroup({**self.values, **fixed}, "", self.problems)
         values = self._stack(keys)
         return values | {
             "transformer_block_type": self.get("transformer_block_type"),
@@ -192,7 +194,7 @@ class NemoConfig(Keys):
             values[name] = _given(self._stack(keys) | stack)
         return values
 
-    def _stack(self, keys: Keys) -> dict[str, Any]:
+    def _stack(self, keys: KeyGroup) -> dict[str, Any]:
         normalization = str(keys.get("normalization", "layernorm")).lower()
         return {
             **{key: keys.required(key) for key in ("num_layers", "hidden_size", "num_attention_heads")},
@@ -203,7 +205,7 @@ class NemoConfig(Keys):
             "activation": self._activation(keys),
         }
 
-    def _activation(self, keys: Keys) -> str:
+    def _activation(self, keys: KeyGroup) -> str:
         name = str(keys.get("activation", "gelu")).removeprefix("fast-")
         # The fused kernels compute GELU's tanh form. The legacy ones cannot run without a bias.
         is_fused = keys.get("bias_activation_fusion", True) and (self.is_mcore or keys.get("bias", True))

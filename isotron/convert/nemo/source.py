@@ -11,12 +11,12 @@ from isotron.convert.adapters import Adapter, as_lora
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.location import CONFIG_FILE, Location, locate_neighbour
 from isotron.convert.nemo.archive import Archive
-from isotron.convert.nemo.config import Keys, NemoConfig
+from isotron.convert.nemo.config import KeyGroup, NemoConfig
 from isotron.convert.nemo.names import weight_names
 from isotron.convert.nemo.tokenizer import read_tokenizer, remember_formatting, with_bert_tokens
 from isotron.convert.nemo.weights import read_weights
 from isotron.convert.saved_model import LANGUAGE, PART_KINDS, TOWER, WHOLE, Description
-from isotron.convert.stored import SCHEMAS, A, Opener, Source, fingerprint_of
+from isotron.convert.stored import SCHEMAS, A, ModelSource, Opener, fingerprint_of
 from isotron.convert.tensors import StoredTensors
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, first_few, raise_problems
@@ -26,8 +26,10 @@ _POSITIONS = "embedding.position_embeddings.weight"
 _TOKEN_TYPES = "embedding.tokentype_embeddings.weight"
 
 
-class NemoSource(Source[A]):
-    def __init__(self, location: Location, open_other: Opener, given_bases: Mapping[str, Source[Any]] | None) -> None:
+class NemoSource(ModelSource[A]):
+    def __init__(
+        self, location: Location, open_other: Opener, given_bases: Mapping[str, ModelSource[Any]] | None
+    ) -> None:
         super().__init__(location)
         self._open_other = open_other
         self._given_bases = given_bases or {}
@@ -64,7 +66,7 @@ class NemoSource(Source[A]):
         return StoredTensors(self.name, self._tensors)
 
     @cached_property
-    def bases(self) -> Mapping[str, Source[Any]]:
+    def bases(self) -> Mapping[str, ModelSource[Any]]:
         config = self._config
         has_language = _EMBEDDINGS in self._tensors
         has_adapters = any(map(is_adapter, self._tensors))
@@ -86,7 +88,7 @@ class NemoSource(Source[A]):
         remember_formatting(tokenizer, self._config)
         return tokenizer
 
-    def _base(self, part: str, keys: Keys, key: str) -> Source[Any]:
+    def _base(self, part: str, keys: KeyGroup, key: str) -> ModelSource[Any]:
         if part in self._given_bases:
             return self._given_bases[part]
         recorded = keys.get(key, "")

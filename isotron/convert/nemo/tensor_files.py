@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotron.convert.lazy import Box, LazyTensor, Piece, assembled, shape_of
+from isotron.convert.lazy import Box, LazyTensor, TensorSlice, assembled, shape_of
 from isotron.convert.nemo.archive import Archive, Member
 from isotron.errors import IsotronError
 
@@ -46,7 +46,7 @@ def read_distributed(archive: Archive) -> dict[str, LazyTensor]:
     return dict(_zarr_tensors(archive) if backend == "zarr" else _torch_dist_tensors(archive))
 
 
-class Inert:
+class InertObject:
     """A placeholder for any pickled object, which keeps the data that the object would have been built from."""
 
     name = ""
@@ -55,7 +55,7 @@ class Inert:
     entries: dict[Any, Any]
     state: Any = None
 
-    def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
+    def __new__(cls, *arguments: Any, **_: Any) -> "InertObject":
         self = super().__new__(cls)
         self.arguments = arguments
         self.entries = {}
@@ -73,7 +73,7 @@ class Inert:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return type("Inert", (Inert,), {"name": f"{module}.{name}"})
+        return type("InertObject", (InertObject,), {"name": f"{module}.{name}"})
 
     def persistent_load(self, reference: Any) -> Any:
         return reference
@@ -92,7 +92,7 @@ def read_pickle(content: bytes, name: str) -> Any:
 
 def entries_of(mapping: Any) -> dict[Any, Any]:
     """Return the entries of a dict, or of the placeholder for an OrderedDict."""
-    return mapping.entries if isinstance(mapping, Inert) else dict(mapping)
+    return mapping.entries if isinstance(mapping, InertObject) else dict(mapping)
 
 
 class _Saved:
@@ -107,7 +107,7 @@ class _Saved:
         self.value = read_pickle(self._record("data.pkl").read(), file.name)
 
     def tensor(self, value: Any, key: str) -> LazyTensor:
-        called = value.name if isinstance(value, Inert) else type(value).__name__
+        called = value.name if isinstance(value, InertObject) else type(value).__name__
         if called.startswith("torch._utils._rebuild_parameter"):
             return self.tensor(value.arguments[0], key)
         if called != "torch._utils._rebuild_tensor_v2":
@@ -149,7 +149,7 @@ def _zarr_tensor(archive: Archive, folder: str, key: str) -> LazyTensor:
     for offsets in product(*(range(0, size, step) for size, step in zip(shape, chunk, strict=True))):
         numbers = (str(offset // step) for offset, step in zip(offsets, chunk, strict=True))
         file = archive[f"{folder}/{header.get('dimension_separator', '.').join(numbers)}"]
-        pieces.append(Piece(offsets, _strided(file, dtype, chunk, strides)))  # The last may reach past the end.
+        pieces.append(TensorSlice(offsets, _strided(file, dtype, chunk, strides)))  # The last may reach past the end.
     return assembled(shape, pieces)
 
 
@@ -172,7 +172,7 @@ def _torch_dist_tensors(archive: Archive) -> Iterator[tuple[str, LazyTensor]]:
                 offsets = _sizes(chunk.state["offsets"])
                 place = places[key, offsets]
                 saved = archive[f"{DISTRIBUTED}/{place['relative_path']}"].part(place["offset"], place["length"])
-                pieces.append(Piece(offsets, _chunk(saved, key, torch.Size(_sizes(chunk.state["sizes"])), dtype)))
+                pieces.append(TensorSlice(offsets, _chunk(saved, key, torch.Size(_sizes(chunk.state["sizes"])), dtype)))
             shape = _sizes(entry.state["size"])
             if sum(piece.tensor.shape.numel() for piece in pieces) != math.prod(shape):
                 raise IsotronError(f"{file.name} is damaged: the chunks of {key} do not make up its shape.")
@@ -211,7 +211,7 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def _sizes(size: Inert) -> tuple[int, ...]:
+def _sizes(size: InertObject) -> tuple[int, ...]:
     """Read the placeholder for a `torch.Size`."""
     return tuple(size.arguments[0])
 

@@ -11,7 +11,7 @@ from isotron.configs.model import TokenizerConfig
 from isotron.configs.section import parse_section
 from isotron.convert.location import locate_neighbour
 from isotron.convert.nemo.archive import Archive
-from isotron.convert.nemo.config import Keys, NemoConfig
+from isotron.convert.nemo.config import KeyGroup, NemoConfig
 from isotron.data.text.chat.built_in import nemo_template
 from isotron.data.text.tokenizer import (
     Tokenizer,
@@ -75,11 +75,11 @@ def remember_formatting(tokenizer: Tokenizer, config: NemoConfig) -> None:
         set_adds_bos(tokenizer, bool(training.get("add_bos")))
 
 
-def _sentencepiece(archive: Archive, keys: Keys) -> Tokenizer:
+def _sentencepiece(archive: Archive, keys: KeyGroup) -> Tokenizer:
     return _from_artifacts(archive, keys, ["model"], library="sentencepiece")
 
 
-def _megatron(archive: Archive, keys: Keys) -> Tokenizer:
+def _megatron(archive: Archive, keys: KeyGroup) -> Tokenizer:
     name = str(keys.get("type"))
     if "gpt" in name.lower():
         kind, files = "GPT2BPETokenizer", ["vocab_file", "merge_file"]
@@ -93,7 +93,7 @@ def _megatron(archive: Archive, keys: Keys) -> Tokenizer:
     return _from_artifacts(archive, keys, files if has_own_vocabulary else [], library="megatron", type=kind)
 
 
-def _hugging_face(archive: Archive, keys: Keys) -> Tokenizer:
+def _hugging_face(archive: Archive, keys: KeyGroup) -> Tokenizer:
     name = str(keys.get("type"))
     if (found := locate_neighbour(name, archive.path)) is None:
         raise IsotronError(
@@ -110,7 +110,7 @@ def _hugging_face(archive: Archive, keys: Keys) -> Tokenizer:
     return tokenizer
 
 
-def _from_artifacts(archive: Archive, keys: Keys, files: Sequence[str], **settings: Any) -> Tokenizer:
+def _from_artifacts(archive: Archive, keys: KeyGroup, files: Sequence[str], **settings: Any) -> Tokenizer:
     with tempfile.TemporaryDirectory(prefix="isotron-") as folder:
         for key in files:
             path = Path(folder, key)

@@ -10,7 +10,7 @@ from isotron.configs.limits import MAX_LAYERS, MAX_RANKS, require_at_most
 from isotron.convert.hf.tables import TensorRule
 from isotron.convert.lazy import LazyTensor, stacked_columns, stacked_rows
 from isotron.convert.nemo.archive import Archive
-from isotron.convert.nemo.config import Keys, NemoConfig
+from isotron.convert.nemo.config import KeyGroup, NemoConfig
 from isotron.convert.nemo.names import SECOND_HALF, our_name
 from isotron.convert.nemo.tensor_files import DISTRIBUTED, read_distributed, read_state_dict
 from isotron.errors import IsotronError
@@ -122,6 +122,6 @@ def _joined(name: str, parts: Sequence[LazyTensor], config: NemoConfig, stacks: 
     return stacked_rows(parts)
 
 
-def _has_zero_centered_norms(keys: Keys, config: NemoConfig) -> bool:
+def _has_zero_centered_norms(keys: KeyGroup, config: NemoConfig) -> bool:
     is_zero_centered = config.is_mcore and keys.get("layernorm_zero_centered_gamma", False)
     return is_zero_centered or str(keys.get("normalization")).lower() == "layernorm1p"

@@ -12,7 +12,7 @@ from isotron.configs.peft import TOKEN_ROWS, is_adapter
 from isotron.configs.vision import NevaArchitecture
 from isotron.convert.folders import model_folder
 from isotron.convert.hf.architectures.shared.bert_like import label_head_of
-from isotron.convert.hf.export import Exported, Translation, translate, write_files
+from isotron.convert.hf.export import Exported, ExportLayout, translate, write_files
 from isotron.convert.hf.sentence_transformers import write_modules
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.hf.tables import TensorRule
@@ -24,7 +24,7 @@ from isotron.convert.peft.settings import ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX
 from isotron.convert.peft.token_rows import ROWS_SUFFIX
 from isotron.convert.precision import rounded
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE
-from isotron.convert.stored import Source, has_vocabulary_rows
+from isotron.convert.stored import ModelSource, has_vocabulary_rows
 from isotron.convert.tensors import index_of, open_tensors, read_json, write_file
 from isotron.data.text.tokenizer import HUB_SCHEME
 
@@ -32,7 +32,7 @@ _TASK_TYPES = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM"}
 _TRAINED_WHOLE = ("reward_head.", "projector.")
 
 
-def write_peft(folder: Path, source: Source[Any], model: Exported, dtype: str) -> None:
+def write_peft(folder: Path, source: ModelSource[Any], model: Exported, dtype: str) -> None:
     """Write the adapters in `dtype`. `model` is their base, which is written too unless transformers can open it."""
     lora = source.lora
     assert lora is not None
@@ -112,7 +112,7 @@ def _outer_module(name: str) -> str:
     return re.sub(r"^(model|bert)\.", "", name).partition(".")[0]
 
 
-def _usable_base(source: Source[Any]) -> HuggingFaceSource[Any] | None:
+def _usable_base(source: ModelSource[Any]) -> HuggingFaceSource[Any] | None:
     """Return the adapters' base if peft can load them onto it as it is."""
     base = source.bases.get(WHOLE)
     if not isinstance(base, HuggingFaceSource) or (base.path / ADAPTER_CONFIG).exists():
@@ -129,7 +129,7 @@ def _usable_base(source: Source[Any]) -> HuggingFaceSource[Any] | None:
 
 
 def _adapters(
-    source: Source[Any], translation: Translation, is_neva: bool
+    source: ModelSource[Any], translation: ExportLayout, is_neva: bool
 ) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
     """Return the adapters' tensors, and the keys of peft's config that name their targets.
 
@@ -166,7 +166,7 @@ def _adapters(
 
 
 def _token_rows(
-    source: Source[Any], model: Exported, translation: Translation, ids: Sequence[int]
+    source: ModelSource[Any], model: Exported, translation: ExportLayout, ids: Sequence[int]
 ) -> dict[str, LazyTensor]:
     """Compute the trained rows of the embeddings and of an untied output layer, by their modules' names in peft."""
     rows = {}
@@ -184,7 +184,7 @@ def _their_modules(rule: TensorRule, is_neva: bool) -> list[str]:
     return modules
 
 
-def _trained_whole(model: Exported, translation: Translation, has_own_base: bool) -> dict[str, LazyTensor]:
+def _trained_whole(model: Exported, translation: ExportLayout, has_own_base: bool) -> dict[str, LazyTensor]:
     """Collect peft's `modules_to_save`, which must include a classifier's head even if the base has the same."""
     weights = model.weights
     if model.kind == "bert":

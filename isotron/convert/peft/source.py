@@ -22,7 +22,7 @@ from isotron.convert.peft import encoders, experts
 from isotron.convert.peft.settings import ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX, PeftSettings
 from isotron.convert.peft.token_rows import ROWS_SUFFIX, TrainedRows, as_updates, read_rows
 from isotron.convert.saved_model import WHOLE, Description
-from isotron.convert.stored import A, Opener, Source, fingerprint_of
+from isotron.convert.stored import A, ModelSource, Opener, fingerprint_of
 from isotron.convert.tensors import StoredTensors, open_tensors
 from isotron.data.text.tokenizer import HUB_SCHEME, Tokenizer
 from isotron.errors import IsotronError, first_few, warn_once
@@ -34,8 +34,10 @@ _MATRIX = re.compile(r"(?P<module>.*)\.(lora_A\.weight|(?P<of_embeddings>lora_em
 _ON_SINGLE_EXPERTS = re.compile(r"\.experts\.(?!(base_layer\.)?lora_[AB]\.weight)")
 
 
-class PeftSource(Source[A]):
-    def __init__(self, location: Location, open_other: Opener, given_bases: Mapping[str, Source[Any]] | None) -> None:
+class PeftSource(ModelSource[A]):
+    def __init__(
+        self, location: Location, open_other: Opener, given_bases: Mapping[str, ModelSource[Any]] | None
+    ) -> None:
         super().__init__(location)
         self._settings = PeftSettings.read(self.path)
         self._base = self._open_base(open_other, given_bases or {})
@@ -77,7 +79,7 @@ class PeftSource(Source[A]):
         return StoredTensors(self.name, self._tensors)
 
     @property
-    def bases(self) -> Mapping[str, Source[Any]]:
+    def bases(self) -> Mapping[str, ModelSource[Any]]:
         return {WHOLE: self._base}
 
     @property
@@ -88,13 +90,13 @@ class PeftSource(Source[A]):
         tokenizer = super().tokenizer() if (self.path / "tokenizer_config.json").exists() else self._base.tokenizer()
         return with_case_of(self.path, tokenizer) if self.description.kind == "bert" else tokenizer
 
-    def _open_base(self, open_other: Opener, given: Mapping[str, Source[Any]]) -> HuggingFaceSource[Any]:
+    def _open_base(self, open_other: Opener, given: Mapping[str, ModelSource[Any]]) -> HuggingFaceSource[Any]:
         base = given.get(WHOLE) or self._recorded_base(open_other)
         if not isinstance(base, HuggingFaceSource) or base.description.kind == "vision":
             raise IsotronError(f"The base of peft's adapters is a Hugging Face language model. {base.name} is not.")
         return base
 
-    def _recorded_base(self, open_other: Opener) -> Source[Any]:
+    def _recorded_base(self, open_other: Opener) -> ModelSource[Any]:
         """Open the model that the adapters name. A model in their folder is the fallback, as it may be merged."""
         key = "base_model_name_or_path"
         recorded = str(self._settings.values.get(key) or "")

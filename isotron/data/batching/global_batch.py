@@ -91,7 +91,7 @@ class _Unbuilt(LazySample):
         return [ids[:length] for ids, length in zip(sequences, self.counts.segments, strict=False)]
 
 
-class Exchanged(LazySample):
+class SwappedCompletion(LazySample):
     """One sample's prompt and another's completion, without fields. If either is fully masked, nothing is swapped."""
 
     def __init__(self, own: LazySample, donor: LazySample, max_length: int | None) -> None:

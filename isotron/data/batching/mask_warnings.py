@@ -24,7 +24,7 @@ class MaskMonitor:
         if (scan_report := dataset.scan_report) is None:
             return
         of_all = f"of {len(dataset):,} samples"
-        limit = f"max_seq_length, {dataset.encoder.max_length:,}" if isinstance(dataset, RecordDataset) else ""
+        limit = f"max_seq_length, {dataset.formatter.max_length:,}" if isinstance(dataset, RecordDataset) else ""
         if truncated := scan_report.truncated:
             self._warn(
                 f"{dataset.name}: {len(truncated):,} {of_all} were truncated to {limit} ({first_few(truncated)})."

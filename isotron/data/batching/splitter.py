@@ -29,7 +29,7 @@ class Splitter(Grouper):
     """True splits each segment of a packed row over context ranks, for ring attention. False splits the row."""
     length_multiple: int = 1
     """The length of a rank's rows must be a multiple of this."""
-    loads_pictures: bool = True
+    loads_images: bool = True
 
     def cut(self, batch: GlobalBatch) -> GlobalBatch:
         """Return the batch with this rank's micro-batches. Padding-only ones give all ranks the same number."""
@@ -72,7 +72,7 @@ class Splitter(Grouper):
             rows=rows,
             targets=targets,
             source=source,
-            pixels=_pixels(samples) if self.loads_pictures else None,
+            pixels=_pixels(samples) if self.loads_images else None,
             samples=torch.tensor(indices, dtype=torch.long),
             sample_index=sample_index,
             sequence_index=grid.filled([sample.side_index for sample in samples], 0),

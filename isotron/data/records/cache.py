@@ -20,7 +20,7 @@ import pyarrow as pa
 from isotron.atomic import written_aside
 from isotron.data.cache_folder import cache_path, locked
 from isotron.data.chunking import in_batches
-from isotron.data.records.encoding import Encoded
+from isotron.data.records.encoding import Tokenized
 from isotron.data.records.notes import Note
 from isotron.data.records.readers.sources import RecordSource
 from isotron.data.samples import Counts, common_length
@@ -70,14 +70,14 @@ class TokenTable:
         self._columns = dict(zip(self._table.column_names, self._table.columns, strict=True))
 
     @classmethod
-    def in_memory(cls, name: str, rows: Iterable[Encoded]) -> "TokenTable":
+    def in_memory(cls, name: str, rows: Iterable[Tokenized]) -> "TokenTable":
         sink = pa.BufferOutputStream()
         _write(sink, name, rows)
         return cls(name, pa.ipc.open_file(sink.getvalue()).read_all())
 
     @classmethod
     def cached(
-        cls, source: RecordSource, rows: Iterator[Encoded], settings: list[Any], folder: str | None
+        cls, source: RecordSource, rows: Iterator[Tokenized], settings: list[Any], folder: str | None
     ) -> "TokenTable":
         """Open the cached table for this content and these settings, or build it from `rows` if there is none."""
         name = source.name
@@ -104,14 +104,14 @@ class TokenTable:
     def __len__(self) -> int:
         return self._table.num_rows
 
-    def __getitem__(self, index: int) -> Encoded:
+    def __getitem__(self, index: int) -> Tokenized:
         ids = self._ids_bytes(index)
         stored = zip(self._cell("repeated", index), self._cell("supervised", index), strict=True)
         supervised = [bytes(repeated) + rest for repeated, rest in stored]
         fields = self._fields_text(index)
         if _row_digest(ids, supervised, fields) != self._cell("digest", index):
             raise self._damaged(index)
-        return Encoded(
+        return Tokenized(
             origin=self.origin(index),
             ids=[np.frombuffer(each, np.int32) for each in ids],
             supervised=[np.frombuffer(each, bool) for each in supervised],
@@ -202,7 +202,7 @@ def _metadata_crc(table: pa.Table) -> str:
     return f"{crc:08x}"
 
 
-def _write(sink: Any, name: str, rows: Iterable[Encoded]) -> None:
+def _write(sink: Any, name: str, rows: Iterable[Tokenized]) -> None:
     with pa.ipc.new_file(sink, _SCHEMA) as writer:
         # Use large record batches, because opening the file touches some pages of each.
         for batch in in_batches((_columns(name, row) for row in rows), 2**16, _row_size):
@@ -214,7 +214,7 @@ def _row_size(row: dict[str, Any]) -> int:
     return row["tokens"] + (len(row["fields"]) + len(row["notes"])) // _ID_BYTES
 
 
-def _columns(name: str, row: Encoded) -> dict[str, Any]:
+def _columns(name: str, row: Tokenized) -> dict[str, Any]:
     ids = [each.tobytes() for each in row.ids]
     supervised = [each.tobytes() for each in row.supervised]
     fields = json.dumps(row.fields).encode()

@@ -12,7 +12,7 @@ import numpy as np
 from isotron.configs.data import EvaluationFiles, RecordData, Split
 from isotron.data.context import DataContext
 from isotron.data.records.cache import TokenTable
-from isotron.data.records.encoding import Encoded, Encoder
+from isotron.data.records.encoding import Formatter, Tokenized
 from isotron.data.records.readers.sources import matching_names, open_records
 from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
 from isotron.data.samples import CountedDataset, Counts, Dataset, Mixture, Sample, ScanReport
@@ -23,7 +23,7 @@ class RecordDataset(CountedDataset):
     def __init__(
         self,
         table: TokenTable,
-        encoder: Encoder,
+        formatter: Formatter,
         context: DataContext,
         chosen: np.ndarray | None = None,
         note: str = "",
@@ -33,25 +33,25 @@ class RecordDataset(CountedDataset):
             raise IsotronError(f"{table.name} has no records.")
         self.name = table.name + note
         self.table = table
-        self.encoder = encoder
+        self.formatter = formatter
         chosen = np.ones(len(table), bool) if chosen is None else chosen
         highest = table.column("highest_id")
         is_overlong = chosen & (table.column("excess") > 0)
         context.require_in_vocabulary(0, highest.max(), table.origin(int(highest.argmax())))
 
         overlong = _Origins(table, is_overlong)
-        policy = encoder.truncation.on_overlong
+        policy = formatter.truncation.on_overlong
         kept = chosen & ~is_overlong if policy == "drop" else chosen
         if overlong and (policy == "error" or not kept.any()):
             raise IsotronError(
                 f"{self.name}: {len(overlong):,} of {chosen.sum():,} records are longer than max_seq_length, "
-                f"{encoder.max_length} ({first_few(overlong, context.problems_shown)}). "
+                f"{formatter.max_length} ({first_few(overlong, context.problems_shown)}). "
                 "Raise it, or set on_overlong=truncate."
             )
         self.rows = np.flatnonzero(kept)
         is_masked = kept & (table.column("targets") == 0)
         causes = {
-            f"no answer is left within max_seq_length, {encoder.max_length:,}": is_masked & is_overlong,
+            f"no answer is left within max_seq_length, {formatter.max_length:,}": is_masked & is_overlong,
             "nothing to predict": is_masked & ~is_overlong,
         }
         self.scan_report = ScanReport(
@@ -68,7 +68,7 @@ class RecordDataset(CountedDataset):
 
     def sample(self, index: int, epoch: int | None) -> Sample:
         row = self.table[self.rows[index]]
-        return replace(self.encoder.sample(row), fields=self.encoder.sample_fields(row.fields, row.targets))
+        return replace(self.formatter.sample(row), fields=self.formatter.sample_fields(row.fields, row.targets))
 
     def counts(self, index: int, epoch: int | None) -> Counts:
         return self.table.counts(self.rows[index])
@@ -78,7 +78,7 @@ class RecordDataset(CountedDataset):
 
     def fields(self, index: int) -> Mapping[str, float | np.ndarray]:
         row = self.rows[index]
-        return self.encoder.sample_fields(self.table.fields(row), self.table.targets(row))
+        return self.formatter.sample_fields(self.table.fields(row), self.table.targets(row))
 
     def sequences(self, index: int, epoch: int | None) -> list[np.ndarray]:
         return [ids.astype(np.int64) for ids in self.table.ids(self.rows[index])]
@@ -112,24 +112,24 @@ class _Origins(Sequence[str]):
         return list(map(self._table.origin, rows)) if isinstance(index, slice) else self._table.origin(rows)
 
 
-def encode_records(name: str, records: Iterable[Record], encoder: Encoder) -> TokenTable:
-    return TokenTable.in_memory(name, _all_or_error(records, encoder, BadRecords()))
+def encode_records(name: str, records: Iterable[Record], formatter: Formatter) -> TokenTable:
+    return TokenTable.in_memory(name, _all_or_error(records, formatter, BadRecords()))
 
 
-def encode_file(name: str, key: str, encoder: Encoder, context: DataContext) -> TokenTable:
+def encode_file(name: str, key: str, formatter: Formatter, context: DataContext) -> TokenTable:
     source = open_records(name, key)
     bad = BadRecords(context.problems_shown)
-    records = source.records(bad, encoder.field_names, context.reading.encoding)
-    return TokenTable.cached(source, _all_or_error(records, encoder, bad), encoder.settings, context.cache_folder)
+    records = source.records(bad, formatter.field_names, context.reading.encoding)
+    return TokenTable.cached(source, _all_or_error(records, formatter, bad), formatter.settings, context.cache_folder)
 
 
-def _all_or_error(records: Iterable[Record], encoder: Encoder, bad: BadRecords) -> Iterator[Encoded]:
-    yield from encoder.encode(records, bad)
+def _all_or_error(records: Iterable[Record], formatter: Formatter, bad: BadRecords) -> Iterator[Tokenized]:
+    yield from formatter.encode(records, bad)
     bad.raise_any()
 
 
 def load_records(
-    config: RecordData, split: Split, encoder: Encoder, context: DataContext, built_in: Iterable[Record]
+    config: RecordData, split: Split, formatter: Formatter, context: DataContext, built_in: Iterable[Record]
 ) -> Mixture:
     """Load the files that the config names for `split`, or the `built_in` records if it names no files at all."""
     files = config.files(split)
@@ -141,15 +141,15 @@ def load_records(
         groups.append([])
         for name in matching_names(pattern, key):
             try:
-                groups[-1].append(RecordDataset(encode_file(name, key, encoder, context), encoder, context))
+                groups[-1].append(RecordDataset(encode_file(name, key, formatter, context), formatter, context))
             except IsotronError as error:
                 problems.append(str(error))
     if problems:
         raise BadFilesError("\n".join(problems), [each for group in groups for each in group])
     if config.is_built_in:
         try:
-            table = encode_records(f"built-in {split} data", built_in, encoder)
-            groups = [[RecordDataset(table, encoder, context)]]
+            table = encode_records(f"built-in {split} data", built_in, formatter)
+            groups = [[RecordDataset(table, formatter, context)]]
         except IsotronError as error:
             raise IsotronError(f"{str(error).splitlines()[0]}\nSet {key} to use your own data.") from error
 
@@ -169,17 +169,17 @@ def metadata_by_origin(dataset: Dataset, origins: Collection[str]) -> dict[str, 
     """Return the fields that samples do not use, such as ids. The cache lacks them, so this rereads the file."""
     if not isinstance(dataset, RecordDataset) or (source := dataset.table.source) is None:
         return {}
-    encoder = dataset.encoder
-    context = encoder.context
+    formatter = dataset.formatter
+    context = formatter.context
     metadata: dict[str, dict[str, Any]] = {}
-    for record in source.records(BadRecords(), encoder.field_names, context.reading.encoding):
+    for record in source.records(BadRecords(), formatter.field_names, context.reading.encoding):
         if record.origin not in origins:
             continue
         read = record.without(context.reading.ignored_fields or ())
         fields = metadata[record.origin] = {}
         with suppress(BadRecordError):  # The file has changed since the run began.
-            for each in encoder.expanded(read):
-                encoder.sequences(each)
+            for each in formatter.expanded(read):
+                formatter.sequences(each)
                 read.used.update(each.used)
         for key in record.fields:
             with suppress(BadRecordError, ValueError):  # JSON cannot hold image bytes or NaN.

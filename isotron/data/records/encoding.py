@@ -28,13 +28,13 @@ from isotron.data.text.special_tokens import SpecialTokens
 _OBJECTIVE_FIELDS = "numbers"
 """The key of the objective's fields among the kept ones. It is part of a run's identity, so it must not change."""
 _SIDES = "sides"
-"""The key of `Encoded.sides`. Only a record with a chat of several sequences has it."""
+"""The key of `Tokenized.sides`. Only a record with a chat of several sequences has it."""
 
 _FormattedRecord = tuple[Record, Sequence[Sequence[Piece]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Encoded:
+class Tokenized:
     """A tokenized record, as the cache stores it."""
 
     origin: str
@@ -57,7 +57,7 @@ class Encoded:
         return self.fields.get(_SIDES, range(len(self.ids)))
 
 
-class Encoder(ABC):
+class Formatter(ABC):
     """Turns records into samples. A subclass defines `sequences`, and may override `kept_fields` and `sample`."""
 
     shares_prompt = False
@@ -92,15 +92,15 @@ class Encoder(ABC):
         """Return the other values that the sample needs from the record, as JSON values."""
         return {_OBJECTIVE_FIELDS: self._objective_fields(record)} if self.context.fields else {}
 
-    def sample(self, row: Encoded) -> Sample:
+    def sample(self, row: Tokenized) -> Sample:
         return next_token_sample(row.origin, row.ids[0], row.supervised[0])
 
-    def notes_on_tokens(self, row: Encoded) -> Iterator[Note]:
+    def notes_on_tokens(self, row: Tokenized) -> Iterator[Note]:
         """Yield the notes on a record that can be found only after tokenizing it."""
         if _SIDES in row.fields:
             yield notes.SEVERAL_SEQUENCES
 
-    def label_text(self, row: Encoded) -> str | None:
+    def label_text(self, row: Tokenized) -> str | None:
         """Describe the label for `isotron check-data`, if the tokens do not show it."""
         return None
 
@@ -130,7 +130,7 @@ class Encoder(ABC):
         """Return the record's name for the objective's field `name`."""
         return name
 
-    def encode(self, records: Iterable[Record], bad: BadRecords) -> Iterator[Encoded]:
+    def encode(self, records: Iterable[Record], bad: BadRecords) -> Iterator[Tokenized]:
         formatted = self._formatted_records(records, bad)
         for batch in in_batches(formatted, size_of=_buffered_size, max_total_size=TOKENIZED_AT_ONCE):
             texts = [piece for _, sequences, _ in batch for pieces in sequences for piece in pieces if piece.text]
@@ -148,7 +148,7 @@ class Encoder(ABC):
                 except BadRecordError as problem:
                     bad.add(record.origin, problem)
 
-    def _counted(self, row: Encoded) -> Encoded:
+    def _counted(self, row: Tokenized) -> Tokenized:
         counts = self.sample(row).counts()
         return replace(row, targets=counts.num_targets, counts=counts)
 
@@ -199,7 +199,7 @@ class Encoder(ABC):
                 numbers[name] = float(yes_as_one(values[name]))
         return numbers
 
-    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
+    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Tokenized:
         sides = _sides(sequences)
         sequences = [self._with_one_bos(pieces) for pieces in sequences]
         per_token = {
@@ -229,7 +229,9 @@ class Encoder(ABC):
         needed = _needed_sequences(masks, sides)
         if len(needed) > len(set(sides)):
             fields = {**fields, _SIDES: [sides[index] for index in needed]}
-        return Encoded(origin, [ids[index] for index in needed], [masks[index] > 0 for index in needed], excess, fields)
+        return Tokenized(
+            origin, [ids[index] for index in needed], [masks[index] > 0 for index in needed], excess, fields
+        )
 
     def _numbered(self, sequences: list[list[Piece]], per_token: Mapping[str, list[float]]) -> list[list[Piece]]:
         """Number the supervised tokens from 1, so that per-token values can be matched to them after truncation."""

@@ -18,18 +18,10 @@ from isotron.data.records.messages import (
     system_of,
     turns_of,
 )
-from isotron.data.records.record import (
-    BadRecordError,
-    Record,
-    as_list,
-    as_text,
-    given_keys,
-    plain_name,
-    require_at_most,
-)
+from isotron.data.records.record import BadRecordError, Record, as_list, as_text, given_keys, plain_name, require_few
 from isotron.data.text.chat.conversation import Conversation, Turn, unsupervised
 from isotron.data.text.piece import Piece
-from isotron.data.text.template import Template
+from isotron.data.text.template import PromptTemplate
 from isotron.errors import IsotronError
 
 Formatted = list[Piece] | Conversation
@@ -77,17 +69,17 @@ class RecordFormats:
         self._expects_chats = expects_chats
         self._can_chat = can_chat
         text = _INPUT_OUTPUT if formatting.prompt_template is None else formatting.prompt_template
-        self.template = template = Template(text, self.key, self._is_trimmed)
+        self.template = template = PromptTemplate(text, self.key, self._is_trimmed)
         if template.label is None or formatting.label_key not in (None, template.label):
             raise IsotronError(
                 f"{self.key} is {text!r}, but must end with the label's "
                 f"placeholder, {{{formatting.label_key or 'output'}}}. {key}.label_key names the label."
             )
-        self.alpaca = {name: Template(text, "Alpaca's form", self._is_trimmed) for name, text in ALPACA.items()}
+        self.alpaca = {name: PromptTemplate(text, "Alpaca's form", self._is_trimmed) for name, text in ALPACA.items()}
         texts = _TEXT_FIELDS if self.goes_by_fields else template.field_names
         self._remembered = None
         if remembered and self.goes_by_fields:
-            self._remembered = Template(remembered, "the model's prompt_template", self._is_trimmed)
+            self._remembered = PromptTemplate(remembered, "the model's prompt_template", self._is_trimmed)
             texts = list(dict.fromkeys([*texts, *self._remembered.field_names]))
         others = _OTHER_FIELDS if self.goes_by_fields else ()
         self.field_names: Sequence[str] = [*texts, *others, *CONVERSATION_FIELDS]
@@ -117,7 +109,7 @@ class RecordFormats:
             return self.exchange(record, "prompt", answer)
         return self.template.fill(record)
 
-    def remembered_for(self, record: Record) -> Template | None:
+    def remembered_for(self, record: Record) -> PromptTemplate | None:
         """Return the model's own template, if the record has text for its inputs and no other prompt fields."""
         if (template := self._remembered) is None:
             return None
@@ -233,7 +225,7 @@ def _segments(record: Record) -> list[Piece]:
     segments = as_list(record.get("segments"), "the field 'segments'")
     if not isinstance(segments, list) or not all(isinstance(each, Mapping) for each in segments):
         raise BadRecordError("the field 'segments' should be a list of objects, each with a text and a label.")
-    require_at_most(len(segments), "segments")
+    require_few(len(segments), "segments")
     pieces = []
     for number, segment in enumerate(map(given_keys, segments), start=1):
         what = f"segment {number}"

@@ -19,7 +19,7 @@ from isotron.data.records.record import (
     as_numbers,
     as_text,
     plain_name,
-    require_at_most,
+    require_few,
 )
 from isotron.errors import did_you_mean, first_few
 
@@ -72,7 +72,7 @@ def _as_name(value: Any, what: str) -> str | None:
         return None
     if not isinstance(value, ClassNumber):
         text = as_text(value, what).strip()
-        require_at_most(len(text), "characters in a label", MAX_LABEL_CHARACTERS, what)
+        require_few(len(text), "characters in a label", MAX_LABEL_CHARACTERS, what)
         return text or None
     if value < 0:  # The datasets library's own mark for a missing label.
         return None

@@ -14,7 +14,7 @@ from isotron.data.records.record import (
     Record,
     as_json,
     as_text,
-    require_at_most,
+    require_few,
     shared_number,
     within_limits,
 )
@@ -101,7 +101,7 @@ def history_of(record: Record) -> list[Turn]:
         return read_turns(history, "history", record.notes)
     if not isinstance(history, list) or not all(isinstance(each, list | tuple) and len(each) == 2 for each in history):
         raise BadRecordError("the field 'history' should be a list of pairs, each a question and its answer.")
-    require_at_most(2 * len(history), "turns", what="the field 'history'")
+    require_few(2 * len(history), "turns", what="the field 'history'")
     return [
         Turn(role, as_text(text, "a text in the field 'history'"), supervised=role == "assistant")
         for pair in history

@@ -10,10 +10,10 @@ import numpy as np
 from isotron.configs.data import FineTuningData, Formatting, RecordData, Split
 from isotron.data.context import DataContext
 from isotron.data.records import notes
-from isotron.data.records.encoding import Encoded, Encoder, without_loss
+from isotron.data.records.encoding import Formatter, Tokenized, without_loss
 from isotron.data.records.formats import Formatted, RecordFormats
 from isotron.data.records.record import BadRecordError, ClassNumber, Record
-from isotron.data.records.unused import refuse_pictures
+from isotron.data.records.unused import refuse_images
 from isotron.data.samples import Sample, joined_sample, next_token_sample
 from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.chat.masks import Chat
@@ -21,7 +21,7 @@ from isotron.data.text.piece import Piece
 from isotron.data.text.tokenizer import adds_bos, prompt_template_of, special_token
 
 
-class TemplateEncoder(Encoder):
+class TemplateFormatter(Formatter):
     """Formats records according to a split's `*_ds` keys."""
 
     def __init__(self, config: RecordData, split: Split, context: DataContext, *settings: Any) -> None:
@@ -43,7 +43,7 @@ class TemplateEncoder(Encoder):
     def formatted(self, record: Record) -> Formatted:
         return self.formats.single(record)
 
-    def notes_on_tokens(self, row: Encoded) -> Iterator[notes.Note]:
+    def notes_on_tokens(self, row: Tokenized) -> Iterator[notes.Note]:
         yield from super().notes_on_tokens(row)
         unknown = self._unknown_id
         if unknown is not None and any(unknown in ids[mask] for ids, mask in zip(row.ids, row.supervised, strict=True)):
@@ -64,7 +64,7 @@ class TemplateEncoder(Encoder):
         return super()._reviewed(record, sequences)
 
 
-class PromptEncoder(TemplateEncoder):
+class PromptFormatter(TemplateFormatter):
     """Joins the prompt and the answer into one sequence, for a decoder-only model."""
 
     def __init__(self, config: FineTuningData, split: Split, context: DataContext) -> None:
@@ -78,7 +78,7 @@ class PromptEncoder(TemplateEncoder):
 
     def sequences_of(self, formatted: Formatted, record: Record) -> list[Sequence[Piece]]:
         """Format a prompt and its answer, or a chat, which may need several sequences."""
-        refuse_pictures(formatted)
+        refuse_images(formatted)
         if isinstance(formatted, Conversation):
             sequences = [[piece] for piece in self.chat_pieces(formatted)]
         else:
@@ -95,7 +95,7 @@ class PromptEncoder(TemplateEncoder):
         """Return a piece for each of the chat's sequences."""
         return self.chat.pieces(conversation, self.is_too_long, keeps_last_turns=not self._answer_only)
 
-    def sample(self, row: Encoded) -> Sample:
+    def sample(self, row: Tokenized) -> Sample:
         sequences = zip(row.ids, row.supervised, strict=True)
         return joined_sample([self.completion_sample(row.origin, ids, mask) for ids, mask in sequences], row.sides)
 

@@ -39,7 +39,7 @@ def errors_at(origin: str) -> Iterator[None]:
         raise IsotronError(f"{origin}: {problem}") from problem
 
 
-def require_at_most(count: int, things: str, limit: int = MAX_ITEMS, what: str = "it") -> None:
+def require_few(count: int, things: str, limit: int = MAX_ITEMS, what: str = "it") -> None:
     if count > limit:
         raise BadRecordError(f"{what} {too_many(things, limit)}")
 
@@ -181,7 +181,7 @@ def as_texts(value: Any, what: str) -> list[Any]:
     if isinstance(value, Cell) and _TEXTS_START.match(value) and not _THREE_BRACKETS.match(value):
         value = as_list(value, what)
     items = list(value) if isinstance(value, list | tuple) else [value]
-    require_at_most(len(items), "items", what=what)
+    require_few(len(items), "items", what=what)
     return items
 
 

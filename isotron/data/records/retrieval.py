@@ -21,7 +21,7 @@ from isotron.data.records.record import (
     as_text,
     as_texts,
     plain_name,
-    require_at_most,
+    require_few,
 )
 from isotron.data.records.texts import PARTNER_FIELDS, text_piece
 
@@ -76,7 +76,7 @@ class SearchReader:
         documents = _passages(record, document_name)
         negatives = negative_fields(record)
         search.wrong = [text for name in negatives if _is_given(record, name) for text, _ in _passages(record, name)]
-        require_at_most(len(documents) + len(search.wrong), "documents")
+        require_few(len(documents) + len(search.wrong), "documents")
 
         label_name, labels = self._labels(record, [passage for _, passage in documents], bool(negatives))
         search.has_labels = labels is not None
@@ -165,7 +165,7 @@ def _items(value: Any, name: str) -> list[Any]:
             columns = parse_literal(value, Number)
     if not isinstance(columns, Mapping) or not any(isinstance(columns.get(key), list) for key in _PASSAGE_TEXTS):
         return as_texts(value, f"the field {name!r}")
-    require_at_most(max(len(each) for each in columns.values() if isinstance(each, list)), "documents")
+    require_few(max(len(each) for each in columns.values() if isinstance(each, list)), "documents")
     try:
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     except (TypeError, ValueError) as error:

@@ -18,12 +18,12 @@ from isotron.configs.data import Split
 from isotron.data.cache_folder import cache_path, locked
 from isotron.data.context import DataContext
 from isotron.data.records.dataset import RecordDataset
-from isotron.data.records.encoding import Encoded
+from isotron.data.records.encoding import Tokenized
 from isotron.data.records.limits import MAX_ITEMS, too_many
 from isotron.data.records.notes import Note
 from isotron.data.records.record import BadRecords, Record
 from isotron.data.records.retrieval import FIELD_NAMES, SearchReader, require_few_copies
-from isotron.data.records.texts import TextEncoder, is_supervised, text_piece
+from isotron.data.records.texts import TextFormatter, is_supervised, text_piece
 from isotron.data.samples import NO_LABEL, Sample, segmented_sample
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError
@@ -47,7 +47,7 @@ class _Texts(NamedTuple):
     """The label of the first document. It is None if the record has no labels, which makes the document right."""
 
 
-class RetrievalEncoder(TextEncoder):
+class RetrievalFormatter(TextFormatter):
     """Tokenizes each text as a separate sequence, and marks the pooled tokens as supervised."""
 
     field_names = FIELD_NAMES
@@ -109,7 +109,7 @@ class RetrievalEncoder(TextEncoder):
         verdict = record.fields[_TEXTS].verdict
         return super().kept_fields(record) | ({_VERDICT: verdict} if verdict else {})
 
-    def encode(self, records: Iterable[Record], bad: BadRecords) -> Iterator[Encoded]:
+    def encode(self, records: Iterable[Record], bad: BadRecords) -> Iterator[Tokenized]:
         rows = super().encode(records, bad)
         for row in rows:
             if _VERDICT in row.fields:
@@ -117,31 +117,31 @@ class RetrievalEncoder(TextEncoder):
             else:
                 yield row
 
-    def sample(self, row: Encoded) -> Sample:
+    def sample(self, row: Tokenized) -> Sample:
         return segmented_sample(row.origin, row.ids, {EMBEDDING: np.where(np.concatenate(row.supervised), 0, NO_LABEL)})
 
-    def texts(self, row: Encoded) -> dict[str, Any]:
+    def texts(self, row: Tokenized) -> dict[str, Any]:
         query, *documents = (self.tokenizer.ids_to_text(ids.tolist()) for ids in row.ids)
         if not row.targets:
             return {"query": query, "documents": documents}
         return {"query": query, "pos_doc": documents[0], "neg_doc": documents[1:]}
 
-    def label_text(self, row: Encoded) -> str:
+    def label_text(self, row: Tokenized) -> str:
         return f"the query, its document, and {len(row.ids) - 2} negative(s)" if row.targets else "not trained on"
 
     def _prompted(self, piece: Piece, prompt: str) -> Piece:
         """Prepend the prompt before tokenizing. A special token's name in the prompt always becomes that token."""
         return piece._replace(text=prompt + self.special_tokens.guarded(piece.text, set()), is_input=False)
 
-    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Encoded:
+    def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Tokenized:
         cut = [self.truncated(texts) for texts in sequences]
         ids = [np.array(self.frames[1].around(kept), np.int32) for kept, _ in cut]
         is_used = is_supervised(sequences[0])
         starts = [min(self._unpooled[number > 0], len(each) - 1) for number, each in enumerate(ids)]
         masks = [(np.arange(len(each)) >= start) & is_used for each, start in zip(ids, starts, strict=True)]
-        return Encoded(origin, ids, masks, max(excess for _, excess in cut), fields)
+        return Tokenized(origin, ids, masks, max(excess for _, excess in cut), fields)
 
-    def _with_wrong_documents_moved(self, first: Encoded, others: Iterator[Encoded]) -> Iterator[Encoded]:
+    def _with_wrong_documents_moved(self, first: Tokenized, others: Iterator[Tokenized]) -> Iterator[Tokenized]:
         """Distribute the documents of rows labelled as wrong over the right rows of the same query, as negatives.
 
         A query's rows may be anywhere in the file, so all rows wait on disk until it has been read.
@@ -150,7 +150,7 @@ class RetrievalEncoder(TextEncoder):
         wrong_rows: defaultdict[int, list[int]] = defaultdict(list)
         with tempfile.TemporaryFile() as file:
 
-            def read(offset: int) -> Encoded:
+            def read(offset: int) -> Tokenized:
                 file.seek(offset)
                 return pickle.load(file)
 
@@ -181,7 +181,7 @@ class RetrievalEncoder(TextEncoder):
                     masks = [np.zeros_like(mask) for mask in row.supervised]
                     yield self._counted(replace(row, supervised=masks, notes=[*row.notes, _NO_RIGHT_DOCUMENT]))
 
-    def _with_negatives(self, row: Encoded, wrong: Sequence[Encoded]) -> Encoded:
+    def _with_negatives(self, row: Tokenized, wrong: Sequence[Tokenized]) -> Tokenized:
         joined = replace(
             row,
             ids=[*row.ids, *(ids for each in wrong for ids in each.ids[1:])],

@@ -11,7 +11,7 @@ from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import Split
 from isotron.data.context import DataContext
 from isotron.data.records import notes
-from isotron.data.records.encoding import Encoded, Encoder
+from isotron.data.records.encoding import Formatter, Tokenized
 from isotron.data.records.notes import Note
 from isotron.data.records.record import BadRecordError, Record, as_text
 from isotron.data.text.frame import Frame, longest_first
@@ -28,7 +28,7 @@ PARTNER_FIELDS = {
 """The usual names of the two fields in a text pair."""
 
 
-class TextEncoder(Encoder):
+class TextFormatter(Formatter):
     """The base class for BERT's tasks. A subclass defines `sequences`, `_fit` and `sample`."""
 
     are_fields_chosen = True  # There are no chat fields here, so an unused field is at most a warning.
@@ -52,7 +52,7 @@ class TextEncoder(Encoder):
         if max_length < self.frames[2].num_tokens + 2:
             raise IsotronError(f"{key} is {max_length}, which leaves no room beside the special tokens.")
 
-    def texts(self, row: Encoded) -> dict[str, Any]:
+    def texts(self, row: Tokenized) -> dict[str, Any]:
         """Return the row's text and label, for prediction files and reports."""
         text = self.tokenizer.ids_to_text(np.concatenate(row.ids).tolist())
         return {"text": text, "label": self.label_text(row)}

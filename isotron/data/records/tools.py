@@ -7,7 +7,7 @@ from typing import Any
 from isotron.data.records.limits import TOO_DEEP
 from isotron.data.records.literals import LimitError, parse_literal
 from isotron.data.records.loss_marks import take_switch
-from isotron.data.records.record import BadRecordError, Number, as_json, as_text, require_at_most, within_limits
+from isotron.data.records.record import BadRecordError, Number, as_json, as_text, require_few, within_limits
 
 
 def read_tools(value: Any, what: str) -> list[dict[str, Any]]:
@@ -80,7 +80,7 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
     if isinstance(value, str):
         value = _decoded(value, what) if value.strip() else None
     items = [] if value is None else value if isinstance(value, list) else [value]
-    require_at_most(len(items), "tools or calls", what=what)
+    require_few(len(items), "tools or calls", what=what)
     items = [_decoded(each, what) if isinstance(each, str) else each for each in items]
     if not all(isinstance(each, dict) for each in items):
         raise BadRecordError(f"{what} should be a list of JSON objects.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from isotron.data.records import notes
 from isotron.data.records.loss_marks import take_details, take_switch
-from isotron.data.records.record import BadRecordError, as_json, as_text, given_keys, plain_name, require_at_most
+from isotron.data.records.record import BadRecordError, as_json, as_text, given_keys, plain_name, require_few
 from isotron.data.records.tools import read_calls
 from isotron.data.text.chat.conversation import PLACEHOLDER, Turn
 from isotron.data.text.piece import Span
@@ -48,7 +48,7 @@ class Content:
     def add(self, value: Any, kind: str, what: str) -> None:
         """Add a text or a list of parts. `kind` says whether plain text is content or reasoning."""
         parts = value if isinstance(value, list | tuple) else [value]
-        require_at_most(len(parts), "parts", what=what)
+        require_few(len(parts), "parts", what=what)
         for part in parts:
             if isinstance(part, Mapping):
                 self._add_part(given_keys(part), kind, f"a part of {what}")
@@ -103,12 +103,12 @@ def read_turns(value: Any, name: str, found: set[notes.Note], masked: str | None
     """Read a list of turns. `masked` names the user as NeMo does, and every other speaker is then an assistant."""
     if not isinstance(value, list | tuple) or not value or not all(isinstance(each, Mapping) for each in value):
         raise BadRecordError(f"the field {name!r} should be a list of turns, each with a role and a content.")
-    require_at_most(len(value), "turns", what=f"the field {name!r}")
+    require_few(len(value), "turns", what=f"the field {name!r}")
     turns: list[Turn] = []
     for number, given in enumerate(value, start=1):
         for keys in _speakers_of(given_keys(given)):
             _append(turns, keys, f"turn {number}", found, masked)
-        require_at_most(len(turns), "turns", what=f"the field {name!r}")  # Each tool result is a turn too.
+        require_few(len(turns), "turns", what=f"the field {name!r}")  # Each tool result is a turn too.
     if masked and not any(turn.role == "user" for turn in turns):
         raise BadRecordError(f"the field 'mask' is {masked!r}, but nobody of that name speaks.")
     return turns
@@ -231,7 +231,7 @@ def _joined(before: Turn, call: Turn, switch: bool | None, what: str) -> Turn:
         raise BadRecordError(f"{what} continues the turn before it, but only one of them is to be trained on.")
     if call.texts:
         raise BadRecordError(f"{what} continues the turn before it, so it cannot start with reasoning.")
-    require_at_most(len(before.tool_calls) + len(call.tool_calls), "calls", what=what)
+    require_few(len(before.tool_calls) + len(call.tool_calls), "calls", what=what)
     return replace(before, tool_calls=[*before.tool_calls, *call.tool_calls])
 
 

@@ -63,7 +63,7 @@ def _is_mask(record: Record, key: str) -> bool:
     return looks_like_one and (isinstance(value, list | bool) or str(value).lower().startswith(("[", "no")))
 
 
-def refuse_pictures(formatted: Formatted) -> None:
+def refuse_images(formatted: Formatted) -> None:
     """Reject images among content parts, for text-only models. Image fields are reported as unused fields."""
     if isinstance(formatted, Conversation) and any(turn.images for turn in formatted.turns):
         raise BadRecordError("it has an image among its content parts, but only NeVA reads images.")

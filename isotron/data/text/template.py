@@ -14,7 +14,7 @@ _PLACEHOLDER = re.compile(r"((?<! ) *+)\{ *+([\w#][\w ./#%?!()'-]*+)\}")
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", "\\\\": "\\"}
 
 
-class Template:
+class PromptTemplate:
     def __init__(self, text: str, key: str, is_trimmed: Callable[[str, bool], bool]) -> None:
         """Parse a template. `is_trimmed(name, is_label)` says whether a field may be truncated."""
         self._key = key

@@ -24,7 +24,7 @@ from isotron.configs.vision import VisionArchitecture
 from isotron.data.cache_folder import cache_path, locked
 from isotron.data.chunking import in_batches
 from isotron.data.context import DataContext
-from isotron.data.records.record import BadRecordError, BadRecords, Record, as_text, as_texts, require_at_most
+from isotron.data.records.record import BadRecordError, BadRecords, Record, as_text, as_texts, require_few
 from isotron.data.text.chat.conversation import PLACEHOLDER, Conversation
 from isotron.errors import printable
 from isotron.hashing import file_version, outlast_tick
@@ -41,7 +41,7 @@ ImageNames = Callable[[], Iterable[tuple[str, str]]]
 """A function that yields the record's origin and the name of each image. It may be called repeatedly."""
 
 
-def with_pictures(conversation: Conversation, record: Record) -> tuple[Conversation, list[Any]]:
+def match_images(conversation: Conversation, record: Record) -> tuple[Conversation, list[Any]]:
     """Match images to placeholders. They come in order from content parts and the record's `images` or `image`."""
     name = next(filter(record.has, ("images", "image")), None)
     listed = as_texts(record.get(name), f"the field {name!r}") if name else []
@@ -49,7 +49,7 @@ def with_pictures(conversation: Conversation, record: Record) -> tuple[Conversat
     if any(PLACEHOLDER in (turn.content or "") for turn in turns if turn.role not in ("user", "tool")):
         raise BadRecordError(f"only the user's turns and tool results may have {PLACEHOLDER}.")
     places = sum((turn.content or "").count(PLACEHOLDER) for turn in turns)
-    require_at_most(places, "images")
+    require_few(places, "images")
     if listed and not places:  # They then open the first question, as in TRL and ms-swift.
         first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
         turns[first] = replace(turns[first], content=f"{PLACEHOLDER}\n" * len(listed) + (turns[first].content or ""))
@@ -65,7 +65,7 @@ def with_pictures(conversation: Conversation, record: Record) -> tuple[Conversat
     return conversation, [next(rest) if image is None else image for image in in_parts] if own else listed
 
 
-def picture_name(value: Any) -> str:
+def image_name(value: Any) -> str:
     """Return an image's path, or a data URL if the record holds the image itself."""
     if isinstance(value, Mapping):
         if isinstance(value.get("data"), str):  # Anthropic's form.
@@ -135,7 +135,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
     return ImageOps.exif_transpose(image).convert("RGB")
 
 
-class Pixels:
+class ImagePreprocessor:
     def __init__(self, vision: VisionArchitecture, aspect_ratio: str) -> None:
         self._vision = vision
         self._pads = aspect_ratio == "pad"
@@ -186,7 +186,7 @@ class _Result(NamedTuple):
     content: str
 
 
-def check_pictures(images: ImageFolder, names: ImageNames, fingerprint: str, context: DataContext) -> str:
+def check_images(images: ImageFolder, names: ImageNames, fingerprint: str, context: DataContext) -> str:
     """Hash the images' content, or raise an error if one is unreadable. `fingerprint` covers their names.
 
     One process decodes and hashes the images, and the others reuse its result.

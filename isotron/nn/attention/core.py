@@ -15,7 +15,7 @@ from isotron.nn import kernels
 from isotron.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS, TransformerEngineAttention
 from isotron.nn.attention.masks import Blocks
 from isotron.nn.attention.packed_cpu import attention_in_pieces, suits_pieces
-from isotron.nn.attention.plain import MOST_KEPT_SCORES, TILE_SCORES, attention_in_products, plain_attention
+from isotron.nn.attention.plain import MAX_SAVED_SCORES, TILE_SCORES, attention_with_matmuls, plain_attention
 from isotron.nn.attention.scoring import Bias, Scoring
 from isotron.nn.dropout import Dropout
 from isotron.nn.sublayer import FP32, BlockCounts, Footprint, Sizes
@@ -112,7 +112,7 @@ class CoreAttention(nn.Module):
         if has_tiles and not (is_plain and self._has_flash_for(query, blocks)):
             return kernels.tiled_attention(query, key, value, blocks, self._scoring(query, bias))
         if needs_own_scores:
-            return attention_in_products(query, key, value, blocks, self._scoring(query, bias))
+            return attention_with_matmuls(query, key, value, blocks, self._scoring(query, bias))
         # Tensor ranks hold different heads, so they need different masks. Sequence parallelism has forked already.
         needs_own_rng = self.dropout.is_active and not self._config.sequence_parallel
         with mcore.tensor_parallel.get_cuda_rng_tracker().fork() if needs_own_rng else nullcontext():
@@ -187,7 +187,7 @@ def core_footprint(
     def of_blocks(queries: int, keys: int, count: int) -> Footprint:
         share = count * queries / max(sizes.lengths.tokens, 1)
         pairs = queries * keys / settings.context_parallel_size
-        is_short = pairs <= MOST_KEPT_SCORES
+        is_short = pairs <= MAX_SAVED_SCORES
         scores = pairs * heads * sizes.itemsize
         if is_capped or has_own_dropout:  # Short blocks save their scores. Long ones have one tile at a time.
             copies = (1 + (settings.attention_dropout > 0) + is_capped) * count * is_short

@@ -20,7 +20,7 @@ from isotron.data.batching.micro_batches import Rows
 from isotron.data.batching.transfer import to_device
 from isotron.data.samples import FILLER
 
-MOST_GATHERED_ROWS = 4
+MAX_GATHERED_ROWS = 4
 """The most keys to gather at a time, in row lengths. Gathering copies a prefix's keys for each of its branches."""
 
 
@@ -69,7 +69,7 @@ def decoding_mask(starts: Tensor, stops: Tensor) -> Tensor:
     return torch.stack([torch.arange(len(starts)), torch.ones_like(starts), starts, stops], dim=1)
 
 
-def in_sight(queries: int, keys: int, window: int | None, device: torch.device, dtype: torch.dtype) -> Tensor:
+def causal_bias(queries: int, keys: int, window: int | None, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Build the additive causal mask, `[queries, keys]`, where the queries are the last of the keys."""
     unseen = torch.full((queries, keys), -torch.inf, device=device, dtype=dtype)
     if window is None:
@@ -77,8 +77,10 @@ def in_sight(queries: int, keys: int, window: int | None, device: torch.device, 
     return unseen.triu(keys - queries + 1) + unseen.tril_(keys - queries - window)
 
 
-def in_sight_from_last(queries: int, keys: int, window: int | None, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Build `in_sight` for the queries in reverse. Each row is the one before it, shifted, so all view one vector."""
+def reversed_causal_bias(
+    queries: int, keys: int, window: int | None, device: torch.device, dtype: torch.dtype
+) -> Tensor:
+    """Build `causal_bias` with the queries reversed. Each row is the one before it shifted, so all view one vector."""
     added = torch.full((queries + keys - 1,), -torch.inf, device=device, dtype=dtype)
     added[max(keys - (window or keys), 0) : keys] = 0
     return added.unfold(0, keys, 1)
@@ -148,7 +150,7 @@ class Blocks:
     @cached_property
     def repeats_keys(self) -> bool:
         """True if a kernel that needs each block's keys contiguous would copy them many times."""
-        return self.has_prefixes or bool(self.sizes[1].sum() > MOST_GATHERED_ROWS * self.flat_lines()[3])
+        return self.has_prefixes or bool(self.sizes[1].sum() > MAX_GATHERED_ROWS * self.flat_lines()[3])
 
     @cached_property
     def sizes(self) -> tuple[np.ndarray, np.ndarray]:
@@ -159,7 +161,7 @@ class Blocks:
 
     @cached_property
     def parts(self) -> list["Blocks"]:
-        """Runs of blocks that each gather at most about `MOST_GATHERED_ROWS` rows of keys."""
+        """Runs of blocks that each gather at most about `MAX_GATHERED_ROWS` rows of keys."""
         if not self.has_prefixes:
             return [self]
         last_lines = self.table[:, 1].nonzero()[0]
@@ -168,7 +170,7 @@ class Blocks:
         gathered = 0
         for first, last, keys in zip(first_lines, last_lines, self.sizes[1], strict=True):
             gathered += keys
-            if first < last and gathered > MOST_GATHERED_ROWS * self.row_length:
+            if first < last and gathered > MAX_GATHERED_ROWS * self.row_length:
                 cuts.append(first)
                 gathered = keys
         return [replace(self, table=table) for table in np.split(self.table, cuts)] if cuts else [self]
@@ -185,9 +187,9 @@ class Blocks:
         return max(keys - queries - self.window + 1, 0) if self.window else 0
 
     def sight(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor:
-        """Return `in_sight`. It is cached, because each layer saves it for its backward pass."""
+        """Return `causal_bias`. It is cached, because each layer saves it for its backward pass."""
         if (queries, keys, dtype) not in self._sights:
-            self._sights[queries, keys, dtype] = in_sight(queries, keys, self.window, self.device, dtype)
+            self._sights[queries, keys, dtype] = causal_bias(queries, keys, self.window, self.device, dtype)
         return self._sights[queries, keys, dtype]
 
     @cached_property

@@ -8,10 +8,10 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from isotron.nn import cpu_kernels
-from isotron.nn.attention.masks import Blocks, in_sight, in_sight_from_last
+from isotron.nn.attention.masks import Blocks, causal_bias, reversed_causal_bias
 from isotron.nn.attention.scoring import Bias, Scoring
 
-MOST_KEPT_SCORES = 512**2
+MAX_SAVED_SCORES = 512**2
 """The most scores per head that the unfused code may keep for the backward pass."""
 TILE_SCORES = {"cpu": 2**20, "cuda": 2**27}
 """The number of scores, over all heads, that a long block computes at a time."""
@@ -47,8 +47,8 @@ def plain_attention(
             output = attend(queries, keys, values, None)
         elif not has_window and earlier < count and length > _MOST_MASKED_KEYS:
             output = attend(pad(queries, (0, 0, 0, 0, earlier, 0)), keys, values, None)[:, earlier:]
-        elif queries.is_cpu and bias is None and count * length > MOST_KEPT_SCORES:
-            sight = in_sight_from_last(count, length, blocks.window, queries.device, _kernel_dtype(queries))
+        elif queries.is_cpu and bias is None and count * length > MAX_SAVED_SCORES:
+            sight = reversed_causal_bias(count, length, blocks.window, queries.device, _kernel_dtype(queries))
             output = attend(queries.flip(1), keys, values, sight).flip(1)
         else:
             output = attend(queries, keys, values, blocks.sight(count, length, _kernel_dtype(queries)))
@@ -78,9 +78,9 @@ def _attend(
     # A single query is the last position, so it needs no causal mask.
     is_causal = is_causal and mask is None and queries > 1
     # On the CPU, torch's fused kernel is slow in half precision, and has no gradient for a bias.
-    uses_matmuls = query.is_cpu and queries * keys <= MOST_KEPT_SCORES and (dtype != torch.float32 or bias)
+    uses_matmuls = query.is_cpu and queries * keys <= MAX_SAVED_SCORES and (dtype != torch.float32 or bias)
     if is_causal and (bias or uses_matmuls):
-        mask = in_sight(queries, keys, None, query.device, dtype)
+        mask = causal_bias(queries, keys, None, query.device, dtype)
         is_causal = False
     if mask is not None and mask.dtype == torch.bool and (bias or uses_matmuls):
         mask = torch.where(mask, 0, -torch.inf).to(dtype)
@@ -106,7 +106,7 @@ def _attend(
     return output.to(dtype).reshape(rows, heads, queries, channels).transpose(1, 2)
 
 
-def attention_in_products(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scoring: Scoring) -> Tensor:
+def attention_with_matmuls(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scoring: Scoring) -> Tensor:
     """Attend over `[rows, length, heads, channels]` block by block. It supports any `Scoring`, on any device."""
     outputs = []
     start = 0
@@ -136,7 +136,7 @@ def _tiles(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scoring: S
             seen = slice(blocks.first_in_window(count, stop), stop)
         added = None if bias is None else bias[..., seen]
         if blocks.is_causal:
-            sight = in_sight(count, seen.stop - seen.start, blocks.window, queries.device, dtype)
+            sight = causal_bias(count, seen.stop - seen.start, blocks.window, queries.device, dtype)
             added = sight if added is None else added + sight
         keys = key[:, :, seen].to(dtype)
         probs = cpu_kernels.attention_probs(queries.to(dtype), keys, added, scoring.scale, scoring.cap, scoring.sinks)
@@ -144,7 +144,7 @@ def _tiles(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scoring: S
             probs = scoring.dropout.of_queries(first + start, first + start + count).apply(probs[0], seen.start)[None]
         return cpu_kernels.attended_values(probs.to(value.dtype), value[:, :, seen])
 
-    if num_queries * num_keys <= MOST_KEPT_SCORES:
+    if num_queries * num_keys <= MAX_SAVED_SCORES:
         return [attend(query, key, value, bias, 0)]
     height = max(TILE_SCORES.get(query.device.type, TILE_SCORES["cuda"]) // (heads * num_keys), 16)
     key = key.contiguous()

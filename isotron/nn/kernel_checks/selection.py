@@ -14,7 +14,7 @@ from isotron.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS
 from isotron.nn.kernel_checks import transformer_engine
 from isotron.nn.kernel_checks.torch_and_triton import CHECKS
 from isotron.nn.kernel_checks.trial import TOLERANCES, MismatchError, Trial
-from isotron.nn.kernels import Kernel, borrowed_rng
+from isotron.nn.kernels import Kernel, forked_rng
 from isotron.nn.layers import Backend
 from isotron.parallel.groups import Groups, all_gather_objects
 
@@ -95,8 +95,8 @@ def _kernels_in_use(trial: Trial, architecture: Architecture, backend: Backend, 
         kernels.rotate: isinstance(architecture, GPTArchitecture) and not architecture.has_learned_positions,
         kernels.swiglu: any(stack.activation == "swiglu" for stack in stacks),
         kernels.dropout: bool(trial.config.dropout_keys),
-        kernels.add_product: trial.dtype != torch.float32,
-        kernels.grouped_product: architecture.has_experts and _has_grouped_matmul(trial.device, trial.dtype),
+        kernels.add_matmul: trial.dtype != torch.float32,
+        kernels.grouped_matmul: architecture.has_experts and _has_grouped_matmul(trial.device, trial.dtype),
         kernels.sum_rows: architecture.has_experts,
         kernels.tile_statistics: predicts_tokens,
         kernels.tile_gradient: predicts_tokens,
@@ -108,7 +108,7 @@ def _passes(name: str, check: Check, trials: list[Trial], fallback: str = "the p
     groups = trials[0].groups
     problem = None
     try:
-        with torch.inference_mode(False), torch.enable_grad(), borrowed_rng(trials[0].device):
+        with torch.inference_mode(False), torch.enable_grad(), forked_rng(trials[0].device):
             for trial in trials:
                 trial.generator.manual_seed(0)
                 check(trial)

@@ -100,7 +100,7 @@ def _rms_norm(trial: Trial) -> None:
 def _rotate(trial: Trial) -> None:
     stack = trial.stack
     assert isinstance(stack, GPTArchitecture)
-    angles = trial.random(5, 2, 1, stack.turned_channels // 2).float()
+    angles = trial.random(5, 2, 1, stack.rotary_channels // 2).float()
     for count in (stack.num_attention_heads, stack.num_query_groups):
         heads = trial.random(5, 2, count // trial.config.tensor_model_parallel_size, stack.kv_channels)
         trial.compare_kernel(kernels.rotate, [heads], torch.cat([angles, angles], -1))
@@ -123,7 +123,7 @@ def _add_matmul(trial: Trial) -> None:
         add(left, right, total[8:])  # A slice, as in the output layer.
         return total
 
-    kernel = kernels.add_product
+    kernel = kernels.add_matmul
     for left in (trial.random(7, 16).T, trial.random(16, 7)):
         inputs = [left, trial.random(7, 24).T]
         trial.compare(partial(added_by, kernel.fused), partial(added_by, kernel.plain), inputs, backward=False)
@@ -132,7 +132,7 @@ def _add_matmul(trial: Trial) -> None:
 def _grouped_matmul(trial: Trial) -> None:
     # Runs of any length, among them an empty one and one of several tiles.
     runs = Runs(torch.tensor([5, 5, 6, 6 + LONG], dtype=torch.int32, device=trial.device))
-    trial.compare_kernel(kernels.grouped_product, [trial.random(6 + LONG, 32), trial.random(4, 48, 32)], runs)
+    trial.compare_kernel(kernels.grouped_matmul, [trial.random(6 + LONG, 32), trial.random(4, 48, 32)], runs)
 
 
 def _sum_rows(trial: Trial) -> None:
@@ -180,8 +180,8 @@ CHECKS = {
     kernels.rotate: _rotate,
     kernels.swiglu: _swiglu,
     kernels.dropout: _dropout,
-    kernels.add_product: _add_matmul,
-    kernels.grouped_product: _grouped_matmul,
+    kernels.add_matmul: _add_matmul,
+    kernels.grouped_matmul: _grouped_matmul,
     kernels.sum_rows: _sum_rows,
     kernels.tile_statistics: _tile_statistics,
     kernels.tile_gradient: _tile_gradient,

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.parallel.groups import on_first_rank
 from isotron.training.runtime import runtime_of
-from isotron.training.sample_rows import gather_rows, own_samples, place_of, sample_texts, write_rows
+from isotron.training.sample_rows import gather_rows, origin_fields, own_samples, sample_texts, write_rows
 
 FILE_NAME = "sample_losses.jsonl"
 
@@ -34,7 +34,7 @@ class SampleLosses(Callback):
             sample = batch.samples[number]
             dataset = batch.datasets[number] if batch.datasets else None
             self._rows[batch_idx, number] = {
-                **place_of(sample.origin),
+                **origin_fields(sample.origin),
                 "loss": outputs["sample_losses"][number],
                 "tokens": sample.num_targets,
                 **sample_texts(sample, dataset, first + number, runtime.spec.tokenizer),

@@ -25,7 +25,7 @@ from isotron.parallel.groups import on_first_rank
 from isotron.tasks.text_metrics import TextMetric
 from isotron.training.run import Run
 from isotron.training.runtime import Runtime, runtime_of
-from isotron.training.sample_rows import gather_rows, place_of, samples_to_answer, text_of, write_rows
+from isotron.training.sample_rows import gather_rows, origin_fields, samples_to_answer, text_of, write_rows
 
 _PROMPTS_PER_TRAINING_SAMPLE = 4
 """Decoding caches keys and values but no activations, so it has room for more rows than a micro-batch."""
@@ -80,14 +80,14 @@ class ReferenceAnswers:
         dataset = self.dataset
         if not isinstance(dataset, RecordDataset) or (source := dataset.table.source) is None:
             return {}
-        encoder = dataset.encoder
-        reading = encoder.context.reading
+        formatter = dataset.formatter
+        reading = formatter.context.reading
         answers = {}
-        for record in source.records(BadRecords(), encoder.field_names, reading.encoding):
+        for record in source.records(BadRecords(), formatter.field_names, reading.encoding):
             with suppress(BadRecordError):  # The file has changed since the run began.
-                sequences = encoder.sequences(record.without(reading.ignored_fields or ()))
+                sequences = formatter.sequences(record.without(reading.ignored_fields or ()))
                 # A chat may have several sequences. A pair's rejected side is left out.
-                if encoder.shares_prompt:
+                if formatter.shares_prompt:
                     sequences = sequences[: [pieces[0].is_branch for pieces in sequences].index(False) + 1]
                 answers[record.origin] = [text for pieces in sequences for text in _answers_in(pieces)]
         return answers
@@ -151,9 +151,9 @@ def _split_at_last_answer(sample: Sample) -> tuple[Sample, np.ndarray]:
 
 def _end_markers(dataset: Dataset) -> tuple[str, ...]:
     """Return the markers that end an answer in the dataset's chat template, which need not use EOS."""
-    if isinstance(dataset, RecordDataset) and hasattr(dataset.encoder, "chat"):
+    if isinstance(dataset, RecordDataset) and hasattr(dataset.formatter, "chat"):
         with suppress(BadRecordError):  # The tokenizer has no chat template.
-            return dataset.encoder.chat.end_markers()
+            return dataset.formatter.chat.end_markers()
     return ()
 
 
@@ -186,7 +186,7 @@ def write_predictions(path: Path, predictions: Sequence[Prediction], metadata: M
     """Write the answers under NeMo's keys. A row also has the fields of its record that the sample did not use."""
     rows = []
     for each in predictions:
-        row = {"input": each.input, "pred": each.pred, "label": each.label, **place_of(each.origin)}
+        row = {"input": each.input, "pred": each.pred, "label": each.label, **origin_fields(each.origin)}
         rows.append(row | {key: value for key, value in metadata.get(each.origin, {}).items() if key not in row})
     write_rows(path, rows)
 

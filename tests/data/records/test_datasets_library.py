@@ -159,4 +159,4 @@ def test_chats_read_as_they_were_given_however_the_library_keeps_them(features):
 def test_a_hub_data_sets_class_names_and_lists_are_read(hub, name, labels):
     spec = bare_model("bert_classify", f"model.data.train_ds.file_names='hf://datasets/org/{name}'")._spec
     (dataset,) = spec.load_split("train").datasets
-    assert [dataset.encoder.label_text(dataset.table[row]) for row in dataset.rows] == labels
+    assert [dataset.formatter.label_text(dataset.table[row]) for row in dataset.rows] == labels

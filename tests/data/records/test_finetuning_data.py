@@ -10,7 +10,7 @@ from isotron.configs.architecture import GPTArchitecture
 from isotron.configs.data import FineTuningData, TrainingFiles
 from isotron.data.context import DataContext
 from isotron.data.records.dataset import encode_records
-from isotron.data.records.prompts import PromptEncoder
+from isotron.data.records.prompts import PromptFormatter
 from isotron.data.records.record import Record
 from isotron.data.text.tokenizer import byte_tokenizer
 from tests.support.runs import bare_model, train, write_jsonl
@@ -24,8 +24,8 @@ def render(fields, limit=100, tokenizer=None, **formatting):
     """The prompt and the supervised answer, as text."""
     tokenizer = tokenizer or byte_tokenizer()
     config = FineTuningData(train_ds=TrainingFiles(max_seq_length=limit, **formatting))
-    encoder = PromptEncoder(config, "train", DataContext(tokenizer, 0, GPTArchitecture(vocab_size=258)))
-    row = encode_records("", [Record("", fields)], encoder)[0]
+    formatter = PromptFormatter(config, "train", DataContext(tokenizer, 0, GPTArchitecture(vocab_size=258)))
+    row = encode_records("", [Record("", fields)], formatter)[0]
     ids, supervised = row.ids[0], row.supervised[0]
     return tokenizer.ids_to_text(ids[~supervised]), tokenizer.ids_to_text(ids[supervised])
 

@@ -16,7 +16,7 @@ from pyarrow.parquet import write_table
 
 from isotron import IsotronError
 from isotron.commands.main import main
-from isotron.data.records.encoding import Encoder
+from isotron.data.records.encoding import Formatter
 from isotron.data.records.readers import read_records
 from isotron.data.records.record import BadRecords
 from tests.support.processes import run_python
@@ -215,8 +215,8 @@ CACHE = "model.data.index_mapping_dir=cache"
 
 
 def test_the_cache_goes_by_content_and_settings(monkeypatch):
-    builds, encode = [], Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda *args: builds.append(1) or encode(*args))
+    builds, encode = [], Formatter.encode
+    monkeypatch.setattr(Formatter, "encode", lambda *args: builds.append(1) or encode(*args))
     first = samples(write_jsonl("rows.jsonl", ROWS), CACHE)
     assert samples(write_jsonl("copy.jsonl", ROWS), CACHE) == first
     assert training("copy.jsonl", CACHE).mixture.datasets[0].sample(1, 0).origin == "copy.jsonl:2"

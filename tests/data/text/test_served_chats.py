@@ -222,7 +222,9 @@ def test_a_long_chat_is_stored_planned_and_run_at_about_its_own_length(llama):
 def test_the_last_sequence_has_the_prompt_for_metrics():
     dataset = dataset_of([{"messages": THREE[:4]}], template=FORGETFUL)
     last = dataset.sample(0, None).last_sequence()
-    assert dataset.encoder.tokenizer.ids_to_text(last.tokens) == "<u>a<|eos|><a>b<|eos|><u>c<|eos|><a><think>y</think>d"
+    assert (
+        dataset.formatter.tokenizer.ids_to_text(last.tokens) == "<u>a<|eos|><a>b<|eos|><u>c<|eos|><a><think>y</think>d"
+    )
 
 
 def test_each_of_nevas_sequences_has_the_pictures_before_its_answer():

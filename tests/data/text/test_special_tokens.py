@@ -33,7 +33,7 @@ def added(tokenizer, ids):
 
 def trained(record, *overrides, **options):
     dataset = dataset_of([record], *overrides, template=None, **options)
-    return added(dataset.encoder.tokenizer, dataset.table[0].ids[0].tolist())
+    return added(dataset.formatter.tokenizer, dataset.table[0].ids[0].tolist())
 
 
 @pytest.mark.parametrize("role", ["system", "user", "tool"])
@@ -55,7 +55,7 @@ def test_format_tags_are_tokens_in_the_system_text_and_the_answer_but_not_in_a_q
     system = {"role": "system", "content": "Use <tool_call>."}
     messages = [system, user("<tool_call>a</think>b"), assistant("c<tool_call>")]
     dataset = dataset_of([{"messages": messages}], named, template=None)
-    tokenizer, ids = dataset.encoder.tokenizer, dataset.table[0].ids[0].tolist()
+    tokenizer, ids = dataset.formatter.tokenizer, dataset.table[0].ids[0].tolist()
     assert added(tokenizer, ids) == "<|system|><tool_call><|stop|><|user|><|stop|><|assistant|><tool_call><|stop|>"
     assert "<|user|><tool_call>a</think>b<|stop|>" in tokenizer.ids_to_text(ids)
 
@@ -78,7 +78,7 @@ def test_markers_are_meant_in_a_rendered_prompt_and_in_plain_text(named, record,
 
 def test_a_prompt_may_start_with_the_bos_that_it_would_get_anyway():
     dataset = dataset_of([{"prompt": "<|bos|>a", "completion": "b"}], "model.data.train_ds.add_bos=true")
-    assert dataset.encoder.tokenizer.ids_to_text(dataset.table[0].ids[0]) == "<|bos|>ab<|eos|>"
+    assert dataset.formatter.tokenizer.ids_to_text(dataset.table[0].ids[0]) == "<|bos|>ab<|eos|>"
 
 
 def test_the_fields_of_a_prompt_template_stay_text_in_generate():
@@ -92,7 +92,7 @@ def test_t5_keeps_its_sentinels_and_generates_from_the_source_that_it_trains_on(
     rows = write_jsonl("rows.jsonl", [{"input": source, "output": "c"}])
     dataset = bare_model("t5_sft", f"model.data.train_ds.file_names={rows}")._spec.load_split("train").datasets[0]
     ids = dataset.sample(0, None).source.tolist()
-    assert added(dataset.encoder.tokenizer, ids) == "<extra_id_0>$"
+    assert added(dataset.formatter.tokenizer, ids) == "<extra_id_0>$"
     monkeypatch.setattr("isotron.generation.sampling.Generation.run", lambda self, prompts: prompts)
     (prompt,) = MegatronT5Model({}).generate([source])
     assert prompt.sample.source.tolist() == ids

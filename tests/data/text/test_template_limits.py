@@ -10,7 +10,7 @@ from isotron.data.records.record import BadRecordError, Record
 from isotron.data.text.chat import sandbox
 from isotron.data.text.chat.conversation import Conversation, Turn
 from isotron.data.text.chat.template import QUESTION, ChatTemplate
-from isotron.data.text.template import Template
+from isotron.data.text.template import PromptTemplate
 from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.errors import IsotronError
 from tests.support.runs import write_jsonl
@@ -105,15 +105,15 @@ def test_threads_have_their_own_template_and_count(tokenizer, monkeypatch):
 @pytest.mark.parametrize("start", [" " * 10**6 + "x", "{a" + " " * 10**6 + ":"], ids=["spaces", "an open brace"])
 def test_a_prompt_template_is_parsed_in_one_pass(start):
     """With backtracking, each of these would take hours."""
-    template = Template(start + "{ first name } {answer:>999999999} {answer}", "key", lambda *_: False)
+    template = PromptTemplate(start + "{ first name } {answer:>999999999} {answer}", "key", lambda *_: False)
     assert template.field_names == ["first name", "answer"]
 
 
 def test_a_prompt_template_cannot_repeat_a_field_without_limit(monkeypatch):
     with pytest.raises(IsotronError, match="fields in key is 1,001, but the limit is 1,000"):
-        Template("{a}" * 1001, "key", lambda *_: False)
+        PromptTemplate("{a}" * 1001, "key", lambda *_: False)
     monkeypatch.setattr("isotron.data.text.template.MAX_FILLED_CHARACTERS", 100)
-    template = Template("{a}" * 10, "key", lambda *_: False)
+    template = PromptTemplate("{a}" * 10, "key", lambda *_: False)
     assert len(template.fill(Record("here", {"a": "x" * 10}))) == 10
     with pytest.raises(BadRecordError, match="fills key past the limit of 100 characters"):
         template.fill(Record("here", {"a": "x" * 11}))

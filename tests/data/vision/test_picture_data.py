@@ -105,7 +105,7 @@ def test_pictures_that_a_parquet_file_holds():
         pa.Table.from_pylist([record | {"images": [{"bytes": Path("b.png").read_bytes(), "path": "x"}]}]), "a.parquet"
     )
     dataset, _ = load("train", "model.data.data_path=a.parquet", "model.data.validation_fraction=0")
-    assert dataset.sample(0, 0).images[0]().tolist() == dataset.encoder.pixels(Image.open("b.png")).tolist()
+    assert dataset.sample(0, 0).images[0]().tolist() == dataset.formatter.pixels(Image.open("b.png")).tolist()
 
 
 def test_the_tokenizers_template_is_never_replaced_in_silence(caplog):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from isotron.configs.architecture import GPTArchitecture, Layer
+from isotron.configs.architecture import GPTArchitecture, LayerSettings
 from isotron.configs.architecture.gpt import ORIGINAL_LENGTH
 from isotron.convert.hf.architectures.shared import llama_like, rope, windows
 from isotron.convert.hf.tables import ConfigRule, TensorRule, fixed_keys, module_rules
@@ -20,7 +20,7 @@ def _write_long_rope(architecture: GPTArchitecture) -> dict[str, Any]:
     return {"rope_scaling": {"type": "longrope", **scaling}, ORIGINAL_LENGTH: original_length}
 
 
-def _layer_rules(architecture: GPTArchitecture, layer: Layer) -> dict[str, TensorRule]:
+def _layer_rules(architecture: GPTArchitecture, layer: LayerSettings) -> dict[str, TensorRule]:
     layout = llama_like.qkv_layout(architecture)
     return {
         **llama_like.dense_layer_rules(architecture, layer),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from isotron.configs.architecture import GPTArchitecture, Layer
+from isotron.configs.architecture import GPTArchitecture, LayerSettings
 from isotron.convert.hf.architectures.shared import experts, windows
 from isotron.convert.hf.tables import ConfigRule, Fields, TensorRule, fixed_keys, module_rules, renamed_keys
 
@@ -18,7 +18,7 @@ def _write_shared_expert(architecture: GPTArchitecture) -> dict[str, Any]:
     return {"shared_expert_intermediate_size": architecture.moe_shared_expert_intermediate_size or 1}
 
 
-def _layer_rules(architecture: GPTArchitecture, layer: Layer) -> dict[str, TensorRule]:
+def _layer_rules(architecture: GPTArchitecture, layer: LayerSettings) -> dict[str, TensorRule]:
     rules = experts.QWEN_NAMES.layer_rules(architecture, layer)
     if layer.has_experts:
         inputs = ["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"]

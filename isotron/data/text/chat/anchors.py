@@ -120,7 +120,7 @@ class Anchored:
         return f"{_PREFIX}{len(self._anchors) - 1:08d}"
 
 
-def locate(conversation: Conversation, template: ChatTemplate, as_prompt: bool = False) -> "RenderedChat":
+def locate_turns(conversation: Conversation, template: ChatTemplate, as_prompt: bool = False) -> "RenderedChat":
     """Render `conversation` exactly as the template does, and find the offsets of its turns."""
     text = template.render(conversation, as_prompt)
     for style in _STYLES:

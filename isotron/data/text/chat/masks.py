@@ -8,7 +8,7 @@ from typing import Any
 
 from isotron.data.records import notes
 from isotron.data.records.record import BadRecordError
-from isotron.data.text.chat.anchors import RenderedChat, locate, review_arguments
+from isotron.data.text.chat.anchors import RenderedChat, locate_turns, review_arguments
 from isotron.data.text.chat.answers import AnswerFinder
 from isotron.data.text.chat.conversation import SYSTEM_ROLES, Conversation, Turn
 from isotron.data.text.chat.served import ServedChat
@@ -74,7 +74,7 @@ class Chat:
 
     def _rendered(self, conversation: Conversation, as_prompt: bool = False) -> RenderedChat:
         template = self._template_for(conversation)
-        return locate(self._prepared(conversation, template), template, as_prompt)
+        return locate_turns(self._prepared(conversation, template), template, as_prompt)
 
     def _prepared(self, conversation: Conversation, template: ChatTemplate) -> Conversation:
         """Note what the template ignores, and escape special tokens' names in text that the model did not write."""

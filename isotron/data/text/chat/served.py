@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from isotron.data.records.record import BadRecordError
-from isotron.data.text.chat.anchors import RenderedChat, locate
+from isotron.data.text.chat.anchors import RenderedChat, locate_turns
 from isotron.data.text.chat.answers import AnswerFinder
 from isotron.data.text.chat.conversation import Conversation, Turn, unsupervised
 from isotron.data.text.chat.template import split_prefill
@@ -109,7 +109,7 @@ class ServedChat:
     def _alone(self, index: int) -> Piece:
         """Return that answer's generation prompt, followed by the answer as the template writes it when it is last."""
         own = self._up_to(index)
-        chat = locate(own, self._template)
+        chat = locate_turns(own, self._template)
         prompt = self._prompt(index)
         prefill = split_prefill(prompt or "")[1]
         reasoning = None
@@ -117,7 +117,7 @@ class ServedChat:
             # DeepSeek-R1's template drops even the last answer's reasoning, although the model writes it.
             reasoning, answer = split_reasoning(own.turns[index])
             own = own.with_turns([*own.turns[:index], answer, *own.turns[index + 1 :]])
-            chat = locate(own, self._template)
+            chat = locate_turns(own, self._template)
         chat.review(range(index, len(own.turns)), are_answers_trained=True, last=self._conversation.closing_answer)
 
         has_its_prompt = self._has_history(chat.text, prompt)
@@ -130,7 +130,7 @@ class ServedChat:
 
     def _after_its_prompt(self, piece: Piece, index: int, chat: RenderedChat) -> Piece:
         """Replace the text before the answer's header with that of the generation prompt."""
-        prompt = locate(self._conversation.with_turns(self._turns[:index]), self._template, as_prompt=True)
+        prompt = locate_turns(self._conversation.with_turns(self._turns[:index]), self._template, as_prompt=True)
         prompt.review(range(index))
         start = piece.spans[0][0]
         last = next((each for each in reversed(prompt.places) if chat.places.get(each, start + 1) <= start), None)

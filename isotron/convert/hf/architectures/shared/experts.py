@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from isotron.configs.architecture import GPTArchitecture, Layer
+from isotron.configs.architecture import GPTArchitecture, LayerSettings
 from isotron.configs.limits import MAX_EXPERTS, require_at_most
 from isotron.convert.hf.architectures.shared import llama_like, rope
 from isotron.convert.hf.tables import ConfigRule, Family, Fields, TensorRule, joined, module_rules, renamed_keys
@@ -20,7 +20,7 @@ class ExpertNames:
     up: str
     down: str
 
-    def layer_rules(self, architecture: GPTArchitecture, layer: Layer) -> dict[str, TensorRule]:
+    def layer_rules(self, architecture: GPTArchitecture, layer: LayerSettings) -> dict[str, TensorRule]:
         if not layer.has_experts:
             return llama_like.dense_layer_rules(architecture, layer)
         return {

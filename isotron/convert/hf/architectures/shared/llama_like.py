@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from isotron.configs.architecture import GPTArchitecture, Layer
+from isotron.configs.architecture import GPTArchitecture, LayerSettings
 from isotron.convert.hf.architectures.shared import heads
 from isotron.convert.hf.tables import (
     GATED_ACTIVATIONS,
@@ -21,7 +21,7 @@ from isotron.convert.hf.tables import (
 )
 
 Rules = dict[str, TensorRule]
-LayerRules = Callable[[GPTArchitecture, Layer], Rules]
+LayerRules = Callable[[GPTArchitecture, LayerSettings], Rules]
 """A function that makes the rules for one layer, with all names relative to that layer."""
 
 _SIZES = renamed_keys(
@@ -95,7 +95,7 @@ def mlp_rules(architecture: GPTArchitecture) -> Rules:
     }
 
 
-def dense_layer_rules(architecture: GPTArchitecture, layer: Layer) -> Rules:
+def dense_layer_rules(architecture: GPTArchitecture, layer: LayerSettings) -> Rules:
     return norm_rules(architecture) | attention_rules(architecture) | mlp_rules(architecture)
 
 
