@@ -1,7 +1,7 @@
 import gc
 import logging
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -23,6 +23,10 @@ if not os.environ.get("ISOTRON_TEST_GPU"):
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+# With more ranks than cores, gloo's network thread preempts the thread that woke it, and then spins on that thread's
+# lock. Batch scheduling has no such preemption.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_configure(config):

@@ -182,7 +182,7 @@ def test_many_branches_equal_transformers_and_keep_no_copies_of_their_prefix(tmp
     monkeypatch.setattr(core, "suits_pieces", lambda *_: False)  # As under a sliding window.
     step, in_parts = step_and_kept_bytes()
     expected.check(step)
-    monkeypatch.setattr(masks, "MOST_GATHERED_ROWS", 1000)
+    monkeypatch.setattr(masks, "MAX_GATHERED_ROWS", 1000)
     assert max(in_pieces, in_parts) < 0.8 * step_and_kept_bytes()[1]
     masks._cached_blocks.cache_clear()
 
