@@ -5,7 +5,7 @@ from isotron.configs.architecture import (
     BertArchitecture,
     EncoderDecoderArchitecture,
     GPTArchitecture,
-    Layer,
+    LayerSettings,
     Stack,
 )
 from isotron.configs.vision import NevaArchitecture
@@ -53,8 +53,8 @@ def _stack(name: str, stack: Stack, has_cross_attention: bool = False) -> Shapes
     by_place = {"input": inputs, "output": outputs, "both": inputs + outputs}
     norms = ["post_attention", "post_mlp"] if is_post_norm else by_place[getattr(stack, "sublayer_norms", "input")]
     shapes = _norm("embedding.layernorm", stack) if is_post_norm else {}
-    layers = getattr(stack, "layers", None) or [Layer(None, None, False, False)] * stack.num_layers
-    for index, layer in enumerate(layers):
+    plain_layers = [LayerSettings(None, None, False, False)] * stack.num_layers
+    for index, layer in enumerate(stack.layers if isinstance(stack, GPTArchitecture) else plain_layers):
         prefix = f"{name}.layers.{index}"
         for norm in norms:
             shapes |= _norm(f"{prefix}.{norm}_layernorm", stack)

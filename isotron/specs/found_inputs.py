@@ -19,7 +19,7 @@ class FoundInputs:
     only_for: Path | None = None
     """The run whose own earlier weights stand in for those that the user names. No new run may start from them."""
     checkpoint: ModelSource[Any] | None = None
-    """That run's checkpoint, if it stands in for starting weights that are gone."""
+    """The earlier run's checkpoint, if it stands in for starting weights that are gone."""
     identity: Mapping[str, Any] = field(default_factory=dict)
     """The entries of the run's identity that describe those lost weights."""
 

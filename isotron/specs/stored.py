@@ -6,11 +6,14 @@ import torch
 
 from isotron.configs.job import parse_model_alone
 from isotron.configs.peft import is_adapter
+from isotron.configs.vision import NevaArchitecture
+from isotron.convert.hf.architectures.vision import tower_shapes
 from isotron.convert.location import PATH_KEY
 from isotron.convert.saved_model import WHOLE, part_of
 from isotron.convert.source import ModelSource, open_any
-from isotron.convert.stored import OUTPUT_LAYER, WORD_EMBEDDINGS, has_vocabulary_rows, require_shape
+from isotron.convert.stored import require_shape
 from isotron.convert.tensors import StoredTensors
+from isotron.convert.weight_shapes import Shapes, weight_shapes
 from isotron.errors import IsotronError
 from isotron.specs.base import ModelSpec
 from isotron.specs.kinds import SPECS
@@ -33,35 +36,28 @@ def stored_spec(name: str) -> ModelSpec[Any]:
 
 
 def stored_weights(spec: ModelSpec[Any], *, merged: bool = True) -> StoredTensors:
-    """List a stored model's weights in fp32, with any adapters merged or left out.
-
-    Names and shapes come from the files, since building the network takes seconds of imports. Only the embeddings
-    and a classifier are compared with the config here. Whatever loads the weights later checks the others.
-    """
-    source, architecture = spec.source, spec.architecture
+    """List a stored model's weights in fp32, with any adapters merged or left out. Each must fit the config."""
+    source = spec.source
     assert source is not None
     read = source.weights() if merged else source.unmerged_weights()
-    width = next(iter(architecture.stacks().values())).hidden_size
-    expected = {WORD_EMBEDDINGS: torch.Size([architecture.vocab_size, width])}
-    # The base of adapters may have heads that the adapted model does not.
-    has_head = {
-        **dict.fromkeys(("lm_head", "output_layer"), architecture.predicts_tokens),
-        "binary_head": getattr(architecture, "bert_binary_head", False),
-        "pooler": getattr(architecture, "has_pooler", False),
-        "classifier": spec.task.head is not None and spec.task.head.name == "classifier",
-    }
-    shapes = {name: shape for name, shape in _stored_shapes(source).items() if has_head.get(name.split(".")[0], True)}
-    if architecture.predicts_tokens and not architecture.has_tied_output:
-        expected[OUTPUT_LAYER] = expected[WORD_EMBEDDINGS]
-    if has_head["classifier"] and (head := getattr(architecture, "head", None)):
-        expected["classifier.weight"] = torch.Size([len(head.labels), width])
     weights = {}
-    for name, shape in (shapes | expected).items():
-        if has_vocabulary_rows(name):  # A checkpoint may have padded the vocabulary.
-            shape = torch.Size([architecture.vocab_size, *shape[1:]])
-        weights[name] = read(name, shape).to(torch.float32)
-        require_shape(name, weights[name], shape)
+    for name, shape in _expected_shapes(spec, source).items():
+        weights[name] = read(name, torch.Size(shape)).to(torch.float32)
+        require_shape(name, weights[name], torch.Size(shape))
     return StoredTensors(source.path, weights)
+
+
+def _expected_shapes(spec: ModelSpec[Any], source: ModelSource[Any]) -> Shapes:
+    architecture = spec.architecture
+    shapes = weight_shapes(architecture)
+    if head := spec.task.head:
+        shapes |= {name: weight.shape for name, weight in head(architecture).named_parameters(head.name)}
+    if isinstance(architecture, NevaArchitecture):
+        shapes |= {f"vision_tower.{name}": shape for name, shape in tower_shapes(architecture.vision).items()}
+    # Only the network knows the weights of other token mixers, so they are taken as they are stored.
+    types = enumerate(getattr(architecture, "layer_types", None) or ())
+    mixers = tuple(f"decoder.layers.{index}.self_attention." for index, kind in types if kind != "attention")
+    return shapes | {name: shape for name, shape in _stored_shapes(source).items() if name.startswith(mixers)}
 
 
 def _stored_shapes(source: ModelSource[Any]) -> dict[str, torch.Size]:

@@ -1,16 +1,7 @@
-"""Translates NeMo's weight names, legacy and mcore, to ours, and lists the weights that an architecture has."""
+"""Translates NeMo's weight names, legacy and mcore, to ours."""
 
 import re
-from collections.abc import Iterator
 
-from isotron.configs.architecture import (
-    Architecture,
-    BertArchitecture,
-    EncoderDecoderArchitecture,
-    GPTArchitecture,
-    Stack,
-)
-from isotron.configs.vision import NevaArchitecture
 from isotron.convert.nemo.config import NemoConfig
 
 SECOND_HALF = "mlp.linear_fc1_2"
@@ -82,64 +73,3 @@ def our_name(key: str, config: NemoConfig) -> str | None:
         for pattern, replacement in table.items():
             key = re.sub(pattern, replacement, key)
     return None if _NEVER_READ.fullmatch(key) else key
-
-
-def weight_names(architecture: Architecture) -> set[str]:
-    """List the names of an architecture's weights, except those of a vision tower."""
-    return {
-        f"{module}.{kind}"
-        for module, has_bias in _modules(architecture)
-        for kind in (("weight", "bias") if has_bias else ("weight",))
-    } | _output_layer(architecture)
-
-
-def _modules(architecture: Architecture) -> Iterator[tuple[str, bool]]:
-    """Yield each module's name, and whether it has a bias."""
-    yield "embedding.word_embeddings", False
-    if isinstance(architecture, EncoderDecoderArchitecture):
-        for name, stack in (("encoder", architecture.encoder), ("decoder", architecture.decoder)):
-            yield f"{name}_positions", False
-            yield from _stack_modules(name, stack, has_cross_attention=name == "decoder")
-        return
-    if architecture.has_learned_positions:
-        yield "embedding.position_embeddings", False
-    if isinstance(architecture, GPTArchitecture):
-        yield from _stack_modules("decoder", architecture)
-    if isinstance(architecture, NevaArchitecture):
-        yield "projector.linear_fc1", True
-        if architecture.projector != "linear":
-            yield "projector.linear_fc2", True
-    if isinstance(architecture, BertArchitecture):
-        yield "embedding.tokentype_embeddings", False
-        yield from _stack_modules("encoder", architecture)
-        yield "lm_head.dense", True
-        yield "lm_head.layer_norm", architecture.normalization == "layernorm"
-        if architecture.bert_binary_head:
-            yield from (("pooler.dense", True), ("binary_head", True))
-
-
-def _stack_modules(name: str, stack: Stack, has_cross_attention: bool = False) -> Iterator[tuple[str, bool]]:
-    norm_has_bias = stack.normalization == "layernorm"
-    is_post_norm = isinstance(stack, BertArchitecture) and stack.transformer_block_type == "post_ln"
-    norms = ["post_attention", "post_mlp"] if is_post_norm else ["input", "pre_mlp"]
-    linears = ["self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2"]
-    if has_cross_attention:
-        norms.append("pre_cross_attn")
-        linears += [f"cross_attention.linear_{each}" for each in ("q", "kv", "proj")]
-    if isinstance(stack, GPTArchitecture) and stack.qk_layernorm:
-        norms += ["self_attention.q", "self_attention.k"]
-    qkv_has_bias = stack.bias or (isinstance(stack, GPTArchitecture) and stack.qkv_bias)
-    for layer in (f"{name}.layers.{i}" for i in range(stack.num_layers)):
-        yield f"{layer}.self_attention.linear_qkv", qkv_has_bias
-        yield from ((f"{layer}.{linear}", stack.bias) for linear in linears)
-        yield from ((f"{layer}.{norm}_layernorm", norm_has_bias) for norm in norms)
-    if is_post_norm:
-        yield "embedding.layernorm", norm_has_bias
-    if not is_post_norm or (isinstance(stack, BertArchitecture) and stack.post_ln_final_norm):
-        yield f"{name}.final_layernorm", norm_has_bias
-
-
-def _output_layer(architecture: Architecture) -> set[str]:
-    has_bias = isinstance(architecture, BertArchitecture) or getattr(architecture, "tokens_head_bias", False)
-    weight = set() if architecture.has_tied_output else {"output_layer.weight"}
-    return weight | ({"output_layer.bias"} if has_bias else set())

@@ -12,12 +12,12 @@ from isotron.convert.lazy import LazyTensor
 from isotron.convert.location import CONFIG_FILE, Location, locate_neighbour
 from isotron.convert.nemo.archive import Archive
 from isotron.convert.nemo.config import KeyGroup, NemoConfig
-from isotron.convert.nemo.names import weight_names
 from isotron.convert.nemo.tokenizer import read_tokenizer, remember_formatting, with_bert_tokens
 from isotron.convert.nemo.weights import read_weights
 from isotron.convert.saved_model import LANGUAGE, PART_KINDS, TOWER, WHOLE, Description
 from isotron.convert.stored import SCHEMAS, A, ModelSource, Opener, fingerprint_of
 from isotron.convert.tensors import StoredTensors
+from isotron.convert.weight_shapes import weight_shapes
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, first_few, raise_problems
 
@@ -148,7 +148,7 @@ class NemoSource(ModelSource[A]):
         tensors = self._tensors
         if architecture.has_tied_output:
             tensors.pop("output_layer.weight", None)  # The last stage's copy of the embeddings.
-        expected = weight_names(architecture)
+        expected = weight_shapes(architecture).keys()
         surplus = [
             name
             for name in sorted(tensors.keys() - expected)

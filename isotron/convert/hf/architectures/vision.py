@@ -49,12 +49,15 @@ def image_processor(fields: Fields) -> dict[str, Any]:
     return read_json(combined).get("image_processor", options) if combined.exists() else options
 
 
-def tower_rules(vision: VisionArchitecture, theirs: str = "vision_model") -> dict[str, TensorRule]:
+def tower_shapes(vision: VisionArchitecture) -> dict[str, torch.Size]:
     from transformers import AutoModel
 
     with torch.device("meta"):
-        names = [name for name, _ in AutoModel.from_config(vision.tower_config()).named_parameters()]
-    return {f"vision_tower.{name}": TensorRule([f"{theirs}.{name}"]) for name in names}
+        return {name: weight.shape for name, weight in AutoModel.from_config(vision.tower_config()).named_parameters()}
+
+
+def tower_rules(vision: VisionArchitecture, theirs: str = "vision_model") -> dict[str, TensorRule]:
+    return {f"vision_tower.{name}": TensorRule([f"{theirs}.{name}"]) for name in tower_shapes(vision)}
 
 
 def tower_of_pair(fields: Fields) -> dict[str, Any]:
