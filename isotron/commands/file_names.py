@@ -1,6 +1,6 @@
 """Checks the local files that a job names, so that a typo is reported before the slow import of torch."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 
 from isotron.configs.data import SPLITS
@@ -28,11 +28,14 @@ def require_files(job: Job, command: str) -> None:
         # A run knows where its own files have moved to, and may no longer need its starting weights.
         known = {name for key, names in paths.items() if run.has_paths(key, names) for name in names}
         problems = [(name, message) for name, message in problems if name not in known]
+    record_names = {name for key, names in paths.items() if key.endswith("file_names") for name in names}
+    if command == "check-data" and {name for name, _ in problems} < record_names:
+        return  # The command reports on the other record files first, and then lists these problems itself.
     if problems:
         raise IsotronError("\n".join(dict.fromkeys(message for _, message in problems)))
 
 
-def _splits_read(job: Job, command: str) -> Collection[str]:
+def _splits_read(job: Job, command: str) -> Sequence[str]:
     if command == "check-data":
         return SPLITS
     if command == "validate":
@@ -40,7 +43,7 @@ def _splits_read(job: Job, command: str) -> Collection[str]:
     return ["train", "validation"] if job.trainer.limit_val_batches and command != "verify" else ["train"]
 
 
-def _check(key: str, name: str, splits: Collection[str]) -> None:
+def _check(key: str, name: str, splits: Sequence[str]) -> None:
     is_read = next((split for split in SPLITS if split in key), "train") in splits
     if is_on_hub(key, name):
         return

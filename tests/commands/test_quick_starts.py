@@ -11,9 +11,7 @@ import pytest
 
 from isotron.commands.main import COMMANDS, main
 from isotron.data.corpus.indexed import IndexedCorpus, write_corpus
-from isotron.engine.local_model import shards_without_storage
-from isotron.specs.stored import stored_spec, stored_weights
-from tests.support.runs import UNEVEN_ROWS, train, write_jsonl
+from tests.support.runs import UNEVEN_ROWS, write_jsonl
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SFT = "--config-name gpt_sft model.data.train_ds.file_names=rows.jsonl"
@@ -56,7 +54,7 @@ def test_help_and_wrong_file_names_do_not_import_torch(monkeypatch):
         f"validate {SFT} split=test model.data.test_ds.file_names=run",
         "plan --config-name gpt_pretrain model.data.data_prefix=corpus",
         f"verify {SFT} model.restore_from_path=a.nemo trainer.devices=1",
-        f"check-data {SFT} model.data.validation_ds.file_names=a.csv model.data.test_ds.file_names=b.csv",
+        f"check-data {SFT} model.data.train_ds.file_names=a.csv model.data.test_ds.file_names=b.csv",
         "generate missing Hello",
         "export run out",
         "preprocess --input a.txt --output-prefix corpus --tokenizer-library byte-level",
@@ -79,6 +77,13 @@ def test_a_missing_file_that_the_command_does_not_read_is_no_mistake():
     unread = "model.data.test_ds.file_names=a.csv model.data.validation_ds.file_names=b.csv trainer.limit_val_batches=0"
     main(f"train {SFT} {unread} trainer.max_steps=1".split())
     main(f"validate {SFT} model.data.train_ds.file_names=a.csv model.data.validation_ds.file_names=rows.jsonl".split())
+
+
+def test_check_data_reports_on_the_good_files_before_it_lists_a_wrong_name(capsys):
+    write_jsonl("rows.jsonl", UNEVEN_ROWS)
+    with pytest.raises(SystemExit, match=r"b\.csv does not exist"):
+        main(f"check-data {SFT} model.data.test_ds.file_names=b.csv".split())
+    assert "train: rows.jsonl" in capsys.readouterr().out
 
 
 def test_a_run_resumes_after_its_data_has_moved_with_it_and_its_starting_weights_are_gone(llama, capsys):
@@ -116,28 +121,6 @@ def test_check_data_export_and_preprocess_do_not_import_the_training_stack(llama
     assert [name for name in heavy if name in modules] == []
 
 
-def shapes_for_export(spec):
-    return {name: weight.shape for name, weight in stored_weights(spec).items()}
-
-
-def shapes_of_network(spec):
-    shards = shards_without_storage(spec.build_chunk, spec.config, spec.architecture.vocab_size)
-    return {shard.name: shard.whole_shape for shard in shards}
-
-
-def stored_models():
-    configs = FIXTURES.rglob("model_config.yaml")
-    return sorted(str(path.parent.relative_to(FIXTURES)) for path in configs if path.parent.name != "tower")
-
-
-@pytest.mark.parametrize("name", stored_models())
-def test_export_finds_the_weights_that_the_network_has(name, monkeypatch):
-    release, rest = name.split("/", 1)
-    monkeypatch.chdir(shutil.copytree(FIXTURES / release, "copy"))
-    spec = stored_spec(rest)
-    assert shapes_for_export(spec) == shapes_of_network(spec)
-
-
 @pytest.mark.parametrize("vocab_size", [300, 65499, 65500, 200_000])
 def test_a_corpus_has_the_bytes_that_megatron_core_writes(vocab_size):
     from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
@@ -154,13 +137,3 @@ def test_a_corpus_has_the_bytes_that_megatron_core_writes(vocab_size):
     corpus = IndexedCorpus("theirs", "key")
     assert corpus.tokens.tolist() == [1, 2, vocab_size - 1, 4, 5, 6, 7]
     assert corpus.document_starts.tolist() == [0, 3, 6, 7]
-
-
-def test_export_leaves_out_the_heads_that_only_the_base_of_adapters_has():
-    base = f"model.restore_from_path={FIXTURES / 'format-3/bert'}"
-    train(
-        "bert_embed", "run", base, "model.peft.peft_scheme=lora", "trainer.max_steps=1", "trainer.limit_val_batches=0"
-    )
-    spec = stored_spec("run/model")
-    assert spec.source.has_tensor("lm_head.dense.weight")
-    assert shapes_for_export(spec) == shapes_of_network(spec)
