@@ -245,6 +245,13 @@ def test_wrong_layer_types_are_named(types, message):
         plan_of(types=types)
 
 
+def test_an_export_in_our_own_format_keeps_the_layers_weights(weights):
+    main(["export", "start", "copied", "--format", "isotron"])
+    copied, saved = (load_file(f"{folder}/model_weights.safetensors") for folder in ("copied", "start"))
+    assert "decoder.layers.0.self_attention.decay" in copied
+    torch.testing.assert_close(copied, saved, rtol=0, atol=0)
+
+
 def test_an_export_that_would_lose_the_layer_is_refused(weights):
     with pytest.raises(SystemExit, match="layer_types"):
         main(["export", "start", "exported"])
