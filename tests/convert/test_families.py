@@ -114,7 +114,7 @@ def test_fused_experts_open_and_are_exported_one_by_one(saved, name):
         (
             "nemotron",
             {"num_key_value_heads": 8, "kv_channels": 128, "rope_percent": 0.5, "partial_rotary_factor": 0.5},
-            {"turned_channels": 64, "activation": "squared-relu"},
+            {"rotary_channels": 64, "activation": "squared-relu"},
         ),
         ("mixtral", {"router_aux_loss_coef": 0.02, "output_router_logits": True}, {"moe_ffn_hidden_size": 14336}),
         ("qwen2_moe", {"max_window_layers": 21, "sliding_window": 32768}, {"window_size": None}),

@@ -297,7 +297,7 @@ def test_under_a_cap_of_two_gibibytes(outcomes, name):
             r"\(rows.csv\) has more than 10 different labels",
         ),
         (
-            "data.records.retrieval_encoder.MAX_ITEMS",
+            "data.records.retrieval_samples.MAX_ITEMS",
             lambda: embed(table(["query", "doc", "label"], *(["q", number, number == 0] for number in range(12)))),
             "rows.csv:2: its query has more than 10 rows with a wrong document",
         ),

@@ -285,7 +285,7 @@ def test_an_objective_with_other_settings_never_resumes_the_earlier_run():
 
     fit(0.1)
     (first,) = Path("isotron_experiments").glob("gpt_dpo-*")
-    with pytest.raises(IsotronError, match=r"DPO\.beta was 0\.1 and is now 0\.5"):
+    with pytest.raises(IsotronError, match=r"model\.objective\.beta was 0\.1 and is now 0\.5"):
         fit(0.5, f"exp_manager.explicit_log_dir={first}")
     fit(0.5)
     assert len(list(Path("isotron_experiments").glob("gpt_dpo-*/model"))) == 2
