@@ -14,6 +14,7 @@ import isotron
 from isotron import IsotronError
 from isotron.configs.job import parse_job
 from isotron.models import MegatronGPTModel
+from isotron.training.loggers.files import TensorBoardFile
 from tests.support.runs import QUIET, logged, train
 
 SHORT = ["model.num_layers=1", "model.global_batch_size=2", "trainer.limit_val_batches=1", "trainer.max_steps=2"]
@@ -161,3 +162,20 @@ def test_a_missing_library_names_its_extra(monkeypatch):
 def test_the_arguments_of_a_tracker_that_is_off_are_named():
     assert "exp_manager.wandb_logger_kwargs" in parse_job(isotron.load_recipe("gpt_sft", WANDB[1:])).note
     assert parse_job(isotron.load_recipe("gpt_sft", WANDB)).note is None
+
+
+def test_a_callback_that_needs_a_logger_in_setup_writes_to_the_metrics_file():
+    monitor = "{_target_:lightning.pytorch.callbacks.DeviceStatsMonitor,cpu_stats:true}"
+    train("gpt_sft", "run", *SHORT, "trainer.log_every_n_steps=1", f"trainer.callbacks.memory={monitor}")
+    assert len(logged("run", "DeviceStatsMonitor.on_train_batch_end/cpu_vm_percent")) == 2
+    assert list(logged("run", "reduced_train_loss")) == [1, 2]
+
+
+def test_event_files_sort_in_the_order_in_which_they_were_opened(monkeypatch):
+    monkeypatch.setattr("tensorboard.summary.writer.event_file_writer._global_uid.get", iter([9, 10]).__next__)
+    monkeypatch.setattr("time.time", lambda: 1_700_000_000.0)
+    for step in (1, 2):
+        logger = TensorBoardFile(Path("run"), None)
+        logger.log_metrics({"loss": 1.0}, step)
+        logger.finalize("success")
+    assert [event.step for event in EventAccumulator("run").Reload().Scalars("loss")] == [1, 2]

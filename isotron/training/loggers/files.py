@@ -3,7 +3,10 @@
 import json
 import logging
 import math
+import os
+import socket
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import takewhile
@@ -109,8 +112,11 @@ class TensorBoardFile(TensorBoardLogger):
     def experiment(self) -> Any:
         if self._experiment is not None:
             return self._experiment
+        # TensorBoard reads files in order of name, and its own names can sort wrongly within one second.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}.{os.getpid()}"
         # One failed write ends the writer's thread for good, so it gets a file that never fails.
-        with patch.object(tf.io.gfile, "GFile", lambda name, mode: LogFile(Path(name))):
+        with patch.object(tf.io.gfile, "GFile", lambda path, mode: LogFile(Path(path).with_name(name))):
             return super().experiment
 
     @rank_zero_only

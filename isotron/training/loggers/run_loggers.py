@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, MLFlowLogger
+from lightning.pytorch.loggers.logger import DummyLogger
 
 from isotron.configs.job import Job
 from isotron.errors import IsotronError
@@ -27,6 +28,18 @@ HURRIED_SECONDS = 3.0
 _SPOOL_PREFIX = ".unsent-"
 
 
+class _Placeholder(DummyLogger):
+    """Stands in until the run has a folder, since some callbacks refuse in `setup` a trainer without a logger."""
+
+    def __init__(self, save_dir: str) -> None:
+        super().__init__()
+        self._save_dir = save_dir
+
+    @property
+    def save_dir(self) -> str:
+        return self._save_dir  # Lightning reads `trainer.log_dir` from here.
+
+
 class RunLoggers:
     def __init__(self, job: Job, is_in_a_hurry: Callable[[], bool]) -> None:
         self._job = job
@@ -41,12 +54,15 @@ class RunLoggers:
         diverted = [outbox.logger for outbox in self._outboxes]
         self._outboxes += [divert(each) for each in trainer.loggers if each not in diverted]
         self._own, self._ending_seconds = [], ENDING_SECONDS
+        if not trainer.loggers:
+            self._add(trainer, [_Placeholder(trainer.default_root_dir)])
 
     def add_files(self, trainer: Trainer, folder: Path, resumed_step: int | None) -> None:
         """Add metrics.jsonl and TensorBoard, on every rank."""
         files: list[Logger] = [MetricsFile(folder)]
         if self._job.exp_manager.create_tensorboard_logger:
             files.append(TensorBoardFile(folder, purge_step=resumed_step and resumed_step + 1))
+        trainer.loggers = [each for each in trainer.loggers if not isinstance(each, _Placeholder)]
         self._add(trainer, files)
         if not trainer.is_global_zero:
             for outbox in self._outboxes:
