@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -88,6 +89,12 @@ def allow_unknown_key(override: str) -> str:
 
 def explain_hydra_error(error: HydraException) -> str:
     message = str(error).split("Config search path:")[0].strip() or str(error.__cause__)
+    if missing := re.match(r"Cannot find primary config '(.*)'\.", message):
+        return (
+            f"There is no recipe or config {missing[1]!r}.{did_you_mean(missing[1], RECIPES)}\n"
+            f"The recipes are {', '.join(RECIPES)}.\n"
+            "For a YAML file of your own, name its folder too, as in --config-path ."
+        )
     override = getattr(error, "override", None)
     if override is None:
         return message

@@ -8,7 +8,7 @@ import numpy as np
 
 from isotron.configs.architecture import EncoderDecoderArchitecture
 from isotron.data.context import DataContext
-from isotron.data.records.formats import Formatted, as_conversation, prompt_field
+from isotron.data.records.formats import DEFAULT_TEMPLATE, Formatted, as_conversation, prompt_field
 from isotron.data.records.messages import (
     CONVERSATION_FIELDS,
     SYSTEM_FIELDS,
@@ -157,8 +157,10 @@ def _require_all_read(record: Record, prompt: str) -> None:
 
 def templated_prompt(given: Any, context: DataContext) -> tuple[list[int], str] | None:
     """Fill the model's prompt template, and return tokens and text. Return None if `given` lacks its inputs."""
-    text = prompt_template_of(context.tokenizer)
-    if text is None or not isinstance(given, Mapping):
+    if not isinstance(given, Mapping):
+        return None
+    text = prompt_template_of(context.tokenizer) or (DEFAULT_TEMPLATE if given.keys() == {"input"} else None)
+    if text is None:
         return None
     template = PromptTemplate(text, "the model's prompt_template", lambda name, is_label: False)
     inputs = set(template.field_names) - {template.label}

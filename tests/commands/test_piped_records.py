@@ -125,3 +125,11 @@ def test_an_answer_is_given_in_full_and_a_cut_is_reported(pipe, monkeypatch):
     rows, errors = pipe([{"prompt": "Hi"}, {"prompt": "Ho"}], "--max-length", "9")
     assert [(row["completion"], row["cut"]) for row in rows] == [(whole[:9], "length")] * 2
     assert "2 of 2 answers (stdin:1, stdin:2) were cut at the limit on new tokens. That is --max-length" in errors
+
+
+def test_python_fills_the_default_template_as_the_command_does(pipe, folder):
+    rows = [{"input": " Name a colour. "}]
+    (piped,), _ = pipe(rows, "--max-length", "5")
+    result = MegatronGPTModel.restore_from(folder).generate(rows, FEW)
+    assert piped["prompt"] == "Name a colour."
+    assert result["sentences"] == [piped["prompt"] + piped["completion"]]

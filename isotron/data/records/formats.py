@@ -37,7 +37,7 @@ ALPACA: dict[str | None, str] = {
     "context": f"{_WITH_INPUT}{_TASK}\n\n### Input:\n{{context}}{_RESPONSE}{{output}}",
 }
 """Alpaca's templates, keyed by the field that holds the task's input."""
-_INPUT_OUTPUT = "{input} {output}"
+DEFAULT_TEMPLATE = "{input} {output}"
 _COMPLETION_FIELDS = ("prompt", "completion", "chosen", "rejected")
 _TEXT_FIELDS = ("instruction", "input", "output", *_COMPLETION_FIELDS)
 _OTHER_FIELDS = ("query", "question", "response", "text", "segments", "chosen_response", "chosen_messages")
@@ -68,7 +68,7 @@ class RecordFormats:
         self._eos = eos
         self._expects_chats = expects_chats
         self._can_chat = can_chat
-        text = _INPUT_OUTPUT if formatting.prompt_template is None else formatting.prompt_template
+        text = DEFAULT_TEMPLATE if formatting.prompt_template is None else formatting.prompt_template
         self.template = template = PromptTemplate(text, self.key, self._is_trimmed)
         if template.label is None or formatting.label_key not in (None, template.label):
             raise IsotronError(
@@ -107,7 +107,7 @@ class RecordFormats:
         if answer == "completion":
             record.require("prompt", "a completion")
             return self.exchange(record, "prompt", answer)
-        return self.template.fill(record)
+        return self._by_default_template(record)
 
     def remembered_for(self, record: Record) -> PromptTemplate | None:
         """Return the model's own template, if the record has text for its inputs and no other prompt fields."""
@@ -146,7 +146,18 @@ class RecordFormats:
             return _segments(record)
         if record.first_of("text") and not record.first_of("input", "instruction"):
             return [Piece(record.text("text", ""), supervised=True)]
-        return self.template.fill(record)  # This raises an error that names the missing field.
+        return self._by_default_template(record)
+
+    def _by_default_template(self, record: Record) -> list[Piece]:
+        """Fill the default template. If the record lacks its fields, suggest a template for those that it has."""
+        try:
+            return self.template.fill(record)
+        except BadRecordError as problem:
+            names = [name for name, value in record.fields.items() if name.isidentifier() and isinstance(value, str)]
+            if len(names) > 1 and not all(map(record.is_present, self.template.field_names)):
+                example = f"{self.key}='{{{names[-2]:.60}}} {{{names[-1]:.60}}}'"
+                problem.advice = f'Name your fields in a template that ends with the answer, such as "{example}".'
+            raise
 
     def _alpaca(self, record: Record, answer: str) -> list[Piece]:
         """Format an Alpaca record. A system prompt replaces the opening sentences, and history repeats the headings."""

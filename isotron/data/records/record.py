@@ -29,6 +29,9 @@ _LIST_OF_STRINGS = re.compile(r"""\s*\[\s*['"].*['"]\s*\]\s*""", re.DOTALL)
 class BadRecordError(Exception):
     """A problem with one record. The code that iterates over the records adds the file and the line."""
 
+    advice = ""
+    """A remedy for the whole file. It is shown once, after the list of bad records."""
+
 
 @contextmanager
 def errors_at(origin: str) -> Iterator[None]:
@@ -247,9 +250,12 @@ class BadRecords:
         self._shown = shown
         self._count = 0
         self._messages: list[str] = []
+        self._advice = ""
 
     def add(self, origin: str, problem: object) -> None:
         self._count += 1
+        if isinstance(problem, BadRecordError):
+            self._advice = self._advice or problem.advice
         if self._count <= self._shown:
             self._messages.append(printable(f"{origin}: {problem}"))
 
@@ -257,7 +263,7 @@ class BadRecords:
         if self._count:
             hidden = self._count - len(self._messages)
             rest = [f"... and {hidden:,} more bad records."] if hidden else []
-            raise IsotronError("\n".join([*self._messages, *rest]))
+            raise IsotronError("\n".join(filter(None, [*self._messages, *rest, self._advice])))
 
 
 def require_file(path: Path, key: str) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from itertools import groupby
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 from isotron import IsotronError
 from tests.support.runs import bare_model, write_jsonl
+from tests.support.shown import as_shown, dataset_of
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<{{ m.role }}>\n{{ m.content | trim }}{{ eos_token }}\n{% endfor %}"
@@ -152,3 +154,11 @@ def test_a_turn_can_be_switched_off(switch):
 def test_no_part_of_a_record_is_dropped_silently(record, message):
     with pytest.raises(IsotronError, match=f"rows.jsonl:1: .*{message}"):
         shown(record, "model.data.chat=true")
+
+
+def test_unknown_fields_get_one_suggestion_of_a_template_that_works():
+    rows = [{"id": "a", "question": "Why?", "answer": "So."}] * 3
+    with pytest.raises(IsotronError, match="no field 'input'") as raised:
+        dataset_of(rows)
+    (override,) = re.findall(r'such as "(.*)"', str(raised.value))
+    assert as_shown(dataset_of(rows, override)) == "Why?« So.$»"
