@@ -85,7 +85,7 @@ class Answerer:
         self._prompt_template = prompt_template
 
     def check(self) -> None:
-        """Report a missing chat template or picture before the user has typed anything."""
+        """Report a missing chat template or image before the user has typed anything."""
         self._generate([self._input("Hello")], self._settings | {"max_length": 0, "min_length": 0})
 
     def answer(self, prompts: Sequence[Any]) -> list[Answer]:

@@ -161,9 +161,9 @@ def _highlighted(ids: np.ndarray, supervised: np.ndarray, tokenizer: Tokenizer) 
     text = Text()
     before: list[int] = []
     pairs = zip(ids.tolist(), supervised.tolist(), strict=True)
-    for (is_picture, is_supervised), run in groupby(pairs, lambda pair: (pair[0] == IMAGE_TOKEN, pair[1])):
+    for (is_image, is_supervised), run in groupby(pairs, lambda pair: (pair[0] == IMAGE_TOKEN, pair[1])):
         tokens = [token for token, _ in run]
-        if is_picture:
+        if is_image:
             text.append(f"<{len(tokens)} image positions>", "dim")
             continue
         # Decode after the preceding tokens, because a text's first token loses its leading space.

@@ -115,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--chat", action="store_true", help="make each prompt a user's turn; with no prompt, hold a conversation")
     add("--tools", type=_json_file, help="a JSON file with the tools that the model may call; implies --chat")
     add("--chat-template-kwargs", type=_json_text, help="such as '{\"enable_thinking\": false}'; implies --chat")
-    add("--image", action="append", default=[], help="a picture for NeVA; may be repeated")
+    add("--image", action="append", default=[], help="an image for NeVA; may be repeated")
     add("--json", action="store_true", help="print a JSON object for each prompt")
     add("--device", help="such as cuda; by default the CPU")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="by default float32")

@@ -304,7 +304,7 @@ def prefix_sharing(config: ModelConfig, architecture: Architecture) -> Literal["
 
 
 def _can_share_prefixes(architecture: type[Architecture]) -> bool:
-    """Tell whether a token's activations depend only on the tokens up to it, and on no source or picture."""
+    """Tell whether a token's activations depend only on the tokens up to it, and on no source or image."""
     return issubclass(architecture, GPTArchitecture) and not issubclass(architecture, NevaArchitecture)
 
 

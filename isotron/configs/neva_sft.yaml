@@ -1,4 +1,4 @@
-# Fine-tune the projector and the language model on conversations about pictures.
+# Fine-tune the projector and the language model on conversations about images.
 defaults:
   - parts/common
   - parts/neva

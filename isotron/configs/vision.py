@@ -1,4 +1,4 @@
-"""NeVA's keys: the vision tower, the projector, and conversations about pictures."""
+"""NeVA's keys: the vision tower, the projector, and conversations about images."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
@@ -80,7 +80,7 @@ class VisionArchitecture(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class NevaArchitecture(GPTArchitecture):
-    """A GPT with a vision tower. It also records the format of its prompts and pictures, which generation repeats."""
+    """A GPT with a vision tower. It also records the format of its prompts and images, which generation repeats."""
 
     vision: VisionArchitecture = VisionArchitecture()
     projector: ProjectorType = field(default="linear", metadata=DERIVED)

@@ -57,13 +57,13 @@ def training_flops(batch: GlobalBatch, architecture: Architecture, config: Model
         *_, top = architecture.stacks().values()
         flops += passes * 2 * top.hidden_size * architecture.vocab_size * int(main_term(batch.terms).supervised.sum())
     if isinstance(architecture, NevaArchitecture) and parts is not None:
-        pictures = sum(each.images for each in batch.counts)
-        flops += pictures * tower_flops(architecture.vision) * (1 if parts.vision_encoder.freeze else 3)
+        images = sum(each.images for each in batch.counts)
+        flops += images * tower_flops(architecture.vision) * (1 if parts.vision_encoder.freeze else 3)
     return float(flops)
 
 
 def tower_flops(vision: VisionArchitecture) -> float:
-    """Count the FLOPs of the vision tower's forward pass over one picture."""
+    """Count the FLOPs of the vision tower's forward pass over one image."""
     tokens = vision.num_tokens + vision.class_token_length
     width = vision.hidden_size
     return 2.0 * vision.layers_used * tokens * width * (4 * width + 2 * vision.intermediate_size + 2 * tokens)

@@ -98,7 +98,7 @@ def _cached(engine: Engine) -> Iterator[tuple[Any, list[Cache]]]:
 
 def _batch_of(prompts: Sequence[Sample], engine: Engine) -> MicroBatch:
     length = max(len(prompt.tokens) for prompt in prompts)
-    if engine.groups.pipeline.rank() > 0:  # Only the first stage looks at pictures.
+    if engine.groups.pipeline.rank() > 0:  # Only the first stage looks at images.
         prompts = [replace(prompt, images=()) for prompt in prompts]
     return unweighted_batch([_left_padded(prompt, length) for prompt in prompts]).to(engine.device)
 

@@ -1,4 +1,4 @@
-"""NeVA: a GPT that sees pictures through a vision tower and a projector."""
+"""NeVA: a GPT that sees images through a vision tower and a projector."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -31,15 +31,15 @@ class MegatronNevaModel(MegatronModel):
     def forward(
         self, input_ids: Tensor, pixel_values: Tensor | None = None, image_mask: Tensor | None = None
     ) -> Tensor:
-        """Return logits, `[batch, sequence, vocabulary]`. The pictures' features go where `image_mask` is set."""
+        """Return logits, `[batch, sequence, vocabulary]`. The images' features go where `image_mask` is set."""
         architecture = self._spec.architecture
         samples = padded_samples(input_ids, None, architecture)
         pixels = [] if pixel_values is None else list(pixel_values.float().cpu().numpy())
         if pixels and pixels[0].shape != (shape := (3, architecture.vision.image_size, architecture.vision.image_size)):
-            raise IsotronError(f"Each picture should have shape {shape}, not {pixels[0].shape}.")
+            raise IsotronError(f"Each image should have shape {shape}, not {pixels[0].shape}.")
         is_image = np.zeros(input_ids.shape, bool) if image_mask is None else image_mask.bool().cpu().numpy()
         if is_image.sum() != (needed := len(pixels) * architecture.vision.num_tokens):
-            raise IsotronError(f"{len(pixels)} pictures take {needed} positions, but image_mask has {is_image.sum()}.")
+            raise IsotronError(f"{len(pixels)} images take {needed} positions, but image_mask has {is_image.sum()}.")
         samples = [
             replace(sample, tokens=np.where(mask, IMAGE_TOKEN, sample.tokens))
             for sample, mask in zip(samples, is_image, strict=True)

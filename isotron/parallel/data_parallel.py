@@ -1,7 +1,7 @@
 """megatron-core's DDP, made safe to overlap with computation when ranks run different graphs.
 
 Collectives must start in the same order on every rank. megatron-core starts each one when a module or a gradient
-needs it, so a rank without pictures would start them in a different order from the rest.
+needs it, so a rank without images would start them in a different order from the rest.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -198,10 +198,10 @@ class MemoryModel(Estimator):
     def _tower(self, architecture: NevaArchitecture, batch: MicroBatchSize) -> Footprint:
         """Estimate the vision tower, whose layers are transformers' and state no figures."""
         vision = architecture.vision
-        column = batch.pictures * vision.num_tokens * self._itemsize
+        column = batch.images * vision.num_tokens * self._itemsize
         hidden = column * vision.hidden_size
         inner = column * vision.intermediate_size
-        pixels = batch.pictures * 3 * vision.image_size**2 * FP32
+        pixels = batch.images * 3 * vision.image_size**2 * FP32
         saved = pixels + hidden + 3 * column * architecture.hidden_size
         if self.trains and self.weights.trains("vision_tower."):
             layer = 8 * hidden + (3 if vision.hidden_act == "quick_gelu" else 2) * inner

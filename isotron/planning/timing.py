@@ -203,8 +203,8 @@ class TimeModel(Estimator):
         if not isinstance(architecture, NevaArchitecture):
             return 0
         passes = 3 if self.trains and self.weights.trains("vision_tower.") else 1
-        pictures = self.workload.all_samples.pictures / self._tokens
-        return passes * pictures * tower_flops(architecture.vision) / self.rates.matmul_flops
+        images = self.workload.all_samples.images / self._tokens
+        return passes * images * tower_flops(architecture.vision) / self.rates.matmul_flops
 
     def _update_seconds(self, config: ModelConfig, hidden_by: float) -> float:
         """Estimate the exchange of gradients and weights that a micro-batch's time does not hide, and the update."""

@@ -36,7 +36,7 @@ class SampleSize:
     segments: tuple[int, ...] = ()
     source: int = 0
     targets: int = 0
-    pictures: int = 0
+    images: int = 0
     prefixes: tuple[int, ...] = ()
     """The length of the prefix that each segment of a chat shares with the segment before it."""
 
@@ -65,8 +65,8 @@ class SampleSize:
     def cut_to(self, tokens: int) -> "SampleSize":
         share = tokens / self.tokens
         segments = tuple(math.ceil(share * length) for length in self.segments)
-        source, targets, pictures = (round(share * each) for each in (self.source, self.targets, self.pictures))
-        return SampleSize(segments, source, targets, pictures, tuple(round(share * each) for each in self.prefixes))
+        source, targets, images = (round(share * each) for each in (self.source, self.targets, self.images))
+        return SampleSize(segments, source, targets, images, tuple(round(share * each) for each in self.prefixes))
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class MicroBatchSize:
 
     lengths: Lengths
     targets: int
-    pictures: int
+    images: int
 
     @classmethod
     def of(cls, samples: Sequence[SampleSize], is_packed: bool) -> "MicroBatchSize":
@@ -85,7 +85,7 @@ class MicroBatchSize:
             rows = [longest] * len(samples)
         blocks = Counter(block for row in rows for block in row.attention)
         lengths = Lengths(blocks, Counter((row.positions, row.source) for row in rows), is_packed)
-        return cls(lengths, sum(each.targets for each in samples), sum(each.pictures for each in samples))
+        return cls(lengths, sum(each.targets for each in samples), sum(each.images for each in samples))
 
     @property
     def tokens(self) -> int:
@@ -295,4 +295,4 @@ def _sizes(batches: Sequence[GlobalBatch], spec: Spec) -> list[list[SampleSize]]
 
 
 def _longest_first(sample: SampleSize) -> tuple[object, ...]:
-    return -sample.tokens, sample.segments, -sample.targets, -sample.pictures, sample.prefixes
+    return -sample.tokens, sample.segments, -sample.targets, -sample.images, sample.prefixes

@@ -50,7 +50,7 @@ _NAMES_IN_MESSAGES = {
     _OBJECTIVE_CODE: "model.objective (its code)",
     "model.objective._target_": "model.objective",
     "model.data.data_prefix:fingerprint": "model.data (the content of its .bin files)",
-    "model.data.image_folder:fingerprint": "model.data (the content of its pictures)",
+    "model.data.image_folder:fingerprint": "model.data (the content of its images)",
     "model.tokenizer:fingerprint": "model.tokenizer (its vocabulary)",
 }
 

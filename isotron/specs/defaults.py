@@ -43,7 +43,7 @@ FINE_TUNING = LearningRates(1e-4, 640, 2e-4)
 PREFERENCES = LearningRates(5e-6, 768, 2e-5)
 REWARDS = LearningRates(1e-4, 768, 2e-4)
 SEQ2SEQ = LearningRates(3e-4, 512, 1e-3)
-PICTURES = LearningRates(2e-5, None, 2e-4)
+IMAGES = LearningRates(2e-5, None, 2e-4)
 LABELS = LearningRates(1e-4, 384, 5e-4)
 EMBEDDINGS = LearningRates(1e-4, 384, 2e-4)
 NEW_WEIGHTS = LearningRates(2e-4, None, 2e-4)
@@ -88,7 +88,7 @@ def _rates(config: ModelConfig, objective: Objective, is_restored: bool) -> Lear
     if isinstance(data, TextData):
         return EMBEDDINGS if isinstance(config.options, EmbedOptions) else LABELS
     if isinstance(data, NevaData):
-        return PICTURES
+        return IMAGES
     if not isinstance(data, FineTuningData):
         return SEQ2SEQ
     if getattr(config.options, "reward_head", None):

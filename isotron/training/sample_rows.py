@@ -68,7 +68,7 @@ def text_of(ids: np.ndarray, tokenizer: Tokenizer, after: np.ndarray | None = No
     lead = [] if after is None else after[after != IMAGE_TOKEN][-1:].tolist()
     lead = [] if "\ufffd" in tokenizer.ids_to_text(lead) else lead
     runs = groupby([*lead, *ids.tolist()], lambda token: token == IMAGE_TOKEN)
-    text = "".join(PLACEHOLDER if is_picture else tokenizer.ids_to_text(list(run)) for is_picture, run in runs)
+    text = "".join(PLACEHOLDER if is_image else tokenizer.ids_to_text(list(run)) for is_image, run in runs)
     return text.removeprefix(tokenizer.ids_to_text(lead))
 
 

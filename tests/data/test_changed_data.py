@@ -109,7 +109,7 @@ def pictures():
 def test_a_changed_picture_stops_a_resume_and_a_rewritten_one_does_not(pictures):
     train("neva_sft", "run", *pictures, "trainer.max_steps=1")
     flip_bit(Path("b.bmp"), 200)
-    with pytest.raises(IsotronError, match=r"model.data \(the content of its pictures\) was"):
+    with pytest.raises(IsotronError, match=r"model.data \(the content of its images\) was"):
         train("neva_sft", "run", *pictures, "trainer.max_steps=2")
     flip_bit(Path("b.bmp"), 200)
     assert train("neva_sft", "run", *pictures, "trainer.max_steps=2").global_step == 2

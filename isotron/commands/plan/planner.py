@@ -119,7 +119,7 @@ def _assumed_sample(spec: ModelSpec[Any]) -> SampleSize | None:
         segments=(length,) * sequences,
         source=length if architecture.has_a_stack_per_stage else 0,
         targets=targets,
-        pictures=int(isinstance(data, NevaData)),
+        images=int(isinstance(data, NevaData)),
     )
 
 

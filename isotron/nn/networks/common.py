@@ -114,7 +114,7 @@ class Network(nn.Module):
         """Apply the embeddings' dropout, and start the autograd graph here if the layers need one."""
         hidden = dropout(embedded)
         # Above frozen embeddings, recomputed layers would have no graph, and so no gradient.
-        # Ranks that exchange tokens must all run backward through the same layers, with pictures or without.
+        # Ranks that exchange tokens must all run backward through the same layers, with images or without.
         needs_graph = self.config.recompute_granularity == "full" or self.exchanges_tokens
         if self.training and needs_graph and not hidden.requires_grad:
             return hidden.detach().requires_grad_()

@@ -26,7 +26,7 @@ class NevaNetwork(GPTNetwork):
         # The layers above the selected one are kept only so that the tower can be exported whole.
         for part in self._tower_parts():
             part.requires_grad_(not freeze_tower)
-        config = replace(self.config, sequence_parallel=False)  # Every tensor rank has all of the pictures.
+        config = replace(self.config, sequence_parallel=False)  # Every tensor rank has all of the images.
         self.projector = Projector(config, vision.hidden_size, architecture.projector == "mlp2x_gelu", self.tp_group)
 
     def optional_parameters(self) -> list[nn.Parameter]:
@@ -38,7 +38,7 @@ class NevaNetwork(GPTNetwork):
         if rows.image_features is None:
             return hidden
         assert batch.pixels is not None
-        # A context rank runs all of the pictures, whatever its columns, which keeps the ranks' graphs alike.
+        # A context rank runs all of the images, whatever its columns, which keeps the ranks' graphs alike.
         features = nn.functional.embedding(rows.image_features.clamp(min=0), self._image_features(batch.pixels))
         if self.embedding.add_position_embedding:
             features = features + self.embedding.position_embeddings(rows.positions)
@@ -46,7 +46,7 @@ class NevaNetwork(GPTNetwork):
         return torch.where(is_image, self._like_hidden_states(features), hidden)
 
     def _image_features(self, pixels: Tensor) -> Tensor:
-        """Return `[features of all pictures, hidden]`."""
+        """Return `[features of all images, hidden]`."""
         hidden = pixels.to(self.projector.linear_fc1.weight.dtype)
         for part in self._tower_parts():
             hidden = part(hidden, None) if hasattr(part, "self_attn") else part(hidden)
@@ -59,7 +59,7 @@ class NevaNetwork(GPTNetwork):
 
 
 class Projector(nn.Module):
-    """Maps picture features to embeddings. megatron-core's projector adds a shard of its bias to a whole output."""
+    """Maps image features to embeddings. megatron-core's projector adds a shard of its bias to a whole output."""
 
     def __init__(self, config: Any, input_size: int, has_two_layers: bool, group: Any) -> None:
         super().__init__()

@@ -143,9 +143,9 @@ def _split_at_last_answer(sample: Sample) -> tuple[Sample, np.ndarray]:
     stop = np.flatnonzero(labels != NO_LABEL)[-1] + 1
     start = np.flatnonzero(labels[:stop] == NO_LABEL).max(initial=-1) + 1
     tokens = sample.tokens[: start + 1]
-    is_picture = sample.tokens == IMAGE_TOKEN
-    pictures = len(sample.images) * int(is_picture[: start + 1].sum()) // max(int(is_picture.sum()), 1)
-    prompt = replace(sample, tokens=tokens, images=sample.images[:pictures], positions=None, segments=None)
+    is_image = sample.tokens == IMAGE_TOKEN
+    num_images = len(sample.images) * int(is_image[: start + 1].sum()) // max(int(is_image.sum()), 1)
+    prompt = replace(sample, tokens=tokens, images=sample.images[:num_images], positions=None, segments=None)
     return replace(prompt, labels={}, fields={}), labels[start:stop]
 
 

@@ -35,7 +35,7 @@ def read_parquet(path: Path) -> Iterator[Record]:
         with reading(path) as file:
             table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             size = _expanded_size(table.metadata, name, path.stat().st_size)
-            rows_at_once = _BYTES_AT_ONCE * table.metadata.num_rows // size  # Rows may hold whole pictures.
+            rows_at_once = _BYTES_AT_ONCE * table.metadata.num_rows // size  # Rows may hold whole images.
             batches = table.iter_batches(min(max(rows_at_once, 1), _ROWS_AT_ONCE), use_threads=False)
             rows = arrow_rows(name, batches, class_names(_features(table.schema_arrow)))
             for number, row in enumerate(rows, start=1):
