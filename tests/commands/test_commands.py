@@ -55,7 +55,7 @@ def test_the_console_is_quiet_and_nothing_but_the_run_folder_is_left(tmp_path):
         ("", ["model.max_position_embeddings=8", "model.data.train_ds.max_seq_length=9"], "the model has 8 positions"),
         ("{", ["trainer.devices=2"], "rows.jsonl:1: not valid JSON"),
         ("", ["--config-name", "gpt_stf"], "no recipe or config 'gpt_stf'. Did you mean gpt_sft"),
-        ("", ["--config-name", "job"], r"(?s)The recipes are .*gpt_sft.*--config-path\s+\."),
+        ("", ["--config-name", "job"], r"The recipes are .*gpt_sft.*--config-path\s+\."),
     ],
 )
 def test_a_mistake_is_a_few_lines_before_anything_starts(rows, monkeypatch, text, overrides, message):
