@@ -74,8 +74,15 @@ def test_a_job_killed_on_another_host_blocks_neither_its_run_folder_nor_the_toke
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
-def test_a_live_holder_keeps_others_out_for_longer_than_its_lease(monkeypatch, code):
-    without_flock(monkeypatch, code, lease_seconds=2.0)
+def test_without_flock_the_lock_is_a_lease(monkeypatch, code):
+    without_flock(monkeypatch, code)
+    with locks.in_turn(Path("a.lock")):
+        assert Path("a.lock.lease").exists()
+    assert not Path("a.lock.lease").exists()
+
+
+def test_a_live_holder_keeps_others_out_for_longer_than_its_lease(monkeypatch):
+    without_flock(monkeypatch, lease_seconds=2.0)
     lock = locks.acquire(Path("a.lock"), 0)
     with pytest.raises(Timeout):
         locks.acquire(Path("a.lock"), 0.5)
@@ -100,7 +107,7 @@ def test_a_run_whose_lease_was_broken_stops_writing(monkeypatch):
 
 
 def test_the_cache_waits_for_a_holder_that_works_but_not_for_one_that_is_suspended(monkeypatch):
-    monkeypatch.setattr(locks, "SILENCE_SECONDS", 1.5)
+    monkeypatch.setattr(locks, "SILENCE_SECONDS", 1.0)
     acquire, waits, is_held, has_waited = locks.acquire, [], threading.Event(), threading.Event()
 
     def counted(*arguments):

@@ -130,7 +130,8 @@ def test_a_folder_without_checkpoints_is_not_taken_over(run):
         run("foreign")
 
 
-def test_two_live_runs_cannot_share_a_folder(run):
+def test_two_live_runs_cannot_share_a_folder(run, monkeypatch):
+    monkeypatch.setattr("isotron.runs.folder._LOCK_PATIENCE_SECONDS", 0.1)
     with pytest.raises(IsotronError, match="Another run is using run"):
         run("run", callbacks=[At(1, lambda: run("run"))])
 

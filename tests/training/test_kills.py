@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -13,8 +14,11 @@ from lightning.pytorch import Callback
 
 from isotron import IsotronError, atomic
 from isotron.checkpoint import save_load as checkpoint
+from isotron.commands.launch import ranks
 from isotron.commands.launch.ranks import run_on_ranks
+from isotron.parallel import watchdog
 from isotron.training import runtime, start
+from tests.support.processes import Python
 from tests.support.ranks import DISTRIBUTED
 from tests.support.resuming import CrashError, assert_same_run, nine_steps, runner, steps_kept
 from tests.support.runs import only_on_cpu, train
@@ -55,7 +59,8 @@ def run_until_killed(folder, settings, victim, moment, call, delay):
 
 @only_on_cpu
 @pytest.mark.timeout(120 * KILLS)
-def test_a_run_that_is_killed_at_random_instants_ends_bit_identical(tmp_path):
+def test_a_run_that_is_killed_at_random_instants_ends_bit_identical(monkeypatch):
+    monkeypatch.setattr(ranks, "_GRACE_SECONDS", 0.2)
     settings = [*nine_steps(), DISTRIBUTED, "trainer.precision=bf16"]
     draw = random.Random(0)
     run_on_ranks(partial(train, "gpt_sft", "whole", *settings), 2)
@@ -99,7 +104,7 @@ def test_a_run_that_dies_between_its_first_files_starts_again(monkeypatch, last_
     assert steps_kept("run") == [2]
 
 
-class SlowFirstRank(Callback):
+class SlowCheckpoint(Callback):
     def on_train_start(self, trainer, model):
         write = checkpoint.write_chunks
 
@@ -110,6 +115,8 @@ class SlowFirstRank(Callback):
 
         checkpoint.write_chunks = slowly if trainer.is_global_zero else write
 
+
+class SlowEnding(Callback):
     def on_train_end(self, trainer, model):
         if trainer.is_global_zero:
             time.sleep(7)
@@ -123,6 +130,7 @@ class Straggler(Callback):
 
 
 def with_a_short_timeout(folder, callback):
+    watchdog._MOST_SECONDS_BETWEEN_BEATS = 0.2
     train(
         "gpt_sft",
         folder,
@@ -134,9 +142,21 @@ def with_a_short_timeout(folder, callback):
     )
 
 
+def launch(callback):
+    ranks._GRACE_SECONDS = 0.2
+    run_on_ranks(with_a_short_timeout, 2, callback.__name__, callback())
+
+
 @only_on_cpu
 def test_the_timeout_ends_a_step_that_hangs_but_no_wait_for_rank_0():
-    run_on_ranks(with_a_short_timeout, 2, "patient", SlowFirstRank())
-    assert Path("patient/model").exists()
-    with pytest.raises(IsotronError, match=r"^Rank 0 \(host .*\) kept the others waiting for too long"):
-        run_on_ranks(with_a_short_timeout, 2, "hung", Straggler())
+    """The three jobs mostly sleep, so they run side by side."""
+
+    def job(callback):
+        return Python("-c", f"import {__name__} as tests; tests.launch(tests.{callback})")
+
+    with job("SlowCheckpoint") as writing, job("SlowEnding") as ending, job("Straggler") as hung:
+        for patient in (writing.finish(), ending.finish()):
+            assert patient.returncode == 0, patient.stderr
+        assert re.search(r"IsotronError: Rank 0 \(host .*\) kept the others waiting for too long", hung.finish().stderr)
+    assert Path("SlowCheckpoint/model").exists()
+    assert Path("SlowEnding/model").exists()

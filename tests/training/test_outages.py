@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ from isotron.models import MegatronGPTModel
 from isotron.training.loggers import outbox, run_loggers, trackers
 from isotron.training.loggers.files import TensorBoardFile
 from isotron.training.loggers.spool import Row, Spool
+from tests.support.composing import load_recipe
 from tests.support.resuming import At, nine_steps, steps_kept
 from tests.support.runs import QUIET, logged
 from tests.support.trackers import MLflowServer, WandbServer
@@ -63,7 +65,7 @@ def wandb(monkeypatch):
     with WandbServer().running() as server:
         monkeypatch.setenv("WANDB_BASE_URL", f"http://{server.host}")
         monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
-        monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "0.1")
+        monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "1")  # With a fraction, wandb waits 15 seconds.
         monkeypatch.setattr(trackers, "WANDB_FINISH_SECONDS", LONG)
         server.settings = ["exp_manager.create_wandb_logger=true"]
         yield server
@@ -71,7 +73,7 @@ def wandb(monkeypatch):
 
 
 def fit(*overrides, folder="run", **extras):
-    cfg = isotron.load_recipe("gpt_sft", [*QUIET, *nine_steps(), f"exp_manager.explicit_log_dir={folder}", *overrides])
+    cfg = load_recipe("gpt_sft", [*QUIET, *nine_steps(), f"exp_manager.explicit_log_dir={folder}", *overrides])
     trainer = isotron.build_trainer(cfg, **extras)
     trainer.fit(MegatronGPTModel(cfg.model, trainer))
     return trainer
@@ -235,7 +237,7 @@ def test_a_write_that_is_refused_holds_up_no_other(caplog):
 def test_wandb_gets_what_it_had_not_uploaded_when_the_same_command_runs_again(wandb, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.setattr(trackers, "WANDB_FINISH_SECONDS", SHORT)
-        patch.setattr(run_loggers, "ENDING_SECONDS", 3)
+        patch.setattr(run_loggers, "ENDING_SECONDS", 1)
         fit(*wandb.settings, callbacks=[goes_down(wandb, 4, 503)])
     assert "Run the same command again" in caplog.text
     until(lambda: sys.modules["wandb"].run is None)
@@ -252,6 +254,8 @@ def test_wandb_tells_a_wrong_key_from_an_outage(wandb, monkeypatch):
     with pytest.raises(IsotronError, match="Cannot start wandb"):
         fit(*wandb.settings, callbacks=[At(0)])
     wandb.outage = 503
+    with suppress(ImportError, AttributeError):  # Some versions of wandb ask who the user is, twice for 5 seconds.
+        monkeypatch.setattr("wandb.sdk.lib.identity._RESOLVE_TIMEOUT_SECONDS", SHORT)
     timeout = "++exp_manager.wandb_logger_kwargs.settings.init_timeout=1"
     fit(*wandb.settings, timeout, callbacks=[At(7, lambda: setattr(wandb, "outage", None))])
     assert_has_everything(wandb)

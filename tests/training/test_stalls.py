@@ -55,15 +55,15 @@ def train_and_stall(settings, victim, place, stall):
     """Stall after the checkpoint of step 2. The timeout is short only from then on, so a slow start is no stall."""
     rank = os.environ.get("RANK") or os.environ["SLURM_PROCID"]
     Path(f"pid-{rank}").write_text(str(os.getpid()))
-    watchdog._MOST_SECONDS_BETWEEN_BEATS = 0.2
-    watchdog._SECONDS_AFTER_A_SIGNAL = watchdog._LEAST_SECONDS_ON_DISK = 4
+    watchdog._MOST_SECONDS_BETWEEN_BEATS = 0.1
+    watchdog._SECONDS_AFTER_A_SIGNAL = watchdog._LEAST_SECONDS_ON_DISK = 2
 
     class Stalling(Callback):
         def on_train_batch_start(self, trainer, *args):
             if trainer.global_step == 3:
                 trainer.strategy.run.checkpointer.finish()
                 if stall is not stop_after_sigterm:
-                    trainer.strategy.run.world.watchdog._timeout = 4
+                    trainer.strategy.run.world.watchdog._timeout = 2
                 if int(rank) == victim:
                     setattr(*PLACES[place], lambda *_: stall())
 
@@ -82,7 +82,8 @@ def blame(rank):
         ("a disk", hang, "got no answer from the disk"),
     ],
 )
-def test_a_stalled_rank_is_named_and_ends_the_job(place, stall, fault):
+def test_a_stalled_rank_is_named_and_ends_the_job(monkeypatch, place, stall, fault):
+    monkeypatch.setattr("isotron.commands.launch.ranks._GRACE_SECONDS", 0.2)
     with pytest.raises(IsotronError) as failure:
         run_on_ranks(train_and_stall, 2, nine_steps(), 1, place, stall)
     assert str(failure.value).startswith(f"{blame(1)} {fault}")

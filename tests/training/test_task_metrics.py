@@ -19,7 +19,7 @@ from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.generation.sampling import Generation
 from isotron.runs.stored_run import write_job
 from isotron.tasks.text_metrics import TextMetric
-from tests.support import reference
+from tests.support import composing, reference
 from tests.support.ranks import CP2, DISTRIBUTED, INTERLEAVED, PP2, SP, TP2, run_cases
 from tests.support.runs import QUIET, UNEVEN_ROWS, final_weights, logged, on_rows, train, write_jsonl
 from tests.support.tasks import EOS, GPT, FlanT5, Neva
@@ -55,7 +55,7 @@ def rows_of(folder, split="validation", name="*"):
 
 
 def scored(recipe, folder, *overrides, stage="validate"):
-    cfg = isotron.load_recipe(recipe, [*QUIET, f"exp_manager.explicit_log_dir={folder}", *overrides])
+    cfg = composing.load_recipe(recipe, [*QUIET, f"exp_manager.explicit_log_dir={folder}", *overrides])
     model = build_model(parse_job(cfg), isotron.build_trainer(cfg))
     (metrics,) = getattr(model.trainer, stage)(model, verbose=False)
     return model, metrics

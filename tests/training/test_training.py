@@ -35,7 +35,8 @@ class Weights(Callback):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_learns_its_built_in_data(recipe, caplog):
-    batch = ["model.global_batch_size=32"] if recipe == "bert_classify" else []  # A random BERT needs that many rows.
+    size = {"bert_classify": 32, "bert_embed": 8}.get(recipe)  # A random BERT needs 32 rows to learn to classify.
+    batch = [f"model.global_batch_size={size}"] if size else []
     train(recipe, "run", "trainer.max_steps=12", "model.optim.lr=3e-3", "trainer.limit_val_batches=2", *batch)
     losses = logged("run", "val_loss")
     # A projector alone has little hold on a random language model. Two losses start low: at 0.5, and at 1.1.
