@@ -199,7 +199,7 @@ def test_loss_and_gradient_equal_transformers(at_layout, expected, name, step):
 
 
 @pytest.mark.parametrize(
-    "name", slow_except(LAYOUTS, ["DP2", "CP2", "DP3 distributed optimizer", "TP2 x PP2 SP interleaved recompute"])
+    "name", slow_except(LAYOUTS, ["CP2", "DP3 distributed optimizer", "TP2 x PP2 SP interleaved recompute"])
 )
 def test_a_run_logs_and_saves_what_one_process_does(at_layout, folder, plain_run, name):
     by_rank = at_layout(name, whole_run, name)
@@ -219,9 +219,10 @@ def test_drop_last_counts_are_exact(at_layout, folder, name):
     ("first", "then"),
     [
         pytest.param("TP2 SP", "one rank", marks=pytest.mark.slow),
-        ("TP2 SP", "PP2"),
+        pytest.param("TP2 SP", "PP2", marks=pytest.mark.slow),
         ("TP2 SP", "DP2 distributed optimizer"),
-        ("DP2 distributed optimizer", "one rank"),
+        pytest.param("DP2 distributed optimizer", "one rank", marks=pytest.mark.slow),
+        ("DP2 distributed optimizer", "PP2"),
     ],
 )
 def test_a_run_resumes_at_another_layout_with_its_optimizer_state(at_layout, folder, plain_run, first, then):

@@ -28,6 +28,7 @@ from isotron.parallel import mcore
 from isotron.planning.budgets import BudgetChooser
 from isotron.training.callbacks.probe import GradientProbe, relative_error
 from tests.support import balancing, reference
+from tests.support.covering import slow_except
 from tests.support.ranks import PP2, TP2, run_cases
 from tests.support.recipes import RECIPE_TASKS
 from tests.support.runs import (
@@ -179,7 +180,7 @@ def test_a_pass_that_fails_inside_a_layer_leaves_no_activations_behind(tasks, ki
     assert were_freed == [True]
 
 
-@pytest.mark.parametrize("name", ON_TWO_RANKS)
+@pytest.mark.parametrize("name", slow_except(ON_TWO_RANKS, ON_TWO_RANKS.keys() - {"overlapped, forward"}))
 def test_one_of_two_ranks_fails_and_both_take_the_step_again(tasks, on_ranks, name):
     kind, rank, from_step, when, keys = ON_TWO_RANKS[name]
     device = SmallDevice(rank=rank, from_step=from_step, when=when)
@@ -295,7 +296,7 @@ def train_on_a_small_device(*job):
         Path("finished").touch()
 
 
-@pytest.mark.parametrize("layout", [TP2, PP2])
+@pytest.mark.parametrize("layout", slow_except([TP2, PP2], [PP2]))
 def test_other_layouts_stop_and_the_same_command_resumes_with_a_smaller_budget(job, layout):
     job += ["trainer.max_steps=3", "trainer.val_check_interval=1", "model.optim.eps=1e-2"]
     train("gpt_sft", "one rank", *job)

@@ -94,7 +94,7 @@ def whole_run(folder, recipe, *overrides):
     """Train with validation, a checkpoint, a resume and the last save."""
     with pretend_gpu() as record:
         job = [GPU, BF16, "trainer.max_steps=3", "trainer.limit_val_batches=1", "model.global_batch_size=4"]
-        job += [*SPLIT, *overrides]
+        job += [*SPLIT, *([] if recipe.startswith(("t5", "neva")) else ["model.num_layers=2"]), *overrides]
         train(recipe, folder, *job, "exp_manager.max_time_per_run=00:00:00:00")
         train(recipe, folder, *job, callbacks=[watcher := StepWatcher(record)])
     return record.faults, watcher.waits
@@ -156,10 +156,11 @@ def test_the_step_equals_transformers(tasks, expected, name, rows):
         assert outcome.flash_calls == (16 if name == "dpo" else flash_calls)
 
 
-# The pretraining recipes have the steps of the others, on other data.
-@pytest.mark.parametrize(
-    "recipe", slow_except(RECIPES, RECIPES.keys() - {"gpt_pretrain", "t5_pretrain", "neva_pretrain"})
-)
+# The pretraining recipes have the steps of the others, on other data. The rest have their step checked above.
+REPEATED_STEPS = {"gpt_pretrain", "t5_pretrain", "neva_pretrain", "bert_pretrain", "gpt_dpo", "neva_sft"}
+
+
+@pytest.mark.parametrize("recipe", slow_except(RECIPES, RECIPES.keys() - REPEATED_STEPS))
 def test_every_recipe_is_as_exact_in_fp32_which_has_no_flash_attention(tmp_path, recipe):
     task = RECIPE_TASKS[recipe](tmp_path)
     outcome = step_of(task)
@@ -354,16 +355,8 @@ def test_generation_takes_one_call_for_a_layer_and_gives_the_cpus_tokens(tasks, 
 
 def test_verify_runs_a_row_with_the_jobs_own_kernels(capsys):
     with pretend_gpu() as record:
-        main(
-            [
-                "verify",
-                "--config-name",
-                "gpt_sft",
-                "trainer.devices=1",
-                "model.num_layers=1",
-                "model.micro_batch_size=1",
-            ]
-        )
+        sizes = ["model.num_layers=1", "model.micro_batch_size=1", "model.global_batch_size=4"]
+        main(["verify", "--config-name", "gpt_sft", "trainer.devices=1", *sizes])
     (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("one rank, bf16"))
     assert (row.split()[-1], record.faults) == ("ok", [])
     assert {call["query"].dtype for call in pretend_kernels.calls} == {torch.bfloat16}

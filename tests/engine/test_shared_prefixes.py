@@ -33,6 +33,7 @@ APART = "model.data.share_prefixes=false"
 TEXTS = [f"{row['input']} {row['output']}".strip().encode()[:-1] for row in BRANCHING_ROWS]
 # With two tokens to choose from, most sequences have something in common.
 sequences = st.lists(st.lists(st.integers(1, 2), min_size=2, max_size=7), min_size=1, max_size=8)
+QUICK_VERIFY = ["trainer.devices=1", "model.micro_batch_size=1", "model.num_layers=2"]
 
 
 def batch_of(all_ids):
@@ -252,12 +253,12 @@ def test_check_data_gives_the_share_saved_or_why_there_is_none(rows, capsys):
 def test_verifys_row_catches_a_branch_that_cannot_see_its_prefix(rows, capsys, monkeypatch):
     monkeypatch.setattr(masks, "_with_prefixes", lambda table, *_: table)
     with pytest.raises(SystemExit, match=r"1 of \d+ steps differ"):
-        main(["verify", "--config-name", "gpt_sft", *rows, "trainer.devices=1", "model.micro_batch_size=1"])
+        main(["verify", "--config-name", "gpt_sft", *rows, *QUICK_VERIFY])
     (row,) = (line for line in capsys.readouterr().out.splitlines() if line.endswith("DIFFERS"))
     assert row.startswith("one rank, shared prefixes")
 
 
 def test_verify_skips_its_row_where_nothing_is_shared(tmp_path, capsys):
     rows = on_rows(write_jsonl(tmp_path / "unlike.jsonl", [{"input": letter, "output": "x"} for letter in "ab"]), 2)
-    main(["verify", "--config-name", "gpt_sft", *rows, "trainer.devices=1", "model.micro_batch_size=1"])
+    main(["verify", "--config-name", "gpt_sft", *rows, *QUICK_VERIFY])
     assert "Skipped one rank, shared prefixes: No micro-batch" in capsys.readouterr().out

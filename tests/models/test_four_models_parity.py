@@ -40,10 +40,10 @@ CASES = [
 ]
 # GPT has every layout in test_layouts.py. Each other model meets each kind of parallelism that it supports.
 QUICK_SPLITS = {
-    "gpt": ["micro-batch 1", "micro-batch 7", "token budget"],
-    "bert": ["micro-batch 7", "padded", "DP2", "TP2 SP padded", "PP2 interleaved", "CP2"],
-    "t5": ["micro-batch 1", "token budget", "DP2 x PP2", "TP2 x PP2 SP"],
-    "neva": ["padded", "DP2", "TP2 SP padded", "PP2 uneven", "CP2"],
+    "gpt": ["token budget"],
+    "bert": ["micro-batch 7", "DP2", "TP2 SP padded", "PP2 interleaved", "CP2"],
+    "t5": ["token budget", "DP2 x PP2", "TP2 x PP2 SP"],
+    "neva": ["DP2", "TP2 SP padded", "PP2 uneven", "CP2"],
     "flan-t5": ["TP2", "PP2"],
     "siglip-neva": ["TP2"],
 }

@@ -14,7 +14,6 @@ import pytest
 import torch
 import transformers
 
-import isotron
 from isotron import IsotronError
 from isotron.commands.main import main
 from isotron.commands.plan.planner import make_plan
@@ -29,6 +28,7 @@ from isotron.runs.identity import job_id
 from isotron.training.budgeting import Budgeting
 from isotron.training.callbacks.probe import relative_error
 from tests.support import balancing, reference
+from tests.support.composing import load_recipe
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.ranks import CP2, PP2, TP2, run_cases
 from tests.support.recipes import RECIPE_TASKS
@@ -75,7 +75,7 @@ def passes(monkeypatch):
 
 
 def plan_of(recipe, *overrides):
-    return make_plan(parse_job(isotron.load_recipe(recipe, overrides), is_planned=True))
+    return make_plan(parse_job(load_recipe(recipe, overrides), is_planned=True))
 
 
 def memory_for(job, tokens, recomputed_layers=0, trains=True):
@@ -88,7 +88,7 @@ def memory_for(job, tokens, recomputed_layers=0, trains=True):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_fills_by_tokens_and_equals_transformers(tmp_path, recipe):
-    defaults = isotron.load_recipe(recipe).model
+    defaults = load_recipe(recipe).model
     assert (defaults.micro_batch_size, defaults.micro_batch_tokens, defaults.optim.name) == (None, None, "auto")
     task = RECIPE_TASKS[recipe](tmp_path)
     task.expected_step().check(take_steps(recipe, *task.overrides, *CHOSEN)[0])
@@ -177,9 +177,7 @@ def test_recompute_that_is_switched_off_stays_off(job, passes):
 @pytest.mark.parametrize(("recipe", "size"), [("gpt_sft", 4), ("bert_classify", 16)])
 def test_micro_batch_mean_keeps_its_size_and_its_run_folder(recipe, size):
     null, given, other = (
-        parse_job(
-            isotron.load_recipe(recipe, ["model.loss.reduction=micro_batch_mean", f"model.micro_batch_size={each}"])
-        )
+        parse_job(load_recipe(recipe, ["model.loss.reduction=micro_batch_mean", f"model.micro_batch_size={each}"]))
         for each in ("null", size, 2)
     )
     assert null.model.micro_batch_size == size

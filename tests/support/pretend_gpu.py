@@ -170,6 +170,10 @@ def _tensors_in(values):
 
 
 class _Dispatcher(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Nothing here is compiled, and torch's guard against that slows every operator.
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         tensors = _tensors_in((*args, *kwargs.values()))

@@ -67,6 +67,8 @@ def step_and_scores(task, *split):
 
 def gradient_in_a_loop_of_ones_own(context_size, replicated, wrapped=True):
     """Take a step with megatron-core's own schedule and DDP. The other ranks are data ranks, with the same inputs."""
+    if not dist.is_initialized():  # The first job on these ranks joins them.
+        take_steps("gpt_sft", "model.num_layers=1")
     groups = Groups.of(Layout(context_parallel_size=context_size), True, timedelta(minutes=2))
     sizes = {"num_layers": 1, "hidden_size": 4, "num_attention_heads": 1, "context_parallel_size": context_size}
     config = mcore.TransformerConfig(
