@@ -12,8 +12,10 @@ import tests.support.ranks
 import tests.support.recipes  # noqa: F401
 from isotron.configs.job import RECIPES
 from tests.support.composing import cache_parsing, load_recipe
+from tests.support.shortcuts import take_shortcuts
 
 cache_parsing()
+take_shortcuts()
 for kind in ("bert", "gpt2", "llama", "t5"):
     transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[kind]]
 for recipe in RECIPES:
