@@ -1,14 +1,16 @@
 """Composes each recipe only once, because composing takes Hydra longer than a tiny model's step."""
 
+import os
 import pickle
 from contextlib import suppress
 from functools import cache
 
+import hydra
 import omegaconf.base
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.importlib_resources_config_source import ImportlibResourcesConfigSource
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from omegaconf import OmegaConf
 
 import isotron
 from isotron.configs.compose import allow_unknown_key
@@ -18,15 +20,18 @@ from isotron.redaction import conceal_arguments
 
 def cache_parsing():
     """Parse each interpolation and each YAML file of a package only once in this process, whoever asks for it."""
-    load, files = ImportlibResourcesConfigSource.load_config, {}
+    load, files = OmegaConf.load, {}
+    packages = tuple(os.path.realpath(package.__path__[0]) + os.sep for package in (hydra, isotron))
 
-    def load_copy(source, config_path):
-        key = source.provider, source.path, config_path
-        if key not in files:
-            files[key] = pickle.dumps(load(source, config_path))
-        return pickle.loads(files[key])
+    def load_copy(file_):
+        name = os.path.realpath(str(getattr(file_, "name", "")))
+        if not name.startswith(packages) or isinstance(file_, os.PathLike):
+            return load(file_)
+        if name not in files:
+            files[name] = pickle.dumps(load(file_))
+        return pickle.loads(files[name])
 
-    ImportlibResourcesConfigSource.load_config = load_copy
+    OmegaConf.load = staticmethod(load_copy)
     omegaconf.base.parse = cache(omegaconf.base.parse)
 
 
