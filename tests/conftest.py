@@ -3,7 +3,6 @@ import logging
 import os
 from contextlib import closing, suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -58,13 +57,6 @@ def _with_shortcuts():
 
     cache_parsing()
     take_shortcuts()
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _without_waiting_for_the_disk():
-    """Only a power cut shows what a flush does. Ranks and commands in other processes still flush."""
-    with patch.object(os, "fsync", os.fstat):
-        yield
 
 
 @pytest.fixture(autouse=True, scope="session")
