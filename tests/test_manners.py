@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import isotron
+from tests.support.processes import run_python
 from tests.support.tasks import TASKS
 
 # Each may import only from those before it.
@@ -73,11 +74,18 @@ dist.all_reduce(torch.ones(1))
 """
 
 
-@pytest.mark.parametrize("host", ["alone", "with a group"])
-def test_models_leave_their_host_as_it_was(tmp_path, host):
+@pytest.mark.parametrize(
+    ("host", "is_fresh"),
+    [("alone", True), ("with a group", False), pytest.param("with a group", True, marks=pytest.mark.slow)],
+)
+def test_models_leave_their_host_as_it_was(tmp_path, host, is_fresh):
+    """Only a fresh Python shows what the imports do."""
     sources = [TASKS[name](tmp_path / name).source for name in ("gpt", "bert", "t5", "neva")]
     Path("host.py").write_text(HOST)
-    result = subprocess.run([sys.executable, "host.py", host, *sources], capture_output=True, text=True)
+    if is_fresh:
+        result = subprocess.run([sys.executable, "host.py", host, *sources], capture_output=True, text=True)
+    else:
+        result = run_python("host.py", host, *sources)
     assert result.returncode == 0, result.stderr
     assert result.stderr.startswith("Silent so far.")
 

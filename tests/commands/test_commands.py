@@ -10,13 +10,20 @@ from isotron.commands.hydra_app import COMMON_KEYS
 from isotron.commands.main import main
 from isotron.configs.job import RECIPES, parse_job
 from isotron.configs.section import flatten
+from isotron.data import builtin
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.nn import cpu_kernels, kernels
 from isotron.parallel.cluster import Cluster
 from isotron.parallel.environment import configure_cuda
+from tests.support.covering import slow_except
 from tests.support.runs import QUIET, UNEVEN_ROWS, command, logged, on_rows, write_jsonl
 
 SFT = ["--config-name", "gpt_sft"]
+
+
+@pytest.fixture(autouse=True)
+def _with_few_built_in_records(monkeypatch):
+    monkeypatch.setitem(builtin._RECORDS, "train", 50)  # Each of verify's steps tokenizes them all again.
 
 
 @pytest.fixture
@@ -24,15 +31,18 @@ def rows():
     return [*QUIET, *on_rows(write_jsonl("rows.jsonl", UNEVEN_ROWS), batch_size=3)]
 
 
-def test_the_console_is_quiet_and_nothing_but_the_run_folder_is_left(tmp_path):
+@pytest.mark.parametrize("devices", slow_except([1, 2], [2]))
+def test_the_console_is_quiet_and_nothing_but_the_run_folder_is_left(tmp_path, devices):
+    """The command and its ranks' fork server are fresh Pythons, so whatever an import prints would show."""
     no_compiler = os.environ | {"CC": "/nonexistent", "CXX": "/nonexistent"}
-    result = command("train", *SFT, "trainer.max_steps=2", env=no_compiler)
+    result = command("train", *SFT, "trainer.max_steps=2", f"trainer.devices={devices}", env=no_compiler)
     assert result.returncode == 0, result.stderr
     openings = (
         "Warning: No data file is named",
         "Model: ",
         "Running on ",
         "Micro-batches: ",
+        *(["Optimizer: "] if devices > 1 else []),
         "Training for",
         "Run folder: ",
         "Step ",

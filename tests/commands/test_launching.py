@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.covering import slow_except
 from tests.support.processes import Python, run_isotron
-from tests.support.runs import QUIET, UNEVEN_ROWS, command, final_weights, logged, on_rows, train, write_jsonl
+from tests.support.runs import QUIET, UNEVEN_ROWS, final_weights, logged, on_rows, train, write_jsonl
 
 ISOTRON = ["-m", "isotron"]
 ROOT = Path(__file__).parents[2]
@@ -57,14 +57,14 @@ with pretend_gpu(), patch("torch.cuda.device_count", lambda: 1):
 @pytest.fixture
 def job():
     rows = on_rows(write_jsonl("rows.jsonl", UNEVEN_ROWS), batch_size=3)
-    return [*QUIET, *rows, "model.num_layers=2", "trainer.max_steps=8", "trainer.val_check_interval=2"]
+    return [*QUIET, *rows, "model.num_layers=2", "trainer.max_steps=4", "trainer.val_check_interval=2"]
 
 
 @pytest.fixture
 def start():
     """Start `python` with the given arguments. What is left of it and its children is killed after the test."""
     with ExitStack() as stack:
-        yield lambda *arguments, env=None: stack.enter_context(Python(*arguments, env=env))
+        yield lambda *arguments, **options: stack.enter_context(Python(*arguments, **options))
 
 
 def finish(process, code=0):
@@ -102,6 +102,7 @@ def assert_like_one_process(job):
 
 def test_a_run_killed_between_saves_and_during_one_ends_bit_identical(job, start):
     job += ["model.hidden_dropout=0.1", "model.attention_dropout=0.1", "model.data.train_ds.shuffle=true"]
+    job.append("trainer.max_steps=8")
     Path("script.py").write_text(SCRIPT)
     script = ["script.py", *job]
     finish(start(*script, "exp_manager.explicit_log_dir=whole"))
@@ -119,8 +120,9 @@ def test_a_run_killed_between_saves_and_during_one_ends_bit_identical(job, start
 
 
 def test_ranks_stop_together_however_the_run_ends_and_resume_exactly(job, start):
-    job += ["model.hidden_dropout=0.1", "trainer.devices=2", "trainer.max_steps=60", "trainer.val_check_interval=7"]
-    whole = command("train", *RUN, *job, "exp_manager.explicit_log_dir=whole")  # This one starts in a fresh Python.
+    job += ["model.hidden_dropout=0.1", "trainer.devices=2", "trainer.max_steps=45", "trainer.val_check_interval=7"]
+    job.append("model.num_layers=1")
+    whole = run_isotron("train", *RUN, *job, "exp_manager.explicit_log_dir=whole")
     assert whole.returncode == 0, whole.stderr
     assert (whole.stdout + whole.stderr).count(
         "have an all-zero loss mask"
@@ -157,12 +159,12 @@ def test_ranks_stop_together_however_the_run_ends_and_resume_exactly(job, start)
     assert logged("run", "reduced_train_loss") == logged("whole", "reduced_train_loss")
 
 
-@pytest.mark.parametrize("per_node", slow_except([1, 2], [1]))
-def test_two_torchrun_agents_as_two_nodes(job, start, per_node):
+@pytest.mark.parametrize(("per_node", "forks"), slow_except([(1, True), (1, False), (2, False)], [(1, True)]))
+def test_two_torchrun_agents_as_two_nodes(job, start, per_node, forks):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", f"--nproc-per-node={per_node}"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     script = [ROOT / "scripts" / "megatron_gpt_finetuning.py", RUN[-1], *job, "model.tensor_model_parallel_size=2"]
-    agents = [start(*torchrun, f"--node-rank={node}", *script) for node in range(2)]
+    agents = [start(*torchrun, f"--node-rank={node}", *script, forks=forks) for node in range(2)]
     first, second = map(finish, agents)
     assert ("data 2 x tensor 2" if per_node == 2 else "tensor 2") in first
     assert "all-zero" not in second
@@ -192,9 +194,10 @@ def test_two_slurm_tasks_that_each_see_one_gpu(job, start):
     assert_like_one_process(job)
 
 
-def test_a_users_script_starts_its_own_ranks(job, start):
+@pytest.mark.parametrize("forks", slow_except([True, False], [True]))
+def test_a_users_script_starts_its_own_ranks(job, start, forks):
     Path("script.py").write_text(SCRIPT)
-    finish(start("script.py", RUN[-1], *job, "trainer.devices=2", "model.pipeline_model_parallel_size=2"))
+    finish(start("script.py", RUN[-1], *job, "trainer.devices=2", "model.pipeline_model_parallel_size=2", forks=forks))
     assert_like_one_process(job)
 
 

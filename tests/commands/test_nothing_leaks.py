@@ -14,6 +14,7 @@ from lightning.pytorch import Callback
 import isotron
 from isotron import redaction
 from isotron.commands.main import main
+from isotron.data import builtin
 from isotron.losses import CrossEntropy
 from isotron.models import MegatronGPTModel
 from tests.support.processes import run_isotron
@@ -68,6 +69,7 @@ class Judged(CrossEntropy):
 
 @pytest.fixture(autouse=True)
 def planted(monkeypatch):
+    monkeypatch.setitem(builtin._RECORDS, "train", 50)  # Each command tokenizes them all again.
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("PYTHONPATH", str(Path(isotron.__file__).parent.parent), prepend=os.pathsep)

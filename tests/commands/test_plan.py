@@ -17,6 +17,7 @@ from benchmarks.plan_accuracy import TOLERANCE
 from isotron.commands.main import main
 from isotron.commands.plan.planner import make_plan
 from isotron.configs.job import RECIPES, parse_job
+from isotron.data import builtin
 from isotron.data.batching.splitter import Splitter
 from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.errors import IsotronError
@@ -39,6 +40,11 @@ LLAMA_8B = transformers.LlamaConfig(vocab_size=128256, intermediate_size=14336, 
 LLAVA = transformers.LlavaConfig(text_config={"model_type": "llama", "vocab_size": 32064})
 QWEN3_30B_A3B = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)
 ON_64_GPUS = ["trainer.accelerator=gpu", "trainer.devices=8", "trainer.num_nodes=8", "device_memory_gib=80"]
+
+
+@pytest.fixture(autouse=True)
+def _with_few_built_in_records(monkeypatch):
+    monkeypatch.setitem(builtin._RECORDS, "train", 100)  # Each plan tokenizes them all again.
 
 
 def job_of(recipe, *overrides):

@@ -15,6 +15,7 @@ from isotron.configs.trainer import TrainerConfig
 from isotron.errors import IsotronError
 from isotron.parallel.cluster import Cluster
 from isotron.training.trainer import bare_trainer
+from tests.support.covering import slow_except
 from tests.support.processes import run_isotron
 from tests.support.runs import QUIET, logged, train
 
@@ -84,8 +85,10 @@ def test_tasks_that_would_share_a_gpu_are_refused(slurm):
         Cluster.resolve(TrainerConfig(precision=32))
 
 
-def test_the_tasks_of_a_submitit_job_train_as_one_and_leave_their_logs():
-    result = run_isotron(*SUBMITIT, "hydra.launcher.tasks_per_node=2", *JOB, "exp_manager.explicit_log_dir=run")
+@pytest.mark.parametrize("forks", slow_except([True, False], [True]))
+def test_the_tasks_of_a_submitit_job_train_as_one_and_leave_their_logs(forks):
+    job = [*JOB, "hydra.launcher.tasks_per_node=2", "exp_manager.explicit_log_dir=run"]
+    result = run_isotron(*SUBMITIT, *job, forks=forks)
     assert result.returncode == 0, result.stderr
     assert "data 2" in next(Path("multirun").rglob("*_0_log.err")).read_text()
     train("gpt_sft", "plain", *JOB)

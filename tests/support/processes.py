@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import runpy
 import signal
+import subprocess
 import sys
 import tempfile
 from contextlib import suppress
@@ -26,9 +27,9 @@ def start_fork_server():
     forkserver.ensure_running()
 
 
-def run_python(*arguments, env=None, timeout=400):
+def run_python(*arguments, timeout=400, **options):
     """Run `python *arguments`, as `subprocess.run` would with `capture_output` and `text`."""
-    with Python(*arguments, env=env) as process:
+    with Python(*arguments, **options) as process:
         return process.finish(timeout)
 
 
@@ -40,14 +41,15 @@ class Python:
     """A running `python -c CODE ...`, `python -m MODULE ...` or `python SCRIPT ...`, in a session of its own.
 
     `env` is added to the environment. Leaving the `with` block kills what is left of the process and its children.
+    With `forks`, the Pythons that it starts through `subprocess.Popen`, as launchers do, are forks too.
     """
 
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, forks=False):
         start_fork_server()
         self._arguments = [str(argument) for argument in arguments]
         self._folder = tempfile.TemporaryDirectory()
         self._streams = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
-        job = self._arguments, os.environ | (env or {}), self._streams
+        job = self._arguments, os.environ | (env or {}), self._streams, forks
         self._process = multiprocessing.get_context("forkserver").Process(target=_be_python, args=job)
         self._process.start()
         self.pid = self._process.pid
@@ -73,7 +75,36 @@ class Python:
         return CompletedProcess(self._arguments, self._process.exitcode, *output)
 
 
-def _be_python(arguments, environment, streams):
+class _ForkedPopen:
+    """The part of `subprocess.Popen` that Lightning, torchrun and submitit use. The fork has none of their state."""
+
+    def __init__(self, args, env, stdout=None, stderr=None):
+        arguments = args[2:] if args[1] == "-u" else args[1:]
+        job = list(arguments), dict(env), [stream.name for stream in (stdout, stderr) if stream], True
+        self._process = multiprocessing.get_context("forkserver").Process(target=_be_python, args=job)
+        with patch.dict(sys.modules, __main__=ModuleType("__main__")):  # Or the fork would import the main script.
+            self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    returncode = property(poll)
+
+
+def _new_popen(cls, args, env=None, stdout=None, stderr=None, **_):
+    return _ForkedPopen(args, env, stdout, stderr) if args[0] == sys.executable else object.__new__(cls)
+
+
+def _be_python(arguments, environment, streams, forks):
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
@@ -83,6 +114,8 @@ def _be_python(arguments, environment, streams):
     with patch.object(util, "spawnv_passfds", _fork_in_place_of_spawn):
         start_fork_server()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    if forks:
+        subprocess.Popen.__new__ = _new_popen
     try:
         _run_as_main(*arguments)
     except Exception:
@@ -114,6 +147,7 @@ def _fork_in_place_of_spawn(_python, arguments, kept_descriptors):
         for descriptor in {int(path.name) for path in Path("/dev/fd").iterdir()} - {0, 1, 2, *kept_descriptors}:
             with suppress(OSError):  # One of them was the listing's own.
                 os.close(descriptor)
+        forkserver._forkserver._lock.release()  # The caller holds it, and this server's forks start servers too.
         exec(arguments[-1], {})
     finally:
         os._exit(0)
