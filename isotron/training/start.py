@@ -79,8 +79,9 @@ def record_start(start: Start, folder: RunFolder, runtime: Runtime, world: World
         world.on_first_rank(lambda: forget_after(path, start.step or -1))
     loggers.add_files(trainer, path, start.step if trains else None)
     if start.has_work:
-        # Earlier metrics count up to the resumed step. A validation after a `fit` adds to all of that run's metrics.
-        kept_until = (start.step or None) if trains else math.inf if folder.is_training else None
+        kept_until: float | None = start.step or None  # Earlier metrics count up to the resumed step.
+        if folder.is_training and not trains:  # A validation after a `fit` adds to all of that run's metrics.
+            kept_until = math.inf
         world.on_first_rank(lambda: loggers.start(trainer, path, kept_until))
     else:
         world.on_first_rank(lambda: loggers.send_backlog(trainer, path))

@@ -57,7 +57,7 @@ class TemplateFormatter(Formatter):
         return None if backend.unk_token_id in roles else backend.unk_token_id
 
     def _reviewed(self, record: Record, sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
-        """Also mask a record whose text uses a `ClassLabel` value that the datasets library marks as missing."""
+        """Mask a record that uses a missing (negative) `ClassLabel` value, and then run the usual checks."""
         if any(isinstance(value := record.peek(key), ClassNumber) and value < 0 for key in record.used):
             record.notes.add(notes.NO_CLASS)
             sequences = without_loss(sequences)

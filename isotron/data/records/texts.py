@@ -64,7 +64,7 @@ class TextFormatter(Formatter):
         return kept
 
     def _reviewed(self, record: Record, sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
-        """Also warn about unused fields that look like a second text, negatives or a score."""
+        """Run the usual checks, and warn of unused fields that look like a second text, negatives or a score."""
         reviewed = super()._reviewed(record, sequences)
         record.notes.discard(notes.SPECIAL_TOKEN)  # An encoder's input has no turns to forge.
         for key, value in record.fields.items():
