@@ -27,6 +27,7 @@ Names = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(v
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig(Section):
+    validation_fraction: Probability | None = None
     validation_drop_last: bool = False
     packed_sequence: Literal["auto", True, False] = "auto"
     share_prefixes: Literal["auto", True, False] = "auto"
@@ -36,6 +37,15 @@ class DataConfig(Section):
     @classmethod
     def with_inherited_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         return values
+
+    @property
+    def held_out_fraction(self) -> float | None:
+        """The share of the training data that becomes the validation set, if any does."""
+        return self.validation_fraction or None
+
+    def holds_out(self, split: Split) -> bool:
+        """Tell whether `split` is one side of the training data."""
+        return bool(self.held_out_fraction) and split != "test"
 
     @property
     def is_built_in(self) -> bool:
@@ -147,7 +157,7 @@ class RecordData(DataConfig, RecordReading):
         return {"train": self.train_ds, "validation": self.validation_ds, "test": self.test_ds}[split]
 
     def has_records(self, split: Split) -> bool:
-        return bool(self.files(split).file_names) or self.is_built_in
+        return bool(self.files("train" if self.holds_out(split) else split).file_names) or self.is_built_in
 
     @property
     def is_built_in(self) -> bool:
@@ -158,9 +168,11 @@ class RecordData(DataConfig, RecordReading):
         return max(self.files(split).max_seq_length or DEFAULT_MAX_SEQ_LENGTH for split in SPLITS)
 
     def keys_for(self, split: Split) -> str:
-        return f"model.data.{split}_ds.file_names"
+        return f"model.data.{'train' if self.holds_out(split) else split}_ds.file_names"
 
     def problems(self) -> Iterator[str]:
+        if self.validation_fraction and self.validation_ds.file_names:
+            yield _two_validation_sets("validation_ds.file_names")
         for key, section in (("validation_ds", self.validation_ds), ("test_ds", self.test_ds)):
             names = section.names
             files = section.file_names or []
@@ -260,13 +272,18 @@ class CorpusData(DataConfig):
         return f"model.data.data_prefix.{split}, or a share for it in model.data.splits_string"
 
     def blend(self, split: Split) -> Blend | None:
-        value = self.data_prefix.get(split) if isinstance(self.data_prefix, Mapping) else self.data_prefix
+        named = "train" if self.holds_out(split) else split
+        value = self.data_prefix.get(named) if isinstance(self.data_prefix, Mapping) else self.data_prefix
         return None if value is None else Blend.parse(value)
 
     def share(self, split: Split) -> tuple[float, float]:
         """Return where `split` starts and ends among a corpus's documents, as fractions from 0 to 1."""
+        if self.validation_fraction and split != "test":
+            return (0, 1 - self.validation_fraction) if split == "train" else (1 - self.validation_fraction, 1)
         if isinstance(self.data_prefix, Mapping):
             return 0, 1
+        if self.validation_fraction:
+            return 1, 1
         parts = [_number(part) for part in re.split("[,/]", self.splits_string or "900,50,50")]
         weights = [part for part in parts if part is not None and part >= 0]
         if len(weights) != len(parts) or len(weights) > len(SPLITS) or not sum(weights):
@@ -275,7 +292,11 @@ class CorpusData(DataConfig):
         return sum(weights[:position]) / sum(weights), sum(weights[: position + 1]) / sum(weights)
 
     def problems(self) -> Iterator[str]:
+        if self.validation_fraction and self.splits_string is not None:
+            yield _two_validation_sets("splits_string")
         if isinstance(self.data_prefix, Mapping):
+            if self.validation_fraction and self.data_prefix.get("validation") is not None:
+                yield _two_validation_sets("data_prefix.validation")
             for name in self.data_prefix.keys() - set(SPLITS):
                 yield f"model.data.data_prefix.{name} is not a split. Use train, validation or test."
             if self.splits_string is not None:
@@ -334,6 +355,10 @@ def names_a_corpus(model_keys: Mapping[str, Any]) -> bool:
     """Tell whether `model` keys that come without a recipe are for pretraining and not for fine-tuning."""
     data = model_keys.get("data")
     return isinstance(data, Mapping) and bool(data.keys() & {"data_prefix", "splits_string"})
+
+
+def _two_validation_sets(key: str) -> str:
+    return f"model.data.validation_fraction and model.data.{key} both choose the validation set. Set one of them."
 
 
 def _number(value: Any) -> float | None:

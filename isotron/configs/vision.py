@@ -10,7 +10,7 @@ from isotron.configs.architecture import DERIVED, GPTArchitecture, Options
 from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, ChatReading, DataConfig, Overlong, Split
 from isotron.configs.limits import Heads, ImageSide, Layers, MLPWidth, Width
 from isotron.configs.predictions import PredictionConfig
-from isotron.configs.section import Count, NonNegativeInt, Positive, Probability, Section
+from isotron.configs.section import Count, NonNegativeInt, Positive, Section
 
 ConversationTemplate = Literal["auto", "plain", "v1", "llama_2", "nvgpt"]
 AspectRatio = Literal["square", "pad"]
@@ -131,7 +131,6 @@ class NevaData(DataConfig, ChatReading):
     data_path: str | None = None
     validation_data_path: str | None = None
     test_data_path: str | None = None
-    validation_fraction: Probability | None = None
     image_folder: str | None = None
     max_seq_length: Count | None = None
     on_overlong: Overlong = "truncate"

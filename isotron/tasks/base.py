@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor
@@ -224,5 +225,5 @@ class RecordTask(Task):
     def load_split(self, split: Split, context: DataContext) -> Mixture:
         if not self.data.has_records(split):
             return Mixture([])
-        formatter = self.training_formatter(split, context)
-        return load_records(self.data, split, formatter, context, self.built_in_records(split))
+        formatter_of = partial(self.training_formatter, context=context)
+        return load_records(self.data, split, formatter_of, context, self.built_in_records)

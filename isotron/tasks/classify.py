@@ -16,6 +16,7 @@ from isotron.configs.data import Split
 from isotron.data import builtin
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.context import DataContext
+from isotron.data.holdout import Subject
 from isotron.data.records.encoding import Tokenized
 from isotron.data.records.labels import (
     ClassName,
@@ -87,6 +88,15 @@ def _read_label(record: Record, key: str | None) -> tuple[str, Label]:
     return name, label
 
 
+def _class_names(label: Label) -> list[str]:
+    """Name the classes that a label shows, whatever the head is. A vector's are its places, and a fraction has none."""
+    names = [name for name in (label if isinstance(label, list) else [label]) if name is not None]
+    numbers = as_floats(names)
+    if isinstance(label, list) and numbers and are_probabilities(numbers):
+        return [str(place) for place, name in enumerate(label) if name and as_floats([name])[0] > 0.5]
+    return [] if any(number % 1 for number in numbers) else list(map(folded, names))
+
+
 def _is_yes_or_no(name: str | None) -> TypeGuard[ClassName]:
     return isinstance(name, ClassName) and len(name.number.names) == 2
 
@@ -110,6 +120,11 @@ class ClassFormatter(LabelFormatter):
         first, second = ("text", "text_pair") if is_made_here else paired_fields(record, self.data, self._text_fields)
         names = filter(None, [first, second or PARTNER_FIELDS.get(first)])
         return [[text_piece(record.require(name, "bert_classify"), f"the field {name!r}") for name in names]]
+
+    def subject(self, record: Record) -> Subject:
+        samples = self.expanded(record)
+        classes = {name for each in samples for name in _class_names(_read_label(each, self.label_key)[1])}
+        return Subject([piece.text for piece in self.sequences(samples[0])[0]], classes)
 
     def unused_note(self, key: str, num_texts: int) -> Note:
         note = super().unused_note(key, num_texts)

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from isotron.configs.data import Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
+from isotron.data.holdout import Subject
 from isotron.data.records.formats import Formatted, with_last_answer_only
 from isotron.data.records.pairs import read_pair
-from isotron.data.records.prompts import PromptFormatter
+from isotron.data.records.prompts import PromptFormatter, prompt_subject
 from isotron.data.records.record import Record
 from isotron.data.samples import Mixture
 from isotron.data.text.piece import Piece
@@ -23,6 +24,9 @@ class PairFormatter(PromptFormatter):
 
     def sequences(self, record: Record) -> list[Sequence[Piece]]:
         return [pieces for side in read_pair(record, self.formats) for pieces in self.sequences_of(side, record)]
+
+    def subject(self, record: Record) -> Subject:
+        return prompt_subject(read_pair(record, self.formats)[0])
 
 
 class PreferenceTask(FineTuningTask):

@@ -13,6 +13,7 @@ from torch import Tensor
 from isotron.configs.architecture import BertHead
 from isotron.configs.bert_tasks import TagOptions
 from isotron.data import builtin
+from isotron.data.holdout import Subject
 from isotron.data.records.encoding import Tokenized
 from isotron.data.records.labels import USUAL_MARKS, Label, as_label, folded, is_whole_number
 from isotron.data.records.limits import MAX_WORDS
@@ -41,6 +42,11 @@ class TagFormatter(LabelFormatter):
         name = field_among(record, self.data.text_key, _WORD_FIELDS)
         what = f"the field {name!r}"
         return [word_pieces(as_list(record.require(name, "bert_tag"), what), what)]
+
+    def subject(self, record: Record) -> Subject:
+        _, tags = _read_tags(record, self.label_key)
+        classes = {folded(tag) for tag in tags if tag is not None} if isinstance(tags, list) else ()
+        return super().subject(record)._replace(classes=classes)
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
         return super().kept_fields(record) | {"tags": self._tags(record)}

@@ -1,5 +1,6 @@
 # @package model.data
 
+validation_fraction: null # the share of train_ds's records to hold out for validation, such as 0.1
 encoding: null # the encoding of text files, such as latin-1; null detects UTF-8, UTF-16 or UTF-32
 ignored_fields: null # fields to drop from each record
 special_tokens_as_text: true # keep special tokens' names as text in user and tool input; false makes them tokens

@@ -12,6 +12,7 @@ from isotron.configs.data import BertData, CorpusData, GPTPretrainingData, Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.corpus.indexed import Corpus, IndexedCorpus, require_same_tokenizer, tokens_digest
+from isotron.data.holdout import held_out_count
 from isotron.data.samples import (
     LANGUAGE_MODELLING,
     NO_LABEL,
@@ -168,6 +169,9 @@ def load_corpora(
                 f"{context.tokenizer.vocab_size} entries. Name the corpus's tokenizer in model.tokenizer.type."
             )
         documents = range(round(begin * corpus.num_documents), round(end * corpus.num_documents))
+        if config.validation_fraction and split != "test":
+            border = corpus.num_documents - held_out_count(corpus.num_documents, config.validation_fraction)
+            documents = range(border) if split == "train" else range(border, corpus.num_documents)
         datasets.append(make_dataset(DocumentRange(corpus, documents)))
         if not len(datasets[-1]):
             raise IsotronError(

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +13,14 @@ from isotron.configs.data import EvaluationFiles, RecordData, Split
 from isotron.data.context import DataContext
 from isotron.data.records.cache import TokenTable
 from isotron.data.records.encoding import Formatter, Tokenized
-from isotron.data.records.readers.sources import matching_names, open_records
+from isotron.data.records.held_out import one_side
+from isotron.data.records.readers.sources import ListedRecords, RecordSource, matching_names, open_records
 from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
 from isotron.data.samples import CountedDataset, Counts, Dataset, Mixture, Sample, ScanReport
 from isotron.errors import IsotronError, first_few
+
+HELD_OUT = " (held out)"
+"""The end of the name of a file's held-out part."""
 
 
 class RecordDataset(CountedDataset):
@@ -117,9 +121,14 @@ def encode_records(name: str, records: Iterable[Record], formatter: Formatter) -
 
 
 def encode_file(name: str, key: str, formatter: Formatter, context: DataContext) -> TokenTable:
-    source = open_records(name, key)
+    return encode_source(open_records(name, key), formatter, context)
+
+
+def encode_source(source: RecordSource, formatter: Formatter, context: DataContext) -> TokenTable:
     bad = BadRecords(context.problems_shown)
     records = source.records(bad, formatter.field_names, context.reading.encoding)
+    if isinstance(source, ListedRecords):  # They are too few to need the cache.
+        return encode_records(source.name, records, formatter)
     return TokenTable.cached(source, _all_or_error(records, formatter, bad), formatter.settings, context.cache_folder)
 
 
@@ -129,29 +138,41 @@ def _all_or_error(records: Iterable[Record], formatter: Formatter, bad: BadRecor
 
 
 def load_records(
-    config: RecordData, split: Split, formatter: Formatter, context: DataContext, built_in: Iterable[Record]
+    config: RecordData,
+    split: Split,
+    formatter_of: Callable[[Split], Formatter],
+    context: DataContext,
+    built_in: Callable[[Split], Iterable[Record]],
 ) -> Mixture:
     """Load the files that the config names for `split`, or the `built_in` records if it names no files at all."""
     files = config.files(split)
     key = config.keys_for(split)
     train = config.train_ds
-    groups: list[list[RecordDataset]] = []
-    problems = []
-    for pattern in files.file_names or []:
-        groups.append([])
+    formatter = formatter_of(split)
+    named: Split = "train" if config.holds_out(split) else split
+    patterns = config.files(named).file_names or []
+    problems: list[str] = []
+    sources: list[tuple[int, RecordSource]] = []  # Each has the number of the pattern that it matches.
+    for number, pattern in enumerate(patterns):
         for name in matching_names(pattern, key):
-            try:
-                groups[-1].append(RecordDataset(encode_file(name, key, formatter, context), formatter, context))
-            except IsotronError as error:
-                problems.append(str(error))
+            with _noting(problems):
+                sources.append((number, open_records(name, key)))
+    if config.is_built_in:
+        sources = [(0, ListedRecords(f"built-in {named} data", [], list(built_in(named))))]
+    if config.validation_fraction and split != "test" and sources:
+        whole = [source for _, source in sources]
+        sides = one_side(whole, config.validation_fraction, formatter_of("train"), split == "validation")
+        sources = [(number, side) for (number, _), side in zip(sources, sides, strict=True) if side]
+
+    groups: list[list[RecordDataset]] = [[] for _ in range(len(patterns) or 1)]
+    for number, source in sources:
+        with _noting(problems):
+            table = encode_source(source, formatter, context)
+            groups[number].append(RecordDataset(table, formatter, context, note="" if named == split else HELD_OUT))
+    if problems and config.is_built_in:
+        raise IsotronError(f"{problems[0].splitlines()[0]}\nSet {key} to use your own data.")
     if problems:
         raise BadFilesError("\n".join(problems), [each for group in groups for each in group])
-    if config.is_built_in:
-        try:
-            table = encode_records(f"built-in {split} data", built_in, formatter)
-            groups = [[RecordDataset(table, formatter, context)]]
-        except IsotronError as error:
-            raise IsotronError(f"{str(error).splitlines()[0]}\nSet {key} to use your own data.") from error
 
     datasets = [each for group in groups for each in group]
     weights = None
@@ -163,6 +184,14 @@ def load_records(
     if names is not None and len(names) != len(datasets):
         raise IsotronError(f"model.data.{split}_ds.names has {len(names)} names, but {len(datasets)} files match.")
     return Mixture(datasets, weights, names, train.shuffle, train.drop_last)
+
+
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except IsotronError as error:
+        problems.append(str(error))
 
 
 def metadata_by_origin(dataset: Dataset, origins: Collection[str]) -> dict[str, dict[str, Any]]:

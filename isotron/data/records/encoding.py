@@ -13,6 +13,7 @@ import numpy as np
 from isotron.configs.data import RecordReading, Truncation
 from isotron.data.chunking import in_batches
 from isotron.data.context import DataContext
+from isotron.data.holdout import Subject
 from isotron.data.records import notes
 from isotron.data.records.labels import yes_as_one
 from isotron.data.records.limits import MAX_RECORD_CHARACTERS, TOO_LARGE
@@ -87,6 +88,11 @@ class Formatter(ABC):
     def expanded(self, record: Record) -> Sequence[Record]:
         """Expand a record into one record for each of its samples. Most records make a single sample."""
         return [record]
+
+    def subject(self, record: Record) -> Subject:
+        """Say what a record is about. `validation_fraction` keeps all records with one subject on the same side."""
+        sequences = self.sequences(self.expanded(record)[0])
+        return Subject([" ".join(piece.text for pieces in sequences for piece in pieces)])
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
         """Return the other values that the sample needs from the record, as JSON values."""

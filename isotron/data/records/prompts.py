@@ -9,13 +9,14 @@ import numpy as np
 
 from isotron.configs.data import FineTuningData, Formatting, RecordData, Split
 from isotron.data.context import DataContext
+from isotron.data.holdout import Subject
 from isotron.data.records import notes
 from isotron.data.records.encoding import Formatter, Tokenized, without_loss
 from isotron.data.records.formats import Formatted, RecordFormats
 from isotron.data.records.record import BadRecordError, ClassNumber, Record
 from isotron.data.records.unused import refuse_images
 from isotron.data.samples import Sample, joined_sample, next_token_sample
-from isotron.data.text.chat.conversation import Conversation
+from isotron.data.text.chat.conversation import SYSTEM_ROLES, Conversation
 from isotron.data.text.chat.masks import Chat
 from isotron.data.text.piece import Piece
 from isotron.data.text.tokenizer import adds_bos, prompt_template_of, special_token
@@ -42,6 +43,9 @@ class TemplateFormatter(Formatter):
 
     def formatted(self, record: Record) -> Formatted:
         return self.formats.single(record)
+
+    def subject(self, record: Record) -> Subject:
+        return prompt_subject(self.formatted(record))
 
     def notes_on_tokens(self, row: Tokenized) -> Iterator[notes.Note]:
         yield from super().notes_on_tokens(row)
@@ -109,3 +113,14 @@ class PromptFormatter(TemplateFormatter):
         if not answer.ids and not answer.text.strip():
             record.notes.add(notes.EMPTY_ANSWER)
         return [*prompt, answer, self.eos._replace(supervised=answer.supervised)]
+
+
+def prompt_subject(formatted: Formatted) -> Subject:
+    """Divide a record's own texts into its first question, the rest of its prompt, and its last answer."""
+    if isinstance(formatted, Conversation):
+        turns = [turn for turn in formatted.turns if turn.role not in SYSTEM_ROLES]
+        first, *rest = [turn.content or "" for turn in turns] or [""]
+        return Subject([first, " ".join(rest[:-1]), " ".join(rest[-1:])])
+    prompt = " ".join(piece.text + str(piece.ids or "") for piece in formatted if piece.is_input)
+    answer = " ".join(piece.text + str(piece.ids or "") for piece in formatted if piece.supervised)
+    return Subject([prompt, "", answer] if prompt.strip() else [answer])

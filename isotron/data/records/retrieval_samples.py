@@ -17,6 +17,7 @@ from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import Split
 from isotron.data.cache_folder import cache_path, locked
 from isotron.data.context import DataContext
+from isotron.data.holdout import Subject
 from isotron.data.records.dataset import RecordDataset
 from isotron.data.records.encoding import Tokenized
 from isotron.data.records.limits import MAX_ITEMS, too_many
@@ -71,6 +72,9 @@ class RetrievalFormatter(TextFormatter):
         """Tokenize a bare text, with a prompt before it."""
         piece = self._prompted(text_piece(text, "it"), prompt)
         return list(self._pieces.tokenize(self._pieces.shortened([piece])))
+
+    def subject(self, record: Record) -> Subject:
+        return Subject([self._reader.read(record).query])
 
     def expanded(self, record: Record) -> list[Record]:
         """Give each right document a sample of its own, with all of the record's negatives."""

@@ -1,7 +1,7 @@
 """Resolves an entry of `file_names` to local files, files on the Hub, or a data set of the `datasets` library."""
 
 import glob
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from isotron.data.records.readers.hf_datasets import (
 from isotron.data.records.record import BadRecords, Record, require_file
 from isotron.errors import IsotronError, printable
 from isotron.hashing import file_digest, file_version
+from isotron.seeding import derive_seed
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,19 @@ class _LibrarySource(RecordSource):
     def records(self, bad: BadRecords, field_names: Collection[str], encoding: str | None) -> Iterator[Record]:
         for number, row in enumerate(dataset_rows(self.name, self.dataset), start=1):
             yield Record(f"{self.name}:{number}", row)
+
+
+@dataclass(frozen=True)
+class ListedRecords(RecordSource):
+    """Records in memory, such as the built-in ones."""
+
+    items: Sequence[Record]
+
+    def content(self) -> list[Any]:
+        return [derive_seed(0, *(record.fields for record in self.items))]
+
+    def records(self, bad: BadRecords, field_names: Collection[str], encoding: str | None) -> Iterator[Record]:
+        return (Record(record.origin, record.fields) for record in self.items)
 
 
 def matching_names(pattern: str, key: str) -> list[str]:
