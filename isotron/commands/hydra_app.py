@@ -16,7 +16,6 @@ import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -24,11 +23,12 @@ from isotron import configs
 from isotron.allocator import keep_freed_memory
 from isotron.commands.console import configure_console, explained_failures, output
 from isotron.commands.file_names import require_files
+from isotron.commands.hydra_arguments import read_arguments
 from isotron.commands.hydra_guards import guard_config, guarded_configs, without_typed_secrets
 from isotron.commands.launch.ranks import warm_up_for
 from isotron.commands.launch.submitit_jobs import explained_job_failures, is_elsewhere, join_local_tasks, sweep_folder
 from isotron.commands.main import COMMANDS, collect_garbage_rarely
-from isotron.configs.compose import allow_unknown_key, explain_hydra_error
+from isotron.configs.hydra_errors import explained_hydra_errors
 from isotron.configs.job import RECIPES, Job, Sweep, parse_job
 from isotron.configs.paths import note_run_folder
 from isotron.configs.saved_config import fill_unset
@@ -76,16 +76,17 @@ _OPTIONS = {
 def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None] | None = None) -> None:
     """Compose each job of the command line, and pass it to `run`, by default the `main` of the command's module."""
     warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")  # NeMo's T5 config lacks it.
-    options, overrides = sort_arguments(arguments)
-    names_a_config = {"--config-name", "-cn"} & set(options)
-    if {"--help", "-h"} & set(options):
+    line = read_arguments(arguments)
+    config = line.options.get("--config-name")
+    if "--help" in line.options:
         print(help_text(command))
-        if not names_a_config:
+        if not config:
             return
         print("\nThis config's keys:\n")  # Hydra goes on to print them.
-    if not names_a_config and "--hydra-help" not in options:
+    if not config and not {"--hydra-help", "--version"} & set(line.options):
         raise IsotronError(f"Name a recipe with --config-name: {', '.join(RECIPES)}.")
-    if not {"--config-dir", "-cd"} & set(options):  # So that a config anywhere can build on a recipe.
+    options = line.option_words()
+    if "--config-dir" not in line.options:  # So that a config anywhere can build on a recipe.
         options = ["--config-dir", str(RECIPE_FOLDER), *options]
 
     @hydra.main(config_path=str(RECIPE_FOLDER), version_base="1.3")
@@ -99,7 +100,7 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None] |
         tempfile.TemporaryDirectory() as scratch,
         sweep_folder(scratch) as sweep_dir,
     ):
-        overrides = list(map(without_typed_secrets, overrides))
+        overrides = list(map(without_typed_secrets, line.overrides))
         defaults = [
             f"hydra.run.dir='{scratch}'",
             f"hydra.sweep.dir='{sweep_dir}'",
@@ -111,13 +112,14 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None] |
         given = {override.partition("=")[0] for override in overrides}
         overrides = [default for default in defaults if default.partition("=")[0] not in given] + overrides
         argv = [f"isotron {command}", *overrides, *options]
-        with patch.object(sys, "argv", argv), guarded_configs(), nemo_resolvers(), explained_job_failures():
-            try:
-                app()
-            except HydraException as error:
-                raise IsotronError(explain_hydra_error(error)) from error
-            except yaml.YAMLError as error:
-                raise IsotronError(f"The config is not valid YAML: {error}") from error
+        with (
+            patch.object(sys, "argv", argv),
+            explained_hydra_errors(config, job=_run_job),
+            guarded_configs(line.options.get("--package")),
+            nemo_resolvers(),
+            explained_job_failures(),
+        ):
+            app()
 
 
 def _run_job(command: str, cfg: DictConfig, run: Callable[[Job], None] | None) -> None:
@@ -160,25 +162,6 @@ def _import_command(command: str, job: Job) -> Callable[[Job], None]:
     module = import_module(f"isotron.commands.{command.replace('-', '_')}")
     configure_console()
     return module.main
-
-
-def sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Separate Hydra's options from the overrides, because Hydra accepts overrides only if they are adjacent."""
-    options: list[str] = []
-    overrides: list[str] = []
-    for argument in arguments:
-        if argument.startswith("-"):
-            options += argument.split("=", 1)
-        elif "=" in argument or argument.startswith("~"):
-            overrides.append(allow_unknown_key(argument))
-        else:
-            options.append(argument)
-    for i, option in enumerate(options[:-1]):
-        if option in ("--config-path", "-cp") and "://" not in options[i + 1]:
-            if not Path(options[i + 1]).is_dir():
-                raise IsotronError(f"{option} should be a folder, not {options[i + 1]}. --config-name names the file.")
-            options[i + 1] = str(Path(options[i + 1]).absolute())  # Hydra would look beside this file.
-    return options, overrides
 
 
 def job_overrides() -> list[str]:

@@ -12,15 +12,16 @@ from unittest.mock import patch
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from hydra.plugins.plugin import Plugin
 from omegaconf import DictConfig, OmegaConf
 
+from isotron.configs.overrides import spelled
 from isotron.configs.saved_config import set_leaf
 from isotron.configs.secrets import Keys, conceal_secrets, leaves, mapped, with_stand_ins
 from isotron.configs.targets import find_class
+from isotron.errors import IsotronError, did_you_mean
 
 _HYDRAS_KINDS = (Plugin, Callback, logging.Handler, logging.Formatter, logging.Filter)
 _CLASS_KEYS = ("_target_", "class", "()")  # The last two are those of `logging.config`.
@@ -40,17 +41,23 @@ def without_typed_secrets(override: str) -> str:
     keys = tuple(parsed.key_or_group.split("."))
     given = [parser.parse_override(f"{key}={each}").value() for each in choices] if choices else [parsed.value()]
     moved = [_moved(keys, value, f"_{i}" if choices else "") for i, value in enumerate(given)]
-    return override if moved == given else f"{key}={','.join(map(_as_override, moved))}"
+    return override if moved == given else f"{key}={','.join(map(spelled, moved))}"
 
 
 @contextmanager
-def guarded_configs() -> Iterator[None]:
-    """Guard each config as soon as Hydra has composed it. Hydra has no hook that comes before it acts on one."""
+def guarded_configs(package: str | None = None) -> Iterator[None]:
+    """Guard each config as soon as Hydra has composed it. Hydra has no hook that comes before it acts on one.
+
+    `package` is the part that --package asks to see, which the config must have.
+    """
     load = ConfigLoaderImpl.load_configuration
 
     def load_and_guard(*arguments: Any, **options: Any) -> DictConfig:
         config = load(*arguments, **options)
         guard_config(config)
+        if package not in (None, "_global_") and OmegaConf.select(config, str(package)) is None:
+            advice = did_you_mean(str(package), map(str, config))
+            raise IsotronError(f"--package is {package}, which the config does not set.{advice}")
         return config
 
     with patch.object(ConfigLoaderImpl, "load_configuration", load_and_guard):
@@ -75,16 +82,6 @@ def _moved(keys: Keys, value: Any, suffix: str = "") -> Any:
         return text
 
     return mapped(move, value, keys)
-
-
-def _as_override(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_as_override(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_as_override, value)) + "]"
-    if isinstance(value, str):
-        return QuotedString(value, Quote.double).with_quotes()
-    return "null" if value is None else str(value)
 
 
 def _check_class(config: DictConfig, keys: Keys, target: Any) -> None:

@@ -101,6 +101,12 @@ class Job(RunConfig):
         return migrate_config({"config_version": self.config_version, "recipe": self.recipe, "model": model})["model"]
 
 
+def known_keys() -> list[str]:
+    """List the keys that most recipes have, as suggestions for one that is misspelt or in the wrong group."""
+    model = [*keys_of(Settings, "model"), *keys_of(GPTArchitecture, "model"), *keys_of(FineTuningData, "model.data")]
+    return [*keys_of(RunConfig), "model", *model]
+
+
 def parse_model_alone(values: Mapping[str, Any], recipe: str) -> ModelConfig:
     """Parse the keys under `model`, for a model that is built outside a job."""
     translation = translate_nemo({"model": values}, recipe, has_defaults=True)
@@ -123,7 +129,7 @@ def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
     values = translation.values | {"recipe": name}
     problems = translation.problems
     rest = {key: value for key, value in values.items() if key != "model"}
-    run = parse_section(RunConfig, rest, "", problems, ["model", *keys_of(Settings, "model")])
+    run = parse_section(RunConfig, rest, "", problems, known_keys())
     model = parse_model(values.get("model"), RECIPES[name].schema, problems)
     if run.plan_file and not is_planned:
         problems.append("plan_file is for `isotron plan` alone. Leave it out.")

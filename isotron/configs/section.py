@@ -3,18 +3,19 @@
 import copy
 import dataclasses
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Annotated, Any, TypeVar, get_args
 
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from isotron.configs.files import bounded_omegaconf, multiply
 from isotron.configs.secrets import conceal_secrets, escaped, mapped, unset_variables
-from isotron.errors import IsotronError, did_you_mean, raise_problems
+from isotron.errors import IsotronError, did_you_mean, first_line, raise_problems
 
 Count = Annotated[int, Field(strict=True, ge=1)]
 NonNegativeInt = Annotated[int, Field(strict=True, ge=0)]
@@ -22,6 +23,17 @@ Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 Probability = Annotated[float, Field(strict=True, ge=0, lt=1)]
 Share = Annotated[float, Field(strict=True, gt=0, le=1)]
+
+_INTERPOLATION_PROBLEMS = {
+    r"Interpolation key '(.*)' not found": (
+        "it refers to ${{{0}}}, which the config does not have. An environment variable is written ${{oc.env:NAME}}."
+    ),
+    r"(?i)recursi|parent node": "its ${{...}} leads back to itself. Give one key of that circle a value.",
+    r"Unsupported interpolation type (\S*)": "there is no ${{{0}:...}}. A config can use oc.env, multiply and sum.",
+    r"Missing mandatory value: (\S*)": "it refers to {0}, which the config leaves as ???. Set that key.",
+    r"Environment variable '(.*)' not found": "set the environment variable {0}.",
+    r"trying to access (\S*): node `(.*)` is not a container": "it refers to ${{{0}}}, but {1} is not a group of keys.",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -122,8 +134,23 @@ def plain(config: Mapping[Any, Any]) -> dict[str, Any]:
         if "Environment variable" in str(error):
             heading = "Set these environment variables. Each takes the place of its ${oc.env:...} in the config"
             raise_problems(heading, unset_variables(written))
-        raise IsotronError(f"{error.full_key} has no value: {str(error).splitlines()[0]}") from error
+        raise IsotronError(interpolation_problem(error)) from None
     return resolved
+
+
+def interpolation_problem(error: OmegaConfBaseException, key: str | None = None) -> str:
+    """Explain why OmegaConf cannot work out a key's value."""
+    start = f"{key or error.full_key or 'A key'} has no value"
+    message = first_line(error)
+    if isinstance(error, GrammarParseError):
+        return f"{start}: its ${{...}} is incomplete. Write ${{other.key}}, or \\${{ for the characters themselves."
+    if isinstance(error, MissingMandatoryValue):
+        return f"{start}: the config leaves it as ???. Set it, as in {error.full_key}=VALUE."
+    for pattern, explanation in _INTERPOLATION_PROBLEMS.items():
+        if match := re.search(pattern, message):
+            return f"{start}: {explanation.format(*match.groups())}"
+    reason = message.partition("while resolving interpolation: ")[2] or "its ${...} cannot be worked out."
+    return f"{start}: {reason}"
 
 
 def _nested_section(field: dataclasses.Field[Any]) -> type | None:

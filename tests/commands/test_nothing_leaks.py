@@ -124,8 +124,8 @@ def test_no_command_writes_or_prints_a_secret(run, llama):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (f"trainer.callbacks.notify.token={MADE_UP}(a b", "Hydra cannot read the override"),
-        (f"trainer.callbacks.other={{api_key: {MADE_UP}-unclosed", "Hydra cannot read the override"),
+        (f"trainer.callbacks.notify.token='{MADE_UP}(a b", "Cannot read the override"),
+        (f"trainer.callbacks.other={{api_key: {MADE_UP}-unclosed", "Cannot read the override"),
         (f"trainer.callbacks.other={{api_key: {MADE_UP}-untargeted}}", "should be a group of keys"),
         ("trainer.max_steps=${oc.env:MY_TOKEN}", "trainer.max_steps is '<hidden>', but"),
         ("trainer.max_steps='${sum:1,${oc.env:MY_TOKEN}}'", "trainer.max_steps has no value"),

@@ -76,7 +76,7 @@ def test_all_problems_are_reported_together():
         ),
         ("gpt_sft", ["model.rotary_base=5"], "needs model.position_embedding_type=rope"),
         ("gpt_sft", ["model.optim.sched.warmup_steps=1", "model.optim.sched.warmup_ratio=0.1"], "not both"),
-        ("gpt_sft", ["model.data.train_ds.prompt_template={a} {b}"], "quote it"),
+        ("gpt_sft", ["model.data.train_ds.prompt_template=[a] {b}"], "quote it"),
         ("gpt_pretrain", ["model.data.data_prefix=[1,a,b]"], "a positive weight before every prefix"),
         ("gpt_pretrain", ["model.data.splits_string=most"], "up to three weights"),
         ("gpt_pretrain", ["model.data.data_prefix={valid:a}"], "data_prefix.valid is not a split"),

@@ -39,7 +39,7 @@ def test_nemos_file_trains_from_python_and_its_runs_config_loads_again(llama):
         ("mine.yml", "a: 1", "end in .yaml"),
         ("mine.yaml", "a: [1", "(?s)mine.yaml cannot be read as a config.*line 1"),
         ("mine.yaml", "- a", "mine.yaml cannot be read as a config"),
-        ("mine.yaml", "defaults: [gpt_stf]", "Could not load 'gpt_stf'"),
+        ("mine.yaml", "defaults: [gpt_stf]", "name gpt_stf, which is no recipe"),
         ("gpt_sft.yaml", "defaults: [gpt_sft, _self_]", "among its own defaults"),
     ],
 )

@@ -13,8 +13,8 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 import isotron
-from isotron.configs.compose import allow_unknown_key
 from isotron.configs.job import RECIPES
+from isotron.configs.overrides import hydra_override
 from isotron.redaction import conceal_arguments
 
 
@@ -37,7 +37,7 @@ def cache_parsing():
 
 def load_recipe(name, overrides=()):
     """Return what `isotron.load_recipe` would. Files, unusual overrides and mistakes are passed on to it."""
-    settings = [allow_unknown_key(override) for override in overrides]
+    settings = [_rewritten(override) for override in overrides]
     if name in RECIPES and all(setting.startswith("++") for setting in settings):
         with suppress(HydraException):
             conceal_arguments(settings)
@@ -45,6 +45,9 @@ def load_recipe(name, overrides=()):
             ConfigLoaderImpl._apply_overrides_to_config([_parsed(setting) for setting in settings], config)
             return config
     return isotron.load_recipe(name, overrides)
+
+
+_rewritten = cache(hydra_override)
 
 
 @cache

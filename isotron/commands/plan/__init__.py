@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 
 from isotron.commands.console import configure_console
-from isotron.commands.hydra_app import job_overrides, run_app, sort_arguments
-from isotron.configs.compose import allow_unknown_key
+from isotron.commands.hydra_app import job_overrides, run_app
+from isotron.commands.hydra_arguments import read_arguments
 from isotron.configs.job import Job
+from isotron.configs.overrides import allow_unknown_key
 from isotron.errors import IsotronError
 
 
 def main(arguments: Sequence[str]) -> None:
-    options, _ = sort_arguments(arguments)
-    run_app("plan", arguments, partial(_plan, [each for each in options if each not in ("--multirun", "-m")]))
+    options = read_arguments(arguments).option_words()
+    run_app("plan", arguments, partial(_plan, [each for each in options if each != "--multirun"]))
 
 
 def _plan(options: list[str], job: Job) -> None:
