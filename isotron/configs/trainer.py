@@ -29,6 +29,7 @@ Keep = Annotated[NonNegativeInt | None, BeforeValidator(lambda value: None if va
 
 _MAX_STEPS_WITH_REPEATS = 10_000
 """By default, data is repeated only while the run stays within this many steps."""
+_LONGEST_DEFAULT_INTERVAL = 100
 
 
 def known_mode(metric: str, *, of_one_file: bool = False) -> Mode | None:
@@ -57,7 +58,7 @@ class TrainerConfig(Section):
     max_steps: Limit = None
     max_epochs: Limit = None
     default_epochs: Count = 3
-    val_check_interval: Count | Share = 100
+    val_check_interval: Count | Share | None = None
     validate_at_start: bool = True
     limit_val_batches: NonNegativeInt | Share = 1.0
     limit_test_batches: NonNegativeInt | Share = 1.0
@@ -93,6 +94,9 @@ class TrainerConfig(Section):
         return min(filter(None, limits))
 
     def validation_interval(self, steps_per_epoch: int) -> int:
+        """Return the steps between validations. Without a setting this is the upper limit, which a short run lowers."""
+        if self.val_check_interval is None:
+            return _LONGEST_DEFAULT_INTERVAL
         if isinstance(self.val_check_interval, int):
             return self.val_check_interval
         return max(1, int(self.val_check_interval * steps_per_epoch))

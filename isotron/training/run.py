@@ -1,4 +1,4 @@
-"""A run from start to finish: prepare, resume, build, step, validate and save.
+"""A run from start to finish: prepare, resume, build, step, validate, save and report.
 
 Lightning runs the loop. The hooks of the model, the strategy and `RunHooks` only call the methods below, which are
 listed in the order in which they run. Every rank calls each of them.
@@ -42,7 +42,9 @@ from isotron.training.loggers.run_loggers import RunLoggers
 from isotron.training.loops import set_counters, set_max_steps
 from isotron.training.metrics import Evaluation, MetricLog, Throughput
 from isotron.training.runtime import Runtime
-from isotron.training.start import Start, introduce, prepare_data, record_start, start_or_resume
+from isotron.training.start import Start, prepare_data, record_start, start_or_resume
+from isotron.training.story.interval import validation_interval
+from isotron.training.story.story import Story
 from isotron.training.world import World
 
 
@@ -60,6 +62,7 @@ class Run:
         self.checkpointer = saving.Checkpointer(self.world)
         self.interruption = Interruption(job.exp_manager.max_time_per_run, self.world)
         self.loggers = RunLoggers(job, lambda: self.interruption.was_signalled or self.interruption.happened)
+        self.story = Story(self.world)
         self.start = Start()
         self.kept: saving.KeptStep | None = None
         """The best step, if the final model holds that one rather than the last."""
@@ -145,7 +148,6 @@ class Run:
             trainer.limit_val_batches = 1.0 if runtime.data.evaluation("validation") else 0
         if stage == "fit":
             self._plan_steps(DataOffset())
-            trainer.val_check_interval = self.job.trainer.validation_interval(len(runtime.data.training))
         for warning in checks.warnings(runtime, self.world.cluster, stage):
             runtime.warn(warning)
 
@@ -167,13 +169,14 @@ class Run:
         self.runtime.engine.load_frozen(self.runtime.spec.frozen_models)
         self.runtime.engine.set_budget(self.runtime.budgeting.at(self.trainer.global_step))
         self.world.barrier()  # Some ranks take longer to read their weights.
+        if self.stage == "fit":
+            self.trainer.val_check_interval = validation_interval(self.runtime, self.trainer.max_steps)
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         return self.runtime.build_optimizer()
 
     def introduce(self) -> None:
-        last_step = self.start.last_step if self.start.has_work else None
-        introduce(self.runtime, self.world.cluster, self.folder.path, last_step)
+        self.story.introduce(self.runtime, self.folder, self.start)
 
     def restore_position(self, checkpoint: dict[str, Any]) -> None:
         """Continue the data and the learning-rate schedule from a checkpoint."""
@@ -324,7 +327,10 @@ class Run:
             checks.require_finite_outputs(self.runtime, self._unchecked_update)
             self._unchecked_update = None
 
-    # 7. Clean up.
+    # 7. Report the result, and clean up.
+
+    def end_training(self) -> None:
+        self.story.end_training(self.runtime, self.folder, self.start, self.kept, self.interruption.happened)
 
     def stop_prefetching(self) -> None:
         if self._prefetcher is not None:

@@ -1,4 +1,4 @@
-"""Decides where training starts, from a run folder's checkpoints, and records and announces that start."""
+"""Decides where training starts, from a run folder's checkpoints, and records that start."""
 
 import math
 from collections.abc import Mapping
@@ -9,18 +9,13 @@ from typing import Any
 
 from isotron import atomic
 from isotron.checkpoint import retention
-from isotron.configs.data import CorpusData
-from isotron.configs.model import ModelConfig
 from isotron.convert.checkpoint.manifest import DamagedCheckpointError
-from isotron.convert.stored import WORD_EMBEDDINGS
 from isotron.errors import IsotronError, first_few
-from isotron.parallel.cluster import Cluster
 from isotron.runs.data_module import DataOffset
 from isotron.runs.folder import RunFolder
 from isotron.runs.identity import allowed_changes
 from isotron.runs.search import RunSearch
 from isotron.runs.stored_run import record_validation_data, stand_ins, started_job
-from isotron.specs.adapters import describe_adapters
 from isotron.training.callbacks.interruption import owes_validation
 from isotron.training.callbacks.monitors import forget_scores, has_stopped_early
 from isotron.training.loggers.files import forget_after, forget_validation
@@ -166,47 +161,3 @@ def _adopt_best_step(folder: RunFolder) -> None:
     for best in retention.list_checkpoints(folder.best_step):
         if not (folder.checkpoints / best.name).exists():
             best.rename(folder.checkpoints / best.name)
-
-
-def introduce(runtime: Runtime, cluster: Cluster, folder: Path, last_step: int | None) -> None:
-    """Describe the model and the hardware, and with `last_step` the training that is about to start."""
-    trainer, config = runtime.trainer, runtime.config
-    if not trainer.is_global_zero:
-        return
-    sizes: dict[str, Any] = {
-        "data": cluster.data_ranks(config),
-        "tensor": config.tensor_model_parallel_size,
-        "pipeline": config.pipeline_model_parallel_size,
-        "context": config.context_parallel_size,
-    }
-    layout = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "one rank"
-    stacks = runtime.spec.architecture.stacks().values()
-    depth = ", ".join(f"{stack.num_layers} layers of {stack.hidden_size}" for stack in stacks)
-    source = runtime.spec.source_of(WORD_EMBEDDINGS)
-    origin = f"from {source.name}" if source else "with random weights"
-    runtime.inform(f"Model: {runtime.spec.kind}, {depth}, {origin}")
-    precision = str(cluster.dtype).removeprefix("torch.")
-    backend = runtime.engine.backend
-    runtime.inform(f"Running on {cluster.accelerator} in {precision}, {layout}, with {backend}")
-    for note in [*runtime.budgeting.notes(runtime.engine, trainer.state.fn == "fit"), *backend.notes(config)]:
-        runtime.inform(note)
-    if lora := runtime.spec.network_config.peft.lora:
-        runtime.inform(describe_adapters(lora, runtime.spec.tokenizer))
-    if last_step is not None:
-        runtime.inform(_describe_training(runtime.config, last_step))
-    runtime.inform(f"Run folder: {folder}")
-    if trainer.state.fn == "fit" and trainer.early_stopping_callbacks and not runtime.data.evaluation("validation"):
-        runtime.warn("Nothing is validated, so early stopping has no effect.")
-
-
-def _describe_training(config: ModelConfig, steps: int) -> str:
-    """Report the values of the settings whose defaults depend on the model."""
-    parts = [f"Training for {steps:,} steps of {config.global_batch_size:,} samples"]
-    parts.append(f"at a peak learning rate of {config.optim.lr:g}")
-    if config.hidden_dropout != config.attention_dropout:
-        parts.append(f"with dropout {config.hidden_dropout:g} and attention dropout {config.attention_dropout:g}")
-    elif config.hidden_dropout:
-        parts.append(f"with dropout {config.hidden_dropout:g}")
-    if isinstance(config.data, CorpusData):
-        parts.append(f"on windows of {config.data.seq_length:,} tokens")
-    return ", ".join(parts)

@@ -141,6 +141,7 @@ class RunHooks(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._run.save_final_model()
+        self._run.end_training()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._run.close_folder()

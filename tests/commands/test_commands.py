@@ -43,7 +43,7 @@ def test_the_console_is_quiet_and_nothing_but_the_run_folder_is_left(tmp_path, d
         "Running on ",
         "Micro-batches: ",
         *(["Optimizer: "] if devices > 1 else []),
-        "Training for",
+        *("Training data: ", "Validation: ", "Training for", "Trained parameters: "),
         "Run folder: ",
         "Step ",
     )

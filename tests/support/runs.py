@@ -26,6 +26,7 @@ QUIET = [
     f"trainer.accelerator={'gpu' if ON_GPU else 'cpu'}",
     "trainer.enable_progress_bar=false",
     "trainer.default_epochs=1",
+    "trainer.val_check_interval=100",
     # Left to itself, a job would put most tiny batches into one micro-batch, and never replicate its optimizer.
     "model.micro_batch_size=4",
     "model.optim.name=fused_adam",

@@ -1,5 +1,6 @@
 """A run that is extended warms up again, and one that stops early keeps its best step."""
 
+import re
 import shutil
 from itertools import pairwise
 from pathlib import Path
@@ -87,7 +88,8 @@ def test_the_summary_says_why_it_stopped_and_which_step_it_kept(capsys):
     assert "Stopped early at step 8 of 9" in summary
     assert "closeness did not improve by more than 0.001 in the last 2 validations" in summary
     best = logged("run", "val_loss")[4]
-    assert "step 4, with the best closeness: " in summary
+    assert re.search(r"best +step 4, closeness ", summary)
+    assert "run/model (the best step)" in summary
     assert validate("gpt_sft", *nine_steps(), "model.restore_from_path=run/model")["val_loss"] == best
     main(["train", "-cn", "gpt_sft", *job])
     assert "Its model, of step 4, is run/model" in capsys.readouterr().out

@@ -18,7 +18,7 @@ trainer:
   max_steps: null # the first limit reached ends the run; with neither, default_epochs
   max_epochs: null
   default_epochs: 3 # reduced if the run would exceed 10,000 steps, but at least one
-  val_check_interval: 100 # steps, or a fraction of an epoch
+  val_check_interval: null # steps, or a fraction of an epoch; null is 100 steps, or fewer in a short run
   validate_at_start: true
   limit_val_batches: 1.0 # global batches, or a fraction of the dataset
   limit_test_batches: 1.0

@@ -162,6 +162,10 @@ class EvaluationLoader(Loader):
     def __len__(self) -> int:
         return len(self._starts)
 
+    @property
+    def num_samples(self) -> int:
+        return sum(self._scored.values())
+
     def batch(self, index: int) -> GlobalBatch:
         name, start = self._starts[index]
         rows = range(start, min(start + self._config.global_batch_size, self._scored[name]))
