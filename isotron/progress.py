@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -32,9 +33,15 @@ console = PlainConsole(stderr=True)
 logger = logging.getLogger("isotron")
 
 
+_is_hidden = ContextVar("is_hidden", default=False)
+
+
 @contextmanager
 def progress_of(description: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yield a function for reporting how much is done. Work that ends within a second shows nothing."""
+    if _is_hidden.get():
+        yield lambda done: None
+        return
     bar = Progress(console=console, transient=True)
     started = time.monotonic()
     task = bar.add_task(escape(description), total=total)
@@ -55,6 +62,17 @@ def progress_of(description: str, total: int) -> Iterator[Callable[[int], None]]
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+@contextmanager
+def overall_progress_of(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Show progress as `progress_of` does, and hide that of the work's parts, such as reading a file."""
+    with progress_of(description, total) as report:
+        token = _is_hidden.set(True)
+        try:
+            yield report
+        finally:
+            _is_hidden.reset(token)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from isotron.configs.generation import parse_generation
 from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
 from isotron.errors import IsotronError, first_few, printable_json, printable_text
 from isotron.generation.sampling import FinishReason, Generation, streamed_to
-from isotron.models.record_prompts import RecordPrompts, image_question
+from isotron.models.record_prompts import RecordPrompts, image_question, with_defaults
 from isotron.process_state import print_exactly
 from isotron.progress import console
 from isotron.training.runtime import runtime_of
@@ -21,7 +21,7 @@ from isotron.training.runtime import runtime_of
 T = TypeVar("T")
 Messages = list[dict[str, str]]
 
-_CUTS = {
+CUTS = {
     "length": "at the limit on new tokens. That is --max-length, or else as many as the model has positions for",
     "repetition": "because the model only repeated itself. With --max-length it goes on to that length",
 }
@@ -45,7 +45,7 @@ class Answer:
 
 
 def warn_of_cuts(answers: Sequence[Answer]) -> None:
-    for reason, cause in _CUTS.items():
+    for reason, cause in CUTS.items():
         numbered = enumerate(answers, start=1)
         cut = [
             each.record.origin if each.record else f"prompt {i}" for i, each in numbered if each.finish_reason == reason
@@ -91,7 +91,7 @@ class Answerer:
     def answer(self, prompts: Sequence[Any]) -> list[Answer]:
         """Answer prompts that are all texts, all lists of messages, or all records."""
         if isinstance(prompts[0], Record):
-            answers = self._answer_records([replace(each, fields=self._filled(each)) for each in prompts])
+            answers = self._answer_records(list(map(self._filled, prompts)))
             return [replace(answer, record=record) for answer, record in zip(answers, prompts, strict=True)]
         return self._generate([self._input(prompt) for prompt in prompts], self._settings)
 
@@ -100,9 +100,9 @@ class Answerer:
             return {"prompt": prompt, "image": self._images, **self._context}
         return {"prompt": prompt, **self._context} if self._is_chat else prompt
 
-    def _filled(self, record: Record) -> dict[str, Any]:
-        defaults = self._context | ({"image": self._images} if self._images and not record.has("images") else {})
-        return {**record.fields, **{key: value for key, value in defaults.items() if not record.has(key)}}
+    def _filled(self, record: Record) -> Record:
+        images = {"image": self._images} if self._images and not record.has("images") else {}
+        return with_defaults(record, self._context | images)
 
     def _answer_records(self, records: Sequence[Record]) -> list[Answer]:
         if self._kind == "bert":

@@ -2,28 +2,24 @@
 
 import argparse
 import io
-import json
 import os
 import re
 import stat
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 from isotron.commands.console import configure_console, explained_failures
+from isotron.commands.generation_options import add_generation_options
 from isotron.commands.main import COMMANDS
-from isotron.configs.files import read_json_value
 from isotron.configs.generation import parse_generation
 from isotron.convert.location import require_local_model
-from isotron.data.records.limits import TOO_DEEP
 from isotron.data.records.readers.json_records import read_json_records
-from isotron.data.records.record import BadRecordError, BadRecords, Record, within_limits
-from isotron.errors import IsotronError, printable, printable_text
+from isotron.data.records.record import BadRecords, Record
+from isotron.errors import IsotronError, printable_text
 from isotron.process_state import print_exactly
 
-_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
+RECORDS_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 """The start of a JSONL file, or of a JSON array of records."""
 
 
@@ -74,7 +70,7 @@ def _piped_prompts(as_text: bool) -> list[str] | list[Record]:
         text = sys.stdin.read().removeprefix("\ufeff")
     except UnicodeError as error:
         raise IsotronError(f"Standard input is not {sys.stdin.encoding} text. Pipe in prompts or JSONL.") from error
-    if as_text or not _RECORDS.match(text):
+    if as_text or not RECORDS_START.match(text):
         return [line.rstrip("\r") for line in text.split("\n") if line.strip()]
     bad = BadRecords()
     records = list(read_json_records(io.StringIO(text, newline=None), "stdin", bad))
@@ -87,24 +83,6 @@ def _piped_prompts(as_text: bool) -> list[str] | list[Record]:
     return records
 
 
-def _json_file(name: str) -> Any:
-    try:
-        return read_json_value(Path(name).expanduser())
-    except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read {printable(name)} as JSON: {error}") from error
-
-
-def _json_text(text: str) -> Any:
-    try:
-        return within_limits(json.loads(text))
-    except RecursionError:
-        raise argparse.ArgumentTypeError(f"it {TOO_DEEP}") from None
-    except BadRecordError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"cannot read it as JSON: {error}") from error
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="isotron generate", description=COMMANDS["generate"])
     add = parser.add_argument
@@ -113,19 +91,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--text", action="store_true", help="read each piped line as a prompt, even if it is JSON")
     add("--prompt-template", help="lay out piped records as in training, such as 'Q: {question} A: {answer}'")
     add("--chat", action="store_true", help="make each prompt a user's turn; with no prompt, hold a conversation")
-    add("--tools", type=_json_file, help="a JSON file with the tools that the model may call; implies --chat")
-    add("--chat-template-kwargs", type=_json_text, help="such as '{\"enable_thinking\": false}'; implies --chat")
     add("--image", action="append", default=[], help="an image for NeVA; may be repeated")
     add("--json", action="store_true", help="print a JSON object for each prompt")
     add("--device", help="such as cuda; by default the CPU")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="by default float32")
-    add("--max-length", type=int, help="new tokens at most; by default an answer goes on until it ends")
-    add("--min-length", type=int)
-    add("--sample", dest="use_greedy", action="store_false", default=None, help="the next three imply it")
-    add("--temperature", type=float)
-    add("--top-k", type=int)
-    add("--top-p", type=float)
-    add("--repetition-penalty", type=float)
-    add("--stop", dest="end_strings", action="append", help="end an answer before this text; may be repeated")
-    add("--seed", type=int)
+    add_generation_options(parser)
     return parser

@@ -21,6 +21,7 @@ COMMANDS = {
     "check-data": "Show what would be supervised, and every bad row, without loading weights.",
     "preprocess": "Tokenize text or records into .bin/.idx files for pretraining.",
     "generate": "Complete prompts or hold a conversation with a model, or with BERT fill masks.",
+    "predict": "Run a model over a file, and write each record with its prediction. Run it again to resume.",
     "export": "Write a model or a checkpoint as a Hugging Face folder, or as a saved model.",
 }
 _JOB_COMMANDS = ("train", "validate", "verify", "check-data")

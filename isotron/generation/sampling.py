@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from isotron.configs.architecture import Architecture
 from isotron.configs.generation import GenerationConfig
 from isotron.data.samples import IMAGE_TOKEN, Sample
 from isotron.data.text.tokenizer import Tokenizer, stop_ids
@@ -79,7 +80,7 @@ class Generation:
     def run(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
         config = self._config
         for number, prompt in enumerate(prompts):
-            self._require_room(prompt, number)
+            require_room(prompt, f"Prompt {number}", self._architecture, config)
         seed = self._seed()
         seeds = [derive_seed(seed, i) if each.seed is None else each.seed for i, each in enumerate(prompts)]
         answers = [_Answer(each, torch.Generator().manual_seed(own)) for each, own in zip(prompts, seeds, strict=True)]
@@ -215,24 +216,24 @@ class Generation:
         own = full.gather(1, torch.from_numpy(tokens)[is_text, None])[:, 0]
         return own.tolist(), full if self._config.all_probs else None
 
-    def _require_room(self, prompt: Prompt, number: int) -> None:
-        sample = prompt.sample
-        architecture = self._architecture
-        tokens = sample.tokens if sample.source is None else sample.source
-        if not len(tokens):
-            raise IsotronError(f"Prompt {number} is empty. Give it text, or set add_BOS.")
-        if ((tokens < 0) & (tokens != IMAGE_TOKEN)).any() or tokens.max() >= architecture.vocab_size:
-            raise IsotronError(f"Prompt {number} has a token that is not among the model's {architecture.vocab_size}.")
-        config = self._config
-        key = "min_length" if config.max_length is None else "max_length"
-        new_tokens = max(config.min_length, 1) if config.max_length is None else config.max_length
-        limit = architecture.position_limit
-        if limit and max(len(tokens), len(sample.tokens) + new_tokens) > limit:
-            asked = f", and {key} is {getattr(config, key)}" if getattr(config, key) else ""
-            raise IsotronError(
-                f"Prompt {number} has {len(tokens)} tokens{asked}, but the model has {limit} positions for a prompt "
-                f"and its answer. Shorten {'one of them' if asked else 'it'}."
-            )
+
+def require_room(prompt: Prompt, name: str, architecture: Architecture, config: GenerationConfig) -> None:
+    """Check that the model can read the prompt, and has positions left for its answer. Errors call it `name`."""
+    sample = prompt.sample
+    tokens = sample.tokens if sample.source is None else sample.source
+    if not len(tokens):
+        raise IsotronError(f"{name} is empty. Give it text, or set add_BOS.")
+    if ((tokens < 0) & (tokens != IMAGE_TOKEN)).any() or tokens.max() >= architecture.vocab_size:
+        raise IsotronError(f"{name} has a token that is not among the model's {architecture.vocab_size}.")
+    key = "min_length" if config.max_length is None else "max_length"
+    new_tokens = max(config.min_length, 1) if config.max_length is None else config.max_length
+    limit = architecture.position_limit
+    if limit and max(len(tokens), len(sample.tokens) + new_tokens) > limit:
+        asked = f", and {key} is {getattr(config, key)}" if getattr(config, key) else ""
+        raise IsotronError(
+            f"{name} has {len(tokens)} tokens{asked}, but the model has {limit} positions for a prompt "
+            f"and its answer. Shorten {'one of them' if asked else 'it'}."
+        )
 
 
 def _is_looping(ids: list[int]) -> bool:

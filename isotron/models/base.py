@@ -71,10 +71,7 @@ class MegatronModel(LightningModule):
             raise IsotronError(
                 "override_config_path should be a group of keys, such as cfg.model. Load the file first."
             )
-        try:
-            device = torch.empty(0, device=map_location or "cpu").device
-        except (RuntimeError, AssertionError) as error:
-            raise IsotronError(f"The device {map_location} cannot be used: {str(error).splitlines()[0]}") from error
+        device = usable_device(map_location)
         if dtype is not None and trainer is not None:
             raise IsotronError("With a trainer, trainer.precision chooses the dtype. Leave dtype out.")
         token = _placement.set((device, _float_type(dtype)))
@@ -205,6 +202,13 @@ class MegatronModel(LightningModule):
             if path and isinstance(path, str) and values == job_values | {"restore_from_path": path}:
                 return replace(job.model, restore_from_path=path)  # This is the call from `restore_from`.
         return parse_model_alone(values, spec_class.recipe_for(values))
+
+
+def usable_device(name: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or "cpu").device
+    except (RuntimeError, AssertionError) as error:
+        raise IsotronError(f"The device {name} cannot be used: {str(error).splitlines()[0]}") from error
 
 
 def _float_type(dtype: torch.dtype | str | None) -> torch.dtype:

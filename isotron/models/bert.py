@@ -45,7 +45,6 @@ class MegatronBertModel(MegatronModel):
     def fill_mask(self, texts: Iterable[str], top_k: int = 5) -> list[list[list[dict[str, Any]]]]:
         """Return the likeliest `token`, `token_id` and `probability` for each mask token of each text."""
         backend = self.tokenizer.backend
-        results = []
         if not self._spec.architecture.predicts_tokens:
             head = self._spec.architecture.head
             method = head.task if head else "embed"
@@ -53,15 +52,10 @@ class MegatronBertModel(MegatronModel):
         if not 1 <= top_k <= self._spec.architecture.vocab_size:
             raise IsotronError(f"top_k is {top_k}, but should lie between 1 and the size of the vocabulary.")
         samples = self._samples(texts)
-        with self._runtime.engine.inference() as network:
-            for number, hidden in enumerate(serving.hidden_states(self._runtime, samples)):
-                tokens = samples[number].tokens
-                if backend.mask_token_id not in tokens:
-                    raise IsotronError(f"Text {number} has no {backend.mask_token} to fill.")
-                best = network.word_logits(hidden[tokens == backend.mask_token_id]).float().softmax(1).topk(top_k)
-                masks = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-                results.append([self._candidates(ids, probabilities) for ids, probabilities in masks])
-        return results
+        for number, sample in enumerate(samples):
+            if backend.mask_token_id not in sample.tokens:
+                raise IsotronError(f"Text {number} has no {backend.mask_token} to fill.")
+        return serving.filled_masks(self._runtime, samples, top_k)
 
     def classify(self, texts: Iterable[str], text_pairs: Iterable[str] | None = None) -> list[dict[str, Any]]:
         """Return the `label` and `logits` of each text or pair and, except in regression, its `probabilities`.
@@ -112,12 +106,6 @@ class MegatronBertModel(MegatronModel):
     @property
     def _head(self) -> BertHead:
         return self._spec.architecture.head or BertHead(task="embed")
-
-    def _candidates(self, ids: list[int], probabilities: list[float]) -> list[dict[str, Any]]:
-        return [
-            {"token": self.tokenizer.backend.decode([token_id]), "token_id": token_id, "probability": probability}
-            for token_id, probability in zip(ids, probabilities, strict=True)
-        ]
 
     def _samples(self, texts: Iterable[str], prompt: str = "") -> list[Sample]:
         context = self._spec.data_context

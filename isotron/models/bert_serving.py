@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,11 +23,27 @@ from isotron.errors import IsotronError, first_few
 from isotron.losses.contrastive import pooled
 from isotron.specs.inputs import require_list
 from isotron.tasks.classify import ONE_LABEL, REGRESSION, problem_type_of
-from isotron.tasks.tag import word_pieces
+from isotron.tasks.tag import TagFormatter, word_pieces
 from isotron.tasks.text_task import TextTask
 from isotron.training.runtime import Runtime
 
 _TOKENS_AT_ONCE = 4096
+
+
+class Framed(NamedTuple):
+    """One text or a pair, between the tokenizer's special tokens."""
+
+    sample: Sample
+    is_truncated: bool
+
+
+class Words(NamedTuple):
+    """A text to tag, in as many samples as it needs to fit the model."""
+
+    words: list[dict[str, Any]]
+    samples: list[Sample]
+    starts: list[list[int]]
+    """The position of each word's first token, for each sample."""
 
 
 def classify(runtime: Runtime, texts: Iterable[str], text_pairs: Iterable[str] | None) -> list[dict[str, Any]]:
@@ -43,9 +59,13 @@ def classify(runtime: Runtime, texts: Iterable[str], text_pairs: Iterable[str] |
             [text_piece(text, what) for text, what in zip(row, ("it", "its pair"), strict=False)]
         )
 
-    samples = _framed(formatter, list(zip(*columns, strict=True)), tokenized)
+    return classified(runtime, _framed_all(formatter, list(zip(*columns, strict=True)), tokenized))
+
+
+def classified(runtime: Runtime, samples: Sequence[Sample]) -> list[dict[str, Any]]:
+    head = runtime.spec.architecture.head
     logits = _head_logits(runtime, samples, [[0]] * len(samples))
-    return [_classified(formatter.head, row) | _cross_encoder_score(formatter.head, row) for (row,) in logits]
+    return [_classified(head, row) | _cross_encoder_score(head, row) for (row,) in logits]
 
 
 def _cross_encoder_score(head: BertHead, logits: Tensor) -> dict[str, Any]:
@@ -71,30 +91,35 @@ def _classified(head: BertHead, logits: Tensor) -> dict[str, Any]:
 def tag(runtime: Runtime, texts: Iterable[str | Sequence[str]]) -> list[list[dict[str, Any]]]:
     """Tag every word. A text that is too long for the model is read in parts."""
     formatter = _formatter(runtime, "tag")
-    results = []
-    samples = []
-    firsts = []
+    texts_in_words = []
     for number, text in enumerate(require_list(texts, "texts")):
-        with errors_at(f"Text {number}"):
-            words = _words(text)
-            pieces = formatter.tokenized(word_pieces([each["word"] for each in words], "it"))
-        results.append(words)
-        for tokens, starts in formatter.parts(pieces):
-            samples.append(_sample(formatter, f"Text {number}", tokens, None))
-            firsts.append(starts)
-
-    by_sample = _head_logits(runtime, samples, firsts, lambda logits: torch.stack(logits.softmax(1).max(1), 1))
-    best = (row for rows in by_sample for row in rows.tolist())
-    for word, (prob, output) in zip((word for words in results for word in words), best, strict=True):
-        word |= {"tag": formatter.head.labels[int(output)], "probability": prob}
-    return results
+        with errors_at(origin := f"Text {number}"):
+            texts_in_words.append(in_words(formatter, origin, text, "it"))
+    return tagged(runtime, texts_in_words)
 
 
-def _words(text: Any) -> list[dict[str, Any]]:
+def in_words(formatter: TagFormatter, origin: str, text: Any, what: str) -> Words:
+    """Tokenize a text or a list of words. `what` names it in errors."""
+    words = _words(text, what)
+    parts = list(formatter.parts(formatter.tokenized(word_pieces([each["word"] for each in words], what))))
+    samples = [_sample(formatter, origin, tokens, None) for tokens, _ in parts]
+    return Words(words, samples, [starts for _, starts in parts])
+
+
+def tagged(runtime: Runtime, texts: Sequence[Words]) -> list[list[dict[str, Any]]]:
+    labels = runtime.spec.architecture.head.labels
+    samples = [sample for text in texts for sample in text.samples]
+    starts = [each for text in texts for each in text.starts]
+    by_sample = _head_logits(runtime, samples, starts, lambda logits: torch.stack(logits.softmax(1).max(1), 1))
+    best = ({"tag": labels[int(output)], "probability": prob} for rows in by_sample for prob, output in rows.tolist())
+    return [[word | next(best) for word in text.words] for text in texts]
+
+
+def _words(text: Any, what: str) -> list[dict[str, Any]]:
     if isinstance(text, list | tuple):
         return [{"word": word} for word in text]
     # Split at spaces and punctuation, and around each Chinese character.
-    split = PreTokenizedString(text_piece(text, "it").text)
+    split = PreTokenizedString(text_piece(text, what).text)
     split.normalize(BertNormalizer(clean_text=False, strip_accents=False, lowercase=False).normalize)
     BertPreTokenizer().pre_tokenize(split)
     return [{"word": word, "start": start, "end": end} for word, (start, end), _ in split.get_splits()]
@@ -117,12 +142,37 @@ def chosen_prompt(head: BertHead, prompt_name: str | None, prompt: str | None) -
 def embed(runtime: Runtime, texts: Iterable[str], pooling: str | None, prompt: str) -> Tensor:
     formatter = _formatter(runtime, "embed")
     unpooled = formatter.unpooled_tokens(prompt)
-    samples = _framed(
+    samples = _framed_all(
         formatter, require_list(texts, "texts"), lambda text: formatter.tokenized_with_prompt(text, prompt)
     )
-    states = (hidden[min(unpooled, len(hidden) - 1) :] for hidden in hidden_states(runtime, samples))
-    vectors = pooled_each(states, pooling or formatter.head.pooling, runtime.spec.architecture.hidden_size)
-    return torch.nn.functional.normalize(vectors, dim=1) if formatter.head.normalize else vectors
+    return embedded(runtime, samples, [unpooled] * len(samples), pooling)
+
+
+def embedded(runtime: Runtime, samples: Sequence[Sample], unpooled: Sequence[int], pooling: str | None) -> Tensor:
+    """Pool each sample's hidden states, without the number of leading tokens that `unpooled` gives for it."""
+    architecture = runtime.spec.architecture
+    by_sample = zip(hidden_states(runtime, samples), unpooled, strict=True)
+    states = (hidden[min(skipped, len(hidden) - 1) :] for hidden, skipped in by_sample)
+    vectors = pooled_each(states, pooling or architecture.head.pooling, architecture.hidden_size)
+    return torch.nn.functional.normalize(vectors, dim=1) if architecture.head.normalize else vectors
+
+
+def filled_masks(runtime: Runtime, samples: Sequence[Sample], top_k: int) -> list[list[list[dict[str, Any]]]]:
+    """Return the `top_k` likeliest tokens for each mask of each sample."""
+    backend = runtime.spec.tokenizer.backend
+
+    def candidates(ids: list[int], probabilities: list[float]) -> list[dict[str, Any]]:
+        return [
+            {"token": backend.decode([token_id]), "token_id": token_id, "probability": probability}
+            for token_id, probability in zip(ids, probabilities, strict=True)
+        ]
+
+    results = []
+    with runtime.engine.inference() as network:
+        for hidden, sample in zip(hidden_states(runtime, samples), samples, strict=True):
+            best = network.word_logits(hidden[sample.tokens == backend.mask_token_id]).float().softmax(1).topk(top_k)
+            results.append(list(map(candidates, best.indices.tolist(), best.values.tolist())))
+    return results
 
 
 def pooled_each(states: Iterable[Tensor], pooling: str, size: int) -> Tensor:
@@ -161,17 +211,23 @@ def _formatter(runtime: Runtime, name: str) -> Any:
     return task.serving_formatter(runtime.spec.data_context)
 
 
-def _framed(formatter: TextFormatter, rows: Sequence[Any], tokenized: Callable[[Any], list[Piece]]) -> list[Sample]:
+def framed(formatter: TextFormatter, origin: str, texts: Sequence[Piece]) -> Framed:
+    """Make a sample of one or two tokenized texts."""
+    kept, excess = formatter.truncated(texts)
+    types = formatter.token_types([len(ids) for ids in kept])
+    return Framed(_sample(formatter, origin, formatter.frames[len(kept)].around(kept), types), excess > 0)
+
+
+def _framed_all(formatter: TextFormatter, rows: Sequence[Any], tokenized: Callable[[Any], list[Piece]]) -> list[Sample]:
     """Make a sample of each row, which `tokenized` turns into one text or two."""
     samples = []
     too_long = []
     for number, row in enumerate(rows):
         origin = f"Text {number}"
         with errors_at(origin):
-            kept, excess = formatter.truncated(tokenized(row))
-        too_long += [origin] if excess else []
-        types = formatter.token_types([len(ids) for ids in kept])
-        samples.append(_sample(formatter, origin, formatter.frames[len(kept)].around(kept), types))
+            sample, is_truncated = framed(formatter, origin, tokenized(row))
+        too_long += [origin] if is_truncated else []
+        samples.append(sample)
     if too_long:
         logging.getLogger("isotron").warning(
             f"{len(too_long):,} of {len(rows):,} texts were truncated to {formatter.max_length} tokens "

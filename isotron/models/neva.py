@@ -3,22 +3,19 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image
 from torch import Tensor
 
 from isotron.configs.generation import parse_generation
-from isotron.data.records.record import BadRecordError, Record, errors_at
+from isotron.data.records.record import errors_at
 from isotron.data.samples import IMAGE_TOKEN
-from isotron.data.text.piece import Piece
-from isotron.data.vision.images import as_rgb, image_name
 from isotron.errors import IsotronError
-from isotron.generation.sampling import Generation, Prompt
+from isotron.generation.sampling import Generation
 from isotron.models.base import MegatronModel
-from isotron.specs.inputs import as_records, conversation_to_answer, padded_samples, prompt_sample, review_prompt
+from isotron.models.record_prompts import image_prompt
+from isotron.specs.inputs import as_records, padded_samples
 from isotron.specs.kinds import NevaSpec
 from isotron.tasks.image_chat import ImageChatFormatter
 
@@ -63,27 +60,10 @@ class MegatronNevaModel(MegatronModel):
         assert isinstance(formatter, ImageChatFormatter)
         for record in as_records(input_prompts):
             with errors_at(record.origin):
-                prompts.append(self._prompt(record, formatter, config.add_BOS))
+                prompts.append(image_prompt(record, formatter, config.add_BOS))
         results = Generation(self._runtime.engine, self.tokenizer, config).run(prompts)
         return [
             {key: values and values[i : i + 1] for key, values in results.items()}
             | {"clean_text": results["sentences"][i], "clean_response": results["completions"][i].strip()}
             for i in range(len(prompts))
         ]
-
-    def _prompt(self, record: Record, formatter: ImageChatFormatter, add_bos: bool | None) -> Prompt:
-        conversation, images = formatter.match_images(conversation_to_answer(record), record)
-        text = formatter.chat.prompt(conversation)
-        review_prompt(record)
-        special = formatter.special_tokens
-        pieces = formatter.expand(Piece(text), len(images))
-        ids = [token for piece in pieces for token in piece.ids or special.to_ids(piece.text)]
-        if not all(isinstance(each, Image | str | Path | Mapping | bytes) for each in images):
-            raise BadRecordError("an image should be a path or a PIL image.")
-        opened = [
-            as_rgb(each) if isinstance(each, Image) else formatter.images.open(image_name(each)) for each in images
-        ]
-        sample = replace(
-            prompt_sample(ids, self.tokenizer, add_bos), images=[partial(formatter.pixels, each) for each in opened]
-        )
-        return Prompt(sample, special.plain(text), formatter.chat.end_markers(conversation))

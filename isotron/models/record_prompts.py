@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL.Image import Image
 
 from isotron.configs.architecture import EncoderDecoderArchitecture
 from isotron.data.context import DataContext
@@ -29,15 +32,17 @@ from isotron.data.text.piece_tokenizer import PieceTokenizer
 from isotron.data.text.special_tokens import SpecialTokens
 from isotron.data.text.template import PromptTemplate
 from isotron.data.text.tokenizer import adds_bos, prompt_template_of
+from isotron.data.vision.images import as_rgb, image_name
 from isotron.errors import IsotronError
 from isotron.generation.sampling import Prompt
 from isotron.specs.base import ModelSpec
-from isotron.specs.inputs import prompt_sample
+from isotron.specs.inputs import conversation_to_answer, prompt_sample, review_prompt
+from isotron.tasks.image_chat import ImageChatFormatter
 
 _ANSWERS = ("output", "completion", "response")
-_CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
-_QUESTIONS = ("prompt", "instruction", "query", "question", "input")
-_BESIDE_A_CHAT = (*SYSTEM_FIELDS, *TOOL_FIELDS, "history", "chat_template_kwargs", "enable_thinking", "image", "images")
+CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
+QUESTIONS = ("prompt", "instruction", "query", "question", "input")
+BESIDE_A_CHAT = (*SYSTEM_FIELDS, *TOOL_FIELDS, "history", "chat_template_kwargs", "enable_thinking", "image", "images")
 
 
 class RecordPrompts:
@@ -73,13 +78,13 @@ class RecordPrompts:
         template = formats.remembered_for(record) if formats.goes_by_fields else formats.template
         if template and template.label:
             return template.fill(_with_empty(record, template.label) if len(template.field_names) > 1 else record)
-        if record.first_of(*_CHOSEN, "rejected_response"):
+        if record.first_of(*CHOSEN, "rejected_response"):
             return read_pair(record, formats)[0]
-        question = record.first_of(*_QUESTIONS)
+        question = record.first_of(*QUESTIONS)
         if record.first_of(*_ANSWERS) or (question is None and record.first_of("text", "segments")):
             return formats.single(record)
         if question is None:
-            fields = ", ".join(("messages", *_QUESTIONS))
+            fields = ", ".join(("messages", *QUESTIONS))
             raise BadRecordError(f"it has no prompt: none of {fields} or text. Name its fields in --prompt-template.")
         if question in ("query", "question") and self._spec.tokenizer.backend.chat_template is None:
             return [Piece(record.text(question, ""), is_input=True)]
@@ -126,10 +131,32 @@ def image_question(record: Record) -> dict[str, Any]:
         answers = len(conversation.turns) - len(_without_answer(conversation).turns)
         question = {name: as_turns(record.get(name), is_expected=True)[: -answers or None]}
     else:
-        question = {"prompt": record.require(record.first_of(*_QUESTIONS, "text") or "prompt", "generate")}
-    question |= {key: record.get(key) for key in _BESIDE_A_CHAT if record.has(key)}
+        question = {"prompt": record.require(record.first_of(*QUESTIONS, "text") or "prompt", "generate")}
+    question |= {key: record.get(key) for key in BESIDE_A_CHAT if record.has(key)}
     _require_all_read(record, str(question))
     return question
+
+
+def image_prompt(record: Record, formatter: ImageChatFormatter, add_bos: bool | None) -> Prompt:
+    """Make NeVA's prompt from a question or a conversation, and open its images."""
+    conversation, images = formatter.match_images(conversation_to_answer(record), record)
+    text = formatter.chat.prompt(conversation)
+    review_prompt(record)
+    special = formatter.special_tokens
+    pieces = formatter.expand(Piece(text), len(images))
+    ids = [token for piece in pieces for token in piece.ids or special.to_ids(piece.text)]
+    if not all(isinstance(each, Image | str | Path | Mapping | bytes) for each in images):
+        raise BadRecordError("an image should be a path or a PIL image.")
+    opened = [as_rgb(each) if isinstance(each, Image) else formatter.images.open(image_name(each)) for each in images]
+    sample = prompt_sample(ids, formatter.tokenizer, add_bos)
+    sample = replace(sample, images=[partial(formatter.pixels, each) for each in opened])
+    return Prompt(sample, special.plain(text), formatter.chat.end_markers(conversation))
+
+
+def with_defaults(record: Record, defaults: Mapping[str, Any]) -> Record:
+    """Fill in the fields that the record lacks or leaves empty, such as the tools that an option gives."""
+    missing = {name: value for name, value in defaults.items() if not record.has(name)}
+    return replace(record, fields={**record.fields, **missing})
 
 
 def _with_empty(record: Record, answer: str) -> Record:
@@ -147,7 +174,7 @@ def _without_answer(conversation: Conversation) -> Conversation:
 
 def _require_all_read(record: Record, prompt: str) -> None:
     """Refuse a record whose prompt leaves out a field that is part of the question. Other fields are metadata."""
-    for name in record.unused_among((*_QUESTIONS, "context", *CONVERSATION_FIELDS, *_BESIDE_A_CHAT)):
+    for name in record.unused_among((*QUESTIONS, "context", *CONVERSATION_FIELDS, *BESIDE_A_CHAT)):
         value = record.peek(name)
         if record.has(name) and not (isinstance(value, str) and value.strip() in prompt):
             raise BadRecordError(

@@ -11,6 +11,7 @@ from isotron.configs.bert_tasks import TextData
 from isotron.configs.model import ModelConfig
 from isotron.data.context import DataContext
 from isotron.data.records.texts import TextFormatter
+from isotron.data.records.trained_columns import TrainedColumns
 from isotron.data.samples import main_term
 from isotron.data.text.frame import add_frame
 from isotron.data.text.tokenizer import Tokenizer
@@ -98,14 +99,16 @@ class TextTask(RecordTask):
 
     def configure_tokenizer(self, tokenizer: Tokenizer) -> None:
         add_frame(tokenizer)
+        if self.data.train_ds.file_names:
+            TrainedColumns.of(self.data).store_in(tokenizer)
 
-    def serving_formatter(self, context: DataContext) -> Any:
+    def serving_formatter(self, context: DataContext, max_seq_length: int | None = None) -> Any:
         """Build the formatter for inference, which truncates texts as training did and never drops one."""
         head = self.chosen_head
         files = replace(
             self.data.validation_ds,
             on_overlong="truncate",
-            max_seq_length=min(head.max_seq_length or context.positions, context.positions),
+            max_seq_length=max_seq_length or min(head.max_seq_length or context.positions, context.positions),
             truncation_method=head.truncation_method,
         )
         data = replace(self.data, validation_ds=files)

@@ -40,16 +40,39 @@ def warm_up_for(devices: int) -> None:
         warm_up()
 
 
-def run_on_ranks(function: Callable[..., None], count: int, *arguments: Any) -> bool:
-    """Call a module-level function in each of `count` new processes. Return whether a signal arrived."""
+def process_context() -> Any:
+    """Return the multiprocessing context for local processes: the fork server, or a fresh Python if there are GPUs."""
     import torch
 
+    if torch.cuda.is_available():  # The imports touch CUDA, which does not survive a fork.
+        return multiprocessing.get_context("spawn")
+    warm_up()
+    return multiprocessing.get_context("forkserver")
+
+
+def follow_supervisor(environment: dict[str, str], secrets: dict[str, bool]) -> None:
+    """Set up a new process, which takes its supervisor's environment, leaves Ctrl-C to it, and never outlives it."""
+
+    def exit_with_the_supervisor() -> None:
+        supervisor = multiprocessing.parent_process()
+        assert supervisor is not None
+        supervisor.join()
+        os._exit(1)
+
+    threading.Thread(target=exit_with_the_supervisor, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor gets a Ctrl-C too, and ends its processes.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGINT})
+    os.environ.clear()
+    os.environ.update(environment)
+    for secret, is_certain in secrets.items():
+        conceal(secret, is_certain)
+
+
+def run_on_ranks(function: Callable[..., None], count: int, *arguments: Any) -> bool:
+    """Call a module-level function in each of `count` new processes. Return whether a signal arrived."""
     from isotron.parallel.cluster import RENDEZVOUS_FILE
 
-    can_fork = not torch.cuda.is_available()  # The imports touch CUDA, which does not survive a fork.
-    if can_fork:
-        warm_up()
-    context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+    context = process_context()
     with tempfile.TemporaryDirectory(prefix="isotron-") as scratch:
         folder = Path(scratch)
         ranks = []
@@ -126,19 +149,7 @@ def _explain(failed: dict[int, int], folder: Path) -> str:
 def _run_rank(
     folder: Path, environment: dict[str, str], secrets: dict[str, bool], function: bytes, arguments: Any
 ) -> None:
-    def exit_with_the_supervisor() -> None:
-        supervisor = multiprocessing.parent_process()
-        assert supervisor is not None
-        supervisor.join()
-        os._exit(1)
-
-    threading.Thread(target=exit_with_the_supervisor, daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor gets a Ctrl-C too, and passes it on as SIGTERM.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGINT})
-    os.environ.clear()
-    os.environ.update(environment)
-    for secret, is_certain in secrets.items():
-        conceal(secret, is_certain)
+    follow_supervisor(environment, secrets)
     from isotron.parallel.watchdog import Watchdog
 
     def report(kind: str, text: str) -> None:

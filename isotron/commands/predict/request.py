@@ -1,0 +1,62 @@
+"""The arguments of `isotron predict`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+from isotron.configs.generation import GenerationConfig, parse_generation
+from isotron.errors import IsotronError
+
+TASKS = ("generate", "classify", "tag", "embed", "fill-mask", "score")
+GENERATION_OPTIONS = tuple(each.name for each in fields(GenerationConfig))
+
+_FLAGS = {"use_greedy": "--sample", "end_strings": "--stop"}
+_EXCLUSIVE = (("prompt", "prompt_name"), ("text_key", "prompt_template"), ("text", "text_key"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    model: str
+    input: str
+    output: Path
+    task: str | None
+    dtype: str
+    text: bool
+    encoding: str | None
+    prediction_key: str
+    device: str | None
+    devices: int | None
+    overwrite: bool
+    restart: bool
+    options: Mapping[str, Any]
+    """The options that only some tasks take, if the user gave them."""
+
+    @classmethod
+    def parse(cls, arguments: Mapping[str, Any]) -> Self:
+        """Sort the parser's values, and check those that need no model."""
+        own = {each.name: arguments[each.name] for each in fields(cls) if each.name != "options"}
+        # A switch is False unless it is given. The exception is --sample, which turns use_greedy off.
+        given = {name: value for name, value in arguments.items() if value is not None}
+        given = {name: value for name, value in given.items() if value is not False or name == "use_greedy"}
+        for pair in _EXCLUSIVE:
+            if given.keys() >= set(pair):
+                raise IsotronError(f"Give either {' or '.join(map(flag_of, pair))}, and not both.")
+        if not own["prediction_key"].strip():
+            raise IsotronError("--prediction-key is empty. Give it the name of the new column.")
+        options = {name: value for name, value in given.items() if name not in own}
+        request = cls(**own | {"output": own["output"].expanduser()}, options=options)
+        request.generation()
+        return request
+
+    def generation(self) -> GenerationConfig:
+        return parse_generation({name: value for name, value in self.options.items() if name in GENERATION_OPTIONS})
+
+    def settings(self) -> dict[str, Any]:
+        """Return the options that can change a prediction, by their flags."""
+        shared = {"dtype": self.dtype, "text": self.text, "encoding": self.encoding}
+        return {flag_of(name): value for name, value in {**shared, **self.options}.items()}
+
+
+def flag_of(name: str) -> str:
+    return _FLAGS.get(name, "--" + name.replace("_", "-"))
