@@ -3,19 +3,22 @@
 import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from hydra import compose, initialize_config_dir, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 
+from isotron.configs.dict_overrides import apply_overrides
 from isotron.configs.files import bounded_omegaconf
 from isotron.configs.hydra_errors import explained_hydra_errors
 from isotron.configs.job import RECIPES
 from isotron.configs.overrides import hydra_override
 from isotron.configs.paths import note_run_folder
 from isotron.configs.saved_config import fill_unset
+from isotron.configs.section import flatten
 from isotron.errors import IsotronError, did_you_mean
 from isotron.redaction import conceal_arguments
 
@@ -23,26 +26,39 @@ _RECIPE_MODULE = "isotron.configs"
 
 
 @bounded_omegaconf()
-def load_recipe(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> DictConfig:
-    """Compose a recipe or a YAML file with Hydra overrides such as `model.micro_batch_size=2`.
+def load_recipe(name: str | os.PathLike[str], overrides: Mapping[str, Any] | Iterable[str] = ()) -> DictConfig:
+    """Compose a recipe or a YAML file, which may be NeMo's, a run's `config.yaml`, or one with a recipe in `defaults`.
 
-    The file may be NeMo's, a run's `config.yaml`, or one that names a recipe in its `defaults`.
+    `overrides` is a dict with dotted or nested keys, such as `{"model.micro_batch_size": 2}`, or a list of the
+    command line's overrides, such as `["model.micro_batch_size=2"]`.
     """
     path = None if name in RECIPES else _config_file(os.fspath(name))
-    overrides = [hydra_override(override) for override in overrides]
-    conceal_arguments(overrides)
+    values = flatten(overrides) if isinstance(overrides, Mapping) else {}
+    arguments = [] if isinstance(overrides, Mapping) else _arguments(overrides)
+    conceal_arguments(arguments)
     state = GlobalHydra.instance()
     callers_hydra = state.hydra  # The caller may be a Hydra app itself.
     state.clear()
     try:
-        if path is not None:
-            config = _compose_file(path, overrides)
-            note_run_folder(config, path, overrides)
-            return config
-        with explained_hydra_errors(name), initialize_config_module(_RECIPE_MODULE, version_base="1.3"):
-            return compose(str(name), overrides)
+        config = _compose_recipe(str(name), arguments) if path is None else _compose_file(path, arguments)
     finally:
         GlobalHydra.instance().hydra = callers_hydra
+    apply_overrides(config, values)
+    if path is not None:
+        note_run_folder(config, path, [*arguments, *values])
+    return config
+
+
+def _arguments(overrides: Iterable[str]) -> list[str]:
+    overrides = [overrides] if isinstance(overrides, str) else list(overrides)
+    if not all(isinstance(override, str) for override in overrides):
+        raise IsotronError('Give the overrides as one dict, or as a list of texts such as "trainer.max_steps=10".')
+    return list(map(hydra_override, overrides))
+
+
+def _compose_recipe(name: str, overrides: list[str]) -> DictConfig:
+    with explained_hydra_errors(name), initialize_config_module(_RECIPE_MODULE, version_base="1.3"):
+        return compose(name, overrides)
 
 
 def _config_file(name: str) -> Path:

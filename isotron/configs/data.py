@@ -61,6 +61,19 @@ class DataConfig(Section):
         """Name the keys that give `split` its data, for error messages."""
         raise NotImplementedError
 
+    def keys_naming(self, files: Mapping[Split, str], is_training: bool) -> dict[str, Any]:
+        """Return the keys that make these files the data of their splits, for training or only for scoring."""
+        return {"validation_fraction": None} if "validation" in files and not is_training else {}
+
+    def with_keys(self, keys: Mapping[str, Any]) -> Self:
+        """Set keys that are already valid, such as `train_ds.file_names`."""
+        changed = self
+        for key, value in keys.items():
+            group, _, name = key.rpartition(".")
+            value = replace(getattr(changed, group), **{name: value}) if group else value
+            changed = replace(changed, **{group or name: value})
+        return changed
+
 
 def text_codec(name: str) -> str:
     try:
@@ -170,9 +183,13 @@ class RecordData(DataConfig, RecordReading):
     def keys_for(self, split: Split) -> str:
         return f"model.data.{'train' if self.holds_out(split) else split}_ds.file_names"
 
+    def keys_naming(self, files: Mapping[Split, str], is_training: bool) -> dict[str, Any]:
+        names = {f"{split}_ds.file_names": [name] for split, name in files.items()}
+        return super().keys_naming(files, is_training) | names
+
     def problems(self) -> Iterator[str]:
         if self.validation_fraction and self.validation_ds.file_names:
-            yield _two_validation_sets("validation_ds.file_names")
+            yield two_validation_sets("validation_ds.file_names")
         for key, section in (("validation_ds", self.validation_ds), ("test_ds", self.test_ds)):
             names = section.names
             files = section.file_names or []
@@ -271,6 +288,13 @@ class CorpusData(DataConfig):
     def keys_for(self, split: Split) -> str:
         return f"model.data.data_prefix.{split}, or a share for it in model.data.splits_string"
 
+    def keys_naming(self, files: Mapping[Split, str], is_training: bool) -> dict[str, Any]:
+        if not is_training:
+            return {"data_prefix": dict(files), "splits_string": None, "validation_fraction": None}
+        named = self.data_prefix if isinstance(self.data_prefix, Mapping) else {"train": self.data_prefix}
+        prefixes = {**named, **files}
+        return {"data_prefix": prefixes if len(prefixes) > 1 else prefixes["train"]}
+
     def blend(self, split: Split) -> Blend | None:
         named = "train" if self.holds_out(split) else split
         value = self.data_prefix.get(named) if isinstance(self.data_prefix, Mapping) else self.data_prefix
@@ -293,10 +317,10 @@ class CorpusData(DataConfig):
 
     def problems(self) -> Iterator[str]:
         if self.validation_fraction and self.splits_string is not None:
-            yield _two_validation_sets("splits_string")
+            yield two_validation_sets("splits_string")
         if isinstance(self.data_prefix, Mapping):
             if self.validation_fraction and self.data_prefix.get("validation") is not None:
-                yield _two_validation_sets("data_prefix.validation")
+                yield two_validation_sets("data_prefix.validation")
             for name in self.data_prefix.keys() - set(SPLITS):
                 yield f"model.data.data_prefix.{name} is not a split. Use train, validation or test."
             if self.splits_string is not None:
@@ -357,7 +381,7 @@ def names_a_corpus(model_keys: Mapping[str, Any]) -> bool:
     return isinstance(data, Mapping) and bool(data.keys() & {"data_prefix", "splits_string"})
 
 
-def _two_validation_sets(key: str) -> str:
+def two_validation_sets(key: str) -> str:
     return f"model.data.validation_fraction and model.data.{key} both choose the validation set. Set one of them."
 
 

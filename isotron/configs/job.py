@@ -1,7 +1,9 @@
 """Parses a whole config into a `Job`, and reports all of its problems together."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +22,7 @@ from isotron.configs.nemo.translation import recipe_of, translate_nemo
 from isotron.configs.paths import RUN_FOLDER
 from isotron.configs.predictions import prediction_configs
 from isotron.configs.saved_config import SavedConfig, saved_config
+from isotron.configs.secrets import escaped, mapped
 from isotron.configs.section import Positive, Section, keys_of, parse_section, plain
 from isotron.configs.trainer import ExperimentConfig, TrainerConfig
 from isotron.configs.vision import NevaArchitecture, NevaData, NevaOptions
@@ -95,6 +98,21 @@ class Job(RunConfig):
     @property
     def public_values(self) -> dict[str, Any]:
         return self.saved.public
+
+    def with_data(self, keys: Mapping[str, Any]) -> "Job":
+        """Set keys under `model.data` that are valid and hold no secret, in every form of the config."""
+
+        def updated(values: dict[str, Any], change: Callable[[Any], Any] = lambda value: value) -> dict[str, Any]:
+            values = deepcopy(values)
+            for key, value in keys.items():
+                *groups, name = f"model.data.{key}".split(".")
+                group = reduce(lambda outer, inner: outer.setdefault(inner, {}), groups, values)
+                group[name] = mapped(lambda _, leaf: change(leaf), value)
+            return values
+
+        saved = replace(self.saved, written=updated(self.saved.written, escaped), public=updated(self.saved.public))
+        model = replace(self.model, data=self.model.data.with_keys(keys))
+        return replace(self, model=model, values=updated(self.values), saved=saved)
 
     def migrated(self, model: dict[str, Any]) -> dict[str, Any]:
         """Migrate the keys under `model` as this job's config was migrated."""

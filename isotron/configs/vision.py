@@ -1,13 +1,22 @@
 """NeVA's keys: the vision tower, the projector, and conversations about images."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from isotron.configs.architecture import DERIVED, GPTArchitecture, Options
-from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, ChatReading, DataConfig, Overlong, Split
+from isotron.configs.data import (
+    DEFAULT_MAX_SEQ_LENGTH,
+    SPLITS,
+    ChatReading,
+    DataConfig,
+    Overlong,
+    Split,
+    two_validation_sets,
+)
 from isotron.configs.limits import Heads, ImageSide, Layers, MLPWidth, Width
 from isotron.configs.predictions import PredictionConfig
 from isotron.configs.section import Count, NonNegativeInt, Positive, Section
@@ -160,9 +169,14 @@ class NevaData(DataConfig, ChatReading):
     def keys_for(self, split: Split) -> str:
         return "model.data.data_path" if split == "train" else f"model.data.{split}_data_path"
 
+    def keys_naming(self, files: Mapping[Split, str], is_training: bool) -> dict[str, Any]:
+        paths = {self.keys_for(split).removeprefix("model.data."): name for split, name in files.items()}
+        # The folder of these files has no images.
+        named = next(filter(None, map(self.path, SPLITS)), "")
+        folder = {"image_folder": self.image_folder or str(Path(named).parent)}
+        return super().keys_naming(files, is_training) | paths | folder
+
     def problems(self) -> Iterator[str]:
         yield from ChatReading.problems(self)
-        if self.validation_fraction and (self.validation_data_path or not self.data_path):
-            yield "model.data.validation_fraction needs model.data.data_path, and no validation_data_path."
-        if self.image_folder and self.is_built_in:
-            yield "model.data.image_folder needs model.data.data_path."
+        if self.validation_fraction and self.validation_data_path:
+            yield two_validation_sets("validation_data_path")

@@ -17,7 +17,7 @@ from isotron.locks import in_turn
 def cache_path(folder: str | None, key: object) -> Path:
     """Return the path of the entry for `key`, without a suffix."""
     name = hashlib.sha256(json.dumps([_code_version(), key]).encode()).hexdigest()[:32]
-    return _writable_folder(folder) / name
+    return writable_folder(folder) / name
 
 
 def locked(entry: Path) -> AbstractContextManager[None]:
@@ -25,7 +25,7 @@ def locked(entry: Path) -> AbstractContextManager[None]:
     return in_turn(entry.with_suffix(".lock"))
 
 
-def _writable_folder(configured: str | None) -> Path:
+def writable_folder(configured: str | None) -> Path:
     default = cache_home()
     fallback = Path(tempfile.gettempdir()) / f"isotron-cache-{os.getuid()}"
     for folder in [Path(configured)] if configured else [default, fallback]:

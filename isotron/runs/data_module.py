@@ -73,6 +73,13 @@ class DataModule:
         validation = self.evaluation("validation")
         return validation.fingerprint if validation else ""
 
+    def fingerprint(self, stage: str) -> str:
+        """Return a fingerprint of all samples that Lightning's `stage` reads."""
+        if stage == "fit":
+            return str([each.fingerprint() for each in self.training.mixture.datasets]) + self.validation_fingerprint
+        loader = self.evaluation("test" if stage == "test" else "validation")
+        return loader.fingerprint if loader else ""
+
     def continue_at(self, offset: DataOffset) -> None:
         self.offset = offset
 

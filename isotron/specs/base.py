@@ -69,6 +69,8 @@ class ModelSpec(Generic[A]):
         self._problems_shown = problems_shown
         self.given_config = config
         """The config as the user wrote it. In `config`, the keys that were left to the model have their values."""
+        self.given_data_keys: dict[str, Any] = {}
+        """The keys under `model.data` that name the records which were given to the trainer."""
         # An objective object is not in the config, so the run's identity records its plain attributes.
         attributes = vars(objective) if objective else {}
         self.given_objective_settings = {
@@ -190,6 +192,22 @@ class ModelSpec(Generic[A]):
         spec.task, spec.architecture = task, task.with_head(self.architecture)
         for derived in ("data_context", "description"):
             vars(spec).pop(derived, None)
+        return spec
+
+    def with_data(self, keys: Mapping[str, Any], keeps_head: bool) -> Self:
+        """Return the spec with these keys under `model.data`. A new head follows the data, unless it is to be kept."""
+        spec = copy(self)
+        for derived in ("tokenizer", "data_context", "network_config", "description"):
+            vars(spec).pop(derived, None)
+        spec.given_data_keys = self.given_data_keys | dict(keys)
+        spec.given_config = replace(self.given_config, data=self.given_config.data.with_keys(keys))
+        spec.config = replace(self.config, data=self.config.data.with_keys(keys))
+        spec.task = choose_task(self.kind, spec.config, self.objective, self.restored_architecture())
+        raise_problems(BAD_CONFIG, [*spec.config.data.problems(), *spec.task.problems()])
+        if keeps_head and (head := getattr(self.architecture, "head", None)):
+            spec.task = spec.task.with_resumed_head(asdict(head))
+        else:
+            spec.architecture = spec.task.with_head(self.architecture)
         return spec
 
     @property

@@ -127,6 +127,10 @@ class ImageChatTask(Task):
     def load_split(self, split: Split, context: DataContext) -> Mixture:
         data = self.data
         if data.is_built_in:
+            # This is not among the config's problems, since the trainer may yet be given records.
+            if data.image_folder or data.validation_fraction:
+                key = "image_folder" if data.image_folder else "validation_fraction"
+                raise IsotronError(f"model.data.{key} needs model.data.data_path.")
             formatter = ImageChatFormatter(data, context, builtin.Shapes(Path()))
             table = encode_records(f"built-in {split} data", builtin.image_chats(split), formatter)
             return Mixture([RecordDataset(table, formatter, context)], shuffle=data.shuffle)

@@ -14,6 +14,7 @@ from isotron.errors import IsotronError, first_few
 from isotron.losses.weights import MICRO_BATCH_MEAN_WARNING
 from isotron.nn.layers import Backend, dropout_warnings
 from isotron.parallel.cluster import Cluster
+from isotron.training.given_records import NO_DATALOADER
 from isotron.training.runtime import Runtime
 
 
@@ -74,7 +75,7 @@ def warnings(runtime: Runtime, cluster: Cluster, stage: str) -> Iterator[str]:
 def own_batch(batch: object) -> GlobalBatch:
     """Refuse a batch from a dataloader that the user gave to the trainer."""
     if not isinstance(batch, GlobalBatch):
-        raise IsotronError("The model loads its own data, from model.data. Give the trainer no dataloader.")
+        raise IsotronError(NO_DATALOADER)
     return batch
 
 

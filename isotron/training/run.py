@@ -5,7 +5,8 @@ listed in the order in which they run. Every rank calls each of them.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from lightning.pytorch import Trainer
 from isotron import atomic
 from isotron.checkpoint.retention import prune
 from isotron.checkpoint.save_load import load_moments, load_weights
+from isotron.configs.data import Split
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.trainer import CheckpointConfig
@@ -38,6 +40,7 @@ from isotron.specs.found_inputs import FoundInputs
 from isotron.training import checks, saving
 from isotron.training.callbacks.interruption import Interruption
 from isotron.training.callbacks.monitors import check_monitors, final_model_ranking, has_user_hooks
+from isotron.training.given_records import reading_records, require_same_samples
 from isotron.training.loggers.run_loggers import RunLoggers
 from isotron.training.loops import set_counters, set_max_steps
 from isotron.training.metrics import Evaluation, MetricLog, Throughput
@@ -83,6 +86,17 @@ class Run:
         """Tell a model that is being constructed where the input files of the run that it will resume are now."""
         return find_inputs(self.job, config, needs_start) if self._may_resume else FoundInputs(config)
 
+    @contextmanager
+    def given(self, runtime: Runtime, records: Mapping[Split, Any], is_training: bool = False) -> Iterator[None]:
+        """Run a stage on the records that the trainer was given, as if the config had named their files."""
+        job = self.job
+        with reading_records(runtime, records, is_training):
+            self.job = job.with_data(keys) if (keys := runtime.spec.given_data_keys) else job
+            try:
+                yield
+            finally:
+                self.job = job
+
     def begin(self, trainer: Trainer, runtime: Runtime, stage: str, ckpt_path: Path | None = None) -> None:
         self.trainer, self.runtime, self.stage = trainer, runtime, stage
         self.start, self._unchecked_update = Start(), None
@@ -126,6 +140,7 @@ class Run:
         else:
             folder = self._folder or RunFolder(self.job, self.stage)
         self._check_data(folder)  # Bad data must leave no folder behind.
+        require_same_samples(runtime, world, self.stage)
         self._folder = folder
         if self.stage == "fit":
             _ = runtime.data.identity  # Every rank hashes the data now, while no collective can time out.

@@ -1,8 +1,8 @@
 """A model's working parts: its data, its engine and its optimizer. These outlive any one trainer."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -122,8 +122,23 @@ class Runtime:
 
         A new head's labels follow from the data, which may have been edited since, or be read differently today.
         """
-        before = self.spec
-        self.spec = before.with_resumed_head(identity)
+        return self._change_spec(self.spec.with_resumed_head(identity))
+
+    @contextmanager
+    def using(self, spec: ModelSpec[Any], for_good: bool) -> Iterator[None]:
+        """Switch to a spec that has other data, either for good or until the block ends."""
+        before, data = self.spec, self._data
+        self._change_spec(spec)
+        try:
+            yield
+        finally:
+            if not for_good:
+                self._change_spec(before)
+                self._data = data
+
+    def _change_spec(self, spec: ModelSpec[Any]) -> bool:
+        """Drop what was built for the current spec and does not fit `spec`. Return whether the network was."""
+        before, self.spec, self.config = self.spec, spec, spec.config
         if self.spec is not before:
             self._data = None
         if self.spec.architecture == before.architecture:

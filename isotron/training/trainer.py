@@ -195,18 +195,32 @@ class _Trainer(Trainer):
             self._signal_connector = _SignalsOutsideTraining(self)
         adapt_training_loop(self)
 
-    def fit(self, *args: Any, **kwargs: Any) -> None:
+    def fit(
+        self,
+        model: LightningModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Train a model. Where Lightning takes dataloaders, this takes records, which replace the config's files."""
         run = run_of(self)
-        with run.interruption.catching_signals(self) if self._has_folder else nullcontext(), run.world.watched():
-            super().fit(*args, **kwargs)
+        with (
+            run.given(runtime_of(model), {"train": train_dataloaders, "validation": val_dataloaders}, is_training=True),
+            run.interruption.catching_signals(self) if self._has_folder else nullcontext(),
+            run.world.watched(),
+        ):
+            super().fit(model, None, None, *args, **kwargs)
 
-    def validate(self, *args: Any, **kwargs: Any) -> Any:
-        with run_of(self).world.watched():
-            return super().validate(*args, **kwargs)
+    def validate(self, model: LightningModule | None = None, dataloaders: Any = None, *args: Any, **kwargs: Any) -> Any:
+        run = run_of(self)
+        with run.given(runtime_of(model or self.lightning_module), {"validation": dataloaders}), run.world.watched():
+            return super().validate(model, None, *args, **kwargs)
 
-    def test(self, *args: Any, **kwargs: Any) -> Any:
-        with run_of(self).world.watched():
-            return super().test(*args, **kwargs)
+    def test(self, model: LightningModule | None = None, dataloaders: Any = None, *args: Any, **kwargs: Any) -> Any:
+        run = run_of(self)
+        with run.given(runtime_of(model or self.lightning_module), {"test": dataloaders}), run.world.watched():
+            return super().test(model, None, *args, **kwargs)
 
     def _run(self, model: LightningModule, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
         run = run_of(self)

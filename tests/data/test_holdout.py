@@ -37,11 +37,6 @@ ROWS = {
 """Rows 2n and 2n + 1 share a subject."""
 
 
-@pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def write(name, rows):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return f"model.data.train_ds.file_names=[{name}]"
