@@ -9,6 +9,7 @@ import numpy as np
 from rich.text import Text
 
 from isotron.commands.console import output
+from isotron.commands.label_counts import label_lines
 from isotron.configs.data import SPLITS
 from isotron.configs.job import Job
 from isotron.configs.model import prefix_sharing
@@ -16,7 +17,7 @@ from isotron.data.batching.grouping import Grouper
 from isotron.data.batching.loaders import Loader
 from isotron.data.records.dataset import BadFilesError, RecordDataset
 from isotron.data.records.notes import EMPTY_ANSWER, Note
-from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Sample, main_term
+from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Mixture, Sample, main_term
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, first_few, printable
 from isotron.runs.data_module import DataModule
@@ -40,6 +41,8 @@ def main(job: Job) -> None:
             datasets = data.mixture(split).datasets
             for dataset in datasets:
                 _print_report(split, dataset, spec.tokenizer)
+            if split == "train" and len(datasets) > 1:
+                _print_shares(data.mixture(split))
             if datasets:  # Building the loader runs the checks that a run would.
                 loader = data.training if split == "train" else data.evaluation(split)
                 if loader is not None:
@@ -77,10 +80,24 @@ def _print_report(split: str, dataset: Dataset, tokenizer: Tokenizer) -> None:
         for cause, origins in (scan_report.masked or {"": ()}).items():
             _list(f"fully masked{cause and f', {cause}'}", origins)
         _list_notes(scan_report.notes)
+    for line in label_lines(dataset) if isinstance(dataset, RecordDataset) else ():
+        output.print(Text(f"  {line}"))
     _histogram(lengths)
     output.print(f"  Supervised tokens are {'highlighted' if output.color_system else 'between [[ and ]]'}.")
     for index in range(min(_SAMPLES_SHOWN, len(dataset))):
         _show(dataset, index, tokenizer)
+    output.print()
+
+
+def _print_shares(mixture: Mixture) -> None:
+    """Print each file's share of the training samples, and how often an epoch passes over it."""
+    sizes = np.array([len(dataset) for dataset in mixture.datasets])
+    weights = sizes if mixture.weights is None else np.array(mixture.weights)
+    basis = "by their sizes" if mixture.weights is None else "by their weights"
+    output.print(f"train: the share of each file in the {sizes.sum():,} samples of an epoch, {basis}", style="bold")
+    for dataset, size, share in zip(mixture.datasets, sizes, weights / weights.sum(), strict=True):
+        passes = "" if mixture.weights is None else f", each seen {share * sizes.sum() / size:.3g} times"
+        output.print(f"  {share:>6.1%}  {dataset.name}: {size:,} samples{passes}")
     output.print()
 
 

@@ -15,5 +15,5 @@ model:
   problem_type: null # single_label_classification, multi_label_classification or regression; null infers it
   data:
     special_tokens_as_text: false # [SEP] in a text becomes that token, as in transformers
-    text_key: null # the field with the text; null tries text and other usual names
+    text_key: null # the field with the text, or a list of fields to join; null tries text and other usual names
     text_pair_key: null # the field with a second text; null tries text_pair and other usual names

@@ -14,5 +14,5 @@ model:
   new_head: false # true replaces a restored model's head
   data:
     special_tokens_as_text: false # [SEP] in a text becomes that token, as in transformers
-    text_key: null # the field with the words; null tries tokens and words
+    text_key: null # the field with the words or the text, or a CoNLL column's number; null tries the usual ones
     text_pair_key: null # not used by this recipe

@@ -6,7 +6,7 @@ from typing import Literal
 
 from isotron.configs.architecture import Options
 from isotron.configs.architecture.bert import Pooling, ProblemType, Similarity
-from isotron.configs.data import SPLITS, Formatting, Names, RecordData
+from isotron.configs.data import SPLITS, Columns, Formatting, Names, RecordData
 from isotron.configs.section import Count, Positive
 
 _PROMPT_KEYS = ("prompt_template", "add_bos", "add_eos", "truncation_field")
@@ -55,8 +55,8 @@ class EmbedOptions(Options):
 class TextData(RecordData):
     """Records of bare texts for an encoder, with no prompt template."""
 
-    text_key: str | None = None
-    text_pair_key: str | None = None
+    text_key: Columns | None = None
+    text_pair_key: Columns | None = None
     special_tokens_as_text: bool = False
     """Off by default: an encoder has no turns to forge, and users write "title [SEP] abstract" on purpose."""
 

@@ -83,11 +83,24 @@ def text_codec(name: str) -> str:
     return name
 
 
+def _distinct_names(names: list[str]) -> list[str]:
+    if not 0 < len(names) == len({name.strip().casefold() for name in names} - {""}):
+        raise ValueError("a list with a different name for each column")
+    return names
+
+
+Columns = str | Annotated[list[str], AfterValidator(_distinct_names)]
+"""The name of a column, or of several."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class RecordReading(Section):
     """The settings for reading any file of records."""
 
     encoding: Annotated[str, AfterValidator(text_codec)] | None = None
+    column_names: Annotated[Names, AfterValidator(_distinct_names)] | None = None
+    column_map: dict[str, str] = field(default_factory=dict)
+    """The file's column for each field, by the field's usual name."""
     ignored_fields: Names | None = None
     special_tokens_as_text: bool = True
 
@@ -119,7 +132,7 @@ class Formatting(Truncation):
 
     max_seq_length: Count | None = None
     prompt_template: str | None = None
-    label_key: str | None = None
+    label_key: Columns | None = None
     add_bos: bool | None = None
     add_eos: bool = True
 

@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tokenizers import PreTokenizedString
-from tokenizers.normalizers import BertNormalizer
-from tokenizers.pre_tokenizers import BertPreTokenizer
 from torch import Tensor
 
 from isotron.configs.architecture import BertHead
@@ -16,6 +13,7 @@ from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT
 from isotron.data.batching.splitter import unweighted_batch
 from isotron.data.chunking import in_batches
 from isotron.data.records.record import errors_at
+from isotron.data.records.spans import split_words
 from isotron.data.records.texts import TextFormatter, text_piece
 from isotron.data.samples import Sample
 from isotron.data.text.piece import Piece
@@ -118,11 +116,8 @@ def tagged(runtime: Runtime, texts: Sequence[Words]) -> list[list[dict[str, Any]
 def _words(text: Any, what: str) -> list[dict[str, Any]]:
     if isinstance(text, list | tuple):
         return [{"word": word} for word in text]
-    # Split at spaces and punctuation, and around each Chinese character.
-    split = PreTokenizedString(text_piece(text, what).text)
-    split.normalize(BertNormalizer(clean_text=False, strip_accents=False, lowercase=False).normalize)
-    BertPreTokenizer().pre_tokenize(split)
-    return [{"word": word, "start": start, "end": end} for word, (start, end), _ in split.get_splits()]
+    words = split_words(text_piece(text, what).text)
+    return [{"word": word, "start": start, "end": end} for word, start, end in words]
 
 
 def chosen_prompt(head: BertHead, prompt_name: str | None, prompt: str | None) -> str:

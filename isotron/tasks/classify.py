@@ -12,12 +12,13 @@ from torch.nn import functional
 from isotron.configs.architecture import BertArchitecture, BertHead
 from isotron.configs.architecture.bert import ProblemType
 from isotron.configs.bert_tasks import ClassifyOptions, TextData
-from isotron.configs.data import Split
+from isotron.configs.data import Columns, Split
 from isotron.data import builtin
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.context import DataContext
 from isotron.data.holdout import Subject
 from isotron.data.records.encoding import Tokenized
+from isotron.data.records.label_columns import LabelColumns, column_values
 from isotron.data.records.labels import (
     ClassName,
     Label,
@@ -29,9 +30,20 @@ from isotron.data.records.labels import (
     yes_as_one,
 )
 from isotron.data.records.notes import Note
+from isotron.data.records.reading import Need, ReadOptions
 from isotron.data.records.record import BadRecordError, Record, plain_name
 from isotron.data.records.retrieval import JudgedPair, judged_pairs
-from isotron.data.records.texts import PARTNER_FIELDS, field_among, is_supervised, paired_fields, text_piece
+from isotron.data.records.texts import (
+    LABEL_KEY,
+    PARTNER_FIELDS,
+    TEXT_KEY,
+    TEXT_PAIR_KEY,
+    columns_of,
+    field_among,
+    is_supervised,
+    joined_text,
+    paired_fields,
+)
 from isotron.data.samples import NO_LABEL, Sample
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError, first_few
@@ -77,7 +89,9 @@ class ClassHead(LabelHead):
         return Scores(-losses.sum(1) / is_known.sum(1), is_right, torch.stack([logits.detach(), wanted], 1))
 
 
-def _read_label(record: Record, key: str | None) -> tuple[str, Label]:
+def _read_label(record: Record, key: Columns | None) -> tuple[str, Label]:
+    if isinstance(key, list):
+        return "labels", column_values(record, key)
     # If the label field is present but empty, a `score` field must not take its place.
     has_label = record.is_present("label") or record.is_present("labels")
     name = field_among(record, key, _LABEL_FIELDS[:2] if has_label else _LABEL_FIELDS)
@@ -103,6 +117,11 @@ def _is_yes_or_no(name: str | None) -> TypeGuard[ClassName]:
 
 class ClassFormatter(LabelFormatter):
     field_names = (*(name for pair in _TEXT_FIELDS for name in pair), *_LABEL_FIELDS, "pos", "neg")
+    needs = (
+        Need("text", "texts", [first for first, _ in _TEXT_FIELDS], TEXT_KEY),
+        Need("text_pair", "text", key=TEXT_PAIR_KEY),
+        Need("label", "labels", _LABEL_FIELDS, LABEL_KEY),
+    )
 
     def __init__(self, data: TextData, split: Split, context: DataContext, task: LabelledTask) -> None:
         super().__init__(data, split, context, task)
@@ -110,7 +129,17 @@ class ClassFormatter(LabelFormatter):
         self._places = [places.get(name, output) for output, name in enumerate(self.head.labels)]
         """The index of each output in a record's label vector."""
         self._problem_type = problem_type_of(self.head)
-        self._text_fields = [pair for pair in _TEXT_FIELDS if plain_name(self.label_key or "") not in pair]
+        taken = set(map(plain_name, columns_of(self.label_key)))
+        self._text_fields = [pair for pair in _TEXT_FIELDS if taken.isdisjoint(pair)]
+        self._columns = None
+        if isinstance(self.label_key, list):
+            key = LABEL_KEY.format(split=split)
+            self._columns = LabelColumns(self.label_key, key, self.head.labels, self._configured)
+
+    @classmethod
+    def options_for(cls, data: TextData, split: Split) -> ReadOptions:
+        options = super().options_for(data, split)
+        return replace(options, guesses_columns=not any(need.chosen for need in options.needs))
 
     def expanded(self, record: Record) -> Sequence[Record]:
         return judged_pairs(record, self.data, self.label_key) or [record]
@@ -118,8 +147,7 @@ class ClassFormatter(LabelFormatter):
     def sequences(self, record: Record) -> list[list[Piece]]:
         is_made_here = isinstance(record, JudgedPair)
         first, second = ("text", "text_pair") if is_made_here else paired_fields(record, self.data, self._text_fields)
-        names = filter(None, [first, second or PARTNER_FIELDS.get(first)])
-        return [[text_piece(record.require(name, "bert_classify"), f"the field {name!r}") for name in names]]
+        return [[joined_text(record, key, "bert_classify") for key in (first, second) if key]]
 
     def subject(self, record: Record) -> Subject:
         samples = self.expanded(record)
@@ -128,7 +156,10 @@ class ClassFormatter(LabelFormatter):
 
     def unused_note(self, key: str, num_texts: int) -> Note:
         note = super().unused_note(key, num_texts)
-        advice = f"If it is the second text of a pair, set model.data.text_pair_key={key[:60]}. {note.advice}"
+        advice = (
+            f"If it is the second text of a pair, set model.data.text_pair_key={key[:60]}. "
+            f"If it is more of the text, list both columns in model.data.text_key. {note.advice}"
+        )
         return note._replace(advice=advice) if num_texts == 1 and key not in _LABEL_FIELDS else note
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
@@ -136,6 +167,8 @@ class ClassFormatter(LabelFormatter):
 
     def _label(self, record: Record) -> int | list[float | None] | None:
         """Return the record's class or a value for each output, with None for whatever has no label."""
+        if self._columns:
+            return self._label_in_columns(self._columns, record)
         _, label = _read_label(record, self.label_key)
         names = [self._index.given(name, record) for name in (label if isinstance(label, list) else [label])]
         given = [name for name in names if name is not None]
@@ -147,6 +180,15 @@ class ClassFormatter(LabelFormatter):
         if isinstance(label, list):
             raise BadRecordError(f"its label is a list, which needs model.problem_type={MANY_LABELS}.")
         return self._index.output_of(given[0], record)
+
+    def _label_in_columns(self, columns: LabelColumns, record: Record) -> int | list[float | None] | None:
+        vector = columns.vector(record, self._index, self._problem_type == REGRESSION, self._gaps_are_zeros)
+        given = [value for value in vector if value is not None]
+        if not given or self._problem_type != ONE_LABEL:
+            return vector if given else None
+        if given.count(1) != 1 or sum(given) != 1:
+            raise BadRecordError("the model chooses one label, so exactly one of its label columns should be 1.")
+        return vector.index(1)
 
     def _vector(self, names: Sequence[str | None], given: Sequence[str], record: Record) -> list[float | None]:
         size = len(self.head.labels)
@@ -211,7 +253,7 @@ class ClassifyTask(LabelledTask):
     formatter_class = ClassFormatter
     built_in_records = staticmethod(builtin.topics)
 
-    def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
+    def read_labels(self, record: Record, key: Columns | None) -> Iterator[tuple[str, Label]]:
         records: Sequence[Record] = judged_pairs(record, self.data, key)
         return (_read_label(each, key) for each in records or [record])
 
@@ -236,6 +278,8 @@ class ClassifyTask(LabelledTask):
     def _problem_type_in_data(self) -> ProblemType | None:
         seen = self.seen_labels
         labels = self.known_labels
+        if self.label_columns:
+            return REGRESSION if seen.has_fractions and not seen.are_probabilities else MANY_LABELS
         if not seen.counts:
             return None
         if seen.declared:

@@ -18,8 +18,9 @@ from isotron.data.records import notes
 from isotron.data.records.cache import TokenTable
 from isotron.data.records.dataset import RecordDataset, encode_file, encode_records
 from isotron.data.records.encoding import Formatter, Tokenized
-from isotron.data.records.formats import as_conversation
+from isotron.data.records.formats import CHAT, COMPLETION, PROMPT, as_conversation
 from isotron.data.records.messages import CONVERSATION_FIELDS
+from isotron.data.records.reading import Need
 from isotron.data.records.record import BadRecordError, Record, errors_at
 from isotron.data.samples import IMAGE_TOKEN, Mixture, Sample, joined_sample, next_token_sample
 from isotron.data.text.chat.built_in import llava_source
@@ -43,6 +44,12 @@ from isotron.tasks.base import Task
 
 class ImageChatFormatter(Formatter):
     field_names = ("image", "images", *CONVERSATION_FIELDS, "query", "response")
+    needs = (
+        Need("image", "image", ["images"]),
+        CHAT,
+        replace(PROMPT, name="query"),
+        replace(COMPLETION, name="response"),
+    )
 
     def __init__(self, config: NevaData, context: DataContext, images: ImageFolder) -> None:
         architecture = context.architecture

@@ -96,12 +96,12 @@ def entity_scores(predicted: Sequence[Sequence[EntityTag]], wanted: Sequence[Seq
     """Score sentences as CoNLL does: an entity is right only with its exact span and type."""
     from seqscore.scoring import score_label_sequences
 
-    sides = [[list(_as_bio(sentence)) for sentence in side] for side in (predicted, wanted)]
+    sides = [[list(as_bio(sentence)) for sentence in side] for side in (predicted, wanted)]
     entities, _ = score_label_sequences(sides[0], sides[1], "BIO", repair=None)
     return {"f1": entities.f1, "precision": entities.precision, "recall": entities.recall}
 
 
-def _as_bio(sentence: Sequence[EntityTag]) -> Iterator[str]:
+def as_bio(sentence: Sequence[EntityTag]) -> Iterator[str]:
     """Rewrite tags of any scheme as valid BIO. As in CoNLL's script, an entity also starts where the type changes."""
     before = EntityTag(None)
     for tag in sentence:

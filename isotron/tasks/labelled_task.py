@@ -70,7 +70,9 @@ class LabelFormatter(TextFormatter):
 
     def __init__(self, data: TextData, split: Split, context: DataContext, task: LabelledTask) -> None:
         self._configured = task.options.labels
-        settings = [self._configured, sorted(task.no_label_marks), data.files(split).on_overlong]
+        # In label columns that have nothing but ones, a gap can only mean that the label does not apply.
+        self._gaps_are_zeros = bool(task.label_columns) and not task.is_regression and task.seen_labels.numbers == [1]
+        settings = [self._configured, sorted(task.no_label_marks), data.files(split).on_overlong, self._gaps_are_zeros]
         super().__init__(data, split, context, *settings)
         self._index = LabelIndex(self.head.labels, self._configured, task.no_label_marks)
 
@@ -84,7 +86,7 @@ class LabelledTask(TextTask):
         self._resumed_head = resumed_head
 
     @abstractmethod
-    def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
+    def read_labels(self, record: Record, key: Any) -> Iterator[tuple[str, Label]]:
         """Yield the field name and the label of each of the record's samples. `key` is the config's `label_key`."""
 
     def formatter(self, data: TextData, split: Split, context: DataContext) -> LabelFormatter:
@@ -128,10 +130,16 @@ class LabelledTask(TextTask):
         names = self.options.labels
         if self.restored_head and self.keeps_head:
             if not names and are_placeholders(self.restored_head.labels) and not self.config.peft.restore_from_path:
-                names = self._scanned.declared
+                names = self.label_columns or self._scanned.declared
             if not self._can_name_outputs(names or ()):
                 return self.restored_head.labels
-        return names and tuple(names)
+        return tuple(names or self.label_columns) or None
+
+    @property
+    def label_columns(self) -> Sequence[str]:
+        """The columns that `label_key` lists in the first split with files, if each label has a column."""
+        key = next((files.label_key for files in map(self.data.files, SPLITS) if files.file_names), None)
+        return key if isinstance(key, list) else ()
 
     def _can_name_outputs(self, names: Sequence[str]) -> bool:
         """Return True if the restored head has one output for each of `names`, and no names of its own."""
@@ -142,12 +150,12 @@ class LabelledTask(TextTask):
     def _scanned(self) -> SeenLabels:
         """The labels of the training data. If the head's labels are known, any split's files will do."""
         data = self.data
-        are_known = self.keeps_head or self.options.labels
+        are_known = self.keeps_head or self.options.labels or self.label_columns
         splits = [split for split in SPLITS if data.files(split).file_names] if are_known else []
         split = splits[0] if splits else "train"
         read = partial(self.read_labels, key=data.files(split).label_key)
         built_in = () if self.keeps_head else self.built_in_records(split)
-        return scan_labels(data, split, read, self.formatter_class.field_names, built_in)
+        return scan_labels(data, split, read, self.formatter_class.options_for(data, split), built_in)
 
     @cached_property
     def seen_labels(self) -> SeenLabels:

@@ -6,8 +6,8 @@ from isotron.configs.data import Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.holdout import Subject
-from isotron.data.records.formats import Formatted, with_last_answer_only
-from isotron.data.records.pairs import read_pair
+from isotron.data.records.formats import CHAT, COMPLETION, PROMPT, Formatted, with_last_answer_only
+from isotron.data.records.pairs import PAIR_NEEDS, read_pair
 from isotron.data.records.prompts import PromptFormatter, prompt_subject
 from isotron.data.records.record import Record
 from isotron.data.samples import Mixture
@@ -21,6 +21,7 @@ class PairFormatter(PromptFormatter):
     """A pair is one sample with two sides. The length limit applies to each side, including its prompt."""
 
     shares_prompt = True
+    needs = PAIR_NEEDS
 
     def sequences(self, record: Record) -> list[Sequence[Piece]]:
         return [pieces for side in read_pair(record, self.formats) for pieces in self.sequences_of(side, record)]
@@ -46,6 +47,8 @@ class PreferenceTask(FineTuningTask):
 
 
 class JudgedFormatter(PromptFormatter):
+    needs = (CHAT, PROMPT, COMPLETION)
+
     def formatted(self, record: Record) -> Formatted:
         return with_last_answer_only(super().formatted(record))
 

@@ -11,40 +11,63 @@ import torch
 from torch import Tensor
 
 from isotron.configs.architecture import BertHead
-from isotron.configs.bert_tasks import TagOptions
+from isotron.configs.bert_tasks import TagOptions, TextData
+from isotron.configs.data import Columns, Split
 from isotron.data import builtin
+from isotron.data.context import DataContext
 from isotron.data.holdout import Subject
 from isotron.data.records.encoding import Tokenized
 from isotron.data.records.labels import USUAL_MARKS, Label, as_label, folded, is_whole_number
 from isotron.data.records.limits import MAX_WORDS
+from isotron.data.records.reading import Need
 from isotron.data.records.record import BadRecordError, Record, as_list, as_text, require_few
-from isotron.data.records.texts import field_among, is_supervised
+from isotron.data.records.spans import (
+    ONLY_SPANS,
+    OUTSIDE,
+    SPAN_FIELDS,
+    TAG_FIELDS,
+    TEXT_FIELDS,
+    WORD_FIELDS,
+    span_field,
+    tagged_words,
+)
+from isotron.data.records.texts import LABEL_KEY, TEXT_KEY, field_among, is_supervised
 from isotron.data.samples import NO_LABEL, Sample, segmented_sample
 from isotron.data.text.piece import Piece
+from isotron.errors import IsotronError
 from isotron.tasks.label_metrics import entity_scores, entity_tags, one_label_scores
 from isotron.tasks.labelled_task import LabelFormatter, LabelledTask
 
 TAG = "tag"
-_WORD_FIELDS = ("tokens", "words")
-_TAG_FIELDS = ("tags", "ner_tags", "labels", "ner")
 
 
 class TagFormatter(LabelFormatter):
     """Formats tagged words. A row above the length limit becomes one sample of several independent segments."""
 
-    field_names = (*_WORD_FIELDS, *_TAG_FIELDS)
+    field_names = (*WORD_FIELDS, *TAG_FIELDS, *TEXT_FIELDS, *SPAN_FIELDS)
+    needs = (
+        Need("tokens", "words", (*WORD_FIELDS, *TEXT_FIELDS), TEXT_KEY),
+        Need("tags", "tags", (*TAG_FIELDS, *ONLY_SPANS), LABEL_KEY),
+    )
+
+    def __init__(self, data: TextData, split: Split, context: DataContext, task: LabelledTask) -> None:
+        super().__init__(data, split, context, task)
+        self._keys = _one_column(data.text_key, TEXT_KEY), _one_column(self.label_key, LABEL_KEY.format(split=split))
 
     @cached_property
     def _room(self) -> int:
         return self.max_length - self.frames[1].num_tokens
 
     def sequences(self, record: Record) -> list[list[Piece]]:
-        name = field_among(record, self.data.text_key, _WORD_FIELDS)
+        text_key = self._keys[0]
+        if spans := span_field(record, *self._keys):
+            return [word_pieces(tagged_words(record, spans, text_key)[0], "its text")]
+        name = field_among(record, text_key, WORD_FIELDS)
         what = f"the field {name!r}"
         return [word_pieces(as_list(record.require(name, "bert_tag"), what), what)]
 
     def subject(self, record: Record) -> Subject:
-        _, tags = _read_tags(record, self.label_key)
+        _, tags = _read_tags(record, *self._keys)
         classes = {folded(tag) for tag in tags if tag is not None} if isinstance(tags, list) else ()
         return super().subject(record)._replace(classes=classes)
 
@@ -53,7 +76,7 @@ class TagFormatter(LabelFormatter):
 
     def _tags(self, record: Record) -> list[int | None] | None:
         """Return the output for each word, with None for a word that has no tag, or None for a row without tags."""
-        name, tags = _read_tags(record, self.label_key)
+        name, tags = _read_tags(record, *self._keys)
         if isinstance(tags, list) and tags:
             given = [self._index.given(tag, record) for tag in tags]
             return [None if tag is None else self._index.output_of(tag, record) for tag in given]
@@ -106,8 +129,16 @@ class TagFormatter(LabelFormatter):
         return " ".join(self.head.labels[tag] for tag in row.fields["tags"])
 
 
-def _read_tags(record: Record, key: str | None) -> tuple[str, Label]:
-    name = field_among(record, key, _TAG_FIELDS)
+def _one_column(columns: Columns | None, key: str) -> str | None:
+    if isinstance(columns, list):
+        raise IsotronError(f"{key} is a list, but bert_tag reads one column of words and one of tags.")
+    return columns
+
+
+def _read_tags(record: Record, text_key: str | None, label_key: str | None) -> tuple[str, Label]:
+    if spans := span_field(record, text_key, label_key):
+        return spans, tagged_words(record, spans, text_key)[1]
+    name = field_among(record, label_key, TAG_FIELDS)
     return name, as_label(record.require(name, "bert_tag"), f"the field {name!r}")
 
 
@@ -129,8 +160,12 @@ class TagTask(LabelledTask):
     formatter_class = TagFormatter
     built_in_records = staticmethod(builtin.entities)
 
-    def read_labels(self, record: Record, key: str | None) -> Iterator[tuple[str, Label]]:
-        name, tags = _read_tags(record, key)
+    def read_labels(self, record: Record, key: Columns | None) -> Iterator[tuple[str, Label]]:
+        keys = _one_column(self.data.text_key, TEXT_KEY), _one_column(key, "label_key")
+        name, tags = _read_tags(record, *keys)
+        if isinstance(tags, list) and span_field(record, *keys):
+            # Other texts may have longer entities of the same types, or words outside them.
+            tags = [OUTSIDE, *tags, *{f"I-{tag[2:]}" for tag in tags if tag and tag != OUTSIDE}]
         if isinstance(tags, str) and folded(tags) not in (*USUAL_MARKS, *map(folded, self.options.no_label or ())):
             raise BadRecordError(f"the field {name!r} should be a list, with a tag for each word.")
         yield name, tags if isinstance(tags, list) else None

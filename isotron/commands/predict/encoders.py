@@ -10,15 +10,16 @@ from isotron.commands.predict.journal import Prediction
 from isotron.commands.predict.predictor import Predictor, marked, missing_column, rounded
 from isotron.commands.predict.request import Request
 from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT
+from isotron.configs.data import Columns
 from isotron.data.records.record import BadRecordError, Record, as_texts
 from isotron.data.records.retrieval import _DOCUMENT_LISTS, _DOCUMENTS, _QUERIES
-from isotron.data.records.texts import PARTNER_FIELDS, text_piece
+from isotron.data.records.texts import PARTNER_FIELDS, columns_of, joined_text, text_piece
 from isotron.data.samples import Sample
 from isotron.models import bert_serving as serving
 from isotron.models.bert_serving import Framed, Words
 from isotron.specs.base import ModelSpec
 from isotron.tasks.classify import _TEXT_FIELDS
-from isotron.tasks.label_metrics import _as_bio, entity_tags
+from isotron.tasks.label_metrics import as_bio, entity_tags
 from isotron.tasks.masked_lm import encode_text
 from isotron.tasks.text_task import TextTask
 from isotron.training.runtime import Runtime
@@ -35,22 +36,22 @@ class _TextPredictor(Predictor[T]):
         super().__init__(spec, request)
         trained = self.trained
         named = [*map(self.options.get, ("text_key", "text_pair_key")), trained.text_key, trained.text_pair_key]
-        self.field_names = [*filter(None, named), *self.usual_names]
+        self.field_names = [*(name for key in named for name in columns_of(key)), *self.usual_names]
         context = spec.data_context
         length = context.length_limit(self.options.get("max_seq_length"), "--max-seq-length")
         if isinstance(spec.task, TextTask):
             self.head = spec.architecture.head
             self.formatter = spec.task.serving_formatter(context, length if "max_seq_length" in self.options else None)
 
-    def columns(self, record: Record) -> list[str]:
+    def columns(self, record: Record) -> list[Columns]:
         return [self.text_column(record, self.trained.text_key)]
 
-    def text_column(self, record: Record, *trained: str | None, usual: Sequence[str] | None = None) -> str:
+    def text_column(self, record: Record, *trained: Columns | None, usual: Sequence[str] | None = None) -> Columns:
         if name := self.options.get("text_key"):
             return _required(record, name, "--text-key")
         known = list(filter(None, trained))
         usual = self.without_label(usual or self.usual_names)
-        if name := next(filter(record.is_present, known), None) or record.first_of(*usual):
+        if name := next((key for key in known if _has(record, key)), None) or record.first_of(*usual):
             return name
         if name := next(filter(record.is_present, usual), None):
             return name
@@ -58,7 +59,7 @@ class _TextPredictor(Predictor[T]):
         raise missing_column(record, wanted, "--text-key")
 
     def without_label(self, names: Sequence[str]) -> list[str]:
-        label = Record("", {self.trained.label_key or "": None})
+        label = Record("", dict.fromkeys(columns_of(self.trained.label_key)))
         return [name for name in names if not label.is_present(name)]
 
     def remarks(self, record: Record) -> Iterator[str]:
@@ -72,7 +73,16 @@ def _required(record: Record, name: str, flag: str) -> str:
     return name
 
 
-def _what(name: str) -> str:
+def _has(record: Record, key: Columns) -> bool:
+    return all(map(record.is_present, columns_of(key)))
+
+
+def _value(record: Record, key: Columns) -> Any:
+    """Return a column's value, or the texts of several columns, joined as in training."""
+    return record.get(key) if isinstance(key, str) else joined_text(record, key, "the model").text
+
+
+def _what(name: Columns) -> str:
     return f"the field {name!r}"
 
 
@@ -94,7 +104,7 @@ class Classifier(_TextPredictor[_Pairs]):
         if len(self.head.labels) == 1 or self.head.problem_type == "regression":
             self.require_only(set(self.option_names) - {"probabilities"})
 
-    def columns(self, record: Record) -> list[str]:
+    def columns(self, record: Record) -> list[Columns]:
         trained = self.trained
         pairs = [
             pair for pair in self._usual_pairs if len(self.without_label(pair)) == 2 and record.is_present(pair[1])
@@ -102,7 +112,7 @@ class Classifier(_TextPredictor[_Pairs]):
         first = self.text_column(record, trained.text_key, usual=[*(first for first, _ in pairs), *self.usual_names])
         if second := self.options.get("text_pair_key"):
             return [first, _required(record, second, "--text-pair-key")]
-        if trained.text_pair_key and record.is_present(trained.text_pair_key):
+        if trained.text_pair_key and _has(record, trained.text_pair_key):
             return [first, trained.text_pair_key]
         partners = [second for name, second in pairs if name == first]
         if second := record.first_of(*partners):
@@ -111,18 +121,18 @@ class Classifier(_TextPredictor[_Pairs]):
             raise missing_column(
                 record, f"{trained.text_pair_key!r}, which the model was trained on", "--text-pair-key"
             )
-        if first in PARTNER_FIELDS and "text_key" not in self.options:
+        if isinstance(first, str) and first in PARTNER_FIELDS and "text_key" not in self.options:
             return [first, _required(record, PARTNER_FIELDS[first], "--text-pair-key")]
         return [first]
 
     def prepare(self, record: Record, index: int) -> _Pairs:
         first, *others = self.columns(record)
-        text = text_piece(record.get(first), _what(first))
+        text = text_piece(_value(record, first), _what(first))
         rows = [[text]]
         is_list = False
         for name in others:
-            seconds = as_texts(record.get(name), _what(name))
-            is_list = seconds != [record.get(name)]
+            seconds = as_texts(_value(record, name), _what(name))
+            is_list = seconds != [_value(record, name)]
             rows = [[text, text_piece(each, _what(name))] for each in seconds]
         formatter = self.formatter
         return _Pairs([serving.framed(formatter, record.origin, formatter.tokenized(row)) for row in rows], is_list)
@@ -162,7 +172,7 @@ class Tagger(_TextPredictor[tuple[Words, str | None]]):
 
     def prepare(self, record: Record, index: int) -> tuple[Words, str | None]:
         (name,) = self.columns(record)
-        value = record.get(name)
+        value = _value(record, name)
         words = as_texts(value, _what(name))
         text = text_piece(value, _what(name)).text if words == [value] else None
         return serving.in_words(self.formatter, record.origin, text or words, _what(name)), text
@@ -183,7 +193,7 @@ class Tagger(_TextPredictor[tuple[Words, str | None]]):
         if not self._entity_tags:
             return [(index, index + 1, word["tag"]) for index, word in enumerate(words)]
         runs: list[tuple[int, int, str]] = []
-        for index, tag in enumerate(_as_bio([self._entity_tags[word["tag"]] for word in words])):
+        for index, tag in enumerate(as_bio([self._entity_tags[word["tag"]] for word in words])):
             if tag != "O":
                 runs.append((index if tag.startswith("B") else runs.pop()[0], index + 1, tag[2:]))
         return runs
@@ -214,21 +224,21 @@ class Embedder(_TextPredictor[tuple[Framed, int]]):
         prompts = {self._chosen, *by_role.values()}
         self._unpooled = {prompt: self.formatter.unpooled_tokens(prompt) for prompt in prompts}
 
-    def columns(self, record: Record) -> list[str]:
+    def columns(self, record: Record) -> list[Columns]:
         return [self.text_column(record, self.trained.text_key, self.trained.text_pair_key)]
 
-    def _prompt(self, column: str) -> str:
+    def _prompt(self, column: Columns) -> str:
         """Choose the prompt that an option names, or else the one that training gives that column."""
         if self.options.keys() & {"prompt", "prompt_name"}:
             return self._chosen
-        is_named = Record("", {column: None}).is_present
+        is_named = Record("", dict.fromkeys(columns_of(column))).is_present
         for names, prompt in (
-            ([self.trained.text_key], self.head.query_prompt),
-            ([self.trained.text_pair_key], self.head.document_prompt),
+            (columns_of(self.trained.text_key), self.head.query_prompt),
+            (columns_of(self.trained.text_pair_key), self.head.document_prompt),
             (_QUERIES, self.head.query_prompt),
             (_DOCUMENTS, self.head.document_prompt),
         ):
-            if any(map(is_named, filter(None, names))):
+            if any(map(is_named, names)):
                 return prompt
         return self._chosen
 
@@ -242,7 +252,7 @@ class Embedder(_TextPredictor[tuple[Framed, int]]):
     def prepare(self, record: Record, index: int) -> tuple[Framed, int]:
         (name,) = self.columns(record)
         prompt = self._prompt(name)
-        tokenized = self.formatter.tokenized_with_prompt(text_piece(record.get(name), _what(name)).text, prompt)
+        tokenized = self.formatter.tokenized_with_prompt(text_piece(_value(record, name), _what(name)).text, prompt)
         return serving.framed(self.formatter, record.origin, tokenized), self._unpooled[prompt]
 
     def run(self, runtime: Runtime, prepared: Sequence[tuple[Framed, int]]) -> Iterator[Prediction]:
@@ -260,7 +270,7 @@ class MaskFiller(_TextPredictor[Sample]):
     def prepare(self, record: Record, index: int) -> Sample:
         (name,) = self.columns(record)
         backend = self.spec.tokenizer.backend
-        tokens = encode_text(text_piece(record.get(name), _what(name)).text, "it", self.spec.data_context)
+        tokens = encode_text(text_piece(_value(record, name), _what(name)).text, "it", self.spec.data_context)
         if backend.mask_token_id not in tokens:
             problem = BadRecordError(f"{_what(name)} has no {backend.mask_token} to fill.")
             problem.advice = "This model has no other head. To embed the texts, add --task embed."

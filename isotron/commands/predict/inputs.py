@@ -9,6 +9,7 @@ from isotron.commands.generate import RECORDS_START
 from isotron.commands.predict.request import Request
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records, require_local_records
 from isotron.data.records.readers.text import NOT_UNICODE, first_bytes, is_undecoded, lines_of, open_text, suffix_of
+from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecords, Record, plain_name
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError, printable
@@ -52,7 +53,7 @@ class Input:
             if self._has_a_text_on_each_line(source):
                 yield from _read_lines(source.paths[0], bad, encoding)
             else:
-                yield from source.records(bad, self._field_names, encoding)
+                yield from source.records(bad, ReadOptions(field_names=list(self._field_names), encoding=encoding))
         self.require_unchanged()
         bad.raise_any()
 

@@ -28,6 +28,8 @@ data:
   image_aspect_ratio: null # the restored model's, else square; or pad
   chat_template_kwargs: {} # such as {enable_thinking: false}; a record's own arguments override these
   encoding: null # the encoding of text files, such as latin-1; null detects UTF-8, UTF-16 or UTF-32
+  column_names: null # the names of the columns, in order, for tables without a header
+  column_map: {} # the file's column for a usual field, such as {messages: dialog}
   ignored_fields: null # fields to drop from each record
   special_tokens_as_text: true # keep special tokens' names as text in user and tool input; false makes them tokens
   validation_ds: &evaluation

@@ -13,6 +13,7 @@ from isotron.data.corpus.indexed import IndexedCorpus, record_tokenizer, tokens_
 from isotron.data.records.limits import MAX_RECORD_CHARACTERS
 from isotron.data.records.readers import TABLE_SUFFIXES, read_records
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of, open_text, suffix_of
+from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecordError, BadRecords
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError
@@ -76,7 +77,7 @@ def preprocess(
 def _documents(path: Path, field_name: str, encoding: str | None) -> Iterator[str]:
     if suffix_of(path) in _RECORD_SUFFIXES:
         bad = BadRecords()
-        for record in read_records(path, bad, [field_name], encoding):
+        for record in read_records(path, bad, ReadOptions(field_names=[field_name], encoding=encoding)):
             for note in record.notes:
                 logging.getLogger("isotron").warning(f"{record.origin}: a record {note.text}.")
             try:

@@ -126,7 +126,7 @@ def encode_file(name: str, key: str, formatter: Formatter, context: DataContext)
 
 def encode_source(source: RecordSource, formatter: Formatter, context: DataContext) -> TokenTable:
     bad = BadRecords(context.problems_shown)
-    records = source.records(bad, formatter.field_names, context.reading.encoding)
+    records = source.records(bad, formatter.read_options)
     if isinstance(source, ListedRecords):  # They are too few to need the cache.
         return encode_records(source.name, records, formatter)
     return TokenTable.cached(source, _all_or_error(records, formatter, bad), formatter.settings, context.cache_folder)
@@ -201,7 +201,7 @@ def metadata_by_origin(dataset: Dataset, origins: Collection[str]) -> dict[str, 
     formatter = dataset.formatter
     context = formatter.context
     metadata: dict[str, dict[str, Any]] = {}
-    for record in source.records(BadRecords(), formatter.field_names, context.reading.encoding):
+    for record in source.records(BadRecords(), formatter.read_options):
         if record.origin not in origins:
             continue
         read = record.without(context.reading.ignored_fields or ())

@@ -19,6 +19,7 @@ from isotron.data.records.labels import yes_as_one
 from isotron.data.records.limits import MAX_RECORD_CHARACTERS, TOO_LARGE
 from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.notes import Note
+from isotron.data.records.reading import Need, ReadOptions
 from isotron.data.records.record import BadRecordError, BadRecords, ClassNumber, Record, as_numbers
 from isotron.data.records.unused import review_unused
 from isotron.data.samples import IMAGE_TOKEN, Counts, Sample, next_token_sample
@@ -65,6 +66,8 @@ class Formatter(ABC):
     """True if a record's sequences share a prompt, which must then be truncated identically in each."""
     field_names: Sequence[str] = ()
     """The names of the fields that this class may read from a record."""
+    needs: Sequence[Need] = ()
+    """The main fields, for which an error suggests columns."""
     are_fields_chosen = False
     """True if the user chose which fields to read, so that unused fields are not an error."""
 
@@ -109,6 +112,10 @@ class Formatter(ABC):
     def label_text(self, row: Tokenized) -> str | None:
         """Describe the label for `isotron check-data`, if the tokens do not show it."""
         return None
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return ReadOptions.of(self.context.reading, self.field_names, self.needs)
 
     @cached_property
     def settings(self) -> list[Any]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from isotron.configs.data import Formatting
 from isotron.data.records import notes
+from isotron.data.records.columns import template_columns
 from isotron.data.records.loss_marks import take_switch
 from isotron.data.records.messages import (
     CONVERSATION_FIELDS,
@@ -18,7 +19,17 @@ from isotron.data.records.messages import (
     system_of,
     turns_of,
 )
-from isotron.data.records.record import BadRecordError, Record, as_list, as_text, given_keys, plain_name, require_few
+from isotron.data.records.reading import Need
+from isotron.data.records.record import (
+    BadRecordError,
+    MissingFieldError,
+    Record,
+    as_list,
+    as_text,
+    given_keys,
+    plain_name,
+    require_few,
+)
 from isotron.data.text.chat.conversation import Conversation, Turn, unsupervised
 from isotron.data.text.piece import Piece
 from isotron.data.text.template import PromptTemplate
@@ -47,6 +58,12 @@ _PROMPT_FIELDS_BY_ANSWER = {
     "output": ("instruction", "input", "query"),
     "response": (*CONVERSATION_FIELDS, "instruction", "query", "question", "prompt", "input"),
 }
+
+CHAT = Need("messages", "chat", CONVERSATION_FIELDS)
+PROMPT = Need("prompt", "text", _PROMPT_FIELDS)
+COMPLETION = Need("completion", "text", _ANSWER_FIELDS)
+INPUT_AND_OUTPUT = (Need("input", "text", key=None), Need("output", "text", key=None))
+"""The default template's fields. For a file that lacks them, the error suggests a template."""
 
 
 class RecordFormats:
@@ -85,6 +102,12 @@ class RecordFormats:
         self.field_names: Sequence[str] = [*texts, *others, *CONVERSATION_FIELDS]
         if unknown := sorted(self._trimmed_names() - {"auto", *map(plain_name, texts)}):
             raise IsotronError(f"{key}.truncation_field names {unknown[0]!r}, but the fields are {', '.join(texts)}.")
+
+    def needs(self, usual: Sequence[Need]) -> Sequence[Need]:
+        """Return the fields of the user's template, or else a recipe's `usual` ones."""
+        if self.goes_by_fields:
+            return usual
+        return [*(Need(name, "text") for name in self.template.field_names), *[CHAT] * self._expects_chats]
 
     def is_chat(self, record: Record) -> bool:
         return (self.goes_by_fields or self._expects_chats) and conversation_field(record) is not None
@@ -153,9 +176,10 @@ class RecordFormats:
         try:
             return self.template.fill(record)
         except BadRecordError as problem:
-            names = [name for name, value in record.fields.items() if name.isidentifier() and isinstance(value, str)]
-            if len(names) > 1 and not all(map(record.is_present, self.template.field_names)):
-                example = f"{self.key}='{{{names[-2]:.60}}} {{{names[-1]:.60}}}'"
+            names = template_columns(record) if isinstance(problem, MissingFieldError) else []
+            if len(names) > 1 or (names and not record.first_of(*_PROMPT_FIELDS, *_ANSWER_FIELDS)):
+                template = " ".join(f"{{{name}}}" for name in names)
+                example = f"{self.key}='{template}'"
                 problem.advice = f'Name your fields in a template that ends with the answer, such as "{example}".'
             raise
 

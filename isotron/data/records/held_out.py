@@ -1,7 +1,7 @@
 """Divides files of records between training and validation. Each side is then tokenized as a file of its own."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, compress, repeat
@@ -14,6 +14,7 @@ from isotron.data.cache_folder import cache_path, locked
 from isotron.data.holdout import Subject, choose_held_out
 from isotron.data.records.encoding import Formatter
 from isotron.data.records.readers.sources import RecordSource
+from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecordError, BadRecords, Record
 from isotron.errors import IsotronError, first_few
 
@@ -28,9 +29,9 @@ class Selection(RecordSource):
     def content(self) -> list[Any]:
         return [*self.whole.content(), hashlib.sha256(self.mask.tobytes()).hexdigest()]
 
-    def records(self, bad: BadRecords, field_names: Collection[str], encoding: str | None) -> Iterator[Record]:
+    def records(self, bad: BadRecords, options: ReadOptions) -> Iterator[Record]:
         # The mask outlasts the records, so that the reader runs to the end of the file and reports what is there.
-        return compress(self.whole.records(bad, field_names, encoding), chain(self.mask, repeat(False)))
+        return compress(self.whole.records(bad, options), chain(self.mask, repeat(False)))
 
 
 def one_side(
@@ -66,7 +67,7 @@ def _cached_masks(sources: Sequence[RecordSource], fraction: float, formatter: F
 def _subjects(source: RecordSource, formatter: Formatter) -> Iterable[Subject | None]:
     """Yield each record's subject. A bad record has none, so it stays in the training data, which reports it."""
     reading = formatter.context.reading
-    for record in source.records(BadRecords(), formatter.field_names, reading.encoding):
+    for record in source.records(BadRecords(), formatter.read_options):
         try:
             yield formatter.subject(record.without(reading.ignored_fields or ()))
         except BadRecordError:

@@ -1,12 +1,21 @@
 """Reads preference pairs in the formats of TRL, LLaMA-Factory, axolotl, ms-swift and OpenAI."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from os.path import commonprefix
 
-from isotron.data.records.formats import Formatted, RecordFormats, prompt_field, question_turns, with_last_answer_only
+from isotron.data.records.formats import (
+    PROMPT,
+    Formatted,
+    RecordFormats,
+    prompt_field,
+    question_turns,
+    with_last_answer_only,
+)
 from isotron.data.records.messages import as_turns, conversation_field, in_context, turns_of
-from isotron.data.records.record import BadRecordError, Record
+from isotron.data.records.reading import Need
+from isotron.data.records.record import BadRecordError, MissingFieldError, Record
 from isotron.data.text.chat.conversation import Conversation, Turn, unsupervised
 from isotron.errors import IsotronError
 
@@ -16,6 +25,8 @@ _SIDES = (
     ("chosen_messages", "rejected_messages"),
     ("preferred_output", "non_preferred_output"),
 )
+PAIR_NEEDS: Sequence[Need] = (PROMPT, *(Need(names[0], "text", names) for names in zip(*_SIDES, strict=True)))
+_NO_PROMPT = "it has no field 'prompt', and its two sides start differently."
 
 
 def read_pair(record: Record, formats: RecordFormats) -> list[Formatted]:
@@ -49,7 +60,7 @@ def _flattened(record: Record) -> Record:
     if not isinstance(nested, Mapping) or "messages" not in nested:
         return record
     record.get("input")
-    return Record(record.origin, {**record.fields, "input": None, **nested}, record.notes, record.used)
+    return replace(record, fields={**record.fields, "input": None, **nested})
 
 
 def _read_swift_pair(record: Record, rejected: str) -> list[Formatted]:
@@ -79,7 +90,7 @@ def _conversations(record: Record, prompt_name: str | None, sides: Sequence[list
         if prompt in sides or (shared and prompt == shared[: len(prompt)]):
             prompt = []
     if not prompt and not shared:
-        raise BadRecordError("it has no field 'prompt', and its two sides start differently.")
+        raise MissingFieldError(record, "prompt", _NO_PROMPT)
     context = in_context(record, [*prompt, *shared])
     earlier = unsupervised(context.turns)
     return [context.with_turns([*earlier, *side[len(shared) :]]) for side in sides]
@@ -90,7 +101,7 @@ def with_implicit_prompt(record: Record, formats: RecordFormats, sides: Sequence
     prompt = commonprefix([text[:-1] for text in texts])  # noqa: RUF071
     prompt = prompt[: max(prompt.rfind(" "), prompt.rfind("\n"), 0)] or prompt  # Never split inside a word.
     if not prompt:
-        raise BadRecordError(f"it has no field 'prompt', and its two sides start differently. Set {formats.key}.")
+        raise MissingFieldError(record, "prompt", _NO_PROMPT)
     return [formats.joined(prompt, text[len(prompt) :], side) for side, text in zip(sides, texts, strict=True)]
 
 

@@ -12,7 +12,8 @@ from isotron.data.context import DataContext
 from isotron.data.holdout import Subject
 from isotron.data.records import notes
 from isotron.data.records.encoding import Formatter, Tokenized, without_loss
-from isotron.data.records.formats import Formatted, RecordFormats
+from isotron.data.records.formats import CHAT, INPUT_AND_OUTPUT, Formatted, RecordFormats
+from isotron.data.records.reading import Need
 from isotron.data.records.record import BadRecordError, ClassNumber, Record
 from isotron.data.records.unused import refuse_images
 from isotron.data.samples import Sample, joined_sample, next_token_sample
@@ -24,6 +25,8 @@ from isotron.data.text.tokenizer import adds_bos, prompt_template_of, special_to
 
 class TemplateFormatter(Formatter):
     """Formats records according to a split's `*_ds` keys."""
+
+    needs: Sequence[Need] = INPUT_AND_OUTPUT
 
     def __init__(self, config: RecordData, split: Split, context: DataContext, *settings: Any) -> None:
         files = config.files(split)
@@ -39,6 +42,7 @@ class TemplateFormatter(Formatter):
         expects_chats = getattr(config, "chat", False)
         self.formats = RecordFormats(files, key, self.eos, expects_chats, can_chat, prompt_template_of(tokenizer))
         self.field_names = [*self.formats.field_names, *context.fields]
+        self.needs = [*self.formats.needs(self.needs), *(Need(name, "label") for name in context.fields)]
         self.are_fields_chosen = not self.formats.goes_by_fields
 
     def formatted(self, record: Record) -> Formatted:
@@ -70,6 +74,8 @@ class TemplateFormatter(Formatter):
 
 class PromptFormatter(TemplateFormatter):
     """Joins the prompt and the answer into one sequence, for a decoder-only model."""
+
+    needs: Sequence[Need] = (CHAT, *INPUT_AND_OUTPUT)
 
     def __init__(self, config: FineTuningData, split: Split, context: DataContext) -> None:
         super().__init__(config, split, context, config.answer_only_loss, config.chat, config.chat_template_kwargs)

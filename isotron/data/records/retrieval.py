@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from isotron.configs.bert_tasks import TextData
+from isotron.configs.data import Columns
 from isotron.data.records.labels import USUAL_MARKS, as_score, folded
 from isotron.data.records.limits import MAX_COPIES, MAX_LABEL_CHARACTERS
 from isotron.data.records.literals import parse_literal
 from isotron.data.records.notes import Note
+from isotron.data.records.reading import Need
 from isotron.data.records.record import (
     BadRecordError,
     Cell,
@@ -23,7 +25,7 @@ from isotron.data.records.record import (
     plain_name,
     require_few,
 )
-from isotron.data.records.texts import PARTNER_FIELDS, text_piece
+from isotron.data.records.texts import LABEL_KEY, PARTNER_FIELDS, TEXT_KEY, TEXT_PAIR_KEY, joined_text, text_piece
 
 _QUERIES = ("query", "anchor", "question")
 _DOCUMENTS = (
@@ -47,6 +49,11 @@ _LOW_SCORE = Note(
 )
 
 FIELD_NAMES = (*_QUERIES, *_DOCUMENTS, *PARTNER_FIELDS, *PARTNER_FIELDS.values(), "neg_doc", "negative")
+NEEDS = (
+    Need("query", "text", (*_QUERIES, *PARTNER_FIELDS), TEXT_KEY),
+    Need("pos_doc", "text", (*_DOCUMENTS, *PARTNER_FIELDS.values()), TEXT_PAIR_KEY),
+    Need("label", "label", key=LABEL_KEY),
+)
 _DOCUMENT_LISTS = ("documents", "docs", "passages")
 
 
@@ -65,8 +72,8 @@ class QueryGroup:
 class SearchReader:
     """Reads the fields that the user chose. If a key is None, the usual field names are tried."""
 
-    query_key: str | None = None
-    document_key: str | None = None
+    query_key: Columns | None = None
+    document_key: Columns | None = None
     label_key: str | None = None
     min_positive_score: float | None = None
 
@@ -85,9 +92,9 @@ class SearchReader:
             by_verdict[labels is None or self._is_right(labels[number], label_name, record)].append(text)
         return search
 
-    def _field_names(self, record: Record) -> tuple[str, str]:
+    def _field_names(self, record: Record) -> tuple[Columns, Columns]:
         query = self.query_key or record.first_of(*_QUERIES, *PARTNER_FIELDS) or _QUERIES[0]
-        document = self.document_key or PARTNER_FIELDS.get(plain_name(query)) or record.first_of(*_DOCUMENTS)
+        document = self.document_key or PARTNER_FIELDS.get(plain_name(str(query))) or record.first_of(*_DOCUMENTS)
         return query, document or ("positive" if query == "anchor" else "pos_doc")
 
     def _labels(
@@ -149,7 +156,8 @@ def require_few_copies(num_samples: int, num_shared: int) -> None:
 
 def negative_fields(record: Record) -> list[str]:
     """Return the names of the record's fields that hold wrong documents."""
-    return [name for name in record.fields if _NEGATIVES.fullmatch(plain_name(name))]
+    names = [name for name in (*record.fields, *record.column_map) if _NEGATIVES.fullmatch(plain_name(name))]
+    return list(dict.fromkeys(filter(None, map(record.column_for, names))))
 
 
 def _is_given(record: Record, name: str) -> bool:
@@ -172,15 +180,19 @@ def _items(value: Any, name: str) -> list[Any]:
         raise BadRecordError(f"the field {name!r} should have lists of one length under all its keys.") from error
 
 
-def _query(record: Record, name: str) -> str:
+def _query(record: Record, name: Columns) -> str:
+    if isinstance(name, list):
+        return joined_text(record, name, "bert_embed").text
     items = _items(record.require(name, "bert_embed"), name)
     if len(items) != 1:
         raise BadRecordError(f"it should have one {name!r}, and has {len(items)}. Give each query a row of its own.")
     return _text(items[0], name)
 
 
-def _passages(record: Record, name: str) -> list[tuple[str, Mapping[str, Any]]]:
+def _passages(record: Record, name: Columns) -> list[tuple[str, Mapping[str, Any]]]:
     """Return each document's text with its other keys. A title is prepended to the text."""
+    if isinstance(name, list):
+        return [(joined_text(record, name, "bert_embed").text, {})]
     passages: list[tuple[str, Mapping[str, Any]]] = []
     for item in _items(record.require(name, "bert_embed"), name):
         if not isinstance(item, Mapping):
@@ -203,8 +215,10 @@ class JudgedPair(Record):
     """A record that has its query in `text` and one document in `text_pair`, whatever the file calls them."""
 
 
-def judged_pairs(record: Record, data: TextData, label_key: str | None) -> list[JudgedPair]:
+def judged_pairs(record: Record, data: TextData, label_key: Columns | None) -> list[JudgedPair]:
     """Return a labelled pair for each of the record's documents, or nothing if it is an ordinary record."""
+    if isinstance(data.text_key, list) or isinstance(data.text_pair_key, list) or isinstance(label_key, list):
+        return []
     query = data.text_key or record.first_of(*_QUERIES)
     if query is None:
         return []

@@ -23,7 +23,7 @@ from isotron.data.records.encoding import Tokenized
 from isotron.data.records.limits import MAX_ITEMS, too_many
 from isotron.data.records.notes import Note
 from isotron.data.records.record import BadRecords, Record
-from isotron.data.records.retrieval import FIELD_NAMES, SearchReader, require_few_copies
+from isotron.data.records.retrieval import FIELD_NAMES, NEEDS, SearchReader, require_few_copies
 from isotron.data.records.texts import TextFormatter, is_supervised, text_piece
 from isotron.data.samples import NO_LABEL, Sample, segmented_sample
 from isotron.data.text.piece import Piece
@@ -52,9 +52,12 @@ class RetrievalFormatter(TextFormatter):
     """Tokenizes each text as a separate sequence, and marks the pooled tokens as supervised."""
 
     field_names = FIELD_NAMES
+    needs = NEEDS
 
     def __init__(self, data: TextData, split: Split, context: DataContext, min_positive_score: float | None) -> None:
         super().__init__(data, split, context, min_positive_score)
+        if isinstance(self.label_key, list):
+            raise IsotronError(f"model.data.{split}_ds.label_key is a list, but bert_embed reads one column of labels.")
         self._reader = SearchReader(data.text_key, data.text_pair_key, self.label_key, min_positive_score)
         self._unpooled = [self.unpooled_tokens(each) for each in (self.head.query_prompt, self.head.document_prompt)]
 

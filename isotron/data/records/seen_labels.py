@@ -26,6 +26,7 @@ from isotron.data.records.labels import (
 from isotron.data.records.limits import too_many
 from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records
+from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecordError, BadRecords, Record, plain_name
 from isotron.errors import IsotronError
 
@@ -157,29 +158,26 @@ class SeenLabels:
 
 
 def scan_labels(
-    data: TextData, split: Split, read: LabelReader, field_names: Sequence[str], built_in: Iterable[Record]
+    data: TextData, split: Split, read: LabelReader, options: ReadOptions, built_in: Iterable[Record]
 ) -> SeenLabels:
-    """Read the labels in all files of `split`. `field_names` are the fields that the task may read."""
+    """Read the labels in all files of `split`."""
     key = data.keys_for(split)
     files = data.files(split)
-    field_names = [*field_names, *filter(None, [data.text_key, data.text_pair_key, files.label_key])]
     names = [name for pattern in files.file_names or [] for name in matching_names(pattern, key)]
-    parts = [_scan_source(open_records(name, key), data, read, field_names, files.label_key) for name in names]
+    parts = [_scan_source(open_records(name, key), data, read, options) for name in names]
     if data.is_built_in:
         parts.append(_scan_records(built_in, read, BadRecords()))
     return SeenLabels.merged(parts)
 
 
-def _scan_source(
-    source: RecordSource, data: TextData, read: LabelReader, field_names: Sequence[str], label_key: str | None
-) -> SeenLabels:
-    settings = [field_names, data.text_key, data.text_pair_key, label_key, data.encoding, data.ignored_fields]
+def _scan_source(source: RecordSource, data: TextData, read: LabelReader, options: ReadOptions) -> SeenLabels:
+    settings = [asdict(options), data.text_key, data.text_pair_key, data.ignored_fields]
     entry = cache_path(data.index_mapping_dir, [*source.content(), "labels", settings]).with_suffix(".json")
     with locked(entry):
         with suppress(OSError, ValueError, TypeError):
             return SeenLabels(**json.loads(entry.read_text()))
         bad = BadRecords()
-        records = source.records(bad, field_names, data.encoding)
+        records = source.records(bad, options)
         seen = _scan_records((record.without(data.ignored_fields or ()) for record in records), read, bad)
         with written_aside(entry) as draft:
             draft.write_text(json.dumps(asdict(seen)))

@@ -1,18 +1,19 @@
 """Tokenizes records for BERT-style models, which read bare texts between the tokenizer's special tokens."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
 
 from isotron.configs.architecture import BertArchitecture
 from isotron.configs.bert_tasks import TextData
-from isotron.configs.data import Split
+from isotron.configs.data import Columns, Split
 from isotron.data.context import DataContext
 from isotron.data.records import notes
 from isotron.data.records.encoding import Formatter, Tokenized
 from isotron.data.records.notes import Note
+from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecordError, Record, as_text
 from isotron.data.text.frame import Frame, longest_first
 from isotron.data.text.piece import Piece
@@ -27,9 +28,16 @@ PARTNER_FIELDS = {
 }
 """The usual names of the two fields in a text pair."""
 
+TEXT_KEY = "model.data.text_key"
+TEXT_PAIR_KEY = "model.data.text_pair_key"
+LABEL_KEY = "model.data.{split}_ds.label_key"
+
 
 class TextFormatter(Formatter):
-    """The base class for BERT's tasks. A subclass defines `sequences`, `_fit` and `sample`."""
+    """The base class for BERT's tasks. A subclass defines `sequences`, `_fit` and `sample`.
+
+    Each of its `needs` has one of the three keys above. One without synonyms is needed only if its key is set.
+    """
 
     are_fields_chosen = True  # There are no chat fields here, so an unused field is at most a warning.
 
@@ -47,10 +55,25 @@ class TextFormatter(Formatter):
         max_length = context.length_limit(files.max_seq_length or own_limit, key)
         keys = [data.text_key, data.text_pair_key, self.label_key, files.truncation_method]
         super().__init__(context, max_length, files, [], *keys, astuple(self.head), *settings)
-        self.field_names = [*self.field_names, *filter(None, [data.text_key, data.text_pair_key, self.label_key])]
+        self._split = split
         self.frames = {count: Frame(context.tokenizer, count) for count in (1, 2)}
         if max_length < self.frames[2].num_tokens + 2:
             raise IsotronError(f"{key} is {max_length}, which leaves no room beside the special tokens.")
+
+    @classmethod
+    def options_for(cls, data: TextData, split: Split) -> ReadOptions:
+        """Say how to read a split's files. This needs no head, so it also serves to find the labels for one."""
+        keys = {TEXT_KEY: data.text_key, TEXT_PAIR_KEY: data.text_pair_key, LABEL_KEY: data.files(split).label_key}
+        needs = [
+            replace(need, key=need.key.format(split=split), chosen=columns_of(keys[need.key]))
+            for need in cls.needs
+            if need.key and (keys[need.key] or need.synonyms)
+        ]
+        return ReadOptions.of(data, cls.field_names, needs)
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return self.options_for(self.data, self._split)
 
     def texts(self, row: Tokenized) -> dict[str, Any]:
         """Return the row's text and label, for prediction files and reports."""
@@ -107,6 +130,18 @@ def text_piece(value: Any, what: str) -> Piece:
     return Piece(text, supervised=True, trimmable=True, is_input=True)
 
 
+def columns_of(key: Columns | None) -> Sequence[str]:
+    return [key] if isinstance(key, str) else key or ()
+
+
+def joined_text(record: Record, key: Columns, wanted_by: str) -> Piece:
+    """Read the text in a field, or those in several fields with a line each. Empty ones are left out."""
+    if isinstance(key, str):
+        return text_piece(record.require(key, wanted_by), f"the field {key!r}")
+    texts = [record.text(name, wanted_by) for name in key if record.require(name, wanted_by) is not None]
+    return text_piece("\n".join(filter(str.strip, texts)), f"each of the fields {', '.join(map(repr, key))}")
+
+
 def is_supervised(texts: Sequence[Piece]) -> bool:
     """Tell whether tokenized texts carry a loss. They do not if their record is marked as not to be trained on."""
     return any(any(text.mask) for text in texts)
@@ -120,9 +155,11 @@ def field_among(record: Record, configured: str | None, usual: Sequence[str]) ->
     return configured or record.first_of(*usual) or next(filter(record.is_present, usual), usual[0])
 
 
-def paired_fields(record: Record, data: TextData, usual: Sequence[tuple[str, str]]) -> tuple[str, str | None]:
+def paired_fields(record: Record, data: TextData, usual: Sequence[tuple[str, str]]) -> tuple[Columns, Columns | None]:
     """Return the fields of the record's first text and its second, if any. A usual pair wins over a single text."""
+    if isinstance(data.text_key, list):
+        return data.text_key, data.text_pair_key
     seconds: Mapping[str, str] = {first: second for first, second in reversed(usual) if record.first_of(second)}
     firsts = [first for first, _ in usual]
     first = field_among(record, data.text_key, [*(name for name in firsts if name in seconds), *firsts])
-    return first, data.text_pair_key or seconds.get(first)
+    return first, data.text_pair_key or seconds.get(first) or PARTNER_FIELDS.get(first)

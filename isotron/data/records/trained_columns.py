@@ -8,7 +8,7 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from isotron.configs.data import RecordData
+from isotron.configs.data import Columns, RecordData
 from isotron.data.text.tokenizer import Tokenizer
 
 COLUMNS_KEY = "training_columns"
@@ -18,9 +18,9 @@ COLUMNS_KEY = "training_columns"
 class TrainedColumns:
     """The keys of `model.data` that name columns, as the model's last training had them. None means the usual names."""
 
-    text_key: str | None = None
-    text_pair_key: str | None = None
-    label_key: str | None = None
+    text_key: Columns | None = None
+    text_pair_key: Columns | None = None
+    label_key: Columns | None = None
     ignored_fields: list[str] | None = None
 
     @classmethod

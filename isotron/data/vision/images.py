@@ -24,7 +24,15 @@ from isotron.configs.vision import VisionArchitecture
 from isotron.data.cache_folder import cache_path, locked
 from isotron.data.chunking import in_batches
 from isotron.data.context import DataContext
-from isotron.data.records.record import BadRecordError, BadRecords, Record, as_text, as_texts, require_few
+from isotron.data.records.record import (
+    BadRecordError,
+    BadRecords,
+    MissingFieldError,
+    Record,
+    as_text,
+    as_texts,
+    require_few,
+)
 from isotron.data.text.chat.conversation import PLACEHOLDER, Conversation
 from isotron.errors import printable
 from isotron.hashing import file_version, outlast_tick
@@ -60,7 +68,8 @@ def match_images(conversation: Conversation, record: Record) -> tuple[Conversati
     if own and len(in_parts) != places:
         raise BadRecordError(f"it has images in its content parts, and {PLACEHOLDER} in its text too.")
     if len(own) + len(listed) != places:
-        raise BadRecordError(f"it has {len(own) + len(listed)} images, but {PLACEHOLDER} {places} times.")
+        problem = f"it has {len(own) + len(listed)} images, but {PLACEHOLDER} {places} times."
+        raise BadRecordError(problem) if own or name else MissingFieldError(record, "image", problem)
     rest = iter(listed)
     return conversation, [next(rest) if image is None else image for image in in_parts] if own else listed
 

@@ -83,7 +83,7 @@ class ReferenceAnswers:
         formatter = dataset.formatter
         reading = formatter.context.reading
         answers = {}
-        for record in source.records(BadRecords(), formatter.field_names, reading.encoding):
+        for record in source.records(BadRecords(), formatter.read_options):
             with suppress(BadRecordError):  # The file has changed since the run began.
                 sequences = formatter.sequences(record.without(reading.ignored_fields or ()))
                 # A chat may have several sequences. A pair's rejected side is left out.

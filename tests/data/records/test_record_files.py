@@ -18,6 +18,7 @@ from isotron import IsotronError
 from isotron.commands.main import main
 from isotron.data.records.encoding import Formatter
 from isotron.data.records.readers import read_records
+from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecords
 from tests.support.processes import run_python
 from tests.support.runs import bare_model, write_jsonl
@@ -153,7 +154,8 @@ def test_what_cannot_be_read_is_refused_by_line(name):
 def cells(name, text, **options):
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
     bad = BadRecords()
-    rows = [list(record.fields.values()) for record in read_records(Path(name), bad, ["input", "output"], **options)]
+    records = read_records(Path(name), bad, ReadOptions(field_names=["input", "output"], **options))
+    rows = [list(record.fields.values()) for record in records]
     bad.raise_any()
     return rows
 
@@ -283,7 +285,7 @@ def test_check_data_shows_what_is_supervised(capsys, monkeypatch):
 
 
 def test_check_data_reports_every_bad_row_of_every_file():
-    write_jsonl("a.jsonl", [{"input": "a"}] * 30)
+    write_jsonl("a.jsonl", [{"input": "a", "output": []}] * 30)
     Path("b.jsonl").write_text('{"a\n')
     with pytest.raises(SystemExit) as error:
         check_data("a.jsonl", "model.data.validation_ds.file_names=b.jsonl")

@@ -34,12 +34,16 @@ def decode_json(text: str) -> Any:
         raise BadRecordError(f"it {limits.TOO_DEEP}") from error
 
 
-def read_json_records(file: TextIO, path: str, bad: BadRecords) -> Iterator[Record]:
+def read_json_records(file: TextIO, path: str, bad: BadRecords, has_annotated_texts: bool = False) -> Iterator[Record]:
+    """Read a file's objects. With `has_annotated_texts`, a record may be spaCy's pair of a text and an object."""
     start = file.read(4096).removeprefix("\ufeff").lstrip()
     file.seek(0)
-    spans_lines = start.startswith("[") or re.match(r"\{[ \t]*\n", start)
+    is_array = start.startswith("[") and not (has_annotated_texts and start.startswith('["'))
+    spans_lines = is_array or re.match(r"\{[ \t]*\n", start)
     for origin, text, value in _stream(file, path, bad) if spans_lines else _lines(file, path, bad):
         may_be_too_large = len(text) > limits.MAX_VALUES or text.count("[") + text.count("{") > limits.MAX_NESTING
+        if has_annotated_texts and isinstance(value, list) and list(map(type, value)) == [str, dict]:
+            value = {"text": value[0], **value[1]}
         if is_undecoded(text):
             bad.add(origin, NOT_UNICODE)
         elif not isinstance(value, dict):

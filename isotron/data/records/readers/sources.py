@@ -1,12 +1,14 @@
 """Resolves an entry of `file_names` to local files, files on the Hub, or a data set of the `datasets` library."""
 
 import glob
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from isotron.configs.data import SPLITS
+from isotron.data.records.columns import advice_on_fields
 from isotron.data.records.readers import read_records
 from isotron.data.records.readers.hf_datasets import (
     HubName,
@@ -16,7 +18,9 @@ from isotron.data.records.readers.hf_datasets import (
     hub_files,
     is_saved_dataset,
 )
+from isotron.data.records.reading import ReadOptions, with_column_map
 from isotron.data.records.record import BadRecords, Record, require_file
+from isotron.data.records.spans import with_span_field
 from isotron.errors import IsotronError, printable
 from isotron.hashing import file_digest, file_version
 from isotron.seeding import derive_seed
@@ -38,8 +42,17 @@ class RecordSource:
         """Return a stamp that changes whenever a file is written to."""
         return [file_version(path.stat()) for path in self.paths]
 
-    def records(self, bad: BadRecords, field_names: Collection[str], encoding: str | None) -> Iterator[Record]:
-        return read_records(self.paths[0], bad, field_names, encoding)
+    def records(self, bad: BadRecords, options: ReadOptions) -> Iterator[Record]:
+        bad.advise_on_missing_fields(partial(advice_on_fields, options))
+        records = self._read(bad, options)
+        if options.column_map:
+            records = with_column_map(records, options.column_map)
+        if (words := options.need("words")) and (tags := options.need("tags")):
+            records = with_span_field(records, next(iter(words.chosen), None), next(iter(tags.chosen), None))
+        return records
+
+    def _read(self, bad: BadRecords, options: ReadOptions) -> Iterator[Record]:
+        return read_records(self.paths[0], bad, options)
 
 
 @dataclass(frozen=True)
@@ -53,7 +66,7 @@ class _LibrarySource(RecordSource):
     def content(self) -> list[Any]:
         return [list(map(file_digest, self.paths)), self.selection, repr(self.dataset.features)]
 
-    def records(self, bad: BadRecords, field_names: Collection[str], encoding: str | None) -> Iterator[Record]:
+    def _read(self, bad: BadRecords, options: ReadOptions) -> Iterator[Record]:
         for number, row in enumerate(dataset_rows(self.name, self.dataset), start=1):
             yield Record(f"{self.name}:{number}", row)
 
@@ -67,7 +80,7 @@ class ListedRecords(RecordSource):
     def content(self) -> list[Any]:
         return [derive_seed(0, *(record.fields for record in self.items))]
 
-    def records(self, bad: BadRecords, field_names: Collection[str], encoding: str | None) -> Iterator[Record]:
+    def _read(self, bad: BadRecords, options: ReadOptions) -> Iterator[Record]:
         return (Record(record.origin, record.fields) for record in self.items)
 
 

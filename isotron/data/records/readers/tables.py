@@ -1,62 +1,36 @@
-"""Reads CSV and TSV files, finding their header, delimiter and quoting."""
+"""Reads the rows of CSV and TSV files."""
 
 import csv
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
+from operator import eq
 from typing import Any, Literal, TextIO
 
 from isotron.data.records import notes
 from isotron.data.records.limits import MAX_FIELDS, MAX_RECORD_CHARACTERS, TOO_LARGE, too_many
-from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of
+from isotron.data.records.readers.headers import LONGEST_NAME, Header, header_of
+from isotron.data.records.readers.text import NOT_UNICODE, first_lines, is_undecoded, lines_of
+from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecords, Cell, Record, plain_name
 from isotron.errors import IsotronError
 
-_DELIMITERS = ",;\t|"
-_LINES_ABOVE_HEADER = 20
-_LONGEST_NAME = 200
-_EXCEL_DELIMITER = re.compile(r'"?sep=(.)', re.IGNORECASE)
 _QUOTING_ADVICE = 'A cell with a quote must be in quotes itself, with "" for each of its own.'
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 _Quoting = Literal["csv", "plain", "either"]
 
 
-@dataclass(frozen=True)
-class _Header:
-    line: int
-    delimiter: str
-    names: list[str]
-    is_quoted: bool = False
-    is_spaced: bool = False
-    """True if a space follows each delimiter."""
-
-    @cached_property
-    def width(self) -> int:
-        """The number of columns up to the last one with a name. Spreadsheets write empty ones after it."""
-        return max((number for number, name in enumerate(self.names, start=1) if name), default=0)
-
-    @cached_property
-    def num_named(self) -> int:
-        return sum(map(bool, self.names))
-
-
-def read_delimited(file: TextIO, path: str, bad: BadRecords, field_names: Collection[str]) -> Iterator[Record]:
+def read_delimited(file: TextIO, path: str, bad: BadRecords, options: ReadOptions) -> Iterator[Record]:
     def lines_after(number: int) -> Iterator[str]:
         file.seek(0)
         return (line for _, line in islice(lines_of(file, path), number, None))
 
     with _long_cells():
-        if (header := _find_header(islice(lines_after(0), _LINES_ABOVE_HEADER + 1), field_names)) is None:
+        if (header := header_of(first_lines(file, path), path, bad, options)) is None:
             return
-        if len(header.names) > MAX_FIELDS:
-            raise IsotronError(f"{path}:{header.line}: the header {too_many('columns', MAX_FIELDS)}")
-        if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:
-            raise IsotronError(f"{path}:{header.line}: two columns are called {twice[0][:_LONGEST_NAME]!r}.")
         quoting = _tsv_quoting(header, lines_after(header.line))
         rows = _rows(lines_after(header.line), header, quoting != "csv", path, bad)
         records = _records(rows, header, path, bad)
@@ -70,7 +44,7 @@ def _noting_quotes(record: Record) -> Record:
     return replace(record, fields={name: Cell("") if cell == '""' else cell for name, cell in record.fields.items()})
 
 
-def _tsv_quoting(header: _Header, lines: Iterable[str]) -> _Quoting:
+def _tsv_quoting(header: Header, lines: Iterable[str]) -> _Quoting:
     """Detect a TSV's quoting. Quotes are plain text if every line is a whole row and some cell breaks CSV's rules."""
     if header.delimiter != "\t" or header.is_quoted:
         return "csv"
@@ -87,7 +61,7 @@ def _tsv_quoting(header: _Header, lines: Iterable[str]) -> _Quoting:
 
 
 def _rows(
-    lines: Iterable[str], header: _Header, is_plain: bool, path: str, bad: BadRecords
+    lines: Iterable[str], header: Header, is_plain: bool, path: str, bad: BadRecords
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield the number of each row's first line, and its cells."""
     number = size = 0
@@ -120,7 +94,7 @@ def _rows(
             yield number, cells
 
 
-def _records(rows: Iterable[tuple[int, list[str]]], header: _Header, path: str, bad: BadRecords) -> Iterator[Record]:
+def _records(rows: Iterable[tuple[int, list[str]]], header: Header, path: str, bad: BadRecords) -> Iterator[Record]:
     names = header.names
     plain_names = list(map(plain_name, names))
     sorted_names = sorted(plain_names)
@@ -128,7 +102,7 @@ def _records(rows: Iterable[tuple[int, list[str]]], header: _Header, path: str, 
     skipped: set[notes.Note] = set()
     for number, cells in rows:
         origin = f"{path}:{number}"
-        stripped = [cell[:_LONGEST_NAME].strip("\ufeff").strip() for cell in cells]
+        stripped = [cell[:LONGEST_NAME].strip("\ufeff").strip() for cell in cells]
         spelt = list(map(plain_name, stripped))
         if stripped == names:  # Two files were joined here.
             skipped.add(notes.repeated_header(number))
@@ -140,54 +114,28 @@ def _records(rows: Iterable[tuple[int, list[str]]], header: _Header, path: str, 
             if held:
                 yield held
             fields = {name: Cell(cell) for name, cell in zip(names, cells, strict=False) if name}
-            held = Record(origin, fields, skipped | ({notes.LIKE_THE_HEADER} if spelt == plain_names else set()))
+            # A header that the file does have may spell only some of the names that the user gave.
+            is_like_header = spelt == plain_names or (not held and not header.line and any(map(eq, spelt, plain_names)))
+            held = Record(origin, fields, {*skipped, *header.notes, *[notes.LIKE_THE_HEADER] * is_like_header})
             skipped = set()
     if held:
         held.notes.update(skipped)
         yield held
 
 
-def _problem(cells: list[str], header: _Header) -> str | None:
+def _problem(cells: list[str], header: Header) -> str | None:
     names, delimiter = header.names, header.delimiter
     if any(map(is_undecoded, cells)):
         return NOT_UNICODE
     if len(cells) < header.width or any(cells[len(names) if names[-1] else len(names) - 1 :]):
         advice = f"A cell with a {delimiter!r} or a line break must be in quotes."
-        return f"it has {len(cells)} cells, but the header names {header.num_named}. {advice}"
+        return f"it has {len(cells)} cells, but {header.given_by} names {header.num_named}. {advice}"
     lines = delimiter.join(cells).split("\n")
     if delimiter == "\t" and len(lines) > 1 and all(line.count("\t") == len(names) - 1 for line in lines):
         return (
             f"a quote joins {len(lines)} lines that each look like a row. Quote the cell itself, and double its quotes."
         )
     return None
-
-
-def _find_header(top: Iterable[str], field_names: Collection[str]) -> _Header | None:
-    """Find the line and the delimiter that give the most of `field_names`.
-
-    If no line has any, choose the first one with several names, so that the error lists columns and not a title.
-    """
-    wanted = set(map(plain_name, field_names))
-
-    def score(header: _Header) -> tuple[int, bool, int, int]:
-        found = len(wanted.intersection(map(plain_name, header.names)))
-        return found, bool(wanted) and not found and header.num_named > 1, -header.line, len(header.names)
-
-    return max(_possible_headers(top), key=score, default=None)
-
-
-def _possible_headers(top: Iterable[str]) -> Iterator[_Header]:
-    delimiters = _DELIMITERS
-    for number, line in enumerate(top, start=1):
-        if number == 1 and (declared := _EXCEL_DELIMITER.match(line)):
-            delimiters = "".join(dict.fromkeys(declared[1] + _DELIMITERS))
-            continue
-        for delimiter in delimiters if line.strip(delimiters + " \n") else "":
-            with suppress(csv.Error, ValueError):
-                cells = next(csv.reader([line], delimiter=delimiter))[: MAX_FIELDS + 1]
-                names = [cell.replace('"', "").removeprefix("\ufeff").strip() for cell in cells]
-                is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-                yield _Header(number, delimiter, names, '"' in line, is_spaced)
 
 
 @contextmanager

@@ -19,6 +19,8 @@ NOT_UNICODE = (
     "(for isotron preprocess, --encoding)."
 )
 
+_MIN_FIRST_LINES = 21
+_MAX_FIRST_LINES = 1000
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
@@ -78,6 +80,20 @@ def _require_usual_expansion(stream: gzip.GzipFile, path: Path) -> None:
         if expands_too_far(stream.tell(), stored):
             raise IsotronError(f"{printable(path)}:{line}: {EXPANDS_TOO_FAR} If that is meant, decompress it first.")
     stream.seek(0)
+
+
+def first_lines(file: TextIO, path: str) -> list[str]:
+    """Return enough of a file's first lines to tell its layout, and rewind it."""
+    file.seek(0)
+    lines = []
+    size = 0
+    for number, line in lines_of(file, path):
+        lines.append(line)
+        size += len(line)
+        if number >= _MAX_FIRST_LINES or size > (MAX_RECORD_CHARACTERS if number < _MIN_FIRST_LINES else 2**18):
+            break
+    file.seek(0)
+    return lines
 
 
 def lines_of(file: TextIO, path: Path | str) -> Iterator[tuple[int, str]]:

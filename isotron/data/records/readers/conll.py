@@ -1,0 +1,214 @@
+"""Reads sentences from CoNLL's columns, which have a line for each word and a blank line after each sentence."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self, TextIO
+
+from isotron.data.records.limits import MAX_WORDS, too_many
+from isotron.data.records.notes import Note
+from isotron.data.records.readers.headers import COLUMN_NAMES
+from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of
+from isotron.data.records.reading import Need
+from isotron.data.records.record import BadRecords, Record, plain_name
+from isotron.errors import IsotronError
+
+WORD_COLUMNS = ("token", "word", "form", "tokens", "words")
+TAG_COLUMNS = ("ner", "ner_tag", "ner_tags", "tag", "tags", "label", "labels", "iob", "bio", "entity", "upos", "pos")
+"""The usual names for a column of tags. If a file has several, the first of these wins."""
+DOCUMENT_START = "-DOCSTART-"
+
+_CONLL_2003 = ("word", "pos", "chunk", "ner")
+_CONLL_U = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_DECLARED_COLUMNS = "# global.columns = "
+_SPACES = re.compile(r"[ \t]+")
+_COMMENT = re.compile(r"#\s*([\w.]+ = |newdoc\b|newpar\b|id\s)")
+_INDEX = re.compile(r"[0-9]+([-.][0-9]+)?")
+_ENTITY_TAG = re.compile(r"[OBI]|[BIESLUM][-_]\S+")
+_NOT_A_WORD = re.compile(r"""^"?\[\s*['"\[{\]]|\S \S+ \S""")
+_LONG_SENTENCE = 1000
+_NO_BLANK_LINES = Note(
+    f"with more than {_LONG_SENTENCE:,} words",
+    advice="Put a blank line after each sentence, or name a column sentence_id.",
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the lines of a file split into cells."""
+
+    has_tabs: bool
+    width: int
+    is_numbered: bool
+    """True if each line starts with the word's number in its sentence."""
+    rows: Sequence[Sequence[str]]
+    """The cells of the first words."""
+
+    @classmethod
+    def of(cls, top: Sequence[str]) -> Self | None:
+        """Find the layout of a file's first lines, or return None if they are not columns of single words."""
+        lines = [line for line in map(_bare, top) if line.strip() and not line.startswith(("#", DOCUMENT_START))]
+        # Between tabs, a word may have a space. If every line has one, spaces separate columns too.
+        is_aligned = all(" " in line for line in lines) and len({len(_spaced(line)) for line in lines}) == 1
+        has_tabs = 2 * sum("\t" in line.strip() for line in lines) > len(lines) and not is_aligned
+        rows = [_tabbed(line) if has_tabs else _spaced(line) for line in lines]
+        widths = Counter(map(len, rows))
+        width = max(widths, key=widths.__getitem__, default=0)
+        rows = [cells for cells in rows if len(cells) == width]
+        has_sentences = 2 * sum(any(map(_NOT_A_WORD.search, cells)) for cells in rows) >= len(rows)
+        if width < 2 or has_sentences or 2 * len(rows) < len(lines):
+            return None
+        is_numbered = width > 2 and all(_INDEX.fullmatch(cells[0]) for cells in rows[len(rows) > 1 :])
+        return cls(has_tabs, width, is_numbered, rows)
+
+    @property
+    def is_conll_u(self) -> bool:
+        return self.is_numbered and self.width == len(_CONLL_U)
+
+    def cells(self, line: str) -> list[str]:
+        if self.has_tabs and len(cells := _tabbed(line)) == self.width:
+            return cells
+        cells = _spaced(line)
+        return [" ", *cells] if len(cells) == self.width - 1 and line.startswith(" ") else cells
+
+    def is_comment(self, line: str, starts_sentence: bool) -> bool:
+        """Tell a comment from the word `#`, and from a hashtag."""
+        if not line.startswith("#"):
+            return False
+        is_unlike_a_word = len(self.cells(line)) != self.width or (self.has_tabs and "\t" not in line)
+        return self.is_numbered or (starts_sentence and (is_unlike_a_word or bool(_COMMENT.match(line))))
+
+    def entity_columns(self) -> list[int]:
+        """List the columns whose values are nearly all O or tags such as B-PER."""
+        counts = [sum(bool(_ENTITY_TAG.fullmatch(cell)) for cell in column) for column in zip(*self.rows, strict=True)]
+        return [place for place, count in enumerate(counts) if count >= 0.9 * (len(self.rows) - 1) and count]
+
+
+def _bare(line: str) -> str:
+    return line.removeprefix("\ufeff").rstrip(" \t\n")
+
+
+def _tabbed(line: str) -> list[str]:
+    return [cell.strip(" ") for cell in line.split("\t")]
+
+
+def _spaced(line: str) -> list[str]:
+    return _SPACES.split(line.lstrip(" \t"))  # Other kinds of space may be words.
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The places of a file's words and tags."""
+
+    word: int
+    tag: int
+    header: Sequence[str] | None
+    """The cells of a first line that names the columns."""
+
+    @classmethod
+    def of(
+        cls, layout: Layout, top: Sequence[str], path: str, words: Need, tags: Need, given: Sequence[str] | None
+    ) -> Self:
+        if given and len(given) != layout.width:
+            raise IsotronError(f"{path} has {layout.width} columns, but {COLUMN_NAMES} names {len(given)}.")
+        first = list(map(plain_name, layout.rows[0]))
+        is_header = _place(first, WORD_COLUMNS) is not None and _place(first, TAG_COLUMNS) is not None
+        names = list(map(plain_name, given or (first if is_header else _usual_names(layout, top))))
+        word = _chosen_place(words, names, layout, path, WORD_COLUMNS)
+        tag = _chosen_place(tags, names, layout, path, TAG_COLUMNS)
+        if tag is None:
+            entities = [place for place in layout.entity_columns() if place != word]
+            if layout.is_numbered and len(entities) > 1:  # The last may have only nested entities.
+                choices = " or ".join(str(place + 1) for place in entities)
+                raise IsotronError(f"{path} has several columns of entity tags. Set {tags.key} to {choices}.")
+            tag = entities[-1] if entities else layout.width - 1 - (word == layout.width - 1)
+        if word is None:
+            word = next((place for place in range(layout.is_numbered, layout.width) if place != tag), tag)
+        if word == tag:
+            raise IsotronError(f"{path}: {words.key} and {tags.key} both choose column {word + 1}.")
+        return cls(word, tag, layout.rows[0] if is_header else None)
+
+
+def _usual_names(layout: Layout, top: Sequence[str]) -> Sequence[str]:
+    if (declared := _bare(top[0])).startswith(_DECLARED_COLUMNS):
+        return declared.removeprefix(_DECLARED_COLUMNS).split()[: layout.width]
+    if layout.is_conll_u:
+        return _CONLL_U
+    is_conll_2003 = layout.width == len(_CONLL_2003) and not layout.is_numbered and 3 in layout.entity_columns()
+    return _CONLL_2003 if is_conll_2003 else ()
+
+
+def _place(names: Sequence[str], wanted: Sequence[str]) -> int | None:
+    return next((names.index(name) for name in wanted if name in names), None)
+
+
+def _chosen_place(need: Need, names: Sequence[str], layout: Layout, path: str, usual: Sequence[str]) -> int | None:
+    """Find the column that the user chose by its name or its number, or else the one with a usual name."""
+    chosen = plain_name(need.chosen[0]) if need.chosen else need.name
+    numbers = [str(number) for number in range(1, layout.width + 1)]
+    for choices in (names, numbers):
+        if chosen in choices:
+            return choices.index(chosen)
+    if chosen in (need.name, *need.synonyms, *usual[:-2]):  # The key may be set for other files.
+        return _place(names, usual)
+    named = f"one of {', '.join(names)}" if names else f"a name from {COLUMN_NAMES}"
+    raise IsotronError(
+        f"{need.key} is {need.chosen[0]!r}, but {path} has no such column. Give a number from 1 to {layout.width}, "
+        f"or {named}. Its first word has: {' '.join(layout.rows[0])[:200]}"
+    )
+
+
+def read_conll(
+    file: TextIO, path: str, bad: BadRecords, layout: Layout, columns: Columns, words: Need, tags: Need
+) -> Iterator[Record]:
+    """Yield a record for each sentence, with its words and its tags under the names that the recipe reads."""
+    advice = f"To read other columns, give their numbers in {words.key} and {tags.key}."
+    how = Note(f"with words from column {columns.word + 1} and tags from column {columns.tag + 1}", False, advice)
+    for number, rows in _sentences(file, path, bad, layout, columns):
+        tagged = [None if layout.is_conll_u and tag == "_" else tag for _, tag in rows]
+        record = sentence_record(f"{path}:{number}", [word for word, _ in rows], tagged, words, tags)
+        record.notes.add(how)
+        yield record
+
+
+def sentence_record(origin: str, texts: list[str], tagged: list[str | None], words: Need, tags: Need) -> Record:
+    names = [need.chosen[0] if need.chosen else need.name for need in (words, tags)]
+    notes = {_NO_BLANK_LINES} if len(texts) > _LONG_SENTENCE else set()
+    return Record(origin, dict(zip(names, (texts, tagged), strict=True)), notes)
+
+
+def require_sentence_ends(origin: str, length: int) -> None:
+    if length > MAX_WORDS:
+        raise IsotronError(f"{origin}: the sentence {too_many('words', MAX_WORDS)} {_NO_BLANK_LINES.advice}")
+
+
+def _sentences(
+    file: TextIO, path: str, bad: BadRecords, layout: Layout, columns: Columns
+) -> Iterator[tuple[int, list[tuple[str, str]]]]:
+    """Yield the number of each sentence's first word's line, and its words with their tags."""
+    first = 0
+    rows: list[tuple[str, str]] = []
+    for number, whole in lines_of(file, path):
+        line = _bare(whole)
+        cells = layout.cells(line)
+        if not line.strip() or DOCUMENT_START in cells[:2] or cells == columns.header:
+            if rows:
+                yield first, rows
+            rows = []
+        elif layout.is_comment(line, starts_sentence=not rows):
+            continue
+        elif is_undecoded(line):
+            bad.add(f"{path}:{number}", NOT_UNICODE)
+        elif len(cells) != layout.width:
+            bad.add(
+                f"{path}:{number}", f"it has {len(cells)} column(s), but the file's other words have {layout.width}."
+            )
+        elif " " in cells[columns.tag]:
+            bad.add(f"{path}:{number}", f"its tag, {cells[columns.tag][:60]!r}, has a space. Give each word a line.")
+        elif not (layout.is_conll_u and not cells[0].isdigit()):  # Ranges such as 1-2 and empty nodes are not words.
+            first = first if rows else number
+            rows.append((cells[columns.word], cells[columns.tag]))
+            require_sentence_ends(f"{path}:{first}", len(rows))
+    if rows:
+        yield first, rows
