@@ -58,6 +58,7 @@ class TokenizerConfig(Section):
     vocab_file: str | None = None
     merge_file: str | None = None
     num_sentinel_tokens: Sentinels | None = None
+    add_tokens: tuple[str, ...] = ()
 
     @property
     def is_named(self) -> bool:
@@ -78,6 +79,8 @@ class TokenizerConfig(Section):
         elif given not in forms[self.library]:
             needed = " and ".join(f"model.tokenizer.{key}" for key in sorted(forms[self.library][0])) or "no other key"
             yield f"With model.tokenizer.library={self.library or 'null'}, set {needed}, and leave the rest null."
+        if "" in self.add_tokens:
+            yield "model.tokenizer.add_tokens has an empty token."
 
 
 @dataclass(frozen=True, kw_only=True)

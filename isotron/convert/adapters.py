@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -48,6 +49,23 @@ def merged(weight: LazyTensor, adapter: Adapter, name: str) -> LazyTensor:
         return weight.read(box).float() + adapter.scale * b @ a
 
     return LazyTensor(weight.shape, torch.float32, read)
+
+
+def with_magnitudes(weight: LazyTensor, magnitudes: LazyTensor, dim: int, name: str) -> LazyTensor:
+    """Scale each row (`dim` 0) or each column (`dim` 1) to its norm in `magnitudes`, as DoRA does."""
+    if magnitudes.shape != (weight.shape[dim],):
+        raise IsotronError(f"DoRA's magnitudes do not fit {name}, of shape {tuple(weight.shape)}.")
+
+    @cache
+    def factors() -> Tensor:
+        squares = torch.zeros(magnitudes.shape, dtype=torch.float64)
+        for box in weight.blocks():
+            squares[box[dim]] += weight.read(box).square().sum(1 - dim, dtype=torch.float64)
+        return (magnitudes.whole() / squares.sqrt()).float()
+
+    return LazyTensor(
+        weight.shape, torch.float32, lambda box: weight.read(box) * factors()[box[dim]].unsqueeze(1 - dim)
+    )
 
 
 def with_token_rows(weight: LazyTensor, ids: Sequence[int], update: LazyTensor, name: str) -> LazyTensor:

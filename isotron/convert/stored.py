@@ -23,6 +23,7 @@ from isotron.convert.location import Location
 from isotron.convert.precision import Precision
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE, Base, Description, part_of
 from isotron.convert.tensors import StoredTensors, read_json
+from isotron.convert.vocabulary import resized
 from isotron.data.text.tokenizer import Tokenizer, load_tokenizer
 from isotron.errors import IsotronError
 
@@ -132,9 +133,26 @@ class ModelSource(ABC, Generic[A]):
 
         return weight
 
+    def resized_weights(self, vocab_size: int) -> WeightReader:
+        """Return the weights for a vocabulary of that size. A tied output layer can be read under its own name."""
+        read = self.weights()
+
+        def weight(name: str, shape: torch.Size) -> LazyTensor:
+            if not has_vocabulary_rows(name):
+                return read(name, shape)
+            own: Any = self.architecture
+            is_copy = name == OUTPUT_LAYER and own.predicts_tokens and own.has_tied_output
+            own_shape = torch.Size([own.vocab_size, *shape[1:]])
+            tensor = read(WORD_EMBEDDINGS if is_copy else name, own_shape)
+            require_shape(name, tensor, own_shape)
+            return resized(tensor, vocab_size)
+
+        return weight
+
     def unmerged_weights(self) -> WeightReader:
         own = self.own_tensors
-        base_weights = {part: base.weights() for part, base in self.bases.items()}
+        size = getattr(self.architecture, "vocab_size", 0)  # Adapters may have added tokens.
+        base_weights = {part: base.resized_weights(size) for part, base in self.bases.items()}
 
         def weight(name: str, shape: torch.Size) -> LazyTensor:
             base = base_weights.get(WHOLE) or base_weights.get(part_of(name))

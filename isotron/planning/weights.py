@@ -15,6 +15,7 @@ from isotron.engine.step import FrozenModel
 from isotron.losses import Objective
 from isotron.optim.base import choose_optimizer
 from isotron.parallel.shards import Shard
+from isotron.specs.adapters import with_trained_rows
 from isotron.tasks.base import Task
 
 _LAYER = re.compile(r"(encoder|decoder)\.layers\.(\d+)\.")
@@ -53,7 +54,8 @@ class Weights:
     def __init__(self, spec: Spec) -> None:
         self._architecture = architecture = spec.architecture
         self._frozen = list(map(Weights, spec.frozen_models.values()))
-        self._all = shards_without_storage(spec.build_chunk, spec.config, architecture.vocab_size)
+        config = with_trained_rows(spec.config, spec.new_tokens.ids) if spec.config.peft.lora else spec.config
+        self._all = shards_without_storage(spec.build_chunk, config, architecture.vocab_size)
         self._by_layer: dict[int | None, list[Shard]] = defaultdict(list)
         self._layer_of = {each: int(match[2]) for each in self._all if (match := _LAYER.match(each.name))}
         for weight in self._all:

@@ -142,7 +142,7 @@ def run_identity(spec: "ModelSpec[Any]", training_data: Mixture) -> Identity:
         _SAMPLES: [each.fingerprint()[:16] for each in training_data.datasets],
         **{fingerprint_key(key): digest()[:16] for key, digest in training_data.contents.items()},
     }
-    if spec.config.tokenizer.is_named:
+    if spec.config.tokenizer.is_named or spec.config.tokenizer.add_tokens:
         identity[fingerprint_key("model.tokenizer")] = short_hash(spec.tokenizer.backend.get_vocab())
     return _as_json(identity | dict(spec.found.identity))
 

@@ -32,11 +32,13 @@ from isotron.specs.adapters import (
     with_adapter_defaults,
     with_keys_of_adapters,
     with_token_ids,
+    with_trained_rows,
     with_tuning,
 )
 from isotron.specs.defaults import with_model_defaults
 from isotron.specs.found_inputs import FoundInputs, InputFinder
 from isotron.specs.inputs import as_records
+from isotron.specs.new_tokens import NewTokens, may_add_tokens
 from isotron.specs.sources import open_adapters, open_reference, open_start, recorded_reference
 from isotron.specs.tokenizer import generation_defaults, make_tokenizer, require_fitting_tokenizer
 from isotron.tasks import choose_task
@@ -90,23 +92,26 @@ class ModelSpec(Generic[A]):
         self.task = choose_task(self.kind, config, self.objective, self.restored_architecture())
 
         problems = list(self.task.problems())
+        pretrained = self.source_of(WORD_EMBEDDINGS)
+        if pretrained and config.tokenizer.is_named:
+            require_fitting_tokenizer(self.tokenizer, config.tokenizer, self.adapters or pretrained)
         self.architecture: A = self.task.with_head(self.with_options(self._starting_architecture(problems)))
         problems += self.architecture.problems()
-        pretrained = self.source_of(WORD_EMBEDDINGS)
         if config.peft.lora and not problems:
             if any(isinstance(token, str) for token in config.peft.lora_tuning.trainable_tokens or ()):
                 config = with_token_ids(config, self.tokenizer)
-            self.config = config = with_adapter_defaults(config, self.architecture, pretrained, self.adapters)
+            self.config = config = with_adapter_defaults(
+                config, self.architecture, pretrained, self.adapters, self.new_tokens
+            )
         problems += config.fit_problems(self.architecture)
         raise_problems(BAD_CONFIG, problems)
         if self.architecture.has_task_head and self.task.head is None:
             raise IsotronError(f"{config.restore_from_path} has a head that none of this Isotron's tasks knows.")
 
-        if pretrained and config.tokenizer.is_named:
-            require_fitting_tokenizer(self.tokenizer, config.tokenizer, self.adapters or pretrained)
         # An export needs these. Read them now, since the source's files may be gone by then.
         self.generation_defaults = generation_defaults(config, pretrained, self.adapters)
-        self.reference = open_reference(config.reference_path, self.objective, self.kind, self.architecture)
+        starts = [each for each in (pretrained, self.adapters) if each]
+        self.reference = open_reference(config.reference_path, self.objective, self.kind, self.architecture, starts)
 
     @classmethod
     def recipe_for(cls, values: Mapping[str, Any]) -> str:
@@ -140,6 +145,12 @@ class ModelSpec(Generic[A]):
     def warnings(self) -> Iterator[str]:
         yield from self.task.warnings()
         yield from self.config.expert_warnings(self.architecture)
+        if (
+            self.new_tokens.pieces
+            and self.config.peft.lora
+            and self.given_config.peft.lora_tuning.trainable_tokens == ()
+        ):
+            yield "model.peft.lora_tuning.trainable_tokens is empty, but the rows of new tokens are always trained."
         if self.config.megatron_legacy and not isinstance(self.source, NemoSource):
             yield "model.megatron_legacy gives the order of an archive's weights, and this model is from no archive."
 
@@ -155,17 +166,19 @@ class ModelSpec(Generic[A]):
         config, source = self.config, self.source
         if source is None:
             keys = _merged(self.default_architecture(), config.architecture)
-            return parse_architecture(self.architecture_class, keys, BAD_CONFIG)
+            return self.new_tokens.added_to(parse_architecture(self.architecture_class, keys, BAD_CONFIG))
         architecture = source.architecture
         if self.adapters:
             architecture = with_keys_of_adapters(architecture, self.adapters.architecture)
-        problems += conflicts(config.architecture, architecture)
+        grown = self.new_tokens.added_to(architecture)
+        names_new_size = config.architecture.get("vocab_size") == grown.vocab_size
+        problems += conflicts(config.architecture, grown if names_new_size else architecture)
         if config.megatron_legacy and isinstance(source, NemoSource) and not source.is_megatron_legacy:
             problems.append(
                 f"model.megatron_legacy is true, but the config in {source.name} gives its weights another order. "
                 "If that one is wrong, unpack the archive and change it there."
             )
-        return architecture
+        return grown
 
     @cached_property
     def frozen_models(self) -> dict[str, Self]:
@@ -222,6 +235,14 @@ class ModelSpec(Generic[A]):
         return make_tokenizer(self.config, self.task, self.source_of(WORD_EMBEDDINGS), self.adapters)
 
     @cached_property
+    def new_tokens(self) -> NewTokens:
+        """The tokens that this job adds to the model that it starts from."""
+        start = self.adapters or self.source_of(WORD_EMBEDDINGS)
+        if start is None or not may_add_tokens(self.config):
+            return NewTokens()
+        return NewTokens.between(start, self.tokenizer, self.config.tokenizer.add_tokens)
+
+    @cached_property
     def data_context(self) -> DataContext:
         return DataContext(
             self.tokenizer,
@@ -245,7 +266,7 @@ class ModelSpec(Generic[A]):
         except IsotronError:  # Weights without a tokenizer still give logits, and have no special tokens.
             return with_tuning(self.config, trainable_tokens=())
         ids = default_token_ids(base, self.architecture, tokenizer, uses_sentinels=self.task.sentinels > 0)
-        return with_tuning(self.config, trainable_tokens=ids)
+        return with_trained_rows(self.config, [*ids, *self.new_tokens.ids])
 
     @cached_property
     def description(self) -> Description:

@@ -123,6 +123,8 @@ class NevaSpec(ModelSpec[NevaArchitecture]):
         for part, name in ((self._language, "llm"), (self._tower, "vision_encoder")):
             if self.config.options.names_pretrained_parts and part is None:
                 yield f"model.mm_cfg.{name}.from_pretrained is null, so that part is small and random."
+        if self.new_tokens.ids and not trains_language(self.config):
+            yield "The new tokens are not trained, because model.mm_cfg.llm.freeze is true."
 
     def build_chunk(self, stage: "Stage") -> "nn.Module":
         from isotron.nn.networks.neva import NevaNetwork

@@ -1,6 +1,6 @@
 """Opens the stored models that a config names: the starting weights, adapters to continue, and a reference."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from isotron.configs.architecture.comparison import differences
 from isotron.configs.model import ModelConfig
 from isotron.configs.paths import real_path
 from isotron.configs.vision import NevaOptions
+from isotron.convert.peft.source import PeftSource
 from isotron.convert.saved_model import WHOLE, RandomStart
 from isotron.convert.source import ModelSource, SavedSource, open_source
 from isotron.errors import IsotronError, raise_problems
@@ -56,18 +57,28 @@ def _open_adapters(
     name: str, kind: str, schema: type[A], bases: Mapping[str, ModelSource[Any]] | None
 ) -> ModelSource[A]:
     adapters = open_source(name, kind, schema, _ADAPTERS_KEY, bases)
+    if adapters.lora is None and isinstance(adapters, PeftSource):
+        raise IsotronError(
+            f"{_ADAPTERS_KEY}: {adapters.name} has no plain LoRA on its layers, and Isotron trains no DoRA or other "
+            f"adapters further.\nTo go on from the merged model, set model.restore_from_path={adapters.name} instead. "
+            "With model.peft.peft_scheme=lora, that trains new adapters."
+        )
     if adapters.lora is None or not adapters.has_bases:
         raise IsotronError(f"{_ADAPTERS_KEY}: {adapters.name} is a whole model, not a save of adapters.")
     return adapters
 
 
-def open_reference(name: str | None, objective: Objective, kind: str, architecture: A) -> ModelSource[A] | None:
-    """Open the model of `model.reference_path`, if that is set."""
+def open_reference(
+    name: str | None, objective: Objective, kind: str, architecture: A, starts: Sequence[ModelSource[Any]]
+) -> ModelSource[A] | None:
+    """Open the model of `model.reference_path`, if that is set. Like the `starts`, it may lack the new tokens."""
     if name is None:
         return None
     if not has_first_pass(objective):
         raise IsotronError(f"{_REFERENCE_KEY} is set, but {type(objective).__name__} has no use for a reference.")
     reference = open_source(name, kind, type(architecture), _REFERENCE_KEY)
+    if (size := reference.architecture.vocab_size) in [start.architecture.vocab_size for start in starts]:
+        architecture = replace(architecture, vocab_size=size)
     if keys := differences(architecture, reference.architecture):
         raise IsotronError(f"{_REFERENCE_KEY}: {name} has another architecture than the model's {', '.join(keys)}.")
     return reference

@@ -5,6 +5,7 @@ from typing import Any
 from isotron.configs.data import RecordData
 from isotron.configs.model import ModelConfig, TokenizerConfig
 from isotron.convert.source import ModelSource
+from isotron.data.text.added_tokens import add_words
 from isotron.data.text.tokenizer import (
     Tokenizer,
     add_stop_ids,
@@ -13,6 +14,7 @@ from isotron.data.text.tokenizer import (
     with_special_tokens,
 )
 from isotron.errors import IsotronError
+from isotron.specs.new_tokens import may_add_tokens
 from isotron.tasks.base import Task
 
 _KEYS_WITH_IDS = ("_id", "_ids", "suppress_tokens", "sequence_bias")
@@ -30,9 +32,11 @@ def make_tokenizer(
         sentinels = task.sentinels if named.num_sentinel_tokens is None else named.num_sentinel_tokens
         tokenizer = with_special_tokens(configured_tokenizer(named), task.special_tokens, sentinels)
     task.configure_tokenizer(tokenizer)
+    if named.add_tokens:
+        add_words(tokenizer, named.add_tokens)
     if isinstance(config.data, RecordData) and config.data.train_ds.prompt_template is not None:
         set_prompt_template(tokenizer, config.data.train_ds.prompt_template)
-    return tokenizer
+    return Tokenizer(tokenizer.backend) if may_add_tokens(config) else tokenizer  # This counts the tokens again.
 
 
 def generation_defaults(
@@ -54,16 +58,14 @@ def require_fitting_tokenizer(named: Tokenizer, keys: TokenizerConfig, source: M
         name = keys.model or keys.vocab_file or keys.type or keys.library
         raise IsotronError(
             f"The tokenizer {name} does not fit the weights of {source.name}: {problem}. "
-            "Leave the keys under model.tokenizer null, to use the model's own."
+            "To use the model's own, leave the keys that name one null. model.tokenizer.add_tokens adds tokens to it."
         )
 
 
 def _misfit(named: Tokenizer, own: Tokenizer, rows: int) -> str | None:
     """Describe the first difference that matters. Tokens may be added, and added tokens may be renamed."""
     ids = named.backend.get_vocab()
-    tokens = {token_id: token for token, token_id in ids.items()}
-    added = named.backend.added_tokens_decoder.keys()
-    renamable = own.backend.added_tokens_decoder.keys() | added
+    renamable = own.backend.added_tokens_decoder.keys() | named.backend.added_tokens_decoder.keys()
     for token, token_id in sorted(own.backend.get_vocab().items(), key=lambda item: item[1]):
         if token_id >= rows or ids.get(token) == token_id:
             continue
@@ -71,6 +73,4 @@ def _misfit(named: Tokenizer, own: Tokenizer, rows: int) -> str | None:
             return f"it gives {token!r} the id {ids[token]}, where the model's own tokenizer gives it {token_id}"
         if token_id not in renamable:
             return f"it lacks {token!r}, which is the id {token_id} in the model's own tokenizer"
-    if (highest := max(tokens.keys() - added, default=0)) >= max(rows, own.vocab_size):
-        return f"its ids go up to {highest}, and the model has embeddings for {rows} tokens"
     return None

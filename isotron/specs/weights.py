@@ -1,33 +1,73 @@
 """The weights that a model starts from, and those of its reference. Each is read only when a rank asks for it."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from isotron.configs.model import ModelConfig
-from isotron.configs.peft import is_adapter
+from isotron.configs.peft import TOKEN_ROWS, is_adapter
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.saved_model import RandomStart
 from isotron.convert.source import ModelSource
+from isotron.convert.stored import WORD_EMBEDDINGS, has_vocabulary_rows
+from isotron.convert.vocabulary import resized
 from isotron.engine.local_model import shards_without_storage
 from isotron.losses.objective import has_first_pass
 from isotron.nn.initial_weights import random_weights
 from isotron.parallel.shards import WeightSource
 from isotron.specs.base import ModelSpec
+from isotron.specs.new_tokens import NewTokens
 
 
 def initial_weights(spec: ModelSpec[Any]) -> WeightSource:
     """Take each weight from the restored adapters, from its source, or else at random."""
-    opened: dict[str | None, WeightSource] = {None: _random_weights(spec, spec.config)}
+    random = _random_weights(spec, spec.config)
+    adapters, new, size = spec.adapters, spec.new_tokens, spec.architecture.vocab_size
+
+    @cache
+    def weights_of(source: ModelSource[Any]) -> WeightSource:
+        return source.resized_weights(size) if spec.config.peft.lora else _grown(source, new, size)
 
     def weight(name: str, shape: torch.Size) -> LazyTensor:
-        if spec.adapters and name in spec.adapters.own_tensors:
-            return spec.adapters.own_tensors[name]
+        if new.ids and name.endswith(TOKEN_ROWS):
+            return LazyTensor(shape, torch.float32, lambda box: row_update(name, shape)[box])
+        if adapters and name in adapters.own_tensors:
+            own = adapters.own_tensors[name]
+            return resized(own, shape[0]) if new.pieces and has_vocabulary_rows(name) else own
         source = None if is_adapter(name) else spec.source_of(name)
-        if source and source.name not in opened:
-            opened[source.name] = source.weights()
-        return opened[source.name if source else None](name, shape)
+        return weights_of(source)(name, shape) if source else random(name, shape)
+
+    @cache
+    def row_update(name: str, shape: torch.Size) -> Tensor:
+        """Keep what the restored adapters add to their rows, and bring each further row to its first value."""
+        slots = {
+            token: slot for slot, token in enumerate(spec.network_config.peft.lora_tuning.filled().trainable_tokens)
+        }
+        update = torch.zeros(shape, dtype=torch.float32)
+        if adapters and adapters.lora and name in adapters.own_tensors:
+            update[[slots[each] for each in adapters.lora.trainable_tokens]] = (
+                adapters.own_tensors[name].whole().float()
+            )
+        if new.pieces and (start := adapters or spec.source_of(WORD_EMBEDDINGS)):
+            matrix = f"{name.removesuffix(TOKEN_ROWS)}.weight"
+            whole_shape = torch.Size([size, shape[1]])
+            ids = list(new.pieces)
+            first, frozen = _grown(start, new, size)(matrix, whole_shape), weight(matrix, whole_shape)
+            update[[slots[each] for each in ids]] = first.select_rows(ids) - frozen.select_rows(ids)
+        return update
+
+    return weight
+
+
+def _grown(source: ModelSource[Any], new: NewTokens, size: int) -> WeightSource:
+    """Return a stored model's weights for `size` tokens, with the first rows of those that are new to it."""
+    read = source.resized_weights(new.old_size if new.pieces else size)
+
+    def weight(name: str, shape: torch.Size) -> LazyTensor:
+        return resized(new.grown(read(name, shape)), size) if has_vocabulary_rows(name) else read(name, shape)
 
     return weight
 
@@ -52,7 +92,9 @@ def reference_weights(spec: ModelSpec[Any], is_only_scored: bool = False) -> Wei
         config = replace(spec.config, seed=reference.seed, init_method_std=reference.init_method_std)
         weights = _random_weights(spec, config)
     else:
-        weights = reference.weights()
+        size = spec.architecture.vocab_size
+        lacks_tokens = reference.architecture.vocab_size < size
+        weights = _grown(reference, NewTokens.between(reference, spec.tokenizer) if lacks_tokens else NewTokens(), size)
     return lambda name, shape: LazyTensor.filled(shape, 0) if is_adapter(name) else weights(name, shape)
 
 

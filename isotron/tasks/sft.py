@@ -1,15 +1,13 @@
 """Fine-tunes a GPT on prompts and answers, or on chats."""
 
-from pathlib import Path
-
 from isotron.configs.data import FineTuningData, Split
 from isotron.data.context import DataContext
 from isotron.data.records.prompts import PromptFormatter
 from isotron.data.text.chat.built_in import nemo_template
-from isotron.data.text.chat.defaults import replace_template, set_template_arguments, write_bos
+from isotron.data.text.chat.defaults import set_template_arguments, write_bos
 from isotron.data.text.tokenizer import Tokenizer, set_adds_bos
-from isotron.errors import IsotronError
 from isotron.tasks.base import RecordTask
+from isotron.tasks.chat_template import use_chat_template
 
 
 class FineTuningTask(RecordTask):
@@ -29,10 +27,7 @@ class FineTuningTask(RecordTask):
         if data.chat:
             tokenizer.backend.chat_template = nemo_template(data.chat_prompt_tokens)
         elif data.chat_template:
-            try:
-                replace_template(tokenizer, Path(data.chat_template).expanduser().read_text("utf-8-sig"))
-            except (OSError, UnicodeError) as error:
-                raise IsotronError(f"model.data.chat_template should be a Jinja file: {error}") from error
+            use_chat_template(tokenizer, data.chat_template)
         if data.chat or data.train_ds.add_bos is not None:
             set_adds_bos(tokenizer, bool(data.train_ds.add_bos))
         set_template_arguments(tokenizer, data.chat_template_kwargs)

@@ -150,14 +150,12 @@ def test_training_goes_on_from_pefts_adapters_with_the_sum_of_their_ranks(bases)
 @pytest.mark.parametrize(
     ("options", "edits", "message"),
     [
-        ({"use_dora": True}, {}, "use_dora is True"),
+        ({"lora_bias": True}, {}, "lora_bias is True"),
         ({}, {"init_lora_weights": "pissa"}, "init_lora_weights is 'pissa', which changes the base"),
         ({}, {"peft_type": "IA3"}, "peft_type 'IA3'"),
         ({}, {"base_model_name_or_path": "/gone/model"}, "'/gone/model', which is not there"),
         ({}, {"base_model_name_or_path": "{qwen3}"}, "does not fit its weight"),
         ({}, {"base_model_name_or_path": "{gpt2}"}, "changes weights that .* does not have"),
-        ({"modules_to_save": ["lm_head"]}, {}, "lm_head.weight differ from model.embed_tokens.weight"),
-        ({"modules_to_save": ["embed_tokens"]}, {}, "lm_head.weight differ from model.embed_tokens.weight"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(bases, options, edits, message):

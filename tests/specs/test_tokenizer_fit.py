@@ -36,7 +36,6 @@ def model(llama):
         (["?", "b", "a", "c"], ["<end>"], "it gives 'a' the id 2, where the model's own tokenizer gives it 1"),
         (["?", "a", "b", "d"], ["<end>"], "it lacks 'c'"),
         (WORDS, ["<new>", "<end>"], "it gives '<end>' the id 5"),
-        ([*WORDS, *map(str, range(300))], [], "embeddings for 259 tokens"),
     ],
 )
 def test_another_vocabulary_is_refused_before_weights_are_read(words, added, message, monkeypatch):

@@ -24,7 +24,8 @@ def conflicts(requested: Mapping[str, Any], restored: Section, prefix: str = "mo
         if is_pattern and replace(restored, **{name: value}) == restored:
             continue  # The period marks the same layers.
         if _as_tuple(actual.get(key)) != _as_tuple(value):
-            yield f"{key} is {value!r}, but the restored model has {actual.get(key)!r}. Leave it null."
+            hint = " To grow it, set model.tokenizer.add_tokens." if name == "vocab_size" else ""
+            yield f"{key} is {value!r}, but the restored model has {actual.get(key)!r}. Leave it null.{hint}"
 
 
 def differences(ours: Any, theirs: Any) -> list[str]:

@@ -105,6 +105,7 @@ model:
     vocab_file: null # for library megatron
     merge_file: null
     num_sentinel_tokens: null # for a new T5, 100
+    add_tokens: [] # words or tags that become tokens; the embeddings grow to fit
 
   optim:
     name: auto # distributed_fused_adam where several ranks hold the same weights, else fused_adam

@@ -82,7 +82,7 @@ def _tokenizes_alike(backend: Any, folder: Path) -> bool:
     from transformers import AutoTokenizer
 
     added = list(backend.get_added_vocab())
-    texts = [*_TEXTS, *(f"{token}a {token} b{token}\nc" for token in (*added[:16], *added[-16:]))]
+    texts = [*_TEXTS, " ".join(added), *(f"{token}a {token} b{token}\nc" for token in (*added[:16], *added[-16:]))]
 
     def behaviour(tokenizer: Any) -> list[Any]:
         alone, in_pairs = (dict(tokenizer(texts, other, verbose=False)) for other in (None, texts))

@@ -40,6 +40,8 @@ def write_peft(folder: Path, source: ModelSource[Any], model: Exported, dtype: s
     padding = base.config.pad_token_id if base and model.is_reward_model else None
     if padding is not None and padding != model.tokenizer_backend().pad_token_id:
         base = None  # transformers would skip that base's padding token, such as the EOS that the reward is read at.
+    if base and base.architecture.vocab_size != model.architecture.vocab_size != len(model.tokenizer.backend):
+        base = None  # AutoPeftModel resizes the base to the tokenizer's size.
     translation = translate(model)
     adapters, targets = _adapters(source, translation, is_neva=model.kind == "neva")
     rows = _token_rows(source, model, translation, lora.trainable_tokens)

@@ -19,6 +19,7 @@ PREFIX = "base_model.model."
 
 _UNDERSTOOD = {
     *("peft_type", "task_type", "base_model_name_or_path", "revision", "lora_alpha", "alpha_pattern", "use_rslora"),
+    "use_dora",
     # The stored tensors show the effect of these.
     *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "bias", "fan_in_fan_out", "trainable_token_indices", "target_parameters"),
@@ -61,6 +62,10 @@ class PeftSettings:
 
     def targets_parameter(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{each}") for each in self.values.get("target_parameters") or ())
+
+    def saves_copy_of(self, name: str) -> bool:
+        """Tell whether the weight of that name belongs to one of the `modules_to_save`."""
+        return any(f"{each}." in name for each in self.values.get("modules_to_save") or ())
 
     def scale(self, module: str, rank: int) -> float:
         """Compute the scale of the module, or the targeted parameter, with that name in transformers."""

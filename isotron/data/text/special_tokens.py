@@ -13,7 +13,7 @@ from isotron.data.records.record import BadRecordError
 from isotron.data.text.chat.conversation import PLACEHOLDER
 from isotron.data.text.chat.template import TAG
 from isotron.data.text.piece import Piece, Span
-from isotron.data.text.tokenizer import Tokenizer
+from isotron.data.text.tokenizer import USER_TOKENS, Tokenizer
 from isotron.errors import IsotronError
 
 _ESCAPE = "\ufdd0"
@@ -108,15 +108,16 @@ class SpecialTokens:
     def _guarded_ids(self) -> dict[int, str]:
         """The special tokens, and the added ones that a chat template writes, such as DeepSeek's markers.
 
-        T5's sentinels and the image placeholder are left out, because users are meant to write them.
+        T5's sentinels, the image placeholder and a user's own tokens are left out, since users are meant to write them.
         """
+        of_user = set(self._tokenizer.backend.init_kwargs.get(USER_TOKENS, []))
         template = str(self._tokenizer.backend.chat_template)
         return {
             token_id: name
             for token_id, token in self._tokenizer.backend.added_tokens_decoder.items()
             if len((name := token.content).strip()) > 1 and name != PLACEHOLDER
             if (name.startswith(("<", "[")) and name in template)
-            or ((token.special or _BARRED.fullmatch(name)) and not _SENTINEL.fullmatch(name))
+            or ((token.special or _BARRED.fullmatch(name)) and not _SENTINEL.fullmatch(name) and name not in of_user)
         }
 
     @cached_property

@@ -27,6 +27,8 @@ VOCABULARY_FILES = (
 """Files that transformers neither needs nor saves if there is a tokenizer.json. Tools like llama.cpp read them."""
 SOURCE_CLASS = "source_tokenizer_class"
 """The key in a saved tokenizer_config.json that stores the original class, for exports."""
+USER_TOKENS = "user_added_tokens"
+"""The key in a saved tokenizer_config.json that lists the tokens of `model.tokenizer.add_tokens`."""
 _SENTINEL = "<extra_id_{}>"
 _STOP_IDS = "further_stop_ids"
 _PROMPT_TEMPLATE = "prompt_template"
@@ -77,7 +79,7 @@ class Tokenizer:
         else:
             core = [backend.get_vocab(), backend.init_kwargs, getattr(backend, "own_files", None)]
         parts = [core, backend.chat_template, backend.special_tokens_map, backend.split_special_tokens]
-        parts.append(prompt_template_of(self))
+        parts += [prompt_template_of(self), *backend.init_kwargs.get(USER_TOKENS, [])]
         versions = [version(package) for package in ("tokenizers", "transformers")]
         return hashlib.sha256(json.dumps([*parts, *versions], sort_keys=True, default=str).encode()).hexdigest()
 

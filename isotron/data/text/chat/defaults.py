@@ -26,12 +26,13 @@ def set_template_arguments(tokenizer: Tokenizer, kwargs: Mapping[str, Any]) -> N
     _rewrite(tokenizer, lambda source: _with_lines(source, lines))
 
 
-def replace_template(tokenizer: Tokenizer, source: str) -> None:
+def replace_template(tokenizer: Tokenizer, source: str | Mapping[str, str]) -> None:
     """Replace the tokenizer's template, keeping the defaults of the arguments that the new one reads."""
     old = tokenizer.backend.chat_template
     texts = old.values() if isinstance(old, Mapping) else [old or ""]
     lines = {line[1]: line[0] for text in texts for line in _LINE.finditer(text) if line[0] != _BOS_LINE}
-    tokenizer.backend.chat_template = _with_lines(source, lines)
+    tokenizer.backend.chat_template = source
+    _rewrite(tokenizer, lambda new: _with_lines(new, lines))
 
 
 def write_bos(tokenizer: Tokenizer, name: str) -> None:

@@ -126,7 +126,7 @@ class Chat:
         if self.source is None and backend.chat_template is None:
             raise BadRecordError(
                 "it is a conversation, but the tokenizer has no chat template. "
-                "Name one in model.data.chat_template, or set model.data.chat=true for NeMo's markers."
+                "Name one in model.data.chat_template, such as chatml, or set model.data.chat=true for NeMo's markers."
             )
         try:
             source = self.source or backend.get_chat_template(tools=[] if has_tools else None)

@@ -1,0 +1,72 @@
+"""Adds a user's words and a chat template's markers to a tokenizer."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tokenizers import AddedToken, Regex, decoders, pre_tokenizers
+
+from isotron.data.text.tokenizer import USER_TOKENS, Tokenizer
+
+
+def add_markers(tokenizer: Tokenizer, markers: Mapping[str, bool]) -> None:
+    """Add the markers that the tokenizer lacks. Each one's value says whether it is a special token."""
+    backend = tokenizer.backend
+    known = backend.get_added_vocab()
+    missing = {name: is_special for name, is_special in markers.items() if name not in known}
+    backend.add_tokens([AddedToken(name, special=is_special, normalized=False) for name, is_special in missing.items()])
+
+
+def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> None:
+    """Add ordinary tokens, which count in users' text and show in decoded text. Words that are tokens already stay."""
+    backend = tokenizer.backend
+    vocabulary = backend.get_vocab()
+    # As an added token, a word of the vocabulary would split every longer word that contains it.
+    unknown = [word for word in words if word not in vocabulary]
+    new: dict[str, str] = {}
+    for word, ids in zip(unknown, tokenizer.texts_to_ids(unknown), strict=True):
+        if len(ids) != 1 or ids[0] == backend.unk_token_id:
+            new.setdefault(_normalized(backend, word), word)
+    if not new:
+        return
+    backend.add_tokens(added := list(new.values()))
+    backend.init_kwargs[USER_TOKENS] = [*backend.init_kwargs.get(USER_TOKENS, []), *added]
+    if backend.is_fast and backend.backend_tokenizer.decoder is not None:
+        _repair_decoding(tokenizer, added)
+
+
+def _normalized(backend: Any, word: str) -> str:
+    """Return the text that the tokenizer matches for a word, such as its lower case."""
+    normalizer = backend.backend_tokenizer.normalizer if backend.is_fast else None
+    return normalizer.normalize_str(word) if normalizer else word
+
+
+def _repair_decoding(tokenizer: Tokenizer, words: Sequence[str]) -> None:
+    """Put steps before the tokenizer's decoder, which misreads some added words.
+
+    A byte-level decoder takes a letter such as é for one byte. T5's and XLM-R's tokenizers drop the space before an
+    added token, so their decoders would join it to the previous word.
+    """
+    backend = tokenizer.backend
+    core = backend.backend_tokenizer
+    decoded = backend.batch_decode(tokenizer.texts_to_ids([f"a {word}" for word in words]))
+    misread = [word for word, text in zip(words, decoded, strict=True) if text != f"a {word}"]
+    settings = json.dumps(json.loads(core.to_str())["decoder"])
+    steps = []
+    if "ByteLevel" in settings:
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+        steps = [decoders.Replace(Regex(rf"\A{_any_of(backend, [word])}\z"), as_bytes(word)[0][0]) for word in misread]
+    elif "Metaspace" in settings and (spaced := [word for word in misread if _follows_a_space(word)]):
+        steps = [decoders.Replace(Regex(rf"\A(?={_any_of(backend, spaced)}\z)"), "▁")]
+    if steps:
+        core.decoder = decoders.Sequence([*steps, core.decoder])
+
+
+def _follows_a_space(word: str) -> bool:
+    """Tell a word or a number from a tag, and from a word of a script without spaces, which has no capitals either."""
+    return word[0].isdigit() or word[0].lower() != word[0].upper()
+
+
+def _any_of(backend: Any, words: Iterable[str]) -> str:
+    return f"(?:{'|'.join(re.escape(_normalized(backend, word)) for word in words)})"

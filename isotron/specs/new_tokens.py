@@ -1,0 +1,114 @@
+"""Finds the tokens that a job adds to a pretrained model, and gives each its first row in the embeddings."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from isotron.configs.architecture import Architecture
+from isotron.configs.model import ModelConfig
+from isotron.convert.lazy import LazyTensor
+from isotron.convert.source import ModelSource
+from isotron.convert.vocabulary import mean_row, with_more_rows
+from isotron.data.records.record import BadRecordError
+from isotron.data.text.chat.masks import Chat
+from isotron.data.text.tokenizer import Tokenizer
+from isotron.errors import IsotronError, first_few, printable
+from isotron.seeding import derive_seed
+
+A = TypeVar("A", bound=Architecture)
+
+_NOISE = 0.02
+"""The size of the noise that separates tokens with the same pieces, relative to their row."""
+_EOS_PER_PIECE = 4
+"""The weight of EOS in the row of a chat's end marker, relative to that of the marker's own pieces."""
+
+
+@dataclass(frozen=True)
+class NewTokens:
+    """The tokens that a stored model has no trained rows for."""
+
+    ids: tuple[int, ...] = ()
+    """The ids in ascending order. Those below `old_size` use spare rows of the model, as they are."""
+    old_size: int = 0
+    pieces: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """The old tokens that each further row starts from, by that row's id, in ascending order."""
+
+    @classmethod
+    def between(cls, source: ModelSource[Any], tokenizer: Tokenizer, requested: Sequence[str] = ()) -> "NewTokens":
+        """Compare `tokenizer` with the one of `source`. The `requested` tokens get a row even if that one has them."""
+        rows = source.architecture.vocab_size
+        vocabulary = tokenizer.backend.get_vocab()
+        try:
+            own = source.tokenizer()
+            ids = set(vocabulary.values()) - set(own.backend.get_vocab().values())
+        except IsotronError:  # The weights come without a tokenizer.
+            own, ids = None, {each for each in tokenizer.backend.added_tokens_decoder if each >= rows}
+        ids |= {vocabulary[token] for token in requested if vocabulary.get(token, 0) >= rows}
+        further = range(rows, max(ids, default=0) + 1)
+        return cls(tuple(sorted({*ids, *further})), rows, _pieces(further, tokenizer, own, rows))
+
+    @property
+    def size(self) -> int:
+        """The size of the vocabulary with these tokens."""
+        return self.old_size + len(self.pieces)
+
+    def added_to(self, architecture: A) -> A:
+        return replace(architecture, vocab_size=self.size) if self.pieces else architecture
+
+    def grown(self, weight: LazyTensor) -> LazyTensor:
+        """Append the further rows to a weight that has a row for each old token."""
+        return with_more_rows(weight, self.size, lambda: self.first_rows(weight)) if self.pieces else weight
+
+    def first_rows(self, weight: LazyTensor) -> Tensor:
+        """Compute the further rows. Each is the mean of the token's pieces and of the average row, with some noise.
+
+        The pieces give a token its meaning. Its logit is then the mean of theirs and of the average logit, so it takes
+        next to no probability from the old tokens, even if it has a single piece.
+        """
+        counts = [len(each) for each in self.pieces.values()]
+        used, indices = torch.tensor([0, *chain(*self.pieces.values())]).unique(return_inverse=True)
+        table = weight.select_rows(used.tolist()).view(len(used), -1)
+        sums = embedding_bag(indices[1:], table, torch.tensor([0, *accumulate(counts[:-1])]), mode="sum")
+        rows = (sums + mean_row(weight)) / (torch.tensor(counts)[:, None] + 1)
+        for token_id, row in zip(self.pieces, rows, strict=True):
+            generator = torch.Generator().manual_seed(derive_seed(0, "new token", token_id))
+            row += _NOISE * row.square().mean().sqrt() * torch.randn(len(row), generator=generator, dtype=row.dtype)
+        return rows.view(-1, *weight.shape[1:])
+
+    def describe(self, tokenizer: Tokenizer) -> str:
+        """Describe the tokens in a line for the run's log."""
+        names = [printable(tokenizer.backend.convert_ids_to_tokens(each) or each) for each in self.ids]
+        growth = f"The vocabulary grows from {self.old_size:,} to {self.size:,}."
+        return f"New tokens: {first_few(names, 4)}. {growth if self.pieces else 'They use spare rows of the model.'}"
+
+
+def may_add_tokens(config: ModelConfig) -> bool:
+    """Tell whether the job's tokenizer can have more tokens than the restored model's, without loading either."""
+    keys = config.tokenizer
+    has_template = getattr(config.data, "chat_template", None)
+    return bool(keys.is_named or keys.add_tokens or keys.num_sentinel_tokens or has_template)
+
+
+def _pieces(ids: range, tokenizer: Tokenizer, own: Tokenizer | None, rows: int) -> dict[int, list[int]]:
+    """Spell each token with the model's own tokenizer.
+
+    An end marker also borrows from EOS, which the model can already predict. Without that, a short run with small
+    adapters would not learn to stop.
+    """
+    if own is None or not ids:
+        return {token_id: [] for token_id in ids}
+    texts = [tokenizer.ids_to_text([token_id]) for token_id in ids]
+    ends: Sequence[str] = ()
+    with suppress(BadRecordError):  # There may be no chat template.
+        ends = [marker.strip() for marker in Chat(tokenizer).end_markers()]
+    pieces = {}
+    for token_id, text, spelt in zip(ids, texts, own.texts_to_ids(texts), strict=True):
+        eos = [own.eos_id] * _EOS_PER_PIECE * len(spelt) if own.eos_id is not None and text in ends else []
+        pieces[token_id] = [each for each in (*spelt, *eos) if each < rows]
+    return pieces
