@@ -84,8 +84,8 @@ class NewTokens:
     def describe(self, tokenizer: Tokenizer) -> str:
         """Describe the tokens in a line for the run's log."""
         names = [printable(tokenizer.backend.convert_ids_to_tokens(each) or each) for each in self.ids]
-        growth = f"The vocabulary grows from {self.old_size:,} to {self.size:,}."
-        return f"New tokens: {first_few(names, 4)}. {growth if self.pieces else 'They use spare rows of the model.'}"
+        growth = f"which grow the vocabulary from {self.old_size:,} to {self.size:,}"
+        return f"{first_few(names, 4)}, {growth if self.pieces else 'in spare rows of the embeddings'}"
 
 
 def may_add_tokens(config: ModelConfig) -> bool:

@@ -55,6 +55,7 @@ def model_settings(runtime: Runtime, cluster: Cluster) -> list[Setting]:
     precision = str(cluster.dtype).removeprefix("torch.")
     return [
         Setting("Model", f"{spec.kind}, {depth}, {origin}"),
+        *([Setting("New tokens", spec.new_tokens.describe(spec.tokenizer))] if spec.new_tokens.ids else []),
         Setting("Running on", f"{cluster.accelerator} in {precision}, {layout}, with {runtime.engine.backend}", " "),
     ]
 
