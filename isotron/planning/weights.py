@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, Protocol
 
 from isotron.configs.layout import Layout
+from isotron.configs.model import ModelConfig
 from isotron.convert.stored import WORD_EMBEDDINGS
 from isotron.data.batching.grouping import round_up
 from isotron.engine.local_model import shards_without_storage
@@ -15,7 +16,6 @@ from isotron.engine.step import FrozenModel
 from isotron.losses import Objective
 from isotron.optim.base import choose_optimizer
 from isotron.parallel.shards import Shard
-from isotron.specs.adapters import with_trained_rows
 from isotron.tasks.base import Task
 
 _LAYER = re.compile(r"(encoder|decoder)\.layers\.(\d+)\.")
@@ -31,6 +31,9 @@ class Spec(FrozenModel, Protocol):
 
     @property
     def frozen_models(self) -> Mapping[str, "Spec"]: ...
+
+    @property
+    def config_with_new_rows(self) -> ModelConfig: ...
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,7 @@ class Weights:
     def __init__(self, spec: Spec) -> None:
         self._architecture = architecture = spec.architecture
         self._frozen = list(map(Weights, spec.frozen_models.values()))
-        config = with_trained_rows(spec.config, spec.new_tokens.ids) if spec.config.peft.lora else spec.config
-        self._all = shards_without_storage(spec.build_chunk, config, architecture.vocab_size)
+        self._all = shards_without_storage(spec.build_chunk, spec.config_with_new_rows, architecture.vocab_size)
         self._by_layer: dict[int | None, list[Shard]] = defaultdict(list)
         self._layer_of = {each: int(match[2]) for each in self._all if (match := _LAYER.match(each.name))}
         for weight in self._all:

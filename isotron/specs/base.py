@@ -255,6 +255,12 @@ class ModelSpec(Generic[A]):
             problems_shown=self._problems_shown,
         )
 
+    @property
+    def config_with_new_rows(self) -> ModelConfig:
+        """The config with the token rows that LoRA is known to train before any weights are read."""
+        is_default = self.config.peft.lora_tuning.trainable_tokens is None
+        return with_trained_rows(self.config, self.new_tokens.ids) if is_default else self.config
+
     @cached_property
     def network_config(self) -> ModelConfig:
         """The config to build the network from, with the default token rows that the base's weights call for."""
@@ -266,7 +272,7 @@ class ModelSpec(Generic[A]):
         except IsotronError:  # Weights without a tokenizer still give logits, and have no special tokens.
             return with_tuning(self.config, trainable_tokens=())
         ids = default_token_ids(base, self.architecture, tokenizer, uses_sentinels=self.task.sentinels > 0)
-        return with_trained_rows(self.config, [*ids, *self.new_tokens.ids])
+        return with_trained_rows(self.config_with_new_rows, ids)
 
     @cached_property
     def description(self) -> Description:
