@@ -23,6 +23,7 @@ from isotron.errors import IsotronError, first_few, printable
 from isotron.runs.data_module import DataModule
 from isotron.specs.base import ModelSpec
 from isotron.specs.kinds import job_spec
+from isotron.tasks.class_weights import ClassWeightedDataset
 
 _SAMPLES_SHOWN = 3
 _SAMPLES_MEASURED = 2000
@@ -60,6 +61,8 @@ def main(job: Job) -> None:
 def _print_report(split: str, dataset: Dataset, tokenizer: Tokenizer) -> None:
     output.print(f"{split}: {dataset.name}", style="bold")
     output.print(f"  {len(dataset):,} samples")
+    if isinstance(dataset, ClassWeightedDataset):
+        output.print(f"  Class weights: {dataset.description}")
     if isinstance(dataset, RecordDataset):
         lengths, tokens, targets = (
             dataset.table.column(name)[dataset.rows] for name in ("length", "tokens", "targets")

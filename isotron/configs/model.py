@@ -1,10 +1,11 @@
 """The keys under `model` that all models share."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from isotron.configs.architecture import Architecture, GPTArchitecture, Options
 from isotron.configs.bert_tasks import TextData
@@ -45,9 +46,23 @@ TEXT_MEAN_GROUP_SIZE = 16
 """The default `micro_batch_size` with `micro_batch_mean`: in general, and for classifying and tagging."""
 
 
+def _checked_class_weights(value: Any) -> Any:
+    """Refuse all wrong forms with one message, and spell each label as text, as a data file's labels are."""
+    if value is None or value == "balanced":
+        return value
+    weights = list(value.values()) if isinstance(value, Mapping) else value if isinstance(value, list) else []
+    if not weights or not all(type(each) in (int, float) and 0 <= each <= sys.float_info.max for each in weights):
+        raise ValueError("balanced, or numbers of 0 or more in a list, such as [1,5], or by label, such as {spam:5}")
+    return {str(label): weight for label, weight in value.items()} if isinstance(value, Mapping) else value
+
+
+ClassWeights = Literal["balanced"] | list[float] | dict[str, float]
+
+
 @dataclass(frozen=True, kw_only=True)
 class LossConfig(Section):
     reduction: Literal["per_sample", "per_token", "micro_batch_mean"] = "per_sample"
+    class_weights: Annotated[ClassWeights | None, BeforeValidator(_checked_class_weights)] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,8 @@ class DataContext:
     """The subset of `fields` that must be true or false."""
     spare_fields: Sequence[str] = ()
     """The objective's fields, if the objective is not in use. A record may have them without a warning."""
+    reads_weights: bool = True
+    """False if records are only scored one by one, where a weight has no effect."""
     reading: RecordReading = RecordReading()
     cache_folder: str | None = None
     problems_shown: int = PROBLEMS_SHOWN
@@ -35,7 +37,7 @@ class DataContext:
         return self.architecture.position_limit or self.architecture.max_position_embeddings
 
     def without_fields(self) -> "DataContext":
-        return replace(self, fields=(), binary_fields=(), spare_fields=self.fields)
+        return replace(self, fields=(), binary_fields=(), spare_fields=self.fields, reads_weights=False)
 
     def length_limit(self, configured: int | None, key: str) -> int:
         if configured is None:

@@ -38,6 +38,9 @@ class Counts(NamedTuple):
     """The same values as `Sample.sides`."""
     repeated: Sequence[int] | None = None
     """The length of the prefix that each segment shares with the one before it. Only samples with `sides` have it."""
+    weight: float = 1.0
+    mean_target_weight: float = 1.0
+    """The mean of `Sample.target_weights`."""
 
     @property
     def num_tokens(self) -> int:
@@ -69,6 +72,12 @@ def mask_of(runs: Sequence[int]) -> np.ndarray:
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs)
 
 
+def mean_weight(weights: np.ndarray) -> float:
+    """Average weights without overflowing, however large they are."""
+    largest = weights.max(initial=0)
+    return float(largest * (weights / largest).mean()) if largest else 0.0
+
+
 def main_term(by_term: Mapping[str, T]) -> T:
     """Return the first term's value, which is the objective's. Other terms, such as BERT's, are cross-entropies."""
     return next(iter(by_term.values()))
@@ -98,6 +107,12 @@ class Sample:
     """Functions that each load an image's pixels. Only the rank that needs the images calls them."""
     fields: Mapping[str, float | np.ndarray] = field(default_factory=dict)
     """The objective's fields: each is a number, or an array with a number for each supervised position."""
+    weight: float = 1.0
+    """The record's weight in the loss."""
+    target_weights: np.ndarray | None = None
+    """The weight of each position that carries the main loss term, which comes from its turn or its class."""
+    positive_weights: np.ndarray | None = None
+    """The weight of a positive in each entry of `label_vector`."""
 
     @property
     def num_tokens(self) -> int:
@@ -156,6 +171,8 @@ class Sample:
             mask_runs=run_lengths(main_term(self.labels) != NO_LABEL) if self.labels else None,
             sides=self.sides,
             repeated=None if self.sides is None else [0, *starmap(common_length, pairwise(self.sequences()))],
+            weight=self.weight,
+            mean_target_weight=1.0 if self.target_weights is None else mean_weight(self.target_weights),
         )
 
 

@@ -1,4 +1,7 @@
-"""The routers' losses and the experts' load, over the real tokens of a global batch's valid samples."""
+"""The routers' losses and the experts' load, over the real tokens of a global batch's valid samples.
+
+A token counts with its sample's weight, so that a record of weight 2 is that record twice here too.
+"""
 
 from collections.abc import Sequence
 
@@ -9,6 +12,7 @@ from isotron.configs.architecture import GPTArchitecture
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.micro_batches import MicroBatch
 from isotron.data.batching.transfer import to_device
+from isotron.data.samples import main_term
 from isotron.engine.local_model import LocalModel
 from isotron.losses.balancing import balancing_loss
 from isotron.parallel.groups import all_reduce
@@ -27,10 +31,11 @@ class Balancing:
         self._scale_loss = model.scheduled[0].config.grad_scale_func or (lambda loss: loss)
         self._topk = architecture.moe_router_topk
         self._expert_layers = [index for index, layer in enumerate(architecture.layers) if layer.has_experts]
-        self._is_valid = torch.stack([term.supervised > 0 for term in batch.terms.values()]).any(0)
-        valid = [counts for counts, is_valid in zip(batch.counts, self._is_valid.tolist(), strict=True) if is_valid]
-        self._num_samples = max(len(valid), 1)
-        self._num_tokens = max(sum(counts.positions for counts in valid), 1)
+        self._weights = main_term(batch.terms).sample_weight
+        weights = self._weights.tolist()
+        self._is_weighted = not set(weights) <= {0, 1}
+        self._num_samples = sum(weights) or 1
+        self._num_tokens = sum(each * counts.positions for each, counts in zip(weights, batch.counts, strict=True)) or 1
 
         is_global = config.balancing_coeff > 0 and not config.balances_each_sample
         # With one micro-batch on each rank, the counts can be all-reduced inside each layer, without a first pass.
@@ -71,20 +76,28 @@ class Balancing:
         return dict(zip(("moe_aux_loss", "moe_z_loss", "moe_max_load", "moe_min_load"), numbers, strict=True))
 
     def membership(self, micro_batch: MicroBatch) -> Tensor:
-        """Count how often each token is in each balanced set (a sample, or the batch), as `[sets, tokens]`."""
+        """Add up each token's weight in each balanced set (a sample, or the batch), as `[sets, tokens]`."""
+        return self._membership(micro_batch, self._weights)
+
+    def unweighted_membership(self, micro_batch: MicroBatch) -> Tensor | None:
+        """Return the membership for the experts' shares, if it differs: a weight cancels out of one sample's shares."""
+        differs = self._is_weighted and self._config.balances_each_sample
+        return self._membership(micro_batch, (self._weights > 0).float()) if differs else None
+
+    def _membership(self, micro_batch: MicroBatch, weights: Tensor) -> Tensor:
         owners, tokens = micro_batch.real_tokens()
         is_each = self._config.balances_each_sample
         times = torch.zeros(len(micro_batch.samples) if is_each else 1, micro_batch.rows.tokens.numel())
         places = (owners if is_each else torch.zeros_like(owners), tokens)
-        times.index_put_(places, self._is_valid[micro_batch.samples[owners]].float(), accumulate=True)
+        times.index_put_(places, weights[micro_batch.samples[owners]], accumulate=True)
         return to_device(times, self._device)
 
     def add_first_counts(self, layer: int, counts: Tensor) -> None:
         self._first_counts[layer] += counts[0]
 
-    def tally(self, layer: int, counts: Tensor, prob_sums: Tensor, z_loss: Tensor) -> Tensor | None:
+    def tally(self, layer: int, load: Tensor, counts: Tensor, prob_sums: Tensor, z_loss: Tensor) -> Tensor | None:
         """Add one layer's sums for one micro-batch. Return the whole sets' counts, if the loss needs them."""
-        self._counts[layer] += counts.sum(0)
+        self._counts[layer] += load.sum(0)
         self._prob_sums[layer] += prob_sums.sum(0)
         self._z_loss += z_loss
         if self._config.balances_each_sample:
@@ -118,6 +131,7 @@ class MicroBatchRouting:
     def __init__(self, step: Balancing, micro_batch: MicroBatch) -> None:
         self._step = step
         self._membership = step.membership(micro_batch)
+        self._unweighted = step.unweighted_membership(micro_batch)
         self._whole_counts: dict[int, Tensor | None] = {}
         self.choices: dict[int, Tensor] = {}
 
@@ -127,12 +141,13 @@ class MicroBatchRouting:
 
     def loss(self, layer: int, logits: Tensor, probs: Tensor, is_chosen: Tensor) -> Tensor | None:
         step = self._step
-        counts = self._membership @ is_chosen.float()
+        load = self._membership @ is_chosen.float()
+        counts = load if self._unweighted is None else self._unweighted @ is_chosen.float()
         if self.is_first_pass:
             step.add_first_counts(layer, counts)
             return None
         prob_sums = self._membership @ probs
         z_loss = step.z_loss(logits, self._membership)
         if layer not in self._whole_counts:
-            self._whole_counts[layer] = step.tally(layer, counts, prob_sums.detach(), z_loss.detach())
+            self._whole_counts[layer] = step.tally(layer, load, counts, prob_sums.detach(), z_loss.detach())
         return step.weighted(self._whole_counts[layer], prob_sums, z_loss)

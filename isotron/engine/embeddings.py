@@ -55,7 +55,7 @@ class EmbeddedBatch:
 
     @without_tf32()
     def losses(self, scale: float, scores_at_once: int) -> LossAccumulator:
-        """Compute each query's loss. With a step, also leave the gradient of their mean in the engine's buffers."""
+        """Compute each query's loss. With a step, also leave their weighted mean's gradient in the engine's buffers."""
         engine = self._engine
         replicas = engine.groups.replicas
         accumulator = LossAccumulator(engine, self._batch, CrossEntropy(), {})
@@ -79,9 +79,9 @@ class EmbeddedBatch:
             logits = scale * similarities(vectors[own_queries], vectors[documents], similarity)
             excluded = np.stack([self._not_negatives(row, document_keys) for row in rows.tolist()])
             losses = in_batch_losses(logits, own_positives, to_device(torch.from_numpy(excluded), engine.device))
-            accumulator.add_samples(valid[rows], losses.detach())
+            loss = accumulator.add_samples(valid[rows], losses)
             if is_training:
-                gradient += torch.autograd.grad(losses.sum() / len(valid), embeddings)[0]
+                gradient += torch.autograd.grad(loss, embeddings)[0]
         if self._step is not None:
             engine.backward_from(self._batch, partial(self._replay, all_reduce(gradient, replicas)), self._step)
         return accumulator

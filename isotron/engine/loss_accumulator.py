@@ -63,11 +63,14 @@ class LossAccumulator:
         shares = [self._add_term(row, term, micro_batch, output[term]) for row, term in enumerate(self._objectives)]
         return torch.stack(shares).sum()
 
-    def add_samples(self, samples: Tensor, losses: Tensor) -> None:
-        """Add losses that were computed outside the micro-batches. Exactly one replica must add each sample."""
+    def add_samples(self, samples: Tensor, losses: Tensor) -> Tensor:
+        """Add losses from outside the micro-batches, and return their share of the loss. One replica adds each."""
+        weights = self._batch.terms[self._main_term]
+        loss = (losses * self._of_samples(weights.sample_weight, samples)).sum() / (weights.divisor or 1)
         if self._groups.pipeline.rank() == 0:
-            self._sums[0, _LOSS] += losses.sum() / max(self._batch.terms[self._main_term].divisor, 1)
-            self._sums[0, _FIRST_SAMPLE:].index_add_(0, to_device(samples, self._device), losses.double())
+            self._sums[0, _LOSS] += loss.detach()
+            self._sums[0, _FIRST_SAMPLE:].index_add_(0, to_device(samples, self._device), losses.detach().double())
+        return loss
 
     def reduce(self) -> Tensor:
         """Sum over replicas and stages, on all ranks together. Tensor ranks already hold the same sums."""
@@ -87,6 +90,7 @@ class LossAccumulator:
             totals[term] = TermTotals(
                 loss=loss,
                 divisor=weights.divisor,
+                log_scale=weights.log_scale,
                 samples=samples,
                 masked_samples=len(by_sample) - samples,
                 token_loss_sum=token_loss_sum,
@@ -99,19 +103,24 @@ class LossAccumulator:
         return totals
 
     def _add_term(self, row: int, term: str, micro_batch: MicroBatch, scores: Scores) -> Tensor:
-        batch = self._token_batch(micro_batch, term, scores)
+        batch = self._token_batch(micro_batch, term, scores.values)
         samples = micro_batch.samples
         if not len(samples):  # A micro-batch of filler still needs a backward pass.
             return 0 * batch.scores.sum()
         losses, metrics = _call(self._objectives[term], batch)
+        trained = losses
+        if scores.weighted_values is not None:
+            trained, _ = _call(self._objectives[term], self._token_batch(micro_batch, term, scores.weighted_values))
         weights = self._batch.terms[term]
-        token_weight = self._of_samples(weights.token_weight, samples)
         supervised = self._of_samples(weights.supervised, samples)
         if losses.ndim == 1:
-            loss = weighted_loss(losses, (supervised > 0) / max(weights.divisor, 1))
+            loss = weighted_loss(trained, self._of_samples(weights.sample_share, samples))
             by_sample = torch.where(supervised > 0, losses.detach(), 0)
         else:
-            loss = weighted_loss(losses, batch.per_token(token_weight) * batch.mask)
+            token_weights = batch.per_token(self._of_samples(weights.token_weight, samples)) * batch.mask
+            if micro_batch.relative_weights is not None and term == self._main_term:
+                token_weights = token_weights * micro_batch.relative_weights
+            loss = weighted_loss(trained, token_weights)
             by_sample = batch.sum_per_sample(losses.detach()) / supervised.clamp(min=1)
 
         sums = self._sums[row]
@@ -126,10 +135,10 @@ class LossAccumulator:
                 self._metrics[name] = self._metrics.get(name, 0) + pair
         return loss
 
-    def _token_batch(self, micro_batch: MicroBatch, term: str, scores: Scores) -> TokenBatch:
+    def _token_batch(self, micro_batch: MicroBatch, term: str, scores: Tensor) -> TokenBatch:
         targets = micro_batch.targets[term]
         batch_positions = micro_batch.batch_positions
-        values = scores.values.new_zeros(batch_positions.numel()).index_put((targets.whole_index,), scores.values)
+        values = scores.new_zeros(batch_positions.numel()).index_put((targets.whole_index,), scores)
         # Every context rank gets whole samples. Each token's gradient returns to the rank that has it.
         values = mcore.tensor_parallel.reduce_from_tensor_model_parallel_region(values, self._groups.context)
         fields = _Fields({name: self._share_of(field, micro_batch) for name, field in self._fields.items()})

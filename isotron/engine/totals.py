@@ -1,5 +1,6 @@
 """The results of a global batch, from which a task computes its metrics."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ class TermTotals:
     """One term of the loss, over all ranks and micro-batches."""
 
     loss: float
-    divisor: int
-    """The number of samples, tokens or groups that `loss` averages over."""
+    divisor: float
+    """The samples, tokens or groups that `loss` averages over, each counted with its weight over `exp(log_scale)`."""
     samples: int
     """The number of samples with a supervised token."""
     masked_samples: int
@@ -27,18 +28,22 @@ class TermTotals:
     tokens: int
     correct: float
     by_sample: list[float]
-    """The loss of each sample: its term, or the mean of its tokens' terms."""
+    """The loss of each sample: its term, or the mean of its tokens' terms. No weight affects it."""
     metrics: Mapping[str, Mean]
     outputs: Sequence[Any] = ()
     """The task's outputs for each sample that is not masked, from which it computes metrics of a whole set."""
+    log_scale: float = 0.0
 
     @classmethod
     def pooled(cls, batches: Sequence["TermTotals"]) -> "TermTotals":
         """Combine batches as if they had been one. Each loss is a mean, so it is weighted by its divisor."""
-        divisor = sum(batch.divisor for batch in batches)
+        counted = [batch for batch in batches if batch.divisor]
+        log_scale = max((batch.log_scale for batch in counted), default=0.0)
+        divisors = [batch.divisor * math.exp(batch.log_scale - log_scale) for batch in counted]
         return cls(
-            loss=sum(batch.loss * batch.divisor for batch in batches) / max(divisor, 1),
-            divisor=divisor,
+            loss=sum(batch.loss * each for batch, each in zip(counted, divisors, strict=True)) / (sum(divisors) or 1),
+            divisor=sum(divisors),
+            log_scale=log_scale,
             samples=sum(batch.samples for batch in batches),
             masked_samples=sum(batch.masked_samples for batch in batches),
             token_loss_sum=sum(batch.token_loss_sum for batch in batches),

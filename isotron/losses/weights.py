@@ -2,6 +2,7 @@
 
 All three reductions are one formula: gather the samples into groups, take the token mean inside each
 group, and average the groups that have a supervised token. They differ only in what a group is.
+Weights from the data multiply each token's share, and the shares are then scaled to sum to 1 again.
 Nothing here branches on a tensor's values.
 """
 
@@ -22,6 +23,8 @@ def loss_weights(
     *,
     sample_index: Tensor | None = None,
     micro_batch_size: int | None = None,
+    sample_weight: Tensor | None = None,
+    token_weight: Tensor | None = None,
 ) -> Tensor:
     """Compute the fp32 weight of every token in a global batch. The weights sum to 1, or to 0 if all are masked.
 
@@ -30,13 +33,41 @@ def loss_weights(
         reduction: `per_sample`, `per_token` or `micro_batch_mean`.
         sample_index: for packed rows, each token's sample, and -1 for padding. By default a row is a sample.
         micro_batch_size: the number of samples in a group of `micro_batch_mean`. The other reductions ignore it.
+        sample_weight: a weight for each sample, `[samples]`.
+        token_weight: a weight for each token, in the shape of `loss_mask`.
+
+    Both weights multiply the share that the reduction gives a token, so only their ratios matter. A weight of 0
+    masks. A negative or non-finite weight on a supervised token makes the result NaN.
     """
+    factors = _token_factors(loss_mask, sample_index, sample_weight, token_weight)
     supervised, sample_index = supervised_tokens(loss_mask, sample_index)
+    for factor in factors:
+        supervised &= factor != 0
     groups = group_of_sample(sample_index, reduction, micro_batch_size)
     if reduction == "micro_batch_mean":
         warnings.warn(MICRO_BATCH_MEAN_WARNING, stacklevel=2)
     weights, _ = token_weights(supervised.flatten().long(), groups.flatten())
+    if factors:
+        scales, _ = relative_weights(supervised.flatten(), *(factor.flatten() for factor in factors))
+        weights, _ = reweighted(weights, supervised.flatten(), scales)
     return weights.view(loss_mask.shape)
+
+
+def _token_factors(
+    loss_mask: Tensor, sample_index: Tensor | None, sample_weight: Tensor | None, token_weight: Tensor | None
+) -> list[Tensor]:
+    """Return the given weights, each in the shape of `loss_mask`."""
+    factors = []
+    if sample_weight is not None:
+        if sample_weight.ndim != 1 or (sample_index is None and len(sample_weight) != len(loss_mask)):
+            raise ValueError(
+                f"sample_weight has shape {tuple(sample_weight.shape)}, but should have one number for each sample."
+            )
+        factors.append(sample_weight[supervised_tokens(loss_mask, sample_index)[1].clamp(min=0)])
+    if token_weight is not None:
+        require_same_shape(loss_mask=loss_mask, token_weight=token_weight)
+        factors.append(token_weight)
+    return factors
 
 
 def supervised_tokens(loss_mask: Tensor, sample_index: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -73,6 +104,23 @@ def token_weights(counts: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
     return (counts > 0).float() / divisors.float(), valid_groups
 
 
+def relative_weights(is_valid: Tensor, *factors: Tensor) -> tuple[Tensor, Tensor]:
+    """Multiply `factors`, and divide by the largest valid product. Return the ratios and that product's logarithm.
+
+    Adding logarithms in fp64 keeps any finite weights from overflowing or underflowing.
+    """
+    logs = torch.where(is_valid, torch.stack([factor.double().log() for factor in factors]).sum(0), -torch.inf)
+    largest = logs.max().nan_to_num(torch.nan, torch.inf, 0)
+    return (logs - largest).exp(), largest
+
+
+def reweighted(weights: Tensor, counts: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Multiply the result of `token_weights` by `scales`. Return weights that sum to 1 again, and the mean scale."""
+    products = weights.double() * scales
+    mean_scale = (products * counts).sum()
+    return (products / torch.where(mean_scale == 0, 1, mean_scale)).float(), mean_scale
+
+
 def require_same_shape(**tensors: Tensor) -> None:
     # Broadcasting would turn a transposed or unshifted argument into a plausible wrong number.
     if len({tensor.shape for tensor in tensors.values()}) > 1:
@@ -93,10 +141,19 @@ def masked_loss(
     *,
     sample_index: Tensor | None = None,
     micro_batch_size: int | None = None,
+    sample_weight: Tensor | None = None,
+    token_weight: Tensor | None = None,
 ) -> Tensor:
     """Compute the loss of a whole batch, or 0 if every token is masked. See `loss_weights` for the arguments."""
     require_same_shape(token_losses=token_losses, loss_mask=loss_mask)
-    weights = loss_weights(loss_mask, reduction, sample_index=sample_index, micro_batch_size=micro_batch_size)
+    weights = loss_weights(
+        loss_mask,
+        reduction,
+        sample_index=sample_index,
+        micro_batch_size=micro_batch_size,
+        sample_weight=sample_weight,
+        token_weight=token_weight,
+    )
     return weighted_loss(token_losses, weights)
 
 

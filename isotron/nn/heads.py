@@ -20,6 +20,8 @@ class Scores:
     """True where no other label is more probable."""
     outputs: Tensor | None = None
     """The head's outputs that whole-set metrics need, such as its predictions."""
+    weighted_values: Tensor | None = None
+    """The values to compute the loss from, if class weights act inside them. `values` then only reports."""
 
     def spread(self, targets: Targets) -> "Scores":
         """Copy the scores of a shared prefix to every sample that has it."""

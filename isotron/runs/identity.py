@@ -126,6 +126,7 @@ def fingerprint_key(key: str) -> str:
 def run_identity(spec: "ModelSpec[Any]", training_data: Mixture) -> Identity:
     """Collect what a resumed run must repeat, apart from its objective."""
     keys = trained_keys(spec.network_config)
+    del keys["loss"]["class_weights"]  # They count as data, and are part of the samples' fingerprints.
     parts = {f"model.mm_cfg.{part}.from_pretrained": base for part, base in spec.bases.items() if not spec.source}
     sources = {
         START: spec.source,

@@ -43,6 +43,8 @@ class Task(ABC):
     options_class: ClassVar[type[Options]] = Options
     head: ClassVar[type[Head] | None] = None
     reads_pairs: ClassVar[bool] = False
+    has_classes: ClassVar[bool] = False
+    """True if the task applies `model.loss.class_weights`."""
     special_tokens: ClassVar[Mapping[str, str]] = {}
     """The tokens to add to a new tokenizer that lacks them, by role."""
     sentinels: ClassVar[int] = 0
@@ -80,6 +82,8 @@ class Task(ABC):
             yield f"{name} needs records, but this recipe reads a corpus."
         elif objective.pairs and not self.reads_pairs:
             yield f"{name} needs pairs, which only GPT reads."
+        if self.config.loss.class_weights is not None and not self.has_classes:
+            yield "model.loss.class_weights is for bert_classify and bert_tag. This recipe has no classes to weight."
         for split, predicting in prediction_configs(self.config.data).items():
             if predicting.generates and (reason := self.why_no_answers()):
                 yield f"model.data.{split}_ds asks for generated answers, but {reason}."

@@ -86,7 +86,13 @@ class ClassHead(LabelHead):
         is_known = ~wanted.isnan()
         losses = torch.where(is_known, loss(logits, wanted.nan_to_num(), reduction="none"), 0)
         is_right = (((logits > 0) == (wanted > 0.5)) | ~is_known).all(1)
-        return Scores(-losses.sum(1) / is_known.sum(1), is_right, torch.stack([logits.detach(), wanted], 1))
+        scores = Scores(-losses.sum(1) / is_known.sum(1), is_right, torch.stack([logits.detach(), wanted], 1))
+        if targets.positive_weights is None:
+            return scores
+        weighted = functional.binary_cross_entropy_with_logits(
+            logits, wanted.nan_to_num(), reduction="none", pos_weight=targets.positive_weights
+        )
+        return replace(scores, weighted_values=-torch.where(is_known, weighted, 0).sum(1) / is_known.sum(1))
 
 
 def _read_label(record: Record, key: Columns | None) -> tuple[str, Label]:

@@ -28,6 +28,7 @@ from isotron.data.samples import Mixture
 from isotron.engine.totals import TermTotals
 from isotron.errors import IsotronError, first_few
 from isotron.nn.heads import Head, Scores
+from isotron.tasks.class_weights import with_class_weights
 from isotron.tasks.text_task import TextTask
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class LabelFormatter(TextFormatter):
 
 class LabelledTask(TextTask):
     head = LabelHead
+    has_classes = True
     formatter_class: ClassVar[type[LabelFormatter]]
 
     def __init__(self, *args: Any, resumed_head: BertHead | None = None) -> None:
@@ -200,7 +202,8 @@ class LabelledTask(TextTask):
         has_classes = head.problem_type != "regression" and not head.vector_labels
         if has_classes and not self.known_labels and len(self.seen_labels.classes) < 2:
             raise self._too_few_classes()
-        return super().load_split(split, context)
+        load = partial(super().load_split, context=context)
+        return with_class_weights(load, split, self.config.loss.class_weights, head, self.options.labels)
 
     def _refuse_unclear_minus_one(self) -> None:
         others = self.seen_labels

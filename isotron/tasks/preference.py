@@ -22,6 +22,7 @@ class PairFormatter(PromptFormatter):
 
     shares_prompt = True
     needs = PAIR_NEEDS
+    weights_each_turn = False
 
     def sequences(self, record: Record) -> list[Sequence[Piece]]:
         return [pieces for side in read_pair(record, self.formats) for pieces in self.sequences_of(side, record)]

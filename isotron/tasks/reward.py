@@ -57,6 +57,8 @@ class RewardFormatter(PromptFormatter):
     tokens, a prompt and its answer are tokenized as one text, and the last token that is not padding is read.
     """
 
+    weights_each_turn = False
+
     def __init__(self, config: FineTuningData, split: Split, context: DataContext) -> None:
         super().__init__(config, split, context)
         architecture = context.architecture
@@ -75,7 +77,7 @@ class RewardFormatter(PromptFormatter):
                 "add_bos is true, but a reward model reads a chat just as its template writes it, and that has no BOS."
             )
         tail = [(piece.spans[-1][1], len(piece.text))] if piece.spans else []
-        return [piece._replace(spans=[*piece.spans, *tail])]
+        return [piece._replace(spans=[*piece.spans, *tail], weights=(*piece.weights, *piece.weights[-1:]))]
 
     def sequences_of(self, formatted: Formatted, record: Record) -> list[Sequence[Piece]]:
         (pieces,) = super().sequences_of(formatted, record)
@@ -107,12 +109,13 @@ class RewardFormatter(PromptFormatter):
             return self.chat.piece(conversation)
         except NoEndMarkerError:
             text = self.chat.piece(conversation.with_turns(unsupervised(conversation.turns))).text
-            answer = [turn.content or "" for turn in conversation.turns if turn.supervised][-1].strip()
-            return Piece(text, spans=[(min(max(text.rfind(answer), 0), len(text) - 1), len(text))])
+            answer = [turn for turn in conversation.turns if turn.supervised][-1]
+            start = min(max(text.rfind((answer.content or "").strip()), 0), len(text) - 1)
+            return Piece(text, spans=[(start, len(text))]).weighted([answer.weight])
 
     def _as_one_text(self, pieces: list[Piece], record: Record) -> list[Piece]:
-        """Join the pieces, unless some are token ids or must be truncated on their own."""
-        if not self.tokenizer.backend.is_fast or any(piece.ids or piece.trimmable for piece in pieces):
+        """Join the pieces, unless some are token ids, have weights or must be truncated on their own."""
+        if not self.tokenizer.backend.is_fast or any(piece.ids or piece.weights or piece.trimmable for piece in pieces):
             return pieces
         pieces = list(self.special_tokens.guarded_pieces(pieces, record.notes, bool(self._bos)))
         borders = pairwise(accumulate((len(piece.text) for piece in pieces), initial=0))

@@ -183,7 +183,7 @@ CASES = {
         for depth in (101, 900, 5000)
     },
     "words": (lambda: tag(table(["tokens", "tags"], [brackets(900), ["O", "X"]])), f"rows.csv:2: .*'tokens' {DEEP}"),
-    "a mark": (lambda: sft(table(["input", "output", "weight"], ["a", "b", brackets(900)])), "1 samples"),
+    "a mark": (lambda: sft(table(["input", "output", "weight"], ["a", "b", brackets(900)])), "a weight must be"),
     "a chat in a cell": (
         lambda: sft(table(["messages"], [f'[{{"role": "user", "content": {brackets(900)}}}]'])),
         f"rows.csv:2: .* {DEEP}",

@@ -95,6 +95,7 @@ model:
 
   loss:
     reduction: per_sample # or per_token, or micro_batch_mean
+    class_weights: null # for bert_classify and bert_tag: balanced, a list, or a mapping by label
   objective: null # a _target_ and its arguments; null is cross-entropy
   reference_path: null # the model that an objective compares with; null is the one that the run starts from
 

@@ -19,7 +19,7 @@ from isotron.data.batching.transfer import to_device
 from isotron.data.samples import NO_LABEL, CountedDataset, Counts, Dataset, Sample, main_term, mask_of, run_lengths
 from isotron.errors import IsotronError
 from isotron.losses import TokenBatch
-from isotron.losses.weights import group_of_sample, token_weights
+from isotron.losses.weights import group_of_sample, relative_weights, reweighted, token_weights
 
 
 class LazySample(ABC):
@@ -113,7 +113,7 @@ class SwappedCompletion(LazySample):
         stop, start = (int(np.argmax(each.labels[term] != NO_LABEL)) for each in (own, donor))
         tokens = np.append(own.tokens[: stop + 1], donor.tokens[start + 1 :])[: self._max_length]
         labels = np.append(own.labels[term][:stop], donor.labels[term][start:])[: self._max_length]
-        return replace(own, tokens=tokens, labels={term: labels}, fields={})
+        return replace(own, tokens=tokens, labels={term: labels}, fields={}, target_weights=None)
 
     @property
     def fields(self) -> Mapping[str, float | np.ndarray]:
@@ -173,12 +173,35 @@ class LazySamples(Sequence[Sample]):
 
 @dataclass(frozen=True)
 class TermWeights:
-    """The weights of one loss term over a global batch. Both tensors have an entry for each sample."""
+    """The weights of one loss term over a global batch. Each tensor has an entry for each sample."""
 
     supervised: Tensor
     token_weight: Tensor
-    divisor: int
-    """The number of samples, tokens or groups that the term averages over. It is needed to pool batches."""
+    """The mean weight of the sample's tokens. `MicroBatch.relative_weights` says how each token differs from it."""
+    sample_weight: Tensor
+    """The weight that the data gives the sample, relative to the batch's heaviest. It is 0 for a masked sample."""
+    divisor: float
+    """The samples, tokens or groups that the term averages over, each counted with its relative weight."""
+    log_scale: float = 0.0
+    """The logarithm of the heaviest sample's weight. Pooling batches needs it and the divisor."""
+
+    @classmethod
+    def of(cls, counts: Sequence[Counts], term: str, reduction: str, groups: Tensor) -> "TermWeights":
+        supervised = torch.tensor([each.supervised[term] for each in counts])
+        weights, valid_groups = token_weights(supervised, groups)
+        divisor = int(supervised.sum() if reduction == "per_token" else valid_groups)
+        is_main = term == next(iter(counts[0].supervised))
+        factors = [(each.weight, each.mean_target_weight if is_main else 1.0) for each in counts]
+        if set(factors) == {(1.0, 1.0)}:
+            return cls(supervised, weights, (supervised > 0).float(), divisor)
+        scales, log_scale = relative_weights(supervised > 0, *torch.tensor(factors, dtype=torch.float64).T)
+        weights, mean_scale = reweighted(weights, supervised, scales)
+        return cls(supervised, weights, scales.float(), divisor * float(mean_scale), float(log_scale))
+
+    @property
+    def sample_share(self) -> Tensor:
+        """Each sample's share of the loss, for an objective that has a term for each sample."""
+        return self.sample_weight / (self.divisor or 1)
 
 
 @dataclass(frozen=True)
@@ -209,12 +232,7 @@ class GlobalBatch:
         samples = LazySamples.of(samples)
         counts = [each.counts for each in samples.lazy]
         groups = group_of_sample(torch.arange(len(samples)), reduction, micro_batch_size)
-        terms = {}
-        for term in counts[0].supervised:
-            supervised = torch.tensor([each.supervised[term] for each in counts])
-            weights, valid_groups = token_weights(supervised, groups)
-            divisor = supervised.sum() if reduction == "per_token" else valid_groups
-            terms[term] = TermWeights(supervised, weights, int(divisor))
+        terms = {term: TermWeights.of(counts, term, reduction, groups) for term in counts[0].supervised}
         return cls(samples, terms, dataset_name)
 
     @cached_property

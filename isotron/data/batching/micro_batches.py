@@ -53,6 +53,8 @@ class Targets:
     """The index of each `whole_index` entry's score. A position and label that samples share is scored once."""
     vectors: Tensor | None = None
     """The `label_vector` of each position's sample."""
+    positive_weights: Tensor | None = None
+    """The `Sample.positive_weights`, which all samples of a batch share."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +74,8 @@ class MicroBatch:
     """The sorted union of the target indices of all loss terms."""
     own_columns: Tensor | None = None
     """Each position's column on this rank, or -1. It is set only if prefixes are shared."""
+    relative_weights: Tensor | None = None
+    """Each position's weight over its sample's mean, in rows of whole samples. None means that all are 1."""
 
     @property
     def num_tokens(self) -> int:

@@ -13,7 +13,7 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.grouping import Grouper, round_up
 from isotron.data.batching.micro_batches import MicroBatch, Rows, Targets
 from isotron.data.batching.prefixes import Forest
-from isotron.data.samples import FILLER, IMAGE_TOKEN, NO_LABEL, Sample
+from isotron.data.samples import FILLER, IMAGE_TOKEN, NO_LABEL, Sample, main_term
 
 _DECODING_THREADS = 8
 
@@ -68,6 +68,9 @@ class Splitter(Grouper):
                 term: replace(own, vectors=by_sample[sample_index.flatten()[own.whole_index]])
                 for term, own in targets.items()
             }
+            if (weights := samples[0].positive_weights) is not None:
+                targets = {term: replace(own, positive_weights=torch.tensor(weights)) for term, own in targets.items()}
+        has_weights = any(sample.target_weights is not None for sample in samples)
         return MicroBatch(
             rows=rows,
             targets=targets,
@@ -81,6 +84,7 @@ class Splitter(Grouper):
                 [torch.zeros(0, dtype=torch.long), *(each.index for each in targets.values())]
             ).unique(),
             own_columns=own_columns,
+            relative_weights=grid.filled(list(map(_relative_weights, samples)), 0).float() if has_weights else None,
         )
 
     def _shared_row(self, samples: Sequence[Sample], whole: "_Grid") -> tuple[Rows, Tensor]:
@@ -147,6 +151,15 @@ def _segments(samples: Sequence[Sample]) -> list[np.ndarray]:
     own = [sample.sequence_index for sample in samples]
     firsts = accumulate((each.max() + 1 for each in own), initial=0)
     return [np.where(each == FILLER, FILLER, first + each) for each, first in zip(own, firsts, strict=False)]
+
+
+def _relative_weights(sample: Sample) -> np.ndarray:
+    """Divide each supervised position's weight by the sample's mean, which is part of its weight in the batch."""
+    relative = np.ones(len(sample.tokens))
+    if sample.target_weights is not None and sample.target_weights.any():
+        ratios = sample.target_weights / sample.target_weights.max()
+        relative[main_term(sample.labels) != NO_LABEL] = ratios / ratios.mean()
+    return relative
 
 
 def _pixels(samples: Sequence[Sample]) -> Tensor | None:

@@ -23,6 +23,7 @@ from isotron.data.chunking import in_batches
 from isotron.data.records.encoding import Tokenized
 from isotron.data.records.notes import Note
 from isotron.data.records.readers.sources import RecordSource
+from isotron.data.records.weights import WEIGHT_COLUMNS, weight_columns
 from isotron.data.samples import Counts, common_length
 from isotron.errors import IsotronError
 from isotron.hashing import file_digest
@@ -49,6 +50,7 @@ _SCHEMA = pa.schema(
         "targets": pa.int32(),
         "excess": pa.int32(),
         "highest_id": pa.int32(),
+        **dict.fromkeys(WEIGHT_COLUMNS, pa.float64()),
         "digest": pa.uint64(),
         "fields_crc": pa.uint32(),  # Lets fields be verified without reading the tokens.
     }
@@ -236,6 +238,7 @@ def _columns(name: str, row: Tokenized) -> dict[str, Any]:
         "targets": row.targets,
         "excess": row.excess,
         "highest_id": max(int(each.max(initial=0)) for each in row.ids),
+        **weight_columns(row.fields),
         "digest": _row_digest(ids, supervised, fields),
         "fields_crc": zlib.crc32(stored_fields),
     }

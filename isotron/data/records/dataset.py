@@ -16,6 +16,7 @@ from isotron.data.records.encoding import Formatter, Tokenized
 from isotron.data.records.held_out import one_side
 from isotron.data.records.readers.sources import ListedRecords, RecordSource, matching_names, open_records
 from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
+from isotron.data.records.weights import with_range
 from isotron.data.samples import CountedDataset, Counts, Dataset, Mixture, Sample, ScanReport
 from isotron.errors import IsotronError, first_few
 
@@ -63,7 +64,9 @@ class RecordDataset(CountedDataset):
             truncated=() if policy == "drop" else overlong,
             dropped=overlong if policy == "drop" else (),
             notes={
-                note: _Origins(table, rows & kept) for note, rows in table.rows_by_note().items() if rows[kept].any()
+                with_range(note, table.column, rows & kept): _Origins(table, rows & kept)
+                for note, rows in table.rows_by_note().items()
+                if rows[kept].any()
             },
         )
 
@@ -72,7 +75,8 @@ class RecordDataset(CountedDataset):
 
     def sample(self, index: int, epoch: int | None) -> Sample:
         row = self.table[self.rows[index]]
-        return replace(self.formatter.sample(row), fields=self.formatter.sample_fields(row.fields, row.targets))
+        sample = self.formatter.weighted_sample(row)
+        return replace(sample, fields=self.formatter.sample_fields(row.fields, row.targets))
 
     def counts(self, index: int, epoch: int | None) -> Counts:
         return self.table.counts(self.rows[index])

@@ -22,6 +22,7 @@ from isotron.data.records.notes import Note
 from isotron.data.records.reading import Need, ReadOptions
 from isotron.data.records.record import BadRecordError, BadRecords, ClassNumber, Record, as_numbers
 from isotron.data.records.unused import review_unused
+from isotron.data.records.weights import TURN_WEIGHTS, record_weight, turn_weights, with_weights
 from isotron.data.samples import IMAGE_TOKEN, Counts, Sample, next_token_sample
 from isotron.data.text.piece import Piece
 from isotron.data.text.piece_tokenizer import TOKENIZED_AT_ONCE, PieceTokenizer
@@ -64,6 +65,8 @@ class Formatter(ABC):
 
     shares_prompt = False
     """True if a record's sequences share a prompt, which must then be truncated identically in each."""
+    weights_each_turn = True
+    """False if a record is scored as a whole, so that its answers cannot have different weights."""
     field_names: Sequence[str] = ()
     """The names of the fields that this class may read from a record."""
     needs: Sequence[Need] = ()
@@ -104,10 +107,15 @@ class Formatter(ABC):
     def sample(self, row: Tokenized) -> Sample:
         return next_token_sample(row.origin, row.ids[0], row.supervised[0])
 
+    def weighted_sample(self, row: Tokenized) -> Sample:
+        return with_weights(self.sample(row), row.fields)
+
     def notes_on_tokens(self, row: Tokenized) -> Iterator[Note]:
         """Yield the notes on a record that can be found only after tokenizing it."""
         if _SIDES in row.fields:
             yield notes.SEVERAL_SEQUENCES
+        if TURN_WEIGHTS in row.fields:
+            yield notes.WEIGHTED_TURNS
 
     def label_text(self, row: Tokenized) -> str | None:
         """Describe the label for `isotron check-data`, if the tokens do not show it."""
@@ -162,7 +170,7 @@ class Formatter(ABC):
                     bad.add(record.origin, problem)
 
     def _counted(self, row: Tokenized) -> Tokenized:
-        counts = self.sample(row).counts()
+        counts = self.weighted_sample(row).counts()
         return replace(row, targets=counts.num_targets, counts=counts)
 
     def _formatted_records(self, records: Iterable[Record], bad: BadRecords) -> Iterator[_FormattedRecord]:
@@ -174,7 +182,7 @@ class Formatter(ABC):
                     # The readers cannot check this by line in Parquet. A pair may be twice as large.
                     if _characters([each for each in sequences if not _is_branch(each)]) > 2 * MAX_RECORD_CHARACTERS:
                         raise BadRecordError(f"it {TOO_LARGE}")
-                    fields = self.kept_fields(record)
+                    fields = self.kept_fields(record) | (record_weight(record) if self.context.reads_weights else {})
                     reviewed = self._reviewed(record, sequences)
                     # Drop the fields, which may be far larger than the texts, since many records are queued.
                     yield Record(record.origin, {}, record.notes), reviewed, fields
@@ -242,6 +250,8 @@ class Formatter(ABC):
         needed = _needed_sequences(masks, sides)
         if len(needed) > len(set(sides)):
             fields = {**fields, _SIDES: [sides[index] for index in needed]}
+        if self.context.reads_weights and (weights := turn_weights(sequences, masks, self.weights_each_turn)):
+            fields = {**fields, TURN_WEIGHTS: weights}
         return Tokenized(
             origin, [ids[index] for index in needed], [masks[index] > 0 for index in needed], excess, fields
         )
@@ -293,7 +303,7 @@ class Formatter(ABC):
 
 
 def without_loss(sequences: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
-    return [[piece._replace(supervised=False, spans=()) for piece in pieces] for pieces in sequences]
+    return [[piece._replace(supervised=False, spans=(), weights=()) for piece in pieces] for pieces in sequences]
 
 
 def _is_branch(pieces: Sequence[Piece]) -> bool:

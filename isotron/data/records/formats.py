@@ -6,7 +6,7 @@ from dataclasses import replace
 from isotron.configs.data import Formatting
 from isotron.data.records import notes
 from isotron.data.records.columns import template_columns
-from isotron.data.records.loss_marks import take_switch
+from isotron.data.records.loss_marks import take_switch, take_weight
 from isotron.data.records.messages import (
     CONVERSATION_FIELDS,
     SYSTEM_FIELDS,
@@ -199,8 +199,9 @@ class RecordFormats:
             if turn.role == "user":
                 earlier += [Piece(turn.content or "", is_input=True), Piece(_RESPONSE)]
             else:
-                reply = Piece(turn.content or "", supervised=turn.supervised)
-                earlier += [reply, self._eos._replace(supervised=turn.supervised), Piece(INSTRUCTION)]
+                reply = Piece(turn.content or "", supervised=turn.supervised).weighted([turn.weight])
+                eos = self._eos._replace(supervised=turn.supervised, weights=reply.weights)
+                earlier += [reply, eos, Piece(INSTRUCTION)]
         return [opening, *(piece._replace(continues=True) for piece in [*earlier, *rest])]
 
     def _has_chat_fields(self, record: Record) -> bool:
@@ -266,10 +267,11 @@ def _segments(record: Record) -> list[Piece]:
         what = f"segment {number}"
         if "label" in segment:
             segment["train"] = segment.pop("label")
+        weight = take_weight(segment, what)
         if (is_trained := take_switch(segment, what)) is None:
             raise BadRecordError(f"{what} needs a label, true or false.")
         if not is_trained:
             record.notes.add(notes.MARKED_OFF)
         text = as_text(segment.get("text"), f"the text of {what}")
-        pieces.append(Piece(text, supervised=is_trained, continues=number > 1))
+        pieces.append(Piece(text, supervised=is_trained, continues=number > 1).weighted([weight]))
     return pieces

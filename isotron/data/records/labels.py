@@ -214,7 +214,7 @@ class LabelIndex:
 
 def is_marked_off(record: Record) -> bool:
     """Tell whether the record is marked as not to be trained on, without counting that field as read."""
-    return is_switched_off(replace(record, used=set()))
+    return is_switched_off(replace(record, used=set(record.used)))
 
 
 def as_score(label: object) -> float | None:

@@ -1,22 +1,74 @@
-"""Reads the marks by which other trainers' files exclude text from the loss. Each is honoured or rejected."""
+"""Reads the marks by which files weight text or exclude it from the loss. Each is honoured or rejected."""
 
+import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
-from isotron.data.records.record import BadRecordError, Record, as_numbers
+from isotron.data.records.record import BadRecordError, Number, Record, as_numbers
 from isotron.data.text.piece import Span
 
-_SWITCHES = (
-    *("weight", "loss_weight", "sample_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"),
-    *("train", "training", "trainable", "learn"),
-)
+WEIGHT_FIELDS = ("weight", "loss_weight", "sample_weight", "loss_scale", "loss", "step_loss_mask", "train")
+"""Keys that may hold any weight."""
+_SWITCHES = (*WEIGHT_FIELDS, "loss_mask", "training", "trainable", "learn")
 """Keys for which 0 or false switches the loss off."""
 _INVERTED = "masked"
 """torchtune's key, for which true switches the loss off."""
+_NONZERO = re.compile(r"[-+0.]*[1-9]")
 _DETAILS = ("train_detail", "training_detail")
 LOOKS_LIKE_A_MARK = re.compile(r"(^|_)(loss|train(ing|able)?|mask(s|ed)?|supervised?|ignored?)(_|$)|_weight$")
+
+
+def take_weight(keys: dict[str, Any], what: str) -> float:
+    """Return the weight among the `keys` of a turn or segment, and leave a mark of 1 in its place for `take_switch`."""
+    given = {name: _as_weight(keys[name], f"the {name} of {what}") for name in WEIGHT_FIELDS if name in keys}
+    if (name := _name_of_weight(given, what)) is None:
+        return 1.0
+    keys[name] = 1
+    return given[name]
+
+
+def read_weight(record: Record) -> tuple[str, float] | None:
+    """Return the name and value of a record's weight, from the fields that nothing else has read.
+
+    The values 0 and 1 are marks, which `is_switched_off` reads. A list in a field like `train` is an unused mask.
+    """
+    given = {}
+    try:
+        for name in filter(record.has, record.unused_among(WEIGHT_FIELDS)):
+            if not (isinstance(value := record.peek(name), list) and LOOKS_LIKE_A_MARK.search(name)):
+                given[name] = _as_weight(value, f"the field {name!r}")
+        chosen = _name_of_weight(given, "it")
+    except BadRecordError as problem:
+        problem.advice = "If a field is not meant to weight the loss, name it in model.data.ignored_fields."
+        raise
+    if chosen is None:
+        return None
+    record.get(chosen)
+    return chosen, given[chosen]
+
+
+def _as_weight(value: Any, what: str) -> float:
+    try:
+        weight = as_numbers(value, what)
+    except BadRecordError:
+        weight = []
+    if isinstance(weight, list) or weight < 0:
+        shown = value if isinstance(value, Number) else json.dumps(value, default=str)
+        raise BadRecordError(f"{what} is {shown[:40]}, but a weight must be a finite number of 0 or more.")
+    if not weight and _NONZERO.match(str(value).strip()):
+        raise BadRecordError(f"{what} is {str(value)[:40]}, which is too small to tell from 0.")
+    return weight
+
+
+def _name_of_weight(given: Mapping[str, float], what: str) -> str | None:
+    """Name the one value that is neither 0 nor 1, if there is any."""
+    names = [name for name, weight in given.items() if weight not in (0, 1)]
+    if len(names) > 1:
+        raise BadRecordError(f"{what} has two weights, {names[0]!r} and {names[1]!r}.")
+    return names[0] if names else None
 
 
 def take_switch(keys: dict[str, Any], what: str) -> bool | None:
@@ -27,7 +79,8 @@ def take_switch(keys: dict[str, Any], what: str) -> bool | None:
     for name in filter(keys.__contains__, names):
         value = as_numbers(keys.pop(name), f"the {name} of {what}")
         if value not in (0, 1):
-            raise BadRecordError(f"the {name} of {what} should be 0 or 1.")
+            hint = ". Give a weight to its whole turn" if name in WEIGHT_FIELDS else ""
+            raise BadRecordError(f"the {name} of {what} should be 0 or 1{hint}.")
         choices.append(bool(value) != (name == _INVERTED))
     for name in keys.keys() - set(_DETAILS):
         if LOOKS_LIKE_A_MARK.search(name):

@@ -29,6 +29,7 @@ SPECIAL_TOKEN_AS_TEXT = Note("with a special token's name that is kept as text",
 RENDERED_PROMPT = Note("with a prompt that is a rendered chat, whose markers are read as tokens", is_warning=False)
 MARKED_QUESTION = Note("with a turn that is marked for training but is not the assistant's", advice="It has no loss.")
 MARKED_OFF = Note("with a mark on something that is not to be trained on", is_warning=False)
+WEIGHTED_TURNS = Note("with weights on their turns", advice="They scale the loss of those turns.")
 NO_CLASS = Note("with a negative number in a ClassLabel, which is read as no label and masked")
 UNKNOWN_IN_ANSWER = Note(
     "with characters in the answer that the model's vocabulary lacks",
@@ -50,6 +51,11 @@ REPLACED_TEMPLATE = Note(
 
 def repeated_header(line: int) -> Note:
     return Note(f"next to line {line}, which repeats the header and is skipped")
+
+
+def weighted(field: str) -> Note:
+    advice = f"They scale the loss. If they are not meant to, set model.data.ignored_fields=[{field}]."
+    return Note(f"with weights in the field {field!r}", advice=advice)
 
 
 def unread_argument(name: str) -> Note:

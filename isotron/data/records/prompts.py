@@ -98,6 +98,8 @@ class PromptFormatter(TemplateFormatter):
             return [*branches, last]
         if notes.MARKED_OFF in record.notes:
             raise BadRecordError("it marks what is not to be trained on, which needs model.data.answer_only_loss=true.")
+        if any(piece.weights for pieces in sequences for piece in pieces):
+            raise BadRecordError("it has a weight on a turn, which needs model.data.answer_only_loss=true.")
         # The last sequence has every prompt, so the others supervise only answers and no prompt counts twice.
         return [*branches, [piece._replace(supervised=True, spans=()) for piece in last]]
 
@@ -118,7 +120,7 @@ class PromptFormatter(TemplateFormatter):
         answer = answer._replace(text=answer.text.removesuffix(written or ""))
         if not answer.ids and not answer.text.strip():
             record.notes.add(notes.EMPTY_ANSWER)
-        return [*prompt, answer, self.eos._replace(supervised=answer.supervised)]
+        return [*prompt, answer, self.eos._replace(supervised=answer.supervised, weights=answer.weights)]
 
 
 def prompt_subject(formatted: Formatted) -> Subject:

@@ -191,11 +191,12 @@ def _scan_records(records: Iterable[Record], read: LabelReader, bad: BadRecords)
     fields: set[str] = set()
     for record in records:
         try:
-            labels = [] if is_switched_off(record) else list(read(record))
+            labels = list(read(record))  # This comes first, because the label's field may have the name of a mark.
         except BadRecordError as problem:
-            bad.add(record.origin, problem)
+            if not is_switched_off(record):
+                bad.add(record.origin, problem)
             continue
-        for field, label in labels:
+        for field, label in [] if is_switched_off(record) else labels:
             names = [name for name in (label if isinstance(label, list) else [label]) if name is not None]
             counts.update(map(str, _without_inner_fractions(names)))
             if len(counts) > MAX_LABELS and not all(as_floats([name]) or folded(name) in USUAL_MARKS for name in names):

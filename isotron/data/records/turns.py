@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from isotron.data.records import notes
-from isotron.data.records.loss_marks import take_details, take_switch
+from isotron.data.records.loss_marks import take_details, take_switch, take_weight
 from isotron.data.records.record import BadRecordError, as_json, as_text, given_keys, plain_name, require_few
 from isotron.data.records.tools import read_calls
 from isotron.data.text.chat.conversation import PLACEHOLDER, Turn
@@ -130,6 +130,7 @@ def _speakers_of(keys: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _append(turns: list[Turn], keys: dict[str, Any], what: str, found: set[notes.Note], masked: str | None) -> None:
     speaker = as_text(keys.pop("role", None) or keys.pop("from", None), f"the role of {what}")
     role = _role(speaker, what, masked)
+    weight = take_weight(keys, what)
     switch = take_switch(keys, what)
     content = _take_content(keys, role, switch is not False, what)
     for reply in content.replies:
@@ -138,6 +139,8 @@ def _append(turns: list[Turn], keys: dict[str, Any], what: str, found: set[notes
         return
 
     turn = _turn(role, content, keys, what)
+    if weight != 1:
+        turn = replace(turn, weight=weight)
     if switch is False or any(turn.excluded.values()):
         found.add(notes.MARKED_OFF)
     if turn.role != "assistant" and switch:
@@ -229,6 +232,8 @@ def _joined(before: Turn, call: Turn, switch: bool | None, what: str) -> Turn:
     is_marked_apart = switch is not None or not before.tool_calls
     if is_marked_apart and call.supervised != before.supervised:
         raise BadRecordError(f"{what} continues the turn before it, but only one of them is to be trained on.")
+    if is_marked_apart and call.weight != before.weight:
+        raise BadRecordError(f"{what} continues the turn before it, but has another weight.")
     if call.texts:
         raise BadRecordError(f"{what} continues the turn before it, so it cannot start with reasoning.")
     require_few(len(before.tool_calls) + len(call.tool_calls), "calls", what=what)

@@ -28,14 +28,31 @@ class Piece(NamedTuple):
     """True if it opens a sequence that is an earlier part of the same chat as the next sequence."""
     mask: Sequence[int] = ()
     """The loss mask, set by tokenizing: non-zero for each supervised token of `ids`."""
+    weights: tuple[float, ...] = ()
+    """The loss weight of each span, or one for the whole piece if it has no spans. It is empty if all are 1."""
+    token_weights: tuple[float, ...] = ()
+    """The loss weight of each token of `ids`, set by tokenizing. It is empty if all are 1."""
 
-    def tokenized(self, ids: Sequence[int], mask: Sequence[int] | None = None) -> "Piece":
-        """Return the tokenized piece. Without a `mask`, `supervised` applies to all tokens."""
-        mask = [self.supervised] * len(ids) if mask is None else mask
-        return Piece(ids=list(ids), mask=mask, trimmable=self.trimmable, is_branch=self.is_branch)
+    def weighted(self, weights: Sequence[float]) -> "Piece":
+        return self._replace(weights=tuple(weights) if set(weights) - {1} else ())
+
+    @property
+    def span_weights(self) -> tuple[float, ...]:
+        return self.weights or (1.0,) * len(self.spans)
+
+    def tokenized(
+        self, ids: Sequence[int], mask: Sequence[int] | None = None, weights: tuple[float, ...] = ()
+    ) -> "Piece":
+        """Return the tokenized piece. Without a `mask`, `supervised` and the piece's weight apply to all tokens."""
+        if mask is None:
+            mask = [self.supervised] * len(ids)
+            weights = self.weights * len(ids)
+        return Piece(
+            ids=list(ids), mask=mask, token_weights=weights, trimmable=self.trimmable, is_branch=self.is_branch
+        )
 
     def only(self, kept: slice) -> "Piece":
-        return self._replace(ids=self.ids[kept], mask=self.mask[kept])
+        return self._replace(ids=self.ids[kept], mask=self.mask[kept], token_weights=self.token_weights[kept])
 
     def after(self, text: str) -> "Piece":
         """Prepend unsupervised `text` to a piece that is not yet tokenized."""
@@ -51,4 +68,7 @@ class Piece(NamedTuple):
         def moved(spans: Sequence[Span]) -> list[Span]:
             return [(max(first, start) - start, end - start) for first, end in spans if first < stop and end > start]
 
-        return self._replace(text=self.text[start:stop], spans=moved(self.spans), excluded=moved(self.excluded))
+        piece = self._replace(text=self.text[start:stop], spans=moved(self.spans), excluded=moved(self.excluded))
+        if not (self.spans and self.weights):
+            return piece
+        return piece.weighted([weight for span, weight in zip(self.spans, self.weights, strict=True) if moved([span])])

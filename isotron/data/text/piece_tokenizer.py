@@ -73,7 +73,7 @@ class PieceTokenizer:
                     tokens = self._located(text) if is_escaped else _Located.of(text, *next(located))
                 before = tokens if piece.is_branch else None
                 mask = _overlapping(tokens.offsets, piece.spans) & ~_overlapping(tokens.offsets, piece.excluded)
-                yield piece.tokenized(tokens.ids, mask.tolist())
+                yield piece.tokenized(tokens.ids, mask.tolist(), _token_weights(tokens.offsets, piece))
 
     def _located(self, text: str) -> "_Located":
         if self._special.has_escapes(text):
@@ -120,6 +120,15 @@ class _Located(NamedTuple):
     @classmethod
     def of(cls, text: str, ids: list[int], offsets: Sequence[Span]) -> "_Located":
         return cls(text, ids, np.array(offsets, np.int64).reshape(-1, 2))
+
+
+def _token_weights(offsets: np.ndarray, piece: Piece) -> tuple[float, ...]:
+    """Give each token the weight of the first span that ends after its start. A supervised token overlaps that one."""
+    if not piece.weights:
+        return ()
+    ends = [stop for _, stop in piece.spans]
+    spans = np.searchsorted(ends, np.minimum(offsets[:, 0], offsets[:, 1] - 1), "right")
+    return tuple(np.take(piece.weights, spans, mode="clip").tolist())
 
 
 def _overlapping(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:

@@ -12,6 +12,7 @@ from isotron.engine.step import Engine
 from isotron.parallel.cluster import Cluster
 from isotron.parallel.groups import all_reduce
 from isotron.specs.adapters import describe_adapters
+from isotron.tasks.class_weights import ClassWeightedDataset
 from isotron.training.runtime import Runtime
 
 
@@ -73,6 +74,7 @@ def training_settings(runtime: Runtime, steps: int, parameters: Parameters) -> l
     share = f"all {total:,}" if trained == total else f"{trained:,} of {total:,} ({_rounded(100 * trained / total)}%)"
     return [
         Setting("Training data", _training_data(runtime, steps)),
+        *_class_weights(runtime),
         Setting("Validation", _validation(runtime, steps)),
         Setting("Training for", _schedule(runtime.config, steps), " "),
         *adapter_settings(runtime),
@@ -98,6 +100,11 @@ def _training_data(runtime: Runtime, steps: int) -> str:
     elif isinstance(dataset := loader.mixture.datasets[0], RecordDataset):
         parts.append(f"length limit {dataset.formatter.max_length:,} tokens")
     return ", ".join(parts)
+
+
+def _class_weights(runtime: Runtime) -> list[Setting]:
+    dataset = runtime.data.training.mixture.datasets[0]
+    return [Setting("Class weights", dataset.description)] if isinstance(dataset, ClassWeightedDataset) else []
 
 
 def _validation(runtime: Runtime, steps: int) -> str:

@@ -250,7 +250,7 @@ CHAT = [user("q"), assistant("a")]
         ({"messages": [user([{"type": "image"}]), CHAT[1]]}, "an image among its content parts"),
         ({"messages": [user([{"type": "video"}]), CHAT[1]]}, "the type 'video'"),
         ({"messages": [user([{"type": "text"}]), CHAT[1]]}, "has no key 'text'"),
-        ({"messages": [CHAT[0], assistant("a", loss_scale=2)]}, "loss_scale of turn 2 should be 0 or 1"),
+        ({"messages": [CHAT[0], assistant("a", trainable=2)]}, "trainable of turn 2 should be 0 or 1"),
         ({"messages": [CHAT[0], assistant("a", train_on_this=False)]}, "the key 'train_on_this'"),
         ({"messages": CHAT, "train": [False, True]}, "the mask 'train'"),
         ({"messages": CHAT, "do_not_train": True}, "the mask 'do_not_train'"),

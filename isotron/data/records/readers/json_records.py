@@ -7,8 +7,9 @@ from itertools import count
 from typing import Any, TextIO
 
 from isotron.data.records import limits
+from isotron.data.records.loss_marks import WEIGHT_FIELDS
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of
-from isotron.data.records.record import BadRecordError, BadRecords, Record, RepeatedKeys, shared_number
+from isotron.data.records.record import BadRecordError, BadRecords, Record, RepeatedKeys, plain_name, shared_number
 from isotron.errors import IsotronError
 
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -22,6 +23,20 @@ def _as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 _DECODER = json.JSONDecoder(
     parse_int=shared_number, parse_float=shared_number, parse_constant=lambda _: None, object_pairs_hook=_as_dict
+)
+
+
+def _with_non_finite_weights(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build an object in which NaN and Infinity are null, except as weights, where null would silently mean 1."""
+
+    def nulled(value: Any) -> Any:
+        return list(map(nulled, value)) if isinstance(value, list) else None if isinstance(value, float) else value
+
+    return _as_dict([(key, value if plain_name(key) in WEIGHT_FIELDS else nulled(value)) for key, value in pairs])
+
+
+_WEIGHT_DECODER = json.JSONDecoder(
+    parse_int=shared_number, parse_float=shared_number, parse_constant=float, object_pairs_hook=_with_non_finite_weights
 )
 
 
@@ -55,7 +70,7 @@ def read_json_records(file: TextIO, path: str, bad: BadRecords, has_annotated_te
         elif may_be_too_large and (problem := limits.size_problem(value)):
             bad.add(origin, f"it {problem}")
         else:
-            yield Record(origin, value)
+            yield Record(origin, _WEIGHT_DECODER.decode(text) if "NaN" in text or "Infinity" in text else value)
 
 
 def _lines(file: TextIO, path: str, bad: BadRecords) -> Iterator[tuple[str, str, Any]]:

@@ -28,12 +28,14 @@ class AnswerFinder:
 
     def piece(self) -> Piece:
         """Mark the supervised answers. With a built-in template, each starts at its own text and not at its header."""
-        return Piece(self._text, spans=sorted(self._spans()), excluded=sorted(self._excluded()))
+        marked = sorted(self._weighted_spans())
+        piece = Piece(self._text, spans=[span for span, _ in marked], excluded=sorted(self._excluded()))
+        return piece.weighted([weight for _, weight in marked])
 
-    def _spans(self) -> Iterator[Span]:
+    def _weighted_spans(self) -> Iterator[tuple[Span, float]]:
         for index, context in self._contexts():
             if self._turns[index].supervised:
-                yield from self._spans_of(index, context)
+                yield from ((span, self._turns[index].weight) for span in self._spans_of(index, context))
             else:
                 self._open_until = None
 

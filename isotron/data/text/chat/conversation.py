@@ -30,6 +30,8 @@ class Turn:
     """The name that NeMo's markers show, if it is not the role."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """Other keys, such as `name` and `tool_call_id`, for the templates that read them."""
+    weight: float = 1.0
+    """The weight of its supervised tokens in the loss."""
 
     @property
     def texts(self) -> dict[str, str]:

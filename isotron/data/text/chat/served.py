@@ -47,7 +47,8 @@ class ServedChat:
             if pieces and self._continues(piece.text, pieces[-1].text):
                 before = pieces.pop()
                 excluded = [*before.excluded, *piece.excluded]
-                piece = piece._replace(spans=[*before.spans, *piece.spans], excluded=excluded)
+                weights = [*before.span_weights, *piece.span_weights]
+                piece = piece._replace(spans=[*before.spans, *piece.spans], excluded=excluded).weighted(weights)
             pieces.append(piece)
         return pieces
 
@@ -228,4 +229,4 @@ def with_reasoning(answer: Piece, reasoning: Piece, prefill: str) -> Piece:
     shift = len(reasoning.text) - start
     rest = answer.excerpt(start, len(answer.text)).after(reasoning.text)
     spans = [(len(prompt), stop + shift), *((first + shift, end + shift) for first, end in later_spans)]
-    return rest._replace(spans=spans, excluded=[*reasoning.excluded, *rest.excluded])
+    return rest._replace(spans=spans, excluded=[*reasoning.excluded, *rest.excluded], weights=answer.weights)
