@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator
 
 from isotron.configs.architecture import Architecture, GPTArchitecture, Options
-from isotron.configs.bert_tasks import TextData
+from isotron.configs.bert_tasks import LabelOptions, TextData
 from isotron.configs.data import BertData, CorpusData, DataConfig, GPTPretrainingData
 from isotron.configs.layout import Layout
 from isotron.configs.limits import BatchSize, Sentinels
@@ -164,6 +164,8 @@ class Settings(Layout):
     init_method_std: Positive = 0.02
     hidden_dropout: Probability = 0.0
     attention_dropout: Probability = 0.0
+    classifier_dropout: Probability | None = None
+    """The dropout before a BERT's classifier or tagger, if it is not `hidden_dropout`."""
     exact_attention_dropout: bool = True
     moe_router_load_balancing_type: Literal["aux_loss", "global_aux_loss", "seq_aux_loss", "none"] = "aux_loss"
     moe_aux_loss_coeff: NonNegative | None = None
@@ -185,6 +187,7 @@ class Settings(Layout):
         probs = {
             "model.hidden_dropout": self.hidden_dropout,
             "model.attention_dropout": self.attention_dropout,
+            "model.classifier_dropout": self.classifier_dropout or 0,
             "model.peft.lora_tuning.adapter_dropout": self.peft.lora_tuning.adapter_dropout,
         }
         return [key for key, prob in probs.items() if prob]
@@ -292,6 +295,8 @@ def parse_model(values: Any, schema: Schema, problems: list[str]) -> ModelConfig
     data = parse_section(data_schema, data_values, "model.data", problems, known_keys)
     architecture = parse_section(architecture_schema, requested, "model", problems, known_keys)
     problems += [*settings.problems(), *options.problems(), *data.problems()]
+    if settings.classifier_dropout is not None and not isinstance(options, LabelOptions):
+        problems.append("model.classifier_dropout is only for bert_classify and bert_tag.")
     if data.share_prefixes is True:
         problems += sharing_problems(settings, architecture_schema)
     # A pretrained architecture is checked later, once it is opened.

@@ -5,7 +5,6 @@ from isotron.configs.architecture import (
     BertArchitecture,
     EncoderDecoderArchitecture,
     GPTArchitecture,
-    LayerSettings,
     Stack,
 )
 from isotron.configs.vision import NevaArchitecture
@@ -19,13 +18,13 @@ def weight_shapes(architecture: Architecture) -> Shapes:
     shapes = _module("embedding.word_embeddings", architecture.vocab_size, width)
     if architecture.predicts_tokens and not architecture.has_tied_output:
         shapes |= _module("output_layer", architecture.vocab_size, width)
-    if getattr(architecture, "add_lm_head", False) or getattr(architecture, "tokens_head_bias", False):
+    if getattr(architecture, "tokens_head_bias", False):
         shapes["output_layer.bias"] = (architecture.vocab_size,)
     positions = (architecture.max_position_embeddings, width)
     if isinstance(architecture, EncoderDecoderArchitecture):
         for name, stack in (("encoder", architecture.encoder), ("decoder", architecture.decoder)):
             buckets = (stack.relative_attention_num_buckets, stack.num_attention_heads)
-            shapes[f"{name}_positions.weight"] = buckets if stack.position_embedding_type == "relative" else positions
+            shapes[f"{name}_positions.weight"] = buckets if stack.has_relative_bias else positions
             shapes |= _stack(name, stack, has_cross_attention=name == "decoder")
     elif architecture.has_learned_positions:
         shapes["embedding.position_embeddings.weight"] = positions
@@ -36,14 +35,31 @@ def weight_shapes(architecture: Architecture) -> Shapes:
         if architecture.projector != "linear":
             shapes |= _module("projector.linear_fc2", width, width, bias=True)
     if isinstance(architecture, BertArchitecture):
-        shapes |= _module("embedding.tokentype_embeddings", architecture.num_tokentypes, width)
-        shapes |= _stack("encoder", architecture)
-        if architecture.add_lm_head:
-            shapes |= _module("lm_head.dense", width, width, bias=True) | _norm("lm_head.layer_norm", architecture)
-        if architecture.has_pooler:
-            shapes |= _module("pooler.dense", width, width, bias=True)
-        if architecture.bert_binary_head:
-            shapes |= _module("binary_head", 2, width, bias=True)
+        shapes |= _bert_embeddings(architecture) | _stack("encoder", architecture) | _bert_heads(architecture)
+    return shapes
+
+
+def _bert_embeddings(architecture: BertArchitecture) -> Shapes:
+    shapes = _norm("embedding.layernorm", architecture) if architecture.has_embedding_norm else {}
+    if architecture.num_tokentypes:
+        shapes |= _module("embedding.tokentype_embeddings", architecture.num_tokentypes, architecture.hidden_size)
+    if buckets := architecture.relative_attention_num_buckets:
+        shapes |= _module("embedding.relative_bias", buckets, architecture.num_attention_heads)
+    return shapes
+
+
+def _bert_heads(architecture: BertArchitecture) -> Shapes:
+    width = architecture.hidden_size
+    shapes: Shapes = {}
+    if architecture.add_lm_head and architecture.output_bias:
+        shapes["output_layer.bias"] = (architecture.vocab_size,)
+    if architecture.add_lm_head and not architecture.pooler_in_every_head:
+        shapes |= _module("lm_head.dense", width, width, bias=True) | _norm("lm_head.layer_norm", architecture)
+    if architecture.has_pooler:
+        shapes |= _module("pooler.dense", width, width, bias=architecture.pooler_bias)
+        shapes |= _norm("pooler.layer_norm", architecture) if architecture.pooler_in_every_head else {}
+    if architecture.bert_binary_head:
+        shapes |= _module("binary_head", 2, width, bias=True)
     return shapes
 
 
@@ -52,12 +68,12 @@ def _stack(name: str, stack: Stack, has_cross_attention: bool = False) -> Shapes
     inputs, outputs = ["input", "pre_mlp"], ["attention_output", "mlp_output"]
     by_place = {"input": inputs, "output": outputs, "both": inputs + outputs}
     norms = ["post_attention", "post_mlp"] if is_post_norm else by_place[getattr(stack, "sublayer_norms", "input")]
-    shapes = _norm("embedding.layernorm", stack) if is_post_norm else {}
-    plain_layers = [LayerSettings(None, None, False, False)] * stack.num_layers
-    for index, layer in enumerate(stack.layers if isinstance(stack, GPTArchitecture) else plain_layers):
+    shapes: Shapes = {}
+    for index, layer in enumerate(stack.layers):
         prefix = f"{name}.layers.{index}"
         for norm in norms:
-            shapes |= _norm(f"{prefix}.{norm}_layernorm", stack)
+            if norm != "input" or layer.has_input_norm:
+                shapes |= _norm(f"{prefix}.{norm}_layernorm", stack)
         if layer.type == "attention":
             shapes |= _attention(f"{prefix}.self_attention", stack)
         if has_cross_attention:
@@ -66,7 +82,7 @@ def _stack(name: str, stack: Stack, has_cross_attention: bool = False) -> Shapes
         if isinstance(stack, GPTArchitecture) and layer.has_experts:
             shapes |= _experts(f"{prefix}.mlp", stack)
         else:
-            shapes |= _mlp(f"{prefix}.mlp", stack, stack.ffn_hidden_size, stack.bias)
+            shapes |= _mlp(f"{prefix}.mlp", stack, stack.ffn_hidden_size, stack.has_mlp_bias)
     if not is_post_norm or getattr(stack, "post_ln_final_norm", False):
         shapes |= _norm(f"{name}.final_layernorm", stack)
     return shapes
@@ -103,7 +119,7 @@ def _mlp(name: str, stack: Stack, width: int, bias: bool = False) -> Shapes:
 
 
 def _norm(name: str, stack: Stack, size: int | None = None) -> Shapes:
-    return _module(name, size or stack.hidden_size, bias=stack.normalization == "layernorm")
+    return _module(name, size or stack.hidden_size, bias=stack.has_norm_bias)
 
 
 def _module(name: str, *shape: int, bias: bool = False) -> Shapes:

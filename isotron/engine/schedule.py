@@ -133,7 +133,9 @@ class Pass:
     def _shape_between_stages(self, batch: MicroBatch) -> TensorShape:
         model = self.model
         rows, length = (batch.source or batch.rows).tokens.shape  # An encoder's stage sends the source's states.
-        return length // (model.groups.tensor.size() if model.config.sequence_parallel else 1), rows, model.hidden_size
+        length //= model.groups.tensor.size() if model.config.sequence_parallel else 1
+        network: Any = model.chunks[0]
+        return length + network.extra_length(rows), rows, model.hidden_size
 
     def _describe_failure(self) -> Failure:
         config, batch = self.model.config, self.batch

@@ -21,7 +21,7 @@ from isotron.tasks.masked_lm import encode_text
 
 
 class MegatronBertModel(MegatronModel):
-    """An encoder: BERT, RoBERTa, XLM-R, or a shape of your own."""
+    """An encoder: BERT, RoBERTa, XLM-R, DistilBERT, MPNet, ModernBERT, or a shape of your own."""
 
     _spec_class = BertSpec
 
@@ -36,7 +36,7 @@ class MegatronBertModel(MegatronModel):
         types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
         architecture = self._spec.architecture
         samples = padded_samples(input_ids, attention_mask, architecture)
-        if types.shape != input_ids.shape or not 0 <= types.min() <= types.max() < architecture.num_tokentypes:
+        if types.shape != input_ids.shape or not 0 <= types.min() <= types.max() < (architecture.num_tokentypes or 2):
             raise IsotronError("token_type_ids should have the tokens' shape, and values below model.num_tokentypes.")
         return self._runtime.engine.logits(
             [replace(sample, token_types=row) for sample, row in zip(samples, types.cpu().numpy(), strict=True)]

@@ -194,9 +194,17 @@ def _head_logits(
     reduce: Callable[[Tensor], Tensor] = lambda logits: logits,
 ) -> list[Tensor]:
     """Compute each sample's `[positions, labels]`, and return what `reduce` keeps of them, on the host."""
-    states = zip(hidden_states(runtime, samples), positions, strict=True)
-    with runtime.engine.inference() as network:
-        return [reduce(network.task_head(network.head_input(hidden[own]))).cpu() for hidden, own in states]
+    engine = runtime.engine
+    results: list[Tensor] = []
+    for batch in in_batches(samples, size_of=lambda sample: sample.num_tokens, max_total_size=_TOKENS_AT_ONCE):
+        own = positions[len(results) : len(results) + len(batch)]
+        counts = list(map(len, own))
+        starts = np.cumsum([0, *(sample.num_tokens for sample in batch[:-1])])
+        index = torch.from_numpy(np.concatenate(own) + starts.repeat(counts))
+        with engine.inference() as network:
+            logits = network.head_logits(unweighted_batch(batch, packed=True).to(engine.device), index)
+        results += reduce(logits).cpu().split(counts)
+    return results
 
 
 def _formatter(runtime: Runtime, name: str) -> Any:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isotron.configs.architecture import EncoderDecoderStack, GPTArchitecture, LayerSettings, Stack
+from isotron.configs.architecture import GPTArchitecture, LayerSettings, Stack
 from isotron.data.batching.transfer import to_device
 from isotron.nn.attention.core import CoreAttention, core_footprint
+from isotron.nn.attention.masks import window_sides
 from isotron.nn.initial_weights import new_weight, normal, residual_normal, set_initializer
 from isotron.nn.layers import Stage, linear_classes, norm_class
 from isotron.nn.norms import NormAcrossHeads
@@ -21,6 +22,8 @@ from isotron.parallel.shards import Sharding
 
 
 class SelfAttention(mcore.SelfAttention, TokenMixer):
+    """Self-attention with a window and a RoPE that may differ from layer to layer."""
+
     can_skip_positions = True
     supports_context_parallelism = True
     core_attention: CoreAttention
@@ -37,13 +40,21 @@ class SelfAttention(mcore.SelfAttention, TokenMixer):
             with_transformer_engine=stage.backend.transformer_engine_attention,
             is_ring=stage.backend.has_ring,
         )
-        head_norm = norm_class(config, stage) if config.qk_layernorm else None
+        head_norm = norm_class(stack, config, stage) if config.qk_layernorm else None
         parts = mcore.SelfAttentionSubmodules(
             linear_qkv=column, core_attention=core, linear_proj=row, q_layernorm=head_norm, k_layernorm=head_norm
         )
         mask_type = mcore.AttnMaskType.causal if is_causal else mcore.AttnMaskType.padding
+        config = copy(config)
+        config.window_size = window_sides(layer.window_size, is_causal)
         super().__init__(config, parts, attn_mask_type=mask_type, **arguments)
         set_initializer(self.linear_proj.weight, residual_normal)
+        self._rotary = _rotary_of(stack, layer)
+
+    def forward(self, *args: Any, rotary_pos_emb: Any = None, **kwargs: Any) -> Any:
+        """Turn the positions, which arrive as `rotary_pos_emb`, into this layer's angles, and attend."""
+        angles = self._rotary.shared_angles(rotary_pos_emb) if self._rotary else None
+        return super().forward(*args, rotary_pos_emb=angles, **kwargs)
 
     def decoding(self) -> AbstractContextManager[Cache]:
         return self.core_attention.decoding()
@@ -58,7 +69,7 @@ class SelfAttention(mcore.SelfAttention, TokenMixer):
             saved += (query + key) * FP32 / sizes.itemsize * (1 if sizes.is_frozen else 2)
         elif getattr(stack, "qk_layernorm", False):
             saved += (query + key) * sizes.norm_copies
-        has_bias = getattr(stack, "position_embedding_type", None) == "relative"
+        has_bias = stack.has_relative_bias
         key *= sizes.settings.context_parallel_size  # Context ranks gather all keys and values.
         core = core_footprint(sizes, sizes.lengths.blocks, query, key, has_bias, output_is_saved=projection > 0)
         return Footprint(saved + core.saved, core.working)
@@ -66,8 +77,8 @@ class SelfAttention(mcore.SelfAttention, TokenMixer):
     @classmethod
     def flops(cls, stack: Stack, layer: LayerSettings, lengths: Lengths) -> Flops:
         def pairs(queries: int, keys: int) -> int:
-            if not lengths.is_causal:
-                return queries * keys
+            if not lengths.is_causal:  # A window reaches as far ahead as behind, and both count the token itself.
+                return (2 * _causal_pairs(keys, layer.window_size) - keys) * queries // max(keys, 1)
             return _causal_pairs(keys, layer.window_size) - _causal_pairs(keys - queries, layer.window_size)
 
         query, key = _widths(stack)
@@ -76,30 +87,23 @@ class SelfAttention(mcore.SelfAttention, TokenMixer):
 
 
 class GPTAttention(SelfAttention):
-    """Self-attention with a window and a RoPE that may differ from layer to layer."""
+    """Self-attention with a GPT's own scale for the scores, and its norms across heads."""
 
     def __init__(
         self, config: Any, stack: GPTArchitecture, layer: LayerSettings, stage: Stage, **arguments: Any
     ) -> None:
-        rotary = None if layer.rotary_base is None else Rotary(stack, layer.rotary_base, layer.is_rope_scaled)
+        rotary = _rotary_of(stack, layer)
         # Scaling both queries and keys by the magnitude is the same as scaling the scores by its square.
         gain = rotary.magnitude**2 if rotary else 1.0
         is_partial = stack.rotary_channels < stack.kv_channels
         config = copy(config)
-        config.window_size = (layer.window_size - 1, 0) if layer.window_size else None
         config.softmax_scale = (stack.softmax_scale or config.kv_channels**-0.5) * (1 if is_partial else gain)
         super().__init__(config, stack, layer, stage, **arguments)
-        self._rotary = rotary
         self._rotated_channels = stack.rotary_channels
         self._rotated_gain = gain if is_partial else 1.0
         if stack.qk_layernorm_across_heads:
             self.q_layernorm = NormAcrossHeads(config, config.num_attention_heads, stage.groups.tensor)
             self.k_layernorm = NormAcrossHeads(config, config.num_query_groups, stage.groups.tensor)
-
-    def forward(self, *args: Any, rotary_pos_emb: Tensor, **kwargs: Any) -> Any:
-        """Turn the positions, which arrive as `rotary_pos_emb`, into this layer's angles, and attend."""
-        angles = self._rotary.shared_angles(rotary_pos_emb) if self._rotary else None
-        return super().forward(*args, rotary_pos_emb=angles, **kwargs)
 
     def get_query_key_value_tensors(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = super().get_query_key_value_tensors(*args, **kwargs)
@@ -152,14 +156,14 @@ def _causal_pairs(length: int, window: int | None) -> int:
 class Rotary:
     """Computes RoPE's angles from each token's position. megatron-core uses its column, which packing makes wrong."""
 
-    def __init__(self, architecture: GPTArchitecture, base: float, is_scaled: bool) -> None:
-        channels = architecture.rotary_channels
+    def __init__(self, stack: Stack, base: float, is_scaled: bool) -> None:
+        channels = stack.rotary_channels
         self._kind = base, is_scaled
         self._frequencies = 1.0 / base ** (torch.arange(0, channels, 2).float() / channels)
         self.magnitude = 1.0
         """The factor by which YaRN and LongRoPE scale the rotated channels of both queries and keys."""
-        if is_scaled and architecture.rope_scaling is not None:
-            self._frequencies, self.magnitude = _scaled(architecture, architecture.rope_scaling)
+        if is_scaled and isinstance(stack, GPTArchitecture) and stack.rope_scaling is not None:
+            self._frequencies, self.magnitude = _scaled(stack, stack.rope_scaling)
 
     def angles(self, positions: Tensor) -> Tensor:
         """Map positions `[rows, length]` to angles `[length, rows, 1, channels]`, always in fp32."""
@@ -173,6 +177,10 @@ class Rotary:
         if self._kind not in known:
             known[self._kind] = self.angles(positions)
         return known[self._kind]
+
+
+def _rotary_of(stack: Stack, layer: LayerSettings) -> Rotary | None:
+    return None if layer.rotary_base is None else Rotary(stack, layer.rotary_base, layer.is_rope_scaled)
 
 
 def _scaled(architecture: GPTArchitecture, scaling: dict[str, Any]) -> tuple[Tensor, float]:
@@ -190,15 +198,19 @@ def _scaled(architecture: GPTArchitecture, scaling: dict[str, Any]) -> tuple[Ten
 class RelativeBias(nn.Module):
     """T5's attention bias, which depends on how far a key is from its query."""
 
-    def __init__(self, stack: EncoderDecoderStack, bidirectional: bool, tensor_size: int) -> None:
+    def __init__(self, shape: tuple[int, int], reach: int, bidirectional: bool) -> None:
+        """Create a weight for each bucket and each of this rank's heads. Distances beyond `reach` count as `reach`."""
         super().__init__()
-        self._reach = stack.relative_attention_max_distance
-        self._buckets = (bidirectional, stack.relative_attention_num_buckets, self._reach)
-        heads = stack.num_attention_heads // tensor_size
-        self.weight = new_weight((stack.relative_attention_num_buckets, heads), normal, Sharding(dim=1))
+        self._reach = reach
+        self._bidirectional = bidirectional
+        self.weight = new_weight(shape, normal, Sharding(dim=1))
 
     def forward(self) -> Tensor:
-        """Return the table that `Bias` takes. It is in fp32, so that a bucket's many gradients are added in fp32."""
-        distances = torch.arange(-self._reach, self._reach + 1, device=self.weight.device)
-        buckets = relative_position_buckets(distances, *self._buckets)
-        return self.weight.to(torch.promote_types(self.weight.dtype, torch.float32)).T[:, buckets]
+        return bias_by_distance(self.weight, self._reach, self._bidirectional)
+
+
+def bias_by_distance(weight: Tensor, reach: int, bidirectional: bool) -> Tensor:
+    """Make the table that `Bias` takes. It is in fp32, so that a bucket's many gradients are added in fp32."""
+    distances = torch.arange(-reach, reach + 1, device=weight.device)
+    buckets = relative_position_buckets(distances, bidirectional, len(weight), reach)
+    return weight.to(torch.promote_types(weight.dtype, torch.float32)).T[:, buckets]

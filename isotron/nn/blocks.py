@@ -22,15 +22,6 @@ TOKEN_MIXERS: dict[str, type[TokenMixer]] = {"attention": GPTAttention}
 """The token mixers that a GPT's layers can have, by their names in `model.layer_types`."""
 
 
-def layers_of(stack: Stack) -> list[LayerSettings]:
-    """Describe each layer of a stack. Only a GPT's layers can differ from each other."""
-    return (
-        stack.layers
-        if isinstance(stack, GPTArchitecture)
-        else [LayerSettings(None, None, False, False)] * stack.num_layers
-    )
-
-
 def _sublayers(stack: Stack, layer: LayerSettings, has_cross_attention: bool) -> list[type[Sublayer]]:
     """List the classes of a layer's token mixer, its cross-attention if it has one, and its MLP."""
     if layer.type not in TOKEN_MIXERS:
@@ -59,7 +50,7 @@ def block_spec(
     """Describe this stage's layers of `stack` to megatron-core."""
     if isinstance(stack, Architecture) and (problem := next(layout_problems(stack, stage.settings), None)):
         raise IsotronError(problem)
-    norm = norm_class(config, stage)
+    norm = norm_class(stack, config, stage)
     norm_places = getattr(stack, "sublayer_norms", "input")
     multiplier = getattr(stack, "residual_multiplier", 1)
     dropout_add = mcore.ModuleSpec(DropoutAdd, {"stack_config": config, "multiplier": multiplier})
@@ -80,12 +71,14 @@ def block_spec(
         if post_norm:
             return mcore.ModuleSpec(PostNormLayer, submodules=parts)
         if norm_places != "output":
-            parts.input_layernorm = parts.pre_mlp_layernorm = norm
+            parts.pre_mlp_layernorm = norm
+        if norm_places != "output" and layer.has_input_norm:
+            parts.input_layernorm = norm
         if norm_places == "input":
             return mcore.ModuleSpec(mcore.TransformerLayer, submodules=parts)
         return mcore.ModuleSpec(OutputNormLayer, {"norm": norm}, parts)
 
-    layers = layers_of(stack)
+    layers = stack.layers
     if config.pipeline_model_parallel_size > 1:  # It is 1 for an encoder or a decoder, which is whole on its stage.
         layers = [layers[index] for index in stage.layer_indices(len(layers))]
     return mcore.TransformerBlockSubmodules(list(map(layer_spec, layers)), None if post_norm else norm)
@@ -120,8 +113,9 @@ class PostNormLayer(mcore.TransformerLayer):
         self.post_attention_layernorm: Any = Norm(config, config.hidden_size, config.layernorm_epsilon)
         self.post_mlp_layernorm: Any = Norm(config, config.hidden_size, config.layernorm_epsilon)
 
-    def forward(self, hidden_states: Tensor, attention_mask: Tensor, **_: Any) -> tuple[Tensor, None]:
-        attended = self.self_attention(hidden_states, attention_mask)
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor, **inputs: Any) -> tuple[Tensor, None]:
+        positions = {name: inputs.get(name) for name in ("rotary_pos_emb", "attention_bias")}
+        attended = self.self_attention(hidden_states, attention_mask, **positions)
         hidden = self.post_attention_layernorm(self.self_attn_bda.add(attended, hidden_states))
         return self.post_mlp_layernorm(self.mlp_bda.add(self.mlp(hidden), hidden)), None
 
@@ -172,7 +166,7 @@ def stack_flops(stack: Stack, lengths: Lengths) -> Flops:
     """Add up the forward FLOPs of all sublayers of a stack."""
     parts = [
         (kind.flops(stack, layer, lengths), count)
-        for layer, count in Counter(layers_of(stack)).items()
+        for layer, count in Counter(stack.layers).items()
         for kind in _sublayers(stack, layer, bool(lengths.cross_blocks))
     ]
     return Flops(sum(each.matmul * count for each, count in parts), sum(each.mixing * count for each, count in parts))

@@ -26,7 +26,9 @@ from isotron.parallel.shards import Sharding, set_sharding, sharding_of
 class MLP(mcore.MLP, Sublayer):
     can_skip_positions = True
 
-    def __init__(self, config: Any, stage: Stage, **_: Any) -> None:
+    def __init__(self, config: Any, stack: Stack, stage: Stage, **_: Any) -> None:
+        config = copy(config)
+        config.add_bias_linear = stack.has_mlp_bias
         super().__init__(
             config, _mlp_parts(stage), ffn_hidden_size=config.ffn_hidden_size, tp_group=stage.groups.tensor
         )

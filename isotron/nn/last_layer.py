@@ -53,8 +53,11 @@ class LastLayer:
 
     def located(self, targets: Targets) -> Targets:
         """Make the targets' index point into the output of the latest pass."""
+        return replace(targets, index=self.located_index(targets.index))
+
+    def located_index(self, index: Tensor) -> Tensor:
         columns = self._columns.value
-        return targets if columns is None else replace(targets, index=torch.searchsorted(columns, targets.index))
+        return index if columns is None else torch.searchsorted(columns, index)
 
     def _pick_queries(self, attention: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Any, ...] | None:
         if self._columns.value is None:
@@ -66,21 +69,23 @@ class LastLayer:
 def _narrowed(table: np.ndarray, needed: np.ndarray, is_causal: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return the columns to keep, and the table of blocks for just those queries. `needed` is sorted.
 
-    A causal block's queries must be its last keys, so it keeps all from its first needed query to its last.
+    A causal block's queries must be its last keys, so it keeps all from its first needed query to its last. So does
+    a block that counts its trailing keys, since its queries must be consecutive.
     """
     kept = []
     lines = []
     prefixes = []
     first = 0
-    for row, count, start, stop in table.tolist():
+    for row, count, start, stop, *trailing in table.tolist():
         if not count:
             prefixes.append([row, count, start, stop])
             continue
         own = needed[needed.searchsorted(first) : needed.searchsorted(first + count)]
         first += count
         if len(own):
-            kept.append(np.arange(own[0], own[-1] + 1) if is_causal else own)
-            unused_keys = first - 1 - own[-1] if is_causal else 0
-            lines += [*prefixes, [row, len(kept[-1]), start, stop - unused_keys]]
+            kept.append(np.arange(own[0], own[-1] + 1) if is_causal or trailing else own)
+            dropped = first - 1 - own[-1]
+            ending = [stop - dropped] if is_causal else [stop, *(keys + dropped for keys in trailing)]
+            lines += [*prefixes, [row, len(kept[-1]), start, *ending]]
         prefixes = []
     return np.concatenate(kept), np.array(lines)

@@ -16,17 +16,18 @@ from isotron.configs.model import ModelConfig, Settings
 from isotron.data.batching.grouping import round_up
 from isotron.errors import IsotronError
 from isotron.nn.dropout import Dropout
-from isotron.nn.norms import Norm
+from isotron.nn.norms import LayerNormWithoutBias, Norm
 from isotron.nn.token_rows import sum_tied_gradients
 from isotron.parallel import mcore
 from isotron.parallel.groups import Groups
 
-_PLAIN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu-tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "squared-relu": lambda x: functional.relu(x).square(),
     "silu": functional.silu,
+    "tanh": torch.tanh,
 }
 _GATED_ACTIVATIONS = {"geglu": "gelu", "geglu-tanh": "gelu-tanh", "reglu": "relu", "swiglu": "silu"}
 
@@ -136,7 +137,7 @@ def transformer_config(stack: Stack, stage: Stage, **overrides: Any) -> Any:
         "kv_channels": stack.kv_channels,
         "normalization": {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}[stack.normalization],
         "layernorm_epsilon": stack.layernorm_epsilon,
-        "activation_func": _PLAIN_ACTIVATIONS[_GATED_ACTIVATIONS.get(stack.activation, stack.activation)],
+        "activation_func": ACTIVATIONS[_GATED_ACTIVATIONS.get(stack.activation, stack.activation)],
         "gated_linear_unit": stack.is_gated,
         "add_bias_linear": stack.bias,
         "hidden_dropout": settings.hidden_dropout,
@@ -182,10 +183,15 @@ def hidden_dropout(config: Any) -> Dropout:
     return Dropout(config.hidden_dropout, splits_sequence=config.sequence_parallel)
 
 
-def norm_class(config: Any, stage: Stage) -> Any:
+def torch_norm_class(stack: Stack) -> Any:
+    return LayerNormWithoutBias if stack.normalization == "layernorm" and not stack.has_norm_bias else Norm
+
+
+def norm_class(stack: Stack, config: Any, stage: Stage) -> Any:
     """Choose the norm's class. It is never fused into a linear layer, so its weight has one name in every back end."""
-    uses_engine = stage.backend.transformer_engine and not config.layernorm_zero_centered_gamma
-    return mcore.transformer_engine.TENorm if uses_engine else Norm
+    own = torch_norm_class(stack)
+    uses_engine = stage.backend.transformer_engine and own is Norm and not config.layernorm_zero_centered_gamma
+    return mcore.transformer_engine.TENorm if uses_engine else own
 
 
 def linear_classes(stage: Stage) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """The norms of a layer."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -43,12 +43,18 @@ _NORMS: dict[tuple[str, bool], Any] = {
 class Norm:
     """Builds one of torch's norms, marked so that megatron-core sums its gradients under sequence parallelism."""
 
+    options: ClassVar[dict[str, Any]] = {}
+
     def __new__(cls, config: Any, hidden_size: int, eps: float, **_: Any) -> Any:
-        norm = _NORMS[config.normalization, config.layernorm_zero_centered_gamma](hidden_size, eps)
+        norm = _NORMS[config.normalization, config.layernorm_zero_centered_gamma](hidden_size, eps, **cls.options)
         for parameter in norm.parameters():
             vars(parameter)["sequence_parallel"] = config.sequence_parallel
         set_initializer(norm.weight, _unit_gain(config))
         return norm
+
+
+class LayerNormWithoutBias(Norm):
+    options: ClassVar = {"bias": False}
 
 
 class NormAcrossHeads(nn.Module):

@@ -10,7 +10,7 @@ from isotron.configs.architecture import LayerSettings, Stack
 from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture
 from isotron.data.batching.budget import Budget
-from isotron.nn.blocks import layer_footprint, layers_of, lengths_by_stack
+from isotron.nn.blocks import layer_footprint, lengths_by_stack
 from isotron.nn.output_layer import output_footprint
 from isotron.nn.sublayer import FP32, Footprint, Lengths, Sizes
 from isotron.planning.machine import MIB, idle_rank_bytes
@@ -66,7 +66,7 @@ class MemoryModel(Estimator):
     @cached_property
     def _layers(self) -> dict[int, list[LayerSettings]]:
         """The layers of each stack, by the stack's `id`."""
-        return {id(stack): layers_of(stack) for stack in self.spec.architecture.stacks().values()}
+        return {id(stack): stack.layers for stack in self.spec.architecture.stacks().values()}
 
     def _stage_layers(self, stack: Stack, config: ModelConfig, stage: int) -> list[LayerSettings]:
         layers = self._layers[id(stack)]

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from isotron.configs.architecture import BertOptions, Stack
-from isotron.configs.bert_tasks import EmbedOptions, TextData
+from isotron.configs.bert_tasks import ClassifyOptions, EmbedOptions, TagOptions, TextData
 from isotron.configs.data import BertData, CorpusData, FineTuningData, GPTPretrainingData, SpanCorruptionData
 from isotron.configs.job import BAD_CONFIG
 from isotron.configs.model import ModelConfig, sharing_problems
 from isotron.configs.vision import NevaData
+from isotron.convert.hf.architectures import FAMILIES
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.source import ModelSource
 from isotron.errors import raise_problems
@@ -53,10 +54,16 @@ def with_model_defaults(config: ModelConfig, objective: Objective, source: Model
     """Give the keys in `config.left_to_model` their values for the restored model, or for a new one."""
     left = config.left_to_model
     usual_dropout = _ENCODER_DROPOUT if isinstance(config.data, BertData | TextData | SpanCorruptionData) else 0.0
-    own_dropout = source.dropout if source else {}
+    own_dropout = _own_dropout(source) if source else {}
     changes: dict[str, Any] = {
         key: own_dropout.get(key, usual_dropout) for key in ("hidden_dropout", "attention_dropout") if key in left
     }
+    if (
+        "hidden_dropout" in left
+        and config.classifier_dropout is None
+        and isinstance(config.options, ClassifyOptions | TagOptions)
+    ):
+        changes["classifier_dropout"] = own_dropout.get(f"{config.options.task}_dropout")
     if "lr" in left:
         width = max(stack.hidden_size for stack in source.architecture.stacks().values()) if source else None
         rate = _rates(config, objective, source is not None).choose(config.peft.lora is not None, width)
@@ -77,6 +84,12 @@ def with_model_defaults(config: ModelConfig, objective: Objective, source: Model
         problems += sharing_problems(config, type(source.architecture))
     raise_problems(BAD_CONFIG, problems)
     return config
+
+
+def _own_dropout(source: ModelSource[Any]) -> dict[str, float]:
+    """Return the dropout that a model's config states. A saved model states none, and gets its family's."""
+    family = FAMILIES.get(source.architecture.model_type)
+    return {**(family.usual_dropout if family else {}), **source.dropout}
 
 
 def _rates(config: ModelConfig, objective: Objective, is_restored: bool) -> LearningRates:

@@ -146,7 +146,7 @@ def _without_weights(job: Job) -> Iterator[Job]:
 def _placeholder_tensors(path: Path) -> dict[str, torch.Tensor] | None:
     config = read_json(path)
     model_type = str(config.get("model_type"))
-    if model_type.endswith(("bert", "roberta")):
+    if model_type.endswith(("bert", "roberta", "mpnet")):
         return {}  # Without tensors, the import uses the config's `architectures`.
     if model_type.endswith("t5"):
         # transformers 5 writes every T5 as tied, but only the truly tied ones scale the decoder's output.

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from isotron.configs.architecture.bert import BertArchitecture, BertHead, BertOptions
-from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
+from isotron.configs.architecture.common import DERIVED, Architecture, LayerSettings, Options, Stack
 from isotron.configs.architecture.comparison import TANH_FORMS, conflicts
 from isotron.configs.architecture.encoder_decoder import EncoderDecoderArchitecture, EncoderDecoderStack
-from isotron.configs.architecture.gpt import ROPE_SCALING_KEYS, GPTArchitecture, GPTOptions, LayerSettings
+from isotron.configs.architecture.gpt import ROPE_SCALING_KEYS, GPTArchitecture, GPTOptions
 from isotron.configs.section import Section, parse_section
 from isotron.errors import raise_problems
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
-from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
-from isotron.configs.limits import Vocabulary
-from isotron.configs.section import Count, NonNegativeInt, Section
+from isotron.configs.architecture.common import DERIVED, Architecture, LayerSettings, Options, Stack
+from isotron.configs.limits import Positions, Vocabulary, Width
+from isotron.configs.section import Count, NonNegativeInt, Positive, Section
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 Pooling = Literal["mean", "cls", "max", "lasttoken"]
 Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 ScoreActivation = Literal["Identity", "Sigmoid", "Tanh", "ReLU", "Softplus", "LogSigmoid", "Softmax"]
+PoolerActivation = Literal["tanh", "gelu", "gelu-tanh", "relu", "squared-relu", "silu"]
 
 QUERY_PROMPT = "query"
 DOCUMENT_PROMPTS = ("document", "passage", "corpus")
@@ -75,7 +76,7 @@ class BertHead(Section):
 class BertArchitecture(Stack, Architecture):
     share_embeddings_and_output_weights: bool = True
     transformer_block_type: Literal["pre_ln", "post_ln"] = "pre_ln"
-    num_tokentypes: Vocabulary = 2
+    num_tokentypes: Vocabulary | Literal[0] = 2
     lm_head_activation: Literal["gelu"] | None = None
     """The masked-word head's activation, if it is not the stack's. NeMo's head always has the exact GELU."""
     bert_binary_head: bool = field(default=True, metadata=DERIVED)
@@ -88,8 +89,71 @@ class BertArchitecture(Stack, Architecture):
     """The row of the first position. RoBERTa's come after its padding token's."""
     head: BertHead | None = field(default=None, metadata=DERIVED)
 
+    relative_attention_num_buckets: Width | None = field(default=None, metadata=DERIVED)
+    """Adds T5's attention bias to the learnt positions, as MPNet does. All layers share it."""
+    relative_attention_max_distance: ClassVar[int] = 128
+    rotary_base: Positive | None = field(default=None, metadata=DERIVED)
+    """Replaces the learnt positions by RoPE."""
+    window_size: Positions | None = field(default=None, metadata=DERIVED)
+    window_attn_skip_freq: tuple[Literal[0, 1], ...] | None = field(default=None, metadata=DERIVED)
+    """Marks the layers that have the window. None means all."""
+    window_rotary_base: Positive | None = field(default=None, metadata=DERIVED)
+    first_norm_in_embeddings: bool = field(default=False, metadata=DERIVED)
+    """Moves a pre-LN stack's first norm to the embeddings, so that it normalizes the residual too."""
+    mlp_bias: bool | None = field(default=None, metadata=DERIVED)
+    """None follows `bias`."""
+    norm_bias: bool = field(default=True, metadata=DERIVED)
+    output_bias: bool = field(default=True, metadata=DERIVED)
+
+    classifier_pooling: Literal["cls", "mean"] = field(default="cls", metadata=DERIVED)
+    pooler_activation: PoolerActivation = field(default="tanh", metadata=DERIVED)
+    pooler_bias: bool = field(default=True, metadata=DERIVED)
+    pooler_dropout: bool = field(default=False, metadata=DERIVED)
+    """Applies a classifier's dropout before its pooler, as well as after it."""
+    pooler_in_every_head: bool = field(default=False, metadata=DERIVED)
+    """As in ModernBERT, the pooler ends with a norm, and is also the start of a tagger and of the masked-word head."""
+
+    @property
+    def layers(self) -> list[LayerSettings]:
+        marks = self.window_attn_skip_freq or (1,) * self.num_layers
+        return [
+            LayerSettings(
+                window_size=self.window_size if is_local else None,
+                rotary_base=(self.window_rotary_base if is_local else None) or self.rotary_base,
+                has_input_norm=index > 0 or not self.first_norm_in_embeddings,
+            )
+            for index, is_local in enumerate(marks)
+        ]
+
+    @property
+    def has_relative_bias(self) -> bool:
+        return self.relative_attention_num_buckets is not None
+
+    @property
+    def has_learned_positions(self) -> bool:
+        return self.rotary_base is None
+
+    @property
+    def has_embedding_norm(self) -> bool:
+        return self.transformer_block_type == "post_ln" or self.first_norm_in_embeddings
+
+    @property
+    def has_mlp_bias(self) -> bool:
+        return self.bias if self.mlp_bias is None else self.mlp_bias
+
+    @property
+    def has_norm_bias(self) -> bool:
+        return self.norm_bias and super().has_norm_bias
+
+    @property
+    def has_labels(self) -> bool:
+        """True for a classifier or a tagger."""
+        return self.head is not None and self.head.task != "embed"
+
     @property
     def has_pooler(self) -> bool:
+        if self.pooler_in_every_head:
+            return self.add_lm_head or self.has_labels
         return self.add_pooler or self.bert_binary_head
 
     @property
@@ -116,6 +180,11 @@ class BertArchitecture(Stack, Architecture):
         yield from self.head.problems() if self.head else ()
         if self.bert_binary_head and self.num_tokentypes < 2:
             yield "model.bert_binary_head needs model.num_tokentypes of 2 or more. Set it to false."
+        marks = self.window_attn_skip_freq
+        if marks is not None and len(marks) != self.num_layers:
+            yield f"model.window_attn_skip_freq has {len(marks)} entries, but the model has {self.num_layers} layers."
+        if self.rotary_base and self.kv_channels % 2:
+            yield f"RoPE rotates pairs of channels, but model.kv_channels is {self.kv_channels}."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,21 @@ class Options(Section):
         return False
 
 
+@dataclass(frozen=True)
+class LayerSettings:
+    """The settings that may differ from one layer to the next."""
+
+    window_size: int | None = None
+    """A token sees only the tokens that are fewer than this many positions away."""
+    rotary_base: float | None = None
+    """The base of the layer's RoPE, or None if it has none."""
+    is_rope_scaled: bool = False
+    has_experts: bool = False
+    type: str = "attention"
+    """The name of its token mixer."""
+    has_input_norm: bool = True
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stack(Section):
     """A stack of transformer layers. The defaults make a tiny one; 0 stands for a derived size."""
@@ -46,6 +61,28 @@ class Stack(Section):
         }
         for name, size in derived.items():
             object.__setattr__(self, name, getattr(self, name) or size)
+
+    @property
+    def layers(self) -> list[LayerSettings]:
+        return [LayerSettings()] * self.num_layers
+
+    @property
+    def has_relative_bias(self) -> bool:
+        """True if attention adds a learnt bias that depends on the distance between a query and a key."""
+        return False
+
+    @property
+    def has_mlp_bias(self) -> bool:
+        return self.bias
+
+    @property
+    def has_norm_bias(self) -> bool:
+        return self.normalization == "layernorm"
+
+    @property
+    def rotary_channels(self) -> int:
+        """The number of each head's channels that RoPE rotates, in the layers that have it."""
+        return self.kv_channels
 
     @property
     def is_gated(self) -> bool:

@@ -14,9 +14,10 @@ TANH_FORMS = {"gelu": "gelu-tanh", "geglu": "geglu-tanh"}
 def conflicts(requested: Mapping[str, Any], restored: Section, prefix: str = "model") -> Iterator[str]:
     """Describe each architecture key that the user has set and the restored model contradicts."""
     actual = flatten(asdict(restored), prefix)
+    has_position_limit = isinstance(restored, BertArchitecture) or getattr(restored, "has_learned_positions", True)
     for key, value in flatten(requested, prefix).items():
-        if key == "model.max_position_embeddings" and not getattr(restored, "has_learned_positions", True):
-            continue  # Computed positions have no limit.
+        if key == "model.max_position_embeddings" and not has_position_limit:
+            continue  # A GPT's or a T5's computed positions have no limit.
         if key.endswith(".activation") and value in TANH_FORMS and actual.get(key) == TANH_FORMS[value]:
             continue  # NeMo has one name for both forms.
         name = key.removeprefix("model.")

@@ -18,6 +18,10 @@ class EncoderDecoderStack(Stack):
     relative_attention_max_distance: Positions = 128
     normalize_attention_scores: bool = True
 
+    @property
+    def has_relative_bias(self) -> bool:
+        return self.position_embedding_type == "relative"
+
     def stack_problems(self, prefix: str) -> Iterator[str]:
         yield from super().stack_problems(prefix)
         if not 4 <= self.relative_attention_num_buckets <= self.relative_attention_max_distance:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from isotron.configs.architecture.common import DERIVED, Architecture, Options, Stack
+from isotron.configs.architecture.common import DERIVED, Architecture, LayerSettings, Options, Stack
 from isotron.configs.limits import MAX_EXPERTS_IN_ALL_LAYERS, ExpertCount, MLPWidth, Positions
 from isotron.configs.section import Count, Positive, Share
 
@@ -39,19 +39,6 @@ _EXPERT_KEYS = (
     *("moe_layer_freq", "moe_router_topk", "moe_router_pre_softmax", "moe_ffn_hidden_size"),
     *("moe_shared_expert_intermediate_size", "moe_shared_expert_gate"),
 )
-
-
-@dataclass(frozen=True)
-class LayerSettings:
-    """The settings that may differ from one layer to the next."""
-
-    window_size: int | None
-    rotary_base: float | None
-    """The base of the layer's RoPE, or None if it has none."""
-    is_rope_scaled: bool
-    has_experts: bool
-    type: str = "attention"
-    """The name of its token mixer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +153,6 @@ class GPTArchitecture(Stack, Architecture):
 
     @property
     def rotary_channels(self) -> int:
-        """The number of each head's channels that RoPE rotates."""
         return int(self.kv_channels * self.rotary_percentage)
 
     @property

@@ -14,13 +14,16 @@ from isotron.errors import warn_once
 
 
 def as_in_transformers(architecture: BertArchitecture) -> BertArchitecture:
-    """Drop what transformers' model lacks: sentence-transformers' settings, and an unused pooler."""
+    """Drop what transformers' model lacks: sentence-transformers' settings, and an unused pooler.
+
+    Only BERT's own kind of pooler, with a tanh, is part of a model without a head.
+    """
     if head := label_head_of(architecture):
         head = replace(head, activation=None, prompts={}, default_prompt_name=None)
     architecture = replace(architecture, head=head)
-    if architecture.add_lm_head:
+    if architecture.add_lm_head or (head is None and architecture.pooler_activation != "tanh"):
         architecture = replace(architecture, add_pooler=False)
-    is_roberta = architecture.position_offset > 0  # RoBERTa's masked-word head also uses the exact GELU.
+    is_roberta = architecture.position_offset > 0  # RoBERTa's and MPNet's word heads also use the exact GELU.
     if is_roberta or not architecture.lm_head_activation or not architecture.activation.startswith("gelu"):
         return architecture
     if architecture.activation == "gelu-tanh":

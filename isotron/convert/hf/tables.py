@@ -254,6 +254,8 @@ class Family:
     export_copies: Callable[[dict[str, Any]], Mapping[str, str]] = lambda config: {}
     """A function from an exported config to the further tensors that transformers needs, each with its original."""
     dropout_fields: Mapping[str, Sequence[str]] = field(default_factory=_DROPOUT_FIELDS.copy)
+    usual_dropout: Mapping[str, float] = field(default_factory=dict)
+    """The dropout of a model that states none, if it is not BERT's. `TASK_dropout` is that of a task's head."""
     normalize_config: Callable[[dict[str, Any]], dict[str, Any]] = dict
     """A function that rewrites a config.json that some versions of transformers wrote and others cannot read."""
     unfuse: Callable[[str, LazyTensor], Mapping[str, LazyTensor]] | None = None

@@ -46,7 +46,7 @@ class TextFormatter(Formatter):
         assert isinstance(architecture, BertArchitecture)
         assert architecture.head is not None
         self.head = architecture.head
-        self._num_types = architecture.num_tokentypes
+        self._num_types = max(architecture.num_tokentypes, 1)
         self.data = data
         files = data.files(split)
         self.label_key = files.label_key

@@ -15,7 +15,13 @@ from isotron.nn import kernels
 from isotron.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS, TransformerEngineAttention
 from isotron.nn.attention.masks import Blocks
 from isotron.nn.attention.packed_cpu import attention_in_pieces, suits_pieces
-from isotron.nn.attention.plain import MAX_SAVED_SCORES, TILE_SCORES, attention_with_matmuls, plain_attention
+from isotron.nn.attention.plain import (
+    MAX_SAVED_SCORES,
+    TILE_SCORES,
+    attention_with_matmuls,
+    band_shape,
+    plain_attention,
+)
 from isotron.nn.attention.scoring import Bias, Scoring
 from isotron.nn.dropout import Dropout
 from isotron.nn.sublayer import FP32, BlockCounts, Footprint, Sizes
@@ -123,7 +129,7 @@ class CoreAttention(nn.Module):
             return kernels.attention_over_cache.is_trusted(query)
         if self.kernel is not None and blocks.is_square:
             return True
-        return kernels.attention.is_trusted(query) and not blocks.repeats_keys
+        return kernels.attention.is_trusted(query) and not blocks.repeats_keys and not blocks.has_shifted_window
 
     def _scoring(self, query: Tensor, bias: Bias | None) -> Scoring:
         mask = self.dropout.for_heads(query.shape[2]) if self.dropout.is_active else None
@@ -136,7 +142,7 @@ class CoreAttention(nn.Module):
             return attention_in_pieces(query, key, value, blocks, self._scale)
         if len(blocks.parts) > 1:
             return self._in_parts(query, key, value, blocks.parts)
-        if bias is not None or query.shape[-1] > MAX_CHANNELS:
+        if bias is not None or query.shape[-1] > MAX_CHANNELS or blocks.has_shifted_window:
             return plain_attention(query, key, value, blocks, dropout_prob, self._scale, bias)
         if self.cache is not None:
             return kernels.attention_over_cache(query, key, value, blocks, dropout_prob, self._scale)
@@ -188,6 +194,9 @@ def core_footprint(
         share = count * queries / max(sizes.lengths.tokens, 1)
         pairs = queries * keys / settings.context_parallel_size
         is_short = pairs <= MAX_SAVED_SCORES
+        window = None if sizes.lengths.is_causal else sizes.layer.window_size
+        if window and not is_short and not has_own_dropout:  # The block runs as a batch of short bands.
+            pairs, is_short = pairs / keys * band_shape(window)[1], True
         scores = pairs * heads * sizes.itemsize
         if is_capped or has_own_dropout:  # Short blocks save their scores. Long ones have one tile at a time.
             copies = (1 + (settings.attention_dropout > 0) + is_capped) * count * is_short

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from isotron.nn.attention.masks import Blocks
+from isotron.nn.attention.masks import Blocks, window_sides
 from isotron.parallel import mcore
 
 MAX_CHANNELS = 256
@@ -28,7 +28,8 @@ def flash_attention(
     if padding := -channels % 8:
         query, key, value = (pad(tensor, (0, padding)) for tensor in (query, key, value))
     # A window that hides nothing would keep the kernel from its fast path for a single query.
-    has_window = blocks.window is not None and sequences.max_keys > blocks.window
+    behind, ahead = window_sides(blocks.window if blocks.hides_keys else None, blocks.is_causal) or (None, None)
+    assert not blocks.has_shifted_window
     # torch's public function for this has no dropout, and its arguments differ between versions.
     output, *_ = torch.ops.aten._flash_attention_forward(
         query,
@@ -42,8 +43,8 @@ def flash_attention(
         is_causal=blocks.is_causal,
         return_debug_mask=False,
         scale=channels**-0.5 if scale is None else scale,
-        window_size_left=blocks.window - 1 if blocks.window and has_window else None,
-        window_size_right=0 if has_window else None,
+        window_size_left=behind,
+        window_size_right=ahead,
         seqused_k=sequences.key_lengths,
     )
     return (output[..., :channels] if padding else output).unflatten(0, (rows, length))

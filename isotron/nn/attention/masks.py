@@ -5,6 +5,9 @@ A block is a run of queries in one segment: its row, its number of queries, and 
 The blocks cover all queries in order. Under causal attention, a block's last query lines up with its last key.
 A line with no queries is a shared prefix: the next block sees that line's keys before its own.
 
+Bidirectional attention with a window or a bias must know where its queries are among the keys. Its table has a fifth
+column, the *trailing* keys: the number of the block's keys that come after its last query.
+
 The table has to be a tensor, because activation recompute saves it as one.
 """
 
@@ -64,6 +67,18 @@ def bidirectional_mask(queries: Rows, keys: Rows) -> Tensor:
     return torch.stack([row, counts, starts, starts + is_seen.sum(1)], dim=1)
 
 
+def located_mask(rows: Rows) -> Tensor:
+    """Build the mask in which each token sees its whole segment, with trailing keys. Filler sees the filler by it."""
+    segments, columns = rows.segments, rows.columns
+    length = segments.shape[1]
+    every_column = torch.arange(length)
+    starts = torch.where(segments != segments.roll(1, 1), every_column, 0).cummax(1).values[:, columns]
+    stops = torch.where(segments != segments.roll(-1, 1), every_column + 1, length).flip(1).cummin(1).values.flip(1)
+    row, last, counts = _runs((starts.diff() != 0) | (columns.diff() != 1))
+    stop = stops[row, columns[last]]
+    return torch.stack([row, counts, starts[row, last], stop, stop - 1 - columns[last]], dim=1)
+
+
 def decoding_mask(starts: Tensor, stops: Tensor) -> Tensor:
     """Build the mask for one query in each row, which sees the keys from its start to its stop."""
     return torch.stack([torch.arange(len(starts)), torch.ones_like(starts), starts, stops], dim=1)
@@ -75,6 +90,17 @@ def causal_bias(queries: int, keys: int, window: int | None, device: torch.devic
     if window is None:
         return unseen.triu_(keys - queries + 1)
     return unseen.triu(keys - queries + 1) + unseen.tril_(keys - queries - window)
+
+
+def window_bias(queries: int, keys: int, first: int, window: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Build the additive mask of a bidirectional window, `[queries, keys]`. The first query is at the key `first`."""
+    unseen = torch.full((queries, keys), -torch.inf, device=device, dtype=dtype)
+    return unseen.triu(first + window) + unseen.tril_(first - window)
+
+
+def window_sides(window: int | None, is_causal: bool) -> tuple[int, int] | None:
+    """Return how many keys a query sees behind it and ahead of it, which is how the libraries take a window."""
+    return None if window is None else (window - 1, 0 if is_causal else window - 1)
 
 
 def reversed_causal_bias(
@@ -120,18 +146,23 @@ class Blocks:
     """A mask, and the forms of it that the kernels need. Each form is made once for all layers."""
 
     table: np.ndarray
+    """The mask's first four columns."""
     row_length: int
     """The length of a row of keys. In a cache, not all of it is in use."""
     is_causal: bool
     window: int | None
     device: torch.device
-    _sights: dict[tuple[int, int, torch.dtype], Tensor] = field(default_factory=dict)
+    located: np.ndarray | None = None
+    """The mask's fifth column, if it has one."""
+    _sights: dict[tuple[int, int, int, torch.dtype], Tensor] = field(default_factory=dict)
 
     @staticmethod
     def of(mask: Tensor, row_length: int, is_causal: bool, window: int | None, device: torch.device) -> "Blocks":
         # Tensors that are made in inference mode cannot be used for training.
         is_inference = torch.is_inference_mode_enabled()
-        return _cached_blocks(mask.numpy().tobytes(), row_length, is_causal, window, device, is_inference)
+        return _cached_blocks(
+            mask.numpy().tobytes(), mask.shape[1], row_length, is_causal, window, device, is_inference
+        )
 
     @cached_property
     def keys_in_use(self) -> int:
@@ -146,6 +177,21 @@ class Blocks:
         """True if every block has a query for each of its keys, and every key is in one block."""
         counts, _, lengths, total = self.flat_lines()
         return bool((counts == lengths).all() and counts.sum() == total)
+
+    @cached_property
+    def trailing(self) -> np.ndarray:
+        """The number of each block's keys that come after its last query."""
+        return np.zeros_like(self.sizes[0]) if self.located is None else self.located
+
+    @cached_property
+    def hides_keys(self) -> bool:
+        """True if some block is longer than the window."""
+        return self.window is not None and bool(self.sizes[1].max() > self.window)
+
+    @cached_property
+    def has_shifted_window(self) -> bool:
+        """True if flash attention would misplace the window, since it puts a block's last query at its last key."""
+        return self.hides_keys and bool(self.trailing.any())
 
     @cached_property
     def repeats_keys(self) -> bool:
@@ -186,11 +232,15 @@ class Blocks:
         """Return the first key that any of a block's queries sees."""
         return max(keys - queries - self.window + 1, 0) if self.window else 0
 
-    def sight(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor:
-        """Return `causal_bias`. It is cached, because each layer saves it for its backward pass."""
-        if (queries, keys, dtype) not in self._sights:
-            self._sights[queries, keys, dtype] = causal_bias(queries, keys, self.window, self.device, dtype)
-        return self._sights[queries, keys, dtype]
+    def sight(self, queries: int, keys: int, dtype: torch.dtype, trailing: int = 0) -> Tensor:
+        """Return a block's additive mask. It is cached, because each layer saves it for its backward pass."""
+        if (name := (queries, keys, trailing, dtype)) not in self._sights:
+            self._sights[name] = (
+                window_bias(queries, keys, keys - trailing - queries, self.window, self.device, dtype)
+                if self.window and not self.is_causal
+                else causal_bias(queries, keys, self.window, self.device, dtype)
+            )
+        return self._sights[name]
 
     @cached_property
     def sequences(self) -> Sequences:
@@ -224,6 +274,7 @@ class Blocks:
     @cached_property
     def dense(self) -> Tensor | None:
         """The boolean mask, `[rows, 1, queries, keys]`, or None where `is_causal` alone describes it."""
+        assert self.is_causal or not self.hides_keys
         rows, counts, starts, stops = self.table.T
         num_rows = rows[-1] + 1
         num_keys = self.keys_in_use
@@ -251,9 +302,17 @@ class Blocks:
 
 @lru_cache(maxsize=4)  # An encoder-decoder has three masks at a time.
 def _cached_blocks(
-    table: bytes, row_length: int, is_causal: bool, window: int | None, device: torch.device, is_inference: bool
+    table: bytes,
+    width: int,
+    row_length: int,
+    is_causal: bool,
+    window: int | None,
+    device: torch.device,
+    is_inference: bool,
 ) -> Blocks:
-    lines = np.frombuffer(table, np.int64).reshape(-1, 4)
+    lines = np.frombuffer(table, np.int64).reshape(-1, width)
+    if width > 4:
+        return Blocks(lines[:, :4], row_length, is_causal, window, device, lines[:, 4])
     if window and not lines[:, 1].all():
         lines = _prefixes_within(window, lines)
     return Blocks(lines, row_length, is_causal, window, device)

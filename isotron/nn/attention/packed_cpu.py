@@ -28,9 +28,8 @@ class _Piece(NamedTuple):
 
 def suits_pieces(query: Tensor, blocks: Blocks) -> bool:
     """Tell whether this is the fastest path. In half precision, plain matmuls are faster unless keys are shared."""
-    hides_keys = blocks.window is not None and blocks.sizes[1].max() > blocks.window
     is_packed = len(query) == 1 and len(blocks.table) > 1
-    return query.is_cpu and is_packed and not hides_keys and (query.dtype.itemsize >= 4 or blocks.has_prefixes)
+    return query.is_cpu and is_packed and not blocks.hides_keys and (query.dtype.itemsize >= 4 or blocks.has_prefixes)
 
 
 def attention_in_pieces(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scale: float | None) -> Tensor:

@@ -23,7 +23,7 @@ class DropoutMask(Protocol):
 
 
 class Bias:
-    """A bias that depends on how far a key is from its query. A block's last query lines up with its last key."""
+    """A bias that depends on how far a key is from its query."""
 
     def __init__(self, by_distance: Callable[[], Tensor], is_shared: bool = False) -> None:
         """`by_distance` computes `[heads, 2 * reach + 1]`, from -reach to reach. Farther keys take the outer entries.
@@ -31,19 +31,19 @@ class Bias:
         With `is_shared`, each form is computed once for all layers. Recomputed layers each need a graph of their own.
         """
         self.by_distance = cache(by_distance) if is_shared else by_distance
-        self._dense: dict[tuple[int, int, torch.dtype], Tensor] | None = {} if is_shared else None
+        self._dense: dict[tuple[int, int, int, torch.dtype], Tensor] | None = {} if is_shared else None
 
-    def dense(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor:
-        """Return the bias of one block, `[1, heads, queries, keys]`."""
+    def dense(self, queries: int, keys: int, dtype: torch.dtype, trailing: int = 0) -> Tensor:
+        """Return the bias of one block, `[1, heads, queries, keys]`. `trailing` keys come after its last query."""
         known = {} if self._dense is None else self._dense
-        if (queries, keys, dtype) not in known:
+        if (name := (queries, keys, trailing, dtype)) not in known:
             table = self.by_distance()
             reach = table.shape[1] // 2
-            distances = torch.arange(1 - keys, queries, device=table.device).clamp(-reach, reach)
+            distances = torch.arange(trailing + 1 - keys, trailing + queries, device=table.device).clamp(-reach, reach)
             # Every row is the same run of distances, shifted by one. CUDA's fused kernels need it contiguous.
             rows = table[:, distances + reach].to(dtype).unfold(1, keys, 1).flip(1)
-            known[queries, keys, dtype] = rows[None].contiguous()
-        return known[queries, keys, dtype]
+            known[name] = rows[None].contiguous()
+        return known[name]
 
 
 @dataclass(frozen=True)

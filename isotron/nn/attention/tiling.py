@@ -34,11 +34,11 @@ class Tiling:
         self._blocks = blocks
         self._width = width
         self.behind = blocks.window - 1 if blocks.window else _UNLIMITED
-        self.ahead = 0 if blocks.is_causal else _UNLIMITED
+        self.ahead = 0 if blocks.is_causal else self.behind
         """The farthest that a key may be behind its query, and ahead of it."""
 
         counts, key_counts = blocks.sizes
-        positions = _ranges(counts) + (key_counts - counts).repeat(counts)
+        positions = _ranges(counts) + (key_counts - blocks.trailing - counts).repeat(counts)
         self.positions = blocks.on_device(positions)
         """Each query's position, counted from the first key of its block."""
 

@@ -55,7 +55,7 @@ def check_kernels(
     fused = [kernel for kernel in in_use if _trust_if_it_passes(kernel, trials)]
 
     # Our own attention kernel takes seconds to compile, so only a job that needs it checks it.
-    flash_gap = no_flash or _what_flash_attention_lacks(config, has_bias)
+    flash_gap = no_flash or _what_flash_attention_lacks(trials[0], has_bias)
     if not flash_gap and kernels.attention not in fused and not backend.transformer_engine_attention:
         flash_gap = "failed its check"
     no_tiles = _exceeded_limit(architecture, device, MAX_TILED_CHANNELS)
@@ -92,7 +92,7 @@ def _kernels_in_use(trial: Trial, architecture: Architecture, backend: Backend, 
         kernels.attention: has_flash,
         kernels.attention_over_cache: has_flash and predicts_tokens and not isinstance(architecture, BertArchitecture),
         kernels.rms_norm: has_own_norms and any(each.normalization == "rmsnorm" for each in stacks),
-        kernels.rotate: isinstance(architecture, GPTArchitecture) and not architecture.has_learned_positions,
+        kernels.rotate: any(layer.rotary_base for stack in stacks for layer in stack.layers),
         kernels.swiglu: any(stack.activation == "swiglu" for stack in stacks),
         kernels.dropout: bool(trial.config.dropout_keys),
         kernels.add_matmul: trial.dtype != torch.float32,
@@ -131,10 +131,12 @@ def _why_no_flash_attention(architecture: Architecture, device: torch.device, dt
     return _exceeded_limit(architecture, device, MAX_CHANNELS)
 
 
-def _what_flash_attention_lacks(config: ModelConfig, has_bias: bool) -> str | None:
+def _what_flash_attention_lacks(trial: Trial, has_bias: bool) -> str | None:
     """Say why some calls cannot use flash attention. Cross-attention has no bias, and validation has no dropout."""
-    if config.attention_dropout and config.exact_attention_dropout:
+    if trial.has_exact_dropout:
         return "has no exact dropout"
+    if not trial.is_causal and any(trial.windows) and trial.config.context_parallel_size > 1:
+        return "cannot place a bidirectional window on a context rank"
     return "takes no relative bias" if has_bias else None
 
 

@@ -7,7 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from isotron.configs.architecture import EncoderDecoderStack, GPTArchitecture
+from isotron.configs.architecture import BertArchitecture, EncoderDecoderStack, GPTArchitecture
 from isotron.data.batching.micro_batches import PLACE_BITS
 from isotron.nn import kernels
 from isotron.nn.attention.masks import Blocks
@@ -55,7 +55,7 @@ def _tiled_attention(trial: Trial) -> None:
         inputs = _heads_for(trial, blocks)
         _, queries, heads, _ = inputs[0].shape
         if has_bias:
-            assert isinstance(trial.stack, EncoderDecoderStack)
+            assert isinstance(trial.stack, EncoderDecoderStack | BertArchitecture)
             inputs.append(trial.random(heads, 2 * trial.stack.relative_attention_max_distance + 1))
         places = torch.arange(queries) + (torch.arange(heads)[:, None] << PLACE_BITS)
         mask = Mask(places.to(trial.device), 2**63 - 1, DROPOUT_PROB) if has_dropout else None
@@ -99,7 +99,6 @@ def _rms_norm(trial: Trial) -> None:
 
 def _rotate(trial: Trial) -> None:
     stack = trial.stack
-    assert isinstance(stack, GPTArchitecture)
     angles = trial.random(5, 2, 1, stack.rotary_channels // 2).float()
     for count in (stack.num_attention_heads, stack.num_query_groups):
         heads = trial.random(5, 2, count // trial.config.tensor_model_parallel_size, stack.kv_channels)

@@ -11,6 +11,7 @@ from torch.nn import functional
 from isotron.data.batching.splitter import context_columns
 from isotron.nn import cpu_kernels
 from isotron.nn.attention.fused import TransformerEngineAttention
+from isotron.nn.attention.masks import window_sides
 from isotron.nn.attention.plain import plain_attention
 from isotron.nn.kernel_checks.trial import DROPOUT_PROB, LONG, SOFTMAX_SCALE, TOLERANCES, Trial, require_close
 from isotron.nn.layers import transformer_config
@@ -42,7 +43,7 @@ def _attention(trial: Trial, is_ring: bool, window: int | None) -> None:
 
     def with_dropout(dropout_prob: float) -> Callable[..., Tensor]:
         kernel = TransformerEngineAttention(
-            _unsplit_config(trial, attention_dropout=dropout_prob, window_size=window and (window - 1, 0)),
+            _unsplit_config(trial, attention_dropout=dropout_prob, window_size=window_sides(window, trial.is_causal)),
             is_ring,
             mcore.AttnMaskType.causal if trial.is_causal else mcore.AttnMaskType.padding,
             layer_number=1,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotron.configs.architecture import GPTArchitecture, Stack
+from isotron.configs.architecture import Stack
 from isotron.configs.model import ModelConfig
 from isotron.nn.attention.masks import Blocks
 from isotron.nn.kernels import Kernel
@@ -45,13 +45,11 @@ class Trial:
     @property
     def windows(self) -> list[int | None]:
         """A window for each kind of layer. The model's own window would be too wide to hide anything here."""
-        if not isinstance(self.stack, GPTArchitecture):
-            return [None]
         return list(dict.fromkeys(_WINDOW if layer.window_size else None for layer in self.stack.layers))
 
     @property
     def has_bias(self) -> bool:
-        return getattr(self.stack, "position_embedding_type", None) == "relative"
+        return self.stack.has_relative_bias
 
     @property
     def has_cap(self) -> bool:

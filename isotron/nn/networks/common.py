@@ -40,6 +40,10 @@ class Network(nn.Module):
         (stack,) = (module for module in self.children() if isinstance(module, mcore.TransformerBlock))
         stack.set_input_tensor(*received)
 
+    def extra_length(self, num_rows: int) -> int:
+        """Count the positions that a pipeline stage appends to its hidden states, to send something else along."""
+        return 0
+
     def shared_embedding_or_output_weight(self) -> Tensor:
         return self.embedding.word_embeddings.weight if self.pre_process else self.output_layer.weight
 

@@ -108,8 +108,9 @@ class EncoderDecoderNetwork(Network):
         return {"hidden_states": self._block_input(hidden, dropout), "attention_bias": bias}
 
     def _positions(self, stack: EncoderDecoderStack, bidirectional: bool) -> nn.Module:
-        if stack.position_embedding_type == "relative":
-            return RelativeBias(stack, bidirectional, self.tp_group.size())
+        if stack.has_relative_bias:
+            shape = stack.relative_attention_num_buckets, stack.num_attention_heads // self.tp_group.size()
+            return RelativeBias(shape, stack.relative_attention_max_distance, bidirectional)
         return nn.Embedding(self._architecture.max_position_embeddings, stack.hidden_size)
 
 

@@ -2,6 +2,7 @@
 
 from isotron.convert.hf.architectures import (
     bert,
+    distilbert,
     gemma2,
     gemma3,
     gpt2,
@@ -10,6 +11,8 @@ from isotron.convert.hf.architectures import (
     llava,
     mistral,
     mixtral,
+    modernbert,
+    mpnet,
     mt5,
     nemotron,
     olmo2,
@@ -49,6 +52,9 @@ FAMILIES: dict[str, Family] = {
     "megatron-bert": bert.MEGATRON,
     "roberta": roberta.FAMILY,
     "xlm-roberta": xlm_roberta.FAMILY,
+    "distilbert": distilbert.FAMILY,
+    "mpnet": mpnet.FAMILY,
+    "modernbert": modernbert.FAMILY,
     "t5": t5.FAMILY,
     "mt5": mt5.FAMILY,
     "clip": vision.PAIR,

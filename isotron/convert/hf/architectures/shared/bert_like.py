@@ -1,5 +1,6 @@
-"""The encoder that BERT, MegatronBert, RoBERTa and XLM-R share, and the heads that it may have."""
+"""The layers that BERT shares with its relatives, and the heads that any encoder may have."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,16 +20,28 @@ from isotron.convert.hf.tables import (
 )
 from isotron.errors import first_few
 
-_SIZES = renamed_keys(
-    num_layers="num_hidden_layers",
-    hidden_size="hidden_size",
-    ffn_hidden_size="intermediate_size",
-    num_attention_heads="num_attention_heads",
+
+def _check_positions(fields: Fields) -> dict[str, Any]:
+    if hasattr(fields.config, "position_embedding_type"):
+        fields.require("position_embedding_type", fields["position_embedding_type"] == "absolute", "absolute")
+    return {}
+
+
+SIZES = joined(
+    renamed_keys(
+        num_layers="num_hidden_layers",
+        hidden_size="hidden_size",
+        ffn_hidden_size="intermediate_size",
+        num_attention_heads="num_attention_heads",
+        layernorm_epsilon="layer_norm_eps",
+    ),
+    activation_key("hidden_act"),
+)
+_SIZES_WITH_TYPES = joined(ConfigRule(_check_positions), SIZES, renamed_keys(num_tokentypes="type_vocab_size"))
+_EMBEDDING_SIZES = renamed_keys(
     vocab_size="vocab_size",
     max_position_embeddings="max_position_embeddings",
-    layernorm_epsilon="layer_norm_eps",
     share_embeddings_and_output_weights="tie_word_embeddings",
-    num_tokentypes="type_vocab_size",
 )
 _INERT_FIELDS = {
     *("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout", "finetuning_task"),
@@ -50,6 +63,28 @@ WITHOUT_WORD_HEAD: Mapping[str, Any] = {
 
 
 @dataclass(frozen=True)
+class LayerNames:
+    """A family's names for its list of layers, and for the modules in each."""
+
+    stack: str
+    qkv: tuple[str, str, str]
+    projection: str
+    attention_norm: str
+    mlp: tuple[str, str]
+    mlp_norm: str
+
+
+POST_LN_LAYERS = LayerNames(
+    stack="encoder.layer",
+    qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
+    projection="attention.output.dense",
+    attention_norm="attention.output.LayerNorm",
+    mlp=("intermediate.dense", "output.dense"),
+    mlp_norm="output.LayerNorm",
+)
+
+
+@dataclass(frozen=True)
 class Modules:
     """A family's names for the modules that differ between encoders."""
 
@@ -63,6 +98,15 @@ class Modules:
     classifier_output: str
     word_activation: str | None = None
     """The masked-word head's activation, if it does not follow `hidden_act`."""
+    word_output: str | None = None
+    """The output layer, if it holds the head's only bias. Otherwise it is the head's `decoder`."""
+    has_pooler: bool = True
+    """False if the class without a head never has a pooler."""
+    layers: LayerNames = POST_LN_LAYERS
+
+    @property
+    def decoder(self) -> str:
+        return self.word_output or f"{self.word_head}.decoder"
 
     @property
     def pooler(self) -> str:
@@ -73,40 +117,36 @@ class Modules:
         return {
             r"LayerNorm\.gamma$": "LayerNorm.weight",
             r"LayerNorm\.beta$": "LayerNorm.bias",
-            r"^(embeddings|encoder|pooler)\.": rf"{self.body}.\1.",
+            r"^(embeddings|encoder|transformer|pooler)\.": rf"{self.body}.\1.",
         }
 
 
-def family(prefix: str, modules: Modules, *keys: ConfigRule) -> Family:
-    """Describe a family whose class names start with `prefix`. `keys` add to those that all encoders have."""
+def family(prefix: str, modules: Modules, *keys: ConfigRule, sizes: ConfigRule = _SIZES_WITH_TYPES) -> Family:
+    """Describe a family whose class names start with `prefix`. `keys` add to `sizes`, which by default are BERT's."""
     heads = ConfigRule(partial(_read_heads, modules=modules), partial(_write_heads, prefix=prefix))
-    common = joined(ConfigRule(_check_positions), _SIZES, activation_key("hidden_act"), heads)
+    common = joined(sizes, _EMBEDDING_SIZES, heads)
     # `_read_heads` warns of a head that is left out. An untied decoder has a bias of its own.
     inert = [
         rf"{modules.body}\.embeddings\.(position|token_type)_ids",
         rf"({modules.pooler}|{modules.word_dense}|{modules.word_norm}|{_LABEL_HEAD}|{_ANSWER_HEAD})\..*",
         rf"{modules.word_head}\.bias",
+        rf"{modules.classifier_dense}\..*",
         *([rf"{modules.sentence_head}\..*"] if modules.sentence_head else []),
     ]
+    # An untied model keeps a second output bias, which nothing reads.
+    spare_bias = {} if modules.word_output else {f"{modules.word_head}.bias": f"{modules.decoder}.bias"}
     return Family(
         "bert",
         joined(common, *keys, inert_fields=_INERT_FIELDS),
-        lambda parsed: _encoder_rules(parsed, modules.body) | _head_rules(parsed, modules),
+        lambda parsed: _encoder_rules(parsed, modules.body, modules.layers) | _head_rules(parsed, modules),
         renames=modules.renames,
         inert_tensors="|".join(inert),
         tied_tensors={
-            f"{modules.word_head}.decoder.weight": f"{modules.body}.embeddings.word_embeddings.weight",
-            f"{modules.word_head}.decoder.bias": f"{modules.word_head}.bias",
+            f"{modules.decoder}.weight": f"{modules.body}.embeddings.word_embeddings.weight",
+            **{copy: original for original, copy in spare_bias.items()},
         },
-        # An untied model keeps a second output bias, which nothing reads.
-        export_copies=lambda config: {f"{modules.word_head}.bias": f"{modules.word_head}.decoder.bias"},
+        export_copies=lambda config: spare_bias,
     )
-
-
-def _check_positions(fields: Fields) -> dict[str, Any]:
-    if hasattr(fields.config, "position_embedding_type"):
-        fields.require("position_embedding_type", fields["position_embedding_type"] == "absolute", "absolute")
-    return {}
 
 
 def _read_heads(fields: Fields, modules: Modules) -> dict[str, Any]:
@@ -126,7 +166,11 @@ def _read_heads(fields: Fields, modules: Modules) -> dict[str, Any]:
         keys = {"bert_binary_head": modules.sentence_head in stored}
     else:
         keys = {**WITHOUT_WORD_HEAD, "add_pooler": modules.pooler in stored}
-    if "head" not in keys and modules.word_activation not in (None, ACTIVATIONS.get(fields["hidden_act"])):
+    if (
+        "head" not in keys
+        and modules.word_activation
+        and modules.word_activation != ACTIVATIONS.get(fields["hidden_act"])
+    ):
         keys["lm_head_activation"] = modules.word_activation
     if left_out := sorted(stored - used):
         fields.warnings.append(
@@ -138,10 +182,12 @@ def _read_heads(fields: Fields, modules: Modules) -> dict[str, Any]:
 
 def _stored_heads(tensors: Collection[str], modules: Modules) -> set[str] | None:
     """Name the stored heads. Return None if the encoder is missing too, as when planning from a config alone."""
-    if not any("encoder.layer." in name for name in tensors):
+    if not any(re.search(r"\blayers?\.\d", name) for name in tensors):
         return None
     heads = filter(None, [modules.word_head, modules.sentence_head, _LABEL_HEAD, _ANSWER_HEAD])
     stored = {head for head in heads if any(name.startswith(f"{head}.") for name in tensors)}
+    if not stored and f"{modules.word_dense}.weight" in tensors:  # A tied output layer without a bias stores nothing.
+        stored = {modules.word_head}
     has_pooler = any(name.removeprefix(f"{modules.body}.").startswith("pooler.") for name in tensors)
     return stored | {modules.pooler} if has_pooler else stored
 
@@ -153,7 +199,7 @@ def _usual_heads(class_name: str, modules: Modules) -> set[str]:
         return {modules.word_head}
     if class_name.endswith("ForPreTraining") or not class_name:
         return set(filter(None, [modules.word_head, modules.sentence_head]))
-    return {modules.pooler}
+    return {modules.pooler} if modules.has_pooler else set()
 
 
 def _label_head(fields: Fields, task: str) -> dict[str, Any]:
@@ -196,27 +242,31 @@ def as_exported(rules: dict[str, TensorRule], architecture: BertArchitecture) ->
     }
 
 
-def _encoder_rules(architecture: BertArchitecture, body: str) -> dict[str, TensorRule]:
-    rules: dict[str, TensorRule] = {}
-    for ours, theirs in (("word", "word"), ("position", "position"), ("tokentype", "token_type")):
-        rules |= module_rules(f"embedding.{ours}_embeddings", f"{body}.embeddings.{theirs}_embeddings", bias=False)
+def _encoder_rules(architecture: BertArchitecture, body: str, names: LayerNames) -> dict[str, TensorRule]:
+    tables = {"word_embeddings": "embeddings.word_embeddings", "position_embeddings": "embeddings.position_embeddings"}
+    if architecture.num_tokentypes:
+        tables["tokentype_embeddings"] = "embeddings.token_type_embeddings"
+    if architecture.has_relative_bias:
+        tables["relative_bias"] = "encoder.relative_attention_bias"
+    rules = {f"embedding.{ours}.weight": TensorRule([f"{body}.{theirs}.weight"]) for ours, theirs in tables.items()}
     if architecture.transformer_block_type == "post_ln":
-        norms = {"post_attention_layernorm": "attention.output.LayerNorm", "post_mlp_layernorm": "output.LayerNorm"}
+        attention_norm, mlp_norm = "post_attention_layernorm", "post_mlp_layernorm"
         modules = {"embedding.layernorm": f"{body}.embeddings.LayerNorm"}
     else:
-        norms = {"input_layernorm": "attention.ln", "pre_mlp_layernorm": "ln"}
+        attention_norm, mlp_norm = "input_layernorm", "pre_mlp_layernorm"
         modules = {"encoder.final_layernorm": f"{body}.encoder.ln"}
     for i in range(architecture.num_layers):
         ours = f"encoder.layers.{i}"
-        theirs = f"{body}.encoder.layer.{i}"
-        projections = [f"{theirs}.attention.self.{name}" for name in ("query", "key", "value")]
+        theirs = f"{body}.{names.stack}.{i}"
+        projections = [f"{theirs}.{name}" for name in names.qkv]
         heads = architecture.num_attention_heads
         rules |= module_rules(f"{ours}.self_attention.linear_qkv", projections, bias=True, groups=heads)
         modules |= {
-            f"{ours}.self_attention.linear_proj": f"{theirs}.attention.output.dense",
-            f"{ours}.mlp.linear_fc1": f"{theirs}.intermediate.dense",
-            f"{ours}.mlp.linear_fc2": f"{theirs}.output.dense",
-            **{f"{ours}.{our_norm}": f"{theirs}.{their_norm}" for our_norm, their_norm in norms.items()},
+            f"{ours}.self_attention.linear_proj": f"{theirs}.{names.projection}",
+            f"{ours}.mlp.linear_fc1": f"{theirs}.{names.mlp[0]}",
+            f"{ours}.mlp.linear_fc2": f"{theirs}.{names.mlp[1]}",
+            f"{ours}.{attention_norm}": f"{theirs}.{names.attention_norm}",
+            f"{ours}.{mlp_norm}": f"{theirs}.{names.mlp_norm}",
         }
     return rules | _rules_with_bias(modules)
 
@@ -233,9 +283,16 @@ def _head_rules(architecture: BertArchitecture, modules: Modules) -> dict[str, T
     rules = _rules_with_bias({"lm_head.dense": modules.word_dense, "lm_head.layer_norm": modules.word_norm})
     if architecture.bert_binary_head and modules.sentence_head:
         rules |= _rules_with_bias({"pooler.dense": modules.pooler, "binary_head": modules.sentence_head})
-    if architecture.share_embeddings_and_output_weights:
-        return rules | {"output_layer.bias": TensorRule([f"{modules.word_head}.bias"])}
-    return rules | _rules_with_bias({"output_layer": f"{modules.word_head}.decoder"})
+    return rules | output_rules(architecture, modules)
+
+
+def output_rules(architecture: BertArchitecture, modules: Modules) -> dict[str, TensorRule]:
+    """Make the rules for the masked-word head's output layer, if the model has one."""
+    if not architecture.add_lm_head:
+        return {}
+    if not architecture.share_embeddings_and_output_weights:
+        return module_rules("output_layer", modules.decoder, bias=architecture.output_bias)
+    return {"output_layer.bias": TensorRule([f"{modules.word_head}.bias"])} if architecture.output_bias else {}
 
 
 def _rules_with_bias(modules: Mapping[str, str]) -> dict[str, TensorRule]:
