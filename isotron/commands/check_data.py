@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -36,10 +37,13 @@ def main(job: Job) -> None:
     if job.model.data.is_built_in:
         output.print("No data file is named, so this is the built-in data.\n")
     data = DataModule(spec, job.trainer, lambda warning: None, lambda: 0)
+    warn_once = cache(output.print)
     problems: list[str] = []
     for split in SPLITS:
         try:
             datasets = data.mixture(split).datasets
+            for warning in data.mixture(split).warnings:
+                warn_once(f"Warning: {warning}\n")
             for dataset in datasets:
                 _print_report(split, dataset, spec.tokenizer)
             if split == "train" and len(datasets) > 1:

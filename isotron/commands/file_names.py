@@ -8,6 +8,7 @@ from isotron.configs.job import Job
 from isotron.configs.paths import WEIGHTS_KEY, is_on_hub, paths_of
 from isotron.convert.location import require_local_model
 from isotron.data.corpus.indexed import corpus_files
+from isotron.data.corpus.text_files import is_indexed, require_text
 from isotron.data.records.readers.sources import matching_names, require_local_records
 from isotron.data.records.record import require_file
 from isotron.errors import IsotronError
@@ -52,7 +53,7 @@ def _check(key: str, name: str, splits: Sequence[str]) -> None:
     elif key.endswith(("tokenizer.model", "vocab_file", "merge_file")):
         require_file(Path(name).expanduser(), key)
     elif key.endswith("data_prefix") or ("data_prefix" in key and is_read):
-        corpus_files(name, "model.data.data_prefix")
+        (corpus_files if is_indexed(name) else require_text)(name, "model.data.data_prefix")
     elif key.endswith(("file_names", "data_path")) and is_read:
         for each in matching_names(name, key) if key.endswith("file_names") else [name]:
             require_local_records(each, key)

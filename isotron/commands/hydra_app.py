@@ -47,7 +47,7 @@ COMMON_KEYS = {
     "model.data.train_ds.file_names": "record files, as [a.jsonl,b.csv]",
     "model.data.validation_ds.file_names": "the same, for validation",
     "model.data.train_ds.max_seq_length": "the most tokens of a record",
-    "model.data.data_prefix": "a corpus, for the *_pretrain recipes of GPT, BERT and T5",
+    "model.data.data_prefix": "text files, a folder or a .bin/.idx prefix, for the *_pretrain recipes",
     "model.global_batch_size": "samples in a step",
     "model.micro_batch_size": "samples at once; by default the job chooses what is fastest and fits",
     "device_memory_gib": "the memory that the job may use, of one GPU or of one CPU rank",

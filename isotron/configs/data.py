@@ -9,12 +9,13 @@ from pydantic import AfterValidator, BeforeValidator
 
 from isotron.configs.limits import Positions, SpanLength
 from isotron.configs.predictions import PredictionConfig
-from isotron.configs.section import Count, Positive, Probability, Section, Share
+from isotron.configs.section import Count, Positive, Probability, Section, Share, flatten
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 Overlong = Literal["truncate", "drop", "error"]
 DEFAULT_MAX_SEQ_LENGTH = 1024
+_DEFAULT_HELD_OUT_OF_TEXT = 0.05
 _RESERVED_TEMPLATE_KWARGS = {
     *("conversation", "conversations", "messages", "tools", "chat_template", "add_generation_prompt"),
     *("continue_final_message", "tokenize", "tokenizer_kwargs", "padding", "truncation", "max_length"),
@@ -263,7 +264,7 @@ class FineTuningData(PromptData, ChatReading):
 
 @dataclass(frozen=True)
 class Blend:
-    """The prefixes of `.bin/.idx` pairs. Without weights, each counts in proportion to its size."""
+    """The names of corpora. Without weights, each counts in proportion to its size."""
 
     prefixes: list[str]
     weights: list[float] | None
@@ -272,7 +273,7 @@ class Blend:
     def parse(cls, value: Any) -> "Blend":
         items = value if isinstance(value, list) else [value]
         if not items or not all(isinstance(item, str | int | float) for item in items):
-            raise ValueError("should be a prefix, a list of prefixes, or [weight, prefix, weight, prefix]")
+            raise ValueError("should be a path or a prefix, a list of them, or [weight, prefix, weight, prefix]")
         weights = [_number(item) for item in items[::2]]
         if len(items) == 1 or all(weight is None for weight in weights):
             return cls([str(item) for item in items], None)
@@ -284,11 +285,56 @@ class Blend:
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusData(DataConfig):
-    """Pretraining data in Megatron's `.bin/.idx` format."""
+    """Pretraining data: text files, record files, or tokens in Megatron's `.bin/.idx` format."""
 
     data_prefix: Any = None
     splits_string: str | None = None
     seq_length: Positions = 128
+    text_key: str | None = None
+    document_unit: Literal["file", "paragraph", "line"] = "file"
+    encoding: Annotated[str, AfterValidator(text_codec)] | None = None
+    column_names: Names | None = None
+
+    @classmethod
+    def with_inherited_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Accept the other recipes' `file_names` for `data_prefix`. Their other keys stay, to be reported by name."""
+        groups = {key: value for key, value in values.items() if key.endswith("_ds") and isinstance(value, Mapping)}
+        values = {key: value for key, value in values.items() if key not in groups} | flatten(groups)
+        if values.get("data_prefix") is not None:
+            return values
+        named = {split: names for split in SPLITS if (names := values.pop(f"{split}_ds.file_names", None))}
+        return values | {"data_prefix": named["train"] if list(named) == ["train"] else named or None}
+
+    @property
+    def text_field(self) -> str:
+        return self.text_key or "text"
+
+    @property
+    def text_settings(self) -> list[Any]:
+        """The keys that say how files become documents."""
+        return [self.text_field, self.document_unit, self.encoding, self.column_names]
+
+    @property
+    def has_default_split(self) -> bool:
+        return self.validation_fraction is None and self.splits_string is None and not self._names_each_split
+
+    @property
+    def held_out_fraction(self) -> float | None:
+        return self.validation_fraction  # Here 0 differs from null, which selects the default split.
+
+    @property
+    def held_out_of_text(self) -> float | None:
+        """The share to hold out of a corpus that is given as text, or None if it is not divided by its content."""
+        return _DEFAULT_HELD_OUT_OF_TEXT if self.has_default_split else self.held_out_fraction
+
+    @property
+    def _names_each_split(self) -> bool:
+        return isinstance(self.data_prefix, Mapping)
+
+    def prefix_key(self, split: Split) -> str:
+        """Name the key that has the corpora of `split`."""
+        named = "train" if self.holds_out(split) else split
+        return "model.data.data_prefix" + f".{named}" * self._names_each_split
 
     @property
     def is_built_in(self) -> bool:
@@ -319,8 +365,8 @@ class CorpusData(DataConfig):
             return (0, 1 - self.validation_fraction) if split == "train" else (1 - self.validation_fraction, 1)
         if isinstance(self.data_prefix, Mapping):
             return 0, 1
-        if self.validation_fraction:
-            return 1, 1
+        if self.validation_fraction is not None and self.splits_string is None:
+            return (0, 1) if split == "train" else (1, 1)
         parts = [_number(part) for part in re.split("[,/]", self.splits_string or "900,50,50")]
         weights = [part for part in parts if part is not None and part >= 0]
         if len(weights) != len(parts) or len(weights) > len(SPLITS) or not sum(weights):

@@ -1,4 +1,4 @@
-# Pretrain a GPT on windows of tokens from .bin/.idx files.
+# Pretrain a GPT on windows of tokens from text files, record files or .bin/.idx pairs.
 defaults:
   - parts/common
   - parts/gpt

@@ -287,3 +287,5 @@ class Mixture:
     drop_last: bool = False
     contents: Mapping[str, Callable[[], str]] = field(default_factory=dict)
     """Functions that hash what the fingerprints leave out, keyed by the config key that names it."""
+    warnings: Sequence[str] = ()
+    """Messages about the split as a whole, such as the files that were left out."""

@@ -35,8 +35,15 @@ class DataModule:
         self._steps_done = steps_done
         self.monitor = MaskMonitor(spec.config.data.on_empty_mask, warn)
         self._evaluation: dict[Split, EvaluationLoader | None] = {}
-        self.mixture = cache(spec.load_split)
+        self._warn_once = cache(warn)
+        self.mixture = cache(self._load)
         self.offset = DataOffset()
+
+    def _load(self, split: Split) -> Mixture:
+        mixture = self._spec.load_split(split)
+        for warning in mixture.warnings:
+            self._warn_once(warning)
+        return mixture
 
     def prepare(self, stage: str) -> None:
         """Read everything that Lightning's `stage` will need."""

@@ -10,7 +10,7 @@ from isotron.configs.architecture import BertArchitecture, BertOptions
 from isotron.configs.data import BertData, Split
 from isotron.data.context import DataContext
 from isotron.data.corpus.corruption import SentencePairDataset, WordMasking
-from isotron.data.corpus.windows import load_corpora
+from isotron.data.corpus.splits import load_corpora
 from isotron.data.records.record import Record, as_text, errors_at
 from isotron.data.samples import LANGUAGE_MODELLING, SENTENCE_ORDER, Mixture, Sample
 from isotron.engine.totals import TermTotals

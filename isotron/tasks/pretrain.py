@@ -2,7 +2,8 @@
 
 from isotron.configs.data import FineTuningData, GPTPretrainingData, Split
 from isotron.data.context import DataContext
-from isotron.data.corpus.windows import WindowDataset, load_corpora
+from isotron.data.corpus.splits import load_corpora
+from isotron.data.corpus.windows import WindowDataset
 from isotron.data.records.encoding import Formatter
 from isotron.data.records.prompts import PromptFormatter
 from isotron.data.samples import Mixture

@@ -9,7 +9,7 @@ from isotron.configs.architecture import EncoderDecoderArchitecture
 from isotron.configs.data import RecordData, SpanCorruptionData, Split
 from isotron.data.context import DataContext
 from isotron.data.corpus.corruption import SpanCorruptionDataset
-from isotron.data.corpus.windows import load_corpora
+from isotron.data.corpus.splits import load_corpora
 from isotron.data.records import notes
 from isotron.data.records.encoding import Tokenized
 from isotron.data.records.prompts import TemplateFormatter

@@ -67,11 +67,11 @@ class Corpus:
 
 
 class IndexedCorpus(Corpus):
-    def __init__(self, prefix: str, key: str) -> None:
+    def __init__(self, prefix: str, key: str, name: str | None = None) -> None:
         index, self.path = corpus_files(prefix, key)
         dtype, lengths, documents = _read_index(index, self.path)
         mapped = np.asarray(np.memmap(self.path, dtype, "r"))  # A plain array is much faster to slice.
-        super().__init__(prefix, mapped, lengths, documents)
+        super().__init__(name or prefix, mapped, lengths, documents)
         self.record_path = self.path.with_suffix(".tokens.json")
 
     def excerpts_digest(self) -> str:
@@ -133,11 +133,24 @@ class CorpusWriter:
         """The new prefix of an earlier corpus that was renamed to make room for this one."""
 
     def add(self, document: Document) -> None:
-        tokens = np.array([token for sequence in document for token in sequence], _DTYPES[self._dtype_code])
-        self._file.write(tokens.tobytes())
-        self._lengths += map(len, document)
+        self.extend(document)
+        self.end_document()
+
+    def extend(self, sequences: Document) -> None:
+        """Add sequences to the current document."""
+        self._write([token for sequence in sequences for token in sequence])
+        self._lengths += map(len, sequences)
+
+    def end_document(self, ending: Sequence[int] = ()) -> None:
+        """End the current document, with `ending` added to its last sequence."""
+        if ending:
+            self._write(ending)
+            self._lengths[-1] += len(ending)
         self._first_sequences.append(len(self._lengths))
         self.num_documents += 1
+
+    def _write(self, tokens: Sequence[int]) -> None:
+        self._file.write(np.array(tokens, _DTYPES[self._dtype_code]).tobytes())
         self.num_tokens += len(tokens)
 
     def write_index(self, path: Path) -> None:

@@ -1,29 +1,15 @@
 """GPT's pretraining samples: fixed-length windows over a corpus's concatenated documents."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 
-from isotron.configs.data import BertData, CorpusData, GPTPretrainingData, Split
-from isotron.data import builtin
+from isotron.configs.data import GPTPretrainingData
 from isotron.data.context import DataContext
-from isotron.data.corpus.indexed import Corpus, IndexedCorpus, require_same_tokenizer, tokens_digest
-from isotron.data.holdout import held_out_count
-from isotron.data.samples import (
-    LANGUAGE_MODELLING,
-    NO_LABEL,
-    CountedDataset,
-    Counts,
-    Dataset,
-    Mixture,
-    Sample,
-    run_lengths,
-)
-from isotron.errors import IsotronError
+from isotron.data.corpus.indexed import Corpus
+from isotron.data.samples import LANGUAGE_MODELLING, NO_LABEL, CountedDataset, Counts, Sample, run_lengths
 from isotron.seeding import derive_seed
 
 
@@ -144,57 +130,3 @@ class WindowDataset(CountedDataset):
     def _ends(self, tokens: np.ndarray, is_last: np.ndarray) -> np.ndarray:
         """Mark the document ends. In corpora that were joined before indexing, only the EOD token shows them."""
         return is_last | (tokens == self._eod)
-
-
-def load_corpora(
-    config: CorpusData, split: Split, context: DataContext, make_dataset: Callable[[DocumentRange], Dataset]
-) -> Mixture:
-    context.length_limit(config.seq_length, "model.data.seq_length")
-    blend = config.blend(split)
-    begin, end = config.share(split)
-    if begin == end or (blend is None and not config.is_built_in):
-        return Mixture([])
-
-    corpora = [IndexedCorpus(name, "model.data.data_prefix") for name in blend.prefixes] if blend else []
-    for each in corpora:
-        require_same_tokenizer(each, context.tokenizer)
-    chosen: Sequence[Corpus] = corpora or [_built_in_corpus(context, append_eod=not isinstance(config, BertData))]
-    datasets = []
-    for corpus in chosen:
-        excerpts = corpus.excerpts()
-        context.require_in_vocabulary(excerpts.min(), excerpts.max(), corpus.name)
-        if excerpts.max() >= context.tokenizer.vocab_size:
-            raise IsotronError(
-                f"{corpus.name} has the token id {excerpts.max()}, but the tokenizer has "
-                f"{context.tokenizer.vocab_size} entries. Name the corpus's tokenizer in model.tokenizer.type."
-            )
-        documents = range(round(begin * corpus.num_documents), round(end * corpus.num_documents))
-        if config.validation_fraction and split != "test":
-            border = corpus.num_documents - held_out_count(corpus.num_documents, config.validation_fraction)
-            documents = range(border) if split == "train" else range(border, corpus.num_documents)
-        datasets.append(make_dataset(DocumentRange(corpus, documents)))
-        if not len(datasets[-1]):
-            raise IsotronError(
-                f"{corpus.name} has {corpus.num_documents} documents, and the {split} split's {len(documents)} "
-                "make no sample. Give that split a larger share, or 0, in model.data.splits_string."
-            )
-    contents = {"model.data.data_prefix": partial(_digest, corpora)} if corpora else {}
-    return Mixture(datasets, weights=blend.weights if blend else None, contents=contents)
-
-
-def _digest(corpora: Sequence[IndexedCorpus]) -> str:
-    """Hash every token of the corpora, since their fingerprints cover only excerpts."""
-    with ThreadPoolExecutor() as pool:
-        digests = pool.map(tokens_digest, [corpus.path for corpus in corpora])
-        return f"{derive_seed(0, *digests):016x}"
-
-
-def _built_in_corpus(context: DataContext, append_eod: bool) -> Corpus:
-    tokenizer = context.tokenizer
-    documents = [tokenizer.texts_to_ids(sentences) for sentences in builtin.documents()]
-    if append_eod and tokenizer.eos_id is not None:
-        for sentences in documents:
-            sentences[-1].append(tokenizer.eos_id)
-    sequences = [sequence for document in documents for sequence in document]
-    lengths = np.array([len(sequence) for sequence in sequences])
-    return Corpus("built-in data", np.concatenate(sequences), lengths, np.cumsum([0, *map(len, documents)]))

@@ -99,7 +99,7 @@ def _line(record: Any, data: DataConfig) -> bytes:
     if isinstance(data, CorpusData) and isinstance(record, str):
         if os.path.isfile(record):  # noqa: PTH113
             raise BadRecordError("it is the name of a file. Name files in model.data.data_prefix.")
-        record = {"text": record}
+        record = {data.text_field: record}
     if not isinstance(record, Mapping):
         raise BadRecordError(f"it is a {type(record).__name__}, but should be a dict, as on a line of a data file.")
     try:

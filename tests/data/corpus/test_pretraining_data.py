@@ -183,8 +183,8 @@ def test_preprocess_writes_what_megatron_core_and_pretraining_read(capsys):
 
 
 def test_text_that_is_too_long_for_one_document_is_split_between_lines(monkeypatch, capsys):
-    monkeypatch.setattr("isotron.data.corpus.preprocess.MAX_RECORD_CHARACTERS", 20)
-    monkeypatch.setattr("isotron.data.corpus.preprocess._SPLIT_CHARACTERS", 8)
+    monkeypatch.setattr("isotron.data.corpus.documents.MAX_RECORD_CHARACTERS", 20)
+    monkeypatch.setattr("isotron.data.corpus.documents._SPLIT_CHARACTERS", 8)
     lines = [f"No{number}" for number in range(9)]
     Path("a.txt").write_text("\n".join([*lines[:5], "", *lines, "", "End"]))
     main([*PREPROCESS, "a.txt", "--output-prefix", "c"])

@@ -100,7 +100,7 @@ def require_local_records(name: str, key: str) -> None:
 
 def open_records(name: str, key: str) -> RecordSource:
     """Open the records that the config key `key` names. The key also chooses the default split of a data set."""
-    split = next((each for each in SPLITS if f".{each}_" in key), "train")
+    split = next((each for each in SPLITS if f".{each}_" in f"{key}_"), "train")
     parts = HubName.parse(name, key)
     if parts and parts.pattern is None:
         return _library_source(*from_hub(name, parts, split, key), parts.split)

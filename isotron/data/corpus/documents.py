@@ -1,0 +1,121 @@
+"""Reads the documents of text files and record files. A long one comes in blocks, so it need not fit in memory."""
+
+import io
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
+from pathlib import Path
+
+from isotron.configs.data import CorpusData
+from isotron.data.chunking import in_batches
+from isotron.data.records.limits import MAX_RECORD_CHARACTERS
+from isotron.data.records.readers import TABLE_SUFFIXES
+from isotron.data.records.readers.sources import RecordSource
+from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of, open_text, suffix_of
+from isotron.data.records.reading import Need, ReadOptions
+from isotron.data.records.record import BadRecordError, BadRecords, Record
+from isotron.errors import IsotronError, printable
+
+Blocks = Iterable[str]
+"""The text of one document, in consecutive parts that can be tokenized separately."""
+
+RECORD_SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", *TABLE_SUFFIXES)
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
+_TEXT_KEY = "model.data.text_key"
+_SPLIT_CHARACTERS = 2**16
+_BLOCK_CHARACTERS = 2**18
+_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
+_BETWEEN_LINES = re.compile(r"(?<=\n)(?=\S)")
+_BLANK_LINES = re.compile(r"\A\s*\n")
+
+
+def has_records(source: RecordSource) -> bool:
+    return type(source) is not RecordSource or suffix_of(source.paths[0]) in RECORD_SUFFIXES
+
+
+def is_one_document(source: RecordSource, config: CorpusData) -> bool:
+    return config.document_unit == "file" and not has_records(source)
+
+
+def read_options(config: CorpusData) -> ReadOptions:
+    need = Need("text", "text", key=_TEXT_KEY, chosen=[config.text_key] if config.text_key else [])
+    return ReadOptions(
+        field_names=[config.text_field], needs=[need], encoding=config.encoding, column_names=config.column_names
+    )
+
+
+def documents_of(source: RecordSource, config: CorpusData) -> Iterator[Blocks]:
+    """Yield a file's documents: its records, or else its paragraphs, its lines or all of its text."""
+    if is_one_document(source, config):
+        yield _blocks(source.paths[0], config.encoding)
+        return
+    if has_records(source):
+        bad = BadRecords()
+        texts = record_texts(source.records(bad, read_options(config)), bad, config.text_field, _TEXT_KEY)
+    elif config.document_unit == "paragraph":
+        texts = paragraphs(source.paths[0], config.encoding)
+    else:
+        texts = (line.removesuffix("\n") for line in _lines(source.paths[0], config.encoding) if line.strip())
+    yield from ([text] for text in texts)
+
+
+def record_texts(records: Iterable[Record], bad: BadRecords, field_name: str, key: str) -> Iterator[str]:
+    """Yield each record's text, and at the end report the records that have none. A null is an empty text."""
+    for record in records:
+        for note in record.notes:
+            logging.getLogger("isotron").warning(f"{record.origin}: a record {note.text}.")
+        try:
+            yield "" if record.require(field_name, key) is None else record.text(field_name, key)
+        except BadRecordError as problem:
+            bad.add(record.origin, problem)
+    bad.raise_any()
+
+
+def paragraphs(path: Path, encoding: str | None) -> Iterator[str]:
+    """Yield the paragraphs between blank lines. A paragraph that is too long becomes several documents."""
+    for has_text, run in groupby(_lines(path, encoding), lambda line: bool(line.strip())):
+        if not has_text:
+            continue
+        text = io.StringIO()
+        while text.tell() <= MAX_RECORD_CHARACTERS and (line := next(run, None)):
+            text.write(line)
+        if text.tell() <= MAX_RECORD_CHARACTERS:
+            yield text.getvalue().removesuffix("\n")
+            continue
+        logging.getLogger("isotron").warning(
+            f"{path} has more than {MAX_RECORD_CHARACTERS:,} characters without a blank line, which separates "
+            f"documents. That text is split between lines into documents of about {_SPLIT_CHARACTERS:,} characters."
+        )
+        text.seek(0)
+        for lines in in_batches(chain(text, run), _SPLIT_CHARACTERS, len, _SPLIT_CHARACTERS):
+            yield "".join(lines).removesuffix("\n")
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        for number, line in lines_of(file, path):
+            if is_undecoded(line):
+                raise IsotronError(f"{path}:{number}: {NOT_UNICODE}")
+            yield line
+
+
+def _blocks(path: Path, encoding: str | None) -> Iterator[str]:
+    """Yield a file's text without the blank lines around it. It is cut between words, where a token starts anyway."""
+    text = ""
+    lines_done = 0
+    with open_text(path, encoding) as file:
+        for number, more in enumerate(iter(lambda: file.read(_BLOCK_CHARACTERS), "")):
+            if is_undecoded(more):
+                line = lines_done + next(i for i, line in enumerate(more.split("\n"), start=1) if is_undecoded(line))
+                raise IsotronError(f"{printable(path)}:{line}: {NOT_UNICODE}")
+            lines_done += more.count("\n")
+            text += more if number else _BLANK_LINES.sub("", more)
+            if len(text) >= 2 * _BLOCK_CHARACTERS:
+                border = _BETWEEN_WORDS.search(text, _BLOCK_CHARACTERS) or _BETWEEN_LINES.search(
+                    text, _BLOCK_CHARACTERS
+                )
+                cut = border.start() if border else _BLOCK_CHARACTERS
+                yield text[:cut]
+                text = text[cut:]
+    yield text.rstrip()
