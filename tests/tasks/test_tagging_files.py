@@ -68,6 +68,7 @@ FILES = {
     "comments.conll": "# id 1f domain=en\n" + lines("{word} _ _ {tag}", "\n# sent_id = 2\n"),
     "header.tsv": "Token\tLabel\n" + lines("{word}\t{tag}"),
     "header.txt": "word pos tag\n" + lines("{word} NN {tag}"),
+    "own-header.tsv": "Wort\tEtikett\n" + lines("{word}\t{tag}"),
     "ids.tsv": "sentence_id\twords\tlabels\n" + lines("{s}\t{word}\t{tag}", ""),
     "kaggle.csv": table(["Sentence #", "Word", "POS", "Tag"], WORD_ROWS),
     "windows.txt": CONLL_2003.replace("\n", "\r\n").encode("utf-16"),

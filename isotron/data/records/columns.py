@@ -119,7 +119,8 @@ def template_columns(record: Record) -> list[str]:
     """Choose the columns for a prompt template: those that hold text, with the likeliest answer last."""
     texts = {name: value for name, value in islice(record.fields.items(), 20) if isinstance(value, str)}
     columns = [Column.of(name, [value]) for name, value in texts.items() if _PLACEHOLDER_NAME.fullmatch(name)]
-    names = [each.name for each in columns if not (_ID_NAME.fullmatch(plain_name(each.name)) or each.matches(_NUMBER))]
+    columns = [each for each in columns if not _ID_NAME.fullmatch(plain_name(each.name))]
+    names = [each.name for each in columns if len(columns) <= 2 or not each.matches(_NUMBER)]
     return sorted(names, key=lambda name: bool(re.search(_HINTS["completion"], plain_name(name))))
 
 
@@ -142,7 +143,7 @@ def _likely_columns(needs: Sequence[Need], columns: Sequence[Column]) -> list[tu
     def candidates() -> list[Column]:
         return [each for each in free() if not _ID_NAME.fullmatch(plain_name(each.name))]
 
-    for number, need in sorted(enumerate(needs), key=lambda item: item[1].kind.startswith("text")):
+    for number, need in sorted(enumerate(needs), key=lambda item: item[1].kind in ("text", "texts", "words")):
         if names := _respelt(need, free()) or [each.name for each in _fitting(need, candidates())]:
             found[number] = names
     texts = [number for number, need in enumerate(needs) if need.kind.startswith("text") and number not in found]
@@ -169,9 +170,13 @@ def _fitting(need: Need, columns: Sequence[Column]) -> list[Column]:
         case "image":
             return [each for each in columns if each.is_image][:1]
         case "tags":
-            return sorted(lists, key=_item_variety)[:1]
+            return (sorted(lists, key=_item_variety) or [each for each in columns if "O" in each.values])[:1]
         case "words":
-            return sorted(lists, key=_item_variety)[-1:] or [each for each in columns if each.is_text][:1]
+            words = [each for each in columns if not each.matches(_NUMBER)]
+            return (lists or sorted(words, key=lambda each: (each.is_text, each.variety, each.length)))[-1:]
+        case "number":
+            numbers = [each for each in columns if each.is_yes_or_no or each.matches(_NUMBER)]
+            return sorted(numbers, key=lambda each: (each not in named, not each.is_yes_or_no))[:1]
         case "texts":
             return [each for each in columns if each in named or (each.is_text and each.mean_words >= 3)]
         case "text":
@@ -218,6 +223,12 @@ def starts_with_data(rows: Sequence[Sequence[str]]) -> bool:
     return False
 
 
+def starts_with_names(rows: Sequence[Sequence[str]]) -> bool:
+    """Tell whether the first row has a word above a column of numbers."""
+    below = zip(map(str.strip, rows[0]), _columns_of(rows[1:]), strict=False)
+    return any(cell.isidentifier() and column.matches(_NUMBER) for cell, column in below)
+
+
 def certain_names(rows: Sequence[Sequence[str]]) -> list[str] | None:
     """Name the columns of labelled texts, if there is one column of labels, one or two of texts, and else only ids."""
     columns = _columns_of(rows)
@@ -236,6 +247,8 @@ def certain_names(rows: Sequence[Sequence[str]]) -> list[str] | None:
 def likely_names(rows: Sequence[Sequence[str]], needs: Sequence[Need]) -> list[str]:
     """Give each of a recipe's fields the column that most likely holds it."""
     columns = _columns_of(rows)
+    if len(columns) == 1 and not columns[0].is_chat:
+        return ["text"]
     has_chat = any(each.is_chat for each in columns) and any(need.kind == "chat" for need in needs)
     needs = [need for need in needs if not (has_chat and need.kind == "text")]
     unchosen = [replace(need, kind="label" if need.kind == "labels" else need.kind, chosen=()) for need in needs]

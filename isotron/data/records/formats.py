@@ -87,6 +87,8 @@ class RecordFormats:
         self._can_chat = can_chat
         text = DEFAULT_TEMPLATE if formatting.prompt_template is None else formatting.prompt_template
         self.template = template = PromptTemplate(text, self.key, self._is_trimmed)
+        if isinstance(formatting.label_key, list):
+            raise IsotronError(f"{key}.label_key is a list, but only bert_classify reads a column for each label.")
         if template.label is None or formatting.label_key not in (None, template.label):
             raise IsotronError(
                 f"{self.key} is {text!r}, but must end with the label's "
@@ -107,7 +109,8 @@ class RecordFormats:
         """Return the fields of the user's template, or else a recipe's `usual` ones."""
         if self.goes_by_fields:
             return usual
-        return [*(Need(name, "text") for name in self.template.field_names), *[CHAT] * self._expects_chats]
+        names = [*self.template.field_names, *["rejected"] * (self.template.label == "chosen")]
+        return [*(Need(name, "text") for name in names), *[CHAT] * self._expects_chats]
 
     def is_chat(self, record: Record) -> bool:
         return (self.goes_by_fields or self._expects_chats) and conversation_field(record) is not None

@@ -42,7 +42,7 @@ class TemplateFormatter(Formatter):
         expects_chats = getattr(config, "chat", False)
         self.formats = RecordFormats(files, key, self.eos, expects_chats, can_chat, prompt_template_of(tokenizer))
         self.field_names = [*self.formats.field_names, *context.fields]
-        self.needs = [*self.formats.needs(self.needs), *(Need(name, "label") for name in context.fields)]
+        self.needs = [*self.formats.needs(self.needs), *(Need(name, "number") for name in context.fields)]
         self.are_fields_chosen = not self.formats.goes_by_fields
 
     def formatted(self, record: Record) -> Formatted:

@@ -17,7 +17,7 @@ class Need:
 
     name: str
     """The field's usual name."""
-    kind: Literal["text", "texts", "label", "labels", "words", "tags", "chat", "image"]
+    kind: Literal["text", "texts", "label", "labels", "number", "words", "tags", "chat", "image"]
     """What the field holds. With `texts` and `labels`, its key may name several columns."""
     synonyms: Sequence[str] = ()
     key: str | None = COLUMN_MAP

@@ -107,6 +107,7 @@ ODD = {
     "tickets": ("bert_classify", TICKETS, {"category": "label"}),
     "a typo": ("bert_classify", TICKETS, {"category": "label", "body": "text"}, "model.data.text_key=bdoy"),
     "tags": ("bert_tag", [{"kinds": ["O", "B-X"], "parts": ["a", "b"]}], {"kinds": "tags", "parts": "tokens"}),
+    "spans": ("bert_tag", [{"txt": "in Rome", "marks": [[3, 7, "X"]]}], {"txt": "text", "marks": "spans"}),
     "pairs": ("bert_embed", [{"Frage 1": "Why?", "Antwort": "It is so."}], {"Frage 1": "query", "Antwort": "pos"}),
     "chat": ("gpt_sft", [{"id": "a", "dialog": CHAT}], {"dialog": "messages"}, "model.data.chat=true"),
     "template": (

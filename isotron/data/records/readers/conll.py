@@ -15,7 +15,20 @@ from isotron.data.records.record import BadRecords, Record, plain_name
 from isotron.errors import IsotronError
 
 WORD_COLUMNS = ("token", "word", "form", "tokens", "words")
-TAG_COLUMNS = ("ner", "ner_tag", "ner_tags", "tag", "tags", "label", "labels", "iob", "bio", "entity", "upos", "pos")
+_PARTS_OF_SPEECH = ("upos", "pos")
+TAG_COLUMNS = (
+    "ner",
+    "ner_tag",
+    "ner_tags",
+    "tag",
+    "tags",
+    "label",
+    "labels",
+    "iob",
+    "bio",
+    "entity",
+    *_PARTS_OF_SPEECH,
+)
 """The usual names for a column of tags. If a file has several, the first of these wins."""
 DOCUMENT_START = "-DOCSTART-"
 
@@ -59,7 +72,8 @@ class Layout:
         has_sentences = 2 * sum(any(map(_NOT_A_WORD.search, cells)) for cells in rows) >= len(rows)
         if width < 2 or has_sentences or 2 * len(rows) < len(lines):
             return None
-        is_numbered = width > 2 and all(_INDEX.fullmatch(cells[0]) for cells in rows[len(rows) > 1 :])
+        numbers = [cells[0] for cells in rows[_is_header(rows[0]) :]]
+        is_numbered = width > 2 and all(map(_INDEX.fullmatch, numbers)) and not {"0", "1"}.isdisjoint(numbers)
         return cls(has_tabs, width, is_numbered, rows)
 
     @property
@@ -112,9 +126,8 @@ class Columns:
     ) -> Self:
         if given and len(given) != layout.width:
             raise IsotronError(f"{path} has {layout.width} columns, but {COLUMN_NAMES} names {len(given)}.")
-        first = list(map(plain_name, layout.rows[0]))
-        is_header = _place(first, WORD_COLUMNS) is not None and _place(first, TAG_COLUMNS) is not None
-        names = list(map(plain_name, given or (first if is_header else _usual_names(layout, top))))
+        first = layout.rows[0]
+        names = list(map(plain_name, given or (first if _is_header(first) else _usual_names(layout, top))))
         word = _chosen_place(words, names, layout, path, WORD_COLUMNS)
         tag = _chosen_place(tags, names, layout, path, TAG_COLUMNS)
         if tag is None:
@@ -127,7 +140,15 @@ class Columns:
             word = next((place for place in range(layout.is_numbered, layout.width) if place != tag), tag)
         if word == tag:
             raise IsotronError(f"{path}: {words.key} and {tags.key} both choose column {word + 1}.")
-        return cls(word, tag, layout.rows[0] if is_header else None)
+        others = [cells[tag] for cells in layout.rows[1:]]
+        are_entities = all(map(_ENTITY_TAG.fullmatch, others)) and any(len(each) > 1 for each in others)
+        is_header = _is_header(first) or (are_entities and not _ENTITY_TAG.fullmatch(first[tag]))
+        return cls(word, tag, first if is_header else None)
+
+
+def _is_header(cells: Sequence[str]) -> bool:
+    names = list(map(plain_name, cells))
+    return _place(names, WORD_COLUMNS) is not None and _place(names, TAG_COLUMNS) is not None
 
 
 def _usual_names(layout: Layout, top: Sequence[str]) -> Sequence[str]:
@@ -150,7 +171,7 @@ def _chosen_place(need: Need, names: Sequence[str], layout: Layout, path: str, u
     for choices in (names, numbers):
         if chosen in choices:
             return choices.index(chosen)
-    if chosen in (need.name, *need.synonyms, *usual[:-2]):  # The key may be set for other files.
+    if chosen in (need.name, *need.synonyms, *usual) and chosen not in _PARTS_OF_SPEECH:  # It may be for other files.
         return _place(names, usual)
     named = f"one of {', '.join(names)}" if names else f"a name from {COLUMN_NAMES}"
     raise IsotronError(
@@ -165,10 +186,14 @@ def read_conll(
     """Yield a record for each sentence, with its words and its tags under the names that the recipe reads."""
     advice = f"To read other columns, give their numbers in {words.key} and {tags.key}."
     how = Note(f"with words from column {columns.word + 1} and tags from column {columns.tag + 1}", False, advice)
+    notes = {how}
+    if columns.header and not _is_header(columns.header):
+        notes.add(Note(f"after the line {' '.join(columns.header)[:60]!r}, which is skipped as a header"))
     for number, rows in _sentences(file, path, bad, layout, columns):
         tagged = [None if layout.is_conll_u and tag == "_" else tag for _, tag in rows]
         record = sentence_record(f"{path}:{number}", [word for word, _ in rows], tagged, words, tags)
-        record.notes.add(how)
+        record.notes.update(notes)
+        notes = {how}
         yield record
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from isotron.data.records.columns import certain_names, likely_names, starts_with_data
+from isotron.data.records.columns import certain_names, likely_names, starts_with_data, starts_with_names
 from isotron.data.records.limits import MAX_FIELDS, too_many
 from isotron.data.records.notes import Note
 from isotron.data.records.reading import COLUMN_MAP, ReadOptions
@@ -67,7 +67,7 @@ def header_of(top: Sequence[str], path: str, bad: BadRecords, options: ReadOptio
 def _in_doubt(header: Header, top: Sequence[str], path: str, bad: BadRecords, options: ReadOptions) -> Header:
     """Decide what a first row is that has none of the recipe's fields. It is never dropped silently."""
     placed, rows = _by_place(top, path, None)
-    if not rows or len(rows[0]) > _MAX_COLUMNS_SUGGESTED:
+    if not rows or len(rows[0]) > _MAX_COLUMNS_SUGGESTED or starts_with_names(rows):
         return header
     if options.guesses_columns and (names := certain_names(rows)):
         advice = f"To choose the columns yourself, name them in {COLUMN_NAMES}."

@@ -78,6 +78,8 @@ def _lines(file: TextIO, path: str, bad: BadRecords) -> Iterator[tuple[str, str,
         try:
             yield f"{path}:{number}", text, decode_json(text)
         except BadRecordError as problem:
+            if number == 1 and "{" not in text:
+                problem.advice = "If it is a table, end its name in .csv or .tsv, or set model.data.column_names."
             bad.add(f"{path}:{number}", NOT_UNICODE if is_undecoded(text) else problem)
 
 

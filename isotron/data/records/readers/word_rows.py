@@ -24,7 +24,7 @@ def as_sentences(rows: Iterable[Record], bad: BadRecords, words: Need, tags: Nee
         return
     word = next(filter(None, map(first.column_for, words.chosen or WORD_COLUMNS)), None)
     tag = next(filter(None, map(first.column_for, tags.chosen or TAG_COLUMNS)), None)
-    if not (word and tag and _is_one_word(first.fields[word]) and _is_one_word(first.fields[tag])):
+    if not (word and tag and first.has(tag) and _is_one_word(first.fields[word]) and _is_one_word(first.fields[tag])):
         yield from chain([first], rows)
         return
     sentence_id = next(filter(None, map(first.column_for, SENTENCE_COLUMNS)), None)
