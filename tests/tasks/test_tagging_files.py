@@ -258,6 +258,17 @@ def test_work_that_was_not_accepted_is_masked_and_named():
     assert [list(origins) for origins in report.masked.values()] == [["rows.jsonl:2", "rows.jsonl:3"]]
 
 
+def test_a_tag_for_each_word_wins_over_spans_beside_it():
+    rows = [{"tokens": ["a", "b"], "tags": tags, "spans": []} for tags in (["O", "B-X"], None)]
+    assert dataset("rows.jsonl", jsonl(*rows)).table.column("targets").tolist() == [2, 0]
+
+
+def test_a_bad_span_is_named_even_if_it_is_the_only_one():
+    rows = [{"text": "a", "spans": []}, {"text": "b", "spans": [[0, 9, "X"]]}]
+    with pytest.raises(IsotronError, match=r"rows\.jsonl:2: its X span from 0 to 9"):
+        dataset("rows.jsonl", jsonl(*rows))
+
+
 def test_a_new_head_can_tag_longer_entities_than_training_has():
     head = dataset("rows.jsonl", jsonl({"text": "Rome", "spans": [[0, 4, "LOC"]]})).formatter.head
     assert head.labels == ("O", "B-LOC", "I-LOC")

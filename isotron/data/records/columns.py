@@ -234,7 +234,8 @@ def certain_names(rows: Sequence[Sequence[str]]) -> list[str] | None:
     columns = _columns_of(rows)
     labels = [each for each in columns if each.is_label]
     texts = [each for each in columns if each.is_text]
-    if len(labels) != 1 or len(texts) not in (1, 2) or not all(each.is_id for each in {*columns} - {*labels, *texts}):
+    others = [each for each in columns if each.values and each not in (*labels, *texts)]
+    if len(labels) != 1 or len(texts) not in (1, 2) or not all(each.is_id for each in others):
         return None
     # Where a doubt remains that the first row is data, it must not become a sample.
     first = dict(zip(columns, map(str.strip, rows[0]), strict=True))

@@ -206,7 +206,7 @@ def _scan_records(records: Iterable[Record], read: LabelReader, bad: BadRecords)
                 declared = names[0].number.names
             if isinstance(label, list) and not (label and set(map(folded, names)) <= {"-1", "-100"}):
                 lengths.add(len(label))
-    if not counts:  # Otherwise tokenization reports them later, with all other errors.
+    if len(counts) < 2:  # Otherwise a head can be built, and tokenization reports them with all other errors.
         bad.raise_any()
     return SeenLabels(dict(counts), sorted(lengths), list(dict.fromkeys(declared)), sorted(fields))
 

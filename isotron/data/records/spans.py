@@ -74,14 +74,13 @@ def split_words(text: str) -> list[Word]:
 
 def span_field(record: Record, text_key: str | None, label_key: str | None) -> str | None:
     """Return the field with the record's spans, or None if it has a tag for each word, or neither."""
-    has_words = any(_is_list(record, name) for name in ([text_key] if text_key else WORD_FIELDS))
-    if (
-        has_words
-        and not label_key
-        and any(_items(record, name) and not _is_nested(record, name) for name in TAG_FIELDS)
-    ):
-        return None
     names = list(filter(record.is_present, [label_key] if label_key else SPAN_FIELDS))
+    if not names:
+        return None
+    has_words = any(_is_list(record, name) for name in ([text_key] if text_key else WORD_FIELDS))
+    has_tags = (record.is_present(name) and not _is_nested(record, name) for name in TAG_FIELDS)
+    if has_words and not label_key and any(has_tags):
+        return None
     empty = [name for name in names if not _items(record, name) and (name in ONLY_SPANS or not has_words)]
     return next(chain((name for name in names if _is_nested(record, name)), empty), None)
 

@@ -55,6 +55,7 @@ def test_columns_are_named_by_their_place():
 
     guessed = dataset_of("bert_classify", "a.tsv", PAIRS)
     assert guessed.fingerprint() == expected
+    assert dataset_of("bert_classify", "b.tsv", PAIRS.replace("\n", "\t\r\n")).fingerprint() == expected
     assert any(
         "read as label, text, text_pair, id" in each.text and each.is_warning for each in guessed.scan_report.notes
     )
@@ -262,3 +263,13 @@ def test_check_data_shows_each_files_share_of_a_mix(capsys):
     assert "25.0% a.csv: 1 samples 75.0% b.csv: 3 samples" in checked(capsys, "gpt_sft", files)
     weighted = checked(capsys, "gpt_sft", files, "model.data.train_ds.concat_sampling_probabilities=[3,1]")
     assert "75.0% a.csv: 1 samples, each seen 3 times 25.0% b.csv: 3 samples, each seen 0.333 times" in weighted
+
+
+def test_check_data_shows_each_corpus_share_of_a_blend(capsys):
+    Path("a.txt").write_text("a" * 100)
+    Path("b.txt").write_text("b" * 300)
+    others = ["model.data.splits_string='1,0,0'", "model.data.seq_length=10"]
+    by_size = checked(capsys, "gpt_pretrain", "model.data.data_prefix=[a.txt,b.txt]", *others)
+    assert re.search(r"25.0% a.txt[^%]* 10 samples 75.0% b.txt[^%]* 30 samples", by_size)
+    weighted = checked(capsys, "gpt_pretrain", "model.data.data_prefix=[1,a.txt,1,b.txt]", *others)
+    assert re.search(r"50.0% a.txt[^%]* seen 2 times 50.0% b.txt[^%]* seen 0.667 times", weighted)

@@ -34,7 +34,8 @@ class Header:
     is_quoted: bool = False
     is_spaced: bool = False
     """True if a space follows each delimiter."""
-    given_by: str = "the header"
+    given_by: str = "the header names"
+    """The words that come before the number of columns in an error."""
     notes: frozenset[Note] = frozenset()
     """The notes that every row gets."""
 
@@ -72,7 +73,7 @@ def _in_doubt(header: Header, top: Sequence[str], path: str, bad: BadRecords, op
     if options.guesses_columns and (names := certain_names(rows)):
         advice = f"To choose the columns yourself, name them in {COLUMN_NAMES}."
         note = Note(f"from a table without a header, whose columns are read as {', '.join(names)}", advice=advice)
-        return replace(placed, names=names, given_by="the first row's layout", notes=frozenset([note]))
+        return replace(placed, names=names, given_by="the other rows have", notes=frozenset([note]))
     example = shlex.quote(f"{COLUMN_NAMES}=[{','.join(likely_names(rows, options.needs))}]")
     if not starts_with_data(rows):
         bad.advise_on_missing_fields(lambda _: f"If the file has no header, name its columns in order: {example}")
@@ -105,7 +106,7 @@ def _by_place(top: Sequence[str], path: str, names: Sequence[str] | None) -> tup
         delimiter = _by_place(top, path, None)[0].delimiter
     is_quoted = delimiter == "\t" and all(line.startswith('"') for line in lines if line.strip())
     is_spaced = _has_cells(rows) and all(cell.startswith(" ") for cells in rows for cell in cells[1:] if cell)
-    header = Header(int(bool(declared)), delimiter, list(names or ()), is_quoted, is_spaced, COLUMN_NAMES)
+    header = Header(int(bool(declared)), delimiter, list(names or ()), is_quoted, is_spaced, f"{COLUMN_NAMES} names")
     return header, [cells[: min(map(len, rows))] for cells in rows]
 
 

@@ -12,6 +12,7 @@ from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_o
 from isotron.data.records.record import BadRecordError, BadRecords, Record, RepeatedKeys, plain_name, shared_number
 from isotron.errors import IsotronError
 
+_TABLE_ROW = re.compile(r"[^{#/][^{]*?[,;\t|]")
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
@@ -78,7 +79,7 @@ def _lines(file: TextIO, path: str, bad: BadRecords) -> Iterator[tuple[str, str,
         try:
             yield f"{path}:{number}", text, decode_json(text)
         except BadRecordError as problem:
-            if number == 1 and "{" not in text:
+            if number == 1 and _TABLE_ROW.match(text):
                 problem.advice = "If it is a table, end its name in .csv or .tsv, or set model.data.column_names."
             bad.add(f"{path}:{number}", NOT_UNICODE if is_undecoded(text) else problem)
 

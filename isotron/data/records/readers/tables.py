@@ -129,7 +129,7 @@ def _problem(cells: list[str], header: Header) -> str | None:
         return NOT_UNICODE
     if len(cells) < header.width or any(cells[len(names) if names[-1] else len(names) - 1 :]):
         advice = f"A cell with a {delimiter!r} or a line break must be in quotes."
-        return f"it has {len(cells)} cells, but {header.given_by} names {header.num_named}. {advice}"
+        return f"it has {len(cells)} cells, but {header.given_by} {header.num_named}. {advice}"
     lines = delimiter.join(cells).split("\n")
     if delimiter == "\t" and len(lines) > 1 and all(line.count("\t") == len(names) - 1 for line in lines):
         return (
