@@ -50,7 +50,7 @@ def _check(key: str, name: str, splits: Sequence[str]) -> None:
         return
     if WEIGHTS_KEY.fullmatch(key):
         require_local_model(name, key)
-    elif key.endswith(("tokenizer.model", "vocab_file", "merge_file")):
+    elif key.endswith(("tokenizer.model", "vocab_file", "merge_file")) or ("tgt_file_name" in key and is_read):
         require_file(Path(name).expanduser(), key)
     elif key.endswith("data_prefix") or ("data_prefix" in key and is_read):
         (corpus_files if is_indexed(name) else require_text)(name, "model.data.data_prefix")

@@ -7,6 +7,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, Literal
 
+from isotron.configs.aligned_files import SourceTargetData
 from isotron.configs.architecture import (
     BertArchitecture,
     BertOptions,
@@ -15,7 +16,7 @@ from isotron.configs.architecture import (
     GPTOptions,
 )
 from isotron.configs.bert_tasks import ClassifyOptions, EmbedOptions, TagOptions, TextData
-from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, PromptData, SpanCorruptionData
+from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, SpanCorruptionData
 from isotron.configs.migration import CONFIG_VERSION, ConfigVersion, migrate_config
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
 from isotron.configs.nemo.translation import recipe_of, translate_nemo
@@ -48,7 +49,7 @@ RECIPES = {
     "bert_tag": Recipe("MegatronBertModel", Schema(BertArchitecture, TextData, TagOptions)),
     "bert_embed": Recipe("MegatronBertModel", Schema(BertArchitecture, TextData, EmbedOptions)),
     "t5_pretrain": Recipe("MegatronT5Model", Schema(EncoderDecoderArchitecture, SpanCorruptionData)),
-    "t5_sft": Recipe("MegatronT5Model", Schema(EncoderDecoderArchitecture, PromptData)),
+    "t5_sft": Recipe("MegatronT5Model", Schema(EncoderDecoderArchitecture, SourceTargetData)),
     "neva_pretrain": Recipe("MegatronNevaModel", Schema(NevaArchitecture, NevaData, NevaOptions)),
     "neva_sft": Recipe("MegatronNevaModel", Schema(NevaArchitecture, NevaData, NevaOptions)),
 }

@@ -22,10 +22,12 @@ WEIGHTS_KEY = re.compile(r"model\.((peft\.)?restore_from_path|reference_path|mm_
 SAMPLES_KEY = re.compile(r"model\.data\.(train_ds\.file_names|data_prefix(\.train)?|data_path)")
 TRAINED_KEY = re.compile(
     rf"{WEIGHTS_KEY.pattern}|{SAMPLES_KEY.pattern}"
-    r"|model\.data\.(image_folder|chat_template)|model\.tokenizer\.(type|model|vocab_file|merge_file)"
+    r"|model\.data\.(image_folder|chat_template|train_ds\.tgt_file_name)|model\.tokenizer\.(type|model|vocab_file|merge_file)"
 )
 """Matches the keys of all files that affect the trained weights."""
-_PATH_KEY = re.compile(rf"{TRAINED_KEY.pattern}|model\.data\.(\w+_ds\.file_names|data_prefix\.\w+|\w+_data_path)")
+_PATH_KEY = re.compile(
+    rf"{TRAINED_KEY.pattern}|model\.data\.(\w+_ds\.(file_names|tgt_file_name)|data_prefix\.\w+|\w+_data_path)"
+)
 
 
 def paths_of(config: ModelConfig) -> dict[str, list[str]]:

@@ -1,10 +1,12 @@
 """Fine-tunes an encoder-decoder on prompts and answers, or pretrains it to restore spans cut out of a corpus."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import ClassVar
 
 import numpy as np
 
+from isotron.configs.aligned_files import Targets
 from isotron.configs.architecture import EncoderDecoderArchitecture
 from isotron.configs.data import RecordData, SpanCorruptionData, Split
 from isotron.data.context import DataContext
@@ -24,7 +26,10 @@ class SourceTargetFormatter(TemplateFormatter):
     """The prompt goes to the encoder and the answer to the decoder. The length limit applies to each."""
 
     def __init__(self, config: RecordData, split: Split, context: DataContext) -> None:
-        super().__init__(config, split, context)
+        files = config.files(split)
+        limit = files.max_tgt_seq_length if isinstance(files, Targets) else None
+        super().__init__(config, split, context, *([limit] if limit else []))
+        self._target_length = min(limit or self.max_length, self.max_length)
         self._decoder_start = decoder_start(context)
         self._closing = [] if self.tokenizer.eos_id is None else [self.tokenizer.eos_id]
 
@@ -48,9 +53,16 @@ class SourceTargetFormatter(TemplateFormatter):
             source = np.append(source[:-1], self._closing)
         return source_target_sample(row.origin, source, target[row.supervised[1]], self._decoder_start)
 
+    def _excess(self, pieces: list[Piece]) -> int:
+        limit = self._target_length if any(any(piece.mask) for piece in pieces) else self.max_length
+        return max(sum(len(piece.ids) for piece in pieces) - limit, 0)
+
     def _trimmed(self, sequences: list[list[Piece]]) -> list[list[Piece]]:
         """Mask the answer of a source that is still too long, because the end of its question will be cut off."""
         source, target = super()._trimmed(sequences)
+        starts = accumulate((len(piece.ids) for piece in target), initial=0)
+        room = [max(self._target_length - start, 0) for start in starts]
+        target = [piece.only(slice(length)) for piece, length in zip(target, room, strict=False)]
         if self._excess(source):
             target = [piece._replace(mask=[0] * len(piece.ids)) for piece in target]
         return [source, target]

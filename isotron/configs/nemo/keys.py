@@ -3,65 +3,43 @@
 Patterns are globs, with `{a,b}` for alternatives. The first one that matches a key, or a whole group, applies.
 """
 
-import re
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
-
-class Only:
-    """Accepts only the given values, because any other would change the result."""
-
-    def __init__(self, *values: Any, advice: str = "") -> None:
-        self.values = values
-        self.advice = advice
-
-
-@dataclass(frozen=True)
-class Respelled:
-    spellings: Mapping[Any, Any] = field(default_factory=dict)
-
-    def respell(self, value: Any) -> Any:
-        return self.spellings.get(value, value) if isinstance(value, Hashable) else value
-
-
-class MetricName(Respelled):
-    """Translates a metric's name. NeMo logs `validation_NAME`, and Isotron drops a function's module from the name."""
-
-    def respell(self, value: Any) -> Any:
-        found = re.fullmatch(r"validation_(?:(loss|exact_string_match|rouge|token_f1)|.+\.(\w+))", str(value))
-        return f"val_{found[1] or found[2]}" if found else value
-
-
-@dataclass(frozen=True)
-class Renamed:
-    """Moves a value to another key. A value that is null, or is respelled as None, sets nothing."""
-
-    key: str
-    spellings: Mapping[Any, Any] = field(default_factory=dict)
-    wins: bool = False
-    """True if this key overrides `key`, as it does in NeMo. Otherwise the two must agree."""
-    must_agree: bool = False
-    """True if the two must agree even when `key` has only a recipe's default, which this key never contradicts."""
-
-
-@dataclass(frozen=True)
-class SameAs:
-    key: str
-
-
-NO_EFFECT = None
-KeyRule = Only | Respelled | Renamed | SameAs | None
-Condition = Callable[[Mapping[str, Any]], bool]
-"""A test of the whole config, flattened to dotted keys."""
-
+from isotron.configs.nemo import conversions
+from isotron.configs.nemo.rules import (
+    NO_EFFECT,
+    Condition,
+    Converted,
+    KeyRule,
+    MetricName,
+    Not,
+    Only,
+    Renamed,
+    Respelled,
+    SameAs,
+)
 
 _STACKS = "model.{encoder,decoder}"
 _ANY_STACK = "{model,model.encoder,model.decoder}"
 _EVALUATION = "model.data.{validation,test}_ds"
 _DROP_LAST = "model.data.validation_drop_last"
+_NAME_AN_ARCHIVE = "Convert it with NeMo's megatron_ckpt_to_nemo.py, and name that in model.restore_from_path."
 _NO_DROPPING = "Which tokens exceed a capacity depends on how the batch is split, so Isotron never drops any."
 
+_MCORE_OPTIMIZER = "mcore_distributed_optim"
+LAYER_SPECS = ("", "te_gpt", "megatron_gpt_full_te_layer_autocast", "modelopt")
+_SPLITS = ("train", "validation", "test")
+
+_DECODER: dict[str, KeyRule] = {
+    "model.name": Only(None, *LAYER_SPECS, advice="The other layer specs are other architectures."),
+    "model.window_size": Converted(conversions.window),
+    "model.scale_positional_embedding": Converted(conversions.scaled_rope),
+    "model.apply_embedding_scaling": Converted(conversions.scaled_embeddings),
+    "model.override_vocab_size": Renamed("model.vocab_size"),
+    "model.mcore_customization_config.final_logit_softcapping": Renamed("model.final_logit_softcapping", {0: None}),
+    "model.mcore_customization_config.*": NO_EFFECT,  # Only the layer specs of other architectures read these.
+}
 _NO_EXPERTS: dict[str, KeyRule] = {f"{_ANY_STACK}.num_moe_experts": Only(None, 0, 1)}
 _EXPERTS: dict[str, KeyRule] = {
     "model.num_moe_experts": Respelled({0: None, 1: None}),
@@ -89,13 +67,20 @@ FOR_ONE_KIND: dict[str, dict[str, KeyRule]] = {
         "model.answer_only_loss": Renamed("model.data.answer_only_loss"),
         "model.transformer_block_type": Only("pre_ln"),
         "model.normalize_attention_scores": Only(True),
+        "model.data.*_ds.truncation_field": Converted(conversions.truncation_field),
+        "model.data.*_ds.context_key": Only("input", advice="Name the field in prompt_template."),
+        f"{_EVALUATION}.shuffle": NO_EFFECT,
+        **_DECODER,
         **_EXPERTS,
     },
     "bert_*": {
         **_NO_EXPERTS,
         "model.position_embedding_type": Only("learned_absolute"),
         "model.data.{reset_position_ids,reset_attention_mask,eod_mask_loss}": NO_EFFECT,
-        "model.add_{lm_head,pooler}": Only(True),
+        "model.add_{lm_head,pooler}": Only(True, advice="For embeddings, use the recipe bert_embed."),
+        "model.data.{data_train,data_validation,hard_negatives_to_train}": Only(
+            None, advice="The recipe bert_embed reads such records, from model.data.train_ds.file_names."
+        ),
     },
     "t5_*": {
         **_NO_EXPERTS,
@@ -105,7 +90,7 @@ FOR_ONE_KIND: dict[str, dict[str, KeyRule]] = {
         "model.{encoder.hidden,decoder.hidden,embedding}_dropout": Renamed("model.hidden_dropout"),
         f"{_STACKS}.attention_dropout": Renamed("model.attention_dropout"),
         "model.{encoder.,decoder.,embedding_}init_method_std": Renamed("model.init_method_std"),
-        f"{_STACKS}.activations_checkpoint_granularity": Renamed("model.activations_checkpoint_granularity"),
+        f"{_STACKS}.activations_checkpoint_granularity": Converted(conversions.recomputation_of_a_stack),
         f"{_STACKS}.activations_checkpoint_{{method,num_layers}}": NO_EFFECT,
         # Keys of NeMo's perceiver encoder.
         f"{_STACKS}.{{hidden_steps,num_self_attention_per_cross_attention}}": NO_EFFECT,
@@ -116,13 +101,26 @@ FOR_ONE_KIND: dict[str, dict[str, KeyRule]] = {
         "model.data.{short_seq_prob,mean_ngram_size,permutation,favor_longer_ngrams}": Only(None, 0),
         "model.data.*_ds.context_key": Only("input", advice="Name the field in prompt_template."),
         "model.data.*_ds.truncation_field": Respelled({"context": "input", "answer": "output"}),
-        "model.data.*_ds.separate_prompt_and_response_with_newline": Only(False, advice="Use prompt_template."),
+        **{f"model.data.{each}_ds.src_file_name": Renamed(f"model.data.{each}_ds.file_names") for each in _SPLITS},
+        **{f"model.data.{each}_ds.add_bos_to_input": Renamed(f"model.data.{each}_ds.add_bos") for each in _SPLITS},
+        "model.data.*_ds.max_src_seq_length": Converted(conversions.source_length),
+        "model.data.*_ds.add_eos_to_input": Only(True),
+        "model.data.*_ds.replace_bos_with_pad": Only(False, advice="The model itself says how its decoder starts."),
+        "model.data.train_ds.concat_sampling_technique": Only("random", advice="Set concat_sampling_probabilities."),
+        "model.data.train_ds.concat_sampling_temperature": NO_EFFECT,
+        "model.pretrained_checkpoint.checkpoint_{dir,name}": Only(None, advice=_NAME_AN_ARCHIVE),
+        "model.pretrained_checkpoint.hparams_file": NO_EFFECT,
         # NeMo's file has this group one level too high, where nothing reads it.
         "model.test_ds.file_names": Only(None, advice="Set model.data.test_ds.file_names."),
         "model.test_ds.*": NO_EFFECT,
     },
     "neva_*": {
+        **_DECODER,
         **_EXPERTS,
+        "model.data.conv_template": Not(
+            "llama_3", "mistral", "nv_dpo", advice="Set it to auto, for the language model's own chat template."
+        ),
+        "model.mm_cfg.mm_mlp_adapter_type": Not("mlp_downsample", advice="Use mlp2x_gelu, which keeps every patch."),
         "model.encoder_seq_length": Renamed("model.data.max_seq_length"),
         "model.transformer_block_type": Only("pre_ln"),
         "model.{normalize_attention_scores,data.is_multimodal}": Only(True),
@@ -156,6 +154,11 @@ FOR_ALL: dict[str, KeyRule] = {
     f"{_ANY_STACK}.normalization": Respelled({"layernorm1p": "layernorm"}),
     f"{_STACKS}.megatron_legacy": Renamed("model.megatron_legacy", {False: None}),
     "exp_manager.*_params.monitor": MetricName(),
+    "trainer.max_time": Renamed("exp_manager.max_time_per_run"),
+    "model.activations_checkpoint_granularity": Converted(conversions.recomputation),
+    "model.optim.name": Respelled({_MCORE_OPTIMIZER: "distributed_fused_adam"}),
+    "model.optim.sched.name": Respelled({"CosineAnnealingExp": "CosineAnnealing", "WarmupHoldPolicy": "WarmupPolicy"}),
+    "model.optim.sched.max_steps_for_lr_sched": Renamed("model.optim.sched.max_steps", wins=True),
     # Refused unless they are off, or at the one value that Isotron has.
     "trainer.accumulate_grad_batches": Only(1, advice="Raise model.global_batch_size."),
     "trainer.{check_val_every_n_epoch,logger}": Only(None, False),
@@ -163,30 +166,41 @@ FOR_ALL: dict[str, KeyRule] = {
         False, advice="Give that logger to isotron.build_trainer, or let it read the TensorBoard events."
     ),
     "{exp_manager,model}.resume_from_checkpoint": Only(None, advice="Name the run in exp_manager.explicit_log_dir."),
-    "exp_manager.resume_ignore_no_checkpoint": Only(True),
+    "trainer.limit_train_batches": Only(None, advice="Set trainer.max_steps."),
+    "exp_manager.{resume_ignore_no_checkpoint,checkpoint_callback_params.save_last}": Only(True),
+    "exp_manager.checkpoint_callback_params.every_n_epochs": Only(None, 1, advice="Set trainer.val_check_interval."),
     "exp_manager.{ema.enable,checkpoint_callback_params.dirpath}": Only(None, False),
     "model.{restore_from_ckpt,rampup_batch_size,reset_lr,reset_lr_steps,do_layer_norm_weight_decay}": Only(None, False),
-    "model.{fp8,cpu_offloading,fp16_lm_cross_entropy,rotary_interleaved,scale_positional_embedding}": Only(False),
+    "model.fp8": Only(False, advice="Turn it off, and the run computes in trainer.precision."),
+    "model.optim.dtype": Only(None, 32, "fp32", advice="The optimizer's state is always in fp32."),
+    "model.{cpu_offloading,fp16_lm_cross_entropy,rotary_interleaved,scale_positional_embedding}": Only(False),
     "model.fsdp": Only(False, advice="Use model.optim.name=distributed_fused_adam."),
     "model.seq_len_interpolation_factor": Only(None, advice="Use model.rope_scaling with rope_type linear."),
     "model.{use_scaled_init_method,pre_process,post_process}": Only(True),
     "model.attention_type": Only("multihead", advice="Use model.num_query_groups."),
-    f"{_ANY_STACK}.{{ffn_dropout,headscale,fp32_residual_connection}}": Only(0),
+    f"{_ANY_STACK}.ffn_dropout": Only(0, advice="NeMo itself ignores it in an mcore model."),
+    f"{_ANY_STACK}.{{headscale,fp32_residual_connection}}": Only(0),
     f"{_ANY_STACK}.openai_gelu": Only(False, advice="Use the activation gelu-tanh."),
     "model.optim.sched.last_epoch": Only(-1),
     "model.optim.sched.reduce_on_plateau": Only(False),
     "model.tokenizer.{delimiter,additional_special_tokens}": Only(None),
     "model.peft.lora_tuning.{weight_tying,position_embedding_strategy}": Only(None, False),
     "model.peft.lora_tuning.variant": Only("nemo"),
-    "model.data.data_impl": Only("mmap"),
+    "model.data.data_impl": Only("mmap", advice="For built-in data, leave model.data.data_prefix null."),
     "model.data.{mock_dataset,no_seqlen_plus_one_input_tokens,data_cache_generation_only}": Only(False),
     "model.data.*_ds.add_sep": Only(False, advice="Write the separator into prompt_template."),
     "model.data.*_ds.packed_sequence": Only(False, advice="Give the records themselves: Isotron packs them."),
+    "model.data.*_ds.separate_prompt_and_response_with_newline": Only(False, advice="Use prompt_template."),
     "model.data.*_ds.global_sample_mapping": Only(False),
     f"{_EVALUATION}.metric.label_key": Only(None, "labels", advice="A metric's label is the sample's answer."),
     f"{_EVALUATION}.shuffle": Only(False),
+    # `scale_positional_embedding` reads these.
+    "model.{scale_factor,low_freq_factor,high_freq_factor,old_context_len}": Converted(lambda *_: {}),
     # No effect on the result: kernels, communication, loaders, file names, and the settings of features that are off.
     "{name,s3_checkpointing}": NO_EFFECT,
+    # NeMo-Framework-Launcher leaves its own settings in the file, and NeMo reads none of them.
+    "{run,rank,env_vars,data_dir,data_config,cluster_type,launcher_scripts_path}": NO_EFFECT,
+    "exp_manager.{log_step_timing,step_timing_kwargs,log_tflops_*,log_*_rank_0_only,seconds_to_sleep}": NO_EFFECT,
     "trainer.{benchmark,enable_checkpointing,enable_model_summary,use_distributed_sampler,num_sanity_*}": NO_EFFECT,
     "exp_manager.{neptune,dllogger,clearml}_logger_kwargs": NO_EFFECT,
     "exp_manager.ema.*": NO_EFFECT,
@@ -195,17 +209,27 @@ FOR_ALL: dict[str, KeyRule] = {
     # If a fusion changes the activation, `apply_fusion` has already removed its key.
     "model.*{_fusion,persist_layer_norm,onnx_safe,megatron_timer*}": NO_EFFECT,
     f"{_ANY_STACK}.{{apply_query_key_layer_scaling,moe_frequency,moe_dropout,use_flash_attention}}": NO_EFFECT,
-    "model.{mcore_*,megatron_amp_O2,precision,use_cpu_initialization,use_emha,gc_interval,nsys_profile}": NO_EFFECT,
+    "model.mcore_{gpt,bert,t5}": NO_EFFECT,
+    "model.{megatron_amp_O2,precision,use_cpu_initialization,use_emha,gc_interval,nsys_profile}": NO_EFFECT,
     "model.{fp8_*,reduce_amax,fsdp_*,cpu_offloading_*,dist_ckpt_*,apex_*,save_nemo_on_*,sep_id}": NO_EFFECT,
     "model.{*_p2p_comm,sync_batch_comm,ub_tp_*,nccl_*,sharp,*grad_allreduce*,gradient_as_bucket_view}": NO_EFFECT,
     "model.{validation_param_sync_overlap,*_layers_per_pipeline,num_micro_batches_with_partial_*}": NO_EFFECT,
-    "model.optim.{contiguous_*_buffer,grad_sync_dtype,sched.monitor}": NO_EFFECT,
-    "model.tokenizer.sentencepiece_legacy": NO_EFFECT,
+    "model.{defer_embedding_wgrad_compute,wgrad_deferral_limit,tp_comm_*,use_tp_pp_dp_mapping}": NO_EFFECT,
+    "model.{enable_cuda_graph,use_te_rng_tracker,model_parallel_size,memory_profile}": NO_EFFECT,
+    "model.{deterministic_mode,deteministic_mode}": NO_EFFECT,  # One of the launcher's files misspells it.
+    "model.optim.{contiguous_*_buffer,grad_sync_dtype,lock_timeout,nccl_ub,sched.monitor}": NO_EFFECT,
+    "model.data.{legacy_dataset,delay_data_init,delay_data_mmap}": NO_EFFECT,
+    "model.tokenizer.{sentencepiece_legacy,use_fast}": NO_EFFECT,
     "model.peft.{adapter,ia3,p,selective}_tuning": NO_EFFECT,
     "model.data.*{num_workers,memmap_workers,pin_memory,min_seq_length,pad_to_max_length,label_start}": NO_EFFECT,
     "model.data.{dataloader_type,skip_warmup,mmap_bin_files,exchange_indices_*,num_dataset_builder_*}": NO_EFFECT,
     f"{_EVALUATION}.{{micro_batch_size,metric.average,metric.*class*,metric.labels_are_strings}}": NO_EFFECT,
 }
+
+
+def _has_mcore_optimizer(keys: Mapping[str, Any]) -> bool:
+    return bool(keys.get("model.optim.name") == _MCORE_OPTIMIZER)
+
 
 # NeMo ignores these while the condition holds, where Isotron's own configs would call them a mistake.
 IGNORED_IF: dict[str, Condition] = {
@@ -213,8 +237,44 @@ IGNORED_IF: dict[str, Condition] = {
     "model.tokenizer.type": lambda keys: keys.get("model.tokenizer.library") == "sentencepiece",
     "model.sequence_parallel": lambda keys: keys.get("model.tensor_model_parallel_size") == 1,
     "model.activations_checkpoint_{method,num_layers}": lambda keys: (
-        keys.get("model.activations_checkpoint_granularity") == "selective"
+        keys.get("model.activations_checkpoint_granularity", "full") in ("selective", None)
+        or keys.get("model.activations_checkpoint_num_layers") == 0
+    ),
+    "model.{scale_factor,low_freq_factor,high_freq_factor,old_context_len}": lambda keys: (
+        not keys.get("model.scale_positional_embedding")
+    ),
+    # The samples' length has its own key, and only learned positions depend on this one.
+    "model.encoder_seq_length": lambda keys: (
+        "model.data.train_ds.max_seq_length" in keys
+        or (
+            keys.get("model.position_embedding_type") == "rope"
+            and keys.get("model.data.seq_length") not in (None, keys.get("model.encoder_seq_length"))
+        )
+    ),
+    # Only mcore models can use that optimizer.
+    "model.ffn_dropout": lambda keys: bool(keys.get("model.mcore_gpt")) or _has_mcore_optimizer(keys),
+    "model.optim.dtype": _has_mcore_optimizer,
+    "model.data.*_ds.{context_key,separate_prompt_and_response_with_newline}": lambda keys: bool(
+        keys.get("model.data.train_ds.prompt_template")
+    ),
+    "model.data.train_ds.concat_sampling_technique": lambda keys: (
+        not any(
+            isinstance(files := keys.get(f"model.data.train_ds.{name}"), list) and len(files) > 1
+            for name in ("src_file_name", "file_names")
+        )
+    ),
+    "trainer.max_time": lambda keys: bool(keys.get("exp_manager.max_time_per_run")),
+    "exp_manager.checkpoint_callback_params.{save_last,every_n_epochs}": lambda keys: (
+        keys.get("exp_manager.create_checkpoint_callback") is False
     ),
     "model.peft.lora_tuning": lambda keys: keys.get("model.peft.peft_scheme") in ("none", None),
     "exp_manager.resume_ignore_no_checkpoint": lambda keys: keys.get("exp_manager.resume_if_exists") is False,
 }
+
+_FROM_SCRATCH = {"model.hidden_dropout": 0.1, "model.attention_dropout": 0.1, "model.bias_activation_fusion": True}
+LAUNCHER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "*": {"model.optim.sched": None, "model.optim.betas": [0.9, 0.999]},
+    "gpt_pretrain": _FROM_SCRATCH,
+    "bert_pretrain": {**_FROM_SCRATCH, "model.bias_gelu_fusion": True},
+}
+"""NeMo's defaults for the keys that the launcher's files may omit, where Isotron's defaults differ."""

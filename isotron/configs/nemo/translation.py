@@ -10,18 +10,8 @@ from functools import cache, lru_cache
 from typing import Any
 
 from isotron.configs.architecture import TANH_FORMS
-from isotron.configs.nemo.keys import (
-    FOR_ALL,
-    FOR_ONE_KIND,
-    IGNORED_IF,
-    NO_EFFECT,
-    WITH_EXPERTS,
-    KeyRule,
-    Only,
-    Renamed,
-    Respelled,
-    SameAs,
-)
+from isotron.configs.nemo.keys import FOR_ALL, FOR_ONE_KIND, IGNORED_IF, LAUNCHER_DEFAULTS, WITH_EXPERTS
+from isotron.configs.nemo.rules import NO_EFFECT, Converted, KeyRule, Not, Only, Renamed, Respelled, SameAs
 from isotron.configs.peft import NEMO_TUNING
 from isotron.configs.section import flatten
 
@@ -36,13 +26,23 @@ def recipe_of(values: Mapping[str, Any]) -> str | None:
         return "neva_pretrain" if keys["model.mm_cfg.llm.freeze"] else "neva_sft"
     if "model.bert_binary_head" in keys:
         return "bert_pretrain"
-    has_t5_key = any(key.endswith((".context_key", ".encoder.num_layers")) for key in keys)
-    is_t5 = has_t5_key or "t5" in str(values.get("name"))
-    if "model.data.train_ds.file_names" in keys:
+    is_t5 = _is_for_t5(keys)
+    if keys.keys() & {"model.data.train_ds.file_names", "model.data.train_ds.src_file_name"}:
         return "t5_sft" if is_t5 else "gpt_sft"
     if any(key.startswith(("model.data.data_prefix", "model.data.splits_string")) for key in keys):
         return "t5_pretrain" if is_t5 else "gpt_pretrain"
     return None
+
+
+def _is_for_t5(keys: Mapping[str, Any]) -> bool:
+    """Tell a T5's config from a GPT's. For fine-tuning, the launcher's differ in little but their names."""
+    names = " ".join(str(keys.get(key)) for key in ("exp_manager.name", "run.name", "run.model_train_name"))
+    if "t5" in str(keys.get("name")) or any(key.endswith((".src_file_name", ".encoder.num_layers")) for key in keys):
+        return True
+    if any(key.startswith("run.") for key in keys):
+        return re.search(r"(?<![a-z])m?t5(?!\d)", names) is not None
+    is_for_gpt = any(key in ("model.data.chat", "model.fsdp", "model.mcore_gpt") for key in keys)
+    return not is_for_gpt and any(key.endswith(".context_key") for key in keys)
 
 
 @dataclass
@@ -55,12 +55,15 @@ class TranslatedConfig:
 def translate_nemo(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> TranslatedConfig:
     """Apply the rules. `has_defaults` means that Isotron's keys are a recipe's defaults, which NeMo's override."""
     result = TranslatedConfig(copy.deepcopy(dict(values)))
+    if "run" in values and not has_defaults:
+        _add_launcher_defaults(result.values, recipe)
     apply_fusion(result.values, recipe)
-    has_experts = flatten(values).get("model.num_moe_experts") not in (None, 0, 1)
+    keys = flatten(values)
+    has_experts = keys.get("model.num_moe_experts") not in (None, 0, 1)
     rules = [*(WITH_EXPERTS.items() if has_experts else ()), *_rules(recipe)]
     found = list(_keys_with_rules(result.values, "", rules))
     if any(rule is NO_EFFECT for *_, rule in found):  # Such a key shows that the config was written for NeMo.
-        ignored = [each for key, holds in IGNORED_IF.items() if holds(flatten(values)) for each in _alternatives(key)]
+        ignored = [each for key, holds in IGNORED_IF.items() if holds(keys) for each in _alternatives(key)]
         found = list(_keys_with_rules(result.values, "", [*((key, NO_EFFECT) for key in ignored), *rules]))
     has_nemo_keys = any(rule is NO_EFFECT and key.startswith("model.") for key, *_, rule in found)
     _add_nemo_lora_defaults(result.values, has_nemo_keys)
@@ -69,13 +72,24 @@ def translate_nemo(values: Mapping[str, Any], recipe: str, has_defaults: bool) -
         value = group.pop(name)
         if isinstance(rule, Respelled):
             group[name] = rule.respell(value)
+        elif isinstance(rule, Converted):
+            try:
+                for each, setting in rule.convert(key, value, keys).items():
+                    _put(result.values, each, setting)
+            except ValueError as error:
+                result.problems.append(f"{key} is {value!r}, but {error}.")
+        elif isinstance(rule, Not):
+            if value in rule.values:
+                result.problems.append(f"{key} is {value!r}, which Isotron does not support. {rule.advice}")
+            else:
+                group[name] = value
         elif isinstance(rule, Only):
             if value not in rule.values:
                 allowed = " or ".join(map(json.dumps, rule.values))
                 problem = f"{key} is {value!r}, but Isotron supports only {allowed}. {rule.advice}"
                 result.problems.append(problem.strip())
         elif isinstance(rule, SameAs):
-            if value not in (None, flatten(result.values).get(rule.key, value), flatten(values).get(rule.key)):
+            if value not in (None, flatten(result.values).get(rule.key, value), keys.get(rule.key)):
                 result.problems.append(f"{key} is {value!r}, but must equal {rule.key}.")
         elif isinstance(rule, Renamed):
             if (value := Respelled(rule.spellings).respell(value)) is None:
@@ -87,11 +101,19 @@ def translate_nemo(values: Mapping[str, Any], recipe: str, has_defaults: bool) -
                 result.problems.append(f"{key} and {other} are one setting here, but they disagree.")
             _put(result.values, rule.key, value)
             set_by[rule.key] = key
-        else:
+        elif any(f"{each}.".startswith(f"{key}.") for each in keys) or value == {}:  # Not a default added above.
             result.without_effect.append(key)
     for key, *_ in found:
         _drop_empty_groups(result.values, key.split(".")[:-1])
     return result
+
+
+def _add_launcher_defaults(values: dict[str, Any], recipe: str) -> None:
+    keys = flatten(values)
+    for kind, defaults in LAUNCHER_DEFAULTS.items():
+        for key, value in defaults.items() if fnmatchcase(recipe, kind) else ():
+            if not any(f"{each}.".startswith(f"{key}.") for each in keys):
+                _put(values, key, copy.copy(value))
 
 
 def _add_nemo_lora_defaults(values: dict[str, Any], has_nemo_keys: bool) -> None:

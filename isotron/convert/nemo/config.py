@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from isotron.configs.limits import require_at_most
+from isotron.configs.nemo.conversions import llama3_rope_scaling
+from isotron.configs.nemo.keys import LAYER_SPECS
 from isotron.configs.nemo.translation import TANH_FORMS
 from isotron.errors import IsotronError
 
@@ -15,7 +17,6 @@ _KINDS = {
     **dict.fromkeys(("MegatronT5GLUEModel", "MegatronT0Model", "MegatronLMEncoderDecoderModel"), "t5"),
     "MegatronNevaModel": "neva",
 }
-_LAYER_SPECS = ("", "te_gpt", "megatron_gpt_full_te_layer_autocast", "modelopt")
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "num_moe_experts": (1, 0),
     "attention_type": ("multihead",),
@@ -112,7 +113,7 @@ class NemoConfig(KeyGroup):
         if not self.is_mcore:
             self.only("normalize_attention_scores", True)
             return values
-        self.only("name", *_LAYER_SPECS)
+        self.only("name", *LAYER_SPECS)
         match self.get("window_size"):
             case None:
                 pass
@@ -139,9 +140,8 @@ class NemoConfig(KeyGroup):
     def _rope_scalings(self) -> Iterator[dict[str, Any]]:
         if (factor := self.get("seq_len_interpolation_factor", 1)) != 1:
             yield {"rope_type": "linear", "factor": factor}
-        if self.is_mcore and self.get("scale_positional_embedding"):  # NeMo hard-codes Llama 3.1's constants.
-            bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-            yield {"rope_type": "llama3", "factor": self.get("scale_factor", 8.0), **bands}
+        if self.is_mcore and self.get("scale_positional_embedding"):
+            yield llama3_rope_scaling(self.values)
 
     def _neva(self) -> dict[str, Any]:
         parts = self.group("mm_cfg")

@@ -11,6 +11,7 @@ import numpy as np
 
 from isotron.configs.data import EvaluationFiles, RecordData, Split
 from isotron.data.context import DataContext
+from isotron.data.records.aligned_lines import with_targets
 from isotron.data.records.cache import TokenTable
 from isotron.data.records.encoding import Formatter, Tokenized
 from isotron.data.records.held_out import one_side
@@ -160,7 +161,7 @@ def load_records(
     for number, pattern in enumerate(patterns):
         for name in matching_names(pattern, key):
             with _noting(problems):
-                sources.append((number, open_records(name, key)))
+                sources.append((number, with_targets(open_records(name, key), config.files(named), number, key)))
     if config.is_built_in:
         sources = [(0, ListedRecords(f"built-in {named} data", [], list(built_in(named))))]
     if config.validation_fraction and split != "test" and sources:

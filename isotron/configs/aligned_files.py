@@ -1,0 +1,42 @@
+"""The keys of NeMo's sequence-to-sequence fine-tuning, whose sources and targets are the lines of separate files."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from isotron.configs.data import SPLITS, EvaluationFiles, Names, PromptData, TrainingFiles
+from isotron.configs.section import Count, Section
+
+
+@dataclass(frozen=True, kw_only=True)
+class Targets(Section):
+    tgt_file_name: Names | None = None
+    """A file of targets for each entry of `file_names`, which then has the sources. Each line is one text."""
+    max_tgt_seq_length: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TrainingFiles(TrainingFiles, Targets):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EvaluationFiles(EvaluationFiles, Targets):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceTargetData(PromptData):
+    """The data of an encoder-decoder: records, or pairs of files whose lines are aligned."""
+
+    train_ds: _TrainingFiles = _TrainingFiles()
+    validation_ds: _EvaluationFiles = _EvaluationFiles()
+    test_ds: _EvaluationFiles = _EvaluationFiles()
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        for split, files in zip(SPLITS, (self.train_ds, self.validation_ds, self.test_ds), strict=True):
+            key = f"model.data.{split}_ds"
+            if files.tgt_file_name and len(files.tgt_file_name) != len(files.file_names or []):
+                yield f"{key}.tgt_file_name needs one file for each of {key}.src_file_name."
+            if files.max_seq_length and (files.max_tgt_seq_length or 0) > files.max_seq_length:
+                yield f"{key}.max_tgt_seq_length is above the sources' limit, {files.max_seq_length}. Raise that too."
