@@ -1,4 +1,4 @@
-"""Reads and writes safetensors files, a block at a time. Nothing here unpickles."""
+"""Reads and writes the files of a model's weights, a block at a time. Nothing here runs a pickle."""
 
 import json
 from collections.abc import Mapping
@@ -11,9 +11,14 @@ from torch import Tensor
 
 from isotron.configs.files import read_json_value
 from isotron.convert.lazy import Box, LazyTensor
+from isotron.convert.location import Location
+from isotron.convert.torch_files import open_state_dict
 from isotron.errors import IsotronError
+from isotron.hashing import file_digest
 
 SHARD_BYTES = 2 * 10**9
+MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_LFS_POINTER = b"version https://git-lfs"
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
@@ -37,27 +42,59 @@ def index_of(path: Path) -> Path:
 
 def open_tensors(path: Path) -> StoredTensors:
     """Open `path`, or the shards that replace it. Only their headers are read."""
+    tensors = {name: tensor for file in _files_of(path) for name, tensor in _open_file(file).items()}
+    return StoredTensors(index_of(path) if _is_sharded(path) else path, tensors)
+
+
+def find_weights(location: Location, names: tuple[str, str] = MODEL_WEIGHTS) -> Path | None:
+    """Return the first of the `names` that a folder has, whole or in shards. Only that one is downloaded."""
+    for name in map(Path, names):
+        shards = f"{name.with_suffix('')}-*{name.suffix}"
+        path = location.with_files(str(name), shards) / name
+        if path.exists() or (index_of(path).exists() and any(map(Path.exists, _files_of(path)))):
+            return path
+    return None
+
+
+def require_weights(location: Location, names: tuple[str, str] = MODEL_WEIGHTS) -> Path:
+    if (path := find_weights(location, names)) is None:
+        raise IsotronError(f"{location.name} has no {' and no '.join(names)}.")
+    return path
+
+
+def weight_digests(path: Path) -> list[str]:
+    """Hash the files that `open_tensors` reads."""
+    # Adapters have stored the fingerprints of their bases, so those must keep covering the same files.
+    files = sorted(path.parent.glob("model*.safetensors")) if path.name == MODEL_WEIGHTS[0] else _files_of(path)
+    return [file_digest(file) for file in files if file.exists()]
+
+
+def _is_sharded(path: Path) -> bool:
+    return not path.exists() and index_of(path).exists()
+
+
+def _files_of(path: Path) -> list[Path]:
+    if not _is_sharded(path):
+        return [path]
     index = index_of(path)
-    if path.exists() or not index.exists():
-        return StoredTensors(path, _open_file(path))
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise IsotronError(f"{index} should have a weight_map, from each weight to the name of its file.")
-    shards = (_open_file(path.parent / name) for name in sorted(set(weight_map.values())))
-    return StoredTensors(index, {name: tensor for shard in shards for name, tensor in shard.items()})
-
-
-def open_hugging_face(folder: Path) -> StoredTensors:
-    path = folder / "model.safetensors"
-    if not path.exists() and not index_of(path).exists():
-        raise IsotronError(
-            f"{folder} has no model.safetensors. Pickled weights are never read: "
-            "load them with transformers and call save_pretrained to convert them."
-        )
-    return open_tensors(path)
+    return [path.parent / name for name in sorted(set(weight_map.values()))]
 
 
 def _open_file(path: Path) -> dict[str, LazyTensor]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise IsotronError(f"Cannot read the weights in {path}: {error.strerror}.") from error
+    if start == _LFS_POINTER:
+        raise IsotronError(f"{path} is only a Git LFS pointer to the weights. Run `git lfs pull` in its folder.")
+    return open_state_dict(path) if path.suffix == ".bin" else _open_safetensors(path)
+
+
+def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
     tensors = {}
     try:
         with safe_open(path, "pt") as file:

@@ -14,7 +14,8 @@ from safetensors.torch import save_file
 from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, BertData, CorpusData, RecordData, SpanCorruptionData
 from isotron.configs.job import Job
 from isotron.configs.vision import NevaData
-from isotron.convert.tensors import read_json
+from isotron.convert.location import locate
+from isotron.convert.tensors import MODEL_WEIGHTS, find_weights, read_json
 from isotron.errors import IsotronError
 from isotron.nn.blocks import layout_problems
 from isotron.parallel.cluster import Cluster
@@ -128,7 +129,7 @@ def _without_weights(job: Job) -> Iterator[Job]:
     """Replace the folder of a BERT or a T5 without weights by a copy with the few tensors that the import reads."""
     name = job.model.restore_from_path
     folder = Path(name).expanduser() if name else None
-    if folder is None or not (folder / "config.json").exists() or any(folder.glob("*.safetensors")):
+    if folder is None or not (folder / "config.json").exists() or find_weights(locate(str(folder))):
         yield job
         return
     tensors = _placeholder_tensors(folder / "config.json")
@@ -137,7 +138,7 @@ def _without_weights(job: Job) -> Iterator[Job]:
         return
     with tempfile.TemporaryDirectory(prefix="isotron-") as copy:
         for path in folder.iterdir():
-            if not path.name.startswith("model.safetensors"):
+            if not path.name.startswith(MODEL_WEIGHTS):
                 Path(copy, path.name).symlink_to(path.absolute())
         save_file(tensors, Path(copy, "model.safetensors"))
         yield replace(job, model=replace(job.model, restore_from_path=copy))

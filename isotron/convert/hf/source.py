@@ -15,10 +15,9 @@ from isotron.convert.hf.tables import Family, Fields
 from isotron.convert.location import Location
 from isotron.convert.saved_model import Description
 from isotron.convert.stored import A, ModelSource, fingerprint_of
-from isotron.convert.tensors import StoredTensors, open_hugging_face, read_json
+from isotron.convert.tensors import StoredTensors, open_tensors, read_json, require_weights, weight_digests
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, first_few, raise_problems, warn_once
-from isotron.hashing import file_digest
 
 _OUTPUT_LAYER = "output_layer.weight"
 
@@ -29,7 +28,7 @@ class HuggingFaceSource(ModelSource[A]):
         path = self.path / "config.json"
         self._values = read_json(path)
         self.family, self.config = _parse_config(self._values, path)
-        fields = Fields(self.config, self.path, lambda: open_hugging_face(self._with_weights()))
+        fields = Fields(self.config, self.path, lambda: open_tensors(self._weights))
         architecture = fields.translate(self.family.config_rule)
         raise_problems(f"{path} has unsupported settings", fields.problems)
         if self.family.kind == "bert":
@@ -42,11 +41,11 @@ class HuggingFaceSource(ModelSource[A]):
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint_of(map(file_digest, sorted(self._with_weights().glob("model*.safetensors"))))
+        return fingerprint_of(weight_digests(self._weights))
 
     @cached_property
     def own_tensors(self) -> StoredTensors:
-        return _read_weights(self._with_weights(), self.family, self.architecture)
+        return _read_weights(self._weights, self.family, self.architecture)
 
     @property
     def generation_defaults(self) -> dict[str, Any]:
@@ -72,8 +71,9 @@ class HuggingFaceSource(ModelSource[A]):
         head = self.description.architecture.get("head")
         return as_the_library_tokenizes(self.path, tokenizer, head["task"]) if head else tokenizer
 
-    def _with_weights(self) -> Path:
-        return self.location.with_files("model*.safetensors")
+    @cached_property
+    def _weights(self) -> Path:
+        return require_weights(self.location)
 
 
 def _parse_config(values: dict[str, Any], path: Path) -> tuple[Family, Any]:
@@ -91,9 +91,10 @@ def _parse_config(values: dict[str, Any], path: Path) -> tuple[Family, Any]:
         raise IsotronError(f"transformers rejects {path}: {error}") from error
 
 
-def _read_weights(folder: Path, family: Family, architecture: Section) -> StoredTensors:
+def _read_weights(path: Path, family: Family, architecture: Section) -> StoredTensors:
     """Convert the folder's tensors to our weights. A tensor that the family does not account for is an error."""
-    stored = family.as_in_rules(open_hugging_face(folder))
+    folder = path.parent
+    stored = family.as_in_rules(open_tensors(path))
     rules = family.rules(architecture)
     needed = {source for rule in rules.values() for source in rule.sources}
     for copy, original in family.tied_tensors.items():  # A file may store any one of the tied tensors.

@@ -1,21 +1,18 @@
 """Reads the files of a .nemo archive, which is a tar or a folder, in place and without unpacking it."""
 
-import io
-import os
 import re
 import tarfile
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import yaml
 
 from isotron.configs.files import parse_yaml, read_bounded, require_size
+from isotron.convert.byte_ranges import Member, whole_file
 from isotron.convert.location import ARCHIVE_SUFFIXES, CONFIG_FILE
 from isotron.errors import IsotronError
 from isotron.hashing import file_digest
@@ -25,60 +22,6 @@ SPACING = 2**22
 """The number of decompressed bytes between two bookmarks of a gzip file. A bookmark takes about 40 kB."""
 _BLOCK_BYTES = 2**16
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
-
-
-@dataclass(frozen=True)
-class Member:
-    """A range of bytes: a file of the archive, or a part of one."""
-
-    name: str
-    size: int
-    read_at: Callable[[int, int], bytes]
-    """A function that reads bytes, given their offset and their length."""
-    offset: int = 0
-
-    def part(self, offset: int, size: int) -> "Member":
-        if not 0 <= offset <= offset + size <= self.size:
-            raise IsotronError(f"{self.name} is damaged: it has {self.size:,} bytes, but needs {offset + size:,}.")
-        return Member(self.name, size, self.read_at, self.offset + offset)
-
-    def read(self) -> bytes:
-        try:
-            content = self.read_at(self.offset, self.size)
-        except (OSError, zlib.error) as error:
-            raise IsotronError(f"Cannot read {self.name}: {error}") from error
-        if len(content) != self.size:
-            raise IsotronError(f"{self.name} is cut short.")
-        return content
-
-    def open(self) -> io.BufferedReader:
-        return io.BufferedReader(_MemberFile(self))
-
-
-class _MemberFile(io.RawIOBase):
-    def __init__(self, member: Member) -> None:
-        self._member = member
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._member.size}[whence]
-        if origin + offset < 0:
-            raise OSError("it is too short")
-        self._position = origin + offset
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        size = max(min(len(buffer), self._member.size - self._position), 0)
-        if size:
-            buffer[:size] = self._member.part(self._position, size).read()
-        self._position += size
-        return size
 
 
 def is_archive(path: Path) -> bool:
@@ -140,10 +83,10 @@ class Archive:
             if path.is_symlink() and not may_link_out and not path.resolve().is_relative_to(root):
                 raise IsotronError(f"{self.path} is refused: {name} is a link that leaves it.")
             if path.is_file():
-                yield name, _whole_file(path, f"{name} in {self.path}")
+                yield name, whole_file(path, f"{name} in {self.path}")
 
     def _of_tar(self) -> Iterator[tuple[str, Member]]:
-        whole = _whole_file(self.path, str(self.path))
+        whole = whole_file(self.path, str(self.path))
         if whole.part(0, min(whole.size, 2)).read() == _GZIP_MAGIC:
             index = GzipIndex(whole.read_at)
             whole = Member(whole.name, index.size, index.read_at)
@@ -157,20 +100,6 @@ class Archive:
                 if not entry.isfile() or entry.issparse():
                     raise IsotronError(f"{self.path} is refused: {entry.name} is a link or another special file.")
                 yield str(name), Member(f"{name} in {self.path}", entry.size, whole.read_at, entry.offset_data)
-
-
-def _whole_file(path: Path, name: str) -> Member:
-    status = path.stat()
-    return Member(name, status.st_size, partial(_read_file, path, status))
-
-
-def _read_file(path: Path, opened: os.stat_result, offset: int, size: int) -> bytes:
-    with path.open("rb") as file:
-        now = os.fstat(file.fileno())
-        if (now.st_size, now.st_mtime_ns) != (opened.st_size, opened.st_mtime_ns):
-            raise IsotronError(f"{path} has been replaced since it was opened.")
-        file.seek(offset)
-        return file.read(size)
 
 
 class _Bookmark(NamedTuple):
