@@ -33,16 +33,19 @@ def main(arguments: Sequence[str]) -> None:
         raise IsotronError(f"{options.source} has no LoRA adapters, which --format peft is for.")
     weights = stored_weights(spec, merged=options.format != "peft")
     precision = Precision(options.dtype) if options.dtype else spec.source.precision
-    parts = spec.kind, spec.architecture, weights, spec.tokenizer, spec.generation_defaults, precision
+    tokenizer = spec.tokenizer if spec.source.has_tokenizer else None
+    parts = spec.kind, spec.architecture, weights, tokenizer, spec.generation_defaults, precision
     model = Exported(*parts, rounds_stochastically=not options.dtype)
     if options.format == "isotron":
         description = replace(spec.description, reference=spec.source.description.reference)
-        write_saved_model(folder, description, weights, spec.tokenizer.backend)
+        write_saved_model(folder, description, weights, model.tokenizer.backend)
     elif options.format == "peft":
         write_peft(folder, spec.source, model, options.dtype or "float32")
     else:
         write_hugging_face(folder, model)
     output.print(f"Wrote {folder}")
+    if tokenizer is None:
+        output.print(f"{options.source} has no tokenizer files, so the export has none.")
     has_base = options.format == "peft" and (folder / BASE_FOLDER).exists()
     if has_base:
         output.print(f"transformers cannot open the adapters' base as it is, so that is in {folder / BASE_FOLDER}")

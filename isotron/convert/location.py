@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from isotron.convert.checkpoint.manifest import MANIFEST
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError, first_line, warn_once
-from isotron.hub import cached_in_an_outage
+from isotron.hub import download
 
 CONFIG_FILE = "model_config.yaml"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -61,8 +61,8 @@ def locate(name: str) -> Location:
         repository = address.removesuffix(f"/{file}")
     folder = _download(repository + at + revision, [file] if file else _SMALL_FILES)
     commit = folder.name  # The cache names a snapshot after its commit.
-    download = None if file else partial(_download, f"{repository}@{commit}")
-    return Location(name, folder / file, f"{address}@{commit}", download)
+    fetch = None if file else partial(_download, f"{repository}@{commit}")
+    return Location(name, folder / file, f"{address}@{commit}", fetch)
 
 
 def require_local_model(name: str, key: str = PATH_KEY) -> None:
@@ -92,10 +92,8 @@ def locate_neighbour(recorded: str, of: Path, revision: str | None = None) -> st
 
 
 def _is_on_hub(name: str, revision: str | None) -> bool:
-    from huggingface_hub import snapshot_download
-
-    with suppress(Exception), cached_in_an_outage(name):  # The Hub's errors and its HTTP client's share no base.
-        return bool(snapshot_download(name, revision=revision, allow_patterns=["config.json"]))
+    with suppress(Exception):  # The Hub's errors and its HTTP client's share no base.
+        return bool(download(name, revision, ["config.json"]))
     return False
 
 
@@ -106,12 +104,9 @@ def _is_another(place: Path, model: Path) -> bool:
 
 
 def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
     repository, _, revision = name.removeprefix(HUB_SCHEME).partition("@")
     try:
-        with cached_in_an_outage(repository):
-            return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+        return download(repository, revision or None, patterns)
     except Exception as error:  # The Hub's errors, its HTTP client's and the file system's share no base.
         reason = first_line(error)
         raise IsotronError(

@@ -106,6 +106,11 @@ class ModelSource(ABC, Generic[A]):
         ids = self.generation_defaults.get("eos_token_id")
         return [each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)]
 
+    @property
+    def has_tokenizer(self) -> bool:
+        """False for weights that came without any tokenizer files."""
+        return True
+
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.path)
 

@@ -49,8 +49,7 @@ def open_tensors(path: Path) -> StoredTensors:
 def find_weights(location: Location, names: tuple[str, str] = MODEL_WEIGHTS) -> Path | None:
     """Return the first of the `names` that a folder has, whole or in shards. Only that one is downloaded."""
     for name in map(Path, names):
-        shards = f"{name.with_suffix('')}-*{name.suffix}"
-        path = location.with_files(str(name), shards) / name
+        path = location.with_files(f"{name.stem}*{name.suffix}") / name
         if path.exists() or (index_of(path).exists() and any(map(Path.exists, _files_of(path)))):
             return path
     return None

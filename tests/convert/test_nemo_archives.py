@@ -14,7 +14,7 @@ import sentencepiece
 import torch
 
 from isotron import IsotronError
-from isotron.convert import location
+from isotron.convert import byte_ranges, location
 from isotron.convert.nemo import archive
 from isotron.convert.source import open_any
 from isotron.data.text.tokenizer import byte_tokenizer, prompt_template_of
@@ -98,8 +98,8 @@ def test_only_the_rows_that_are_asked_for_are_read(write, monkeypatch, backend):
     embeddings = torch.arange(2.0**20).view(-1, 32)
     path = write({"mcore_gpt": True}, {f"model.{name}": embeddings}, backend=backend)
     sizes = []
-    read = archive._read_file
-    monkeypatch.setattr(archive, "_read_file", lambda *arguments: sizes.append(arguments[-1]) or read(*arguments))
+    read = byte_ranges._read_file
+    monkeypatch.setattr(byte_ranges, "_read_file", lambda *arguments: sizes.append(arguments[-1]) or read(*arguments))
     assert torch.equal(opened(path).own_tensors[name].rows(16000, 500).whole(), embeddings[16000:16500])
     assert sum(sizes) < path.stat().st_size / 4
     assert list(Path().iterdir()) == [path]

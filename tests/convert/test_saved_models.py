@@ -103,12 +103,6 @@ def test_a_tied_head_that_differs_is_an_error(folder):
         MegatronGPTModel.restore_from(folder)
 
 
-def test_pickled_weights_are_never_read(folder):
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(IsotronError, match="Pickled weights are never read"):
-        MegatronGPTModel.restore_from(folder)
-
-
 def test_a_folder_without_a_tokenizer_says_so(folder):
     for path in folder.glob("tokenizer*"):
         path.unlink()

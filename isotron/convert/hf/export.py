@@ -36,10 +36,24 @@ class Exported:
     kind: str
     architecture: Any
     weights: dict[str, LazyTensor]
-    tokenizer: Tokenizer
+    own_tokenizer: Tokenizer | None
+    """None if the weights came without one."""
     generation_defaults: Mapping[str, Any]
     precision: Precision
     rounds_stochastically: bool = False
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.own_tokenizer is None:
+            raise IsotronError("The model has no tokenizer files, which this export needs. Put them in its folder.")
+        return self.own_tokenizer
+
+    @property
+    def token_ids(self) -> dict[str, Any]:
+        names = [f"{role}_token_id" for role in ("bos", "eos", "pad")]
+        if self.own_tokenizer is None:
+            return {name: self.generation_defaults[name] for name in names if name in self.generation_defaults}
+        return {name: getattr(self.tokenizer.backend, name) for name in names}
 
     @property
     def is_reward_model(self) -> bool:
@@ -54,14 +68,15 @@ class Exported:
 
     def generation_config(self) -> dict[str, Any]:
         """Build the generation config from the source's defaults. Chat end markers that are tokens become stop ids."""
-        tokenizer = self.tokenizer
+        if (tokenizer := self.own_tokenizer) is None:
+            return dict(self.generation_defaults)
         try:
             last_ids = [each for ids in tokenizer.texts_to_ids(Chat(tokenizer).end_markers()) for each in ids[-1:]]
         except BadRecordError:
             last_ids = []
         special = [each for each in last_ids if each in tokenizer.backend.added_tokens_decoder]
         ends = list(dict.fromkeys([*stop_ids(tokenizer), *special]))
-        config = _token_ids(tokenizer) | dict(self.generation_defaults)
+        config = self.token_ids | dict(self.generation_defaults)
         given = self.generation_defaults.get("eos_token_id")
         if set(ends) != set(given if isinstance(given, list) else [given]):
             config["eos_token_id"] = ends or None
@@ -100,7 +115,7 @@ def write_files(folder: Path, model: Exported) -> None:
     translation = translate(model)
     config = translation.config
     tensors = translation.tensors(model.weights)
-    processor = model.tokenizer_backend()
+    processor: Any = model.tokenizer_backend() if model.own_tokenizer or model.is_reward_model else None
     if isinstance(model.architecture, NevaArchitecture):
         config, tensors, processor = as_llava(model.architecture, config, tensors, model.weights, model.tokenizer)
     if model.is_reward_model:
@@ -118,7 +133,8 @@ def write_files(folder: Path, model: Exported) -> None:
     }
     write_tensors(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    save_tokenizer(processor, folder)
+    if processor is not None:
+        save_tokenizer(processor, folder)
     if config["architectures"][0].endswith(("CausalLM", "LMHeadModel", "Generation")):
         (folder / GENERATION_FILE).write_text(json.dumps(model.generation_config(), indent=2))
 
@@ -140,7 +156,7 @@ def translate(model: Exported) -> ExportLayout:
         architecture = as_in_transformers(architecture)
     obstacles = {}
     for model_type, family in _candidates(model).items():
-        config = {"model_type": model_type, **_token_ids(model.tokenizer), **family.config_rule.write(architecture)}
+        config = {"model_type": model_type, **model.token_ids, **family.config_rule.write(architecture)}
         obstacles[model_type] = _obstacles(family, config, architecture, model.weights)
         if not obstacles[model_type]:
             rules = family.rules(architecture)
@@ -183,7 +199,3 @@ def _obstacles(
         where = {key: getattr(architecture, key) for key in ("reward_position", "reward_pad_token_id")}
         imported = replace(imported, **where)
     return differences(architecture, imported)
-
-
-def _token_ids(tokenizer: Tokenizer) -> dict[str, int | None]:
-    return {f"{role}_token_id": getattr(tokenizer.backend, f"{role}_token_id") for role in ("bos", "eos", "pad")}

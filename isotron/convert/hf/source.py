@@ -16,7 +16,7 @@ from isotron.convert.location import Location
 from isotron.convert.saved_model import Description
 from isotron.convert.stored import A, ModelSource, fingerprint_of
 from isotron.convert.tensors import StoredTensors, open_tensors, read_json, require_weights, weight_digests
-from isotron.data.text.tokenizer import Tokenizer
+from isotron.data.text.tokenizer import VOCABULARY_FILES, Tokenizer
 from isotron.errors import IsotronError, first_few, raise_problems, warn_once
 
 _OUTPUT_LAYER = "output_layer.weight"
@@ -65,6 +65,12 @@ class HuggingFaceSource(ModelSource[A]):
             for key, names in self.family.dropout_fields.items()
             if any(name in config for name in names)
         }
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(
+            (self.path / name).exists() for name in ("tokenizer.json", "tokenizer_config.json", *VOCABULARY_FILES)
+        )
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = super().tokenizer()

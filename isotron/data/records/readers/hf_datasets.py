@@ -12,7 +12,7 @@ from isotron.data.records.readers.parquet import arrow_rows, class_names
 from isotron.data.records.record import BadRecordError, Cell, errors_at, within_limits
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError, printable
-from isotron.hub import cached_in_an_outage
+from isotron.hub import cached_in_an_outage, download, without_loading_bars
 from isotron.progress import progress_of
 
 _BYTES_AT_ONCE = 2**26
@@ -51,15 +51,10 @@ def hub_files(name: str, key: str) -> list[str] | None:
     parts = HubName.parse(name, key)
     if parts is None or parts.pattern is None:
         return None
-    from huggingface_hub import snapshot_download
-
     # In the library's patterns a star also matches slashes, so the glob below narrows the result.
     wanted = [parts.pattern.replace("**/", "*"), glob.escape(parts.pattern)]
     try:
-        with cached_in_an_outage(parts.repository, "dataset"):
-            folder = snapshot_download(
-                parts.repository, repo_type="dataset", revision=parts.revision, allow_patterns=wanted
-            )
+        folder = download(parts.repository, parts.revision, wanted, "dataset")
     except Exception as error:  # The Hub's errors, its HTTP client's and the file system's share no base.
         raise hub_error(name, key, error) from error
     if (exact := Path(folder, parts.pattern)).is_file():
@@ -86,15 +81,15 @@ def from_hub(name: str, parts: HubName, default_split: str, key: str) -> tuple[s
     """Load a split from the Hub. Return its full name and its rows."""
     name = name if parts.split else f"{name.rstrip('/')}:{default_split}"
     datasets = _library(name, key)
+    address = f"hf://datasets/{parts.repository}"
     try:
         with cached_in_an_outage(parts.repository, "dataset"):
-            return name, datasets.load_dataset(
-                f"hf://datasets/{parts.repository}",
-                parts.subset,
-                split=parts.split or default_split,
-                revision=parts.revision,
-                keep_in_memory=False,
-            )
+            # These are the three steps of `load_dataset`. Only the second has anything to wait for, and only once.
+            with without_loading_bars(datasets):
+                builder = datasets.load_dataset_builder(address, parts.subset, revision=parts.revision)
+            builder.download_and_prepare()
+            with without_loading_bars(datasets):
+                return name, builder.as_dataset(parts.split or default_split, in_memory=False)
     except Exception as error:  # Each file format has its own builder, and each builder its own errors.
         if isinstance(error, ValueError) and any(word in str(error).lower() for word in ("split", "config")):
             reason = " ".join(str(error).partition("Example of usage")[0].split())
@@ -109,7 +104,8 @@ def from_folder(path: Path, default_split: str, key: str) -> tuple[str, Any]:
     datasets = _library(name, key)
     try:
         # The library mistakes a relative path that contains "::" or "://" for a URL.
-        saved = datasets.load_from_disk(str(path.absolute()), keep_in_memory=False)
+        with without_loading_bars(datasets):
+            saved = datasets.load_from_disk(str(path.absolute()), keep_in_memory=False)
     except Exception as error:  # JSON's, Arrow's and the file system's errors share no base.
         raise IsotronError(f"{key}: the datasets library cannot read {name}: {error}") from error
     if not isinstance(saved, dict):
