@@ -20,11 +20,13 @@ def main(arguments: Sequence[str]) -> None:
     require_free(folder)
     require_local_model(options.source)
     configure_console()
+    from isotron.commands.model_card import write_model_card
     from isotron.convert.hf.export import Exported, write_hugging_face
     from isotron.convert.peft.export import write_peft
     from isotron.convert.peft.settings import BASE_FOLDER
     from isotron.convert.precision import Precision
     from isotron.convert.saved_model import write_saved_model
+    from isotron.runs.training_summary import TrainingSummary
     from isotron.specs.stored import stored_spec, stored_weights
 
     spec = stored_spec(options.source)
@@ -39,10 +41,14 @@ def main(arguments: Sequence[str]) -> None:
     if options.format == "isotron":
         description = replace(spec.description, reference=spec.source.description.reference)
         write_saved_model(folder, description, weights, model.tokenizer.backend)
+        if summary := TrainingSummary.of_model(spec.source.path):
+            summary.write(folder)
     elif options.format == "peft":
         write_peft(folder, spec.source, model, options.dtype or "float32")
     else:
         write_hugging_face(folder, model)
+    if options.format != "isotron":
+        write_model_card(folder, spec.source, model, is_adapter=options.format == "peft")
     output.print(f"Wrote {folder}")
     if tokenizer is None:
         output.print(f"{options.source} has no tokenizer files, so the export has none.")

@@ -1,9 +1,10 @@
 """The keys of NeMo's sequence-to-sequence fine-tuning, whose sources and targets are the lines of separate files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from isotron.configs.data import SPLITS, EvaluationFiles, Names, PromptData, TrainingFiles
+from isotron.configs.data import SPLITS, EvaluationFiles, Names, PromptData, Split, TrainingFiles
 from isotron.configs.section import Count, Section
 
 
@@ -31,6 +32,10 @@ class SourceTargetData(PromptData):
     train_ds: _TrainingFiles = _TrainingFiles()
     validation_ds: _EvaluationFiles = _EvaluationFiles()
     test_ds: _EvaluationFiles = _EvaluationFiles()
+
+    def keys_naming(self, files: Mapping[Split, str], is_training: bool) -> dict[str, Any]:
+        paired = [split for split in files if getattr(self, f"{split}_ds").tgt_file_name]
+        return super().keys_naming(files, is_training) | {f"{split}_ds.tgt_file_name": None for split in paired}
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()

@@ -12,11 +12,12 @@ from isotron.data.text.tokenizer import VOCABULARY_FILES
 from isotron.errors import IsotronError
 
 PRECISION_FILE = "source_dtype.json"
+SUMMARY_FILE = "training_summary.json"
 _CONFIGS = ("model_config.yaml", "adapter_config.json", "config.json")
 """A folder counts as a model once it has one of these files, so they are written last, in this order."""
 _SAVED_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", *VOCABULARY_FILES),
-    *("chat_template.jinja", "additional_chat_templates", "generation_config.json", PRECISION_FILE),
+    *("chat_template.jinja", "additional_chat_templates", "generation_config.json", PRECISION_FILE, SUMMARY_FILE),
 )
 _SAVED_WEIGHTS = re.compile(r"model_weights(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 

@@ -19,6 +19,7 @@ from isotron.configs.trainer import MonitorConfig
 from isotron.convert.checkpoint.manifest import Manifest
 from isotron.convert.spares import keep_earlier_model
 from isotron.runs.folder import RunFolder
+from isotron.runs.training_summary import TrainingSummary
 from isotron.training.callbacks.interruption import Interruption
 from isotron.training.metrics import Evaluation
 from isotron.training.runtime import Runtime, runtime_of
@@ -154,6 +155,9 @@ def write_final_model(folder: Path, runtime: Runtime, world: World, start: Start
     if start.has_work or not is_same:
         model: Any = runtime.trainer.lightning_module
         model.save_to(folder)  # A user's subclass may override this.
+        about = runtime.job, runtime.spec, runtime.data.training.mixture, folder.parent
+        step = kept.step if kept else runtime.trainer.global_step
+        world.on_first_rank(lambda: TrainingSummary.of_training(*about, step).write(folder))
 
 
 def _score_again(runtime: Runtime, checkpoint: Path, monitor: str, interruption: Interruption) -> float:

@@ -123,7 +123,7 @@ def test_what_would_change_the_result_is_refused_by_name(text, override, message
 
 def test_aligned_files_give_the_samples_of_their_records():
     """The default tokenizer has a token for each byte. A source keeps its end, and a target its start."""
-    pairs = [("short", "yes"), ("a far longer source", "no"), ("é", "a long target")]
+    pairs = [("short", "yes"), ("a far longer original", "no"), ("é", "a long target")]
     Path("a.src").write_text("".join(f"{source} \r\n" for source, _ in pairs), "utf-8-sig")
     Path("a.tgt").write_text("\n".join(target for _, target in pairs) + "\n\n")
     job = parse_job(config(ALIGNED))

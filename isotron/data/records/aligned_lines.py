@@ -1,6 +1,6 @@
 """Reads records from two text files, in which line N of one is the source of line N of the other."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -10,6 +10,7 @@ from isotron.configs.aligned_files import Targets
 from isotron.configs.data import RecordFiles
 from isotron.data.records.readers.sources import RecordSource
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of, open_text
+from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecordError, BadRecords, Record, require_file
 from isotron.errors import IsotronError, printable
 from isotron.hashing import file_digest
@@ -29,8 +30,8 @@ class _AlignedLines(RecordSource):
     def content(self) -> list[Any]:
         return ["aligned lines", *map(file_digest, self.paths)]
 
-    def records(self, bad: BadRecords, field_names: Collection[str], encoding: str | None) -> Iterator[Record]:
-        sources, targets = (_lines(path, encoding) for path in self.paths)
+    def _read(self, bad: BadRecords, options: ReadOptions) -> Iterator[Record]:
+        sources, targets = (_lines(path, options.encoding) for path in self.paths)
         for number, (source, target) in enumerate(zip_longest(sources, targets, fillvalue=None), start=1):
             if not source and not target:
                 continue
