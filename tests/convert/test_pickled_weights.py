@@ -6,6 +6,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -87,6 +88,18 @@ def test_shards_are_the_base_of_adapters_and_a_change_in_them_is_noticed(pickled
         MegatronGPTModel.restore_from("run/model")
     with pytest.raises(IsotronError, match=r"restore_from_path \(its weights\)"):
         train("gpt_sft", "run", *job, "trainer.max_steps=2")
+
+
+def test_pefts_pickled_adapters_merge_as_in_peft(pickled):
+    base = transformers.AutoModelForCausalLM.from_pretrained(pickled)
+    theirs = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False))
+    theirs.save_pretrained("adapters", safe_serialization=False)
+    assert Path("adapters/adapter_model.bin").exists()
+    main(["export", "adapters", "out"])
+    expected = theirs.merge_and_unload().state_dict()
+    for name, weight in load_file("out/model.safetensors").items():
+        torch.testing.assert_close(weight, expected[name])
+    assert open_any("adapters", "key").fingerprint != open_any(str(pickled), "key").fingerprint
 
 
 def test_the_hub_sends_pickles_only_when_it_has_no_safetensors(pickled, llama, monkeypatch, tmp_path):

@@ -14,6 +14,7 @@ from isotron.errors import IsotronError, raise_problems
 
 BASE_FOLDER = "base"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin")
 PREFIX = "base_model.model."
 """The prefix that peft adds to a weight's name in transformers."""
 

@@ -19,12 +19,12 @@ from isotron.convert.hf.tables import TensorRule
 from isotron.convert.lazy import LazyTensor, stacked_columns, stacked_rows
 from isotron.convert.location import ADAPTER_CONFIG, Location, locate_neighbour
 from isotron.convert.peft import encoders
-from isotron.convert.peft.settings import ADAPTER_WEIGHTS, BASE_FOLDER, PeftSettings
+from isotron.convert.peft.settings import ADAPTER_FILES, BASE_FOLDER, PeftSettings
 from isotron.convert.peft.tensors import PeftTensors
 from isotron.convert.peft.vocabulary import Vocabulary
 from isotron.convert.saved_model import WHOLE, Description
 from isotron.convert.stored import A, ModelSource, Opener, fingerprint_of, has_vocabulary_rows
-from isotron.convert.tensors import StoredTensors
+from isotron.convert.tensors import StoredTensors, find_weights, require_weights, weight_digests
 from isotron.data.text.tokenizer import HUB_SCHEME, Tokenizer
 from isotron.errors import IsotronError, first_few, warn_once
 from isotron.hashing import file_digest
@@ -65,7 +65,10 @@ class PeftSource(ModelSource[A]):
 
     @cached_property
     def fingerprint(self) -> str:
-        digests = [file_digest(self.path / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+        digests = [
+            file_digest(self.path / ADAPTER_CONFIG),
+            *weight_digests(require_weights(self.location, ADAPTER_FILES)),
+        ]
         return fingerprint_of([*digests, self._base.fingerprint])
 
     @property
@@ -181,5 +184,4 @@ def model_beside(adapters: Location) -> HuggingFaceSource[Any] | None:
     """Open the whole model in the same folder, if there is one. Some trainers put only its config.json there."""
     if not (adapters.path / "config.json").exists():
         return None
-    has_weights = any(adapters.with_files("model*.safetensors").glob("model*.safetensors"))
-    return HuggingFaceSource(adapters) if has_weights else None
+    return HuggingFaceSource(adapters) if find_weights(adapters) else None

@@ -9,9 +9,9 @@ from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.location import Location
 from isotron.convert.peft import experts
-from isotron.convert.peft.settings import ADAPTER_WEIGHTS, PREFIX, PeftSettings
+from isotron.convert.peft.settings import ADAPTER_FILES, PREFIX, PeftSettings
 from isotron.convert.peft.token_rows import ROWS_SUFFIX, TrainedRows, read_rows
-from isotron.convert.tensors import open_tensors
+from isotron.convert.tensors import open_tensors, require_weights
 from isotron.errors import IsotronError, first_few
 
 _MATRIX = re.compile(r"(?P<module>.*)\.(lora_A\.weight|(?P<of_embeddings>lora_embedding_A))")
@@ -74,13 +74,7 @@ class PeftTensors:
 
 
 def _open(location: Location) -> dict[str, LazyTensor]:
-    path = location.with_files(ADAPTER_WEIGHTS) / ADAPTER_WEIGHTS
-    if not path.exists():
-        raise IsotronError(
-            f"{location.name} has no {ADAPTER_WEIGHTS}. Pickled weights are never read: "
-            "load them with peft and call save_pretrained to convert them."
-        )
-    stored = open_tensors(path)
+    stored = open_tensors(require_weights(location, ADAPTER_FILES))
     if on_experts := sorted(filter(_ON_SINGLE_EXPERTS.search, stored)):
         raise IsotronError(
             f"{location.name} changes experts, but not through target_parameters: {first_few(on_experts)}. "
@@ -93,7 +87,7 @@ def _open(location: Location) -> dict[str, LazyTensor]:
 
 def _take(left: dict[str, LazyTensor], key: str, location: Location) -> LazyTensor:
     if key not in left:
-        raise IsotronError(f"{location.path / ADAPTER_WEIGHTS} lacks {PREFIX}{key}. Save the adapters again.")
+        raise IsotronError(f"{require_weights(location, ADAPTER_FILES)} lacks {PREFIX}{key}. Save the adapters again.")
     return left.pop(key)
 
 
