@@ -56,7 +56,11 @@ def launch(llama, monkeypatch):
 
 def test_a_launcher_runs_nemos_file_and_lists_the_keys_without_effect_once(launch, capsys):
     launch(
-        "trainer.accelerator=cpu", "trainer.precision=32", "model.peft.peft_scheme=none", "model.sequence_parallel=true"
+        "trainer.val_check_interval=2",
+        "trainer.accelerator=cpu",
+        "trainer.precision=32",
+        "model.peft.peft_scheme=none",
+        "model.sequence_parallel=true",
     )
     (folder,) = Path("isotron_experiments").glob("tuning_none-*")
     assert logged(folder, "consumed_samples") == {1: 3, 2: 6}
