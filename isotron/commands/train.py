@@ -38,4 +38,5 @@ def _result(run: Run) -> list[str]:
             f"Its model{kept} is {run.folder.model}",
         ]
     assert run.story.summary is not None
-    return run.story.summary.lines([("predictions", path) for path in predictions_files(run.trainer)])
+    files = [("predictions", path) for path in predictions_files(run.trainer)]
+    return run.story.summary.lines([*files, ("report", run.story.report)] if run.story.report else files)

@@ -15,6 +15,7 @@ def validate(job: Job) -> None:
     configure_console()
     run, model = open_run(job, "validate")
     trainer = model.trainer
+    run.story.hold_warnings()
     (trainer.test if job.split == "test" else trainer.validate)(model, verbose=False)
     if trainer.is_global_zero:
         metrics = dict(run.metrics.latest)
@@ -26,3 +27,7 @@ def validate(job: Job) -> None:
             output.print(f"Predictions: {path}")
         if job.write_sample_losses:
             output.print(f"Each sample's loss, the worst first: {run.folder.path / FILE_NAME}")
+        if run.story.report:
+            run.runtime.inform(f"Report: {run.story.report}")
+        for warning in run.story.warnings:
+            run.runtime.warn(warning)

@@ -133,7 +133,7 @@ class RunFolder:
         """Move the logs of an earlier `isotron validate` to a subfolder."""
         if (self.path / SCORED_FILE).exists():
             aside = Path(tempfile.mkdtemp(prefix="scored-", dir=self.path))
-            for pattern in (*_LOGS, "events.out.*", CHOSEN_FILE, stored_run.STARTED_FILE, SCORED_FILE):
+            for pattern in (*_LOGS, "events.out.*", "report.html", CHOSEN_FILE, stored_run.STARTED_FILE, SCORED_FILE):
                 for path in list(self.path.glob(pattern)):
                     path.rename(aside / path.name)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -73,6 +73,13 @@ class EntityTag(NamedTuple):
     starts: bool = False
     ends: bool = False
 
+    @property
+    def type_name(self) -> str:
+        return "O" if self.kind is None else self.kind or "ENTITY"
+
+
+Sentences = Sequence[Sequence[EntityTag]]
+
 
 def entity_tags(labels: Sequence[str]) -> list[EntityTag] | None:
     """Parse a tagger's labels in any tagging scheme, or return None if they mark no entities."""
@@ -92,13 +99,23 @@ def entity_tags(labels: Sequence[str]) -> list[EntityTag] | None:
     return [tags.get(label, EntityTag(None)) for label in labels]
 
 
-def entity_scores(predicted: Sequence[Sequence[EntityTag]], wanted: Sequence[Sequence[EntityTag]]) -> dict[str, float]:
+def entity_scores(predicted: Sentences, wanted: Sentences) -> dict[str, float]:
     """Score sentences as CoNLL does: an entity is right only with its exact span and type."""
+    entities = _scored_entities(predicted, wanted)
+    return {"f1": entities.f1, "precision": entities.precision, "recall": entities.recall}
+
+
+def entity_counts(predicted: Sentences, wanted: Sentences) -> dict[str, tuple[int, int, int]]:
+    """Count the true positives, the false negatives and the false positives of each type of entity."""
+    by_type = _scored_entities(predicted, wanted).type_scores
+    return {name: (each.true_pos, each.false_neg, each.false_pos) for name, each in by_type.items()}
+
+
+def _scored_entities(predicted: Sentences, wanted: Sentences) -> Any:
     from seqscore.scoring import score_label_sequences
 
     sides = [[list(as_bio(sentence)) for sentence in side] for side in (predicted, wanted)]
-    entities, _ = score_label_sequences(sides[0], sides[1], "BIO", repair=None)
-    return {"f1": entities.f1, "precision": entities.precision, "recall": entities.recall}
+    return score_label_sequences(sides[0], sides[1], "BIO", repair=None)[0]
 
 
 def as_bio(sentence: Sequence[EntityTag]) -> Iterator[str]:
@@ -106,5 +123,5 @@ def as_bio(sentence: Sequence[EntityTag]) -> Iterator[str]:
     before = EntityTag(None)
     for tag in sentence:
         is_first = tag.starts or before.ends or before.kind != tag.kind
-        yield "O" if tag.kind is None else f"{'B' if is_first else 'I'}-{tag.kind or 'ENTITY'}"
+        yield "O" if tag.kind is None else f"{'B' if is_first else 'I'}-{tag.type_name}"
         before = tag

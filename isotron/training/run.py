@@ -47,6 +47,7 @@ from isotron.training.metrics import Evaluation, MetricLog, Throughput
 from isotron.training.runtime import Runtime
 from isotron.training.start import Start, prepare_data, record_start, start_or_resume
 from isotron.training.story.interval import validation_interval
+from isotron.training.story.scored_set import ScoredSet
 from isotron.training.story.story import Story
 from isotron.training.world import World
 
@@ -65,7 +66,7 @@ class Run:
         self.checkpointer = saving.Checkpointer(self.world)
         self.interruption = Interruption(job.exp_manager.max_time_per_run, self.world)
         self.loggers = RunLoggers(job, lambda: self.interruption.was_signalled or self.interruption.happened)
-        self.story = Story(self.world)
+        self.story = Story(self.world, self.interruption)
         self.start = Start()
         self.kept: saving.KeptStep | None = None
         """The best step, if the final model holds that one rather than the last."""
@@ -283,6 +284,9 @@ class Run:
     def start_evaluation(self) -> None:
         prefix = "test" if self.trainer.testing else "val"
         self._evaluation = Evaluation(self.runtime.spec.task, prefix, self.runtime.evaluation_loader.dropped)
+        self.scored = ScoredSet(
+            self.runtime, "test" if self.trainer.testing else "validation", self.trainer.global_step
+        )
 
     def evaluate(self, batch: GlobalBatch) -> dict[str, Any]:
         made = self.runtime.spec.task.make_batch(self.runtime.engine, checks.own_batch(batch), None)
@@ -290,10 +294,12 @@ class Run:
         checks.require_finite("the loss", sum(term.loss for term in totals.values()), "Scoring stopped", batch)
         self._unchecked_update = None
         self._evaluation.add(batch.dataset_name, totals)
+        self.scored.add(made, totals)
         return {"batch": made, "sample_losses": main_term(totals).by_sample}
 
     def end_evaluation(self) -> None:
         self.metrics.record(self.trainer, self._evaluation.metrics(), to_loggers=True)
+        self.story.remember(self.scored)
 
     # 6. Save checkpoints, when the callbacks in `callbacks/checkpoints.py` ask for one, and then the final model.
 
@@ -344,8 +350,11 @@ class Run:
 
     # 7. Report the result, and clean up.
 
-    def end_training(self) -> None:
-        self.story.end_training(self.runtime, self.folder, self.start, self.kept, self.interruption.happened)
+    def report(self) -> None:
+        if self.stage == "fit":
+            self.story.end_training(self.kept)
+        else:
+            self.story.end_scoring(self.metrics.latest)
 
     def stop_prefetching(self) -> None:
         if self._prefetcher is not None:

@@ -134,14 +134,19 @@ class RunHooks(Callback):
         if self._run.stage != "fit":
             self._run.introduce()
 
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run.stage != "fit":
+            self._run.report()
+
     on_test_start = on_validation_start
+    on_test_end = on_validation_end
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         self._run.folder.require_claim()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._run.save_final_model()
-        self._run.end_training()
+        self._run.report()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._run.close_folder()

@@ -26,6 +26,7 @@ from isotron.tasks.text_metrics import TextMetric
 from isotron.training.run import Run
 from isotron.training.runtime import Runtime, runtime_of
 from isotron.training.sample_rows import gather_rows, origin_fields, samples_to_answer, text_of, write_rows
+from isotron.training.story.scored_set import Answer
 
 _PROMPTS_PER_TRAINING_SAMPLE = 4
 """Decoding caches keys and values but no activations, so it has room for more rows than a micro-batch."""
@@ -267,6 +268,7 @@ class TaskMetrics(Callback):
                 write_predictions(path, by_dataset[name], self._metadata(self._datasets[name], origins))
         everything = [each for predictions in by_dataset.values() for each in predictions]
         self._review(everything, runtime)
+        self._run.scored.add_answers({each.origin: Answer(each.label, each.pred) for each in everything})
         metrics = self._scores(everything)
         if len(by_dataset) > 1:
             for name, predictions in by_dataset.items():

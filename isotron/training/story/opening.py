@@ -14,6 +14,7 @@ from isotron.parallel.groups import all_reduce
 from isotron.specs.adapters import describe_adapters
 from isotron.tasks.class_weights import ClassWeightedDataset
 from isotron.training.runtime import Runtime
+from isotron.training.story.text import counted
 
 
 class Parameters(NamedTuple):
@@ -80,10 +81,6 @@ def training_settings(runtime: Runtime, steps: int, parameters: Parameters) -> l
         *adapter_settings(runtime),
         Setting("Trained parameters", share),
     ]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _rounded(number: float) -> str:

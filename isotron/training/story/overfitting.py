@@ -14,7 +14,9 @@ _LEAST_RISE_IN_NATS = 0.02
 _LARGE_RISE = 0.5
 _LARGE_RISE_IN_NATS = 0.1
 _LEAST_FALL_OF_SCORE = 0.02
-_VALIDATIONS_BEFORE = 3
+_VALIDATIONS_BEFORE = 8
+_NOISE_MULTIPLE = 3
+_MOST_NOISE_IN_NATS = 0.25
 _SCORES = ("f1", "spearman", "mrr", "accuracy", "rouge", "token_f1", "exact_string_match")
 """The metrics that can overrule the loss, of which a run's first counts. A higher value of each is better."""
 _KEEP_BEST = "exp_manager.checkpoint_callback_params.save_best_model=true"
@@ -54,9 +56,12 @@ def _rises_beyond_noise(loss: Curve, lowest: int) -> bool:
     if not after:
         return False
     noise = max([0, *(b - a for a, b in pairwise(before)), *(a - b for a, b in pairwise(after))])
-    margin = max(_LEAST_RISE * abs(loss[lowest]), _LEAST_RISE_IN_NATS, 2 * noise)
-    is_confirmed = len(after) > 1 and after[-2] - loss[lowest] > margin / 2  # One value alone may be an outlier.
-    return after[-1] - loss[lowest] > margin * (1 if is_confirmed else 3)
+    # The minimum of many noisy values is itself an outlier, so a longer rise is measured from its neighbour.
+    floor = min([after[0], *before[-2:-1]]) if len(after) > 2 else loss[lowest]
+    noisy = min(_NOISE_MULTIPLE * noise, max(_LARGE_RISE * abs(floor), _MOST_NOISE_IN_NATS))
+    margin = max(_LEAST_RISE * abs(floor), _LEAST_RISE_IN_NATS, noisy)
+    is_confirmed = len(after) > 1 and after[-2] - floor > margin
+    return after[-1] - floor > margin * (1 if is_confirmed else _NOISE_MULTIPLE)
 
 
 def _score_agrees(score: Curve, loss: Curve, lowest: int, samples: float) -> bool:
