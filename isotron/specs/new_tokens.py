@@ -25,8 +25,8 @@ A = TypeVar("A", bound=Architecture)
 
 _NOISE = 0.02
 """The size of the noise that separates tokens with the same pieces, relative to their row."""
-_EOS_PER_PIECE = 4
-"""The weight of EOS in the row of a chat's end marker, relative to that of the marker's own pieces."""
+_EOS_WEIGHT = 100
+"""The number of times that EOS counts among the pieces of a chat's end marker, which makes it nearly all of the row."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,8 @@ def may_add_tokens(config: ModelConfig) -> bool:
 def _pieces(ids: range, tokenizer: Tokenizer, own: Tokenizer | None, rows: int) -> dict[int, list[int]]:
     """Spell each token with the model's own tokenizer.
 
-    An end marker also borrows from EOS, which the model can already predict. Without that, a short run with small
-    adapters would not learn to stop.
+    An end marker counts as EOS, which the model can already predict. From its spelling, a short run with LoRA would
+    learn to write the marker's pieces, and not to stop.
     """
     if own is None or not ids:
         return {token_id: [] for token_id in ids}
@@ -109,6 +109,6 @@ def _pieces(ids: range, tokenizer: Tokenizer, own: Tokenizer | None, rows: int) 
         ends = [marker.strip() for marker in Chat(tokenizer).end_markers()]
     pieces = {}
     for token_id, text, spelt in zip(ids, texts, own.texts_to_ids(texts), strict=True):
-        eos = [own.eos_id] * _EOS_PER_PIECE * len(spelt) if own.eos_id is not None and text in ends else []
-        pieces[token_id] = [each for each in (*spelt, *eos) if each < rows]
+        old = [own.eos_id] * _EOS_WEIGHT if own.eos_id is not None and text in ends else spelt
+        pieces[token_id] = [each for each in old if each < rows]
     return pieces

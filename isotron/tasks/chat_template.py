@@ -7,8 +7,10 @@ from pathlib import Path
 from isotron.convert.location import locate
 from isotron.data.records.record import BadRecordError
 from isotron.data.text.added_tokens import add_markers
+from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.chat.defaults import replace_template, set_template_arguments
 from isotron.data.text.chat.masks import Chat
+from isotron.data.text.chat.template import QUESTION
 from isotron.data.text.chat.well_known import FORMATS, ChatFormat
 from isotron.data.text.tokenizer import HUB_SCHEME, Tokenizer, add_stop_ids, load_tokenizer
 from isotron.errors import IsotronError, did_you_mean, first_line
@@ -26,14 +28,17 @@ def use_chat_template(tokenizer: Tokenizer, name: str) -> None:
             raise IsotronError(f"{_KEY} should be a Jinja file: {error}") from error
         return
     chosen = FORMATS.get(name) or _format_of_model(name)
-    add_markers(tokenizer, chosen.markers)
     replace_template(tokenizer, chosen.source)
     backend = tokenizer.backend
     if backend.bos_token is None:  # Many templates add it to a string.
         set_template_arguments(tokenizer, {"bos_token": ""})
     if backend.eos_token is None and "eos_token" in str(chosen.source):
         raise IsotronError(f"{_KEY}: {name} writes EOS, which the tokenizer lacks. Name another, such as chatml.")
+    prompt = ""
     with suppress(BadRecordError):  # Each record will report why the template fails.
+        prompt = Chat(tokenizer).prompt(Conversation([QUESTION]))
+    add_markers(tokenizer, chosen.markers, prompt)
+    with suppress(BadRecordError):
         added = backend.get_added_vocab()
         add_stop_ids(tokenizer, [added[end.strip()] for end in Chat(tokenizer).end_markers() if end.strip() in added])
 

@@ -70,6 +70,15 @@ def test_each_format_trains_its_answers_and_stops_at_their_last_token(name):
     assert not {"<", "["} & set(backend.decode(tokenizer.text_to_ids(text), skip_special_tokens=True))
 
 
+def test_a_prompt_has_the_tokens_that_it_has_before_an_answer():
+    vocabulary = byte_tokenizer().backend.get_vocab() | {"ĊĊ": 258}
+    like_gpt2 = transformers.GPT2Tokenizer(vocabulary, [("Ċ", "Ċ")])
+    assert like_gpt2.tokenize("\n\nA\n\n") == ["Ċ", "Ċ", "A", "ĊĊ"]
+    render = with_template("llama3", Tokenizer(like_gpt2)).backend.apply_chat_template
+    prompt = render(MESSAGES[:2], add_generation_prompt=True)["input_ids"]
+    assert render(MESSAGES[:3])["input_ids"][:-2] == prompt
+
+
 def test_another_models_template_brings_the_tokens_that_it_writes():
     other = byte_tokenizer().backend
     other.add_special_tokens({"bos_token": "<s>"})
@@ -116,5 +125,7 @@ def test_the_export_serves_the_chats_that_were_trained():
     tokens = samples.sample(0, 0).tokens.tolist()
     assert tokens.count(258) == len(TURNS)
     assert ids[0].tolist()[: len(tokens)] == tokens
-    reference.assert_close(model.eval()(ids), reference.load("served")(ids).logits)
+    served = reference.load("served")
+    reference.assert_close(model.eval()(ids), served(ids).logits)
+    assert served.lm_head.weight[259].dot(eos := served.lm_head.weight[257]) > 0.95 * eos.dot(eos)
     assert json.loads(Path("served/generation_config.json").read_text())["eos_token_id"] == [257, 259]

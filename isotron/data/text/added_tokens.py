@@ -10,12 +10,24 @@ from tokenizers import AddedToken, Regex, decoders, pre_tokenizers
 from isotron.data.text.tokenizer import USER_TOKENS, Tokenizer
 
 
-def add_markers(tokenizer: Tokenizer, markers: Mapping[str, bool]) -> None:
-    """Add the markers that the tokenizer lacks. Each one's value says whether it is a special token."""
+def add_markers(tokenizer: Tokenizer, markers: Mapping[str, bool], prompt: str = "") -> None:
+    """Add the markers that the tokenizer lacks. Each one's value says whether it is a special token.
+
+    GPT-2's tokenizer and its like make one token of two line breaks at the end of a text, and two tokens before a word.
+    A generation `prompt` that ends so would end in a token that training never showed. Its last marker then takes
+    that whitespace into its own token.
+    """
     backend = tokenizer.backend
     known = backend.get_added_vocab()
-    missing = {name: is_special for name, is_special in markers.items() if name not in known}
-    backend.add_tokens([AddedToken(name, special=is_special, normalized=False) for name, is_special in missing.items()])
+    text = prompt.rstrip()
+    alone, before_word = tokenizer.texts_to_ids([f"a{prompt[len(text) :]}{word}" for word in ("", "A")])
+    is_unstable = text != prompt and before_word[: len(alone)] != alone
+    tokens = [
+        AddedToken(name, special=is_special, normalized=False, rstrip=is_unstable and text.endswith(name))
+        for name, is_special in markers.items()
+        if name not in known
+    ]
+    backend.add_tokens(tokens)
 
 
 def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> None:
