@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import bert_tasks, costs, experts, generation, prefixes, races, start_up
+from benchmarks import bert_tasks, costs, experts, generation, predict, prefixes, races, start_up
 from benchmarks.harness import CPU_TIME, WARM_UP, Setup, hardware
 from isotron.commands.console import configure_console
 
@@ -25,6 +25,8 @@ SUITES = {
     "embed-memory": bert_tasks.embed_memory,
     "retrieval": bert_tasks.retrieval,
     "generation": generation.compare,
+    "predict": predict.classify,
+    "predict-memory": predict.memory,
     "costs": costs.report,
     "start-up": start_up.report,
 }

@@ -110,8 +110,10 @@ def now() -> float:
 
 
 def peak_memory() -> float:
-    if device() == "cuda":
-        return torch.cuda.max_memory_allocated() / 2**30
+    return torch.cuda.max_memory_allocated() / 2**30 if device() == "cuda" else resident_peak()
+
+
+def resident_peak() -> float:
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
     # Linux carries ru_maxrss over from the parent.
