@@ -25,7 +25,8 @@ from isotron.tasks.tag import TagFormatter, word_pieces
 from isotron.tasks.text_task import TextTask
 from isotron.training.runtime import Runtime
 
-_TOKENS_AT_ONCE = 4096
+_TOKENS_AT_ONCE = {"cpu": 2**10, "cuda": 2**14}
+"""A CPU is fastest while the activations fit in its cache. A GPU needs more work to hide the cost of its launches."""
 
 
 class Framed(NamedTuple):

@@ -160,7 +160,7 @@ def with_defaults(record: Record, defaults: Mapping[str, Any]) -> Record:
 
 
 def _with_empty(record: Record, answer: str) -> Record:
-    return replace(record, fields={**record.without([answer]).fields, answer: ""})
+    return replace(record, fields={**record.without([answer, record.column_for(answer) or answer]).fields, answer: ""})
 
 
 def _without_answer(conversation: Conversation) -> Conversation:

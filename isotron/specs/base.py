@@ -24,7 +24,7 @@ from isotron.data.context import DataContext
 from isotron.data.records.record import PROBLEMS_SHOWN
 from isotron.data.samples import Mixture, Sample
 from isotron.data.text.tokenizer import Tokenizer
-from isotron.errors import IsotronError, raise_problems
+from isotron.errors import IsotronError, first_few, raise_problems
 from isotron.losses import Objective
 from isotron.losses.objective import has_first_pass
 from isotron.specs.adapters import (
@@ -35,7 +35,7 @@ from isotron.specs.adapters import (
     with_trained_rows,
     with_tuning,
 )
-from isotron.specs.defaults import with_model_defaults
+from isotron.specs.defaults import with_model_defaults, with_trained_columns
 from isotron.specs.found_inputs import FoundInputs, InputFinder
 from isotron.specs.inputs import as_records
 from isotron.specs.new_tokens import NewTokens, may_add_tokens
@@ -89,6 +89,7 @@ class ModelSpec(Generic[A]):
         """The adapters of `model.peft.restore_from_path`, which the run continues to train."""
         if adapters_path := config.peft.restore_from_path:
             self.adapters = open_adapters(adapters_path, self.bases, self.kind, self.architecture_class)
+        self.config = config = with_trained_columns(config, self.adapters or self.source)
         self.task = choose_task(self.kind, config, self.objective, self.restored_architecture())
 
         problems = list(self.task.problems())
@@ -151,6 +152,12 @@ class ModelSpec(Generic[A]):
             and self.given_config.peft.lora_tuning.trainable_tokens == ()
         ):
             yield "model.peft.lora_tuning.trainable_tokens is empty, but the rows of new tokens are always trained."
+        ignored = getattr(self.config.data, "ignored_fields", None)
+        if ignored and getattr(self.given_config.data, "ignored_fields", None) is None:
+            yield (
+                f"The model was trained without the fields {first_few(ignored)}, so they are ignored here too. "
+                "To read them, set model.data.ignored_fields=[]."
+            )
         if self.config.megatron_legacy and not isinstance(self.source, NemoSource):
             yield "model.megatron_legacy gives the order of an archive's weights, and this model is from no archive."
 
@@ -215,6 +222,7 @@ class ModelSpec(Generic[A]):
         spec.given_data_keys = self.given_data_keys | dict(keys)
         spec.given_config = replace(self.given_config, data=self.given_config.data.with_keys(keys))
         spec.config = replace(self.config, data=self.config.data.with_keys(keys))
+        spec.config = with_trained_columns(spec.config, self.adapters or self.source)
         spec.task = choose_task(self.kind, spec.config, self.objective, self.restored_architecture())
         raise_problems(BAD_CONFIG, [*spec.config.data.problems(), *spec.task.problems()])
         if keeps_head and (head := getattr(self.architecture, "head", None)):

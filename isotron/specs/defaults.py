@@ -1,4 +1,4 @@
-"""The defaults that depend on the model: its dropout, its pretraining window and objective, and its learning rate."""
+"""The defaults that depend on the model: its dropout, pretraining window and objective, learning rate and columns."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +12,7 @@ from isotron.configs.vision import NevaData
 from isotron.convert.hf.architectures import FAMILIES
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.source import ModelSource
+from isotron.data.records.trained_columns import TrainedColumns
 from isotron.errors import raise_problems
 from isotron.losses import Objective
 
@@ -90,6 +91,15 @@ def _own_dropout(source: ModelSource[Any]) -> dict[str, float]:
     """Return the dropout that a model's config states. A saved model states none, and gets its family's."""
     family = FAMILIES.get(source.architecture.model_type)
     return {**(family.usual_dropout if family else {}), **source.dropout}
+
+
+def with_trained_columns(config: ModelConfig, source: ModelSource[Any] | None) -> ModelConfig:
+    """Give the keys that name columns the values that the restored model was trained with, if the files have those."""
+    head = getattr(source and source.architecture, "head", None)
+    if source is None or getattr(head, "task", None) != getattr(config.options, "task", None):
+        return config
+    keys = TrainedColumns.read(source.path).defaults_for(config.data)
+    return replace(config, data=config.data.with_keys(keys))
 
 
 def _rates(config: ModelConfig, objective: Objective, is_restored: bool) -> LearningRates:

@@ -5,6 +5,7 @@ from typing import Any
 from isotron.configs.data import RecordData
 from isotron.configs.model import ModelConfig, TokenizerConfig
 from isotron.convert.source import ModelSource
+from isotron.data.records.trained_columns import remember_columns
 from isotron.data.text.added_tokens import add_words
 from isotron.data.text.tokenizer import (
     Tokenizer,
@@ -36,6 +37,7 @@ def make_tokenizer(
         add_words(tokenizer, named.add_tokens)
     if isinstance(config.data, RecordData) and config.data.train_ds.prompt_template is not None:
         set_prompt_template(tokenizer, config.data.train_ds.prompt_template)
+    remember_columns(tokenizer, config.data)
     return Tokenizer(tokenizer.backend) if may_add_tokens(config) else tokenizer  # This counts the tokens again.
 
 

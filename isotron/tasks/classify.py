@@ -57,7 +57,7 @@ MANY_LABELS: ProblemType = "multi_label_classification"
 REGRESSION: ProblemType = "regression"
 
 _SECOND_TEXTS = ("passage", "document", "doc", "answer", "response", "context", "text")
-_TEXT_FIELDS = [
+TEXT_PAIRS = [
     ("text", "text_pair"),
     *PARTNER_FIELDS.items(),
     ("question", "sentence"),
@@ -122,9 +122,9 @@ def _is_yes_or_no(name: str | None) -> TypeGuard[ClassName]:
 
 
 class ClassFormatter(LabelFormatter):
-    field_names = (*(name for pair in _TEXT_FIELDS for name in pair), *_LABEL_FIELDS, "pos", "neg")
+    field_names = (*(name for pair in TEXT_PAIRS for name in pair), *_LABEL_FIELDS, "pos", "neg")
     needs = (
-        Need("text", "texts", [first for first, _ in _TEXT_FIELDS], TEXT_KEY),
+        Need("text", "texts", [first for first, _ in TEXT_PAIRS], TEXT_KEY),
         Need("text_pair", "text", key=TEXT_PAIR_KEY),
         Need("label", "labels", _LABEL_FIELDS, LABEL_KEY),
     )
@@ -136,7 +136,7 @@ class ClassFormatter(LabelFormatter):
         """The index of each output in a record's label vector."""
         self._problem_type = problem_type_of(self.head)
         taken = set(map(plain_name, columns_of(self.label_key)))
-        self._text_fields = [pair for pair in _TEXT_FIELDS if taken.isdisjoint(pair)]
+        self._text_fields = [pair for pair in TEXT_PAIRS if taken.isdisjoint(pair)]
         self._columns = None
         if isinstance(self.label_key, list):
             key = LABEL_KEY.format(split=split)

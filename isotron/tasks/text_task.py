@@ -11,7 +11,6 @@ from isotron.configs.bert_tasks import TextData
 from isotron.configs.model import ModelConfig
 from isotron.data.context import DataContext
 from isotron.data.records.texts import TextFormatter
-from isotron.data.records.trained_columns import TrainedColumns
 from isotron.data.samples import main_term
 from isotron.data.text.frame import add_frame
 from isotron.data.text.tokenizer import Tokenizer
@@ -99,8 +98,6 @@ class TextTask(RecordTask):
 
     def configure_tokenizer(self, tokenizer: Tokenizer) -> None:
         add_frame(tokenizer)
-        if self.data.train_ds.file_names:
-            TrainedColumns.of(self.data).store_in(tokenizer)
 
     def serving_formatter(self, context: DataContext, max_seq_length: int | None = None) -> Any:
         """Build the formatter for inference, which truncates texts as training did and never drops one."""

@@ -13,6 +13,7 @@ from isotron.commands.predict.outputs import require_output
 from isotron.commands.predict.request import TASKS, Request
 from isotron.configs.data import text_codec
 from isotron.convert.location import CONFIG_FILE, require_local_model
+from isotron.data.records.record import plain_name
 from isotron.errors import IsotronError
 from isotron.runs.stored_run import JOB_FILE
 
@@ -47,6 +48,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if len(set(map(plain_name, names)) - {""}) < len(names):
+        raise argparse.ArgumentTypeError("it should have a different name for each column, such as label,text")
+    return names
+
+
 def _encoding(name: str) -> str:
     try:
         return text_codec(name)
@@ -65,8 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--restart", action="store_true", help="discard the predictions of an unfinished run")
 
     add = parser.add_argument_group("columns", "By default, those that the model was trained on.").add_argument
-    add("--text-key", metavar="COLUMN", help="the column with the text, the words or the prompt")
-    add("--text-pair-key", metavar="COLUMN", help="the column with a classifier's second text")
+    add("--text-key", metavar="COLUMN", action="append", help="the text, words or prompt; repeat it to join columns")
+    add("--text-pair-key", metavar="COLUMN", action="append", help="a classifier's second text")
+    add("--column-names", metavar="A,B", type=_names, help="names for the columns of a table that has no header")
     add("--prompt-template", help="lay out a prompt as in training, such as 'Q: {question} A: {answer}'")
     add("--chat", action="store_true", help="make each prompt a user's turn")
     add("--image-folder", help="where NeVA's images are; by default beside INPUT")

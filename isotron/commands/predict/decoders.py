@@ -11,11 +11,14 @@ from isotron.commands.predict.inputs import LINE_FIELD
 from isotron.commands.predict.journal import Prediction
 from isotron.commands.predict.predictor import Predictor, column_list, marked, missing_column, rounded
 from isotron.commands.predict.request import GENERATION_OPTIONS, Request
+from isotron.commands.predict.text_columns import require_columns, value_of
 from isotron.data.records.encoding import Formatter
 from isotron.data.records.formats import Formatted
-from isotron.data.records.messages import conversation_field
+from isotron.data.records.messages import CONVERSATION_FIELDS, conversation_field
 from isotron.data.records.pairs import read_pair
+from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecordError, BadRecords, Record
+from isotron.data.records.texts import columns_of
 from isotron.data.samples import Sample
 from isotron.data.text.template import PromptTemplate
 from isotron.data.text.tokenizer import prompt_template_of
@@ -95,8 +98,9 @@ class Generator(Predictor[tuple[Prompt, bool]]):
             self._by_fields = RecordPrompts(spec, None, as_chat)
             if (text := options.get("prompt_template", prompt_template_of(spec.tokenizer))) is not None:
                 self._template = _Template(text, spec, as_chat)
-        named = [*(self._template.inputs if self._template else ()), *filter(None, [options.get("text_key")])]
-        self.field_names = [*named, *QUESTIONS, LINE_FIELD, "messages", "conversations"]
+        named = [*(self._template.inputs if self._template else ()), *columns_of(options.get("text_key"))]
+        usual = [*QUESTIONS, LINE_FIELD, *CONVERSATION_FIELDS]
+        self.read_options = ReadOptions(field_names=[*named, *self.trained.names, *usual])
 
     def prepare(self, record: Record, index: int) -> tuple[Prompt, bool]:
         prompt = self._prompt(self._question(record))
@@ -113,8 +117,7 @@ class Generator(Predictor[tuple[Prompt, bool]]):
         """Put a bare text where the model expects its question, and add the options' tools."""
         template = self._template
         name = self.options.get("text_key")
-        if name and not record.is_present(name):
-            raise missing_column(record, repr(name), "--text-key")
+        require_columns(record, name, "--text-key")
         has_one_input = template is not None and len(template.inputs) == 1
         has_question = record.first_of(*QUESTIONS) or conversation_field(record)
         if has_one_input and not (name or has_question or self._uses_template(record)):
@@ -122,7 +125,7 @@ class Generator(Predictor[tuple[Prompt, bool]]):
         if name:
             beside = {key: record.get(key) for key in BESIDE_A_CHAT if record.has(key)}
             place = template.inputs[0] if template and has_one_input else "prompt"
-            record = Record(record.origin, {**beside, place: record.get(name)})
+            record = Record(record.origin, {**beside, place: value_of(record, name)})
         return with_defaults(record, self._defaults)
 
     def _uses_template(self, record: Record) -> bool:
@@ -131,9 +134,7 @@ class Generator(Predictor[tuple[Prompt, bool]]):
     def _prompt(self, record: Record) -> Prompt:
         template = self._template
         if template and ("prompt_template" in self.options or template.fits(record)):
-            for name in template.inputs:
-                if not record.is_present(name):
-                    raise missing_column(record, repr(name), "--prompt-template")
+            require_columns(record, template.inputs, "--prompt-template")
             _require_text(record, template.inputs)
             return template.prompts.prompt(record)
         names = [*QUESTIONS, LINE_FIELD, "segments", *CHOSEN]
@@ -186,7 +187,7 @@ class _EitherSideFormatter(RewardFormatter):
     def expanded(self, record: Record) -> Sequence[Record]:
         if not record.first_of(*CHOSEN, "rejected_response", "rejected_messages"):
             return [record]
-        return [Record(record.origin, {**record.fields, _SIDE: side}) for side in (0, 1)]
+        return [replace(record, fields={**record.fields, _SIDE: side}) for side in (0, 1)]
 
     def formatted(self, record: Record) -> Formatted:
         side = record.get(_SIDE)
@@ -195,7 +196,7 @@ class _EitherSideFormatter(RewardFormatter):
 
 class _RaisedAtOnce(BadRecords):
     def add(self, origin: str, problem: object) -> None:
-        error = BadRecordError(str(problem).replace("model.data.validation_ds.prompt_template", "the template"))
+        error = BadRecordError(str(problem))
         error.advice = "Name the columns in --prompt-template, which ends with the answer: '{question} {answer}'."
         raise error
 
@@ -226,7 +227,7 @@ class Scorer(Predictor[_Scored]):
             self._formatter = _EitherSideFormatter(data, "validation", context)
         else:
             self._formatter = spec.task.scoring_formatter(template, context)
-        self.field_names = self._formatter.field_names
+        self.read_options = ReadOptions(field_names=[*self._formatter.field_names, *self.trained.names])
 
     def prepare(self, record: Record, index: int) -> _Scored:
         rows = list(self._formatter.encode([record], _RaisedAtOnce()))

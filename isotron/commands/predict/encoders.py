@@ -1,89 +1,69 @@
 """The tasks of `isotron predict` for an encoder: classifying, tagging, embedding and filling masks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from isotron.commands.predict.inputs import LINE_FIELD
 from isotron.commands.predict.journal import Prediction
-from isotron.commands.predict.predictor import Predictor, marked, missing_column, rounded
+from isotron.commands.predict.predictor import Predictor, marked, rounded
 from isotron.commands.predict.request import Request
+from isotron.commands.predict.text_columns import TextColumns, name_of, value_of
 from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT
 from isotron.configs.data import Columns
-from isotron.data.records.record import BadRecordError, Record, as_texts
-from isotron.data.records.retrieval import _DOCUMENT_LISTS, _DOCUMENTS, _QUERIES
-from isotron.data.records.texts import PARTNER_FIELDS, columns_of, joined_text, text_piece
+from isotron.data.records.reading import Need, ReadOptions
+from isotron.data.records.record import BadRecordError, Record, as_list, as_texts, plain_name
+from isotron.data.records.retrieval import DOCUMENT_LISTS, DOCUMENTS, QUERIES
+from isotron.data.records.spans import TEXT_FIELDS, WORD_FIELDS
+from isotron.data.records.texts import PARTNER_FIELDS, columns_of, text_piece
 from isotron.data.samples import Sample
+from isotron.data.text.piece import Piece
 from isotron.models import bert_serving as serving
 from isotron.models.bert_serving import Framed, Words
 from isotron.specs.base import ModelSpec
-from isotron.tasks.classify import _TEXT_FIELDS
+from isotron.tasks.classify import TEXT_PAIRS
 from isotron.tasks.label_metrics import as_bio, entity_tags
 from isotron.tasks.masked_lm import encode_text
+from isotron.tasks.tag import TagFormatter
 from isotron.tasks.text_task import TextTask
 from isotron.training.runtime import Runtime
 
 T = TypeVar("T")
 
 
-class _TextPredictor(Predictor[T]):
-    """Finds a record's text: in the column that an option names, the one of training, or one with a usual name."""
+_BARE_TEXTS = (LINE_FIELD, "sentence")
 
-    usual_names: Sequence[str] = (LINE_FIELD, "sentence")
+
+class _TextPredictor(Predictor[T]):
+    usual_names: ClassVar[Sequence[str]] = _BARE_TEXTS
+    usual_pairs: ClassVar[Sequence[tuple[str, str]]] = ()
 
     def __init__(self, spec: ModelSpec[Any], request: Request) -> None:
         super().__init__(spec, request)
-        trained = self.trained
-        named = [*map(self.options.get, ("text_key", "text_pair_key")), trained.text_key, trained.text_pair_key]
-        self.field_names = [*(name for key in named for name in columns_of(key)), *self.usual_names]
-        context = spec.data_context
-        length = context.length_limit(self.options.get("max_seq_length"), "--max-seq-length")
+        self.texts = TextColumns(self.options, self.trained, self.usual_names, self.usual_pairs)
+        self.read_options = ReadOptions(field_names=self.texts.names)
+        if length := self.options.get("max_seq_length"):
+            spec.data_context.length_limit(length, "--max-seq-length")
         if isinstance(spec.task, TextTask):
             self.head = spec.architecture.head
-            self.formatter = spec.task.serving_formatter(context, length if "max_seq_length" in self.options else None)
+            self.formatter = spec.task.serving_formatter(spec.data_context, length)
 
     def columns(self, record: Record) -> list[Columns]:
-        return [self.text_column(record, self.trained.text_key)]
-
-    def text_column(self, record: Record, *trained: Columns | None, usual: Sequence[str] | None = None) -> Columns:
-        if name := self.options.get("text_key"):
-            return _required(record, name, "--text-key")
-        known = list(filter(None, trained))
-        usual = self.without_label(usual or self.usual_names)
-        if name := next((key for key in known if _has(record, key)), None) or record.first_of(*usual):
-            return name
-        if name := next(filter(record.is_present, usual), None):
-            return name
-        wanted = f"{known[0]!r}, which the model was trained on" if known else f"{usual[0]!r}, or of another usual name"
-        raise missing_column(record, wanted, "--text-key")
-
-    def without_label(self, names: Sequence[str]) -> list[str]:
-        label = Record("", dict.fromkeys(columns_of(self.trained.label_key)))
-        return [name for name in names if not label.is_present(name)]
+        return [self.texts.first(record)]
 
     def remarks(self, record: Record) -> Iterator[str]:
-        names = self.columns(record)
-        yield f"The model reads the column{'s' * (len(names) > 1)} {' and '.join(map(repr, names))}."
+        names = [name_of(record, key) for key in self.columns(record)]
+        yield f"The model reads the column{'s' * (len(names) > 1)} {' and '.join(names)}."
 
 
-def _required(record: Record, name: str, flag: str) -> str:
-    if not record.is_present(name):
-        raise missing_column(record, repr(name), flag)
-    return name
+def _what(record: Record, key: Columns) -> str:
+    return f"the field {name_of(record, key)}"
 
 
-def _has(record: Record, key: Columns) -> bool:
-    return all(map(record.is_present, columns_of(key)))
-
-
-def _value(record: Record, key: Columns) -> Any:
-    """Return a column's value, or the texts of several columns, joined as in training."""
-    return record.get(key) if isinstance(key, str) else joined_text(record, key, "the model").text
-
-
-def _what(name: Columns) -> str:
-    return f"the field {name!r}"
+def _text(record: Record, key: Columns) -> Piece:
+    return text_piece(value_of(record, key), _what(record, key))
 
 
 class _Pairs(NamedTuple):
@@ -96,44 +76,29 @@ class Classifier(_TextPredictor[_Pairs]):
     task = "classify"
     doing = "Classifying"
     option_names = ("text_key", "text_pair_key", "max_seq_length", "probabilities")
-    _usual_pairs = (*_TEXT_FIELDS, *((query, documents) for query in _QUERIES for documents in _DOCUMENT_LISTS))
-    usual_names = tuple(dict.fromkeys(first for first, _ in _usual_pairs))
+    usual_pairs = (*TEXT_PAIRS, *((query, documents) for query in QUERIES for documents in DOCUMENT_LISTS))
+    usual_names = tuple(dict.fromkeys(first for first, _ in TEXT_PAIRS))
 
     def __init__(self, spec: ModelSpec[Any], request: Request) -> None:
         super().__init__(spec, request)
         if len(self.head.labels) == 1 or self.head.problem_type == "regression":
             self.require_only(set(self.option_names) - {"probabilities"})
+        needs = [Need("text", "texts", self.texts.names, "--text-key")]
+        self.read_options = replace(self.read_options, needs=needs, guesses_columns="text_key" not in self.options)
 
     def columns(self, record: Record) -> list[Columns]:
-        trained = self.trained
-        pairs = [
-            pair for pair in self._usual_pairs if len(self.without_label(pair)) == 2 and record.is_present(pair[1])
-        ]
-        first = self.text_column(record, trained.text_key, usual=[*(first for first, _ in pairs), *self.usual_names])
-        if second := self.options.get("text_pair_key"):
-            return [first, _required(record, second, "--text-pair-key")]
-        if trained.text_pair_key and _has(record, trained.text_pair_key):
-            return [first, trained.text_pair_key]
-        partners = [second for name, second in pairs if name == first]
-        if second := record.first_of(*partners):
-            return [first, second]
-        if trained.text_pair_key:
-            raise missing_column(
-                record, f"{trained.text_pair_key!r}, which the model was trained on", "--text-pair-key"
-            )
-        if isinstance(first, str) and first in PARTNER_FIELDS and "text_key" not in self.options:
-            return [first, _required(record, PARTNER_FIELDS[first], "--text-pair-key")]
-        return [first]
+        first = self.texts.first(record)
+        return list(filter(None, [first, self.texts.second(record, first)]))
 
     def prepare(self, record: Record, index: int) -> _Pairs:
-        first, *others = self.columns(record)
-        text = text_piece(_value(record, first), _what(first))
+        first, *second = self.columns(record)
+        text = _text(record, first)
         rows = [[text]]
         is_list = False
-        for name in others:
-            seconds = as_texts(_value(record, name), _what(name))
-            is_list = seconds != [_value(record, name)]
-            rows = [[text, text_piece(each, _what(name))] for each in seconds]
+        if second:
+            value, what = value_of(record, *second), _what(record, *second)
+            documents = as_texts(value, what)
+            rows, is_list = [[text, text_piece(each, what)] for each in documents], documents != [value]
         formatter = self.formatter
         return _Pairs([serving.framed(formatter, record.origin, formatter.tokenized(row)) for row in rows], is_list)
 
@@ -164,18 +129,32 @@ class Tagger(_TextPredictor[tuple[Words, str | None]]):
     task = "tag"
     doing = "Tagging"
     option_names = ("text_key", "max_seq_length")
-    usual_names = ("tokens", "words", *_TextPredictor.usual_names)
+    usual_names = (*WORD_FIELDS, *TEXT_FIELDS)
 
     def __init__(self, spec: ModelSpec[Any], request: Request) -> None:
         super().__init__(spec, request)
         self._entity_tags = dict(zip(self.head.labels, entity_tags(self.head.labels) or (), strict=False))
+        words, tags = TagFormatter.needs
+        words = replace(words, key="--text-key", chosen=columns_of(self.options.get("text_key"))[:1])
+        self.read_options = replace(self.read_options, needs=[words, tags])
+
+    def readable(self, record: Record) -> Record:
+        """Find the text in the exports of annotation tools, whose offsets count its characters."""
+        record = super().readable(record)
+        if isinstance(nested := record.peek("data"), Mapping):  # Label Studio's.
+            return replace(record, fields={**nested, **record.without(["data"]).fields})
+        tokens = record.peek("tokens")
+        is_prodigys = isinstance(tokens, list) and bool(tokens) and isinstance(tokens[0], Mapping)
+        return record.without(["tokens"]) if is_prodigys else record
 
     def prepare(self, record: Record, index: int) -> tuple[Words, str | None]:
-        (name,) = self.columns(record)
-        value = _value(record, name)
-        words = as_texts(value, _what(name))
-        text = text_piece(value, _what(name)).text if words == [value] else None
-        return serving.in_words(self.formatter, record.origin, text or words, _what(name)), text
+        (key,) = self.columns(record)
+        value, what = value_of(record, key), _what(record, key)
+        # A table's cell may spell a list, but a text may also begin with a bracket.
+        is_list = key in WORD_FIELDS or (isinstance(value, str) and value.lstrip().startswith(("['", '["')))
+        words = as_list(value, what) if is_list else value
+        text = None if isinstance(words, list) else text_piece(value, what).text
+        return serving.in_words(self.formatter, record.origin, text or words, what), text
 
     def run(self, runtime: Runtime, prepared: Sequence[tuple[Words, str | None]]) -> Iterator[Prediction]:
         results = serving.tagged(runtime, [words for words, _ in prepared])
@@ -213,7 +192,7 @@ class Embedder(_TextPredictor[tuple[Framed, int]]):
     task = "embed"
     doing = "Embedding"
     option_names = ("text_key", "max_seq_length", "prompt", "prompt_name")
-    usual_names = (*_TextPredictor.usual_names, *_QUERIES, *_DOCUMENTS)
+    usual_names = (*_BARE_TEXTS, *QUERIES, *DOCUMENTS, *PARTNER_FIELDS)
 
     def __init__(self, spec: ModelSpec[Any], request: Request) -> None:
         super().__init__(spec, request)
@@ -225,22 +204,17 @@ class Embedder(_TextPredictor[tuple[Framed, int]]):
         self._unpooled = {prompt: self.formatter.unpooled_tokens(prompt) for prompt in prompts}
 
     def columns(self, record: Record) -> list[Columns]:
-        return [self.text_column(record, self.trained.text_key, self.trained.text_pair_key)]
+        return [self.texts.first(record, self.trained.text_pair_key)]
 
     def _prompt(self, column: Columns) -> str:
         """Choose the prompt that an option names, or else the one that training gives that column."""
         if self.options.keys() & {"prompt", "prompt_name"}:
             return self._chosen
-        is_named = Record("", dict.fromkeys(columns_of(column))).is_present
-        for names, prompt in (
-            (columns_of(self.trained.text_key), self.head.query_prompt),
-            (columns_of(self.trained.text_pair_key), self.head.document_prompt),
-            (_QUERIES, self.head.query_prompt),
-            (_DOCUMENTS, self.head.document_prompt),
-        ):
-            if any(map(is_named, names)):
-                return prompt
-        return self._chosen
+        query, document = self.head.query_prompt, self.head.document_prompt
+        trained = self.trained
+        roles = ((trained.text_key, query), (trained.text_pair_key, document), (QUERIES, query), (DOCUMENTS, document))
+        own = plain_name(columns_of(column)[0])
+        return next((prompt for names, prompt in roles if own in map(plain_name, columns_of(names))), self._chosen)
 
     def remarks(self, record: Record) -> Iterator[str]:
         yield from super().remarks(record)
@@ -252,7 +226,7 @@ class Embedder(_TextPredictor[tuple[Framed, int]]):
     def prepare(self, record: Record, index: int) -> tuple[Framed, int]:
         (name,) = self.columns(record)
         prompt = self._prompt(name)
-        tokenized = self.formatter.tokenized_with_prompt(text_piece(_value(record, name), _what(name)).text, prompt)
+        tokenized = self.formatter.tokenized_with_prompt(_text(record, name).text, prompt)
         return serving.framed(self.formatter, record.origin, tokenized), self._unpooled[prompt]
 
     def run(self, runtime: Runtime, prepared: Sequence[tuple[Framed, int]]) -> Iterator[Prediction]:
@@ -270,9 +244,9 @@ class MaskFiller(_TextPredictor[Sample]):
     def prepare(self, record: Record, index: int) -> Sample:
         (name,) = self.columns(record)
         backend = self.spec.tokenizer.backend
-        tokens = encode_text(text_piece(_value(record, name), _what(name)).text, "it", self.spec.data_context)
+        tokens = encode_text(_text(record, name).text, "it", self.spec.data_context)
         if backend.mask_token_id not in tokens:
-            problem = BadRecordError(f"{_what(name)} has no {backend.mask_token} to fill.")
+            problem = BadRecordError(f"{_what(record, name)} has no {backend.mask_token} to fill.")
             problem.advice = "This model has no other head. To embed the texts, add --task embed."
             raise problem
         return Sample(origin=record.origin, tokens=tokens, labels={})

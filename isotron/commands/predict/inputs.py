@@ -1,14 +1,27 @@
 """Reads the input of `isotron predict` as a stream of records, as often as it is needed."""
 
+import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from isotron.commands.generate import RECORDS_START
-from isotron.commands.predict.request import Request
+from isotron.commands.predict.request import Request, in_own_words
+from isotron.data.records.readers import conll, read_records
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records, require_local_records
-from isotron.data.records.readers.text import NOT_UNICODE, first_bytes, is_undecoded, lines_of, open_text, suffix_of
+from isotron.data.records.readers.text import (
+    NOT_UNICODE,
+    first_bytes,
+    first_lines,
+    is_undecoded,
+    lines_of,
+    open_text,
+    suffix_of,
+)
 from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecords, Record, plain_name
 from isotron.data.text.tokenizer import HUB_SCHEME
@@ -18,6 +31,10 @@ LINE_FIELD = "text"
 
 _KEY = "INPUT"
 _TEXT_SUFFIXES = (".txt", ".text", "")
+_DELIMITER = re.compile(r"\t|[,;|](?! )")
+"""Splits a header. A comma in a sentence has a space after it, and one in a header seldom has."""
+
+Reader = Callable[[BadRecords], Iterator[Record]]
 
 
 def require_input(name: str) -> list[Path]:
@@ -31,15 +48,17 @@ def require_input(name: str) -> list[Path]:
 
 
 class Input:
-    def __init__(self, request: Request, field_names: Collection[str]) -> None:
-        """Open the files. `field_names`, the columns that the model may read, tell a header from other lines."""
+    def __init__(
+        self, request: Request, wanted: ReadOptions, names_without_header: Callable[[RecordSource], list[str] | None]
+    ) -> None:
+        """Open the files. `wanted` has the columns that the model may read, which tell a header from other lines."""
         self._request = request
-        self._field_names = field_names
+        self._options = replace(wanted, encoding=request.encoding, column_names=request.column_names, is_verbatim=True)
+        self._names_without_header = names_without_header
         self._sources = [open_records(name, _KEY) for name in matching_names(request.input, _KEY)]
         self._versions = [source.version() for source in self._sources]
         self.name = self._sources[0].name if len(self._sources) == 1 else printable(request.input)
-        if request.text and any(type(source) is not RecordSource for source in self._sources):
-            raise IsotronError(f"--text is for text files, and {self.name} is a data set.")
+        self._readers = list(map(self._reader, self._sources))
 
     def content(self) -> list[Any]:
         """Return a value that changes whenever the records do."""
@@ -48,14 +67,13 @@ class Input:
     def records(self) -> Iterator[Record]:
         """Yield every record. If some rows cannot be read, list them in an error at the end."""
         bad = BadRecords()
-        encoding = self._request.encoding
-        for source in self._sources:
-            if self._has_a_text_on_each_line(source):
-                yield from _read_lines(source.paths[0], bad, encoding)
-            else:
-                yield from source.records(bad, ReadOptions(field_names=list(self._field_names), encoding=encoding))
-        self.require_unchanged()
-        bad.raise_any()
+        try:
+            for read in self._readers:
+                yield from read(bad)
+            self.require_unchanged()
+            bad.raise_any()
+        except IsotronError as error:
+            raise IsotronError(in_own_words(str(error))) from error
 
     def require_unchanged(self) -> None:
         try:
@@ -65,23 +83,48 @@ class Input:
         if not is_unchanged:
             raise IsotronError(f"{self.name} changed while it was being read. Run the command again.")
 
-    def _has_a_text_on_each_line(self, source: RecordSource) -> bool:
-        """Tell plain text from the JSON and the tables that may also be in a .txt file."""
+    def _reader(self, source: RecordSource) -> Reader:
+        options = self._options
+        if type(source) is not RecordSource or first_bytes(source.paths[0]).startswith(b"PAR1"):
+            if self._request.text or options.column_names:
+                raise IsotronError(f"{source.name} names its own columns. Leave out --text and --column-names.")
+            return partial(source.records, options=replace(options, needs=()))
+        (path,) = source.paths
         if self._request.text:
-            return True
-        if type(source) is not RecordSource or suffix_of(path := source.paths[0]) not in _TEXT_SUFFIXES:
-            return False
-        if first_bytes(path).startswith(b"PAR1") or "text_key" in self._request.options:
-            return False
-        with open_text(path, self._request.encoding) as file:
-            start = file.read(4096).removeprefix("\ufeff").lstrip()
-        # A comma in a sentence has a space after it, and one in a header seldom has.
-        cells = re.split(r"\t|[,;|](?! )", start.partition("\n")[0].replace('"', ""))
-        is_header = len(cells) > 1 and not set(map(plain_name, self._field_names)).isdisjoint(map(plain_name, cells))
-        return not (is_header or RECORDS_START.match(start))
+            return partial(_read_lines, path, options.encoding)
+        if not options.column_names and (names := self._names_without_header(source)):
+            logging.getLogger("isotron").info(f"{source.name} has no header. Its columns are {', '.join(names)}.")
+            options = replace(options, column_names=names)
+        if not options.column_names and "text_key" not in self._request.options:
+            with open_text(path, options.encoding) as file:
+                top = [line.removeprefix("\ufeff").rstrip("\n") for line in first_lines(file, source.name)]
+            if options.need("words") and _has_a_word_on_each_line(path, top):
+                return partial(_read_words, path, options.encoding)
+            if suffix_of(path) in _TEXT_SUFFIXES and _is_plain_text(top, options):
+                return partial(_read_lines, path, options.encoding)
+        return partial(read_records, path, options=options)
 
 
-def _read_lines(path: Path, bad: BadRecords, encoding: str | None) -> Iterator[Record]:
+def _is_plain_text(top: Sequence[str], options: ReadOptions) -> bool:
+    """Tell texts from the JSON, the tables and the tagged words that may also be in a .txt file."""
+    lines = list(filter(str.strip, top))
+    if not lines:
+        return True
+    cells = set(map(plain_name, _DELIMITER.split(lines[0].replace('"', ""))))
+    is_header = not cells.isdisjoint(map(plain_name, options.field_names if len(cells) > 1 else [LINE_FIELD]))
+    is_tabbed = len(lines) > 1 and all("\t" in line.strip() for line in lines)
+    layout = conll.Layout.of(top) if options.need("words") else None
+    is_conll = layout is not None and (layout.has_tabs or bool(layout.entity_columns()))
+    return not (is_header or is_tabbed or is_conll or RECORDS_START.match("\n".join(lines)))
+
+
+def _has_a_word_on_each_line(path: Path, top: Sequence[str]) -> bool:
+    """Recognize CoNLL's layout without a column of tags."""
+    has_sentences = suffix_of(path) in _TEXT_SUFFIXES and "\n\n" in "\n".join(top).strip()
+    return (has_sentences or suffix_of(path).startswith(".conll")) and all(len(line.split()) <= 1 for line in top)
+
+
+def _read_lines(path: Path, encoding: str | None, bad: BadRecords) -> Iterator[Record]:
     """Make a record of each line, so that the output's rows match the lines. Blank lines at the end are left out."""
     name = printable(path)
     last = 0
@@ -95,3 +138,11 @@ def _read_lines(path: Path, bad: BadRecords, encoding: str | None) -> Iterator[R
                 bad.add(f"{name}:{number}", NOT_UNICODE)
             else:
                 yield Record(f"{name}:{number}", {LINE_FIELD: text})
+
+
+def _read_words(path: Path, encoding: str | None, bad: BadRecords) -> Iterator[Record]:
+    """Make a record of the words between each two blank lines."""
+    for is_sentence, lines in groupby(_read_lines(path, encoding, bad), lambda line: line.has(LINE_FIELD)):
+        if is_sentence:
+            sentence = list(lines)
+            yield Record(sentence[0].origin, {"tokens": [line.get(LINE_FIELD).strip() for line in sentence]})

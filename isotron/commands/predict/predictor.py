@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from isotron.commands.predict.journal import Prediction
-from isotron.commands.predict.request import Request, flag_of
-from isotron.data.records.record import BadRecordError, Record
+from isotron.commands.predict.request import Request, flag_of, in_own_words
+from isotron.data.records.reading import ReadOptions
+from isotron.data.records.record import BadRecordError, Cell, Record, plain_name
 from isotron.data.records.trained_columns import TrainedColumns
 from isotron.errors import IsotronError, first_few
 from isotron.specs.base import ModelSpec
@@ -31,8 +33,8 @@ class Predictor(ABC, Generic[T]):
     """The task's name in progress messages."""
     option_names: ClassVar[Collection[str]]
     rows_at_once = 256
-    field_names: Collection[str]
-    """The names of the columns that it may read."""
+    read_options: ReadOptions
+    """Describes the columns that it may read."""
 
     def __init__(self, spec: ModelSpec[Any], request: Request) -> None:
         self.spec = spec
@@ -60,25 +62,36 @@ class Predictor(ABC, Generic[T]):
             try:
                 prepared[index] = self.prepare(self.readable(record), index)
             except (BadRecordError, IsotronError) as problem:
-                predictions[index] = {"error": str(problem).removeprefix(f"{record.origin}: ")}
+                predictions[index] = {"error": reason_for(problem, record)}
         if prepared:
             predictions.update(zip(prepared, self.run(runtime, list(prepared.values())), strict=True))
         return [predictions[index] for index in sorted(predictions)]
 
     def readable(self, record: Record) -> Record:
-        """Drop the fields that training ignored, unless an option names the columns."""
-        is_chosen = self.options.keys() & {"text_key", "text_pair_key", "prompt_template"}
-        return record.without(self.trained.ignored_fields) if self.trained.ignored_fields and not is_chosen else record
+        """Map and drop fields as training did, unless an option names the columns."""
+        trained = self.trained
+        if self.options.keys() & {"text_key", "text_pair_key", "prompt_template"}:
+            return record
+        if trained.column_map:
+            record = replace(record, column_map={plain_name(name): own for name, own in trained.column_map.items()})
+        return record.without(trained.ignored_fields) if trained.ignored_fields else record
 
     def require_only(self, names: Collection[str]) -> None:
         if unused := [flag_of(name) for name in self.options if name not in names]:
             raise IsotronError(f"This model's task is {self.task}, and it has no use for {first_few(unused)}.")
 
 
+def reason_for(problem: Exception, record: Record) -> str:
+    """Say why a record has no prediction, without its file and line."""
+    return in_own_words(str(problem).removeprefix(f"{record.origin}: "))
+
+
 def missing_column(record: Record, wanted: str, flag: str) -> BadRecordError:
     """Make the error for a record that lacks the `wanted` column, which `flag` can name."""
     problem = BadRecordError(f"it has no column {wanted}. It has: {column_list(record)}.")
     problem.advice = f"Name the column to use in {flag}."
+    if all(isinstance(value, Cell) for value in record.fields.values()):
+        problem.advice += " If the table has no header, name its columns in --column-names."
     return problem
 
 

@@ -1,5 +1,6 @@
 """The arguments of `isotron predict`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -12,7 +13,19 @@ TASKS = ("generate", "classify", "tag", "embed", "fill-mask", "score")
 GENERATION_OPTIONS = tuple(each.name for each in fields(GenerationConfig))
 
 _FLAGS = {"use_greedy": "--sample", "end_strings": "--stop"}
-_EXCLUSIVE = (("prompt", "prompt_name"), ("text_key", "prompt_template"), ("text", "text_key"))
+_EXCLUSIVE = (
+    ("prompt", "prompt_name"),
+    ("text_key", "prompt_template"),
+    ("text", "text_key"),
+    ("text", "column_names"),
+)
+_CONFIG_KEYS: dict[str, Any] = {
+    r"'?model\.data\.column_names=\[(.*?)\]'?": r"--column-names \1",
+    r"model\.data\.encoding \(.*?\)": "--encoding",
+    r"model\.data\.(column_names|image_folder)": lambda key: flag_of(key[1]),
+    r"model\.data\.validation_ds\.(prompt_template|max_seq_length)": lambda key: flag_of(key[1]),
+    "this recipe": "the model",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +37,7 @@ class Request:
     dtype: str
     text: bool
     encoding: str | None
+    column_names: list[str] | None
     prediction_key: str
     device: str | None
     devices: int | None
@@ -45,6 +59,7 @@ class Request:
         if not own["prediction_key"].strip():
             raise IsotronError("--prediction-key is empty. Give it the name of the new column.")
         options = {name: value for name, value in given.items() if name not in own}
+        options |= {key: options[key][0] for key in ("text_key", "text_pair_key") if len(options.get(key, ())) == 1}
         request = cls(**own | {"output": own["output"].expanduser()}, options=options)
         request.generation()
         return request
@@ -54,9 +69,16 @@ class Request:
 
     def settings(self) -> dict[str, Any]:
         """Return the options that can change a prediction, by their flags."""
-        shared = {"dtype": self.dtype, "text": self.text, "encoding": self.encoding}
+        shared = {"dtype": self.dtype, "text": self.text, "encoding": self.encoding, "column_names": self.column_names}
         return {flag_of(name): value for name, value in {**shared, **self.options}.items()}
 
 
 def flag_of(name: str) -> str:
     return _FLAGS.get(name, "--" + name.replace("_", "-"))
+
+
+def in_own_words(message: str) -> str:
+    """Replace the config keys in a message of training's by the options that take their place."""
+    for pattern, flag in _CONFIG_KEYS.items():
+        message = re.sub(pattern, flag, message)
+    return message

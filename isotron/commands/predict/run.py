@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from itertools import count, islice
 from typing import Any
@@ -17,9 +18,9 @@ from isotron.commands.console import output
 from isotron.commands.predict.inputs import Input
 from isotron.commands.predict.journal import Journal, Prediction
 from isotron.commands.predict.outputs import Row, is_csv, require_output, write_rows
-from isotron.commands.predict.predictor import Predictor, Window
+from isotron.commands.predict.predictor import Predictor, Window, reason_for
 from isotron.commands.predict.replicas import choose_devices, predicted
-from isotron.commands.predict.request import Request
+from isotron.commands.predict.request import Request, in_own_words
 from isotron.commands.predict.tasks import open_predictor
 from isotron.convert.stored import ModelSource
 from isotron.data.chunking import in_batches
@@ -47,7 +48,8 @@ def predict(request: Request) -> None:
     journal = Journal(request.output)
     with journal.held():
         predictor = open_predictor(request)
-        source = Input(request, predictor.field_names)
+        names = partial(predictor.trained.names_without_header, encoding=request.encoding, needs_labels=False)
+        source = Input(request, predictor.read_options, names)
         survey = _survey(source, is_csv(request.output))
         _require_a_usable_record(source, predictor)
         key = _free_name(request.prediction_key, survey.columns)
@@ -89,8 +91,8 @@ def _require_a_usable_record(source: Input, predictor: Predictor[Any]) -> None:
         try:
             predictor.prepare(record, 0)
         except (BadRecordError, IsotronError) as problem:
-            reason = str(problem).removeprefix(f"{record.origin}: ")
-            first = first or f"{record.origin}: {reason}\n{getattr(problem, 'advice', '')}".strip()
+            advice = in_own_words(getattr(problem, "advice", ""))
+            first = first or f"{record.origin}: {reason_for(problem, record)}\n{advice}".strip()
         else:
             for remark in predictor.remarks(record):
                 logger.info(remark)

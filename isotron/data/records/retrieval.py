@@ -27,8 +27,8 @@ from isotron.data.records.record import (
 )
 from isotron.data.records.texts import LABEL_KEY, PARTNER_FIELDS, TEXT_KEY, TEXT_PAIR_KEY, joined_text, text_piece
 
-_QUERIES = ("query", "anchor", "question")
-_DOCUMENTS = (
+QUERIES = ("query", "anchor", "question")
+DOCUMENTS = (
     *("pos_doc", "positive", "pos", "pos_docs", "positives", "positive_passages", "positive_ctxs"),
     *("answer", "passage", "document", "doc", "passages", "documents", "docs", "context", "response"),
 )
@@ -48,13 +48,13 @@ _LOW_SCORE = Note(
     advice="Set model.min_positive_score to choose the threshold.",
 )
 
-FIELD_NAMES = (*_QUERIES, *_DOCUMENTS, *PARTNER_FIELDS, *PARTNER_FIELDS.values(), "neg_doc", "negative")
+FIELD_NAMES = (*QUERIES, *DOCUMENTS, *PARTNER_FIELDS, *PARTNER_FIELDS.values(), "neg_doc", "negative")
 NEEDS = (
-    Need("query", "text", (*_QUERIES, *PARTNER_FIELDS), TEXT_KEY),
-    Need("pos_doc", "text", (*_DOCUMENTS, *PARTNER_FIELDS.values()), TEXT_PAIR_KEY),
+    Need("query", "text", (*QUERIES, *PARTNER_FIELDS), TEXT_KEY),
+    Need("pos_doc", "text", (*DOCUMENTS, *PARTNER_FIELDS.values()), TEXT_PAIR_KEY),
     Need("label", "label", key=LABEL_KEY),
 )
-_DOCUMENT_LISTS = ("documents", "docs", "passages")
+DOCUMENT_LISTS = ("documents", "docs", "passages")
 
 
 @dataclass
@@ -93,8 +93,8 @@ class SearchReader:
         return search
 
     def _field_names(self, record: Record) -> tuple[Columns, Columns]:
-        query = self.query_key or record.first_of(*_QUERIES, *PARTNER_FIELDS) or _QUERIES[0]
-        document = self.document_key or PARTNER_FIELDS.get(plain_name(str(query))) or record.first_of(*_DOCUMENTS)
+        query = self.query_key or record.first_of(*QUERIES, *PARTNER_FIELDS) or QUERIES[0]
+        document = self.document_key or PARTNER_FIELDS.get(plain_name(str(query))) or record.first_of(*DOCUMENTS)
         return query, document or ("positive" if query == "anchor" else "pos_doc")
 
     def _labels(
@@ -219,10 +219,10 @@ def judged_pairs(record: Record, data: TextData, label_key: Columns | None) -> l
     """Return a labelled pair for each of the record's documents, or nothing if it is an ordinary record."""
     if isinstance(data.text_key, list) or isinstance(data.text_pair_key, list) or isinstance(label_key, list):
         return []
-    query = data.text_key or record.first_of(*_QUERIES)
+    query = data.text_key or record.first_of(*QUERIES)
     if query is None:
         return []
-    documents = data.text_pair_key or record.first_of(*_DOCUMENT_LISTS)
+    documents = data.text_pair_key or record.first_of(*DOCUMENT_LISTS)
     labels = label_key or next(filter(record.is_present, ("label", "labels")), None)
     if documents and (scores := labels or record.first_of("scores")) and (pairs := _listed(record, documents, scores)):
         return _records(record, record.require(query, "bert_classify"), pairs, label_key or "score")

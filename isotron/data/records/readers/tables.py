@@ -33,7 +33,7 @@ def read_delimited(file: TextIO, path: str, bad: BadRecords, options: ReadOption
             return
         quoting = _tsv_quoting(header, lines_after(header.line))
         rows = _rows(lines_after(header.line), header, quoting != "csv", path, bad)
-        records = _records(rows, header, path, bad)
+        records = (_verbatim_records if options.is_verbatim else _records)(rows, header, path, bad)
         yield from map(_noting_quotes, records) if quoting == "either" else records
 
 
@@ -90,8 +90,34 @@ def _rows(
             continue
         if len(cells) > MAX_FIELDS:
             bad.add(f"{path}:{number}", f"it {too_many('cells', MAX_FIELDS)}")
-        elif "".join(cells).strip():
+        else:
             yield number, cells
+
+
+def _verbatim_records(
+    rows: Iterable[tuple[int, list[str]]], header: Header, path: str, bad: BadRecords
+) -> Iterator[Record]:
+    """Make a record of every row, but not of the blank ones that spreadsheets write at the end.
+
+    An empty line is a row only in a table of one column. Unnamed columns after the first get the names of pandas.
+    """
+    names = [name or (f"Unnamed: {place}" if place else "") for place, name in enumerate(header.names)]
+    blank = dict.fromkeys(names[: header.width], Cell(""))
+    first_blank = num_blanks = 0
+    for number, cells in rows:
+        is_empty_line = len(cells) <= 1 and not "".join(cells).strip()
+        if is_empty_line and header.width > 1:
+            continue
+        if not cells or (len(cells) > 1 and not "".join(cells).strip()):
+            first_blank, num_blanks = first_blank if num_blanks else number, num_blanks + 1
+            continue
+        yield from (Record(f"{path}:{first_blank + each}", blank) for each in range(num_blanks))
+        num_blanks = 0
+        if problem := _problem(cells, header):
+            bad.add(f"{path}:{number}", problem)
+        else:
+            fields = {name: Cell(cell) for name, cell in zip(names, cells, strict=False) if cell or name in blank}
+            yield Record(f"{path}:{number}", fields, set(header.notes))
 
 
 def _records(rows: Iterable[tuple[int, list[str]]], header: Header, path: str, bad: BadRecords) -> Iterator[Record]:
@@ -101,6 +127,8 @@ def _records(rows: Iterable[tuple[int, list[str]]], header: Header, path: str, b
     held: Record | None = None  # Yielded one row late, so that it can take the note on a skipped last row.
     skipped: set[notes.Note] = set()
     for number, cells in rows:
+        if not "".join(cells).strip():
+            continue
         origin = f"{path}:{number}"
         stripped = [cell[:LONGEST_NAME].strip("\ufeff").strip() for cell in cells]
         spelt = list(map(plain_name, stripped))

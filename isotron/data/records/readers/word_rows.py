@@ -51,7 +51,7 @@ def _sentences(rows: Iterable[Record], word: str, sentence_id: str | None) -> It
     sentence: list[Record] = []
     current_id = ""
     last_line = 0
-    for row in rows:
+    for row in (each for each in rows if any(each.fields.values())):
         line = int(row.origin.rpartition(":")[2])
         own_id = row.fields[sentence_id].strip() if sentence_id else ""
         is_new = own_id not in ("", current_id) if sentence_id else line > last_line + 1
