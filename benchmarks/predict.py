@@ -2,11 +2,11 @@
 
 import json
 import random
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -28,38 +28,26 @@ from isotron.nn import cpu_kernels
 
 LABELS = ("billing", "delivery", "refund", "other")
 LONGEST_TEXT = 512
+ROWS = {"cpu": 200, "cuda": 20_000}
 BATCH_SIZES = {"cpu": (1, 2, 4, 8), "cuda": (8, 16, 32, 64, 128)}
+"""On a CPU, padding soon outweighs a larger size."""
 SORTED_BATCH_SIZES = {"cpu": (4, 8, 16), "cuda": (32, 64, 128, 256)}
-ROWS = {"cpu": 350, "cuda": 20_000}
 WARM_UP_ROWS = 8
-MEMORY_ROWS = (5_000, 50_000)
-SMALL_SHAPE = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 1, "intermediate_size": 32}
+MEMORY_ROWS = (4_000, 40_000)
+SMALL_SHAPE = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 128}
 
 
 def classify(setup: Setup) -> None:
-    model = _classifier(setup.bert, setup.scratch / "classifier")
     count = ROWS[device()]
-    shared = {
-        "model": model,
-        "rows": _write_texts(setup, count),
-        "warm_up": _write_texts(setup, WARM_UP_ROWS),
-        "output": setup.scratch / "predictions.jsonl",
-        "dtype": "bfloat16" if setup.precision == "bf16" else "float32",
-    }
-    ours = partial(run_alone, "predict.ours", **shared)
-    theirs = partial(run_alone, "predict.pipeline", **shared)
-    teams = [
-        [Contender("Isotron", ours)],
-        *[[Contender("Isotron with its routing to oneDNN", partial(ours, with_onednn=True))]] * ROUTES_TO_ONEDNN,
-        [Contender(f"pipeline, batch size {size}", partial(theirs, batch_size=size)) for size in BATCH_SIZES[device()]],
-        [
-            Contender(f"pipeline on sorted rows, batch size {size}", partial(theirs, batch_size=size, by_length=True))
-            for size in SORTED_BATCH_SIZES[device()]
-        ],
-    ]
-    compete(teams, setup.rounds)
-    rows = [_row(contender, teams[0][0], count) for team in teams for contender in team]
-    header = ["", "rows/s", "Isotron's lead", "peak GiB", "same labels", "largest difference in probability"]
+    rows = run_alone(
+        "predict.race",
+        model=_classifier(setup.bert, setup.scratch / "classifier"),
+        texts=_write_texts(setup, count),
+        warm_up=_write_texts(setup, WARM_UP_ROWS),
+        dtype="bfloat16" if setup.precision == "bf16" else "float32",
+        rounds=setup.rounds,
+    )["rows"]
+    header = ["", "rows/s", "Isotron's lead", "same labels", "largest difference in probability"]
     print_table(f"Classifying {count:,} texts with {setup.bert}", header, rows)
 
 
@@ -71,16 +59,37 @@ def memory(setup: Setup) -> None:
         texts = _write_texts(setup, count)
         peak = run_alone("predict.on_the_cpu", model=model, rows=texts, output=setup.scratch / "small.csv")["resident"]
         rows.append([f"{count:,}", f"{texts.stat().st_size / 2**20:,.1f}", f"{peak:,.0f}"])
-    print_table("Memory of predicting with a one-layer BERT", ["rows", "input MiB", "peak resident MiB"], rows)
+    print_table("Memory of predicting with a two-layer BERT", ["rows", "input MiB", "peak resident MiB"], rows)
 
 
-def ours(model: str, rows: str, warm_up: str, output: str, dtype: str, with_onednn: bool = False) -> dict[str, Any]:
-    """Time the whole command. Unless `with_onednn` is set, its matmuls go to the same library as the pipeline's."""
-    cpu_kernels._PREFERS_ONEDNN &= with_onednn
-    for name in (warm_up, rows):
-        start = now()
-        main(["predict", model, name, output, "--overwrite", f"--dtype={dtype}", f"--max-seq-length={LONGEST_TEXT}"])
-    return {"seconds": now() - start, "predictions": _predictions(output)}
+def race(model: str, texts: str, warm_up: str, dtype: str, rounds: int) -> dict[str, Any]:
+    """Time each contender from its input file to its output file, which includes loading the model.
+
+    They take turns in one process, since their imports would take longer than their work.
+    """
+    output = Path(texts).with_name("predictions.jsonl")
+
+    def contender(name: str, function: Callable[..., None], **settings: Any) -> Contender:
+        def call() -> dict[str, Any]:
+            start = now()
+            function(model, Path(texts), output, dtype, **settings)
+            return {"seconds": now() - start, "rows": list(_read(output))}
+
+        return Contender(name, call)
+
+    for function in (_ours, _pipeline):
+        function(model, Path(warm_up), output, dtype)
+    teams = [
+        [contender("Isotron", _ours)],
+        *[[contender("Isotron without its routing to oneDNN", _ours, with_onednn=False)]] * ROUTES_TO_ONEDNN,
+        [contender(f"pipeline, batch size {size}", _pipeline, batch_size=size) for size in BATCH_SIZES[device()]],
+        [
+            contender(f"pipeline on sorted rows, batch size {size}", _pipeline, batch_size=size, by_length=True)
+            for size in SORTED_BATCH_SIZES[device()]
+        ],
+    ]
+    compete(teams, rounds)
+    return {"rows": [_row(each, teams[0][0]) for team in teams for each in team]}
 
 
 def on_the_cpu(model: str, rows: str, output: str) -> dict[str, float]:
@@ -88,32 +97,34 @@ def on_the_cpu(model: str, rows: str, output: str) -> dict[str, float]:
     return {"resident": resident_peak() * 2**10}
 
 
-def pipeline(
-    model: str, rows: str, warm_up: str, output: str, dtype: str, batch_size: int, by_length: bool = False
-) -> dict[str, Any]:
-    """Time the same work: load the model, read the records, classify their texts, and write them in their order."""
-    for name in (warm_up, rows):
-        start = now()
-        classifier = transformers.pipeline("text-classification", model, dtype=getattr(torch, dtype), device=device())
-        records = list(_read(Path(name)))
-        queue = sorted(records, key=lambda record: len(record["text"])) if by_length else records
-        texts = (record["text"] for record in queue)
-        results = classifier(texts, batch_size=batch_size, truncation=True, max_length=LONGEST_TEXT)
-        for record, result in zip(queue, results, strict=True):
-            record |= {"prediction": result["label"], "prediction_probability": result["score"]}
-        Path(output).write_text("".join(json.dumps(record) + "\n" for record in records))
-    return {"seconds": now() - start, "predictions": _predictions(output)}
+def _ours(model: str, texts: Path, output: Path, dtype: str, with_onednn: bool = True) -> None:
+    """Run the command with its defaults. Without `with_onednn`, its matmuls go to the same library as the peer's."""
+    options = ["--overwrite", f"--dtype={dtype}", f"--max-seq-length={LONGEST_TEXT}"]
+    with patch.object(cpu_kernels, "_PREFERS_ONEDNN", cpu_kernels._PREFERS_ONEDNN and with_onednn):
+        main(["predict", model, str(texts), str(output), *options])
 
 
-def _row(contender: Contender, first: Contender, count: int) -> list[str]:
-    pairs = list(zip(contender.runs[0]["predictions"], first.runs[0]["predictions"], strict=True))
+def _pipeline(model: str, texts: Path, output: Path, dtype: str, batch_size: int = 1, by_length: bool = False) -> None:
+    classifier = transformers.pipeline("text-classification", model, dtype=getattr(torch, dtype), device=device())
+    records = list(_read(texts))
+    queue = sorted(records, key=lambda record: len(record["text"])) if by_length else records
+    settings = {"batch_size": batch_size, "truncation": True, "max_length": LONGEST_TEXT}
+    results = classifier((record["text"] for record in queue), **settings)
+    for record, result in zip(queue, results, strict=True):
+        record |= {"prediction": result["label"], "prediction_probability": result["score"]}
+    output.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def _row(contender: Contender, first: Contender) -> list[str]:
+    pairs = list(zip(contender.runs[0]["rows"], first.runs[0]["rows"], strict=True))
+    same = sum(own["prediction"] == other["prediction"] for own, other in pairs)
+    difference = max(abs(own["prediction_probability"] - other["prediction_probability"]) for own, other in pairs)
     return [
         contender.name,
-        with_spread([count / run["seconds"] for run in contender.runs], ".1f"),
+        with_spread([len(pairs) / run["seconds"] for run in contender.runs], ".1f"),
         f"{contender.seconds / first.seconds:.2f}x",
-        f"{max(run['peak'] for run in contender.runs):.2f}",
-        f"{sum(own[0] == other[0] for own, other in pairs):,} of {count:,}",
-        f"{max(abs(own[1] - other[1]) for own, other in pairs):.0e}",
+        f"{same:,} of {len(pairs):,}",
+        f"{difference:.0e}",
     ]
 
 
@@ -136,10 +147,6 @@ def _write_texts(setup: Setup, count: int) -> Path:
         for number, text in enumerate(islice(cycle(texts), count)):
             print(json.dumps({"id": number, "text": text}), file=file)
     return path
-
-
-def _predictions(path: str) -> list[tuple[str, float]]:
-    return [(row["prediction"], row["prediction_probability"]) for row in _read(Path(path))]
 
 
 def _read(path: Path) -> Iterator[dict[str, Any]]:

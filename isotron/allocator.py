@@ -1,4 +1,4 @@
-"""Sets up glibc's allocator for training on the CPU."""
+"""Sets up glibc's allocator for work on the CPU."""
 
 import ctypes
 import mmap
@@ -26,6 +26,15 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD)
         if _has_address_limit():  # Each thread's own arena would take 64 MiB of it.
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def keep_few_kernels() -> None:
+    """Limit the caches of oneDNN, which by default grow by hundreds of MiB as matmuls of new shapes arrive.
+
+    Call this before torch computes anything.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # The second is torch's own, above it.
+        os.environ.setdefault(name, "64")
 
 
 class AddressReserve:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from isotron.configs.architecture import BertHead
 from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT
-from isotron.data.batching.splitter import unweighted_batch
-from isotron.data.chunking import in_batches
+from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.batching.micro_batches import MicroBatch
+from isotron.data.batching.splitter import Splitter
 from isotron.data.records.record import errors_at
 from isotron.data.records.spans import split_words
 from isotron.data.records.texts import TextFormatter, text_piece
@@ -27,6 +28,8 @@ from isotron.training.runtime import Runtime
 
 _TOKENS_AT_ONCE = {"cpu": 2**10, "cuda": 2**14}
 """A CPU is fastest while the activations fit in its cache. A GPU needs more work to hide the cost of its launches."""
+_LENGTH_MULTIPLE = 32
+"""oneDNN compiles and keeps kernels for each length of row, so few lengths save both time and memory."""
 
 
 class Framed(NamedTuple):
@@ -182,10 +185,11 @@ def pooled_each(states: Iterable[Tensor], pooling: str, size: int) -> Tensor:
 def hidden_states(runtime: Runtime, samples: Sequence[Sample]) -> Iterator[Tensor]:
     """Yield each sample's last hidden states, `[tokens, hidden]`."""
     engine = runtime.engine
-    for batch in in_batches(samples, size_of=lambda sample: sample.num_tokens, max_total_size=_TOKENS_AT_ONCE):
+    for batch, packed in _batches(samples, engine.device):
         with engine.inference() as network:
-            hidden = network.hidden_states(unweighted_batch(batch, packed=True).to(engine.device))[0]
-        yield from hidden.split([sample.num_tokens for sample in batch])
+            hidden = network.hidden_states(packed)[0]
+        lengths = [sample.num_tokens for sample in batch]
+        yield from hidden[: sum(lengths)].split(lengths)
 
 
 def _head_logits(
@@ -197,15 +201,31 @@ def _head_logits(
     """Compute each sample's `[positions, labels]`, and return what `reduce` keeps of them, on the host."""
     engine = runtime.engine
     results: list[Tensor] = []
-    for batch in in_batches(samples, size_of=lambda sample: sample.num_tokens, max_total_size=_TOKENS_AT_ONCE):
+    for batch, packed in _batches(samples, engine.device):
         own = positions[len(results) : len(results) + len(batch)]
         counts = list(map(len, own))
         starts = np.cumsum([0, *(sample.num_tokens for sample in batch[:-1])])
         index = torch.from_numpy(np.concatenate(own) + starts.repeat(counts))
         with engine.inference() as network:
-            logits = network.head_logits(unweighted_batch(batch, packed=True).to(engine.device), index)
+            logits = network.head_logits(packed, index)
         results += reduce(logits).cpu().split(counts)
     return results
+
+
+def _batches(samples: Sequence[Sample], device: torch.device) -> Iterator[tuple[list[Sample], MicroBatch]]:
+    """Pack the samples in their order. Packing needs no padding between them, so sorting would save nothing."""
+    limit = _TOKENS_AT_ONCE["cpu" if device.type == "cpu" else "cuda"]
+    groups: list[list[Sample]] = []
+    room = 0
+    for sample in samples:
+        if sample.num_tokens > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(sample)
+        room -= sample.num_tokens
+    for group in groups:
+        splitter = Splitter(micro_batch_size=len(group), packed=True, length_multiple=_LENGTH_MULTIPLE)
+        yield group, splitter.collate(GlobalBatch(group, {}), range(len(group))).to(device)
 
 
 def _formatter(runtime: Runtime, name: str) -> Any:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from isotron.allocator import keep_few_kernels
 from isotron.commands.console import configure_console, explained_failures
 from isotron.commands.generation_options import add_generation_options
 from isotron.commands.main import COMMANDS
@@ -25,6 +26,7 @@ def main(arguments: Sequence[str]) -> None:
     require_local_model(request.model, "MODEL")
     require_output(request.output, require_input(request.input), request.overwrite)
     configure_console()
+    keep_few_kernels()
     from isotron.commands.predict.run import predict
 
     predict(request)

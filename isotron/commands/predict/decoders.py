@@ -149,7 +149,9 @@ class Generator(Predictor[tuple[Prompt, bool]]):
     def _no_prompt(self, record: Record) -> BadRecordError:
         flags = "--text-key" + ", or lay out several with --prompt-template" * (self.spec.kind != "neva")
         if self._template is None:
-            return missing_column(record, "'messages' or 'prompt', or of another usual name", flags)
+            mapped = [column for name, column in record.column_map.items() if name in (*QUESTIONS, "messages")]
+            usual = "'messages' or 'prompt', or of another usual name"
+            return missing_column(record, f"{mapped[0]!r}, which the model was trained on" if mapped else usual, flags)
         missing = next(name for name in self._template.inputs if not record.is_present(name))
         return missing_column(record, f"{missing!r}, which the model's template {self._template.text!r} has", flags)
 
