@@ -59,7 +59,10 @@ def test_help_and_wrong_file_names_do_not_import_torch(monkeypatch):
         "export run out",
         "preprocess --input a.txt --output-prefix corpus --tokenizer-library byte-level",
     ]
-    (_, *errors), modules, output = in_a_fresh_python(["--help", *mistakes])
+    predictions = ["predict none rows.jsonl a.csv", "predict run row.jsonl a.csv", "predict run rows.jsonl rows.jsonl"]
+    (_, *errors), modules, output = in_a_fresh_python(["--help", *predictions, *mistakes])
+    for words in ("it does not exist (MODEL)", "Did you mean rows.jsonl?", "the input too"):
+        assert words in errors.pop(0)
     assert "torch" not in modules
     assert all(name in output for name in COMMANDS)
 
