@@ -34,6 +34,7 @@ SHARED = "model.data.share_prefixes=true"
 LAYOUTS = {
     "one sample at a time": (1, "per_sample", ["model.micro_batch_size=1", UNSHARED]),
     "padded": (1, "per_token", [PADDED, UNSHARED]),
+    "groups of four": (1, "micro_batch_mean", ["model.micro_batch_size=4"]),
     "shared prefixes": (1, "per_sample", ["model.micro_batch_size=7", SHARED]),
     "DP2": (2, "per_sample", ["model.micro_batch_size=1"]),
     "TP2 SP": (2, "per_token", [TP2, SP, UNSHARED]),
@@ -61,12 +62,13 @@ def answers(model, messages):
 
 def chat_loss(model, reduction):
     total = divisor = 0
-    for messages, weight in CHATS:
-        turns = list(answers(model, messages))
+    size = {"per_sample": 1, "micro_batch_mean": 4, "per_token": len(CHATS)}[reduction]
+    for start in range(0, len(CHATS), size):
+        group = [(messages, weight) for messages, weight in CHATS[start : start + size] if weight]
+        turns = [(weight * own, losses) for messages, weight in group for own, losses in answers(model, messages)]
         tokens = sum(len(losses) for _, losses in turns)
-        for turn_weight, losses in turns:
-            each = weight * turn_weight / (tokens if reduction == "per_sample" else 1)
-            total, divisor = total + each * losses.sum(), divisor + each * len(losses)
+        for weight, losses in turns:
+            total, divisor = total + weight * losses.sum() / tokens, divisor + weight * len(losses) / tokens
     return total / divisor
 
 

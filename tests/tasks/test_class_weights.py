@@ -171,6 +171,17 @@ def test_check_data_and_a_run_name_the_weights(jobs, capsys):
         assert "Class weights: pet 0.5, none 4, both 2" in "".join(capsys.readouterr())
 
 
+@pytest.mark.parametrize(("batch_size", "warns"), [(8, True), (64, False)])
+def test_a_run_warns_of_batches_that_are_too_small_for_a_rare_class(jobs, caplog, batch_size, warns):
+    path = write_jsonl("rows.jsonl", [{"text": "a", "label": "pet"}] * 19 + [{"text": "b", "label": "none"}])
+    step_of(
+        jobs[Classify], f"model.data.train_ds.file_names=[{path}]", f"model.global_batch_size={batch_size}", BALANCED
+    )
+    # Its weight is 10, and its share of a batch of 8 is 10 / 17 where it should be 10 / 8.
+    assert ("'none' gets only about 47% of its weight. Raise the batch size to 64." in caplog.text) == warns
+    assert ("Class weights act within a batch" in caplog.text) == warns
+
+
 def test_a_list_follows_the_order_of_the_configured_labels(jobs):
     job = jobs[Classify]
     weights = class_weights_of(job, job.rows, "model.labels=[both,pet,none]", "model.loss.class_weights=[1,2,3]")
