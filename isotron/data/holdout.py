@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+HELD_OUT = " (held out)"
+"""The end of the name of a file's held-out part."""
 _LEVELS = 3
 _BOILERPLATE_SHARE = 0.2
 _BOILERPLATE_ROWS = 50

@@ -14,6 +14,7 @@ from isotron.configs.model import ModelConfig
 from isotron.configs.vision import NevaArchitecture, NevaData, NevaOptions
 from isotron.data import builtin
 from isotron.data.context import DataContext
+from isotron.data.holdout import HELD_OUT
 from isotron.data.records import notes
 from isotron.data.records.cache import TokenTable
 from isotron.data.records.dataset import RecordDataset, encode_file, encode_records
@@ -153,7 +154,7 @@ class ImageChatTask(Task):
         chosen = None
         if holds_out and len(table):
             chosen = _held_out(table, data.held_out_fraction) == (split == "validation")
-        note = " (held out)" if holds_out and split == "validation" else ""
+        note = HELD_OUT if holds_out and split == "validation" else ""
         dataset = RecordDataset(table, formatter, context, chosen, note)
 
         def image_names() -> Iterator[tuple[str, str]]:

@@ -155,8 +155,9 @@ class LabelledTask(TextTask):
         are_known = self.keeps_head or self.options.labels or self.label_columns
         splits = [split for split in SPLITS if data.files(split).file_names] if are_known else []
         split = splits[0] if splits else "train"
-        read = partial(self.read_labels, key=data.files(split).label_key)
-        built_in = () if self.keeps_head else self.built_in_records(split)
+        # Without files, `label_key` may be meant for records that the trainer is yet to get. They replace the head.
+        read = partial(self.read_labels, key=None if data.is_built_in else data.files(split).label_key)
+        built_in = () if self.keeps_head or self.label_columns else self.built_in_records(split)
         return scan_labels(data, split, read, self.formatter_class.options_for(data, split), built_in)
 
     @cached_property

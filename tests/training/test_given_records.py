@@ -49,10 +49,20 @@ def stored(records):
     return stored_records(records, "train", FineTuningData())
 
 
-@pytest.mark.parametrize(("recipe", "rows"), [("gpt_sft", UNEVEN_ROWS), ("bert_classify", TICKETS)])
-def test_a_list_trains_as_its_file_does(recipe, rows):
-    from_file = first_step(recipe, [f"model.data.train_ds.file_names=[{write_jsonl('a.jsonl', rows)}]"])
-    from_list = first_step(recipe, [], rows)
+@pytest.mark.parametrize(
+    ("recipe", "rows", "keys"),
+    [
+        ("gpt_sft", UNEVEN_ROWS, []),
+        (
+            "bert_classify",
+            [{"body": row["text"], "is_bug": row["label"] == "bug"} for row in TICKETS],
+            ["model.data.text_key=body", "model.data.train_ds.label_key=is_bug"],
+        ),
+    ],
+)
+def test_a_list_trains_as_its_file_does(recipe, rows, keys):
+    from_file = first_step(recipe, [*keys, f"model.data.train_ds.file_names=[{write_jsonl('a.jsonl', rows)}]"])
+    from_list = first_step(recipe, keys, rows)
     assert from_list.loss == from_file.loss
     torch.testing.assert_close(from_list.gradient, from_file.gradient, rtol=0, atol=0)
 

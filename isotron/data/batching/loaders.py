@@ -14,6 +14,7 @@ import numpy as np
 from isotron.configs.model import ModelConfig
 from isotron.data.batching.global_batch import GlobalBatch, LazySample, LazySamples, lazy_sample
 from isotron.data.batching.mask_warnings import MaskMonitor
+from isotron.data.holdout import HELD_OUT
 from isotron.data.samples import Dataset, Mixture
 from isotron.errors import IsotronError
 from isotron.seeding import derive_seed
@@ -195,7 +196,7 @@ class EvaluationLoader(Loader):
 
 
 def _distinct_names(mixture: Mixture) -> list[str]:
-    stems = [Path(dataset.name).stem for dataset in mixture.datasets]
+    stems = [Path(dataset.name.removesuffix(HELD_OUT)).stem for dataset in mixture.datasets]
     return stems if len(set(stems)) == len(stems) else [f"{stem}_{i}" for i, stem in enumerate(stems)]
 
 

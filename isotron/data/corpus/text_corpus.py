@@ -17,7 +17,7 @@ from isotron.data.corpus.documents import Blocks, documents_of, is_one_document
 from isotron.data.corpus.indexed import IndexedCorpus, tokens_digest, write_corpus
 from isotron.data.corpus.preprocess import add_documents
 from isotron.data.corpus.text_files import TextFiles
-from isotron.data.holdout import Subject, choose_held_out
+from isotron.data.holdout import HELD_OUT, Subject, choose_held_out
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.progress import overall_progress_of
 
@@ -69,7 +69,7 @@ def sides_of(corpora: Sequence[TextFiles], config: CorpusData, fraction: float, 
 
 def _choose_borders(corpora: Sequence[TextFiles], config: CorpusData, fraction: float) -> list[np.ndarray]:
     """Hold out the end of each long file, and a share of the other documents."""
-    surveys = [_Survey(each, config, min(2 * fraction, 0.5)) for each in corpora]
+    surveys = [_Survey(each, config, fraction) for each in corpora]
     masks = choose_held_out([each.subjects() for each in surveys], fraction)
     borders = []
     for survey, mask in zip(surveys, masks, strict=True):
@@ -82,16 +82,18 @@ def _choose_borders(corpora: Sequence[TextFiles], config: CorpusData, fraction: 
 class _Survey:
     """The length of each document of a corpus, and a hash of its first block."""
 
-    def __init__(self, files: TextFiles, config: CorpusData, long_share: float) -> None:
-        """A text file is long, and too much to hold out whole, if it has more than `long_share` of the corpus."""
+    def __init__(self, files: TextFiles, config: CorpusData, fraction: float) -> None:
         rows = np.fromiter(
             (self._measure(blocks, is_file) for blocks, is_file in _documents(files, config, "Reading")),
             [("length", np.int64), ("hash", np.uint64), ("is_file", bool)],
         )
         files.require_unchanged()
         self.lengths, self._hashes = rows["length"], rows["hash"]
-        self.is_long = rows["is_file"] & (self.lengths > long_share * self.lengths.sum())
+        self.is_long = rows["is_file"] & (self.lengths > min(2 * fraction, 0.5) * self.lengths.sum())
+        """A mask of the text files that are too much to hold out whole."""
         self.is_short = (self.lengths > 0) & ~self.is_long
+        if self.is_long.any() and fraction * self.is_short.sum() < 0.5:  # Even one of them would exceed their share.
+            self.is_short[:] = False
 
     def subjects(self) -> Iterator[Subject]:
         return (Subject([str(each)]) for each in self._hashes[self.is_short])
@@ -106,7 +108,7 @@ class _Survey:
 
 def text_corpus(files: TextFiles, side: Side | None, config: CorpusData, tokenizer: Tokenizer) -> IndexedCorpus | None:
     """Open the cached tokens of a corpus or of one side of it, or write them. Return None if it has no text."""
-    name = files.name + (" (held out)" if side and side.is_held_out else "")
+    name = files.name + (HELD_OUT if side and side.is_held_out else "")
     part = side and [hashlib.sha256(side.borders.tobytes()).hexdigest(), side.fraction, side.is_held_out]
     is_bert = isinstance(config, BertData)
     key = ["text corpus", files.digest, config.text_settings, part, is_bert, tokenizer.fingerprint()]

@@ -11,6 +11,7 @@ import numpy as np
 
 from isotron.configs.data import EvaluationFiles, RecordData, Split
 from isotron.data.context import DataContext
+from isotron.data.holdout import HELD_OUT
 from isotron.data.records.aligned_lines import with_targets
 from isotron.data.records.cache import TokenTable
 from isotron.data.records.encoding import Formatter, Tokenized
@@ -20,9 +21,6 @@ from isotron.data.records.record import BadRecordError, BadRecords, Record, as_j
 from isotron.data.records.weights import with_range
 from isotron.data.samples import CountedDataset, Counts, Dataset, Mixture, Sample, ScanReport
 from isotron.errors import IsotronError, first_few
-
-HELD_OUT = " (held out)"
-"""The end of the name of a file's held-out part."""
 
 
 class RecordDataset(CountedDataset):

@@ -100,8 +100,10 @@ def test_documents_are_held_out_by_content_and_copies_stay_together():
 
 def test_a_long_file_gives_its_end_for_validation(monkeypatch):
     monkeypatch.setattr(documents, "_BLOCK_CHARACTERS", 300)
-    spec = bare_spec("gpt_pretrain", write_folder("texts", {"book.txt": BOOK}))
-    ((trained,),), ((held_out,),) = texts_of(spec, "train"), texts_of(spec, "validation")
+    spec = bare_spec(
+        "gpt_pretrain", write_folder("texts", {"book.txt": BOOK, "c.txt": STORIES[0], "d.txt": STORIES[1]})
+    )
+    ((trained, _, _),), ((held_out,),) = texts_of(spec, "train"), texts_of(spec, "validation")
     assert trained.removesuffix(EOS) + held_out == BOOK.rstrip() + EOS
     assert held_out.startswith("This is line 191 ")
     assert not spec.load_split("test").datasets
