@@ -11,9 +11,10 @@ from PIL import Image
 from isotron import IsotronError
 from isotron.commands.main import main
 from tests.support import bert_tasks
+from tests.support.runs import take_steps, write_jsonl
 from tests.support.shown import assistant, user
 from tests.tasks.specs import bare_spec
-from tests.tasks.test_labels import MASKED, head_of, labels_of
+from tests.tasks.test_labels import MASKED, WithGaps, head_of, labels_of
 
 MANY, REGRESSION = "multi_label_classification", "regression"
 CHAT = [user("q"), assistant("a")]
@@ -216,6 +217,15 @@ def test_columns_follow_a_saved_heads_order(tmp_path):
     with pytest.raises(IsotronError, match=r"'other', but the model's labels are pet, none, both.*new_head"):
         labels_of(spec("train", "pet,other"))
     assert head_of(spec("train", "pet,other", "model.new_head=true")) == (MANY, ["pet", "other"])
+
+
+def test_label_columns_with_gaps_give_transformers_gradient(tmp_path):
+    job = WithGaps(tmp_path)
+    columns = ["both", "none", "pet"]  # The head has them in the opposite order.
+    rows = [row | dict(zip(columns[::-1], row["label"] or [None] * 3, strict=True)) for row in job.rows]
+    write_jsonl(job.path, [{key: value for key, value in row.items() if key != "label"} for row in rows])
+    (step,) = take_steps(job.recipe, *job.overrides, f"model.data.train_ds.label_key=[{','.join(columns)}]")
+    job.expected_step().check(step)
 
 
 # check-data.
