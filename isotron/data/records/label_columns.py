@@ -57,7 +57,7 @@ class LabelColumns:
         for column, output, value in zip(
             self._columns, self._outputs, column_values(record, self._columns), strict=True
         ):
-            if gaps_are_zeros and value in (None, "-1"):
+            if gaps_are_zeros and value in (None, "-", "-1"):
                 record.notes.add(_GAPS_AS_ZEROS)
                 vector[output] = 0.0
             elif (given := index.given(value, record)) is not None:

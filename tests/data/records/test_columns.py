@@ -87,6 +87,13 @@ def test_a_real_header_is_never_read_as_a_row():
     assert [list(origins) for origins in dataset.scan_report.notes.values()] == [["a.csv:1"]]
 
 
+def test_a_class_that_has_a_fields_name_makes_no_header():
+    rows = "".join(f"It is the review {n},{label}\n" for n, label in enumerate(["meh", "pos", "neg"] * 2))
+    assert dataset_of("bert_classify", "a.csv", rows).fingerprint() == (
+        dataset_of("bert_classify", "b.csv", f"text,label\n{rows}").fingerprint()
+    )
+
+
 def test_the_names_must_fit_the_table():
     message = error_of("bert_classify", "a.tsv", PAIRS, "model.data.column_names=[label,text]")
     assert "a.tsv:2: it has 4 cells, but model.data.column_names names 2" in message

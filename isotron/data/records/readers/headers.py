@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
-from isotron.data.records.columns import certain_names, likely_names, starts_with_data, starts_with_names
+from isotron.data.records.columns import Column, certain_names, likely_names, starts_with_data, starts_with_names
 from isotron.data.records.limits import MAX_FIELDS, too_many
 from isotron.data.records.notes import Note
 from isotron.data.records.reading import COLUMN_MAP, ReadOptions
@@ -58,11 +59,20 @@ def header_of(top: Sequence[str], path: str, bad: BadRecords, options: ReadOptio
     if len(header.names) > MAX_FIELDS:
         raise IsotronError(f"{path}:{header.line}: the header {too_many('columns', MAX_FIELDS)}")
     wanted = set(map(plain_name, options.field_names))
-    if options.needs and wanted.isdisjoint(map(plain_name, header.names)):
+    found = wanted.intersection(map(plain_name, header.names))
+    if options.needs and (not found or (len(found) == 1 and _is_a_class(found.pop(), top, path))):
         header = _in_doubt(header, top, path, bad, options)
     if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:
         raise IsotronError(f"{path}:{header.line}: two columns are called {twice[0][:LONGEST_NAME]!r}.")
     return header
+
+
+def _is_a_class(name: str, top: Sequence[str], path: str) -> bool:
+    """Tell whether a field's name, such as pos or question, is a value that rows share in one column of several."""
+    rows = dict.fromkeys(map(tuple, _by_place(top, path, None)[1]))  # A repeated header counts once.
+    columns = [Column.of("", cells) for cells in islice(zip(*rows, strict=True), _MAX_COLUMNS_SUGGESTED)]
+    labels = [list(map(plain_name, each.values)) for each in columns if each.is_label]
+    return len(columns) > 1 and any(values.count(name) > 1 for values in labels)
 
 
 def _in_doubt(header: Header, top: Sequence[str], path: str, bad: BadRecords, options: ReadOptions) -> Header:
