@@ -43,14 +43,12 @@ def initial_weights(spec: ModelSpec[Any]) -> WeightSource:
     @cache
     def row_update(name: str, shape: torch.Size) -> Tensor:
         """Keep what the restored adapters add to their rows, and bring each further row to its first value."""
-        slots = {
-            token: slot for slot, token in enumerate(spec.network_config.peft.lora_tuning.filled().trainable_tokens)
-        }
+        trained = spec.network_config.peft.lora_tuning.filled().trainable_tokens
+        slots = {token: slot for slot, token in enumerate(trained)}
         update = torch.zeros(shape, dtype=torch.float32)
         if adapters and adapters.lora and name in adapters.own_tensors:
-            update[[slots[each] for each in adapters.lora.trainable_tokens]] = (
-                adapters.own_tensors[name].whole().float()
-            )
+            saved = adapters.own_tensors[name].whole()
+            update[[slots[each] for each in adapters.lora.trainable_tokens]] = saved.float()
         if new.pieces and (start := adapters or spec.source_of(WORD_EMBEDDINGS)):
             matrix = f"{name.removesuffix(TOKEN_ROWS)}.weight"
             whole_shape = torch.Size([size, shape[1]])

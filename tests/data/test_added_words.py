@@ -5,6 +5,7 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
+from isotron import IsotronError
 from isotron.data.text.added_tokens import add_markers, add_words
 from isotron.data.text.special_tokens import SpecialTokens
 from isotron.data.text.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
@@ -17,7 +18,7 @@ def wrapped(core, unknown):
 def like_t5():
     core = tokenizers.Tokenizer(models.Unigram([(each, -1.0) for each in ("<unk>", "▁", "▁a", "▁is", "a")], 0))
     core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
-    core.decoder = decoders.Metaspace()
+    core.normalizer, core.decoder = normalizers.Replace("\n", " "), decoders.Metaspace()
     return wrapped(core, "<unk>")
 
 
@@ -39,11 +40,22 @@ def test_words_are_single_tokens_and_decode_as_they_were_written(make):
     assert saved.backend.decode(saved.text_to_ids(text), skip_special_tokens=True) == text
 
 
+def test_a_token_that_the_normalizer_would_change_is_matched_as_it_is():
+    tokenizer = like_t5()
+    add_words(tokenizer, ["\n"])
+    assert tokenizer.text_to_ids("a is\na") == [2, 3, 5, 2]
+
+
 def test_a_word_that_is_a_token_in_any_form_is_not_added():
     tokenizer = like_bert()
     add_words(tokenizer, ["the", "The", "Covid", "COVID"])
     assert len(tokenizer.backend) == 4
     assert tokenizer.text_to_ids("The other covid") == [1, 2, 3]
+
+
+def test_bytes_that_are_not_text_are_refused():
+    with pytest.raises(IsotronError, match=r"add_tokens has 'caf\\udce9'"):
+        add_words(byte_tokenizer(), [b"caf\xe9".decode(errors="surrogateescape")])
 
 
 def test_users_may_write_their_own_tokens_but_not_a_templates_markers():

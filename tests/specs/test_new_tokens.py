@@ -7,6 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from isotron import IsotronError
@@ -196,3 +197,23 @@ def test_every_kind_of_model_grows(name, tmp_path):
         assert torch.equal(after.state_dict()[key][: len(old)], old)
     if name != "neva":  # Its export has one more row, for <image>.
         task.expected_step().check(step)
+
+
+@pytest.mark.parametrize("name", ["t5", "flan-t5", "neva", "classifier"])
+def test_peft_loads_the_new_rows_of_every_kind_of_model(name, tmp_path):
+    task = TASKS["bert" if name == "classifier" else name](tmp_path)
+    recipe, job, model_class = task.recipe, task.overrides, task.model_class
+    if name == "classifier":
+        rows = write_jsonl("labelled.jsonl", [{"text": "a zq1", "label": "a"}, {"text": "zq3", "label": "b"}])
+        job = [job[0], f"model.data.train_ds.file_names=[{rows}]", "model.global_batch_size=2"]
+        recipe, model_class = "bert_classify", transformers.BertForSequenceClassification
+    model = trained(job, "run", "model.tokenizer.add_tokens=[zq1,zq2,zq3]", *LORA, recipe=recipe)
+    main(["export", "run/model", "merged"])
+    main(["export", "run/model", "theirs", "--format", "peft"])
+    automatic = {"neva": peft.AutoPeftModel, "classifier": peft.AutoPeftModelForSequenceClassification}
+    theirs = automatic.get(name, peft.AutoPeftModelForSeq2SeqLM).from_pretrained("theirs").double().eval()
+    ids = torch.tensor([model.tokenizer.text_to_ids("zq3 or zq2zq1")])
+    inputs = {"input_ids": ids, **({"decoder_input_ids": ids} if "t5" in name else {})}
+    ours = reference.load("merged", model_class)(**inputs).logits
+    size = model.tokenizer.vocab_size  # An exported NeVA has one more row, which only stands for <image>.
+    reference.assert_close(ours[..., :size], theirs(**inputs).logits[..., :size])

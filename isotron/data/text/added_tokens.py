@@ -8,6 +8,10 @@ from typing import Any
 from tokenizers import AddedToken, Regex, decoders, pre_tokenizers
 
 from isotron.data.text.tokenizer import USER_TOKENS, Tokenizer
+from isotron.errors import IsotronError
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+"""Matches what Python makes of a byte that is not UTF-8 on the command line."""
 
 
 def add_markers(tokenizer: Tokenizer, markers: Mapping[str, bool], prompt: str = "") -> None:
@@ -36,21 +40,27 @@ def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> None:
     vocabulary = backend.get_vocab()
     # As an added token, a word of the vocabulary would split every longer word that contains it.
     unknown = [word for word in words if word not in vocabulary]
+    if broken := next(filter(_SURROGATE.search, unknown), None):
+        raise IsotronError(f"model.tokenizer.add_tokens has {broken!a}, which is not UTF-8 text.")
     new: dict[str, str] = {}
     for word, ids in zip(unknown, tokenizer.texts_to_ids(unknown), strict=True):
         if len(ids) != 1 or ids[0] == backend.unk_token_id:
             new.setdefault(_normalized(backend, word), word)
     if not new:
         return
-    backend.add_tokens(added := list(new.values()))
+    added = list(new.values())
+    backend.add_tokens([AddedToken(word, normalized=_is_spaced_word(word)) for word in added])
     backend.init_kwargs[USER_TOKENS] = [*backend.init_kwargs.get(USER_TOKENS, []), *added]
     if backend.is_fast and backend.backend_tokenizer.decoder is not None:
         _repair_decoding(tokenizer, added)
 
 
 def _normalized(backend: Any, word: str) -> str:
-    """Return the text that the tokenizer matches for a word, such as its lower case."""
-    normalizer = backend.backend_tokenizer.normalizer if backend.is_fast else None
+    """Return the text that the tokenizer matches for a word, such as its lower case.
+
+    Other tokens are matched as they are. T5 normalizes a line break to a space, and Llama 2 puts a space before a tag.
+    """
+    normalizer = backend.backend_tokenizer.normalizer if backend.is_fast and _is_spaced_word(word) else None
     return normalizer.normalize_str(word) if normalizer else word
 
 
@@ -69,13 +79,13 @@ def _repair_decoding(tokenizer: Tokenizer, words: Sequence[str]) -> None:
     if "ByteLevel" in settings:
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
         steps = [decoders.Replace(Regex(rf"\A{_any_of(backend, [word])}\z"), as_bytes(word)[0][0]) for word in misread]
-    elif "Metaspace" in settings and (spaced := [word for word in misread if _follows_a_space(word)]):
+    elif "Metaspace" in settings and (spaced := [word for word in misread if _is_spaced_word(word)]):
         steps = [decoders.Replace(Regex(rf"\A(?={_any_of(backend, spaced)}\z)"), "▁")]
     if steps:
         core.decoder = decoders.Sequence([*steps, core.decoder])
 
 
-def _follows_a_space(word: str) -> bool:
+def _is_spaced_word(word: str) -> bool:
     """Tell a word or a number from a tag, and from a word of a script without spaces, which has no capitals either."""
     return word[0].isdigit() or word[0].lower() != word[0].upper()
 
