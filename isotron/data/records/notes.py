@@ -33,7 +33,7 @@ WEIGHTED_TURNS = Note("with weights on their turns", advice="They scale the loss
 NO_CLASS = Note("with a negative number in a ClassLabel, which is read as no label and masked")
 UNKNOWN_IN_ANSWER = Note(
     "with characters in the answer that the model's vocabulary lacks",
-    advice="They are trained as its unknown token, so it can never write them. Choose a model that has them.",
+    advice="They are trained as its unknown token, so it can never write them. Add them in model.tokenizer.add_tokens.",
 )
 EMPTY_ANSWER = Note("with an empty answer", is_warning=False)
 QUOTES_KEPT = Note(
