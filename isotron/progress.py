@@ -37,8 +37,8 @@ _is_hidden = ContextVar("is_hidden", default=False)
 
 
 @contextmanager
-def progress_of(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function for reporting how much is done. Work that ends within a second shows nothing."""
+def progress_of(description: str, total: int, delay: float = 1) -> Iterator[Callable[[int], None]]:
+    """Yield a function for reporting how much is done. Work that ends within `delay` seconds shows nothing."""
     if _is_hidden.get():
         yield lambda done: None
         return
@@ -51,7 +51,7 @@ def progress_of(description: str, total: int) -> Iterator[Callable[[int], None]]
         nonlocal last_line
         bar.update(task, completed=done)
         if console.is_terminal:
-            if time.monotonic() - started > 1:
+            if time.monotonic() - started >= delay:
                 bar.start()
         elif time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
@@ -66,8 +66,8 @@ def progress_of(description: str, total: int) -> Iterator[Callable[[int], None]]
 
 @contextmanager
 def overall_progress_of(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Show progress as `progress_of` does, and hide that of the work's parts, such as reading a file."""
-    with progress_of(description, total) as report:
+    """Show progress from the first report on, and hide that of the work's parts, such as reading a file."""
+    with progress_of(description, total, delay=0) as report:
         token = _is_hidden.set(True)
         try:
             yield report

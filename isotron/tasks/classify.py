@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from isotron.data import builtin
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.context import DataContext
 from isotron.data.holdout import Subject
+from isotron.data.records.dataset import RecordDataset
 from isotron.data.records.encoding import Tokenized
 from isotron.data.records.label_columns import LabelColumns, column_values
 from isotron.data.records.labels import (
@@ -44,7 +45,8 @@ from isotron.data.records.texts import (
     joined_text,
     paired_fields,
 )
-from isotron.data.samples import NO_LABEL, Sample
+from isotron.data.records.trained_columns import remember_num_texts
+from isotron.data.samples import NO_LABEL, Mixture, Sample
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError, first_few
 from isotron.nn.heads import Scores
@@ -310,6 +312,16 @@ class ClassifyTask(LabelledTask):
             return self.labels_in_data()
         size = max(self.seen_labels.lengths, default=1)
         return ("score",) if size == 1 else tuple(f"LABEL_{number}" for number in range(size))
+
+    def load_split(self, split: Split, context: DataContext) -> Mixture:
+        """Load a split. The model remembers whether it is trained on single texts or on pairs, if on only one kind."""
+        mixture = super().load_split(split, context)
+        if split == "train" and self.data.train_ds.file_names:
+            datasets = cast(list[RecordDataset], mixture.datasets)
+            rows = (each.table.fields(row) for each in datasets for row in each.rows[:: len(each) // 100 + 1].tolist())
+            if len(counts := {len(fields["lengths"]) for fields in rows}) == 1:
+                remember_num_texts(context.tokenizer, *counts)
+        return mixture
 
     def longest_sample(self, length: int) -> tuple[int, int]:
         return 1, 1

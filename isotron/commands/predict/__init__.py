@@ -8,6 +8,7 @@ from pathlib import Path
 from isotron.allocator import keep_few_kernels
 from isotron.commands.console import configure_console, explained_failures
 from isotron.commands.generation_options import add_generation_options
+from isotron.commands.launch.ranks import warm_up_for
 from isotron.commands.main import COMMANDS
 from isotron.commands.predict.inputs import require_input
 from isotron.commands.predict.outputs import require_output
@@ -27,6 +28,7 @@ def main(arguments: Sequence[str]) -> None:
     require_output(request.output, require_input(request.input), request.overwrite)
     configure_console()
     keep_few_kernels()
+    warm_up_for(request.devices or 1)
     from isotron.commands.predict.run import predict
 
     predict(request)

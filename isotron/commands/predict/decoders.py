@@ -162,9 +162,9 @@ class Generator(Predictor[tuple[Prompt, bool]]):
                 f"The model's prompt template, {self._template.text!r}, is not used, since the input has the columns "
                 f"{column_list(record)}. --prompt-template can lay those out."
             )
-        is_bare = "text_key" in self.options or list(record.fields) == [LINE_FIELD]
+        is_bare = question.first_of("prompt", LINE_FIELD) and not self._prompt(question).end_marker
         can_chat = self.spec.kind == "gpt" and self.spec.tokenizer.backend.chat_template
-        if is_bare and can_chat and not (self._as_chat or self._template):
+        if is_bare and can_chat and not (self._as_chat or self._template or self.trained.column_map):
             yield "The model continues each text. To make each a user's turn of a chat, add --chat."
 
     def run(self, runtime: Runtime, prepared: Sequence[tuple[Prompt, bool]]) -> Iterator[Prediction]:

@@ -135,7 +135,11 @@ class Tagger(_TextPredictor[tuple[Words, str | None]]):
         super().__init__(spec, request)
         self._entity_tags = dict(zip(self.head.labels, entity_tags(self.head.labels) or (), strict=False))
         words, tags = TagFormatter.needs
-        words = replace(words, key="--text-key", chosen=columns_of(self.options.get("text_key"))[:1])
+        trained = self.trained
+        # Training may have chosen CoNLL's columns by their numbers.
+        places = [list(filter(str.isdigit, columns_of(key))) for key in (trained.text_key, trained.label_key)]
+        words = replace(words, key="--text-key", chosen=columns_of(self.options.get("text_key"))[:1] or places[0])
+        tags = replace(tags, key="--column-names", chosen=places[1])
         self.read_options = replace(self.read_options, needs=[words, tags])
 
     def readable(self, record: Record) -> Record:
@@ -212,9 +216,10 @@ class Embedder(_TextPredictor[tuple[Framed, int]]):
             return self._chosen
         query, document = self.head.query_prompt, self.head.document_prompt
         trained = self.trained
-        roles = ((trained.text_key, query), (trained.text_pair_key, document), (QUERIES, query), (DOCUMENTS, document))
+        roles = [(columns_of(trained.text_key), query), (columns_of(trained.text_pair_key), document)]
+        roles += [(QUERIES, query), (DOCUMENTS, document)]
         own = plain_name(columns_of(column)[0])
-        return next((prompt for names, prompt in roles if own in map(plain_name, columns_of(names))), self._chosen)
+        return next((prompt for names, prompt in roles if own in map(plain_name, names)), self._chosen)
 
     def remarks(self, record: Record) -> Iterator[str]:
         yield from super().remarks(record)

@@ -3,7 +3,7 @@
 import os
 import signal
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -41,7 +41,7 @@ def choose_devices(device: str | None, count: int | None) -> list[str]:
 
 def predicted(
     predictor: Predictor[Any], request: Request, devices: Sequence[str], windows: Iterable[Window]
-) -> Iterator[list[Prediction]]:
+) -> Generator[list[Prediction], None, None]:
     """Yield each window's predictions, in order. Closing the iterator ends the processes that it started."""
     if len(devices) == 1:
         runtime = _loaded(predictor, devices[0], request.dtype)

@@ -26,7 +26,7 @@ class TextColumns:
         self._trained = trained
         labels = set(map(plain_name, columns_of(trained.label_key or trained.column_map.get("label"))))
         self._usual = [name for name in usual if name not in labels]
-        self._pairs = [pair for pair in usual_pairs if labels.isdisjoint(pair)]
+        self._pairs = [pair for pair in usual_pairs if labels.isdisjoint(pair) and trained.num_texts != 1]
         self.names = [*columns_of(self._chosen), *columns_of(self._chosen_pair), *trained.names, *usual]
         """Every column that may be read, and the labels'."""
 
@@ -55,7 +55,10 @@ class TextColumns:
             return name
         if trained:
             raise missing_column(record, f"{trained!r}, which the model was trained on", "--text-pair-key")
-        partner = PARTNER_FIELDS.get(first) if isinstance(first, str) and not self._chosen else None
+        if self._trained.num_texts == 2:
+            raise missing_column(record, "for a second text, and the model was trained on pairs", "--text-pair-key")
+        is_open = self._trained.num_texts is None and not self._chosen
+        partner = PARTNER_FIELDS.get(first) if isinstance(first, str) and is_open else None
         return partner and require_columns(record, partner, "--text-pair-key")
 
 

@@ -35,6 +35,8 @@ class TrainedColumns:
     column_names: list[str] | None = None
     column_map: dict[str, str] = field(default_factory=dict)
     ignored_fields: list[str] | None = None
+    num_texts: int | None = field(default=None, compare=False)
+    """1 for a classifier of single texts and 2 for one of pairs. No key says so if the columns had usual names."""
 
     @classmethod
     def read(cls, model: Path) -> Self:
@@ -107,6 +109,11 @@ def remember_columns(tokenizer: Tokenizer, data: DataConfig) -> None:
         settings.pop(COLUMNS_KEY, None)
         if named := {key: value for key, value in asdict(_configured(data)).items() if value}:
             settings[COLUMNS_KEY] = named
+
+
+def remember_num_texts(tokenizer: Tokenizer, num_texts: int) -> None:
+    settings = tokenizer.backend.init_kwargs
+    settings[COLUMNS_KEY] = settings.get(COLUMNS_KEY, {}) | {"num_texts": num_texts}
 
 
 def _configured(data: RecordReading) -> TrainedColumns:

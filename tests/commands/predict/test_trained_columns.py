@@ -73,6 +73,21 @@ def test_validation_and_further_training_default_to_the_columns_if_the_file_has_
     assert TrainedColumns.read(Path("trained")) == TrainedColumns.read(run / "model") != TrainedColumns()
 
 
+def test_a_classifier_of_single_texts_reads_no_answer_and_one_of_pairs_needs_it(classifier):
+    single, pair = {"question": "the cat?"}, {"question": "the cat?", "answer": "a dog"}
+    for name, row in (("single", single), ("pair", pair)):
+        rows = write_jsonl(f"{name}.jsonl", [row | {"label": "cat"}])
+        model = bare_model(
+            "bert_classify", f"model.restore_from_path={classifier}", f"model.data.train_ds.file_names={rows}"
+        )
+        model._runtime.data.mixture("train")
+        model.save_to(name)
+    assert probabilities("single", [pair]) == probabilities(classifier, [single])
+    assert probabilities("pair", [pair]) == probabilities(classifier, [pair]) != probabilities(classifier, [single])
+    with pytest.raises(SystemExit, match=r"trained on pairs. It has: 'question'.\n.*--text-pair-key"):
+        predict("pair", [single])
+
+
 def test_a_table_without_a_header_is_read_as_in_training_with_or_without_its_labels(classifier):
     texts = ["my cat has been gone for days", "the dog is at home again now"]
     expected = probabilities(classifier, [{"text": text} for text in texts])
