@@ -76,6 +76,7 @@ _OPTIONS = {
 def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None] | None = None) -> None:
     """Compose each job of the command line, and pass it to `run`, by default the `main` of the command's module."""
     warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")  # NeMo's T5 config lacks it.
+    warnings.filterwarnings("ignore", "provider=.* is not available")  # A file that is needed from there is an error.
     line = read_arguments(arguments)
     config = line.options.get("--config-name")
     if "--help" in line.options:

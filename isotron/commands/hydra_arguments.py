@@ -73,6 +73,8 @@ def read_arguments(arguments: Sequence[str]) -> CommandLine:
     for name in {"--resolve", "--package"} & set(options):
         if not {"--cfg", "--help"} & set(options):
             raise IsotronError(f"{name} changes what --cfg prints. Add --cfg job, or leave it out.")
+    if (options.get("--package") or "").startswith("hydra") and options.get("--cfg", "job") == "job":
+        raise IsotronError("Hydra's own settings are not part of --cfg job. Use --cfg hydra.")
     return CommandLine(options, overrides)
 
 
@@ -81,7 +83,7 @@ def _rejoined(arguments: Sequence[str]) -> list[str]:
     words: list[str] = []
     for word in arguments:
         key, equals, value = words[-1].partition("=") if words else ("", "", "")
-        follows_a_key = word.startswith("=") and not equals and _KEY.fullmatch(key)
+        follows_a_key = word.startswith("=") and not equals and key not in RECIPES and _KEY.fullmatch(key)
         is_unfinished = equals and (not value or re.fullmatch(r"\[[^\]]*,", value))
         starts_anew = word in _SHORT_FORMS or re.match(r"--|~\w|[+\w./]+=", word)
         if follows_a_key or (is_unfinished and not starts_anew):

@@ -61,7 +61,7 @@ def main(
             keep_freed_memory()
             if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a character of the user's text.
                 sys.stdout.reconfigure(errors="backslashreplace")
-            has_folder = any(argument.startswith(("--config-path", "-cp")) for argument in rest)
+            has_folder = any(argument.startswith(("--config-path", "--config_path", "-cp")) for argument in rest)
             name = nemo_config if has_folder else default_recipe
             recipe = ["--config-name", name] if name else []  # The user's own --config-name comes later, and wins.
             if command in _JOB_COMMANDS:

@@ -39,7 +39,8 @@ class SourceTargetData(PromptData):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        for split, files in zip(SPLITS, (self.train_ds, self.validation_ds, self.test_ds), strict=True):
+        for split in SPLITS:
+            files = getattr(self, f"{split}_ds")
             key = f"model.data.{split}_ds"
             if files.tgt_file_name and len(files.tgt_file_name) != len(files.file_names or []):
                 yield f"{key}.tgt_file_name needs one file for each of {key}.src_file_name."

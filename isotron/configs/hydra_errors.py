@@ -65,7 +65,7 @@ def explained_hydra_errors(config: object, job: Callable[..., Any] | None = None
 
 def _explanation(error: BaseException, config: object) -> str:
     message = str(error)
-    if not message and error.__cause__:
+    if error.__cause__ and (not message or "raised while composing config" in message):
         return _explanation(error.__cause__, config)
     for pattern, explanation in _EXPLANATIONS.items():
         if match := re.match(pattern, message, re.DOTALL):
@@ -81,7 +81,9 @@ def _explanation(error: BaseException, config: object) -> str:
     if isinstance(error, InstantiationException):
         reason = first_line(error.__cause__ or error)
         return f"The launcher, the sweeper or a callback under hydra has bad settings: {reason}"
-    return f"{config} cannot be read as a config: {_file_problem(error)}"
+    if problem := _file_problem(error):
+        return f"{config} cannot be read as a config: {problem}"
+    return f"Cannot start {config}: {first_line(error)}"
 
 
 def _missing_config(error: MissingConfigException, config: object) -> str:
@@ -105,6 +107,8 @@ def _missing_config(error: MissingConfigException, config: object) -> str:
 
 
 def _unknown_key(key: str) -> str:
+    if "/" in key:
+        return f"There is no config group {key}.{did_you_mean(key, ('hydra/launcher', 'hydra/sweeper'))}"
     if key.startswith("hydra"):
         return f"{key} is not among Hydra's settings, which --cfg hydra lists. To add it, write +{key}=VALUE."
     if key in ("config", "config_name", "config-name", "config_path", "config-path"):
@@ -125,7 +129,7 @@ def _misfit(key: str, cause: BaseException | None) -> str:
     return f"{key} cannot take that value. A list is written as 'key=[a,b]', and a group's keys as key.name=value."
 
 
-def _file_problem(error: BaseException) -> str:
+def _file_problem(error: BaseException) -> str | None:
     message = str(error)
     if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
         start = f" It may begin on line {error.context_mark.line + 1}." if error.context_mark else ""
@@ -141,8 +145,10 @@ def _file_problem(error: BaseException) -> str:
         return "it should hold keys and values, such as `recipe: gpt_sft`."
     if re.search("(?i)defaults|default item|_self_|group name|override", message):
         return f"its defaults list is not valid.\n{_DEFAULTS_LIST}"
+    if "Incompatible key type" in message:
+        return "it has a key that is not a name, such as null. Put that in quotes."
     if re.search("(?i)cannot merge", message):
         return "it has a list where its defaults have a group of keys, or a group where they have a list."
     if key := getattr(error, "full_key", None):
         return _unknown_key(key) if isinstance(error, KeyError | AttributeError) else _misfit(key, None)
-    return first_line(error)
+    return None

@@ -23,6 +23,7 @@ _ITEM = re.compile(r"""(?:^|,)\s*("[^"]*"\s*(?=,|$)|'[^']*'\s*(?=,|$)|[^,]*)""")
 def hydra_override(override: str) -> str:
     """Return the override in a form that Hydra reads as it was meant. Raise if its meaning is not clear."""
     key, equals, value = (part.strip() for part in override.partition("="))
+    value += " " * (value.endswith("\\") and override.endswith(" "))  # An escaped space is part of the value.
     if (match := _KEY_AND_COLON.fullmatch(override)) and len(match[1]) < len(key):
         conceal_arguments([meant := f"{match[1]}={match[2]}"])
         raise IsotronError(f"An override has = after its key, not a colon: {meant}")
@@ -30,7 +31,7 @@ def hydra_override(override: str) -> str:
         raise IsotronError(f"{override!r} is not an override. Write key=value, as in model.optim.lr=1e-4.")
     conceal_arguments([f"{key}={value}"])
     key = re.sub(r"\[(\d+)\]", r".\1", key)
-    if not _parses(f"{key}=0"):
+    if not key.strip("~+") or not _parses(f"{key}=0"):
         raise IsotronError(f"{key!r} is not a key. A key is names joined by dots, as in model.optim.lr=1e-4.")
     return allow_unknown_key(f"{key}={_hydra_value(key, value)}") if equals else key
 
@@ -59,6 +60,8 @@ def spelled(value: Any) -> str:
 def _hydra_value(key: str, value: str) -> str:
     if key.endswith(_KEYS_WITH_COMMAS) and re.fullmatch(r"[\d., ]+", value):
         return spelled(value)
+    if value.startswith("glob(") and "." in key:  # Hydra would find no config group, and silently run no job.
+        raise IsotronError(f"glob() sweeps only over a config group. List the values of {key}, with commas between.")
     if _parses(f"key={value}"):
         return value
     start = f"Cannot read the override {key}={value}."

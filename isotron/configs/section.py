@@ -61,12 +61,12 @@ def parse_section(schema: type[S], values: Any, prefix: str, problems: list[str]
         for failure in error.errors():
             failures.setdefault(_key_path(schema, failure["loc"]), []).append(failure)
     for path, reasons in failures.items():
-        key = ".".join(filter(None, (prefix, *path)))
+        key = ".".join(filter(None, (prefix, *map(str, path))))
         parent = values
         for name in path[:-1]:
             parent = parent[name]
         value = parent.pop(path[-1])
-        if reasons[0]["type"] == "unexpected_keyword_argument":
+        if reasons[0]["type"] in ("unexpected_keyword_argument", "invalid_key"):
             problems.append(unknown_key(key, [*keys_of(schema, prefix), *known_keys]))
         else:
             problems.append(f"{key} is {value!r}, but should be {_expectation(reasons)}.")
