@@ -65,8 +65,8 @@ def explained_hydra_errors(config: object, job: Callable[..., Any] | None = None
 
 def _explanation(error: BaseException, config: object) -> str:
     message = str(error)
-    if error.__cause__ and (not message or "raised while composing config" in message):
-        return _explanation(error.__cause__, config)
+    if (cause := error.__cause__ or error.__context__) and (not message or "raised while composing" in message):
+        return _explanation(cause, config)
     for pattern, explanation in _EXPLANATIONS.items():
         if match := re.match(pattern, message, re.DOTALL):
             return explanation.format_map(match.groupdict())

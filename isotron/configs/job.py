@@ -147,7 +147,7 @@ def parse_job(config: Mapping[Any, Any], *, is_planned: bool = False) -> Job:
     translation = translate_nemo(values, name, has_defaults="recipe" in values)
     values = translation.values | {"recipe": name}
     if values.get("model") is None:
-        translation.problems.append("model is missing, but should be a group of keys.")
+        values["model"] = {}
     problems = translation.problems
     rest = {key: value for key, value in values.items() if key != "model"}
     run = parse_section(RunConfig, rest, "", problems, known_keys())

@@ -102,7 +102,6 @@ def test_a_mistyped_command_line_gets_its_fix(line, expected):
         ("model.optim.lr", "Write key=value"),
         ("model..lr=1", "'model..lr' is not a key"),
         ("model@x=1", "config group that does not exist"),
-        ("~model", "model is missing"),
         ("+trainer=3", "trainer is already set"),
         ("~model.nothing", "has nothing to remove"),
         ("~model.seed=5", "write ~model.seed with no value"),
