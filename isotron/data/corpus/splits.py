@@ -82,7 +82,7 @@ def _text_parts(
         if corpus and side:
             parts.append(DocumentRange(corpus, range(corpus.num_documents)))
         else:
-            parts.append(corpus and _share_of(corpus, config, split))
+            parts.append(_share_of(corpus, config, split) if corpus else None)
     return parts
 
 
