@@ -28,6 +28,7 @@ def main(arguments: Sequence[str]) -> None:
     require_output(request.output, require_input(request.input), request.overwrite)
     configure_console()
     keep_few_kernels()
+    os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")  # Otherwise MKL rounds differently for each number of threads.
     warm_up_for(request.devices or 1)
     from isotron.commands.predict.run import predict
 
