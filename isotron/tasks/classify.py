@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeGuard, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,15 +17,15 @@ from isotron.data import builtin
 from isotron.data.batching.micro_batches import Targets
 from isotron.data.context import DataContext
 from isotron.data.holdout import Subject
+from isotron.data.records.class_labels import LABEL_FIELDS, class_names, is_yes_or_no, read_label
 from isotron.data.records.dataset import RecordDataset
 from isotron.data.records.encoding import Tokenized
-from isotron.data.records.label_columns import LabelColumns, column_values
+from isotron.data.records.label_columns import LabelColumns
 from isotron.data.records.labels import (
     ClassName,
     Label,
     are_probabilities,
     as_floats,
-    as_label,
     folded,
     is_marked_off,
     yes_as_one,
@@ -40,7 +40,6 @@ from isotron.data.records.texts import (
     TEXT_KEY,
     TEXT_PAIR_KEY,
     columns_of,
-    field_among,
     is_supervised,
     joined_text,
     paired_fields,
@@ -67,7 +66,6 @@ TEXT_PAIRS = [
     *(("sentence", "text_pair"), ("text_a", "text_b"), ("claim", "evidence")),
     *(("prompt", "response"), ("prompt", "completion")),
 ]
-_LABEL_FIELDS = ("label", "labels", "score")
 _LABELS_SHOWN = 30
 
 
@@ -97,38 +95,12 @@ class ClassHead(LabelHead):
         return replace(scores, weighted_values=-torch.where(is_known, weighted, 0).sum(1) / is_known.sum(1))
 
 
-def _read_label(record: Record, key: Columns | None) -> tuple[str, Label]:
-    if isinstance(key, list):
-        return "labels", column_values(record, key)
-    # If the label field is present but empty, a `score` field must not take its place.
-    has_label = record.is_present("label") or record.is_present("labels")
-    name = field_among(record, key, _LABEL_FIELDS[:2] if has_label else _LABEL_FIELDS)
-    label = as_label(record.require(name, "bert_classify"), f"the field {name!r}")
-    if isinstance(label, list) and len(label) > 2:
-        # A list of no and yes has a value for each output, and does not name the labels that apply.
-        label = [str(yes_as_one(each.number)) if _is_yes_or_no(each) else each for each in label]
-    return name, label
-
-
-def _class_names(label: Label) -> list[str]:
-    """Name the classes that a label shows, whatever the head is. A vector's are its places, and a fraction has none."""
-    names = [name for name in (label if isinstance(label, list) else [label]) if name is not None]
-    numbers = as_floats(names)
-    if isinstance(label, list) and numbers and are_probabilities(numbers):
-        return [str(place) for place, name in enumerate(label) if name and as_floats([name])[0] > 0.5]
-    return [] if any(number % 1 for number in numbers) else list(map(folded, names))
-
-
-def _is_yes_or_no(name: str | None) -> TypeGuard[ClassName]:
-    return isinstance(name, ClassName) and len(name.number.names) == 2
-
-
 class ClassFormatter(LabelFormatter):
-    field_names = (*(name for pair in TEXT_PAIRS for name in pair), *_LABEL_FIELDS, "pos", "neg")
+    field_names = (*(name for pair in TEXT_PAIRS for name in pair), *LABEL_FIELDS, "pos", "neg")
     needs = (
         Need("text", "texts", [first for first, _ in TEXT_PAIRS], TEXT_KEY),
         Need("text_pair", "text", key=TEXT_PAIR_KEY),
-        Need("label", "labels", _LABEL_FIELDS, LABEL_KEY),
+        Need("label", "labels", LABEL_FIELDS, LABEL_KEY),
     )
 
     def __init__(self, data: TextData, split: Split, context: DataContext, task: LabelledTask) -> None:
@@ -159,7 +131,7 @@ class ClassFormatter(LabelFormatter):
 
     def subject(self, record: Record) -> Subject:
         samples = self.expanded(record)
-        classes = {name for each in samples for name in _class_names(_read_label(each, self.label_key)[1])}
+        classes = {name for each in samples for name in class_names(read_label(each, self.label_key)[1])}
         return Subject([piece.text for piece in self.sequences(samples[0])[0]], classes)
 
     def unused_note(self, key: str, num_texts: int) -> Note:
@@ -168,7 +140,7 @@ class ClassFormatter(LabelFormatter):
             f"If it is the second text of a pair, set model.data.text_pair_key={key[:60]}. "
             f"If it is more of the text, list both columns in model.data.text_key. {note.advice}"
         )
-        return note._replace(advice=advice) if num_texts == 1 and key not in _LABEL_FIELDS else note
+        return note._replace(advice=advice) if num_texts == 1 and key not in LABEL_FIELDS else note
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
         return super().kept_fields(record) | {"label": self._label(record)}
@@ -177,7 +149,7 @@ class ClassFormatter(LabelFormatter):
         """Return the record's class or a value for each output, with None for whatever has no label."""
         if self._columns:
             return self._label_in_columns(self._columns, record)
-        _, label = _read_label(record, self.label_key)
+        _, label = read_label(record, self.label_key)
         names = [self._index.given(name, record) for name in (label if isinstance(label, list) else [label])]
         given = [name for name in names if name is not None]
         if names and not given:
@@ -202,7 +174,7 @@ class ClassFormatter(LabelFormatter):
         size = len(self.head.labels)
         is_regression = self._problem_type == REGRESSION
         if given and isinstance(given[0], ClassName) and not is_regression:
-            if size == len(names) == 1 and _is_yes_or_no(given[0]):
+            if size == len(names) == 1 and is_yes_or_no(given[0]):
                 own = folded(self.head.labels[0])
                 is_named = own in map(folded, given[0].number.names)
                 return [float(folded(given[0]) == own if is_named else yes_as_one(given[0].number))]
@@ -263,7 +235,7 @@ class ClassifyTask(LabelledTask):
 
     def read_labels(self, record: Record, key: Columns | None) -> Iterator[tuple[str, Label]]:
         records: Sequence[Record] = judged_pairs(record, self.data, key)
-        return (_read_label(each, key) for each in records or [record])
+        return (read_label(each, key) for each in records or [record])
 
     def head_for_data(self) -> BertHead:
         kept = self.kept_head
@@ -273,8 +245,8 @@ class ClassifyTask(LabelledTask):
             has_data = bool(self.seen_labels.counts)
             is_training = bool(self.data.train_ds.file_names)
             is_open = has_data and (is_training or kept.vector_labels is None)
-            is_yes_or_no = len(self.known_labels or ()) == 1 and len(self.seen_labels.declared) == 2
-            vector_labels = (self.seen_labels.are_vectors or is_yes_or_no) if is_open else kept.vector_labels
+            is_one_flag = len(self.known_labels or ()) == 1 and len(self.seen_labels.declared) == 2
+            vector_labels = (self.seen_labels.are_vectors or is_one_flag) if is_open else kept.vector_labels
         labels = self.known_labels or self._new_labels(problem_type == REGRESSION or bool(vector_labels))
         if problem_type == ONE_LABEL and len(labels) == 1:
             raise IsotronError(f"One output cannot choose among labels. Set model.problem_type={MANY_LABELS}.")
