@@ -15,6 +15,7 @@ from isotron.data.records.record import Record, plain_name
 _MAX_COLUMNS = 200
 _SHOWN_CHARACTERS = 300
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")
+_ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
 _ID = re.compile(r"[\w-]{0,40}[0-9][\w-]{0,40}", re.ASCII)
 _ID_NAME = re.compile(r"(.*_)?(id|idx|index|uuid|url|date|time)|unnamed.*")
 _PLACEHOLDER_NAME = re.compile(r"\w[\w ./-]{0,60}")
@@ -218,7 +219,8 @@ def starts_with_data(rows: Sequence[Sequence[str]]) -> bool:
     """Tell whether the first row is like the others: it has a number above numbers, a label again, or a sentence."""
     for cell, column in zip(map(str.strip, rows[0]), _columns_of(rows), strict=True):
         is_repeated = column.is_label and column.values.count(cell) > 1
-        if cell and (column.matches(_NUMBER) or is_repeated or column.is_list or len(cell.split()) > 5):
+        is_of_a_kind = column.matches(_NUMBER) or column.matches(_ENTITY_TAG) or column.is_list
+        if cell and (is_of_a_kind or is_repeated or len(cell.split()) > 5):
             return True
     return False
 

@@ -70,6 +70,7 @@ def test_columns_are_named_by_their_place():
         ("t5_sft", '"Well, it is a long text to shorten",Short\n', "input,output"),
         ("gpt_kto", "Is it so?,It is so.,1\nAnd this?,Not at all.,0\n", "prompt,completion,label"),
         ("gpt_dpo", "Tell me what you think of it,It is good,No\n", "prompt,chosen,rejected"),
+        ("bert_tag", "Rome,B-LOC\n\nhere,O\n", "tokens,tags"),
         ("bert_embed", "What do bees make all day?,They make honey\n", "query,pos_doc"),
     ],
 )
@@ -77,7 +78,9 @@ def test_a_first_row_of_data_is_never_lost_as_a_header(recipe, content, names):
     message = error_of(recipe, "a.csv", content)
     assert "may have no header" in message
     assert suggested(message) == [f"model.data.column_names=[{names}]"]
-    assert len(dataset_of(recipe, "a.csv", content, *suggested(message))) == content.count("\n")
+    assert len(dataset_of(recipe, "a.csv", content, *suggested(message))) == len(
+        list(filter(None, content.splitlines()))
+    )
 
 
 def test_a_real_header_is_never_read_as_a_row():
