@@ -11,7 +11,8 @@ from torch.nn import functional
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.splitter import Splitter
 from isotron.data.samples import next_token_sample
-from isotron.nn.attention.masks import Blocks, causal_mask
+from isotron.nn.attention.blocks import Blocks
+from isotron.nn.attention.masks import causal_mask
 from isotron.nn.attention.packed_cpu import attention_in_pieces
 from isotron.nn.last_layer import _narrowed
 from isotron.training.callbacks.probe import GradientProbe

@@ -11,8 +11,10 @@ from isotron.commands.main import main
 from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.splitter import Splitter
 from isotron.data.samples import Sample, next_token_sample
+from isotron.nn.attention import blocks as block_forms
 from isotron.nn.attention import core, masks
-from isotron.nn.attention.masks import Blocks, causal_bias, causal_mask, reversed_causal_bias
+from isotron.nn.attention.blocks import Blocks
+from isotron.nn.attention.masks import causal_bias, causal_mask, reversed_causal_bias
 from isotron.nn.attention.plain import plain_attention
 from tests.support import reference
 from tests.support.objectives import OBJECTIVE_TASKS
@@ -172,7 +174,7 @@ def test_many_branches_equal_transformers_and_keep_no_copies_of_their_prefix(tmp
             kept[tensor.untyped_storage().data_ptr()] = tensor
             return tensor
 
-        masks._cached_blocks.cache_clear()
+        block_forms._cached_blocks.cache_clear()
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             (step,) = take_steps("gpt_sft", *job)
         return step, sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
@@ -183,9 +185,9 @@ def test_many_branches_equal_transformers_and_keep_no_copies_of_their_prefix(tmp
     monkeypatch.setattr(core, "suits_pieces", lambda *_: False)  # As under a sliding window.
     step, in_parts = step_and_kept_bytes()
     expected.check(step)
-    monkeypatch.setattr(masks, "MAX_GATHERED_ROWS", 1000)
+    monkeypatch.setattr(block_forms, "MAX_GATHERED_ROWS", 1000)
     assert max(in_pieces, in_parts) < 0.8 * step_and_kept_bytes()[1]
-    masks._cached_blocks.cache_clear()
+    block_forms._cached_blocks.cache_clear()
 
 
 @pytest.mark.parametrize("name", OBJECTIVE_TASKS)

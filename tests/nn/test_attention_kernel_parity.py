@@ -15,7 +15,8 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.splitter import Splitter
 from isotron.data.samples import next_token_sample
 from isotron.nn import kernels
-from isotron.nn.attention.masks import Blocks, causal_mask
+from isotron.nn.attention.blocks import Blocks
+from isotron.nn.attention.masks import causal_mask
 from isotron.nn.attention.scoring import Scoring
 from isotron.nn.attention.tiling import Tiling
 from tests.support import reference

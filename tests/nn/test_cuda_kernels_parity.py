@@ -11,7 +11,8 @@ from isotron.data.batching.global_batch import GlobalBatch
 from isotron.data.batching.splitter import Splitter
 from isotron.data.samples import FILLER, Sample
 from isotron.nn import kernels
-from isotron.nn.attention.masks import Blocks, bidirectional_mask, causal_mask
+from isotron.nn.attention.blocks import Blocks
+from isotron.nn.attention.masks import bidirectional_mask, causal_mask
 from tests.support import dropout, reference
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.pretend_triton import interpreter, with_triton

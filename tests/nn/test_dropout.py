@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from isotron.nn import cpu_kernels, kernels
 from isotron.nn.attention import plain as in_products
-from isotron.nn.attention.masks import Blocks
+from isotron.nn.attention.blocks import Blocks
 from isotron.nn.attention.scoring import Bias, Scoring
 from isotron.nn.dropout import Mask
 from isotron.nn.kernels import kernels_on

@@ -23,7 +23,7 @@ from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.engine.flops import training_flops
 from isotron.generation.decoding import decoding
 from isotron.models import MegatronGPTModel
-from isotron.nn.attention.masks import Blocks
+from isotron.nn.attention.blocks import Blocks
 from isotron.nn.blocks import TOKEN_MIXERS
 from isotron.nn.initial_weights import new_weight, residual_normal, set_initializer
 from isotron.nn.layers import linear_classes

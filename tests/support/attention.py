@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from isotron.nn.attention.masks import Blocks
+from isotron.nn.attention.blocks import Blocks
 from isotron.nn.attention.scoring import Bias, Scoring
 from isotron.nn.dropout import Mask
 from tests.support import dropout
@@ -35,13 +35,14 @@ class Case:
     def keys_of_queries(self):
         """Give each query's keys in order, and its own position among them."""
         keys = []
-        for row, count, start, stop in self.table:
+        for row, count, start, stop, *trailing in self.table:
             keys = [*keys, *range(row * self.row_length + start, row * self.row_length + stop)]
-            yield from ((keys, position) for position in range(len(keys) - count, len(keys)))
+            end = len(keys) - sum(trailing)
+            yield from ((keys, position) for position in range(end - count, end))
             keys = [] if count else keys
 
     def sees(self, distance):
-        return not self.is_causal or -(self.window or 10**6) < distance <= 0
+        return abs(distance) < (self.window or 10**6) and not (self.is_causal and distance > 0)
 
     def inputs(self, dtype):
         generator = torch.Generator().manual_seed(0)
@@ -115,6 +116,8 @@ PACKED = [[0, 9, 0, 9], [0, 1, 9, 10], [0, 101, 10, 111], [0, 32, 111, 143]]
 FOREST = [[0, 70, 0, 70], [0, 0, 0, 58], [0, 3, 70, 73], [0, 0, 0, 41], [0, 38, 73, 111]]
 FOREST += [[0, 0, 0, 41], [0, 0, 73, 80], [0, 2, 111, 113], [0, 5, 113, 118]]
 UNSEEN_KEYS = [[0, 3, 4, 41], [0, 35, 4, 90], [0, 1, 97, 140]]
+# A context rank's queries, in the middle of their segments, at the start and at the end.
+LOCATED = [[0, 9, 0, 9, 0], [0, 37, 9, 110, 41], [0, 1, 9, 110, 100], [0, 20, 110, 143, 0]]
 CASES = {
     "packed": Case(PACKED, 143),
     "dropout": Case(PACKED, 143, heads=(4, 2), features={"dropout"}),
@@ -124,6 +127,9 @@ CASES = {
     "a cap that bites": Case(PACKED, 143, cap=1.5, window=40),
     "a causal bias": Case(PACKED, 143, scale=1.0, heads=(2, 2), features={"bias"}),
     "everything, both ways": Case(PACKED, 143, is_causal=False, cap=3.0, features=ALL),
+    "a window, both ways": Case(PACKED, 143, is_causal=False, window=6),
+    "located queries, with a window": Case(LOCATED, 143, is_causal=False, window=14, features={"dropout"}),
+    "located queries, with a bias": Case(LOCATED, 143, is_causal=False, features={"bias"}),
     "padded rows": Case([[0, 70, 0, 70], [1, 33, 0, 33], [1, 37, 33, 70]], 70, is_causal=False, features=ALL),
     "cross-attention": Case([[0, 50, 0, 7], [0, 2, 7, 80], [0, 9, 7, 80]], 80, is_causal=False, features={"dropout"}),
     "a context rank": Case([[0, 21, 0, 21], [0, 30, 0, 99], [0, 6, 99, 105]], 126, features={"dropout"}),

@@ -23,8 +23,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from isotron.engine import flops as matrix_rate
 from isotron.nn import kernels
+from isotron.nn.attention import blocks as attention_blocks
 from isotron.nn.attention import core as attention
-from isotron.nn.attention import masks as attention_masks
 from isotron.nn.attention import plain as plain_attention
 from isotron.nn.kernel_checks import selection
 from isotron.parallel import mcore
@@ -96,7 +96,7 @@ def pretend_gpu(capability=(9, 0), fp32_flash=False):
 
 def _forget_kernels():
     attention._row_order.cache_clear()
-    attention_masks._cached_blocks.cache_clear()
+    attention_blocks._cached_blocks.cache_clear()
     for kernel in vars(kernels).values():
         if isinstance(kernel, kernels.Kernel):
             kernel.trusted.clear()

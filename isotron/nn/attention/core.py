@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from isotron.data.batching.splitter import context_columns
 from isotron.data.batching.transfer import to_device
 from isotron.nn import kernels
+from isotron.nn.attention.blocks import Blocks
 from isotron.nn.attention.fused import MAX_CHANNELS, MAX_TILED_CHANNELS, TransformerEngineAttention
-from isotron.nn.attention.masks import Blocks
 from isotron.nn.attention.packed_cpu import attention_in_pieces, suits_pieces
 from isotron.nn.attention.plain import (
     MAX_SAVED_SCORES,

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from isotron.nn.attention.masks import Blocks, window_sides
+from isotron.nn.attention.blocks import Blocks
+from isotron.nn.attention.masks import window_sides
 from isotron.parallel import mcore
 
 MAX_CHANNELS = 256

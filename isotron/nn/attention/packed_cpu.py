@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from isotron.nn.attention.masks import Blocks
+from isotron.nn.attention.blocks import Blocks
 
 # The public function returns no log-sum-exp.
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

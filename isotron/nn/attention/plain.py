@@ -9,7 +9,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from isotron.nn import cpu_kernels
-from isotron.nn.attention.masks import Blocks, causal_bias, reversed_causal_bias, window_bias
+from isotron.nn.attention.blocks import Blocks
+from isotron.nn.attention.masks import causal_bias, reversed_causal_bias, window_bias
 from isotron.nn.attention.scoring import Bias, Scoring
 
 MAX_SAVED_SCORES = 512**2

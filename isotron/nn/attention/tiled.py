@@ -11,8 +11,8 @@ import triton
 from torch import Tensor
 
 from isotron.nn.attention import tiled_kernels
+from isotron.nn.attention.blocks import Blocks
 from isotron.nn.attention.fused import end_to_end
-from isotron.nn.attention.masks import Blocks
 from isotron.nn.attention.scoring import Scoring
 from isotron.nn.attention.tiling import Tiles, Tiling
 from isotron.nn.cpu_kernels import dropout_levels

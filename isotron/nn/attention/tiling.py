@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from isotron.nn.attention.masks import Blocks
+from isotron.nn.attention.blocks import Blocks
 
 _QUERIES, _KEYS, _SHIFT = 0, 2, 4
 """Columns of a table of spans. A range's stop is in the column after its start."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from isotron.configs.architecture import BertArchitecture, EncoderDecoderStack, GPTArchitecture
 from isotron.data.batching.micro_batches import PLACE_BITS
 from isotron.nn import kernels
-from isotron.nn.attention.masks import Blocks
+from isotron.nn.attention.blocks import Blocks
 from isotron.nn.attention.scoring import Bias, Scoring
 from isotron.nn.cpu_kernels import Runs
 from isotron.nn.dropout import Mask

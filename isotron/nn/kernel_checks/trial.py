@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isotron.configs.architecture import Stack
 from isotron.configs.model import ModelConfig
-from isotron.nn.attention.masks import Blocks
+from isotron.nn.attention.blocks import Blocks
 from isotron.nn.kernels import Kernel
 from isotron.nn.layers import Backend, Stage
 from isotron.parallel.groups import Groups
