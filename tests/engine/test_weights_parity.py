@@ -11,8 +11,9 @@ from isotron.data.text.tokenizer import byte_tokenizer
 from tests.data.text.test_served_chats import FORGETFUL, thought
 from tests.support import balancing, reference
 from tests.support.objectives import Labels, Preferences, Rewards, Rollouts, log_probs
+from tests.support.pretend_runs import second_step
 from tests.support.ranks import CP2, INTERLEAVED, PP2, SP, TP2
-from tests.support.runs import BRANCHING_ROWS, on_rows, take_steps, validate, write_jsonl
+from tests.support.runs import BRANCHING_ROWS, on_rows, only_on_cpu, take_steps, validate, write_jsonl
 from tests.support.shown import assistant, user
 from tests.support.tasks import T5, Neva
 
@@ -106,6 +107,13 @@ def expected(llama):
 def test_weighted_chats_equal_transformers_at_each_layout(chat_job, expected, on_ranks, layout):
     ranks, reduction, settings = LAYOUTS[layout]
     expected(reduction).check(on_ranks(ranks, step_of, *chat_job(), f"model.loss.reduction={reduction}", *settings)[0])
+
+
+@only_on_cpu
+def test_weights_reach_a_gpu_without_a_wait(chat_job, expected):
+    outcome = second_step(*chat_job())
+    outcome.check_clean()
+    expected("per_sample").check(outcome.step)
 
 
 @pytest.mark.parametrize("scale", [1e-300, 3e306])
