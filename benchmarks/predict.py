@@ -31,7 +31,7 @@ LONGEST_TEXT = 512
 ROWS = {"cpu": 200, "cuda": 20_000}
 BATCH_SIZES = {"cpu": (1, 2, 4, 8), "cuda": (8, 16, 32, 64, 128)}
 """On a CPU, padding soon outweighs a larger size."""
-SORTED_BATCH_SIZES = {"cpu": (4, 8, 16), "cuda": (32, 64, 128, 256)}
+SORTED_BATCH_SIZES = {"cpu": (2, 4, 8, 16), "cuda": (32, 64, 128, 256)}
 WARM_UP_ROWS = 8
 MEMORY_ROWS = (4_000, 40_000)
 SMALL_SHAPE = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 128}

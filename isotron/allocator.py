@@ -28,6 +28,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
+def return_freed_memory() -> None:
+    """Give the heap's free pages back to the kernel, so that its gaps do not add up over a long job."""
+    if _has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_few_kernels() -> None:
     """Limit the caches of oneDNN, which by default grow by hundreds of MiB as matmuls of new shapes arrive.
 

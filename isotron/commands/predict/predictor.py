@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+from isotron.allocator import return_freed_memory
 from isotron.commands.predict.journal import Prediction
 from isotron.commands.predict.request import Request, flag_of, in_own_words
 from isotron.data.records.reading import ReadOptions
@@ -65,6 +66,7 @@ class Predictor(ABC, Generic[T]):
                 predictions[index] = {"error": reason_for(problem, record)}
         if prepared:
             predictions.update(zip(prepared, self.run(runtime, list(prepared.values())), strict=True))
+        return_freed_memory()
         return [predictions[index] for index in sorted(predictions)]
 
     def readable(self, record: Record) -> Record:

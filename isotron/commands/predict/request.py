@@ -24,6 +24,7 @@ _CONFIG_KEYS: dict[str, Any] = {
     r"model\.data\.encoding \(.*?\)": "--encoding",
     r"model\.data\.(column_names|image_folder)": lambda key: flag_of(key[1]),
     r"model\.data\.validation_ds\.(prompt_template|max_seq_length)": lambda key: flag_of(key[1]),
+    r" Name one in model\.data\.chat_template.*": "",
     "this recipe": "the model",
 }
 
