@@ -5,7 +5,7 @@ import io
 import re
 import shlex
 from collections import defaultdict
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from fnmatch import fnmatch
 from functools import cache
 from importlib import import_module
@@ -25,6 +25,7 @@ from isotron.data.text.tokenizer import byte_tokenizer
 from tests.support import reference
 from tests.support.bert_tasks import JOBS
 from tests.support.processes import run_isotron
+from tests.support.serving import transformers_server
 from tests.support.tasks import TASKS
 
 ROOT = Path(__file__).parent.parent
@@ -36,11 +37,13 @@ GUIDES = [page for page in PAGES if page.startswith("docs/guides/")]
 EXAMPLES = [page for page in PAGES if page not in GUIDES and re.search("```(python|pycon)", PAGES[page])]
 
 # A code block that follows "`name`:" is a file of that name.
-BLOCK = re.compile(r"(?:`([\w-]+\.\w+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
+BLOCK = re.compile(r"(?:`([\w/-]+\.\w+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 TABLE_OF_KEYS = re.compile(r"^\| Key([^|]*)\| Default .*\n.*\n((?:\|.*\n)+)", re.MULTILINE)
 TIMING = r"\d+:\d\d:\d\d|[\d,]+ \(median\)"
 METRIC = r"-?\d+\.\d{4,}"
 TOKEN_COUNTS = r"\d+ tokens, of which \d+ \([\d.]+%\)"
+PARAMETER_COUNTS = r"[\d,]+ of [\d,]+ parameters \([\d.]+%\)"
+TEAMS = r"billing|luggage|delays"
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
     "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
@@ -87,6 +90,8 @@ def _with_stand_ins(tiny_model, monkeypatch):
 
 def output_of(line):
     program, *arguments = shlex.split(line)
+    if program == "cat":
+        return Path(*arguments).read_text("utf-8-sig")
     assert program == "isotron"
     if "trainer.devices=2" in arguments:  # Other ranks do not write to this process's streams.
         result = run_isotron(*arguments)
@@ -120,26 +125,37 @@ def follow(page, *, with_real_models=False):
     """Write a page's files, and run its commands and its Python in order."""
     varying = [TIMING]
     if "hf://" in PAGES[page]:  # Even a real model's metrics depend on whether the processor has bf16.
-        varying += [METRIC] if with_real_models else [METRIC, TOKEN_COUNTS]
-    namespace = {}
-    for file, language, body in BLOCK.findall(PAGES[page]):
-        if language == "python":
-            exec(compile(body, page, "exec"), namespace)
-        elif language == "pycon":
-            session = doctest.DocTestParser().get_doctest(body, namespace, page, page, 0)
-            doctest.DebugRunner(verbose=False).run(session, clear_globs=False)
-            namespace = session.globs
-        elif page not in GUIDES:
-            continue
-        elif language == "console":
-            for step in re.split(r"^\$ ", body.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
-                line, shown = step.split("\n", 1)
-                output = output_of(line)
-                if with_real_models or not line.startswith("isotron generate"):  # A stand-in's answer is noise.
-                    assert_shows(shown, output, "|".join(varying))
-        else:
-            assert file, f"Nothing checks this block:\n{body}"
-            Path(file).write_text(body)
+        varying += [METRIC] if with_real_models else [METRIC, TOKEN_COUNTS, PARAMETER_COUNTS, TEAMS]
+    namespace, port = {}, "8000"
+    with ExitStack() as servers:
+        for file, language, body in BLOCK.findall(PAGES[page]):
+            if language == "python":
+                exec(compile(body, page, "exec"), namespace)
+            elif language == "pycon":
+                body = body.replace("127.0.0.1:8000", f"127.0.0.1:{port}")
+                body = body if with_real_models else re.sub(r"(?m)^Answer: .*", "Answer: ...", body)
+                session = doctest.DocTestParser().get_doctest(body, namespace, page, page, 0)
+                doctest.DebugRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(session, clear_globs=False)
+                namespace = session.globs
+            elif page not in GUIDES:
+                continue
+            elif language == "console":
+                for line, shown in commands(body):
+                    if line.startswith("transformers serve"):
+                        port = servers.enter_context(transformers_server(line))
+                        continue
+                    output = output_of(line)
+                    if with_real_models or not line.startswith("isotron generate"):  # A stand-in's answer is noise.
+                        assert_shows(shown, output, "|".join(varying))
+            else:
+                assert file, f"Nothing checks this block:\n{body}"
+                Path(file).parent.mkdir(parents=True, exist_ok=True)
+                Path(file).write_text(body)
+
+
+def commands(block):
+    """Split a console block into its command lines, each with the output that is shown."""
+    return [step.split("\n", 1) for step in re.split(r"^\$ ", block.replace("\\\n", ""), flags=re.MULTILINE)[1:]]
 
 
 @pytest.mark.usefixtures("_with_stand_ins")
