@@ -42,7 +42,6 @@ TABLE_OF_KEYS = re.compile(r"^\| Key([^|]*)\| Default .*\n.*\n((?:\|.*\n)+)", re
 TIMING = r"\d+:\d\d:\d\d|[\d,]+ \(median\)"
 METRIC = r"-?\d+\.\d{4,}"
 TOKEN_COUNTS = r"\d+ tokens, of which \d+ \([\d.]+%\)"
-PARAMETER_COUNTS = r"[\d,]+ of [\d,]+ parameters \([\d.]+%\)"
 TEAMS = r"billing|luggage|delays"
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
@@ -125,7 +124,7 @@ def follow(page, *, with_real_models=False):
     """Write a page's files, and run its commands and its Python in order."""
     varying = [TIMING]
     if "hf://" in PAGES[page]:  # Even a real model's metrics depend on whether the processor has bf16.
-        varying += [METRIC] if with_real_models else [METRIC, TOKEN_COUNTS, PARAMETER_COUNTS, TEAMS]
+        varying += [METRIC] if with_real_models else [METRIC, TOKEN_COUNTS, TEAMS]
     namespace, port = {}, "8000"
     with ExitStack() as servers:
         for file, language, body in BLOCK.findall(PAGES[page]):
