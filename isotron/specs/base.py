@@ -99,11 +99,7 @@ class ModelSpec(Generic[A]):
         self.architecture: A = self.task.with_head(self.with_options(self._starting_architecture(problems)))
         problems += self.architecture.problems()
         if config.peft.lora and not problems:
-            if any(isinstance(token, str) for token in config.peft.lora_tuning.trainable_tokens or ()):
-                config = with_token_ids(config, self.tokenizer)
-            self.config = config = with_adapter_defaults(
-                config, self.architecture, pretrained, self.adapters, self.new_tokens
-            )
+            self.config = config = self._with_adapter_defaults(config)
         problems += config.fit_problems(self.architecture)
         raise_problems(BAD_CONFIG, problems)
         if self.architecture.has_task_head and self.task.head is None:
@@ -146,11 +142,8 @@ class ModelSpec(Generic[A]):
     def warnings(self) -> Iterator[str]:
         yield from self.task.warnings()
         yield from self.config.expert_warnings(self.architecture)
-        if (
-            self.new_tokens.pieces
-            and self.config.peft.lora
-            and self.given_config.peft.lora_tuning.trainable_tokens == ()
-        ):
+        trains_no_rows = self.config.peft.lora and self.given_config.peft.lora_tuning.trainable_tokens == ()
+        if trains_no_rows and self.new_tokens.pieces:
             yield "model.peft.lora_tuning.trainable_tokens is empty, but the rows of new tokens are always trained."
         ignored = getattr(self.config.data, "ignored_fields", None)
         if ignored and getattr(self.given_config.data, "ignored_fields", None) is None:
@@ -187,6 +180,12 @@ class ModelSpec(Generic[A]):
             )
         return grown
 
+    def _with_adapter_defaults(self, config: ModelConfig) -> ModelConfig:
+        if any(isinstance(token, str) for token in config.peft.lora_tuning.trainable_tokens or ()):
+            config = with_token_ids(config, self.tokenizer)
+        base = self.source_of(WORD_EMBEDDINGS)
+        return with_adapter_defaults(config, self.architecture, base, self.adapters, self.new_tokens)
+
     @cached_property
     def frozen_models(self) -> dict[str, Self]:
         """The task's frozen models, by their config keys. They are opened on first use."""
@@ -212,6 +211,20 @@ class ModelSpec(Generic[A]):
         spec.task, spec.architecture = task, task.with_head(self.architecture)
         for derived in ("data_context", "description"):
             vars(spec).pop(derived, None)
+        return spec
+
+    def with_resumed_vocabulary(self, identity: Mapping[str, Any]) -> Self:
+        """Return the spec without new tokens if the run with that identity began without them, or else this one."""
+        if not self.new_tokens.are_absent_from(identity, self.config):
+            return self
+        spec = copy(self)
+        for derived in ("data_context", "network_config", "description"):
+            vars(spec).pop(derived, None)
+        spec.new_tokens = NewTokens()
+        spec.architecture = replace(self.architecture, vocab_size=self.new_tokens.old_size)
+        if self.config.peft.lora:
+            given = self.given_config.peft.lora_tuning.trainable_tokens
+            spec.config = spec._with_adapter_defaults(with_tuning(self.config, trainable_tokens=given))
         return spec
 
     def with_data(self, keys: Mapping[str, Any], keeps_head: bool) -> Self:

@@ -61,6 +61,18 @@ class NewTokens:
     def added_to(self, architecture: A) -> A:
         return replace(architecture, vocab_size=self.size) if self.pieces else architecture
 
+    def are_absent_from(self, identity: Mapping[str, Any], config: ModelConfig) -> bool:
+        """Tell whether a stored run has the config's larger tokenizer, but does not train its further tokens.
+
+        Isotron once left such tokens without rows, and a run keeps the shapes that it began with.
+        """
+        keys = config.tokenizer
+        is_larger = (keys.is_named or keys.num_sentinel_tokens) and not keys.add_tokens
+        if not is_larger or identity.get("model.vocab_size") != self.old_size:
+            return False
+        trained = identity.get("model.peft.lora_tuning.trainable_tokens")
+        return bool(self.pieces) or (trained is not None and not set(self.ids) <= set(trained))
+
     def grown(self, weight: LazyTensor) -> LazyTensor:
         """Append the further rows to a weight that has a row for each old token."""
         return with_more_rows(weight, self.size, lambda: self.first_rows(weight)) if self.pieces else weight

@@ -103,7 +103,7 @@ class Run:
         self.start, self._unchecked_update = Start(), None
         # Lightning opens `ckpt_path` only after the data is read, which is too late for a classifier's labels.
         if stage == "fit" and ckpt_path and is_checkpoint(ckpt_path):
-            runtime.take_labels_from(Manifest.read(ckpt_path).identity)
+            runtime.take_shapes_from(Manifest.read(ckpt_path).identity)
 
     def preflight(self) -> None:
         """Check the data and the run folder in the launching process, so that a mistake starts no ranks."""

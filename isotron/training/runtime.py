@@ -117,12 +117,12 @@ class Runtime:
 
     # Building.
 
-    def take_labels_from(self, identity: Identity) -> bool:
-        """Give a classifier or a tagger the head of the run that it resumes. Return whether that changed it.
+    def take_shapes_from(self, identity: Identity) -> bool:
+        """Give the model the head and the vocabulary of the run that it resumes. Return whether that changed it.
 
         A new head's labels follow from the data, which may have been edited since, or be read differently today.
         """
-        return self._change_spec(self.spec.with_resumed_head(identity))
+        return self._change_spec(self.spec.with_resumed_head(identity).with_resumed_vocabulary(identity))
 
     @contextmanager
     def using(self, spec: ModelSpec[Any], for_good: bool) -> Iterator[None]:
@@ -141,7 +141,7 @@ class Runtime:
         before, self.spec, self.config = self.spec, spec, spec.config
         if self.spec is not before:
             self._data = None
-        if self.spec.architecture == before.architecture:
+        if (spec.architecture, spec.new_tokens) == (before.architecture, before.new_tokens):
             return False
         self._engine = None
         self.budgeting = Budgeting(self.spec)

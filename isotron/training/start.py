@@ -42,14 +42,14 @@ class Start:
 def prepare_data(folder: RunFolder, runtime: Runtime, stage: str) -> None:
     """Read the data. A classifier that resumes a run reads it with that run's labels."""
     newest = next(retention.whole_manifests(folder.checkpoints), None) if folder.is_training else None
-    has_other_labels = newest is not None and runtime.take_labels_from(newest[1].identity)
+    has_other_shapes = newest is not None and runtime.take_shapes_from(newest[1].identity)
     try:
         runtime.data.prepare(stage)
     except IsotronError as error:
-        if not has_other_labels:
+        if not has_other_shapes:
             raise
         raise IsotronError(
-            f"{error}\nThe run in {folder.path} keeps the labels that it began with. "
+            f"{error}\nThe run in {folder.path} keeps the labels and the vocabulary that it began with. "
             "For others, start a new run in another exp_manager.explicit_log_dir."
         ) from error
 

@@ -103,7 +103,7 @@ def test_a_classifier_keeps_the_labels_that_it_began_with():
         return train("bert_classify", "run", *job, *overrides)
 
     classify(["a", "b", "c"], "trainer.max_steps=1")
-    with pytest.raises(IsotronError, match="keeps the labels that it began with"):
+    with pytest.raises(IsotronError, match="keeps the labels and the vocabulary that it began with"):
         classify(["a", "b", "d"], "trainer.max_steps=2", ALLOW)
     assert classify(["b", "c", "c"], "trainer.max_steps=2", ALLOW).global_step == 2
     assert yaml.safe_load(Path("run/model/model_config.yaml").read_text())["architecture"]["head"]["labels"] == [*"abc"]

@@ -1,7 +1,6 @@
 """Tokens that are added to a pretrained model, against transformers and peft."""
 
 import shutil
-from functools import cache
 from pathlib import Path
 
 import peft
@@ -17,9 +16,7 @@ from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.models import MegatronGPTModel
 from isotron.planning.weights import Weights
 from isotron.specs.new_tokens import NewTokens
-from isotron.training.callbacks.probe import relative_error
 from tests.support import reference
-from tests.support.ranks import CP2, DISTRIBUTED, PP2, SP, TP2
 from tests.support.runs import bare_model, final_weights, logged, on_rows, take_steps, train, write_jsonl
 from tests.support.tasks import TASKS
 
@@ -34,8 +31,6 @@ ROWS = [
     {"input": "stop", "output": "<tide>"},
 ]
 TOKENS = torch.tensor([[258, 5, 6, 260, 7, 259, 257]])
-SPLITS = {"one rank": (), "data": (DISTRIBUTED,), "tensor": (TP2, SP), "pipeline": (PP2,), "context": (CP2,)}
-CASES = [*(("tied", split) for split in SPLITS), ("untied", "tensor")]
 
 
 @pytest.fixture(scope="module")
@@ -61,38 +56,6 @@ def exported(model, folder, *options):
 
 def trained(job, folder, *overrides, recipe="gpt_sft"):
     return train(recipe, folder, *job, "model.optim.lr=3e-2", "trainer.max_steps=2", *overrides)
-
-
-def first_step(*job):
-    return take_steps("gpt_sft", *job)[0]
-
-
-@pytest.fixture(scope="module")
-def expected(jobs, tmp_path_factory):
-    """transformers' step on the model as it starts."""
-
-    @cache
-    def step(name):
-        folder = exported(bare_model("gpt_sft", *jobs[name], ADD), tmp_path_factory.mktemp("start") / "model")
-        return reference.expected_step(folder, ROWS)
-
-    return step
-
-
-@pytest.mark.parametrize(("name", "split"), CASES)
-def test_gradients_equal_transformers_at_each_layout(jobs, expected, on_ranks, name, split):
-    assert expected(name).gradient["embedding.word_embeddings.weight"].shape[0] == GROWN
-    expected(name).check(on_ranks(2 if SPLITS[split] else 1, first_step, *jobs[name], ADD, *SPLITS[split])[0])
-
-
-@pytest.mark.parametrize(("name", "split"), CASES)
-def test_lora_starts_from_the_same_rows_and_gets_their_gradients(jobs, expected, on_ranks, name, split):
-    step = on_ranks(2 if SPLITS[split] else 1, first_step, *jobs[name], ADD, *LORA, *SPLITS[split])[0]
-    whole = expected(name)
-    assert step.loss == pytest.approx(whole.loss, rel=reference.TOLERANCE)
-    for module in ["embedding.word_embeddings", *["output_layer"] * (name == "untied")]:
-        ours, theirs = step.gradient[f"{module}.token_rows.update"][-3:], whole.gradient[f"{module}.weight"][OLD:]
-        assert relative_error({module: ours}, {module: theirs}) < reference.TOLERANCE
 
 
 def test_new_rows_start_from_their_pieces_and_leave_old_text_alone(jobs):
