@@ -65,6 +65,14 @@ class LossConfig(Section):
     class_weights: Annotated[ClassWeights | None, BeforeValidator(_checked_class_weights)] = None
 
 
+def _checked_tokens(value: Any) -> Any:
+    """Accept one token or a list of them. A number is refused, since its spelling is lost: 1.50 has become 1.5."""
+    tokens = [value] if isinstance(value, str) else () if value is None else value
+    if not isinstance(tokens, list | tuple) or not all(isinstance(token, str) and token for token in tokens):
+        raise ValueError("""non-empty texts, with quotes around numbers and brackets, as in '[tide,"1.50","[X]"]'""")
+    return tokens
+
+
 @dataclass(frozen=True, kw_only=True)
 class TokenizerConfig(Section):
     library: Literal["huggingface", "byte-level", "megatron", "sentencepiece"] | None = None
@@ -73,7 +81,7 @@ class TokenizerConfig(Section):
     vocab_file: str | None = None
     merge_file: str | None = None
     num_sentinel_tokens: Sentinels | None = None
-    add_tokens: tuple[str, ...] = ()
+    add_tokens: Annotated[tuple[str, ...], BeforeValidator(_checked_tokens)] = ()
 
     @property
     def is_named(self) -> bool:
@@ -94,8 +102,6 @@ class TokenizerConfig(Section):
         elif given not in forms[self.library]:
             needed = " and ".join(f"model.tokenizer.{key}" for key in sorted(forms[self.library][0])) or "no other key"
             yield f"With model.tokenizer.library={self.library or 'null'}, set {needed}, and leave the rest null."
-        if "" in self.add_tokens:
-            yield "model.tokenizer.add_tokens has an empty token."
 
 
 @dataclass(frozen=True, kw_only=True)

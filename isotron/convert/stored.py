@@ -103,8 +103,7 @@ class ModelSource(ABC, Generic[A]):
 
     @property
     def stop_ids(self) -> list[int]:
-        ids = self.generation_defaults.get("eos_token_id")
-        return [each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)]
+        return listed_ids(self.generation_defaults.get("eos_token_id"))
 
     @property
     def has_tokenizer(self) -> bool:
@@ -169,6 +168,11 @@ class ModelSource(ABC, Generic[A]):
 def fingerprint_of(digests: Iterable[str]) -> str:
     """Combine hexadecimal digests into one fingerprint."""
     return hashlib.sha256(b"".join(map(bytes.fromhex, digests))).hexdigest()[:16]
+
+
+def listed_ids(ids: Any) -> list[int]:
+    """Read a setting of transformers that is one token id, a list of them, or None."""
+    return [each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)]
 
 
 def has_vocabulary_rows(name: str) -> bool:

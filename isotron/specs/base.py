@@ -38,7 +38,7 @@ from isotron.specs.adapters import (
 from isotron.specs.defaults import with_model_defaults, with_trained_columns
 from isotron.specs.found_inputs import FoundInputs, InputFinder
 from isotron.specs.inputs import as_records
-from isotron.specs.new_tokens import NewTokens, may_add_tokens
+from isotron.specs.new_tokens import NewTokens, may_add_tokens, token_warnings
 from isotron.specs.sources import open_adapters, open_reference, open_start, recorded_reference
 from isotron.specs.tokenizer import generation_defaults, make_tokenizer, require_fitting_tokenizer
 from isotron.tasks import choose_task
@@ -142,9 +142,8 @@ class ModelSpec(Generic[A]):
     def warnings(self) -> Iterator[str]:
         yield from self.task.warnings()
         yield from self.config.expert_warnings(self.architecture)
-        trains_no_rows = self.config.peft.lora and self.given_config.peft.lora_tuning.trainable_tokens == ()
-        if trains_no_rows and self.new_tokens.pieces:
-            yield "model.peft.lora_tuning.trainable_tokens is empty, but the rows of new tokens are always trained."
+        if may_add_tokens(self.config):
+            yield from token_warnings(self.given_config, self.tokenizer, self.new_tokens)
         ignored = getattr(self.config.data, "ignored_fields", None)
         if ignored and getattr(self.given_config.data, "ignored_fields", None) is None:
             yield (
@@ -207,19 +206,15 @@ class ModelSpec(Generic[A]):
         keys = {key.removeprefix(prefix): value for key, value in identity.items() if key.startswith(prefix)}
         if not keys or (task := self.task.with_resumed_head(keys)) is self.task:
             return self
-        spec = copy(self)
+        spec = self._copy_without("data_context", "description")
         spec.task, spec.architecture = task, task.with_head(self.architecture)
-        for derived in ("data_context", "description"):
-            vars(spec).pop(derived, None)
         return spec
 
     def with_resumed_vocabulary(self, identity: Mapping[str, Any]) -> Self:
         """Return the spec without new tokens if the run with that identity began without them, or else this one."""
         if not self.new_tokens.are_absent_from(identity, self.config):
             return self
-        spec = copy(self)
-        for derived in ("data_context", "network_config", "description"):
-            vars(spec).pop(derived, None)
+        spec = self._copy_without("data_context", "network_config", "description")
         spec.new_tokens = NewTokens()
         spec.architecture = replace(self.architecture, vocab_size=self.new_tokens.old_size)
         if self.config.peft.lora:
@@ -229,9 +224,7 @@ class ModelSpec(Generic[A]):
 
     def with_data(self, keys: Mapping[str, Any], keeps_head: bool) -> Self:
         """Return the spec with these keys under `model.data`. A new head follows the data, unless it is to be kept."""
-        spec = copy(self)
-        for derived in ("tokenizer", "data_context", "network_config", "description"):
-            vars(spec).pop(derived, None)
+        spec = self._copy_without("tokenizer", "data_context", "network_config", "description")
         spec.given_data_keys = self.given_data_keys | dict(keys)
         spec.given_config = replace(self.given_config, data=self.given_config.data.with_keys(keys))
         spec.config = replace(self.config, data=self.config.data.with_keys(keys))
@@ -242,6 +235,13 @@ class ModelSpec(Generic[A]):
             spec.task = spec.task.with_resumed_head(asdict(head))
         else:
             spec.architecture = spec.task.with_head(self.architecture)
+        return spec
+
+    def _copy_without(self, *cached: str) -> Self:
+        """Copy the spec, and have the copy compute these cached properties again."""
+        spec = copy(self)
+        for name in cached:
+            vars(spec).pop(name, None)
         return spec
 
     @property

@@ -1,7 +1,6 @@
 """Finds the tokens that a job adds to a pretrained model, and gives each its first row in the embeddings."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
 from typing import Any, TypeVar
@@ -15,8 +14,7 @@ from isotron.configs.model import ModelConfig
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.source import ModelSource
 from isotron.convert.vocabulary import mean_row, with_more_rows
-from isotron.data.records.record import BadRecordError
-from isotron.data.text.chat.masks import Chat
+from isotron.data.text.added_tokens import end_markers, skipped_words
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, first_few, printable
 from isotron.seeding import derive_seed
@@ -100,6 +98,15 @@ class NewTokens:
         return f"{first_few(names, 4)}, {growth if self.pieces else 'in spare rows of the embeddings'}"
 
 
+def token_warnings(given: ModelConfig, tokenizer: Tokenizer, new: NewTokens) -> Iterator[str]:
+    """Name the keys of the user's config that cannot have their whole effect on new tokens."""
+    if skipped := skipped_words(tokenizer, given.tokenizer.add_tokens):
+        words = first_few([repr(word) for word in skipped])
+        yield f"model.tokenizer.add_tokens does not add {words}, which the vocabulary has already."
+    if new.pieces and given.peft.lora and given.peft.lora_tuning.trainable_tokens == ():
+        yield "model.peft.lora_tuning.trainable_tokens is empty, but the rows of new tokens are always trained."
+
+
 def may_add_tokens(config: ModelConfig) -> bool:
     """Tell whether the job's tokenizer can have more tokens than the restored model's, without loading either."""
     keys = config.tokenizer
@@ -116,9 +123,7 @@ def _pieces(ids: range, tokenizer: Tokenizer, own: Tokenizer | None, rows: int) 
     if own is None or not ids:
         return {token_id: [] for token_id in ids}
     texts = [tokenizer.ids_to_text([token_id]) for token_id in ids]
-    ends: Sequence[str] = ()
-    with suppress(BadRecordError):  # There may be no chat template.
-        ends = [marker.strip() for marker in Chat(tokenizer).end_markers()]
+    ends = end_markers(tokenizer)
     pieces = {}
     for token_id, text, spelt in zip(ids, texts, own.texts_to_ids(texts), strict=True):
         old = [own.eos_id] * _EOS_WEIGHT if own.eos_id is not None and text in ends else spelt

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from isotron.convert.location import locate
 from isotron.data.records.record import BadRecordError
-from isotron.data.text.added_tokens import add_markers
+from isotron.data.text.added_tokens import add_markers, end_markers
 from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.chat.defaults import replace_template, set_template_arguments
 from isotron.data.text.chat.masks import Chat
@@ -38,9 +38,8 @@ def use_chat_template(tokenizer: Tokenizer, name: str) -> None:
     with suppress(BadRecordError):  # Each record will report why the template fails.
         prompt = Chat(tokenizer).prompt(Conversation([QUESTION]))
     add_markers(tokenizer, chosen.markers, prompt)
-    with suppress(BadRecordError):
-        added = backend.get_added_vocab()
-        add_stop_ids(tokenizer, [added[end.strip()] for end in Chat(tokenizer).end_markers() if end.strip() in added])
+    added = backend.get_added_vocab()
+    add_stop_ids(tokenizer, [added[marker] for marker in end_markers(tokenizer) if marker in added])
 
 
 def _format_of_model(name: str) -> ChatFormat:

@@ -67,3 +67,10 @@ def test_users_may_write_their_own_tokens_but_not_a_templates_markers():
     special = SpecialTokens(load_tokenizer("saved"), as_text=True)
     ids = special.to_ids(special.guarded("<|end|><|turn|><|tide|>", set()))
     assert ids == [*byte_tokenizer().text_to_ids("<|end|><|turn|>"), 260]
+
+
+def test_a_templates_end_marker_is_left_out_of_answers():
+    tokenizer = byte_tokenizer()
+    tokenizer.backend.chat_template = "{% for each in messages %}<turn>{{ each.content }}<end>{% endfor %}"
+    add_words(tokenizer, ["<end>", "<tide>"])
+    assert tokenizer.backend.decode([259, 258], skip_special_tokens=True) == "<tide>"

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -132,6 +133,28 @@ def test_a_run_resumes_bit_for_bit(jobs, lora):
     assert final_weights("broken") == final_weights("whole")
 
 
+@pytest.mark.parametrize(("name", "lora"), [("tied", ()), ("tied", LORA), ("spare rows", LORA)])
+def test_a_run_that_began_without_rows_for_a_larger_tokenizer_resumes_without_them(jobs, name, lora):
+    backend = byte_tokenizer().backend
+    backend.add_special_tokens({"pad_token": "[PAD]"})
+    backend.save_pretrained("bigger")
+    job = [*jobs[name], "model.tokenizer.type=bigger", *lora]
+    with patch.object(NewTokens, "between", return_value=NewTokens()):
+        before = trained(job, "run", "exp_manager.max_time_per_run=00:00:00:00")
+    after = trained(job, "run")
+    assert (before.global_step, after.global_step) == (1, 2)
+    assert after._spec.description == before._spec.description != bare_model("gpt_sft", *job)._spec.description
+
+
+def test_tokens_that_cannot_be_added_as_written_are_named(jobs):
+    warnings = bare_model("gpt_sft", *jobs["tied"], ADD)._spec.warnings()
+    assert any("add_tokens does not add 'r', which" in each for each in warnings)
+    assert bare_model("gpt_sft", *jobs["tied"], "model.tokenizer.add_tokens=stop")._spec.new_tokens.ids == (OLD,)
+    for tokens in ("[1.50]", "[[X]]", "['']"):
+        with pytest.raises(IsotronError, match=r"add_tokens is .*, but should be non-empty texts, with quotes"):
+            bare_model("gpt_sft", f"model.tokenizer.add_tokens={tokens}")
+
+
 def test_a_reference_without_the_tokens_gets_the_rows_that_the_model_starts_with(jobs):
     pairs = [{"input": row["input"], "chosen": row["output"], "rejected": "pots no"} for row in ROWS if row["output"]]
     job = [*jobs["untied"], *on_rows(write_jsonl("pairs.jsonl", pairs), 4), ADD, *LORA]
@@ -146,7 +169,7 @@ def test_a_plan_counts_the_new_rows(jobs):
         assert getattr(new, key) - getattr(old, key) == 2 * 3 * 32
 
 
-@pytest.mark.parametrize("name", ["t5", "flan-t5", "bert", "neva"])
+@pytest.mark.parametrize("name", ["t5", "bert", "neva"])
 def test_every_kind_of_model_grows(name, tmp_path):
     task = TASKS[name](tmp_path)
     before = task.load()

@@ -113,7 +113,7 @@ def test_a_bad_name_says_what_can_be_named(name, message):
         with_template(name)
 
 
-def test_the_export_serves_the_chats_that_were_trained():
+def test_the_exports_serve_the_chats_that_were_trained(capsys):
     reference.save_tiny_model("llama", "base", vocab_size=258, num_hidden_layers=1)
     job = ["model.restore_from_path=base", "model.data.chat_template=chatml", "model.global_batch_size=1"]
     job += [f"model.data.train_ds.file_names=[{write_jsonl('chats.jsonl', [{'messages': MESSAGES}])}]"]
@@ -129,3 +129,10 @@ def test_the_export_serves_the_chats_that_were_trained():
     reference.assert_close(model.eval()(ids), served(ids).logits)
     assert served.lm_head.weight[259].dot(eos := served.lm_head.weight[257]) > 0.95 * eos.dot(eos)
     assert json.loads(Path("served/generation_config.json").read_text())["eos_token_id"] == [257, 259]
+
+    main(["export", "run/model", "adapters", "--format", "peft"])
+    assert "would not stop at <|im_end|>." in capsys.readouterr().err
+    program = Path("adapters/README.md").read_text().partition("```python")[2].partition("```")[0]
+    exec(program, variables := {})
+    for stop in (257, 259):
+        assert variables["model"].generate(ids, max_new_tokens=3, sequence_bias=[[[stop], 99.0]])[0, -2] != stop

@@ -23,6 +23,7 @@ inputs = tokenizer.apply_chat_template(messages, {options}return_dict=True, retu
 _GENERATE = """\
 output = model.generate(**inputs, max_new_tokens=32)[0]
 print(tokenizer.decode(output{answer}, skip_special_tokens=True))"""
+_STOP_TOKENS = "model.generation_config = GenerationConfig.from_pretrained(path)  # peft loads the base's stop tokens."
 _AFTER_THE_PROMPT = '[inputs["input_ids"].shape[1] :]'
 _CLASSIFY = """\
 inputs = tokenizer({texts}, truncation=True, return_tensors="pt")
@@ -84,13 +85,15 @@ def _program(usage: Usage, model: Exported, path: str, is_adapter: bool) -> str:
     loader = f"AutoPeftModel{_PEFT_CLASSES[usage.model_class]}" if is_for_peft else f"AutoModel{usage.model_class}"
     variable, reader = ("processor", "AutoProcessor") if model.kind == "neva" else ("tokenizer", "AutoTokenizer")
     can_read = model.own_tokenizer is not None and not (model.kind == "neva" and is_adapter)
-    names = [*[loader] * (not is_for_peft), *[reader] * can_read]
+    needs_stop_tokens = is_for_peft and usage.model_class == "ForCausalLM"
+    names = [*[loader] * (not is_for_peft), *[reader] * can_read, *["GenerationConfig"] * needs_stop_tokens]
     lines = [
         f"from peft import {loader}" if is_for_peft else None,
         "from PIL import Image" if model.kind == "neva" and can_read else None,
         f"from transformers import {', '.join(names)}" if names else None,
         f"\npath = {path!r}  # This folder, or its name on the Hub.",
         f"model = {loader}.from_pretrained(path)",
+        _STOP_TOKENS if needs_stop_tokens else None,
         f"{variable} = {reader}.from_pretrained(path)\n\n{usage.snippet}" if can_read else None,
     ]
     return "\n".join(filter(None, lines))

@@ -24,9 +24,10 @@ from isotron.convert.peft.settings import ADAPTER_WEIGHTS, BASE_FOLDER, PREFIX
 from isotron.convert.peft.token_rows import ROWS_SUFFIX
 from isotron.convert.precision import rounded
 from isotron.convert.saved_model import GENERATION_FILE, WHOLE
-from isotron.convert.stored import ModelSource, has_vocabulary_rows
+from isotron.convert.stored import ModelSource, has_vocabulary_rows, listed_ids
 from isotron.convert.tensors import index_of, open_tensors, read_json, write_file
 from isotron.data.text.tokenizer import HUB_SCHEME
+from isotron.errors import first_few, printable, warn_once
 
 _TASK_TYPES = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM"}
 _TRAINED_WHOLE = ("reward_head.", "projector.")
@@ -89,6 +90,19 @@ def write_peft(folder: Path, source: ModelSource[Any], model: Exported, dtype: s
                 _point_to_base(draft)
         save_tokenizer(model.tokenizer_backend(), draft)
         (draft / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+    if base and model.kind == "gpt" and model.architecture.predicts_tokens:
+        _warn_of_other_stop_tokens(model, base)
+
+
+def _warn_of_other_stop_tokens(model: Exported, base: HuggingFaceSource[Any]) -> None:
+    """Name the stop tokens that the base lacks. peft reads only the base's generation config, never the adapters'."""
+    ours = listed_ids(model.generation_config().get("eos_token_id"))
+    if missing := [each for each in ours if each not in base.stop_ids]:
+        names = first_few([printable(model.tokenizer.ids_to_text([each])) for each in missing])
+        warn_once(
+            f"peft takes its stop tokens from the base, so it would not stop at {names}. "
+            "Load the adapters as their README.md shows, or export the merged model."
+        )
 
 
 def _point_to_base(folder: Path) -> None:

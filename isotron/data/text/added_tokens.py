@@ -7,11 +7,21 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, decoders, pre_tokenizers
 
+from isotron.data.records.record import BadRecordError
+from isotron.data.text.chat.masks import Chat
 from isotron.data.text.tokenizer import USER_TOKENS, Tokenizer
 from isotron.errors import IsotronError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 """Matches what Python makes of a byte that is not UTF-8 on the command line."""
+
+
+def end_markers(tokenizer: Tokenizer) -> list[str]:
+    """Return the texts that end an answer in the tokenizer's chat template, if it has one that works."""
+    try:
+        return [marker.strip() for marker in Chat(tokenizer).end_markers()]
+    except BadRecordError:
+        return []
 
 
 def add_markers(tokenizer: Tokenizer, markers: Mapping[str, bool], prompt: str = "") -> None:
@@ -35,7 +45,10 @@ def add_markers(tokenizer: Tokenizer, markers: Mapping[str, bool], prompt: str =
 
 
 def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> None:
-    """Add ordinary tokens, which count in users' text and show in decoded text. Words that are tokens already stay."""
+    """Add ordinary tokens, which count in users' text and show in decoded text. Words that are tokens already stay.
+
+    The chat template's end marker becomes a special token, so that servers leave it out of their answers.
+    """
     backend = tokenizer.backend
     vocabulary = backend.get_vocab()
     # As an added token, a word of the vocabulary would split every longer word that contains it.
@@ -49,10 +62,17 @@ def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> None:
     if not new:
         return
     added = list(new.values())
-    backend.add_tokens([AddedToken(word, normalized=_is_spaced_word(word)) for word in added])
+    ends = end_markers(tokenizer)
+    backend.add_tokens([AddedToken(word, normalized=_is_spaced_word(word), special=word in ends) for word in added])
     backend.init_kwargs[USER_TOKENS] = [*backend.init_kwargs.get(USER_TOKENS, []), *added]
     if backend.is_fast and backend.backend_tokenizer.decoder is not None:
         _repair_decoding(tokenizer, added)
+
+
+def skipped_words(tokenizer: Tokenizer, words: Iterable[str]) -> list[str]:
+    """List the words that `add_words` has left out, because the vocabulary had them."""
+    added = set(tokenizer.backend.init_kwargs.get(USER_TOKENS, []))
+    return [word for word in words if word not in added]
 
 
 def _normalized(backend: Any, word: str) -> str:
