@@ -12,7 +12,7 @@ from isotron import IsotronError
 from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import TrainingFiles
 from isotron.data.records.readers.sources import open_records
-from isotron.data.records.record import BadRecordError, BadRecords, Record
+from isotron.data.records.record import BadRecordError, BadRecords, Cell, Record
 from isotron.data.records.spans import span_field, tagged_words
 from isotron.models import MegatronBertModel
 from isotron.tasks.tag import TagFormatter
@@ -70,6 +70,8 @@ FILES = {
     "header.txt": "word pos tag\n" + lines("{word} NN {tag}"),
     "own-header.tsv": "Wort\tEtikett\n" + lines("{word}\t{tag}"),
     "ids.tsv": "sentence_id\twords\tlabels\n" + lines("{s}\t{word}\t{tag}", ""),
+    "numbered-sentences.tsv": lines("{s}\t{word}\t{tag}", ""),
+    "spaces.csv": lines("{word} {tag}"),
     "kaggle.csv": table(["Sentence #", "Word", "POS", "Tag"], WORD_ROWS),
     "windows.txt": CONLL_2003.replace("\n", "\r\n").encode("utf-16"),
     "marked.txt.gz": gzip.compress(lines("{word}\t{tag}").encode("utf-8-sig")),
@@ -104,6 +106,27 @@ def test_every_layout_gives_the_same_sentences(name):
     assert sentences(name, FILES[name]) == SENTENCES
 
 
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("#id\tB-X\nb\tO\n", [(["#id", "b"], ["B-X", "O"])]),
+        ("word tag O\nRome x B-X\n", [(["word", "Rome"], ["O", "B-X"])]),
+        ("Al N B-NP PER\nis V B-VP O\n. . O O\n", [(["Al", "is", "."], ["PER", "O", "O"])]),
+    ],
+)
+def test_no_word_is_taken_for_a_comment_or_a_header_and_no_chunk_for_an_entity(content, expected):
+    assert sentences("train.txt", content) == expected
+
+
+def test_a_column_map_chooses_the_words_and_tags_of_a_table():
+    content = table(["Nr", "Wort", "Art", "Etikett"], WORD_ROWS[:5])
+    assert sentences("a.csv", content, column_map={"tokens": "Wort", "tags": "Etikett"}) == SENTENCES[:1]
+
+
+def test_a_table_of_lists_may_have_numbers_for_names():
+    assert sentences("a.tsv", "0\t1\n('a','b')\t('O','X')\n", "1", text_key="0") == [("('a','b')", "('O','X')")]
+
+
 def test_columns_train_as_the_same_records_do():
     conll = dataset("eng.train", CONLL_2003)
     assert conll.fingerprint() == dataset("records.txt", FILES["records.txt"]).fingerprint()
@@ -134,7 +157,7 @@ def test_the_user_chooses_the_column_of_tags(keys, tag):
 @pytest.mark.parametrize(
     ("content", "keys", "message"),
     [
-        ("a X O\nb O\nc X O\n", {}, r"train.txt:2: it has 2 column\(s\), but the file's other words have 3"),
+        ("a X O\nb O\nc X O\n", {}, r"train.txt:2: it should have 3 columns like the others, but has 2"),
         (b"a O\n\xe9 O\n", {}, "train.txt:2: it is not UTF-8"),
         (CONLL_2003, {"label_key": "7"}, "label_key is '7'.* from 1 to 4, or one of word, pos, chunk, ner"),
         (CONLL_2003, {"label_key": "1", "text_key": "word"}, "both choose column 1"),
@@ -220,6 +243,12 @@ def tagged(text, spans, **others):
         ("我住在北京。", [[3, 5, "L"]], "我 住 在 北/B-L 京/I-L 。", ""),
         ("😀😀 to Rome a b", [[6, 10, "L"]], "😀😀 to Rome/B-L a b", ""),
         ("😀😀 to Rome a b", [[8, 12, "L"]], "😀😀 to Rome/B-L a b", "emoji"),
+        ("😀 Romans in Oslo", [[2, 4, "L"], [9, 11, "L"]], "😀 Romans/B-L in/B-L Oslo", "inside a word"),
+        (Cell("Hi\nin Rome now"), [[7, 11, "L"]], "Hi in Rome/B-L now", "line break"),
+        ("Hi\nin Rome now", [[7, 11, "L"]], "Hi in Rome/B-L now", "inside a word"),
+        ("ソニーは東京に", [[0, 3, "G"], [4, 6, "L"]], "ソニー/B-G は 東/B-L 京/I-L に", ""),
+        ("ที่ไทย", [[3, 6, "L"]], "ที่ ไ/B-L ท/I-L ย/I-L", ""),
+        ("in Rome", [{"start": 3, "end": 7, "entity": "Rome", "entity_type": "L"}], "in Rome/B-L", ""),
         ("😀 Rome", [[3, 7, "L"]], "😀 Rome/B-L", "emoji"),
         ("😀在北京了", [{"start": 3, "end": 5, "label": "L", "text": "北京"}], "😀 在 北/B-L 京/I-L 了", "emoji"),
     ],
@@ -261,6 +290,16 @@ def test_work_that_was_not_accepted_is_masked_and_named():
 def test_a_tag_for_each_word_wins_over_spans_beside_it():
     rows = [{"tokens": ["a", "b"], "tags": tags, "spans": []} for tags in (["O", "B-X"], None)]
     assert dataset("rows.jsonl", jsonl(*rows)).table.column("targets").tolist() == [2, 0]
+
+
+@pytest.mark.parametrize(
+    ("labelled", "targets"),
+    [(["O", "B-X"], [0, 2, 0]), ([{"token_start": 1, "token_end": 1, "label": "X"}], [2, 2, 2])],
+)
+def test_an_empty_field_is_a_gap_among_tags_and_no_entities_among_spans(labelled, targets):
+    rows = [{"tokens": ["a", "b"], "entities": each} for each in (None, labelled, [])]
+    read = dataset("rows.jsonl", jsonl(*rows), "model.data.train_ds.label_key=entities")
+    assert read.table.column("targets").tolist() == targets
 
 
 def test_a_bad_span_is_named_even_if_it_is_the_only_one():

@@ -16,6 +16,8 @@ _MAX_COLUMNS = 200
 _SHOWN_CHARACTERS = 300
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")
 _ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
+_WORD = re.compile(r"[\u0e00-\u0eff]{1,5}|[\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+")
+"""Matches roughly a word, also in Thai, Lao, Japanese and Chinese, which have no spaces."""
 _ID = re.compile(r"[\w-]{0,40}[0-9][\w-]{0,40}", re.ASCII)
 _ID_NAME = re.compile(r"(.*_)?(id|idx|index|uuid|url|date|time)|unnamed.*")
 _PLACEHOLDER_NAME = re.compile(r"\w[\w ./-]{0,60}")
@@ -36,6 +38,10 @@ _HINTS = {
 """Patterns for the names that people give to a recipe's fields."""
 
 
+def count_words(text: str) -> int:
+    return len(_WORD.findall(text[:_SHOWN_CHARACTERS]))
+
+
 @dataclass(frozen=True, eq=False)
 class Column:
     name: str
@@ -52,7 +58,7 @@ class Column:
 
     @cached_property
     def mean_words(self) -> float:
-        return sum(len(value.split()) for value in self.values) / max(len(self.values), 1)
+        return sum(map(count_words, self.values)) / max(len(self.values), 1)
 
     @property
     def length(self) -> float:
@@ -181,7 +187,7 @@ def _fitting(need: Need, columns: Sequence[Column]) -> list[Column]:
         case "texts":
             return [each for each in columns if each in named or (each.is_text and each.mean_words >= 3)]
         case "text":
-            return [each for each in named if not each.is_yes_or_no][:1]
+            return sorted((each for each in named if not each.is_yes_or_no), key=lambda each: -each.length)[:1]
     flags = [each for each in columns if each.is_yes_or_no]
     if need.kind == "labels" and len(flags) > 1 and not named:
         return flags
@@ -220,7 +226,8 @@ def starts_with_data(rows: Sequence[Sequence[str]]) -> bool:
     for cell, column in zip(map(str.strip, rows[0]), _columns_of(rows), strict=True):
         is_repeated = column.is_label and column.values.count(cell) > 1
         is_of_a_kind = column.matches(_NUMBER) or column.matches(_ENTITY_TAG) or column.is_list
-        if cell and (is_of_a_kind or is_repeated or len(cell.split()) > 5):
+        is_sentence = count_words(cell) >= (min(max(column.mean_words / 2, 4), 6) if len(rows) > 1 else 6)
+        if cell and (is_of_a_kind or is_repeated or is_sentence):
             return True
     return False
 
@@ -229,6 +236,15 @@ def starts_with_names(rows: Sequence[Sequence[str]]) -> bool:
     """Tell whether the first row has a word above a column of numbers."""
     below = zip(map(str.strip, rows[0]), _columns_of(rows[1:]), strict=False)
     return any(cell.isidentifier() and column.matches(_NUMBER) for cell, column in below)
+
+
+def may_start_with_names(rows: Sequence[Sequence[str]]) -> bool:
+    """Tell whether the first row stands out as a header would: above numbers, above sentences, or above labels."""
+    pairs = list(zip(map(str.strip, rows[0]), _columns_of(rows[1:]), strict=False))
+    texts = [(cell, column) for cell, column in pairs if column.is_text]
+    are_short = all(count_words(cell) == 1 and min(map(count_words, column.values)) > 2 for cell, column in texts)
+    is_unlike_labels = any(column.is_label for _, column in pairs) and not starts_with_data(rows)
+    return starts_with_names(rows) or (bool(texts) and are_short) or is_unlike_labels
 
 
 def certain_names(rows: Sequence[Sequence[str]]) -> list[str] | None:
@@ -242,7 +258,7 @@ def certain_names(rows: Sequence[Sequence[str]]) -> list[str] | None:
     # Where a doubt remains that the first row is data, it must not become a sample.
     first = dict(zip(columns, map(str.strip, rows[0]), strict=True))
     is_known_label = labels[0].is_yes_or_no or labels[0].values.count(first[labels[0]]) > 1
-    if not is_known_label or any(first[each].isdigit() for each in texts):
+    if not is_known_label or may_start_with_names(rows) or any(first[each].isdigit() for each in texts):
         return None
     return _named(columns, dict(zip([*labels, *texts], ("label", "text", "text_pair"), strict=False)))
 

@@ -54,9 +54,15 @@ class ReadOptions:
     def need(self, kind: str) -> Need | None:
         return next((need for need in self.needs if need.kind == kind), None)
 
+    def with_mapped_column(self, need: Need) -> Need:
+        """Choose the column that `column_map` has for a field, unless the field's own key chooses one."""
+        names = (need.name, *need.synonyms)
+        mapped = [column for name, column in self.column_map.items() if plain_name(name) in names]
+        return replace(need, chosen=need.chosen or mapped[:1])
+
 
 def with_column_map(records: Iterable[Record], column_map: Mapping[str, str]) -> Iterator[Record]:
-    """Let each record answer to the usual names of its mapped columns. Its own fields keep their names."""
+    """Let each record answer to the usual names of its mapped columns. Its `fields` keep the file's names."""
     columns = {plain_name(name): column for name, column in column_map.items()}
     for record in records:
         absent = [column for column in columns.values() if not record.column_for(column)]

@@ -103,13 +103,13 @@ class Record:
     used: set[str] = field(default_factory=set)
     """The keys that `get`, `require` or `text` has read. The other methods do not mark a key as used."""
     column_map: Mapping[str, str] = field(default_factory=dict)
-    """The file's own name for each field that the user has mapped."""
+    """The file's own name for each field that the user has mapped. Only `require` finds a column by that name."""
 
     def get(self, name: str) -> Any:
         return None if self._key(name) is None else self.require(name, "")
 
     def require(self, name: str, wanted_by: str) -> Any:
-        if (key := self._key(name)) is None:
+        if (key := self._key(name)) is None and (key := self._own_key(name)) is None:
             raise MissingFieldError(self, name, f"no field {name!r}, which {wanted_by} asks for.")
         self.used.add(key)
         return self.fields[key]
@@ -133,7 +133,9 @@ class Record:
         return value is not None and not (isinstance(value, list | tuple | Mapping) and not value)
 
     def first_of(self, *names: str) -> str | None:
-        """Return the first of those fields that is present and not null."""
+        """Return the first of those fields that is present and not null. Those that the user has mapped come first."""
+        if self.column_map:
+            names = tuple(sorted(names, key=lambda name: plain_name(name) not in self.column_map))
         return next((name for name in names if self.peek(name) is not None), None)
 
     def unused_among(self, names: Iterable[str]) -> list[str]:
@@ -151,9 +153,11 @@ class Record:
         return None
 
     def _key(self, name: str) -> str | None:
-        if self.column_map and (column := self.column_map.get(plain_name(name))):
-            return self._own_key(column) or self._own_key(name)
-        return self._own_key(name)
+        if not self.column_map:
+            return self._own_key(name)
+        if (column := self.column_map.get(plain_name(name))) and (key := self._own_key(column)):
+            return key
+        return None if plain_name(name) in map(plain_name, self.column_map.values()) else self._own_key(name)
 
     def _own_key(self, name: str) -> str | None:
         if name in self.fields:

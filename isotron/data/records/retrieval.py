@@ -157,11 +157,11 @@ def require_few_copies(num_samples: int, num_shared: int) -> None:
 def negative_fields(record: Record) -> list[str]:
     """Return the names of the record's fields that hold wrong documents."""
     names = [name for name in (*record.fields, *record.column_map) if _NEGATIVES.fullmatch(plain_name(name))]
-    return list(dict.fromkeys(filter(None, map(record.column_for, names))))
+    return list({record.column_for(name): name for name in names if record.is_present(name)}.values())
 
 
 def _is_given(record: Record, name: str) -> bool:
-    value = record.fields[name]
+    value = record.peek(name)
     return bool(value.strip()) if isinstance(value, Cell) else value is not None  # A table has no null.
 
 

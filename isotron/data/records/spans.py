@@ -1,15 +1,15 @@
 """Turns a text's annotated spans into IOB2 tags, from the exports of spaCy, Prodigy, doccano and Label Studio."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple
 
-from tokenizers import PreTokenizedString
+from tokenizers import PreTokenizedString, Regex
 from tokenizers.normalizers import BertNormalizer
-from tokenizers.pre_tokenizers import BertPreTokenizer
+from tokenizers.pre_tokenizers import BertPreTokenizer, Split
 
 from isotron.data.records.labels import Label, as_label
 from isotron.data.records.limits import MAX_WORDS
@@ -35,17 +35,26 @@ SPAN_FIELDS = ("spans", "entities", "ents", "annotations", "labels", "label", "n
 
 ONLY_SPANS = SPAN_FIELDS[:4]
 _OFFSETS = (("start", "end"), ("start_offset", "end_offset"), ("start_char", "end_char"), ("begin", "end"))
-_LABEL_KEYS = ("label", "labels", "type", "entity", "entity_group", "tag")
+_LABEL_KEYS = ("label", "labels", "type", "entity_type", "entity_group", "tag", "category", "entity")
+"""The keys of a span's label. `entity` comes last, because some tools keep the span's text there."""
 _TOOLS_FIELDS = ("tokens", "meta", "answer", "predictions", "drafts")
 """The fields that annotation tools write beside the spans, and that hold nothing to train on."""
 _RECORDS_SEARCHED = 1000
+_NO_SPANS: list[Any] = []
+"""Stands for a record's missing or empty spans, in a file whose other records have some."""
+_UNSPACED_WORDS = Split(
+    Regex(r"[\p{Katakana}ーｰﾞﾟ]+\p{M}*|[\p{Hiragana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*"), "isolated"
+)
+"""Splits the scripts that have no spaces. A run of katakana is nearly always one word."""
 
 _INSIDE_A_WORD = Note(
     "with a span that starts or ends inside a word",
     advice="The whole word is tagged. A span's end is the offset after its last character.",
 )
 _OVERLAP = Note("with spans that overlap or share a word", advice="A word has one tag, so the longer span is kept.")
-_UTF_16 = Note("with offsets that count an emoji as two characters, as JavaScript does", is_warning=False)
+_WIDE_EMOJI = Note("with offsets that fit only if an emoji counts as two characters, as in JavaScript")
+_WIDE_LINE_BREAKS = Note("with offsets that fit only if a line break counts as two characters, as on Windows")
+_NOTHING_MARKED = Note("with no spans, so that every word is O", is_warning=False)
 _NOT_ACCEPTED = Note("with no accepted annotation", advice="It is neither trained on nor scored.")
 _ANNOTATED_AGAIN = Note("with several annotations", advice="The ground truth is used, or else the last one.")
 
@@ -65,10 +74,11 @@ class _Span(NamedTuple):
 
 
 def split_words(text: str) -> list[Word]:
-    """Split a text at spaces and punctuation, and around each Chinese character. Training and `tag` both use this."""
+    """Split a text at spaces and punctuation, and into characters in scripts without spaces. `tag` does the same."""
     split = PreTokenizedString(text)
     split.normalize(BertNormalizer(clean_text=False, strip_accents=False, lowercase=False).normalize)
     BertPreTokenizer().pre_tokenize(split)
+    _UNSPACED_WORDS.pre_tokenize(split)
     return [Word(word, start, end) for word, (start, end), _ in split.get_splits()]
 
 
@@ -81,8 +91,13 @@ def span_field(record: Record, text_key: str | None, label_key: str | None) -> s
     has_tags = (record.is_present(name) and not _is_nested(record, name) for name in TAG_FIELDS)
     if has_words and not label_key and any(has_tags):
         return None
-    empty = [name for name in names if not _items(record, name) and (name in ONLY_SPANS or not has_words)]
-    return next(chain((name for name in names if _is_nested(record, name)), empty), None)
+
+    def has_no_spans(name: str) -> bool:
+        # Beside a list of words, an empty field may also be a gap in place of the tags.
+        is_for_spans = not has_words or record.peek(name) is _NO_SPANS or (name in ONLY_SPANS and not label_key)
+        return is_for_spans and not _items(record, name)
+
+    return next(chain((name for name in names if _is_nested(record, name)), filter(has_no_spans, names)), None)
 
 
 def _value(record: Record, name: str) -> Any:
@@ -112,23 +127,26 @@ def _is_nested(record: Record, name: str) -> bool:
 
 
 def with_span_field(records: Iterable[Record], text_key: str | None, label_key: str | None) -> Iterator[Record]:
-    """Give an empty list of spans to texts that lack the field, which tools leave out where nothing is marked."""
+    """If the first record with labels has spans, give empty spans to those without. Tools leave the field out."""
+    label_fields = [label_key] if label_key else (*SPAN_FIELDS, *TAG_FIELDS)
+
+    def has_labels(record: Record) -> bool:
+        return any(map(record.has, filter(record.column_for, label_fields)))
+
     records = iter(records)
     first: list[Record] = []
     name = None
-    for record in records:
+    for record in islice(records, _RECORDS_SEARCHED):
         first.append(record)
         with suppress(BadRecordError):
-            name = span_field(record, text_key, label_key)
-        if name or _has_labels(record, label_key) or len(first) == _RECORDS_SEARCHED:
+            name = span_field(record, text_key, label_key) or (None if has_labels(record) else name)
+        if has_labels(record):
             break
     for record in chain(first, records):
-        is_bare = name and not _has_labels(record, label_key)
-        yield replace(record, fields={**record.fields, name: []}) if name and is_bare else record
-
-
-def _has_labels(record: Record, label_key: str | None) -> bool:
-    return any(map(record.column_for, [label_key] if label_key else (*SPAN_FIELDS, *TAG_FIELDS)))
+        if name and not has_labels(record):
+            yield replace(record, fields={**record.fields, record.column_for(name) or name: _NO_SPANS})
+        else:
+            yield record
 
 
 def tagged_words(record: Record, name: str, text_key: str | None) -> tuple[list[Any], Label]:
@@ -147,6 +165,8 @@ def tagged_words(record: Record, name: str, text_key: str | None) -> tuple[list[
         split = split_words(text)
         words = [word.text for word in split]
         ranges = _word_ranges(text, split, list(map(_span, items or ())), record, _items(record, tokens or ""))
+    if items == []:
+        record.notes.add(_NOTHING_MARKED)
     for each in _TOOLS_FIELDS:
         record.get(each)
     return words, None if items is None else _iob2(len(words), ranges, record)
@@ -233,12 +253,16 @@ def _word_ranges(
         own = covered(span)
         return not problem(span) and span.start <= starts[own.start] and ends[own.end - 1] <= span.end
 
-    def misfits(candidates: list[_Span]) -> tuple[int, int]:
-        return sum(bool(problem(span)) for span in candidates), sum(not fits(span) for span in candidates)
-
-    if any(misfits(spans)) and misfits(recounted := _from_utf_16(text, spans)) < misfits(spans):
-        record.notes.add(_UTF_16)
-        spans = recounted
+    widths: dict[Note, Callable[[str], int]] = {_WIDE_EMOJI: lambda character: 1 + (character > "\uffff")}
+    if any(isinstance(value, Cell) for value in record.fields.values()):  # Reading a table turns its CRLF into LF.
+        widths[_WIDE_LINE_BREAKS] = lambda character: 1 + (character == "\n")
+    for note, width in widths.items():
+        if all(map(fits, spans)):
+            break
+        others = _recounted(text, spans, width)
+        if all(map(fits, others)) or (any(map(problem, spans)) and not any(map(problem, others))):
+            record.notes.add(note)
+            spans = others
     for span in spans:
         if reason := problem(span):
             raise BadRecordError(f"its {span.label[:60]} span from {span.start} to {span.end} {reason}.")
@@ -255,9 +279,9 @@ def _squeezed(text: str) -> str:
     return "".join(text.replace("\\n", "").split())  # Label Studio escapes the line breaks in a span's text.
 
 
-def _from_utf_16(text: str, spans: list[_Span]) -> list[_Span]:
-    """Convert offsets that count UTF-16's code units, as tools in a browser may, to ones that count characters."""
-    units = list(accumulate((1 + (ord(character) > 0xFFFF) for character in text), initial=0))
+def _recounted(text: str, spans: list[_Span], width: Callable[[str], int]) -> list[_Span]:
+    """Convert offsets that count `width(character)` for each character to ones that count 1."""
+    units = list(accumulate(map(width, text), initial=0))
     return [
         span._replace(start=bisect_left(units, span.start), end=bisect_left(units, span.end))
         if span.start >= 0

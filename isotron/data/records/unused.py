@@ -8,6 +8,7 @@ from isotron.data.records import notes
 from isotron.data.records.formats import Formatted
 from isotron.data.records.loss_marks import LOOKS_LIKE_A_MARK
 from isotron.data.records.messages import CONVERSATION_FIELDS, SYSTEM_FIELDS, TOOL_FIELDS
+from isotron.data.records.reading import COLUMN_MAP
 from isotron.data.records.record import BadRecordError, Number, Record, plain_name
 from isotron.data.text.chat.conversation import Conversation
 
@@ -31,6 +32,9 @@ _Severity = Literal["error", "warning", "listed"]
 
 def review_unused(record: Record, sample_text: str, are_fields_chosen: bool) -> None:
     """Report unused fields. If `are_fields_chosen`, the user's template may have left some out on purpose."""
+    for name in filter(record.has, record.unused_among(record.column_map)):
+        advice = f"Check the name {name!r}, and that it goes with the record's other fields."
+        record.notes.add(notes.Note(f"where {COLUMN_MAP}.{name} is set, but no such field is read", advice=advice))
     unused = (key for key in record.fields if key not in record.used and record.has(key))
     for number, key in enumerate(unused):
         severity = _severity(record, key, sample_text, are_fields_chosen)

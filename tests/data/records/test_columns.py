@@ -70,6 +70,7 @@ def test_columns_are_named_by_their_place():
         ("t5_sft", '"Well, it is a long text to shorten",Short\n', "input,output"),
         ("gpt_kto", "Is it so?,It is so.,1\nAnd this?,Not at all.,0\n", "prompt,completion,label"),
         ("gpt_dpo", "Tell me what you think of it,It is good,No\n", "prompt,chosen,rejected"),
+        ("bert_classify", "sport,The match was won\nnews,The vote was lost\n", "label,text"),
         ("bert_tag", "Rome,B-LOC\n\nhere,O\n", "tokens,tags"),
         ("bert_embed", "What do bees make all day?,They make honey\n", "query,pos_doc"),
     ],
@@ -86,8 +87,37 @@ def test_a_first_row_of_data_is_never_lost_as_a_header(recipe, content, names):
 def test_a_real_header_is_never_read_as_a_row():
     rows = "It was good,pos\nIt was bad,neg\n" * 3
     assert "no field 'label'" in error_of("bert_classify", "a.csv", f"my review,mood\n{rows}")
-    dataset = dataset_of("bert_classify", "a.csv", f"review,label\n{rows}", "model.data.column_names=[text,label]")
-    assert [list(origins) for origins in dataset.scan_report.notes.values()] == [["a.csv:1"]]
+    named_like_a_class = "review,good\n" + "".join(f"It was number {n},{['good', 'bad'][n % 2]}\n" for n in range(6))
+    assert "If that row is a header" in error_of("bert_classify", "a.csv", named_like_a_class)
+
+
+def warned(dataset):
+    return {note.text: list(origins) for note, origins in dataset.scan_report.notes.items() if note.is_warning}
+
+
+@pytest.mark.parametrize(
+    ("first", "count", "is_warned"),
+    [("Text,Label", 6, False), ("review,label", 7, True), ("my review,mood", 7, True), ("It was so so,meh", 7, False)],
+)
+def test_a_header_under_given_names_is_skipped_or_named(first, count, is_warned):
+    content = f"{first}\n" + "It was good,pos\nIt was bad,neg\n" * 3
+    dataset = dataset_of("bert_classify", "a.csv", content, "model.data.column_names=[text,label]")
+    assert (len(dataset), list(warned(dataset).values())) == (count, [["a.csv:1"]] * is_warned)
+
+
+def test_rows_above_a_header_are_never_dropped_silently():
+    (note,) = warned(dataset_of("bert_classify", "a.csv", "Lost,x\ntext,label\na,x\nb,y\n"))
+    assert "above which rows are skipped" in note
+    assert not warned(dataset_of("bert_classify", "a.csv", "A title,\ntext,label\na,x\nb,y\n"))
+
+
+def test_a_header_stays_one_if_another_column_has_its_name_for_a_value():
+    rows = "".join(f"Some words {n},{kind},{n}\n" for n, kind in enumerate(["text", "code"] * 3))
+    assert len(dataset_of("gpt_sft", "a.csv", f"text,type,2019\n{rows}")) == 6
+
+
+def test_texts_without_spaces_need_no_header():
+    assert len(dataset_of("bert_classify", "a.tsv", "1\t这家酒店非常干净\n0\t房间太小而且很吵\n")) == 2
 
 
 def test_a_class_that_has_a_fields_name_makes_no_header():
@@ -177,6 +207,29 @@ def test_empty_columns_are_left_out_of_a_joined_text():
 def test_a_mapped_column_that_the_file_lacks_is_named():
     dataset = dataset_of("gpt_sft", "a.jsonl", [{"input": "a", "output": "b"}], "model.data.column_map.system=persona")
     assert any("without the column 'persona'" in each.text and each.is_warning for each in dataset.scan_report.notes)
+
+
+@pytest.mark.parametrize(
+    ("row", "mapping", "renamed"),
+    [
+        ({"input": "q", "output": "a"}, "instruction=input", {"instruction": "q", "output": "a"}),
+        ({"prompt": "q", "output": "a", "edited": "b"}, "completion=edited", {"prompt": "q", "completion": "b"}),
+    ],
+)
+def test_a_mapped_column_is_read_once_and_before_others(row, mapping, renamed):
+    mapped = dataset_of("gpt_sft", "a.jsonl", [row], f"model.data.column_map.{mapping}")
+    assert mapped.fingerprint() == dataset_of("gpt_sft", "b.jsonl", [renamed]).fingerprint()
+
+
+def test_a_mapped_column_may_hold_negatives():
+    mapped = dataset_of("bert_embed", "a.csv", "query,pos,wrong\nq,a,b\n", "model.data.column_map.neg=wrong")
+    assert mapped.fingerprint() == dataset_of("bert_embed", "b.csv", "query,pos,neg\nq,a,b\n").fingerprint()
+
+
+def test_a_mapping_that_nothing_reads_is_named():
+    row = {"input": "a", "output": "b", "persona": "c"}
+    (note,) = warned(dataset_of("gpt_sft", "a.jsonl", [row], "model.data.column_map.sytem=persona"))
+    assert "column_map.sytem is set, but no such field is read" in note
 
 
 # A column for each label.

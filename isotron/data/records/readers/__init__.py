@@ -22,6 +22,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'(\[\s*)?(\{\s*"(?:[^"\\\n]|\\.)*+"\s*:|\[\s*")')
 """Matches the start of a record, and not a word or a cell that only begins with a bracket."""
+_DELIMITER = re.compile(r"[,;|]")
 _NOT_A_TABLE = Note(f"from a file that names its own fields, so {COLUMN_NAMES} does not apply")
 
 
@@ -63,9 +64,11 @@ def _read_tagged(
     """Read a tagger's file, which has CoNLL's columns, or is a table of sentences or of words."""
     name = printable(path)
     top = first_lines(file, name)
+    words, tags = (options.with_mapped_column(need) for need in (words, tags))
     word_names = [*(words.chosen or [words.name, *words.synonyms]), *conll.WORD_COLUMNS]
     tag_names = [*(tags.chosen or [tags.name, *tags.synonyms]), *conll.TAG_COLUMNS]
-    is_table = suffix_of(path) == ".csv" or _has_any(options.column_names or (), SENTENCE_COLUMNS)
+    is_csv = suffix_of(path) == ".csv" and any(map(_DELIMITER.search, top[:1]))
+    is_table = is_csv or _has_any(options.column_names or (), SENTENCE_COLUMNS)
     if not options.column_names and (header := find_header(top, [*word_names, *tag_names])):
         names = [name for name in header.names if not name.isdigit()]  # A key may give a column's number.
         is_table |= _has_any(names, word_names) and _has_any(names, tag_names)

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self, TextIO
 
 from isotron.data.records.limits import MAX_WORDS, too_many
@@ -36,10 +37,10 @@ _CONLL_2003 = ("word", "pos", "chunk", "ner")
 _CONLL_U = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _DECLARED_COLUMNS = "# global.columns = "
 _SPACES = re.compile(r"[ \t]+")
-_COMMENT = re.compile(r"#\s*([\w.]+ = |newdoc\b|newpar\b|id\s)")
+_COMMENT = re.compile(r"#\s*[\w.]+ = |# (newdoc|newpar|id)\b")
 _INDEX = re.compile(r"[0-9]+([-.][0-9]+)?")
 _ENTITY_TAG = re.compile(r"[OBI]|[BIESLUM][-_]\S+")
-_NOT_A_WORD = re.compile(r"""^"?\[\s*['"\[{\]]|\S \S+ \S""")
+_NOT_A_WORD = re.compile(r"""^"?(array\()?[\[(]\s*(['"\[{\]]|np\.)|\S \S+ \S""")
 _LONG_SENTENCE = 1000
 _NO_BLANK_LINES = Note(
     f"with more than {_LONG_SENTENCE:,} words",
@@ -54,7 +55,9 @@ class Layout:
     has_tabs: bool
     width: int
     is_numbered: bool
-    """True if each line starts with the word's number in its sentence."""
+    """True if each line starts with the word's number in its sentence, or with the sentence's number."""
+    numbers_sentences: bool
+    """True if that number is the sentence's, in a file without blank lines."""
     rows: Sequence[Sequence[str]]
     """The cells of the first words."""
 
@@ -74,7 +77,11 @@ class Layout:
             return None
         numbers = [cells[0] for cells in rows[_is_header(rows[0]) :]]
         is_numbered = width > 2 and all(map(_INDEX.fullmatch, numbers)) and not {"0", "1"}.isdisjoint(numbers)
-        return cls(has_tabs, width, is_numbered, rows)
+        repeats = sum(number == following for number, following in pairwise(numbers))
+        has_blank_lines = any(line.strip() and not before.strip() for before, line in pairwise(top))
+        return cls(
+            has_tabs, width, is_numbered, is_numbered and 3 * repeats >= len(numbers) and not has_blank_lines, rows
+        )
 
     @property
     def is_conll_u(self) -> bool:
@@ -94,9 +101,13 @@ class Layout:
         return self.is_numbered or (starts_sentence and (is_unlike_a_word or bool(_COMMENT.match(line))))
 
     def entity_columns(self) -> list[int]:
-        """List the columns whose values are nearly all O or tags such as B-PER."""
-        counts = [sum(bool(_ENTITY_TAG.fullmatch(cell)) for cell in column) for column in zip(*self.rows, strict=True)]
-        return [place for place, count in enumerate(counts) if count >= 0.9 * (len(self.rows) - 1) and count]
+        """List the columns whose values are mostly O, or nearly all O and tags such as B-PER."""
+
+        def has_entities(cells: Sequence[str]) -> bool:
+            num_tags = sum(bool(_ENTITY_TAG.fullmatch(cell)) for cell in cells)
+            return num_tags >= max(0.9 * (len(cells) - 1), 1) or cells.count("O") >= max(len(cells) / 2, 2)
+
+        return [place for place, cells in enumerate(zip(*self.rows, strict=True)) if has_entities(cells)]
 
 
 def _bare(line: str) -> str:
@@ -148,7 +159,8 @@ class Columns:
 
 def _is_header(cells: Sequence[str]) -> bool:
     names = list(map(plain_name, cells))
-    return _place(names, WORD_COLUMNS) is not None and _place(names, TAG_COLUMNS) is not None
+    has_names = _place(names, WORD_COLUMNS) is not None and _place(names, TAG_COLUMNS) is not None
+    return has_names and not any(map(_ENTITY_TAG.fullmatch, cells))
 
 
 def _usual_names(layout: Layout, top: Sequence[str]) -> Sequence[str]:
@@ -213,6 +225,7 @@ def _sentences(
 ) -> Iterator[tuple[int, list[tuple[str, str]]]]:
     """Yield the number of each sentence's first word's line, and its words with their tags."""
     first = 0
+    last_number = ""
     rows: list[tuple[str, str]] = []
     for number, whole in lines_of(file, path):
         line = _bare(whole)
@@ -226,13 +239,14 @@ def _sentences(
         elif is_undecoded(line):
             bad.add(f"{path}:{number}", NOT_UNICODE)
         elif len(cells) != layout.width:
-            bad.add(
-                f"{path}:{number}", f"it has {len(cells)} column(s), but the file's other words have {layout.width}."
-            )
+            bad.add(f"{path}:{number}", f"it should have {layout.width} columns like the others, but has {len(cells)}.")
         elif " " in cells[columns.tag]:
             bad.add(f"{path}:{number}", f"its tag, {cells[columns.tag][:60]!r}, has a space. Give each word a line.")
         elif not (layout.is_conll_u and not cells[0].isdigit()):  # Ranges such as 1-2 and empty nodes are not words.
-            first = first if rows else number
+            if layout.numbers_sentences and rows and cells[0] != last_number:
+                yield first, rows
+                rows = []
+            first, last_number = first if rows else number, cells[0]
             rows.append((cells[columns.word], cells[columns.tag]))
             require_sentence_ends(f"{path}:{first}", len(rows))
     if rows:

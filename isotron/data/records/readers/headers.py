@@ -8,9 +8,15 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
 
-from isotron.data.records.columns import Column, certain_names, likely_names, starts_with_data, starts_with_names
+from isotron.data.records.columns import (
+    Column,
+    certain_names,
+    likely_names,
+    may_start_with_names,
+    starts_with_data,
+    starts_with_names,
+)
 from isotron.data.records.limits import MAX_FIELDS, too_many
 from isotron.data.records.notes import Note
 from isotron.data.records.reading import COLUMN_MAP, ReadOptions
@@ -24,6 +30,10 @@ _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 _MAX_COLUMNS_SUGGESTED = 50
 _EXCEL_DELIMITER = re.compile(r'"?sep=(.)', re.IGNORECASE)
+_HEADER_AS_DATA = Note(
+    "from a first row that looks like a header, but is used as data",
+    advice=f"If it is a header, leave out {COLUMN_NAMES}, and choose among its names with {COLUMN_MAP}.",
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,8 @@ class Header:
     """The words that come before the number of columns in an error."""
     notes: frozenset[Note] = frozenset()
     """The notes that every row gets."""
+    first_notes: frozenset[Note] = frozenset()
+    """The notes that only the first row gets."""
 
     @cached_property
     def width(self) -> int:
@@ -53,26 +65,46 @@ class Header:
 def header_of(top: Sequence[str], path: str, bad: BadRecords, options: ReadOptions) -> Header | None:
     """Name the columns of the table that starts with the lines `top`. An empty table has no header."""
     if options.column_names:
-        return _by_place(top, path, options.column_names)[0]
+        return _as_given(top, path, options.column_names)
     if (header := find_header(top, options.field_names)) is None:
         return None
     if len(header.names) > MAX_FIELDS:
         raise IsotronError(f"{path}:{header.line}: the header {too_many('columns', MAX_FIELDS)}")
     wanted = set(map(plain_name, options.field_names))
     found = wanted.intersection(map(plain_name, header.names))
-    if options.needs and (not found or (len(found) == 1 and _is_a_class(found.pop(), top, path))):
+    if options.needs and (not found or (len(found) == 1 and _is_a_class(found.pop(), header, top, path))):
         header = _in_doubt(header, top, path, bad, options)
     if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:
         raise IsotronError(f"{path}:{header.line}: two columns are called {twice[0][:LONGEST_NAME]!r}.")
+    above = _split(top[: max(header.line - 1, 0)], header.delimiter)
+    if header.num_named > 1 and any(sum(map(bool, cells)) == header.num_named for cells in above):
+        advice = f"If the file has no header, name its columns in {COLUMN_NAMES}."
+        note = Note(f"after the header on line {header.line}, above which rows are skipped", advice=advice)
+        return replace(header, first_notes=frozenset([note]))
     return header
 
 
-def _is_a_class(name: str, top: Sequence[str], path: str) -> bool:
-    """Tell whether a field's name, such as pos or question, is a value that rows share in one column of several."""
-    rows = dict.fromkeys(map(tuple, _by_place(top, path, None)[1]))  # A repeated header counts once.
-    columns = [Column.of("", cells) for cells in islice(zip(*rows, strict=True), _MAX_COLUMNS_SUGGESTED)]
-    labels = [list(map(plain_name, each.values)) for each in columns if each.is_label]
-    return len(columns) > 1 and any(values.count(name) > 1 for values in labels)
+def _as_given(top: Sequence[str], path: str, names: Sequence[str]) -> Header:
+    """Use the user's names. Skip a first line that has them, and warn if it seems to have other names."""
+    header, rows = _by_place(top, path, names)
+    if not rows:
+        return header
+    same = [plain_name(cell) == plain_name(name) for cell, name in zip(rows[0], names, strict=True)]
+    if all(same) and _split(top[header.line :][:1], header.delimiter)[0][: len(names)] == rows[0]:
+        return replace(header, line=header.line + 1)
+    is_doubtful = any(same) or (len(names) <= _MAX_COLUMNS_SUGGESTED and may_start_with_names(rows))
+    return replace(header, first_notes=frozenset([_HEADER_AS_DATA] * is_doubtful))
+
+
+def _is_a_class(name: str, header: Header, top: Sequence[str], path: str) -> bool:
+    """Tell whether a field's name in `header`, such as pos or question, is only a label that other texts have too."""
+    rows = list(dict.fromkeys(map(tuple, _by_place(top, path, None)[1])))  # A repeated header counts once.
+    if not rows or not len(rows[0]) == len(header.names) <= _MAX_COLUMNS_SUGGESTED:
+        return False
+    columns = [Column.of("", cells) for cells in zip(*rows, strict=True)]
+    own = columns[list(map(plain_name, header.names)).index(name)]
+    is_repeated = own.is_label and list(map(plain_name, own.values)).count(name) > 1
+    return is_repeated and any(each.is_text for each in columns)
 
 
 def _in_doubt(header: Header, top: Sequence[str], path: str, bad: BadRecords, options: ReadOptions) -> Header:

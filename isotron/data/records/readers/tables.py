@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
-from operator import eq
 from typing import Any, Literal, TextIO
 
 from isotron.data.records import notes
@@ -125,7 +124,7 @@ def _records(rows: Iterable[tuple[int, list[str]]], header: Header, path: str, b
     plain_names = list(map(plain_name, names))
     sorted_names = sorted(plain_names)
     held: Record | None = None  # Yielded one row late, so that it can take the note on a skipped last row.
-    skipped: set[notes.Note] = set()
+    pending = set(header.first_notes)  # The notes for the next row.
     for number, cells in rows:
         if not "".join(cells).strip():
             continue
@@ -133,7 +132,7 @@ def _records(rows: Iterable[tuple[int, list[str]]], header: Header, path: str, b
         stripped = [cell[:LONGEST_NAME].strip("\ufeff").strip() for cell in cells]
         spelt = list(map(plain_name, stripped))
         if stripped == names:  # Two files were joined here.
-            skipped.add(notes.repeated_header(number))
+            pending.add(notes.repeated_header(number))
         elif spelt != plain_names and sorted(spelt) == sorted_names:
             bad.add(origin, "it is the header again, in another order. Keep the two tables in two files.")
         elif problem := _problem(cells, header):
@@ -142,12 +141,10 @@ def _records(rows: Iterable[tuple[int, list[str]]], header: Header, path: str, b
             if held:
                 yield held
             fields = {name: Cell(cell) for name, cell in zip(names, cells, strict=False) if name}
-            # A header that the file does have may spell only some of the names that the user gave.
-            is_like_header = spelt == plain_names or (not held and not header.line and any(map(eq, spelt, plain_names)))
-            held = Record(origin, fields, {*skipped, *header.notes, *[notes.LIKE_THE_HEADER] * is_like_header})
-            skipped = set()
+            held = Record(origin, fields, {*pending, *header.notes, *[notes.LIKE_THE_HEADER] * (spelt == plain_names)})
+            pending = set()
     if held:
-        held.notes.update(skipped)
+        held.notes.update(pending)
         yield held
 
 
