@@ -1,9 +1,12 @@
 """Compares `isotron predict` with transformers' pipeline, from a JSONL file of texts to one of predictions."""
 
 import json
+import multiprocessing
+import os
 import random
 from collections.abc import Callable, Iterator
 from itertools import cycle, islice
+from multiprocessing.pool import Pool
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -23,15 +26,17 @@ from benchmarks.harness import (
     with_spread,
 )
 from benchmarks.races import ROUTES_TO_ONEDNN
-from isotron.commands.main import main
+from isotron.allocator import keep_freed_memory
+from isotron.commands.main import collect_garbage_rarely, main
+from isotron.commands.predict import LIBRARY_SETTINGS
 from isotron.nn import cpu_kernels
 
 LABELS = ("billing", "delivery", "refund", "other")
 LONGEST_TEXT = 512
 ROWS = {"cpu": 200, "cuda": 20_000}
-BATCH_SIZES = {"cpu": (1, 2, 4, 8), "cuda": (8, 16, 32, 64, 128)}
+BATCH_SIZES = {"cpu": (1, 2, 4), "cuda": (8, 16, 32, 64, 128)}
 """On a CPU, padding soon outweighs a larger size."""
-SORTED_BATCH_SIZES = {"cpu": (2, 4, 8, 16), "cuda": (32, 64, 128, 256)}
+SORTED_BATCH_SIZES = {"cpu": (2, 4, 8), "cuda": (32, 64, 128, 256)}
 WARM_UP_ROWS = 8
 MEMORY_ROWS = (4_000, 40_000)
 SMALL_SHAPE = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 128}
@@ -54,10 +59,12 @@ def classify(setup: Setup) -> None:
 def memory(setup: Setup) -> None:
     """Measure the peak for two sizes of file. The model is small, so that it hides no growth and takes little time."""
     model = _classifier(setup.bert, setup.scratch / "small", **SMALL_SHAPE)
+    output = setup.scratch / "small.csv"
     rows = []
     for count in MEMORY_ROWS:
         texts = _write_texts(setup, count)
-        peak = run_alone("predict.on_the_cpu", model=model, rows=texts, output=setup.scratch / "small.csv")["resident"]
+        with patch.dict(os.environ, LIBRARY_SETTINGS):
+            peak = run_alone("predict.on_the_cpu", model=model, rows=texts, output=output)["resident"]
         rows.append([f"{count:,}", f"{texts.stat().st_size / 2**20:,.1f}", f"{peak:,.0f}"])
     print_table("Memory of predicting with a two-layer BERT", ["rows", "input MiB", "peak resident MiB"], rows)
 
@@ -65,20 +72,16 @@ def memory(setup: Setup) -> None:
 def race(model: str, texts: str, warm_up: str, dtype: str, rounds: int) -> dict[str, Any]:
     """Time each contender from its input file to its output file, which includes loading the model.
 
-    They take turns in one process, since their imports would take longer than their work.
+    Each side has one process for all its runs, since its imports would take longer than its work. Only Isotron's has
+    the library settings of `isotron predict`, which might slow the pipeline down.
     """
-    output = Path(texts).with_name("predictions.jsonl")
+    workers: dict[Callable[..., None], Pool] = {_ours: _worker(LIBRARY_SETTINGS), _pipeline: _worker({})}
 
     def contender(name: str, function: Callable[..., None], **settings: Any) -> Contender:
-        def call() -> dict[str, Any]:
-            start = now()
-            function(model, Path(texts), output, dtype, **settings)
-            return {"seconds": now() - start, "rows": list(_read(output))}
+        return Contender(name, lambda: workers[function].apply(_timed, (function, model, texts, dtype), settings))
 
-        return Contender(name, call)
-
-    for function in (_ours, _pipeline):
-        function(model, Path(warm_up), output, dtype)
+    for function, worker in workers.items():
+        worker.apply(_timed, (function, model, warm_up, dtype))
     teams = [
         [contender("Isotron", _ours)],
         *[[contender("Isotron without its routing to oneDNN", _ours, with_onednn=False)]] * ROUTES_TO_ONEDNN,
@@ -88,8 +91,23 @@ def race(model: str, texts: str, warm_up: str, dtype: str, rounds: int) -> dict[
             for size in SORTED_BATCH_SIZES[device()]
         ],
     ]
-    compete(teams, rounds)
+    with workers[_ours], workers[_pipeline]:
+        compete(teams, rounds)
     return {"rows": [_row(each, teams[0][0]) for team in teams for each in team]}
+
+
+def _worker(environment: dict[str, str]) -> Pool:
+    with patch.dict(os.environ, environment):
+        return multiprocessing.get_context("spawn").Pool(1)
+
+
+def _timed(function: Callable[..., None], model: str, texts: str, dtype: str, **settings: Any) -> dict[str, Any]:
+    collect_garbage_rarely()  # As in the other races, the peer gets these two settings of the `isotron` command too.
+    keep_freed_memory()
+    output = Path(texts).with_name("predictions.jsonl")
+    start = now()
+    function(model, Path(texts), output, dtype, **settings)
+    return {"seconds": now() - start, "rows": list(_read(output))}
 
 
 def on_the_cpu(model: str, rows: str, output: str) -> dict[str, float]:

@@ -34,15 +34,6 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def keep_few_kernels() -> None:
-    """Limit the caches of oneDNN, which by default grow by hundreds of MiB as matmuls of new shapes arrive.
-
-    Call this before torch computes anything.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # The second is torch's own, above it.
-        os.environ.setdefault(name, "64")
-
-
 class AddressReserve:
     """Address space that is reserved under `ulimit -v`, for use after an allocation has failed.
 

@@ -22,7 +22,6 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 if not os.environ.get("ISOTRON_TEST_GPU"):
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.setdefault("MKL_CBWR", "BRANCH_OFF")  # Or `isotron predict` would change how later processes round.
 os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"  # The `transformers` command would ask the network for a newer release.
 os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # The default pool reserves 1 GiB, which a memory cap would count.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")

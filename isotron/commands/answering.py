@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 from isotron.configs.generation import parse_generation
 from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
+from isotron.data.records.trained_columns import TrainedColumns
 from isotron.errors import IsotronError, first_few, printable_json, printable_text
 from isotron.generation.sampling import FinishReason, Generation, streamed_to
 from isotron.models.record_prompts import RecordPrompts, image_question, with_defaults
@@ -25,6 +27,7 @@ CUTS = {
     "length": "at the limit on new tokens. That is --max-length, or else as many as the model has positions for",
     "repetition": "because the model only repeated itself. With --max-length it goes on to that length",
 }
+EMPTY_ADVICE = "The model stopped before its first word. A --min-length, such as 2, makes it go on."
 _START_AGAIN = "/new"
 
 
@@ -43,18 +46,22 @@ class Answer:
             row["record"] = as_json(self.record.fields, "the record")
         return printable_json(json.dumps(row, ensure_ascii=False))
 
+    @property
+    def fault(self) -> str | None:
+        """What is wrong with the answer, in words that follow "it was"."""
+        if self.finish_reason != "stop":
+            return f"cut {CUTS[self.finish_reason]}."
+        return None if self.text.strip() else f"empty. {EMPTY_ADVICE}"
 
-def warn_of_cuts(answers: Sequence[Answer]) -> None:
-    for reason, cause in CUTS.items():
-        numbered = enumerate(answers, start=1)
-        cut = [
-            each.record.origin if each.record else f"prompt {i}" for i, each in numbered if each.finish_reason == reason
-        ]
-        if cut:
-            which = (
-                f"{len(cut):,} of {len(answers):,} answers ({first_few(cut)}) were" if answers[1:] else "The answer was"
-            )
-            logging.getLogger("isotron").warning(f"{which} cut {cause}.")
+
+def warn_of_faults(answers: Sequence[Answer]) -> None:
+    places: dict[str, list[str]] = defaultdict(list)
+    for number, answer in enumerate(answers, start=1):
+        if answer.fault:
+            places[answer.fault].append(answer.record.origin if answer.record else f"prompt {number}")
+    for fault, own in places.items():
+        which = f"{len(own):,} of {len(answers):,} answers ({first_few(own)}) were" if answers[1:] else "The answer was"
+        logging.getLogger("isotron").warning(f"{which} {fault}")
 
 
 class Answerer:
@@ -93,6 +100,11 @@ class Answerer:
         if isinstance(prompts[0], Record):
             answers = self._answer_records(list(map(self._filled, prompts)))
             return [replace(answer, record=record) for answer, record in zip(answers, prompts, strict=True)]
+        source = self._runtime.spec.source
+        if not self._is_chat and source and TrainedColumns.read(source.path).prompt_format == "chat":
+            logging.getLogger("isotron").warning(
+                "This model was trained on chats. To ask it in the same way, add --chat."
+            )
         return self._generate([self._input(prompt) for prompt in prompts], self._settings)
 
     def _input(self, prompt: Any) -> Any:
@@ -186,11 +198,12 @@ def stream_answer(answer: Callable[[], Answer], question: str = "", as_json: boo
     try:
         with streamed_to(screen.show):
             reply = answer()
+        finished = [reply]
     except KeyboardInterrupt:
-        reply = Answer(question, screen.text)
+        reply, finished = Answer(question, screen.text), []
     reply = replace(reply, text=reply.text.strip())
     print_exactly(reply.as_json() if as_json else "")
-    warn_of_cuts([reply])
+    warn_of_faults(finished)
     return reply.text
 
 

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> None:
         raise IsotronError("--prompt-template lays out records. Pipe in a JSONL file of them.")
     require_local_model(name)
     configure_console()
-    from isotron.commands.answering import Answerer, hold_conversation, stream_answer, warn_of_cuts
+    from isotron.commands.answering import Answerer, hold_conversation, stream_answer, warn_of_faults
     from isotron.models.stored import restore_any
 
     answerer = Answerer(restore_any(name, device, dtype), images, is_chat, context, settings, template)
@@ -55,7 +55,7 @@ def main(arguments: Sequence[str]) -> None:
     shown = str if _goes_to_a_file() else printable_text
     for answer in answers:
         print_exactly(answer.as_json() if as_json else shown(answer.text))
-    warn_of_cuts(answers)
+    warn_of_faults(answers)
 
 
 def _goes_to_a_file() -> bool:

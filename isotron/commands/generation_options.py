@@ -17,7 +17,7 @@ def add_generation_options(parser: argparse.ArgumentParser) -> None:
     add("--tools", type=_json_file, help="a JSON file with the tools that the model may call; implies --chat")
     add("--chat-template-kwargs", type=_json_text, help="such as '{\"enable_thinking\": false}'; implies --chat")
     add("--max-length", type=int, help="new tokens at most; by default an answer goes on until it ends")
-    add("--min-length", type=int)
+    add("--min-length", type=int, help="new tokens at least, before an answer may end")
     add("--sample", dest="use_greedy", action="store_false", default=None, help="the next three imply it")
     add("--temperature", type=float)
     add("--top-k", type=int)

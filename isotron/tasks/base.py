@@ -20,7 +20,9 @@ from isotron.data.batching.mask_warnings import MaskMonitor
 from isotron.data.context import DataContext
 from isotron.data.records.dataset import RecordDataset, encode_records, load_records
 from isotron.data.records.encoding import Formatter
+from isotron.data.records.prompts import TemplateFormatter
 from isotron.data.records.record import Record
+from isotron.data.records.trained_columns import remember_prompt_format
 from isotron.data.samples import Mixture, Sample, main_term
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.engine.totals import TermTotals
@@ -230,4 +232,7 @@ class RecordTask(Task):
         if not self.data.has_records(split):
             return Mixture([])
         formatter_of = partial(self.training_formatter, context=context)
-        return load_records(self.data, split, formatter_of, context, self.built_in_records)
+        mixture = load_records(self.data, split, formatter_of, context, self.built_in_records)
+        if split == "train" and isinstance(formatter := formatter_of(split), TemplateFormatter):
+            remember_prompt_format(formatter, self.data)
+        return mixture

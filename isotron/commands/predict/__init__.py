@@ -2,10 +2,10 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from isotron.allocator import keep_few_kernels
 from isotron.commands.console import configure_console, explained_failures
 from isotron.commands.generation_options import add_generation_options
 from isotron.commands.launch.ranks import warm_up_for
@@ -19,6 +19,15 @@ from isotron.data.records.record import plain_name
 from isotron.errors import IsotronError
 from isotron.runs.stored_run import JOB_FILE
 
+LIBRARY_SETTINGS = {
+    # Otherwise MKL rounds differently for each number of threads, and so of processes.
+    "MKL_CBWR": "AUTO,STRICT",
+    # Otherwise oneDNN's kernels, and torch's cache of them, grow by hundreds of MiB as matmuls of new shapes arrive.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
+}
+"""Environment variables that the libraries read once, and then keep for the life of the process."""
+
 
 @explained_failures()
 def main(arguments: Sequence[str]) -> None:
@@ -27,8 +36,8 @@ def main(arguments: Sequence[str]) -> None:
     require_local_model(request.model, "MODEL")
     require_output(request.output, require_input(request.input), request.overwrite)
     configure_console()
-    keep_few_kernels()
-    os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")  # Otherwise MKL rounds differently for each number of threads.
+    if "torch" not in sys.modules:  # A program that uses torch itself keeps its own settings.
+        os.environ.update(LIBRARY_SETTINGS | dict(os.environ))
     warm_up_for(request.devices or 1)
     from isotron.commands.predict.run import predict
 
@@ -82,14 +91,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--text-pair-key", metavar="COLUMN", action="append", help="a classifier's second text")
     add("--column-names", metavar="A,B", type=_names, help="names for the columns of a table that has no header")
     add("--prompt-template", help="lay out a prompt as in training, such as 'Q: {question} A: {answer}'")
-    add("--chat", action="store_true", help="make each prompt a user's turn")
+    add("--chat", action=argparse.BooleanOptionalAction, help="make each prompt a user's turn; by default as trained")
     add("--image-folder", help="where NeVA's images are; by default beside INPUT")
     add("--text", action="store_true", help="read each line of INPUT as one text, whatever the file's name")
     add("--encoding", type=_encoding, help="of INPUT, such as latin-1; by default UTF-8, UTF-16 or UTF-32")
     add("--prediction-key", metavar="COLUMN", default="prediction", help="the name of the new column")
 
     add = parser.add_argument_group("classifying and embedding").add_argument
-    add("--probabilities", action="store_true", help="also write the probability of every label")
+    add("--probabilities", action="store_true", default=None, help="also write the probability of every label")
     add("--prompt-name", help="embed with this prompt of the model's, such as query or document")
     add("--prompt", help="embed with this text before each input")
     add("--max-seq-length", type=_count, help="truncate texts to this many tokens; by default as in training")

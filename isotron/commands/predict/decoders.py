@@ -14,7 +14,7 @@ from isotron.commands.predict.request import GENERATION_OPTIONS, Request
 from isotron.commands.predict.text_columns import require_columns, value_of
 from isotron.data.records.encoding import Formatter
 from isotron.data.records.formats import Formatted
-from isotron.data.records.messages import CONVERSATION_FIELDS, conversation_field
+from isotron.data.records.messages import CONVERSATION_FIELDS, as_turns, conversation_field
 from isotron.data.records.pairs import read_pair
 from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecordError, BadRecords, Record
@@ -23,6 +23,7 @@ from isotron.data.samples import Sample
 from isotron.data.text.template import PromptTemplate
 from isotron.data.text.tokenizer import prompt_template_of
 from isotron.data.vision.images import ImageFolder
+from isotron.errors import IsotronError
 from isotron.generation.sampling import Generation, Prompt, require_room
 from isotron.losses import CrossEntropy
 from isotron.models.record_prompts import (
@@ -88,7 +89,9 @@ class Generator(Predictor[tuple[Prompt, bool]]):
         self._config = replace(config, max_length=None) if config.max_length else config
         self.rows_at_once = 2 * config.batch_size
         self._defaults = {name: options[name] for name in _CHAT_OPTIONS if name in options}
-        self._as_chat = as_chat = "chat" in options or bool(self._defaults)
+        if options.get("chat") is False and (self._defaults or spec.kind == "neva"):
+            raise IsotronError("NeVA, --tools and --chat-template-kwargs need a chat. Leave out --no-chat.")
+        as_chat = options.get("chat", bool(self._defaults) or self.trained.prompt_format == "chat")
         self._source_limit = spec.data_context.length_limit(options.get("max_seq_length"), "--max-seq-length")
 
         self._template = None
@@ -98,9 +101,17 @@ class Generator(Predictor[tuple[Prompt, bool]]):
             self._by_fields = RecordPrompts(spec, None, as_chat)
             if (text := options.get("prompt_template", prompt_template_of(spec.tokenizer))) is not None:
                 self._template = _Template(text, spec, as_chat)
+        self._place = self._place_for_a_bare_text()
         named = [*(self._template.inputs if self._template else ()), *columns_of(options.get("text_key"))]
         usual = [*QUESTIONS, LINE_FIELD, *CONVERSATION_FIELDS]
         self.read_options = ReadOptions(field_names=[*named, *self.trained.names, *usual])
+
+    def _place_for_a_bare_text(self) -> str:
+        """Name the field in which a text is laid out as the prompts of training were."""
+        last_format = None if "prompt_template" in self.options else self.trained.prompt_format
+        if self._template and len(self._template.inputs) == 1 and not last_format:
+            return self._template.inputs[0]
+        return "instruction" if last_format == "alpaca" else "prompt"
 
     def prepare(self, record: Record, index: int) -> tuple[Prompt, bool]:
         prompt = self._prompt(self._question(record))
@@ -115,18 +126,21 @@ class Generator(Predictor[tuple[Prompt, bool]]):
 
     def _question(self, record: Record) -> Record:
         """Put a bare text where the model expects its question, and add the options' tools."""
-        template = self._template
-        name = self.options.get("text_key")
-        require_columns(record, name, "--text-key")
-        has_one_input = template is not None and len(template.inputs) == 1
-        has_question = record.first_of(*QUESTIONS) or conversation_field(record)
-        if has_one_input and not (name or has_question or self._uses_template(record)):
-            name = LINE_FIELD if record.is_present(LINE_FIELD) else None
-        if name:
-            beside = {key: record.get(key) for key in BESIDE_A_CHAT if record.has(key)}
-            place = template.inputs[0] if template and has_one_input else "prompt"
-            record = Record(record.origin, {**beside, place: value_of(record, name)})
+        if key := require_columns(record, self.options.get("text_key"), "--text-key") or self._bare_text(record):
+            _require_text(record, columns_of(key))
+            beside = {name: record.get(name) for name in BESIDE_A_CHAT if record.has(name)}
+            record = Record(record.origin, {**beside, self._place: value_of(record, key)})
         return with_defaults(record, self._defaults)
+
+    def _bare_text(self, record: Record) -> str | None:
+        """Name the field that is the record's whole question, if its own name would choose the wrong layout."""
+        has_a_layout = self._place != "prompt" or self.options.get("chat") is False
+        if not has_a_layout or self._uses_template(record) or conversation_field(record) or record.has("context"):
+            return None
+        names = list(filter(record.has, QUESTIONS)) or list(filter(record.is_present, [LINE_FIELD]))
+        if len(names) != 1 or ("prompt_template" in self.options and names != [LINE_FIELD]):
+            return None
+        return None if isinstance(as_turns(record.peek(names[0])), list) else names[0]
 
     def _uses_template(self, record: Record) -> bool:
         return self._template is not None and self._template.fits(record)
@@ -157,15 +171,19 @@ class Generator(Predictor[tuple[Prompt, bool]]):
 
     def remarks(self, record: Record) -> Iterator[str]:
         question = self._question(record)
-        if self._template and not self._uses_template(question):
+        if self._template and not (self._uses_template(question) or self.trained.prompt_format):
             yield (
                 f"The model's prompt template, {self._template.text!r}, is not used, since the input has the columns "
                 f"{column_list(record)}. --prompt-template can lay those out."
             )
-        is_bare = question.first_of("prompt", LINE_FIELD) and not self._prompt(question).end_marker
-        can_chat = self.spec.kind == "gpt" and self.spec.tokenizer.backend.chat_template
-        if is_bare and can_chat and not (self._as_chat or self._template or self.trained.column_map):
-            yield "The model continues each text. To make each a user's turn of a chat, add --chat."
+        if self.spec.kind != "gpt" or conversation_field(question) or "chat" in self.options or self._defaults:
+            return
+        if self.trained.prompt_format == "chat":
+            yield "The model was trained on chats, so each prompt is a user's turn. --no-chat continues it as a text."
+        elif self.spec.tokenizer.backend.chat_template and not (self._template or self.trained.column_map):
+            is_continued = question.first_of("prompt", LINE_FIELD) and not self._prompt(question).end_marker
+            if is_continued:
+                yield "The model continues each text. To make each a user's turn of a chat, add --chat."
 
     def run(self, runtime: Runtime, prepared: Sequence[tuple[Prompt, bool]]) -> Iterator[Prediction]:
         prompts, truncated = zip(*prepared, strict=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.commands.generate import RECORDS_START
+from isotron.commands.predict.journal import UNFINISHED
 from isotron.commands.predict.request import Request, in_own_words
 from isotron.data.records.readers import conll, read_records
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records, require_local_records
@@ -41,10 +42,15 @@ def require_input(name: str) -> list[Path]:
     """Check the input's name, and return its local files. A name on the Hub is checked when it is opened."""
     if name.startswith(HUB_SCHEME):
         return []
-    names = matching_names(name, _KEY)
+    names = _matching_files(name)
     for each in names:
         require_local_records(each, _KEY)
     return [Path(each).expanduser() for each in names]
+
+
+def _matching_files(pattern: str) -> list[str]:
+    """Expand a glob, which may also match the folder that this command keeps beside its output."""
+    return [name for name in matching_names(pattern, _KEY) if not name.endswith(UNFINISHED)] or [pattern]
 
 
 class Input:
@@ -55,7 +61,7 @@ class Input:
         self._request = request
         self._options = replace(wanted, encoding=request.encoding, column_names=request.column_names, is_verbatim=True)
         self._names_without_header = names_without_header
-        self._sources = [open_records(name, _KEY) for name in matching_names(request.input, _KEY)]
+        self._sources = [open_records(name, _KEY) for name in _matching_files(request.input)]
         self._versions = [source.version() for source in self._sources]
         self.name = self._sources[0].name if len(self._sources) == 1 else printable(request.input)
         self._readers = list(map(self._reader, self._sources))

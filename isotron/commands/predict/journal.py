@@ -18,6 +18,7 @@ from isotron.runs.stored_run import write_record
 Prediction = dict[str, Any]
 """A row's `prediction` and the values that go with it, or else its `error`."""
 
+UNFINISHED = ".unfinished"
 _IDENTITY_FILE = "identity.json"
 _PREDICTIONS_FILE = "windows.jsonl"
 _LOCK_FILE = "lock"
@@ -28,7 +29,7 @@ class Journal:
 
     def __init__(self, output: Path) -> None:
         self.output = output
-        self.folder = output.with_name(f"{output.name}.unfinished")
+        self.folder = output.with_name(output.name + UNFINISHED)
         self._path = self.folder / _PREDICTIONS_FILE
         self.num_rows = 0
 
@@ -44,12 +45,13 @@ class Journal:
         try:
             yield
         finally:
-            lock.release()
-            if not self._path.exists():
-                with suppress(OSError):
+            with suppress(OSError):
+                if not self._path.exists():  # Once the lock is released, these files may be another command's.
                     for name in (_IDENTITY_FILE, _LOCK_FILE):
                         (self.folder / name).unlink(missing_ok=True)
-                    self.folder.rmdir()
+            lock.release()
+            with suppress(OSError):
+                self.folder.rmdir()
 
     def resume(self, identity: Mapping[str, Any]) -> None:
         """Take up the stored predictions, if any. `identity` names all that they depend on, in words for an error."""

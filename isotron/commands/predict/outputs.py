@@ -16,9 +16,19 @@ from isotron.errors import IsotronError, printable_json
 
 Row = Mapping[str, Any]
 
-_FORMULA = re.compile(r"[\t\r]|[\s\0\ufeff]*+[-=+@\uff0b\uff0d\uff1d\uff20]")
-"""The starts of a formula. Some spreadsheets trim a cell first, or accept the full-width signs."""
-_NEGATIVE_NUMBER = re.compile(r" *-([0-9]++([.,][0-9]++)*+\.?|\.[0-9]++)([eE][-+]?[0-9]++)?%? *")
+_SIGN = r"[-=+@\uff0b\uff0d\uff1d\uff20]"
+_NEGATIVE_NUMBER = r" *+-([0-9]++([.,][0-9]++)*+\.?|\.[0-9]++)([eE][-+]?[0-9]++)?%? *+"
+_LIST_ITEM = r" *+[-+] [^\W\d][\w ,.:'?]*+"
+_FORMULA = re.compile(rf"(?!{_NEGATIVE_NUMBER}\Z)([\t\r]|[\s\0\ufeff]*+{_SIGN})")
+"""Matches a cell that may be run as a formula. Some spreadsheets trim a cell first, or accept the full-width signs."""
+_INNER_FORMULA = re.compile(
+    rf"""(?<=[;\t\r\n])
+    (?!(?-x:{_NEGATIVE_NUMBER}|{_LIST_ITEM})([;\t\r\n]|\Z))
+    (?=([^\S\t\r\n]|["\0\ufeff])*+{_SIGN})""",
+    re.VERBOSE,
+)
+"""Matches before a formula inside a cell. A spreadsheet that splits only at semicolons or tabs overlooks the quotes
+around the cell, and so starts a new one at each of those and at each line break."""
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 """Spreadsheets may also split at semicolons and tabs, which the csv module leaves unquoted."""
 _quoted = json.JSONEncoder(ensure_ascii=False).encode
@@ -92,6 +102,5 @@ def _cell(value: Any) -> str:
     if _is_missing(value):
         return ""
     text = _json_text(value) if isinstance(value, Mapping | list | tuple | int) else _text(value)
-    if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text):
-        text = "'" + text
+    text = ("'" if _FORMULA.match(text) else "") + _INNER_FORMULA.sub("'", text)
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

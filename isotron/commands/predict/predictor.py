@@ -10,6 +10,7 @@ from isotron.commands.predict.journal import Prediction
 from isotron.commands.predict.request import Request, flag_of, in_own_words
 from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecordError, Cell, Record, plain_name
+from isotron.data.records.texts import columns_of
 from isotron.data.records.trained_columns import TrainedColumns
 from isotron.errors import IsotronError, first_few
 from isotron.specs.base import ModelSpec
@@ -70,13 +71,15 @@ class Predictor(ABC, Generic[T]):
         return [predictions[index] for index in sorted(predictions)]
 
     def readable(self, record: Record) -> Record:
-        """Map and drop fields as training did, unless an option names the columns."""
-        trained = self.trained
-        if self.options.keys() & {"text_key", "text_pair_key", "prompt_template"}:
+        """Map and drop fields as training did, except those that an option names."""
+        trained, options = self.trained, self.options
+        if "prompt_template" in options:
             return record
-        if trained.column_map:
+        if trained.column_map and "text_key" not in options:
             record = replace(record, column_map={plain_name(name): own for name, own in trained.column_map.items()})
-        return record.without(trained.ignored_fields) if trained.ignored_fields else record
+        named = {plain_name(name) for key in ("text_key", "text_pair_key") for name in columns_of(options.get(key))}
+        ignored = [name for name in trained.ignored_fields or () if plain_name(name) not in named]
+        return record.without(ignored) if ignored else record
 
     def require_only(self, names: Collection[str]) -> None:
         if unused := [flag_of(name) for name in self.options if name not in names]:

@@ -51,11 +51,9 @@ class Request:
     def parse(cls, arguments: Mapping[str, Any]) -> Self:
         """Sort the parser's values, and check those that need no model."""
         own = {each.name: arguments[each.name] for each in fields(cls) if each.name != "options"}
-        # A switch is False unless it is given. The exception is --sample, which turns use_greedy off.
         given = {name: value for name, value in arguments.items() if value is not None}
-        given = {name: value for name, value in given.items() if value is not False or name == "use_greedy"}
         for pair in _EXCLUSIVE:
-            if given.keys() >= set(pair):
+            if all(given.get(name, False) is not False for name in pair):
                 raise IsotronError(f"Give either {' or '.join(map(flag_of, pair))}, and not both.")
         if not own["prediction_key"].strip():
             raise IsotronError("--prediction-key is empty. Give it the name of the new column.")

@@ -4,7 +4,6 @@ No pass holds more than a few windows of records, so memory does not grow with t
 """
 
 import logging
-from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,19 +12,19 @@ from importlib.metadata import version
 from itertools import count, islice
 from typing import Any
 
-from isotron.commands.answering import CUTS
 from isotron.commands.console import output
 from isotron.commands.predict.inputs import Input
-from isotron.commands.predict.journal import Journal, Prediction
+from isotron.commands.predict.journal import Journal
 from isotron.commands.predict.outputs import Row, is_csv, require_output, write_rows
 from isotron.commands.predict.predictor import Predictor, Window, reason_for
 from isotron.commands.predict.replicas import choose_devices, predicted
 from isotron.commands.predict.request import Request, in_own_words
+from isotron.commands.predict.tally import Tally
 from isotron.commands.predict.tasks import open_predictor
 from isotron.convert.stored import ModelSource
 from isotron.data.chunking import in_batches
 from isotron.data.records.limits import MAX_FIELDS
-from isotron.data.records.record import PROBLEMS_SHOWN, BadRecordError, Record, plain_name
+from isotron.data.records.record import BadRecordError, Record, plain_name
 from isotron.errors import IsotronError
 from isotron.progress import overall_progress_of
 
@@ -47,6 +46,7 @@ def predict(request: Request) -> None:
     devices = choose_devices(request.device, request.devices)
     journal = Journal(request.output)
     with journal.held():
+        require_output(request.output, [], request.overwrite)  # Another command may have just finished it.
         predictor = open_predictor(request)
         names = partial(predictor.trained.names_without_header, encoding=request.encoding, needs_labels=False)
         source = Input(request, predictor.read_options, names)
@@ -171,7 +171,7 @@ def _write(request: Request, source: Input, journal: Journal, columns: list[str]
     if is_csv(request.output):
         present = {"prediction"}.union(*{frozenset(prediction) for prediction in journal.predictions()})
         columns = [*columns, *(column for name, column in names.items() if name in present)]
-    tally = _Tally()
+    tally = Tally()
 
     def rows() -> Iterator[Row]:
         with overall_progress_of("Writing", journal.num_rows) as report:
@@ -186,37 +186,3 @@ def _write(request: Request, source: Input, journal: Journal, columns: list[str]
     output.print(f"Wrote {journal.num_rows:,} row{'s' * (journal.num_rows > 1)} to {request.output}")
     for warning in tally.warnings(journal.num_rows, names):
         logger.warning(warning)
-
-
-class _Tally:
-    """Counts the rows that have an error, a truncated text or a cut answer, and remembers the first few of each."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._examples: dict[str, list[str]] = {}
-
-    def add(self, origin: str, prediction: Prediction) -> None:
-        for kind in (*prediction.keys() & {"error", "truncated"}, *filter(None, [prediction.get("cut")])):
-            self._counts[kind] += 1
-            if self._counts[kind] <= PROBLEMS_SHOWN:
-                example = f"{origin}: {prediction['error']}" if kind == "error" else origin
-                self._examples.setdefault(kind, []).append(example)
-
-    def warnings(self, total: int, names: dict[str, str]) -> Iterator[str]:
-        def share(kind: str) -> str:
-            return f"{self._counts[kind]:,} of {total:,}"
-
-        def first(kind: str) -> str:
-            return self._examples[kind][0]
-
-        if self._counts["truncated"]:
-            yield (
-                f"{share('truncated')} rows were truncated to the length limit, first at {first('truncated')}. "
-                f"{names['truncated']!r} marks them."
-            )
-        for reason, cause in CUTS.items():
-            if self._counts[reason]:
-                yield f"{share(reason)} answers were cut {cause}. {names['cut']!r} marks them."
-        if self._counts["error"]:
-            heading = f"{share('error')} rows have no prediction, and {names['error']!r} says why:"
-            yield "\n  ".join([heading, *self._examples["error"]])

@@ -3,9 +3,9 @@
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import TypeAdapter
 
@@ -13,14 +13,19 @@ from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import SPLITS, Columns, DataConfig, RecordData, RecordReading, Split
 from isotron.configs.vision import NevaData
 from isotron.data.records.columns import starts_with_data
+from isotron.data.records.pairs import read_pair
+from isotron.data.records.prompts import TemplateFormatter
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import BadRecords, Cell, Record, plain_name
+from isotron.data.records.record import BadRecordError, BadRecords, Cell, Record, plain_name
 from isotron.data.records.texts import columns_of
+from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError
 
 COLUMNS_KEY = "training_columns"
+
+PromptFormat = Literal["chat", "alpaca"]
 
 _ROWS_EXAMINED = 50
 
@@ -37,6 +42,8 @@ class TrainedColumns:
     ignored_fields: list[str] | None = None
     num_texts: int | None = field(default=None, compare=False)
     """1 for a classifier of single texts and 2 for one of pairs. No key says so if the columns had usual names."""
+    prompt_format: PromptFormat | None = field(default=None, compare=False)
+    """The layout that the training records' fields chose for their prompts, if they all chose the same."""
 
     @classmethod
     def read(cls, model: Path) -> Self:
@@ -112,8 +119,31 @@ def remember_columns(tokenizer: Tokenizer, data: DataConfig) -> None:
 
 
 def remember_num_texts(tokenizer: Tokenizer, num_texts: int) -> None:
+    _remember(tokenizer, num_texts=num_texts)
+
+
+def remember_prompt_format(formatter: TemplateFormatter, data: RecordData) -> None:
+    """Store the layout of the prompts, if the first records of all training files agree on one."""
+    firsts = (_first_records(each, formatter.read_options, _ROWS_EXAMINED) for each in _sources(data, "train"))
+    records = (record.without(data.ignored_fields or ()) for record in chain.from_iterable(firsts))
+    with suppress(BadRecordError, IsotronError):
+        formats = {_prompt_format(formatter, formatter.expanded(record)[0]) for record in records}
+        if len(formats) == 1 and None not in formats:
+            _remember(formatter.tokenizer, prompt_format=formats.pop())
+
+
+def _prompt_format(formatter: TemplateFormatter, record: Record) -> PromptFormat | None:
+    formats = formatter.formats
+    formatted = read_pair(record, formats)[0] if formatter.shares_prompt else formatter.formatted(record)
+    if isinstance(formatted, Conversation):
+        return "chat"
+    has_template = not formats.goes_by_fields or formats.remembered_for(record)
+    return "alpaca" if record.has("instruction") and not has_template else None
+
+
+def _remember(tokenizer: Tokenizer, **facts: Any) -> None:
     settings = tokenizer.backend.init_kwargs
-    settings[COLUMNS_KEY] = settings.get(COLUMNS_KEY, {}) | {"num_texts": num_texts}
+    settings[COLUMNS_KEY] = settings.get(COLUMNS_KEY, {}) | facts
 
 
 def _configured(data: RecordReading) -> TrainedColumns:

@@ -1,8 +1,10 @@
 """Every record comes out as it went in, in its place, and no file is lost."""
 
+import csv
 import datetime
 import gzip
 import json
+import os
 import shutil
 import subprocess
 import tracemalloc
@@ -15,14 +17,16 @@ import pyarrow.parquet
 import pytest
 
 from isotron.commands.main import main
-from isotron.commands.predict import run
+from isotron.commands.predict import LIBRARY_SETTINGS, run
 from isotron.commands.predict.encoders import Classifier
 from tests.support.hub import as_the_only_hub
 from tests.support.predicting import TEXTS, predict, predictions, read_rows
 from tests.support.runs import write_jsonl
 
 ROWS = [{"id": f"00{number}", "text": text} for number, text in enumerate(TEXTS)]
-FORMULAS = ["=1+1", "+1+1", "-1+1", "@SUM(1)", "\t=1+1", "\r=1+1", " =1+1", "a;=1+1", "+4912345"]
+FORMULAS = ["=1+1", "+1+1", "-1+1", "@SUM(1)", "\t=1+1", "\r=1+1", " =1+1", "\u3000\uff1d1+1", "+4912345", "-1\n=1+1"]
+INSIDE = ["a;=1+1;", "a\t=1+1\t", "a\n=1+1\n", 'a; "=1+1";', "a;-1+1", "a\n- b(1)", "a;\uff20b"]
+HARMLESS = ["a;-1.5;b", "Steps:\n- Open it.\n- Close it", "a = b, =c", "a;b=1"]
 
 
 def own_fields(rows):
@@ -117,24 +121,33 @@ def test_earlier_predictions_and_differing_fields_are_all_kept(classifier):
 
 @pytest.fixture
 def spreadsheet(classifier):
-    rows = [{"text": "a", "=header": text, "number": -1.5, "cell": "-2e3", "name": "Zoë 你好"} for text in FORMULAS]
+    texts = [*FORMULAS, *INSIDE, *HARMLESS]
+    rows = [{"text": "a", "=header": text, "number": -1.5, "cell": "-2e3", "name": "Zoë 你好"} for text in texts]
     predict(classifier, rows, output="out.csv")
     return Path("out.csv")
 
 
 def test_formulas_are_marked_as_text_in_a_csv(spreadsheet):
     rows = read_rows(spreadsheet.name)
-    assert [row["'=header"] for row in rows] == ["'" * (text != "a;=1+1") + text for text in FORMULAS]
+    cells = [row["'=header"] for row in rows]
+    assert [cell.replace("'", "") for cell in cells] == [*FORMULAS, *INSIDE, *HARMLESS]
+    assert all(cell.startswith("'") for cell in cells[: len(FORMULAS)])
+    assert cells[-len(HARMLESS) :] == HARMLESS
+    for delimiter in ",;\t":
+        with spreadsheet.open(encoding="utf-8-sig", newline="") as file:
+            cells = [cell.strip() for row in csv.reader(file, delimiter=delimiter) for cell in row]
+        signed = {cell.partition('"')[0] for cell in cells if cell.startswith(tuple("=+-@\uff1d\uff20"))}
+        assert signed <= {"-1.5", "-2e3", "- Open it.", "- Close it"}
     assert (rows[0]["number"], rows[0]["cell"], rows[0]["prediction"]) == ("-1.5", "-2e3", "'=none")
     assert spreadsheet.read_bytes().startswith(b"\xef\xbb\xbf")
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("libreoffice"), reason="LibreOffice is not installed.")
-def test_libreoffice_finds_no_formula(spreadsheet, tmp_path):
+@pytest.mark.parametrize("separators", ["44/59/9", "59"], ids=["comma, semicolon and tab", "semicolon"])
+def test_libreoffice_finds_no_formula(spreadsheet, tmp_path, separators):
     Path("unguarded.csv").write_text(spreadsheet.read_text("utf-8").replace("'", ""), "utf-8")
-    # It splits at commas, semicolons and tabs, as its dialog offers to.
-    convert = ["--headless", "--infilter=CSV:44/59/9,34,76", "--convert-to", "fods", "out.csv", "unguarded.csv"]
+    convert = ["--headless", f"--infilter=CSV:{separators},34,76", "--convert-to", "fods", "out.csv", "unguarded.csv"]
     subprocess.run(["libreoffice", f"-env:UserInstallation={tmp_path.as_uri()}/profile", *convert], check=True)
 
     def cells(name):
@@ -143,7 +156,7 @@ def test_libreoffice_finds_no_formula(spreadsheet, tmp_path):
 
     assert any("formula" in cell for cell in cells("unguarded.fods"))
     assert not any("formula" in cell for cell in cells("out.fods"))
-    assert {"-1.5", "-2000"} <= {cell.get("value") for cell in cells("out.fods")}
+    assert separators == "59" or {"-1.5", "-2000"} <= {cell.get("value") for cell in cells("out.fods")}
     assert "Zoë 你好" in Path("out.fods").read_text("utf-8")
 
 
@@ -161,6 +174,14 @@ def test_no_file_is_overwritten_without_being_asked(classifier):
         with pytest.raises(SystemExit, match=message):
             main(["predict", str(classifier), "in.jsonl", *output.split()])
     assert (Path("in.jsonl").read_bytes(), Path("notes.csv").read_text()) == (before, "mine")
+
+
+def test_a_glob_may_match_the_folder_of_the_output_and_the_callers_environment_stays(classifier):
+    write_jsonl("in.jsonl", ROWS)
+    before = dict(os.environ)
+    assert own_fields(predict(classifier, "*")) == ROWS
+    assert dict(os.environ) == before
+    assert before.keys().isdisjoint(LIBRARY_SETTINGS)
 
 
 def test_memory_does_not_grow_with_the_file(classifier, monkeypatch):

@@ -1,5 +1,7 @@
 """Each head's predictions equal those of transformers, which gets one record at a time."""
 
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
+from isotron.commands.main import main
 from isotron.data.text.tokenizer import byte_tokenizer
 from isotron.models import MegatronBertModel, MegatronGPTModel, MegatronNevaModel
 from tests.support import reference
@@ -162,6 +165,21 @@ def test_a_gpt_never_sees_the_records_answer_and_a_prompt_that_cannot_fit_fails_
 def test_options_lay_out_a_prompt(gpt, options, prompt):
     expected = answer_of(reference.load(gpt), encode(prompt), 4)
     assert predictions(gpt, [{"ask": "Why?", "reply": "So."}], "--max-length", 4, *options) == [expected]
+
+
+def test_empty_answers_are_counted_and_a_minimum_length_forbids_them(gpt, capsys):
+    model = reference.load(gpt)
+    with torch.no_grad():  # EOS is always the likeliest token.
+        model.transformer.ln_f.weight.zero_()
+        model.transformer.ln_f.bias.fill_(1)
+        model.lm_head.weight[[*encode("x"), EOS]] = torch.tensor([[9.0], [10.0]]).to(model.dtype)
+    model.save_pretrained(shutil.copytree(gpt, "silent"))
+    assert predictions("silent", ROWS[:2]) == ["", ""]
+    assert re.search(r"2 of 2 answers are empty, first at in\.jsonl:1.*--min-length", capsys.readouterr().err)
+    assert predictions("silent", ROWS[:2], "--min-length=2") == ["xx", "xx"]
+    assert "empty" not in capsys.readouterr().err
+    main(["generate", "silent", "Hi"])
+    assert re.search("The answer was empty.*--min-length", capsys.readouterr().err)
 
 
 def test_a_sampled_answer_depends_on_the_seed_and_the_rows_place_and_not_on_the_batch(gpt):

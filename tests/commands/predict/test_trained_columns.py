@@ -2,14 +2,17 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from isotron.commands.main import main
+from isotron.data.records.formats import ALPACA
 from isotron.data.records.trained_columns import TrainedColumns
 from isotron.models import MegatronBertModel, MegatronGPTModel
 from tests.support.predicting import predict, predictions
 from tests.support.runs import bare_model, train, validate, write_jsonl
+from tests.support.shown import assistant, user
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 TICKETS = [
@@ -114,8 +117,40 @@ def test_a_gpt_is_prompted_as_in_training(gpt, keys, prompt):
     (expected,) = MegatronGPTModel.restore_from(gpt).generate([prompt], {"max_length": 6})["completions"]
     rows = [row, row | {"reply": None}, {"ask": "Why?"}, {"text": "Why?"}]
     assert predictions("trained", rows, "--max-length=6") == [expected.removeprefix(" ")] * 4
+    assert predictions("trained", [row], "--max-length=6", "--text-key=ask") == [expected.removeprefix(" ")]
     with pytest.raises(SystemExit, match=r"no column 'ask', .* It has: 'other'.\n.*--text-key.*--prompt-template"):
         predict("trained", [{"other": "Why?"}])
+
+
+def trained_on(model, recipe, rows, name):
+    keys = [f"model.restore_from_path={model}", f"model.data.train_ds.file_names={write_jsonl('rows.jsonl', rows)}"]
+    trained = bare_model(recipe, *keys)
+    trained._runtime.data.mixture("train")
+    trained.save_to(name)
+    return name
+
+
+def test_plain_prompts_get_the_layout_of_the_last_training(gpt, capsys):
+    def answers(model, rows, *options):
+        return predictions(model, rows, "--max-length=6", *options)
+
+    chat, alpaca = {"messages": [user("Hi"), assistant("Hello")]}, {"instruction": "Hi", "output": "Hello"}
+    plain = [{"text": "Why?"}, {"question": "Why?", "answer": "So."}, {"prompt": "Why?"}]
+    continued, asked = answers(gpt, [{"text": "Why?"}, {"messages": [user("Why?")]}])
+    assert continued != asked
+    trained_on(gpt, "gpt_sft", [chat], "chat")
+    assert answers("chat", plain) == [asked] * 3
+    assert "was trained on chats" in capsys.readouterr().err
+    assert answers("chat", plain, "--no-chat") == [continued] * 3
+    main(["generate", "chat", "Why?", "--max-length=1"])
+    assert "add --chat" in capsys.readouterr().err
+
+    pair = {"prompt": [user("Hi")], "chosen": [assistant("Hello")], "rejected": [assistant("No")]}
+    for recipe, rows, expected in (("gpt_dpo", [pair], "chat"), ("gpt_sft", [chat, alpaca], None)):
+        assert TrainedColumns.read(Path(trained_on("chat", recipe, rows, recipe))).prompt_format == expected
+    with patch.dict(ALPACA, {None: "Task: {instruction} Answer: {output}"}):  # The model has few positions.
+        trained_on("chat", "gpt_sft", [alpaca], "alpaca")
+        assert answers("alpaca", plain) == answers(gpt, [{"text": "Task: Why? Answer:"}]) * 3
 
 
 def test_a_model_that_was_stored_without_columns_reads_the_usual_ones():
