@@ -11,7 +11,8 @@ from os.path import commonprefix
 from typing import Any, TypeVar
 
 from isotron.configs.generation import parse_generation
-from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
+from isotron.data.records.bad_records import BadRecords
+from isotron.data.records.record import BadRecordError, Record, as_json
 from isotron.data.records.trained_columns import TrainedColumns
 from isotron.errors import IsotronError, first_few, printable_json, printable_text
 from isotron.generation.sampling import FinishReason, Generation, streamed_to

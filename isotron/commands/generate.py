@@ -14,8 +14,9 @@ from isotron.commands.generation_options import add_generation_options
 from isotron.commands.main import COMMANDS
 from isotron.configs.generation import parse_generation
 from isotron.convert.location import require_local_model
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.readers.json_records import read_json_records
-from isotron.data.records.record import BadRecords, Record
+from isotron.data.records.record import Record
 from isotron.errors import IsotronError, printable_text
 from isotron.process_state import print_exactly
 

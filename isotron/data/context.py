@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from isotron.configs.architecture import Architecture
 from isotron.configs.data import RecordReading
-from isotron.data.records.record import PROBLEMS_SHOWN
+from isotron.data.records.bad_records import PROBLEMS_SHOWN
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError
 

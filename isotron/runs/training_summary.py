@@ -20,12 +20,13 @@ from isotron.configs.job import Job
 from isotron.convert.checkpoint.manifest import Manifest, is_checkpoint
 from isotron.convert.folders import SUMMARY_FILE
 from isotron.convert.spares import run_folder_of
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.dataset import RecordDataset
 from isotron.data.records.formats import ALPACA, DEFAULT_TEMPLATE
 from isotron.data.records.pairs import read_pair
 from isotron.data.records.prompts import TemplateFormatter
 from isotron.data.records.readers.sources import matching_names, open_records
-from isotron.data.records.record import BadRecordError, BadRecords, Record
+from isotron.data.records.record import BadRecordError, Record
 from isotron.data.samples import Mixture
 from isotron.data.text.chat.conversation import Conversation
 from isotron.errors import IsotronError

@@ -21,7 +21,7 @@ from isotron.convert.saved_model import WHOLE, Base, Description, RandomStart
 from isotron.convert.source import ModelSource, open_source
 from isotron.convert.stored import WORD_EMBEDDINGS
 from isotron.data.context import DataContext
-from isotron.data.records.record import PROBLEMS_SHOWN
+from isotron.data.records.bad_records import PROBLEMS_SHOWN
 from isotron.data.samples import Mixture, Sample
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, first_few, raise_problems

@@ -16,14 +16,8 @@ from isotron.configs.data import Columns, Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.holdout import Subject
-from isotron.data.records.encoding import Tokenized
-from isotron.data.records.labels import USUAL_MARKS, Label, as_label, folded, is_whole_number
-from isotron.data.records.limits import MAX_WORDS
-from isotron.data.records.reading import Need
-from isotron.data.records.record import BadRecordError, Record, as_list, as_text, require_few
-from isotron.data.records.spans import (
+from isotron.data.records.annotations import (
     ONLY_SPANS,
-    OUTSIDE,
     SPAN_FIELDS,
     TAG_FIELDS,
     TEXT_FIELDS,
@@ -31,6 +25,12 @@ from isotron.data.records.spans import (
     span_field,
     tagged_words,
 )
+from isotron.data.records.encoding import Tokenized
+from isotron.data.records.labels import USUAL_MARKS, Label, as_label, folded, is_whole_number
+from isotron.data.records.limits import MAX_WORDS
+from isotron.data.records.reading import Need
+from isotron.data.records.record import BadRecordError, Record, as_list, as_text, require_few
+from isotron.data.records.spans import OUTSIDE
 from isotron.data.records.texts import LABEL_KEY, TEXT_KEY, field_among, is_supervised
 from isotron.data.samples import NO_LABEL, Sample, segmented_sample
 from isotron.data.text.piece import Piece

@@ -21,8 +21,8 @@ from isotron import IsotronError
 from isotron.commands import check_data
 from isotron.commands.main import main
 from isotron.configs.job import parse_job
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.readers import read_records
-from isotron.data.records.record import BadRecords
 from isotron.errors import did_you_mean
 from isotron.specs.inputs import as_records
 from tests.support.capped import run_capped

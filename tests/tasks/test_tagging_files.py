@@ -11,9 +11,10 @@ import pytest
 from isotron import IsotronError
 from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import TrainingFiles
+from isotron.data.records.annotations import span_field, tagged_words
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.readers.sources import open_records
-from isotron.data.records.record import BadRecordError, BadRecords, Cell, Record
-from isotron.data.records.spans import span_field, tagged_words
+from isotron.data.records.record import BadRecordError, Cell, Record
 from isotron.models import MegatronBertModel
 from isotron.tasks.tag import TagFormatter
 from tests.support import bert_tasks

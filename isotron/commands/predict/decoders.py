@@ -12,12 +12,13 @@ from isotron.commands.predict.journal import Prediction
 from isotron.commands.predict.predictor import Predictor, column_list, marked, missing_column, rounded
 from isotron.commands.predict.request import GENERATION_OPTIONS, Request
 from isotron.commands.predict.text_columns import require_columns, value_of
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.encoding import Formatter
 from isotron.data.records.formats import Formatted
 from isotron.data.records.messages import CONVERSATION_FIELDS, as_turns, conversation_field
 from isotron.data.records.pairs import read_pair
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import BadRecordError, BadRecords, Record
+from isotron.data.records.record import BadRecordError, Record
 from isotron.data.records.texts import columns_of
 from isotron.data.samples import Sample
 from isotron.data.text.template import PromptTemplate

@@ -13,10 +13,10 @@ from isotron.commands.predict.request import Request
 from isotron.commands.predict.text_columns import TextColumns, name_of, value_of
 from isotron.configs.architecture.bert import DOCUMENT_PROMPTS, QUERY_PROMPT
 from isotron.configs.data import Columns
+from isotron.data.records.annotations import TEXT_FIELDS, WORD_FIELDS
 from isotron.data.records.reading import Need, ReadOptions
 from isotron.data.records.record import BadRecordError, Record, as_list, as_texts, plain_name
 from isotron.data.records.retrieval import DOCUMENT_LISTS, DOCUMENTS, QUERIES
-from isotron.data.records.spans import TEXT_FIELDS, WORD_FIELDS
 from isotron.data.records.texts import PARTNER_FIELDS, columns_of, text_piece
 from isotron.data.samples import Sample
 from isotron.data.text.piece import Piece

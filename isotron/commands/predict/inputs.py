@@ -12,6 +12,7 @@ from typing import Any
 from isotron.commands.generate import RECORDS_START
 from isotron.commands.predict.journal import UNFINISHED
 from isotron.commands.predict.request import Request, in_own_words
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.readers import conll, read_records
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records, require_local_records
 from isotron.data.records.readers.text import (
@@ -24,7 +25,7 @@ from isotron.data.records.readers.text import (
     suffix_of,
 )
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import BadRecords, Record, plain_name
+from isotron.data.records.record import Record, plain_name
 from isotron.data.text.tokenizer import HUB_SCHEME
 from isotron.errors import IsotronError, printable
 

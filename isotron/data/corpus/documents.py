@@ -9,12 +9,13 @@ from pathlib import Path
 
 from isotron.configs.data import CorpusData
 from isotron.data.chunking import in_batches
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.limits import MAX_RECORD_CHARACTERS
 from isotron.data.records.readers import TABLE_SUFFIXES
 from isotron.data.records.readers.sources import RecordSource
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of, open_text, suffix_of
 from isotron.data.records.reading import Need, ReadOptions
-from isotron.data.records.record import BadRecordError, BadRecords, Record
+from isotron.data.records.record import BadRecordError, Record
 from isotron.errors import IsotronError, printable
 
 Blocks = Iterable[str]

@@ -9,10 +9,10 @@ from pathlib import Path
 from isotron.data.chunking import in_batches
 from isotron.data.corpus.documents import RECORD_SUFFIXES, TEXT_SUFFIXES, Blocks, paragraphs, record_texts
 from isotron.data.corpus.indexed import CorpusWriter, IndexedCorpus, record_tokenizer, tokens_digest, write_corpus
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.readers import read_records
 from isotron.data.records.readers.text import suffix_of
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import BadRecords
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError
 

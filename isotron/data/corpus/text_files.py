@@ -16,10 +16,10 @@ from isotron.atomic import written_aside
 from isotron.configs.data import CorpusData
 from isotron.data.cache_folder import cache_path, locked
 from isotron.data.corpus.documents import TEXT_SUFFIXES, has_records, read_options
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.readers.hf_datasets import HubName, is_saved_dataset
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records
 from isotron.data.records.readers.text import first_bytes, suffix_of
-from isotron.data.records.record import BadRecords
 from isotron.errors import IsotronError, did_you_mean, first_few, printable
 from isotron.hashing import outlast_tick
 from isotron.seeding import derive_seed

@@ -8,10 +8,11 @@ from typing import Any
 
 from isotron.configs.aligned_files import Targets
 from isotron.configs.data import RecordFiles
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.readers.sources import RecordSource
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of, open_text
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import BadRecordError, BadRecords, Record, require_file
+from isotron.data.records.record import BadRecordError, Record, require_file
 from isotron.errors import IsotronError, printable
 from isotron.hashing import file_digest
 

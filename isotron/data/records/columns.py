@@ -3,8 +3,8 @@
 import difflib
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -14,8 +14,7 @@ from isotron.data.records.record import Record, plain_name
 
 _MAX_COLUMNS = 200
 _SHOWN_CHARACTERS = 300
-_NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")
-_ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
+NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")
 _WORD = re.compile(r"[\u0e00-\u0eff]{1,5}|[\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+")
 """Matches roughly a word, also in Thai, Lao, Japanese and Chinese, which have no spaces."""
 _ID = re.compile(r"[\w-]{0,40}[0-9][\w-]{0,40}", re.ASCII)
@@ -106,12 +105,12 @@ def advice_on_fields(options: ReadOptions, records: Sequence[Record]) -> str:
     names = list(record.fields)[:_MAX_COLUMNS]
     columns = [Column.of(name, (each.fields.get(name) for each in records)) for name in names]
     met = [need for need in options.needs if _is_met(need, record)]
-    taken = {plain_name(record.column_for(name) or "") for need in met for name in _names_of(need)}
+    taken = {plain_name(record.column_for(name) or "") for need in met for name in need.names}
     free = [each for each in columns if plain_name(each.name) not in taken]
     unmet = [need for need in options.needs if need not in met]
     if any(need.kind == "chat" for need in met) or (options.need("chat") and any(each.is_chat for each in free)):
         unmet = [need for need in unmet if need.kind != "text"]
-    found = _likely_columns([need for need in unmet if need.key], free)
+    found = likely_columns([need for need in unmet if need.key], free)
     if not found:
         keys = dict.fromkeys(need.key for need in unmet if need.key and need.kind not in ("chat", "image"))
         return f"To read another column, name it in {' or '.join(keys)}." if keys else ""
@@ -127,19 +126,15 @@ def template_columns(record: Record) -> list[str]:
     texts = {name: value for name, value in islice(record.fields.items(), 20) if isinstance(value, str)}
     columns = [Column.of(name, [value]) for name, value in texts.items() if _PLACEHOLDER_NAME.fullmatch(name)]
     columns = [each for each in columns if not _ID_NAME.fullmatch(plain_name(each.name))]
-    names = [each.name for each in columns if len(columns) <= 2 or not each.matches(_NUMBER)]
+    names = [each.name for each in columns if len(columns) <= 2 or not each.matches(NUMBER)]
     return sorted(names, key=lambda name: bool(re.search(_HINTS["completion"], plain_name(name))))
 
 
-def _names_of(need: Need) -> Sequence[str]:
-    return need.chosen or [need.name, *need.synonyms]
-
-
 def _is_met(need: Need, record: Record) -> bool:
-    return (all if need.chosen else any)(map(record.column_for, _names_of(need)))
+    return (all if need.chosen else any)(map(record.column_for, need.names))
 
 
-def _likely_columns(needs: Sequence[Need], columns: Sequence[Column]) -> list[tuple[Need, list[str]]]:
+def likely_columns(needs: Sequence[Need], columns: Sequence[Column]) -> list[tuple[Need, list[str]]]:
     """Choose columns for as many of `needs` as possible. Plain texts take what the other kinds leave."""
     found: dict[int, list[str]] = {}
 
@@ -154,7 +149,7 @@ def _likely_columns(needs: Sequence[Need], columns: Sequence[Column]) -> list[tu
         if names := _respelt(need, free()) or [each.name for each in _fitting(need, candidates())]:
             found[number] = names
     texts = [number for number, need in enumerate(needs) if need.kind.startswith("text") and number not in found]
-    left = [each for each in candidates() if not each.matches(_NUMBER)]
+    left = [each for each in candidates() if not each.matches(NUMBER)]
     longest = sorted(left, key=lambda each: -each.length)[: len(texts)]
     found |= {number: [each.name] for number, each in zip(texts, sorted(longest, key=left.index), strict=False)}
     return [(needs[number], found[number]) for number in sorted(found)]
@@ -179,10 +174,10 @@ def _fitting(need: Need, columns: Sequence[Column]) -> list[Column]:
         case "tags":
             return (sorted(lists, key=_item_variety) or [each for each in columns if "O" in each.values])[:1]
         case "words":
-            words = [each for each in columns if not each.matches(_NUMBER)]
+            words = [each for each in columns if not each.matches(NUMBER)]
             return (lists or sorted(words, key=lambda each: (each.is_text, each.variety, each.length)))[-1:]
         case "number":
-            numbers = [each for each in columns if each.is_yes_or_no or each.matches(_NUMBER)]
+            numbers = [each for each in columns if each.is_yes_or_no or each.matches(NUMBER)]
             return sorted(numbers, key=lambda each: (each not in named, not each.is_yes_or_no))[:1]
         case "texts":
             return [each for each in columns if each in named or (each.is_text and each.mean_words >= 3)]
@@ -212,74 +207,3 @@ def _override(need: Need, columns: Sequence[str]) -> str:
 
 def _quoted(name: str) -> str:
     return '"' + name.replace('"', '\\"') + '"'
-
-
-# Tables without a header. Each function takes a table's first rows, which all have the same number of cells.
-
-
-def _columns_of(rows: Sequence[Sequence[str]]) -> list[Column]:
-    return [Column.of(str(place), cells) for place, cells in enumerate(zip(*rows, strict=True))]
-
-
-def starts_with_data(rows: Sequence[Sequence[str]]) -> bool:
-    """Tell whether the first row is like the others: it has a number above numbers, a label again, or a sentence."""
-    for cell, column in zip(map(str.strip, rows[0]), _columns_of(rows), strict=True):
-        is_repeated = column.is_label and column.values.count(cell) > 1
-        is_of_a_kind = column.matches(_NUMBER) or column.matches(_ENTITY_TAG) or column.is_list
-        is_sentence = count_words(cell) >= (min(max(column.mean_words / 2, 4), 6) if len(rows) > 1 else 6)
-        if cell and (is_of_a_kind or is_repeated or is_sentence):
-            return True
-    return False
-
-
-def starts_with_names(rows: Sequence[Sequence[str]]) -> bool:
-    """Tell whether the first row has a word above a column of numbers."""
-    below = zip(map(str.strip, rows[0]), _columns_of(rows[1:]), strict=False)
-    return any(cell.isidentifier() and column.matches(_NUMBER) for cell, column in below)
-
-
-def may_start_with_names(rows: Sequence[Sequence[str]]) -> bool:
-    """Tell whether the first row stands out as a header would: above numbers, above sentences, or above labels."""
-    pairs = list(zip(map(str.strip, rows[0]), _columns_of(rows[1:]), strict=False))
-    texts = [(cell, column) for cell, column in pairs if column.is_text]
-    are_short = all(count_words(cell) == 1 and min(map(count_words, column.values)) > 2 for cell, column in texts)
-    is_unlike_labels = any(column.is_label for _, column in pairs) and not starts_with_data(rows)
-    return starts_with_names(rows) or (bool(texts) and are_short) or is_unlike_labels
-
-
-def certain_names(rows: Sequence[Sequence[str]]) -> list[str] | None:
-    """Name the columns of labelled texts, if there is one column of labels, one or two of texts, and else only ids."""
-    columns = _columns_of(rows)
-    labels = [each for each in columns if each.is_label]
-    texts = [each for each in columns if each.is_text]
-    others = [each for each in columns if each.values and each not in (*labels, *texts)]
-    if len(labels) != 1 or len(texts) not in (1, 2) or not all(each.is_id for each in others):
-        return None
-    # Where a doubt remains that the first row is data, it must not become a sample.
-    first = dict(zip(columns, map(str.strip, rows[0]), strict=True))
-    is_known_label = labels[0].is_yes_or_no or labels[0].values.count(first[labels[0]]) > 1
-    if not is_known_label or may_start_with_names(rows) or any(first[each].isdigit() for each in texts):
-        return None
-    return _named(columns, dict(zip([*labels, *texts], ("label", "text", "text_pair"), strict=False)))
-
-
-def likely_names(rows: Sequence[Sequence[str]], needs: Sequence[Need]) -> list[str]:
-    """Give each of a recipe's fields the column that most likely holds it."""
-    columns = _columns_of(rows)
-    if len(columns) == 1 and not columns[0].is_chat:
-        return ["text"]
-    has_chat = any(each.is_chat for each in columns) and any(need.kind == "chat" for need in needs)
-    needs = [need for need in needs if not (has_chat and need.kind == "text")]
-    unchosen = [replace(need, kind="label" if need.kind == "labels" else need.kind, chosen=()) for need in needs]
-    without_ids = [each for each in columns if not each.is_id]
-    found = _likely_columns(unchosen, without_ids if len(without_ids) >= len(needs) else columns)
-    names = {need.name: [_names_of(need)[0], "text_pair"] for need in needs}
-    pairs = (pair for need, places in found for pair in zip(places, names[need.name], strict=False))
-    return _named(columns, {columns[int(place)]: name for place, name in pairs})
-
-
-def _named(columns: Sequence[Column], names: Mapping[Column, str]) -> list[str]:
-    ids = [each for each in columns if each.is_id and each not in names]
-    return [
-        names.get(each) or ("id" if ids == [each] else f"column_{place}") for place, each in enumerate(columns, start=1)
-    ]

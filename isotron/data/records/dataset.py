@@ -13,11 +13,12 @@ from isotron.configs.data import EvaluationFiles, RecordData, Split
 from isotron.data.context import DataContext
 from isotron.data.holdout import HELD_OUT
 from isotron.data.records.aligned_lines import with_targets
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.cache import TokenTable
 from isotron.data.records.encoding import Formatter, Tokenized
 from isotron.data.records.held_out import one_side
 from isotron.data.records.readers.sources import ListedRecords, RecordSource, matching_names, open_records
-from isotron.data.records.record import BadRecordError, BadRecords, Record, as_json
+from isotron.data.records.record import BadRecordError, Record, as_json
 from isotron.data.records.weights import with_range
 from isotron.data.samples import CountedDataset, Counts, Dataset, Mixture, Sample, ScanReport
 from isotron.errors import IsotronError, first_few

@@ -15,12 +15,13 @@ from isotron.data.chunking import in_batches
 from isotron.data.context import DataContext
 from isotron.data.holdout import Subject
 from isotron.data.records import notes
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.labels import yes_as_one
 from isotron.data.records.limits import MAX_RECORD_CHARACTERS, TOO_LARGE
 from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.notes import Note
 from isotron.data.records.reading import Need, ReadOptions
-from isotron.data.records.record import BadRecordError, BadRecords, ClassNumber, Record, as_numbers
+from isotron.data.records.record import BadRecordError, ClassNumber, Record, as_numbers
 from isotron.data.records.unused import review_unused
 from isotron.data.records.weights import TURN_WEIGHTS, record_weight, turn_weights, with_weights
 from isotron.data.samples import IMAGE_TOKEN, Counts, Sample, next_token_sample

@@ -12,10 +12,11 @@ import numpy as np
 from isotron.atomic import written_aside
 from isotron.data.cache_folder import cache_path, locked
 from isotron.data.holdout import Subject, choose_held_out
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.encoding import Formatter
 from isotron.data.records.readers.sources import RecordSource
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import BadRecordError, BadRecords, Record
+from isotron.data.records.record import BadRecordError, Record
 from isotron.errors import IsotronError, first_few
 
 

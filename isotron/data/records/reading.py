@@ -25,6 +25,11 @@ class Need:
     chosen: Sequence[str] = ()
     """The columns that the key names now."""
 
+    @property
+    def names(self) -> Sequence[str]:
+        """The columns that the user chose, or else the field's usual names."""
+        return self.chosen or [self.name, *self.synonyms]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:

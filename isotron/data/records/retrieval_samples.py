@@ -18,11 +18,12 @@ from isotron.configs.data import Split
 from isotron.data.cache_folder import cache_path, locked
 from isotron.data.context import DataContext
 from isotron.data.holdout import Subject
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.dataset import RecordDataset
 from isotron.data.records.encoding import Tokenized
 from isotron.data.records.limits import MAX_ITEMS, too_many
 from isotron.data.records.notes import Note
-from isotron.data.records.record import BadRecords, Record
+from isotron.data.records.record import Record
 from isotron.data.records.retrieval import FIELD_NAMES, NEEDS, SearchReader, require_few_copies
 from isotron.data.records.texts import TextFormatter, is_supervised, text_piece
 from isotron.data.samples import NO_LABEL, Sample, segmented_sample

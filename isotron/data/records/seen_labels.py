@@ -13,6 +13,7 @@ from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import Split
 from isotron.configs.limits import MAX_LABELS
 from isotron.data.cache_folder import cache_path, locked
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.labels import (
     USUAL_MARKS,
     ClassName,
@@ -27,7 +28,7 @@ from isotron.data.records.limits import too_many
 from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import BadRecordError, BadRecords, Record, plain_name
+from isotron.data.records.record import BadRecordError, Record, plain_name
 from isotron.errors import IsotronError
 
 LabelReader = Callable[[Record], Iterable[tuple[str, Label]]]

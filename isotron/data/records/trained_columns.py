@@ -12,12 +12,13 @@ from pydantic import TypeAdapter
 from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import SPLITS, Columns, DataConfig, RecordData, RecordReading, Split
 from isotron.configs.vision import NevaData
-from isotron.data.records.columns import starts_with_data
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.pairs import read_pair
 from isotron.data.records.prompts import TemplateFormatter
+from isotron.data.records.readers.first_rows import starts_with_data
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import BadRecordError, BadRecords, Cell, Record, plain_name
+from isotron.data.records.record import BadRecordError, Cell, Record, plain_name
 from isotron.data.records.texts import columns_of
 from isotron.data.text.chat.conversation import Conversation
 from isotron.data.text.tokenizer import Tokenizer

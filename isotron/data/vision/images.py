@@ -24,15 +24,8 @@ from isotron.configs.vision import VisionArchitecture
 from isotron.data.cache_folder import cache_path, locked
 from isotron.data.chunking import in_batches
 from isotron.data.context import DataContext
-from isotron.data.records.record import (
-    BadRecordError,
-    BadRecords,
-    MissingFieldError,
-    Record,
-    as_text,
-    as_texts,
-    require_few,
-)
+from isotron.data.records.bad_records import BadRecords
+from isotron.data.records.record import BadRecordError, MissingFieldError, Record, as_text, as_texts, require_few
 from isotron.data.text.chat.conversation import PLACEHOLDER, Conversation
 from isotron.errors import printable
 from isotron.hashing import file_version, outlast_tick

@@ -14,8 +14,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from isotron.configs.generation import GenerationConfig
 from isotron.configs.predictions import prediction_configs
 from isotron.data.batching.global_batch import GlobalBatch
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.dataset import RecordDataset, metadata_by_origin
-from isotron.data.records.record import BadRecordError, BadRecords
+from isotron.data.records.record import BadRecordError
 from isotron.data.samples import IMAGE_TOKEN, NO_LABEL, Dataset, Sample, main_term
 from isotron.data.text.piece import Piece
 from isotron.data.text.tokenizer import Tokenizer, stop_ids

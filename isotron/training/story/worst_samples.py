@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.dataset import RecordDataset
 from isotron.data.records.encoding import Tokenized
-from isotron.data.records.record import BadRecords
 from isotron.data.samples import Dataset
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, first_few

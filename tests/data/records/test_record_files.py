@@ -16,10 +16,10 @@ from pyarrow.parquet import write_table
 
 from isotron import IsotronError
 from isotron.commands.main import main
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.encoding import Formatter
 from isotron.data.records.readers import read_records
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import BadRecords
 from tests.support.processes import run_python
 from tests.support.runs import bare_model, write_jsonl
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.notes import Note
 from isotron.data.records.readers import conll
 from isotron.data.records.readers.headers import COLUMN_NAMES, find_header
@@ -15,7 +16,7 @@ from isotron.data.records.readers.tables import read_delimited
 from isotron.data.records.readers.text import first_bytes, first_lines, open_text, suffix_of
 from isotron.data.records.readers.word_rows import SENTENCE_COLUMNS, as_sentences
 from isotron.data.records.reading import Need, ReadOptions
-from isotron.data.records.record import BadRecords, Record, plain_name
+from isotron.data.records.record import Record, plain_name
 from isotron.errors import printable
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -65,8 +66,8 @@ def _read_tagged(
     name = printable(path)
     top = first_lines(file, name)
     words, tags = (options.with_mapped_column(need) for need in (words, tags))
-    word_names = [*(words.chosen or [words.name, *words.synonyms]), *conll.WORD_COLUMNS]
-    tag_names = [*(tags.chosen or [tags.name, *tags.synonyms]), *conll.TAG_COLUMNS]
+    word_names = [*words.names, *conll.WORD_COLUMNS]
+    tag_names = [*tags.names, *conll.TAG_COLUMNS]
     is_csv = suffix_of(path) == ".csv" and any(map(_DELIMITER.search, top[:1]))
     is_table = is_csv or _has_any(options.column_names or (), SENTENCE_COLUMNS)
     if not options.column_names and (header := find_header(top, [*word_names, *tag_names])):

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self, TextIO
 
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.limits import MAX_WORDS, too_many
 from isotron.data.records.notes import Note
 from isotron.data.records.readers.headers import COLUMN_NAMES
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of
 from isotron.data.records.reading import Need
-from isotron.data.records.record import BadRecords, Record, plain_name
+from isotron.data.records.record import Record, plain_name
 from isotron.errors import IsotronError
 
 WORD_COLUMNS = ("token", "word", "form", "tokens", "words")

@@ -9,18 +9,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from isotron.data.records.columns import (
-    Column,
+from isotron.data.records.bad_records import BadRecords
+from isotron.data.records.columns import Column
+from isotron.data.records.limits import MAX_FIELDS, too_many
+from isotron.data.records.notes import Note
+from isotron.data.records.readers.first_rows import (
     certain_names,
     likely_names,
     may_start_with_names,
     starts_with_data,
     starts_with_names,
 )
-from isotron.data.records.limits import MAX_FIELDS, too_many
-from isotron.data.records.notes import Note
 from isotron.data.records.reading import COLUMN_MAP, ReadOptions
-from isotron.data.records.record import BadRecords, plain_name
+from isotron.data.records.record import plain_name
 from isotron.errors import IsotronError, first_few
 
 LONGEST_NAME = 200

@@ -7,9 +7,10 @@ from itertools import count
 from typing import Any, TextIO
 
 from isotron.data.records import limits
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.loss_marks import WEIGHT_FIELDS
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of
-from isotron.data.records.record import BadRecordError, BadRecords, Record, RepeatedKeys, plain_name, shared_number
+from isotron.data.records.record import BadRecordError, Record, RepeatedKeys, plain_name, shared_number
 from isotron.errors import IsotronError
 
 _TABLE_ROW = re.compile(r"[^{#/][^{]*?[,;\t|]")

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from isotron.configs.data import SPLITS
+from isotron.data.records.annotations import with_span_field
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.columns import advice_on_fields
 from isotron.data.records.readers import read_records
 from isotron.data.records.readers.hf_datasets import (
@@ -19,8 +21,7 @@ from isotron.data.records.readers.hf_datasets import (
     is_saved_dataset,
 )
 from isotron.data.records.reading import ReadOptions, with_column_map
-from isotron.data.records.record import BadRecords, Record, require_file
-from isotron.data.records.spans import with_span_field
+from isotron.data.records.record import Record, require_file
 from isotron.errors import IsotronError, printable
 from isotron.hashing import file_digest, file_version
 from isotron.seeding import derive_seed

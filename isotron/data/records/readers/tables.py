@@ -9,11 +9,12 @@ from itertools import islice
 from typing import Any, Literal, TextIO
 
 from isotron.data.records import notes
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.limits import MAX_FIELDS, MAX_RECORD_CHARACTERS, TOO_LARGE, too_many
 from isotron.data.records.readers.headers import LONGEST_NAME, Header, header_of
 from isotron.data.records.readers.text import NOT_UNICODE, first_lines, is_undecoded, lines_of
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import BadRecords, Cell, Record, plain_name
+from isotron.data.records.record import Cell, Record, plain_name
 from isotron.errors import IsotronError
 
 _QUOTING_ADVICE = 'A cell with a quote must be in quotes itself, with "" for each of its own.'

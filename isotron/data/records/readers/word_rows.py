@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from isotron.data.records import notes
+from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.readers.conll import (
     DOCUMENT_START,
     TAG_COLUMNS,
@@ -12,7 +13,7 @@ from isotron.data.records.readers.conll import (
     sentence_record,
 )
 from isotron.data.records.reading import Need
-from isotron.data.records.record import BadRecordError, BadRecords, Record, as_list
+from isotron.data.records.record import BadRecordError, Record, as_list
 
 SENTENCE_COLUMNS = ("sentence #", "sentence#", "sentence_id", "sent_id", "sentence_idx", "sentence_no", "sentence")
 
