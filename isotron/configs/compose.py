@@ -11,14 +11,13 @@ from hydra import compose, initialize_config_dir, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 
-from isotron.configs.dict_overrides import apply_overrides
+from isotron.configs.dict_overrides import apply_overrides, dotted
 from isotron.configs.files import bounded_omegaconf
 from isotron.configs.hydra_errors import explained_hydra_errors
 from isotron.configs.job import RECIPES
 from isotron.configs.overrides import hydra_override
 from isotron.configs.paths import note_run_folder
 from isotron.configs.saved_config import fill_unset
-from isotron.configs.section import flatten
 from isotron.errors import IsotronError, did_you_mean
 from isotron.redaction import conceal_arguments
 
@@ -33,7 +32,7 @@ def load_recipe(name: str | os.PathLike[str], overrides: Mapping[str, Any] | Ite
     command line's overrides, such as `["model.micro_batch_size=2"]`.
     """
     path = None if name in RECIPES else _config_file(os.fspath(name))
-    values = flatten(overrides) if isinstance(overrides, Mapping) else {}
+    values = dotted(overrides) if isinstance(overrides, Mapping) else {}
     arguments = [] if isinstance(overrides, Mapping) else _arguments(overrides)
     conceal_arguments(arguments)
     state = GlobalHydra.instance()

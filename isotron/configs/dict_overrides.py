@@ -14,6 +14,16 @@ from isotron.errors import IsotronError
 _RECORDS_GO_ELSEWHERE = "A config names files. Give records in memory to the trainer: trainer.fit(model, records)."
 
 
+def dotted(overrides: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested keys into dotted ones, except the labels of class weights, which may have dots themselves."""
+    flat = {}
+    for name, value in overrides.items():
+        key = f"{prefix}.{name}" if prefix else str(name).lstrip("+")
+        is_group = isinstance(value, Mapping) and key != "model.loss.class_weights"
+        flat.update(dotted(value, key) if is_group else {key: value})
+    return flat
+
+
 def apply_overrides(config: DictConfig, overrides: Mapping[str, Any]) -> None:
     """Set each dotted key. An unknown one is added, so that the schema reports it with all others."""
     for key, value in overrides.items():
@@ -35,6 +45,6 @@ def _config_value(key: str, value: Any) -> Any:
         return [_config_value(key, item) for item in value]
     is_data = key.startswith("model.data.") and not key.startswith("model.data.chat_template_kwargs")
     if isinstance(value, Mapping) and not is_data:
-        return {name: _config_value(key, item) for name, item in value.items()}
+        return {_config_value(key, name): _config_value(key, item) for name, item in value.items()}
     advice = _RECORDS_GO_ELSEWHERE if is_data else "Give text, a path, a number, a bool, None, a list or a dict."
     raise IsotronError(f"{key} cannot hold a value of the type {type(value).__name__}. {advice}")

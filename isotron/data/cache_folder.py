@@ -4,11 +4,15 @@ import hashlib
 import json
 import os
 import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 import isotron
+from isotron.atomic import written_aside
 from isotron.errors import IsotronError
 from isotron.hashing import cache_home
 from isotron.locks import in_turn
@@ -23,6 +27,18 @@ def cache_path(folder: str | None, key: object) -> Path:
 def locked(entry: Path) -> AbstractContextManager[None]:
     """Lock an entry, so that only one process builds it."""
     return in_turn(entry.with_suffix(".lock"))
+
+
+def cached_arrays(folder: str | None, key: object, compute: Callable[[], Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
+    """Compute some arrays, or load those that another rank or run computed for `key`."""
+    entry = cache_path(folder, key).with_suffix(".npz")  # Unlike .npy, it has a checksum.
+    with locked(entry):
+        with suppress(Exception), np.load(entry) as stored:  # A damaged archive raises errors of many kinds.
+            return list(stored.values())
+        arrays = compute()
+        with written_aside(entry) as draft, draft.open("wb") as file:
+            np.savez_compressed(file, *arrays)
+    return arrays
 
 
 def writable_folder(configured: str | None) -> Path:

@@ -83,28 +83,37 @@ class _Choice:
         self._wanted = [held_out_count(size, fraction) for size in rows.file_sizes]
         self._given = [0] * len(rows.file_sizes)
         self._class_sizes = self._count_classes(rows.class_set_numbers)
+        self._can_divide_classes = 2 * len(self._class_sizes) <= len(self._groups)
 
     def held_out_rows(self) -> np.ndarray:
         order = self._order()
+        # Whole numbers that seldom repeat are quantities, such as prices, and training does not need each of them.
+        are_quantities = not self._can_divide_classes and all(name.lstrip("-").isdigit() for name in self._class_sizes)
         for group in order:
             if self._given == self._wanted:
                 break
-            self._take_within(group, self._wanted, keeps_classes=True)
-        # A file has given nothing if its groups are all too large, or if each is the last of a class.
-        most = [size - 1 for size in self._rows.file_sizes]
+            self._take_within(group, self._wanted, keeps_classes=not are_quantities)
         for file, wanted in enumerate(self._wanted):
-            if wanted and not self._given[file]:
-                own = order[np.isin(order, self._groups[self._rows.files == file])]
-                smallest_first = own[np.argsort(self._sizes[own], kind="stable")]
-                any(self._take_within(each, most, keeps) for keeps in (True, False) for each in smallest_first)
+            if self._given[file] < wanted:
+                self._top_up(file, order)
         return self._is_taken[self._groups]
+
+    def _top_up(self, file: int, order: np.ndarray) -> None:
+        """Take a file's smallest remaining group if that brings it nearer to its share, or if it has given nothing."""
+        left = order[np.isin(order, self._groups[self._rows.files == file]) & ~self._is_taken[order]]
+        smallest_first = left[np.argsort(self._sizes[left], kind="stable")]
+        limits = [size - 1 for size in self._rows.file_sizes]
+        if given := self._given[file]:
+            limits[file] = min(limits[file], 2 * self._wanted[file] - given - 1)
+        for keeps_classes in [True] if given else [True, False]:
+            if any(self._take_within(group, limits, keeps_classes) for group in smallest_first):
+                return
 
     def _order(self) -> np.ndarray:
         """Order the groups so that any number of the first has each class of each file in proportion."""
         rows = self._rows
         # Groups with several classes are one stratum. So are all groups, if most classes are too small to divide.
-        are_classes = 2 * len(self._class_sizes) <= len(self._groups)
-        is_one_class = np.array([are_classes and len(classes) == 1 for classes in rows.class_sets])
+        is_one_class = np.array([self._can_divide_classes and len(classes) == 1 for classes in rows.class_sets])
         classes = np.where(is_one_class[rows.class_set_numbers], rows.class_set_numbers + 1, 0)[self._by_group]
         lowest, highest = (each.reduceat(classes, self._starts) for each in (np.minimum, np.maximum))
         files = np.minimum.reduceat(rows.files[self._by_group], self._starts)

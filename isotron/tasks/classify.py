@@ -33,7 +33,7 @@ from isotron.data.records.labels import (
 from isotron.data.records.notes import Note
 from isotron.data.records.reading import Need, ReadOptions
 from isotron.data.records.record import BadRecordError, Record, plain_name
-from isotron.data.records.retrieval import JudgedPair, judged_pairs
+from isotron.data.records.retrieval import QUERIES, JudgedPair, judged_pairs
 from isotron.data.records.texts import (
     LABEL_KEY,
     PARTNER_FIELDS,
@@ -132,7 +132,10 @@ class ClassFormatter(LabelFormatter):
     def subject(self, record: Record) -> Subject:
         samples = self.expanded(record)
         classes = {name for each in samples for name in class_names(read_label(each, self.label_key)[1])}
-        return Subject([piece.text for piece in self.sequences(samples[0])[0]], classes)
+        texts = [piece.text for piece in self.sequences(samples[0])[0]]
+        first, _ = paired_fields(record, self.data, self._text_fields)
+        is_query = isinstance(samples[0], JudgedPair) or plain_name(str(first)) in QUERIES
+        return Subject(texts[:1] if is_query else texts, classes)  # A query is never divided, however common it is.
 
     def unused_note(self, key: str, num_texts: int) -> Note:
         note = super().unused_note(key, num_texts)

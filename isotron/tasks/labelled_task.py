@@ -191,6 +191,8 @@ class LabelledTask(TextTask):
             raise IsotronError(f"The training data ({files}) {too_many('different labels', MAX_LABELS)}")
         if len(labels) > 1:
             return labels
+        if not self.data.has_records("train"):  # The trainer may yet be given records, whose labels replace these.
+            return ("LABEL_0", "LABEL_1")
         if len(self._scanned.counts) < 2:
             raise self._too_few_classes()
         return tuple(sorted(self._scanned.counts))

@@ -92,6 +92,15 @@ def test_each_file_of_a_mix_gives_its_share_and_each_record_is_tokenized_once(mo
     assert targets[0] == targets[1] + 1
 
 
+def test_a_mix_validates_without_a_file_whose_held_out_records_are_dropped():
+    write("a.jsonl", [{"id": number, "input": f"{number}?", "output": "no"} for number in range(10)])
+    write("b.jsonl", [{"id": number, "input": f"{number}?" * 20, "output": "no"} for number in range(5)])
+    limit = ["model.data.validation_ds.max_seq_length=16", "model.data.train_ds.on_overlong=drop"]
+    spec = bare_spec("gpt_sft", "model.data.train_ds.file_names=[a.jsonl,b.jsonl]", FRACTION, *limit)
+    assert list(map(len, ids_of(spec, "validation"))) == [1]
+    assert "b.jsonl is not validated on" in spec.load_split("validation").warnings[0]
+
+
 def test_each_class_gives_its_share_and_stays_in_training():
     labels = ["common"] * 150 + ["rare"] * 48 + ["one", "other"]
     rows = [{"id": number, "text": f"Text {number}", "label": label} for number, label in enumerate(labels)]
@@ -112,6 +121,30 @@ def test_the_count_is_the_nearest_that_leaves_both_sides_a_row(size, fraction, c
 
 def test_a_group_above_the_share_is_held_out_whole():
     assert len(held([Subject([str(number // 4), str(number)]) for number in range(12)])) == 4
+
+
+def test_a_last_group_is_taken_if_that_comes_nearer_to_the_share():
+    rows = [Subject([str(number // 4)]) for number in range(100)]
+    assert [len(held(rows, fraction)) for fraction in (0.05, 0.06, 0.07)] == [4, 4, 8]
+
+
+def test_whole_numbers_that_do_not_repeat_are_not_classes():
+    assert len(held([Subject([f"House {number}"], [str(1000 * number)]) for number in range(100)])) == 10
+
+
+@pytest.mark.parametrize("recipe", ["bert_classify", "bert_embed"])
+def test_a_query_is_never_divided_and_the_count_is_explained(recipe):
+    rows = [{"id": n, "query": f"Query {n // 60}", "passage": f"Text {n}", "label": n % 2} for n in range(180)]
+    spec = bare_spec(recipe, write("a.jsonl", rows), FRACTION)
+    (trained,), (held_out,) = ids_of(spec, "train"), ids_of(spec, "validation")
+    assert sorted(len({number // 60 for number in side}) for side in (trained, held_out, trained + held_out)) == [
+        1,
+        2,
+        3,
+    ]
+    assert "holds out 60 of the 180 records in a.jsonl, and not 18" in spec.load_split("validation").warnings[0]
+    with pytest.raises(IsotronError, match="same query count as one"):
+        bare_spec(recipe, write("b.jsonl", rows[:60]), FRACTION).load_split("validation")
 
 
 def test_a_greeting_does_not_group_chats():

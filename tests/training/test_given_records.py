@@ -93,6 +93,19 @@ def test_a_data_set_is_read_and_named_by_its_present_content():
     assert stored(made(0)) == stored(made(0)) != stored(made(1))
 
 
+def test_a_filtered_column_is_read_in_order():
+    assert stored(pd.Series(TICKETS)[3:]) == stored(TICKETS[3:])
+
+
+def test_a_new_head_takes_its_labels_from_records_beside_a_validation_file():
+    spec = bare_spec("bert_classify", f"model.data.validation_ds.file_names=[{write_jsonl('a.jsonl', TICKETS[:1])}]")
+    with pytest.raises(IsotronError, match="A new head needs two labels"):
+        spec.load_split("validation")
+    spec = spec.with_data({"train_ds.file_names": [stored(TICKETS)]}, keeps_head=False)
+    assert spec.architecture.head.labels == ("billing", "bug", "other")
+    assert len(spec.load_split("validation").datasets[0]) == 1
+
+
 def test_values_of_numpy_and_torch_are_plain_numbers():
     name = stored([{"a": np.int64(1), "b": torch.tensor([1, 2]), "c": Path("x.png"), "d": pd.NaT}])
     assert json.loads(Path(name).read_text()) == {"a": 1, "b": [1, 2], "c": "x.png", "d": None}
@@ -168,6 +181,11 @@ def test_a_dict_of_overrides_takes_python_values():
     assert (data.train_ds.file_names, data.chat_template_kwargs) == (["a, b.jsonl"], {"documents": [{"title": "${x}"}]})
     assert (job.model.optim.lr, job.trainer.gradient_clip_val, job.trainer.default_epochs) == (1e-3, None, 3)
 
+    weights = {"model": {"loss": {"class_weights": {"v1.2": 2, "[other]": 3}}}}
+    assert parse_job(isotron.load_recipe("bert_classify", weights)).model.loss.class_weights == {
+        "v1.2": 2,
+        "[other]": 3,
+    }
     with pytest.raises(IsotronError, match=r"model\.lr is not a known key\. Did you mean model\.optim\.lr"):
         parse_job(isotron.load_recipe("gpt_sft", {"model": {"lr": 1}}))
     with pytest.raises(IsotronError, match=r"trainer\.fit\(model, records\)"):

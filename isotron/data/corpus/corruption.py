@@ -18,7 +18,7 @@ from isotron.data.samples import (
     source_target_sample,
 )
 from isotron.data.text.tokenizer import Tokenizer
-from isotron.errors import IsotronError
+from isotron.errors import IsotronError, counted
 from isotron.seeding import derive_seed
 
 _thread_local = threading.local()
@@ -164,8 +164,8 @@ class SentencePairDataset(CountedDataset):
         if with_order and len(documents.numbers) and np.diff(first_sentences).max() < 2:
             raise IsotronError(
                 f"No document of {corpus.name} has two sentences, which the sentence-order loss needs "
-                f"(this split has {len(documents.numbers)} documents). "
-                "Run isotron preprocess with --split-sentences, or set model.bert_binary_head=false."
+                f"(this split has {counted(len(documents.numbers), 'document')}). If isotron preprocess wrote it, "
+                "run that with --split-sentences. Otherwise set model.bert_binary_head=false."
             )
         room = config.seq_length - (3 if with_order else 2)
         sentence_starts = corpus.sequence_starts[first_sentences[0] : first_sentences[-1] + 1]

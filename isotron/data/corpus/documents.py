@@ -4,6 +4,7 @@ import io
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, groupby
 from pathlib import Path
 
@@ -39,26 +40,39 @@ def is_one_document(source: RecordSource, config: CorpusData) -> bool:
     return config.document_unit == "file" and not has_records(source)
 
 
-def read_options(config: CorpusData) -> ReadOptions:
+def encoding_of(source: RecordSource, config: CorpusData) -> str | None:
+    """Return the config's encoding, or None for a file that is Unicode text, since a folder may have both kinds."""
+    if config.encoding and type(source) is RecordSource:
+        with suppress(IsotronError), open_text(source.paths[0]) as file:
+            is_ascii = file.encoding == "utf-8"  # Some other encodings, such as ISO-2022-JP, use only ASCII's bytes.
+            while block := file.read(_BLOCK_CHARACTERS):
+                if is_undecoded(block):
+                    return config.encoding
+                is_ascii &= block.isascii()
+            return config.encoding if is_ascii else None
+    return config.encoding
+
+
+def records_of(source: RecordSource, config: CorpusData, bad: BadRecords) -> Iterator[Record]:
     need = Need("text", "text", key=_TEXT_KEY, chosen=[config.text_key] if config.text_key else [])
-    return ReadOptions(
-        field_names=[config.text_field], needs=[need], encoding=config.encoding, column_names=config.column_names
+    encoding = encoding_of(source, config)
+    options = ReadOptions(
+        field_names=[config.text_field], needs=[need], encoding=encoding, column_names=config.column_names
     )
+    return source.records(bad, options)
 
 
-def documents_of(source: RecordSource, config: CorpusData) -> Iterator[Blocks]:
-    """Yield a file's documents: its records, or else its paragraphs, its lines or all of its text."""
-    if is_one_document(source, config):
-        yield _blocks(source.paths[0], config.encoding)
-        return
+def documents_of(source: RecordSource, config: CorpusData) -> Iterable[Blocks]:
+    """Read a file's documents: its records, or else its paragraphs, its lines or all of its text."""
     if has_records(source):
         bad = BadRecords()
-        texts = record_texts(source.records(bad, read_options(config)), bad, config.text_field, _TEXT_KEY)
-    elif config.document_unit == "paragraph":
-        texts = paragraphs(source.paths[0], config.encoding)
-    else:
-        texts = (line.removesuffix("\n") for line in _lines(source.paths[0], config.encoding) if line.strip())
-    yield from ([text] for text in texts)
+        return ([text] for text in record_texts(records_of(source, config, bad), bad, config.text_field, _TEXT_KEY))
+    path, encoding = source.paths[0], encoding_of(source, config)
+    if config.document_unit == "paragraph":
+        return ([text] for text in paragraphs(path, encoding))
+    if config.document_unit == "line":
+        return ([line.removesuffix("\n")] for line in _lines(path, encoding) if line.strip())
+    return [_blocks(path, encoding)]
 
 
 def record_texts(records: Iterable[Record], bad: BadRecords, field_name: str, key: str) -> Iterator[str]:

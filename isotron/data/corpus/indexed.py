@@ -4,6 +4,7 @@ import filecmp
 import hashlib
 import json
 import struct
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -126,8 +127,8 @@ class CorpusWriter:
     def __init__(self, file: BinaryIO, vocab_size: int) -> None:
         self._file = file
         self._dtype_code = 8 if vocab_size < 65500 else 4  # The same choice as megatron-core's.
-        self._lengths: list[int] = []
-        self._first_sequences = [0]
+        self._lengths = array("i")
+        self._first_sequences = array("q", [0])
         self.num_documents = self.num_tokens = 0
         self.earlier_prefix: str | None = None
         """The new prefix of an earlier corpus that was renamed to make room for this one."""
@@ -139,7 +140,7 @@ class CorpusWriter:
     def extend(self, sequences: Document) -> None:
         """Add sequences to the current document."""
         self._write([token for sequence in sequences for token in sequence])
-        self._lengths += map(len, sequences)
+        self._lengths.extend(map(len, sequences))
 
     def end_document(self, ending: Sequence[int] = ()) -> None:
         """End the current document, with `ending` added to its last sequence."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,7 @@ from isotron.data.corpus.text_files import TextFiles, is_indexed, open_text_file
 from isotron.data.corpus.windows import DocumentRange
 from isotron.data.holdout import held_out_count
 from isotron.data.samples import Dataset, Mixture
-from isotron.errors import IsotronError
+from isotron.errors import IsotronError, counted
 from isotron.seeding import derive_seed
 
 _KEY = "model.data.data_prefix"
@@ -31,7 +32,7 @@ def load_corpora(
         return Mixture([])
     if blend is None:
         corpus = _built_in_corpus(context, append_eod=not isinstance(config, BertData))
-        return Mixture([_dataset(_share_of(corpus, config, split), split, context, make_dataset)])
+        return Mixture([_dataset(_share_of(corpus, config, split), config, split, context, make_dataset)])
 
     key = config.prefix_key(split)
     texts = {name: open_text_files(name, key, config) for name in blend.prefixes if not is_indexed(name)}
@@ -39,15 +40,14 @@ def load_corpora(
     if not texts and config.text_settings != CorpusData().text_settings:
         warnings.append(f"{key} names only .bin/.idx pairs, so the keys for reading text have no effect on them.")
     parts = dict(zip(texts, _text_parts(list(texts.values()), config, split, context), strict=True))
+    is_optional = split == "validation" and config.has_default_split
     datasets, weights, corpora = [], [], []
     for number, name in enumerate(blend.prefixes):
         documents = parts[name] if name in texts else _share_of(_indexed(name, context), config, split)
-        try:
-            dataset = documents and _dataset(documents, split, context, make_dataset)
-        except IsotronError:
-            if name not in texts or split != "validation" or not config.has_default_split:
-                raise
-            dataset = None
+        dataset = None
+        # Text is held out by default, and that must not stop a run if it is too little for a sample.
+        with suppress(IsotronError) if name in texts and is_optional else nullcontext():
+            dataset = _dataset(documents, config, split, context, make_dataset) if documents else None
         if documents and dataset:
             datasets.append(dataset)
             weights += blend.weights[number : number + 1] if blend.weights else []
@@ -97,7 +97,11 @@ def _share_of(corpus: Corpus, config: CorpusData, split: Split) -> DocumentRange
 
 
 def _dataset(
-    documents: DocumentRange, split: Split, context: DataContext, make_dataset: Callable[[DocumentRange], Dataset]
+    documents: DocumentRange,
+    config: CorpusData,
+    split: Split,
+    context: DataContext,
+    make_dataset: Callable[[DocumentRange], Dataset],
 ) -> Dataset:
     corpus = documents.corpus
     excerpts = corpus.excerpts()
@@ -107,14 +111,18 @@ def _dataset(
             f"{corpus.name} has the token id {excerpts.max()}, but the tokenizer has "
             f"{context.tokenizer.vocab_size} entries. Name the corpus's tokenizer in model.tokenizer.type."
         )
-    dataset = make_dataset(documents)
-    if not len(dataset):
-        raise IsotronError(
-            f"{corpus.name} has {corpus.num_documents} documents, and the {split} split's {len(documents.numbers)} "
-            "make no sample. Give that split a larger share, or 0, in model.data.splits_string. Or set "
-            "model.data.validation_fraction in its place, which can also hold out the end of a long text file."
-        )
-    return dataset
+    if dataset := make_dataset(documents):
+        return dataset
+    advice = (
+        "Give that split a larger share, or 0, in model.data.splits_string. Or set model.data.validation_fraction in "
+        "its place, which can also hold out the end of a long text file."
+    )
+    if config.validation_fraction is not None:
+        advice = "Add more text, or change model.data.validation_fraction."
+    raise IsotronError(
+        f"{corpus.name} has {counted(corpus.num_documents, 'document')}, and the {split} split's "
+        f"{len(documents.numbers):,} make no sample. {advice}"
+    )
 
 
 def _digest(corpora: Sequence[Corpus]) -> str:

@@ -12,13 +12,14 @@ import numpy as np
 
 from isotron.atomic import written_aside
 from isotron.configs.data import BertData, CorpusData
-from isotron.data.cache_folder import cache_path, locked
+from isotron.data.cache_folder import cache_path, cached_arrays, locked
 from isotron.data.corpus.documents import Blocks, documents_of, is_one_document
 from isotron.data.corpus.indexed import IndexedCorpus, tokens_digest, write_corpus
 from isotron.data.corpus.preprocess import add_documents
 from isotron.data.corpus.text_files import TextFiles
 from isotron.data.holdout import HELD_OUT, Subject, choose_held_out
 from isotron.data.text.tokenizer import Tokenizer
+from isotron.errors import counted
 from isotron.progress import overall_progress_of
 
 _LONGEST_SEARCH = 1000
@@ -57,13 +58,7 @@ class Side:
 def sides_of(corpora: Sequence[TextFiles], config: CorpusData, fraction: float, is_held_out: bool) -> list[Side]:
     """Divide each corpus by its content. A document that several of them have is on one side in all."""
     key = ["held-out text", [each.digest for each in corpora], config.text_settings, fraction]
-    entry = cache_path(config.index_mapping_dir, key).with_suffix(".npz")  # Unlike .npy, it has a checksum.
-    with locked(entry):
-        with suppress(Exception), np.load(entry) as stored:  # A damaged archive raises errors of many kinds.
-            return [Side(stored[f"arr_{number}"], fraction, is_held_out) for number in range(len(corpora))]
-        borders = _choose_borders(corpora, config, fraction)
-        with written_aside(entry) as draft, draft.open("wb") as file:
-            np.savez_compressed(file, *borders)
+    borders = cached_arrays(config.index_mapping_dir, key, lambda: _choose_borders(corpora, config, fraction))
     return [Side(each, fraction, is_held_out) for each in borders]
 
 
@@ -128,9 +123,9 @@ def text_corpus(files: TextFiles, side: Side | None, config: CorpusData, tokeniz
                 files.require_unchanged()
             with written_aside(receipt) as draft:
                 draft.write_text(json.dumps(list(map(tokens_digest, pair))))
-            left_out = f", leaving out {empty:,} empty ones" if empty else ""
             logging.getLogger("isotron").info(
-                f"Tokenized {name}: {writer.num_tokens:,} tokens in {writer.num_documents:,} document(s){left_out}."
+                f"{name}: tokenized {counted(writer.num_documents, 'document')} into "
+                f"{counted(writer.num_tokens, 'token')}" + (f", and left out {empty:,} without text." if empty else ".")
             )
     return IndexedCorpus(str(prefix), "model.data.index_mapping_dir", name) if pair[0].stat().st_size else None
 

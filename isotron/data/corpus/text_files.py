@@ -7,24 +7,27 @@ import os
 import re
 import zlib
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE, BOM_UTF32_BE
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from isotron.atomic import written_aside
 from isotron.configs.data import CorpusData
-from isotron.data.cache_folder import cache_path, locked
-from isotron.data.corpus.documents import TEXT_SUFFIXES, has_records, read_options
+from isotron.data.cache_folder import cache_path, locked, writable_folder
+from isotron.data.corpus.documents import TEXT_SUFFIXES, has_records, records_of
 from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.readers.hf_datasets import HubName, is_saved_dataset
 from isotron.data.records.readers.sources import RecordSource, matching_names, open_records
 from isotron.data.records.readers.text import first_bytes, suffix_of
 from isotron.errors import IsotronError, did_you_mean, first_few, printable
-from isotron.hashing import outlast_tick
+from isotron.hashing import cache_home, outlast_tick
 from isotron.seeding import derive_seed
 
 _MAY_BE_METADATA = (".json", ".csv", ".tsv")
+_RUN_MARKS = (".job", ".scored")
 _BINARY = re.compile(rb"\A(%PDF|BZh)|[\0-\6\x0e-\x19]")
 
 
@@ -41,14 +44,16 @@ class TextFiles:
     """The names of the files that are not read, by the reason."""
 
     def warnings(self) -> list[str]:
-        return [
-            f"{self.name}: left out {len(names):,} {reason} ({first_few(names)})."
-            for reason, names in self.skipped.items()
-        ]
+        return [f"{self.name}: left out {reason}: {first_few(names)}." for reason, names in self.skipped.items()]
 
     def require_unchanged(self) -> None:
-        if [each.version() for each in self.sources] != self.version:
-            raise IsotronError(f"{self.name} changed while it was being read. Run the command again.")
+        if changed := [
+            each.name for each, old in zip(self.sources, self.version, strict=True) if each.version() != old
+        ]:
+            raise IsotronError(
+                f"{first_few(changed)} changed while {self.name} was being read. Run the command again. "
+                "If a log is written there, move it away from the text."
+            )
 
 
 def is_indexed(name: str) -> bool:
@@ -71,15 +76,17 @@ def require_text(name: str, key: str) -> None:
 
 def open_text_files(name: str, key: str, config: CorpusData) -> TextFiles:
     """Open a file, a folder, a pattern or a data set. One process reads the files, and the others only list them."""
-    skipped: dict[str, list[str]] = {}
-    on_hub = HubName.parse(name, key)
-    if not on_hub:
+    if not HubName.parse(name, key):
         require_text(name, key)
     names = matching_names(name, key)
     is_named = names == [name] and not Path(name).expanduser().is_dir()
-    if not is_named:
-        names = list(map(str, _walk([Path(each).expanduser() for each in names], set(), skipped)))
-    sources = [open_records(each, key) for each in names]
+    search = _Search(config)
+    if is_named:
+        sources = [open_records(name, key)]
+    else:
+        paths = search.files_among([Path(each).expanduser() for each in names], name)
+        # A name such as ~$draft.docx must not be taken for a home folder.
+        sources = [open_records(str(path.absolute() if str(path).startswith("~") else path), key) for path in paths]
     version = [each.version() for each in sources]
 
     listing = ["text files", [each.name for each in sources], version, is_named, config.text_settings]
@@ -100,8 +107,8 @@ def open_text_files(name: str, key: str, config: CorpusData) -> TextFiles:
     kept = [number for number, reason in enumerate(reasons) if not reason]
     for source, reason in zip(sources, reasons, strict=True):
         if reason:
-            skipped.setdefault(reason, []).append(source.name)
-    files = TextFiles(printable(name), [sources[i] for i in kept], digest, [version[i] for i in kept], skipped)
+            search.skipped[reason].append(source.name)
+    files = TextFiles(printable(name), [sources[i] for i in kept], digest, [version[i] for i in kept], search.skipped)
     if not kept:
         raise IsotronError("\n".join([f"{key}: there is no text in {files.name}.", *files.warnings()]))
     if is_named and not has_records(sources[0]) and _is_binary(sources[0].paths[0], config.encoding):
@@ -109,46 +116,79 @@ def open_text_files(name: str, key: str, config: CorpusData) -> TextFiles:
     return files
 
 
-def _walk(paths: Sequence[Path], seen: set[Path], skipped: dict[str, list[str]]) -> Iterator[Path]:
-    """Yield each file and saved data set among `paths` and below them, once. Add the rest to `skipped`."""
+class _Search:
+    """Walks folders for files and saved data sets, and keeps the names of what it leaves out."""
 
-    def skip(reason: str, path: Path) -> None:
-        skipped.setdefault(reason, []).append(printable(path))
+    def __init__(self, config: CorpusData) -> None:
+        self.skipped: defaultdict[str, list[str]] = defaultdict(list)
+        self._seen: set[Path] = set()
+        self._caches = {
+            _place_of(each) for each in (cache_home().expanduser(), writable_folder(config.index_mapping_dir))
+        }
 
-    for path in paths:
-        if (place := Path(os.path.realpath(path))) in seen:
-            continue
-        seen.add(place)
+    def files_among(self, matches: Sequence[Path], pattern: str) -> Iterator[Path]:
+        """Yield each file among a pattern's matches and below them, once."""
+        is_own = cache(self._is_own)
+        named = Path(pattern).expanduser().parents  # These were chosen on purpose.
+        for path in matches:
+            own = next((each for each in path.parents if each not in named and is_own(each)), None)
+            yield from self._walk(own or path)
+
+    def _walk(self, path: Path) -> Iterator[Path]:
+        if (place := _place_of(path)) in self._seen:
+            return
+        self._seen.add(place)
         if path.is_file() or is_saved_dataset(path):
             yield path
         elif not path.is_dir():
-            skip("broken link(s) or special file(s)", path)
-        elif (path / ".job").exists():  # Reading a run's own logs would change its data.
-            skip("run folder(s)", path)
+            self._skip("broken links and special files", path)
+        elif self._is_own(path):
+            self._skip("Isotron's run folders and cache", path)
         else:
-            try:
-                children = sorted(path.iterdir())
-            except OSError as error:
-                raise IsotronError(f"Cannot read {printable(path)}: {error.strerror}.") from error
-            for child in children:
+            for child in _children(path):
                 if child.name.startswith("."):
-                    skip("hidden file(s) or folder(s)", child)
+                    self._skip("hidden files and folders", child)
+                elif child.is_symlink() and place.is_relative_to(_place_of(child)):
+                    self._skip("links that lead back to an outer folder", child)
                 else:
-                    yield from _walk([child], seen, skipped)
+                    yield from self._walk(child)
+
+    def _is_own(self, folder: Path) -> bool:
+        """Tell whether Isotron writes to a folder. A run that read its own logs or cache would change its data."""
+        return _place_of(folder) in self._caches or any(os.path.exists(folder / name) for name in _RUN_MARKS)  # noqa: PTH110
+
+    def _skip(self, reason: str, path: Path) -> None:
+        self.skipped[reason].append(printable(path))
+
+
+def _place_of(path: Path) -> Path:
+    """Resolve a path. Unlike `Path.resolve`, this accepts a link that leads to itself."""
+    return Path(os.path.realpath(path))
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        raise IsotronError(f"Cannot read {printable(folder)}: {error.strerror}.") from error
 
 
 def _reason_to_skip(source: RecordSource, config: CorpusData) -> str | None:
     """Say why a file that the user did not name by itself is no part of the corpus, or return None if it is one."""
     if not has_records(source):
         if suffix_of(source.paths[0]) in (".bin", ".idx"):
-            return ".bin or .idx file(s), which are read only if their prefix is named"
-        return "file(s) that are not text" if _is_binary(source.paths[0], config.encoding) else None
+            return ".bin and .idx files, which are read only if their prefix is named"
+        return "files that are not text" if _is_binary(source.paths[0], config.encoding) else None
     if suffix_of(source.paths[0]) not in _MAY_BE_METADATA:
         return None
-    with suppress(IsotronError):
-        if any(record.column_for(config.text_field) for record in source.records(BadRecords(), read_options(config))):
+    bad = BadRecords()
+    try:
+        if any(record.column_for(config.text_field) for record in records_of(source, config, bad)):
             return None
-    return f"JSON file(s) or table(s) without the field {config.text_field!r}, which model.data.text_key names"
+        bad.raise_any()
+    except IsotronError:
+        return "JSON files and tables that cannot be read (name one by itself to see why)"
+    return f"JSON files and tables in which no record has the field {config.text_field!r} (model.data.text_key)"
 
 
 def _is_binary(path: Path, encoding: str | None) -> bool:

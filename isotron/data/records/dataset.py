@@ -16,7 +16,7 @@ from isotron.data.records.aligned_lines import with_targets
 from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.cache import TokenTable
 from isotron.data.records.encoding import Formatter, Tokenized
-from isotron.data.records.held_out import one_side
+from isotron.data.records.held_out import Division
 from isotron.data.records.readers.sources import ListedRecords, RecordSource, matching_names, open_records
 from isotron.data.records.record import BadRecordError, Record, as_json
 from isotron.data.records.weights import with_range
@@ -163,15 +163,21 @@ def load_records(
                 sources.append((number, with_targets(open_records(name, key), config.files(named), number, key)))
     if config.is_built_in:
         sources = [(0, ListedRecords(f"built-in {named} data", [], list(built_in(named))))]
+    warnings: list[str] = []
     if config.validation_fraction and split != "test" and sources:
-        whole = [source for _, source in sources]
-        sides = one_side(whole, config.validation_fraction, formatter_of("train"), split == "validation")
+        division = Division([source for _, source in sources], config.validation_fraction, formatter_of("train"))
+        sides = division.trained() if split == "train" else division.held_out()
+        warnings += division.warnings() if split == "validation" else ()
         sources = [(number, side) for (number, _), side in zip(sources, sides, strict=True) if side]
 
     groups: list[list[RecordDataset]] = [[] for _ in range(len(patterns) or 1)]
     for number, source in sources:
         with _noting(problems):
             table = encode_source(source, formatter, context)
+            is_all_dropped = formatter.truncation.on_overlong == "drop" and table.column("excess").all()
+            if named != split and len(sources) > 1 and is_all_dropped:  # A small file of a mix gives few rows.
+                warnings.append(f"{source.name} is not validated on, since all of its held-out records are too long.")
+                continue
             groups[number].append(RecordDataset(table, formatter, context, note="" if named == split else HELD_OUT))
     if problems and config.is_built_in:
         raise IsotronError(f"{problems[0].splitlines()[0]}\nSet {key} to use your own data.")
@@ -187,7 +193,7 @@ def load_records(
     names = files.names if isinstance(files, EvaluationFiles) else None
     if names is not None and len(names) != len(datasets):
         raise IsotronError(f"model.data.{split}_ds.names has {len(names)} names, but {len(datasets)} files match.")
-    return Mixture(datasets, weights, names, train.shuffle, train.drop_last)
+    return Mixture(datasets, weights, names, train.shuffle, train.drop_last, warnings=warnings)
 
 
 @contextmanager

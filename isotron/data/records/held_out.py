@@ -2,22 +2,22 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, compress, repeat
 from typing import Any
 
 import numpy as np
 
-from isotron.atomic import written_aside
-from isotron.data.cache_folder import cache_path, locked
-from isotron.data.holdout import Subject, choose_held_out
+from isotron.data.cache_folder import cached_arrays
+from isotron.data.holdout import Subject, choose_held_out, held_out_count
 from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.encoding import Formatter
 from isotron.data.records.readers.sources import RecordSource
 from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import BadRecordError, Record
 from isotron.errors import IsotronError, first_few
+
+_KEY = "model.data.validation_fraction"
 
 
 @dataclass(frozen=True)
@@ -35,34 +35,41 @@ class Selection(RecordSource):
         return compress(self.whole.records(bad, options), chain(self.mask, repeat(False)))
 
 
-def one_side(
-    sources: Sequence[RecordSource], fraction: float, formatter: Formatter, is_held_out: bool
-) -> list[RecordSource | None]:
-    """Return each file's held-out records, or the rest. A file that is too small to give any has None for them."""
-    masks = _cached_masks(sources, fraction, formatter)
-    if not is_held_out:
-        return [Selection(each.name, each.paths, each, ~mask) for each, mask in zip(sources, masks, strict=True)]
-    if not any(mask.any() for mask in masks):
-        raise IsotronError(
-            f"model.data.validation_fraction needs two different records, one to train on and one to hold out, and "
-            f"there are fewer in {first_few([each.name for each in sources])}."
+class Division:
+    """The rows that each of the training files gives for validation."""
+
+    def __init__(self, sources: Sequence[RecordSource], fraction: float, formatter: Formatter) -> None:
+        key = ["held out", [each.content() for each in sources], fraction, formatter.settings]
+        masks = cached_arrays(
+            formatter.context.cache_folder,
+            key,
+            lambda: choose_held_out([_subjects(each, formatter) for each in sources], fraction),
         )
-    return [
-        Selection(each.name, each.paths, each, mask) if mask.any() else None
-        for each, mask in zip(sources, masks, strict=True)
-    ]
+        self._files = list(zip(sources, masks, strict=True))
+        self._fraction = fraction
 
+    def trained(self) -> Sequence[RecordSource]:
+        return [Selection(each.name, each.paths, each, ~mask) for each, mask in self._files]
 
-def _cached_masks(sources: Sequence[RecordSource], fraction: float, formatter: Formatter) -> list[np.ndarray]:
-    key = ["held out", [each.content() for each in sources], fraction, formatter.settings]
-    entry = cache_path(formatter.context.cache_folder, key).with_suffix(".npz")  # Unlike .npy, it has a checksum.
-    with locked(entry):
-        with suppress(Exception), np.load(entry) as stored:  # A damaged archive raises errors of many kinds.
-            return [stored[f"arr_{number}"] for number in range(len(sources))]
-        masks = choose_held_out([_subjects(each, formatter) for each in sources], fraction)
-        with written_aside(entry) as draft, draft.open("wb") as file:
-            np.savez_compressed(file, *masks)
-    return masks
+    def held_out(self) -> Sequence[RecordSource | None]:
+        """Return each file's held-out records, or None for a file that gives none."""
+        if not any(mask.any() for _, mask in self._files):
+            raise IsotronError(
+                f"{_KEY} needs two different records in {first_few([each.name for each, _ in self._files])}, one to "
+                "train on and one to hold out. Records with the same query count as one. Add more, or name a "
+                "validation file in its place."
+            )
+        return [Selection(each.name, each.paths, each, mask) if mask.any() else None for each, mask in self._files]
+
+    def warnings(self) -> Iterator[str]:
+        """Explain each count that is far from the share that was asked for."""
+        for source, mask in self._files:
+            count, wanted = int(mask.sum()), held_out_count(len(mask), self._fraction)
+            if abs(count - wanted) > max(1, wanted / 5) or (wanted and not count):
+                yield (
+                    f"{_KEY} holds out {count:,} of the {len(mask):,} records in {source.name}, and not {wanted:,}. "
+                    "Records with the same prompt, query or text stay on one side, and each class stays in training."
+                )
 
 
 def _subjects(source: RecordSource, formatter: Formatter) -> Iterable[Subject | None]:

@@ -36,9 +36,11 @@ def stored_records(records: Any, split: Split, data: DataConfig) -> str:
     rows = records.to_dict("records") if _is_instance(records, "pandas", "DataFrame") else records
 
     def lines() -> Iterator[bytes]:
-        for number in range(len(rows)):
+        # A pandas Series is indexed by its labels, and a torch Dataset need not know where it ends.
+        in_order = rows if isinstance(rows, Iterable) else (rows[number] for number in range(len(rows)))
+        for number, row in enumerate(in_order):
             with errors_at(f"The {split} records, at index {number}"):
-                yield _line(rows[number], data)
+                yield _line(row, data)
 
     def write(path: Path) -> None:
         with path.open("wb") as file:

@@ -5,17 +5,15 @@ import pickle
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from isotron.atomic import written_aside
 from isotron.configs.bert_tasks import TextData
 from isotron.configs.data import Split
-from isotron.data.cache_folder import cache_path, locked
+from isotron.data.cache_folder import cached_arrays
 from isotron.data.context import DataContext
 from isotron.data.holdout import Subject
 from isotron.data.records.bad_records import BadRecords
@@ -217,13 +215,7 @@ class RightDocuments:
     def cached(cls, datasets: Sequence[RecordDataset], cache_folder: str | None) -> "RightDocuments":
         """Index the datasets together, or load the index that another rank or run built from the same samples."""
         key = ["right documents", [each.fingerprint() for each in datasets]]
-        entry = cache_path(cache_folder, key).with_suffix(".npz")  # Unlike .npy, it has a checksum.
-        with locked(entry):
-            with suppress(Exception), np.load(entry) as stored:  # A damaged archive raises errors of many kinds.
-                return cls(stored["pairs"])
-            pairs = _pairs_of_repeated_queries(datasets)
-            with written_aside(entry) as draft, draft.open("wb") as file:
-                np.savez(file, pairs=pairs)
+        (pairs,) = cached_arrays(cache_folder, key, lambda: [_pairs_of_repeated_queries(datasets)])
         return cls(pairs)
 
     def of(self, query: int, own: int) -> np.ndarray:

@@ -62,11 +62,28 @@ def test_a_folder_is_read_as_people_save_it_and_names_what_it_leaves_out():
         "run/.job": "{}",
     }
     spec = bare_spec("gpt_pretrain", write_folder("texts", files), NO_SPLIT)
-    Path("texts/b/loop").symlink_to("..")
+    Path("outside.txt").write_text("Not in the folder")
+    Path("texts/b/loop").symlink_to("../..")
     assert texts_of(spec, "train") == [[text + EOS for text in ("One\n\ntwo", "# Three", "Four é", "Five", "Six")]]
     warnings = spec.load_split("train").warnings
-    named = sorted(warning.rpartition("(texts/")[2] for warning in warnings)
-    assert named == [".git).", "package.json).", "photo.png).", "run)."]
+    named = sorted(warning.rpartition(": texts/")[2].removesuffix(".") for warning in warnings)
+    assert named == [".git", "b/loop", "package.json", "photo.png", "run"]
+
+
+@pytest.mark.parametrize("name", [".", "'**/*'"])
+def test_the_working_directory_is_read_without_its_runs_and_its_cache(name):
+    files = {"a.txt": "One", "~$b [1].txt": "Two", "runs/1/.scored": "{}", "runs/1/config.yaml": "name: x"}
+    write_folder(".", files)
+    stored_records(["Cached"], "train", CorpusData(index_mapping_dir="cache"))
+    spec = bare_spec("gpt_pretrain", f"model.data.data_prefix={name}", "model.data.index_mapping_dir=cache", NO_SPLIT)
+    assert texts_of(spec, "train") == [["One" + EOS, "Two" + EOS]]
+
+
+def test_an_encoding_applies_only_to_the_files_that_are_not_unicode():
+    files = {f"{codec}.txt": "Café".encode(codec) for codec in ("latin-1", "utf-8", "utf-8-sig", "utf-16")}
+    folder = write_folder("texts", files | {"records.jsonl": '{"text": "Café"}'})
+    spec = bare_spec("gpt_pretrain", folder, "model.data.encoding=latin-1", NO_SPLIT)
+    assert texts_of(spec, "train") == [["Café" + EOS] * 5]
 
 
 @pytest.mark.parametrize(("recipe", "flag"), [("gpt_pretrain", "--append-eod"), ("bert_pretrain", "--split-sentences")])
