@@ -9,12 +9,12 @@ from isotron.configs.model import ModelConfig
 from isotron.convert.stored import WORD_EMBEDDINGS
 from isotron.data.records.dataset import RecordDataset
 from isotron.engine.step import Engine
+from isotron.errors import counted
 from isotron.parallel.cluster import Cluster
 from isotron.parallel.groups import all_reduce
 from isotron.specs.adapters import describe_adapters
 from isotron.tasks.class_weights import ClassWeightedDataset
 from isotron.training.runtime import Runtime
-from isotron.training.story.text import counted
 
 
 class Parameters(NamedTuple):

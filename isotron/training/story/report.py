@@ -11,13 +11,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from isotron.atomic import written_aside
-from isotron.errors import IsotronError, printable_text
+from isotron.errors import IsotronError, counted, printable_text
 from isotron.redaction import redacted
 from isotron.training.story.charts import Chart
 from isotron.training.story.classes import ClassResults
 from isotron.training.story.opening import Setting
 from isotron.training.story.scored_set import ScoredSet
-from isotron.training.story.text import counted, shortened
+from isotron.training.story.text import shortened
 from isotron.training.story.worst_samples import Quote
 
 _OUR_MARK = b'<meta name="generator" content="Isotron">'

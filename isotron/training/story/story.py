@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.configs.data import CorpusData
-from isotron.errors import first_line
+from isotron.errors import counted, first_line
 from isotron.runs.folder import RunFolder
 from isotron.runs.stored_run import comparable, model_dependent_values, public_settings, read_metrics
 from isotron.tasks.embed import EmbedTask
@@ -27,7 +27,6 @@ from isotron.training.story.overfitting import curve_warnings
 from isotron.training.story.report import Report, Score
 from isotron.training.story.scored_set import ScoredSet
 from isotron.training.story.summary import Summary, headline, summarise
-from isotron.training.story.text import counted
 from isotron.training.story.worst_samples import quotes
 from isotron.training.world import World
 

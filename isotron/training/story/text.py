@@ -1,10 +1,6 @@
-"""Formats numbers and users' text for a run's messages and its report."""
+"""Shortens users' text for a run's messages and its report."""
 
 from isotron.redaction import redacted
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def shortened(text: str, limit: int) -> str:
