@@ -16,7 +16,8 @@ from isotron.configs.architecture import (
     GPTOptions,
 )
 from isotron.configs.bert_tasks import ClassifyOptions, EmbedOptions, TagOptions, TextData
-from isotron.configs.data import BertData, FineTuningData, GPTPretrainingData, SpanCorruptionData
+from isotron.configs.corpus_data import BertData, GPTPretrainingData, SpanCorruptionData
+from isotron.configs.data import FineTuningData
 from isotron.configs.migration import CONFIG_VERSION, ConfigVersion, migrate_config
 from isotron.configs.model import ModelConfig, Schema, Settings, parse_model
 from isotron.configs.nemo.translation import recipe_of, translate_nemo

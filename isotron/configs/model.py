@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BeforeValidator
 
 from isotron.configs.architecture import Architecture, GPTArchitecture, Options
 from isotron.configs.bert_tasks import LabelOptions, TextData
-from isotron.configs.data import BertData, CorpusData, DataConfig, GPTPretrainingData
+from isotron.configs.corpus_data import BertData, CorpusData, GPTPretrainingData
+from isotron.configs.data import DataConfig
 from isotron.configs.layout import Layout
 from isotron.configs.limits import BatchSize, Sentinels
 from isotron.configs.peft import PeftConfig

@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig, open_dict
 
-from isotron.configs.data import Blend
+from isotron.configs.corpus_data import Blend
 from isotron.configs.model import ModelConfig
 from isotron.configs.section import flatten
 

@@ -11,7 +11,7 @@ from dataclasses import asdict, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from isotron.configs.architecture import TANH_FORMS
-from isotron.configs.data import CorpusData
+from isotron.configs.corpus_data import CorpusData
 from isotron.configs.job import Job
 from isotron.configs.layout import Layout
 from isotron.configs.model import MEAN_GROUP_SIZE, ModelConfig

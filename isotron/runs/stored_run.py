@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from isotron.atomic import written_aside
-from isotron.configs.data import CorpusData
+from isotron.configs.corpus_data import CorpusData
 from isotron.configs.files import read_yaml
 from isotron.configs.job import Job, parse_job
 from isotron.configs.model import ModelConfig

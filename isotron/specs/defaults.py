@@ -5,7 +5,8 @@ from typing import Any
 
 from isotron.configs.architecture import BertOptions, Stack
 from isotron.configs.bert_tasks import ClassifyOptions, EmbedOptions, TagOptions, TextData
-from isotron.configs.data import BertData, CorpusData, FineTuningData, GPTPretrainingData, SpanCorruptionData
+from isotron.configs.corpus_data import BertData, CorpusData, GPTPretrainingData, SpanCorruptionData
+from isotron.configs.data import FineTuningData
 from isotron.configs.job import BAD_CONFIG
 from isotron.configs.model import ModelConfig, sharing_problems
 from isotron.configs.vision import NevaData

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from isotron.configs.architecture import BertArchitecture, EncoderDecoderArchitecture, GPTArchitecture, conflicts
-from isotron.configs.data import names_a_corpus
+from isotron.configs.corpus_data import names_a_corpus
 from isotron.configs.job import BAD_CONFIG, RECIPES, Job
 from isotron.configs.paths import is_on_hub
 from isotron.configs.vision import MultimodalConfig, NevaArchitecture, NevaData, NevaOptions, VisionArchitecture

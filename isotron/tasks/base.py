@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from torch import Tensor
 
 from isotron.configs.architecture import Architecture, Options
-from isotron.configs.data import CorpusData, DataConfig, RecordData, Split
+from isotron.configs.corpus_data import CorpusData
+from isotron.configs.data import DataConfig, RecordData, Split
 from isotron.configs.model import ModelConfig
 from isotron.configs.predictions import prediction_configs
 from isotron.data import builtin

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from isotron.configs.architecture import BertArchitecture, BertOptions
-from isotron.configs.data import BertData, Split
+from isotron.configs.corpus_data import BertData
+from isotron.configs.data import Split
 from isotron.data.context import DataContext
 from isotron.data.corpus.corruption import SentencePairDataset, WordMasking
 from isotron.data.corpus.splits import load_corpora

@@ -1,6 +1,7 @@
 """Pretrains a GPT on windows of tokens from a corpus."""
 
-from isotron.configs.data import FineTuningData, GPTPretrainingData, Split
+from isotron.configs.corpus_data import GPTPretrainingData
+from isotron.configs.data import FineTuningData, Split
 from isotron.data.context import DataContext
 from isotron.data.corpus.splits import load_corpora
 from isotron.data.corpus.windows import WindowDataset

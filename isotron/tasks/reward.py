@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from isotron.configs.architecture import GPTArchitecture, GPTOptions
-from isotron.configs.data import CorpusData, FineTuningData, Split
+from isotron.configs.corpus_data import CorpusData
+from isotron.configs.data import FineTuningData, Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.records.formats import Formatted

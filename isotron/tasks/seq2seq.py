@@ -8,7 +8,8 @@ import numpy as np
 
 from isotron.configs.aligned_files import Targets
 from isotron.configs.architecture import EncoderDecoderArchitecture
-from isotron.configs.data import RecordData, SpanCorruptionData, Split
+from isotron.configs.corpus_data import SpanCorruptionData
+from isotron.configs.data import RecordData, Split
 from isotron.data.context import DataContext
 from isotron.data.corpus.corruption import SpanCorruptionDataset
 from isotron.data.corpus.splits import load_corpora

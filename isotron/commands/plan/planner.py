@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, BertData, CorpusData, RecordData, SpanCorruptionData
+from isotron.configs.corpus_data import BertData, CorpusData, SpanCorruptionData
+from isotron.configs.data import DEFAULT_MAX_SEQ_LENGTH, RecordData
 from isotron.configs.job import Job
 from isotron.configs.vision import NevaData
 from isotron.convert.location import locate

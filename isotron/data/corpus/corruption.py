@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from isotron.configs.data import BertData, SpanCorruptionData
+from isotron.configs.corpus_data import BertData, SpanCorruptionData
 from isotron.data.context import DataContext
 from isotron.data.corpus.windows import DocumentRange, TokenStream
 from isotron.data.samples import (

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import chain, groupby
 from pathlib import Path
 
-from isotron.configs.data import CorpusData
+from isotron.configs.corpus_data import CorpusData
 from isotron.data.chunking import in_batches
 from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.limits import MAX_RECORD_CHARACTERS

@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from isotron.configs.data import BertData, CorpusData, Split
+from isotron.configs.corpus_data import BertData, CorpusData
+from isotron.configs.data import Split
 from isotron.data import builtin
 from isotron.data.context import DataContext
 from isotron.data.corpus.indexed import Corpus, IndexedCorpus, require_same_tokenizer, tokens_digest

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from isotron.atomic import written_aside
-from isotron.configs.data import BertData, CorpusData
+from isotron.configs.corpus_data import BertData, CorpusData
 from isotron.data.cache_folder import cache_path, cached_arrays, locked
 from isotron.data.corpus.documents import Blocks, documents_of, is_one_document
 from isotron.data.corpus.indexed import IndexedCorpus, tokens_digest, write_corpus

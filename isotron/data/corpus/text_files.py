@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from isotron.atomic import written_aside
-from isotron.configs.data import CorpusData
+from isotron.configs.corpus_data import CorpusData
 from isotron.data.cache_folder import cache_path, locked, writable_folder
 from isotron.data.corpus.documents import TEXT_SUFFIXES, has_records, records_of
 from isotron.data.records.bad_records import BadRecords

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from isotron.configs.data import GPTPretrainingData
+from isotron.configs.corpus_data import GPTPretrainingData
 from isotron.data.context import DataContext
 from isotron.data.corpus.indexed import Corpus
 from isotron.data.samples import LANGUAGE_MODELLING, NO_LABEL, CountedDataset, Counts, Sample, run_lengths

@@ -18,7 +18,8 @@ import pyarrow as pa
 from PIL import Image
 
 from isotron.atomic import written_aside
-from isotron.configs.data import CorpusData, DataConfig, Split
+from isotron.configs.corpus_data import CorpusData
+from isotron.configs.data import DataConfig, Split
 from isotron.data.cache_folder import locked, writable_folder
 from isotron.data.records.record import BadRecordError, errors_at, within_limits
 from isotron.data.vision.images import image_name

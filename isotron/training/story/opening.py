@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from isotron.configs.data import CorpusData
+from isotron.configs.corpus_data import CorpusData
 from isotron.configs.model import ModelConfig
 from isotron.convert.stored import WORD_EMBEDDINGS
 from isotron.data.records.dataset import RecordDataset

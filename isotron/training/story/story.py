@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from isotron.configs.data import CorpusData
+from isotron.configs.corpus_data import CorpusData
 from isotron.errors import counted, first_line
 from isotron.runs.folder import RunFolder
 from isotron.runs.stored_run import comparable, model_dependent_values, public_settings, read_metrics

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import ByteLevelBPETokenizer
 
 from isotron.commands.main import main
-from isotron.configs.data import CorpusData
+from isotron.configs.corpus_data import CorpusData
 from isotron.data.corpus import documents, text_corpus
 from isotron.data.records.in_memory import stored_records
 from isotron.data.records.readers.sources import open_records
