@@ -79,12 +79,13 @@ def open_text_files(name: str, key: str, config: CorpusData) -> TextFiles:
     if not HubName.parse(name, key):
         require_text(name, key)
     names = matching_names(name, key)
-    is_named = names == [name] and not Path(name).expanduser().is_dir()
+    matches = [Path(name).expanduser()] if names == [name] else list(map(Path, names))
+    is_named = names == [name] and not matches[0].is_dir()
     search = _Search(config)
     if is_named:
         sources = [open_records(name, key)]
     else:
-        paths = search.files_among([Path(each).expanduser() for each in names], name)
+        paths = search.files_among(matches, name)
         # A name such as ~$draft.docx must not be taken for a home folder.
         sources = [open_records(str(path.absolute() if str(path).startswith("~") else path), key) for path in paths]
     version = [each.version() for each in sources]
