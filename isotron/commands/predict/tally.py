@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from isotron.commands.answering import CUTS, EMPTY_ADVICE
 from isotron.commands.predict.journal import Prediction
-from isotron.data.records.record import PROBLEMS_SHOWN
+from isotron.data.records.bad_records import PROBLEMS_SHOWN
 
 
 class Tally:
