@@ -7,7 +7,7 @@ from pathlib import Path
 
 from isotron.commands.console import configure_console, output
 from isotron.commands.main import COMMANDS
-from isotron.convert.folders import require_free
+from isotron.convert.folders import model_folder, require_free
 from isotron.convert.location import require_local_model
 from isotron.errors import IsotronError
 
@@ -43,12 +43,13 @@ def main(arguments: Sequence[str]) -> None:
         write_saved_model(folder, description, weights, model.tokenizer.backend)
         if summary := TrainingSummary.of_model(spec.source.path):
             summary.write(folder)
-    elif options.format == "peft":
-        write_peft(folder, spec.source, model, options.dtype or "float32")
     else:
-        write_hugging_face(folder, model)
-    if options.format != "isotron":
-        write_model_card(folder, spec.source, model, is_adapter=options.format == "peft")
+        with model_folder(folder) as draft:
+            if options.format == "peft":
+                write_peft(draft, folder, spec.source, model, options.dtype or "float32")
+            else:
+                write_hugging_face(draft, model)
+            write_model_card(draft, folder.resolve().name, spec.source, model, is_adapter=options.format == "peft")
     output.print(f"Wrote {folder}")
     if tokenizer is None:
         output.print(f"{options.source} has no tokenizer files, so the export has none.")

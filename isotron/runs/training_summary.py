@@ -1,6 +1,6 @@
 """How a model was trained, in a form that may be published. A run saves it with the model, for the model card.
 
-It has numbers, names on the Hub and the prompts' format. It has no local path and no text of any sample.
+It has numbers, names on the Hub and the prompts' format. It has no name of a local file and no text of any sample.
 """
 
 import json
@@ -38,6 +38,9 @@ CHAT = "chat"
 PAIR = "pair"
 PLAIN_TEXT = "{text}{continuation}"
 
+_LOCAL = "local"
+_OF_ONE_FILE = "val_dropped_samples_"
+"""The start of a metric that is logged for each of several validation files, and ends with the file's name."""
 _HUB_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 
 
@@ -105,7 +108,7 @@ class TrainingSummary:
         if isinstance(logged.get("consumed_samples"), int | float):
             settings = {"samples seen": int(logged["consumed_samples"])} | settings
         language = getattr(getattr(model.options, "mm_cfg", None), "llm", None)
-        start = model.peft.restore_from_path or model.restore_from_path or (language and language.from_pretrained)
+        start = model.restore_from_path or model.peft.restore_from_path or (language and language.from_pretrained)
         files = model.data.train_ds.file_names if isinstance(model.data, RecordData) else None
         datasets = (re.match(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)", name) for name in files or ())
         return cls(
@@ -114,23 +117,31 @@ class TrainingSummary:
             datasets=list(dict.fromkeys(match[1] for match in datasets if match)),
             step=step,
             settings=settings,
-            metrics={
-                name: value
-                for name, value in logged.items()
-                if name.startswith("val_") and isinstance(value, int | float) and math.isfinite(value)
-            },
+            metrics=_pooled_metrics(logged),
         )
 
 
+def _pooled_metrics(logged: dict[str, Any]) -> dict[str, float]:
+    """Select the metrics of all validation data together. Those of a single file would give its name away."""
+    files = [name.removeprefix(_OF_ONE_FILE) for name in logged if name.startswith(_OF_ONE_FILE)]
+    of_one_file = {f"{name}_{file}" for name in logged for file in files}
+    return {
+        name: value
+        for name, value in logged.items()
+        if name.startswith("val_") and name not in of_one_file and isinstance(value, int | float)
+        if math.isfinite(value)
+    }
+
+
 def public_name(model: str) -> str:
-    """Name a model without its path: `hf://org/name`, also if it was trained from that, or else its folder's name."""
+    """Return `hf://org/name` for a model that is on the Hub or descends from one there, and otherwise "local"."""
     if match := re.match(f"hf://{_HUB_ID}", model, re.ASCII):
         return match[0]
     path = Path(model).expanduser()
     if match := re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+$", str(path), re.ASCII):
         return f"hf://{match[1]}/{match[2]}"
     earlier = TrainingSummary._read(path)
-    return earlier.start if earlier and earlier.start and hub_id(earlier.start) else path.absolute().name
+    return earlier.start if earlier and earlier.start and hub_id(earlier.start) else _LOCAL
 
 
 def hub_id(name: str | None) -> str | None:

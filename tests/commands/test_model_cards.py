@@ -66,6 +66,28 @@ def test_a_fine_tuned_model_keeps_its_story_when_it_leaves_its_run(monkeypatch, 
     assert not Path("moved/training_summary.json").exists()  # It might not describe the weights that replaced those.
 
 
+def test_no_local_file_or_folder_is_named(tmp_path):
+    base = save_tiny_model("llama", tmp_path / "unreleased-base")
+    for name in ("unreleased-a", "unreleased-b"):
+        write_jsonl(f"{name}.jsonl", [{"input": "a", "output": name[-1]}])
+    files = [f"model.data.{split}_ds.file_names=unreleased-*.jsonl" for split in ("train", "validation")]
+    train("gpt_sft", "run", f"model.restore_from_path={base}", "trainer.max_steps=1", *files)
+    assert [name for name in Path("run/metrics.jsonl").read_text().split() if "val_loss_unreleased-a" in name]
+    for source in ("run/model", "run/checkpoints/step-00000001", base):
+        card, _ = export(source, "out")
+        assert "unreleased" not in str(card)
+        assert ("| val_loss |" in card.text) == (source != base)
+        shutil.rmtree("out")
+    assert "unreleased" not in Path("run/model/training_summary.json").read_text()
+
+
+def test_an_export_appears_only_with_its_card(llama, monkeypatch):
+    monkeypatch.setattr("isotron.commands.model_card.usage_of", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        main(["export", str(llama), "out"])
+    assert not list(Path().glob("*out*"))
+
+
 def test_labels_and_names_stay_text():
     rows = [{"text": PRIVATE, "text_pair": str(number), "label": [ODD, "plain"][number % 2]} for number in range(4)]
     write_jsonl("rows.jsonl", rows)

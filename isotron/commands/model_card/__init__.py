@@ -1,6 +1,6 @@
 """Writes an export's README.md, which the Hugging Face Hub shows as its model card.
 
-A card is made to be published. It names no local path, quotes no sample, and claims no licence.
+A card is made to be published. It names no local file or folder, quotes no sample, and claims no licence.
 """
 
 import re
@@ -10,7 +10,6 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from isotron.atomic import written_aside
 from isotron.commands.model_card.usage import Usage, usage_of
 from isotron.convert.hf.export import Exported
 from isotron.convert.hf.source import HuggingFaceSource
@@ -24,10 +23,10 @@ from isotron.runs.training_summary import CHAT, PAIR, PLAIN_TEXT, TrainingSummar
 _MOST_LISTED = 100
 
 
-def write_model_card(folder: Path, source: ModelSource[Any], model: Exported, is_adapter: bool) -> None:
+def write_model_card(folder: Path, name: str, source: ModelSource[Any], model: Exported, is_adapter: bool) -> None:
+    """Add the card to `folder`, which holds the other files of the export called `name`."""
     summary = TrainingSummary.of_model(source.path)
     base = summary.start if summary else _base_of(source)
-    name = folder.resolve().name
     usage = usage_of(model, name, is_adapter, summary.input_format if summary else None)
     is_trained = bool(summary or source.has_bases)
     metadata = ModelCardData(
@@ -48,8 +47,8 @@ def write_model_card(folder: Path, source: ModelSource[Any], model: Exported, is
         *_labels(model),
         *(_training(summary) if summary else ()),
     ]
-    with written_aside(folder / "README.md") as draft:
-        draft.write_text(f"---\n{metadata.to_yaml()}\n---\n\n" + redacted("\n\n".join(sections)) + "\n", "utf-8")
+    text = redacted("\n\n".join(sections))
+    (folder / "README.md").write_text(f"---\n{metadata.to_yaml()}\n---\n\n{text}\n", "utf-8")
 
 
 def _base_of(source: ModelSource[Any]) -> str | None:
@@ -64,11 +63,9 @@ def _origin(base: str | None, summary: TrainingSummary | None, is_trained: bool)
     if base is None:
         return "It was trained from random weights with Isotron." if summary else "It was exported with Isotron."
     repository = hub_id(base)
-    named = (
-        f"[{_code(repository)}](https://huggingface.co/{repository})" if repository else f"a local model, {_code(base)}"
-    )
+    named = f"[{_code(repository)}](https://huggingface.co/{repository})" if repository else "a local model"
     if summary:
-        return f"It was trained with Isotron, starting from {named}."
+        return f"It was trained with Isotron, and is based on {named}."
     return f"It was exported with Isotron, {'and is based on' if is_trained else 'from'} {named}."
 
 

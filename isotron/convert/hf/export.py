@@ -10,7 +10,6 @@ from isotron.configs.architecture import BertArchitecture, EncoderDecoderArchite
 from isotron.configs.architecture.comparison import differences
 from isotron.configs.section import parse_section
 from isotron.configs.vision import NevaArchitecture
-from isotron.convert.folders import model_folder
 from isotron.convert.hf.architectures import FAMILIES
 from isotron.convert.hf.architectures.shared import bert_like
 from isotron.convert.hf.bert_export import as_in_transformers, exported_tokenizer
@@ -107,11 +106,6 @@ class ExportLayout:
 
 
 def write_hugging_face(folder: Path, model: Exported) -> None:
-    with model_folder(folder) as draft:
-        write_files(draft, model)
-
-
-def write_files(folder: Path, model: Exported) -> None:
     translation = translate(model)
     config = translation.config
     tensors = translation.tensors(model.weights)

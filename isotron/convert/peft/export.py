@@ -10,9 +10,8 @@ from typing import Any
 from isotron.configs.architecture import BertArchitecture
 from isotron.configs.peft import TOKEN_ROWS, is_adapter
 from isotron.configs.vision import NevaArchitecture
-from isotron.convert.folders import model_folder
 from isotron.convert.hf.architectures.shared.bert_like import label_head_of
-from isotron.convert.hf.export import Exported, ExportLayout, translate, write_files
+from isotron.convert.hf.export import Exported, ExportLayout, translate, write_hugging_face
 from isotron.convert.hf.sentence_transformers import write_modules
 from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.hf.tables import TensorRule
@@ -33,8 +32,11 @@ _TASK_TYPES = {"gpt": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM"}
 _TRAINED_WHOLE = ("reward_head.", "projector.")
 
 
-def write_peft(folder: Path, source: ModelSource[Any], model: Exported, dtype: str) -> None:
-    """Write the adapters in `dtype`. `model` is their base, which is written too unless transformers can open it."""
+def write_peft(draft: Path, folder: Path, source: ModelSource[Any], model: Exported, dtype: str) -> None:
+    """Write the adapters in `dtype` to `draft`, which will become `folder`.
+
+    `model` is their base, which is written too unless transformers can open it.
+    """
     lora = source.lora
     assert lora is not None
     base = _usable_base(source)
@@ -76,20 +78,19 @@ def write_peft(folder: Path, source: ModelSource[Any], model: Exported, dtype: s
         adapters |= {module + ROWS_SUFFIX: values for module, values in rows.items()}
     if model.kind == "neva":  # It has no task type, so AutoPeftModel is told the class.
         config["auto_mapping"] = {"base_model_class": "LlavaForConditionalGeneration", "parent_library": "transformers"}
-    with model_folder(folder) as draft:
-        tensors = {PREFIX + name: rounded(name, tensor, dtype) for name, tensor in (adapters | whole).items()}
-        write_file(tensors, draft / ADAPTER_WEIGHTS)
-        if isinstance(model.architecture, BertArchitecture):
-            write_modules(draft, model.architecture)
-        elif model.architecture.predicts_tokens:
-            (draft / GENERATION_FILE).write_text(json.dumps(model.generation_config(), indent=2))
-        if base is None:
-            (draft / BASE_FOLDER).mkdir()
-            write_files(draft / BASE_FOLDER, model)
-            if not (draft / MODULES_FILE).exists():  # sentence-transformers would look for other weights here.
-                _point_to_base(draft)
-        save_tokenizer(model.tokenizer_backend(), draft)
-        (draft / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+    tensors = {PREFIX + name: rounded(name, tensor, dtype) for name, tensor in (adapters | whole).items()}
+    write_file(tensors, draft / ADAPTER_WEIGHTS)
+    if isinstance(model.architecture, BertArchitecture):
+        write_modules(draft, model.architecture)
+    elif model.architecture.predicts_tokens:
+        (draft / GENERATION_FILE).write_text(json.dumps(model.generation_config(), indent=2))
+    if base is None:
+        (draft / BASE_FOLDER).mkdir()
+        write_hugging_face(draft / BASE_FOLDER, model)
+        if not (draft / MODULES_FILE).exists():  # sentence-transformers would look for other weights here.
+            _point_to_base(draft)
+    save_tokenizer(model.tokenizer_backend(), draft)
+    (draft / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
     if base and model.kind == "gpt" and model.architecture.predicts_tokens:
         _warn_of_other_stop_tokens(model, base)
 
