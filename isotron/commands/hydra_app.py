@@ -24,7 +24,7 @@ from isotron.allocator import keep_freed_memory
 from isotron.commands.console import configure_console, explained_failures, output
 from isotron.commands.file_names import require_files
 from isotron.commands.hydra_arguments import read_arguments
-from isotron.commands.hydra_guards import guard_config, guarded_configs, without_typed_secrets
+from isotron.commands.hydra_guards import guard_config, guarded_configs, plain_job_failures, without_typed_secrets
 from isotron.commands.launch.ranks import warm_up_for
 from isotron.commands.launch.submitit_jobs import explained_job_failures, is_elsewhere, join_local_tasks, sweep_folder
 from isotron.commands.main import COMMANDS, collect_garbage_rarely
@@ -119,6 +119,7 @@ def run_app(command: str, arguments: Sequence[str], run: Callable[[Job], None] |
             guarded_configs(line.options.get("--package")),
             nemo_resolvers(),
             explained_job_failures(),
+            plain_job_failures(),
         ):
             app()
 

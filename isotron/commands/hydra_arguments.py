@@ -85,7 +85,7 @@ def _rejoined(arguments: Sequence[str]) -> list[str]:
         key, equals, value = words[-1].partition("=") if words else ("", "", "")
         follows_a_key = word.startswith("=") and not equals and key not in RECIPES and _KEY.fullmatch(key)
         is_unfinished = equals and (not value or re.fullmatch(r"\[[^\]]*,", value))
-        starts_anew = word in _SHORT_FORMS or re.match(r"--|~\w|[+\w./]+=", word)
+        starts_anew = word in RECIPES or re.match(r"-[-a-z]|~\w|[-+\w./@]+\s*=", word)
         if follows_a_key or (is_unfinished and not starts_anew):
             words[-1] += word
         else:
@@ -149,7 +149,8 @@ def _find_config(options: dict[str, str | None]) -> None:
     name = options.get("--config-name") or ""
     if name.endswith(".yml"):
         raise IsotronError(f"Hydra reads only names that end in .yaml. Rename {name}.")
-    if "--config-path" not in options and name.endswith(".yaml") and (file := Path(name).expanduser()).is_file():
+    has_folder = "--config-path" in options or "--config-dir" in options
+    if not has_folder and name.endswith(".yaml") and (file := Path(name).expanduser()).is_file():
         options["--config-path"], options["--config-name"] = str(file.parent), file.name
     for option in ("--config-path", "--config-dir"):
         if (folder := options.get(option)) and "://" not in folder:

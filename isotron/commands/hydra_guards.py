@@ -6,15 +6,18 @@ A secret that was typed out moves into an environment variable of the command, w
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
 from typing import Any
 from unittest.mock import patch
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from hydra.plugins.plugin import Plugin
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from isotron.configs.overrides import spelled
@@ -22,6 +25,7 @@ from isotron.configs.saved_config import set_leaf
 from isotron.configs.secrets import Keys, conceal_secrets, leaves, mapped, with_stand_ins
 from isotron.configs.targets import find_class
 from isotron.errors import IsotronError, did_you_mean
+from isotron.progress import console
 
 _HYDRAS_KINDS = (Plugin, Callback, logging.Handler, logging.Formatter, logging.Filter)
 _CLASS_KEYS = ("_target_", "class", "()")  # The last two are those of `logging.config`.
@@ -61,6 +65,22 @@ def guarded_configs(package: str | None = None) -> Iterator[None]:
         return config
 
     with patch.object(ConfigLoaderImpl, "load_configuration", load_and_guard):
+        yield
+
+
+@contextmanager
+def plain_job_failures() -> Iterator[None]:
+    """Let a failed job raise its error without the line that Hydra prints first. In a sweep, name the job instead."""
+    read = vars(JobReturn)["return_value"]
+
+    def return_value(job: JobReturn) -> Any:
+        if job.status == JobStatus.FAILED and job.hydra_cfg and job.hydra_cfg.hydra.mode == RunMode.MULTIRUN:
+            overrides = " ".join(override.lstrip("+") for override in job.overrides or ())
+            console.print(f"This job of the sweep failed: {overrides}")
+        with redirect_stderr(StringIO()):
+            return read.fget(job)
+
+    with patch.object(JobReturn, "return_value", read.getter(return_value)):
         yield
 
 

@@ -17,12 +17,14 @@ _KEYS_WITH_COMMAS = (".splits_string",)
 _KEY_AND_COLON = re.compile(r"(\+*[A-Za-z_][\w.]*)\s*:(?!//)\s*(.*)", re.DOTALL)
 _LIST = re.compile(r"\[([^\[\]{}]*)\]")
 _START_OF_A_GROUP = re.compile(r"""\{\s*["']?[\w.-]+["']?\s*:""")
+_SWEEP = re.compile(r"[^,{(]+(,[^\s,{(][^,{(]*)+")
+"""Values with commas between them. In prose, a comma has a space after it, or nothing."""
 _ITEM = re.compile(r"""(?:^|,)\s*("[^"]*"\s*(?=,|$)|'[^']*'\s*(?=,|$)|[^,]*)""")
 
 
 def hydra_override(override: str) -> str:
     """Return the override in a form that Hydra reads as it was meant. Raise if its meaning is not clear."""
-    key, equals, value = (part.strip() for part in override.partition("="))
+    key, equals, value = (part.strip(" \t\r") for part in override.partition("="))  # A text may end with a newline.
     value += " " * (value.endswith("\\") and override.endswith(" "))  # An escaped space is part of the value.
     if (match := _KEY_AND_COLON.fullmatch(override)) and len(match[1]) < len(key):
         conceal_arguments([meant := f"{match[1]}={match[2]}"])
@@ -80,8 +82,7 @@ def _hydra_value(key: str, value: str) -> str:
             f"{start} Close its brackets, and quote the text inside them: '{key}={example}'\n"
             f"If the whole value is text, quote it: '{key}={spelled(value)}'"
         )
-    is_sweep = "," in value and not re.search(r",\s|[{(]", value)  # Prose has a space after a comma.
-    return _quoted_items(value) if is_sweep else spelled(value)
+    return _quoted_items(value) if _SWEEP.fullmatch(value) else spelled(value)
 
 
 def _quoted_items(text: str) -> str:

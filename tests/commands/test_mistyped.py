@@ -9,6 +9,7 @@ import pytest
 
 import isotron
 from isotron.commands.hydra_app import run_app
+from isotron.commands.hydra_arguments import read_arguments
 from isotron.configs.job import parse_job
 from isotron.configs.section import flatten
 from isotron.errors import IsotronError
@@ -178,9 +179,23 @@ def test_a_file_is_named_by_its_path_and_a_sweep_may_have_any_letters(tmp_path):
     assert [(job.exp_manager.name, job.model.data.splits_string) for job in jobs] == [("é", "8,1,1"), ("ü", "8,1,1")]
 
 
-def test_a_bug_in_the_job_is_not_blamed_on_the_config():
+@pytest.mark.parametrize("text", ["Dear reader,", "Réponse :\n", "é,,ü", "{input}, {output}"])
+def test_quoted_text_loses_no_character(text):
+    assert isotron.load_recipe("gpt_sft", [f"exp_manager.name={text}"]).exp_manager.name == text
+
+
+@pytest.mark.parametrize("following", ["-cn=gpt_sft", "gpt_sft", "hydra/launcher@hydra.launcher=basic"])
+def test_an_empty_value_does_not_take_the_next_argument(following):
+    assert read_arguments(["exp_manager.name=", following]).overrides[0] == "++exp_manager.name="
+
+
+@pytest.mark.parametrize(
+    ("line", "printed"), [("model.seed=2", ""), ("-m model.seed=1,2", "This job of the sweep failed: model.seed=2\n")]
+)
+def test_a_bug_in_the_job_is_not_blamed_on_the_config(line, printed, capsys):
     with pytest.raises(ZeroDivisionError):
-        run_app("check-data", ["gpt_sft"], lambda job: 1 / 0)
+        run_app("check-data", ["gpt_sft", *line.split()], lambda job: 1 / (job.model.seed - 2))
+    assert capsys.readouterr().err == printed
 
 
 @pytest.mark.parametrize("line", ["{key}:{secret}", "{key}: {secret}", "--{key} {secret}", "{key} = {secret} more"])
