@@ -21,7 +21,7 @@ from isotron.configs.limits import Heads, ImageSide, Layers, MLPWidth, Width
 from isotron.configs.predictions import PredictionConfig
 from isotron.configs.section import Count, NonNegativeInt, Positive, Section
 
-ConversationTemplate = Literal["auto", "plain", "v1", "llama_2", "nvgpt"]
+ConversationTemplate = Literal["auto", "plain", "v1", "llama_2", "llama_3", "nvgpt", "nv_dpo"]
 AspectRatio = Literal["square", "pad"]
 ProjectorType = Literal["linear", "mlp2x_gelu"]
 

@@ -90,6 +90,7 @@ def test_omitted_keys_have_nemos_defaults():
     assert (job.exp_manager.max_time_per_run, model.data.seq_length) == (3600, 24)
     assert parse_job(config(PRETRAINING, "exp_manager.max_time_per_run='0:0:0:9'")).exp_manager.max_time_per_run == 9
     assert parse_job(job.values).model == model  # The run's own config.yaml means the same.
+    assert parse_job(config(PRETRAINING, "recipe=gpt_pretrain")).model == model
 
 
 @pytest.mark.parametrize(("name", "recipe"), [("tuning_gpt5b", "gpt_sft"), ("tuning_mt5_small", "t5_sft")])

@@ -117,9 +117,7 @@ FOR_ONE_KIND: dict[str, dict[str, KeyRule]] = {
     "neva_*": {
         **_DECODER,
         **_EXPERTS,
-        "model.data.conv_template": Not(
-            "llama_3", "mistral", "nv_dpo", advice="Set it to auto, for the language model's own chat template."
-        ),
+        "model.data.conv_template": Not("mistral", advice="Set it to auto, for the language model's own template."),
         "model.mm_cfg.mm_mlp_adapter_type": Not("mlp_downsample", advice="Use mlp2x_gelu, which keeps every patch."),
         "model.encoder_seq_length": Renamed("model.data.max_seq_length"),
         "model.transformer_block_type": Only("pre_ln"),
@@ -178,7 +176,7 @@ FOR_ALL: dict[str, KeyRule] = {
     "model.seq_len_interpolation_factor": Only(None, advice="Use model.rope_scaling with rope_type linear."),
     "model.{use_scaled_init_method,pre_process,post_process}": Only(True),
     "model.attention_type": Only("multihead", advice="Use model.num_query_groups."),
-    f"{_ANY_STACK}.ffn_dropout": Only(0, advice="NeMo itself ignores it in an mcore model."),
+    f"{_ANY_STACK}.ffn_dropout": Only(0, advice="Set it to 0. NeMo itself ignores it in an mcore model."),
     f"{_ANY_STACK}.{{headscale,fp32_residual_connection}}": Only(0),
     f"{_ANY_STACK}.openai_gelu": Only(False, advice="Use the activation gelu-tanh."),
     "model.optim.sched.last_epoch": Only(-1),
@@ -245,7 +243,7 @@ IGNORED_IF: dict[str, Condition] = {
     ),
     # The samples' length has its own key, and only learned positions depend on this one.
     "model.encoder_seq_length": lambda keys: (
-        "model.data.train_ds.max_seq_length" in keys
+        keys.get("model.data.train_ds.max_seq_length") is not None
         or (
             keys.get("model.position_embedding_type") == "rope"
             and keys.get("model.data.seq_length") not in (None, keys.get("model.encoder_seq_length"))

@@ -55,7 +55,8 @@ class TranslatedConfig:
 def translate_nemo(values: Mapping[str, Any], recipe: str, has_defaults: bool) -> TranslatedConfig:
     """Apply the rules. `has_defaults` means that Isotron's keys are a recipe's defaults, which NeMo's override."""
     result = TranslatedConfig(copy.deepcopy(dict(values)))
-    if "run" in values and not has_defaults:
+    if "run" in values and "config_version" not in values:  # The launcher's file, even if an override names a recipe.
+        has_defaults = False
         _add_launcher_defaults(result.values, recipe)
     apply_fusion(result.values, recipe)
     keys = flatten(values)

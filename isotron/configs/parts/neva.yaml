@@ -24,7 +24,7 @@ data:
   max_seq_length: null # the model's own limit
   on_overlong: truncate # or drop, or error
   shuffle: true
-  conv_template: null # auto, plain, v1, llama_2 or nvgpt; null is the restored model's, else auto
+  conv_template: null # auto, plain, v1, llama_2, llama_3, nvgpt or nv_dpo; null is the restored model's, else auto
   image_aspect_ratio: null # the restored model's, else square; or pad
   chat_template_kwargs: {} # such as {enable_thinking: false}; a record's own arguments override these
   encoding: null # the encoding of text files, such as latin-1; null detects UTF-8, UTF-16 or UTF-32

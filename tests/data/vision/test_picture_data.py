@@ -41,6 +41,8 @@ def load(split, *overrides):
         ("plain", "", "A\n"),
         ("v1", "questions. USER: What? ASSISTANT: ", "A<|eos|>"),
         ("llama_2", "language.\n<</SYS>>\n\nWhat? [/INST] ", "A <|eos|>"),
+        ("llama_3", "What?<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n", "A<|eot_id|>"),
+        ("nv_dpo", "System\n\n<extra_id_1>User\nWhat?\n<extra_id_1>Assistant\n", "A\n<extra_id_1>"),
     ],
 )
 def test_conversation_templates(template, prompt, answer):
@@ -48,7 +50,7 @@ def test_conversation_templates(template, prompt, answer):
     sample = samples.sample(0, 0)
     labels = sample.labels["lm"]
     assert tokenizer.ids_to_text(labels[labels >= 0]) == answer
-    assert tokenizer.ids_to_text(sample.tokens[sample.tokens >= 0]).split("A\n")[0].count(prompt + "A") >= 1
+    assert tokenizer.ids_to_text(sample.tokens[sample.tokens >= 0]).count(prompt + "A") == 1
     assert (sample.tokens == IMAGE_TOKEN).sum() == 4
 
 

@@ -44,6 +44,22 @@ LLAVA_TEMPLATES = {
         "{{ '\\n<</SYS>>\\n\\n' if loop.first else (bos_token or '') + '[INST] ' }}{{ turn.content }} [/INST]",
         " {{ turn.content }} {{ eos_token }}",
     ),
+    "llama_3": "{{ '<|begin_of_text|><|start_header_id|>system<|end_header_id|>\\n\\n' }}"
+    + _system(_LLAMA_2_SYSTEM)
+    + "<|eot_id|>"
+    + _turns(
+        "<|start_header_id|>user<|end_header_id|>\n\n{{ turn.content }}<|eot_id|>",
+        "<|start_header_id|>assistant<|end_header_id|>\n\n{{ turn.content }}<|eot_id|>",
+    )
+    + "{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' if add_generation_prompt }}",
+    "nv_dpo": "{{ '<extra_id_0>System\\n' }}"
+    + _system("\n")
+    + "<extra_id_1>"
+    + _turns(
+        "User\n{{ turn.content + '\\n<extra_id_1>' }}",
+        "Assistant\n{{ '<extra_id_2>' + turn.label + '\\n' if turn.label }}{{ turn.content + '\\n<extra_id_1>' }}",
+    )
+    + "{{ 'Assistant\\n' if add_generation_prompt }}",
     "nvgpt": "{{ '<extra_id_0>System\\n' }}"
     + _system(f"{_V1_SYSTEM}\n\n")
     + "<extra_id_1>"
