@@ -31,6 +31,7 @@ from isotron.data.samples import Mixture
 from isotron.data.text.chat.conversation import Conversation
 from isotron.errors import IsotronError
 from isotron.runs import stored_run
+from isotron.runs.identity import START, fingerprint_key
 from isotron.specs.base import ModelSpec
 from isotron.tasks.classify import ClassFormatter
 
@@ -65,9 +66,13 @@ class TrainingSummary:
             return stored
         if (run := run_folder_of(folder)) is None or (job := stored_run.started_job(run)) is None:
             return None
-        final = cls._read(run / "model")
-        summary = cls._of_run(job, run, Manifest.read(folder).global_step if is_checkpoint(folder) else None)
-        return replace(summary, start=final.start, input_format=final.input_format) if final else summary
+        manifest = Manifest.read(folder) if is_checkpoint(folder) else None
+        summary = cls._of_run(job, run, manifest.global_step if manifest else None)
+        if final := cls._read(run / "model"):
+            return replace(summary, start=final.start, input_format=final.input_format)
+        if not summary.start and manifest and manifest.identity.get(fingerprint_key(START)):
+            return replace(summary, start=_LOCAL)  # A program gave its model to `restore_from`, and not in the config.
+        return summary
 
     @classmethod
     def of_training(cls, job: Job, spec: ModelSpec[Any], data: Mixture, run: Path, step: int) -> Self:

@@ -63,7 +63,7 @@ def _origin(base: str | None, summary: TrainingSummary | None, is_trained: bool)
     if base is None:
         return "It was trained from random weights with Isotron." if summary else "It was exported with Isotron."
     repository = hub_id(base)
-    named = f"[{_code(repository)}](https://huggingface.co/{repository})" if repository else "a local model"
+    named = f"[{_code(repository)}](https://huggingface.co/{repository})" if repository else "a pretrained model"
     if summary:
         return f"It was trained with Isotron, and is based on {named}."
     return f"It was exported with Isotron, {'and is based on' if is_trained else 'from'} {named}."
