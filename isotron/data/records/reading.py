@@ -42,7 +42,7 @@ class ReadOptions:
     guesses_columns: bool = False
     """True if a table without a header may be read as labelled texts, where it can be nothing else."""
     is_verbatim: bool = False
-    """True to keep a table's blank rows, repeated headers and unnamed columns, for output that must match it."""
+    """True to keep a table's blank rows, repeated headers and unread columns, for output that must match it."""
 
     @classmethod
     def of(cls, reading: RecordReading, field_names: Sequence[str], needs: Sequence[Need] = (), **others: Any) -> Self:

@@ -15,12 +15,13 @@ from xml.etree import ElementTree
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+import transformers
 
 from isotron.commands.main import main
 from isotron.commands.predict import LIBRARY_SETTINGS, run
 from isotron.commands.predict.encoders import Classifier
 from tests.support.hub import as_the_only_hub
-from tests.support.predicting import TEXTS, predict, predictions, read_rows
+from tests.support.predicting import TEXTS, predict, predictions, read_rows, save_encoder
 from tests.support.runs import write_jsonl
 
 ROWS = [{"id": f"00{number}", "text": text} for number, text in enumerate(TEXTS)]
@@ -83,7 +84,7 @@ def test_values_keep_their_spelling_and_their_order(classifier):
     [
         ("in.txt", "\ufeff[a] cat, dog\r\n\r\ntext\r\n\r\n"),
         ("in.csv", 'text\n"[a] cat, dog"\n\ntext\n\n'),
-        ("in.csv", ',text,,b\n0,"[a] cat, dog",x,y\n\n,,,\n2,text,,\n,,,\n'),
+        ("in.csv", ',text,,Unnamed: 2\n0,"[a] cat, dog",x,y\n\n,,,\n2,text,,\n,,,\n'),
         ("in.jsonl", '{"text": "[a] cat, dog"}\n\n{}\n{"text": "text"}\n'),
     ],
 )
@@ -95,7 +96,22 @@ def test_an_empty_row_keeps_its_place(classifier, capsys, name, content):
     assert (empty["prediction"], "'text'" in empty["prediction_error"]) == (None, True)
     assert "1 of 3 rows have no prediction" in capsys.readouterr().err
     if content.startswith(","):
-        assert own_fields([first]) == [{"": "0", "text": "[a] cat, dog", "Unnamed: 2": "x", "b": "y"}]
+        assert own_fields([first]) == [{"": "0", "text": "[a] cat, dog", "Unnamed: 2_": "x", "Unnamed: 2": "y"}]
+
+
+def test_a_taggers_file_keeps_its_other_columns_and_its_comments():
+    tagger = save_encoder(Path("model"), transformers.BertForTokenClassification)
+    files = {
+        "a.txt": ("a DT B-NP O\ncat NN I-NP B-PET\n", {"pos": ["DT", "NN"], "chunk": ["B-NP", "I-NP"]}),
+        "b.txt": ("# id = 7\na x O\ncat y B-PET\n", {"column_2": ["x", "y"], "comments": ["# id = 7"]}),
+        "c.txt": ("word Lemma ner\na x O\ncat y B-PET\n", {"Lemma": ["x", "y"]}),
+        "d.csv": ("Sentence #,Word,POS,Tag\n07,a,DT,O\n,cat,NN,B-PET\n", {"Sentence #": "07", "POS": ["DT", "NN"]}),
+        "e.csv": ("sentence_id,word\n1,a\n1,cat\n", {"sentence_id": "1", "tags": [None, None]}),
+    }
+    for name, (content, others) in files.items():
+        Path(name).write_text(content)
+        (row,) = own_fields(predict(tagger, name))
+        assert row == {"tokens": ["a", "cat"], "tags": ["O", "B-PET"], **others}, name
 
 
 def test_a_row_that_cannot_be_read_is_reported_before_the_model_is_loaded(classifier, monkeypatch):

@@ -75,9 +75,9 @@ def _read_tagged(
         is_table |= _has_any(names, word_names) and _has_any(names, tag_names)
     if not is_table and (layout := conll.Layout.of(top)):
         columns = conll.Columns.of(layout, top, name, words, tags, options.column_names)
-        return conll.read_conll(file, name, bad, layout, columns, words, tags)
+        return conll.read_conll(file, name, bad, layout, columns, words, tags, options.is_verbatim)
     options = replace(options, field_names=[*options.field_names, *word_names, *tag_names])
-    return as_sentences(read_delimited(file, name, bad, options), bad, words, tags)
+    return as_sentences(read_delimited(file, name, bad, options), bad, words, tags, options.is_verbatim)
 
 
 def _has_any(names: Iterable[str], wanted: Sequence[str]) -> bool:

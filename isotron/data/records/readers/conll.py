@@ -2,15 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self, TextIO
+from typing import Any, Self, TextIO
 
 from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.limits import MAX_WORDS, too_many
 from isotron.data.records.notes import Note
-from isotron.data.records.readers.headers import COLUMN_NAMES
+from isotron.data.records.readers.headers import COLUMN_NAMES, unused_name
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of
 from isotron.data.records.reading import Need
 from isotron.data.records.record import Record, plain_name
@@ -131,6 +131,8 @@ class Columns:
     tag: int
     header: Sequence[str] | None
     """The cells of a first line that names the columns."""
+    names: Sequence[str]
+    """A name for every column: the user's, the file's, the format's, or else one with its number."""
 
     @classmethod
     def of(
@@ -155,7 +157,10 @@ class Columns:
         others = [cells[tag] for cells in layout.rows[1:]]
         are_entities = all(map(_ENTITY_TAG.fullmatch, others)) and any(len(each) > 1 for each in others)
         is_header = _is_header(first) or (are_entities and not _ENTITY_TAG.fullmatch(first[tag]))
-        return cls(word, tag, first if is_header else None)
+        spelt = list(given or (first if is_header else names))
+        are_usable = len(set(spelt)) == layout.width
+        numbered = [f"column_{number}" for number in range(1, layout.width + 1)]
+        return cls(word, tag, first if is_header else None, spelt if are_usable else numbered)
 
 
 def _is_header(cells: Sequence[str]) -> bool:
@@ -194,26 +199,38 @@ def _chosen_place(need: Need, names: Sequence[str], layout: Layout, path: str, u
 
 
 def read_conll(
-    file: TextIO, path: str, bad: BadRecords, layout: Layout, columns: Columns, words: Need, tags: Need
+    file: TextIO, path: str, bad: BadRecords, layout: Layout, columns: Columns, words: Need, tags: Need, keeps_all: bool
 ) -> Iterator[Record]:
-    """Yield a record for each sentence, with its words and its tags under the names that the recipe reads."""
+    """Yield a record for each sentence, with its words and its tags under the names that the recipe reads.
+
+    With `keeps_all`, it also has the other columns and the sentence's comments.
+    """
     advice = f"To read other columns, give their numbers in {words.key} and {tags.key}."
     how = Note(f"with words from column {columns.word + 1} and tags from column {columns.tag + 1}", False, advice)
     notes = {how}
     if columns.header and not _is_header(columns.header):
         notes.add(Note(f"after the line {' '.join(columns.header)[:60]!r}, which is skipped as a header"))
-    for number, rows in _sentences(file, path, bad, layout, columns):
-        tagged = [None if layout.is_conll_u and tag == "_" else tag for _, tag in rows]
-        record = sentence_record(f"{path}:{number}", [word for word, _ in rows], tagged, words, tags)
+    for number, rows, comments in _sentences(file, path, bad, layout, columns, keeps_all):
+        by_name = dict(zip(columns.names, map(list, zip(*rows, strict=True)), strict=True))
+        texts, spelt = (by_name.pop(columns.names[place]) for place in (columns.word, columns.tag))
+        tagged = [None if layout.is_conll_u and tag == "_" else tag for tag in spelt]
+        others = [*by_name.items(), *[("comments", comments)] * bool(comments)] if keeps_all else []
+        record = sentence_record(f"{path}:{number}", texts, tagged, words, tags, others)
         record.notes.update(notes)
         notes = {how}
         yield record
 
 
-def sentence_record(origin: str, texts: list[str], tagged: list[str | None], words: Need, tags: Need) -> Record:
+def sentence_record(
+    origin: str, texts: list[str], tagged: list[str | None], words: Need, tags: Need, others: Iterable[tuple[str, Any]]
+) -> Record:
+    """Make a sentence's record. A field of `others` whose name is taken gets an underscore after it."""
     names = [need.chosen[0] if need.chosen else need.name for need in (words, tags)]
+    fields: dict[str, Any] = dict(zip(names, (texts, tagged), strict=True))
+    for name, value in others:
+        fields[unused_name(name, fields)] = value
     notes = {_NO_BLANK_LINES} if len(texts) > _LONG_SENTENCE else set()
-    return Record(origin, dict(zip(names, (texts, tagged), strict=True)), notes)
+    return Record(origin, fields, notes)
 
 
 def require_sentence_ends(origin: str, length: int) -> None:
@@ -222,21 +239,22 @@ def require_sentence_ends(origin: str, length: int) -> None:
 
 
 def _sentences(
-    file: TextIO, path: str, bad: BadRecords, layout: Layout, columns: Columns
-) -> Iterator[tuple[int, list[tuple[str, str]]]]:
-    """Yield the number of each sentence's first word's line, and its words with their tags."""
+    file: TextIO, path: str, bad: BadRecords, layout: Layout, columns: Columns, keeps_comments: bool
+) -> Iterator[tuple[int, list[list[str]], list[str]]]:
+    """Yield the number of each sentence's first word's line, the cells of its words, and its comments."""
     first = 0
     last_number = ""
-    rows: list[tuple[str, str]] = []
+    rows: list[list[str]] = []
+    comments: list[str] = []
     for number, whole in lines_of(file, path):
         line = _bare(whole)
         cells = layout.cells(line)
         if not line.strip() or DOCUMENT_START in cells[:2] or cells == columns.header:
             if rows:
-                yield first, rows
-            rows = []
+                yield first, rows, comments
+            rows, comments = [], []
         elif layout.is_comment(line, starts_sentence=not rows):
-            continue
+            comments += [line] * keeps_comments
         elif is_undecoded(line):
             bad.add(f"{path}:{number}", NOT_UNICODE)
         elif len(cells) != layout.width:
@@ -245,10 +263,10 @@ def _sentences(
             bad.add(f"{path}:{number}", f"its tag, {cells[columns.tag][:60]!r}, has a space. Give each word a line.")
         elif not (layout.is_conll_u and not cells[0].isdigit()):  # Ranges such as 1-2 and empty nodes are not words.
             if layout.numbers_sentences and rows and cells[0] != last_number:
-                yield first, rows
-                rows = []
+                yield first, rows, comments
+                rows, comments = [], []
             first, last_number = first if rows else number, cells[0]
-            rows.append((cells[columns.word], cells[columns.tag]))
+            rows.append(cells)
             require_sentence_ends(f"{path}:{first}", len(rows))
     if rows:
-        yield first, rows
+        yield first, rows, comments

@@ -97,6 +97,13 @@ def _as_given(top: Sequence[str], path: str, names: Sequence[str]) -> Header:
     return replace(header, first_notes=frozenset([_HEADER_AS_DATA] * is_doubtful))
 
 
+def unused_name(name: str, taken: Collection[str]) -> str:
+    """Add underscores to a column's name until it is not taken."""
+    while name in taken:
+        name += "_"
+    return name
+
+
 def _is_a_class(name: str, header: Header, top: Sequence[str], path: str) -> bool:
     """Tell whether a field's name in `header`, such as pos or question, is only a label that other texts have too."""
     rows = list(dict.fromkeys(map(tuple, _by_place(top, path, None)[1])))  # A repeated header counts once.

@@ -11,7 +11,7 @@ from typing import Any, Literal, TextIO
 from isotron.data.records import notes
 from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.limits import MAX_FIELDS, MAX_RECORD_CHARACTERS, TOO_LARGE, too_many
-from isotron.data.records.readers.headers import LONGEST_NAME, Header, header_of
+from isotron.data.records.readers.headers import LONGEST_NAME, Header, header_of, unused_name
 from isotron.data.records.readers.text import NOT_UNICODE, first_lines, is_undecoded, lines_of
 from isotron.data.records.reading import ReadOptions
 from isotron.data.records.record import Cell, Record, plain_name
@@ -101,7 +101,10 @@ def _verbatim_records(
 
     An empty line is a row only in a table of one column. Unnamed columns after the first get the names of pandas.
     """
-    names = [name or (f"Unnamed: {place}" if place else "") for place, name in enumerate(header.names)]
+    names = [
+        name or (unused_name(f"Unnamed: {place}", header.names) if place else "")
+        for place, name in enumerate(header.names)
+    ]
     blank = dict.fromkeys(names[: header.width], Cell(""))
     first_blank = num_blanks = 0
     for number, cells in rows:
