@@ -63,7 +63,8 @@ def read_arguments(arguments: Sequence[str]) -> CommandLine:
                 raise IsotronError(_stray_word(word, previous, words, options))
             options["--config-name"] = word
         elif re.match(r"~(?!/)|[^=]*=|\+*[\w.]+:(?!//)", word):
-            overrides.append(hydra_override(f"{word}{words[0]}" if word.endswith(":") and words else word))
+            is_yaml_key = word.endswith(":") and "=" not in word  # The error for `key: value` shows its value.
+            overrides.append(hydra_override(word + words[0] if is_yaml_key and words else word))
         else:
             raise IsotronError(_stray_word(word, previous, words, options))
         previous = word

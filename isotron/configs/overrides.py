@@ -17,15 +17,15 @@ _KEYS_WITH_COMMAS = (".splits_string",)
 _KEY_AND_COLON = re.compile(r"(\+*[A-Za-z_][\w.]*)\s*:(?!//)\s*(.*)", re.DOTALL)
 _LIST = re.compile(r"\[([^\[\]{}]*)\]")
 _START_OF_A_GROUP = re.compile(r"""\{\s*["']?[\w.-]+["']?\s*:""")
-_SWEEP = re.compile(r"[^,{(]+(,[^\s,{(][^,{(]*)+")
+_SWEEP = re.compile(r"[^\s,{(][^,{(]*(,[^\s,{(][^,{(]*)+")
 """Values with commas between them. In prose, a comma has a space after it, or nothing."""
 _ITEM = re.compile(r"""(?:^|,)\s*("[^"]*"\s*(?=,|$)|'[^']*'\s*(?=,|$)|[^,]*)""")
 
 
 def hydra_override(override: str) -> str:
     """Return the override in a form that Hydra reads as it was meant. Raise if its meaning is not clear."""
-    key, equals, value = (part.strip(" \t\r") for part in override.partition("="))  # A text may end with a newline.
-    value += " " * (value.endswith("\\") and override.endswith(" "))  # An escaped space is part of the value.
+    key, equals, value = override.partition("=")
+    key, value = key.strip(), value.lstrip(" \t")  # A prompt may end with a space or a newline.
     if (match := _KEY_AND_COLON.fullmatch(override)) and len(match[1]) < len(key):
         conceal_arguments([meant := f"{match[1]}={match[2]}"])
         raise IsotronError(f"An override has = after its key, not a colon: {meant}")
@@ -71,7 +71,7 @@ def _hydra_value(key: str, value: str) -> str:
         raise IsotronError(f"{start} A sweep is written as {key}=1,2,3 or '{key}=range(1,4)', with --multirun.")
     if value.startswith(("'", '"')):
         raise IsotronError(f"{start} Its quotes do not pair up around the whole value.")
-    if items := _LIST.fullmatch(value):
+    if items := _LIST.fullmatch(value.rstrip()):
         return f"[{_quoted_items(items[1])}]"
     if value.startswith("[") or _START_OF_A_GROUP.match(value):
         with suppress(ValueError, RecursionError):

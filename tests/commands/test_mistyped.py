@@ -179,14 +179,15 @@ def test_a_file_is_named_by_its_path_and_a_sweep_may_have_any_letters(tmp_path):
     assert [(job.exp_manager.name, job.model.data.splits_string) for job in jobs] == [("é", "8,1,1"), ("ü", "8,1,1")]
 
 
-@pytest.mark.parametrize("text", ["Dear reader,", "Réponse :\n", "é,,ü", "{input}, {output}"])
+@pytest.mark.parametrize("text", ["query: ", "Résumé: ", "Dear reader,", "Réponse :\n", "é,,ü", "{input}, {output}"])
 def test_quoted_text_loses_no_character(text):
     assert isotron.load_recipe("gpt_sft", [f"exp_manager.name={text}"]).exp_manager.name == text
 
 
 @pytest.mark.parametrize("following", ["-cn=gpt_sft", "gpt_sft", "hydra/launcher@hydra.launcher=basic"])
-def test_an_empty_value_does_not_take_the_next_argument(following):
-    assert read_arguments(["exp_manager.name=", following]).overrides[0] == "++exp_manager.name="
+@pytest.mark.parametrize("override", ["name=", "name=query:"])
+def test_a_value_does_not_take_the_next_argument(override, following):
+    assert read_arguments([override, following]).overrides[0] == override
 
 
 @pytest.mark.parametrize(
