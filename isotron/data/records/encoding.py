@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from dataclasses import fields as dataclass_fields
 from functools import cached_property
-from itertools import accumulate, chain, count
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,12 @@ from isotron.data.context import DataContext
 from isotron.data.holdout import Subject
 from isotron.data.records import notes
 from isotron.data.records.bad_records import BadRecords
-from isotron.data.records.labels import yes_as_one
 from isotron.data.records.limits import MAX_RECORD_CHARACTERS, TOO_LARGE
 from isotron.data.records.loss_marks import is_switched_off
 from isotron.data.records.notes import Note
+from isotron.data.records.objective_fields import as_objective_fields, kept_values, with_numbered_masks
 from isotron.data.records.reading import Need, ReadOptions
-from isotron.data.records.record import BadRecordError, ClassNumber, Record, as_numbers
+from isotron.data.records.record import BadRecordError, Record
 from isotron.data.records.unused import review_unused
 from isotron.data.records.weights import TURN_WEIGHTS, record_weight, turn_weights, with_weights
 from isotron.data.samples import IMAGE_TOKEN, Counts, Sample, next_token_sample
@@ -103,7 +103,9 @@ class Formatter(ABC):
 
     def kept_fields(self, record: Record) -> dict[str, Any]:
         """Return the other values that the sample needs from the record, as JSON values."""
-        return {_OBJECTIVE_FIELDS: self._objective_fields(record)} if self.context.fields else {}
+        names = self.context.fields
+        values = {name: record.require(self.objective_field(record, name), "the objective") for name in names}
+        return {_OBJECTIVE_FIELDS: as_objective_fields(values, self.context.binary_fields)} if names else {}
 
     def sample(self, row: Tokenized) -> Sample:
         return next_token_sample(row.origin, row.ids[0], row.supervised[0])
@@ -207,20 +209,6 @@ class Formatter(ABC):
         may_be_too_long = len(prompt) > self.max_length and not self.context.fields
         return may_be_too_long and len(self.special_tokens.to_ids(prompt[: 32 * self.max_length])) > self.max_length
 
-    def _objective_fields(self, record: Record) -> dict[str, float | list[float]]:
-        names = self.context.fields
-        values = {name: record.require(self.objective_field(record, name), "the objective") for name in names}
-        numbers = {name: as_numbers(value, f"the field {name!r}") for name, value in values.items()}
-        for name, number in numbers.items():
-            if isinstance(number, float) and abs(number) > 2**24:
-                raise BadRecordError(f"the field {name!r} is {values[name]}, but fp32 is exact only up to 2 ** 24.")
-        for name in self.context.binary_fields:
-            if numbers[name] not in (0, 1):
-                raise BadRecordError(f"the field {name!r} is {values[name]}, but should be true or false.")
-            if isinstance(values[name], ClassNumber):
-                numbers[name] = float(yes_as_one(values[name]))
-        return numbers
-
     def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Tokenized:
         sides = _sides(sequences)
         sequences = [self._with_one_bos(pieces) for pieces in sequences]
@@ -229,7 +217,7 @@ class Formatter(ABC):
         }
         last_side = sides.index(sides[-1])
         if per_token:
-            sequences[last_side:] = self._numbered(sequences[last_side:], per_token)
+            sequences[last_side:] = with_numbered_masks(sequences[last_side:], per_token, self.shares_prompt)
         excess = max(map(self._excess, sequences))
         if excess:
             sequences = self._trimmed(sequences)
@@ -244,9 +232,7 @@ class Formatter(ABC):
             ids.append(tokens[:length])
             masks.append(mask[:length])
         if per_token:
-            # Nothing predicts a sequence's first token. `sample_fields` allows for that in the first sequence.
-            numbers = np.concatenate([masks[last_side], *(mask[1:] for mask in masks[last_side + 1 :])])
-            kept = {name: [values[number - 1] for number in numbers if number] for name, values in per_token.items()}
+            kept = kept_values(per_token, masks[last_side:])
             fields = {**fields, _OBJECTIVE_FIELDS: fields[_OBJECTIVE_FIELDS] | kept}
         needed = _needed_sequences(masks, sides)
         if len(needed) > len(set(sides)):
@@ -256,22 +242,6 @@ class Formatter(ABC):
         return Tokenized(
             origin, [ids[index] for index in needed], [masks[index] > 0 for index in needed], excess, fields
         )
-
-    def _numbered(self, sequences: list[list[Piece]], per_token: Mapping[str, list[float]]) -> list[list[Piece]]:
-        """Number the supervised tokens from 1, so that per-token values can be matched to them after truncation."""
-        total = sum(sum(piece.mask) for pieces in sequences for piece in pieces)
-        for name, values in per_token.items():
-            if self.shares_prompt:
-                raise BadRecordError(f"the field {name!r} is a list, but a pair's fields must be single numbers.")
-            if len(values) != total:
-                raise BadRecordError(
-                    f"the field {name!r} has {len(values)} values for {total} supervised tokens, EOS included."
-                )
-        numbers = count(1)
-        return [
-            [piece._replace(mask=[next(numbers) if flag else 0 for flag in piece.mask]) for piece in pieces]
-            for pieces in sequences
-        ]
 
     def _with_one_bos(self, pieces: list[Piece]) -> list[Piece]:
         """Prepend BOS in place of any that the text starts with, so that it is neither doubled nor truncated."""
