@@ -9,12 +9,14 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from isotron.checkpoint.retention import list_checkpoints, whole_manifests
 from isotron.configs import migration
+from isotron.configs.data import RecordData
 from isotron.configs.job import Job
 from isotron.configs.model import ModelConfig
 from isotron.configs.paths import FOLDER_KEYS, SAMPLES_KEY, START, TRAINED_KEY, WEIGHTS_KEY, paths_of, real_path
@@ -165,6 +167,7 @@ class RunSearch:
         return (
             self._nearest(lambda run: run.has_settings_of(job) and self._has_paths(run) and self._may_resume(run))
             or self._nearest(lambda run: run.has_settings_of(job) and self._has_content(run) and self._may_resume(run))
+            or self._nearest(lambda run: self._ignores_other_fields(run) and self._may_resume(run))
             or self._nearest(lambda run: self._reads_differently(run) and self._may_resume(run))
         )
 
@@ -235,6 +238,14 @@ class RunSearch:
         # The weights of an objective's frozen models are left to the check on resuming, like all other weights.
         weights = {key: value for key, value in stored.items() if key.endswith(":fingerprint")}
         return bool(changed_objective(stored, weights | self._data.objective_identity))
+
+    def _ignores_other_fields(self, run: EarlierRun) -> bool:
+        """Tell whether the job differs from the run only in `ignored_fields`, which leaves it the same samples."""
+        job, before = self._job, run.job and run.job.model.data
+        if job.sweep or not isinstance(job.model.data, RecordData) or not isinstance(before, RecordData):
+            return False
+        data = replace(job.model.data, ignored_fields=before.ignored_fields)
+        return run.has_settings_of(replace(job, model=replace(job.model, data=data))) and self._has_content(run)
 
     def _reads_differently(self, run: EarlierRun) -> bool:
         """Tell whether the job differs from the run only in how it reads the same files, and is allowed to.

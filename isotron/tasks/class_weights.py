@@ -78,9 +78,10 @@ class ClassWeightedDataset(RecordDataset):
         excess = min(len(relative) / sum(relative), len(self)) - 1
         if (needed := excess * _MIN_EFFECT / (1 - _MIN_EFFECT)) > batch_size:
             yield (
-                f"Class weights act within a batch, so with model.global_batch_size={batch_size}, "
-                f"{self._head.labels[self._weights.argmax()]!r} gets only about {1 / (1 + excess / batch_size):.0%} "
-                f"of its weight. Raise the batch size to {2 ** math.ceil(math.log2(needed))}."
+                f"Class weights act only within a batch, so with model.global_batch_size={batch_size}, "
+                f"{self._head.labels[self._weights.argmax()]!r} keeps about {1 / (1 + excess / batch_size):.0%} "
+                "of its weight, and gradient clipping may cancel the rest. "
+                f"Set model.global_batch_size={2 ** math.ceil(math.log2(needed))}."
             )
 
     def _target_weights(self, index: int) -> np.ndarray:
@@ -104,7 +105,7 @@ def with_class_weights(
     if not mixture.datasets:
         return mixture
     if weights is None:
-        weights = _balanced_weights(_datasets(mixture if split == "train" else load("train")), head)
+        weights = _balanced_weights(mixture if split == "train" else load("train"), head)
     if _is_multi_label(head) and weights.max() > _MAX_POSITIVE_WEIGHT:
         raise IsotronError(
             f"{_KEY} gives {head.labels[weights.argmax()]!r} a weight of {weights.max():g}, "
@@ -140,35 +141,37 @@ def _given_weights(given: Sequence[float] | Mapping[str, float], head: BertHead,
     return weights
 
 
-def _balanced_weights(training: Sequence[RecordDataset], head: BertHead) -> np.ndarray:
+def _balanced_weights(mixture: Mixture, head: BertHead) -> np.ndarray:
     """Compute the balanced weights, or load those that another rank or run computed from the same rows."""
-    if not training:
+    if not (training := _datasets(mixture)):
         raise IsotronError(
             f"{_KEY}=balanced counts the labels of the training data, and there is none. "
             "Set model.data.train_ds.file_names, or give the weights themselves."
         )
-    key = ["balanced", head.problem_type, len(head.labels), [each.fingerprint() for each in training]]
+    key = ["balanced", head.problem_type, len(head.labels), mixture.weights, [each.fingerprint() for each in training]]
     entry = cache_path(training[0].formatter.context.cache_folder, key).with_suffix(".json")
     with locked(entry):
         with suppress(OSError, ValueError):
             return np.array(json.loads(entry.read_text()))
-        weights = _count_and_balance(training, head)
+        weights = _count_and_balance(training, mixture.weights, head)
         with written_aside(entry) as draft:
             draft.write_text(json.dumps(weights.tolist()))
     return weights
 
 
-def _count_and_balance(training: Sequence[RecordDataset], head: BertHead) -> np.ndarray:
+def _count_and_balance(training: Sequence[RecordDataset], shares: Sequence[float] | None, head: BertHead) -> np.ndarray:
     """Compute `total / (classes * count)` for each class, or `negatives / positives` for each of several labels.
 
-    Each row counts with its own weight. A label that cannot be balanced, because no row has it, gets a weight of 1.
+    Each row counts with its own weight, and as often as it is drawn if its file has one of the sampling `shares`.
+    A label that no row has gets a weight of 1.
     """
     valid = [dataset.rows[dataset.table.column("targets")[dataset.rows] > 0] for dataset in training]
     row_weights = [dataset.table.column("weight")[rows] for dataset, rows in zip(training, valid, strict=True)]
     heaviest = max(each.max(initial=0) for each in row_weights)
     positives, negatives = np.zeros((2, len(head.labels)))
-    for dataset, rows, weights in zip(training, valid, row_weights, strict=True):
-        for row, weight in zip(rows.tolist(), np.maximum(weights / heaviest, _MIN_RELATIVE_WEIGHT), strict=True):
+    for dataset, rows, weights, share in zip(training, valid, row_weights, shares or map(len, training), strict=True):
+        counted = np.maximum(weights / heaviest, _MIN_RELATIVE_WEIGHT) * (share / len(dataset))
+        for row, weight in zip(rows.tolist(), counted, strict=True):
             if _is_multi_label(head):
                 vector = np.array(_labels_of(dataset, row), float)  # A missing label becomes NaN.
                 positives += weight * np.nan_to_num(vector)

@@ -33,11 +33,8 @@ PADDED = "model.data.packed_sequence=false"
 UNSHARED = "model.data.share_prefixes=false"
 SHARED = "model.data.share_prefixes=true"
 LAYOUTS = {
-    "one sample at a time": (1, "per_sample", ["model.micro_batch_size=1", UNSHARED]),
-    "padded": (1, "per_token", [PADDED, UNSHARED]),
     "groups of four": (1, "micro_batch_mean", ["model.micro_batch_size=4"]),
-    "shared prefixes": (1, "per_sample", ["model.micro_batch_size=7", SHARED]),
-    "DP2": (2, "per_sample", ["model.micro_batch_size=1"]),
+    "DP2, one sample at a time": (2, "per_sample", ["model.micro_batch_size=1", UNSHARED]),
     "TP2 SP": (2, "per_token", [TP2, SP, UNSHARED]),
     "PP2 interleaved": (2, "per_sample", [PP2, INTERLEAVED]),
     "CP2 padded": (2, "per_sample", [CP2, PADDED, UNSHARED]),
@@ -78,15 +75,15 @@ def chat_job(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("chats")
     (folder / "chat.jinja").write_text(FORGETFUL)
 
-    def overrides(record_scale=1, turn_scale=1):
+    def overrides(scale=1):
         rows = [
             {
-                "messages": [each | {"weight": turn_scale * each.get("weight", 1)} for each in messages],
-                "weight": record_scale * weight,
+                "messages": [each | {"weight": scale * each.get("weight", 1)} for each in messages],
+                "weight": scale * weight,
             }
             for messages, weight in CHATS
         ]
-        path = write_jsonl(folder / f"{record_scale}.jsonl", rows)
+        path = write_jsonl(folder / f"{scale}.jsonl", rows)
         settings = [f"model.data.chat_template={folder}/chat.jinja", f"model.data.train_ds.max_seq_length={MAX_LENGTH}"]
         return ["gpt_sft", f"model.restore_from_path={llama}", *on_rows(path), *settings]
 
@@ -116,16 +113,13 @@ def test_weights_reach_a_gpu_without_a_wait(chat_job, expected):
     expected("per_sample").check(outcome.step)
 
 
-@pytest.mark.parametrize("scale", [1e-300, 3e306])
-def test_only_the_ratios_of_weights_matter(chat_job, expected, scale):
-    job = chat_job(scale, scale)
-    expected("per_sample").check(step_of(*job))
-    assert validate(*job, "model.global_batch_size=2")["val_loss"] == pytest.approx(expected("per_sample").loss, 1e-5)
+def test_only_the_ratios_of_weights_matter(chat_job, expected):
+    expected("per_sample").check(step_of(*chat_job(3e306), "model.micro_batch_size=7", SHARED))
 
 
-@pytest.mark.parametrize(("reduction", "batch_size"), [("per_sample", 1), ("per_token", 3)])
-def test_validation_weights_the_whole_set_but_not_its_token_loss(llama, chat_job, expected, reduction, batch_size):
-    metrics = validate(*chat_job(), f"model.loss.reduction={reduction}", f"model.global_batch_size={batch_size}")
+@pytest.mark.parametrize(("reduction", "batch_size", "scale"), [("per_sample", 1, 1e-300), ("per_token", 3, 3e306)])
+def test_validation_weights_the_whole_set_but_not_its_tokens(llama, chat_job, expected, reduction, batch_size, scale):
+    metrics = validate(*chat_job(scale), f"model.loss.reduction={reduction}", f"model.global_batch_size={batch_size}")
     model = reference.load(llama)
     losses = torch.cat([each for messages, weight in CHATS if weight for _, each in answers(model, messages)])
     assert metrics["val_loss"] == pytest.approx(expected(reduction).loss, reference.TOLERANCE)

@@ -1,6 +1,7 @@
 """Class weights and record weights in BERT's tasks, against torch's own weighted losses."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -163,23 +164,29 @@ def test_balanced_leaves_out_the_rows_that_are_held_out(jobs):
         assert sample.target_weights.tolist() == pytest.approx([expected])
 
 
-def test_check_data_and_a_run_name_the_weights(jobs, capsys):
+def test_balanced_counts_rows_as_often_as_their_files_are_sampled(jobs):
+    common = write_jsonl("common.jsonl", [{"text": "a", "label": "pet"}] * 9)
+    rare = write_jsonl("rare.jsonl", [{"text": "b", "label": "none"}])
+    mix = [
+        f"model.data.train_ds.file_names=[{common},{rare}]",
+        "model.data.train_ds.concat_sampling_probabilities=[0.2,0.8]",
+    ]
+    weights = class_weights_of(jobs[Classify], [], *mix, BALANCED, split="validation")
+    assert weights == pytest.approx({"pet": 1 / (2 * 0.2), "none": 1 / (2 * 0.8), "both": 1})
+
+
+def test_a_run_names_the_weights_and_the_batch_size_that_they_need(jobs, capsys):
     job = jobs[Classify]
-    settings = ["--config-name", job.recipe, *QUIET, *job.overrides, "model.loss.class_weights=[0.5,4,2]"]
-    for command in (["check-data", *settings], ["train", *settings, "trainer.max_steps=1"]):
-        main(command)
-        assert "Class weights: pet 0.5, none 4, both 2" in "".join(capsys.readouterr())
-
-
-@pytest.mark.parametrize(("batch_size", "warns"), [(8, True), (64, False)])
-def test_a_run_warns_of_batches_that_are_too_small_for_a_rare_class(jobs, caplog, batch_size, warns):
     path = write_jsonl("rows.jsonl", [{"text": "a", "label": "pet"}] * 19 + [{"text": "b", "label": "none"}])
-    step_of(
-        jobs[Classify], f"model.data.train_ds.file_names=[{path}]", f"model.global_batch_size={batch_size}", BALANCED
-    )
-    # Its weight is 10, and its share of a batch of 8 is 10 / 17 where it should be 10 / 8.
-    assert ("'none' gets only about 47% of its weight. Raise the batch size to 64." in caplog.text) == warns
-    assert ("Class weights act within a batch" in caplog.text) == warns
+    settings = [*job.overrides, f"model.data.train_ds.file_names=[{path}]", "model.global_batch_size=8", BALANCED]
+    for command, *more in (["check-data"], ["train", "trainer.max_steps=1", "trainer.limit_val_batches=0"]):
+        main([command, "--config-name", job.recipe, *QUIET, *settings, *more])
+        output = "".join(capsys.readouterr())
+        assert "Class weights: pet 0.526, none 10, both 1" in output
+    # The rare row's share of a batch of 8 is 10 / 17, where it should be 10 / 8.
+    assert re.search(r"'none' keeps about 47% of its weight.* Set model.global_batch_size=64\.", output)
+    (dataset,) = bare_model(job.recipe, *settings)._spec.load_split("train").datasets
+    assert not list(dataset.warnings(64))
 
 
 def test_a_list_follows_the_order_of_the_configured_labels(jobs):

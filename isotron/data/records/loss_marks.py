@@ -10,10 +10,10 @@ from typing import Any
 from isotron.data.records.record import BadRecordError, Number, Record, as_numbers
 from isotron.data.text.piece import Span
 
-WEIGHT_FIELDS = ("weight", "loss_weight", "sample_weight", "loss_scale", "loss", "step_loss_mask", "train")
+WEIGHT_FIELDS = ("weight", "loss_weight", "sample_weight", "loss_scale")
 """Keys that may hold any weight."""
-_SWITCHES = (*WEIGHT_FIELDS, "loss_mask", "training", "trainable", "learn")
-"""Keys for which 0 or false switches the loss off."""
+SWITCHES = (*WEIGHT_FIELDS, "loss", "loss_mask", "step_loss_mask", "train", "training", "trainable", "learn")
+"""Keys for which 0 or false switches the loss off. Another number in one like `loss` may be a score or a fold."""
 _INVERTED = "masked"
 """torchtune's key, for which true switches the loss off."""
 _NONZERO = re.compile(r"[-+0.]*[1-9]")
@@ -33,16 +33,17 @@ def take_weight(keys: dict[str, Any], what: str) -> float:
 def read_weight(record: Record) -> tuple[str, float] | None:
     """Return the name and value of a record's weight, from the fields that nothing else has read.
 
-    The values 0 and 1 are marks, which `is_switched_off` reads. A list in a field like `train` is an unused mask.
+    The values 0 and 1 are marks, which `is_switched_off` reads.
     """
+    names = list(filter(record.has, record.unused_among(WEIGHT_FIELDS)))
     given = {}
     try:
-        for name in filter(record.has, record.unused_among(WEIGHT_FIELDS)):
-            if not (isinstance(value := record.peek(name), list) and LOOKS_LIKE_A_MARK.search(name)):
-                given[name] = _as_weight(value, f"the field {name!r}")
+        for name in names:
+            given[name] = _as_weight(record.peek(name), f"the field {name!r}")
         chosen = _name_of_weight(given, "it")
     except BadRecordError as problem:
-        problem.advice = "If a field is not meant to weight the loss, name it in model.data.ignored_fields."
+        suspect = next((name for name in names if name not in given), names[0])
+        problem.advice = f"If {suspect!r} is not meant to weight the loss, set model.data.ignored_fields=[{suspect}]."
         raise
     if chosen is None:
         return None
@@ -74,13 +75,12 @@ def _name_of_weight(given: Mapping[str, float], what: str) -> str | None:
 def take_switch(keys: dict[str, Any], what: str) -> bool | None:
     """Pop the marks from the `keys` of a turn, part or call. Return whether to train on it, or None if unmarked."""
     is_label_a_mark = str(keys.get("label")).lower() in ("0", "1", "true", "false")  # NeMo's labels are text.
-    names = [*_SWITCHES, _INVERTED, *(["label"] if is_label_a_mark else [])]
+    names = [*SWITCHES, _INVERTED, *(["label"] if is_label_a_mark else [])]
     choices = []
     for name in filter(keys.__contains__, names):
         value = as_numbers(keys.pop(name), f"the {name} of {what}")
         if value not in (0, 1):
-            hint = ". Give a weight to its whole turn" if name in WEIGHT_FIELDS else ""
-            raise BadRecordError(f"the {name} of {what} should be 0 or 1{hint}.")
+            raise BadRecordError(f"the {name} of {what} should be 0 or 1. Other numbers go in a whole turn's weight.")
         choices.append(bool(value) != (name == _INVERTED))
     for name in keys.keys() - set(_DETAILS):
         if LOOKS_LIKE_A_MARK.search(name):
@@ -115,7 +115,7 @@ def _ranges(details: Any, what: str) -> list[tuple[int, int, bool]]:
 def is_switched_off(record: Record) -> bool:
     """Tell whether an unread field switches off the whole record. Values other than 0 and 1 leave it unused."""
     is_off = False
-    for name in record.unused_among([*_SWITCHES, _INVERTED]):
+    for name in record.unused_among([*SWITCHES, _INVERTED]):
         with suppress(BadRecordError):
             if (value := as_numbers(record.peek(name), name)) in (0, 1):
                 record.get(name)

@@ -58,6 +58,14 @@ def weighted(field: str) -> Note:
     return Note(f"with weights in the field {field!r}", advice=advice)
 
 
+def unread_switch(field: str) -> Note:
+    advice = (
+        "Only 0 and 1 have a meaning there, and 0 excludes a record from the loss. "
+        f"If the field is something else, set model.data.ignored_fields=[{field}]."
+    )
+    return Note(f"with an unused field: {field}", advice=advice)
+
+
 def unread_argument(name: str) -> Note:
     return Note(f"with the template argument {name!r}, which the chat template never reads")
 

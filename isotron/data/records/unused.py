@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from isotron.data.records import notes
 from isotron.data.records.formats import Formatted
-from isotron.data.records.loss_marks import LOOKS_LIKE_A_MARK
+from isotron.data.records.loss_marks import LOOKS_LIKE_A_MARK, SWITCHES, WEIGHT_FIELDS
 from isotron.data.records.messages import CONVERSATION_FIELDS, SYSTEM_FIELDS, TOOL_FIELDS
 from isotron.data.records.reading import COLUMN_MAP
 from isotron.data.records.record import BadRecordError, Number, Record, plain_name
@@ -40,7 +40,9 @@ def review_unused(record: Record, sample_text: str, are_fields_chosen: bool) -> 
         severity = _severity(record, key, sample_text, are_fields_chosen)
         if severity == "error":
             raise BadRecordError(f"{_error_message(record, key)} {_REMEDY}")
-        if severity == "warning" or number < _MAX_FIELDS_LISTED:
+        if plain_name(key) in SWITCHES and plain_name(key) not in WEIGHT_FIELDS:
+            record.notes.add(notes.unread_switch(plain_name(key)))
+        elif severity == "warning" or number < _MAX_FIELDS_LISTED:
             record.notes.add(notes.unused(key[:60], is_warning=severity == "warning"))
         else:
             record.notes.add(notes.MORE_UNUSED)

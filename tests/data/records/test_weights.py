@@ -7,9 +7,14 @@ import pytest
 from pyarrow import parquet
 
 from isotron import IsotronError
+from isotron.commands.launch.jobs import build_model
 from isotron.commands.main import main
+from isotron.configs.job import parse_job
+from isotron.runs.search import training_folder
+from isotron.training.trainer import bare_trainer
 from tests.data.text.test_served_chats import CALL, NEVER_KEEPS, REPLY, UNENDED, thought
-from tests.support.runs import bare_model, write_jsonl
+from tests.support.composing import load_recipe
+from tests.support.runs import QUIET, bare_model, write_jsonl
 from tests.support.shown import TAGS, assistant, dataset_of, user
 
 ROW = {"input": "q", "output": "a"}
@@ -30,9 +35,37 @@ def text_by_weight(dataset):
 
 
 def test_each_name_gives_a_weight():
-    names = ("weight", "Sample Weight", "loss_weight", "loss_scale", "loss", "step_loss_mask", "train")
+    names = ("weight", "Sample Weight", "loss_weight", "loss_scale")
     rows = [*(ROW | {name: 0.5} for name in names), ROW | {"train": True, "weight": "3"}, ROW | {"weight": None}]
     assert weights_of(dataset_of(rows)) == [0.5] * len(names) + [3, 1]
+
+
+def test_a_loss_or_a_fold_is_no_weight(caplog):
+    Path("rows.csv").write_text("input,output,loss,train\nq,a,2.5,2\nq,b,0.3,yes\nq,c,-1,1\n")
+    assert (
+        dataset_of(None, name="rows.csv").fingerprint()
+        == dataset_of([ROW | {"output": x} for x in "abc"]).fingerprint()
+    )
+    for name in ("loss", "train"):
+        assert f"If the field is something else, set model.data.ignored_fields=[{name}]." in caplog.text
+
+
+def test_a_run_resumes_once_its_weight_column_is_ignored():
+    settings = ["model.data.train_ds.file_names=rows.csv", "model.num_layers=1", "trainer.max_steps=1"]
+
+    def folder(*more):
+        job = parse_job(load_recipe("gpt_sft", [*QUIET, *settings, *more]))
+        return training_folder(job, build_model(job, bare_trainer(job))._runtime.data)
+
+    Path("rows.csv").write_text("input,output\nq,a\n")
+    run = folder()
+    main(["train", "--config-name", "gpt_sft", *QUIET, *settings])
+    Path("rows.csv").write_text("input,output,weight\nq,a,2 kg\n")
+    with pytest.raises(IsotronError, match=r"set model\.data\.ignored_fields=\[weight\]"):
+        dataset_of(None, name="rows.csv")
+    assert folder("model.data.ignored_fields=[weight]") == run
+    Path("rows.csv").write_text("input,output,weight\nq,b,2 kg\n")
+    assert folder("model.data.ignored_fields=[weight]") != run
 
 
 def test_a_table_says_that_its_weights_are_in_use(caplog, capsys):
@@ -132,7 +165,8 @@ def test_a_pair_has_one_weight(recipe):
 @pytest.mark.parametrize(
     ("turns", "overrides", "message"),
     [
-        ([assistant([{"text": "a", "weight": 2}])], [], "Give a weight to its whole turn"),
+        ([assistant([{"text": "a", "weight": 2}])], [], "Other numbers go in a whole turn's weight"),
+        ([assistant("a", loss=0.5)], [], "the loss of turn 2 should be 0 or 1"),
         ([assistant("a", weight=2), {"role": "tool_call", "content": '{"name": "f"}'}], [], "has another weight"),
         ([assistant("a", weight=2)], ["model.data.answer_only_loss=false"], "needs model.data.answer_only_loss=true"),
     ],
