@@ -36,6 +36,7 @@ def _result(run: Run) -> list[str]:
         return [
             f"Nothing to do: the run {state} at step {run.trainer.global_step}. Raise {key} to go on.",
             f"Its model{kept} is {run.folder.model}",
+            *([f"Its report is {run.story.report}"] if run.story.report else []),
         ]
     assert run.story.summary is not None
     files = [("predictions", path) for path in predictions_files(run.trainer)]

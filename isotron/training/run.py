@@ -41,12 +41,12 @@ from isotron.training import checks, saving
 from isotron.training.callbacks.interruption import Interruption
 from isotron.training.callbacks.monitors import check_monitors, final_model_ranking, has_user_hooks
 from isotron.training.given_records import reading_records, require_same_samples
+from isotron.training.interval import interval_state, validation_interval
 from isotron.training.loggers.run_loggers import RunLoggers
 from isotron.training.loops import set_counters, set_max_steps
 from isotron.training.metrics import Evaluation, MetricLog, Throughput
 from isotron.training.runtime import Runtime
 from isotron.training.start import Start, prepare_data, record_start, start_or_resume
-from isotron.training.story.interval import validation_interval
 from isotron.training.story.scored_set import ScoredSet
 from isotron.training.story.story import Story
 from isotron.training.world import World
@@ -186,7 +186,7 @@ class Run:
         self.runtime.engine.set_budget(self.runtime.budgeting.at(self.trainer.global_step))
         self.world.barrier()  # Some ranks take longer to read their weights.
         if self.stage == "fit":
-            self.trainer.val_check_interval = validation_interval(self.runtime, self.trainer.max_steps)
+            self.trainer.val_check_interval = self.start.interval or validation_interval(self.runtime)
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         return self.runtime.build_optimizer()
@@ -282,11 +282,9 @@ class Run:
     # 5. Validate, or test.
 
     def start_evaluation(self) -> None:
-        prefix = "test" if self.trainer.testing else "val"
+        prefix, split = ("test", "test") if self.trainer.testing else ("val", "validation")
         self._evaluation = Evaluation(self.runtime.spec.task, prefix, self.runtime.evaluation_loader.dropped)
-        self.scored = ScoredSet(
-            self.runtime, "test" if self.trainer.testing else "validation", self.trainer.global_step
-        )
+        self.scored = ScoredSet(self.runtime, split, self.trainer.global_step)
 
     def evaluate(self, batch: GlobalBatch) -> dict[str, Any]:
         made = self.runtime.spec.task.make_batch(self.runtime.engine, checks.own_batch(batch), None)
@@ -325,6 +323,7 @@ class Run:
         state["data_offset"] = asdict(data.offset)
         state["lr_schedule"] = self._schedule.state(step)
         state["scored_on"] = data.validation_fingerprint
+        state |= interval_state(self.runtime)
         state["metrics"] = self.metrics.at(step)
         state["loss_scaler"] = self.runtime.optimizer.scaler_state()
         self.checkpointer.write(path, state, self.runtime, options)

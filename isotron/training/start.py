@@ -18,6 +18,7 @@ from isotron.runs.search import RunSearch
 from isotron.runs.stored_run import record_validation_data, stand_ins, started_job
 from isotron.training.callbacks.interruption import owes_validation
 from isotron.training.callbacks.monitors import forget_scores, has_stopped_early
+from isotron.training.interval import resumed_interval
 from isotron.training.loggers.files import forget_after, forget_validation
 from isotron.training.loggers.run_loggers import RunLoggers
 from isotron.training.loops import open_checkpoint, set_counters
@@ -37,6 +38,8 @@ class Start:
     stopped_early: bool = False
     has_work: bool = True
     """False if the run has no step left to take and no validation to make up."""
+    interval: int | None = None
+    """The steps between validations that the run chose when it began, if it keeps them."""
 
 
 def prepare_data(folder: RunFolder, runtime: Runtime, stage: str) -> None:
@@ -130,7 +133,8 @@ def _resume(state: Mapping[str, Any], folder: RunFolder, runtime: Runtime, world
         world.on_first_rank(lambda: forget_validation(folder.path, step))
     has_work = must_validate or (step < last_step and not stopped_early)
 
-    if changed := folder.changed_keys():
+    interval = resumed_interval(state, runtime, last_step)
+    if changed := _changed_keys(folder, interval):
         effect = "apply from here on" if has_work else "have no effect on training, which is over"
         runtime.warn(f"Changes to {first_few(changed, 10)} {effect}.")
     changes = allowed_changes(state["identity"], data.identity)
@@ -142,7 +146,14 @@ def _resume(state: Mapping[str, Any], folder: RunFolder, runtime: Runtime, world
         world.on_first_rank(lambda: _protect_earlier_results(state, folder, runtime))
     if runtime.job.exp_manager.create_checkpoint_callback:
         world.on_first_rank(lambda: _adopt_best_step(folder))
-    return Start(state["folder"], step, last_step, stopped_early, has_work)
+    return Start(state["folder"], step, last_step, stopped_early, has_work, interval)
+
+
+def _changed_keys(folder: RunFolder, interval: int | None) -> list[str]:
+    """List the changed keys. An interval that was written out, and is now kept by default, has not changed."""
+    stored = started_job(folder.path) if interval else None
+    is_kept = stored is not None and stored.trainer.val_check_interval == interval
+    return [key for key in folder.changed_keys() if not (is_kept and key == "trainer.val_check_interval")]
 
 
 def _protect_earlier_results(state: Mapping[str, Any], folder: RunFolder, runtime: Runtime) -> None:

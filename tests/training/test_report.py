@@ -2,28 +2,37 @@
 
 import math
 import os
+import random
 import re
 import signal
 from collections import Counter
 from html.parser import HTMLParser
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 
 import isotron
 from isotron.commands.launch.jobs import build_model
 from isotron.configs.job import parse_job
+from isotron.runs.stored_run import read_metrics
+from isotron.training.runtime import Runtime
 from isotron.training.story import story
 from isotron.training.story.charts import charts
 from isotron.training.story.classes import class_results
+from isotron.training.story.final_scores import score_final_model
 from isotron.training.story.history import curves_of
 from tests.support.bert_tasks import JOBS
 from tests.support.composing import load_recipe
 from tests.support.resuming import At
-from tests.support.runs import QUIET, final_weights, logged, write_jsonl
+from tests.support.runs import QUIET, final_weights, logged, train, write_jsonl
+
+UNVALIDATED = ["trainer.max_steps=1", "trainer.limit_val_batches=0", "model.global_batch_size=4"]
+"""Without validation, a classifier's final model is scored on training samples."""
 
 
 class Page(HTMLParser):
@@ -141,6 +150,22 @@ def test_generated_answers_stand_beside_their_labels(run):
     assert len(quotes["rows.jsonl:1"]) == 3
 
 
+@pytest.mark.parametrize(
+    ("recipe", "row", "texts"),
+    [
+        ("gpt_dpo", {"chosen": "Yes", "rejected": "No"}, {"chosen": "Yes<|eos|>", "rejected": "No<|eos|>"}),
+        ("gpt_reward", {"chosen": "Yes", "rejected": "No"}, {"chosen": "Yes<|eos|>", "rejected": "No<|eos|>"}),
+        ("gpt_kto", {"completion": "No", "label": False}, {"bad answer": "No<|eos|>"}),
+    ],
+)
+def test_a_preference_is_quoted_with_what_was_preferred(recipe, row, texts):
+    rows = write_jsonl("rows.jsonl", [{"prompt": "Well?", **row}] * 2)
+    score(recipe, f"model.data.validation_ds.file_names=[{rows}]")
+    quote = next(Page("scored/report.html").root.iter("li"))
+    shown = dict(zip(map(text_of, quote.iter("dt")), map(text_of, quote.iter("dd")), strict=True))
+    assert shown == {"prompt": "Well?", **texts}
+
+
 def test_users_text_stays_text_and_secrets_stay_out(monkeypatch, caplog):
     secret = "hf_S3cr3tT0k3nThatMustNeverBeShown"
     monkeypatch.setenv("HF_TOKEN", secret)
@@ -197,6 +222,58 @@ def test_a_failed_report_costs_nothing_and_is_made_up(run, monkeypatch, caplog):
     run("run", "trainer.max_steps=3")
     assert Path("run/report.html").read_text() == "The user's own."
     assert "not one of Isotron's" in caplog.text
+
+
+class AtTheEnd(Callback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_train_end(self, trainer, pl_module):
+        self.action(trainer)
+
+
+def classify_until_a_signal_to_the_last_rank():
+    def stop(trainer):
+        if trainer.global_rank == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    train("bert_classify", "run", *UNVALIDATED, "trainer.devices=2", callbacks=[AtTheEnd(stop)])
+
+
+def test_a_signal_to_one_rank_puts_off_the_report_and_keeps_the_model(on_ranks):
+    on_ranks(2, classify_until_a_signal_to_the_last_rank)
+    assert not Path("run/report.html").exists()
+    weights = final_weights("run")
+    train("bert_classify", "run", *UNVALIDATED)
+    assert "training samples" in Page("run/report.html").source
+    assert final_weights("run") == weights
+
+
+def test_running_out_of_memory_in_the_final_scoring_is_only_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(Runtime, "evaluate", Mock(side_effect=MemoryError("no room")))
+    train("bert_classify", "run", *UNVALIDATED)
+    assert "report.html was not written: no room" in caplog.text
+    assert final_weights("run")
+
+
+def test_the_final_scoring_leaves_no_trace(monkeypatch):
+    def state(runtime):
+        network = runtime.network
+        tensors = [torch.get_rng_state(), *network.parameters()]
+        counters = runtime.trainer.global_step, dict(runtime.trainer.callback_metrics), read_metrics(Path("run"))
+        modes = [each.training for each in network.modules()]
+        return [each.tolist() for each in tensors], counters, modes, random.getstate()
+
+    def watched(runtime, *arguments):
+        before = state(runtime)
+        scored = score_final_model(runtime, *arguments)
+        results.append((scored.split, state(runtime) == before))
+        return scored
+
+    results = []
+    monkeypatch.setattr(story, "score_final_model", watched)
+    train("bert_classify", "run", *UNVALIDATED)
+    assert results == [("training", True)]
 
 
 def test_a_chart_of_a_million_steps_is_small_and_keeps_its_spike():

@@ -4,19 +4,22 @@ import logging
 import math
 import random
 import re
+import signal
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 
 from isotron.commands.main import main
+from isotron.training.interval import Costs
 from isotron.training.runtime import runtime_of
 from isotron.training.story.collapse import dominant_answer
-from isotron.training.story.opening import count_parameters
+from isotron.training.story.opening import Parameters, count_parameters
 from isotron.training.story.overfitting import step_before_decline
 from tests.support import reference
 from tests.support.bert_tasks import JOBS
-from tests.support.resuming import crash, nine_steps
+from tests.support.resuming import At, crash, nine_steps
 from tests.support.runs import QUIET, bare_model, logged, train, write_jsonl
 
 NO_VALIDATION = "model.data.validation_ds.file_names=null"
@@ -55,21 +58,69 @@ def test_the_start_gives_the_data_the_schedule_and_the_trained_share(llama, capl
     ("settings", "interval"),
     [
         (["trainer.max_steps=40"], 4),
-        (["trainer.max_steps=95"], 10),
-        (["trainer.max_steps=9"], 2),
+        (["trainer.max_steps=3"], 1),
         (["trainer.max_steps=5000"], 100),
         (["trainer.max_steps=40", "trainer.val_check_interval=100"], 100),
         (["trainer.max_steps=40", NO_VALIDATION], 100),
-        (["trainer.max_steps=40", "model.data.validation_ds.metric.name=rouge"], 20),
+        (["trainer.max_steps=40", "model.data.validation_ds.metric.name=rouge"], 7),
         (["trainer.max_steps=40", "model.data.validation_ds.file_names=[many.jsonl]"], 40),
     ],
 )
 def test_a_short_run_validates_often_unless_that_would_take_most_of_its_time(monkeypatch, settings, interval):
-    write_jsonl("many.jsonl", [{"input": "a", "output": "b"}] * 300)
+    write_jsonl("many.jsonl", [{"input": "a", "output": "b"}] * 1600)
     model = bare_model("gpt_sft", *nine_steps(), "trainer.val_check_interval=null", *settings)
     monkeypatch.setattr(model.trainer, "_run_stage", lambda: None)
     model.trainer.fit(model)
     assert model.trainer.val_check_interval == interval
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("total", [22_000_000, 135_000_000, 1_000_000_000, 8_000_000_000])
+def test_typical_short_runs_get_a_curve(device, total):
+    for steps, epochs, tokens, trained in product([9, 20, 60, 300], [1, 3], [500, 30_000], [total, total // 200]):
+        costs = Costs.estimate(Parameters(trained, total), tokens, device, steps / epochs / 9, generates=False)
+        validations = math.ceil(steps / costs.interval(steps))
+        assert (3 if trained == total else 9) <= validations <= 10, (steps, epochs, tokens, trained)
+
+
+def test_a_resumed_run_keeps_its_interval_until_it_is_extended(run, monkeypatch):
+    job = ["trainer.max_steps=4", "trainer.val_check_interval=null"]
+    with monkeypatch.context() as other_machine:
+        other_machine.setattr(Costs, "interval", lambda *_: 2)
+        crash(run, "run", 2, *job)
+    run("run", *job)
+    run("run", *job, "trainer.max_steps=6")
+    assert list(logged("run", "val_loss")) == [0, 2, 4, 5, 6]
+
+
+def test_a_run_whose_checkpoint_has_no_interval_goes_on_as_it_began(run, monkeypatch, caplog):
+    with monkeypatch.context() as older:
+        older.setattr("isotron.training.run.interval_state", lambda _: {})
+        stop = At(0, lambda: signal.raise_signal(signal.SIGTERM))
+        run("run", "trainer.max_steps=3", "trainer.val_check_interval=100", callbacks=[stop])
+    run("run", "trainer.max_steps=3", "trainer.val_check_interval=null")
+    assert list(logged("run", "val_loss")) == [0, 3]
+    assert "Changes to" not in caplog.text
+
+
+def test_a_run_that_only_got_worse_names_its_starting_weights_as_the_best(capsys):
+    job = [*nine_steps(), "trainer.max_steps=2", "trainer.val_check_interval=1", "model.optim.lr=3"]
+    main(["train", "-cn", "gpt_sft", *QUIET, *job, "exp_manager.explicit_log_dir=run"])
+    start, *trained = logged("run", "val_loss").values()
+    assert start < min(trained)
+    out = capsys.readouterr().out
+    assert re.search(f"best +step 0, val_loss {start:.4f}. Training did not improve", out)
+    assert "best and last" not in out
+    assert "best, step 0<" in Path("run/report.html").read_text()
+
+
+def test_the_start_announces_each_kind_of_weight_once(caplog):
+    rows = [{"text": "a" * size, "label": "xy"[size % 2], "weight": size} for size in range(2, 12)]
+    job = [f"model.data.train_ds.file_names=[{write_jsonl('rows.jsonl', rows)}]", "model.data.validation_fraction=0.3"]
+    with caplog.at_level(logging.INFO, "isotron"):
+        train("bert_classify", "run", *job, "model.loss.class_weights={x:2}", "trainer.max_steps=1")
+    assert sum("in the field 'weight'" in each for each in caplog.messages) == 1
+    assert caplog.messages.count("Class weights: x 2, y 1") == 1
 
 
 def test_a_resumed_run_that_overfits_tells_its_whole_story(run, capsys):
@@ -112,8 +163,10 @@ def test_the_summary_has_the_metrics_of_the_task(recipe, names, capsys):
     shown = dict(re.findall(r"(val_\w+) +\S+ -> (\S+)", capsys.readouterr().out))
     assert list(shown) == ["val_loss", *names]
     for name, value in shown.items():
-        is_derived = name == "val_perplexity"
-        assert value == f"{math.exp(logged('run', 'val_token_loss')[1]) if is_derived else logged('run', name)[1]:.4f}"
+        if name == "val_perplexity":
+            assert value == f"{math.exp(logged('run', 'val_token_loss')[1]):.1f}"
+        else:
+            assert value == f"{logged('run', name)[1]:.4f}"
     assert Path("run/report.html").read_text().count('class="origin"') == 2
 
 

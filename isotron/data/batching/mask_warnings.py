@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 
 from isotron.data.batching.global_batch import LazySample
+from isotron.data.holdout import HELD_OUT
 from isotron.data.records.dataset import RecordDataset
+from isotron.data.records.weights import is_about_weights
 from isotron.data.samples import Dataset
 from isotron.errors import IsotronError, first_few
 
@@ -18,6 +20,7 @@ class MaskMonitor:
         self._warn = warn
         self._masked_origins: dict[Dataset, dict[str, None]] = {}
         self._reported: dict[Dataset, int] = {}
+        self._weighted_files: set[tuple[str, str]] = set()
 
     def review(self, dataset: Dataset) -> None:
         """Report the problems of a dataset that was scanned in full."""
@@ -35,6 +38,10 @@ class MaskMonitor:
                 f"longer than {limit} ({first_few(dropped)})."
             )
         for note, origins in scan_report.notes.items():
+            if is_about_weights(note):  # A file's weights are announced once, also if some of it is held out.
+                if (key := (dataset.name.removesuffix(HELD_OUT), note.advice)) in self._weighted_files:
+                    continue
+                self._weighted_files.add(key)
             if note.is_warning:
                 share = f"{dataset.name}: {len(origins):,} {of_all}"
                 self._warn(f"{share} {note.text} ({first_few(origins)}). {note.advice}".strip())

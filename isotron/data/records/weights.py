@@ -72,6 +72,10 @@ def weight_columns(fields: Mapping[str, Any]) -> dict[str, float]:
     return dict(zip(WEIGHT_COLUMNS, (fields.get(_WEIGHT, 1.0), min(of_turns), max(of_turns)), strict=True))
 
 
+def is_about_weights(note: Note) -> bool:
+    return any(note.advice == each.advice for each in _COLUMNS_BY_NOTE)
+
+
 def with_range(note: Note, column: Callable[[str], np.ndarray], rows: np.ndarray) -> Note:
     """Add the range of the weights in `rows` to a note about weights. Any other note is returned as it is."""
     if note not in _COLUMNS_BY_NOTE:

@@ -22,6 +22,7 @@ _MOST_OTHER_ANSWERS = 0.1
 _MOST_ANSWERS_PER_EXCEPTION = 0.15
 _LEAST_SPREAD = 0.1
 """The standard deviation of a regression's outputs, as a share of its labels'."""
+_LARGEST_USUAL_LABEL = 10
 _LONGEST_NAME = 60
 
 
@@ -56,8 +57,7 @@ def collapse_warning(task: LabelledTask, scored: ScoredSet, learning_rate: float
         "wipes out what the model knew."
     )
     if name == "classifier" and problem_type == REGRESSION:
-        symptom = _constant_outputs(scored)
-        return symptom and f"The model has collapsed: {symptom}. {advice}"
+        return _constant_outputs(scored, advice)
 
     if name == "classifier" and problem_type == MANY_LABELS:
         found = dominant_answer(*([rows[side].tobytes() for rows in scored.outputs] for side in (0, 1)))
@@ -79,7 +79,7 @@ def collapse_warning(task: LabelledTask, scored: ScoredSet, learning_rate: float
     )
 
 
-def _constant_outputs(scored: ScoredSet) -> str | None:
+def _constant_outputs(scored: ScoredSet, advice: str) -> str | None:
     """Describe a regression all of whose outputs vary far less than their labels."""
     predicted, wanted = torch.cat(scored.outputs).double().unbind(1)
     pairs = [(own[~labels.isnan()], labels[~labels.isnan()]) for own, labels in zip(predicted.T, wanted.T, strict=True)]
@@ -87,9 +87,11 @@ def _constant_outputs(scored: ScoredSet) -> str | None:
     if not varying or any(own.std() >= _LEAST_SPREAD * labels.std() for own, labels in varying):
         return None
     own, labels = varying[0]
+    if labels.abs().mean() > _LARGEST_USUAL_LABEL:
+        advice = "A new head starts near 0 and moves slowly, so scale the labels to a mean of 0 and a spread of 1."
     return (
-        f"it answers about {own.mean():.3g} for all {len(own):,} {scored.split} samples, whose labels range from "
-        f"{labels.min():.3g} to {labels.max():.3g}"
+        f"The model has collapsed: it answers about {own.mean():.3g} for all {len(own):,} {scored.split} samples, "
+        f"whose labels range from {labels.min():g} to {labels.max():g}. {advice}"
     )
 
 

@@ -7,11 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from isotron.data.batching.global_batch import GlobalBatch
+from isotron.errors import IsotronError
 from isotron.tasks.labelled_task import LabelledTask
 from isotron.training.runtime import Runtime
 from isotron.training.story.scored_set import ScoredSet
 
 _TRAINING_SAMPLES_CHECKED = 1000
+
+
+class ScoringStoppedError(IsotronError):
+    """Raised on all ranks together, after a signal or at the run's time limit."""
 
 
 def score_final_model(
@@ -37,10 +42,10 @@ def score_final_model(
 
 def _score(
     runtime: Runtime, scored: ScoredSet, batches: Iterable[GlobalBatch], gives_up: Callable[[], bool]
-) -> ScoredSet | None:
+) -> ScoredSet:
     for batch in batches:
         if runtime.any_rank(gives_up()):
-            return None
+            raise ScoringStoppedError("the run was told to stop. Run the same command to write it.")
         if not batch.is_empty or scored.split != "training":
             made = runtime.spec.task.make_batch(runtime.engine, batch, None)
             scored.add(made, runtime.evaluate(made))

@@ -111,8 +111,9 @@ def _validation(runtime: Runtime, steps: int) -> str:
     if loader is None:
         return "none. To hold out a tenth of the samples, set model.data.validation_fraction=0.1"
     interval = int(runtime.trainer.val_check_interval or steps)
-    every = "every step" if interval == 1 else f"every {interval:,} steps"
-    return f"{counted(loader.num_samples, 'sample')}, {every if interval < steps else 'after the last step'}"
+    when = "every step" if interval == 1 else f"every {interval:,} steps" if interval < steps else "at the end"
+    start = "at the start and " if runtime.job.trainer.validate_at_start else ""
+    return f"{counted(loader.num_samples, 'sample')}, {start}{when}"
 
 
 def _schedule(config: ModelConfig, steps: int) -> str:

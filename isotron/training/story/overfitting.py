@@ -7,6 +7,7 @@ from statistics import fmean
 
 from isotron.training.story.history import TRAINING_LOSS, Curve, first_value, last_value, up_to
 from isotron.training.story.summary import Summary
+from isotron.training.story.text import number
 
 _LEAST_RISE = 0.05
 """The least rise of the validation loss that counts, as a share of its lowest value."""
@@ -24,7 +25,8 @@ _KEEP_BEST = "exp_manager.checkpoint_callback_params.save_best_model=true"
 
 def curve_warnings(curves: Mapping[str, Curve], summary: Summary, embeds: bool) -> Iterator[str]:
     """Judge the curves up to the step that the model holds. A run that went back to its best step needs no warning."""
-    if embeds and TRAINING_LOSS in curves and not any([*curves[TRAINING_LOSS].values(), *curves["grad_norm"].values()]):
+    losses, norms = (curves.get(name, {}).values() for name in (TRAINING_LOSS, "grad_norm"))
+    if embeds and losses and not any([*losses, *norms]):
         yield (
             "No query had a negative, so the loss was always 0 and the model learnt nothing. A query's negatives are "
             "the wrong documents of its batch. Raise model.global_batch_size, add a field of negatives, or check "
@@ -84,7 +86,8 @@ def _score_agrees(score: Curve, loss: Curve, lowest: int, samples: float) -> boo
 
 def _decline(curves: Mapping[str, Curve], lowest: int, summary: Summary) -> str:
     loss = curves["val_loss"]
-    rise = f"val_loss rose from {loss[lowest]:.4f} at step {lowest} to {last_value(loss):.4f} at step {max(loss)}"
+    low, high = number(loss[lowest]), number(last_value(loss))
+    rise = f"val_loss rose from {low} at step {lowest} to {high} at step {max(loss)}"
     if not _kept_falling(curves.get(TRAINING_LOSS, {}), lowest):
         return f"The model got worse: {rise}, and the training loss did not fall either. Lower model.optim.lr."
     if lowest == 0:

@@ -17,7 +17,7 @@ from isotron.training.story.charts import Chart
 from isotron.training.story.classes import ClassResults
 from isotron.training.story.opening import Setting
 from isotron.training.story.scored_set import ScoredSet
-from isotron.training.story.text import shortened
+from isotron.training.story.text import number, shortened
 from isotron.training.story.worst_samples import Quote
 
 _OUR_MARK = b'<meta name="generator" content="Isotron">'
@@ -67,19 +67,13 @@ def _template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(counted=counted, shortened=shortened, number=_number, setting=_setting)
+    environment.filters.update(counted=counted, shortened=shortened, number=number, setting=_setting)
     return environment.get_template("report.html")
 
 
 def _safe(value: object) -> object:
     """Take secrets and control characters out of every value that the page shows. Jinja escapes it afterwards."""
     return value if isinstance(value, Markup | int | float) else printable_text(redacted(str(value)))
-
-
-def _number(value: float | None, decimals: int = 4) -> str:
-    if value is None:
-        return "\N{EN DASH}"
-    return f"{value:.{decimals}f}" if abs(value) < 100 else f"{value:,.1f}" if abs(value) < 1e7 else f"{value:.3g}"
 
 
 def _setting(value: object) -> str:

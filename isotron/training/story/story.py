@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from isotron.configs.corpus_data import CorpusData
-from isotron.errors import counted, first_line
+from isotron.errors import IsotronError, counted, first_line
 from isotron.runs.folder import RunFolder
 from isotron.runs.stored_run import comparable, model_dependent_values, public_settings, read_metrics
 from isotron.tasks.embed import EmbedTask
@@ -21,12 +21,13 @@ from isotron.training.story import opening
 from isotron.training.story.charts import charts
 from isotron.training.story.classes import class_results
 from isotron.training.story.collapse import collapse_warning
-from isotron.training.story.final_scores import score_final_model
+from isotron.training.story.final_scores import ScoringStoppedError, score_final_model
 from isotron.training.story.history import TRAINING_LOSS, Curve, curves_of, first_value, last_value, task_metrics
 from isotron.training.story.overfitting import curve_warnings
 from isotron.training.story.report import Report, Score
 from isotron.training.story.scored_set import ScoredSet
 from isotron.training.story.summary import Summary, headline, summarise
+from isotron.training.story.text import number
 from isotron.training.story.worst_samples import quotes
 from isotron.training.world import World
 
@@ -81,12 +82,8 @@ class Story:
         """Summarise the run, and report on the weights that its model holds."""
         if not self._start.has_work and not self._world.on_first_rank(self._needs_another_report):
             return
-        if not self._interruption.happened:
-            step = kept.step if kept else self._runtime.trainer.global_step
-            self._scored = score_final_model(
-                self._runtime, step, self._scored, lambda: self._interruption.was_signalled
-            )
-        self._world.on_first_rank(lambda: self._tell_training(kept))
+        failure = None if self._interruption.happened else self._score_final_model(kept)
+        self._world.on_first_rank(lambda: self._tell_training(kept, failure))
 
     def end_scoring(self, metrics: Mapping[str, float]) -> None:
         """Report on a validation or a test outside training, whose results are `metrics`."""
@@ -98,7 +95,18 @@ class Story:
         is_current = report.exists() and model.exists() and report.stat().st_mtime >= model.stat().st_mtime
         return not is_current and not may_have_lost_best_step(self._folder)
 
-    def _tell_training(self, kept: KeptStep | None) -> None:
+    def _score_final_model(self, kept: KeptStep | None) -> str | None:
+        """Score the weights that the model holds. Return the reason if that fails, which costs only the report."""
+        step = kept.step if kept else self._runtime.trainer.global_step
+        try:
+            self._scored = score_final_model(self._runtime, step, self._scored, self._interruption.is_wanted)
+        except Exception as error:
+            if self._world.has_other_ranks and not isinstance(error, ScoringStoppedError):
+                raise  # The other ranks may be waiting for this one in a collective.
+            return first_line(error)
+        return None
+
+    def _tell_training(self, kept: KeptStep | None, failure: str | None) -> None:
         runtime, folder, is_interrupted = self._runtime, self._folder, self._interruption.happened
         curves = self._curves(comparable(folder.path, read_metrics(folder.path)))
         elapsed = timedelta(seconds=round(time.monotonic() - self._began)) if self._start.has_work else None
@@ -106,6 +114,8 @@ class Story:
         summary = self.summary = summarise(runtime, folder, curves, ending, kept, not is_interrupted)
         self.warnings = list(curve_warnings(curves, summary, isinstance(runtime.spec.task, EmbedTask)))
         with self._reporting(folder.path / REPORT_FILE) as path:
+            if failure is not None:
+                raise IsotronError(failure)
             if not is_interrupted:  # Its latest validation may be of weights that had yet to learn anything.
                 self._check_for_collapse(runtime.config.optim.lr)
             own_metrics = [name for name in summary.metrics if name not in (TRAINING_LOSS, "val_loss")]
@@ -114,7 +124,7 @@ class Story:
                 headline=ending,
                 scores=[_score(name, curve, summary.model_step) for name, curve in summary.metrics.items()],
                 places=list(summary.places()),
-                charts=charts(curves, own_metrics, summary.best.step if summary.best else None),
+                charts=charts(curves, own_metrics, summary.best_step),
                 weights=f"the weights of step {step:,}" + ("" if is_interrupted else ", which the model holds"),
             ).write(path)
 
@@ -171,6 +181,5 @@ class Story:
 def _score(name: str, curve: Curve, model_step: int | None) -> Score:
     """Give a metric's value for the step that the model holds, or else its latest, beside its first."""
     step = model_step if model_step is not None and model_step in curve else max(curve)
-    return Score(
-        name, curve[step], f"from {first_value(curve):.4f} at step {min(curve):,}" if min(curve) < step else ""
-    )
+    note = f"from {number(first_value(curve))} at step {min(curve):,}" if min(curve) < step else ""
+    return Score(name, curve[step], note)

@@ -9,12 +9,14 @@ from statistics import median
 from lightning.pytorch import Trainer
 
 from isotron.checkpoint.retention import best_first, list_checkpoints
+from isotron.configs.trainer import CheckpointConfig
 from isotron.convert.checkpoint.manifest import Manifest
 from isotron.runs.folder import RunFolder
 from isotron.training.callbacks.monitors import final_model_ranking, reason_for_stopping
 from isotron.training.runtime import Runtime
 from isotron.training.saving import KeptStep
 from isotron.training.story.history import TRAINING_LOSS, Curve, first_value, last_value, task_metrics
+from isotron.training.story.text import number
 
 _NAME_WIDTH = 18
 
@@ -29,7 +31,7 @@ class ScoredStep:
     checkpoint: Path | None
 
     def __str__(self) -> str:
-        score = "" if self.score is None else f", {self.monitor} {self.score:.4f}"
+        score = "" if self.score is None else f", {self.monitor} {number(self.score)}"
         return f"step {self.step}{score}, {self.checkpoint or 'not kept as a checkpoint'}"
 
 
@@ -40,6 +42,9 @@ class Summary:
     """The losses and the task's own metrics."""
     tokens_per_second: float | None
     best: ScoredStep | None
+    """The best of the trained steps."""
+    better_start: float | None
+    """The starting weights' value of the monitored metric, if it beats that of every trained step."""
     last: ScoredStep
     model: Path
     model_step: int | None
@@ -50,15 +55,28 @@ class Summary:
         """The best step, unless that is the last one."""
         return self.best if self.best and self.best.step != self.last.step else None
 
+    @property
+    def best_step(self) -> int | None:
+        """The best of all steps, which is 0 if training never improved on the starting weights."""
+        if self.better_start is not None:
+            return 0
+        return self.best.step if self.best else None
+
     def places(self) -> Iterator[tuple[str, str]]:
         """Say where the best, the last and the final weights are."""
+        best = "best"
+        if self.better_start is not None:
+            score = f"{self.last.monitor} {number(self.better_start)}"
+            yield best, f"step 0, {score}. Training did not improve on the starting weights."
+            best = "best trained"
         if self.earlier_best:
-            yield "best", str(self.earlier_best)
+            yield best, str(self.earlier_best)
+        is_last_best = self.best_step == self.last.step
         if self.best or self.last.checkpoint:
-            yield "best and last" if self.best and not self.earlier_best else "last", str(self.last)
+            yield "best and last" if is_last_best else "last", str(self.last)
         if self.model_step is not None:
-            which = "last" if self.model_step == self.last.step else "best"
-            yield "model", f"{self.model} (the {which} step)" if self.earlier_best else str(self.model)
+            which = "last" if self.model_step == self.last.step else best
+            yield "model", f"{self.model} (the {which} step)" if self.best and not is_last_best else str(self.model)
 
     def lines(self, files: Sequence[tuple[str, Path]]) -> list[str]:
         """Format the summary for a terminal. `files` are the run's other results, each with a name."""
@@ -72,9 +90,9 @@ class Summary:
     def _change(self, name: str) -> str:
         curve, best = self.metrics[name], self.earlier_best
         ends = [first_value(curve), last_value(curve)][: len(curve)]
-        change = " -> ".join(f"{value:.4f}" for value in ends)
+        change = " -> ".join(map(number, ends))
         if best and best.step in curve and name.startswith("val_"):
-            return f"{change}  ({curve[best.step]:.4f} at step {best.step})"
+            return f"{change}  ({number(curve[best.step])} at step {best.step})"
         return change
 
 
@@ -91,10 +109,19 @@ def summarise(
     own = task_metrics(curves, "val", validation.dropped) if validation else task_metrics(curves, "train")
     names = [name for name in (TRAINING_LOSS, "val_loss", *own) if name in curves]
     speeds = curves.get("tokens_per_second")
-    best, last = _best_and_last(runtime, folder, curves, kept)
-    model_step = (kept or last).step if has_model else None
-    speed = median(speeds.values()) if speeds else None
-    return Summary(headline, {name: curves[name] for name in names}, speed, best, last, folder.model, model_step)
+    saving = runtime.job.exp_manager.checkpoint_callback_params
+    ranking = final_model_ranking(runtime.trainer, saving) or saving
+    best, last = _best_and_last(runtime, folder, curves, ranking, kept)
+    return Summary(
+        headline=headline,
+        metrics={name: curves[name] for name in names},
+        tokens_per_second=median(speeds.values()) if speeds else None,
+        best=best,
+        better_start=_better_start(curves, ranking, best),
+        last=last,
+        model=folder.model,
+        model_step=(kept or last).step if has_model else None,
+    )
 
 
 def headline(trainer: Trainer, is_interrupted: bool, elapsed: timedelta | None) -> str:
@@ -111,11 +138,16 @@ def headline(trainer: Trainer, is_interrupted: bool, elapsed: timedelta | None) 
     return f"Stopped early at step {step} of {steps}{after}: {reason}."
 
 
+def _better_start(curves: Mapping[str, Curve], ranking: CheckpointConfig, best: ScoredStep | None) -> float | None:
+    start = curves.get(ranking.monitor, {}).get(0)
+    if start is None or best is None or best.score is None:
+        return None
+    return start if (start > best.score if ranking.direction == "max" else start < best.score) else None
+
+
 def _best_and_last(
-    runtime: Runtime, folder: RunFolder, curves: Mapping[str, Curve], kept: KeptStep | None
+    runtime: Runtime, folder: RunFolder, curves: Mapping[str, Curve], ranking: CheckpointConfig, kept: KeptStep | None
 ) -> tuple[ScoredStep | None, ScoredStep]:
-    saving = runtime.job.exp_manager.checkpoint_callback_params
-    ranking = final_model_ranking(runtime.trainer, saving) or saving
     scores = curves.get(ranking.monitor, {})
     checkpoints = {int(path.name.removeprefix("step-")): path for path in list_checkpoints(folder.checkpoints)}
 
@@ -125,7 +157,7 @@ def _best_and_last(
     last = scored(runtime.trainer.global_step)
     if kept:
         return ScoredStep(kept.step, kept.monitor, kept.value, checkpoints.get(kept.step)), last
-    keeps_best = runtime.job.exp_manager.create_checkpoint_callback and saving.save_top_k != 0
+    keeps_best = runtime.job.exp_manager.create_checkpoint_callback and ranking.save_top_k != 0
     for path in best_first(folder.checkpoints, ranking)[:1] if keeps_best else ():
         manifest = Manifest.read(path)
         return scored(manifest.global_step, manifest.metrics[ranking.monitor]), last

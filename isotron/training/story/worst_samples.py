@@ -15,6 +15,7 @@ from isotron.data.samples import Dataset
 from isotron.data.text.tokenizer import Tokenizer
 from isotron.errors import IsotronError, first_few
 from isotron.tasks.classify import MANY_LABELS, ONE_LABEL, ClassFormatter, problem_type_of
+from isotron.tasks.preference import JudgedFormatter
 from isotron.tasks.tag import TagFormatter
 from isotron.training.runtime import Runtime
 from isotron.training.sample_rows import sample_texts, text_of
@@ -73,19 +74,27 @@ def _quote(scored: ScoredSample, runtime: Runtime) -> Quote:
         texts = {"source": texts["source"], "label": texts["text"]}
     if isinstance(dataset, RecordDataset) and isinstance(dataset.formatter, ClassFormatter):
         return Quote(sample.origin, scored.loss, {"text": texts["text"]}, answer=_answer(scored, dataset.formatter))
-    if isinstance(dataset, RecordDataset) and texts.keys() == {"text"}:
-        texts = _prompt_and_answer(dataset.table[dataset.rows[number]], runtime.spec.tokenizer) or texts
+    if isinstance(dataset, RecordDataset) and "text" in texts and texts.keys() <= {"text", "rejected"}:
+        names = ["chosen", "rejected"] if "rejected" in texts else ["label"]
+        if isinstance(dataset.formatter, JudgedFormatter):
+            names = ["good answer" if np.all(sample.fields["label"]) else "bad answer"]
+        texts = _prompt_and_answers(dataset.table[dataset.rows[number]], names, runtime.spec.tokenizer) or texts
     joined = {name: text if isinstance(text, str) else "\n".join(text) for name, text in texts.items() if text}
     return Quote(sample.origin, scored.loss, joined)
 
 
-def _prompt_and_answer(row: Tokenized, tokenizer: Tokenizer) -> dict[str, Any] | None:
-    """Split a row before its last run of supervised tokens, unless it has no prompt."""
-    ids, is_supervised = row.ids[-1], row.supervised[-1]
-    start = np.flatnonzero(is_supervised[1:] & ~is_supervised[:-1]).max(initial=0) + 1
-    if start == 1:
+def _prompt_and_answers(row: Tokenized, names: Sequence[str], tokenizer: Tokenizer) -> dict[str, Any] | None:
+    """Split each side of a row before its last run of supervised tokens, unless the sides share no prompt."""
+    last_of_side = dict(zip(row.sides, zip(row.ids, row.supervised, strict=True), strict=True))
+    prompts, answers = set(), []
+    for ids, is_supervised in last_of_side.values():
+        starts = np.flatnonzero(is_supervised[1:] & ~is_supervised[:-1]) + 1
+        prompt, answer = np.split(ids, [starts.max(initial=0)])
+        prompts.add(text_of(prompt, tokenizer))
+        answers.append(text_of(answer, tokenizer, prompt).lstrip())
+    if len(prompts) > 1 or "" in prompts:
         return None
-    return {"prompt": text_of(ids[:start], tokenizer), "label": text_of(ids[start:], tokenizer, ids[:start]).lstrip()}
+    return {"prompt": prompts.pop(), **dict(zip(names, answers, strict=True))}
 
 
 def _answer(scored: ScoredSample, formatter: ClassFormatter) -> Answer:
