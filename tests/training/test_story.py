@@ -105,12 +105,14 @@ def test_a_run_whose_checkpoint_has_no_interval_goes_on_as_it_began(run, monkeyp
 
 def test_a_run_that_only_got_worse_names_its_starting_weights_as_the_best(capsys):
     job = [*nine_steps(), "trainer.max_steps=2", "trainer.val_check_interval=1", "model.optim.lr=3"]
+    job += ["exp_manager.checkpoint_callback_params.save_best_model=true"]
     main(["train", "-cn", "gpt_sft", *QUIET, *job, "exp_manager.explicit_log_dir=run"])
     start, *trained = logged("run", "val_loss").values()
     assert start < min(trained)
-    out = capsys.readouterr().out
-    assert re.search(f"best +step 0, val_loss {start:.4f}. Training did not improve", out)
+    out, err = capsys.readouterr()
+    assert re.search(f"best +step 0, val_loss {start:.4f}, the starting weights", out)
     assert "best and last" not in out
+    assert "the training loss did not fall either" in err
     assert "best, step 0<" in Path("run/report.html").read_text()
 
 

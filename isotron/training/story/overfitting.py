@@ -33,9 +33,9 @@ def curve_warnings(curves: Mapping[str, Curve], summary: Summary, embeds: bool) 
             "that the rows do not all share one query or one document."
         )
     step = summary.last.step if summary.model_step is None else summary.model_step
-    held = {name: up_to(curve, step) for name, curve in curves.items() if name.startswith(("val_", "reduced_"))}
+    held = {name: up_to(curve, step) for name, curve in curves.items() if name.startswith("val_")}
     if (lowest := step_before_decline(held)) is not None:
-        yield _decline(held, lowest, summary)
+        yield _decline(held["val_loss"], curves.get(TRAINING_LOSS, {}), lowest, summary)
 
 
 def step_before_decline(curves: Mapping[str, Curve]) -> int | None:
@@ -84,11 +84,12 @@ def _score_agrees(score: Curve, loss: Curve, lowest: int, samples: float) -> boo
     return has_stalled and is_far_above(loss[lowest])
 
 
-def _decline(curves: Mapping[str, Curve], lowest: int, summary: Summary) -> str:
-    loss = curves["val_loss"]
+def _decline(loss: Curve, training: Curve, lowest: int, summary: Summary) -> str:
     low, high = number(loss[lowest]), number(last_value(loss))
     rise = f"val_loss rose from {low} at step {lowest} to {high} at step {max(loss)}"
-    if not _kept_falling(curves.get(TRAINING_LOSS, {}), lowest):
+    if len(training) < 2:
+        return f"The model got worse: {rise}. Lower model.optim.lr."
+    if not _kept_falling(training, lowest):
         return f"The model got worse: {rise}, and the training loss did not fall either. Lower model.optim.lr."
     if lowest == 0:
         return (
@@ -104,8 +105,6 @@ def _decline(curves: Mapping[str, Curve], lowest: int, summary: Summary) -> str:
 def _kept_falling(training: Curve, step: int) -> bool:
     """Compare the training loss at the end with that around `step`, each as a mean over a fifth of the run."""
     steps, values = list(training), list(training.values())
-    if len(values) < 2:
-        return True
     width = max(len(values) // 5, 1)
     start = max(sum(each <= step for each in steps) - width, 0)
     return fmean(values[-width:]) <= fmean(values[start : start + width])

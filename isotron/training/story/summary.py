@@ -67,7 +67,7 @@ class Summary:
         best = "best"
         if self.better_start is not None:
             score = f"{self.last.monitor} {number(self.better_start)}"
-            yield best, f"step 0, {score}. Training did not improve on the starting weights."
+            yield best, f"step 0, {score}, the starting weights. Training never improved this metric."
             best = "best trained"
         if self.earlier_best:
             yield best, str(self.earlier_best)
