@@ -19,14 +19,9 @@ from isotron.data.records.record import plain_name
 from isotron.errors import IsotronError
 from isotron.runs.stored_run import JOB_FILE
 
-LIBRARY_SETTINGS = {
-    # Otherwise MKL rounds differently for each number of threads, and so of processes.
-    "MKL_CBWR": "AUTO,STRICT",
-    # Otherwise oneDNN's kernels, and torch's cache of them, grow by hundreds of MiB as matmuls of new shapes arrive.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
-    "LRU_CACHE_CAPACITY": "64",
-}
-"""Environment variables that the libraries read once, and then keep for the life of the process."""
+LIBRARY_SETTINGS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+"""Limits for oneDNN's and torch's caches of kernels, which grow by hundreds of MiB as matmuls of new shapes arrive.
+The libraries read these environment variables once, and keep them for the life of the process."""
 
 
 @explained_failures()
