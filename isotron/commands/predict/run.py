@@ -23,7 +23,6 @@ from isotron.commands.predict.tally import Tally
 from isotron.commands.predict.tasks import open_predictor
 from isotron.convert.stored import ModelSource
 from isotron.data.chunking import in_batches
-from isotron.data.records.bad_records import PROBLEMS_SHOWN
 from isotron.data.records.limits import MAX_FIELDS
 from isotron.data.records.record import BadRecordError, Record, plain_name
 from isotron.errors import IsotronError
