@@ -11,7 +11,6 @@ model:
   task: classify
   labels: null # the label names, in order; null takes them from the restored head, else from the training data
   no_label: null # values that mean "no label", besides null and empty; null uses the usual ones, such as -1 and NaN
-  classifier_dropout: null # before the head; null is a set hidden_dropout, else the restored model's
   new_head: false # true replaces a restored model's head
   problem_type: null # single_label_classification, multi_label_classification or regression; null infers it
   data:

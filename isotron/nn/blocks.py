@@ -12,8 +12,9 @@ from isotron.configs.layout import Layout
 from isotron.errors import IsotronError
 from isotron.nn.attention_layers import CrossAttention, GPTAttention, SelfAttention
 from isotron.nn.current import Current
+from isotron.nn.dropout import Dropout
 from isotron.nn.feed_forward import MLP, ExpertLayer
-from isotron.nn.layers import Stage, hidden_dropout, norm_class
+from isotron.nn.layers import Stage, norm_class
 from isotron.nn.norms import Norm
 from isotron.nn.sublayer import FP32, BlockCounts, Flops, Footprint, Lengths, Sizes, Sublayer, TokenMixer
 from isotron.parallel import mcore
@@ -53,21 +54,28 @@ def block_spec(
     norm = norm_class(stack, config, stage)
     norm_places = getattr(stack, "sublayer_norms", "input")
     multiplier = getattr(stack, "residual_multiplier", 1)
-    dropout_add = mcore.ModuleSpec(DropoutAdd, {"stack_config": config, "multiplier": multiplier})
+    probs = {"hidden": config.hidden_dropout, "attention": config.attention_dropout, "none": 0.0}
+    after_attention, after_mlp = (
+        mcore.ModuleSpec(DropoutAdd, {"stack_config": config, "prob": probs[kind], "multiplier": multiplier})
+        for kind in (
+            getattr(stack, "attention_output_dropout", "hidden"),
+            "none" if getattr(stack, "drops_inside_mlp", False) else "hidden",
+        )
+    )
 
     def layer_spec(layer: LayerSettings) -> Any:
         mixer, *cross, mlp = _sublayers(stack, layer, cross_attention)
         arguments = {"stack": stack, "layer": layer, "stage": stage}
         parts = mcore.TransformerLayerSubmodules(
             self_attention=mcore.ModuleSpec(mixer, arguments | {"is_causal": causal}),
-            self_attn_bda=dropout_add,
+            self_attn_bda=after_attention,
             mlp=mcore.submodule_spec(mlp, **arguments),
-            mlp_bda=dropout_add,
+            mlp_bda=after_mlp,
         )
         if cross:
             parts.pre_cross_attn_layernorm = norm
             parts.cross_attention = mcore.ModuleSpec(cross[0], arguments)
-            parts.cross_attn_bda = dropout_add
+            parts.cross_attn_bda = after_attention
         if post_norm:
             return mcore.ModuleSpec(PostNormLayer, submodules=parts)
         if norm_places != "output":
@@ -90,10 +98,10 @@ class DropoutAdd(nn.Module):
     columns: Current[Tensor | None] | None = None
     """The positions at which the last layer's attention has run, if it skips any."""
 
-    def __init__(self, stack_config: Any, multiplier: float, **_: Any) -> None:
+    def __init__(self, stack_config: Any, prob: float, multiplier: float, **_: Any) -> None:
         super().__init__()
         self._multiplier = multiplier
-        self.dropout = hidden_dropout(stack_config)
+        self.dropout = Dropout(prob, splits_sequence=stack_config.sequence_parallel)
 
     def forward(self, *_: Any) -> Callable[..., Tensor]:
         return self.add

@@ -15,6 +15,7 @@ from isotron.nn import kernels
 from isotron.nn.cpu_kernels import Runs
 from isotron.nn.current import Current
 from isotron.nn.dispatch import through_experts
+from isotron.nn.dropout import Dropout
 from isotron.nn.initial_weights import new_weight, normal, residual_normal, set_initializer
 from isotron.nn.layers import Stage, linear_classes
 from isotron.nn.sublayer import FP32, Flops, Footprint, Lengths, Sizes, Sublayer
@@ -25,6 +26,7 @@ from isotron.parallel.shards import Sharding, set_sharding, sharding_of
 
 class MLP(mcore.MLP, Sublayer):
     can_skip_positions = True
+    linear_fc2: Any
 
     def __init__(self, config: Any, stack: Stack, stage: Stage, **_: Any) -> None:
         config = copy(config)
@@ -33,6 +35,14 @@ class MLP(mcore.MLP, Sublayer):
             config, _mlp_parts(stage), ffn_hidden_size=config.ffn_hidden_size, tp_group=stage.groups.tensor
         )
         _declare_mlp_weights(self)
+        if getattr(stack, "drops_inside_mlp", False):
+            self.dropout = Dropout(config.hidden_dropout)
+            self._tensor_rank = stage.groups.tensor.rank()
+            self.linear_fc2.register_forward_pre_hook(self._drop_activations)
+
+    def _drop_activations(self, linear: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        (activations,) = inputs
+        return self.dropout(activations, first_channel=self._tensor_rank * activations.shape[-1])
 
     @classmethod
     def footprint(cls, sizes: Sizes) -> Footprint:

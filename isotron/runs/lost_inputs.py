@@ -145,5 +145,7 @@ def _with_dropout_of(run: EarlierRun, config: ModelConfig) -> ModelConfig:
     """Fill in the dropout that the run took from its starting weights' config, which a checkpoint does not have."""
     chosen = (model_dependent_values(run.job.model) if run.job else {}) | read_chosen(run.folder)
     keys = [key for key in config.left_to_model if key.endswith("_dropout") and f"model.{key}" in chosen]
+    if "hidden_dropout" in keys and config.classifier_dropout is None and "model.classifier_dropout" in chosen:
+        keys.append("classifier_dropout")
     left = tuple(key for key in config.left_to_model if key not in keys)
     return replace(config, **{key: chosen[f"model.{key}"] for key in keys}, left_to_model=left)

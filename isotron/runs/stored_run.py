@@ -47,6 +47,8 @@ def write_record(path: Path, values: Mapping[Any, Any]) -> None:
 def model_dependent_values(config: ModelConfig) -> dict[str, Any]:
     """Return the values of the keys that may be left to the model."""
     values = {"hidden_dropout": config.hidden_dropout, "attention_dropout": config.attention_dropout}
+    if config.classifier_dropout is not None:
+        values["classifier_dropout"] = config.classifier_dropout
     window = {"data.seq_length": config.data.seq_length} if isinstance(config.data, CorpusData) else {}
     return flatten({**values, **window, "optim.lr": config.optim.lr}, "model")
 

@@ -2,12 +2,13 @@
 
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 from isotron.commands.main import main
@@ -24,8 +25,20 @@ from tests.support.reference import assert_close
 from tests.support.runs import bare_model
 
 BARE, MASKED, CLASSIFIER, TAGGER = AUTO_CLASSES
-QUICK_HEADS = [(name, MASKED) for name in CONFIGS]
-QUICK_HEADS += [("distilbert", CLASSIFIER), ("mpnet", BARE), ("modernbert", CLASSIFIER), ("modernbert-unusual", TAGGER)]
+QUICK_HEADS = [*((name, MASKED) for name in CONFIGS), ("distilbert", CLASSIFIER), ("modernbert-unusual", TAGGER)]
+NEW_HEADS = [
+    ("distilbert", CLASSIFIER, "bert_embed"),
+    ("mpnet", MASKED, "bert_classify"),
+    ("modernbert", MASKED, "bert_tag"),
+    ("distilbert", MASKED, "bert_classify"),
+    ("modernbert", BARE, "bert_classify"),
+    ("modernbert", MASKED, "bert_embed"),
+]
+PEFT_CLASSES = {
+    "bert_classify": peft.AutoPeftModelForSequenceClassification,
+    "bert_tag": peft.AutoPeftModelForTokenClassification,
+    "bert_embed": peft.AutoPeftModelForFeatureExtraction,
+}
 LORA = ["model.peft.peft_scheme=lora", "model.peft.lora_tuning.adapter_dim=4"]
 TEXTS = ["the cat.", "a far longer text about the dog"]
 
@@ -86,18 +99,8 @@ def test_an_mpnet_of_sentence_transformers_embeds_and_is_exported_as_one():
     assert architecture_of("out").head.task == "embed"
 
 
-@pytest.mark.parametrize(
-    ("name", "ending", "recipe", "auto_class"),
-    [
-        ("distilbert", MASKED, "bert_classify", peft.AutoPeftModelForSequenceClassification),
-        ("distilbert", CLASSIFIER, "bert_embed", peft.AutoPeftModelForFeatureExtraction),
-        ("mpnet", MASKED, "bert_classify", peft.AutoPeftModelForSequenceClassification),
-        ("modernbert", BARE, "bert_classify", peft.AutoPeftModelForSequenceClassification),
-        ("modernbert", MASKED, "bert_tag", peft.AutoPeftModelForTokenClassification),
-        ("modernbert", MASKED, "bert_embed", peft.AutoPeftModelForFeatureExtraction),
-    ],
-)
-def test_a_new_head_and_its_adapters_are_exported_merged_or_for_peft(name, ending, recipe, auto_class):
+@pytest.mark.parametrize(("name", "ending", "recipe"), slow_except(NEW_HEADS, NEW_HEADS[:3]))
+def test_a_new_head_and_its_adapters_are_exported_merged_or_for_peft(name, ending, recipe):
     save(name, ending)
     model = bare_model(recipe, "model.restore_from_path=model", *LORA).eval()
     shake(model._runtime.engine.chunks.parameters())
@@ -106,7 +109,7 @@ def test_a_new_head_and_its_adapters_are_exported_merged_or_for_peft(name, endin
     main(["export", "saved", "merged"])
     assert_same_outputs(model, load_whole("merged").double())
     main(["export", "saved", "adapter", "--format", "peft"])
-    theirs = auto_class.from_pretrained("adapter").double()
+    theirs = PEFT_CLASSES[recipe].from_pretrained("adapter").double()
     assert_same_outputs(model, theirs)
     assert_same_outputs(MegatronBertModel.restore_from("adapter"), theirs)
 
@@ -162,17 +165,41 @@ def test_a_config_that_cannot_be_honoured_is_refused(name, changes, message):
         architecture_of("model")
 
 
-def test_a_modernbert_tagger_starts_each_word_with_a_space_here_and_in_transformers():
+@pytest.mark.parametrize(("name", "field"), [("modernbert", "embedding_dropout"), ("bert", "classifier_dropout")])
+def test_a_dropout_that_training_would_not_use_is_named(name, field, caplog):
+    transformers.AutoConfig.for_model(name, **{field: 0.3}).save_pretrained("model")
+    save_file({}, "model/model.safetensors")
+    architecture_of("model")
+    assert f"{field} is 0.3" in caplog.text
+
+
+def save_byte_level_tokenizer():
     """Like ModernBERT's, this tokenizer adds no space by itself, and has another token for a word after one."""
-    words = ["cat", "the", "catdog", ".", "dog"]
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     special = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
     core.train_from_iterator(["the cat . dog", "cat the"], trainers.BpeTrainer(special_tokens=list(special.values())))
     frame = {"single": "[CLS] $A [SEP]", "pair": "[CLS] $A [SEP] $B [SEP]"}
     core.post_processor = processors.TemplateProcessing(**frame, special_tokens=[("[CLS]", 2), ("[SEP]", 3)])
+    backend = transformers.PreTrainedTokenizerFast(tokenizer_object=core, clean_up_tokenization_spaces=True, **special)
+    backend.save_pretrained("model")
+    return core
+
+
+def test_fill_mask_gives_no_warning_about_spaces():
+    save("modernbert", MASKED)
+    save_byte_level_tokenizer()
+    with patch.object(transformers.tokenization_utils_tokenizers.logger, "warning_once") as warn:
+        MegatronBertModel.restore_from("model").fill_mask(["the [MASK]"])
+        assert not warn.called
+        transformers.AutoTokenizer.from_pretrained("model").decode([5])
+        assert warn.called
+
+
+def test_a_modernbert_tagger_starts_each_word_with_a_space_here_and_in_transformers():
+    words = ["cat", "the", "catdog", ".", "dog"]
     theirs = save("modernbert", TAGGER)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained("model")
+    core = save_byte_level_tokenizer()
 
     main(["export", "model", "out"])
     encoded = transformers.AutoTokenizer.from_pretrained("out")(words, is_split_into_words=True, return_tensors="pt")

@@ -104,6 +104,10 @@ class BertArchitecture(Stack, Architecture):
     """None follows `bias`."""
     norm_bias: bool = field(default=True, metadata=DERIVED)
     output_bias: bool = field(default=True, metadata=DERIVED)
+    attention_output_dropout: Literal["hidden", "attention", "none"] = field(default="hidden", metadata=DERIVED)
+    """Which of the run's dropout probabilities applies to the output of attention."""
+    drops_inside_mlp: bool = field(default=False, metadata=DERIVED)
+    """Applies the hidden dropout before the MLP's second linear layer, and not after it."""
 
     classifier_pooling: Literal["cls", "mean"] = field(default="cls", metadata=DERIVED)
     pooler_activation: PoolerActivation = field(default="tanh", metadata=DERIVED)

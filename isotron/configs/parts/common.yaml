@@ -64,6 +64,7 @@ model:
   init_method_std: 0.02
   hidden_dropout: 0.0
   attention_dropout: 0.0
+  classifier_dropout: null # for bert_classify and bert_tag; null is a set hidden_dropout, else the restored model's
   exact_attention_dropout: true # on a GPU, false uses flash attention's own dropout, which depends on the split
 
   # For a model with experts.

@@ -9,6 +9,8 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
+from tokenizers.models import BPE
+
 from isotron.configs.files import check_tokenizer_settings
 from isotron.configs.model import MEGATRON_TOKENIZERS, TokenizerConfig
 from isotron.data.records.record import require_file
@@ -39,6 +41,8 @@ class Tokenizer:
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
+        if backend.is_fast and isinstance(backend.backend_tokenizer.model, BPE):
+            backend.clean_up_tokenization_spaces = False  # transformers ignores it for BPE, and warns if it is set.
         self.vocab_size: int = max(backend.get_vocab().values()) + 1
         # As in NeMo, a BERT tokenizer's [CLS] and [SEP] stand in for BOS and EOS.
         self.bos_id: int | None = backend.bos_token_id if backend.bos_token else backend.cls_token_id

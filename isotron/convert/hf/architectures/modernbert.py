@@ -5,6 +5,7 @@ An export spells its config both ways: transformers 4 reads a period and two bas
 """
 
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from isotron.configs.architecture import BertArchitecture
@@ -49,13 +50,13 @@ _SIZES = renamed_keys(
     classifier_pooling="classifier_pooling",
 )
 _DROPOUT_FIELDS = {
-    "hidden_dropout": ("mlp_dropout", "embedding_dropout"),
+    "hidden_dropout": ("mlp_dropout",),
     "attention_dropout": ("attention_dropout",),
     "classify_dropout": ("classifier_dropout",),
     "tag_dropout": ("classifier_dropout",),
 }
 _INERT_FIELDS = (
-    *(name for names in _DROPOUT_FIELDS.values() for name in names),
+    *chain(*_DROPOUT_FIELDS.values()),
     # These choose how to compute or to initialize, and not what.
     *("deterministic_flash_attn", "reference_compile", "repad_logits_with_grad", "initializer_cutoff_factor"),
     *("sparse_prediction", "sparse_pred_ignore_index"),
@@ -70,6 +71,11 @@ def _read(fields: Fields) -> dict[str, Any]:
     fields.require("layer_types", set(kinds) <= {FULL, SLIDING}, f"{FULL} and {SLIDING}")
     is_plain = all(ropes[kind]["rope_type"] == "default" for kind in (FULL, SLIDING))
     fields.require("rope_parameters", is_plain, "a RoPE that is not scaled")
+    if fields["embedding_dropout"] != fields["mlp_dropout"]:
+        fields.warnings.append(
+            f"embedding_dropout is {fields['embedding_dropout']}, but training gives the embeddings "
+            f"model.hidden_dropout, which defaults to mlp_dropout ({fields['mlp_dropout']})."
+        )
     window = {
         "window_size": fields["local_attention"] // 2 + 1,
         "window_attn_skip_freq": [int(kind == SLIDING) for kind in kinds],
@@ -136,6 +142,7 @@ _KEYS = joined(
     activation_key("hidden_activation", GATED_ACTIVATIONS),
     ConfigRule(_read, _write),
     fixed_keys(model_type="modernbert", num_tokentypes=0, first_norm_in_embeddings=True, pooler_in_every_head=True),
+    fixed_keys(attention_output_dropout="attention", drops_inside_mlp=True),
     inert_fields=_INERT_FIELDS,
 )
 FAMILY = replace(

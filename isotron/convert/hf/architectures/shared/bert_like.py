@@ -21,9 +21,14 @@ from isotron.convert.hf.tables import (
 from isotron.errors import first_few
 
 
-def _check_positions(fields: Fields) -> dict[str, Any]:
+def _check_fields(fields: Fields) -> dict[str, Any]:
+    """Refuse relative positions, and warn of a head's dropout that training would not use."""
     if hasattr(fields.config, "position_embedding_type"):
         fields.require("position_embedding_type", fields["position_embedding_type"] == "absolute", "absolute")
+    if (dropout := fields.get("classifier_dropout", None)) not in (None, fields["hidden_dropout_prob"]):
+        fields.warnings.append(
+            f"classifier_dropout is {dropout}. To train a head with that, set model.classifier_dropout={dropout}."
+        )
     return {}
 
 
@@ -37,7 +42,7 @@ SIZES = joined(
     ),
     activation_key("hidden_act"),
 )
-_SIZES_WITH_TYPES = joined(ConfigRule(_check_positions), SIZES, renamed_keys(num_tokentypes="type_vocab_size"))
+_SIZES_WITH_TYPES = joined(ConfigRule(_check_fields), SIZES, renamed_keys(num_tokentypes="type_vocab_size"))
 _EMBEDDING_SIZES = renamed_keys(
     vocab_size="vocab_size",
     max_position_embeddings="max_position_embeddings",
@@ -166,12 +171,9 @@ def _read_heads(fields: Fields, modules: Modules) -> dict[str, Any]:
         keys = {"bert_binary_head": modules.sentence_head in stored}
     else:
         keys = {**WITHOUT_WORD_HEAD, "add_pooler": modules.pooler in stored}
-    if (
-        "head" not in keys
-        and modules.word_activation
-        and modules.word_activation != ACTIVATIONS.get(fields["hidden_act"])
-    ):
-        keys["lm_head_activation"] = modules.word_activation
+    activation = modules.word_activation
+    if "head" not in keys and activation and activation != ACTIVATIONS.get(fields["hidden_act"]):
+        keys["lm_head_activation"] = activation
     if left_out := sorted(stored - used):
         fields.warnings.append(
             f"Isotron has no use for the head {first_few(left_out)} of this {class_name or 'model'}, "
