@@ -5,8 +5,7 @@ The weights are not in the token cache, so changing them tokenizes nothing again
 
 import hashlib
 import json
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import cast
@@ -29,9 +28,6 @@ _MAX_POSITIVE_WEIGHT = 2**24
 _MIN_RELATIVE_WEIGHT = 1e-200
 """The floor for a row's weight over the heaviest one's, which keeps the inverse of a class's total finite."""
 _LABELS_SHOWN = 20
-_SAMPLES_MEASURED = 1000
-_MIN_EFFECT = 0.8
-"""The share of its weight that a class should keep after the division by its batch's total weight."""
 
 
 class ClassWeightedDataset(RecordDataset):
@@ -65,24 +61,6 @@ class ClassWeightedDataset(RecordDataset):
         pairs = zip(self._head.labels, self._weights, strict=True)
         listed = first_few([f"{printable(label)} {weight:.3g}" for label, weight in pairs], _LABELS_SHOWN)
         return f"{listed}, for positives" if _is_multi_label(self._head) else listed
-
-    def warnings(self, batch_size: int) -> Iterator[str]:
-        """Warn if batches are so small that a row of the heaviest class makes up much of its own divisor."""
-        if self._head.task != "classify" or _is_multi_label(self._head):
-            return
-        measured = (self.counts(index, None) for index in range(0, len(self), len(self) // _SAMPLES_MEASURED + 1))
-        relative = [each.mean_target_weight / self._weights.max() for each in measured if each.num_targets]
-        if not any(relative):
-            return
-        # Among average rows, that row gets 1 / (1 + excess / batch_size) of the share that it has of the whole set.
-        excess = min(len(relative) / sum(relative), len(self)) - 1
-        if (needed := excess * _MIN_EFFECT / (1 - _MIN_EFFECT)) > batch_size:
-            yield (
-                f"Class weights act only within a batch, so with model.global_batch_size={batch_size}, "
-                f"{self._head.labels[self._weights.argmax()]!r} keeps about {1 / (1 + excess / batch_size):.0%} "
-                "of its weight, and gradient clipping may cancel the rest. "
-                f"Set model.global_batch_size={2 ** math.ceil(math.log2(needed))}."
-            )
 
     def _target_weights(self, index: int) -> np.ndarray:
         return self._weights[_labels_of(self, self.rows[index])]

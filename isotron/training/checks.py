@@ -14,7 +14,6 @@ from isotron.errors import IsotronError, first_few
 from isotron.losses.weights import MICRO_BATCH_MEAN_WARNING
 from isotron.nn.layers import Backend, dropout_warnings
 from isotron.parallel.cluster import Cluster
-from isotron.tasks.class_weights import ClassWeightedDataset
 from isotron.training.given_records import NO_DATALOADER
 from isotron.training.runtime import Runtime
 
@@ -65,8 +64,6 @@ def warnings(runtime: Runtime, cluster: Cluster, stage: str) -> Iterator[str]:
         )
     if stage == "fit":
         yield from dropout_warnings(config, cluster.accelerator)
-        if isinstance(dataset := runtime.data.training.mixture.datasets[0], ClassWeightedDataset):
-            yield from dataset.warnings(config.global_batch_size)
     if config.data.share_prefixes is True and config.data.packed_sequence is False:
         yield "Samples that share a prefix are packed into one row, although model.data.packed_sequence is false."
     if config.optim.overlap_param_sync and not config.optim.on_replicas(cluster.replicas(config)).is_distributed:

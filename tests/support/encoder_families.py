@@ -25,8 +25,14 @@ CONFIGS = {
     # The opposite of each bias flag, and a window in the last layer.
     "modernbert-unusual": transformers.ModernBertConfig(
         **_MODERN,
-        attention_bias=True, norm_bias=True, classifier_bias=True, decoder_bias=False,
-        hidden_activation="silu", classifier_activation="relu2", norm_eps=1e-3, local_attention=5,
+        attention_bias=True,
+        norm_bias=True,
+        classifier_bias=True,
+        decoder_bias=False,
+        hidden_activation="silu",
+        classifier_activation="relu2",
+        norm_eps=1e-3,
+        local_attention=5,
         layer_types=["full_attention", "sliding_attention"] * 2,
         rope_parameters={kind: {"rope_type": "default", "rope_theta": base} for kind, base in _ROPES.items()},
     ),

@@ -1,7 +1,6 @@
 """Class weights and record weights in BERT's tasks, against torch's own weighted losses."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -175,7 +174,7 @@ def test_balanced_counts_rows_as_often_as_their_files_are_sampled(jobs):
     assert weights == pytest.approx({"pet": 1 / (2 * 0.2), "none": 1 / (2 * 0.8), "both": 1})
 
 
-def test_a_run_names_the_weights_and_the_batch_size_that_they_need(jobs, capsys):
+def test_a_run_and_check_data_name_the_weights(jobs, capsys):
     job = jobs[Classify]
     path = write_jsonl("rows.jsonl", [{"text": "a", "label": "pet"}] * 19 + [{"text": "b", "label": "none"}])
     settings = [*job.overrides, f"model.data.train_ds.file_names=[{path}]", "model.global_batch_size=8", BALANCED]
@@ -183,10 +182,6 @@ def test_a_run_names_the_weights_and_the_batch_size_that_they_need(jobs, capsys)
         main([command, "--config-name", job.recipe, *QUIET, *settings, *more])
         output = "".join(capsys.readouterr())
         assert "Class weights: pet 0.526, none 10, both 1" in output
-    # The rare row's share of a batch of 8 is 10 / 17, where it should be 10 / 8.
-    assert re.search(r"'none' keeps about 47% of its weight.* Set model.global_batch_size=64\.", output)
-    (dataset,) = bare_model(job.recipe, *settings)._spec.load_split("train").datasets
-    assert not list(dataset.warnings(64))
 
 
 def test_a_list_follows_the_order_of_the_configured_labels(jobs):

@@ -319,3 +319,9 @@ def test_training_and_prediction_split_a_text_alike(tmp_path):
     (predicted,) = MegatronBertModel.restore_from(bert_tasks.Tag(tmp_path).source).tag([text])
     record = Record("", {"text": text, "spans": [[each["start"], each["end"], "X"] for each in predicted]})
     assert tagged_words(record, "spans", None) == ([each["word"] for each in predicted], ["B-X"] * len(predicted))
+
+
+def test_spans_may_be_labelled_with_tags():
+    spans = [[0, 4, "B-PER"], [5, 9, "I-PER"], [10, 14, "O"], [15, 23, "B-LOC"]]
+    record = Record("rows:1", {"text": "Anna Berg left New York", "spans": spans})
+    assert tagged_words(record, "spans", None)[1] == ["B-PER", "I-PER", "O", "B-LOC", "I-LOC"]

@@ -116,6 +116,7 @@ def iob2(num_words: int, spans: Iterable[Span], record: Record) -> Label:
     for start, end, label in sorted(distinct, key=lambda span: (span[0] - span[1], span[0])):
         if tags[start] != OUTSIDE or tags[end - 1] != OUTSIDE:  # A longer span cannot lie between the two ends.
             record.notes.add(_OVERLAP)
-        else:
-            tags[start:end] = [f"B-{label}", *[f"I-{label}"] * (end - start - 1)]
+        elif label != OUTSIDE:
+            first = label if label.startswith(("B-", "I-")) else f"B-{label}"  # Some tools label spans with tags.
+            tags[start:end] = [first, *[f"I-{first[2:]}"] * (end - start - 1)]
     return tags

@@ -70,9 +70,8 @@ def collapse_warning(task: LabelledTask, scored: ScoredSet, learning_rate: float
     shown = first_few([repr(shortened(each, _LONGEST_NAME)) for each in names]) or "no label"
     count = f"all {found.total:,}" if found.given == found.total else f"{found.given:,} of {found.total:,}"
     is_unbalanced = found.wanted > 2 / 3 * found.total or not names
-    if is_unbalanced:
-        weights = "" if task.config.loss.class_weights else "model.loss.class_weights=balanced with "
-        advice += f" The labels are unbalanced, so {weights}a larger model.global_batch_size may help too."
+    if is_unbalanced and not task.config.loss.class_weights:
+        advice += " The labels are unbalanced, so model.loss.class_weights=balanced may help too."
     return (
         f"The {name} has collapsed: it answers {shown} for {count} {scored.split} {unit}, which is right for "
         f"{found.wanted / found.total:.0%}. {advice}"

@@ -5,11 +5,15 @@ import re
 import shlex
 from pathlib import Path
 
+import datasets
 import pytest
 from PIL import Image
 
 from isotron import IsotronError
 from isotron.commands.main import main
+from isotron.data.records.bad_records import BadRecords
+from isotron.data.records.readers.sources import open_records
+from isotron.data.records.reading import ReadOptions
 from tests.support import bert_tasks
 from tests.support.runs import take_steps, write_jsonl
 from tests.support.shown import assistant, user
@@ -346,3 +350,10 @@ def test_check_data_shows_each_corpus_share_of_a_blend(capsys):
     assert re.search(r"25.0% a.txt[^%]* 10 samples 75.0% b.txt[^%]* 30 samples", by_size)
     weighted = checked(capsys, "gpt_pretrain", "model.data.data_prefix=[1,a.txt,1,b.txt]", *others)
     assert re.search(r"50.0% a.txt[^%]* seen 2 times 50.0% b.txt[^%]* seen 0.667 times", weighted)
+
+
+def test_column_names_are_not_silently_ignored_for_a_data_set():
+    datasets.Dataset.from_list([{"text": "a"}]).save_to_disk("saved")
+    (record,) = open_records("saved", "key").records(BadRecords(), ReadOptions(column_names=["body"]))
+    assert record.fields == {"text": "a"}
+    assert "column_names does not apply" in str(record.notes)

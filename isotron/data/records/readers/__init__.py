@@ -30,12 +30,12 @@ _NOT_A_TABLE = Note(f"from a file that names its own fields, so {COLUMN_NAMES} d
 def read_records(path: Path, bad: BadRecords, options: ReadOptions = ReadOptions()) -> Iterator[Record]:  # noqa: B008
     name = printable(path)
     if first_bytes(path).startswith(b"PAR1"):
-        yield from _self_named(read_parquet(path), options)
+        yield from with_own_names(read_parquet(path), options)
         return
     words, tags = options.need("words"), options.need("tags")
     with open_text(path, options.encoding) as file:
         if _is_json(file, suffix_of(path), may_have_any_name=bool(words or options.column_names)):
-            yield from _self_named(read_json_records(file, name, bad, has_annotated_texts=bool(tags)), options)
+            yield from with_own_names(read_json_records(file, name, bad, has_annotated_texts=bool(tags)), options)
         elif words and tags:
             yield from _read_tagged(file, path, bad, options, words, tags)
         else:
@@ -52,7 +52,8 @@ def _is_json(file: TextIO, suffix: str, may_have_any_name: bool) -> bool:
     return suffix != ".txt" or start.startswith(("{", "["))
 
 
-def _self_named(records: Iterable[Record], options: ReadOptions) -> Iterator[Record]:
+def with_own_names(records: Iterable[Record], options: ReadOptions) -> Iterator[Record]:
+    """Pass on records that name their own fields, and note that `column_names` has no effect on them."""
     for record in records:
         if options.column_names:
             record.notes.add(_NOT_A_TABLE)

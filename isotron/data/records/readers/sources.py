@@ -11,7 +11,7 @@ from isotron.configs.data import SPLITS
 from isotron.data.records.annotations import with_span_field
 from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.columns import advice_on_fields
-from isotron.data.records.readers import read_records
+from isotron.data.records.readers import read_records, with_own_names
 from isotron.data.records.readers.hf_datasets import (
     HubName,
     dataset_rows,
@@ -68,8 +68,8 @@ class _LibrarySource(RecordSource):
         return [list(map(file_digest, self.paths)), self.selection, repr(self.dataset.features)]
 
     def _read(self, bad: BadRecords, options: ReadOptions) -> Iterator[Record]:
-        for number, row in enumerate(dataset_rows(self.name, self.dataset), start=1):
-            yield Record(f"{self.name}:{number}", row)
+        rows = enumerate(dataset_rows(self.name, self.dataset), start=1)
+        return with_own_names((Record(f"{self.name}:{number}", row) for number, row in rows), options)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class ListedRecords(RecordSource):
         return [derive_seed(0, *(record.fields for record in self.items))]
 
     def _read(self, bad: BadRecords, options: ReadOptions) -> Iterator[Record]:
-        return (Record(record.origin, record.fields) for record in self.items)
+        return with_own_names((Record(record.origin, record.fields) for record in self.items), options)
 
 
 def matching_names(pattern: str, key: str) -> list[str]:
