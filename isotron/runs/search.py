@@ -241,11 +241,14 @@ class RunSearch:
 
     def _ignores_other_fields(self, run: EarlierRun) -> bool:
         """Tell whether the job differs from the run only in `ignored_fields`, which leaves it the same samples."""
-        job, before = self._job, run.job and run.job.model.data
-        if job.sweep or not isinstance(job.model.data, RecordData) or not isinstance(before, RecordData):
+        job = self._job
+        if job.sweep or not isinstance(job.model.data, RecordData) or not self._has_content(run):
+            return False
+        before = run.job and run.job.model.data  # Parsing a config is slow, so it comes last.
+        if not isinstance(before, RecordData):
             return False
         data = replace(job.model.data, ignored_fields=before.ignored_fields)
-        return run.has_settings_of(replace(job, model=replace(job.model, data=data))) and self._has_content(run)
+        return run.has_settings_of(replace(job, model=replace(job.model, data=data)))
 
     def _reads_differently(self, run: EarlierRun) -> bool:
         """Tell whether the job differs from the run only in how it reads the same files, and is allowed to.

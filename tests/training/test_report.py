@@ -191,7 +191,7 @@ def test_users_text_stays_text_and_secrets_stay_out(monkeypatch, caplog):
     assert all(origin.startswith(r"<svg onload=alert(2)>\udcff.jsonl:") for origin, _, _ in page.quotes())
     assert "my token is <hidden>" in text_of(page.root)
     assert "has collapsed" in caplog.text
-    assert not re.search("[\x1b\u202e]|hf_S3|typed-0ut", page.source + "".join(caplog.messages))
+    assert not re.search("[\x1b\u202e\udcff]|hf_S3|typed-0ut", page.source + "".join(caplog.messages))
     assert len(page.source) < 60_000
 
 
