@@ -1,7 +1,7 @@
 """The parts that all optimizers share: fp32 master weights, clipping, loss scaling and sharded state."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,12 +31,17 @@ class MegatronOptimizer(torch.optim.Optimizer):
         shards: Sequence[Shard],
         groups: Groups,
         loaded_weight: Callable[[Shard], LazyTensor],
+        rate_factors: Mapping[str, float],
     ) -> None:
-        """`loaded_weight` returns the tensor that a shard was loaded from, before rounding to half precision."""
+        """`loaded_weight` returns the tensor that a shard was loaded from, before rounding to half precision.
+
+        `rate_factors` multiply the learning rate of the weights that they name.
+        """
         dtype = shards[0].parameter.dtype
         self._device = shards[0].parameter.device
         self._chunks = chunks
         self._groups = groups
+        self._rate_factors = rate_factors
         self._rule = choose_optimizer(config.optim)
         with megatron_on(self._device), cuda_tensor_methods(self._device):
             self._chain = mcore.get_megatron_optimizer(
@@ -110,9 +115,8 @@ class MegatronOptimizer(torch.optim.Optimizer):
             if max_grad_norm and self._grad_norm > max_grad_norm and (grads := self._gradients()):
                 torch._foreach_mul_(grads, max_grad_norm / (self._grad_norm + 1e-6))  # megatron-core's formula.
             for group in self.param_groups:
-                weights = [MasterWeight(self._shard_of[w], w, w.grad, self._state_of(w)) for w in group["params"]]
-                if weights:
-                    self._rule.update(weights, group["lr"], group["weight_decay"], self.updates + 1)
+                for factor, weights in self._by_rate_factor(group["params"]).items():
+                    self._rule.update(weights, factor * group["lr"], group["weight_decay"] / factor, self.updates + 1)
             self._chain.step_with_ready_grads()  # This only copies the master weights into the network.
             for chunk in self._chunks:
                 chunk.start_gathering_weights()
@@ -166,6 +170,13 @@ class MegatronOptimizer(torch.optim.Optimizer):
         if self._rule.config.is_distributed:
             return patches.sharded_master_weight(self._parts, shard.parameter)
         return getattr(shard.parameter, "main_param", shard.parameter), 0
+
+    def _by_rate_factor(self, masters: Sequence[Any]) -> dict[float, list[MasterWeight]]:
+        found: dict[float, list[MasterWeight]] = {}
+        for master in masters:
+            weight = MasterWeight(self._shard_of[master], master, master.grad, self._state_of(master))
+            found.setdefault(self._rate_factors.get(weight.shard.name, 1.0), []).append(weight)
+        return found
 
     def _state_of(self, master: Tensor) -> dict[str, Tensor]:
         if master not in self.state:

@@ -25,6 +25,9 @@ _NOISE = 0.02
 """The size of the noise that separates tokens with the same pieces, relative to their row."""
 _EOS_WEIGHT = 100
 """The number of times that EOS counts among the pieces of a chat's end marker, which makes it nearly all of the row."""
+_SAMPLED_ROWS = 512
+_SHARED_DIRECTIONS = 8
+"""The number of principal components that mostly tell how frequent a token is, and not which one it is."""
 
 
 @dataclass(frozen=True)
@@ -71,24 +74,28 @@ class NewTokens:
         trained = identity.get("model.peft.lora_tuning.trainable_tokens")
         return bool(self.pieces) or (trained is not None and not set(self.ids) <= set(trained))
 
-    def grown(self, weight: LazyTensor) -> LazyTensor:
+    def grown(self, weight: LazyTensor, generates: bool = False) -> LazyTensor:
         """Append the further rows to a weight that has a row for each old token."""
-        return with_more_rows(weight, self.size, lambda: self.first_rows(weight)) if self.pieces else weight
+        return with_more_rows(weight, self.size, lambda: self.first_rows(weight, generates)) if self.pieces else weight
 
-    def first_rows(self, weight: LazyTensor) -> Tensor:
+    def first_rows(self, weight: LazyTensor, generates: bool) -> Tensor:
         """Compute the further rows. Each is the mean of the token's pieces and of the average row, with some noise.
 
         The pieces give a token its meaning. Its logit is then the mean of theirs and of the average logit, so it takes
-        next to no probability from the old tokens, even if it has a single piece.
+        next to no probability from the old tokens, even if it has a single piece. But a mean is never the largest, so
+        if the model `generates` with this weight, each row also gets a direction of its own, as old rows have.
         """
         counts = [len(each) for each in self.pieces.values()]
         used, indices = torch.tensor([0, *chain(*self.pieces.values())]).unique(return_inverse=True)
         table = weight.select_rows(used.tolist()).view(len(used), -1)
         sums = embedding_bag(indices[1:], table, torch.tensor([0, *accumulate(counts[:-1])]), mode="sum")
         rows = (sums + mean_row(weight)) / (torch.tensor(counts)[:, None] + 1)
-        for token_id, row in zip(self.pieces, rows, strict=True):
+        directions = _distinctive_directions(weight) if generates else None
+        for (token_id, pieces), row in zip(self.pieces.items(), rows, strict=True):
             generator = torch.Generator().manual_seed(derive_seed(0, "new token", token_id))
             row += _NOISE * row.square().mean().sqrt() * torch.randn(len(row), generator=generator, dtype=row.dtype)
+            if directions is not None and not _is_end_marker(pieces):
+                row += torch.randn(len(directions), generator=generator, dtype=row.dtype) @ directions
         return rows.view(-1, *weight.shape[1:])
 
     def describe(self, tokenizer: Tokenizer) -> str:
@@ -112,6 +119,19 @@ def may_add_tokens(config: ModelConfig) -> bool:
     keys = config.tokenizer
     has_template = getattr(config.data, "chat_template", None)
     return bool(keys.is_named or keys.add_tokens or keys.num_sentinel_tokens or has_template)
+
+
+def _distinctive_directions(weight: LazyTensor) -> Tensor:
+    """Sample what sets old rows apart. A sum of the results with standard normal factors is as long as one of them."""
+    ids = torch.randperm(weight.shape[0], generator=torch.Generator().manual_seed(0))[:_SAMPLED_ROWS]
+    rows = weight.select_rows(ids.tolist()).view(len(ids), -1).double()
+    rows -= rows.mean(0)
+    shared = torch.linalg.eigh(rows @ rows.T).eigenvectors[:, -_SHARED_DIRECTIONS:]
+    return ((rows - shared @ (shared.T @ rows)) / len(ids) ** 0.5).float()
+
+
+def _is_end_marker(pieces: Sequence[int]) -> bool:
+    return len(pieces) == _EOS_WEIGHT and len(set(pieces)) == 1
 
 
 def _pieces(ids: range, tokenizer: Tokenizer, own: Tokenizer | None, rows: int) -> dict[int, list[int]]:

@@ -1,5 +1,6 @@
 """The weights that a model starts from, and those of its reference. Each is read only when a rank asks for it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -7,19 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isotron.configs.architecture import Architecture, BertArchitecture
 from isotron.configs.model import ModelConfig
 from isotron.configs.peft import TOKEN_ROWS, is_adapter
 from isotron.convert.lazy import LazyTensor
 from isotron.convert.saved_model import RandomStart
 from isotron.convert.source import ModelSource
 from isotron.convert.stored import WORD_EMBEDDINGS, has_vocabulary_rows
-from isotron.convert.vocabulary import resized
+from isotron.convert.vocabulary import TYING_KEYS, resized
 from isotron.engine.local_model import shards_without_storage
 from isotron.losses.objective import has_first_pass
 from isotron.nn.initial_weights import random_weights
-from isotron.parallel.shards import WeightSource
+from isotron.parallel.shards import Shard, WeightSource
 from isotron.specs.base import ModelSpec
 from isotron.specs.new_tokens import NewTokens
+
+_USUAL_WEIGHT = 0.01
+"""The size of the weights that learning rates are chosen for."""
+_MEASURED_ROWS = 4096
 
 
 def initial_weights(spec: ModelSpec[Any]) -> WeightSource:
@@ -60,14 +66,39 @@ def initial_weights(spec: ModelSpec[Any]) -> WeightSource:
     return weight
 
 
+def row_rate_factors(spec: ModelSpec[Any], shards: Sequence[Shard]) -> dict[str, float]:
+    """Return the factor on the learning rate of each update of token rows, by its name, if the job adds tokens.
+
+    A new token starts out unlikely, and small adapters can hardly change that unless its row moves too.
+    Adam's steps do not grow with a weight, and many models' embeddings are ten times as large as other weights, or
+    more. The factor makes the steps as large, relative to the rows, as they are elsewhere.
+    """
+    factors = {}
+    for shard in shards:
+        if spec.new_tokens.ids and shard.name.endswith(TOKEN_ROWS):
+            shape = torch.Size([spec.architecture.vocab_size, shard.whole_shape[1]])
+            matrix = initial_weights(spec)(f"{shard.name.removesuffix(TOKEN_ROWS)}.weight", shape)
+            rows = matrix.rows(0, min(shape[0], _MEASURED_ROWS)).whole().double()
+            factors[shard.name] = max(1.0, rows.square().mean().sqrt().item() / _USUAL_WEIGHT)
+    return factors
+
+
 def _grown(source: ModelSource[Any], new: NewTokens, size: int) -> WeightSource:
     """Return a stored model's weights for `size` tokens, with the first rows of those that are new to it."""
     read = source.resized_weights(new.old_size if new.pieces else size)
 
     def weight(name: str, shape: torch.Size) -> LazyTensor:
-        return resized(new.grown(read(name, shape)), size) if has_vocabulary_rows(name) else read(name, shape)
+        if not has_vocabulary_rows(name):
+            return read(name, shape)
+        return resized(new.grown(read(name, shape), _generates_with(name, source.architecture)), size)
 
     return weight
+
+
+def _generates_with(name: str, architecture: Architecture) -> bool:
+    """Tell whether a weight with a row for each token gives the logits of generated text."""
+    is_tied = any(getattr(architecture, key, False) for key in TYING_KEYS)
+    return not isinstance(architecture, BertArchitecture) and (is_tied or name != WORD_EMBEDDINGS)
 
 
 def _random_weights(spec: ModelSpec[Any], config: ModelConfig) -> WeightSource:

@@ -33,7 +33,7 @@ from isotron.parallel.shards import WeightSource
 from isotron.runs.data_module import DataModule
 from isotron.runs.identity import Identity
 from isotron.specs.base import ModelSpec
-from isotron.specs.weights import initial_weights, is_in_base, reference_weights
+from isotron.specs.weights import initial_weights, is_in_base, reference_weights, row_rate_factors
 from isotron.training.budgeting import Budgeting
 from isotron.training.world import World
 
@@ -187,8 +187,9 @@ class Runtime:
         """Build the optimizer, or keep the one that has trained this engine before."""
         if self.optimizer is None:
             engine = self.engine
+            factors = row_rate_factors(self.spec, engine.shards)
             self.optimizer = MegatronOptimizer(
-                engine.config, engine.with_gradient_buffers(), engine.shards, engine.groups, engine.take_exact
+                engine.config, engine.with_gradient_buffers(), engine.shards, engine.groups, engine.take_exact, factors
             )
         return self.optimizer
 

@@ -66,10 +66,13 @@ def test_new_rows_start_from_their_pieces_and_leave_old_text_alone(jobs):
         old, new = (getattr(model, layer)().weight for model in (before, after))
         assert torch.equal(new[:OLD], old)
         mean = (old[byte_tokenizer().text_to_ids("stop")].sum(0) + old.mean(0)) / 5
-        assert all(0 < (row - mean).norm() < 0.04 * mean.norm() for row in new[259:])
+        spread = (old - old.mean(0)).norm(dim=1).mean()
+        low, high = (0, 0.04 * mean.norm()) if "input" in layer else (0.5 * spread, 1.2 * spread)
+        assert all(low < (row - mean).norm() < high for row in new[259:])
         assert not torch.equal(new[259].bfloat16(), new[260].bfloat16())
     text = torch.tensor([byte_tokenizer().text_to_ids("Some old text.")])
-    assert 0 < after(text, labels=text).loss - before(text, labels=text).loss < 3 / OLD
+    share = 3 / OLD  # Each new token is about as likely as an average old one.
+    assert 0 < after(text, labels=text).loss - before(text, labels=text).loss < 1.5 * share
 
 
 def test_only_a_reader_of_the_new_rows_reads_the_old_ones():
@@ -119,6 +122,21 @@ def test_adapters_keep_their_rows_through_saves_exports_and_more_tokens(jobs, na
     on_merged = bare_model("gpt_sft", *jobs[name], "model.restore_from_path=merged", more)
     longer = torch.tensor([[261, 258, 5, 260]])
     reference.assert_close(on_merged.eval()(longer), reference.load(exported(further, "further"))(longer).logits)
+
+
+@pytest.mark.parametrize("name", ["tied", "untied"])
+def test_a_short_lora_run_learns_to_write_a_new_token(jobs, name):
+    rows = write_jsonl("tides.jsonl", [{"input": row["input"], "output": "<tide>"} for row in ROWS])
+    job = [*jobs[name], *on_rows(rows, len(ROWS)), ADD, *LORA, "model.optim.lr=2e-3", "trainer.max_steps=12"]
+
+    def probabilities(folder):
+        model = train("gpt_sft", folder, *job).eval()
+        return model(torch.tensor([model.tokenizer.text_to_ids("Count. ")]))[0, -1].softmax(0)
+
+    learnt = probabilities("run")
+    assert learnt.argmax() == OLD
+    with patch("isotron.training.runtime.row_rate_factors", return_value={}):
+        assert learnt[OLD] > 5 * probabilities("at the rate of the adapters")[OLD]
 
 
 @pytest.mark.parametrize("lora", [(), LORA])
