@@ -7,6 +7,7 @@ from pathlib import Path
 
 from isotron.commands.console import configure_console, output
 from isotron.commands.main import COMMANDS
+from isotron.commands.run_model import model_in
 from isotron.convert.folders import model_folder, require_free
 from isotron.convert.location import require_local_model
 from isotron.errors import IsotronError
@@ -18,6 +19,7 @@ def main(arguments: Sequence[str]) -> None:
         raise IsotronError("--dtype is for a Hugging Face or peft folder. Isotron's own format is always float32.")
     folder = options.output.expanduser()
     require_free(folder)
+    options.source = model_in(options.source)
     require_local_model(options.source)
     configure_console()
     from isotron.commands.model_card import write_model_card
@@ -64,7 +66,10 @@ def main(arguments: Sequence[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="isotron export", description=COMMANDS["export"])
     add = parser.add_argument
-    add("source", help="a saved model, a checkpoint, a .nemo archive, a Hugging Face or peft folder, or hf://org/name")
+    add(
+        "source",
+        help="a run folder, a saved model, a checkpoint, a .nemo archive, a Hugging Face or peft folder, or hf://NAME",
+    )
     add("output", type=Path, help="a new or empty folder")
     add(
         "--format",

@@ -12,6 +12,7 @@ from contextlib import suppress
 from isotron.commands.console import configure_console, explained_failures
 from isotron.commands.generation_options import add_generation_options
 from isotron.commands.main import COMMANDS
+from isotron.commands.run_model import model_in
 from isotron.configs.generation import parse_generation
 from isotron.convert.location import require_local_model
 from isotron.data.records.bad_records import BadRecords
@@ -39,6 +40,7 @@ def main(arguments: Sequence[str]) -> None:
         raise IsotronError("Give prompts as arguments, or pipe them in: one on each line, or a JSONL file of records.")
     if template is not None and not (prompts and isinstance(prompts[0], Record)):
         raise IsotronError("--prompt-template lays out records. Pipe in a JSONL file of them.")
+    name = model_in(name)
     require_local_model(name)
     configure_console()
     from isotron.commands.answering import Answerer, hold_conversation, stream_answer, warn_of_faults
@@ -87,7 +89,7 @@ def _piped_prompts(as_text: bool) -> list[str] | list[Record]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="isotron generate", description=COMMANDS["generate"])
     add = parser.add_argument
-    add("model", help="a saved model, a Hugging Face folder or hf://org/name")
+    add("model", help="a run folder, a saved model, a Hugging Face folder or hf://org/name")
     add("prompts", nargs="*", default=[], help="by default standard input: one on each line, or JSONL records")
     add("--text", action="store_true", help="read each piped line as a prompt, even if it is JSON")
     add("--prompt-template", help="lay out piped records as in training, such as 'Q: {question} A: {answer}'")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from isotron.configs.job import RECIPES, known_keys
 from isotron.configs.overrides import hydra_override
+from isotron.configs.section import likeliest_key
 from isotron.errors import IsotronError, did_you_mean
 from isotron.redaction import conceal_arguments
 
@@ -123,10 +124,10 @@ def _option(word: str, following: deque[str]) -> tuple[str, str | None]:
 
 def _unknown_option(typed: str, value: str | None) -> str:
     name = typed.lstrip("-").replace("-", "_")
-    keys = [key for key in known_keys() if f".{key}".endswith(f".{name}")]
-    if not keys and (advice := did_you_mean(typed, _OPTIONS)) and "." not in name:
+    meant = likeliest_key(name, known_keys())
+    if not meant and (advice := did_you_mean(typed, _OPTIONS)) and "." not in name:
         return f"There is no option {typed}.{advice}"
-    key = min(keys, key=len) if keys else name if "." in name else None
+    key = meant or (name if "." in name else None)
     conceal_arguments([override := f"{key}={value or 'VALUE'}"])
     example = f": {override}" if key else ", as in model.optim.lr=1e-4. --help lists the common keys."
     return f"There is no option {typed}. A setting is written as key=value, without dashes{example}"

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Annotated, Any, TypeVar, get_args
@@ -14,6 +14,7 @@ from omegaconf.errors import GrammarParseError, MissingMandatoryValue, OmegaConf
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from isotron.configs.files import bounded_omegaconf, multiply
+from isotron.configs.other_names import key_meant_by
 from isotron.configs.secrets import conceal_secrets, escaped, mapped, unset_variables
 from isotron.errors import IsotronError, did_you_mean, first_line, raise_problems
 
@@ -75,16 +76,24 @@ def parse_section(schema: type[S], values: Any, prefix: str, problems: list[str]
 
 def as_mapping(values: Any, key: str, problems: list[str]) -> dict[str, Any]:
     if values is not None and not isinstance(values, Mapping):
-        problems.append(f"{key} is {values!r}, but should be a group of keys.")
+        hint = f" Did you mean {meant}?" if (meant := key_meant_by(key)) else ""
+        problems.append(f"{key} is {values!r}, but should be a group of keys.{hint}")
         return {}
     return dict(values or {})
 
 
 def unknown_key(key: str, known_keys: Iterable[str]) -> str:
     known_keys = list(known_keys)
+    meant = likeliest_key(key, known_keys)
+    return f"{key} is not a known key." + (f" Did you mean {meant}?" if meant else did_you_mean(key, known_keys))
+
+
+def likeliest_key(key: str, known_keys: Sequence[str]) -> str | None:
+    """Find the key that another trainer calls `key`, or that has its name in another group, preferably training's."""
+    if (meant := key_meant_by(key)) in known_keys:
+        return meant
     misplaced = [known for known in known_keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    hint = f" Did you mean {min(misplaced, key=len)}?" if misplaced else did_you_mean(key, known_keys)
-    return f"{key} is not a known key.{hint}"
+    return min(misplaced, key=lambda known: (not known.endswith(key), ".test_ds." in known, len(known)), default=None)
 
 
 def keys_of(schema: type, prefix: str = "") -> Iterator[str]:

@@ -32,7 +32,7 @@ from isotron.data.records.labels import (
 )
 from isotron.data.records.notes import Note
 from isotron.data.records.reading import Need, ReadOptions
-from isotron.data.records.record import BadRecordError, Record, plain_name
+from isotron.data.records.record import BadRecordError, EmptyTextError, Record, plain_name
 from isotron.data.records.retrieval import QUERIES, JudgedPair, judged_pairs
 from isotron.data.records.texts import (
     LABEL_KEY,
@@ -127,7 +127,18 @@ class ClassFormatter(LabelFormatter):
     def sequences(self, record: Record) -> list[list[Piece]]:
         is_made_here = isinstance(record, JudgedPair)
         first, second = ("text", "text_pair") if is_made_here else paired_fields(record, self.data, self._text_fields)
-        return [[joined_text(record, key, "bert_classify") for key in (first, second) if key]]
+        return [[self._text(record, key) for key in (first, second) if key]]
+
+    def _text(self, record: Record, key: Columns) -> Piece:
+        """Read one text. It may be empty in a record that has no label, which is masked anyway."""
+        try:
+            return joined_text(record, key, "bert_classify")
+        except EmptyTextError as problem:
+            _, label = read_label(record, self.label_key)
+            if label is None or set(label) == {None}:
+                return Piece("", supervised=False)
+            problem.advice += " Or leave their labels empty too, which masks them."
+            raise
 
     def subject(self, record: Record) -> Subject:
         samples = self.expanded(record)
@@ -199,9 +210,11 @@ class ClassFormatter(LabelFormatter):
 
     def _fit(self, origin: str, sequences: list[list[Piece]], fields: Mapping[str, Any]) -> Tokenized:
         (texts,) = sequences
-        kept, excess = self.truncated(texts)
+        is_trained = is_supervised(texts) and fields["label"] is not None
+        is_blank = not is_trained and not all(text.ids for text in texts)
+        kept, excess = ([()] * len(texts), 0) if is_blank else self.truncated(texts)
         ids = np.array(self.frames[len(kept)].around(kept), np.int32)
-        is_read = (np.arange(len(ids)) == 0) & (is_supervised(texts) and fields["label"] is not None)
+        is_read = (np.arange(len(ids)) == 0) & is_trained
         return Tokenized(origin, [ids], [is_read], excess, {**fields, "lengths": [len(each) for each in kept]})
 
     def sample(self, row: Tokenized) -> Sample:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -226,6 +226,12 @@ class _Trainer(Trainer):
         run = run_of(self)
         with run.given(runtime_of(model or self.lightning_module), {"test": dataloaders}), run.world.watched():
             return super().test(model, None, *args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise IsotronError(
+            "trainer.predict is not supported. Call the model's own method, such as model.generate, model.classify, "
+            "model.tag or model.embed. For a file of records, run isotron predict MODEL INPUT OUTPUT."
+        )
 
     def _run(self, model: LightningModule, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
         run = run_of(self)

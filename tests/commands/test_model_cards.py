@@ -73,6 +73,7 @@ def test_no_local_file_or_folder_is_named(tmp_path):
     files = [f"model.data.{split}_ds.file_names=unreleased-*.jsonl" for split in ("train", "validation")]
     train("gpt_sft", "run", f"model.restore_from_path={base}", "trainer.max_steps=1", *files)
     assert [name for name in Path("run/metrics.jsonl").read_text().split() if "val_loss_unreleased-a" in name]
+    main(["generate", "run", "a", "--max-length=1"])
     for source in ("run/model", "run/checkpoints/step-00000001", base):
         card, _ = export(source, "out")
         assert "unreleased" not in str(card)
@@ -89,11 +90,13 @@ def test_an_export_appears_only_with_its_card(llama, monkeypatch):
 
 
 def test_labels_and_names_stay_text():
-    rows = [{"text": PRIVATE, "text_pair": str(number), "label": [ODD, "plain"][number % 2]} for number in range(4)]
+    rows = [{"a": PRIVATE, "b": "c", "text_pair": str(n), "label": [ODD, "plain"][n % 2]} for n in range(4)]
     write_jsonl("rows.jsonl", rows)
-    train("bert_classify", "run", "model.data.train_ds.file_names=rows.jsonl", "trainer.max_steps=1")
+    columns = ["model.data.text_key=[a,b]", "model.data.text_pair_key=text_pair"]
+    train("bert_classify", "run", "model.data.train_ds.file_names=rows.jsonl", "trainer.max_steps=1", *columns)
     name = "<b>*it's*[a](b)"
-    card, variables = export("run/model", name)
+    card, variables = export("run", name)
+    assert "joined the columns `a`, `b` into one text, with a line break" in card.text
     assert set(card.data.to_dict()) == {"library_name", "pipeline_tag", "tags"}
     tokens = parsed(card)
     assert not [token for token in tokens if token.type.startswith(("html", "link", "em_", "hr"))]

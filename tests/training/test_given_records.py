@@ -1,6 +1,7 @@
 """Records in memory train as the same records in a file do, and a dict of overrides needs no quoting."""
 
 import json
+import re
 from pathlib import Path
 
 import datasets
@@ -65,6 +66,28 @@ def test_a_list_trains_as_its_file_does(recipe, rows, keys):
     from_list = first_step(recipe, keys, rows)
     assert from_list.loss == from_file.loss
     torch.testing.assert_close(from_list.gradient, from_file.gradient, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("container", [list, datasets.Dataset.from_list, pd.DataFrame])
+def test_a_bad_record_is_named_by_its_index(container):
+    rows = [*TICKETS, {"text": " ", "label": "bug"}]
+    with pytest.raises(IsotronError, match=r"^train records\[12\]: the field 'text' is empty.\nFill in or delete"):
+        first_step("bert_classify", [], container(rows))
+
+
+def test_rows_with_neither_text_nor_label_are_masked():
+    blank = [{"text": "", "label": ""}, {"text": None, "label": None}, {"text": float("nan"), "label": float("nan")}]
+    keys = ["model.global_batch_size=15", "model.hidden_dropout=0", "model.attention_dropout=0"]
+    with_blanks = first_step("bert_classify", keys, [*blank, *TICKETS])
+    unlabelled = first_step("bert_classify", keys, [*[{"text": "a", "label": None}] * 3, *TICKETS])
+    torch.testing.assert_close(with_blanks.gradient, unlabelled.gradient)
+
+
+def test_the_trainer_says_how_to_predict():
+    model = bare_model("bert_classify")
+    with pytest.raises(IsotronError, match=r"model\.classify.* isotron predict") as raised:
+        model.trainer.predict(model, TICKETS)
+    assert all(hasattr(model, name) for name in re.findall(r"model\.(?!generate)(\w+)", str(raised.value)))
 
 
 def test_images_in_memory_and_in_the_working_directory_are_read():

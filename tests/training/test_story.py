@@ -7,6 +7,7 @@ import re
 import signal
 from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import torch
 from isotron.commands.main import main
 from isotron.training.interval import Costs
 from isotron.training.runtime import runtime_of
-from isotron.training.story.collapse import dominant_answer
+from isotron.training.story.collapse import dominant_answer, missed_classes_warning
 from isotron.training.story.opening import Parameters, count_parameters
 from isotron.training.story.overfitting import step_before_decline
 from tests.support import reference
@@ -218,6 +219,13 @@ def test_noise_around_a_plateau_is_seldom_taken_for_overfitting():
 )
 def test_a_collapse_is_told_from_unbalanced_labels(predicted, wanted, has_collapsed):
     assert (dominant_answer(predicted, wanted) is not None) == has_collapsed
+
+
+def test_a_class_that_is_never_predicted_is_named():
+    task = SimpleNamespace(chosen_head=SimpleNamespace(labels=list("abcd"), problem_type=None))
+    pairs = [(0, 0)] * 9 + [(1, 1), *[(0, 1)] * 4, *[(0, 2)] * 3, (1, 3)]
+    warning = missed_classes_warning(task, SimpleNamespace(split="validation", outputs=[torch.tensor(pairs)]))
+    assert "the validation labels have: 'c' (3 times). " in warning
 
 
 def with_constant_head(name, folder, bias):

@@ -16,6 +16,7 @@ from isotron.convert.hf.source import HuggingFaceSource
 from isotron.convert.peft.settings import BASE_FOLDER
 from isotron.convert.saved_model import LANGUAGE, WHOLE
 from isotron.convert.stored import ModelSource
+from isotron.data.records.trained_columns import TrainedColumns
 from isotron.errors import printable, printable_lines
 from isotron.redaction import redacted
 from isotron.runs.training_summary import CHAT, PAIR, PLAIN_TEXT, TrainingSummary, hub_id, public_name
@@ -43,7 +44,7 @@ def write_model_card(folder: Path, name: str, source: ModelSource[Any], model: E
         " ".join(filter(None, introduction)),
         "## Usage",
         _fenced(usage.snippet, "python"),
-        *_inputs(usage, model),
+        *_inputs(usage, model, TrainedColumns.read(folder)),
         *_labels(model),
         *(_training(summary) if summary else ()),
     ]
@@ -77,7 +78,7 @@ def _adapters(folder: Path, source: ModelSource[Any], is_adapter: bool) -> Itera
         yield f"They apply to the weights in `{BASE_FOLDER}/`, which `base_model_name_or_path` must name."
 
 
-def _inputs(usage: Usage, model: Exported) -> Iterator[str]:
+def _inputs(usage: Usage, model: Exported, columns: TrainedColumns) -> Iterator[str]:
     head = model.architecture.head if model.kind == "bert" else None
     paragraphs = []
     if usage.input_format == CHAT:
@@ -89,6 +90,12 @@ def _inputs(usage: Usage, model: Exported) -> Iterator[str]:
             "Samples had this format, in which the last field is the answer:",
             _fenced(usage.input_format, "text"),
         ]
+    for key in (columns.text_key, columns.text_pair_key):
+        if isinstance(key, list) and len(key) > 1:
+            paragraphs.append(
+                f"Training joined the columns {', '.join(map(_code, key))} into one text, with a line break between "
+                "them and without the empty ones. Join your inputs in the same way."
+            )
     if head and (prompts := [f"- {_code(name)}: {_code(text)}" for name, text in head.prompts.items() if text]):
         paragraphs += ["These prompts go before a text. Choose one with `prompt_name`.", "\n".join(prompts)]
     if head and head.max_seq_length:

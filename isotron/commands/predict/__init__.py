@@ -13,11 +13,10 @@ from isotron.commands.main import COMMANDS
 from isotron.commands.predict.inputs import require_input
 from isotron.commands.predict.outputs import require_output
 from isotron.commands.predict.request import TASKS, Request
+from isotron.commands.run_model import model_in
 from isotron.configs.data import text_codec
-from isotron.convert.location import CONFIG_FILE, require_local_model
+from isotron.convert.location import require_local_model
 from isotron.data.records.record import plain_name
-from isotron.errors import IsotronError
-from isotron.runs.stored_run import JOB_FILE
 
 LIBRARY_SETTINGS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 """Limits for oneDNN's and torch's caches of kernels, which grow by hundreds of MiB as matmuls of new shapes arrive.
@@ -27,7 +26,7 @@ The libraries read these environment variables once, and keep them for the life 
 @explained_failures()
 def main(arguments: Sequence[str]) -> None:
     options = vars(_parser().parse_args(arguments))
-    request = Request.parse(options | {"model": _model_in(options["model"])})
+    request = Request.parse(options | {"model": model_in(options["model"])})
     require_local_model(request.model, "MODEL")
     require_output(request.output, require_input(request.input), request.overwrite)
     configure_console()
@@ -37,18 +36,6 @@ def main(arguments: Sequence[str]) -> None:
     from isotron.commands.predict.run import predict
 
     predict(request)
-
-
-def _model_in(name: str) -> str:
-    """Return the saved model of a run folder. Any other name is returned as it is."""
-    folder = Path(name).expanduser()
-    if os.path.exists(folder / "model" / CONFIG_FILE):  # noqa: PTH110  Unlike Path.exists, it never raises.
-        return str(folder / "model")
-    if os.path.exists(folder / JOB_FILE):  # noqa: PTH110
-        checkpoints = sorted(folder.glob("checkpoints/step-*"), key=lambda path: (len(path.name), path.name))
-        advice = f", or name a checkpoint such as {checkpoints[-1]}" if checkpoints else ""
-        raise IsotronError(f"The run in {name} has not saved its model yet. Let it finish{advice}.")
-    return name
 
 
 def _count(text: str) -> int:

@@ -21,10 +21,10 @@ _EXCLUSIVE = (
 )
 _CONFIG_KEYS: dict[str, Any] = {
     r"'?model\.data\.column_names=\[(.*?)\]'?": r"--column-names \1",
-    r"model\.data\.encoding \(.*?\)": "--encoding",
+    r"model\.data\.encoding=(.*?) \(.*?\)": r"--encoding \1",
     r"model\.data\.(column_names|image_folder)": lambda key: flag_of(key[1]),
     r"model\.data\.validation_ds\.(prompt_template|max_seq_length)": lambda key: flag_of(key[1]),
-    r" Name one in model\.data\.chat_template.*": "",
+    r" Name one(, as)? in model\.data\.chat_template.*": "",
     "this recipe": "the model",
 }
 

@@ -12,7 +12,7 @@ from isotron.data.records.bad_records import BadRecords
 from isotron.data.records.readers.sources import RecordSource
 from isotron.data.records.readers.text import NOT_UNICODE, is_undecoded, lines_of, open_text
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import BadRecordError, Record, require_file
+from isotron.data.records.record import Record, require_file
 from isotron.errors import IsotronError, printable
 from isotron.hashing import file_digest
 
@@ -40,7 +40,7 @@ class _AlignedLines(RecordSource):
                 shorter, longer = map(printable, self.paths if source is None else self.paths[::-1])
                 raise IsotronError(f"{shorter} ends before line {number} of {longer}. Each needs a line for each pair.")
             if is_undecoded(source + target):
-                bad.add(f"{printable(self.paths[not is_undecoded(source)])}:{number}", BadRecordError(NOT_UNICODE))
+                bad.add(f"{printable(self.paths[not is_undecoded(source)])}:{number}", NOT_UNICODE)
             else:
                 yield Record(f"{self.name}:{number}", {"input": source, "output": target})
 

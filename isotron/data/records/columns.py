@@ -11,6 +11,7 @@ from typing import Any
 
 from isotron.data.records.reading import COLUMN_MAP, Need, ReadOptions
 from isotron.data.records.record import Record, plain_name
+from isotron.errors import first_few
 
 _MAX_COLUMNS = 200
 _SHOWN_CHARACTERS = 300
@@ -118,7 +119,18 @@ def advice_on_fields(options: ReadOptions, records: Sequence[Record]) -> str:
     advice = f"Name the column{'s' * (len(found) > 1)} to read, as in: {settings}"
     if any(need.kind == "texts" and len(chosen) == 2 for need, chosen in found):
         advice += "\nThe two texts are joined. To read them as a pair, name the second in model.data.text_pair_key."
+    if others := _other_labels(found, free):
+        advice += f"\nThe label could also be in {first_few(others)}."
     return advice
+
+
+def _other_labels(found: Sequence[tuple[Need, list[str]]], columns: Sequence[Column]) -> list[str]:
+    """Name the other columns that look like labels, if a label's column was guessed."""
+    if not any(need.kind in ("label", "labels") and not need.chosen for need, _ in found):
+        return []
+    taken = {name for _, names in found for name in names}
+    left = [each for each in columns if each.name not in taken and not _ID_NAME.fullmatch(plain_name(each.name))]
+    return [repr(each.name[:100]) for each in sorted(left, key=lambda each: each.variety) if each.is_label]
 
 
 def template_columns(record: Record) -> list[str]:

@@ -32,6 +32,14 @@ class BadRecordError(Exception):
     """A remedy for the whole file. It is shown once, after the list of bad records."""
 
 
+class EmptyTextError(BadRecordError):
+    advice = "Fill in or delete the rows that have no text."
+
+
+class SettingsError(BadRecordError):
+    """A problem that one setting solves for a whole file, so that its records are reported as one."""
+
+
 class MissingFieldError(BadRecordError):
     """A record lacks a field. Usually all records of its file do, so they are reported as one."""
 

@@ -1,5 +1,7 @@
 """Tokenizes records for BERT-style models, which read bare texts between the tokenizer's special tokens."""
 
+import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any
@@ -14,7 +16,7 @@ from isotron.data.records import notes
 from isotron.data.records.encoding import Formatter, Tokenized
 from isotron.data.records.notes import Note
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import BadRecordError, Record, as_text
+from isotron.data.records.record import BadRecordError, EmptyTextError, Record, as_text
 from isotron.data.text.frame import Frame, longest_first
 from isotron.data.text.piece import Piece
 from isotron.errors import IsotronError
@@ -124,9 +126,11 @@ class TextFormatter(Formatter):
 
 
 def text_piece(value: Any, what: str) -> Piece:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        raise EmptyTextError(f"{what} is {json.dumps(value)}, but should be text.")
     text = as_text(value, what)
     if not text.strip():
-        raise BadRecordError(f"{what} is empty.")
+        raise EmptyTextError(f"{what} is empty.")
     return Piece(text, supervised=True, trimmable=True, is_input=True)
 
 

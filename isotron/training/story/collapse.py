@@ -12,12 +12,13 @@ from isotron.errors import first_few
 from isotron.tasks.classify import MANY_LABELS, REGRESSION, problem_type_of
 from isotron.tasks.labelled_task import LabelledTask
 from isotron.tasks.tag import TagTask
-from isotron.training.story.classes import label_names
+from isotron.training.story.classes import class_results, label_names
 from isotron.training.story.scored_set import ScoredSet
 from isotron.training.story.text import shortened
 
 _FEWEST_EXCEPTIONS = 5
 """With fewer samples of other labels, a good model may miss them all by chance."""
+_FEWEST_OF_A_MISSED_CLASS = 3
 _MOST_OTHER_ANSWERS = 0.1
 _MOST_ANSWERS_PER_EXCEPTION = 0.15
 _LEAST_SPREAD = 0.1
@@ -75,6 +76,22 @@ def collapse_warning(task: LabelledTask, scored: ScoredSet, learning_rate: float
     return (
         f"The {name} has collapsed: it answers {shown} for {count} {scored.split} {unit}, which is right for "
         f"{found.wanted / found.total:.0%}. {advice}"
+    )
+
+
+def missed_classes_warning(task: LabelledTask, scored: ScoredSet) -> str | None:
+    """Name the classes that the model never predicts, although the labels have each of them several times."""
+    results = class_results(task, scored.outputs)
+    missed = [
+        f"{shortened(each.name, _LONGEST_NAME)!r} ({each.support:,} times)"
+        for each in (results.classes if results else ())
+        if each.precision is None and each.support >= _FEWEST_OF_A_MISSED_CLASS
+    ]
+    if not missed:
+        return None
+    return (
+        f"The model never predicts some of what the {scored.split} labels have: {first_few(missed)}. "
+        "Train it for more steps, or on more such samples."
     )
 
 

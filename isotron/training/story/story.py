@@ -20,7 +20,7 @@ from isotron.training.start import Start
 from isotron.training.story import opening
 from isotron.training.story.charts import charts
 from isotron.training.story.classes import class_results
-from isotron.training.story.collapse import collapse_warning
+from isotron.training.story.collapse import collapse_warning, missed_classes_warning
 from isotron.training.story.final_scores import ScoringStoppedError, score_final_model
 from isotron.training.story.history import TRAINING_LOSS, Curve, curves_of, first_value, last_value, task_metrics
 from isotron.training.story.overfitting import curve_warnings
@@ -149,7 +149,8 @@ class Story:
     def _check_for_collapse(self, learning_rate: float | None) -> None:
         task, scored = self._runtime.spec.task, self._scored
         if isinstance(task, LabelledTask) and scored and scored.outputs:
-            self.warnings[:0] = filter(None, [collapse_warning(task, scored, learning_rate)])
+            warning = collapse_warning(task, scored, learning_rate) or missed_classes_warning(task, scored)
+            self.warnings[:0] = filter(None, [warning])
 
     def _report(self, **results: Any) -> Report:
         runtime, scored, task = self._runtime, self._scored, self._runtime.spec.task

@@ -120,7 +120,7 @@ def test_a_row_that_cannot_be_read_is_reported_before_the_model_is_loaded(classi
     with pytest.raises(SystemExit, match=r"in\.jsonl:301: not valid JSON"):
         predict(classifier, "in.jsonl")
     Path("in.txt").write_bytes(b"a\ncaf\xe9\n")
-    with pytest.raises(SystemExit, match=r"in\.txt:2: it is not UTF-8 .* name it in --encoding\.$"):
+    with pytest.raises(SystemExit, match=r"in\.txt:2: it is not UTF-8 .* as in --encoding cp1252 for Excel's CSV\.$"):
         predict(classifier, "in.txt")
     Path("in.csv").write_text("1,my cat has been gone for days\n2,the dog is at home again\n")
     with pytest.raises(SystemExit, match=r"may have no header.*\n.*--column-names id,text\n.*--text-key"):

@@ -1,8 +1,9 @@
 """Resolves an entry of `file_names` to local files, files on the Hub, or a data set of the `datasets` library."""
 
 import glob
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ from isotron.data.records.record import Record, require_file
 from isotron.errors import IsotronError, printable
 from isotron.hashing import file_digest, file_version
 from isotron.seeding import derive_seed
+
+_COPY_OF_RECORDS = re.compile(r"/records/[0-9a-f]{16}/(train|validation|test)(\.jsonl)?$")
+"""Matches the paths that `stored_records` gives to a program's records."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,20 @@ class ListedRecords(RecordSource):
         return with_own_names((Record(record.origin, record.fields) for record in self.items), options)
 
 
+@dataclass(frozen=True)
+class _GivenRecords(RecordSource):
+    """The copy of a program's records. Each is named by its index there, since the user never saw the copy."""
+
+    copy: RecordSource
+
+    def content(self) -> list[Any]:
+        return [*self.copy.content(), "by index"]
+
+    def _read(self, bad: BadRecords, options: ReadOptions) -> Iterator[Record]:
+        for record in self.copy._read(bad, options):
+            yield replace(record, origin=f"{self.name}[{int(record.origin.rpartition(':')[2]) - 1}]")
+
+
 def matching_names(pattern: str, key: str) -> list[str]:
     """Expand a pattern, unless a file has exactly that name. With no match, return the pattern for the error."""
     if HubName.parse(pattern, key):
@@ -101,6 +119,12 @@ def require_local_records(name: str, key: str) -> None:
 
 def open_records(name: str, key: str) -> RecordSource:
     """Open the records that the config key `key` names. The key also chooses the default split of a data set."""
+    source = _open_records(name, key)
+    given = _COPY_OF_RECORDS.search(name)
+    return _GivenRecords(f"{given[1]} records", source.paths, source) if given else source
+
+
+def _open_records(name: str, key: str) -> RecordSource:
     split = next((each for each in SPLITS if f".{each}_" in f"{key}_"), "train")
     parts = HubName.parse(name, key)
     if parts and parts.pattern is None:

@@ -14,7 +14,7 @@ from isotron.data.records.limits import MAX_FIELDS, MAX_RECORD_CHARACTERS, TOO_L
 from isotron.data.records.readers.headers import LONGEST_NAME, Header, header_of, unused_name
 from isotron.data.records.readers.text import NOT_UNICODE, first_lines, is_undecoded, lines_of
 from isotron.data.records.reading import ReadOptions
-from isotron.data.records.record import Cell, Record, plain_name
+from isotron.data.records.record import Cell, Record, SettingsError, plain_name
 from isotron.errors import IsotronError
 
 _QUOTING_ADVICE = 'A cell with a quote must be in quotes itself, with "" for each of its own.'
@@ -152,7 +152,7 @@ def _records(rows: Iterable[tuple[int, list[str]]], header: Header, path: str, b
         yield held
 
 
-def _problem(cells: list[str], header: Header) -> str | None:
+def _problem(cells: list[str], header: Header) -> str | SettingsError | None:
     names, delimiter = header.names, header.delimiter
     if any(map(is_undecoded, cells)):
         return NOT_UNICODE

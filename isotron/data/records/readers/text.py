@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from isotron.data.records.limits import EXPANDS_TOO_FAR, MAX_RECORD_CHARACTERS, TOO_LARGE, expands_too_far
+from isotron.data.records.record import SettingsError
 from isotron.errors import IsotronError, printable
 from isotron.progress import reading
 
-NOT_UNICODE = (
-    "it is not UTF-8 text, or has a NUL byte. If the file has another encoding, name it in model.data.encoding "
-    "(for isotron preprocess, --encoding)."
+NOT_UNICODE = SettingsError(
+    "it is not UTF-8 text, or has a NUL byte. If the file has another encoding, name it, as in "
+    "model.data.encoding=cp1252 for Excel's CSV (isotron preprocess takes --encoding)."
 )
 
 _MIN_FIRST_LINES = 21

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from isotron.data.records import notes
-from isotron.data.records.record import BadRecordError
+from isotron.data.records.record import BadRecordError, SettingsError
 from isotron.data.text.chat.anchors import RenderedChat, locate_turns, review_arguments
 from isotron.data.text.chat.answers import AnswerFinder
 from isotron.data.text.chat.conversation import SYSTEM_ROLES, Conversation, Turn
@@ -124,12 +124,12 @@ class Chat:
         """Build the template for these arguments. A tokenizer may have a second template for chats with tools."""
         backend = self._tokenizer.backend
         if self.source is None and backend.chat_template is None:
-            raise BadRecordError(
+            raise SettingsError(
                 "it is a conversation, but the tokenizer has no chat template. "
-                "Name one in model.data.chat_template, such as chatml, or set model.data.chat=true for NeMo's markers."
+                "Name one, as in model.data.chat_template=chatml, or set model.data.chat=true for NeMo's markers."
             )
         try:
             source = self.source or backend.get_chat_template(tools=[] if has_tools else None)
         except ValueError as error:
-            raise BadRecordError(f"{error} Name one in model.data.chat_template.") from error
+            raise SettingsError(f"{error} Name one in model.data.chat_template.") from error
         return ChatTemplate(self._tokenizer, source, self._name, json.loads(kwargs_json), self.source is not None)
