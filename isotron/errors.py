@@ -12,9 +12,9 @@ from isotron.redaction import redacted
 _LONGEST_TYPO = 300
 _MOST_COMPARED = 1000
 
-# Control characters, Unicode's line separators, and the marks that change the direction of text.
+# Control characters, Unicode's line separators, the marks that change the direction of text, and the lone surrogates
+# that stand for undecodable bytes in a file's name.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-"""Matches control characters, and the lone surrogates that stand for undecodable bytes in a file's name."""
 
 # How torch's CUDA and CPU allocators, C++, cuBLAS, oneDNN and Python's threads report an allocation that failed.
 _ALLOCATION_FAILURES = re.compile(

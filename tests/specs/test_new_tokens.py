@@ -71,6 +71,7 @@ def test_new_rows_start_from_their_pieces_and_leave_old_text_alone(jobs):
         assert all(low < (row - mean).norm() < high for row in new[259:])
         assert not torch.equal(new[259].bfloat16(), new[260].bfloat16())
     text = torch.tensor([byte_tokenizer().text_to_ids("Some old text.")])
+    reference.assert_close(after(text).logits[..., :OLD], before(text).logits)
     share = 3 / OLD  # Each new token is about as likely as an average old one.
     assert 0 < after(text, labels=text).loss - before(text, labels=text).loss < 1.5 * share
 
