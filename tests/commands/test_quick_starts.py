@@ -56,7 +56,7 @@ def test_help_and_wrong_file_names_do_not_import_torch(monkeypatch):
         f"verify {SFT} model.restore_from_path=a.nemo trainer.devices=1",
         f"check-data {SFT} model.data.train_ds.file_names=a.csv model.data.test_ds.file_names=b.csv",
         "generate missing Hello",
-        "export run out",
+        "export run/modle out",
         "preprocess --input a.txt --output-prefix corpus --tokenizer-library byte-level",
     ]
     predictions = ["predict none rows.jsonl a.csv", "predict run row.jsonl a.csv", "predict run rows.jsonl rows.jsonl"]
