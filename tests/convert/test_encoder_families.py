@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 from isotron.commands.main import main
@@ -16,7 +16,7 @@ from isotron.errors import IsotronError
 from isotron.models import MegatronBertModel
 from tests.convert.encoders import add_modules, edit_json
 from tests.convert.test_encoder_adapters import shake
-from tests.convert.test_encoders import MEAN, architecture_of, rewrite_tensors
+from tests.convert.test_encoders import MEAN, architecture_of, exported_as_it_came, rewrite_tensors
 from tests.convert.test_export import load_whole
 from tests.support.bert_tasks import VOCABULARY
 from tests.support.covering import slow_except
@@ -67,12 +67,7 @@ def test_each_head_has_transformers_outputs_and_is_exported_as_it_came(name, end
     model = MegatronBertModel.restore_from("model")
     assert_same_outputs(model, theirs)
 
-    model.save_to("saved")
-    main(["export", "saved", "out"])
-    exported = load_whole("out").double()
-    assert type(exported) is type(theirs)
-    assert load_file("out/model.safetensors").keys() == load_file("model/model.safetensors").keys()
-    assert torch.equal(exported(**inputs())[0], theirs(**inputs())[0])
+    exported_as_it_came(model, theirs, inputs())
     assert "token_type_ids" not in transformers.AutoTokenizer.from_pretrained("out")("a", "b")
     assert not [each for each in caplog.records if each.name == "isotron" and each.levelname == "WARNING"]
 

@@ -35,6 +35,17 @@ def architecture_of(folder):
     return open_any(str(folder), "the path").architecture
 
 
+def exported_as_it_came(model, theirs, batch):
+    """Export `model` to the folder `out`, check that it equals the original in the folder `model`, and return it."""
+    model.save_to("saved")
+    main(["export", "saved", "out"])
+    exported = load_whole("out").double()
+    assert type(exported) is type(theirs)
+    assert load_file("out/model.safetensors").keys() == load_file("model/model.safetensors").keys()
+    assert torch.equal(exported(**batch)[0], theirs(**batch)[0])
+    return exported
+
+
 def assert_same_outputs(model, theirs):
     batch = inputs()
     ours = model(**batch)
@@ -65,12 +76,7 @@ def test_each_head_has_transformers_outputs_and_is_exported_as_it_came(model_typ
     model = MegatronBertModel.restore_from("model")
     assert_same_outputs(model, theirs)
 
-    model.save_to("saved")
-    main(["export", "saved", "out"])
-    exported = load_whole("out").double()
-    assert type(exported) is type(theirs)
-    assert load_file("out/model.safetensors").keys() == load_file("model/model.safetensors").keys()
-    assert torch.equal(exported(**inputs())[0], theirs(**inputs())[0])
+    exported = exported_as_it_came(model, theirs, inputs())
     assert architecture_of("out") == architecture_of("model")
     if ending.endswith("Classification"):
         labels = tuple(options.get("labels", LABELS))
