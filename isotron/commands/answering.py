@@ -49,7 +49,7 @@ class Answer:
 
     @property
     def fault(self) -> str | None:
-        """What is wrong with the answer, in words that follow "it was"."""
+        """A phrase for a warning, saying that the answer is cut or empty, or None if it is neither."""
         if self.finish_reason != "stop":
             return f"cut {CUTS[self.finish_reason]}."
         return None if self.text.strip() else f"empty. {EMPTY_ADVICE}"

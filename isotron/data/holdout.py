@@ -22,7 +22,7 @@ _BOILERPLATE_ROWS = 50
 
 
 class Subject(NamedTuple):
-    """What a row is about, as its file has it, so that no model or tokenizer can change it."""
+    """The untokenized texts and the classes of a row, which decide whether it is held out."""
 
     parts: Sequence[str]
     """Up to three texts, such as a question and its answer. The first groups the rows, unless it is boilerplate."""

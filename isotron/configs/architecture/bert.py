@@ -105,7 +105,7 @@ class BertArchitecture(Stack, Architecture):
     norm_bias: bool = field(default=True, metadata=DERIVED)
     output_bias: bool = field(default=True, metadata=DERIVED)
     attention_output_dropout: Literal["hidden", "attention", "none"] = field(default="hidden", metadata=DERIVED)
-    """Which of the run's dropout probabilities applies to the output of attention."""
+    """The dropout on attention's output: `hidden_dropout`, `attention_dropout` or none."""
     drops_inside_mlp: bool = field(default=False, metadata=DERIVED)
     """Applies the hidden dropout before the MLP's second linear layer, and not after it."""
 
@@ -115,7 +115,7 @@ class BertArchitecture(Stack, Architecture):
     pooler_dropout: bool = field(default=False, metadata=DERIVED)
     """Applies a classifier's dropout before its pooler, as well as after it."""
     pooler_in_every_head: bool = field(default=False, metadata=DERIVED)
-    """As in ModernBERT, the pooler ends with a norm, and is also the start of a tagger and of the masked-word head."""
+    """True if the pooler ends with a norm and also feeds the tagger and the masked-word head, as in ModernBERT."""
 
     @property
     def layers(self) -> list[LayerSettings]:

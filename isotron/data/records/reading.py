@@ -1,4 +1,4 @@
-"""What a recipe looks for in a file of records, and the user's settings for reading it."""
+"""Describes the fields that a recipe needs from a file of records, and the user's settings for reading it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ class Need:
     name: str
     """The field's usual name."""
     kind: Literal["text", "texts", "label", "labels", "number", "words", "tags", "chat", "image"]
-    """What the field holds. With `texts` and `labels`, its key may name several columns."""
+    """The type of the field's values. With `texts` and `labels`, its key may name several columns."""
     synonyms: Sequence[str] = ()
     key: str | None = COLUMN_MAP
     """The config key that names the field's column, or None if the recipe's own error gives the advice."""

@@ -1,1 +1,1 @@
-"""What a run tells its user: its settings at the start, its results and warnings at the end, and report.html."""
+"""Prints a run's settings at its start and its results and warnings at its end, and writes report.html."""

@@ -17,7 +17,7 @@ from isotron.training.story.scored_set import ScoredSet
 from isotron.training.story.text import shortened
 
 _FEWEST_EXCEPTIONS = 5
-"""With fewer samples of other labels, a good model may miss them all by chance."""
+"""The fewest samples with other labels that can show a collapse. A good model may miss fewer by chance."""
 _FEWEST_OF_A_MISSED_CLASS = 3
 _MOST_OTHER_ANSWERS = 0.1
 _MOST_ANSWERS_PER_EXCEPTION = 0.15

@@ -1,4 +1,4 @@
-"""What a run remembers of one pass over a set, in order to report on it later. It holds no tokens."""
+"""Collects the results of one validation or test pass for the report. It keeps no tokens."""
 
 import heapq
 from collections.abc import Iterable, Mapping
